@@ -1,0 +1,76 @@
+"""The instruction sets that we generate code for, and which of them this host runs."""
+
+import functools
+import platform
+import sys
+from dataclasses import dataclass
+
+from exprc.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    vector_bytes: int
+    registers: int
+    has_fma: bool
+    has_float16_conversion: bool
+    host_features: tuple[str, ...]  # what the host must have, in LLVM's spelling
+
+    @property
+    def is_x86(self) -> bool:
+        return self.architecture == "x86_64"
+
+    @property
+    def has_avx512(self) -> bool:
+        return "avx512f" in self.host_features
+
+
+_V2 = ("cx16", "popcnt", "sahf", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("x86-64-v2", "x86_64", 16, 16, False, False, _V2),
+        Target("x86-64-v3", "x86_64", 32, 16, True, True, _V3),
+        Target("x86-64-v4", "x86_64", 64, 32, True, True, _V4),
+        Target("aarch64", "aarch64", 16, 32, True, True, ()),
+    )
+}
+
+
+@functools.cache
+def host_targets() -> tuple[Target, ...]:
+    """The targets that this machine runs, the best one last."""
+    machine = platform.machine().lower()
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    candidates = [target for target in TARGETS.values() if target.architecture == architecture]
+    if architecture != "x86_64":
+        return tuple(candidates)
+    from llvmlite import binding
+
+    features = binding.get_host_cpu_features()
+    return tuple(target for target in candidates if all(map(features.get, target.host_features)))
+
+
+def choose_target(name: str | None) -> Target:
+    """The target called `name`, or the best one here. Code for any other would kill the process."""
+    if sys.platform == "win32":
+        raise DeviceError("unsupported-platform", "the CPU engine needs POSIX threads. On Windows, use WSL.")
+    if name is not None and name not in TARGETS:
+        raise DeviceError(
+            "unknown-target", f"no CPU target is called {name!r}. Use one of {', '.join(TARGETS)}."
+        )
+    runnable = host_targets()
+    if not runnable:
+        raise DeviceError(
+            "unsupported-platform",
+            f"this {platform.machine()} CPU is neither x86-64-v2 or later nor aarch64.",
+        )
+    if name is not None and TARGETS[name] not in runnable:
+        names = ", ".join(target.name for target in runnable)
+        raise DeviceError("unsupported-target", f"this CPU cannot run {name}. It runs {names}.")
+    return runnable[-1] if name is None else TARGETS[name]

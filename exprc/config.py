@@ -1,0 +1,86 @@
+"""The environment switches. Engines read them when they are created."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from exprc.errors import ArgumentError
+
+DEBUG_TOPICS = ("plan", "source", "time", "values", "nan", "validate")
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int | None
+    cpu_target: str | None
+    debug: frozenset[str]
+    memory_stats: bool
+
+
+def read_settings() -> Settings:
+    return Settings(
+        threads=_count("EXPRC_NUM_THREADS"),
+        cpu_target=_text("EXPRC_CPU_TARGET") or None,
+        debug=_debug_topics(),
+        memory_stats=_switch("NN_MEM_STATS"),
+    )
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """How many CPUs this process may keep busy: its affinity mask, capped by its cgroups' quotas."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([cpus, *(math.ceil(quota) for quota in _cgroup_quotas(root))]))
+
+
+def _cgroup_quotas(root: Path) -> list[float]:
+    """The CPU quota of this process's cgroup and of each of its ancestors, in version 1 or 2."""
+    quotas = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / ancestor
+            text = _read(folder / "cpu.max") or " ".join(
+                _read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+            )
+            match text.split():
+                case [quota, period] if quota.isdecimal():
+                    quotas.append(int(quota) / int(period))
+    return quotas
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _count(name: str) -> int | None:
+    text = _text(name)
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise ArgumentError("bad-environment", f"{name} is {text!r}; it must be a whole number from 1 up.")
+    return int(text) if text else None
+
+
+def _switch(name: str) -> bool:
+    text = _text(name).lower()
+    if text not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise ArgumentError("bad-environment", f"{name} is {text!r}; it must be 0 or 1.")
+    return text in ("1", "true", "yes", "on")
+
+
+def _debug_topics() -> frozenset[str]:
+    topics = frozenset(_text("EXPRC_DEBUG").lower().replace(",", " ").split())
+    if unknown := sorted(topics.difference(DEBUG_TOPICS)):
+        raise ArgumentError(
+            "bad-environment", f"EXPRC_DEBUG has {unknown[0]!r}; it takes any of {','.join(DEBUG_TOPICS)}."
+        )
+    return topics
