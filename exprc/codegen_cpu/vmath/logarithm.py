@@ -26,7 +26,7 @@ def decompose(x: Value) -> tuple[Value, Value]:
     """
     format = format_of(x)
     exponent, fraction = map(Variable, _decompose_normal(x))
-    # This sum wraps the positive normal numbers round to the lowest integers, so one comparison finds the rest.
+    # The sum wraps positive normal numbers to the lowest integers, so one comparison finds all others.
     lowest, field_one = -(1 << (x.type.bits - 1)), 1 << format.fraction_bits
     unusual = bits_of(x) + (lowest - field_one) >= lowest + format.exponent_mask - field_one
     with x.function.when(any_lane(unusual), exponent, fraction, rare=True):

@@ -16,22 +16,22 @@ from exprc.codegen_cpu.vmath.floats import LN2, absolute, clamp, format_of, poly
 def tanh(x: Value) -> Value:
     """With |x| = n ln(2)/2 + r and c = r coth(r), exp(2r) is (c + r) / (c - r).
 
-    So tanh |x| is (g + r) / (g + c), where g = (2**n - 1)/2 × (c + r). Nothing cancels near zero, the
-    quotient reaches exactly 1 and never passes it, and c needs less than half the terms of exp.
+    So tanh |x| is g / (g + c - r), where g = (2**n - 1)/2 × (c + r) + r. Nothing cancels near zero, the
+    quotient reaches exactly 1 and never passes it, and c needs less than half the terms of exp. The leading 1
+    of c is added last: orders that save an addition measured 3.2 ULP.
     """
     format = format_of(x)
     magnitude = smaller(format.precision / 2, absolute(x))
     exponent = nearest_exponent(magnitude, 2 * LOG2_E, offset=format.bias - 1)
-    # tanh flattens faster than the error of a rounded ln 2 grows, so one piece will do with FMA.
+    # tanh flattens faster than the error of a rounded ln 2 grows, so float32 with FMA needs one piece.
     rest = magnitude
-    for piece in [float(LN2)] if x.function.target.has_fma else ln2_pieces(x):
+    for piece in [float(LN2)] if x.function.target.has_fma and x.type.bits == 32 else ln2_pieces(x):
         rest = multiply_add(exponent.value, -piece / 2, rest)
     square = rest * rest
     series = polynomial(square, COTH[x.type.bits])
-    even = multiply_add(square, series, 1.0)
-    both = multiply_add(square, series, rest) + 1.0
     weight = exponent.power_of_two() - 0.5
-    return with_sign_of(x, multiply_add(weight, both, rest) / multiply_add(weight, both, even))
+    numerator = multiply_add(weight, multiply_add(square, series, rest), rest) + weight
+    return with_sign_of(x, numerator / (numerator + multiply_add(square, series, -rest) + 1.0))
 
 
 def sigmoid(x: Value) -> Value:

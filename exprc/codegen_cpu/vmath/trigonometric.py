@@ -3,7 +3,7 @@
 from exprc.codegen_cpu.values import Value, multiply_add
 from exprc.codegen_cpu.vmath.angles import Angle, reduce_angle
 from exprc.codegen_cpu.vmath.coefficients import COSINE, SINE
-from exprc.codegen_cpu.vmath.floats import bits_of, from_bits, polynomial
+from exprc.codegen_cpu.vmath.floats import bits_of, from_bits, polynomial, sum_and_error
 
 
 def sin(x: Value) -> Value:
@@ -18,20 +18,28 @@ def cos(x: Value) -> Value:
 
 def tan(x: Value) -> Value:
     angle = reduce_angle(x)
-    sine, cosine = _sine_and_cosine(angle)
+    sine_tail, cosine_tail = _tails(angle)
+    sine, sine_low = sum_and_error(angle.high, sine_tail)
+    cosine, cosine_low = sum_and_error(x.like(1.0), cosine_tail)
     odd = (angle.quarter_turns & 1).differs(0)
-    return x.equals(0.0).select(x, odd.select(-cosine, sine) / odd.select(sine, cosine))
+    divisor = odd.select(sine, cosine)
+    quotient = odd.select(-cosine, sine) / divisor
+    # Without what rounding took from the sine and the cosine, their quotient is off by just over 3 ULP.
+    lost = multiply_add(-quotient, odd.select(sine_low, cosine_low), odd.select(-cosine_low, sine_low))
+    return x.equals(0.0).select(x, quotient + lost / divisor)
 
 
 def _turned_sine(angle: Angle, quarter_turns: Value) -> Value:
-    sine, cosine = _sine_and_cosine(angle)
-    unturned = (quarter_turns & 1).equals(0).select(sine, cosine)
-    return from_bits(bits_of(unturned) ^ ((quarter_turns & 2) << (sine.type.bits - 2)))
+    sine_tail, cosine_tail = _tails(angle)
+    unturned = (quarter_turns & 1).equals(0).select(angle.high + sine_tail, cosine_tail + 1.0)
+    return from_bits(bits_of(unturned) ^ ((quarter_turns & 2) << (unturned.type.bits - 2)))
 
 
-def _sine_and_cosine(angle: Angle) -> tuple[Value, Value]:
+def _tails(angle: Angle) -> tuple[Value, Value]:
+    """The sine less `angle.high`, and the cosine less 1."""
     high, low, bits = angle.high, angle.low, angle.high.type.bits
     square = high * high
-    sine = high + multiply_add(high * square, polynomial(square, SINE[bits]), low)
-    cosine = multiply_add(square, polynomial(square, COSINE[bits]), -(high * low)) + 1.0
-    return sine, cosine
+    return (
+        multiply_add(high * square, polynomial(square, SINE[bits]), low),
+        multiply_add(square, polynomial(square, COSINE[bits]), -(high * low)),
+    )
