@@ -163,6 +163,11 @@ def definitions() -> list[tuple[str, str, object]]:
             {32: fit_exp(32, 2, 32), 64: fit_exp(16, 6, 64)},
         ),
         (
+            "EXP_PRECISE_AFTER_TABLE",
+            "The same, for uses with less error to spare.",
+            {32: fit_exp(32, 3, 32), 64: fit_exp(16, 6, 64)},
+        ),
+        (
             "EXPM1",
             "expm1(r) = r + r² P(r) for |r| <= ln(2)/2.",
             {32: fit_expm1(6, 32), 64: fit_expm1(11, 64)},
@@ -189,7 +194,7 @@ def definitions() -> list[tuple[str, str, object]]:
         (
             "ERF_PIECES",
             "By table length: (step, rows), where float32 erf(i step + r) = sum of rows[k][i] r**k.",
-            {8: erf_pieces(8, 9 / 16, 7), 16: erf_pieces(16, 17 / 64, 5)},
+            {8: erf_pieces(8, 17 / 32, 6), 16: erf_pieces(16, 17 / 64, 5)},
         ),
         ("LN2_BITS", "ln(2) × 2**256.", fixed_point(lambda: log(2), 256)),
         ("LN10_BITS", "ln(10) × 2**256.", fixed_point(lambda: log(10), 256)),

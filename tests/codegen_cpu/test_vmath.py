@@ -53,6 +53,11 @@ def test_results_are_within_three_ulp_and_special_values_follow_c99(name, dtype)
     assert_accurate(name, *samples(name, dtype, 2_000 if name == "erf" else 10_000))
 
 
+@pytest.mark.parametrize(("name", "center"), [("sigmoid", -3.43837), ("tanh", 0.5209), ("tan", -8.802969e23)])
+def test_arguments_where_cheaper_formulas_pass_three_ulp(name, center):
+    assert_accurate(name, neighbours([center], np.float32, 20_000))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", UNARY)
 def test_every_float32_is_within_three_ulp(name):

@@ -6,7 +6,7 @@ from exprc.codegen_cpu.vmath.coefficients import ERF, ERF_PIECES, EXP, LOG_ERFC
 from exprc.codegen_cpu.vmath.exponential import LOG2_E, nearest_exponent, subtract_ln2
 from exprc.codegen_cpu.vmath.floats import absolute, format_of, polynomial, with_sign_of
 
-_ROUNDS_TO_ONE = {32: 4.0, 64: 6.0}
+_ROUNDS_TO_ONE = {32: 3.9375, 64: 6.0}
 
 
 def erf(x: Value) -> Value:
@@ -15,9 +15,8 @@ def erf(x: Value) -> Value:
 
 
 def _piecewise(magnitude: Value) -> Value:
-    entries = magnitude.function.target.vector_bytes // 4
-    step, rows = ERF_PIECES[entries]
-    limited = smaller((entries - 1) * step, magnitude)
+    step, rows = ERF_PIECES[magnitude.function.target.vector_bytes // 4]
+    limited = smaller(_ROUNDS_TO_ONE[32], magnitude)
     piece = nearest_exponent(limited, 1 / step)
     rest = multiply_add(piece.value, -step, limited)
     return polynomial(rest, [x86.look_up(row, piece.encoded) for row in rows])

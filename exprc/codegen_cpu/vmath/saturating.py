@@ -2,7 +2,7 @@
 
 from exprc.codegen_cpu.values import Value, multiply_add, smaller
 from exprc.codegen_cpu.vmath import x86
-from exprc.codegen_cpu.vmath.coefficients import COTH, EXP_AFTER_TABLE, EXP_PRECISE, EXP_TABLE
+from exprc.codegen_cpu.vmath.coefficients import COTH, EXP_PRECISE, EXP_PRECISE_AFTER_TABLE, EXP_TABLE
 from exprc.codegen_cpu.vmath.exponential import (
     LOG2_E,
     exponent_range,
@@ -39,7 +39,7 @@ def sigmoid(x: Value) -> Value:
     format, bits = format_of(x), x.type.bits
     limited = clamp(x, exponent_range(x)[0] / LOG2_E, format.precision)
     if x.function.target.has_avx512:
-        unit, series = 1.0, EXP_AFTER_TABLE[bits]
+        unit, series = 1.0, EXP_PRECISE_AFTER_TABLE[bits]
         exponent = nearest_exponent(limited, LOG2_E, steps=len(EXP_TABLE[bits]))
         power = x86.scale(x86.look_up(EXP_TABLE[bits], exponent.encoded), exponent.value)
     else:
