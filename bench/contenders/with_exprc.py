@@ -1,0 +1,38 @@
+"""exprc: the plain formulas, through the public interface, on NumPy arrays."""
+
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+import exprc
+from bench.contenders import Call, Contender
+from bench.formulas import Formulas
+from bench.operations import Case
+from exprc import dsl
+
+
+class Exprc(Contender):
+    def __init__(self, threads: int | None, target: str | None) -> None:
+        super().__init__(threads, target)
+        self._engine = exprc.CpuEngine(threads=threads, target=target)
+        self._formulas = Formulas(np, dsl.erf, dsl.sigmoid)
+
+    def describe(self) -> str:
+        return f"{metadata.version('exprc')} (llvmlite {metadata.version('llvmlite')})"
+
+    def build(self, name: str) -> Callable[..., Any]:
+        return exprc.jit(getattr(self._formulas, name), engine=self._engine)
+
+    def compiles(self) -> int:
+        return self._engine.stats().compiles
+
+    def bind(self, case: Case) -> Call | None:
+        if case.traced:
+            return super().bind(case)
+        assert case.name == "multiply_add", "only this formula is written out with leaves"
+        engine = self._engine
+        return Call(
+            lambda a, b, c: dsl.compute(engine, dsl.leaf(a) * dsl.leaf(b) + dsl.leaf(c)), case.make_inputs()
+        )
