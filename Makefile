@@ -1,0 +1,51 @@
+# Every target sets up what it needs. PYTHON picks the interpreter; ARGS goes to pytest or the benchmark.
+PYTHON ?= python3
+ARGS ?=
+
+.PHONY: help demo test lint bench
+.DELETE_ON_ERROR:
+
+help:
+	@echo "make demo    run real layer kernels and compare them with NumPy"
+	@echo "make test    run the tests (ARGS goes to pytest)"
+	@echo "make lint    ruff, mypy and import-linter"
+	@echo "make bench   install the peers and print the benchmark table (ARGS=--help lists the options)"
+
+demo: .venv/.installed
+	.venv/bin/exprc demo
+
+test: .venv/.installed-dev
+	.venv/bin/python -m pytest $(ARGS)
+
+lint: .venv/.installed-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# Where these two are set they can halve NumPy's matmul, which would flatter exprc.
+bench: .venv-bench/.installed
+	@env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python -m bench $(ARGS)
+
+.venv/.installed: pyproject.toml | .venv/bin/pip
+	.venv/bin/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml | .venv/bin/pip
+	.venv/bin/python -m pip install --quiet --editable '.[models,dev]'
+	@touch $@ .venv/.installed
+
+# The peers are large and constrain NumPy and llvmlite, so they get an environment of their own.
+.venv-bench/.installed: pyproject.toml bench/requirements.txt | .venv-bench/bin/pip
+	.venv-bench/bin/python -m pip install --quiet --editable . --requirement bench/requirements.txt
+	@touch $@
+
+# pip is the last thing that venv creates, so a half-made environment is not taken for a whole one.
+.venv/bin/pip .venv-bench/bin/pip:
+	@command -v $(PYTHON) >/dev/null || { \
+	  echo "$(PYTHON) was not found. Install Python 3.11 or newer, or name it: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "exprc needs Python 3.11 or newer, and $(PYTHON) is $$($(PYTHON) --version 2>&1). Name another: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || { \
+	  echo "$(PYTHON) cannot create virtual environments. On Debian and Ubuntu: apt install python3-venv" >&2; exit 1; }
+	$(PYTHON) -m venv $(@:/bin/pip=)
