@@ -21,16 +21,13 @@ class Reference:
         self.expected = written or [np.asarray(returned)]
         # Values near zero come from cancellation, so their error is judged against the typical value.
         self._allowed = [
-            case.operation.tolerance * (np.abs(array) + np.sqrt(np.mean(array * array)))
-            for array in self.expected
+            case.operation.tolerance * (np.abs(array) + np.sqrt(np.mean(array * array))) for array in self.expected
         ]
 
     def check(self, results: Sequence[np.ndarray]) -> None:
         if len(results) != len(self.expected):
             raise WrongResultError(f"expected {len(self.expected)} results, got {len(results)}")
-        for number, (result, expected, allowed) in enumerate(
-            zip(results, self.expected, self._allowed, strict=True)
-        ):
+        for number, (result, expected, allowed) in enumerate(zip(results, self.expected, self._allowed, strict=True)):
             if result.dtype != np.float32 or result.shape != expected.shape:
                 raise WrongResultError(
                     f"result {number} is {result.dtype} {result.shape}, not float32 {expected.shape}"

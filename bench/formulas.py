@@ -29,9 +29,7 @@ WEIGHT_KEPT = 1 - LEARNING_RATE * WEIGHT_DECAY
 class Formulas:
     """Formulas over a library with NumPy's names. A peer overrides those that it can write better."""
 
-    def __init__(
-        self, library: Any, erf: Callable[[Array], Array], sigmoid: Callable[[Array], Array]
-    ) -> None:
+    def __init__(self, library: Any, erf: Callable[[Array], Array], sigmoid: Callable[[Array], Array]) -> None:
         self.library = library
         self.erf = erf
         self.sigmoid = sigmoid

@@ -60,9 +60,7 @@ def measure_latencies(
     latencies: Sequence[Latency], processes: Sequence[Process], options: Options
 ) -> Iterator[LatencyResult]:
     if WARM_CALL in latencies:
-        yield LatencyResult(
-            WARM_CALL, run_rounds(Case("multiply_add", {"size": 16}), processes, options.rounds)
-        )
+        yield LatencyResult(WARM_CALL, run_rounds(Case("multiply_add", {"size": 16}), processes, options.rounds))
     if BUILT_CALL in latencies:
         untraced = [process for process in processes if process.name in (SUBJECT, "numpy", "numexpr")]
         case = Case("multiply_add", {"size": 16}, traced=False)

@@ -53,9 +53,7 @@ class Loops:
         self.reads = [f"read{streams}" for streams in _STREAM_COUNTS]
         self.copies = [f"{kind}{streams}" for kind in ("copy", "stream") for streams in _STREAM_COUNTS]
         functions = [
-            self._memory_loop(kind, streams)
-            for kind in ("read", "copy", "stream")
-            for streams in _STREAM_COUNTS
+            self._memory_loop(kind, streams) for kind in ("read", "copy", "stream") for streams in _STREAM_COUNTS
         ]
         source = "\n".join(
             [
@@ -109,14 +107,8 @@ class Loops:
             f"%first{number} = phi {vector} [splat (float {number}.0), %entry], [%next{number}, %passed]"
             for number in numbers
         ]
-        lines = [
-            f"%sum{number} = phi {vector} [%first{number}, %pass], [%next{number}, %step]"
-            for number in numbers
-        ]
-        lines += [
-            f"%next{number} = call {vector} {intrinsic}({vector} %sum{number}, {operands})"
-            for number in numbers
-        ]
+        lines = [f"%sum{number} = phi {vector} [%first{number}, %pass], [%next{number}, %step]" for number in numbers]
+        lines += [f"%next{number} = call {vector} {intrinsic}({vector} %sum{number}, {operands})" for number in numbers]
         ending = [f"store volatile {vector} %next{number}, ptr %kept" for number in numbers]
         declaration = f"declare {vector} {intrinsic}({vector}, {vector}, {vector})"
         return declaration + self._loop("fma", 1, lines, carried, [f"%kept = alloca {vector}", *ending])

@@ -64,9 +64,7 @@ class Machine:
     def copy(self, working_set: int, in_place: bool = False) -> float:
         starts, length = self._slices(working_set, self._threads * (1 if in_place else 2))
         sources, destinations = starts[: self._threads], starts[-self._threads :]
-        jobs = [
-            (source, destination, length) for source, destination in zip(sources, destinations, strict=True)
-        ]
+        jobs = [(source, destination, length) for source, destination in zip(sources, destinations, strict=True)]
         return 2 * max(self._rate(name, jobs) for name in self._loops.copies)
 
     def fma(self) -> float:

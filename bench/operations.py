@@ -55,9 +55,7 @@ OPERATIONS = {
         Operation("multiply_add_into", _LARGE, (_VECTOR,) * 4, overwrites=(3,)),
         Operation("gelu", _MEDIUM, (_ACTIVATIONS,), "s"),
         Operation("swiglu", _MEDIUM, (_ACTIVATIONS,) * 2, "s"),
-        Operation(
-            "black_scholes", _MEDIUM, (Input("s", 10, 50), Input("s", 10, 50), Input("s", 0.25, 5)), "s"
-        ),
+        Operation("black_scholes", _MEDIUM, (Input("s", 10, 50), Input("s", 10, 50), Input("s", 0.25, 5)), "s"),
         Operation("softmax", _GRID, (_MATRIX,), "rc"),
         Operation("softmax_first_axis", _GRID, (_MATRIX,), "rc"),
         Operation("layer_norm", _GRID, (_MATRIX, Input("c"), Input("c")), "rc"),

@@ -129,9 +129,7 @@ def _figure(value: float) -> str:
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
-def _table(
-    headings: Sequence[str], lines: Sequence[Sequence[str]], markdown: bool, text_columns: Sequence[int]
-) -> str:
+def _table(headings: Sequence[str], lines: Sequence[Sequence[str]], markdown: bool, text_columns: Sequence[int]) -> str:
     if markdown:
         rule = ["---" if column in text_columns else "--:" for column in range(len(headings))]
         rows = ("| " + " | ".join(line) + " |" for line in (headings, rule, *lines))

@@ -17,11 +17,7 @@ class Timings:
 
     @property
     def medians(self) -> Mapping[str, float]:
-        return {
-            name: statistics.median(samples)
-            for name, samples in self.samples.items()
-            if name not in self.failures
-        }
+        return {name: statistics.median(samples) for name, samples in self.samples.items() if name not in self.failures}
 
     def add(self, name: str, seconds: float) -> None:
         self.samples.setdefault(name, []).append(seconds)

@@ -50,9 +50,7 @@ def remez(curve: Curve, weight: Curve, low: mpf, high: mpf, terms: int) -> tuple
             nodes.pop(0 if sizes[nodes[0]] < sizes[nodes[-1]] else -1)
 
 
-def fit(
-    name: str, curve: Curve, weight: Curve, low: mpf, high: mpf, terms: int, bits: int
-) -> tuple[float, ...]:
+def fit(name: str, curve: Curve, weight: Curve, low: mpf, high: mpf, terms: int, bits: int) -> tuple[float, ...]:
     polynomial, error = remez(curve, weight, mpf(low), mpf(high), terms)
     print(f"{name}, float{bits}, {terms} terms: {float(error * 2 ** (24 if bits == 32 else 53)):.3f} ULP")
     return tuple(rounded(coefficient, bits) for coefficient in polynomial)
@@ -65,9 +63,7 @@ def fit_exp(entries: int, terms: int, bits: int) -> tuple[float, ...]:
 
 def fit_expm1(terms: int, bits: int) -> tuple[float, ...]:
     reach = log(2) / 2 * 1.001
-    return fit(
-        "expm1", lambda r: (expm1(r) - r) / r**2, lambda r: r**2 / expm1(r), -reach, reach, terms, bits
-    )
+    return fit("expm1", lambda r: (expm1(r) - r) / r**2, lambda r: r**2 / expm1(r), -reach, reach, terms, bits)
 
 
 def fit_coth(terms: int, bits: int) -> tuple[float, ...]:
@@ -113,9 +109,7 @@ def fit_cosine(terms: int, bits: int) -> tuple[float, ...]:
 
 
 def fit_erf(terms: int, bits: int) -> tuple[float, ...]:
-    return fit(
-        "erf", lambda z: erf(sqrt(z)) / sqrt(z) - 1, lambda z: sqrt(z) / erf(sqrt(z)), 0, 1, terms, bits
-    )
+    return fit("erf", lambda z: erf(sqrt(z)) / sqrt(z) - 1, lambda z: sqrt(z) / erf(sqrt(z)), 0, 1, terms, bits)
 
 
 def fit_log_erfc(end: int, terms: int, bits: int) -> tuple[float, ...]:

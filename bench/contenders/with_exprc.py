@@ -33,6 +33,4 @@ class Exprc(Contender):
             return super().bind(case)
         assert case.name == "multiply_add", "only this formula is written out with leaves"
         engine = self._engine
-        return Call(
-            lambda a, b, c: dsl.compute(engine, dsl.leaf(a) * dsl.leaf(b) + dsl.leaf(c)), case.make_inputs()
-        )
+        return Call(lambda a, b, c: dsl.compute(engine, dsl.leaf(a) * dsl.leaf(b) + dsl.leaf(c)), case.make_inputs())

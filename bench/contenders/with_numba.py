@@ -21,9 +21,7 @@ _parallel = numba.njit(parallel=True, **_OPTIONS)
 
 # A Python float would promote the whole loop to float64.
 ZERO, HALF, ONE = np.float32([0, 0.5, 1])
-GELU_SCALE, GELU_CUBIC, NORM_EPSILON = np.float32(
-    [formulas.GELU_SCALE, formulas.GELU_CUBIC, formulas.NORM_EPSILON]
-)
+GELU_SCALE, GELU_CUBIC, NORM_EPSILON = np.float32([formulas.GELU_SCALE, formulas.GELU_CUBIC, formulas.NORM_EPSILON])
 INTEREST_RATE, VOLATILITY, DRIFT, SQRT_HALF = np.float32(
     [formulas.INTEREST_RATE, formulas.VOLATILITY, formulas.DRIFT, formulas.SQRT_HALF]
 )

@@ -57,9 +57,7 @@ def adamw(weight: Array, gradient: Array, mean: Array, square: Array) -> None:
     names = {"weight": weight, "gradient": gradient, "mean": mean, "square": square, **_ADAMW}
     numexpr.evaluate("mean_decay * mean + mean_gain * gradient", names, out=mean)
     numexpr.evaluate("square_decay * square + square_gain * gradient * gradient", names, out=square)
-    numexpr.evaluate(
-        "kept * weight - step_size * mean / (sqrt(square) / correction + epsilon)", names, out=weight
-    )
+    numexpr.evaluate("kept * weight - step_size * mean / (sqrt(square) / correction + epsilon)", names, out=weight)
 
 
 _FUNCTIONS = {each.__name__: each for each in (multiply_add, multiply_add_into, gelu, swiglu, adamw)}

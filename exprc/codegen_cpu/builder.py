@@ -27,9 +27,7 @@ class Variable:
     @value.setter
     def value(self, new: Operand) -> None:
         if not all(self in carried for carried in self._value.function._carried[self._depth :]):
-            raise InternalError(
-                "variable-not-carried", "a loop or branch assigns a variable it does not carry."
-            )
+            raise InternalError("variable-not-carried", "a loop or branch assigns a variable it does not carry.")
         self._value = new.splat(self._value.type.lanes) if isinstance(new, Value) else self._value.like(new)
 
 
@@ -39,9 +37,10 @@ class Module:
         self.functions: dict[str, Function] = {}
         self._globals: dict[str, str] = {}
 
-    def function(self, name: str, result: Type | None, *parameters: Type, attributes: str = "") -> Function:
+    def function(self, name: str, result: Type | None, *parameters: Type, helper: bool = False) -> Function:
+        """A `helper` is private to the module, and stays out of line."""
         self._globals.pop(name, None)
-        self.functions[name] = Function(self, name, result, parameters, attributes)
+        self.functions[name] = Function(self, name, result, parameters, helper)
         return self.functions[name]
 
     def declare(self, name: str, definition: str) -> None:
@@ -54,19 +53,18 @@ class Module:
 
 class Function:
     def __init__(
-        self, module: Module, name: str, result: Type | None, parameters: Sequence[Type], attributes: str
+        self, module: Module, name: str, result: Type | None, parameters: Sequence[Type], helper: bool
     ) -> None:
         self.module = module
         self.target = module.target
         self.parameters = [Value(self, type, f"%p{number}") for number, type in enumerate(parameters)]
         # Without the width attributes, LLVM splits 512-bit vectors in two.
         width = self.target.vector_bytes * 8
-        self._header = (
-            f"define {result.text if result else 'void'} @{name}({', '.join(map(str, self.parameters))}) "
-            f'nounwind {attributes} "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
-        )
+        signature = f"{result.text if result else 'void'} @{name}({', '.join(map(str, self.parameters))})"
+        attributes = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+        self._header = f"define {'internal ' * helper}{signature} {attributes}"
         self._result = result
-        self._allocations: list[str] = []
+        self._entry: list[str] = []
         self._lines: list[str] = []
         self._block = "entry"
         self._names = 0
@@ -74,7 +72,7 @@ class Function:
 
     def __str__(self) -> str:
         end = "  unreachable" if self._result else "  ret void"
-        return "\n".join([self._header + " {", "entry:", *self._allocations, *self._lines, end, "}"])
+        return "\n".join([self._header + " {", "entry:", *self._entry, *self._lines, end, "}"])
 
     # Values
 
@@ -97,9 +95,7 @@ class Function:
     def table(self, name: str, element: Type, numbers: Sequence[float]) -> Value:
         """A pointer to a constant array, which the module holds once under `name`."""
         items = ", ".join(f"{element.text} {element.literal(number)}" for number in numbers)
-        self.module.declare(
-            name, f"@{name} = private constant [{len(numbers)} x {element.text}] [{items}], align 64"
-        )
+        self.module.declare(name, f"@{name} = private constant [{len(numbers)} x {element.text}] [{items}], align 64")
         return self.symbol(name)
 
     def symbol(self, name: str) -> Value:
@@ -119,12 +115,19 @@ class Function:
             callee = self.symbol(callee)
         return f"call {result} {callee.name}({', '.join(map(str, arguments))})"
 
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Emit at the function's start, where a value is available everywhere. No control flow is allowed."""
+        current, self._lines = self._lines, self._entry
+        yield
+        self._lines = current
+
     # Memory
 
     def stack(self, size: int) -> Value:
         """A pointer to `size` bytes of this call's stack."""
         name = self._fresh("%v")
-        self._allocations.append(f"  {name} = alloca [{size} x i8], align 64")
+        self._entry.append(f"  {name} = alloca [{size} x i8], align 64")
         return Value(self, POINTER, name)
 
     def load(self, type: Type, pointer: Value, mask: Value | None = None) -> Value:
@@ -149,9 +152,7 @@ class Function:
 
     def store_streaming(self, value: Value, pointer: Value) -> None:
         """Store past the caches. The pointer must be aligned to the vector, or to a register if that is less."""
-        self.do(
-            f"store {value}, {pointer}, align {min(value.type.bytes, self.target.vector_bytes)}, !nontemporal !0"
-        )
+        self.do(f"store {value}, {pointer}, align {min(value.type.bytes, self.target.vector_bytes)}, !nontemporal !0")
 
     def prefetch(self, pointer: Value, *, level: int = 1, write: bool = False) -> None:
         """Ask for a cache line in cache `level`. Any address is safe."""

@@ -13,11 +13,11 @@ from exprc.codegen_cpu.targets import Target, host_targets
 from exprc.errors import InternalError
 
 # LLVM's context and target machines are not thread-safe. `fork` waits, so that no child inherits a held lock.
-_lock = threading.RLock()
+compiler_lock = threading.RLock()
 if sys.platform != "win32":
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit
-    )  # type: ignore[attr-defined]
+        before=compiler_lock.acquire, after_in_parent=compiler_lock.release, after_in_child=compiler_lock.release
+    )
 
 _library_numbers = itertools.count()
 
@@ -26,7 +26,7 @@ class Library:
     """Loaded code. Its addresses are valid for as long as this object lives."""
 
     def __init__(self, code: bytes, symbols: Sequence[str]) -> None:
-        with _lock:
+        with compiler_lock:
             builder = _binding().JITLibraryBuilder().add_object_img(code).add_current_process()
             for symbol in symbols:
                 builder.export_symbol(symbol)
@@ -41,12 +41,12 @@ class Library:
 
 def compile_object(source: str, target: Target) -> bytes:
     """Compile without IR passes: our IR is already vectorised and hoisted, and passes only cost time."""
-    with _lock:
+    with compiler_lock:
         return bytes(_machine(target).emit_object(_parse(source, target)))
 
 
 def compile_assembly(source: str, target: Target) -> str:
-    with _lock:
+    with compiler_lock:
         return str(_machine(target).emit_assembly(_parse(source, target)))
 
 

@@ -61,9 +61,7 @@ def choose_target(name: str | None) -> Target:
     if sys.platform == "win32":
         raise DeviceError("unsupported-platform", "the CPU engine needs POSIX threads. On Windows, use WSL.")
     if name is not None and name not in TARGETS:
-        raise DeviceError(
-            "unknown-target", f"no CPU target is called {name!r}. Use one of {', '.join(TARGETS)}."
-        )
+        raise DeviceError("unknown-target", f"no CPU target is called {name!r}. Use one of {', '.join(TARGETS)}.")
     runnable = host_targets()
     if not runnable:
         raise DeviceError(

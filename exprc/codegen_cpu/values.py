@@ -100,9 +100,7 @@ class Value:
             return self
         wide = self.type.vector(lanes)
         first = self.function.emit(wide, f"insertelement {wide.text} poison, {self}, i32 0")
-        return self.function.emit(
-            wide, f"shufflevector {first}, {wide.text} poison, <{lanes} x i32> zeroinitializer"
-        )
+        return self.function.emit(wide, f"shufflevector {first}, {wide.text} poison, <{lanes} x i32> zeroinitializer")
 
     def lane(self, index: int) -> Value:
         return self.function.emit(self.type.vector(1), f"extractelement {self}, i32 {index}")

@@ -121,9 +121,7 @@ def test_representable_powers_are_exact(target, dtype):
 @both_floats
 def test_tanh_is_one_as_soon_as_the_true_value_rounds_to_one(target, dtype):
     threshold = (np.finfo(dtype).nmant + 3) * np.log(2) / 2
-    x = np.concatenate(
-        [neighbours([threshold], dtype, 1000)[1002:], np.linspace(threshold + 1e-5, 100, 50_000)]
-    )
+    x = np.concatenate([neighbours([threshold], dtype, 1000)[1002:], np.linspace(threshold + 1e-5, 100, 50_000)])
     assert (run(FUNCTIONS["tanh"], target, x.astype(dtype)) == 1).all()
     assert (run(FUNCTIONS["tanh"], target, -x.astype(dtype)) == -1).all()
 
@@ -177,8 +175,6 @@ def test_float16_rounds_once_to_nearest_even(target, dtype, lanes):
     with np.errstate(all="ignore"):
         values = ALL_FLOAT16_BITS.view(np.float16).astype(dtype)
         ties = [*(values[:-1] + values[1:]) / 2, 65520, -65520]
-        x = np.concatenate(
-            [values, neighbours(ties, dtype, 1), any_floats(np.random.default_rng(0), dtype, 10_000)]
-        )
+        x = np.concatenate([values, neighbours(ties, dtype, 1), any_floats(np.random.default_rng(0), dtype, 10_000)])
         expected = x.astype(np.float16)
     assert_same_floats(run(to_float16, target, x, lanes=lanes, result_dtype=np.float16), expected)

@@ -115,9 +115,7 @@ def unary_samples(dtype, count: int, seed: int = 0) -> np.ndarray:
     ]
     values = np.concatenate(magnitudes).astype(dtype)
     values *= random.choice(np.array([-1, 1], dtype), values.size)
-    return random.permutation(
-        np.concatenate([values, any_floats(random, dtype, count), special_values(dtype)])
-    )
+    return random.permutation(np.concatenate([values, any_floats(random, dtype, count), special_values(dtype)]))
 
 
 def binary_samples(dtype, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -135,7 +133,5 @@ def binary_samples(dtype, count: int, seed: int = 0) -> tuple[np.ndarray, np.nda
             (any_floats(random, dtype, count), any_floats(random, dtype, count)),
             np.meshgrid(special_values(dtype), special_values(dtype)),
         ]
-        x, y = (
-            np.concatenate([part.ravel().astype(dtype) for part in side]) for side in zip(*pairs, strict=True)
-        )
+        x, y = (np.concatenate([part.ravel().astype(dtype) for part in side]) for side in zip(*pairs, strict=True))
     return x, y

@@ -66,8 +66,7 @@ def _large_angle_function(module: Module, element: Type, limit: float) -> str:
     name = f"reduce_large_angles_{element.suffix}"
     if name in module.functions:
         return name
-    function = module.function(name, None, POINTER, I64, attributes="noinline cold")
-    function._header = function._header.replace("define ", "define internal ", 1)
+    function = module.function(name, None, POINTER, I64, helper=True)
     rows, lanes = function.parameters
     with function.count(0, lanes) as lane:
         x = function.load(element, rows.offset(lane, element))

@@ -70,8 +70,7 @@ def _by_register(instruction: Callable[..., Value], *operands: Value) -> Value:
         padding = [min(lane, lanes) for lane in range(width)]
         return instruction(*(x.shuffle(padding, x.like(0)) for x in operands)).shuffle(range(lanes))
     parts = [
-        instruction(*(x.shuffle(range(start, start + width)) for x in operands))
-        for start in range(0, lanes, width)
+        instruction(*(x.shuffle(range(start, start + width)) for x in operands)) for start in range(0, lanes, width)
     ]
     while len(parts) > 1:
         both = range(2 * parts[0].type.lanes)

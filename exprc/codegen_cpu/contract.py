@@ -1,0 +1,94 @@
+"""Schedules the contract form. How the result is tiled does not change its bits, so that may follow the threads."""
+
+from exprc.codegen_cpu.gemm import LINE_PITCH, PANEL_LINES, GemmVariant, Packing, parts_of, register_tile
+from exprc.codegen_cpu.reduce import schedule_reduce
+from exprc.codegen_cpu.schedule import Arguments, Schedule, ceil_div, classify, memory_addresses, round_up
+from exprc.codegen_cpu.targets import Target
+from exprc.codegen_cpu.writer import MAX_LANES
+from exprc.ir.kernel import Kernel
+from exprc.ir.nests import merged, without
+from exprc.ir.plan import Launch, Loop, points
+
+BLOCK_BYTES = 1536  # of one line of a block of the swept axis
+RIGHT_BYTES = 512 << 10  # of the packed right operand
+SUMS_BYTES = 2 << 20  # of a tile's partial sums
+SMALLEST_TILED = 32  # elements of one result matrix
+
+
+def schedule_contract(launch: Launch, target: Target, threads: int) -> Schedule:
+    kernel, parts = launch.kernel, parts_of(launch.kernel)
+    *outer, (depth,) = launch.nests
+    batch = merged(loop for nest in outer for loop in nest)
+
+    def take_longest(unmoved: list[int]) -> Loop:
+        """A batch loop along which one operand stands still is as good as the other operand's own axis."""
+        free = [loop for loop in batch if not any(loop.strides[address] for address in unmoved)]
+        longest = max(free, key=lambda loop: loop.length, default=Loop(1, ()))
+        batch[:] = without(batch, longest)
+        return longest
+
+    rows, columns = take_longest(parts.right), take_longest(parts.left)
+    if min(rows.length, columns.length) <= 1 or rows.length * columns.length < SMALLEST_TILED:
+        return schedule_reduce(launch, target)  # each element of the larger operand is used once: a GEMV
+
+    stored = [store.address for store in kernel.stores]
+    swapped = _scattered(kernel, rows, stored) < _scattered(kernel, columns, stored)
+    left, right = (parts.right, parts.left) if swapped else (parts.left, parts.right)
+    rows, columns = (columns, rows) if swapped else (rows, columns)
+    variant = GemmVariant(
+        swapped,
+        _packing(kernel, left, depth, rows, on_tie=True),
+        _packing(kernel, right, depth, columns, on_tie=False),
+        classify(kernel, columns, parts.epilogue),
+    )
+    schedule = _tiled(kernel, target, threads, variant, points(batch), rows.length, columns.length, depth.length)
+    schedule.arguments.lines("batch", batch, len(kernel.swept))
+    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
+        schedule.arguments.axis(name, loop)
+    return schedule
+
+
+def _scattered(kernel: Kernel, loop: Loop, addresses: list[int]) -> int:
+    return sum(loop.strides[address] not in (0, 1) for address in memory_addresses(kernel).intersection(addresses))
+
+
+def _packing(kernel: Kernel, addresses: list[int], depth: Loop, other: Loop, on_tie: bool) -> Packing:
+    def cost(loop: Loop) -> int:
+        """A position that moves along the lanes usually feeds a gather."""
+        computed = sum(loop.strides[a] != 0 for a in addresses if a not in memory_addresses(kernel))
+        return 2 * _scattered(kernel, loop, addresses) + computed
+
+    along_depth = on_tie if cost(depth) == cost(other) else cost(depth) < cost(other)
+    return Packing(along_depth, classify(kernel, depth if along_depth else other, addresses))
+
+
+def _tiled(
+    kernel: Kernel, target: Target, threads: int, variant: GemmVariant, batch: int, rows: int, columns: int, depth: int
+) -> Schedule:
+    size = kernel.body[kernel.sweeps[0][0]].dtype.size
+    tile = register_tile(target, size)
+    blocks = max(ceil_div(depth, BLOCK_BYTES // size), 1)
+    block = round_up(ceil_div(max(depth, 1), blocks), 16)
+    across = ceil_div(columns, min(RIGHT_BYTES // (block * size), 1024))
+    down = ceil_div(rows * ceil_div(columns, across) * size, SUMS_BYTES) if blocks > 1 else 1
+    work = batch * rows * columns * (depth + 8) // 2
+    # Every cut packs one operand again, so cut the longer side, and only until the threads have even shares.
+    while threads > 1 and (tasks := batch * down * across) < 8 * threads and tasks % threads:
+        height, width = rows // (down + 1), columns // (across + 1)
+        if width >= tile.columns and (width >= height or height < tile.rows):
+            across += 1
+        elif height >= tile.rows:
+            down += 1
+        else:
+            break
+    height, width = round_up(ceil_div(rows, down), tile.rows), round_up(ceil_div(columns, across), tile.columns)
+    down, across = ceil_div(rows, height), ceil_div(columns, width)
+
+    panel_depth, sums_pitch = block + 1, width + MAX_LANES + 16  # odd multiples of a cache line share no set
+    right_start = PANEL_LINES * LINE_PITCH * size
+    sums_start = round_up(right_start + width * panel_depth * size, 64)
+    arguments = Arguments()
+    arguments.set(height=height, width=width, tiles_down=down, tiles_across=across, block=block, streaming=0)
+    arguments.set(panel_depth=panel_depth, sums_pitch=sums_pitch, right_start=right_start, sums_start=sums_start)
+    scratch = sums_start + (height if blocks > 1 else tile.rows) * sums_pitch * size
+    return Schedule(variant, arguments, [batch * down * across], work, scratch)

@@ -1,0 +1,69 @@
+"""The map form, and the scatter form, which is a map whose lines run in order. A task is a tile of lines."""
+
+from dataclasses import dataclass
+
+from exprc.codegen_cpu.line import finish_streaming, store_line
+from exprc.codegen_cpu.schedule import (
+    Arguments,
+    Schedule,
+    Stride,
+    Strides,
+    ceil_div,
+    classify,
+    memory_addresses,
+    point_cost,
+    round_up,
+    single_point,
+    streams,
+    task_points,
+    vector_cost,
+)
+from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.targets import Target
+from exprc.codegen_cpu.writer import KernelWriter, Lines, VectorAxis
+from exprc.ir.kernel import Form
+from exprc.ir.nests import merged, without
+from exprc.ir.plan import Launch, points
+
+LINE_COST = 6  # instructions to start a line
+# A strided operand touches a cache line per element. Tiles this narrow find it still cached for the next line.
+STRIDED_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class MapVariant:
+    strides: Strides
+
+    def write(self, writer: KernelWriter) -> None:
+        kernel, launch = writer.kernel, Scope.of_launch(writer)
+        axis, lines = VectorAxis(writer, "vector", self.strides), Lines(writer, "lines", kernel.addresses)
+        across, down = writer.split_task("tiles_across")
+        start, stop = writer.block(across, "width", axis.length)
+        with lines.each(launch.offsets, *writer.block(down, "height", writer.argument("line_count"))) as offsets:
+            store_line(launch.at(offsets), axis, kernel.stores, start, stop)
+        finish_streaming(writer)
+
+
+def schedule_map(launch: Launch, target: Target) -> Schedule:
+    kernel, ordered = launch.kernel, launch.kernel.form is Form.SCATTER
+    loops = merged(launch.nests[-1])
+    vector = min(
+        reversed(loops),
+        key=lambda loop: vector_cost(kernel, loop, kernel.addresses, target.vector_bytes // 4, LINE_COST),
+        default=single_point([not ordered] * len(kernel.swept)),
+    )
+    lines = (*without(loops, vector), *(merged(launch.nests[0], reorder=False) if ordered else ()))
+    strides, count = classify(kernel, vector, kernel.addresses), points(lines)
+    total = count * vector.length
+    grain = task_points(total, point_cost(kernel))
+    narrow = count > 1 and any(strides[address] is Stride.ANY for address in memory_addresses(kernel))
+    width = STRIDED_WIDTH if narrow else round_up(ceil_div(grain, max(count, 1)) if ordered else grain, 256)
+    width = max(min(width, vector.length), 1)
+    height = max(count if ordered else grain // width, 1)
+
+    arguments, across = Arguments(), ceil_div(vector.length, width)
+    arguments.axis("vector", vector)
+    arguments.lines("lines", lines, len(kernel.swept))
+    arguments.set(width=width, height=height, tiles_across=across, line_count=count)
+    arguments.set(streaming=not ordered and width >= 256 and streams(kernel, launch.buffers, total))
+    return Schedule(MapVariant(strides), arguments, [across * ceil_div(count, height)], total * point_cost(kernel))

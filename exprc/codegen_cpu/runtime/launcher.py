@@ -1,0 +1,192 @@
+"""The launcher: a Python builtin that checks a plan's arguments, allocates its results and runs all its steps.
+
+It returns None, one new array or a tuple of them; or else a `Status` or `Fault` as an int, and never raises.
+"""
+
+import enum
+
+from exprc.codegen_cpu.builder import Function, Module
+from exprc.codegen_cpu.runtime.pool import array_data
+from exprc.codegen_cpu.runtime.records import (
+    ARENA_WORD,
+    ARGUMENT,
+    COUNTERS,
+    FIRST_ARGUMENT_WORD,
+    IMPORTS,
+    OVERLAP,
+    PLAN,
+    RESULT,
+    STEP,
+    ArgumentKind,
+    Fields,
+    Record,
+)
+from exprc.codegen_cpu.values import F64, I32, I64, POINTER, Value
+from exprc.codegen_cpu.writer import FAULT_WORD
+
+
+class Status(enum.IntEnum):
+    MISMATCH = 0  # the plan was made for other arguments, and nothing ran
+    OUT_OF_MEMORY = -1  # nothing ran
+
+
+# NumPy's PyArrayObject_fields, after the object header. `nd` and `flags` are C ints.
+_ARRAY = Record("data nd dimensions strides base descr flags")
+_WRITEABLE = 0x400
+
+
+def write_launcher(module: Module) -> None:
+    """Defines `launch(self, arguments, count)` for METH_FASTCALL. `self` is a tuple that starts with the plan."""
+    IMPORTS.declare(module, "imports")
+    destructor = module.function("release_capsule", None, POINTER)
+    data = destructor.call(POINTER, "PyCapsule_GetPointer", *destructor.parameters, destructor.constant(POINTER, 0))
+    destructor.call_void("release", data)
+    _Launcher(module.function("launch", POINTER, POINTER, POINTER, I64)).write()
+
+
+class _Launcher:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        holder, self.objects, self.count = function.parameters
+        self.null = function.constant(POINTER, 0)
+        self.imports = IMPORTS.at(function.symbol("imports"))
+        self.plan = PLAN.at(array_data(function.call(POINTER, "PyTuple_GetItem", holder, self.count.like(0))))
+
+    def write(self) -> None:
+        function, plan = self.function, self.plan
+        self._check_arguments()
+        frame = self._acquire(plan["arena_class"], plan["arena_capacity"], plan["arena_bytes"])
+        self._fail_if(frame.equals(0), Status.OUT_OF_MEMORY)
+        words = self._fill(frame)
+        results = function.call(POINTER, "PyTuple_New", plan["result_count"])
+        self._fail_if(results.equals(0), Status.OUT_OF_MEMORY, frame)
+        with plan.each(RESULT, "result") as (number, result):
+            function.store(self._allocate(result, number, frame, results), words.offset(number, I64))
+        self._run(frame)
+        fault = function.load(I64, frame.offset(FAULT_WORD, I64))
+        self._fail_if(fault.differs(0), fault, frame, results)
+        function.call_void("release", frame)
+        for count in (0, 1):
+            with function.when(plan["result_count"].equals(count)):
+                only = self._first(results) if count else self.imports.pointer("none")
+                function.call_void("Py_IncRef", only)
+                function.call_void("Py_DecRef", results)
+                function.give(only)
+        function.give(results)
+
+    def _first(self, results: Value) -> Value:
+        return self.function.call(POINTER, "PyTuple_GetItem", results, self.count.like(0))
+
+    def _fail_if(self, condition: Value, code: Value | int, frame: Value | None = None, *objects: Value) -> None:
+        function = self.function
+        with function.when(condition, rare=True):
+            if frame is not None:
+                function.call_void("release", frame)
+                function.call_void("PyErr_Clear")
+            for each in objects:
+                function.call_void("Py_DecRef", each)
+            status = code if isinstance(code, Value) else function.constant(I64, code)
+            function.give(function.call(POINTER, "PyLong_FromLongLong", status))
+
+    def _acquire(self, *size: Value) -> Value:
+        return self.function.call(POINTER, "acquire", *size, self.plan.pointer("counters"))
+
+    def _object(self, number: Value) -> Value:
+        return self.function.load(POINTER, self.objects.offset(number, I64))
+
+    def _check_arguments(self) -> None:
+        function, plan = self.function, self.plan
+        self._fail_if(self.count.differs(plan["argument_count"]), Status.MISMATCH)
+        with plan.each(ARGUMENT, "argument") as (number, expected):
+            given = self._object(number)
+            wanted_type = function.load(I64, self.imports.start.offset(expected["kind"], I64))
+            self._fail_if(
+                function.load(I64, given.offset(object.__basicsize__ - 8)).differs(wanted_type), Status.MISMATCH
+            )
+            with function.when(expected["kind"].equals(ArgumentKind.ARRAY)):
+                self._check_array(_ARRAY.at(given.offset(object.__basicsize__)), expected)
+        with plan.each(OVERLAP, "overlap") as (_, pair):
+            first, second = (array_data(self._object(pair[name])).to(I64) for name in ("first", "second"))
+            within = (second - first >= pair["least"]) & (second - first <= pair["greatest"])
+            self._fail_if(within.differs(pair["within"].differs(0)), Status.MISMATCH)
+
+    def _check_array(self, array: Fields, expected: Fields) -> None:
+        function, rank = self.function, expected["rank"]
+        given_rank, flags = (function.load(I32, array.address(name)).to(I64) for name in ("nd", "flags"))
+        read_only = expected["written"].differs(0) & (flags & _WRITEABLE).equals(0)
+        self._fail_if(
+            array["descr"].differs(expected["descriptor"]) | given_rank.differs(rank) | read_only, Status.MISMATCH
+        )
+        wanted = self.plan.start.offset(expected["dimensions"], I64)
+        with function.count(0, rank) as axis:
+            length, stride = (function.load(I64, array.pointer(x).offset(axis, I64)) for x in ("dimensions", "strides"))
+            wanted_length, wanted_stride = (function.load(I64, wanted.offset(at, I64)) for at in (axis, rank + axis))
+            self._fail_if(
+                length.differs(wanted_length) | ((length > 1) & stride.differs(wanted_stride)), Status.MISMATCH
+            )
+
+    def _fill(self, frame: Value) -> Value:
+        """Write the frame's arguments and constants. Gives the place for its results."""
+        function, plan = self.function, self.plan
+        function.store(self.count.like(0), frame.offset(FAULT_WORD, I64))
+        function.store(frame, frame.offset(ARENA_WORD, I64))
+        words = frame.offset(FIRST_ARGUMENT_WORD, I64)
+        with plan.each(ARGUMENT, "argument") as (number, argument):
+            given, word = self._object(number), words.offset(number, I64)
+            with function.when(argument["kind"].equals(ArgumentKind.ARRAY)):
+                function.store(array_data(given), word)
+            with function.when(argument["kind"].equals(ArgumentKind.FLOAT)):
+                function.store(function.call(F64, "PyFloat_AsDouble", given), word)
+            with function.when(argument["kind"].equals(ArgumentKind.INTEGER)):
+                function.store(function.call(I64, "PyLong_AsUnsignedLongLongMask", given), word)
+        with plan.each(Record("bits"), "constant") as (number, constant):
+            function.store(constant["bits"], words.offset(self.count + number, I64))
+        return words.offset(self.count + plan["constant_count"], I64)
+
+    def _allocate(self, result: Fields, number: Value, frame: Value, results: Value) -> Value:
+        """Put a new array in `results`. Its base is a capsule that returns the block when the last view dies."""
+        function, null = self.function, self.null
+
+        def check(pointer: Value) -> None:
+            self._fail_if(pointer.equals(0), Status.OUT_OF_MEMORY, frame, results)
+
+        data = self._acquire(result["size_class"], result["capacity"], result["bytes"])
+        check(data)
+        capsule = function.call(POINTER, "PyCapsule_New", data, null, function.symbol("release_capsule"))
+        check(capsule)
+        function.call_void("Py_IncRef", result.pointer("descriptor"))  # the next call takes a reference
+        array = function.call(
+            POINTER,
+            self.imports.pointer("new_array"),
+            self.imports.pointer("array_type"),
+            result.pointer("descriptor"),
+            result["rank"].to(I32),
+            self.plan.start.offset(result["dimensions"], I64),
+            null,
+            data,
+            function.constant(I32, _WRITEABLE),
+            null,
+        )
+        self._fail_if(array.equals(0), Status.OUT_OF_MEMORY, frame, results, capsule)
+        function.call(I32, self.imports.pointer("set_base"), array, capsule)
+        function.call(I32, "PyTuple_SetItem", results, number, array)
+        return data
+
+    def _run(self, frame: Value) -> None:
+        function, plan = self.function, self.plan
+        COUNTERS.at(array_data(plan.pointer("counters")))["launches"] += plan["kernel_count"]
+        saved, releases = function.stack(8), plan["releases_gil"].differs(0)
+        with function.when(releases):
+            function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
+        self._note_time(self.count.like(0))
+        with plan.each(STEP, "step") as (number, step):
+            arguments = plan.start.offset(step["arguments"], I64)
+            function.call_void("run_step", step.start, arguments, frame, frame.offset(plan["scratch_start"]))
+            self._note_time(number + 1)
+        with function.when(releases):
+            function.call_void("PyEval_RestoreThread", function.load(POINTER, saved))
+
+    def _note_time(self, number: Value) -> None:
+        with self.function.when(self.plan["times"].differs(0), rare=True):
+            timespec = self.plan.pointer("times").offset(2 * number, I64)
+            self.function.call(I32, "clock_gettime", self.imports["clock"].to(I32), timespec)

@@ -1,0 +1,91 @@
+"""Compiles the runtime once for the process, and connects it to Python and NumPy."""
+
+import ctypes
+import functools
+import os
+import struct
+import sysconfig
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from exprc.codegen_cpu.builder import Module
+from exprc.codegen_cpu.llvm import Library, compile_object, compiler_lock, keep_forever
+from exprc.codegen_cpu.runtime.launcher import write_launcher
+from exprc.codegen_cpu.runtime.pool import POOL, write_pool
+from exprc.codegen_cpu.runtime.records import IMPORTS
+from exprc.codegen_cpu.runtime.threads import write_thread_pool
+from exprc.codegen_cpu.targets import Target, host_targets
+from exprc.errors import DeviceError
+
+_METH_FASTCALL = 0x80
+# Places in NumPy's table of C functions, fixed by its ABI.
+_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+def runtime_source(target: Target) -> str:
+    module = Module(target)
+    write_thread_pool(module)
+    write_pool(module)
+    write_launcher(module)
+    return str(module)
+
+
+class Runtime:
+    def __init__(self) -> None:
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+            raise DeviceError("unsupported-platform", "the CPU engine needs a Python that is built with the GIL.")
+        baseline = host_targets()[0]
+        symbols = ("launch", "imports", "pool", "release_idle", "reset_threads")
+        self._library = library = Library(compile_object(runtime_source(baseline), baseline), symbols)
+        ctypes.memmove(library.address("imports"), struct.pack(f"{IMPORTS.words}Q", *_imports()), 8 * IMPORTS.words)
+        self._pool = (ctypes.c_int64 * POOL.words).from_address(library.address("pool"))
+        self._method = _MethodDefinition(b"launch", library.address("launch"), _METH_FASTCALL, None)
+        self._new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+            ("PyCFunction_NewEx", ctypes.pythonapi)
+        )
+        holding_gil = ctypes.PYFUNCTYPE(None)
+        self.release_idle = holding_gil(library.address("release_idle"))
+        reset_threads = holding_gil(library.address("reset_threads"))
+        reset_threads()
+        os.register_at_fork(after_in_child=reset_threads)  # the child has none of the workers
+        keep_forever(self)
+
+    def launcher(self, plan: np.ndarray[Any, Any], *kept_alive: object) -> Callable[..., Any]:
+        builtin: Callable[..., Any] = self._new_builtin(ctypes.addressof(self._method), (plan, *kept_alive), None)
+        return builtin
+
+    def idle(self) -> tuple[int, int]:
+        """The blocks and bytes that the pool holds for reuse."""
+        return self._pool[POOL.fields["idle_blocks"]], self._pool[POOL.fields["idle_bytes"]]
+
+
+def _imports() -> list[int]:
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+    table = ctypes.cast(
+        get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None), ctypes.POINTER(ctypes.c_uint64)
+    )
+    return IMPORTS.pack(
+        array_type=id(np.ndarray),
+        float_type=id(float),
+        int_type=id(int),
+        none=id(None),
+        new_array=table[_NEW_FROM_DESCR],
+        set_base=table[_SET_BASE_OBJECT],
+        clock=time.CLOCK_MONOTONIC,
+    )
+
+
+_only_runtime = functools.cache(Runtime)
+
+
+def runtime() -> Runtime:
+    with compiler_lock:
+        return _only_runtime()

@@ -1,0 +1,116 @@
+"""The process's memory pool. Page faults on fresh memory cost more than most kernels, so freed blocks are kept.
+
+Its functions run under the GIL, which is their only lock.
+"""
+
+import sys
+
+from exprc.codegen_cpu.builder import Function, Module
+from exprc.codegen_cpu.runtime.records import COUNTERS, Fields, Record
+from exprc.codegen_cpu.values import I32, I64, POINTER, Value, larger
+
+MAX_IDLE_BYTES = 512 << 20
+PAGE, HUGE_PAGE = 4096, 2 << 20
+# From here on data starts on a page, which keeps stores from falsely aliasing the loads of NumPy's arrays.
+PAGE_ALIGNED_FROM = 64 << 10
+MADV_HUGEPAGE = 14
+
+_CLASSES = 256
+POOL = Record("idle_blocks idle_bytes free_lists", words=2 + _CLASSES)
+_HEADER = Record("allocation size_class capacity bytes next owner", words=8)  # just before a block's data
+
+
+def size_class(size: int) -> tuple[int, int]:
+    """The number and capacity of the smallest class that holds `size` bytes. There are four to each doubling."""
+    shift = max((size - 1).bit_length() - 3, 6)
+    steps = max(-(-size >> shift), 1)
+    return 4 * (shift - 6) + steps, steps << shift
+
+
+def write_pool(module: Module) -> None:
+    """Defines `acquire(class, capacity, bytes, counters)`, `release(data)` and `release_idle()`.
+
+    `counters` is a NumPy array, which a block keeps alive so that it may outlive its engine.
+    """
+    POOL.declare(module, "pool")
+    _write_release_idle(module.function("release_idle", None))
+    _write_acquire(module.function("acquire", POINTER, I64, I64, I64, POINTER))
+    _write_release(module.function("release", None, POINTER))
+
+
+def array_data(array: Value) -> Value:
+    return array.function.load(POINTER, array.offset(object.__basicsize__))
+
+
+def _header(data: Value) -> Fields:
+    return _HEADER.at(data, -1)
+
+
+def _free_list(function: Function, size_class: Value) -> Value:
+    return POOL.at(function.symbol("pool")).address("free_lists").offset(size_class, I64)
+
+
+def _write_release_idle(function: Function) -> None:
+    pool = POOL.at(function.symbol("pool"))
+    with function.count(0, _CLASSES) as number, function.repeat() as proceed_if:
+        data = function.load(POINTER, _free_list(function, number))
+        proceed_if(data.differs(0))
+        function.store(_header(data)["next"], _free_list(function, number))
+        function.call_void("free", _header(data).pointer("allocation"))
+    pool["idle_blocks"] = pool["idle_bytes"] = 0
+
+
+def _write_acquire(function: Function) -> None:
+    number, capacity, size, owner = function.parameters
+    pool, free_list = POOL.at(function.symbol("pool")), _free_list(function, number)
+
+    def hand_out(data: Value) -> None:
+        _header(data)["bytes"], _header(data)["owner"] = size, owner
+        function.call_void("Py_IncRef", owner)
+        counters = COUNTERS.at(array_data(owner))
+        counters["blocks"] += 1
+        counters["total_blocks"] += 1
+        counters["live_bytes"] += size
+        counters["total_bytes"] += size
+        counters["peak_bytes"] = larger(counters["peak_bytes"], counters["live_bytes"])
+        function.give(data)
+
+    idle = function.load(POINTER, free_list)
+    with function.when(idle.differs(0)):
+        function.store(_header(idle)["next"], free_list)
+        pool["idle_blocks"] -= 1
+        pool["idle_bytes"] -= capacity
+        hand_out(idle)
+    lead = (capacity >= PAGE_ALIGNED_FROM).select(capacity.like(PAGE), 8 * _HEADER.words)
+    huge, result = capacity >= HUGE_PAGE, function.stack(8)
+    with function.count(0, 2):  # the second try has the idle blocks' memory
+        status = function.call(I32, "posix_memalign", result, huge.select(HUGE_PAGE, lead), lead + capacity)
+        with function.when(status.equals(0)):
+            allocation = function.load(POINTER, result)
+            if sys.platform == "linux":
+                with function.when(huge):
+                    function.call(I32, "madvise", allocation, lead + capacity, function.constant(I32, MADV_HUGEPAGE))
+            header = _header(allocation.offset(lead))
+            header["allocation"], header["size_class"], header["capacity"] = allocation, number, capacity
+            hand_out(allocation.offset(lead))
+        function.call_void("release_idle")
+    function.give(0)
+
+
+def _write_release(function: Function) -> None:
+    (data,), pool = function.parameters, POOL.at(function.symbol("pool"))
+    header = _header(data)
+    counters, capacity = COUNTERS.at(array_data(header.pointer("owner"))), header["capacity"]
+    counters["blocks"] -= 1
+    counters["live_bytes"] -= header["bytes"]
+    function.call_void("Py_DecRef", header.pointer("owner"))
+    with function.when(capacity > MAX_IDLE_BYTES):
+        function.call_void("free", header.pointer("allocation"))
+        function.give()
+    with function.when(pool["idle_bytes"] + capacity > MAX_IDLE_BYTES):
+        function.call_void("release_idle")  # the sizes in use come back at once, and stale ones do not
+    free_list = _free_list(function, header["size_class"])
+    header["next"] = function.load(I64, free_list)
+    function.store(data, free_list)
+    pool["idle_blocks"] += 1
+    pool["idle_bytes"] += capacity

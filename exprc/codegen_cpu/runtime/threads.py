@@ -1,0 +1,151 @@
+"""The process's thread pool.
+
+A job's tasks are dealt out in contiguous shares, so that a thread meets the same data on every call, and a thread
+that runs out takes from the others. The caller works too, and never waits for a thread that has not joined:
+a worker that is asleep, slow to start or missing costs only its help.
+"""
+
+from exprc.codegen_cpu.builder import Function, Module, Variable
+from exprc.codegen_cpu.runtime.records import STEP, Fields, Record
+from exprc.codegen_cpu.values import I32, I64, POINTER, Value, smaller
+
+MAX_THREADS = 256
+# About half a millisecond. It bridges the Python between two plans; waking a sleeper takes 10 to 30 µs.
+SPINS_BEFORE_SLEEP = 1 << 14
+# Without yielding, a worker that shares the caller's core costs over 100 µs a launch.
+SPINS_BETWEEN_YIELDS = 64
+
+# Padding keeps what different threads write in different cache lines.
+_JOB = Record("gate code arguments frame scratch scratch_bytes threads", words=16)
+_STATE = Record("busy workers sleepers", words=16)
+_SHARE = Record("next end", words=16)
+_OPAQUE = Record("", words=16)  # room for a pthread mutex or condition on any platform
+
+# The gate holds the number of the latest job, whether it can still be joined, and how many workers are inside.
+_NEXT_JOB, _OPEN = 1 << 32, 1 << 31
+
+
+def write_thread_pool(module: Module) -> None:
+    """Defines `run_step(step, arguments, frame, scratch)`, and `reset_threads()` for the start and after a fork."""
+    for record, name in ((_JOB, "job"), (_STATE, "state"), (_OPAQUE, "mutex"), (_OPAQUE, "wakeup")):
+        record.declare(module, name)
+    _SHARE.declare(module, "shares", MAX_THREADS)
+    _write_reset(module.function("reset_threads", None))
+    _write_work(module.function("work", None, I64))
+    _write_worker(module.function("worker", POINTER, POINTER))
+    _write_run_step(module.function("run_step", None, POINTER, POINTER, POINTER, POINTER))
+
+
+def _atomic(operation: str, fields: Fields, name: str, operand: int) -> Value:
+    """Gives the value from before."""
+    return fields.function.emit(I64, f"atomicrmw {operation} {fields.address(name)}, i64 {operand} seq_cst")
+
+
+def _observe(fields: Fields, name: str) -> Value:
+    return fields.function.emit(I64, f"load atomic i64, {fields.address(name)} seq_cst, align 8")
+
+
+def _globals(function: Function) -> tuple[Fields, Fields]:
+    return _JOB.at(function.symbol("job")), _STATE.at(function.symbol("state"))
+
+
+def _pthread(function: Function, name: str, *symbols: str | None) -> None:
+    arguments = [function.symbol(symbol) if symbol else function.constant(POINTER, 0) for symbol in symbols]
+    function.call(I32, f"pthread_{name}", *arguments)
+
+
+def _spin(function: Function, spins: Variable) -> None:
+    if function.target.is_x86:
+        function.call_void("llvm.x86.sse2.pause")
+    else:
+        function.call_void("llvm.aarch64.hint", function.constant(I32, 1))
+    spins.value += 1
+    with function.when((spins.value & SPINS_BETWEEN_YIELDS - 1).equals(0)):
+        function.call(I32, "sched_yield")
+
+
+def _write_reset(function: Function) -> None:
+    job, state = _globals(function)
+    job["gate"] = state["busy"] = state["workers"] = state["sleepers"] = 0
+    _pthread(function, "mutex_init", "mutex", None)
+    _pthread(function, "cond_init", "wakeup", None)
+
+
+def _write_work(function: Function) -> None:
+    (thread,), (job, _) = function.parameters, _globals(function)
+    code, arguments, frame = (job.pointer(name) for name in ("code", "arguments", "frame"))
+    scratch, threads = job.pointer("scratch").offset(thread * job["scratch_bytes"]), job["threads"]
+    with function.count(thread, thread + threads) as turn:
+        share = _SHARE.at(function.symbol("shares"), (turn < threads).select(turn, turn - threads))
+        with function.repeat() as proceed_if:
+            task = _atomic("add", share, "next", 1)
+            proceed_if(task < share["end"])
+            function.call_void(code, arguments, frame, task, scratch)
+
+
+def _write_worker(function: Function) -> None:
+    thread, (job, state) = function.parameters[0].to(I64), _globals(function)
+    seen = Variable(thread.like(0))
+
+    def nothing_new() -> Value:
+        return (_observe(job, "gate") >> 32).equals(seen.value)
+
+    with function.repeat(seen) as forever:
+        forever(thread > 0)
+        spins = Variable(thread.like(0))
+        with function.repeat(spins) as proceed_if:
+            proceed_if(nothing_new() & (spins.value < SPINS_BEFORE_SLEEP))
+            _spin(function, spins)
+        with function.when(nothing_new()):
+            _pthread(function, "mutex_lock", "mutex")
+            _atomic("add", state, "sleepers", 1)
+            with function.repeat() as proceed_if:
+                proceed_if(nothing_new())
+                _pthread(function, "cond_wait", "wakeup", "mutex")
+            _atomic("sub", state, "sleepers", 1)
+            _pthread(function, "mutex_unlock", "mutex")
+        gate = _atomic("add", job, "gate", 1)
+        seen.value = gate >> 32
+        with function.when((gate & _OPEN).differs(0)), function.when(thread < job["threads"]):
+            function.call_void("work", thread)
+        _atomic("sub", job, "gate", 1)
+    function.give(0)
+
+
+def _write_run_step(function: Function) -> None:
+    record, arguments, frame, scratch = function.parameters
+    step, (job, state) = STEP.at(record), _globals(function)
+    tasks, threads = step["tasks"], step["threads"]
+    # A caller that finds the pool taken by another works alone.
+    with function.when(threads > 1), function.when(_atomic("xchg", state, "busy", 1).equals(0)):
+        _start_workers(function, state, threads - 1)
+        for name, value in {"code": step["code"], "arguments": arguments, "frame": frame, "scratch": scratch}.items():
+            job[name] = value
+        job["scratch_bytes"], job["threads"] = step["scratch_bytes"], threads
+        each, extra = tasks / threads, tasks % threads
+        with function.count(0, threads) as thread:
+            share = _SHARE.at(function.symbol("shares"), thread)
+            share["next"], share["end"] = (number * each + smaller(number, extra) for number in (thread, thread + 1))
+        _atomic("add", job, "gate", _NEXT_JOB + _OPEN)
+        with function.when(_observe(state, "sleepers") > 0):
+            _pthread(function, "mutex_lock", "mutex")
+            _pthread(function, "mutex_unlock", "mutex")
+            _pthread(function, "cond_broadcast", "wakeup")
+        function.call_void("work", tasks.like(0))
+        _atomic("sub", job, "gate", _OPEN)
+        spins = Variable(tasks.like(0))
+        with function.repeat(spins) as proceed_if:
+            proceed_if((_observe(job, "gate") & _OPEN - 1).differs(0))
+            _spin(function, spins)
+        _atomic("xchg", state, "busy", 0)
+        function.give()
+    with function.count(0, tasks) as task:
+        function.call_void(step.pointer("code"), arguments, frame, task, scratch)
+
+
+def _start_workers(function: Function, state: Fields, wanted: Value) -> None:
+    handle, no_attributes = function.stack(8), function.constant(POINTER, 0)
+    with function.count(state["workers"], wanted) as number:
+        thread = (number + 1).to(POINTER)
+        function.call(I32, "pthread_create", handle, no_attributes, function.symbol("worker"), thread)
+        state["workers"] = number + 1

@@ -1,0 +1,184 @@
+"""Evaluates a kernel's body at one place in its loops, for one point or for a vector of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+
+from exprc.codegen_cpu import access
+from exprc.codegen_cpu.schedule import Stride
+from exprc.codegen_cpu.spelling import convert, from_memory, memory_type, register_type, spell, to_memory
+from exprc.codegen_cpu.values import I64, Value, any_lane
+from exprc.codegen_cpu.writer import FAULT_WORD, KernelWriter, Offsets, VectorAxis
+from exprc.ir.dtypes import DType
+from exprc.ir.kernel import Instruction, Store, operands_of
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Remembers the values emitted so far. Code inside a loop or branch needs a scope of its own.
+
+    A value that is the same in every lane stays a scalar.
+    """
+
+    writer: KernelWriter
+    offsets: Offsets
+    values: dict[int, Value]
+    axis: VectorAxis | None = None
+    index: Value | None = None  # of the first lane, along the axis
+    lanes: int = 1
+    mask: Value | None = None
+
+    @staticmethod
+    def of_launch(writer: KernelWriter) -> Scope:
+        """The outermost scope, with the values that are the same for the whole launch."""
+        kernel = writer.kernel
+        scope = Scope(writer, {address: writer.argument("offset", address) for address in kernel.addresses}, {})
+        changing = kernel.depending_on(lambda n: kernel.is_accumulated(n) or kernel.body[n].address is not None)
+        for number in kernel.live:
+            if number not in changing:
+                scope.get(number)
+        return scope
+
+    def at(self, offsets: Offsets) -> Scope:
+        return dataclasses.replace(self, offsets=offsets, values=dict(self.values))
+
+    def vector(self, axis: VectorAxis, index: Value, lanes: int, mask: Value | None) -> Scope:
+        return Scope(self.writer, self.offsets, dict(self.values), axis, index, lanes, mask)
+
+    def hoist(self, roots: Iterable[int], changing: Container[int]) -> None:
+        """Evaluate here whatever `roots` need that is not `changing` in the loop to come."""
+        for number in self._missing(roots):
+            if number not in changing:
+                self.get(number)
+
+    def _missing(self, roots: Iterable[int]) -> list[int]:
+        kernel = self.writer.kernel
+        needed = kernel.reached(roots, lambda number: number in self.values or kernel.is_accumulated(number))
+        return [number for number in needed if number not in self.values]
+
+    def get(self, number: int) -> Value:
+        for missing in self._missing([number]):
+            self.values[missing] = self._evaluate(self.writer.kernel.body[missing])
+        return self.values[number]
+
+    def wide(self, number: int) -> Value:
+        return self.get(number).splat(self.lanes)
+
+    def _evaluate(self, instruction: Instruction) -> Value:
+        writer, (op, dtype, numbers, detail) = self.writer, instruction
+        operands, type = [self.values[number] for number in numbers], register_type(dtype)
+        match op:
+            case "literal":
+                number = {"True": 1, "False": 0}.get(detail, detail)
+                return writer.function.constant(type, float(number) if dtype.kind == "f" else int(number))
+            case "scalar":
+                return writer.frame_word(type, "scalar", detail)
+            case "size":
+                return writer.argument("size", detail)
+            case "position":
+                first, stride = self._first_lane(detail)
+                return first if stride is Stride.UNIFORM else first + self._lane_offsets(detail)
+            case "combine":
+                terms = [x * writer.argument("size", size) for x, size in zip(operands, detail, strict=True)]
+                return functools.reduce(operator.add, terms) if terms else writer.function.constant(type, 0)
+            case "all":
+                return functools.reduce(operator.and_, operands) if operands else writer.function.constant(type, 1)
+            case "load":
+                return self._load(*detail, *numbers)
+            case "convert":
+                return convert(operands[0], dtype)
+            case "narrow":
+                return from_memory(to_memory(operands[0], detail), detail)
+            case "require":
+                failed = ~operands[0] & operands[1]
+                with writer.function.when(any_lane(failed if self.mask is None else failed & self.mask), rare=True):
+                    writer.function.store(writer.function.constant(I64, detail), writer.frame.offset(FAULT_WORD, I64))
+                return operands[0]
+            case "after":
+                return operands[0]
+        return spell(op, operands)
+
+    # Memory
+
+    def _first_lane(self, address: int) -> tuple[Value, Stride]:
+        offset = self.offsets[address]
+        if self.axis is None or self.index is None or self.axis.strides[address] is Stride.UNIFORM:
+            return offset, Stride.UNIFORM
+        stride = self.axis.strides[address]
+        return offset + (self.index if stride is Stride.UNIT else self.index * self.axis.stride(address)), stride
+
+    def _stride(self, address: int) -> Value:
+        assert self.axis is not None
+        return self.axis.stride(address)
+
+    def _lane_offsets(self, address: int) -> Value:
+        with self.writer.function.at_entry():
+            return access.lane_offsets(self._stride(address), self.lanes)
+
+    def pointer(self, buffer: int, address: int, displacement: int) -> tuple[Value, Stride]:
+        """The first lane's pointer and how the others follow it, or else a pointer for each lane."""
+        offset, stride = self._first_lane(address)
+        offset += self.get(displacement)
+        if offset.type.lanes > 1 and stride is not Stride.UNIFORM:
+            offset += self._lane_offsets(address)
+        return self.writer.buffer(buffer).offset(offset, memory_type(self.writer.kernel.buffers[buffer])), stride
+
+    def _guard(self, number: int) -> Value | None:
+        return self.get(number) if self.writer.kernel.body[number].operands else None
+
+    def _load(self, buffer: int, address: int, displacement: int, guard: int) -> Value:
+        function, dtype = self.writer.function, self.writer.kernel.buffers[buffer]
+        (pointer, stride), condition = self.pointer(buffer, address, displacement), self._guard(guard)
+        element, mask = memory_type(dtype), access.both(self.mask, condition)
+        vector = element.vector(self.lanes)
+        if pointer.type.lanes > 1:
+            stored = function.load(vector, pointer, mask)
+        elif stride is Stride.UNIFORM:
+            if condition is not None and mask is not None:
+                pointer = any_lane(mask).select(pointer, self.writer.frame)
+            stored = function.load(element, pointer)
+        elif stride is Stride.UNIT:
+            stored = access.load_contiguous(vector, pointer, mask, often_full=self.mask is None)
+        elif mask is None:
+            stored = access.load_strided(vector, pointer, self._stride(address))
+        else:
+            stored = function.load(vector, pointer.offset(self._lane_offsets(address), element), mask)
+        return from_memory(stored, dtype)
+
+    def store(self, stores: Sequence[Store], streaming: Sequence[Value | None] = ()) -> None:
+        """`streaming` has, for each store, a condition under which whole vectors bypass the cache."""
+        for number in operands_of(stores):
+            self.get(number)
+        for number, store in enumerate(stores):
+            self._store(store, self.writer.kernel.buffers[store.buffer], streaming[number] if streaming else None)
+
+    def _store(self, store: Store, dtype: DType, streaming: Value | None) -> None:
+        function, value = self.writer.function, to_memory(self.get(store.value), dtype)
+        (pointer, stride), condition = self.pointer(*store[:2], store.displacement), self._guard(store.guard)
+        mask = access.both(self.mask, condition)
+        if pointer.type.lanes == 1 and stride is Stride.UNIFORM:  # there is one point, or the axis has length 1
+            value = value if value.type.lanes == 1 else value.lane(0)
+            if condition is None or mask is None:
+                function.store(value, pointer)
+            else:
+                with function.when(any_lane(mask)):
+                    function.store(value, pointer)
+            return
+        value = value.splat(self.lanes)
+        if pointer.type.lanes > 1:
+            function.store(value, pointer, mask)
+        elif stride is Stride.ANY and mask is None:
+            access.store_strided(value, pointer, self._stride(store.address))
+        elif stride is Stride.ANY:
+            function.store(value, pointer.offset(self._lane_offsets(store.address), memory_type(dtype)), mask)
+        elif streaming is None or mask is not None:
+            access.store_contiguous(value, pointer, mask)
+        else:
+            with function.when(streaming) as otherwise:
+                function.store_streaming(value, pointer)
+                otherwise()
+                function.store(value, pointer)

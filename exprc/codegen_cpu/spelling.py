@@ -1,0 +1,149 @@
+"""The LLVM for each primitive op and conversion, on scalars and vectors alike. None of it can make poison."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+from exprc.codegen_cpu import vmath
+from exprc.codegen_cpu.builder import Variable
+from exprc.codegen_cpu.values import (
+    BOOL,
+    F32,
+    F64,
+    U8,
+    U16,
+    Type,
+    Value,
+    any_lane,
+    intrinsic,
+    larger,
+    smaller,
+    unify,
+)
+from exprc.ir.dtypes import FLOAT16, DType
+
+
+@functools.cache
+def register_type(dtype: DType) -> Type:
+    return BOOL if dtype.kind == "b" else Type(dtype.kind, 8 * dtype.arithmetic.size)
+
+
+def memory_type(dtype: DType) -> Type:
+    return U8 if dtype.kind == "b" else U16 if dtype is FLOAT16 else register_type(dtype)
+
+
+def from_memory(stored: Value, dtype: DType) -> Value:
+    if dtype is FLOAT16:
+        return vmath.float16_to_float32(stored)
+    return stored.differs(0) if dtype.kind == "b" else stored
+
+
+def to_memory(value: Value, dtype: DType) -> Value:
+    if dtype is FLOAT16:
+        return vmath.to_float16(value)
+    return value.to(U8) if dtype.kind == "b" else value
+
+
+def convert(x: Value, dtype: DType) -> Value:
+    result = register_type(dtype)
+    if dtype.kind == "b":
+        return x.differs(0)
+    if x.type.kind == "b":
+        return x.select(x.function.constant(result, 1), 0)
+    if x.type.kind != "f" or dtype.kind == "f":
+        return x.to(result)
+    least, greatest = dtype.limits
+    above = x >= float(greatest + 1)
+    number = (above | x.is_nan()).select(0, larger(x, float(least)))
+    return above.select(greatest, number.to(result))
+
+
+def spell(op: str, operands: list[Value]) -> Value:
+    if op == "where":
+        return operands[0].select(*operands[1:])
+    operands = unify(*operands)
+    if op not in vmath.FUNCTIONS and (op != "power" or operands[0].type.kind != "f"):
+        return _SPELLINGS[op](*operands)
+    function = vmath.FUNCTIONS["pow" if op == "power" else op]
+    if operands[0].type.lanes > 1:
+        return function(*operands)
+    # One lane of the same code, so that a value has the same bits wherever it is computed.
+    return function(*(operand.splat(16 // operand.type.bytes) for operand in operands)).lane(0)
+
+
+def _extreme(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda a, b: a.is_nan().select(a, pick(a, b)) if a.type.kind == "f" else pick(a, b)
+
+
+def _left_shift(a: Value, count: Value) -> Value:
+    return (count.bitcast(count.type.of_kind("u")) < a.type.bits).select(a << (count & a.type.bits - 1), 0)
+
+
+def _right_shift(a: Value, count: Value) -> Value:
+    unsigned = count.bitcast(count.type.of_kind("u"))
+    shifted = a >> smaller(unsigned, a.type.bits - 1).bitcast(a.type)
+    return shifted if a.type.kind == "i" else (unsigned < a.type.bits).select(shifted, 0)
+
+
+def _quotient(a: Value, b: Value) -> Value:
+    # The hardware traps on these two divisors, and has no vector division for integers.
+    by_zero, by_minus_one = b.equals(0), b.equals(-1) if a.type.kind == "i" else b.differs(b)
+    divisor = (by_zero | by_minus_one).select(1, b)
+    if a.type.lanes == 1:
+        result = a / divisor
+    elif a.type.bits < 64:
+        exact = F64 if a.type.bits == 32 else F32
+        result = (a.to(exact) / divisor.to(exact)).to(a.type)
+    else:
+        result = _wide_quotient(a, divisor)
+    return by_zero.select(0, by_minus_one.select(-a, result))
+
+
+def _wide_quotient(a: Value, b: Value) -> Value:
+    """Numbers from 0 to 2**52 divide exactly as doubles, and convert by swapping an exponent in and out."""
+    bias = 0x4330000000000000  # the bits of 2.0**52
+    result = Variable(a)
+    with a.function.when(any_lane(((a | b) >> 52).differs(0)), result) as otherwise:
+        result.value = a / b
+        otherwise()
+        x, y = ((number | bias).bitcast(F64) - 2.0**52 for number in (a, b))
+        result.value = (intrinsic("floor", x / y) + 2.0**52).bitcast(a.type) ^ bias
+    return result.value
+
+
+def _integer_power(a: Value, b: Value) -> Value:
+    result, square, rest = Variable(a.like(1)), Variable(a), Variable(b.bitcast(b.type.of_kind("u")))
+    with a.function.repeat(result, square, rest) as proceed_if:
+        proceed_if(any_lane(rest.value.differs(0)))
+        result.value = (rest.value & 1).differs(0).select(result.value * square.value, result.value)
+        square.value *= square.value
+        rest.value >>= 1
+    return result.value
+
+
+_SPELLINGS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "quotient": _quotient,
+    "power": _integer_power,
+    "negative": operator.neg,
+    "absolute": functools.partial(intrinsic, "fabs"),
+    "rint": functools.partial(intrinsic, "roundeven"),
+    **{name: functools.partial(intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
+    "maximum": _extreme(larger),
+    "minimum": _extreme(smaller),
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "left_shift": _left_shift,
+    "right_shift": _right_shift,
+}

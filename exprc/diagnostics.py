@@ -1,0 +1,14 @@
+"""What the environment switches print."""
+
+import sys
+
+from exprc.config import read_settings
+
+
+def say(topic: str, text: object) -> None:
+    print(f"[{topic}] {text}", file=sys.stderr, flush=True)
+
+
+def report_memory(tag: str, pool_stats: object) -> None:
+    if read_settings().memory_stats:
+        say("mem", f"{tag} {pool_stats}")

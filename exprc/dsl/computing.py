@@ -1,0 +1,103 @@
+"""Runs expressions, or explains how they would run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from exprc.dsl.expr import Expr, node_of
+from exprc.engines.engine import ComputeEngine, destination_node
+from exprc.engines.report import Report, report
+from exprc.engines.runner import Runner, storages
+from exprc.engines.tensor import Tensor
+from exprc.errors import ArgumentError, DTypeError
+from exprc.ir.build.arguments import shape_of
+from exprc.ir.build.elementwise import cast, check_fits, check_same_kind
+from exprc.ir.build.grid import fit, own_shape, widened_shape
+from exprc.ir.dtypes import as_dtype
+from exprc.ir.nodes import Node, signature
+from exprc.ir.types import Shape
+
+Out = TypeVar("Out")
+
+
+def compute(engine: ComputeEngine, expr: Any, *shape: Any, dtype: Any = None) -> Any:
+    """A new `Tensor` with the expression's value, or for a tuple of expressions a tuple that shares their work.
+
+    The shape is inferred unless given. `dtype` converts as `astype` does, and may be a tuple too.
+    """
+    if type(expr) is Expr and not shape and dtype is None and expr._node.step.type.grid is None:  # kept short
+        return Tensor(engine, runner_of(engine).compute((expr._node,)))
+    return _new_tensors(engine, expr, _roots(expr, shape, dtype, _widened))
+
+
+def compute_reduce(engine: ComputeEngine, expr: Any, *shape: Any, dtype: Any = None) -> Any:
+    """As `compute`, but reduced axes stay at length 1: `row_reduce_sum(x)` gives (rows, 1)."""
+    return _new_tensors(engine, expr, _roots(expr, shape, dtype, _reduced))
+
+
+def compute_into(engine: ComputeEngine, expr: Any, out: Out) -> Out:
+    """Write into a tensor or array, or a tuple of them, as if every input were read first. Returns `out`."""
+    nodes, targets = _nodes(expr), [destination_node(each) for each in _several(out)]
+    _check_count(nodes, targets, "outputs")
+    for node, target in zip(nodes, targets, strict=True):
+        check_same_kind(node, target.dtype)
+    roots = [fit(cast(node, target.dtype), target.shape) for node, target in zip(nodes, targets, strict=True)]
+    runner_of(engine).compute(roots, targets)
+    return out
+
+
+def explain(engine: ComputeEngine, expr: Any, *shape: Any, dtype: Any = None) -> Report:
+    """The kernels that `compute` would run. Nothing is run or compiled."""
+    runner, roots = runner_of(engine), _roots(expr, shape, dtype, _widened)
+    leaves = signature(roots)[1]
+    arguments = [runner.argument(leaf.value) for leaf in leaves]
+    return report(runner.plan(roots, leaves, arguments, [None] * len(roots)), runner.backend)
+
+
+def runner_of(engine: ComputeEngine) -> Runner:
+    try:
+        return engine._runner
+    except AttributeError:
+        raise DTypeError("not-an-engine", f"expected an engine such as CpuEngine(), not {engine!r}.") from None
+
+
+def _several(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else (value,)
+
+
+def _nodes(expr: Any) -> list[Node]:
+    return [node_of(each) for each in _several(expr)]
+
+
+def _check_count(nodes: Sequence[Node], others: Sequence[Any], what: str) -> None:
+    if len(nodes) != len(others):
+        raise ArgumentError("count-mismatch", f"there are {len(nodes)} expressions and {len(others)} {what}.")
+
+
+def _roots(expr: Any, lengths: tuple[Any, ...], dtype: Any, shaped: Callable[[Node, Shape | None], Node]) -> list[Node]:
+    nodes, shape = _nodes(expr), shape_of(lengths) if lengths else None
+    dtypes = dtype if isinstance(dtype, tuple | list) else [dtype] * len(nodes)
+    _check_count(nodes, dtypes, "dtypes")
+    return [shaped(_converted(node, each), shape) for node, each in zip(nodes, dtypes, strict=True)]
+
+
+def _converted(node: Node, dtype: Any) -> Node:
+    if dtype is None:
+        return node
+    check_fits(node, as_dtype(dtype))
+    return cast(node, as_dtype(dtype))
+
+
+def _widened(node: Node, shape: Shape | None) -> Node:
+    return fit(node, widened_shape(node) if shape is None else shape, shape)
+
+
+def _reduced(node: Node, shape: Shape | None) -> Node:
+    if shape is None:
+        return fit(node, own_shape(node))
+    own = (None,) * len(shape) + node.shape
+    return fit(node, tuple([1 if own[axis] == 1 else shape[axis] for axis in range(-len(shape), 0)]), shape)
+
+
+def _new_tensors(engine: ComputeEngine, expr: Any, roots: list[Node]) -> Any:
+    tensors = tuple([Tensor(engine, storage) for storage in storages(runner_of(engine).compute(roots))])
+    return tensors if isinstance(expr, tuple | list) else tensors[0]

@@ -1,0 +1,284 @@
+"""`Expr`: NumPy's array interface over a node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from exprc.dsl.traced_float import TracedFloat
+from exprc.engines.tensor import leaf_node
+from exprc.errors import ArgumentError, DTypeError
+from exprc.ir.build import elementwise, indexing, reductions, views
+from exprc.ir.build.elementwise import Operand, apply
+from exprc.ir.build.grid import own_shape, settled
+from exprc.ir.dtypes import BOOL, DType, as_dtype
+from exprc.ir.nodes import Node, checked_step
+from exprc.ir.operations import ELEMENTWISE
+from exprc.ir.types import OPEN, describe
+
+Axis = int | tuple[int, ...] | None
+
+
+def node_of(value: Any) -> Node:
+    """For an expression, a tensor, anything that NumPy makes an array of, or a number."""
+    if isinstance(value, Expr):
+        return value._node
+    if type(value) is TracedFloat:
+        return value.parameter()
+    if isinstance(value, list | tuple) and _holds_traced(value):
+        return views.stack([node_of(item) for item in value])
+    return leaf_node(value)
+
+
+def _holds_traced(items: list[Any] | tuple[Any, ...]) -> bool:
+    return any(isinstance(x, Expr | TracedFloat) or (isinstance(x, list | tuple) and _holds_traced(x)) for x in items)
+
+
+def operand_of(value: Any) -> Operand:
+    """Python numbers stay as they are, for the op to look at."""
+    return value if type(value) in (int, float, bool) else node_of(value)
+
+
+def optional_dtype(dtype: DTypeLike | None) -> DType | None:
+    return None if dtype is None else as_dtype(dtype)
+
+
+def _binary(name: str) -> tuple[Callable[[Expr, Any], Expr], ...]:
+    """The operator, its reflection and its in-place form."""
+    operation = ELEMENTWISE[name]
+
+    def forward(self: Expr, other: Any) -> Expr:
+        if isinstance(other, Expr):  # the usual case, kept short: building counts toward `compute`'s latency
+            a, b = self._node, other._node
+            first, second = a.step.type, b.step.type
+            if not (first.weak or second.weak):
+                return Expr(Node(checked_step(operation, first, second), (a, b)))
+        return Expr(apply(name, self._node, operand_of(other)))
+
+    return forward, lambda self, other: Expr(apply(name, operand_of(other), self._node)), _in_place(forward)
+
+
+def _in_place(forward: Callable[[Expr, Any], Expr]) -> Callable[[Expr, Any], Expr]:
+    return lambda self, other: mutation.update(self, forward(self, other))
+
+
+def _unary(name: str) -> Callable[[Expr], Expr]:
+    return lambda self: Expr(apply(name, self._node))
+
+
+class Expr:
+    """A formula for an array, with NumPy's operators and methods. Nothing runs until it is computed."""
+
+    __slots__ = ("_node",)
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """An axis that nothing fixes yet is None."""
+        return tuple([None if length == OPEN else length for length in self._node.shape])
+
+    @property
+    def ndim(self) -> int:
+        return self._node.ndim
+
+    @property
+    def size(self) -> int:
+        return math.prod(own_shape(self._node))
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._node.dtype.numpy
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise DTypeError("no-length", "an expression without axes has no length.")
+        return own_shape(self._node)[0]
+
+    def __iter__(self) -> Iterator[Expr]:
+        return (self[number] for number in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Expr(shape={describe(self._node.shape)}, dtype={self.dtype})"
+
+    # An expression has no values yet.
+
+    def __bool__(self) -> NoReturn:
+        raise DTypeError(
+            "data-dependent",
+            "an expression has no truth value until it is computed. "
+            "Choose with dsl.select(cond, a, b) or np.where, and join conditions with & and |.",
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise DTypeError(
+            "data-dependent",
+            "an expression has no values until it is computed. Use dsl.compute, or return it from the jitted function.",
+        )
+
+    __float__ = __int__ = __index__ = item = tolist = __array__
+
+    # Operators
+
+    __add__, __radd__, __iadd__ = _binary("add")
+    __sub__, __rsub__, __isub__ = _binary("subtract")
+    __mul__, __rmul__, __imul__ = _binary("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__, __imod__ = _binary("remainder")
+    __and__, __rand__, __iand__ = _binary("bitwise_and")
+    __or__, __ror__, __ior__ = _binary("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _binary("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _binary("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _binary("right_shift")
+    __lt__, __le__, __gt__, __ge__ = (_binary(x)[0] for x in ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = _binary("equal")[0], _binary("not_equal")[0]  # type: ignore[assignment]
+    __neg__, __pos__, __abs__, __invert__ = map(_unary, ("negative", "positive", "absolute", "invert"))
+
+    def __pow__(self, exponent: Any) -> Expr:
+        return Expr(elementwise.power(self._node, operand_of(exponent)))
+
+    def __rpow__(self, base: Any) -> Expr:
+        return Expr(elementwise.power(operand_of(base), self._node))
+
+    def __matmul__(self, other: Any) -> Expr:
+        return Expr(reductions.matmul(self._node, node_of(other)))
+
+    def __rmatmul__(self, other: Any) -> Expr:
+        return Expr(reductions.matmul(node_of(other), self._node))
+
+    __ipow__, __imatmul__ = _in_place(__pow__), _in_place(__matmul__)
+
+    def __divmod__(self, other: Any) -> tuple[Expr, Expr]:
+        return self // other, self % other
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return numpy_protocols.call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return numpy_protocols.call_function(function, args, kwargs)
+
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Expr:
+        """Floats out of an integer type's range saturate, and NaN becomes 0."""
+        converted = elementwise.cast(self._node, as_dtype(dtype))
+        return self if converted is self._node and not copy else Expr(converted)
+
+    def copy(self) -> Expr:
+        return Expr(self._node)
+
+    def clip(self, min: Any = None, max: Any = None) -> Expr:
+        return Expr(elementwise.clip(self._node, *(x if x is None else operand_of(x) for x in (min, max))))
+
+    def round(self, decimals: int = 0) -> Expr:
+        return Expr(elementwise.round_to_even(self._node, decimals))
+
+    # Reductions
+
+    def sum(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Expr:
+        return Expr(reductions.accumulate("add", self._node, axis, keepdims, optional_dtype(dtype)))
+
+    def prod(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Expr:
+        return Expr(reductions.accumulate("multiply", self._node, axis, keepdims, optional_dtype(dtype)))
+
+    def mean(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Expr:
+        return Expr(reductions.mean(self._node, axis, keepdims, optional_dtype(dtype)))
+
+    def var(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Expr:
+        return Expr(reductions.variance(self._node, axis, keepdims, optional_dtype(dtype), ddof))
+
+    def std(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Expr:
+        return Expr(apply("sqrt", self.var(axis, dtype, ddof=ddof, keepdims=keepdims)._node))
+
+    def max(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
+        return Expr(reductions.extreme("maximum", self._node, axis, keepdims))
+
+    def min(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
+        return Expr(reductions.extreme("minimum", self._node, axis, keepdims))
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Expr:
+        return Expr(reductions.place_of_extreme("maximum", self._node, axis, keepdims))
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Expr:
+        return Expr(reductions.place_of_extreme("minimum", self._node, axis, keepdims))
+
+    def any(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
+        return Expr(reductions.accumulate("add", self._node, axis, keepdims, BOOL))
+
+    def all(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
+        return Expr(reductions.accumulate("multiply", self._node, axis, keepdims, BOOL))
+
+    # Views
+
+    def _view(self, build: Callable[..., Node], *details: Any) -> Expr:
+        source = settled(self._node)
+        return mutation.view(self, source, build(source, *details))
+
+    def reshape(self, *shape: Any) -> Expr:
+        return self._view(views.reshape, shape)
+
+    def ravel(self) -> Expr:
+        return self.reshape(-1)
+
+    def flatten(self) -> Expr:
+        return self.reshape(-1).copy()
+
+    def transpose(self, *axes: Any) -> Expr:
+        return self._view(views.transpose, None if not axes or axes[0] is None else axes)
+
+    @property
+    def T(self) -> Expr:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Expr:
+        return self.swapaxes(-1, -2)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Expr:
+        return self._view(views.swapaxes, axis1, axis2)
+
+    def squeeze(self, axis: Axis = None) -> Expr:
+        return self._view(views.squeeze, axis)
+
+    def broadcast_to(self, *shape: Any) -> Expr:
+        return self._view(views.broadcast_to, shape)
+
+    def __getitem__(self, key: Any) -> Expr:
+        items = subscript_items(key)
+        subscript = indexing.parse(own_shape(self._node), items)
+        picks_a_number = len(items) == self.ndim and all(isinstance(item, int | np.integer) for item in items)
+        if subscript.indices or picks_a_number:  # NumPy copies these
+            return Expr(indexing.read(self._node, subscript))
+        return self._view(indexing.read, subscript)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not mutation.is_tracing():
+            raise ArgumentError(
+                "not-tracing",
+                "an expression can be assigned to only inside a jitted function. Use dsl.compute_into or dsl.scatter.",
+            )
+        mutation.assign(self, indexing.parse(own_shape(self._node), subscript_items(key)), value)
+
+
+def subscript_items(key: Any) -> list[Any]:
+    def item(part: Any) -> Any:
+        if isinstance(part, list | tuple | range) and len(part) == 0:
+            return node_of(np.zeros(0, np.int64))
+        is_array = isinstance(part, list | tuple | range) or (
+            hasattr(part, "shape") and not isinstance(part, np.generic)
+        )
+        return node_of(part) if is_array else part
+
+    return [item(part) for part in (key if isinstance(key, tuple) else (key,))]
+
+
+from exprc.dsl import mutation, numpy_protocols  # noqa: E402  (they subclass and build `Expr`)

@@ -1,0 +1,187 @@
+"""`jit`: traces a function of arrays once, and replays its plan afterwards."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from exprc.caches import BoundedCache
+from exprc.dsl import captures, tracing, trees
+from exprc.dsl.computing import runner_of
+from exprc.dsl.expr import Expr
+from exprc.dsl.traced_float import TracedFloat
+from exprc.dsl.tracing import Returned, Trace, is_array, is_float
+from exprc.engines.backend import Program
+from exprc.engines.cpu import shared_engine
+from exprc.engines.engine import ComputeEngine
+from exprc.engines.records import Device
+from exprc.engines.report import Report, report
+from exprc.engines.runner import MAX_LAYOUTS, Runner, storages
+from exprc.engines.tensor import Tensor
+from exprc.errors import DTypeError
+
+MAX_SIGNATURES = 256
+
+
+class _Replay(NamedTuple):
+    trace: Trace
+    runner: Runner
+    program: Program
+
+
+class _Call(NamedTuple):
+    """The arguments of one call, taken apart."""
+
+    structure: trees.Structure
+    values: list[Any]
+    arrays: list[Any]
+    floats: list[Any]
+    key: Hashable
+
+
+class Jitted:
+    """What `jit` returns."""
+
+    def __init__(self, function: Callable[..., Any], engine: ComputeEngine | None) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._engine = engine
+        self._replays: BoundedCache[Hashable, list[_Replay]] = BoundedCache(MAX_SIGNATURES)
+        # The latest plan, if it can take a call's arguments just as they come.
+        self._direct: tuple[Program, Sequence[captures.Watch], Runner] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._direct and not kwargs:
+            program, watches, runner = self._direct
+            for read, expected in watches:
+                if read() is not expected:
+                    break
+            else:
+                result = program(*args)
+                if type(result) is not int:
+                    return result
+                if result:
+                    raise runner.backend.error(result)
+        return self._call(args, kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        """The kernels that a call would run. Nothing is run or compiled."""
+        call = _take_apart(args, kwargs)
+        trace, graph = tracing.trace(self._function, call.structure, call.values)
+        runner = self._runner(call, trace)
+        arguments = _arguments(runner, call, trace, trace.tape.values)
+        return report(runner.plan(*graph, arguments, trace.destinations), runner.backend)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = _take_apart(args, kwargs)
+        if call.key is None:  # it was given expressions, so it is part of a larger one
+            tracer = tracing.active.get()
+            return tracer.call(self._function, args, kwargs) if tracer else self._function(*args, **kwargs)
+        known = [x for x in self._replays.get(call.key, ()) if all(read() is old for read, old in x.trace.watches)]
+        for replay in known:
+            if (floats := replay.trace.tape.replay(call.floats)) is not None:
+                arguments = _arguments(replay.runner, call, replay.trace, floats)
+                if type(result := replay.program(*arguments)) is not int or result:
+                    return self._finish(replay, call, arguments, floats, result)
+        trace, graph = tracing.trace(self._function, call.structure, call.values)
+        runner = self._runner(call, trace)
+        arguments = _arguments(runner, call, trace, trace.tape.values)
+        replay = _Replay(trace, runner, runner.load(*graph, arguments, trace.destinations))
+        self._replays.keep(call.key, [replay, *known[: MAX_LAYOUTS - 1]])
+        return self._finish(replay, call, arguments, trace.tape.values, replay.program(*arguments))
+
+    def _runner(self, call: _Call, trace: Trace) -> Runner:
+        owners = (value.engine for value in (*call.arrays, *trace.captured) if isinstance(value, Tensor))
+        return runner_of(self._engine or next(owners, None) or shared_engine())
+
+    def _finish(self, replay: _Replay, call: _Call, arguments: list[Any], floats: list[Any], result: Any) -> Any:
+        trace, runner, _ = replay
+        arrays = [*call.arrays, *trace.captured]
+        new = storages(runner.finish(result, arrays, arguments, trace.written))
+        as_tensors = any(isinstance(array, Tensor) for array in call.arrays)
+        wrapped = [Tensor(runner.engine, x) if as_tensors else runner.backend.download(x) for x in new]
+        if not as_tensors and (direct := _direct_program(replay, call, arguments)):
+            self._direct = direct, trace.watches, runner
+        sources = {"new": wrapped, "array": arrays, "float": floats}
+        leaves = [which if source == "constant" else sources[source][which] for source, which in trace.returned]
+        return trees.unflatten(trace.structure, iter(leaves))
+
+
+def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    values: list[Any] = []
+    structure = trees.flatten((args, kwargs), values)
+    arrays, floats, key = [], [], [structure]
+    for value in values:
+        described: Any
+        if isinstance(value, Expr | TracedFloat):
+            return _Call(structure, values, [], [], None)
+        if is_array(value):
+            arrays.append(value)
+            described = (value.shape, value.dtype, value.engine if type(value) is Tensor else None)
+        elif is_float(value):
+            floats.append(value)
+            described = type(value)
+        elif isinstance(value, Hashable) and not isinstance(value, complex | np.complexfloating):
+            described = (type(value), value)
+        else:
+            raise DTypeError(
+                "bad-argument",
+                f"a jitted function cannot take a {type(value).__name__}. It takes arrays, tensors, real numbers and "
+                "hashable constants, also in tuples, lists and dicts.",
+            )
+        key.append(described)
+    return _Call(structure, values, arrays, floats, tuple(key))
+
+
+def _arguments(runner: Runner, call: _Call, trace: Trace, floats: list[Any]) -> list[Any]:
+    arrays = [*call.arrays, *trace.captured]
+    runner.check_writable(arrays, trace.written)
+    return [*map(runner.argument, arrays), *[float(floats[number]) for number in trace.used]]
+
+
+def _direct_program(replay: _Replay, call: _Call, arguments: list[Any]) -> Program | None:
+    """The program as a stand-in for the function, if its own checks and results are all that a call needs."""
+    trace, runner, program = replay
+    count = sum(returned.source == "new" for returned in trace.returned)
+    flat_call = (tuple, None, ((tuple, None, (None,) * len(call.values)), (dict, (), ())))
+    flat_result = (tuple, None, (None,) * count) if count > 1 else None
+    given, captured = len(call.arrays), arguments[len(call.arrays) :][: len(trace.captured)]
+    if not (
+        runner.backend.device is Device.CPU
+        and call.structure == flat_call
+        and trace.structure == flat_result
+        and trace.returned == ([Returned("new", number) for number in range(count)] or [Returned("constant", None)])
+        and not trace.tape.entries
+        and all(map(is_array, call.values[:given]))
+        and all(type(value) is float for value in call.values[given:])
+        and all(x is y or isinstance(y, Tensor) for x, y in zip(captured, trace.captured, strict=True))
+    ):
+        return None
+    return (lambda *args: program(*args[:given], *captured, *args[given:])) if captured else program
+
+
+@overload
+def jit(fn: Callable[..., Any], *, engine: ComputeEngine | None = None) -> Jitted: ...
+@overload
+def jit(*, engine: ComputeEngine | None = None) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(fn: Callable[..., Any] | None = None, *, engine: ComputeEngine | None = None) -> Any:
+    """Compile a function of arrays, written with NumPy or the DSL, into fused kernels.
+
+    The function runs once for each new signature, with expressions for its arrays. Arrays in give arrays out, and
+    tensors give tensors. Assigning to an argument updates the caller's array. `engine` defaults to the tensors'
+    own, else to a shared CPU engine.
+    """
+    if engine is not None:
+        runner_of(engine)
+    if fn is None:
+        return functools.partial(jit, engine=engine)
+    if not callable(fn):
+        raise DTypeError("not-a-function", f"jit takes a function, not {type(fn).__name__}. An engine goes in engine=.")
+    return Jitted(fn, engine)

@@ -1,0 +1,154 @@
+"""NumPy's aliasing while a function is traced: a write through any view makes a new version of its base.
+
+Outside a trace expressions never change, and `x += y` just names a new one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, cast
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from exprc.dsl.expr import Expr, node_of
+from exprc.errors import ArgumentError, ShapeError
+from exprc.ir import operations as ir
+from exprc.ir.build import indexing
+from exprc.ir.build.elementwise import check_same_kind
+from exprc.ir.build.grid import own_shape, settled
+from exprc.ir.build.indexing import Path, Subscript
+from exprc.ir.nodes import Node
+from exprc.ir.types import dense_strides
+
+# While tracing: the expressions written to so far, each with the node that it had before.
+_written: ContextVar[list[tuple[Expr, Node]] | None] = ContextVar("written", default=None)
+
+
+def is_tracing() -> bool:
+    return _written.get() is not None
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Afterwards every expression is as it was, so one that outlives the trace holds nothing of it."""
+    written: list[tuple[Expr, Node]] = []
+    token = _written.set(written)
+    try:
+        yield
+    finally:
+        _written.reset(token)
+        for expr, node in reversed(written):
+            expr._node = node
+
+
+class Argument(Expr):
+    """An array of the caller's. Writes to it are written back."""
+
+    __slots__ = ("_latest", "_number", "_outdated", "_same", "_sharing", "_strides")
+
+    def __init__(self, number: int, leaf: Node, strides: tuple[int, ...]) -> None:
+        self._number = number
+        self._latest = leaf
+        self._strides = strides
+        self._outdated = False
+        self._same: list[Argument] = []  # other arguments that are this very array
+        self._sharing: list[Argument] = []  # and those that overlap it in any other way
+
+    @property
+    def _node(self) -> Node:
+        if self._outdated:
+            raise ArgumentError(
+                "arguments-overlap",
+                "this array is used after a write to another argument that overlaps it. "
+                "Pass their common base and slice it inside the function.",
+            )
+        return self._latest
+
+    @_node.setter
+    def _node(self, node: Node) -> None:
+        for argument in (self, *self._same):
+            argument._latest = node
+        for argument in self._sharing:
+            argument._outdated = True
+
+
+class _View(Expr):
+    __slots__ = ("_base", "_latest", "_path", "_seen", "_strides")
+
+    def __init__(self, base: Expr, path: Path, node: Node, strides: tuple[int, ...]) -> None:
+        self._base, self._path, self._strides = base, path, strides
+        self._seen, self._latest = base._node, node
+
+    @property
+    def _node(self) -> Node:  # type: ignore[override]
+        if self._base._node is not self._seen:
+            self._seen = self._base._node
+            self._latest = indexing.read(self._seen, Subscript(self._path))
+        return self._latest
+
+
+def view(parent: Expr, source: Node, node: Node) -> Expr:
+    """The expression for `node`, which is `source` under some views. `source` is the parent's value."""
+    if not is_tracing():
+        return Expr(node)
+    steps: list[Node] = []
+    while (last := steps[-1].operands[0] if steps else node) is not source:
+        steps.append(last)
+    strides: tuple[int, ...] | None = getattr(parent, "_strides", None) or dense_strides(source.shape)
+    for step in reversed(steps):
+        strides = _strides_after(step, strides)
+        if strides is None:
+            return Expr(node)
+    base, path = _base_and_path(parent)
+    return _View(base, path + cast(Path, tuple([step.operation for step in reversed(steps)])), node, strides or ())
+
+
+def _base_and_path(expr: Expr) -> tuple[Expr, Path]:
+    return (expr._base, expr._path) if isinstance(expr, _View) else (expr, ())
+
+
+def _strides_after(step: Node, strides: Any) -> tuple[int, ...] | None:
+    """The strides that NumPy's view would have, or None where NumPy would copy."""
+    match step.operation:
+        case ir.Rearrange(axes):
+            return tuple([0 if axis is None else strides[axis] for axis in axes])
+        case ir.Slice(parts):
+            return tuple(
+                [s * (p[1] if p else 1) for s, p in zip(strides, parts, strict=True) if not isinstance(p, int)]
+            )
+    ghost = as_strided(np.empty(1, np.int8), step.operands[0].shape, strides)  # its elements are never touched
+    if isinstance(step.operation, ir.Broadcast):
+        return np.broadcast_to(ghost, step.shape).strides
+    try:
+        return ghost.reshape(step.shape, copy=False).strides
+    except ValueError:
+        return None
+
+
+def assign(target: Expr, subscript: Subscript, value: Any) -> None:
+    base, path = _base_and_path(target)
+    path += subscript.path
+    if isinstance(value, Expr) and _base_and_path(value)[0] is base and _base_and_path(value)[1] == path:
+        return  # the last step of `x[1:] += 1`, which has written through the view already
+    if any(isinstance(step, ir.Broadcast) for step in cast(tuple[ir.Operation, ...], path)):
+        raise ArgumentError("read-only-output", "a broadcast view is read-only.")
+    written, before = _written.get(), base._node
+    assert written is not None
+    base._node = indexing.write(settled(before), Subscript(path, subscript.indices), node_of(value))
+    if not isinstance(base, Argument):
+        written.append((base, before))
+
+
+def update(target: Expr, result: Expr) -> Expr:
+    """`target += …`, or `out=target`, whose value is `result`."""
+    is_number = not target.ndim and type(target) is Expr  # NumPy gives scalars for these, which are immutable
+    if is_number or not is_tracing():
+        return result
+    if result.ndim > target.ndim:
+        raise ShapeError("shape-conflict", f"cannot write shape {own_shape(result._node)} into {target.shape}.")
+    check_same_kind(result._node, target._node.dtype)
+    assign(target, Subscript(()), result)
+    return target

@@ -1,0 +1,180 @@
+"""Runs a function once on expressions, and records what its plan needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from exprc.dsl import captures, mutation, trees
+from exprc.dsl.expr import Expr, node_of
+from exprc.dsl.mutation import Argument
+from exprc.dsl.traced_float import Tape, TracedFloat
+from exprc.engines.cpu import shares_memory
+from exprc.engines.tensor import Tensor, leaf_node
+from exprc.errors import ArgumentError, ExprcError
+from exprc.ir.build.grid import fit, widened_shape
+from exprc.ir.nodes import Node, leaf_identity, signature
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | Tensor)
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, float | np.floating)
+
+
+class Returned(NamedTuple):
+    """One leaf of what the function returns."""
+
+    source: str  # "new", "array", "float" or "constant"
+    which: Any  # its number among the plan's new arrays, the arrays or the tape's values; or the constant
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A plan's arguments are the call's arrays, then `captured`, then the tape's values that are `used`."""
+
+    captured: list[Any]
+    tape: Tape
+    used: list[int]
+    structure: trees.Structure
+    returned: list[Returned]
+    destinations: list[int | None]
+    written: list[int]
+    watches: list[captures.Watch]
+
+
+class Graph(NamedTuple):
+    roots: list[Node]
+    leaves: list[Node]
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.tape = Tape()
+        self.watches: list[captures.Watch] = []
+        self.arrays: list[Any] = []
+        self.leaves: list[Node] = []
+        self.arguments: list[Argument] = []
+        self._captured: dict[int, Argument] = {}
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.watches += captures.watches(function)
+        return captures.call_with(function, self._capture, args, kwargs)
+
+    def stand_in(self, value: Any) -> Any:
+        return self._argument(value) if is_array(value) else self.tape.argument(value) if is_float(value) else value
+
+    def _capture(self, value: Any) -> Any:
+        if not is_array(value):
+            return value
+        if id(value) not in self._captured:
+            try:
+                self._captured[id(value)] = self._argument(value)
+            except ExprcError:  # such as an array of strings, which the function may use in its own way
+                return value
+        return self._captured[id(value)]
+
+    def _argument(self, array: Any) -> Argument:
+        leaf = Node(leaf_node(array).step, (), object())
+        memory = _host_memory(array)
+        argument = Argument(len(self.arguments), leaf, () if memory is None else memory.strides)
+        for other, earlier in zip(self.arguments, self.arrays, strict=True):
+            if (relation := _relation(array, earlier)) is not None:
+                getattr(argument, relation).append(other)
+                getattr(other, relation).append(argument)
+        # An inner jitted function's captures arrive late, perhaps after a write.
+        for other in (*argument._same, *argument._sharing):
+            if other._latest is not self.leaves[other._number]:
+                other._node = other._latest
+        self.arrays.append(array)
+        self.leaves.append(leaf)
+        self.arguments.append(argument)
+        return argument
+
+
+def _host_memory(array: Any) -> np.ndarray[Any, Any] | None:
+    memory = array._storage if isinstance(array, Tensor) else array
+    return memory if isinstance(memory, np.ndarray) else None
+
+
+def _relation(first: Any, second: Any) -> str | None:
+    a, b = _host_memory(first), _host_memory(second)
+    if a is None or b is None:
+        return "_same" if first is second else None
+    if not shares_memory(a, b):
+        return None
+    described = [(x.__array_interface__["data"][0], x.shape, x.strides, x.dtype) for x in (a, b)]
+    return "_same" if described[0] == described[1] else "_sharing"
+
+
+active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
+
+
+def trace(function: Callable[..., Any], structure: trees.Structure, values: list[Any]) -> tuple[Trace, Graph]:
+    """`values` are the leaves of (args, kwargs)."""
+    tracer = Tracer()
+    stand_ins = [tracer.stand_in(value) for value in values]
+    given, floats = len(tracer.arrays), len(tracer.tape.values)
+    args, kwargs = trees.unflatten(structure, iter(stand_ins))
+    token = active.set(tracer)
+    try:
+        with mutation.tracing():
+            outputs: list[Any] = []
+            output_structure = trees.flatten(tracer.call(function, args, kwargs), outputs)
+            roots, returned = _results(tracer, outputs)
+    finally:
+        active.reset(token)
+        tracer.tape.is_open = False
+    _check_containers(structure, stand_ins, (args, kwargs))
+
+    destinations: list[int | None] = [None] * len(roots)
+    for number, (argument, leaf) in enumerate(zip(tracer.arguments, tracer.leaves, strict=True)):
+        if argument._latest is not leaf and (not argument._same or argument._same[0]._number > number):
+            roots.append(argument._latest)
+            destinations.append(number)
+    used = sorted({*range(floats), *tracer.tape.leaves})
+    scalars = [TracedFloat(tracer.tape, number).parameter() for number in used]
+    known = set(map(leaf_identity, (*tracer.leaves, *scalars)))
+    deeper = [x for x in signature(roots)[1] if leaf_identity(x) not in known and type(x.value) not in (int, float)]
+    captured = [*tracer.arrays[given:], *(leaf.value for leaf in deeper)]
+    written = [number for number in destinations if number is not None]
+    recorded = Trace(captured, tracer.tape, used, output_structure, returned, destinations, written, tracer.watches)
+    return recorded, Graph(roots, [*tracer.leaves, *deeper, *scalars])
+
+
+def _results(tracer: Tracer, outputs: list[Any]) -> tuple[list[Node], list[Returned]]:
+    roots: list[Node] = []
+    known = {id(argument): Returned("array", number) for number, argument in enumerate(tracer.arguments)}
+    for output in outputs:
+        if id(output) in known:
+            continue
+        if type(output) is TracedFloat:
+            known[id(output)] = Returned("float", output._number)
+        elif isinstance(output, Expr) or is_array(output):
+            known[id(output)], node = Returned("new", len(roots)), node_of(output)
+            roots.append(fit(node, widened_shape(node)))
+        elif output is None or isinstance(output, int | float | str | np.generic):
+            known[id(output)] = Returned("constant", output)
+        else:
+            raise ArgumentError(
+                "bad-result",
+                f"cannot return a {type(output).__name__}. Return arrays and numbers, also in tuples, lists and dicts.",
+            )
+    return roots, [known[id(output)] for output in outputs]
+
+
+def _check_containers(structure: trees.Structure, stand_ins: list[Any], arguments: Any) -> None:
+    """The function had copies of the caller's lists and dicts, so a change to one would be lost."""
+    after: list[Any] = []
+    if trees.flatten(arguments, after) != structure or any(x is not y for x, y in zip(after, stand_ins, strict=True)):
+        raise ArgumentError(
+            "container-changed",
+            "a jitted function cannot change a list or dict that it is given. "
+            "Write into the array (`params[k][...] = value`), or return the new one.",
+        )

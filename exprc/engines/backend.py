@@ -1,0 +1,66 @@
+"""What a device must supply. Everything that reaches it has been checked."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from exprc.engines.records import Device, PoolStats, Stats
+from exprc.ir.dtypes import DType
+from exprc.ir.plan import Launch, Layout, Plan
+from exprc.ir.types import Shape
+
+# A backend's own handle to an array, with NumPy's `shape` and `dtype`.
+Storage: TypeAlias = Any
+
+# A loaded plan. It takes storages and Python numbers, and gives None, one new storage or a tuple of them.
+# Or it gives an int: 0 if it was not made for such arguments and did nothing, else a code for `Backend.error`.
+Program: TypeAlias = Callable[..., Any]
+
+
+class Backend(abc.ABC):
+    device: Device
+
+    @abc.abstractmethod
+    def allocate(self, shape: Shape, dtype: DType) -> Storage: ...
+
+    @abc.abstractmethod
+    def adopt(self, array: NDArray[Any]) -> Storage:
+        """The array as an argument: its own memory if the device can use that, else a copy."""
+
+    @abc.abstractmethod
+    def upload(self, storage: Storage, array: NDArray[Any], index: tuple[int, ...] = ()) -> None: ...
+
+    @abc.abstractmethod
+    def download(self, storage: Storage, index: tuple[int, ...] = ()) -> NDArray[Any]:
+        """The elements on the host, which may be the storage's own memory."""
+
+    @abc.abstractmethod
+    def layout(self, storage: Storage) -> Layout: ...
+
+    @abc.abstractmethod
+    def check_writable(self, storage: Storage) -> None: ...
+
+    @abc.abstractmethod
+    def distance(self, first: Storage, second: Storage) -> int | None:
+        """Bytes from the first's start to the second's if they share an element, else None."""
+
+    @abc.abstractmethod
+    def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
+        """A program for the plan, which accepts whatever is laid out and overlaps as `arguments` do."""
+
+    @abc.abstractmethod
+    def source(self, launch: Launch) -> str: ...
+
+    @abc.abstractmethod
+    def error(self, code: int) -> Exception: ...
+
+    @abc.abstractmethod
+    def stats(self) -> Stats: ...
+
+    @abc.abstractmethod
+    def pool_stats(self) -> PoolStats: ...
+
+    @abc.abstractmethod
+    def release_idle(self) -> None: ...

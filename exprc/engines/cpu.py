@@ -1,0 +1,172 @@
+"""The CPU engine. Its storage is a NumPy array, so tensors and arrays cross over without a copy."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exprc.codegen_cpu.generate import generate, schedule
+from exprc.codegen_cpu.runtime.launcher import Status
+from exprc.codegen_cpu.runtime.native import runtime
+from exprc.codegen_cpu.runtime.records import COUNTERS
+from exprc.codegen_cpu.runtime.threads import MAX_THREADS
+from exprc.codegen_cpu.targets import Target, choose_target
+from exprc.config import read_settings, usable_cpus
+from exprc.engines.backend import Backend, Program
+from exprc.engines.cpu_program import Loader, start_of
+from exprc.engines.engine import ComputeEngine
+from exprc.engines.records import Device, PoolStats, Stats
+from exprc.errors import ArgumentError, BoundsError, InternalError, LimitError, OutOfMemoryError
+from exprc.ir.build.arguments import integer
+from exprc.ir.dtypes import DType, as_dtype
+from exprc.ir.kernel import Fault
+from exprc.ir.nests import specialised
+from exprc.ir.plan import Call, Launch, Layout, Plan
+from exprc.ir.types import Shape, dense_strides
+
+# NumPy's exact overlap test can take exponential time. Past this effort we assume that arrays overlap.
+OVERLAP_EFFORT = 10_000
+
+
+class CpuEngine(ComputeEngine):
+    """Runs expressions as vectorised, threaded machine code.
+
+    `threads` defaults to EXPRC_NUM_THREADS, else the CPUs that this process may use. `target` is "x86-64-v2",
+    "x86-64-v3", "x86-64-v4" or "aarch64", and defaults to EXPRC_CPU_TARGET, else the best that this CPU runs.
+    """
+
+    def __init__(self, threads: int | None = None, target: str | None = None) -> None:
+        settings = read_settings()
+        count = settings.threads or min(usable_cpus(), MAX_THREADS) if threads is None else integer(threads, "threads")
+        if count < 1:
+            raise ArgumentError("bad-thread-count", f"threads must be at least 1, not {count}.")
+        if count > MAX_THREADS:
+            raise LimitError("thread-limit", f"{count} threads are past the limit of {MAX_THREADS}.")
+        self._cpu = _CpuBackend(
+            choose_target(settings.cpu_target if target is None else target), count, "time" in settings.debug
+        )
+        super().__init__(self._cpu, settings)
+
+    @property
+    def threads(self) -> int:
+        return self._cpu.loader.threads
+
+    @property
+    def target(self) -> str:
+        return self._cpu.loader.target.name
+
+    def __repr__(self) -> str:
+        return f"CpuEngine(threads={self.threads}, target={self.target!r})"
+
+
+@functools.cache
+def shared_engine() -> CpuEngine:
+    """The engine for code that names none."""
+    return CpuEngine()
+
+
+def shares_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    try:
+        return np.shares_memory(first, second, max_work=OVERLAP_EFFORT)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+@dataclass(frozen=True)
+class CpuPoolStats(PoolStats):
+    """An engine's own blocks, and the idle ones that all CPU engines share."""
+
+    blocks: int
+    total_blocks: int
+    total_bytes: int
+    idle_blocks: int
+    idle_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"direct{{ blocks={self.blocks} live_bytes={self.live_bytes} peak_bytes={self.peak_bytes} "
+            f"total_blocks={self.total_blocks} total_bytes={self.total_bytes} }} "
+            f"idle{{ blocks={self.idle_blocks} bytes={self.idle_bytes} }}"
+        )
+
+
+class _CpuBackend(Backend):
+    device = Device.CPU
+
+    def __init__(self, target: Target, threads: int, timed: bool) -> None:
+        self.loader = Loader(target, threads, timed)
+
+    def allocate(self, shape: Shape, dtype: DType) -> NDArray[Any]:
+        empty = Plan(Call((), (None,)), (), (Layout(dtype, shape, dense_strides(shape)),), (), 0, ())
+        result: NDArray[Any] | int = self.load(empty, ())()
+        if isinstance(result, int):
+            raise self.error(result)
+        return result
+
+    def adopt(self, array: NDArray[Any]) -> NDArray[Any]:
+        native = as_dtype(array.dtype).numpy
+        whole_strides = all(stride % native.itemsize == 0 for stride in array.strides)
+        if not (array.dtype.isnative and whole_strides):
+            return np.array(array, native, order="C").view(native)
+        return array if array.dtype is native else array.view(native)  # the launcher compares dtypes by identity
+
+    def upload(self, storage: NDArray[Any], array: NDArray[Any], index: tuple[int, ...] = ()) -> None:
+        self.download(storage, index)[...] = array
+
+    def download(self, storage: NDArray[Any], index: tuple[int, ...] = ()) -> NDArray[Any]:
+        key: Any = (*index, ...)  # with the ellipsis, even one element is a view
+        view: NDArray[Any] = storage[key]
+        return view
+
+    def layout(self, storage: NDArray[Any]) -> Layout:
+        size = storage.itemsize
+        return Layout(as_dtype(storage.dtype), storage.shape, tuple([stride // size for stride in storage.strides]))
+
+    def check_writable(self, storage: NDArray[Any]) -> None:
+        if not storage.flags.writeable:
+            raise ArgumentError("read-only-output", f"the array of shape {storage.shape} to write into is read-only.")
+        reach = storage.itemsize
+        for stride, length in sorted(zip(map(abs, storage.strides), storage.shape, strict=True)) * bool(storage.size):
+            if length > 1 and stride < reach:
+                raise ArgumentError(
+                    "outputs-overlap",
+                    f"elements of the array to write into share memory: its strides are {storage.strides}.",
+                )
+            reach += stride * (length - 1)
+
+    def distance(self, first: NDArray[Any], second: NDArray[Any]) -> int | None:
+        return start_of(second) - start_of(first) if shares_memory(first, second) else None
+
+    def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
+        return self.loader.load(plan, arguments)
+
+    def source(self, launch: Launch) -> str:
+        launch, target = specialised(launch), self.loader.target
+        return generate(launch.kernel, schedule(launch, target, self.loader.threads).variant, target).text
+
+    def error(self, code: int) -> Exception:
+        match code:
+            case Fault.INDEX_OUT_OF_RANGE:
+                return BoundsError("index-out-of-range", "an array of indices holds one that is out of range.")
+            case Fault.NEGATIVE_POWER:
+                return ArgumentError("negative-power", "integers have no negative powers. Convert the base to a float.")
+            case Status.OUT_OF_MEMORY:
+                return OutOfMemoryError("out-of-memory", "there is not enough memory for the results and temporaries.")
+        return InternalError("plan-mismatch", "a plan refused the arguments that it was made for.")
+
+    def _counters(self) -> dict[str, int]:
+        return dict(zip(COUNTERS.fields, self.loader.counters.tolist(), strict=True))
+
+    def stats(self) -> Stats:
+        return Stats(self._counters()["launches"], self.loader.compiles)
+
+    def pool_stats(self) -> CpuPoolStats:
+        counters, (idle_blocks, idle_bytes) = self._counters(), runtime().idle()
+        del counters["launches"]
+        return CpuPoolStats(**counters, idle_blocks=idle_blocks, idle_bytes=idle_bytes)
+
+    def release_idle(self) -> None:
+        runtime().release_idle()

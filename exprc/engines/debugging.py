@@ -1,0 +1,73 @@
+"""EXPRC_DEBUG's `plan`, `source`, `values` and `nan`. Backends time their own kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from exprc.diagnostics import say
+from exprc.engines.backend import Backend, Program
+from exprc.engines.report import report
+from exprc.ir import operations as ir
+from exprc.ir.interpreter import evaluate_all
+from exprc.ir.nodes import Node, leaf_identity, topological
+from exprc.ir.plan import Layout, Plan
+from exprc.passes.driver import prepare
+
+
+def instrumented(
+    program: Program,
+    topics: frozenset[str],
+    backend: Backend,
+    plan: Plan,
+    roots: Sequence[Node],
+    leaves: Sequence[Node],
+) -> Program:
+    described = report(plan, backend)
+    if "plan" in topics:
+        say("plan", f"\n{described}")
+    for kernel in described.kernels if "source" in topics else ():
+        say("source", f"key={kernel.key}\n{kernel.source}")
+    graph = prepare(roots) if "nan" in topics else []
+    numbers = {leaf_identity(leaf): number for number, leaf in enumerate(leaves)}
+    inputs = {node: numbers[leaf_identity(node)] for node in topological(graph) if leaf_identity(node) in numbers}
+    arrays = [isinstance(argument, Layout) for argument in plan.call.arguments]
+
+    def run(*arguments: Any) -> Any:
+        if len(arguments) != len(arrays) or any(
+            a and not hasattr(x, "shape") for a, x in zip(arrays, arguments, strict=True)
+        ):
+            return 0
+        before = [
+            np.array(backend.download(x)) if is_array and graph else x
+            for is_array, x in zip(arrays, arguments, strict=True)
+        ]
+        result = program(*arguments)
+        if type(result) is int:
+            return result
+        _name_first_nan(graph, {node: before[number] for node, number in inputs.items()})
+        new = iter(result if type(result) is tuple else (result,))
+        for number, destination in enumerate(plan.call.destinations if "values" in topics else ()):
+            say(
+                "values",
+                f"result {number}: {backend.download(next(new) if destination is None else arguments[destination])!r}",
+            )
+        return result
+
+    return run if topics & {"values", "nan"} else program
+
+
+def _name_first_nan(graph: Sequence[Node], leaves: dict[Node, Any]) -> None:
+    """Fused kernels keep no intermediate values, so the interpreter goes over the graph again."""
+    has_nan: set[Node] = set()
+    for node, value in evaluate_all(graph, leaves):
+        if node.dtype.kind != "f" or not np.isnan(value).any():
+            continue
+        has_nan.add(node)
+        if node.operands and has_nan.isdisjoint(node.operands):
+            operation = node.operation
+            name = operation.op.name if isinstance(operation, ir.Elementwise | ir.Reduce) else "matmul"
+            name += " reduction" * isinstance(operation, ir.Reduce)
+            place = tuple(np.argwhere(np.isnan(value))[0].tolist())
+            say("nan", f"{name} makes the first NaN, at {place} of its {node.dtype} result of shape {node.shape}")
+            return

@@ -1,0 +1,269 @@
+"""`ComputeEngine`: the interface that layer code sees. It checks and converts; a backend only implements."""
+
+import atexit
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from exprc.config import Settings
+from exprc.diagnostics import report_memory
+from exprc.engines.backend import Backend
+from exprc.engines.records import Device, InitSpec, PoolStats, Stats
+from exprc.engines.runner import Runner
+from exprc.engines.tensor import Tensor, leaf_node, plain_array
+from exprc.errors import BoundsError, DeviceError, DTypeError, ShapeError
+from exprc.ir.build import makers, matrices
+from exprc.ir.build.arguments import integers, shape_of
+from exprc.ir.build.elementwise import apply, cast, check_fits, check_same_kind, input_step, parameter
+from exprc.ir.build.indexing import checked_place
+from exprc.ir.dtypes import DType, as_dtype
+from exprc.ir.nodes import Node
+from exprc.ir.types import Shape
+
+Array: TypeAlias = Tensor | NDArray[Any]
+
+_ZERO = InitSpec.zero()
+_SEED_STEP = 0x9E3779B97F4A7C15  # odd, with well-mixed bits: nearby seeds and counts give unrelated keys
+
+
+class ComputeEngine:
+    """Holds tensors and runs expressions. The 2-D primitives are row-major, and take `dtype` for their result."""
+
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self._backend = backend
+        self._runner = Runner(self, backend, settings.debug)
+        self._created = itertools.count()
+        if settings.memory_stats:
+            report_memory("engine-init", backend.pool_stats())
+            atexit.register(lambda: report_memory("exit", backend.pool_stats()))
+
+    def device(self) -> Device:
+        return self._backend.device
+
+    def stats(self) -> Stats:
+        return self._backend.stats()
+
+    # Matrices
+
+    def matmul(
+        self, a: Array, b: Array, trans_a: bool = False, trans_b: bool = False, *, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        return self._new(matrices.matmul("matmul", leaf_node(a), leaf_node(b), trans_a, trans_b), dtype)
+
+    def batched_matmul(
+        self,
+        a: Array,
+        b: Array,
+        batch: int,
+        trans_a: bool = False,
+        trans_b: bool = False,
+        alpha: float = 1.0,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        """The stored rows of `a` and `b` split into `batch` blocks. Their scaled products are stacked."""
+        product = matrices.batched_matmul(leaf_node(a), leaf_node(b), batch, trans_a, trans_b, parameter(alpha))
+        return self._new(product, dtype)
+
+    def matmul_with_bias(
+        self,
+        a: Array,
+        b: Array,
+        bias: Array,
+        trans_a: bool = False,
+        trans_b: bool = False,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        """The product plus `bias`, which is (M, 1), in one kernel."""
+        return self._new(
+            matrices.matmul_with_bias(leaf_node(a), leaf_node(b), leaf_node(bias), trans_a, trans_b), dtype
+        )
+
+    def add_inplace(self, a: Array, b: Array) -> None:
+        self._add("add_inplace", a, b)
+
+    def accumulate(self, a: Array, b: Array) -> None:
+        """`a += b` in at least float32, rounded once to the type of `a`."""
+        self._add("accumulate", a, b)
+
+    def _add(self, primitive: str, a: Array, b: Array) -> None:
+        target, addend = destination_node(a), leaf_node(b)
+        matrices.require(addend.shape == target.shape, primitive, "b", addend, f"the shape of a, {target.shape}")
+        self._update(target, apply("add", target, addend))
+
+    def scale_inplace(self, a: Array, s: float) -> None:
+        target = destination_node(a)
+        self._update(target, matrices.scaled("scale_inplace", target, parameter(s)))
+
+    def zero(self, a: Array) -> None:
+        target = destination_node(a)
+        self._update(target, makers.full(target.shape, parameter(0), target.dtype))
+
+    # Reductions
+
+    def row_reduce_sum(self, a: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+        """(rows, 1)"""
+        return self._line_reduce("row_reduce_sum", "add", a, -1, dtype)
+
+    def col_reduce_sum(self, a: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+        """(1, cols)"""
+        return self._line_reduce("col_reduce_sum", "add", a, -2, dtype)
+
+    def col_reduce_max(self, a: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+        """(1, cols)"""
+        return self._line_reduce("col_reduce_max", "maximum", a, -2, dtype)
+
+    def _line_reduce(self, primitive: str, op: str, a: Array, axis: int, dtype: DTypeLike | None) -> Tensor:
+        return self._new(
+            matrices.line_reduce(primitive, op, matrices.matrix(primitive, "a", leaf_node(a)), axis), dtype
+        )
+
+    def grouped_reduce_sum(self, x: Array, G: int, R: int, *, dtype: DTypeLike | None = None) -> Tensor:
+        """(G·R, N) to (G, N), over each run of R rows."""
+        return self._new(matrices.grouped_reduce("grouped_reduce_sum", "add", leaf_node(x), R, G), dtype)
+
+    def grouped_reduce_max(self, x: Array, G: int, R: int, *, dtype: DTypeLike | None = None) -> Tensor:
+        """(G·R, N) to (G, N), over each run of R rows."""
+        return self._new(matrices.grouped_reduce("grouped_reduce_max", "maximum", leaf_node(x), R, G), dtype)
+
+    # Creating and reading
+
+    def create_tensor(self, *shape: Any, dtype: DTypeLike = np.float32, init: InitSpec = _ZERO) -> Tensor:
+        """A random `init` mixes its seed with the number of tensors that this engine has created."""
+        lengths, element = shape_of(shape), as_dtype(dtype)
+        if not isinstance(init, InitSpec):
+            raise DTypeError("bad-init", f"init must be an InitSpec, such as InitSpec.constant(1), not {init!r}.")
+        seed = parameter((init._seed * _SEED_STEP + next(self._created)) * _SEED_STEP % 2**63)
+        match init._kind, init._numbers:
+            case "constant", (value,):
+                return self._new(makers.full(lengths, parameter(value), element))
+            case "uniform" | "normal" as kind, (offset, scale):
+                draws = (makers.uniform if kind == "uniform" else makers.normal)(lengths, seed, element)
+                return self._new(apply("add", apply("multiply", draws, scale), offset))
+        return self._allocate(lengths, element)
+
+    def from_matrix(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+        """A tensor with a copy of an array of any rank."""
+        source = leaf_node(plain_array(array))
+        if dtype is not None and as_dtype(dtype) is not source.dtype:
+            return self._new(source, dtype)
+        tensor = self._allocate(source.shape, source.dtype)
+        self._backend.upload(tensor._storage, source.value)
+        return tensor
+
+    def to_matrix(self, tensor: Tensor, dtype: DTypeLike | None = None) -> NDArray[Any]:
+        """An array with a copy of a tensor of any rank."""
+        storage = self._storage(tensor)
+        if dtype is not None and as_dtype(dtype).numpy != storage.dtype:
+            storage = self._new(leaf_node(tensor), dtype)._storage
+        return self._backend.download(storage).copy()
+
+    def borrow(self, array: NDArray[Any]) -> Tensor:
+        """A tensor in the array's own memory. CPU only."""
+        if self.device() is not Device.CPU:
+            raise DeviceError("cannot-borrow", "only the CPU engine can borrow an array. Use from_matrix.")
+        plain = plain_array(destination_node(array).value)
+        storage = self._backend.adopt(plain.view())
+        if plain.size and not np.may_share_memory(storage, plain):
+            raise DTypeError(
+                "cannot-borrow", "the array's byte order or strides need a copy, which from_matrix will make."
+            )
+        return Tensor(self, storage)
+
+    def read(self, tensor: Tensor, out: NDArray[Any]) -> None:
+        """Copy into an array of the same dtype and size."""
+        storage = self._storage(tensor)
+        if not (isinstance(out, np.ndarray) and out.flags.writeable):
+            raise DTypeError("read-only-output", "read: out must be a writable NumPy array.")
+        _check_exact("read", "out", tensor, out)
+        out[...] = self._backend.download(storage).reshape(out.shape)
+
+    def write(self, tensor: Tensor, array: NDArray[Any]) -> None:
+        """Copy from an array of the same dtype and size into the tensor's existing memory."""
+        storage, source = self._storage(tensor), plain_array(array)
+        _check_exact("write", "array", tensor, source)
+        self._backend.check_writable(storage)
+        self._backend.upload(storage, source.reshape(tensor.shape))
+
+    def get_index(self, tensor: Tensor, *index: Any) -> Any:
+        return self._backend.download(self._storage(tensor), _place(tensor, index))[()]
+
+    def set_index(self, tensor: Tensor, *index: Any, value: float | None = None) -> None:
+        """The value is `value=`, or else the last positional argument."""
+        if value is None and index:
+            value, index = index[-1], index[:-1]
+        storage, place, number = self._storage(tensor), _place(tensor, index), parameter(value)
+        check_fits(number, as_dtype(tensor.dtype))
+        self._backend.check_writable(storage)
+        converted = self._new(number, tensor.dtype)._storage
+        self._backend.upload(storage, self._backend.download(converted), place)
+
+    # Batching and memory
+
+    def begin_batch(self) -> None:
+        """Gather the launches up to `end_batch` into one submission. The CPU runs them at once."""
+
+    def flush_batch(self) -> None:
+        """Submit what the batch holds so far, without waiting."""
+
+    def end_batch(self) -> None:
+        """Close a batch. The outermost one waits for its work."""
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        self.begin_batch()
+        try:
+            yield
+        finally:
+            self.end_batch()
+
+    def pool_stats(self) -> PoolStats:
+        return self._backend.pool_stats()
+
+    def release_idle_pool_blocks(self) -> None:
+        self._backend.release_idle()
+
+    def _storage(self, tensor: Tensor) -> Any:
+        if not isinstance(tensor, Tensor):
+            raise DTypeError("not-a-tensor", f"expected a Tensor, not {type(tensor).__name__}.")
+        return self._runner.argument(tensor)
+
+    def _allocate(self, shape: Shape, dtype: DType) -> Tensor:
+        return Tensor(self, self._backend.allocate(input_step(shape, dtype).type.shape, dtype))
+
+    def _new(self, node: Node, dtype: DTypeLike | None = None) -> Tensor:
+        return Tensor(self, self._runner.compute([node if dtype is None else cast(node, as_dtype(dtype))]))
+
+    def _update(self, target: Node, value: Node) -> None:
+        check_same_kind(value, target.dtype)
+        self._runner.compute([cast(value, target.dtype)], [target])
+
+
+def destination_node(out: Any) -> Node:
+    if not isinstance(out, Tensor | np.ndarray):
+        raise DTypeError("not-an-array", f"expected a Tensor or a NumPy array, not {type(out).__name__}.")
+    return leaf_node(out)
+
+
+def _check_exact(primitive: str, name: str, tensor: Tensor, array: NDArray[Any]) -> None:
+    if as_dtype(array.dtype).numpy != tensor.dtype:
+        raise DTypeError("dtype-conflict", f"{primitive}: {name} is {array.dtype}, and needs to be {tensor.dtype}.")
+    if array.size != math.prod(tensor.shape):
+        raise ShapeError(
+            "bad-operand", f"{primitive}: {name} has shape {array.shape}, and needs the size of {tensor.shape}."
+        )
+
+
+def _place(tensor: Tensor, index: tuple[Any, ...]) -> tuple[int, ...]:
+    numbers = integers(index, "an index")
+    if len(numbers) != tensor.ndim:
+        raise BoundsError(
+            "bad-index", f"a tensor of shape {tensor.shape} needs {tensor.ndim} indices, not {len(numbers)}."
+        )
+    return tuple([checked_place(number, axis, tensor.shape[axis]) for axis, number in enumerate(numbers)])

@@ -1,0 +1,69 @@
+"""The small values that engines take and give."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+
+from exprc.errors import ArgumentError
+from exprc.ir.build.arguments import integer
+
+
+class Device(enum.Enum):
+    CPU = "cpu"
+    GPU = "gpu"
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What an engine has done since it was made."""
+
+    launches: int
+    compiles: int
+    registry_hits: int = 0
+    disk_hits: int = 0
+
+    def __getitem__(self, counter: str) -> int:
+        return int(vars(self)[counter])
+
+
+@dataclass(frozen=True)
+class PoolStats:
+    live_bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class InitSpec:
+    """What `create_tensor` fills a tensor with."""
+
+    _kind: str
+    _numbers: tuple[float, ...] = ()
+    _seed: int = 0
+
+    @staticmethod
+    def zero() -> InitSpec:
+        return InitSpec.constant(0)
+
+    @staticmethod
+    def uninitialized() -> InitSpec:
+        return InitSpec("uninitialized")
+
+    @staticmethod
+    def constant(v: float) -> InitSpec:
+        return InitSpec("constant", (v,))
+
+    @staticmethod
+    def uniform(lo: float, hi: float, seed: int = 0) -> InitSpec:
+        if not (math.isfinite(hi - lo) and lo <= hi):
+            raise ArgumentError("bad-range", f"a uniform distribution needs finite lo <= hi, not {lo} and {hi}.")
+        return InitSpec("uniform", (float(lo), float(hi - lo)), integer(seed, "the seed"))
+
+    @staticmethod
+    def normal(mean: float, std: float, seed: int = 0) -> InitSpec:
+        if not (math.isfinite(mean + std) and std >= 0):
+            raise ArgumentError(
+                "bad-range", f"a normal distribution needs a finite mean and std >= 0, not {mean} and {std}."
+            )
+        return InitSpec("normal", (float(mean), float(std)), integer(seed, "the seed"))

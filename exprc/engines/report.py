@@ -1,0 +1,77 @@
+"""What `explain` returns."""
+
+from __future__ import annotations
+
+import html
+from collections import Counter
+from dataclasses import dataclass, field
+
+from exprc.engines.backend import Backend
+from exprc.ir.kernel import Kernel
+from exprc.ir.ops import OPS
+from exprc.ir.plan import Launch, Plan, points
+
+_HEADINGS = ("#", "key", "form", "loops", "computes", "ends because")
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    key: str
+    source: str = field(repr=False)
+    reason: str
+    form: str
+    _loops: str = field(repr=False)
+    _ops: str = field(repr=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The kernels of a plan, in the order that they run."""
+
+    kernels: tuple[KernelReport, ...]
+    temporary_bytes: int
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        return [(str(n), k.key, k.form, k._loops, k._ops, k.reason) for n, k in enumerate(self.kernels, 1)]
+
+    def _summary(self) -> str:
+        return (
+            f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}, {self.temporary_bytes:,} bytes of temporaries"
+        )
+
+    def __repr__(self) -> str:
+        rows = [_HEADINGS, *self._rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), self._summary()])
+
+    def _repr_html_(self) -> str:
+        def cells(tag: str, texts: tuple[str, ...]) -> str:
+            return "".join(f'<{tag} style="text-align:left">{html.escape(text)}</{tag}>' for text in texts)
+
+        rows = "".join(
+            f'<tr>{cells("td", row)}<td style="text-align:left"><details><summary>source</summary>'
+            f"<pre>{html.escape(kernel.source)}</pre></details></td></tr>"
+            for row, kernel in zip(self._rows(), self.kernels, strict=True)
+        )
+        return f"<table><caption>{self._summary()}</caption><tr>{cells('th', (*_HEADINGS, ''))}</tr>{rows}</table>"
+
+
+def report(plan: Plan, backend: Backend) -> Report:
+    return Report(tuple([_kernel_report(launch, backend) for launch in plan.launches]), plan.arena_bytes)
+
+
+def _kernel_report(launch: Launch, backend: Backend) -> KernelReport:
+    kernel, loops = launch.kernel, " × ".join(str(points(nest)) for nest in launch.nests)
+    return KernelReport(kernel.key, backend.source(launch), launch.reason, kernel.form.value, loops, _ops(kernel))
+
+
+def _ops(kernel: Kernel, most: int = 6) -> str:
+    """The ops behind the stored values, leaving out address arithmetic."""
+    values = kernel.reached([store.value for store in kernel.stores], lambda n: kernel.body[n].op == "load")
+    names = {"product": "matmul", "add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+    used = [kernel.body[number] for number in values]
+    counts = Counter(
+        x.op if x.op in OPS else names[x.detail or x.op] for x in used if x.op in (*OPS, "fold", "product")
+    )
+    listed = [name if count == 1 else f"{count} {name}" for name, count in counts.items()]
+    return ", ".join(listed[:most] + ["…"] * (len(listed) > most)) or "a copy"

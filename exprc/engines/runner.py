@@ -1,0 +1,149 @@
+"""Runs graphs on a backend: checks the arguments, plans once, and replays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.caches import BoundedCache
+from exprc.engines.backend import Backend, Program
+from exprc.engines.debugging import instrumented
+from exprc.engines.tensor import Tensor, plain_array
+from exprc.errors import ArgumentError, DeviceError, ShapeError
+from exprc.ir.nodes import Node, check_size, signature
+from exprc.ir.plan import Call, Layout, Plan
+from exprc.passes.driver import make_plan
+
+if TYPE_CHECKING:
+    from exprc.engines.engine import ComputeEngine
+
+MAX_GRAPHS = 1024
+MAX_LAYOUTS = 16  # programs for one graph, which differ in their arguments' strides or overlap
+
+
+class Runner:
+    def __init__(self, engine: ComputeEngine, backend: Backend, debug: frozenset[str]) -> None:
+        self.engine = engine
+        self.backend = backend
+        self._debug = debug
+        self._programs: BoundedCache[tuple[Any, ...], list[Program]] = BoundedCache(MAX_GRAPHS)
+
+    def compute(self, roots: Sequence[Node], outs: Sequence[Node] = ()) -> Any:
+        """Gives what a `Program` does. With `outs`, one input node for each root, the roots are written there."""
+        description, leaves = signature([*roots, *outs] if outs else roots)
+        key, engine = (len(outs), *description), self.engine
+        values = [
+            value._storage if type(value := leaf.value) is Tensor and value._engine is engine else value
+            for leaf in leaves
+        ]
+        for program in self._programs.get(key, ()):
+            result = program(*values)
+            if type(result) is not int:
+                return result
+            if result:
+                raise self.backend.error(result)
+        return self._compute_slowly(key, roots, outs, leaves)
+
+    def _compute_slowly(
+        self, key: tuple[Any, ...], roots: Sequence[Node], outs: Sequence[Node], leaves: list[Node]
+    ) -> Any:
+        """For a new graph or layout, and for arrays that the backend must first convert."""
+        values = [leaf.value for leaf in leaves]
+        arguments = [self.argument(value) for value in values]
+        numbers = {id(value): number for number, value in enumerate(values)}
+        destinations = [numbers[id(out.value)] for out in outs]
+        self.check_writable(values, destinations)
+        known = self._programs.get(key, [])
+        for program in known:
+            if (result := program(*arguments)).__class__ is not int or result:
+                break
+        else:
+            check_size(len(leaves))
+            program = self.load(roots, leaves, arguments, destinations or [None] * len(roots))
+            self._programs.keep(key, [program, *known[: MAX_LAYOUTS - 1]])
+            result = program(*arguments)
+        return self.finish(result, values, arguments, destinations)
+
+    def argument(self, value: Any) -> Any:
+        """A leaf's value as programs take it."""
+        if type(value) in (float, int):
+            return value
+        if isinstance(value, np.ndarray):
+            return self.backend.adopt(plain_array(value))
+        if not isinstance(value, Tensor):
+            raise ArgumentError(
+                "traced-value",
+                "this expression holds an argument of a jitted function, which has no data outside that function's "
+                "own plan. Return the expression from the function.",
+            )
+        if value.engine is not self.engine:
+            raise DeviceError(
+                "wrong-engine",
+                f"a tensor of shape {value.shape} belongs to another engine, {value.engine!r}. "
+                "Move it with engine.from_matrix(np.asarray(tensor)).",
+            )
+        return value._storage
+
+    def check_writable(self, values: Sequence[Any], destinations: Sequence[int]) -> None:
+        for number in destinations:
+            value = values[number]
+            self.backend.check_writable(value._storage if isinstance(value, Tensor) else value)
+
+    def finish(self, result: Any, values: Sequence[Any], arguments: Sequence[Any], destinations: Sequence[int]) -> Any:
+        """Raise a program's error, or else copy what it wrote back into the arrays that it got copies of."""
+        if type(result) is int:
+            raise self.backend.error(result)
+        for number in destinations:
+            if isinstance(values[number], np.ndarray) and arguments[number] is not values[number]:
+                written = self.backend.download(arguments[number])
+                if not np.may_share_memory(written, values[number]):
+                    values[number][...] = written
+        return result
+
+    def plan(
+        self,
+        roots: Sequence[Node],
+        leaves: Sequence[Node],
+        arguments: Sequence[Any],
+        destinations: Sequence[int | None],
+    ) -> Plan:
+        described = [self._described(leaf, argument) for leaf, argument in zip(leaves, arguments, strict=True)]
+        arrays = [number for number, each in enumerate(described) if isinstance(each, Layout)]
+        written = [number for number in destinations if number is not None]
+        overlaps = {
+            (first, second): distance
+            for first in written
+            for second in arrays
+            if first != second and (distance := self.backend.distance(arguments[first], arguments[second])) is not None
+        }
+        if len(set(written)) < len(written) or not set(written).isdisjoint(second for _, second in overlaps):
+            raise ArgumentError("outputs-overlap", "two of the arrays to write share memory. Give each its own.")
+        return make_plan(roots, leaves, Call(tuple(described), tuple(destinations), overlaps))
+
+    def _described(self, leaf: Node, argument: Any) -> Any:
+        if not leaf.step.is_input:
+            return leaf.dtype.widest
+        layout = self.backend.layout(argument)
+        if (layout.shape, layout.dtype) != (leaf.shape, leaf.dtype):
+            raise ShapeError(
+                "leaf-changed", f"an array's shape or dtype has changed since it became a {leaf.shape} leaf."
+            )
+        return layout
+
+    def load(
+        self,
+        roots: Sequence[Node],
+        leaves: Sequence[Node],
+        arguments: Sequence[Any],
+        destinations: Sequence[int | None],
+    ) -> Program:
+        plan = self.plan(roots, leaves, arguments, destinations)
+        program = self.backend.load(plan, arguments)
+        return instrumented(program, self._debug, self.backend, plan, roots, leaves) if self._debug else program
+
+
+def storages(result: Any) -> tuple[Any, ...]:
+    """The new arrays in a program's result."""
+    return () if result is None else result if type(result) is tuple else (result,)

@@ -1,0 +1,77 @@
+"""Tensors, and the leaves that they and NumPy arrays become."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exprc.errors import DTypeError, ShapeError
+from exprc.ir.build.elementwise import input_step, parameter
+from exprc.ir.nodes import Node
+
+if TYPE_CHECKING:
+    from exprc.engines.backend import Storage
+    from exprc.engines.engine import ComputeEngine
+
+
+class Tensor:
+    """An array in an engine's memory. Engines make them; `np.asarray` reads one, on the CPU without a copy."""
+
+    __slots__ = ("__weakref__", "_engine", "_storage")
+
+    def __init__(self, engine: ComputeEngine, storage: Storage) -> None:
+        self._engine = engine
+        self._storage = storage
+
+    @property
+    def engine(self) -> ComputeEngine:
+        return self._engine
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._storage.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._storage.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self._storage.dtype
+        return dtype
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self._engine._backend.download(self._storage), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._storage.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._storage.__dlpack_device__()
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self._engine.device().value})"
+
+
+def plain_array(value: Any) -> NDArray[Any]:
+    """`value` as an ndarray, without a copy if it is one, unless that would lose what it means."""
+    if isinstance(value, np.ndarray) and (hasattr(value, "mask") or isinstance(value, np.matrix)):
+        raise DTypeError(
+            "unsupported-array", f"a {type(value).__name__} would lose its meaning. Pass a plain ndarray of its data."
+        )
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ShapeError("ragged-array", f"cannot make an array of this {type(value).__name__}: {error}") from None
+
+
+def leaf_node(value: Any) -> Node:
+    """A tensor or array, which is read when it is computed, or a number, which is a run-time parameter."""
+    if isinstance(value, int | float | np.generic):
+        return parameter(value)
+    data = value if isinstance(value, Tensor) else plain_array(value)
+    if data.dtype == object:
+        raise DTypeError("not-an-array", f"expected a tensor, an array or a number, not {type(value).__name__}.")
+    return Node(input_step(data.shape, data.dtype), (), data)

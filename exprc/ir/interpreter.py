@@ -1,0 +1,95 @@
+"""What each node means, in NumPy. It is the oracle of the tests and finds the op behind a NaN; never a fallback."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exprc.errors import InternalError
+from exprc.ir import operations as ir
+from exprc.ir.dtypes import DType
+from exprc.ir.nodes import Node, topological
+from exprc.ir.ops import identity
+
+Array = NDArray[Any]
+
+
+def interpret(roots: Sequence[Node], leaves: dict[Node, Any] | None = None) -> list[Array]:
+    """The roots' values. Leaves give their own unless `leaves` has them. 2-D views must have been settled."""
+    values = dict(evaluate_all(roots, leaves or {}))
+    with np.errstate(all="ignore"):
+        return [values[root].astype(root.dtype.numpy) for root in roots]
+
+
+def evaluate_all(roots: Sequence[Node], leaves: dict[Node, Any]) -> Iterator[tuple[Node, Array]]:
+    values: dict[Node, Array] = {}
+    for node in topological(roots):
+        with np.errstate(all="ignore"):
+            if node.value is None:
+                value = _evaluate(node, [values[operand] for operand in node.operands])
+            else:
+                value = leaves.get(node, node.value)
+            values[node] = np.asarray(value, node.dtype.arithmetic.numpy)
+        yield node, values[node]
+
+
+def _evaluate(node: Node, operands: list[Array]) -> Any:
+    match node.operation:
+        case ir.Index(length):
+            return np.arange(length)
+        case ir.Elementwise(op):
+            dtypes = node.step.operand_dtypes
+            return op.meaning(*(_convert(x, dtype.arithmetic) for x, dtype in zip(operands, dtypes, strict=True)))
+        case ir.Cast(dtype, rounds):
+            return _convert(operands[0], dtype if rounds else dtype.arithmetic)
+        case ir.Concat(axis):
+            return np.concatenate(operands, axis)
+        case ir.Reduce(op, axes):
+            return op.meaning.reduce(operands[0], axes, initial=identity(op.name, node.dtype.arithmetic))  # type: ignore[attr-defined]
+        case ir.Contract():
+            return operands[0] @ operands[1]
+        case ir.Scatter(path, accumulate):
+            base, value, *indices = operands
+            places = np.arange(base.size).reshape(base.shape)
+            for view in path:
+                places = _view(view, places, indices)
+            updated = base.flatten()
+            (np.add.at if accumulate else np.put)(updated, places.ravel(), value.ravel())
+            return updated.reshape(base.shape)
+        case ir.Copy() | ir.WithGrid():
+            return operands[0]
+    return _view(node.operation, operands[0], operands[1:])
+
+
+def _view(view: ir.Operation, source: Array, indices: Sequence[Array]) -> Any:
+    match view:
+        case ir.Rearrange(axes):
+            kept = [axis for axis in axes if axis is not None]
+            moved = source.transpose(kept + [axis for axis in range(source.ndim) if axis not in kept])
+            return moved.reshape([1 if axis is None else source.shape[axis] for axis in axes])
+        case ir.Slice(parts):
+            for axis, part in reversed(list(enumerate(parts))):
+                if part is not None:
+                    source = source.take(
+                        part if isinstance(part, int) else part[0] + part[1] * np.arange(part[2]), axis
+                    )
+            return source
+        case ir.Reshape(shape):
+            return source.reshape(shape)
+        case ir.Broadcast(shape):
+            return np.broadcast_to(source, shape)
+        case ir.Gather(axis):
+            key: Any = (*[slice(None)] * axis, *indices)
+            return source[key]
+    raise InternalError("unknown-operation", f"cannot interpret {view}.")
+
+
+def _convert(x: Array, dtype: DType) -> Array:
+    """`astype`, with our choice where C leaves it undefined: floats saturate, and NaN becomes 0."""
+    if x.dtype.kind != "f" or not dtype.is_integer:
+        return x.astype(dtype.numpy)
+    least, greatest = (np.array(limit, dtype.numpy) for limit in dtype.limits)
+    below, above = x <= float(least), x >= float(int(greatest) + 1)
+    inside = np.where(below | above | np.isnan(x), 0, x).astype(dtype.numpy)
+    return np.where(below, least, np.where(above, greatest, inside))

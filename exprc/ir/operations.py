@@ -1,0 +1,164 @@
+"""The kinds of node. An operation says what a node does to its operands, and holds no data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from exprc.ir.dtypes import DType
+from exprc.ir.ops import OPS, Op
+from exprc.ir.types import Grid, Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """A scalar whose value arrives at launch."""
+
+    dtype: DType
+    weak: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    """The numbers from 0 to `length` - 1."""
+
+    length: int
+    weak: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Elementwise:
+    """One for each op, in `ELEMENTWISE`."""
+
+    op: Op
+
+
+ELEMENTWISE = {name: Elementwise(op) for name, op in OPS.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Cast:
+    """Converts. Only a cast that `rounds` narrows a value to a storage type such as float16."""
+
+    dtype: DType
+    rounds: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Rearrange:
+    """Axis k is the operand's axis `axes[k]`, or a new one of length 1. Axes left out have length 1."""
+
+    axes: tuple[int | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """For each axis: None keeps all of it, an integer picks one place, and (start, step, count) takes a run."""
+
+    parts: tuple[tuple[int, int, int] | int | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Reshape:
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Broadcast:
+    shape: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Concat:
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """Operands: a source, then one array of indices for each of its axes from `axis` on."""
+
+    axis: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """Removes `axes` by folding with add, multiply, maximum or minimum."""
+
+    op: Op
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Contract:
+    """(…, M, K) times (…, K, N), with the leading axes broadcast."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scatter:
+    """A new version of the first operand, with the second written (or added) through the views in `path`.
+
+    Only the last view may be a gather. Its indices are the remaining operands, and it writes in their order.
+    """
+
+    path: tuple[Rearrange | Slice | Reshape | Gather, ...]
+    accumulate: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """Its operand, in memory of its own. The planner adds these where a write would spoil a read."""
+
+
+@dataclass(frozen=True, slots=True)
+class OnGrid:
+    """A 2-D view that waits for the grid. `build(grid, *operands, *details)` then gives its ordinary nodes."""
+
+    build: Callable[..., Any]
+    details: tuple[int | str, ...]
+    shape: Shape
+    dtype: DType
+    weak: bool
+    grid: Grid
+    reduces: int | None = None  # the axis, -2 or -1, along which the operand has a grid of its own
+
+
+@dataclass(frozen=True, slots=True)
+class Settle:
+    """Its operand, with the 2-D views in it put on `grid`, and then broadcast to `shape`."""
+
+    shape: Shape
+    grid: Grid
+
+
+@dataclass(frozen=True, slots=True)
+class WithGrid:
+    """Its operand, contributing `grid`."""
+
+    grid: Grid
+
+
+View: TypeAlias = Rearrange | Slice | Reshape | Broadcast
+Operation: TypeAlias = (
+    Input
+    | Parameter
+    | Index
+    | Elementwise
+    | Cast
+    | View
+    | Concat
+    | Gather
+    | Reduce
+    | Contract
+    | Scatter
+    | Copy
+    | OnGrid
+    | Settle
+    | WithGrid
+)

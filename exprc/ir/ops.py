@@ -1,0 +1,165 @@
+"""The op table: one row for each elementwise op. Everything else about an op is derived from its row."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from exprc.ir import expansions as expand
+from exprc.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64, DType, as_dtype
+from exprc.ir.types import TensorType
+
+# From the operands' types to the dtypes that they are converted to, followed by the result's.
+# Raises TypeError if the op is not defined for them.
+Rule: TypeAlias = Callable[[Sequence[TensorType]], tuple[DType, ...]]
+
+COSTLY = 12  # the cost of a transcendental, in additions
+COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    arity: int
+    rule: Rule
+    meaning: Callable[..., Any]  # on NumPy arrays of the dtypes that `rule` gives
+    expansion: expand.Expansion | None = None
+    cost: int = 1
+    exact: bool = True  # whether floats get NumPy's bits, and not just 3 ULP
+    domain: tuple[float, float] = (-50, 50)  # where tests sample most
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _like(ufunc: np.ufunc) -> Rule:
+    def rule(operands: Sequence[TensorType]) -> tuple[DType, ...]:
+        python = {"f": float, "i": int, "u": int}
+        only_weak = all(operand.weak for operand in operands)
+        given = [
+            python[operand.dtype.kind] if operand.weak and not only_weak else operand.dtype.numpy
+            for operand in operands
+        ]
+        return tuple(map(as_dtype, ufunc.resolve_dtypes((*given, None))))
+
+    return rule
+
+
+def promote(operands: Sequence[TensorType]) -> DType:
+    """The dtype that NumPy would hold all of these in."""
+    strong = {x.dtype.numpy for x in operands if not x.weak}
+    weak = [0.0 if kind == "f" else 0 for kind in {x.dtype.kind for x in operands if x.weak}]
+    return as_dtype(np.result_type(*strong, *weak))
+
+
+def _compare_rule(operands: Sequence[TensorType]) -> tuple[DType, ...]:
+    # A Python integer compares exactly, whatever its size, and its value must not shape the code.
+    if any(x.weak for x in operands) and all(x.dtype.is_integer for x in operands):
+        return (*(UINT64 if x.dtype is UINT64 else INT64 for x in operands), BOOL)
+    return _like(np.less)(operands)
+
+
+def _where_rule(operands: Sequence[TensorType]) -> tuple[DType, ...]:
+    dtype = promote(operands[1:])
+    return BOOL, dtype, dtype, dtype
+
+
+def _in_float64(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: np.asarray(function(x.astype(FLOAT64.numpy))).astype(x.dtype)
+
+
+def _sigmoid(x: Any) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _random_bits(counter: Any, key: Any) -> Any:
+    def words(wide: Any) -> list[Any]:
+        return [np.atleast_1d(part).astype(np.uint32) for part in (wide, wide >> 32)]
+
+    keys = words(key)
+    keys.append(keys[0] ^ keys[1] ^ np.uint32(expand.THREEFRY_PARITY))
+    x, y = (word + keys[number] for number, word in enumerate(words(counter)))
+    for number in range(expand.THREEFRY_ROUNDS):
+        turn, injection = expand.THREEFRY_ROTATIONS[number % 8], number // 4 + 1
+        x = x + y
+        y = x ^ (y << turn | y >> 32 - turn)
+        if number % 4 == 3:
+            x, y = x + keys[injection % 3], y + keys[(injection + 1) % 3] + injection
+    return y.reshape(np.broadcast_shapes(np.shape(counter), np.shape(key)))
+
+
+def _ufunc(name: str, expansion: expand.Expansion | None = None, **details: Any) -> Op:
+    ufunc = getattr(np, name)
+    return Op(name, ufunc.nin, _like(ufunc), ufunc, expansion, **details)
+
+
+def _transcendental(name: str, **details: Any) -> Op:
+    return _ufunc(name, cost=COSTLY, exact=False, **details)
+
+
+def _comparison(name: str) -> Op:
+    return Op(name, 2, _compare_rule, getattr(np, name), expand.comparison(name))
+
+
+_ROWS = (
+    _ufunc("add", expand.on_bool("bitwise_or")),
+    _ufunc("subtract"),
+    _ufunc("multiply", expand.on_bool("bitwise_and")),
+    _ufunc("divide", cost=5),
+    _ufunc("floor_divide", expand.floor_divide, cost=COSTLY),
+    _ufunc("remainder", expand.remainder, cost=COSTLY),
+    _ufunc("fmod", expand.fmod, cost=COSTLY),
+    # C's integer division, except that a zero divisor gives 0 and overflow wraps.
+    Op("quotient", 2, _like(np.left_shift), lambda a, b: (a - np.fmod(a, b)) // b, cost=5),
+    _transcendental("power", domain=(-8, 8)),
+    _ufunc("negative"),
+    _ufunc("positive", lambda make, dtype, x: x),
+    _ufunc("absolute", expand.absolute),
+    _ufunc("fabs", lambda make, dtype, x: make("absolute", x)),
+    _ufunc("sign", expand.sign),
+    _ufunc("copysign"),
+    _ufunc("signbit", lambda make, dtype, x: make("less", make("copysign", 1, x), 0)),
+    _ufunc("square", lambda make, dtype, x: make("multiply", x, x)),
+    _ufunc("reciprocal", expand.reciprocal, cost=5, domain=(1, 50)),
+    _ufunc("sqrt", cost=5, domain=(0, 1e6)),
+    Op(
+        "rsqrt",
+        1,
+        _like(np.sqrt),
+        lambda x: 1 / np.sqrt(x),
+        lambda make, dtype, x: make("divide", 1, make("sqrt", x)),
+        cost=10,
+        domain=(0, 1e6),
+    ),
+    *(_transcendental(name) for name in ("exp", "exp2", "expm1", "sin", "cos", "tan")),
+    *(_transcendental(name, domain=(0, 1e3)) for name in ("log", "log2", "log10")),
+    _transcendental("log1p", domain=(-1, 10)),
+    _transcendental("tanh", domain=(-10, 10)),
+    Op("erf", 1, _like(np.exp), _in_float64(np.vectorize(math.erf, "d")), None, COSTLY, False, (-5, 5)),
+    Op("sigmoid", 1, _like(np.exp), _in_float64(_sigmoid), None, COSTLY, False),
+    *(_ufunc(name, expand.unless_float) for name in ("floor", "ceil", "trunc", "rint")),
+    _ufunc("isnan", lambda make, dtype, x: make("not_equal", x, x)),
+    _ufunc("isinf", expand.isinf),
+    _ufunc("isfinite", expand.isfinite),
+    _ufunc("maximum", expand.on_bool("bitwise_or")),
+    _ufunc("minimum", expand.on_bool("bitwise_and")),
+    _ufunc("fmax", expand.ignoring_nan("maximum")),
+    _ufunc("fmin", expand.ignoring_nan("minimum")),
+    *map(_comparison, COMPARISONS),
+    *map(_ufunc, ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")),
+    *(_ufunc(f"logical_{name}", expand.logical(f"bitwise_{name}")) for name in ("and", "or", "xor")),
+    _ufunc("logical_not", expand.logical("invert")),
+    Op("where", 3, _where_rule, np.where),
+    Op("random_bits", 2, lambda operands: (UINT64, UINT64, UINT32), _random_bits, expand.random_bits, cost=60),
+)
+
+OPS = {op.name: op for op in _ROWS}
+
+
+def identity(op: str, dtype: DType) -> float:
+    """What a fold by `op` starts from."""
+    least, greatest = (-math.inf, math.inf) if dtype.kind == "f" else dtype.limits
+    return {"add": 0, "multiply": 1, "maximum": least, "minimum": greatest}[op]

@@ -1,0 +1,72 @@
+"""Plans: the launches that compute some results, with everything decided but the arguments' values."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from exprc.ir.dtypes import DType
+from exprc.ir.kernel import Kernel
+from exprc.ir.types import Shape
+
+
+class Layout(NamedTuple):
+    """An array's type, with strides in elements."""
+
+    dtype: DType
+    shape: Shape
+    strides: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a plan may assume of its arguments. An argument is an array's layout or a scalar's 64-bit dtype."""
+
+    arguments: tuple[Layout | DType, ...]
+    # For each result, the argument that receives it, or None for a new array.
+    destinations: tuple[int | None, ...]
+    # (destination, other argument) for those that share memory, with the bytes from the first's start to the second's.
+    overlaps: dict[tuple[int, int], int] = field(default_factory=dict)
+
+
+class Buffer(NamedTuple):
+    """Where an array is."""
+
+    space: str  # "argument", "result", "temporary", or "nowhere" for an array without elements
+    number: int  # among those of its space
+
+
+class Loop(NamedTuple):
+    length: int
+    strides: tuple[int, ...]  # for each of the kernel's addresses, in elements
+
+
+Nest: TypeAlias = tuple[Loop, ...]
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    nests: tuple[Nest, ...]  # as the kernel's form lists them
+    offsets: tuple[int, ...]  # for each address
+    sizes: tuple[int, ...]
+    buffers: tuple[Buffer, ...]
+    scalars: tuple[int, ...]  # numbers of arguments. Those past the last argument are the plan's constants
+    reason: str  # why the kernel ends where it does
+
+
+@dataclass(frozen=True)
+class Plan:
+    call: Call
+    constants: tuple[float, ...]
+    results: tuple[Layout, ...]  # the new arrays
+    temporaries: tuple[int, ...]  # the offset of each in one arena, in bytes
+    arena_bytes: int
+    launches: tuple[Launch, ...]
+
+
+def points(*nests: Iterable[Loop]) -> int:
+    return math.prod([loop.length for nest in nests for loop in nest])

@@ -1,0 +1,31 @@
+"""Checks the rules that code generators rely on, so that a bug in a pass is an error and not a wrong number."""
+
+from exprc.errors import InternalError
+from exprc.ir.dtypes import BOOL
+from exprc.ir.kernel import Form, Kernel
+from exprc.ir.ops import COMPARISONS, OPS
+
+
+def verify(kernel: Kernel) -> None:
+    def check(condition: bool, rule: str) -> None:
+        if not condition:
+            raise InternalError("bad-kernel", f"kernel {kernel.key} breaks a rule: {rule}.")
+
+    for number, (op, dtype, operands, _) in enumerate(kernel.body):
+        check(all(operand < number for operand in operands), "operands come first")
+        check(dtype.arithmetic is dtype, "values have arithmetic types")
+        if op in OPS:
+            dtypes = {kernel.body[operand].dtype for operand in operands[op == "where" :]}
+            check(len(dtypes) == 1, "an op's operands have one dtype")
+            check(dtype is (BOOL if op in COMPARISONS else dtypes.pop()), "an op keeps its operands' dtype")
+    ops = [kernel.body[number].op for number in kernel.live]
+    check("fold" not in ops or kernel.form is Form.REDUCE, "only the reduce form folds")
+    check(ops.count("product") == (kernel.form is Form.CONTRACT), "only the contract form has a product, and one")
+    for store in kernel.stores:
+        check(
+            kernel.body[store.value].dtype is kernel.buffers[store.buffer].arithmetic, "a store has its buffer's dtype"
+        )
+        check(
+            kernel.swept[store.address] or kernel.swept_values.isdisjoint(store.operands),
+            "a swept value has a swept store",
+        )

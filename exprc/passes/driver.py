@@ -1,0 +1,57 @@
+"""From a graph to a plan: the passes, in order."""
+
+from collections.abc import Sequence
+
+from exprc.ir import operations as ir
+from exprc.ir.nodes import Node, check_size, leaf_identity, topological
+from exprc.ir.plan import Call, Plan
+from exprc.passes import storage
+from exprc.passes.axes import name_axes
+from exprc.passes.epilogues import sink_reshapes
+from exprc.passes.lower import lower
+from exprc.passes.memory import pack_temporaries
+from exprc.passes.partition import partition
+from exprc.passes.settle import settle
+from exprc.passes.simplify import simplify
+
+
+def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan:
+    """`leaves[i]` is argument i. Any other parameter's value becomes a constant of the plan."""
+    numbers = {leaf_identity(leaf): number for number, leaf in enumerate(leaves)}
+    constants: list[float] = []
+
+    def argument_of(leaf: Node) -> int:
+        if leaf_identity(leaf) not in numbers:
+            numbers[leaf] = len(leaves) + len(constants)
+            constants.append(leaf.value)
+        return numbers[leaf_identity(leaf)]
+
+    results = prepare(roots)
+    while True:
+        order = storage.running_order(results, call)
+        separated = storage.separate_owners(results, order, call, argument_of)
+        if separated != results:
+            results, order = separated, storage.running_order(separated, call)
+        names = name_axes(order)
+        groups = partition(order, results, names)
+        memory = storage.assign_memory(results, order, groups, call, argument_of)
+        lowered = [lower(group, names, memory, argument_of) for group in groups]
+        safer = storage.remove_hazards(results, lowered, memory, call)
+        if safer is None:
+            break
+        results = safer
+
+    launches = tuple([each.launch for each in lowered])
+    sizes = {at.number: x.size * x.dtype.size for at, x in memory.values() if at.space == "temporary"}
+    offsets, arena_bytes = pack_temporaries(launches, [sizes[number] for number in range(len(sizes))])
+    new = [memory[node].layout for node in results if memory[node].buffer.space == "result"]
+    return Plan(call, tuple(constants), tuple(new), offsets, arena_bytes, launches)
+
+
+def prepare(roots: Sequence[Node]) -> list[Node]:
+    """The passes that rewrite the graph. Each runs only if there is a node for it to work on."""
+    nodes = topological(roots)
+    check_size(len(nodes))
+    kinds = {type(node.operation) for node in nodes}
+    results = simplify(settle(roots) if ir.Settle in kinds or ir.WithGrid in kinds else roots)
+    return sink_reshapes(results) if ir.Contract in kinds and ir.Reshape in kinds else results

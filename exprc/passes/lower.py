@@ -1,0 +1,207 @@
+"""Turns a group of nodes into a kernel and the numbers to launch it with."""
+
+from collections.abc import Callable, Generator
+from typing import NamedTuple, TypeAlias
+
+from exprc.ir import operations as ir
+from exprc.ir.dtypes import FLOAT64, DType
+from exprc.ir.kernel import Fault, Kernel, Store
+from exprc.ir.nodes import Node, recurse
+from exprc.ir.plan import Buffer, Launch, Layout, Loop
+from exprc.passes import addressing
+from exprc.passes.addressing import Place
+from exprc.passes.axes import Names
+from exprc.passes.body import ZERO, Body, Index, Term, linear
+from exprc.passes.groups import Group, Output, Point
+
+_Key: TypeAlias = tuple[Node, Place]
+_Visit: TypeAlias = Generator[_Key, Term, Term]
+
+
+class Memory(NamedTuple):
+    """Where a node's elements are."""
+
+    buffer: Buffer
+    layout: Layout
+
+
+class Access(NamedTuple):
+    node: Node
+    element: Index
+
+
+class Lowered(NamedTuple):
+    launch: Launch
+    reads: list[Access]
+    writes: list[Access]
+
+
+def lower(
+    group: Group, names: dict[Node, Names], memory: dict[Node, Memory], scalar_number: Callable[[Node], int]
+) -> Lowered:
+    """Needs the memory of every input and stored node. The kernel depends on no size, stride or value."""
+    return _Lowering(group, names, memory, scalar_number).run()
+
+
+class _Lowering:
+    def __init__(
+        self, group: Group, names: dict[Node, Names], memory: dict[Node, Memory], scalar_number: Callable[[Node], int]
+    ) -> None:
+        self.group = group
+        self.names = names
+        self.memory = memory
+        self.scalar_number = scalar_number
+        self.body = Body()
+        self.loops = [Index({loop: 1}, {}) for loop in range(len(group.loops))]
+        self.values: dict[_Key, Term] = {}
+        self.buffers: dict[Node, int] = {}
+        self.scalars: dict[Node, int] = {}
+        self.reads: list[Access] = []
+        self.writes: list[Access] = []
+
+    def run(self) -> Lowered:
+        group, body = self.group, self.body
+        stores = tuple([self._store(output) for output in group.outputs])
+        swept = tuple([any(loop in address.loops for loop in group.swept) for address in body.addresses])
+        memories = [self.memory[node] for node in self.buffers]
+        kernel = Kernel(group.form, tuple(body.instructions), stores, tuple([m.layout.dtype for m in memories]), swept)
+        nests = [
+            tuple([Loop(group.loops[loop][1], tuple([a.loops.get(loop, 0) for a in body.addresses])) for loop in nest])
+            for nest in group.nests()
+        ]
+        launch = Launch(
+            kernel,
+            tuple(nests),
+            tuple([address.offset for address in body.addresses]),
+            tuple(body.sizes),
+            tuple([memory.buffer if memory.layout.size else Buffer("nowhere", 0) for memory in memories]),
+            tuple(map(self.scalar_number, self.scalars)),
+            group.reason,
+        )
+        return Lowered(launch, self.reads, self.writes)
+
+    def _place(self, point: Point) -> Place:
+        return tuple([ZERO if loop is None else self.loops[loop] for loop in point])
+
+    def _key(self, node: Node, place: Place) -> _Key:
+        """The node's axes line up with the last of the place's."""
+        names = self.names[node]
+        lined_up = zip(names, place[len(place) - len(names) :], strict=True)
+        return node, tuple([ZERO if name is None else index for name, index in lined_up])
+
+    def _value(self, node: Node, place: Place) -> Term:
+        return recurse(self._visit, self._key(node, place), self.values)
+
+    def _store(self, output: Output) -> Store:
+        place, view = self._place(output.point), output.window
+        value = self._value(output.value, place)
+        while view is not output.node:
+            if isinstance(view.operation, ir.Gather):
+                picked = _picked(view, view.operation, place)
+                indices = [self._value(index, picked) for index in view.operands[1:]]
+                place, checks = self._gathered(view, view.operation, place, indices)
+                value = self._after(value, checks)
+            else:
+                place = addressing.source_place(self.body, view, place)
+            view = view.operands[0]
+        element = self._element(view, place)
+        if isinstance(view.operation, ir.Scatter) and view.operation.accumulate:
+            value = self.body("add", self._load(view, element), value)
+        self.writes.append(Access(view, element))
+        address, displacement = self.body.address(element)
+        return Store(self._buffer(view), address, value.number, displacement, self.body.all(element.guards))
+
+    def _element(self, node: Node, place: Place) -> Index:
+        layout = self.memory[node].layout
+        element = addressing.element(place, layout.shape, layout.strides)
+        # No point of a launch reaches an empty array, but a load that moves with no loop may still be made.
+        return element if layout.size else linear([(element, 0)])
+
+    def _buffer(self, node: Node) -> int:
+        return self.buffers.setdefault(node, len(self.buffers))
+
+    def _load(self, node: Node, element: Index) -> Term:
+        address, displacement = self.body.address(element)
+        operands = (displacement, self.body.all(element.guards))
+        return self.body.emit("load", node.dtype.arithmetic, operands, (self._buffer(node), address))
+
+    def _visit(self, key: _Key) -> _Visit:
+        node, place = key
+        body, operation, dtype = self.body, node.operation, node.dtype.arithmetic
+        if isinstance(operation, ir.Parameter):
+            number = self.scalars.setdefault(node, len(self.scalars))
+            return body.convert(body.emit("scalar", node.dtype.widest, (), number), dtype)
+        if node not in self.group.members:
+            self.reads.append(Access(node, self._element(node, place)))
+            return self._load(node, self.reads[-1].element)
+        match operation:
+            case ir.Elementwise(op):
+                operands = []
+                for operand, wanted in zip(node.operands, node.step.operand_dtypes, strict=True):
+                    operands.append(self._promote(operand, (yield self._key(operand, place)), wanted))
+                value = body(op.name, *operands)
+                if op.name == "power" and dtype.kind == "i":
+                    positive = body("greater_equal", operands[1], 0)
+                    return self._after(value, [addressing.require(body, positive, Fault.NEGATIVE_POWER, place)])
+                return value
+            case ir.Cast(target, rounds):
+                value = yield self._key(node.operands[0], place)
+                if rounds and target is not dtype:
+                    wide = value if value.dtype.kind == "f" else body.convert(value, dtype)
+                    return body.emit("narrow", dtype, [wide.number], target)
+                return self._promote(node.operands[0], value, target)
+            case ir.Copy():
+                return (yield self._key(node.operands[0], place))
+            case ir.Index():
+                return body.value_of(addressing.element(place, node.shape, (1,)))
+            case ir.Reduce(op, axes):
+                outer, inner = iter(place), iter(self._place(self.group.inner_points[node]))
+                (operand,) = node.operands
+                whole = tuple([next(inner if axis in axes else outer) for axis in range(operand.ndim)])
+                return body.emit("fold", dtype, [(yield self._key(operand, whole)).number], op.name)
+            case ir.Contract():
+                (swept,) = self._place(self.group.inner_points[node])
+                left = yield self._key(node.operands[0], (*place[:-1], swept))
+                right = yield self._key(node.operands[1], (*place[:-2], swept, place[-1]))
+                return body.emit("product", dtype, [left.number, right.number])
+            case ir.Concat(axis):
+                return (yield from self._concat(node, axis, place))
+            case ir.Gather():
+                indices = []
+                for index in node.operands[1:]:
+                    indices.append((yield self._key(index, _picked(node, operation, place))))
+                source, checks = self._gathered(node, operation, place, indices)
+                return self._after((yield self._key(node.operands[0], source)), checks)
+        return (yield self._key(node.operands[0], addressing.source_place(body, node, place)))
+
+    def _promote(self, node: Node, value: Term, dtype: DType) -> Term:
+        if node.type.weak and not node.ndim and dtype.kind == "f":  # NumPy takes a Python int through a double
+            value = self.body.convert(value, FLOAT64)
+        return self.body.convert(value, dtype.arithmetic)
+
+    def _concat(self, node: Node, axis: int, place: Place) -> _Visit:
+        places, before_end = addressing.piece_places(self.body, node, axis, place)
+        pieces = []
+        for piece, inside in zip(node.operands, places, strict=True):
+            pieces.append((yield self._key(piece, inside)))
+        value = pieces.pop()
+        while pieces:
+            value = self.body("where", before_end.pop(), pieces.pop(), value)
+        return value
+
+    def _gathered(self, node: Node, gather: ir.Gather, place: Place, indices: list[Term]) -> tuple[Place, list[Term]]:
+        picked, axis = _picked(node, gather, place), gather.axis
+        lengths = node.operands[0].shape[axis:]
+        found = [addressing.picked_index(self.body, x, n, picked) for x, n in zip(indices, lengths, strict=False)]
+        source = (*place[:axis], *(index for index, _ in found), *place[axis + len(picked) :])
+        return source, [check for _, check in found]
+
+    def _after(self, value: Term, checks: list[Term]) -> Term:
+        for check in checks:
+            value = self.body.emit("after", value.dtype, (value.number, check.number))
+        return value
+
+
+def _picked(node: Node, gather: ir.Gather, place: Place) -> Place:
+    """The part of a gather's place that indexes its indices."""
+    return place[gather.axis :][: max(index.ndim for index in node.operands[1:])]

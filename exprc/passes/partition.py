@@ -1,0 +1,256 @@
+"""Cuts a graph into kernels. This file holds the policy, and `groups` what is legal.
+
+Nodes are visited from the results toward the inputs. Each knows by then where its readers want it, and is
+either computed in all those places or stored once. A stored node goes into a kernel made no earlier than
+its readers' kernels, and kernels run in the reverse order of their making, so there can be no cycle.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from exprc.ir import operations as ir
+from exprc.ir.build import indexing
+from exprc.ir.kernel import Form
+from exprc.ir.nodes import Node, make
+from exprc.ir.ops import COSTLY
+from exprc.passes.axes import Names
+from exprc.passes.groups import Group, Output, Point
+
+# Costs are in additions. Up to this, computing a value again beats a trip through memory.
+RECOMPUTE_COST = 2 * COSTLY
+# The same for a value that reads no array. It covers the random makers.
+RECOMPUTE_COST_WITHOUT_READS = 1000
+READ_COST = 3
+# LLVM's time grows faster than a function's length, so only a bound keeps compiling linear in the graph.
+MAX_EVALUATIONS = 400
+# How many of the latest kernels a stored node tries to share its loops with.
+SIBLINGS_TRIED = 4
+
+
+class _Cone(NamedTuple):
+    """What computing a node from memory takes."""
+
+    cost: int
+    reads: bool
+    has_product: bool
+    reduced_rows: frozenset[int] | None  # the axis names that its nearest reduction keeps, if it has one
+
+    @property
+    def accumulates(self) -> bool:
+        return self.has_product or self.reduced_rows is not None
+
+    @property
+    def is_cheap(self) -> bool:
+        limit = RECOMPUTE_COST if self.reads else RECOMPUTE_COST_WITHOUT_READS
+        return self.cost <= limit and not self.accumulates
+
+
+class _Demand(NamedTuple):
+    group: Group
+    point: Point
+    packed: bool  # as part of a matrix product's operand
+
+
+def partition(order: Sequence[Node], results: Collection[Node], names: dict[Node, Names]) -> list[Group]:
+    """Needs a simplified graph in topological order. Gives the groups in an order that they can run in."""
+    partitioner = _Partitioner(order, results, names)
+    for node in reversed(order):
+        partitioner.place(node)
+    return partitioner.groups[::-1]
+
+
+class _Partitioner:
+    def __init__(self, order: Sequence[Node], results: Collection[Node], names: dict[Node, Names]) -> None:
+        self.names = names
+        self.groups: list[Group] = []
+        self.required = dict.fromkeys(results, "it is a result")
+        self.demands: dict[Node, dict[_Demand, None]] = defaultdict(dict)
+        self.uses = Counter([operand for node in order for operand in node.operands])
+        self.arithmetic = itertools.count(-1, -1)
+        self.cones: dict[Node, _Cone] = {}
+        for node in order:
+            self.cones[node] = self._cone(node)
+
+    def _cone(self, node: Node) -> _Cone:
+        match node.operation:
+            case ir.Input() | ir.Scatter() | ir.Copy():
+                return _Cone(READ_COST, True, False, None)
+            case ir.Parameter():
+                return _Cone(0, False, False, None)
+            case ir.Contract():
+                return _Cone(0, True, True, None)
+            case ir.Reduce():
+                return _Cone(0, True, False, self._named(node))
+        cost = node.operation.op.cost if isinstance(node.operation, ir.Elementwise) else 1
+        reads, has_product, rows = False, False, None
+        for operand in node.operands:
+            cone = self.cones[operand]
+            cost, reads, has_product = cost + cone.cost, reads or cone.reads, has_product or cone.has_product
+            rows = cone.reduced_rows if rows is None else rows
+        return _Cone(min(cost, RECOMPUTE_COST_WITHOUT_READS + 1), reads, has_product, rows)
+
+    def _named(self, node: Node) -> frozenset[int]:
+        return frozenset([name for name in self.names[node] if name is not None])
+
+    def place(self, node: Node) -> None:
+        demands = list(self.demands.pop(node, ()))
+        if node.step.is_input:
+            return
+        if isinstance(node.operation, ir.Scatter):
+            self._scatter(node, node.operation)
+        elif isinstance(node.operation, ir.Copy):
+            self._start(node, "memory is written that is also read").takes_outputs = False
+        elif reason := self.required.get(node) or self._why_stored(node, demands):
+            self._store(node, demands, reason)
+        else:
+            for demand in demands:
+                self._compute(node, demand)
+
+    def _why_stored(self, node: Node, demands: list[_Demand]) -> str | None:
+        cone, operation = self.cones[node], node.operation
+        if cone.is_cheap or not demands:
+            return None
+        if isinstance(operation, ir.Rearrange | ir.Slice | ir.Reshape | ir.Broadcast):
+            if cone.accumulates and self._reorders(node):
+                return "it is read in another order"
+            if len(demands) > 1 or cone.accumulates:
+                return None  # what it views is smaller, or needed anyway
+        if len(demands) > 1:
+            return "it is read in several places, and costs too much to compute again"
+        ((group, point, packed),) = demands
+        if isinstance(operation, ir.Reduce | ir.Contract):
+            return group.accumulate(node, point, self.names)
+        if packed and cone.accumulates:
+            return "a matrix product reads it many times"
+        return "the kernel that reads it is full" if group.evaluations > MAX_EVALUATIONS else None
+
+    def _reorders(self, node: Node) -> bool:
+        """Whether it reshapes a transpose that nothing else reads. Storing through both saves the reader a gather."""
+        if not (isinstance(node.operation, ir.Reshape) and isinstance(node.operands[0].operation, ir.Rearrange)):
+            return False
+        (transposed,) = node.operands
+        return self.uses[transposed] == self.uses[transposed.operands[0]] == 1
+
+    def _store(self, node: Node, demands: list[_Demand], reason: str) -> None:
+        earliest = max([demand.group.number for demand in demands], default=-1)
+        own = [demand for demand in demands if demand.group.number == earliest]
+        if len(own) == 1 and not own[0].packed and self._joins(own[0].group, node, own[0].point):
+            own[0].group.outputs.append(Output(node, node, node, own[0].point))
+            self._compute(node, own[0])
+            return
+        if not self.cones[node].has_product or self.cones[node].reduced_rows is not None:
+            for group in reversed(self.groups[max(earliest + 1, len(self.groups) - SIBLINGS_TRIED) :]):
+                point = group.find_loops(self.names[node], node.shape, list(range(len(group.loops))))
+                if point is not None and self._joins(group, node, point):
+                    group.outputs.append(Output(node, node, node, point))
+                    self._compute(node, _Demand(group, point, False))
+                    return
+        self._start(node, reason)
+
+    def _joins(self, group: Group, node: Node, point: Point) -> bool:
+        """Make `node` computable as one more output of `group`, if that is legal and blocks no better fusion."""
+        cone, loops = self.cones[node], group.loops_at(point, node.shape)
+        if loops is None or not group.takes_outputs or group.evaluations > MAX_EVALUATIONS:
+            return False
+        if cone.reduced_rows is None:
+            wants_own_kernel = cone.has_product and (group.form is not Form.MAP or group.expected_rows is not None)
+            return not wants_own_kernel and group.can_store_at(loops)
+        if group.form is Form.CONTRACT or group.expected_rows not in (None, cone.reduced_rows):
+            return False
+        if isinstance(node.operation, ir.Reduce):
+            return group.accumulate(node, point, self.names) is None
+        if group.form is Form.MAP and loops and group.others(loops) and cone.reduced_rows == self._named(node):
+            group.keep_rows(loops, group.others(loops))
+        return group.can_store_at(loops)
+
+    def _start(self, node: Node, reason: str) -> Group:
+        window, value = _peel(node)
+        group, point = self._new_group(value, reason)
+        group.outputs.append(Output(node, window, value, point))
+        if value is not node:
+            self._demand(value, _Demand(group, point, False))
+            return group
+        if isinstance(node.operation, ir.Reduce | ir.Contract):
+            group.accumulate(node, point, self.names)
+        self._compute(node, _Demand(group, point, False))
+        return group
+
+    def _new_group(self, domain: Node, reason: str) -> tuple[Group, Point]:
+        group = Group(len(self.groups), reason, expected_rows=self.cones[domain].reduced_rows)
+        self.groups.append(group)
+        return group, group.add_loops(self.names[domain], domain.shape)
+
+    def _scatter(self, node: Node, scatter: ir.Scatter) -> None:
+        base, value, *indices = node.operands
+        self.required.setdefault(base, "a part of it is overwritten")
+        group, point = self._new_group(value, "it writes into a part of an array")
+        group.takes_outputs = False
+        window = indexing.read(node, indexing.Subscript(scatter.path, tuple(indices)))
+        group.outputs.append(Output(node, window, value, point))
+        self._demand(value, _Demand(group, point, False))
+        if isinstance(last := scatter.path[-1], ir.Gather):
+            picked = point[last.axis :][: max(index.ndim for index in indices)]
+            group.form, group.swept = Form.SCATTER, [loop for loop in picked if loop is not None]
+            for index in indices:
+                self._demand(index, _Demand(group, picked, False))
+
+    def _compute(self, node: Node, demand: _Demand) -> None:
+        group, point, packed = demand
+        group.members.add(node)
+        group.evaluations += 1
+        packed = packed or isinstance(node.operation, ir.Contract)
+        for operand, place in zip(node.operands, self._operand_points(node, group, point), strict=True):
+            self._demand(operand, _Demand(group, place, packed))
+
+    def _demand(self, node: Node, demand: _Demand) -> None:
+        """The node's axes line up with the last of the demand's."""
+        names = self.names[node]
+        lined_up = zip(names, demand.point[len(demand.point) - len(names) :], strict=True)
+        point = tuple([None if name is None else place for name, place in lined_up])
+        self.demands[node][_Demand(demand.group, point, demand.packed)] = None
+
+    def _operand_points(self, node: Node, group: Group, point: Point) -> list[Point]:
+        def computed(count: int) -> Point:
+            return tuple(itertools.islice(self.arithmetic, count))
+
+        match node.operation:
+            case ir.Rearrange(axes):
+                places = dict(zip(axes, point, strict=True))
+                return [tuple(map(places.get, range(node.operands[0].ndim)))]
+            case ir.Slice(parts):
+                given = iter(point)
+                kept = [None if isinstance(part, int) else next(given) for part in parts]
+                return [
+                    tuple([at if part is None else next(self.arithmetic) for at, part in zip(kept, parts, strict=True)])
+                ]
+            case ir.Reshape():
+                return [computed(node.operands[0].ndim)]
+            case ir.Concat(axis):
+                return [(*point[:axis], *computed(1), *point[axis + 1 :]) for _ in node.operands]
+            case ir.Gather(axis):
+                _, *indices = node.operands
+                end = axis + max(index.ndim for index in indices)
+                return [(*point[:axis], *computed(len(indices)), *point[end:]), *[point[axis:end]] * len(indices)]
+            case ir.Reduce(_, axes):
+                outer, inner = iter(point), iter(group.inner_points[node])
+                return [tuple([next(inner if axis in axes else outer) for axis in range(node.operands[0].ndim)])]
+            case ir.Contract():
+                (swept,) = group.inner_points[node]
+                return [(*point[:-1], swept), (*point[:-2], swept, point[-1])]
+        return [point] * len(node.operands)
+
+
+def _peel(node: Node) -> tuple[Node, Node]:
+    """To store a reshape or transpose of a value, write the value through the inverse views."""
+    window = value = node
+    while isinstance(value.operation, ir.Reshape | ir.Rearrange):
+        view, (source,) = value.operation, value.operands
+        if isinstance(view, ir.Rearrange):
+            back = tuple([view.axes.index(axis) if axis in view.axes else None for axis in range(source.ndim)])
+            window = make(ir.Rearrange(back), window)
+        else:
+            window = make(ir.Reshape(source.shape), window)
+        value = source
+    return window, value

@@ -1,0 +1,155 @@
+"""Decides which memory each stored node lives in, and keeps writes in place from spoiling reads.
+
+The graph has no mutation: a scatter is a new version of its base. We first assume that every version can
+take over its base's memory and that every result can go straight to its destination. Where the lowered
+launches then show a read that would see the wrong version, a `Copy` goes in and planning starts again.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from exprc.ir import operations as ir
+from exprc.ir.kernel import Form
+from exprc.ir.nodes import Node, make, rewrite, topological, with_operands
+from exprc.ir.plan import Buffer, Call, Layout
+from exprc.ir.types import dense_strides
+from exprc.passes.groups import Group
+from exprc.passes.lower import Access, Lowered, Memory
+
+ArgumentOf = Callable[[Node], int]
+
+
+def _copy(node: Node) -> Node:
+    return make(ir.Copy(), node)
+
+
+def _is_stored_anyway(node: Node) -> bool:
+    return isinstance(node.operation, ir.Copy | ir.Scatter)
+
+
+def separate_owners(results: list[Node], order: Sequence[Node], call: Call, argument_of: ArgumentOf) -> list[Node]:
+    """Guarantees that no node's memory is claimed twice, and an input's only for writing back into it."""
+    claims: dict[Node, int | None] = {}  # the destination that the node's memory is
+
+    def claim(node: Node, destination: int | None) -> bool:
+        if node in claims or (node.step.is_input and argument_of(node) != destination):
+            return False
+        claims[node] = destination
+        return True
+
+    owns = [not x.step.is_input and claim(x, to) for x, to in zip(results, call.destinations, strict=True)]
+    scatters = [node for node in reversed(order) if isinstance(node.operation, ir.Scatter)]
+    detached = {node for node in scatters if not claim(node.operands[0], claims.get(node))}
+    results = _with_copies(results, dict.fromkeys(detached, 0)) if detached else results
+    return [result if owner else _copy(result) for result, owner in zip(results, owns, strict=True)]
+
+
+def _with_copies(results: list[Node], operand_numbers: dict[Node, int]) -> list[Node]:
+    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
+        copied = operand_numbers.get(node)
+        return with_operands(node, tuple([_copy(x) if k == copied else x for k, x in enumerate(operands)]))
+
+    return rewrite(results, replace)
+
+
+def running_order(results: Sequence[Node], call: Call) -> list[Node]:
+    """A topological order that overwrites late, and ends with the largest results, which smaller ones can join."""
+
+    def is_staged(node: Node) -> bool:
+        return isinstance(node.operation, ir.Copy) and _is_stored_anyway(node.operands[0])
+
+    ranked = sorted(
+        zip(results, call.destinations, strict=True),
+        key=lambda pair: (isinstance(pair[0].operation, ir.Scatter), pair[0].ndim, pair[1] is not None),
+    )
+    first = [node.operands[0] if is_staged(node) else node for node, _ in ranked]
+    return topological([*first, *filter(is_staged, results)])
+
+
+def assign_memory(
+    results: Sequence[Node], order: Sequence[Node], groups: Sequence[Group], call: Call, argument_of: ArgumentOf
+) -> dict[Node, Memory]:
+    def argument(number: int) -> Memory:
+        layout = call.arguments[number]
+        assert isinstance(layout, Layout)
+        return Memory(Buffer("argument", number), layout)
+
+    memory = {node: argument(argument_of(node)) for node in order if node.step.is_input}
+    new_results = temporaries = 0
+    for node, destination in zip(results, call.destinations, strict=True):
+        fresh = Memory(Buffer("result", new_results), Layout(node.dtype, node.shape, dense_strides(node.shape)))
+        memory[node] = fresh if destination is None else argument(destination)
+        new_results += destination is None
+    for node in [output.node for group in reversed(groups) for output in group.outputs]:
+        if node not in memory:
+            layout = Layout(node.dtype.arithmetic, node.shape, dense_strides(node.shape))
+            memory[node] = Memory(Buffer("temporary", temporaries), layout)
+            temporaries += 1
+        if isinstance(node.operation, ir.Scatter):
+            memory[node.operands[0]] = memory[node]
+    return memory
+
+
+def remove_hazards(
+    results: list[Node], launches: Sequence[Lowered], memory: dict[Node, Memory], call: Call
+) -> list[Node] | None:
+    """The results with copies that take away the hazards in these launches, or None if they have none."""
+    copies: dict[Node, int] = {}
+    staged: set[int] = set()
+    for writer, same_launch in _hazards(launches, memory, call):
+        space, number = memory[writer].buffer
+        is_scatter = isinstance(writer.operation, ir.Scatter)
+        if is_scatter and same_launch and not isinstance(writer.operands[1].operation, ir.Copy):
+            copies.setdefault(writer, 1)  # the value is usually far smaller than the base
+        elif space == "argument":
+            staged.add(number)
+        else:
+            copies[writer] = 0
+    if not copies and not staged:
+        return None
+    return [
+        _copy(result if _is_stored_anyway(result) else _copy(result)) if destination in staged else result
+        for result, destination in zip(_with_copies(results, copies), call.destinations, strict=True)
+    ]
+
+
+def _hazards(launches: Sequence[Lowered], memory: dict[Node, Memory], call: Call) -> list[tuple[Node, bool]]:
+    """Each node whose writing overtakes a read, and whether the read is in the same launch."""
+    written_at: dict[Node, int] = {}
+    writes: dict[Buffer, list[tuple[int, Access]]] = defaultdict(list)
+    for time, lowered in enumerate(launches):
+        for write in lowered.writes:
+            written_at[write.node] = time
+            writes[memory[write.node].buffer].append((time, write))
+    shared: dict[Buffer, list[tuple[Buffer, int]]] = defaultdict(list)
+    for (destination, other), distance in call.overlaps.items():
+        shared[Buffer("argument", other)].append((Buffer("argument", destination), distance))
+    found = []
+    for time, lowered in enumerate(launches):
+        for read in lowered.reads:
+            own = memory[read.node].buffer
+            for buffer, distance in [(own, 0), *shared[own] * read.node.step.is_input]:
+                later = bisect.bisect_right(writes[buffer], written_at.get(read.node, -1), key=lambda pair: pair[0])
+                for write_time, write in writes[buffer][later : later + 1]:
+                    if write_time < time or (
+                        write_time == time and not _in_step(lowered, read, write, distance, memory)
+                    ):
+                        found.append((write.node, write_time == time))
+    return found
+
+
+def _in_step(lowered: Lowered, read: Access, write: Access, distance: int, memory: dict[Node, Memory]) -> bool:
+    """Whether each point of the launch reads just the element that it then writes."""
+    kernel = lowered.launch.kernel
+    swept = [kernel.swept[store.address] for store in kernel.stores]
+    if kernel.form is Form.REDUCE and any(swept) and not swept[lowered.writes.index(write)]:
+        return False  # a row's result may be written while another part of the row is still to come
+    size = memory[read.node].layout.dtype.size
+    loops = [{loop: stride for loop, stride in x.element.loops.items() if stride} for x in (read, write)]
+    return (
+        size == memory[write.node].layout.dtype.size
+        and loops[0] == loops[1]
+        and distance + size * read.element.offset == size * write.element.offset
+        and not any([*read.element.terms.values(), *write.element.terms.values()])
+    )
