@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 from exprc.dsl.expr import Expr, node_of, operand_of, optional_dtype, subscript_items
 from exprc.dsl.traced_float import TracedFloat
 from exprc.engines.tensor import Tensor
-from exprc.errors import DTypeError
 from exprc.ir.build import elementwise, indexing, makers, views
 from exprc.ir.build.elementwise import apply, check_same_kind, input_step, parameter
 from exprc.ir.build.grid import own_shape
@@ -34,10 +33,6 @@ def expr_of(value: Any) -> Expr:
 
 def rparam(value: Any) -> Expr:
     """A number that arrives at launch, so that a new value compiles nothing. It takes the type of what it meets."""
-    if not isinstance(value, int | float | np.number | np.bool_):
-        raise DTypeError(
-            "not-a-number", f"rparam takes a real number, not {type(value).__name__}. Use leaf for arrays."
-        )
     if type(value) is TracedFloat:
         return Expr(value.as_python_float().parameter())
     return Expr(parameter(value.item() if isinstance(value, np.generic) else value))

@@ -103,7 +103,8 @@ class TracedFloat:
         return type(self._tape.values[self._number])
 
     def as_python_float(self) -> TracedFloat:
-        return self if self.__class__ is float else self._tape.record(float, self)  # type: ignore[comparison-overlap]
+        converted: TracedFloat = self if self.__class__ is float else self._tape.record(float, self)
+        return converted
 
     def parameter(self) -> Node:
         leaves = self._tape.leaves
