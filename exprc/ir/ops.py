@@ -75,6 +75,11 @@ def _sigmoid(x: Any) -> Any:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
+def _reciprocal(x: Any) -> Any:
+    """For an integer 0, NumPy's result depends on the CPU. Ours is 0, as for any zero divisor."""
+    return np.reciprocal(x) if x.dtype.kind == "f" else np.where(x == 0, x, np.reciprocal(x))
+
+
 def _random_bits(counter: Any, key: Any) -> Any:
     def words(wide: Any) -> list[Any]:
         return [np.atleast_1d(part).astype(np.uint32) for part in (wide, wide >> 32)]
@@ -123,7 +128,7 @@ _ROWS = (
     _ufunc("copysign"),
     _ufunc("signbit", lambda make, dtype, x: make("less", make("copysign", 1, x), 0)),
     _ufunc("square", lambda make, dtype, x: make("multiply", x, x)),
-    _ufunc("reciprocal", expand.reciprocal, cost=5, domain=(1, 50)),
+    Op("reciprocal", 1, _like(np.reciprocal), _reciprocal, expand.reciprocal, cost=5),
     _ufunc("sqrt", cost=5, domain=(0, 1e6)),
     Op(
         "rsqrt",

@@ -26,6 +26,8 @@ def verify(kernel: Kernel) -> None:
             kernel.body[store.value].dtype is kernel.buffers[store.buffer].arithmetic, "a store has its buffer's dtype"
         )
         check(
-            kernel.swept[store.address] or kernel.swept_values.isdisjoint(store.operands),
+            kernel.form is Form.SCATTER
+            or kernel.swept[store.address]
+            or kernel.swept_values.isdisjoint(store.operands),
             "a swept value has a swept store",
         )

@@ -67,6 +67,7 @@ class _Partitioner:
         self.groups: list[Group] = []
         self.required = dict.fromkeys(results, "it is a result")
         self.demands: dict[Node, dict[_Demand, None]] = defaultdict(dict)
+        self.overwritten_in: dict[Node, int] = {}  # for the base of a scatter, the number of the scatter's group
         self.uses = Counter([operand for node in order for operand in node.operands])
         self.arithmetic = itertools.count(-1, -1)
         self.cones: dict[Node, _Cone] = {}
@@ -134,7 +135,7 @@ class _Partitioner:
         return self.uses[transposed] == self.uses[transposed.operands[0]] == 1
 
     def _store(self, node: Node, demands: list[_Demand], reason: str) -> None:
-        earliest = max([demand.group.number for demand in demands], default=-1)
+        earliest = max([self.overwritten_in.get(node, -1), *(demand.group.number for demand in demands)])
         own = [demand for demand in demands if demand.group.number == earliest]
         if len(own) == 1 and not own[0].packed and self._joins(own[0].group, node, own[0].point):
             own[0].group.outputs.append(Output(node, node, node, own[0].point))
@@ -156,7 +157,9 @@ class _Partitioner:
             return False
         if cone.reduced_rows is None:
             wants_own_kernel = cone.has_product and (group.form is not Form.MAP or group.expected_rows is not None)
-            return not wants_own_kernel and group.can_store_at(loops)
+            if wants_own_kernel or not group.can_store_at(loops):
+                return False
+            return not isinstance(node.operation, ir.Contract) or group.accumulate(node, point, self.names) is None
         if group.form is Form.CONTRACT or group.expected_rows not in (None, cone.reduced_rows):
             return False
         if isinstance(node.operation, ir.Reduce):
@@ -186,7 +189,7 @@ class _Partitioner:
         base, value, *indices = node.operands
         self.required.setdefault(base, "a part of it is overwritten")
         group, point = self._new_group(value, "it writes into a part of an array")
-        group.takes_outputs = False
+        group.takes_outputs, self.overwritten_in[base] = False, group.number
         window = indexing.read(node, indexing.Subscript(scatter.path, tuple(indices)))
         group.outputs.append(Output(node, window, value, point))
         self._demand(value, _Demand(group, point, False))
