@@ -1,5 +1,8 @@
 """A fused-expression JIT compiler: NumPy formulas and layer code as vectorised, threaded machine code."""
 
+import importlib as _importlib
+import typing as _typing
+
 from exprc import dsl
 from exprc.dsl.jit import jit
 from exprc.engines.cpu import CpuEngine
@@ -33,4 +36,15 @@ __all__ = [
     "Tensor",
     "dsl",
     "jit",
+    "nn",
 ]
+
+if _typing.TYPE_CHECKING:
+    from exprc import nn
+else:
+
+    def __getattr__(name):
+        """`exprc.nn` loads on first use, so that code without layers does not pay for it."""
+        if name == "nn":
+            return _importlib.import_module("exprc.nn")
+        raise AttributeError(f"module 'exprc' has no attribute {name!r}")

@@ -1,0 +1,30 @@
+"""The `exprc` command. Each subcommand has a file; this one lists them and reports their errors."""
+
+import io
+import sys
+
+import typer
+
+import exprc
+from exprc.cli import demo, devices, generate
+
+app = typer.Typer(
+    help="A fused-expression JIT compiler.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, devices.devices, generate.generate):
+    app.command()(command)
+
+
+def main() -> None:
+    """Typer ends quietly on Ctrl-C, and on a closed pipe as long as commands flush what they print."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write characters that the terminal's encoding lacks
+    try:
+        app(prog_name="exprc")
+    except exprc.ExprcError as error:
+        public = next(kind for kind in type(error).__mro__ if kind.__name__ in exprc.__all__)
+        print(f"{public.__name__} [{error.code}]: {error.message}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,61 @@
+"""`exprc demo`."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.table import Table
+
+from exprc import ComputeEngine, CpuEngine, InternalError, jit
+from exprc.cli import demo_layers
+from exprc.cli.output import plain_console
+
+CALLS = 7
+TOLERANCE = 2e-5  # of the largest value: well above float32's rounding over a row, and far below any wrong formula
+
+
+def demo() -> None:
+    """Run real layer kernels, check them against NumPy, and print the speed-ups."""
+    console, engine = plain_console(), CpuEngine()
+    table = Table("layer", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in ("float32 input", "kernels", "NumPy ms", "exprc ms", "speed-up", "error"):
+        table.add_column(heading, justify="right")
+    console.print(f"Compiling layers written in NumPy for {engine!r}\n")
+    for layer in demo_layers.layers():
+        table.add_row(*_measured(engine, layer))
+    console.print(table)
+    console.print(f"\nEvery result matches NumPy in float64. Times are the best of {CALLS} calls.")
+
+
+def _measured(engine: ComputeEngine, layer: demo_layers.Layer) -> tuple[str, ...]:
+    compiled = jit(layer.formula, engine=engine)
+    tensors = [engine.from_matrix(array) for array in layer.inputs]
+    results = compiled(*tensors)
+    ours, numpy = _best_seconds(compiled, tensors), _best_seconds(layer.formula, layer.inputs)
+    error = _relative_error(results, layer.formula(*(array.astype(np.float64) for array in layer.inputs)))
+    if not error <= TOLERANCE:
+        raise InternalError(
+            "wrong-result",
+            f"{layer.name} on {engine!r} differs from NumPy by {error:.1e}, past {TOLERANCE:.0e}. "
+            "Please report this with the output of `exprc devices`.",
+        )
+    shape, kernels = "×".join(map(str, layer.inputs[0].shape)), len(compiled.explain(*tensors).kernels)
+    times = f"{numpy * 1e3:.2f}", f"{ours * 1e3:.2f}", f"{numpy / ours:.1f}×"
+    return layer.name, shape, str(kernels), *times, f"{error:.0e}"
+
+
+def _best_seconds(function: Callable[..., Any], arguments: Sequence[Any]) -> float:
+    def seconds() -> float:
+        start = time.perf_counter()
+        function(*arguments)
+        return time.perf_counter() - start
+
+    return min(seconds() for _ in range(CALLS))
+
+
+def _relative_error(results: Any, expected: Any) -> float:
+    """The worst over all outputs, or NaN if there is one."""
+    pairs = zip(results, expected, strict=True) if isinstance(expected, tuple) else [(results, expected)]
+    return float(np.max([np.abs(np.asarray(got) - want).max() / np.abs(want).max() for got, want in pairs]))

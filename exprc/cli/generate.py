@@ -1,0 +1,42 @@
+"""`exprc generate`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from exprc import CpuEngine
+from exprc.nn.generation import check_prompt, greedy_tokens, room_after
+from exprc.nn.pretrained.configuration import read_config
+from exprc.nn.pretrained.loading import load_model
+from exprc.nn.pretrained.source import locate
+from exprc.nn.pretrained.tokenizer import Tokenizer
+
+
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a checkpoint's folder.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+    max_new_tokens: Annotated[int, typer.Option(min=0, metavar="N", help="Stop after this many tokens.")] = 50,
+) -> None:
+    """Continue a prompt with a GPT-2 model, greedily. Only the continuation goes to stdout."""
+    engine, source = CpuEngine(), locate(model)
+    config, tokenizer = read_config(source), Tokenizer(source)
+    ids = tokenizer.encode(prompt)
+    check_prompt(config, ids)  # before the weights, which may be a long download
+    count = 0
+
+    def counted_tokens() -> Iterator[int]:
+        nonlocal count
+        for token in greedy_tokens(load_model(source, config, engine), ids, max_new_tokens):
+            count += 1
+            yield token
+
+    for piece in tokenizer.continuation(ids, counted_tokens()):
+        print(piece, end="", flush=True)
+    print(flush=True)
+    if count == room_after(config, ids) < max_new_tokens:
+        print(
+            f"Stopped after {count} of {max_new_tokens} tokens: the model's context of {config.context} is full.",
+            file=sys.stderr,
+        )

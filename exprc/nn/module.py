@@ -1,0 +1,96 @@
+"""`Module`: a function of expressions, with the parameters and modules that its attributes hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from exprc import Tensor, dsl
+from exprc.errors import ArgumentError, DTypeError, ShapeError
+from exprc.nn.parameter import Parameter
+
+
+class Module:
+    """Subclass it, keep parameters and modules in attributes (or in their lists and dicts), and define `forward`."""
+
+    training = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise ArgumentError("no-forward", f"{type(self).__name__} does not define forward.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def parameters(self) -> Iterator[Parameter]:
+        """Each parameter once, even if several layers share it."""
+        return iter({id(x): x for _, x in _members(self) if isinstance(x, Parameter)}.values())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The parameters' own tensors, not copies, by their dotted names."""
+        return {name: x.data for name, x in _members(self) if isinstance(x, Parameter)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy tensors or arrays into the parameters' existing memory. After an error, nothing has changed."""
+        if not isinstance(state_dict, Mapping):
+            raise DTypeError("bad-state-dict", f"expected a dict of names to arrays, not {type(state_dict).__name__}.")
+        targets = self.state_dict()
+        if missing := [name for name in targets if name not in state_dict]:
+            raise ArgumentError("missing-weight", f"the state dict lacks {listed(missing)}.")
+        if unexpected := [name for name in state_dict if name not in targets]:
+            raise ArgumentError("unexpected-weight", f"{type(self).__name__} has no place for {listed(unexpected)}.")
+        sources = {name: _source(name, state_dict[name], target) for name, target in targets.items()}
+        # One plan reads every input before it writes, which matters when the values are this module's own, swapped.
+        unshared = {id(target): (sources[name], target) for name, target in targets.items()}.values()
+        for engine in {target.engine for _, target in unshared}:
+            values, tensors = zip(*(pair for pair in unshared if pair[1].engine is engine), strict=True)
+            dsl.compute_into(engine, values, tensors)
+
+    def train(self, mode: bool = True) -> Self:
+        for _, member in _members(self):
+            if isinstance(member, Module):
+                member.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def _attributes(self) -> Mapping[str, Any]:
+        return vars(self)
+
+
+def _members(value: Any, path: tuple[str, ...] = (), within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The modules and parameters under `value`, in the order that they were assigned."""
+    if id(value) in within:  # a reference back to an owner
+        return
+    if isinstance(value, Module | Parameter):
+        yield ".".join(path), value
+    items: Iterable[tuple[Any, Any]]
+    match value:
+        case Module():
+            items = value._attributes().items()
+        case dict():
+            items = value.items()
+        case list() | tuple():
+            items = enumerate(value)
+        case _:
+            items = ()
+    for key, item in items:
+        yield from _members(item, (*path, str(key)), (*within, id(value)))
+
+
+def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:
+    data = value.data if isinstance(value, Parameter) else value
+    if not isinstance(data, Tensor | np.ndarray | np.generic):
+        raise DTypeError("not-an-array", f"{name} must be a tensor or a NumPy array, not {type(data).__name__}.")
+    if data.shape != target.shape:
+        raise ShapeError("weight-shape", f"{name} has shape {data.shape}, and the model needs {target.shape}.")
+    if not np.can_cast(data.dtype, target.dtype, "same_kind"):
+        raise DTypeError("weight-dtype", f"{name} is {data.dtype}, and the model needs {target.dtype}.")
+    is_local = isinstance(data, Tensor) and data.engine is target.engine
+    return dsl.leaf(data if is_local else np.asarray(data))
+
+
+def listed(names: list[str], most: int = 3) -> str:
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")

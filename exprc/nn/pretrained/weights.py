@@ -1,0 +1,91 @@
+"""Reads safetensors files, whole or sharded, one tensor at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exprc.errors import DTypeError, ExprcError
+from exprc.nn.pretrained.extra import require
+from exprc.nn.pretrained.source import Source, brief, corrupt, read_json, unreadable
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """What a file's header says of one tensor."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def check_dtype(self) -> None:
+        if self.dtype not in FLOAT_TYPES:
+            raise DTypeError(
+                "weight-dtype", f"{self.name} in {self.path} is {self.dtype}; exprc reads {', '.join(FLOAT_TYPES)}."
+            )
+
+    def read(self) -> NDArray[np.float32]:
+        if self.dtype == "BF16":
+            require("ml_dtypes")  # teaches NumPy the type's name
+        # Opened for each tensor, because the pages of a mapped file stay resident until it is closed.
+        with _opened(self.path) as file:
+            stored = file.get_tensor(self.name)
+        return np.asarray(stored, np.float32)
+
+
+def stored_weights(source: Source) -> list[StoredWeight]:
+    return [weight for path in _weight_files(source) for weight in _header(path)]
+
+
+def _weight_files(source: Source) -> list[Path]:
+    if whole := source.find(WEIGHTS_FILE):
+        return [whole]
+    if index := source.find(INDEX_FILE):
+        return [source.get(shard) for shard in _shard_names(index)]
+    raise source.missing(
+        WEIGHTS_FILE, "exprc never loads pickles such as pytorch_model.bin, which can run code. Convert to safetensors."
+    )
+
+
+def _shard_names(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    if not (isinstance(places, dict) and all(isinstance(shard, str) for shard in places.values())):
+        raise corrupt(index, "it has no weight_map of names to files")
+    shards = sorted(set(places.values()))
+    for shard in shards:
+        # Only the name is judged: the download cache keeps every file as a link out of the model's folder.
+        path = PurePosixPath(shard)
+        if path.is_absolute() or not path.parts or ".." in path.parts or "\\" in shard or "\0" in shard:
+            raise ExprcError("unsafe-path", f"{index} names {shard!r}, which is not inside the model's folder.")
+    return shards
+
+
+def _header(path: Path) -> list[StoredWeight]:
+    with _opened(path) as file:
+        names = file.keys()
+        entries = {name: file.get_slice(name) for name in names}
+        return [StoredWeight(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in entries.items()]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    safetensors = require("safetensors")
+    try:
+        with path.open("rb") as raw:  # safetensors reports every failure to open as a missing file
+            if raw.read(24) == b"version https://git-lfs.":
+                raise ExprcError("corrupt-checkpoint", f"{path} is only a Git LFS pointer. Run: git lfs pull")
+        with safetensors.safe_open(path, "numpy") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise corrupt(path, brief(error)) from error
+    except OSError as error:
+        raise unreadable(path, error) from error
