@@ -1,0 +1,115 @@
+"""Each variant and tiling edge, at sizes that reach it, with scratch and shared memory against guard pages."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from llvmlite import binding
+
+from exprc import CpuEngine, dsl
+from exprc.codegen_cpu.gemm import GemmVariant
+from exprc.codegen_cpu.generate import generate, schedule
+from exprc.codegen_cpu.llvm import compile_object
+from exprc.codegen_cpu.map import MapVariant
+from exprc.codegen_cpu.reduce_columns import ColumnsVariant
+from exprc.codegen_cpu.reduce_rows import RowsVariant
+from exprc.codegen_cpu.runtime.native import runtime_source
+from exprc.codegen_cpu.targets import TARGETS
+from exprc.ir.nests import specialised
+from exprc.ir.nodes import signature
+from tests.random_expressions.checks import assert_same
+from tests.random_expressions.guarded_engine import GuardedEngine
+from tests.random_expressions.memory import Layout, Placed
+
+
+def sweeps(axis):
+    """Three passes that share a costly value, as softmax does, but exact."""
+
+    def function(x):
+        costly = np.fmod(x - x.max(axis, keepdims=True), 3)
+        return costly - costly.sum(axis, keepdims=True)
+
+    return function
+
+
+# The function, its operands' shapes and dtype, and the variant that it is meant to reach.
+CASES = {
+    "map tiles": (lambda a, b: a * b + 1, [(37, 4099), (4099,)], "f4", MapVariant, {}),
+    "map strided": (lambda a, b: a.T + b, [(130, 257), (257, 130)], "f2", MapVariant, {}),
+    "rows kept": (sweeps(1), [(19, 1031)], "f4", RowsVariant, {"keeps": True}),
+    "rows kept wide": (sweeps(1), [(3, 4096)], "f8", RowsVariant, {"keeps": True}),
+    "rows split": (sweeps(1), [(3, 70001)], "f4", RowsVariant, {"split": True}),
+    "rows segmented": (sweeps((0, 2)), [(5, 7, 131)], "f4", RowsVariant, {"segmented": True, "split": False}),
+    "rows split by segments": (sweeps((0, 2)), [(301, 2, 257)], "f8", RowsVariant, {"segmented": True, "split": True}),
+    "rows of bytes": (lambda x: x.max(1), [(2, 99999)], "i1", RowsVariant, {"split": True}),
+    "columns strips": (sweeps(1), [(3, 9, 4161)], "f8", ColumnsVariant, {"split": False}),
+    "columns split": (sweeps(0), [(2051, 127)], "f4", ColumnsVariant, {"split": True}),
+    "columns split lines": (sweeps(1), [(2, 515, 1089)], "f8", ColumnsVariant, {"split": True}),
+    "gemm blocks": (lambda a, b, c: a @ b + c, [(37, 801), (801, 1061), (1061,)], "f4", GemmVariant, {}),
+    "gemm transposed": (lambda a, b: a.T @ b.T, [(401, 25), (67, 401)], "f8", GemmVariant, {}),
+    "gemm swapped": (lambda a, b: (a @ b).T, [(35, 385), (385, 49)], "f4", GemmVariant, {"swapped": True}),
+    "gemm batches": (lambda a, b: (a + 1) @ b.mT, [(3, 1, 13, 17), (4, 33, 17)], "i4", GemmVariant, {}),
+    "gemm int64": (lambda a, b: a.T @ b, [(200, 13), (200, 31)], "i8", GemmVariant, {}),
+    "gemv rows": (lambda a, b: a @ b, [(131, 1027), (1027,)], "f4", RowsVariant, {}),
+    "gemv columns": (lambda a, b: a @ b, [(771,), (771, 2305)], "f4", ColumnsVariant, {}),
+}
+cases = pytest.mark.parametrize("name", CASES)
+
+
+def whole_numbers(shapes, dtype):
+    numbers = np.random.default_rng(0)
+    return [Placed(numbers.integers(-4, 6, shape).astype(dtype)).array for shape in shapes]
+
+
+@cases
+def test_a_variant_is_exact_and_stays_in_its_memory(target_engine, name):
+    function, shapes, dtype, variant, fields = CASES[name]
+    operands = whole_numbers(shapes, dtype)
+    for threads in (1, 7):
+        engine = GuardedEngine(target_engine.target, threads)
+        assert_same(dsl.compute(engine, function(*map(dsl.leaf, operands))), function(*operands))
+        (scheduled,) = engine.schedules
+        assert type(scheduled.variant) is variant
+        assert {field: getattr(scheduled.variant, field) for field in fields} == fields
+
+
+@cases
+def test_bits_do_not_depend_on_the_thread_count(name):
+    function, shapes, dtype, *_ = CASES[name]
+    numbers = np.random.default_rng(0)
+    expr = function(*(dsl.leaf((3 * numbers.standard_normal(shape)).astype(dtype)) for shape in shapes))
+    assert len({np.asarray(dsl.compute(CpuEngine(threads), expr)).tobytes() for threads in (1, 2, 3, 7)}) == 1
+
+
+@pytest.mark.parametrize("misalignment", [0, 1, 4, 20])
+def test_streaming_stores_take_outputs_of_any_alignment(target_engine, misalignment):
+    (x,) = whole_numbers([(2**21 + 5,)], "f4")
+    outputs = Placed(x, Layout(at_end=False, misalignment=misalignment)), Placed(x.astype("f8"))
+    dsl.compute_into(target_engine, (dsl.leaf(x) + 1, dsl.leaf(x) * 2), tuple(each.array for each in outputs))
+    for output, expected in zip(outputs, (x + 1, x.astype("f8") * 2), strict=True):
+        assert_same(output.array, expected)
+        output.assert_gaps_untouched()
+
+
+def undefined_symbols(code):
+    """Of a 64-bit little-endian ELF object."""
+    sections = {each.name(): each.data() for each in binding.ObjectFileRef.from_data(code).sections()}
+    symbols = np.frombuffer(sections[b".symtab"], "<u4,u1,u1,<u2,<u8,<u8")
+    return {sections[b".strtab"][row[0] :].split(b"\0")[0].decode() for row in symbols if row[0] and not row[3]}
+
+
+@cases
+def test_a_variant_compiles_for_aarch64_and_needs_no_library(name):
+    function, shapes, dtype, *_ = CASES[name]
+    roots = [function(*(dsl.leaf(np.zeros(shape, dtype)) for shape in shapes))._node]
+    leaves, target = signature(roots)[1], TARGETS["aarch64"]
+    plan = CpuEngine()._runner.plan(roots, leaves, [leaf.value for leaf in leaves], [None])
+    for launch in map(specialised, plan.launches):
+        source = generate(launch.kernel, schedule(launch, target, 2).variant, target)
+        assert not undefined_symbols(compile_object(source.text, target))
+
+
+def test_the_runtime_compiles_for_aarch64_and_needs_only_this_process():
+    target = TARGETS["aarch64"]
+    process = ctypes.CDLL(None)
+    assert all(hasattr(process, name) for name in undefined_symbols(compile_object(runtime_source(target), target)))

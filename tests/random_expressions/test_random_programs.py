@@ -1,0 +1,75 @@
+"""Random programs give what NumPy gives. `-m slow` runs a hundred times as many."""
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, note, settings
+from hypothesis import strategies as st
+
+import exprc
+from exprc import dsl
+from tests.random_expressions import checks
+from tests.random_expressions.guarded_engine import GuardedEngine
+from tests.random_expressions.programs import MIXES, Program
+
+scales = pytest.mark.parametrize("scale", [1, pytest.param(100, marks=pytest.mark.slow)])
+PURE_MIXES = [mix for mix in MIXES if mix != "writes"]
+
+
+def for_programs(count, mixes, check, salt=""):
+    """`salt` gives tests that share this function different programs."""
+
+    # A smaller seed is no smaller a program, so there is nothing to shrink.
+    @settings(max_examples=count, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
+    @given(st.integers(0, 2**32))
+    def run(seed):
+        seed = int(np.random.default_rng([seed, *salt.encode()]).integers(2**32))
+        program = Program(seed, mixes[seed % len(mixes)], long=seed % 7 == 0)
+        note(str(program))
+        check(program)
+
+    run()
+
+
+@scales
+def test_the_interpreter_agrees_with_numpy(scale):
+    for_programs(200 * scale, PURE_MIXES, checks.check_interpreter)
+
+
+@scales
+def test_results_agree_with_numpy_and_stay_in_bounds(target_engine, scale):
+    engine = GuardedEngine(target_engine.target)
+    for_programs(60 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), engine.target)
+
+
+@scales
+def test_outputs_may_overlap_inputs(target_engine, scale):
+    salt = f"into {target_engine.target}"
+    for_programs(50 * scale, PURE_MIXES, lambda program: checks.check_compute_into(program, target_engine), salt)
+
+
+@scales
+def test_writes_in_place_agree_with_numpy(target_engine, scale):
+    for_programs(50 * scale, ["writes"], lambda program: checks.check_jit(program, target_engine), target_engine.target)
+
+
+def test_a_repeated_index_into_an_axis_of_length_one_reads_the_old_value(engine):
+    def bump(x, rows):
+        x[rows] = x + 1
+
+    x = np.zeros((1, 5), np.float32)
+    exprc.jit(bump, engine=engine)(x, np.zeros(3, np.int64))
+    checks.assert_same(x, np.ones((1, 5), np.float32))
+
+
+def test_a_stored_product_may_join_an_elementwise_kernel(engine):
+    a = np.arange(25.0).reshape(5, 5)
+    product = dsl.leaf(a) @ a
+    for actual, expected in zip(dsl.compute(engine, (product, dsl.leaf(a) + 1)), (a @ a, a + 1), strict=True):
+        checks.assert_same(actual, expected)
+
+
+def test_the_base_of_a_scatter_is_written_before_the_scatter(engine):
+    a = np.arange(6.0)
+    base = dsl.leaf(a) * 2
+    result = dsl.compute(engine, dsl.scatter(base, np.array([1]), 9.0) + a)
+    checks.assert_same(result, np.array([0.0, 10, 6, 9, 12, 15]))
