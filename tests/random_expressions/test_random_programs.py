@@ -64,7 +64,7 @@ def test_a_repeated_index_into_an_axis_of_length_one_reads_the_old_value(engine)
 def test_a_stored_product_may_join_an_elementwise_kernel(engine):
     a = np.arange(25.0).reshape(5, 5)
     product = dsl.leaf(a) @ a
-    for actual, expected in zip(dsl.compute(engine, (product, dsl.leaf(a) + 1)), (a @ a, a + 1), strict=True):
+    for actual, expected in zip(dsl.compute(engine, (product, product + 1)), (a @ a, a @ a + 1), strict=True):
         checks.assert_same(actual, expected)
 
 
