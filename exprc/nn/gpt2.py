@@ -10,9 +10,9 @@ from exprc.dsl import Expr
 from exprc.errors import LimitError, ShapeError
 from exprc.nn.cache import LayerCache
 from exprc.nn.formulas import Activation, attention
-from exprc.nn.layers import Embedding, LayerNorm, Linear
+from exprc.nn.layers import Embedding, LayerNorm
 from exprc.nn.module import Module
-from exprc.nn.parameter import new_parameter
+from exprc.nn.parameter import Parameter, new_parameter
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,10 @@ class GPT2(Module):
     def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
         self._config, self._engine = config, engine
         self.transformer = Transformer(config, engine)
-        self.lm_head = Linear(config.width, config.vocabulary, bias=False, engine=engine)
-        if config.ties_embeddings:
-            self.lm_head.weight = self.transformer.wte.weight
+        table = self.transformer.wte.weight
+        self.lm_head = Head(
+            table if config.ties_embeddings else new_parameter(table.shape, InitSpec.normal(0, 0.02), engine)
+        )
 
     def forward(self, input_ids: Any) -> Expr:
         ids = dsl.leaf(input_ids)
@@ -124,3 +125,13 @@ class Projection(Module):
 
     def forward(self, x: Expr) -> Expr:
         return x @ self.weight + self.bias
+
+
+class Head(Module):
+    """Scores each row of a (vocabulary, width) table. Unlike `Linear`, it can share one without allocating its own."""
+
+    def __init__(self, weight: Parameter) -> None:
+        self.weight = weight
+
+    def forward(self, x: Expr) -> Expr:
+        return x @ self.weight.T

@@ -1,0 +1,109 @@
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import exprc
+from exprc.cli import demo, demo_layers
+from tests.nn.checkpoints import Checkpoint
+
+COMMAND = [sys.executable, "-m", "exprc"]
+WITHOUT_EXTRAS = [
+    sys.executable,
+    "-c",
+    "import sys; sys.modules.update(dict.fromkeys(['safetensors', 'tokenizers', 'huggingface_hub', 'ml_dtypes'])); "
+    "from exprc.cli import main; main()",
+]
+
+
+def run(*arguments, command=COMMAND, **environment):
+    environment = os.environ | {"PYTHONIOENCODING": "utf-8"} | environment
+    result = subprocess.run([*command, *arguments], capture_output=True, env=environment, timeout=120)
+    return result.returncode, result.stdout.decode(), result.stderr.decode()
+
+
+def text_of(tokens):
+    merged = {256: b"he", 257: b"ll", 258: b"<|endoftext|>"}
+    return b"".join(merged.get(token) or bytes([token]) for token in tokens).decode(errors="replace")
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    return Checkpoint(tmp_path, tie_word_embeddings=False)
+
+
+def test_generate_prints_only_the_continuation(checkpoint):
+    expected = text_of(checkpoint.greedy(b"[/b]", 12))
+    assert run("generate", checkpoint.folder, "[/b]", "--max-new-tokens", "12") == (0, expected + "\n", "")
+
+
+def test_generate_says_when_the_context_fills_and_copes_with_an_ascii_terminal(checkpoint):
+    status, output, notes = run("generate", checkpoint.folder, "a" * 15, PYTHONIOENCODING="ascii", NN_MEM_STATS="1")
+    assert (status, output) == (0, text_of(checkpoint.greedy(b"a" * 15, 10)).encode("ascii", "replace").decode() + "\n")
+    assert "Stopped after 10 of 50 tokens" in notes
+    assert "[mem] model-built" in notes
+
+
+@pytest.mark.parametrize(
+    ("prompt", "start"), [("", "ExprcError [empty-prompt]: "), ("a" * 25, "LimitError [context-limit]: ")]
+)
+def test_an_error_is_one_line_under_a_public_name(checkpoint, prompt, start):
+    status, output, errors = run("generate", checkpoint.folder, prompt)
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert errors.startswith(start)
+
+
+def test_users_text_is_not_markup():
+    assert run("generate", "./[bold]x[/red]", "a")[2].endswith("there is no folder ./[bold]x[/red].\n")
+
+
+def test_generate_without_the_extra_says_what_to_install(checkpoint):
+    status, _, errors = run("generate", checkpoint.folder, "a", command=WITHOUT_EXTRAS)
+    assert (status, errors.count("\n")) == (1, 1)
+    assert "pip install 'exprc[models]'" in errors
+
+
+@pytest.mark.parametrize("name", ["generate", "devices"])
+def test_a_closed_pipe_is_quiet(checkpoint, name):
+    arguments = [checkpoint.folder, "a"] if name == "generate" else []
+    with subprocess.Popen([*COMMAND, name, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_ctrl_c_is_quiet(tmp_path):
+    folder = Checkpoint(tmp_path, n_positions=50_000, tie_word_embeddings=False).folder
+    # A shell's background jobs inherit an ignored SIGINT, and Python then installs no handler.
+    script = "import signal, exprc.cli; signal.signal(signal.SIGINT, signal.default_int_handler); exprc.cli.main()"
+    command = [sys.executable, "-c", script, "generate", folder, "a", "--max-new-tokens", "50000"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate()[1], process.returncode) == (b"", 130)
+
+
+def test_devices_shows_the_settings_in_force():
+    status, output, _ = run("devices", EXPRC_NUM_THREADS="3")
+    assert status == 0
+    for fact in (exprc.CpuEngine().target, "3, on", "LLVM", "only a CPU engine", "safetensors"):
+        assert fact in output
+
+
+def test_demo_needs_no_extras():
+    status, output, errors = run("demo", command=WITHOUT_EXTRAS)
+    assert (status, errors) == (0, "")
+    for fact in ("softmax", "LayerNorm", "speed-up", "matches NumPy"):
+        assert fact in output
+
+
+@pytest.mark.parametrize("fault", [1.001, np.nan])
+def test_demo_fails_on_a_wrong_result(monkeypatch, fault):
+    def formula(x):
+        return x, x * (1.0 if isinstance(x, np.ndarray) else fault)
+
+    monkeypatch.setattr(demo_layers, "layers", lambda: [demo_layers.Layer("copy", formula, (np.ones(9, np.float32),))])
+    with pytest.raises(exprc.InternalError, match="wrong-result"):
+        demo.demo()

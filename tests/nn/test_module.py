@@ -1,0 +1,94 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import exprc
+from exprc import dsl, nn
+
+
+class Affine(nn.Module):
+    def __init__(self, engine):
+        self.scale = nn.Parameter([1.0, 2.0], engine=engine)
+        self.shift = nn.Parameter(dsl.zeros(2, np.float32), engine=engine)
+
+    def forward(self, x):
+        return x * self.scale + self.shift
+
+
+def values(module):
+    return {name: np.asarray(tensor).tolist() for name, tensor in module.state_dict().items()}
+
+
+def test_state_dict_names_nested_parameters_and_parameters_skips_repeats(engine):
+    model, shared = nn.Module(), Affine(engine)
+    model.body = nn.Sequential(nn.GELU(), shared)
+    model.heads = {"extra": [shared]}
+    shared.owner = model
+    assert list(model.state_dict()) == ["body.1.scale", "body.1.shift", "heads.extra.0.scale", "heads.extra.0.shift"]
+    assert [id(x) for x in model.parameters()] == [id(shared.scale), id(shared.shift)]
+
+
+def test_train_and_eval_reach_every_layer(engine):
+    model = nn.Sequential(nn.Sequential(Affine(engine)))
+    assert model[0][0].training
+    assert not model.eval()[0][0].training
+    assert model.train()[0][0].training
+
+
+def test_parameters_stay_live_under_jit(engine):
+    model, x = Affine(engine), np.ones(2, np.float32)
+    compiled = exprc.jit(model)
+    assert compiled(x).tolist() == [1, 2]
+    model.load_state_dict({"scale": np.array([3.0, 4.0]), "shift": np.ones(2, np.float16)})
+    assert compiled(x).tolist() == [4, 5]
+    assert compiled(x).dtype == np.float32
+
+
+def test_a_jitted_write_to_a_parameter_is_refused_rather_than_lost(engine):
+    model = Affine(engine)
+
+    def update(x):
+        model.scale -= x
+
+    with pytest.raises(exprc.ExprcError, match="read-only-parameter"):
+        exprc.jit(update)(np.ones(2, np.float32))
+
+
+def test_load_state_dict_reads_everything_before_it_writes(engine):
+    model = Affine(engine)
+    model.load_state_dict({"scale": model.shift, "shift": model.scale.data})
+    assert values(model) == {"scale": [0, 0], "shift": [1, 2]}
+
+
+def test_load_state_dict_takes_another_engines_tensors(new_engine):
+    model, other = nn.Linear(3, 2, engine=new_engine()), nn.Linear(3, 2, engine=new_engine())
+    other.load_state_dict({"weight": np.ones((2, 3)), "bias": np.zeros(2)})
+    model.load_state_dict(other.state_dict())
+    assert values(model) == {"weight": [[1] * 3] * 2, "bias": [0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("rest", "code"),
+    [
+        ({}, "missing-weight"),
+        ({"shift": np.ones(2), "other": np.ones(2)}, "unexpected-weight"),
+        ({"shift": np.ones(1)}, "weight-shape"),
+        ({"shift": np.ones(2, complex)}, "weight-dtype"),
+        ({"shift": None}, "not-an-array"),
+    ],
+)
+def test_a_bad_state_dict_changes_nothing(engine, rest, code):
+    model = Affine(engine)
+    with pytest.raises(exprc.ExprcError, match=code):
+        model.load_state_dict({"scale": np.full(2, 9.0), **rest})
+    assert values(model) == {"scale": [1, 2], "shift": [0, 0]}
+
+
+def test_nn_loads_on_first_use_and_without_the_extras():
+    script = (
+        "import sys, exprc; assert 'exprc.nn' not in sys.modules; exprc.nn.Linear; "
+        "assert not {'safetensors', 'tokenizers', 'huggingface_hub', 'llvmlite'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,52 @@
+import pytest
+
+import exprc
+from exprc.nn.pretrained.source import locate
+from exprc.nn.pretrained.tokenizer import Tokenizer
+from tests.nn.checkpoints import Checkpoint
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Checkpoint(tmp_path).folder
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_vocabulary_and_merges_are_enough(folder, encoding, newline):
+    (folder / "merges.txt").write_text((folder / "merges.txt").read_text(), encoding, newline=newline)
+    assert Tokenizer(locate(folder)).encode("hello é<|endoftext|>") == [256, 257, *"o é".encode(), 258]
+
+
+def test_added_tokens_stay_whole(folder):
+    (folder / "added_tokens.json").write_text('{"<pad>": 259}')
+    assert Tokenizer(locate(folder)).encode("a<pad>") == [97, 259]
+
+
+def test_streaming_never_splits_a_character(folder):
+    assert list(Tokenizer(locate(folder)).continuation([97], "é😀x日".encode())) == ["é", "😀", "x", "日"]
+
+
+def test_bytes_that_make_no_character_are_replaced(folder):
+    assert list(Tokenizer(locate(folder)).continuation([97], b"\xffx\xf0\x9f")) == ["\ufffdx", "\ufffd"]
+
+
+def test_an_id_that_only_pads_the_vocabulary_has_no_text(folder):
+    assert list(Tokenizer(locate(folder)).continuation([97], [300, 98])) == ["b"]
+
+
+def test_text_that_is_not_utf8_is_refused(folder):
+    with pytest.raises(exprc.ExprcError, match="bad-text"):
+        Tokenizer(locate(folder)).encode("a\udcff")
+
+
+@pytest.mark.parametrize(("file", "text"), [("tokenizer.json", "{}"), ("vocab.json", "[]"), ("merges.txt", "a b c")])
+def test_a_damaged_tokenizer_is_named(folder, file, text):
+    (folder / file).write_text(text)
+    with pytest.raises(exprc.ExprcError, match=f"corrupt-checkpoint.*{file}"):
+        Tokenizer(locate(folder))
+
+
+def test_a_missing_tokenizer_is_named(folder):
+    (folder / "merges.txt").unlink()
+    with pytest.raises(exprc.ExprcError, match=r"missing-file.*merges\.txt"):
+        Tokenizer(locate(folder))
