@@ -83,7 +83,7 @@ class Block(Module):
         self.mlp = FeedForward(config, engine)
 
     def forward(self, x: Expr, positions: Expr, cache: LayerCache | None) -> Expr:
-        x = x + self.attn(self.ln_1(x), positions, cache)
+        x = x + self.attn.forward(self.ln_1(x), positions, cache)
         return x + self.mlp.forward(self.ln_2(x))
 
 

@@ -42,7 +42,7 @@ def read_config(source: Source) -> GPT2Config:
         vocabulary=options.count("vocab_size", 50257),
         context=options.count("n_positions", 1024, alias="max_position_embeddings"),
         width=width,
-        inner_width=options.count("n_inner", 4 * width),
+        inner_width=4 * width if options.values.get("n_inner") is None else options.count("n_inner", 0),
         layers=options.count("n_layer", 12, alias="num_hidden_layers"),
         heads=heads,
         activation=options.activation("activation_function", "gelu_new"),
@@ -61,7 +61,7 @@ class _Options:
 
     def count(self, name: str, default: int, alias: str = "") -> int:
         name = alias if alias in self.values else name
-        value = default if self.values.get(name) is None else self.values[name]
+        value = self.values.get(name, default)
         if not (_is_whole(value) and value > 0):
             raise self.invalid(name, value, "a whole number from 1 up")
         return int(value)
