@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
 
@@ -69,7 +68,7 @@ class Jitted:
         return self._call(args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """The kernels that a call would run. Nothing is run or compiled."""
@@ -112,6 +111,13 @@ class Jitted:
         sources = {"new": wrapped, "array": arrays, "float": floats}
         leaves = [which if source == "constant" else sources[source][which] for source, which in trace.returned]
         return trees.unflatten(trace.structure, iter(leaves))
+
+
+class _Method(functools.partial[Any]):
+    """A jitted function that is bound to an instance."""
+
+    def explain(self, *args: Any, **kwargs: Any) -> Report:
+        return cast(Jitted, self.func).explain(*self.args, *args, **kwargs)
 
 
 def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:

@@ -11,7 +11,7 @@ from exprc.engines.report import report
 from exprc.ir import operations as ir
 from exprc.ir.interpreter import evaluate_all
 from exprc.ir.nodes import Node, leaf_identity, topological
-from exprc.ir.plan import Layout, Plan
+from exprc.ir.plan import Plan
 from exprc.passes.driver import prepare
 
 
@@ -31,21 +31,21 @@ def instrumented(
     graph = prepare(roots) if "nan" in topics else []
     numbers = {leaf_identity(leaf): number for number, leaf in enumerate(leaves)}
     inputs = {node: numbers[leaf_identity(node)] for node in topological(graph) if leaf_identity(node) in numbers}
-    arrays = [isinstance(argument, Layout) for argument in plan.call.arguments]
+
+    def given(arguments: Sequence[Any]) -> list[tuple[Node, Any]]:
+        return [(node, arguments[number]) for node, number in inputs.items()]
 
     def run(*arguments: Any) -> Any:
-        if len(arguments) != len(arrays) or any(
-            a and not hasattr(x, "shape") for a, x in zip(arrays, arguments, strict=True)
-        ):
+        try:  # before the program has checked them, and before it overwrites any
+            before = {
+                node: x if not node.step.is_input else np.array(backend.download(x)) for node, x in given(arguments)
+            }
+        except (TypeError, IndexError):
             return 0
-        before = [
-            np.array(backend.download(x)) if is_array and graph else x
-            for is_array, x in zip(arrays, arguments, strict=True)
-        ]
         result = program(*arguments)
         if type(result) is int:
             return result
-        _name_first_nan(graph, {node: before[number] for node, number in inputs.items()})
+        _name_first_nan(graph, before)
         new = iter(result if type(result) is tuple else (result,))
         for number, destination in enumerate(plan.call.destinations if "values" in topics else ()):
             say(

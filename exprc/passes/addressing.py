@@ -15,6 +15,9 @@ from exprc.passes.body import ZERO, Body, Index, Term, linear
 # axis of length 1 must ignore its index: see `unstretched`.
 Place: TypeAlias = tuple[Index, ...]
 
+# Through a chain of reshapes, terms would pile up and their multiples would grow past 64 bits.
+MAX_TERMS = 6
+
 
 def unstretched(stride: int, length: int) -> int:
     return 0 if length == 1 else stride
@@ -49,6 +52,7 @@ def _reshaped(body: Body, place: Place, shape: Shape, source: Shape) -> Place:
 
     Where the memory behind two source axes is contiguous, their quotients then cancel in the address by themselves.
     """
+    place = tuple([_folded(body, index) if len(index.terms) > MAX_TERMS else index for index in place])
     quotients = [element(place, shape, dense_strides(shape))]
     for axis in reversed(range(1, len(source))):
         quotient = _quotient(body, place, shape, math.prod(source[axis:]))
@@ -57,6 +61,13 @@ def _reshaped(body: Body, place: Place, shape: Shape, source: Shape) -> Place:
         quotients.append(linear([(quotient, int(not reused)), (quotients[-1], int(reused))]))
     lower = [ZERO, *reversed(quotients)]
     return tuple([linear([(lower[axis + 1], 1), (lower[axis], -length)]) for axis, length in enumerate(source)])
+
+
+def _folded(body: Body, index: Index) -> Index:
+    """The same index with one term, which is 0 where all the old ones are."""
+    computed = any(index.terms.values())
+    affine = linear([(Index(index.loops, {}, index.offset, index.guards), int(not computed))])
+    return linear([(affine, 1), (Index({}, {body.value_of(index).number: 1}), int(computed))])
 
 
 def _quotient(body: Body, place: Place, shape: Shape, divisor: int) -> Index:

@@ -1,0 +1,370 @@
+"""A jitted function does what the plain one does, and traces only when it must."""
+
+import collections
+import math
+
+import numpy as np
+import pytest
+
+import exprc
+from exprc import DeviceError, DTypeError, Tensor, dsl
+from tests.helpers import assert_close, assert_equal, assert_same, floats, refused, value, whole
+
+X = whole(6, 7)
+SCALE = 2.0
+WEIGHTS = np.ones(7, np.float32)
+
+
+@pytest.fixture
+def jit(engine):
+    return exprc.jit(engine=engine)
+
+
+def test_arrays_give_arrays_and_tensors_give_tensors(engine):
+    double = exprc.jit(lambda x: x * 2)
+    for _ in range(2):
+        array, tensor = double(X), double(engine.from_matrix(X))
+        assert type(array) is np.ndarray and array.flags.writeable and array.flags.c_contiguous
+        assert type(tensor) is Tensor and tensor.engine is engine
+        assert_same(array, X * 2)
+        assert_same(tensor, X * 2)
+
+
+def test_arguments_and_results_may_nest(jit):
+    Pair = collections.namedtuple("Pair", "low high")
+
+    @jit
+    def describe(data, *, shift):
+        x, (y, label) = data["x"], data["rest"]
+        return {"range": Pair(x.min() + shift, y.max()), "items": [x, label, None, shift * 2]}
+
+    for shift in (1.0, 2.5):
+        result = describe({"x": X, "rest": [X * 2, "name"]}, shift=shift)
+        assert (result["range"].low, result["range"].high) == (X.min() + shift, X.max() * 2)
+        assert result["items"][0] is X and result["items"][1:] == ["name", None, shift * 2]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (np.add(x, 1), np.maximum(x, 0), np.fmin(x, 1), np.square(x), np.power(x, 2), np.logical_not(x)),
+        lambda x: (np.where(x > 0, x, 0), np.where(x > 0, 1.0, 0.0) * x, np.clip(x, -2, 3), np.round(x / 7, 2)),
+        lambda x: (np.sum(x, 0), np.max(x, axis=1, keepdims=True), np.argmin(x), np.any(x > 7), np.add.reduce(x)),
+        lambda x: (np.concatenate([x, X], axis=1), np.stack([x, x]), np.pad(x, 1), np.flip(x, 0), np.expand_dims(x, 1)),
+        lambda x: (np.dot(x, x.T), X.T @ x, np.matmul(x, x[0]), np.moveaxis(x[None], 0, -1), np.reshape(x, (7, 6))),
+        lambda x: (np.zeros_like(x), np.full_like(x, 3, int), np.float64(2) * x, np.arange(np.shape(x)[1]) + x),
+    ],
+)
+def test_numpy_functions_work_on_expressions(jit, function):
+    for actual, expected in zip(jit(function)(X), function(X), strict=True):
+        assert_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x: np.sort(x), "np.sort"),
+        (lambda x: np.linalg.inv(x), "np.linalg.inv"),
+        (lambda x: np.gcd(x, x), "np.gcd"),
+        (lambda x: np.add.accumulate(x), "np.add.accumulate"),
+        (lambda x: np.add(x, x, where=x > 0, out=x), "where="),
+        (lambda x: np.sum(x, initial=1), "np.sum"),
+        (lambda x: np.where(x), "np.where"),
+        (lambda x: np.pad(x, 1, "edge"), "edge"),
+    ],
+)
+def test_an_unsupported_function_names_itself(jit, function, name):
+    with refused(DTypeError, "unsupported-function", name):
+        jit(function)(X)
+
+
+def _shifted(x, y):
+    x[1:] = x[:-1]
+    y[:, ::2] += x[:, ::2]
+
+
+def _through_views(x, y):
+    row, flat = x.T[2], y.reshape(-1)
+    row *= 2
+    flat[3:9] = row
+    x += 1
+    return row + y[:, 0]
+
+
+def _through_copies(x, y):
+    reshaped, picked, number, copy = x.T.reshape(-1), x[[0, 1]], x[0, 0], y.copy()
+    reshaped[:] = 0
+    picked += 1
+    copy -= 1
+    x[0, 0], x[0, 1] = x[0, 1], number
+    return reshaped.sum() + picked.sum() + copy.sum()
+
+
+def _old_value(x, y):
+    old = x * 2
+    x[...], y[...] = y * 1, x.T.sum(1, keepdims=True).T
+    return old + x
+
+
+def _temporary(x, y):
+    total = alias = np.zeros_like(x)
+    total[1:-1] = x[2:] - x[:-2]
+    alias += y
+    np.multiply(total, 2, out=y)
+    return total
+
+
+def _indexed(x, y):
+    x[np.array([4, 0, 4])] += y[:3]
+    y[:, [1, 5]] = x[:, :2]
+    y[0] = 2.5
+
+
+@pytest.mark.parametrize("function", [_shifted, _through_views, _through_copies, _old_value, _temporary, _indexed])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_writes_do_what_they_do_in_numpy(jit, function, order):
+    jitted = jit(function)
+    ours, theirs = ([np.array(whole(6, 7, seed=seed), order=order) for seed in (0, 1)] for _ in range(2))
+    for _ in range(2):
+        result, expected = jitted(*ours), function(*theirs)
+        assert result is None if expected is None else np.array_equal(result, expected)
+        assert_equal(ours[0], theirs[0])
+        assert_equal(ours[1], theirs[1])
+
+
+def test_one_array_passed_twice_is_one_array(jit):
+    @jit
+    def bump(a, b):
+        a += 1
+        return b * 2
+
+    x, y = X.copy(), X.copy()
+    for _ in range(2):
+        assert_equal(bump(x, y), y * 2)
+        assert_equal(bump(x, x), x * 2)
+    assert_equal(x, X + 4)
+    with refused(ValueError, "arguments-overlap"):
+        bump(x[1:], x[:-1])
+    assert_equal(x, X + 4)
+    assert_equal(bump(x[:, 0], x[:, 1]), x[:, 1] * 2)
+
+
+def test_overlapping_arguments_are_read_before_they_are_written(jit):
+    @jit
+    def add(a, b):
+        a += b
+
+    x, expected = whole(5000), whole(5000)
+    add(x[1:].copy(), x[:-1])
+    add(x[1:], x[:-1])
+    expected[1:] += expected[:-1]
+    assert_equal(x, expected)
+
+
+def test_bad_writes_are_refused(jit):
+    @jit
+    def add(a, b):
+        a += b
+
+    ints = np.zeros((6, 7), np.int32)
+    add(X.copy(), X)
+    frozen = X.copy()
+    frozen.flags.writeable = False
+    for arguments, code in (
+        ((ints, X), "dtype-conflict"),
+        ((X[0].copy(), X), "shape-conflict"),
+        ((frozen, X), "read-only-output"),
+    ):
+        with refused(exprc.ExprcError, code):
+            add(*arguments)
+    assert not ints.any()
+    assert_equal(frozen, X)
+
+
+def _untraced_sum(x):
+    total = np.zeros(7)
+    total += x[0]
+    return total
+
+
+def _rebinds_item(state):
+    state["w"] = state["w"] + 1
+
+
+def _rebinds_global(x):
+    global WEIGHTS
+    WEIGHTS = WEIGHTS + x[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "code"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, X, "data-dependent"),
+        (lambda x: float(x.sum()), X, "data-dependent"),
+        (_untraced_sum, X, "untraced-output"),
+        (_rebinds_item, {"w": X}, "container-changed"),
+        (_rebinds_global, X, "traced-value"),
+        (lambda x: dsl.compute(exprc.CpuEngine(), x), X, "traced-value"),
+        (lambda x: {x.ndim}, X, "bad-result"),
+        (lambda x: x, {1, 2}, "bad-argument"),
+        (lambda x: x, X.astype(complex), "unsupported-dtype"),
+        (lambda x: x, np.ma.ones(3), "unsupported-array"),
+    ],
+)
+def test_what_cannot_be_traced_is_refused(jit, function, argument, code):
+    with refused(exprc.ExprcError, code):
+        jit(function)(argument)
+    assert type(WEIGHTS) is np.ndarray
+
+
+def test_tensors_of_two_engines_are_refused(engine, new_engine):
+    add = exprc.jit(lambda a, b: a + b)
+    add(engine.from_matrix(X), engine.from_matrix(X))
+    with refused(DeviceError, "wrong-engine"):
+        add(engine.from_matrix(X), new_engine().from_matrix(X))
+
+
+def test_floats_are_run_time_values_with_pythons_arithmetic(engine, jit):
+    traces = []
+
+    def step(x, rate, beta):
+        traces.append(isinstance(rate, float))
+        return x * (1 - beta) / (1 - beta**3) - rate
+
+    jitted, x = jit(step), floats(100)
+    jitted(x, 0.1, 0.9)
+    compiles = engine.stats().compiles
+    for rate, beta in ((0.3, 0.999), (-0.0, 0.5), (math.inf, 1e-9)):
+        assert_same(jitted(x, rate, beta), x * (1 - beta) / (1 - beta**3) - rate)
+    assert traces == [True] and engine.stats().compiles == compiles
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a: x * a if a > 0 else x - a,
+        lambda x, a: x * math.copysign(2, a),
+        lambda x, a: x[: int(abs(a))],
+        lambda x, a: x * np.exp(a),
+        lambda x, a: x * np.float32(a) + np.ones(7) * a,
+        lambda x, a: x + (1 if a.is_integer() else max(a, 0.25)),
+        lambda x, a: x + {1.0: 5}.get(a, 6) + len(f"{a}"),
+        lambda x, a: x * (1 / a if a else 7),
+    ],
+)
+def test_a_float_that_python_looks_at_is_still_right(jit, function):
+    jitted = jit(function)
+    for a in (1.0, 2.5, -3.0, 0.0, -0.0, 1.0, np.float32(2), np.float64(-1.5)):
+        assert_same(jitted(X, a), function(X, a))
+
+
+def test_python_errors_among_floats_still_happen(jit):
+    scaled = jit(lambda x, a: x * (1 / a))
+    scaled(X, 2.0)
+    with pytest.raises(ZeroDivisionError):
+        scaled(X, 0.0)
+
+
+def test_other_arguments_are_traced_by_value_and_type(jit):
+    traces = []
+
+    @jit
+    def add(x, k):
+        traces.append(k)
+        return x + (k or 0)
+
+    flags = np.array([True, False])
+    for k in (1, True, 1.0, 2, None, 1, True):
+        assert_same(add(flags, k), flags + (k or 0))
+    assert len(traces) == 5
+
+
+def test_every_layout_and_dtype_gets_its_own_plan(jit):
+    double = jit(lambda x: x + x)
+    square = whole(7, 7)
+    for x in (
+        square,
+        square.T,
+        square[::-1],
+        square.view(np.int32),
+        square.astype(">f4"),
+        square[:3],
+        square[0],
+        square,
+    ):
+        assert_same(double(x), x + x)
+
+
+def test_a_changed_global_or_closure_value_is_used(jit, monkeypatch):
+    shift = 1.0
+    function = jit(lambda x: x * SCALE + shift)
+    assert_equal(function(X), X * 2 + 1)
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert_equal(function(X), X * 3 + 1)
+    shift = 5.0
+    assert_equal(function(X), X * 3 + 5)
+
+
+def test_captured_arrays_are_live(engine, jit, monkeypatch):
+    monkeypatch.setitem(globals(), "WEIGHTS", np.ones(7, np.float32))
+    bias, tensor, deeper = np.zeros(7, np.float32), engine.create_tensor(7), {"gain": np.ones(7, np.float32)}
+    default = np.zeros(7, np.float32)
+    function = jit(lambda x, extra=default: x * deeper["gain"] * (WEIGHTS * 2) - np.abs(bias) + tensor + extra * 2)
+    assert_equal(function(X), X * 2)
+    WEIGHTS[:], bias[:], deeper["gain"][:], default[:] = 3, -1, 2, 5
+    engine.write(tensor, np.full(7, 4, np.float32))
+    assert_equal(function(X), X * 12 + 13)
+    bias = np.zeros(7, np.float32)
+    assert_equal(function(X), X * 12 + 14)
+
+
+def test_a_captured_array_may_be_updated_or_indexed(jit):
+    total, table = np.zeros(7, np.float32), X.copy()
+
+    @jit
+    def add_row(ids):
+        total[...] += table[ids].sum(0)
+
+    for _ in range(3):
+        add_row(np.array([1, 2]))
+    assert_equal(total, 3 * (X[1] + X[2]))
+
+
+def test_a_counter_that_the_function_advances_is_not_replayed(jit):
+    step = 0
+
+    @jit
+    def scaled(x):
+        nonlocal step
+        step += 1
+        return x * step
+
+    assert [scaled(X)[0, 0] / X[0, 0] for _ in range(3)] == [1, 2, 3]
+
+
+def test_jitted_functions_nest_and_work_as_methods(engine, jit):
+    factor = 2.0
+    inner = jit(lambda x, shift: x * factor + shift)
+
+    class Layer:
+        @jit
+        def forward(self, x, shift):
+            """Doc."""
+            return inner(x, shift).sum(1)
+
+    layer = Layer()
+    assert_equal(layer.forward(X, 1.0), (X * 2 + 1).sum(1))
+    factor = 3.0
+    assert_equal(layer.forward(X, 1.0), (X * 3 + 1).sum(1))
+    assert len(layer.forward.explain(X, 1.0).kernels) == 1
+    assert Layer.forward.__doc__ == "Doc."
+    assert_equal(value(engine, inner(dsl.leaf(X), 1.0)), X * 3 + 1)
+
+
+def test_results_are_fresh_on_every_call(jit):
+    function = jit(lambda x: (np.zeros(3), x + 0))
+    first = function(X)
+    for array in first:
+        array += 1
+    assert_close(function(X)[0], np.zeros(3))
+    assert_equal(first[1], X + 1)
