@@ -1,6 +1,8 @@
 # Every target sets up what it needs. PYTHON picks the interpreter; ARGS goes to pytest or the benchmark.
 PYTHON ?= python3
 ARGS ?=
+# Where these two are set they can halve NumPy's matmul, which would flatter exprc.
+FAIR = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
 .PHONY: help demo test lint bench
 .DELETE_ON_ERROR:
@@ -12,7 +14,7 @@ help:
 	@echo "make bench   install the peers and print the benchmark table (ARGS=--help lists the options)"
 
 demo: .venv/.installed
-	.venv/bin/exprc demo
+	@$(FAIR) .venv/bin/exprc demo
 
 test: .venv/.installed-dev
 	.venv/bin/python -m pytest $(ARGS)
@@ -23,9 +25,8 @@ lint: .venv/.installed-dev
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# Where these two are set they can halve NumPy's matmul, which would flatter exprc.
 bench: .venv-bench/.installed
-	@env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-bench/bin/python -m bench $(ARGS)
+	@$(FAIR) .venv-bench/bin/python -m bench $(ARGS)
 
 .venv/.installed: pyproject.toml | .venv/bin/pip
 	.venv/bin/python -m pip install --quiet --editable .

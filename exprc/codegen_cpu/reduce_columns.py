@@ -105,7 +105,7 @@ class _Columns:
                 scope.hoist(roots, kernel.swept_values)
                 blocks = [Variable(fold.start(lanes)) for fold in folds]
                 with self.rows.along(offsets, first, smaller(first + BLOCK_ROWS, count), blocks) as row:
-                    point = scope.at(row)
+                    point = scope.at(row).prefetching(lambda address: self.rows.stride(address) * BLOCK_ROWS)
                     for fold, block in zip(folds, blocks, strict=True):
                         block.value = fold.step(block.value, point)
                 for fold, block in zip(folds, blocks, strict=True):

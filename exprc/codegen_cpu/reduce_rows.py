@@ -17,6 +17,8 @@ from exprc.ir.kernel import Kernel, operands_of
 from exprc.ir.ops import COSTLY
 
 BLOCK_STEPS = 16  # terms that a lane adds plainly: as many as NumPy's pairwise sum does
+# Memory would idle while later sweeps reread a row from the cache. Worth a quarter of LayerNorm's time on Zen 4.
+PREFETCH_ELEMENTS = 2048
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ class _Rows:
 
                 def body(index: Value, mask: Value | None) -> None:
                     scope = segment.vector(axis, index, lanes, mask)
+                    if sweep == 0 and len(kernel.sweeps) > 1:
+                        scope = scope.prefetching(lambda address: PREFETCH_ELEMENTS)
                     self._recall(scope, recalled)
                     for fold, block in zip(folds, blocks, strict=True):
                         block.value = fold.step(block.value, scope)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from exprc.codegen_cpu import access
 from exprc.codegen_cpu.schedule import Stride
 from exprc.codegen_cpu.spelling import convert, from_memory, memory_type, register_type, spell, to_memory
-from exprc.codegen_cpu.values import I64, Value, any_lane
+from exprc.codegen_cpu.values import I64, Operand, Value, any_lane
 from exprc.codegen_cpu.writer import FAULT_WORD, KernelWriter, Offsets, VectorAxis
 from exprc.ir.dtypes import DType
 from exprc.ir.kernel import Instruction, Store, operands_of
+
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Scope:
     index: Value | None = None  # of the first lane, along the axis
     lanes: int = 1
     mask: Value | None = None
+    ahead: Callable[[int], Operand] | None = None  # for a swept address, how many elements ahead to prefetch
 
     @staticmethod
     def of_launch(writer: KernelWriter) -> Scope:
@@ -48,6 +51,9 @@ class Scope:
 
     def vector(self, axis: VectorAxis, index: Value, lanes: int, mask: Value | None) -> Scope:
         return Scope(self.writer, self.offsets, dict(self.values), axis, index, lanes, mask)
+
+    def prefetching(self, elements: Callable[[int], Operand]) -> Scope:
+        return dataclasses.replace(self, ahead=elements)
 
     def hoist(self, roots: Iterable[int], changing: Container[int]) -> None:
         """Evaluate here whatever `roots` need that is not `changing` in the loop to come."""
@@ -143,6 +149,10 @@ class Scope:
             stored = function.load(element, pointer)
         elif stride is Stride.UNIT:
             stored = access.load_contiguous(vector, pointer, mask, often_full=self.mask is None)
+            if self.ahead and mask is None and self.writer.kernel.swept[address]:
+                later = pointer.offset(self.ahead(address), element)
+                for line in range(0, vector.bytes, CACHE_LINE):
+                    function.prefetch(later.offset(line), level=2)
         elif mask is None:
             stored = access.load_strided(vector, pointer, self._stride(address))
         else:
