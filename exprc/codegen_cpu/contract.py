@@ -9,7 +9,7 @@ from exprc.ir.kernel import Kernel
 from exprc.ir.nests import merged, without
 from exprc.ir.plan import Launch, Loop, points
 
-BLOCK_BYTES = 1536  # of one line of a block of the swept axis
+BLOCK_BYTES = 2048  # of one line of a block of the swept axis
 RIGHT_BYTES = 512 << 10  # of the packed right operand
 SUMS_BYTES = 2 << 20  # of a tile's partial sums
 SMALLEST_TILED = 32  # elements of one result matrix

@@ -97,10 +97,11 @@ def _by_rows(
 def _by_columns(kernel: Kernel, lines: Sequence[Loop], vector: Loop, swept: Sequence[Loop]) -> Schedule:
     count, rows, cost = points(lines), points(swept), point_cost(kernel)
     total = count * vector.length * rows
-    widest = STRIP_WIDTH
+    widest = STRIP_WIDTH * (2 if len(held_values(kernel)) == 1 else 1)
     if len(kernel.sweeps) + _stores_swept(kernel) > 1 and rows * 2 * MAX_LANES <= STRIP_POINTS:
         widest = min(widest, STRIP_POINTS // max(rows, 1))
     strips = max(ceil_div(vector.length, widest), 1)
+    strips = round_up(strips, 8) if strips > 8 else strips  # so that threads get equal shares
     chunks = 1
     if (tiles := max(count * strips, 1)) < FEW_TILES and total >= 4 * CHUNK_POINTS:
         chunks = max(min(total // CHUNK_POINTS // tiles, math.isqrt(rows // 8), MAX_CHUNKS // tiles), 1)

@@ -50,7 +50,7 @@ class Scope:
         return dataclasses.replace(self, offsets=offsets, values=dict(self.values))
 
     def vector(self, axis: VectorAxis, index: Value, lanes: int, mask: Value | None) -> Scope:
-        return Scope(self.writer, self.offsets, dict(self.values), axis, index, lanes, mask)
+        return Scope(self.writer, self.offsets, dict(self.values), axis, index, lanes, mask, self.ahead)
 
     def prefetching(self, elements: Callable[[int], Operand]) -> Scope:
         return dataclasses.replace(self, ahead=elements)
