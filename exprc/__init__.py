@@ -7,6 +7,7 @@ from exprc import dsl
 from exprc.dsl.jit import jit
 from exprc.engines.cpu import CpuEngine
 from exprc.engines.engine import ComputeEngine
+from exprc.engines.gpu.engine import GpuEngine
 from exprc.engines.records import Device, InitSpec
 from exprc.engines.tensor import Tensor
 from exprc.errors import (
@@ -28,6 +29,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "ExprcError",
+    "GpuEngine",
     "InitSpec",
     "InternalError",
     "LimitError",

@@ -14,6 +14,7 @@ DEBUG_TOPICS = ("plan", "source", "time", "values", "nan", "validate")
 class Settings:
     threads: int | None
     cpu_target: str | None
+    vulkan_device: str | None
     debug: frozenset[str]
     memory_stats: bool
 
@@ -22,6 +23,7 @@ def read_settings() -> Settings:
     return Settings(
         threads=_count("EXPRC_NUM_THREADS"),
         cpu_target=_text("EXPRC_CPU_TARGET") or None,
+        vulkan_device=_text("NN_VULKAN_DEVICE") or None,
         debug=_debug_topics(),
         memory_stats=_switch("NN_MEM_STATS"),
     )

@@ -58,3 +58,7 @@ class ScalarOverflowError(DTypeError, OverflowError):
 
 class OutOfMemoryError(DeviceError, MemoryError):
     """An allocation failed."""
+
+
+class SharingError(DeviceError, BufferError):
+    """Memory that another library cannot be given."""

@@ -1,13 +1,54 @@
+import functools
+
 import pytest
 
 from exprc import CpuEngine
 from exprc.codegen_cpu.targets import host_targets
+from tests.stacks import STACKS, new_gpu_engine, validation_messages
+
+DEFAULT_ENGINES = "cpu,gpu"
 
 
-@pytest.fixture(params=["cpu"])
-def new_engine(request):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--engines",
+        default=DEFAULT_ENGINES,
+        help=f"any of cpu,{','.join(STACKS)}. Without cpu, only the tests that take an engine run",
+    )
+
+
+def _engines(config):
+    names = config.getoption("engines").split(",")
+    if unknown := set(names) - {"cpu", *STACKS}:
+        raise pytest.UsageError(f"--engines has {unknown.pop()!r}")
+    return names
+
+
+def pytest_generate_tests(metafunc):
+    engines = _engines(metafunc.config)
+    stacks = [name for name in engines if name != "cpu"]
+    targets = [target.name for target in host_targets()] * ("cpu" in engines)
+    for fixture, names in (("backend", engines), ("stack", stacks), ("target", targets + stacks)):
+        if f"{fixture}_name" in metafunc.fixturenames:
+            metafunc.parametrize(f"{fixture}_name", names)
+
+
+def pytest_collection_modifyitems(config, items):
+    if "cpu" not in _engines(config):
+        items[:] = [item for item in items if {"backend_name", "stack_name", "target_name"} & {*item.fixturenames}]
+
+
+@pytest.fixture(autouse=True)
+def no_validation_messages():
+    yield
+    messages, validation_messages[:] = validation_messages[:], []
+    assert not messages, "\n".join(messages[:5])
+
+
+@pytest.fixture
+def new_engine(backend_name):
     """Makes engines of one backend. A test that takes this, or `engine`, runs on every backend."""
-    return {"cpu": CpuEngine}[request.param]
+    return CpuEngine if backend_name == "cpu" else functools.partial(new_gpu_engine, backend_name)
 
 
 @pytest.fixture
@@ -15,7 +56,12 @@ def engine(new_engine):
     return new_engine()
 
 
-@pytest.fixture(scope="session", params=[target.name for target in host_targets()])
-def target_engine(request):
-    """A CPU engine for each instruction set that this machine runs."""
-    return CpuEngine(target=request.param)
+@pytest.fixture
+def target_engine(target_name):
+    """An engine for each instruction set that this machine runs, and for each GPU stack."""
+    return new_gpu_engine(target_name) if target_name in STACKS else CpuEngine(target=target_name)
+
+
+@pytest.fixture
+def gpu(stack_name):
+    return new_gpu_engine(stack_name)

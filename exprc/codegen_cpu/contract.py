@@ -1,13 +1,14 @@
 """Schedules the contract form. How the result is tiled does not change its bits, so that may follow the threads."""
 
-from exprc.codegen_cpu.gemm import LINE_PITCH, PANEL_LINES, GemmVariant, Packing, parts_of, register_tile
+from exprc.codegen_cpu.gemm import LINE_PITCH, PANEL_LINES, GemmVariant, Packing, register_tile
 from exprc.codegen_cpu.reduce import schedule_reduce
-from exprc.codegen_cpu.schedule import Arguments, Schedule, ceil_div, classify, memory_addresses, round_up
+from exprc.codegen_cpu.schedule import Arguments, Schedule, classify, memory_addresses
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import MAX_LANES
+from exprc.ir.contractions import matrix_loops, parts_of
 from exprc.ir.kernel import Kernel
-from exprc.ir.nests import merged, without
 from exprc.ir.plan import Launch, Loop, points
+from exprc.sizes import ceil_div, round_up
 
 BLOCK_BYTES = 2048  # of one line of a block of the swept axis
 RIGHT_BYTES = 512 << 10  # of the packed right operand
@@ -17,17 +18,7 @@ SMALLEST_TILED = 32  # elements of one result matrix
 
 def schedule_contract(launch: Launch, target: Target, threads: int) -> Schedule:
     kernel, parts = launch.kernel, parts_of(launch.kernel)
-    *outer, (depth,) = launch.nests
-    batch = merged(loop for nest in outer for loop in nest)
-
-    def take_longest(unmoved: list[int]) -> Loop:
-        """A batch loop along which one operand stands still is as good as the other operand's own axis."""
-        free = [loop for loop in batch if not any(loop.strides[address] for address in unmoved)]
-        longest = max(free, key=lambda loop: loop.length, default=Loop(1, ()))
-        batch[:] = without(batch, longest)
-        return longest
-
-    rows, columns = take_longest(parts.right), take_longest(parts.left)
+    batch, rows, columns, depth = matrix_loops(launch)
     if min(rows.length, columns.length) <= 1 or rows.length * columns.length < SMALLEST_TILED:
         return schedule_reduce(launch, target)  # each element of the larger operand is used once: a GEMV
 

@@ -17,7 +17,7 @@ from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.values import Value, larger, multiply_add, smaller
 from exprc.codegen_cpu.writer import Axis, KernelWriter, Lines, VectorAxis
-from exprc.ir.kernel import Kernel, operands_of
+from exprc.ir.contractions import parts_of
 
 MAX_DEPTH = 512  # of a block of the swept axis
 LINE_PITCH = MAX_DEPTH + 16  # elements between packed lines; not a power of two, so that they share no cache set
@@ -43,21 +43,6 @@ def register_tile(target: Target, element_bytes: int) -> Tile:
     """As many accumulators as leave registers for a row of the right operand and a broadcast of the left."""
     rows, vectors = (6, 4) if target.registers == 32 else (6, 2)
     return Tile(rows, vectors, target.vector_bytes // element_bytes)
-
-
-class Parts(NamedTuple):
-    """The addresses that each part of a contraction uses."""
-
-    left: list[int]
-    right: list[int]
-    epilogue: list[int]
-
-
-def parts_of(kernel: Kernel) -> Parts:
-    ((product,),) = kernel.sweeps
-    left, right = (kernel.addresses_of(kernel.reached([operand])) for operand in kernel.body[product].operands)
-    after = kernel.reached(operands_of(kernel.stores), kernel.is_accumulated)
-    return Parts(left, right, kernel.addresses_of(after, kernel.stores))
 
 
 class Packing(NamedTuple):

@@ -8,11 +8,9 @@ from exprc.codegen_cpu.schedule import (
     Schedule,
     Stride,
     Strides,
-    ceil_div,
     classify,
     memory_addresses,
     point_cost,
-    round_up,
     single_point,
     streams,
     task_points,
@@ -24,6 +22,7 @@ from exprc.codegen_cpu.writer import KernelWriter, Lines, VectorAxis
 from exprc.ir.kernel import Form
 from exprc.ir.nests import merged, without
 from exprc.ir.plan import Launch, points
+from exprc.sizes import ceil_div, round_up
 
 LINE_COST = 6  # instructions to start a line
 # A strided operand touches a cache line per element. Tiles this narrow find it still cached for the next line.

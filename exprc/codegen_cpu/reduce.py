@@ -8,10 +8,8 @@ from exprc.codegen_cpu.reduce_rows import RowsVariant, worth_keeping
 from exprc.codegen_cpu.schedule import (
     Arguments,
     Schedule,
-    ceil_div,
     classify,
     point_cost,
-    round_up,
     single_point,
     streams,
     task_points,
@@ -22,6 +20,7 @@ from exprc.codegen_cpu.writer import MAX_LANES
 from exprc.ir.kernel import Kernel
 from exprc.ir.nests import merged, without
 from exprc.ir.plan import Launch, Loop, points
+from exprc.sizes import ceil_div, round_up
 
 ROW_COST = 30  # instructions to start a sweep and fold its lanes together
 COLUMN_PENALTY = 1.1  # on a near tie, rows win: their state stays in registers

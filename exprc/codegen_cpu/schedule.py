@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from exprc.ir.kernel import Kernel
 from exprc.ir.plan import Loop
+from exprc.sizes import ceil_div
 
 if TYPE_CHECKING:
     from exprc.codegen_cpu.writer import KernelWriter
@@ -72,14 +73,6 @@ class Schedule:
     work: int  # in additions of one element
     scratch_bytes: int = 0  # for each thread
     shared_bytes: int = 0  # for all tasks, across the phases
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
 
 
 @functools.lru_cache(maxsize=1 << 10)

@@ -13,7 +13,7 @@ from exprc.dsl import captures, mutation, trees
 from exprc.dsl.expr import Expr, node_of
 from exprc.dsl.mutation import Argument
 from exprc.dsl.traced_float import Tape, TracedFloat
-from exprc.engines.cpu import shares_memory
+from exprc.engines.host import shares_memory
 from exprc.engines.tensor import Tensor, leaf_node
 from exprc.errors import ArgumentError, ExprcError
 from exprc.ir.build.grid import fit, widened_shape

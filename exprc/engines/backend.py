@@ -7,8 +7,10 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from exprc.engines.records import Device, PoolStats, Stats
+from exprc.errors import ArgumentError, BoundsError, InternalError
 from exprc.ir.dtypes import DType
-from exprc.ir.plan import Launch, Layout, Plan
+from exprc.ir.kernel import Fault
+from exprc.ir.plan import Layout, Plan
 from exprc.ir.types import Shape
 
 # A backend's own handle to an array, with NumPy's `shape` and `dtype`.
@@ -51,10 +53,27 @@ class Backend(abc.ABC):
         """A program for the plan, which accepts whatever is laid out and overlaps as `arguments` do."""
 
     @abc.abstractmethod
-    def source(self, launch: Launch) -> str: ...
+    def sources(self, plan: Plan) -> list[str]:
+        """The generated code of each launch."""
 
-    @abc.abstractmethod
-    def error(self, code: int) -> Exception: ...
+    def error(self, code: int) -> Exception:
+        match code:
+            case Fault.INDEX_OUT_OF_RANGE:
+                return BoundsError("index-out-of-range", "an array of indices holds one that is out of range.")
+            case Fault.NEGATIVE_POWER:
+                return ArgumentError("negative-power", "integers have no negative powers. Convert the base to a float.")
+        return InternalError("plan-mismatch", "a plan refused the arguments that it was made for.")
+
+    # A backend whose programs have finished when they return needs no batches.
+
+    def begin_batch(self) -> None:
+        return
+
+    def flush_batch(self) -> None:
+        return
+
+    def end_batch(self) -> None:
+        return
 
     @abc.abstractmethod
     def stats(self) -> Stats: ...

@@ -15,20 +15,17 @@ from exprc.codegen_cpu.runtime.records import COUNTERS
 from exprc.codegen_cpu.runtime.threads import MAX_THREADS
 from exprc.codegen_cpu.targets import Target, choose_target
 from exprc.config import read_settings, usable_cpus
+from exprc.engines import host
 from exprc.engines.backend import Backend, Program
-from exprc.engines.cpu_program import Loader, start_of
+from exprc.engines.cpu_program import Loader
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.records import Device, PoolStats, Stats
-from exprc.errors import ArgumentError, BoundsError, InternalError, LimitError, OutOfMemoryError
+from exprc.errors import ArgumentError, LimitError, OutOfMemoryError
 from exprc.ir.build.arguments import integer
 from exprc.ir.dtypes import DType, as_dtype
-from exprc.ir.kernel import Fault
 from exprc.ir.nests import specialised
-from exprc.ir.plan import Call, Launch, Layout, Plan
+from exprc.ir.plan import Call, Layout, Plan
 from exprc.ir.types import Shape, dense_strides
-
-# NumPy's exact overlap test can take exponential time. Past this effort we assume that arrays overlap.
-OVERLAP_EFFORT = 10_000
 
 
 class CpuEngine(ComputeEngine):
@@ -68,13 +65,6 @@ def shared_engine() -> CpuEngine:
     return CpuEngine()
 
 
-def shares_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:
-    try:
-        return np.shares_memory(first, second, max_work=OVERLAP_EFFORT)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
 @dataclass(frozen=True)
 class CpuPoolStats(PoolStats):
     """An engine's own blocks, and the idle ones that all CPU engines share."""
@@ -100,7 +90,7 @@ class _CpuBackend(Backend):
         self.loader = Loader(target, threads, timed)
 
     def allocate(self, shape: Shape, dtype: DType) -> NDArray[Any]:
-        empty = Plan(Call((), (None,)), (), (Layout(dtype, shape, dense_strides(shape)),), (), 0, ())
+        empty = Plan(Call((), (None,)), (), (Layout(dtype, shape, dense_strides(shape)),), (), (), 0, ())
         result: NDArray[Any] | int = self.load(empty, ())()
         if isinstance(result, int):
             raise self.error(result)
@@ -126,36 +116,23 @@ class _CpuBackend(Backend):
         return Layout(as_dtype(storage.dtype), storage.shape, tuple([stride // size for stride in storage.strides]))
 
     def check_writable(self, storage: NDArray[Any]) -> None:
-        if not storage.flags.writeable:
-            raise ArgumentError("read-only-output", f"the array of shape {storage.shape} to write into is read-only.")
-        reach = storage.itemsize
-        for stride, length in sorted(zip(map(abs, storage.strides), storage.shape, strict=True)) * bool(storage.size):
-            if length > 1 and stride < reach:
-                raise ArgumentError(
-                    "outputs-overlap",
-                    f"elements of the array to write into share memory: its strides are {storage.strides}.",
-                )
-            reach += stride * (length - 1)
+        host.check_writable(storage)
 
     def distance(self, first: NDArray[Any], second: NDArray[Any]) -> int | None:
-        return start_of(second) - start_of(first) if shares_memory(first, second) else None
+        return host.distance(first, second)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
         return self.loader.load(plan, arguments)
 
-    def source(self, launch: Launch) -> str:
-        launch, target = specialised(launch), self.loader.target
-        return generate(launch.kernel, schedule(launch, target, self.loader.threads).variant, target).text
+    def sources(self, plan: Plan) -> list[str]:
+        target, threads = self.loader.target, self.loader.threads
+        launches = map(specialised, plan.launches)
+        return [generate(x.kernel, schedule(x, target, threads).variant, target).text for x in launches]
 
     def error(self, code: int) -> Exception:
-        match code:
-            case Fault.INDEX_OUT_OF_RANGE:
-                return BoundsError("index-out-of-range", "an array of indices holds one that is out of range.")
-            case Fault.NEGATIVE_POWER:
-                return ArgumentError("negative-power", "integers have no negative powers. Convert the base to a float.")
-            case Status.OUT_OF_MEMORY:
-                return OutOfMemoryError("out-of-memory", "there is not enough memory for the results and temporaries.")
-        return InternalError("plan-mismatch", "a plan refused the arguments that it was made for.")
+        if code == Status.OUT_OF_MEMORY:
+            return OutOfMemoryError("out-of-memory", "there is not enough memory for the results and temporaries.")
+        return super().error(code)
 
     def _counters(self) -> dict[str, int]:
         return dict(zip(COUNTERS.fields, self.loader.counters.tolist(), strict=True))

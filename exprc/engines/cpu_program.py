@@ -11,23 +11,20 @@ from exprc.aot.store import LoadedKernel, cpu_kernel
 from exprc.codegen_cpu.generate import schedule
 from exprc.codegen_cpu.runtime import records
 from exprc.codegen_cpu.runtime.native import runtime
-from exprc.codegen_cpu.runtime.pool import size_class
 from exprc.codegen_cpu.runtime.records import ARENA_WORD, FIRST_ARGUMENT_WORD, ArgumentKind
-from exprc.codegen_cpu.schedule import TASK_WORK, Name, Schedule, round_up
+from exprc.codegen_cpu.schedule import TASK_WORK, Name, Schedule
 from exprc.codegen_cpu.targets import Target
 from exprc.diagnostics import say
 from exprc.engines.backend import Program
+from exprc.engines.host import start_of
 from exprc.ir.dtypes import DType
 from exprc.ir.nests import specialised
 from exprc.ir.plan import Launch, Layout, Plan
+from exprc.sizes import round_up, size_class
 
 # Work, in additions of one element, from which another thread or a released GIL earns back its cost.
 WORK_PER_THREAD = TASK_WORK
 GIL_RELEASE_WORK = 1 << 16
-
-
-def start_of(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])
 
 
 class Loader:

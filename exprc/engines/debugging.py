@@ -23,10 +23,9 @@ def instrumented(
     roots: Sequence[Node],
     leaves: Sequence[Node],
 ) -> Program:
-    described = report(plan, backend)
     if "plan" in topics:
-        say("plan", f"\n{described}")
-    for kernel in described.kernels if "source" in topics else ():
+        say("plan", f"\n{report(plan, backend)}")
+    for kernel in report(plan, backend).kernels if "source" in topics else ():
         say("source", f"key={kernel.key}\n{kernel.source}")
     graph = prepare(roots) if "nan" in topics else []
     numbers = {leaf_identity(leaf): number for number, leaf in enumerate(leaves)}

@@ -162,7 +162,8 @@ class ComputeEngine:
         storage = self._storage(tensor)
         if dtype is not None and as_dtype(dtype).numpy != storage.dtype:
             storage = self._new(leaf_node(tensor), dtype)._storage
-        return self._backend.download(storage).copy()
+        values = self._backend.download(storage)
+        return values.copy() if self.device() is Device.CPU else values
 
     def borrow(self, array: NDArray[Any]) -> Tensor:
         """A tensor in the array's own memory. CPU only."""
@@ -208,12 +209,15 @@ class ComputeEngine:
 
     def begin_batch(self) -> None:
         """Gather the launches up to `end_batch` into one submission. The CPU runs them at once."""
+        self._backend.begin_batch()
 
     def flush_batch(self) -> None:
         """Submit what the batch holds so far, without waiting."""
+        self._backend.flush_batch()
 
     def end_batch(self) -> None:
         """Close a batch. The outermost one waits for its work."""
+        self._backend.end_batch()
 
     @contextmanager
     def batch(self) -> Iterator[None]:

@@ -57,12 +57,12 @@ class Report:
 
 
 def report(plan: Plan, backend: Backend) -> Report:
-    return Report(tuple([_kernel_report(launch, backend) for launch in plan.launches]), plan.arena_bytes)
+    return Report(tuple(map(_kernel_report, plan.launches, backend.sources(plan))), plan.arena_bytes)
 
 
-def _kernel_report(launch: Launch, backend: Backend) -> KernelReport:
+def _kernel_report(launch: Launch, source: str) -> KernelReport:
     kernel, loops = launch.kernel, " × ".join(str(points(nest)) for nest in launch.nests)
-    return KernelReport(kernel.key, backend.source(launch), launch.reason, kernel.form.value, loops, _ops(kernel))
+    return KernelReport(kernel.key, source, launch.reason, kernel.form.value, loops, _ops(kernel))
 
 
 def _ops(kernel: Kernel, most: int = 6) -> str:

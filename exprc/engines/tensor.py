@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.errors import DTypeError, ShapeError
+from exprc.errors import ArgumentError, DTypeError, ShapeError, SharingError
 from exprc.ir.build.elementwise import input_step, parameter
 from exprc.ir.nodes import Node
 
@@ -43,13 +43,22 @@ class Tensor:
         return dtype
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self._engine._backend.download(self._storage), dtype, copy=copy)
+        if isinstance(self._storage, np.ndarray):
+            return np.array(self._storage, dtype, copy=copy)
+        if copy is False:
+            raise ArgumentError("needs-copy", "a tensor on the GPU cannot become an array without a copy.")
+        return np.asarray(self._engine._backend.download(self._storage), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._storage.__dlpack__(**options)
+        return self._host_memory().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self._storage.__dlpack_device__()
+        return self._host_memory().__dlpack_device__()
+
+    def _host_memory(self) -> NDArray[Any]:
+        if not isinstance(self._storage, np.ndarray):
+            raise SharingError("needs-copy", "a tensor on the GPU cannot be shared by DLPack. Copy it with np.asarray.")
+        return self._storage
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self._engine.device().value})"

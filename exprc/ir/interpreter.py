@@ -40,9 +40,9 @@ def _evaluate(node: Node, operands: list[Array]) -> Any:
             return np.arange(length)
         case ir.Elementwise(op):
             dtypes = node.step.operand_dtypes
-            return op.meaning(*(_convert(x, dtype.arithmetic) for x, dtype in zip(operands, dtypes, strict=True)))
+            return op.meaning(*(convert(x, dtype.arithmetic) for x, dtype in zip(operands, dtypes, strict=True)))
         case ir.Cast(dtype, rounds):
-            return _convert(operands[0], dtype if rounds else dtype.arithmetic)
+            return convert(operands[0], dtype if rounds else dtype.arithmetic)
         case ir.Concat(axis):
             return np.concatenate(operands, axis)
         case ir.Reduce(op, axes):
@@ -85,7 +85,7 @@ def _view(view: ir.Operation, source: Array, indices: Sequence[Array]) -> Any:
     raise InternalError("unknown-operation", f"cannot interpret {view}.")
 
 
-def _convert(x: Array, dtype: DType) -> Array:
+def convert(x: Array, dtype: DType) -> Array:
     """`astype`, with our choice where C leaves it undefined: floats saturate, and NaN becomes 0."""
     if x.dtype.kind != "f" or not dtype.is_integer:
         return x.astype(dtype.numpy)

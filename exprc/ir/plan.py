@@ -63,6 +63,7 @@ class Plan:
     call: Call
     constants: tuple[float, ...]
     results: tuple[Layout, ...]  # the new arrays
+    temporary_bytes: tuple[int, ...]
     temporaries: tuple[int, ...]  # the offset of each in one arena, in bytes
     arena_bytes: int
     launches: tuple[Launch, ...]

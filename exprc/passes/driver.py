@@ -43,9 +43,10 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan
 
     launches = tuple([each.launch for each in lowered])
     sizes = {at.number: x.size * x.dtype.size for at, x in memory.values() if at.space == "temporary"}
-    offsets, arena_bytes = pack_temporaries(launches, [sizes[number] for number in range(len(sizes))])
+    temporary_bytes = tuple([sizes[number] for number in range(len(sizes))])
+    offsets, arena_bytes = pack_temporaries(launches, temporary_bytes)
     new = [memory[node].layout for node in results if memory[node].buffer.space == "result"]
-    return Plan(call, tuple(constants), tuple(new), offsets, arena_bytes, launches)
+    return Plan(call, tuple(constants), tuple(new), temporary_bytes, offsets, arena_bytes, launches)
 
 
 def prepare(roots: Sequence[Node]) -> list[Node]:

@@ -12,9 +12,9 @@ import numpy as np
 from exprc import CpuEngine
 from exprc.aot.store import cpu_kernel
 from exprc.codegen_cpu.generate import schedule
-from exprc.codegen_cpu.schedule import round_up
 from exprc.codegen_cpu.targets import TARGETS
 from exprc.ir.nests import specialised
+from exprc.sizes import round_up
 from tests.random_expressions.memory import SENTINEL, guarded, guarded_bytes
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)

@@ -20,13 +20,6 @@ POOL = Record("idle_blocks idle_bytes free_lists", words=2 + _CLASSES)
 _HEADER = Record("allocation size_class capacity bytes next owner", words=8)  # just before a block's data
 
 
-def size_class(size: int) -> tuple[int, int]:
-    """The number and capacity of the smallest class that holds `size` bytes. There are four to each doubling."""
-    shift = max((size - 1).bit_length() - 3, 6)
-    steps = max(-(-size >> shift), 1)
-    return 4 * (shift - 6) + steps, steps << shift
-
-
 def write_pool(module: Module) -> None:
     """Defines `acquire(class, capacity, bytes, counters)`, `release(data)` and `release_idle()`.
 

@@ -3,18 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from exprc.approximations.coefficients import TWO_OVER_PI_BITS
+from exprc.approximations.constants import PI, split_constant
 from exprc.codegen_cpu.builder import Function, Module, Variable
 from exprc.codegen_cpu.values import F64, I64, POINTER, U8, U64, Type, Value, any_lane, multiply_add
-from exprc.codegen_cpu.vmath.coefficients import TWO_OVER_PI_BITS
-from exprc.codegen_cpu.vmath.floats import (
-    PI,
-    absolute,
-    bits_of,
-    format_of,
-    from_bits,
-    split_constant,
-    sum_and_error,
-)
+from exprc.codegen_cpu.vmath.floats import absolute, bits_of, format_of, from_bits, sum_and_error
 
 # By (width, has FMA): the angle from which pieces of π/2 no longer do, and the widths of those pieces.
 # Without FMA, every piece but the last must be short enough for its multiples to be exact.

@@ -1,8 +1,8 @@
 """erf: piecewise polynomials where a register can hold their table, and two formulas elsewhere."""
 
+from exprc.approximations.coefficients import ERF, ERF_PIECES, EXP, LOG_ERFC
 from exprc.codegen_cpu.values import Value, multiply_add, smaller
 from exprc.codegen_cpu.vmath import x86
-from exprc.codegen_cpu.vmath.coefficients import ERF, ERF_PIECES, EXP, LOG_ERFC
 from exprc.codegen_cpu.vmath.exponential import LOG2_E, nearest_exponent, subtract_ln2
 from exprc.codegen_cpu.vmath.floats import absolute, format_of, polynomial, with_sign_of
 

@@ -7,19 +7,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from exprc.approximations.coefficients import EXP, EXP_AFTER_TABLE, EXP_PRECISE, EXP_TABLE, EXPM1
+from exprc.approximations.constants import LN2, split_constant
 from exprc.codegen_cpu.values import Value, multiply_add
 from exprc.codegen_cpu.vmath import x86
-from exprc.codegen_cpu.vmath.coefficients import EXP, EXP_AFTER_TABLE, EXP_PRECISE, EXP_TABLE, EXPM1
-from exprc.codegen_cpu.vmath.floats import (
-    LN2,
-    absolute,
-    bits_of,
-    clamp,
-    format_of,
-    from_bits,
-    polynomial,
-    split_constant,
-)
+from exprc.codegen_cpu.vmath.floats import absolute, bits_of, clamp, format_of, from_bits, polynomial
 
 LOG2_E = 1 / math.log(2)
 

@@ -1,14 +1,9 @@
-"""The layout of a float, exact constants, and the small steps that all the functions share."""
+"""The layout of a float, and the small steps that all the functions share."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 from exprc.codegen_cpu.values import Operand, Value, intrinsic, larger, multiply_add, smaller
-from exprc.codegen_cpu.vmath.coefficients import LN2_BITS, LN10_BITS, PI_BITS
-
-LN2, LN10, PI = (Fraction(bits, 2**256) for bits in (LN2_BITS, LN10_BITS, PI_BITS))
 
 
 @dataclass(frozen=True)
@@ -77,17 +72,6 @@ def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     for coefficient in reversed(coefficients[:-2]):
         result = multiply_add(result, x, coefficient)
     return result
-
-
-def split_constant(constant: Fraction, *widths: int) -> list[float]:
-    """Positive floats with these numbers of significant bits, whose sum is close to `constant`."""
-    pieces = []
-    for width in widths:
-        unit = Fraction(2) ** (math.frexp(constant)[1] - width)
-        piece = constant // unit * unit
-        pieces.append(float(piece))
-        constant -= piece
-    return pieces
 
 
 def upper_half(x: Value) -> Value:

@@ -3,20 +3,12 @@
 import math
 from fractions import Fraction
 
+from exprc.approximations.coefficients import ATANH, LOG1P, LOG1P_AFTER_TABLE, LOG_INVERSES, LOG_TABLE
+from exprc.approximations.constants import LN2, LN10, split_constant
 from exprc.codegen_cpu.builder import Variable
 from exprc.codegen_cpu.values import I32, Value, any_lane, multiply_add
 from exprc.codegen_cpu.vmath import x86
-from exprc.codegen_cpu.vmath.coefficients import ATANH, LOG1P, LOG1P_AFTER_TABLE, LOG_INVERSES, LOG_TABLE
-from exprc.codegen_cpu.vmath.floats import (
-    LN2,
-    LN10,
-    bits_of,
-    format_of,
-    from_bits,
-    polynomial,
-    split_constant,
-    upper_half,
-)
+from exprc.codegen_cpu.vmath.floats import bits_of, format_of, from_bits, polynomial, upper_half
 
 
 def decompose(x: Value) -> tuple[Value, Value]:

@@ -3,8 +3,9 @@
 import math
 from fractions import Fraction
 
+from exprc.approximations.coefficients import ATANH_PRECISE, EXPM1
+from exprc.approximations.constants import split_constant
 from exprc.codegen_cpu.values import F32, F64, Value, intrinsic, multiply_add, unify
-from exprc.codegen_cpu.vmath.coefficients import ATANH_PRECISE, EXPM1
 from exprc.codegen_cpu.vmath.exponential import (
     LOG2_E,
     exp2,
@@ -19,7 +20,6 @@ from exprc.codegen_cpu.vmath.floats import (
     format_of,
     polynomial,
     product_and_error,
-    split_constant,
     sum_and_error,
     with_sign_of,
 )

@@ -1,8 +1,9 @@
 """tanh and sigmoid, each as one division of two terms that come straight from exp's reduction."""
 
+from exprc.approximations.coefficients import COTH, EXP_PRECISE, EXP_PRECISE_AFTER_TABLE, EXP_TABLE
+from exprc.approximations.constants import LN2
 from exprc.codegen_cpu.values import Value, multiply_add, smaller
 from exprc.codegen_cpu.vmath import x86
-from exprc.codegen_cpu.vmath.coefficients import COTH, EXP_PRECISE, EXP_PRECISE_AFTER_TABLE, EXP_TABLE
 from exprc.codegen_cpu.vmath.exponential import (
     LOG2_E,
     exponent_range,
@@ -10,7 +11,7 @@ from exprc.codegen_cpu.vmath.exponential import (
     nearest_exponent,
     subtract_ln2,
 )
-from exprc.codegen_cpu.vmath.floats import LN2, absolute, clamp, format_of, polynomial, with_sign_of
+from exprc.codegen_cpu.vmath.floats import absolute, clamp, format_of, polynomial, with_sign_of
 
 
 def tanh(x: Value) -> Value:

@@ -1,8 +1,8 @@
 """sin, cos and tan, from the sine and cosine of an angle reduced to [-π/4, π/4]."""
 
+from exprc.approximations.coefficients import COSINE, SINE
 from exprc.codegen_cpu.values import Value, multiply_add
 from exprc.codegen_cpu.vmath.angles import Angle, reduce_angle
-from exprc.codegen_cpu.vmath.coefficients import COSINE, SINE
 from exprc.codegen_cpu.vmath.floats import bits_of, from_bits, polynomial, sum_and_error
 
 

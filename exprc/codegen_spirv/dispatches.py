@@ -1,0 +1,152 @@
+"""From a plan's launches to dispatches that are within a device's limits."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from exprc.codegen_spirv import reach
+from exprc.codegen_spirv.contract import schedule_contract
+from exprc.codegen_spirv.map import schedule_map
+from exprc.codegen_spirv.pieces import halves, packed
+from exprc.codegen_spirv.profiles import MAX_GROUPS, Limits
+from exprc.codegen_spirv.reach import Window
+from exprc.codegen_spirv.reduce import schedule_reduce
+from exprc.codegen_spirv.schedule import Binding, Schedule, Variant
+from exprc.codegen_spirv.stages import staged
+from exprc.errors import LimitError
+from exprc.ir.kernel import Form
+from exprc.ir.nests import specialised
+from exprc.ir.plan import Buffer, Launch, Layout, Loop, Plan, points
+from exprc.sizes import ceil_div
+
+MAX_COUNT = 2**31  # of a dispatch's independent points or of its sweep, which leaves 32-bit counters room
+MAX_DISPATCHES = 1 << 14  # for one launch
+
+
+class Dispatch(NamedTuple):
+    launch: Launch
+    variant: Variant
+    arguments: dict[str, int]  # a shader reads the low 32 bits
+    groups: tuple[int, int]
+    windows: list[Window]
+
+
+class Dispatcher:
+    def __init__(self, plan: Plan, limits: Limits) -> None:
+        self._limits = limits
+        # The bytes of every array. Stages and packing add some, in the space "scratch".
+        self.sizes = {Buffer("nowhere", 0): 0}
+        for space, layouts in (("argument", plan.call.arguments), ("result", plan.results)):
+            self.sizes |= {
+                Buffer(space, n): x.size * x.dtype.size for n, x in enumerate(layouts) if isinstance(x, Layout)
+            }
+        self.sizes |= {Buffer("temporary", n): size for n, size in enumerate(plan.temporary_bytes)}
+
+    def dispatches(self, launch: Launch) -> list[Dispatch]:
+        """In the order that they must run."""
+        found = []
+        for dispatch in self._fitted([launch]):
+            found.append(dispatch)
+            if len(found) > MAX_DISPATCHES:
+                raise _past_limits(f"it needs over {MAX_DISPATCHES:,} dispatches")
+        return found
+
+    def _new_buffer(self, size: int) -> Buffer:
+        buffer = Buffer("scratch", len(self.sizes))
+        self.sizes[buffer] = size
+        return buffer
+
+    def _fitted(self, launches: Iterable[Launch]) -> Iterator[Dispatch]:
+        for launch in map(specialised, launches):
+            if not points(*launch.nests[: -1 if _sweeps(launch) else None]):
+                continue
+            windows = reach.windows(launch, self.sizes, self._limits)
+            if not self._is_within_reach(launch):
+                yield from self._fitted(self._nearer(launch, windows))
+                continue
+            schedule = self._schedule(launch, windows)
+            excess = ceil_div(schedule.steps, self._limits.loop_steps)
+            if excess == 1 and schedule.chunks == 1:
+                yield self._dispatch(launch, windows, schedule)
+            else:
+                yield from self._fitted(self._shorter(launch, max(2 * excess if excess > 1 else 1, schedule.chunks)))
+
+    def _schedule(self, launch: Launch, windows: list[Window]) -> Schedule:
+        match launch.kernel.form:
+            case Form.MAP | Form.SCATTER:
+                return schedule_map(launch, windows, self._limits)
+            case Form.REDUCE:
+                return schedule_reduce(launch, windows)
+            case Form.CONTRACT:
+                return schedule_contract(launch, windows)
+
+    def _is_within_reach(self, launch: Launch) -> bool:
+        counts = (points(*launch.nests[:-1]), points(launch.nests[-1]))
+        return max(counts) <= MAX_COUNT and reach.is_within_reach(launch, self.sizes, self._limits)
+
+    def _shorter(self, launch: Launch, chunks: int) -> Iterable[Launch]:
+        """The same work with fewer steps for each invocation."""
+        if _sweeps(launch) and points(launch.nests[-1]) > 1:
+            return staged(launch, chunks, self._new_buffer)
+        if launch.kernel.form is Form.SCATTER and points(launch.nests[0]) > 1:
+            return halves(launch, 0, _outermost(launch.nests[0]))
+        raise _past_limits(f"one element takes over {self._limits.loop_steps:,} steps of loops")
+
+    def _nearer(self, launch: Launch, windows: list[Window]) -> Iterable[Launch]:
+        """The same work with fewer pages for each dispatch."""
+        room, nests = reach.array_bindings(self._limits), range(len(launch.nests))
+        if not self._is_within_reach(_first_point(launch, nests)):
+            pages = sum(
+                len(window.pages) for window in reach.windows(_first_point(launch, nests), self.sizes, self._limits)
+            )
+            launches = packed(launch, windows, len(windows) - max(pages - room, 0), self.sizes, self._new_buffer)
+            if len(launches) == 1 or any(self.sizes[x.buffers[1]] > self._limits.page_bytes for x in launches[:1]):
+                raise _past_limits(
+                    f"one element needs {pages} bindings of {self._limits.page_bytes:,} bytes "
+                    f"and the device has {room}, or an indexed array has over {self._limits.reach:,} elements"
+                )
+            return launches
+        independent = nests[-1:] if launch.kernel.form is Form.SCATTER else nests[: -1 if _sweeps(launch) else None]
+        if not self._is_within_reach(_first_point(launch, independent)):
+            return self._shorter(launch, 8)
+        loops = {(nest, level): loop for nest in independent for level, loop in enumerate(launch.nests[nest])}
+        return halves(
+            launch, *max(loops, key=lambda at: (loops[at].length - 1) * (1 + sum(map(abs, loops[at].strides))))
+        )
+
+    def _dispatch(self, launch: Launch, windows: list[Window], schedule: Schedule) -> Dispatch:
+        limits, short, offsets = self._limits, reach.short_values(launch), list(launch.offsets)
+        wide = {f"size{number}": size for number, size in enumerate(launch.sizes)}
+        for window in windows:
+            for access in window.accesses:
+                offsets[access.address] -= window.pages.start * limits.page_bytes // window.dtype.size
+        for number in launch.kernel.live:
+            if (instruction := launch.kernel.body[number]).op == "position" and number not in short:
+                least = wide[f"base{instruction.detail}"] = reach.extent(launch, instruction.detail)[0]
+                offsets[instruction.detail] -= least
+        arguments = schedule.arguments | wide | {f"{name}_high": value >> 32 for name, value in wide.items()}
+        arguments |= {f"offset{address}": offset for address, offset in enumerate(offsets)}
+        arguments |= {"zero": 0, "page_bits": limits.page_bytes.bit_length() - 1}
+        bindings = [
+            Binding(tuple(sorted({x.buffer for x in window.accesses})), len(window.pages), window in schedule.vectors)
+            for window in windows
+        ]
+        down = ceil_div(schedule.groups, MAX_GROUPS)
+        variant = Variant(schedule.traversal, tuple(bindings), short)
+        return Dispatch(launch, variant, arguments, (ceil_div(schedule.groups, down), down), windows)
+
+
+def _sweeps(launch: Launch) -> bool:
+    return launch.kernel.form in (Form.REDUCE, Form.CONTRACT)
+
+
+def _outermost(loops: Iterable[Loop]) -> int:
+    return next(level for level, loop in enumerate(loops) if loop.length > 1)
+
+
+def _first_point(launch: Launch, nests: range) -> Launch:
+    """The launch with one point in each of these nests."""
+    return launch._replace(nests=tuple([() if n in nests else nest for n, nest in enumerate(launch.nests)]))
+
+
+def _past_limits(reason: str) -> LimitError:
+    return LimitError("device-limit", f"a kernel is too large for this GPU: {reason}. Compute it in parts.")

@@ -1,0 +1,108 @@
+"""How far a launch's addresses and integers reach: the pages that it binds, and the values that fit in 32 bits."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from exprc.codegen_spirv.profiles import Limits
+from exprc.codegen_spirv.scalars import literal_value
+from exprc.ir.dtypes import INT64, DType
+from exprc.ir.kernel import Kernel
+from exprc.ir.plan import Buffer, Launch
+
+
+class Access(NamedTuple):
+    """A load or a store. Each has an address of its own."""
+
+    buffer: int
+    address: int
+    displaced: bool  # by a value that the kernel computes
+    guarded: bool
+    writes: bool
+
+
+class Window(NamedTuple):
+    """The pages of one array that a dispatch touches."""
+
+    buffer: Buffer
+    dtype: DType
+    pages: range
+    accesses: tuple[Access, ...]
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def accesses(kernel: Kernel) -> list[Access]:
+    def access(buffer: int, address: int, displacement: int, guard: int, writes: bool) -> Access:
+        displaced, guarded = (bool(kernel.body[number].operands) for number in (displacement, guard))
+        return Access(buffer, address, displaced, guarded, writes)
+
+    loads = [kernel.body[number] for number in kernel.live if kernel.body[number].op == "load"]
+    return [access(x.detail[0], x.detail[1], x.operands[0], x.operands[1], False) for x in loads] + [
+        access(x.buffer, x.address, x.displacement, x.guard, True) for x in kernel.stores
+    ]
+
+
+def positions(kernel: Kernel) -> list[int]:
+    """The addresses that are values."""
+    return [kernel.body[number].detail for number in kernel.live if kernel.body[number].op == "position"]
+
+
+def extent(launch: Launch, address: int) -> tuple[int, int]:
+    """The least and the greatest value of an address."""
+    moves = [strides[address] * max(length - 1, 0) for nest in launch.nests for length, strides in nest]
+    offset = launch.offsets[address]
+    return offset + sum(min(move, 0) for move in moves), offset + sum(max(move, 0) for move in moves)
+
+
+def windows(launch: Launch, sizes: Mapping[Buffer, int], limits: Limits) -> list[Window]:
+    """`sizes` has the bytes of each array."""
+    grouped: dict[tuple[Buffer, DType], list[Access]] = {}
+    for access in accesses(launch.kernel):
+        grouped.setdefault((launch.buffers[access.buffer], launch.kernel.buffers[access.buffer]), []).append(access)
+    found = []
+    for (buffer, dtype), group in grouped.items():
+        last = max(sizes[buffer] - 1, 0) // limits.page_bytes
+        pages = [0, last]
+        if last and not any(access.displaced for access in group):
+            ends = [end * dtype.size // limits.page_bytes for x in group for end in extent(launch, x.address)]
+            pages = [min(max(page, 0), last) for page in ends]  # a guarded access may run past its array
+        found.append(Window(buffer, dtype, range(min(pages), max(pages) + 1), tuple(group)))
+    return found
+
+
+def is_within_reach(launch: Launch, sizes: Mapping[Buffer, int], limits: Limits) -> bool:
+    bound = windows(launch, sizes, limits)
+    spans = [len(window.pages) * limits.page_bytes // window.dtype.size for window in bound]
+    spans += [greatest - least + 1 for least, greatest in (extent(launch, x) for x in positions(launch.kernel))]
+    return sum(len(window.pages) for window in bound) <= array_bindings(limits) and max(spans) <= limits.reach
+
+
+def array_bindings(limits: Limits) -> int:
+    return limits.bindings - 2  # the others are the parameters and the fault
+
+
+def short_values(launch: Launch) -> frozenset[int]:
+    """The int64 instructions that cannot leave 32 bits in this launch. Most index arithmetic is among them."""
+    body, bounds = launch.kernel.body, dict[int, int]()
+    for number in launch.kernel.live:
+        op, dtype, numbers, detail = body[number]
+        if dtype is not INT64:
+            continue
+        operands, bound = [bounds.get(x, math.inf) for x in numbers[op == "where" :]], math.inf
+        match op:
+            case "position":
+                bound = max(map(abs, extent(launch, detail)))
+            case "size":
+                bound = abs(launch.sizes[detail])
+            case "literal":
+                bound = abs(literal_value(detail))
+            case "combine" if math.inf not in operands:
+                bound = sum(max(x, 1) * abs(launch.sizes[size]) for x, size in zip(operands, detail, strict=True))
+            case "add" | "subtract" | "negative":
+                bound = sum(operands)
+            case "quotient" | "where" | "maximum" | "minimum":
+                bound = max(operands)
+        if bound < 2**31:
+            bounds[number] = int(bound)
+    return frozenset(bounds)

@@ -1,0 +1,105 @@
+"""What the schedules of all forms share: variants, launch arguments, and the choice of the loop that threads follow."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from exprc.codegen_spirv.reach import Window, accesses
+from exprc.codegen_spirv.spelling import loop_steps
+from exprc.ir.kernel import Kernel
+from exprc.ir.nests import without
+from exprc.ir.plan import Launch, Loop
+
+if TYPE_CHECKING:
+    from exprc.codegen_spirv.writer import ShaderWriter
+
+LANES = 4
+# Invocations that keep a large GPU busy. With fewer, long sweeps are cut into chunks.
+FULL_OCCUPANCY = 1 << 16
+
+
+class Traversal(Protocol):
+    """How a form's loops are dealt to invocations. Hashable."""
+
+    def write(self, writer: ShaderWriter) -> None: ...
+
+
+class Binding(NamedTuple):
+    """A window, as generated code sees it."""
+
+    buffers: tuple[int, ...]  # the kernel's buffers that are this array
+    pages: int
+    vector: bool  # every access takes four aligned elements
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Everything besides the kernel and the profile that a shader depends on."""
+
+    traversal: Traversal
+    bindings: tuple[Binding, ...]
+    short: frozenset[int]
+
+
+@dataclass
+class Schedule:
+    traversal: Traversal
+    arguments: dict[str, int]
+    groups: int
+    steps: int  # the most loop iterations of an invocation
+    vectors: Container[Window] = ()
+    chunks: int = 1  # into how many a sweep should be cut first, to occupy the device
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def point_steps(kernel: Kernel) -> int:
+    return sum(loop_steps(kernel.body[number].op, kernel.body[number].dtype) for number in kernel.live)
+
+
+def scattered(kernel: Kernel, loop: Loop, among: Container[int]) -> int:
+    """The cost of the accesses that would not coalesce, if neighbouring invocations followed `loop`."""
+    return sum(1 + x.writes for x in accesses(kernel) if x.address in among and abs(loop.strides[x.address]) > 1)
+
+
+def coalescing(kernel: Kernel, loops: Sequence[Loop], among: Container[int]) -> list[Loop]:
+    """The loops, innermost first, starting with the one that suits neighbouring invocations best."""
+    if not loops:
+        return [Loop(1, (0,) * len(kernel.swept))]
+    best = min(reversed(loops), key=lambda loop: scattered(kernel, loop, among))
+    return [best, *reversed(without(loops, best))]
+
+
+def vector_windows(launch: Launch, bound: Sequence[Window], inner: Loop, others: Sequence[Loop]) -> list[Window]:
+    """Those whose accesses all take four aligned elements in four steps of `inner`."""
+
+    def is_aligned(address: int) -> bool:
+        starts = (launch.offsets[address], *(loop.strides[address] for loop in others))
+        return inner.strides[address] == 1 and not any(start % LANES for start in starts)
+
+    return [
+        window
+        for window in bound
+        if inner.length % LANES == 0
+        and window.dtype.size <= 4
+        and all(is_aligned(x.address) and not (x.displaced or x.guarded) for x in window.accesses)
+    ]
+
+
+def loop_arguments(name: str, loops: Sequence[Loop], in_lanes: bool = False) -> dict[str, int]:
+    """For loops that are innermost first. `in_lanes` makes a step of the innermost cover four points."""
+    arguments = {}
+    if in_lanes:
+        arguments = {f"lane_stride{address}": stride for address, stride in enumerate(loops[0].strides)}
+        loops = [Loop(loops[0].length // LANES, tuple([LANES * stride for stride in loops[0].strides])), *loops[1:]]
+    count = 1
+    for depth, (length, strides) in enumerate(loops):
+        arguments[f"{name}{depth}_length"], count = length, count * length
+        arguments |= {f"{name}{depth}_stride{address}": stride for address, stride in enumerate(strides)}
+    return arguments | {f"{name}_count": count}

@@ -1,0 +1,125 @@
+"""Rewrites a reduction or a product as stages, so that no shader needs to know that its sweep is a part of one.
+
+For each sweep, one launch folds chunks into partial results and a second folds those. Later launches load the totals.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from exprc.codegen_spirv.schedule import LANES
+from exprc.ir.dtypes import BOOL, INT64, DType
+from exprc.ir.kernel import Form, Instruction, Kernel, Store
+from exprc.ir.nests import merged
+from exprc.ir.plan import Buffer, Launch, Loop, points
+from exprc.ir.types import dense_strides
+from exprc.sizes import ceil_div
+
+NewBuffer = Callable[[int], Buffer]  # from its bytes
+
+_NO_DISPLACEMENT, _NO_GUARD = 0, 1
+
+
+def staged(launch: Launch, chunks: int, new_buffer: NewBuffer) -> Iterator[Launch]:
+    """Needs a sweep of several points. It is cut along its outermost loop, into `chunks` if that is long enough."""
+    kernel, kept = launch.kernel, merged(loop for nest in launch.nests[:-1] for loop in nest)
+    cut, *inner = merged(launch.nests[-1])
+    span = ceil_div(cut.length, chunks)
+    span += -span % LANES if span > 2 * LANES else 0  # so that every chunk starts aligned
+    whole, rest = divmod(cut.length, span)
+    rows, count = points(kept), whole + bool(rest)
+    swept_stores = [store for store in kernel.stores if kernel.swept[store.address]]
+    other_stores = [store for store in kernel.stores if not kernel.swept[store.address]]
+    totals: dict[int, Buffer] = {}
+
+    def new_buffers(folds: Sequence[int], elements: int) -> dict[int, Buffer]:
+        return {fold: new_buffer(elements * kernel.body[fold].dtype.size) for fold in folds}
+
+    for folds in kernel.sweeps:
+        partials = new_buffers(folds, rows * count)
+        for first, number, length in [(0, whole, span), *[(whole, 1, rest)] * bool(rest)]:
+            stage = _Stage(launch, kept, totals)
+            for fold in folds:
+                stage.store(fold, partials[fold], first * rows, chunk_stride=rows)
+            stage.advance(cut, first * span)
+            chunk = Loop(number, tuple([span * stride for stride in cut.strides]))
+            yield stage.finish(kernel.form, [chunk], [Loop(length, cut.strides), *inner])
+        is_last = folds == kernel.sweeps[-1] and not swept_stores
+        stage = _Stage(launch, kept, totals, partials, other_stores if is_last else ())
+        totals = totals | new_buffers([] if is_last else folds, rows)
+        for fold in [] if is_last else folds:
+            stage.store(fold, totals[fold])
+        yield stage.finish(Form.REDUCE, [], [Loop(count, (0,) * len(kernel.swept))])
+        if is_last:
+            return
+    if swept_stores:
+        yield _Stage(launch, kept, totals, stores=swept_stores).finish(Form.MAP, [], [cut, *inner])
+    if other_stores:
+        yield _Stage(launch, kept, totals, stores=other_stores).finish(Form.MAP, [], [])
+
+
+class _Stage:
+    """The launch's kernel, with the folds in `totals` loaded, and those in `partials` folded from there."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        kept: Sequence[Loop],
+        totals: Mapping[int, Buffer],
+        partials: Mapping[int, Buffer] | None = None,
+        stores: Sequence[Store] = (),
+    ) -> None:
+        kernel = launch.kernel
+        self._launch, self._kept = launch, kept
+        self._buffers, self._dtypes = list(launch.buffers), list(kernel.buffers)
+        self._offsets, self._swept = list(launch.offsets), list(kernel.swept)
+        self._chunk_strides: list[int] = []  # of the new addresses, which are dense along the kept loops
+        self._body = [Instruction("combine", INT64, (), ()), Instruction("all", BOOL)]
+        self._numbers: list[int] = []
+        for number, (op, dtype, operands, detail) in enumerate(kernel.body):
+            instruction = Instruction(op, dtype, tuple([self._numbers[operand] for operand in operands]), detail)
+            if number in totals:
+                instruction = self._load(totals[number], dtype, 0)
+            elif partials and number in partials:
+                self._body.append(self._load(partials[number], dtype, points(kept)))
+                instruction = Instruction("fold", dtype, (len(self._body) - 1,), detail or "add")
+            self._numbers.append(len(self._body))
+            self._body.append(instruction)
+        self._stores = [Store(x.buffer, x.address, *(self._numbers[n] for n in x.operands)) for x in stores]
+
+    def _access(self, buffer: Buffer, dtype: DType, offset: int, chunk_stride: int, swept: bool) -> tuple[int, int]:
+        self._buffers.append(buffer)
+        self._dtypes.append(dtype)
+        self._offsets.append(offset)
+        self._swept.append(swept)
+        self._chunk_strides.append(chunk_stride)
+        return len(self._buffers) - 1, len(self._offsets) - 1
+
+    def _load(self, buffer: Buffer, dtype: DType, chunk_stride: int) -> Instruction:
+        place = self._access(buffer, dtype, 0, chunk_stride, swept=bool(chunk_stride))
+        return Instruction("load", dtype, (_NO_DISPLACEMENT, _NO_GUARD), place)
+
+    def store(self, fold: int, buffer: Buffer, offset: int = 0, chunk_stride: int = 0) -> None:
+        number = self._numbers[fold]
+        place = self._access(buffer, self._body[number].dtype, offset, chunk_stride, swept=False)
+        self._stores.append(Store(*place, number, _NO_DISPLACEMENT, _NO_GUARD))
+
+    def advance(self, loop: Loop, steps: int) -> None:
+        for address, stride in enumerate(loop.strides):
+            self._offsets[address] += steps * stride
+
+    def finish(self, form: Form, chunks: Sequence[Loop], swept: Sequence[Loop]) -> Launch:
+        """`chunks` are more kept loops. Loops have strides for the old addresses only."""
+        dense = dense_strides(tuple([loop.length for loop in self._kept]))
+        along_sweep = [
+            x * moves for x, moves in zip(self._chunk_strides, self._swept[len(self._launch.offsets) :], strict=True)
+        ]
+        outer = [Loop(length, (*strides, *self._chunk_strides)) for length, strides in chunks] + [
+            Loop(length, (*strides, *[step] * len(along_sweep)))
+            for (length, strides), step in zip(self._kept, dense, strict=True)
+        ]
+        inner = [Loop(length, (*strides, *along_sweep)) for length, strides in swept]
+        nests = (tuple(outer + inner),) if form is Form.MAP else (tuple(outer), tuple(inner))
+        moving = tuple([swept and form is not Form.MAP for swept in self._swept])
+        kernel = Kernel(form, tuple(self._body), tuple(self._stores), tuple(self._dtypes), moving)
+        return self._launch._replace(
+            kernel=kernel, nests=nests, offsets=tuple(self._offsets), buffers=tuple(self._buffers)
+        )

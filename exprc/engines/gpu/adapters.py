@@ -1,0 +1,44 @@
+"""The Vulkan devices of a machine, and the choice of one."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from exprc.codegen_spirv.profiles import Limits, Profile
+from exprc.errors import DeviceError
+
+KINDS = ("discrete", "integrated", "virtual", "software", "other")  # in order of preference
+GET_A_DRIVER = (
+    "Install the GPU's Vulkan driver. On Debian and Ubuntu, `apt install libvulkan1 mesa-vulkan-drivers` gives those "
+    "for AMD and Intel, and a software device. CpuEngine needs none."
+)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    index: int  # in the loader's order
+    name: str
+    kind: str
+    version: tuple[int, int]  # of Vulkan
+    memory_bytes: int
+    profile: Profile
+    limits: Limits
+
+    def __str__(self) -> str:
+        return f"{self.index}: {self.name} ({self.kind})"
+
+
+def choose_adapter(adapters: Sequence[Adapter], wanted: int | str | None) -> Adapter:
+    """Digits are an index if a device has it, and else a part of a name such as "4090"."""
+    if not adapters:
+        raise DeviceError("no-device", f"Vulkan found no device. {GET_A_DRIVER}")
+    if isinstance(wanted, bool) or not isinstance(wanted, numbers.Integral | int | str | None):
+        raise DeviceError("unknown-device", f"device must be an index or a part of a name, not {wanted!r}.")
+    text = "" if wanted is None else str(wanted).strip().casefold()
+    matches = [adapter for adapter in adapters if str(adapter.index) == text]
+    if not matches and isinstance(wanted, str | None) and not (text.isdecimal() and len(text) < 3):
+        matches = [adapter for adapter in adapters if text in adapter.name.casefold()]
+    if not matches:
+        listed = "; ".join(map(str, adapters))
+        raise DeviceError("unknown-device", f"no Vulkan device matches {wanted!r}. The devices are {listed}.")
+    return min(matches, key=lambda adapter: KINDS.index(adapter.kind))

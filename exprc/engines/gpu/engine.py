@@ -1,0 +1,28 @@
+"""`GpuEngine`."""
+
+from exprc.config import read_settings
+from exprc.engines.engine import ComputeEngine
+
+
+class GpuEngine(ComputeEngine):
+    """Runs expressions as SPIR-V on a Vulkan device.
+
+    `device` is an index or a part of a name. It defaults to NN_VULKAN_DEVICE, else the first discrete, integrated or
+    software device, in that order. `runtime` is "vulkan" (the default) or "kompute". `compiler` is "glslang", "glslc"
+    or "pyshaderc", and defaults to the first of them that is installed.
+    """
+
+    def __init__(
+        self, device: int | str | None = None, runtime: str | None = None, compiler: str | None = None
+    ) -> None:
+        from exprc.engines.gpu.opening import open_backend  # a program for the CPU alone never loads any of it
+
+        settings = read_settings()
+        self._gpu = open_backend(
+            settings.vulkan_device if device is None else device, runtime, compiler, settings.debug
+        )
+        super().__init__(self._gpu, settings)
+
+    def __repr__(self) -> str:
+        runtime, compiler = self._gpu.runtime, self._gpu.compiler
+        return f"GpuEngine(device={runtime.adapter.name!r}, runtime={runtime.name!r}, compiler={compiler.name!r})"

@@ -1,0 +1,33 @@
+"""Decides where barriers go: only before work that conflicts with what has been done since the last one."""
+
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+
+class Footprint(NamedTuple):
+    """The memory that some work touches, between two barriers."""
+
+    touched: set[Hashable]
+    written: set[Hashable]  # a part of `touched`
+
+    def conflicts_with(self, later: "Footprint") -> bool:
+        return not (self.written.isdisjoint(later.touched) and self.touched.isdisjoint(later.written))
+
+    def add(self, other: "Footprint") -> None:
+        self.touched.update(other.touched)
+        self.written.update(other.written)
+
+
+def empty_footprint() -> Footprint:
+    return Footprint(set(), set())
+
+
+def place_barriers(footprints: Iterable[Footprint]) -> tuple[list[bool], list[Footprint]]:
+    """Whether a barrier goes before each piece of work, and the footprint of each stretch between barriers."""
+    barriers, stretches = [], [empty_footprint()]
+    for footprint in footprints:
+        barriers.append(stretches[-1].conflicts_with(footprint))
+        if barriers[-1]:
+            stretches.append(empty_footprint())
+        stretches[-1].add(footprint)
+    return barriers, stretches

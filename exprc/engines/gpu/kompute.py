@@ -1,0 +1,126 @@
+"""The runtime on Kompute.
+
+Kompute binds whole tensors only, enables no device feature, and puts no barrier between dispatches. So a slab is one
+block, shaders keep to the baseline profile, and each dispatch and copy is submitted and waited for by itself.
+"""
+
+import importlib.util
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from exprc.codegen_spirv.compilers import BUILD_FROM_SOURCE
+from exprc.codegen_spirv.profiles import Profile
+from exprc.engines.gpu.adapters import Adapter
+from exprc.engines.gpu.pool import ALIGNMENT, Block
+from exprc.engines.gpu.runtime import FAULT_SLOT, Bytes, Recorder, Runtime, Step
+from exprc.errors import DeviceError
+
+
+def is_available() -> bool:
+    return importlib.util.find_spec("kp") is not None
+
+
+def _import_kompute() -> Any:
+    """Importing it configures the root logger, which is the program's own business."""
+    if not is_available():
+        raise DeviceError("no-runtime", f"Kompute is not installed. To get it: {BUILD_FROM_SOURCE}.")
+    handlers = logging.root.handlers.copy()
+    import kp
+
+    logging.root.handlers[:] = handlers
+    return kp
+
+
+class _Slab:
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    def free(self) -> None:
+        self.tensor.destroy()
+
+
+class KomputeRuntime(Runtime):
+    name = "kompute"
+    profile = Profile()
+    divides_slabs = False
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self._kp = _import_kompute()
+        self._manager = self._kp.Manager(adapter.index)
+        self._sequence = self._manager.sequence()
+        self._may_have_faulted = False
+        self.fault = Block(self.new_slab(ALIGNMENT), 0, ALIGNMENT)
+        self._clear_fault()
+
+    def _evaluate(self, operation: Any) -> None:
+        self.submissions += 1
+        try:
+            self._sequence.eval(operation)
+        except RuntimeError as error:
+            raise DeviceError("device-lost", f"Kompute failed on {self.adapter.name}: {error}") from None
+
+    def new_slab(self, size: int) -> _Slab:
+        return _Slab(self._manager.tensor_t(np.zeros(size // 4, np.uint32)))
+
+    def _on_host(self, block: Block) -> Bytes:
+        """A view that must not outlive the call, of a copy that may be stale."""
+        data: Bytes = block.slab.tensor.data().view(np.uint8)
+        return data
+
+    def write(self, block: Block, offset: int, data: Bytes) -> None:
+        if data.size < block.size:
+            self._evaluate(self._kp.OpTensorSyncLocal([block.slab.tensor]))
+        self._on_host(block)[offset : offset + data.size] = data
+        self._evaluate(self._kp.OpTensorSyncDevice([block.slab.tensor]))
+
+    def read(self, block: Block, offset: int, out: Bytes) -> None:
+        self._evaluate(self._kp.OpTensorSyncLocal([block.slab.tensor]))
+        out[:] = self._on_host(block)[offset : offset + out.size]
+
+    def prepare(self, steps: Sequence[Step]) -> Recorder:
+        return lambda blocks: [(step, self._algorithm(step, blocks)) for step in steps]
+
+    def _algorithm(self, step: Step, blocks: Sequence[Block]) -> Any:
+        tensors = [blocks[slot].slab.tensor for slot in step.slots]
+        return self._manager.algorithm(
+            tensors, step.shader.spirv, (*step.groups, 1), np.zeros(0, np.uint32), step.pushed
+        )
+
+    def run(self, recording: list[tuple[Step, Any]]) -> None:
+        for step, algorithm in recording:
+            self._may_have_faulted |= FAULT_SLOT in step.written
+            self._evaluate(self._kp.OpAlgoDispatch(algorithm, step.pushed))
+
+    def time(self, step: Step, blocks: Sequence[Block]) -> float:
+        """By the host's clock."""
+        recording, start = self.prepare([step])(blocks), time.perf_counter()
+        self.run(recording)
+        return time.perf_counter() - start
+
+    def submit(self) -> None:
+        """Everything has run."""
+
+    def wait(self) -> None:
+        """Everything has run."""
+
+    def take_fault(self) -> int:
+        word = np.zeros(1, np.uint32)
+        if self._may_have_faulted:
+            self.read(self.fault, 0, word.view(np.uint8))
+            self._clear_fault()
+        return int(word[0])
+
+    def _clear_fault(self) -> None:
+        self.write(self.fault, 0, np.zeros(ALIGNMENT, np.uint8))
+        self._may_have_faulted = False
+
+    def trim(self) -> None:
+        """Kompute pools nothing."""
+
+    def close(self) -> None:
+        self._manager.destroy()

@@ -1,0 +1,134 @@
+"""A logical device with its queue and pipelines. All engines of a process that use the same GPU share one."""
+
+import os
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from exprc.aot.shaders import MAX_SHADERS, Shader
+from exprc.caches import BoundedCache
+from exprc.codegen_spirv.profiles import PUSHED_WORDS
+from exprc.engines.gpu.adapters import Adapter
+from exprc.engines.gpu.vulkan.api import NULL, array, create, ffi, lib, names, out, strings, struct, vk
+from exprc.engines.gpu.vulkan.instance import Instance, compute_family
+from exprc.errors import InternalError
+
+PORTABILITY = "VK_KHR_portability_subset"  # a device that offers it needs it enabled
+
+
+class Pipeline:
+    """It is destroyed when the cache and every recording have let go of it."""
+
+    def __init__(self, device: Any, handle: Any, set_layout: Any, layout: Any) -> None:
+        self.handle = handle
+        self.set_layout = set_layout
+        self.layout = layout
+        weakref.finalize(self, _destroy_pipeline, device, handle, os.getpid()).atexit = False
+
+
+def _destroy_pipeline(device: Any, handle: Any, owner: int) -> None:
+    if os.getpid() == owner:
+        lib.vkDestroyPipeline(device, handle, NULL)
+
+
+class VulkanDevice:
+    def __init__(self, instance: Instance, adapter: Adapter) -> None:
+        physical = instance.physical_devices[adapter.index]
+        if (family := compute_family(physical)) is None:
+            raise InternalError("no-queue", f"{adapter.name} has no queue that computes.")
+        self.adapter = adapter
+        self.family, self.timestamp_bits = family
+        properties = out("VkPhysicalDeviceProperties", lib.vkGetPhysicalDeviceProperties, physical)
+        self.seconds_per_tick = properties.limits.timestampPeriod * 1e-9
+        self._memory = out("VkPhysicalDeviceMemoryProperties", lib.vkGetPhysicalDeviceMemoryProperties, physical)
+        offered = names(
+            "VkExtensionProperties", "extensionName", lib.vkEnumerateDeviceExtensionProperties, physical, NULL
+        )
+        extensions = [PORTABILITY] * (PORTABILITY in offered)
+        self.handle = create(
+            "Device",
+            physical,
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=struct(
+                "DeviceQueueCreateInfo",
+                queueFamilyIndex=self.family,
+                queueCount=1,
+                pQueuePriorities=array("float", [1]),
+            ),
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=strings(extensions),
+            pEnabledFeatures=ffi.new("VkPhysicalDeviceFeatures *", {"shaderFloat64": adapter.profile.float64}),
+        )
+        self.queue = out("VkQueue", lib.vkGetDeviceQueue, self.handle, self.family, 0)
+        self.queue_lock = threading.RLock()  # the garbage collector may close an engine while it is held
+        self.is_lost = False
+        self.begin_label, self.end_label = (
+            instance.function(f"vkCmd{word}DebugUtilsLabelEXT") if instance.has_labels else lambda *_: None
+            for word in ("Begin", "End")
+        )
+        self._driver_cache = create("PipelineCache", self.handle)
+        self._pipelines: BoundedCache[Shader, Pipeline] = BoundedCache(MAX_SHADERS)
+        self._layouts: dict[int, tuple[Any, Any]] = {}  # by the number of bindings
+        self._pipeline_lock = threading.Lock()
+
+    def memory_type(self, allowed: int, needed: int, wanted: int = 0) -> int:
+        """Vulkan lists a type before those with more properties or less speed, and always has one with `needed`."""
+        flags = [self._memory.memoryTypes[number].propertyFlags for number in range(self._memory.memoryTypeCount)]
+        fitting = [number for number, each in enumerate(flags) if allowed >> number & 1 and each & needed == needed]
+        return max(fitting, key=lambda number: flags[number] & wanted == wanted)
+
+    def pipeline(self, shader: Shader, bindings: int) -> Pipeline:
+        with self._pipeline_lock:
+            return self._pipelines.get(shader) or self._pipelines.keep(shader, self._new_pipeline(shader, bindings))
+
+    def _new_pipeline(self, shader: Shader, bindings: int) -> Pipeline:
+        if bindings not in self._layouts:
+            self._layouts[bindings] = self._new_layouts(bindings)
+        set_layout, layout = self._layouts[bindings]
+        code = ffi.from_buffer("uint32_t[]", np.frombuffer(shader.spirv, np.uint32))
+        module = create("ShaderModule", self.handle, codeSize=len(shader.spirv), pCode=code)
+        try:
+            stage = struct(
+                "PipelineShaderStageCreateInfo",
+                stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+                module=module,
+                pName=array("char", b"main"),
+            )
+            info = struct("ComputePipelineCreateInfo", stage=stage[0], layout=layout)
+            handle = out("VkPipeline", lib.vkCreateComputePipelines, self.handle, self._driver_cache, 1, info, NULL)
+        finally:
+            lib.vkDestroyShaderModule(self.handle, module, NULL)
+        return Pipeline(self.handle, handle, set_layout, layout)
+
+    def _new_layouts(self, count: int) -> tuple[Any, Any]:
+        stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
+        bindings = [(number, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, stage) for number in range(count)]
+        set_layout = create(
+            "DescriptorSetLayout",
+            self.handle,
+            bindingCount=count,
+            pBindings=array("VkDescriptorSetLayoutBinding", bindings),
+        )
+        layout = create(
+            "PipelineLayout",
+            self.handle,
+            setLayoutCount=1,
+            pSetLayouts=array("VkDescriptorSetLayout", [set_layout]),
+            pushConstantRangeCount=1,
+            pPushConstantRanges=array("VkPushConstantRange", [(stage, 0, 4 * PUSHED_WORDS)]),
+        )
+        return set_layout, layout
+
+
+_devices: dict[tuple[Instance, int], VulkanDevice] = {}
+_lock = threading.Lock()
+
+
+def open_device(instance: Instance, adapter: Adapter) -> VulkanDevice:
+    key = instance, adapter.index
+    with _lock:
+        if key not in _devices or _devices[key].is_lost:
+            _devices[key] = VulkanDevice(instance, adapter)
+        return _devices[key]

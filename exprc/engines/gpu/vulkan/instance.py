@@ -1,0 +1,171 @@
+"""The process's Vulkan instance, its validation layer, and what it says of each device."""
+
+import threading
+from contextlib import AbstractContextManager
+from typing import Any
+
+from exprc.codegen_spirv.profiles import Limits, Profile
+from exprc.diagnostics import say
+from exprc.engines.gpu.adapters import GET_A_DRIVER, Adapter
+from exprc.engines.gpu.forking import Forked, when_forked
+from exprc.engines.gpu.vulkan.api import NULL, array, check, ffi, lib, listed, names, out, strings, struct, text, vk
+from exprc.errors import DeviceError
+
+VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+DEBUG_UTILS = "VK_EXT_debug_utils"
+PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
+NEWEST_VERSION = (1, 2)  # that has anything we use
+LARGEST_PAGE = 1 << 30  # every device can allocate this much at once
+MOST_BINDINGS = 64  # more would only make longer shaders
+
+_KINDS = {
+    vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
+    vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
+    vk.VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU: "virtual",
+    vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
+}
+
+
+class Instance:
+    def __init__(self, validated: bool) -> None:
+        self.handle = NULL
+        has_versions = self.function("vkEnumerateInstanceVersion")
+        self._version = min(_version(out("uint32_t", has_versions)), NEWEST_VERSION) if has_versions else (1, 0)
+        offered = names("VkExtensionProperties", "extensionName", lib.vkEnumerateInstanceExtensionProperties, NULL)
+        extensions = [name for name in (DEBUG_UTILS, PORTABILITY) if name in offered]
+        self.has_labels = DEBUG_UTILS in extensions
+        self.handle = self._create(extensions, validated)
+        if validated:
+            self._listen()
+        self.physical_devices = list(listed("VkPhysicalDevice", _enumerate_devices, self.handle))
+        described = (self._describe(index, device) for index, device in enumerate(self.physical_devices))
+        self.adapters = [adapter for adapter in described if adapter]
+
+    def function(self, name: str) -> Any:
+        """One that the loader need not export. It is false if it is missing."""
+        return ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(self.handle, name.encode()))
+
+    def _create(self, extensions: list[str], validated: bool) -> Any:
+        layers, features = [], NULL
+        if validated:
+            if VALIDATION_LAYER not in names("VkLayerProperties", "layerName", lib.vkEnumerateInstanceLayerProperties):
+                raise DeviceError(
+                    "no-validation-layer",
+                    "EXPRC_DEBUG=validate needs Vulkan's validation layer: apt install vulkan-validationlayers, "
+                    "or install the Vulkan SDK.",
+                )
+            layers, extensions = [VALIDATION_LAYER], [*extensions, "VK_EXT_validation_features"]
+            wanted = array(
+                "VkValidationFeatureEnableEXT", [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
+            )
+            features = struct(
+                "ValidationFeaturesEXT", enabledValidationFeatureCount=1, pEnabledValidationFeatures=wanted
+            )
+        major, minor = self._version
+        info = struct(
+            "InstanceCreateInfo",
+            pNext=features,
+            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * (PORTABILITY in extensions),
+            pApplicationInfo=struct(
+                "ApplicationInfo", pEngineName=array("char", b"exprc"), apiVersion=major << 22 | minor << 12
+            ),
+            enabledLayerCount=len(layers),
+            ppEnabledLayerNames=strings(layers),
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=strings(extensions),
+        )
+        handle = ffi.new("VkInstance *")
+        result = lib.vkCreateInstance(info, NULL, handle)
+        if result in (vk.VK_ERROR_INCOMPATIBLE_DRIVER, vk.VK_ERROR_INITIALIZATION_FAILED):
+            raise DeviceError("no-device", f"Vulkan found no driver. {GET_A_DRIVER}")
+        check(result)
+        return handle[0]
+
+    def _listen(self) -> None:
+        info = struct(
+            "DebugUtilsMessengerCreateInfoEXT",
+            messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
+            | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+            messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT
+            | vk.VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
+            pfnUserCallback=_on_message,
+        )
+        out("VkDebugUtilsMessengerEXT", self.function("vkCreateDebugUtilsMessengerEXT"), self.handle, info, NULL)
+
+    def _describe(self, index: int, device: Any) -> Adapter | None:
+        """None for a device that cannot compute."""
+        if compute_family(device) is None:
+            return None
+        properties = out("VkPhysicalDeviceProperties", lib.vkGetPhysicalDeviceProperties, device)
+        memory = out("VkPhysicalDeviceMemoryProperties", lib.vkGetPhysicalDeviceMemoryProperties, device)
+        heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
+        limits, version = properties.limits, _version(properties.apiVersion)
+        bindings = (limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, MOST_BINDINGS)
+        return Adapter(
+            index,
+            text(properties.deviceName),
+            _KINDS.get(properties.deviceType, "other"),
+            version,
+            max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+            self._profile(device, min(version, self._version)),
+            Limits(min(bindings), min(1 << limits.maxStorageBufferRange.bit_length() - 1, LARGEST_PAGE)),
+        )
+
+    def _profile(self, device: Any, version: tuple[int, int]) -> Profile:
+        controls = struct("PhysicalDeviceFloatControlsProperties")
+        subgroups = struct("PhysicalDeviceSubgroupProperties", pNext=controls if version >= (1, 2) else NULL)
+        if version >= (1, 1):
+            self.function("vkGetPhysicalDeviceProperties2")(
+                device, struct("PhysicalDeviceProperties2", pNext=subgroups)
+            )
+        operations = vk.VK_SUBGROUP_FEATURE_BASIC_BIT | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
+        return Profile(
+            subgroups=bool(subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT)
+            and subgroups.supportedOperations & operations == operations,
+            float64=bool(out("VkPhysicalDeviceFeatures", lib.vkGetPhysicalDeviceFeatures, device).shaderFloat64),
+            keeps_special_values=bool(controls.shaderSignedZeroInfNanPreserveFloat32),
+        )
+
+
+def compute_family(device: Any) -> tuple[int, int] | None:
+    """The first queue family that computes, and the bits in its timestamps."""
+    families = listed("VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, device)
+    able = ((n, x.timestampValidBits) for n, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+    return next(able, None)
+
+
+def _enumerate_devices(*arguments: Any) -> int:
+    """Where drivers are installed and none has a device, some loaders fail instead of listing nothing."""
+    result: int = lib.vkEnumeratePhysicalDevices(*arguments)
+    return 0 if result == vk.VK_ERROR_INITIALIZATION_FAILED else result
+
+
+def _version(packed: int) -> tuple[int, int]:
+    return packed >> 22 & 0x7F, packed >> 12 & 0x3FF
+
+
+def _report(severity: int, kinds: int, data: Any, user: Any) -> int:
+    say("validate", text(data.pMessage))
+    return 0
+
+
+_on_message = ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", _report)
+
+
+class _Instances:
+    """They last as long as the process."""
+
+    def __init__(self) -> None:
+        self.lock: AbstractContextManager[Any] = threading.Lock()
+        self.by_validation: dict[bool, Instance] = {}
+
+
+_instances = _Instances()
+
+
+def open_instance(validated: bool = False) -> Instance:
+    with _instances.lock:
+        if validated not in _instances.by_validation:
+            _instances.by_validation[validated] = Instance(validated)
+            when_forked(_instances, lambda instances: setattr(instances, "lock", Forked()))
+        return _instances.by_validation[validated]

@@ -1,0 +1,215 @@
+"""Queues recordings, with a barrier before one that conflicts with earlier work, and submits them without waiting.
+
+An epoch ends with a fence. What its work uses is held until that fence has been waited for.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from exprc.engines.gpu.hazards import Footprint, empty_footprint
+from exprc.engines.gpu.pool import ALIGNMENT, Block, Pool
+from exprc.engines.gpu.runtime import Bytes, Recorder, Runtime, Step
+from exprc.engines.gpu.vulkan.api import NULL, array, check, create, ffi, lib, struct, vk
+from exprc.engines.gpu.vulkan.device import VulkanDevice
+from exprc.engines.gpu.vulkan.recording import CommandPool, Recording
+from exprc.engines.gpu.vulkan.script import Script
+from exprc.engines.gpu.vulkan.slabs import VulkanSlab
+from exprc.errors import DeviceError
+
+MAX_QUEUED = 1 << 15  # command buffers in one submission
+EPOCH_RECORDINGS = 64
+EPOCH_BYTES = 1 << 25  # of staging memory, which is also the most that one copy moves
+EPOCHS_IN_FLIGHT = 3  # with more, the host waits, so that memory is bounded however far it runs ahead
+MAX_STAGING_BYTES = 1 << 28
+WAIT_NANOSECONDS = 10**8  # between looks for Ctrl-C
+
+
+@dataclass
+class _Epoch:
+    number: int
+    recordings: list[Recording] = field(default_factory=list)
+    staging: list[Block] = field(default_factory=list)
+    staged_bytes: int = 0
+    fence: Any = NULL
+
+
+class VulkanRuntime(Runtime):
+    name = "vulkan"
+    divides_slabs = True
+
+    def __init__(self, device: VulkanDevice) -> None:
+        self._device, self.adapter, self.profile = device, device.adapter, device.adapter.profile
+        self._slabs: set[VulkanSlab] = set()
+        self._staging = Pool(lambda size: VulkanSlab(device, size, self._slabs, mapped=True))
+        # Shaders write a fault straight to the host's memory, so that looking for one costs no copy.
+        self.fault = self._staging.acquire(ALIGNMENT)
+        self._fault_word = _mapped(self.fault, 4).view(np.uint32)
+        self._fault_word[0] = 0
+        self._commands = CommandPool(device)
+        self._barrier = self._commands.begin()
+        self._barrier.barrier()
+        self._barrier.end()
+        self._since_barrier = empty_footprint()
+        self._queued, self._queued_count = array("VkCommandBuffer", MAX_QUEUED), 0
+        self._submission = struct("SubmitInfo", pCommandBuffers=self._queued)
+        self._current = _Epoch(1)
+        self._in_flight: deque[_Epoch] = deque()
+        self._idle_fences: list[Any] = []
+
+    def new_slab(self, size: int) -> VulkanSlab:
+        return VulkanSlab(self._device, size, self._slabs, mapped=False)
+
+    # Copies. They go through staging memory even where the host can see the device's, which keeps them in order.
+
+    def write(self, block: Block, offset: int, data: Bytes) -> None:
+        for start in range(0, data.size, EPOCH_BYTES):
+            piece = data[start : start + EPOCH_BYTES]
+            staged = self._stage(piece.size)
+            _mapped(staged, piece.size)[:] = piece
+            recording = self._copy(staged, 0, block, offset + start, piece.size)
+            recording.entry = Footprint({block}, {block})
+            recording.end()
+            self.run(recording)
+
+    def read(self, block: Block, offset: int, out: Bytes) -> None:
+        for start in range(0, out.size, EPOCH_BYTES):
+            piece = out[start : start + EPOCH_BYTES]
+            staged = self._stage(piece.size)
+            recording = self._copy(block, offset + start, staged, 0, piece.size)
+            recording.entry = Footprint({block}, set())
+            recording.show_to_host()
+            recording.end()
+            self.run(recording)
+            self.wait()
+            piece[:] = _mapped(staged, piece.size)
+
+    def _stage(self, size: int) -> Block:
+        """A block that is not handed out again before this epoch has finished."""
+        if self._staging.reserved_bytes > MAX_STAGING_BYTES:
+            self.wait()
+            self._staging.trim()
+        elif self._current.staged_bytes + size > EPOCH_BYTES or self._queued_count + 2 > MAX_QUEUED:
+            self._end_epoch()
+        self._current.staging.append(block := self._staging.acquire(size))
+        self._current.staged_bytes += size
+        return block
+
+    def _copy(self, source: Block, start: int, target: Block, offset: int, size: int) -> Recording:
+        recording = self._commands.begin()
+        region = ffi.new("VkBufferCopy *", (source.offset + start, target.offset + offset, size))
+        lib.vkCmdCopyBuffer(recording.commands, source.slab.buffer, target.slab.buffer, 1, region)
+        return recording
+
+    # Dispatches
+
+    def prepare(self, steps: Sequence[Step]) -> Recorder:
+        return Script(self._device, self._commands, steps).record
+
+    def run(self, recording: Recording) -> None:
+        """In this order, Ctrl-C at any line leaves at worst a barrier too many."""
+        if self._queued_count + 2 > MAX_QUEUED:
+            self._end_epoch()
+        self._current.recordings.append(recording)
+        self.epoch = self._current.number
+        if self._since_barrier.conflicts_with(recording.entry):
+            self._queued[self._queued_count] = self._barrier.commands
+            self._queued_count += 1
+            self._since_barrier = empty_footprint()
+        footprint = self._since_barrier if recording.exit is None else empty_footprint()
+        footprint.add(recording.exit or recording.entry)
+        self._queued[self._queued_count] = recording.commands
+        self._queued_count, self._since_barrier = self._queued_count + 1, footprint
+
+    def time(self, step: Step, blocks: Sequence[Block]) -> float:
+        device = self._device
+        if not device.timestamp_bits:
+            raise DeviceError("no-timestamps", f"{self.adapter.name} has no timestamps, which EXPRC_DEBUG=time needs.")
+        queries = create("QueryPool", device.handle, queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2)
+        self.wait()
+        self.run(Script(device, self._commands, [step]).record(blocks, queries))
+        self.wait()
+        ticks, flags = array("uint64_t", 2), vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        self._check(lib.vkGetQueryPoolResults(device.handle, queries, 0, 2, 16, ticks, 8, flags))
+        lib.vkDestroyQueryPool(device.handle, queries, NULL)
+        return float((ticks[1] - ticks[0]) % 2**device.timestamp_bits * device.seconds_per_tick)
+
+    # Submitting and waiting
+
+    def submit(self) -> None:
+        if len(self._current.recordings) >= EPOCH_RECORDINGS:
+            self._end_epoch()
+        elif self._queued_count:
+            self._submit(NULL)
+
+    def _submit(self, fence: Any) -> None:
+        device, count = self._device, 1 if self._queued_count else 0
+        self._submission.commandBufferCount = self._queued_count
+        with device.queue_lock:
+            result = 0
+            try:
+                result = lib.vkQueueSubmit(device.queue, count, self._submission, fence)
+            finally:  # Python raises KeyboardInterrupt right after a call, and the work must not run twice
+                if not result:
+                    self._queued_count = 0
+        self.submissions += count
+        if result:
+            self._check(result)
+
+    def _end_epoch(self) -> None:
+        """A fence also covers what was submitted before it."""
+        fence = self._idle_fences.pop() if self._idle_fences else create("Fence", self._device.handle)
+        self._submit(fence)
+        ended, ended.fence = self._current, fence
+        self._current = _Epoch(ended.number + 1)
+        self._in_flight.append(ended)
+        self._retire(EPOCHS_IN_FLIGHT)
+
+    def _retire(self, keep: int) -> None:
+        device = self._device.handle
+        while len(self._in_flight) > keep:
+            fences = array("VkFence", [self._in_flight[0].fence])
+            while (result := lib.vkWaitForFences(device, 1, fences, True, WAIT_NANOSECONDS)) == vk.VK_TIMEOUT:
+                pass
+            self._check(result)
+            finished = self._in_flight.popleft()
+            self.finished_epoch = finished.number
+            self._staging.release(finished.staging)
+            check(lib.vkResetFences(device, 1, fences))
+            self._idle_fences.append(finished.fence)
+
+    def _check(self, result: int) -> None:
+        self._device.is_lost |= result == vk.VK_ERROR_DEVICE_LOST
+        check(result)
+
+    def wait(self) -> None:
+        if self._current.recordings:
+            self._end_epoch()
+        self._retire(0)
+
+    def take_fault(self) -> int:
+        fault, self._fault_word[0] = int(self._fault_word[0]), 0
+        return fault
+
+    def trim(self) -> None:
+        self._staging.trim()
+        self._commands.trim()
+
+    def close(self) -> None:
+        self._queued_count = 0  # nobody is left to see what an open batch would do
+        with contextlib.suppress(DeviceError):
+            self.wait()
+        self._commands.close()
+        for fence in (*self._idle_fences, *(epoch.fence for epoch in self._in_flight)):
+            lib.vkDestroyFence(self._device.handle, fence, NULL)
+        for slab in list(self._slabs):
+            slab.free()
+
+
+def _mapped(block: Block, size: int) -> Bytes:
+    data: Bytes = block.slab.data[block.offset : block.offset + size]
+    return data

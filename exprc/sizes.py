@@ -1,0 +1,16 @@
+"""Arithmetic on counts and byte sizes."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def size_class(size: int) -> tuple[int, int]:
+    """The number and capacity of the smallest class that holds `size` bytes. There are four to each doubling."""
+    shift = max((size - 1).bit_length() - 3, 6)
+    steps = max(-(-size >> shift), 1)
+    return 4 * (shift - 6) + steps, steps << shift
