@@ -65,3 +65,9 @@ def target_engine(target_name):
 @pytest.fixture
 def gpu(stack_name):
     return new_gpu_engine(stack_name)
+
+
+@pytest.fixture
+def vulkan():
+    """An engine on the default stack, for what only the Vulkan runtime promises."""
+    return new_gpu_engine()

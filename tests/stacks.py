@@ -1,12 +1,17 @@
-"""The GPU stacks that tests run on. Each engine runs under the validation layer."""
+"""The GPU stacks that tests run on. Each engine runs under the validation layer, and each shader through spirv-val."""
 
 import functools
 import os
+import shutil
+import subprocess
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 from exprc import DeviceError, GpuEngine
+from exprc.codegen_spirv.compilers import COMPILERS
+from exprc.engines.gpu import opening
 
 STACKS = {
     "gpu": {"runtime": "vulkan", "compiler": "glslang"},
@@ -23,20 +28,53 @@ def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def _validated(compile_shader):
+    def compile_and_validate(text, profile):
+        spirv = compile_shader(text, profile)
+        command = ["spirv-val", "--target-env", f"vulkan1.{0 if profile.is_spirv_1_0 else 2}", "-"]
+        done = subprocess.run(command, input=spirv, capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()
+        return spirv
+
+    return compile_and_validate
+
+
 @functools.cache
-def _collect_messages():
+def _install_checks():
     from exprc.engines.gpu.vulkan import instance
 
     instance.say = lambda topic, text: validation_messages.append(text)
+    for compiler in COMPILERS.values():
+        compiler.compile = _validated(compiler.compile)
 
 
-def new_gpu_engine(stack="gpu", **options):
-    with mock.patch.dict(os.environ, EXPRC_DEBUG=f"validate,{os.environ.get('EXPRC_DEBUG', '')}"):
+def new_gpu_engine(stack="gpu", profile=None, limits=None, memory_bytes=None, **options):
+    """`profile`, `limits` and `memory_bytes` make the device seem a lesser one."""
+    open_runtime = opening._open_runtime
+
+    def open_lesser_runtime(*arguments):
+        runtime = open_runtime(*arguments)
+        adapter, runtime.profile = runtime.adapter, profile or runtime.profile
+        runtime.adapter = replace(
+            adapter, limits=limits or adapter.limits, memory_bytes=memory_bytes or adapter.memory_bytes
+        )
+        return runtime
+
+    if not shutil.which("spirv-val"):
+        missing("spirv-val is not installed: apt install spirv-tools")
+    with (
+        mock.patch.dict(os.environ, EXPRC_DEBUG=f"validate,{os.environ.get('EXPRC_DEBUG', '')}"),
+        mock.patch.object(opening, "_open_runtime", open_lesser_runtime),
+    ):
         try:
-            _collect_messages()
+            _install_checks()
             return GpuEngine(**STACKS[stack] | options)
         except DeviceError as error:
             if error.code not in MISSING:
                 raise
             reason = error.message
     missing(reason)
+
+
+def has_float64(engine):
+    return not isinstance(engine, GpuEngine) or engine._gpu.profile.float64

@@ -3,11 +3,9 @@
 Elements narrower than 32 bits are packed in words, so no device feature is needed for them.
 """
 
-from exprc.codegen_spirv.reach import accesses
 from exprc.codegen_spirv.schedule import LANES, Binding
 from exprc.codegen_spirv.spelling import memory_type, vector_type
 from exprc.ir.dtypes import DType
-from exprc.ir.kernel import Kernel
 
 FIRST_ARRAY_BINDING = 2
 
@@ -18,9 +16,9 @@ _FOUR_NARROW = {
 }
 
 
-def declare_array(kernel: Kernel, number: int, array: Binding, dtype: DType, first: int, page_bits: str) -> list[str]:
+def declare_array(number: int, array: Binding, dtype: DType, first: int, page_bits: str) -> list[str]:
     """Its pages take the bindings from `first` on. A page has 2 ** `page_bits` bytes."""
-    modes = {access.writes for access in accesses(kernel) if access.buffer in array.buffers}
+    modes = {access.writes for access in array.accesses}
     element, bits = memory_type(dtype), 8 * dtype.size
     if array.vector:
         given, count = vector_type(element, LANES), LANES

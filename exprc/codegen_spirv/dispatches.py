@@ -59,10 +59,10 @@ class Dispatcher:
         for launch in map(specialised, launches):
             if not points(*launch.nests[: -1 if _sweeps(launch) else None]):
                 continue
-            windows = reach.windows(launch, self.sizes, self._limits)
             if not self._is_within_reach(launch):
-                yield from self._fitted(self._nearer(launch, windows))
+                yield from self._fitted(self._nearer(launch))
                 continue
+            windows = reach.windows(launch, self.sizes, self._limits)
             schedule = self._schedule(launch, windows)
             excess = ceil_div(schedule.steps, self._limits.loop_steps)
             if excess == 1 and schedule.chunks == 1:
@@ -86,32 +86,35 @@ class Dispatcher:
     def _shorter(self, launch: Launch, chunks: int) -> Iterable[Launch]:
         """The same work with fewer steps for each invocation."""
         if _sweeps(launch) and points(launch.nests[-1]) > 1:
-            return staged(launch, chunks, self._new_buffer)
+            return staged(launch, chunks, self._new_buffer, self._limits.page_bytes)
         if launch.kernel.form is Form.SCATTER and points(launch.nests[0]) > 1:
             return halves(launch, 0, _outermost(launch.nests[0]))
         raise _past_limits(f"one element takes over {self._limits.loop_steps:,} steps of loops")
 
-    def _nearer(self, launch: Launch, windows: list[Window]) -> Iterable[Launch]:
+    def _nearer(self, launch: Launch) -> Iterable[Launch]:
         """The same work with fewer pages for each dispatch."""
-        room, nests = reach.array_bindings(self._limits), range(len(launch.nests))
-        if not self._is_within_reach(_first_point(launch, nests)):
-            pages = sum(
-                len(window.pages) for window in reach.windows(_first_point(launch, nests), self.sizes, self._limits)
-            )
-            launches = packed(launch, windows, len(windows) - max(pages - room, 0), self.sizes, self._new_buffer)
-            if len(launches) == 1 or any(self.sizes[x.buffers[1]] > self._limits.page_bytes for x in launches[:1]):
-                raise _past_limits(
-                    f"one element needs {pages} bindings of {self._limits.page_bytes:,} bytes "
-                    f"and the device has {room}, or an indexed array has over {self._limits.reach:,} elements"
-                )
-            return launches
+        nests = range(len(launch.nests))
+        if not self._is_within_reach(element := _first_point(launch, nests)):
+            return self._packed(launch, reach.windows(element, self.sizes, self._limits))
         independent = nests[-1:] if launch.kernel.form is Form.SCATTER else nests[: -1 if _sweeps(launch) else None]
-        if not self._is_within_reach(_first_point(launch, independent)):
-            return self._shorter(launch, 8)
+        if not self._is_within_reach(line := _first_point(launch, independent)):
+            pages = max(len(window.pages) for window in reach.windows(line, self.sizes, self._limits))
+            return self._shorter(launch, max(pages, 2, 2 * points(launch.nests[-1]) // MAX_COUNT))
         loops = {(nest, level): loop for nest in independent for level, loop in enumerate(launch.nests[nest])}
-        return halves(
-            launch, *max(loops, key=lambda at: (loops[at].length - 1) * (1 + sum(map(abs, loops[at].strides))))
-        )
+        widest = max(loops, key=lambda at: (loops[at].length - 1) * (1 + sum(map(abs, loops[at].strides))))
+        return halves(launch, *widest)
+
+    def _packed(self, launch: Launch, windows: list[Window]) -> list[Launch]:
+        """`windows` are those of one element."""
+        pages, room = sum(len(window.pages) for window in windows), reach.array_bindings(self._limits)
+        small = [window for window in windows if self.sizes[window.buffer] <= self._limits.page_bytes]
+        launches = packed(launch, small, pages - room, self.sizes, self._new_buffer, self._limits.page_bytes)
+        if len(launches) == 1:
+            raise _past_limits(
+                f"one element needs {pages} bindings of {self._limits.page_bytes:,} bytes "
+                f"and the device has {room}, or an indexed array has over {self._limits.reach:,} elements"
+            )
+        return launches
 
     def _dispatch(self, launch: Launch, windows: list[Window], schedule: Schedule) -> Dispatch:
         limits, short, offsets = self._limits, reach.short_values(launch), list(launch.offsets)
@@ -126,10 +129,7 @@ class Dispatcher:
         arguments = schedule.arguments | wide | {f"{name}_high": value >> 32 for name, value in wide.items()}
         arguments |= {f"offset{address}": offset for address, offset in enumerate(offsets)}
         arguments |= {"zero": 0, "page_bits": limits.page_bytes.bit_length() - 1}
-        bindings = [
-            Binding(tuple(sorted({x.buffer for x in window.accesses})), len(window.pages), window in schedule.vectors)
-            for window in windows
-        ]
+        bindings = [Binding(x.accesses, len(x.pages), x in schedule.vectors) for x in windows]
         down = ceil_div(schedule.groups, MAX_GROUPS)
         variant = Variant(schedule.traversal, tuple(bindings), short)
         return Dispatch(launch, variant, arguments, (ceil_div(schedule.groups, down), down), windows)

@@ -1,6 +1,6 @@
 """Rewrites a launch that is too large for one dispatch: by halving a loop, or by packing arrays together."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from exprc.codegen_spirv.reach import Window
@@ -22,13 +22,19 @@ def halves(launch: Launch, nest: int, level: int) -> Iterator[Launch]:
 
 
 def packed(
-    launch: Launch, windows: Sequence[Window], room: int, sizes: Mapping[Buffer, int], new_buffer: NewBuffer
+    launch: Launch,
+    windows: Sequence[Window],
+    excess: int,
+    sizes: Mapping[Buffer, int],
+    new_buffer: NewBuffer,
+    page_bytes: int,
 ) -> list[Launch]:
-    """The launch with the smallest arrays of each dtype copied into one, until `room` are left or none can join."""
+    """The launch with the smallest arrays of each dtype copied into one page, until `excess` are gone or none fits."""
     groups: dict[DType, list[Window]] = defaultdict(list)
-    excess = len(windows) - room
+    filled: Counter[DType] = Counter()
     for window in sorted(windows, key=lambda window: sizes[window.buffer]):
-        if excess > 0:
+        filled[window.dtype] += max(sizes[window.buffer], window.dtype.size)
+        if excess > 0 and filled[window.dtype] <= page_bytes:
             excess -= bool(groups[window.dtype])
             groups[window.dtype].append(window)
     before, after, buffers, offsets = [], [], list(launch.buffers), list(launch.offsets)

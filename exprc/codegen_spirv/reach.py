@@ -23,7 +23,7 @@ class Access(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The pages of one array that a dispatch touches."""
+    """A run of one array's pages that a dispatch touches."""
 
     buffer: Buffer
     dtype: DType
@@ -63,12 +63,28 @@ def windows(launch: Launch, sizes: Mapping[Buffer, int], limits: Limits) -> list
     found = []
     for (buffer, dtype), group in grouped.items():
         last = max(sizes[buffer] - 1, 0) // limits.page_bytes
-        pages = [0, last]
-        if last and not any(access.displaced for access in group):
-            ends = [end * dtype.size // limits.page_bytes for x in group for end in extent(launch, x.address)]
-            pages = [min(max(page, 0), last) for page in ends]  # a guarded access may run past its array
-        found.append(Window(buffer, dtype, range(min(pages), max(pages) + 1), tuple(group)))
+        if not last or any(access.displaced for access in group):
+            found.append(Window(buffer, dtype, range(last + 1), tuple(group)))
+            continue
+        reached = []
+        for access in group:
+            ends = (end * dtype.size // limits.page_bytes for end in extent(launch, access.address))
+            least, greatest = (min(max(page, 0), last) for page in ends)  # a guarded access may run past its array
+            reached.append(Window(buffer, dtype, range(least, greatest + 1), (access,)))
+        found += _joined(reached)
     return found
+
+
+def _joined(same_array: list[Window]) -> list[Window]:
+    """Those that share a page become one, because SPIR-V assumes that bindings lie apart."""
+    joined: list[Window] = []
+    for window in sorted(same_array, key=lambda window: window.pages.start):
+        if joined and window.pages.start < joined[-1].pages.stop:
+            before = joined.pop()
+            pages = range(before.pages.start, max(before.pages.stop, window.pages.stop))
+            window = window._replace(pages=pages, accesses=before.accesses + window.accesses)
+        joined.append(window)
+    return joined
 
 
 def is_within_reach(launch: Launch, sizes: Mapping[Buffer, int], limits: Limits) -> bool:

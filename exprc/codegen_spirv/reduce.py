@@ -30,7 +30,7 @@ from exprc.sizes import ceil_div
 
 COALESCED_WIDTH = 32  # invocations whose loads make one transaction
 # A sweep of more steps than this is worth two more dispatches, if the device has room for its chunks.
-SHORT_SWEEP = 32
+SHORT_SWEEP = 64
 CHUNK_STEPS = 8
 
 

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from exprc.codegen_spirv.reach import Window, accesses
+from exprc.codegen_spirv.reach import Access, Window, accesses
 from exprc.codegen_spirv.spelling import loop_steps
 from exprc.ir.kernel import Kernel
 from exprc.ir.nests import without
@@ -30,7 +30,7 @@ class Traversal(Protocol):
 class Binding(NamedTuple):
     """A window, as generated code sees it."""
 
-    buffers: tuple[int, ...]  # the kernel's buffers that are this array
+    accesses: tuple[Access, ...]
     pages: int
     vector: bool  # every access takes four aligned elements
 

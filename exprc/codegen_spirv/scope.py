@@ -118,17 +118,17 @@ class Scope:
         )
         return " + ".join([self.addresses[address], *terms])
 
-    def _is_vector(self, buffer: int) -> bool:
-        return self.writer.variant.bindings[self.writer.binding_of[buffer]].vector
+    def _is_vector(self, address: int) -> bool:
+        return self.writer.variant.bindings[self.writer.binding_of[address]].vector
 
     def _vector_type(self, buffer: int) -> str:
         return spelling.vector_type(spelling.memory_type(self.kernel.buffers[buffer]), LANES)
 
     def _load(self, number: int, buffer: int, address: int, displacement: int, guard: int) -> str:
         dtype = self.writer.held_as(self.kernel.buffers[buffer])
-        if self._is_vector(buffer):
+        if self._is_vector(address):
             return spelling.from_memory(f"in{number}[lane]", dtype)
-        stored = f"load{self.writer.binding_of[buffer]}({self._element(address, displacement)})"
+        stored = f"load{self.writer.binding_of[address]}({self._element(address, displacement)})"
         if self.kernel.body[guard].operands:
             stored = f"(v{guard} ? {stored} : {spelling.memory_type(dtype)}(0))"
         return spelling.from_memory(stored, dtype)
@@ -137,12 +137,12 @@ class Scope:
         self.hoist(operands_of(stores), ())
         for buffer, address, value, displacement, guard in stores:
             stored = spelling.to_memory(self.get(value), self.kernel.buffers[buffer])
-            if self._is_vector(buffer):
+            if self._is_vector(address):
                 self.writer.line(f"out{address}[lane] = {stored};")
                 continue
             condition = f"if (v{guard}) " * bool(self.kernel.body[guard].operands)
             element = self._element(address, displacement)
-            self.writer.line(f"{condition}store{self.writer.binding_of[buffer]}({element}, {stored});")
+            self.writer.line(f"{condition}store{self.writer.binding_of[address]}({element}, {stored});")
 
     @contextmanager
     def each_lane(self, roots: Iterable[int], stores: Sequence[Store] = ()) -> Iterator[Scope]:
@@ -152,13 +152,13 @@ class Scope:
             yield self
             return
         needed, addresses = self._missing(roots), dict(self.addresses)
-        vector_stores = [store for store in stores if self._is_vector(store.buffer)]
+        vector_stores = [store for store in stores if self._is_vector(store.address)]
         whole = {store.address for store in vector_stores}
         for number in needed:
-            if kernel.body[number].op == "load" and self._is_vector(kernel.body[number].detail[0]):
+            if kernel.body[number].op == "load" and self._is_vector(kernel.body[number].detail[1]):
                 buffer, address = kernel.body[number].detail
                 whole.add(address)
-                loaded = f"load{writer.binding_of[buffer]}({addresses[address]})"
+                loaded = f"load{writer.binding_of[address]}({addresses[address]})"
                 writer.line(f"{self._vector_type(buffer)} in{number} = {loaded};")
         for store in vector_stores:
             writer.line(f"{self._vector_type(store.buffer)} out{store.address};")
@@ -167,5 +167,5 @@ class Scope:
                 addresses[address] += f" + lane * {writer.argument(f'lane_stride{address}')}"
         with writer.block(f"for (uint lane = 0u; lane < {LANES}u; lane++)"):
             yield self.at(addresses)
-        for buffer, address, *_ in vector_stores:
-            writer.line(f"store{writer.binding_of[buffer]}({addresses[address]}, out{address});")
+        for _, address, *_ in vector_stores:
+            writer.line(f"store{writer.binding_of[address]}({addresses[address]}, out{address});")

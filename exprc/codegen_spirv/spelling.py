@@ -21,7 +21,7 @@ _INFIX = {
     "less_equal": "<=",
 }
 _ON_BOOL = {"bitwise_and": "&&", "bitwise_or": "||", "bitwise_xor": "!=", "equal": "=="}
-_BUILT_IN = {"absolute": "abs", "rint": "roundEven", "maximum": "max", "minimum": "min"}
+_BUILT_IN = {"absolute": "abs", "maximum": "max", "minimum": "min"}
 _CAN_OVERFLOW = ("add", "subtract", "multiply", "negative", "invert", "left_shift", "quotient", "power")
 
 

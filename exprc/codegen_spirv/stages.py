@@ -4,6 +4,7 @@ For each sweep, one launch folds chunks into partial results and a second folds 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from exprc.codegen_spirv.schedule import LANES
 from exprc.ir.dtypes import BOOL, INT64, DType
@@ -18,7 +19,17 @@ NewBuffer = Callable[[int], Buffer]  # from its bytes
 _NO_DISPLACEMENT, _NO_GUARD = 0, 1
 
 
-def staged(launch: Launch, chunks: int, new_buffer: NewBuffer) -> Iterator[Launch]:
+class _Spacing(NamedTuple):
+    """Strides in an array of partial results or totals."""
+
+    chunks: int
+    rows: int
+
+
+_TOTALS = _Spacing(0, 1)
+
+
+def staged(launch: Launch, chunks: int, new_buffer: NewBuffer, page_bytes: int) -> Iterator[Launch]:
     """Needs a sweep of several points. It is cut along its outermost loop, into `chunks` if that is long enough."""
     kernel, kept = launch.kernel, merged(loop for nest in launch.nests[:-1] for loop in nest)
     cut, *inner = merged(launch.nests[-1])
@@ -26,6 +37,8 @@ def staged(launch: Launch, chunks: int, new_buffer: NewBuffer) -> Iterator[Launc
     span += -span % LANES if span > 2 * LANES else 0  # so that every chunk starts aligned
     whole, rest = divmod(cut.length, span)
     rows, count = points(kept), whole + bool(rest)
+    # Partial results coalesce when a chunk's lie together, but a row's must not lie pages apart.
+    apart = _Spacing(rows, 1) if 8 * rows * count <= page_bytes else _Spacing(1, count)
     swept_stores = [store for store in kernel.stores if kernel.swept[store.address]]
     other_stores = [store for store in kernel.stores if not kernel.swept[store.address]]
     totals: dict[int, Buffer] = {}
@@ -38,12 +51,12 @@ def staged(launch: Launch, chunks: int, new_buffer: NewBuffer) -> Iterator[Launc
         for first, number, length in [(0, whole, span), *[(whole, 1, rest)] * bool(rest)]:
             stage = _Stage(launch, kept, totals)
             for fold in folds:
-                stage.store(fold, partials[fold], first * rows, chunk_stride=rows)
+                stage.store(fold, partials[fold], first * apart.chunks, apart)
             stage.advance(cut, first * span)
             chunk = Loop(number, tuple([span * stride for stride in cut.strides]))
             yield stage.finish(kernel.form, [chunk], [Loop(length, cut.strides), *inner])
         is_last = folds == kernel.sweeps[-1] and not swept_stores
-        stage = _Stage(launch, kept, totals, partials, other_stores if is_last else ())
+        stage = _Stage(launch, kept, totals, partials, apart, other_stores if is_last else ())
         totals = totals | new_buffers([] if is_last else folds, rows)
         for fold in [] if is_last else folds:
             stage.store(fold, totals[fold])
@@ -65,41 +78,42 @@ class _Stage:
         kept: Sequence[Loop],
         totals: Mapping[int, Buffer],
         partials: Mapping[int, Buffer] | None = None,
+        apart: _Spacing = _TOTALS,
         stores: Sequence[Store] = (),
     ) -> None:
         kernel = launch.kernel
         self._launch, self._kept = launch, kept
         self._buffers, self._dtypes = list(launch.buffers), list(kernel.buffers)
         self._offsets, self._swept = list(launch.offsets), list(kernel.swept)
-        self._chunk_strides: list[int] = []  # of the new addresses, which are dense along the kept loops
+        self._spacings: list[_Spacing] = []  # of the new addresses
         self._body = [Instruction("combine", INT64, (), ()), Instruction("all", BOOL)]
         self._numbers: list[int] = []
         for number, (op, dtype, operands, detail) in enumerate(kernel.body):
             instruction = Instruction(op, dtype, tuple([self._numbers[operand] for operand in operands]), detail)
             if number in totals:
-                instruction = self._load(totals[number], dtype, 0)
+                instruction = self._load(totals[number], dtype, _TOTALS)
             elif partials and number in partials:
-                self._body.append(self._load(partials[number], dtype, points(kept)))
+                self._body.append(self._load(partials[number], dtype, apart))
                 instruction = Instruction("fold", dtype, (len(self._body) - 1,), detail or "add")
             self._numbers.append(len(self._body))
             self._body.append(instruction)
         self._stores = [Store(x.buffer, x.address, *(self._numbers[n] for n in x.operands)) for x in stores]
 
-    def _access(self, buffer: Buffer, dtype: DType, offset: int, chunk_stride: int, swept: bool) -> tuple[int, int]:
+    def _access(self, buffer: Buffer, dtype: DType, offset: int, apart: _Spacing, swept: bool) -> tuple[int, int]:
         self._buffers.append(buffer)
         self._dtypes.append(dtype)
         self._offsets.append(offset)
         self._swept.append(swept)
-        self._chunk_strides.append(chunk_stride)
+        self._spacings.append(apart)
         return len(self._buffers) - 1, len(self._offsets) - 1
 
-    def _load(self, buffer: Buffer, dtype: DType, chunk_stride: int) -> Instruction:
-        place = self._access(buffer, dtype, 0, chunk_stride, swept=bool(chunk_stride))
+    def _load(self, buffer: Buffer, dtype: DType, apart: _Spacing) -> Instruction:
+        place = self._access(buffer, dtype, 0, apart, swept=bool(apart.chunks))
         return Instruction("load", dtype, (_NO_DISPLACEMENT, _NO_GUARD), place)
 
-    def store(self, fold: int, buffer: Buffer, offset: int = 0, chunk_stride: int = 0) -> None:
+    def store(self, fold: int, buffer: Buffer, offset: int = 0, apart: _Spacing = _TOTALS) -> None:
         number = self._numbers[fold]
-        place = self._access(buffer, self._body[number].dtype, offset, chunk_stride, swept=False)
+        place = self._access(buffer, self._body[number].dtype, offset, apart, swept=False)
         self._stores.append(Store(*place, number, _NO_DISPLACEMENT, _NO_GUARD))
 
     def advance(self, loop: Loop, steps: int) -> None:
@@ -109,13 +123,11 @@ class _Stage:
     def finish(self, form: Form, chunks: Sequence[Loop], swept: Sequence[Loop]) -> Launch:
         """`chunks` are more kept loops. Loops have strides for the old addresses only."""
         dense = dense_strides(tuple([loop.length for loop in self._kept]))
-        along_sweep = [
-            x * moves for x, moves in zip(self._chunk_strides, self._swept[len(self._launch.offsets) :], strict=True)
-        ]
-        outer = [Loop(length, (*strides, *self._chunk_strides)) for length, strides in chunks] + [
-            Loop(length, (*strides, *[step] * len(along_sweep)))
-            for (length, strides), step in zip(self._kept, dense, strict=True)
-        ]
+        is_swept = self._swept[len(self._launch.offsets) :]
+        along_sweep = [apart.chunks * moves for apart, moves in zip(self._spacings, is_swept, strict=True)]
+        outer = [Loop(length, (*strides, *(apart.chunks for apart in self._spacings))) for length, strides in chunks]
+        for (length, strides), step in zip(self._kept, dense, strict=True):
+            outer.append(Loop(length, (*strides, *(step * apart.rows for apart in self._spacings))))
         inner = [Loop(length, (*strides, *along_sweep)) for length, strides in swept]
         nests = (tuple(outer + inner),) if form is Form.MAP else (tuple(outer), tuple(inner))
         moving = tuple([swept and form is not Form.MAP for swept in self._swept])

@@ -38,7 +38,7 @@ class ShaderWriter:
         self.kernel = kernel
         self.variant = variant
         self.profile = profile
-        self.binding_of = {buffer: n for n, binding in enumerate(variant.bindings) for buffer in binding.buffers}
+        self.binding_of = {x.address: n for n, binding in enumerate(variant.bindings) for x in binding.accesses}
         self.declarations: dict[str, None] = {}
         self.extensions = ["GL_EXT_spirv_intrinsics"] * profile.keeps_special_values
         self._arguments = dict.fromkeys(["table", "zero"])
@@ -88,9 +88,9 @@ class ShaderWriter:
     def finish(self) -> Source:
         kernel, arrays, binding = self.kernel, [], FIRST_ARRAY_BINDING
         for number, array in enumerate(self.variant.bindings):
-            dtype = self.held_as(kernel.buffers[array.buffers[0]])
+            dtype = self.held_as(kernel.buffers[array.accesses[0].buffer])
             page_bits = self.argument("page_bits") if array.pages > 1 else ""
-            arrays += declare_array(kernel, number, array, dtype, binding, page_bits)
+            arrays += declare_array(number, array, dtype, binding, page_bits)
             binding += array.pages
         code = "\n\n".join([*arrays, *self.declarations, "\n".join(["void main() {", *self._lines, "}"])])
         names = tuple(self._arguments)

@@ -25,6 +25,7 @@ RECOMPUTE_COST_WITHOUT_READS = 1000
 READ_COST = 3
 # LLVM's time grows faster than a function's length, so only a bound keeps compiling linear in the graph.
 MAX_EVALUATIONS = 400
+RESHAPE_EVALUATIONS = 20  # its divisions chain, and Mesa takes 5 s over a chain of 30
 # How many of the latest kernels a stored node tries to share its loops with.
 SIBLINGS_TRIED = 4
 
@@ -202,7 +203,7 @@ class _Partitioner:
     def _compute(self, node: Node, demand: _Demand) -> None:
         group, point, packed = demand
         group.members.add(node)
-        group.evaluations += 1
+        group.evaluations += RESHAPE_EVALUATIONS if isinstance(node.operation, ir.Reshape) else 1
         packed = packed or isinstance(node.operation, ir.Contract)
         for operand, place in zip(node.operands, self._operand_points(node, group, point), strict=True):
             self._demand(operand, _Demand(group, place, packed))

@@ -14,7 +14,7 @@ from exprc.codegen_cpu.map import MapVariant
 from exprc.codegen_cpu.reduce_columns import ColumnsVariant
 from exprc.codegen_cpu.reduce_rows import RowsVariant
 from exprc.codegen_cpu.runtime.native import runtime_source
-from exprc.codegen_cpu.targets import TARGETS
+from exprc.codegen_cpu.targets import TARGETS, host_targets
 from exprc.ir.nests import specialised
 from exprc.ir.nodes import signature
 from tests.random_expressions.checks import assert_same
@@ -62,11 +62,12 @@ def whole_numbers(shapes, dtype):
 
 
 @cases
-def test_a_variant_is_exact_and_stays_in_its_memory(target_engine, name):
+@pytest.mark.parametrize("target", [target.name for target in host_targets()])
+def test_a_variant_is_exact_and_stays_in_its_memory(target, name):
     function, shapes, dtype, variant, fields = CASES[name]
     operands = whole_numbers(shapes, dtype)
     for threads in (1, 7):
-        engine = GuardedEngine(target_engine.target, threads)
+        engine = GuardedEngine(target, threads)
         assert_same(dsl.compute(engine, function(*map(dsl.leaf, operands))), function(*operands))
         (scheduled,) = engine.schedules
         assert type(scheduled.variant) is variant

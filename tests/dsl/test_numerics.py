@@ -245,13 +245,14 @@ def test_empty_axes(engine):
             reduction(1)
 
 
-def test_a_grid_past_32_bit_offsets(engine):
+def test_a_grid_past_32_bit_offsets():
+    """The GPU splits a grid long before this, which its own tests reach with small limits."""
+    engine = exprc.CpuEngine()
     length = 2**31 + 77
     x = dsl.compute(engine, dsl.full(length, 3, np.uint8))
-    array = np.asarray(x)
-    array[-5] = 200
+    engine.set_index(x, -5, 200)
     dsl.compute_into(engine, dsl.leaf(x) + 1, x)
-    assert (array[0], array[2**31 + 1], array[-5], array[-1]) == (4, 4, 201, 4)
+    assert [engine.get_index(x, place) for place in (0, 2**31 + 1, -5, -1)] == [4, 4, 201, 4]
     assert value(engine, dsl.leaf(x).sum()) == 4 * (length - 1) + 201
     assert value(engine, dsl.leaf(x)[np.array([length - 5])]) == 201
 

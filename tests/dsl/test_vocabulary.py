@@ -185,7 +185,7 @@ def test_an_index_array_out_of_range(engine, index):
     ids[-1] = index
     for expr in (dsl.leaf(X)[ids], dsl.leaf(X[:, 0, 0])[ids], dsl.ones(4)[ids], dsl.scatter(X, ids, 1)):
         with refused(BoundsError, "index-out-of-range"):
-            dsl.compute(engine, expr)
+            value(engine, expr)
     assert_equal(value(engine, dsl.leaf(X)[ids[:-1]]), X[ids[:-1]])
 
 

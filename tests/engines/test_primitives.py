@@ -47,14 +47,14 @@ def test_dtype_is_the_storage_of_the_result(engine):
 
 def test_updates_in_place(engine):
     a = engine.from_matrix(X)
-    view = np.asarray(a)
+    leaf = dsl.leaf(a)
     engine.add_inplace(a, a)
     engine.scale_inplace(a, 0.25)
     engine.accumulate(a, X.astype(np.float16))
-    assert_equal(view, X * 1.5)
+    assert_equal(a, X * 1.5)
     engine.set_index(a, 0, 0, value=np.nan)
     engine.zero(a)
-    assert_same(view, np.zeros_like(X))
+    assert_same(dsl.compute(engine, leaf), np.zeros_like(X))
 
 
 def test_accumulate_rounds_once(engine):

@@ -10,10 +10,12 @@ from exprc import dsl
 from exprc.dsl.expr import Expr, operand_of
 from exprc.errors import DTypeError
 from exprc.ir.build.elementwise import apply
-from exprc.ir.dtypes import ALL
+from exprc.ir.dtypes import ALL, FLOAT64
 from exprc.ir.interpreter import interpret
+from exprc.ir.nodes import topological
 from exprc.ir.ops import COMPARISONS, OPS
 from tests.random_expressions.memory import Placed
+from tests.stacks import has_float64
 
 DTYPES = [dtype.numpy for dtype in ALL]
 # NumPy's own result for a tie between zeros of either sign depends on the CPU.
@@ -123,6 +125,10 @@ def assert_matches(name, actual, expected, operands):
     assert right.all(), f"{label}: the operands, our result and NumPy's are {shown}"
 
 
+def computes_in_float64(node):
+    return any(each.dtype is FLOAT64 and not each.step.is_parameter for each in topological([node]))
+
+
 def check(engine, cases):
     """Each case is an op's name and its operands. Gives the number that NumPy accepts; we must refuse the rest."""
     accepted = []
@@ -135,6 +141,8 @@ def check(engine, cases):
                 apply(name, *placed)
         else:
             accepted.append((name, apply(name, *placed), expected, operands))
+    if not has_float64(engine):
+        accepted = [case for case in accepted if not computes_in_float64(case[1])]
     nodes = [node for _, node, _, _ in accepted]
     results = interpret(nodes) if engine is None else dsl.compute(engine, tuple(map(Expr, nodes)))
     for (name, _, expected, operands), actual in zip(accepted, results, strict=True):

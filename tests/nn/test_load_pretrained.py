@@ -197,4 +197,4 @@ def test_a_missing_extra_says_what_to_install(checkpoint, monkeypatch):
 )
 def test_bad_ids_get_a_coded_error(engine, checkpoint, ids, code):
     with pytest.raises(exprc.ExprcError, match=code):
-        dsl.compute(engine, nn.load_pretrained(checkpoint.folder, engine=engine)(dsl.leaf(ids)))
+        np.asarray(dsl.compute(engine, nn.load_pretrained(checkpoint.folder, engine=engine)(dsl.leaf(ids))))

@@ -10,6 +10,7 @@ from exprc import dsl
 from tests.random_expressions import checks
 from tests.random_expressions.guarded_engine import GuardedEngine
 from tests.random_expressions.programs import MIXES, Program
+from tests.stacks import STACKS
 
 scales = pytest.mark.parametrize("scale", [1, pytest.param(100, marks=pytest.mark.slow)])
 PURE_MIXES = [mix for mix in MIXES if mix != "writes"]
@@ -36,20 +37,20 @@ def test_the_interpreter_agrees_with_numpy(scale):
 
 
 @scales
-def test_results_agree_with_numpy_and_stay_in_bounds(target_engine, scale):
-    engine = GuardedEngine(target_engine.target)
-    for_programs(60 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), engine.target)
+def test_results_agree_with_numpy_and_stay_in_bounds(target_engine, target_name, scale):
+    engine = target_engine if target_name in STACKS else GuardedEngine(target_name)
+    for_programs(60 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), target_name)
 
 
 @scales
-def test_outputs_may_overlap_inputs(target_engine, scale):
-    salt = f"into {target_engine.target}"
+def test_outputs_may_overlap_inputs(target_engine, target_name, scale):
+    salt = f"into {target_name}"
     for_programs(50 * scale, PURE_MIXES, lambda program: checks.check_compute_into(program, target_engine), salt)
 
 
 @scales
-def test_writes_in_place_agree_with_numpy(target_engine, scale):
-    for_programs(50 * scale, ["writes"], lambda program: checks.check_jit(program, target_engine), target_engine.target)
+def test_writes_in_place_agree_with_numpy(target_engine, target_name, scale):
+    for_programs(50 * scale, ["writes"], lambda program: checks.check_jit(program, target_engine), target_name)
 
 
 def test_a_repeated_index_into_an_axis_of_length_one_reads_the_old_value(engine):

@@ -33,7 +33,7 @@ precise real3 reduced_large_angle_R(real x) {
 // For a finite angle that is not negative. Every piece of π/2 but the last is so short that its multiples are exact.
 precise real3 reduced_angle_R(real x) {
     if (x >= $LARGE_ANGLE) return reduced_large_angle_R(x);
-    real turns = roundEven(x * $TWO_OVER_PI);
+    real turns = rint_R(x * $TWO_OVER_PI);
     real2 first = exact_sum_R(x - turns * $HALF_PI_0, -turns * $HALF_PI_1);
     real2 second = exact_sum_R(first.x, -turns * $HALF_PI_2);
     real2 third = exact_sum_R(second.x, -turns * $HALF_PI_3);

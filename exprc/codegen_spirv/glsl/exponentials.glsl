@@ -3,7 +3,7 @@
 // (r, n), for an x that is limited to where results are neither 0 nor infinite, and a little beyond.
 precise real2 without_ln2_R(real x) {
     real limited = clamp(x, $LOWEST_EXPONENT * $LN2, $HIGHEST_EXPONENT * $LN2);
-    real n = roundEven(limited * $LOG2_E);
+    real n = rint_R(limited * $LOG2_E);
     return real2(limited - n * $LN2_HIGH - n * $LN2_LOW, n);
 }
 
@@ -14,7 +14,7 @@ precise real exp_R(real x) {
 
 precise real exp2_R(real x) {
     real limited = clamp(x, $LOWEST_EXPONENT, $HIGHEST_EXPONENT);
-    real n = roundEven(limited);
+    real n = rint_R(limited);
     real rest = (limited - n) * $LN2;
     return isnan(x) ? x : scaled_R(fma(rest, exp_series_R(rest), real(1.0)), int(n));
 }

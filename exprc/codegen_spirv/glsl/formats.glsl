@@ -48,15 +48,21 @@ float odd_from_float64(uvec2 bits) {
 
 float from_float64(uvec2 bits) {
     uint rest = bits.y & 0x7fffffffu;
-    if (rest < 0x38100000u || rest >= 0x47f00000u) return odd_from_float64(bits);
+    if (rest < 0x36900000u || rest >= 0x47f00000u) return odd_from_float64(bits);
     uint word = ((rest - 0x38000000u) << 3) + rounded_shift(bits.x >> 1 | bits.x & 1u, 28u);
+    if (rest < 0x38100000u) {
+        uint significand = (rest & 0xfffffu | 0x100000u) << 10 | bits.x >> 22 | uint(bits.x << 10 != 0u);
+        word = rounded_shift(significand, 904u - (rest >> 20));
+    }
     return uintBitsToFloat(word | bits.y & 0x80000000u);
 }
 
 uvec2 to_float64(float x) {
     uint word = floatBitsToUint(x), rest = word & 0x7fffffffu, sign_bit = word & 0x80000000u;
-    if (rest < 0x800000u) return uvec2(0u, sign_bit);
-    return uvec2(rest << 29, (rest >> 3) + (rest >= 0x7f800000u ? 0x70000000u : 0x38000000u) | sign_bit);
+    if (rest == 0u) return uvec2(0u, sign_bit);
+    uint shift = uint(max(23 - findMSB(rest), 0));
+    uint bias = rest >= 0x7f800000u ? 0x70000000u : 0x38000000u - (shift << 20);
+    return uvec2(rest << shift << 29, (rest << shift >> 3) + bias | sign_bit);
 }
 
 float from_u64_f32(uvec2 a) {

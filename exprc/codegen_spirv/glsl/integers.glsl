@@ -1,11 +1,13 @@
 // Integer ops that GLSL lacks or leaves undefined. A 64-bit integer is a uvec2 of its low and high word.
 
+// Without a branch, because index arithmetic has many of these.
 int quotient_i32(int a, int b) {
-    return b == 0 ? 0 : b == -1 ? -a : a / b;
+    int keep = int(uint(b + 1) > 1u);
+    return a / (b * keep + 1 - keep) * (keep + (1 - keep) * b);
 }
 
 uint quotient_u32(uint a, uint b) {
-    return b == 0u ? 0u : a / b;
+    return a / max(b, 1u) * min(b, 1u);
 }
 
 int left_shift_i32(int a, int count) {

@@ -67,7 +67,7 @@ precise real2 extended_log_R(real x) {
 precise real extended_exp_R(real high, real low) {
     if (high < $LOWEST_EXPONENT * $LN2) return 0.0;
     if (high > $HIGHEST_EXPONENT * $LN2) return infinity_R();
-    real n = roundEven(high * $LOG2_E);
+    real n = rint_R(high * $LOG2_E);
     real2 rest = exact_sum_R(high - n * $LN2_HIGH, low - n * $LN2_LOW);
     real2 linear = exact_sum_R(1.0, rest.x);
     real small = rest.x * rest.x * expm1_series_R(rest.x) + (rest.y * linear.x + linear.y);

@@ -29,6 +29,21 @@ real minimum_R(real a, real b) {
     return isnan(a) || a < b ? a : b;
 }
 
+float rint_f32(float x) {
+    return roundEven(x);
+}
+
+// Mesa's software driver gets roundEven and trunc of a double wrong.
+precise double rint_f64(double x) {
+    double below = floor(x);
+    bool up = x - below == 0.5 ? 2.0 * floor(0.5 * below) < below : x - below > 0.5;
+    return copysign_f64(up ? below + 1.0 : below, x);
+}
+
+double trunc_f64(double x) {
+    return copysign_f64(floor(abs(x)), x);
+}
+
 real sqrt_R(real x) {
     return x < 0.0 ? nan_R() : x == 0.0 || isinf(x) ? x : sqrt(x);
 }
@@ -87,7 +102,7 @@ precise real fmod_R(real x, real y) {
     int bits = int(dividend.y - divisor.y);
     do {
         rest *= power_of_two_R(min(bits, $DIGIT_BITS));
-        real digit = roundEven(rest / divisor.x);
+        real digit = rint_R(rest / divisor.x);
         rest = rest - digit * upper - digit * (divisor.x - upper);
         if (rest < 0.0) rest += divisor.x;
         bits -= $DIGIT_BITS;

@@ -16,7 +16,6 @@ DEBUG_UTILS = "VK_EXT_debug_utils"
 PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
 NEWEST_VERSION = (1, 2)  # that has anything we use
 LARGEST_PAGE = 1 << 30  # every device can allocate this much at once
-MOST_BINDINGS = 64  # more would only make longer shaders
 
 _KINDS = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
@@ -100,7 +99,7 @@ class Instance:
         memory = out("VkPhysicalDeviceMemoryProperties", lib.vkGetPhysicalDeviceMemoryProperties, device)
         heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
         limits, version = properties.limits, _version(properties.apiVersion)
-        bindings = (limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, MOST_BINDINGS)
+        bindings = (limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, limits.maxPerStageResources)
         return Adapter(
             index,
             text(properties.deviceName),
