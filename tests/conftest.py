@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from exprc import CpuEngine
+from exprc import CpuEngine, DeviceError
 from exprc.codegen_cpu.targets import host_targets
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
@@ -36,6 +36,17 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if "cpu" not in _engines(config):
         items[:] = [item for item in items if {"backend_name", "stack_name", "target_name"} & {*item.fixturenames}]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Kompute enables no device feature. That it refuses float64 arithmetic has a test of its own."""
+    try:
+        return (yield)
+    except DeviceError as error:
+        if error.code == "needs-float64" and "[kompute" in item.name:
+            pytest.skip("Kompute has no float64 arithmetic")
+        raise
 
 
 @pytest.fixture(autouse=True)

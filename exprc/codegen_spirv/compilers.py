@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 from exprc.codegen_spirv import glslang
+from exprc.codegen_spirv.old_barriers import with_ordered_barriers
 from exprc.codegen_spirv.profiles import Profile
 from exprc.errors import DeviceError
 
@@ -70,9 +71,10 @@ class _Pyshaderc(Compiler):
         import pyshaderc
 
         try:
-            return bytes(pyshaderc.compile_into_spirv(text.encode(), "comp", "kernel", optimization="zero"))
+            spirv = pyshaderc.compile_into_spirv(text.encode(), "comp", "kernel", optimization="zero")
         except pyshaderc.CompilationError as error:
             raise glslang.shader_error(str(error)) from None
+        return with_ordered_barriers(bytes(spirv))
 
     def restrict(self, profile: Profile) -> Profile:
         return Profile()

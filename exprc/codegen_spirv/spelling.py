@@ -58,7 +58,7 @@ def literal(number: float, dtype: DType) -> str:
 def spell(op: str, dtype: DType, *operands: str) -> str:
     """`dtype` is that of the operands, or for `where` that of the last two."""
     if op == "where":
-        return "{} ? {} : {}".format(*operands)
+        return ("where_wide({}, {}, {})" if glsl_type(dtype) == "uvec2" else "{} ? {} : {}").format(*operands)
     if dtype is FLOAT64_BITS:
         raise _needs_float64()
     a, b, wide = operands[0], operands[-1], glsl_type(dtype) == "uvec2"
@@ -74,7 +74,7 @@ def spell(op: str, dtype: DType, *operands: str) -> str:
         case "less_equal" if wide:
             return f"!{spell('less', dtype, b, a)}"
         case "maximum" | "minimum" if wide:
-            return f"{spell('less', dtype, *((b, a) if op == 'maximum' else (a, b)))} ? {a} : {b}"
+            return spell("where", dtype, spell("less", dtype, *((b, a) if op == "maximum" else (a, b))), a, b)
         case "subtract" | "divide" if dtype.kind == "f":
             b = f"hidden_{suffix(dtype)}({b})"
     if dtype is BOOL:
@@ -110,7 +110,7 @@ def convert(x: str, source: DType, target: DType) -> str:
     if target is BOOL:
         return spell("not_equal", source, x, literal(0, source))
     if source is BOOL:
-        return f"{x} ? {literal(1, target)} : {literal(0, target)}"
+        return spell("where", target, x, literal(1, target), literal(0, target))
     if source.kind == "f" and target.is_integer:
         whole = f"to_{suffix(target)}_{suffix(source)}({x})"
         if target.size >= 4:

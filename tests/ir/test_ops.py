@@ -126,7 +126,7 @@ def assert_matches(name, actual, expected, operands):
 
 
 def computes_in_float64(node):
-    return any(each.dtype is FLOAT64 and not each.step.is_parameter for each in topological([node]))
+    return any(each.dtype is FLOAT64 and (each.operands or each.step.is_input) for each in topological([node]))
 
 
 def check(engine, cases):
@@ -174,6 +174,8 @@ def test_a_value_that_is_the_same_in_every_lane_has_the_same_bits(engine, name):
     for dtype in [dtype for dtype in dtypes if name != "invert" or dtype.kind == "i"]:
         operands = operands_for(name, [dtype] * OPS[name].arity)
         result = Expr(apply(name, *map(operand_of, operands)))
+        if computes_in_float64(result._node) and not has_float64(engine):
+            continue
         along_lanes = np.asarray(dsl.compute(engine, result))
         across_lanes = np.asarray(dsl.compute(engine, result[:, None].broadcast_to(len(result), 64)))
         assert_matches("scalar", across_lanes[:, 0], along_lanes, operands)
@@ -195,9 +197,10 @@ def test_casts_agree_with_numpy_and_floats_saturate(target_engine, source):
         x = np.concatenate([x, edges, np.nextafter(edges, 0), np.nextafter(edges, np.inf)], dtype=source)
     elif source.itemsize == 8:  # rounding through float64 would get these wrong
         x = np.concatenate([x, np.array([2**60 + 2**36 + 1, 2**62 + 3 * 2**38 - 1], source)])
-    casts = [dsl.leaf(Placed(x).array).astype(dtype) for dtype in DTYPES]
+    dtypes = [y for y in DTYPES if has_float64(target_engine) or "d" not in source.char + y.char or source.kind == y.kind]
+    casts = [dsl.leaf(Placed(x).array).astype(dtype) for dtype in dtypes]
     for results in (dsl.compute(target_engine, casts), interpret([cast._node for cast in casts])):
-        for dtype, actual in zip(DTYPES, results, strict=True):
+        for dtype, actual in zip(dtypes, results, strict=True):
             assert_matches("astype", actual, cast_reference(x, dtype), [x])
 
 

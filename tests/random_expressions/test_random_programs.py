@@ -19,6 +19,8 @@ PURE_MIXES = [mix for mix in MIXES if mix != "writes"]
 def for_programs(count, mixes, check, salt=""):
     """`salt` gives tests that share this function different programs."""
 
+    refused = []  # by a stack without float64
+
     # A smaller seed is no smaller a program, so there is nothing to shrink.
     @settings(max_examples=count, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
     @given(st.integers(0, 2**32))
@@ -26,9 +28,15 @@ def for_programs(count, mixes, check, salt=""):
         seed = int(np.random.default_rng([seed, *salt.encode()]).integers(2**32))
         program = Program(seed, mixes[seed % len(mixes)], long=seed % 7 == 0)
         note(str(program))
-        check(program)
+        try:
+            check(program)
+        except exprc.DeviceError as error:
+            if error.code != "needs-float64":
+                raise
+            refused.append(seed)
 
     run()
+    assert len(refused) < count * 0.6
 
 
 @scales

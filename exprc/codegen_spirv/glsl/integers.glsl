@@ -39,6 +39,11 @@ int power_i32(int base, int exponent) {
     return int(power_u32(uint(base), uint(exponent)));
 }
 
+// For `?:` between plain vectors, pyshaderc's compiler gives invalid SPIR-V.
+uvec2 where_wide(bool condition, uvec2 a, uvec2 b) {
+    return uvec2(condition ? a.x : b.x, condition ? a.y : b.y);
+}
+
 uvec2 widened(int a) {
     return uvec2(a, a >> 31);
 }

@@ -133,6 +133,6 @@ precise uvec2 to_u64_R(real x) {
 
 uvec2 to_i64_R(real x) {
     uvec2 magnitude = to_u64_R(abs(x));
-    if (is_negative(magnitude)) return x < 0.0 ? uvec2(0u, 0x80000000u) : uvec2(0xffffffffu, 0x7fffffffu);
+    if (is_negative(magnitude)) return where_wide(x < 0.0, uvec2(0u, 0x80000000u), uvec2(0xffffffffu, 0x7fffffffu));
     return x < 0.0 ? negative_wide(magnitude) : magnitude;
 }

@@ -1,0 +1,35 @@
+"""Repairs the barriers of pyshaderc's compiler, which predates Vulkan's rules for them.
+
+It names no ordering in a barrier's memory semantics. That is invalid today, and a driver may ignore such a barrier.
+"""
+
+import array
+
+_HEADER_WORDS, _ID_BOUND = 5, 3
+_CONSTANT, _FUNCTION, _CONTROL_BARRIER, _MEMORY_BARRIER = 43, 54, 224, 225
+_WORKGROUP_SCOPE = 2
+_ACQUIRE_RELEASE_SHARED_MEMORY = 0x8 | 0x100
+
+
+def with_ordered_barriers(spirv: bytes) -> bytes:
+    """Every barrier orders shared memory within the workgroup, which is all that our shaders need of one."""
+    words, at = array.array("I", spirv), _HEADER_WORDS
+    scope, semantics = words[_ID_BOUND], words[_ID_BOUND] + 1
+    types: dict[int, int] = {}  # of the constants
+    first_function = integer = 0
+    while at < len(words):
+        length, opcode = divmod(words[at], 1 << 16)
+        if opcode == _CONSTANT:
+            types[words[at + 2]] = words[at + 1]
+        elif opcode == _FUNCTION:
+            first_function = first_function or at
+        elif opcode in (_CONTROL_BARRIER, _MEMORY_BARRIER):
+            integer = types[words[at + length - 1]]
+            words[at + 1 : at + length] = array.array("I", [scope] * (length - 2) + [semantics])
+        at += length
+    if integer:
+        start = (4 << 16 | _CONSTANT, integer)
+        constants = [*start, scope, _WORKGROUP_SCOPE, *start, semantics, _ACQUIRE_RELEASE_SHARED_MEMORY]
+        words[first_function:first_function] = array.array("I", constants)
+        words[_ID_BOUND] += 2
+    return words.tobytes()
