@@ -3,21 +3,32 @@ PYTHON ?= python3
 ARGS ?=
 # Where these two are set they can halve NumPy's matmul, which would flatter exprc.
 FAIR = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+INSTALL = bash tools/install_debian_packages.sh
 
-.PHONY: help demo test lint bench
+.PHONY: help demo test test-stacks kompute lint bench bench-gpu
 .DELETE_ON_ERROR:
 
 help:
-	@echo "make demo    run real layer kernels and compare them with NumPy"
-	@echo "make test    run the tests (ARGS goes to pytest)"
-	@echo "make lint    ruff, mypy and import-linter"
-	@echo "make bench   install the peers and print the benchmark table (ARGS=--help lists the options)"
+	@echo "make demo         run real layer kernels and compare them with NumPy"
+	@echo "make test         run the tests on the CPU and on Vulkan (ARGS goes to pytest)"
+	@echo "make test-stacks  run the GPU tests with glslc, and on Kompute with pyshaderc"
+	@echo "make kompute      build Kompute and pyshaderc from source, into .venv"
+	@echo "make lint         ruff, mypy and import-linter"
+	@echo "make bench        install the peers and print the benchmark table (ARGS=--help lists the options)"
+	@echo "make bench-gpu    the GPU's host cost, and its speed beside PyTorch where there is a card"
 
 demo: .venv/.installed
 	@$(FAIR) .venv/bin/exprc demo
 
 test: .venv/.installed-dev
+	@$(INSTALL) libvulkan1 mesa-vulkan-drivers vulkan-validationlayers spirv-tools
 	.venv/bin/python -m pytest $(ARGS)
+
+test-stacks: kompute
+	@$(INSTALL) glslc
+	$(MAKE) test ARGS='--engines glslc,kompute $(ARGS)'
+
+kompute: .venv/.installed-kompute
 
 lint: .venv/.installed-dev
 	.venv/bin/ruff check .
@@ -27,6 +38,14 @@ lint: .venv/.installed-dev
 
 bench: .venv-bench/.installed
 	@$(FAIR) .venv-bench/bin/python -m bench $(ARGS)
+
+bench-gpu: .venv-bench/.installed
+	@.venv-bench/bin/python -m bench.gpu $(ARGS)
+
+.venv/.installed-kompute: tools/build_kompute.sh | .venv/.installed
+	@$(INSTALL) cmake g++ make libvulkan-dev libfmt-dev
+	bash tools/build_kompute.sh .venv/bin/python
+	@touch $@
 
 .venv/.installed: pyproject.toml | .venv/bin/pip
 	.venv/bin/python -m pip install --quiet --editable .

@@ -16,11 +16,12 @@ if not __package__:  # run as a script, which puts this folder on the path inste
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from bench.check import Reference, WrongResultError
-from bench.contenders import SUBJECT, collect_results, load_contender
+from bench.contenders import collect_results
+from bench.contenders.with_exprc import Exprc, ExprcOnGpu
 from bench.operations import OPERATIONS, Case
 from bench.options import positive
 from bench.timing import time_calls
-from exprc.errors import ExprcError
+from exprc import ExprcError, GpuEngine
 
 SIZE_NAMES = sorted({name for operation in OPERATIONS.values() for name in operation.sizes})
 
@@ -33,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"{case.name} has no --{foreign[0]}; it takes --{', --'.join(case.operation.sizes)}")
     if objection := case.operation.objection(case.sizes):
         parser.error(objection)
+    if (options.gpu or options.device) and (options.threads or options.target):
+        parser.error("--threads and --target are for the CPU")
     try:
         _measure(case, options)
     except (ExprcError, WrongResultError, MemoryError) as error:
@@ -42,7 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _measure(case: Case, options: argparse.Namespace) -> None:
-    call = load_contender(SUBJECT, options.threads, options.target).bind(case)
+    engine = GpuEngine(options.device) if options.gpu or options.device else None
+    contender = ExprcOnGpu(engine) if engine else Exprc(options.threads, options.target)
+    call = contender.bind(case)
     assert call is not None
     # The first call is the one checked and hashed: later ones change the state of an update in place.
     results = collect_results(case, call, call.function(*call.arguments))
@@ -50,12 +55,21 @@ def _measure(case: Case, options: argparse.Namespace) -> None:
     digest = _digest(results) if options.hash else None
     del results  # or the timed calls could not reuse its memory
 
-    times = [time_calls(call.function, call.arguments) for _ in range(options.warmup + options.iter)]
+    def run_on_gpu(*arguments: object) -> None:
+        with engine.batch():
+            call.function(*arguments)
+
+    times = [
+        time_calls(run_on_gpu if engine else call.function, call.arguments)
+        for _ in range(options.warmup + options.iter)
+    ]
     seconds = statistics.median(times[options.warmup :])
     rates = [f"{(case.bytes_read + case.bytes_written) / seconds / 1e9:.1f} GB/s"]
     if case.flops:
         rates.insert(0, f"{case.flops / seconds / 1e9:.1f} GFLOP/s")
     print(f"{case.name} {case.dimensions}: median {seconds * 1e3:.4g} ms, {', '.join(rates)}")
+    if engine:
+        print(f"on {engine!r}, each call with its wait")
     if digest:
         print(f"hash: {digest}")
 
@@ -91,6 +105,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--iter", type=positive, default=50, metavar="N", help="timed calls (default: %(default)s)")
     add("--threads", type=positive, metavar="N", help="default: every CPU that this process may use")
     add("--target", help="such as x86-64-v3; default: the best that this machine runs")
+    add("--gpu", action="store_true", help="run on a Vulkan device")
+    add("--device", help="its index or a part of its name; implies --gpu")
     add("--hash", action="store_true", help="print a digest of the output's bits")
     return parser
 

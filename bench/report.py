@@ -64,7 +64,7 @@ def throughput_table(results: Sequence[RowResult], options: Options) -> str:
     elif len(ratios) > 1:  # the bar is for the whole table
         mean = f"{statistics.geometric_mean(ratios):.2f}"
         lines.append([f"geometric mean of {len(ratios)} rows", "", "", "", "", mean, "", "", ""])
-    return _table(headings, lines, options.markdown, text_columns=(0, 2))
+    return table(headings, lines, options.markdown, text_columns=(0, 2))
 
 
 def peers_table(results: Sequence[RowResult], names: Sequence[str], options: Options) -> str:
@@ -77,7 +77,7 @@ def peers_table(results: Sequence[RowResult], names: Sequence[str], options: Opt
         ]
         for result in results
     ]
-    return _table(headings, lines, options.markdown, text_columns=(0,))
+    return table(headings, lines, options.markdown, text_columns=(0,))
 
 
 def latency_table(results: Sequence[LatencyResult], options: Options) -> str:
@@ -101,7 +101,7 @@ def latency_table(results: Sequence[LatencyResult], options: Options) -> str:
                 _met(None if ratio is None else ratio <= latency.bar),
             ]
         )
-    return _table(["Latency", "exprc", "Peers", "Ratio", "Bar", "Met"], lines, options.markdown, (0, 2, 4))
+    return table(["Latency", "exprc", "Peers", "Ratio", "Bar", "Met"], lines, options.markdown, (0, 2, 4))
 
 
 def _verdict(ratio: float | None, bar: float) -> list[str]:
@@ -129,7 +129,7 @@ def _figure(value: float) -> str:
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
-def _table(headings: Sequence[str], lines: Sequence[Sequence[str]], markdown: bool, text_columns: Sequence[int]) -> str:
+def table(headings: Sequence[str], lines: Sequence[Sequence[str]], markdown: bool, text_columns: Sequence[int]) -> str:
     if markdown:
         rule = ["---" if column in text_columns else "--:" for column in range(len(headings))]
         rows = ("| " + " | ".join(line) + " |" for line in (headings, rule, *lines))

@@ -34,3 +34,18 @@ class Exprc(Contender):
         assert case.name == "multiply_add", "only this formula is written out with leaves"
         engine = self._engine
         return Call(lambda a, b, c: dsl.compute(engine, dsl.leaf(a) * dsl.leaf(b) + dsl.leaf(c)), case.make_inputs())
+
+
+class ExprcOnGpu(Exprc):
+    """On tensors. A call returns before the device is done, so timing needs `wait`."""
+
+    def __init__(self, engine: exprc.GpuEngine) -> None:
+        super().__init__(None, None)
+        self._engine = engine
+
+    def upload(self, array: np.ndarray) -> exprc.Tensor:
+        return self._engine.from_matrix(array)
+
+    def wait(self) -> None:
+        with self._engine.batch():
+            pass

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
-from exprc import ComputeEngine, CpuEngine, InternalError, jit
+from exprc import ComputeEngine, CpuEngine, DeviceError, GpuEngine, InternalError, jit
 from exprc.cli import demo_layers
 from exprc.cli.output import plain_console
 
@@ -17,23 +18,35 @@ TOLERANCE = 2e-5  # of the largest value: well above float32's rounding over a r
 
 
 def demo() -> None:
-    """Run real layer kernels, check them against NumPy, and print the speed-ups."""
-    console, engine = plain_console(), CpuEngine()
+    """Run real layer kernels on each engine, check them against NumPy, and print the speed-ups."""
+    console = plain_console()
+    _show(console, CpuEngine(), timed=True)
+    try:
+        gpu = GpuEngine()
+    except DeviceError as error:
+        console.print(f"The GPU engine is left out: {error.message}\n")
+    else:
+        is_software = gpu._gpu.runtime.adapter.kind == "software"
+        _show(console, gpu, timed=not is_software)
+        if is_software:
+            console.print("This is a software device, whose times would say nothing of a GPU's.")
+    console.print(f"Every result matches NumPy in float64. Times are the best of {CALLS} calls.")
+
+
+def _show(console: Console, engine: ComputeEngine, timed: bool) -> None:
     table = Table("layer", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in ("float32 input", "kernels", "NumPy ms", "exprc ms", "speed-up", "error"):
+    for heading in ("float32 input", "kernels", *("NumPy ms", "exprc ms", "speed-up") * timed, "error"):
         table.add_column(heading, justify="right")
     console.print(f"Compiling layers written in NumPy for {engine!r}\n")
     for layer in demo_layers.layers():
-        table.add_row(*_measured(engine, layer))
-    console.print(table)
-    console.print(f"\nEvery result matches NumPy in float64. Times are the best of {CALLS} calls.")
+        table.add_row(*_measured(engine, layer, timed))
+    console.print(table, "")
 
 
-def _measured(engine: ComputeEngine, layer: demo_layers.Layer) -> tuple[str, ...]:
+def _measured(engine: ComputeEngine, layer: demo_layers.Layer, timed: bool) -> tuple[str, ...]:
     compiled = jit(layer.formula, engine=engine)
     tensors = [engine.from_matrix(array) for array in layer.inputs]
     results = compiled(*tensors)
-    ours, numpy = _best_seconds(compiled, tensors), _best_seconds(layer.formula, layer.inputs)
     error = _relative_error(results, layer.formula(*(array.astype(np.float64) for array in layer.inputs)))
     if not error <= TOLERANCE:
         raise InternalError(
@@ -42,6 +55,14 @@ def _measured(engine: ComputeEngine, layer: demo_layers.Layer) -> tuple[str, ...
             "Please report this with the output of `exprc devices`.",
         )
     shape, kernels = "×".join(map(str, layer.inputs[0].shape)), len(compiled.explain(*tensors).kernels)
+    if not timed:
+        return layer.name, shape, str(kernels), f"{error:.0e}"
+
+    def run_to_the_end(*arguments: Any) -> None:
+        with engine.batch():
+            compiled(*arguments)
+
+    ours, numpy = _best_seconds(run_to_the_end, tensors), _best_seconds(layer.formula, layer.inputs)
     times = f"{numpy * 1e3:.2f}", f"{ours * 1e3:.2f}", f"{numpy / ours:.1f}×"
     return layer.name, shape, str(kernels), *times, f"{error:.0e}"
 

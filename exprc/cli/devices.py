@@ -4,10 +4,13 @@ from importlib import metadata
 
 from rich.table import Table
 
-from exprc import CpuEngine
+from exprc import CpuEngine, DeviceError
 from exprc.cli.output import plain_console
 from exprc.codegen_cpu.targets import host_targets
-from exprc.config import usable_cpus
+from exprc.codegen_spirv.compilers import BUILD_FROM_SOURCE, COMPILERS
+from exprc.config import read_settings, usable_cpus
+from exprc.engines.gpu import kompute
+from exprc.engines.gpu.adapters import choose_adapter
 from exprc.nn.pretrained.extra import INSTALL_COMMAND, PACKAGES
 
 
@@ -23,13 +26,39 @@ def devices() -> None:
         "Runnable targets": ", ".join(target.name for target in host_targets()),
         "Threads": f"{engine.threads}, on {usable_cpus()} usable CPUs (set with EXPRC_NUM_THREADS)",
         "LLVM": f"{llvm} (llvmlite {metadata.version('llvmlite')})",
-        "GPU": "not supported: this version has only a CPU engine",
+        **_gpus(),
+        **{name: _optional_part("shader compiler", x.is_available(), x.how_to_get) for name, x in COMPILERS.items()},
+        "Kompute": _optional_part("runtime", kompute.is_available(), BUILD_FROM_SOURCE),
         **{package: _optional_version(package) for package in PACKAGES},
     }
     table = Table.grid("", "", padding=(0, 2))
     for name, value in rows.items():
         table.add_row(name, value)
     plain_console().print(table)
+
+
+def _gpus() -> dict[str, str]:
+    rows = {}
+    try:
+        from exprc.engines.gpu.vulkan.instance import open_instance
+
+        adapters = open_instance().adapters
+        for adapter in adapters:
+            version, limits = ".".join(map(str, adapter.version)), adapter.limits
+            rows[f"GPU {adapter.index}"] = (
+                f"{adapter.name}: {adapter.kind}, Vulkan {version}, {adapter.memory_bytes >> 20:,} MB\n"
+                f"{adapter.profile}; {limits.bindings:,} bindings of {limits.page_bytes >> 20:,} MB"
+            )
+        rows["GPU in use"] = (
+            f"{choose_adapter(adapters, read_settings().vulkan_device).index} (set with NN_VULKAN_DEVICE)"
+        )
+    except DeviceError as error:
+        rows["GPU in use"] = f"none: {error.message}"
+    return rows
+
+
+def _optional_part(kind: str, is_available: bool, how_to_get: str) -> str:
+    return f"found (a GPU {kind})" if is_available else f"missing; for this optional GPU {kind}: {how_to_get}"
 
 
 def _optional_version(package: str) -> str:

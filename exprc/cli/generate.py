@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from exprc import CpuEngine
+from exprc import CpuEngine, GpuEngine
 from exprc.nn.generation import check_prompt, greedy_tokens, room_after
 from exprc.nn.pretrained.configuration import read_config
 from exprc.nn.pretrained.loading import load_model
@@ -18,9 +18,13 @@ def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name, or a checkpoint's folder.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
     max_new_tokens: Annotated[int, typer.Option(min=0, metavar="N", help="Stop after this many tokens.")] = 50,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Run on a Vulkan device.")] = False,
+    device: Annotated[
+        str | None, typer.Option(metavar="D", help="That device's index, or a part of its name. Implies --gpu.")
+    ] = None,
 ) -> None:
     """Continue a prompt with a GPT-2 model, greedily. Only the continuation goes to stdout."""
-    engine, source = CpuEngine(), locate(model)
+    engine, source = GpuEngine(device) if gpu or device is not None else CpuEngine(), locate(model)
     config, tokenizer = read_config(source), Tokenizer(source)
     ids = tokenizer.encode(prompt)
     check_prompt(config, ids)  # before the weights, which may be a long download

@@ -100,6 +100,8 @@ def schedule_reduce(launch: Launch, windows: Sequence[Window]) -> Schedule:
         vectors = vector_windows(launch, windows, swept[0], [*kept, *swept[1:]])
         length //= LANES if vectors else 1
         spread, team = 1, min(power_of_two_from(length), GROUP_SIZE)
+        if rows * COALESCED_WIDTH >= FULL_OCCUPANCY:  # then more loads for each member beat more members to combine
+            team = min(team, max(COALESCED_WIDTH, power_of_two_from(length // CHUNK_STEPS)))
     arguments = loop_arguments("row", kept) | loop_arguments("swept", swept, bool(vectors))
     arguments |= {"team": team, "spread": spread}
     each = ceil_div(length, team)

@@ -106,7 +106,7 @@ class Jitted:
         new = storages(runner.finish(result, arrays, arguments, trace.written))
         as_tensors = any(isinstance(array, Tensor) for array in call.arrays)
         wrapped = [Tensor(runner.engine, x) if as_tensors else runner.backend.download(x) for x in new]
-        if not as_tensors and (direct := _direct_program(replay, call, arguments)):
+        if direct := _direct_program(replay, call, arguments, as_tensors):
             self._direct = direct, trace.watches, runner
         sources = {"new": wrapped, "array": arrays, "float": floats}
         leaves = [which if source == "constant" else sources[source][which] for source, which in trace.returned]
@@ -152,7 +152,7 @@ def _arguments(runner: Runner, call: _Call, trace: Trace, floats: list[Any]) -> 
     return [*map(runner.argument, arrays), *[float(floats[number]) for number in trace.used]]
 
 
-def _direct_program(replay: _Replay, call: _Call, arguments: list[Any]) -> Program | None:
+def _direct_program(replay: _Replay, call: _Call, arguments: list[Any], as_tensors: bool) -> Program | None:
     """The program as a stand-in for the function, if its own checks and results are all that a call needs."""
     trace, runner, program = replay
     count = sum(returned.source == "new" for returned in trace.returned)
@@ -160,7 +160,7 @@ def _direct_program(replay: _Replay, call: _Call, arguments: list[Any]) -> Progr
     flat_result = (tuple, None, (None,) * count) if count > 1 else None
     given, captured = len(call.arrays), arguments[len(call.arrays) :][: len(trace.captured)]
     if not (
-        runner.backend.device is Device.CPU
+        (as_tensors or runner.backend.device is Device.CPU)
         and call.structure == flat_call
         and trace.structure == flat_result
         and trace.returned == ([Returned("new", number) for number in range(count)] or [Returned("constant", None)])
@@ -170,7 +170,24 @@ def _direct_program(replay: _Replay, call: _Call, arguments: list[Any]) -> Progr
         and all(x is y or isinstance(y, Tensor) for x, y in zip(captured, trace.captured, strict=True))
     ):
         return None
+    if as_tensors:
+        return (
+            _on_tensors(program, runner.engine, given, captured)
+            if all(type(x) is Tensor for x in call.arrays)
+            else None
+        )
     return (lambda *args: program(*args[:given], *captured, *args[given:])) if captured else program
+
+
+def _on_tensors(program: Program, engine: ComputeEngine, given: int, captured: list[Any]) -> Program:
+    def run(*args: Any) -> Any:
+        own = [x._storage if type(x) is Tensor and x._engine is engine else None for x in args[:given]]
+        result = program(*own, *captured, *args[given:])
+        if type(result) is tuple:
+            return tuple([Tensor(engine, storage) for storage in result])
+        return result if result is None or type(result) is int else Tensor(engine, result)
+
+    return run
 
 
 @overload

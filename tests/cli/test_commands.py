@@ -88,14 +88,38 @@ def test_ctrl_c_is_quiet(tmp_path):
 def test_devices_shows_the_settings_in_force():
     status, output, _ = run("devices", EXPRC_NUM_THREADS="3")
     assert status == 0
-    for fact in (exprc.CpuEngine().target, "3, on", "LLVM", "only a CPU engine", "safetensors"):
+    for fact in (exprc.CpuEngine().target, "3, on", "LLVM", "glslang", "Kompute", "safetensors"):
         assert fact in output
 
 
-def test_demo_needs_no_extras():
-    status, output, errors = run("demo", command=WITHOUT_EXTRAS)
+def test_devices_lists_the_gpus_or_says_how_to_get_one(vulkan, tmp_path):
+    adapter, nothing = vulkan._gpu.runtime.adapter, str(tmp_path / "none.json")
+    assert f"{adapter.name}: {adapter.kind}" in run("devices", COLUMNS="300")[1]
+    status, output, _ = run("devices", VK_ICD_FILENAMES=nothing, VK_DRIVER_FILES=nothing, COLUMNS="300")
+    assert status == 0 and "apt install libvulkan1" in output
+
+
+def test_generate_takes_a_gpu(vulkan, checkpoint):
+    expected = text_of(checkpoint.greedy(b"ab", 5)) + "\n"
+    for options in (["--gpu"], ["--device", str(vulkan._gpu.runtime.adapter.index)]):
+        status, output, notes = run(
+            "generate", checkpoint.folder, "ab", "--max-new-tokens", "5", *options, NN_MEM_STATS="1"
+        )
+        assert (status, output) == (0, expected) and "persist{" in notes and "direct{" not in notes
+    status, _, errors = run("generate", checkpoint.folder, "ab", "--device", "abacus")
+    assert status == 1 and errors.splitlines()[-1].startswith("DeviceError [unknown-device]")
+
+
+def test_demo_covers_the_gpu(vulkan):
+    status, output, errors = run("demo", EXPRC_DEBUG="validate")
+    assert (status, output.count("softmax")) == (0, 2) and "GpuEngine" in output and "[validate]" not in errors
+
+
+def test_demo_needs_no_extras_and_no_gpu(tmp_path):
+    nothing = str(tmp_path / "none.json")
+    status, output, errors = run("demo", command=WITHOUT_EXTRAS, VK_ICD_FILENAMES=nothing, VK_DRIVER_FILES=nothing)
     assert (status, errors) == (0, "")
-    for fact in ("softmax", "LayerNorm", "speed-up", "matches NumPy"):
+    for fact in ("softmax", "LayerNorm", "speed-up", "matches NumPy", "GPU engine is left out"):
         assert fact in output
 
 

@@ -197,7 +197,9 @@ def test_casts_agree_with_numpy_and_floats_saturate(target_engine, source):
         x = np.concatenate([x, edges, np.nextafter(edges, 0), np.nextafter(edges, np.inf)], dtype=source)
     elif source.itemsize == 8:  # rounding through float64 would get these wrong
         x = np.concatenate([x, np.array([2**60 + 2**36 + 1, 2**62 + 3 * 2**38 - 1], source)])
-    dtypes = [y for y in DTYPES if has_float64(target_engine) or "d" not in source.char + y.char or source.kind == y.kind]
+    dtypes = [
+        y for y in DTYPES if has_float64(target_engine) or "d" not in source.char + y.char or source.kind == y.kind
+    ]
     casts = [dsl.leaf(Placed(x).array).astype(dtype) for dtype in dtypes]
     for results in (dsl.compute(target_engine, casts), interpret([cast._node for cast in casts])):
         for dtype, actual in zip(dtypes, results, strict=True):

@@ -9,12 +9,12 @@ import pytest
 
 import exprc
 from exprc import dsl, nn
+from tests.stacks import new_gpu_engine
 
 NAME = "distilbert/distilgpt2"
 
 
-@pytest.fixture
-def model(engine):
+def load(engine):
     try:
         return nn.load_pretrained(NAME, engine=engine)
     except exprc.ExprcError as error:
@@ -23,7 +23,8 @@ def model(engine):
         raise
 
 
-def test_the_top_logits_are_those_of_transformers(engine, model):
+def test_the_top_logits_are_those_of_transformers(engine):
+    model = load(engine)
     logits = np.asarray(dsl.compute(engine, model(dsl.leaf(np.array([[464, 3139, 286, 4881, 318]])))))
     assert logits.shape == (1, 5, 50257)
     top = np.argsort(-logits[0, -1])[:3]
@@ -31,9 +32,13 @@ def test_the_top_logits_are_those_of_transformers(engine, model):
     np.testing.assert_allclose(logits[0, -1, top], [-57.382, -57.741, -58.241], atol=1e-3)
 
 
-@pytest.mark.usefixtures("model")
-def test_the_continuation_is_that_of_transformers():
+@pytest.mark.parametrize("options", [[], ["--gpu"]], ids=["cpu", "gpu"])
+def test_the_continuation_is_that_of_transformers(options):
+    load(new_gpu_engine() if options else exprc.CpuEngine())
     command = [sys.executable, "-m", "exprc", "generate", NAME, "The capital of France is", "--max-new-tokens", "20"]
-    assert subprocess.check_output(command, text=True) == (
+    environment = os.environ | {"EXPRC_DEBUG": "validate"}
+    done = subprocess.run([*command, *options], text=True, capture_output=True, env=environment, check=True)
+    assert "[validate]" not in done.stderr
+    assert done.stdout == (
         " the capital of the French Republic. The capital of France is the capital of the French Republic. The\n"
     )

@@ -11,7 +11,7 @@ from exprc.ir.build.elementwise import apply, cast, promote_to
 from exprc.ir.build.grid import known, settled
 from exprc.ir.build.makers import indices
 from exprc.ir.build.views import expand_dims, reshape, swapaxes, take_run
-from exprc.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from exprc.ir.dtypes import BOOL, INT64, DType
 from exprc.ir.inference import grid_of
 from exprc.ir.nodes import Node, make
 from exprc.ir.types import OPEN, Grid, Shape, describe
@@ -121,9 +121,13 @@ def row_gather(t: Node, labels: Node) -> Node:
     require(t.shape[0] > 0, "row_gather", "t", t, "at least one row")
     if labels.dtype is BOOL:
         raise DTypeError("bad-index", "row_gather: labels must be integers or whole-valued floats, not bool.")
-    wide = cast(labels, FLOAT64) if labels.dtype.kind == "f" else labels
-    valid = apply("logical_and", apply("greater_equal", wide, 0), apply("less", wide, t.shape[0]))
-    picked = make(ir.Gather(0), t, apply("where", valid, cast(labels, INT64), 0), indices(t.shape[1]))
+    rows = cast(labels, INT64)  # a float would round the number of rows
+    valid = apply(
+        "logical_and",
+        apply("greater_equal", rows if labels.dtype.kind != "f" else labels, 0),
+        apply("less", rows, t.shape[0]),
+    )
+    picked = make(ir.Gather(0), t, apply("where", valid, rows, 0), indices(t.shape[1]))
     return _on_grid(_row_gather, (1, OPEN), apply("where", valid, picked, False))
 
 

@@ -99,7 +99,11 @@ class Instance:
         memory = out("VkPhysicalDeviceMemoryProperties", lib.vkGetPhysicalDeviceMemoryProperties, device)
         heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
         limits, version = properties.limits, _version(properties.apiVersion)
-        bindings = (limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers, limits.maxPerStageResources)
+        bindings = (
+            limits.maxPerStageDescriptorStorageBuffers,
+            limits.maxDescriptorSetStorageBuffers,
+            limits.maxPerStageResources,
+        )
         return Adapter(
             index,
             text(properties.deviceName),
