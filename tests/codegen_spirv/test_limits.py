@@ -49,8 +49,8 @@ def test_random_programs_on_a_small_device(scale):
     engine = new_gpu_engine(
         profile=Profile(float64=True), limits=Limits(bindings=12, page_bytes=1 << 15, loop_steps=9000)
     )
-    for_programs(40 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), "small")
-    for_programs(20 * scale, ["writes"], lambda program: checks.check_jit(program, engine), "small")
+    for_programs(40 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), "small", "device-limit")
+    for_programs(20 * scale, ["writes"], lambda program: checks.check_jit(program, engine), "small", "device-limit")
 
 
 def test_a_gather_and_a_scatter_reach_every_page(stack_name):

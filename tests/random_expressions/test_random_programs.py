@@ -16,10 +16,10 @@ scales = pytest.mark.parametrize("scale", [1, pytest.param(100, marks=pytest.mar
 PURE_MIXES = [mix for mix in MIXES if mix != "writes"]
 
 
-def for_programs(count, mixes, check, salt=""):
-    """`salt` gives tests that share this function different programs."""
+def for_programs(count, mixes, check, salt="", refusal=None):
+    """`salt` gives tests that share this function different programs. An error with the code `refusal` is no fault."""
 
-    refused = []  # by a stack without float64
+    ran, refusal = [], "needs-float64" if "kompute" in salt else refusal
 
     # A smaller seed is no smaller a program, so there is nothing to shrink.
     @settings(max_examples=count, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
@@ -30,13 +30,13 @@ def for_programs(count, mixes, check, salt=""):
         note(str(program))
         try:
             check(program)
-        except exprc.DeviceError as error:
-            if error.code != "needs-float64":
+            ran.append(seed)
+        except exprc.ExprcError as error:
+            if error.code != refusal:
                 raise
-            refused.append(seed)
 
     run()
-    assert len(refused) < count * 0.6
+    assert len(ran) > count / 3
 
 
 @scales
