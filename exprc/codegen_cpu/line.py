@@ -3,15 +3,25 @@
 from collections.abc import Callable, Sequence
 
 from exprc.codegen_cpu.schedule import Stride
-from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.values import I64, Value
 from exprc.codegen_cpu.writer import KernelWriter, VectorAxis
-from exprc.ir.kernel import Store, operands_of
+from exprc.ir.kernel import Form, Store, operands_of
 
 # A shorter line does not earn back the masked step that aligns it.
 ALIGNED_FROM_VECTORS = 8
-# Bodies in this range of cost are limited by the latency of their own chains, so two vectors run interleaved.
+# Bodies in this range of cost are limited by the latency of their own chains, so several vectors run interleaved.
 INTERLEAVED_COSTS = range(12, 120)
+NARROW_INTERLEAVED_COSTS = range(12, 200)  # with vectors narrower than a cache line: a fifth of GELU's time on Zen 3
+
+
+def _interleaved(writer: KernelWriter, cost: int) -> int:
+    if writer.target.vector_bytes >= CACHE_LINE:
+        return 2 if cost in INTERLEAVED_COSTS else 1
+    if writer.kernel.form is Form.MAP and cost in NARROW_INTERLEAVED_COSTS:
+        return 4
+    # Even for a cheap body: streaming half a cache line a step slows unaligned rows by half on Zen 3.
+    return 2 if cost < INTERLEAVED_COSTS.stop else 1
 
 
 def store_line(
@@ -29,7 +39,7 @@ def store_line(
     line.hoist(roots, axis.varying)
     needed = kernel.reached(roots, lambda number: number in seeded or number in line.values)
     cost = sum(kernel.body[number].cost for number in needed if number in axis.varying and number not in seeded)
-    lanes = axis.lanes([store.value for store in stores], 2 if cost in INTERLEAVED_COSTS else 1)
+    lanes = axis.lanes([store.value for store in stores], _interleaved(writer, cost))
 
     head: Value | None = None
     streaming: list[Value | None] = []
@@ -38,10 +48,13 @@ def store_line(
             streaming.append(None)
             continue
         size = kernel.buffers[store.buffer].size
-        alignment = min(lanes * size, 64)
-        first = line.pointer(store.buffer, store.address, store.displacement)[0].to(I64) + start * size
+        alignment = min(lanes * size, CACHE_LINE)
+        pointer = line.pointer(store.buffer, store.address, store.displacement)[0]
+        first = pointer.to(I64) + start * size
         if head is None:
             head = (stop - start >= ALIGNED_FROM_VECTORS * lanes).select((-first & alignment - 1) / size, 0)
+        with writer.function.when(writer.argument("streaming").differs(0)):  # the masked tail does not stream
+            writer.function.prefetch(pointer.offset((stop - 1) * size), level=3)
         aligned = (first + head * size & alignment - 1).equals(0)
         streaming.append(writer.argument("streaming").differs(0) & aligned if lanes * size >= 16 else None)
 

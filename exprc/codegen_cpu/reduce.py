@@ -44,7 +44,7 @@ def schedule_reduce(launch: Launch, target: Target) -> Schedule:
 
     row_cost, along = cheapest(swept or [single_point(kernel.swept)], ROW_COST * len(kernel.sweeps))
     if kept and (across := cheapest(kept, 0))[0] * COLUMN_PENALTY < row_cost:
-        schedule = _by_columns(kernel, without(kept, across[1]), across[1], swept)
+        schedule = _by_columns(kernel, without(kept, across[1]), across[1], swept, target)
     else:
         schedule = _by_rows(kernel, kept, without(swept, along), along, moving)
     total = points(*launch.nests)
@@ -93,18 +93,19 @@ def _by_rows(
     )
 
 
-def _by_columns(kernel: Kernel, lines: Sequence[Loop], vector: Loop, swept: Sequence[Loop]) -> Schedule:
+def _by_columns(kernel: Kernel, lines: Sequence[Loop], vector: Loop, swept: Sequence[Loop], target: Target) -> Schedule:
     count, rows, cost = points(lines), points(swept), point_cost(kernel)
     total = count * vector.length * rows
-    widest = STRIP_WIDTH * (2 if len(held_values(kernel)) == 1 else 1)
+    # Without our prefetching, one sum gains more from long runs of memory than it loses in the cache (Zen 3, GEMV).
+    widest = STRIP_WIDTH * (1 if len(held_values(kernel)) > 1 else 2 if target.has_avx512 else 4)
     if len(kernel.sweeps) + _stores_swept(kernel) > 1 and rows * 2 * MAX_LANES <= STRIP_POINTS:
         widest = min(widest, STRIP_POINTS // max(rows, 1))
     strips = max(ceil_div(vector.length, widest), 1)
     strips = round_up(strips, 8) if strips > 8 else strips  # so that threads get equal shares
     chunks = 1
     if (tiles := max(count * strips, 1)) < FEW_TILES and total >= 4 * CHUNK_POINTS:
-        chunks = max(min(total // CHUNK_POINTS // tiles, math.isqrt(rows // 8), MAX_CHUNKS // tiles), 1)
-        strips = max(strips, min(ceil_div(FEW_TILES, count * chunks), vector.length // 512))
+        chunks = max(min(total // CHUNK_POINTS // tiles, math.isqrt(rows // 64), MAX_CHUNKS // tiles), 1)
+        strips = max(strips, min(ceil_div(FEW_TILES, count * chunks), vector.length // 1024))
     width = round_up(ceil_div(max(vector.length, 1), strips), MAX_LANES)
     height = 1 if chunks > 1 else task_points(count, min(width, vector.length) * (rows + 1) * cost)
     chunk_rows = round_up(ceil_div(max(rows, 1), chunks), 8)

@@ -93,9 +93,7 @@ class _Columns:
         roots = [operand for fold in folds for operand in fold.operands]
         lanes = self.axis.lanes(roots, 2 if len(folds) <= 2 else 1)
         line.hoist(roots, kernel.swept_values | self.axis.varying)
-        with self._each_padded(lanes) as index:
-            for fold in folds:
-                self._put_total(fold, index, fold.empty(lanes))
+        self._clear(folds, lanes)
         with (
             self.rows.runs(line.offsets, *self.row_range) as (offsets, count),
             function.count(0, count, BLOCK_ROWS) as first,
@@ -105,13 +103,13 @@ class _Columns:
                 scope.hoist(roots, kernel.swept_values)
                 blocks = [Variable(fold.start(lanes)) for fold in folds]
                 with self.rows.along(offsets, first, smaller(first + BLOCK_ROWS, count), blocks) as row:
-                    point = scope.at(row).prefetching(lambda address: self.rows.stride(address) * BLOCK_ROWS)
+                    point = scope.at(row)
+                    if self.writer.target.has_avx512:  # it gains on Zen 4, and costs LayerNorm a quarter on Zen 3
+                        point = point.prefetching(lambda address: self.rows.stride(address) * BLOCK_ROWS)
                     for fold, block in zip(folds, blocks, strict=True):
                         block.value = fold.step(block.value, point)
                 for fold, block in zip(folds, blocks, strict=True):
-                    type = fold.type.vector(lanes)
-                    total = Total(*(function.load(type, self._at(fold.number, index, part)) for part in (0, 1)))
-                    self._put_total(fold, index, fold.add_block(total, block.value))
+                    self._add_block(fold, index, block.value)
 
             self._each_vector(line, roots, lanes, body)
 
@@ -132,13 +130,10 @@ class _Columns:
                     result = function.load(fold.type.vector(lanes), self._at(fold.number, index))
                     function.store(result, partial(fold, self.chunk, index))
             function.give()
-        with self._each_padded(lanes) as index:
+        self._clear(folds, lanes)
+        with function.count(0, chunks) as chunk, self._each_padded(lanes) as index:
             for fold in folds:
-                value, lost = map(Variable, fold.empty(lanes))
-                with function.count(0, chunks, carry=[value, lost]) as chunk:
-                    part = function.load(fold.type.vector(lanes), partial(fold, chunk, index))
-                    value.value, lost.value = fold.add_block(Total(value.value, lost.value), part)
-                function.store(value.value, self._at(fold.number, index))
+                self._add_block(fold, index, function.load(fold.type.vector(lanes), partial(fold, chunk, index)))
 
     # Scratch
 
@@ -150,6 +145,15 @@ class _Columns:
     def _at(self, number: int, index: Value, part: int = 0) -> Value:
         row = self.writer.scratch.offset(self.writer.argument("pitch") * (2 * self.held.index(number) + part))
         return row.offset(index - self.start, memory_type(self.kernel.body[number].dtype))
+
+    def _clear(self, folds: list[Fold], lanes: int) -> None:
+        with self._each_padded(lanes) as index:
+            for fold in folds:
+                self._put_total(fold, index, fold.empty(lanes))
+
+    def _add_block(self, fold: Fold, index: Value, block: Value) -> None:
+        total = Total(*(self.function.load(block.type, self._at(fold.number, index, part)) for part in (0, 1)))
+        self._put_total(fold, index, fold.add_block(total, block))
 
     def _put_total(self, fold: Fold, index: Value, total: Total) -> None:
         for part, value in enumerate(total if fold.compensated else total[:1]):
