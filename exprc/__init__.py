@@ -4,6 +4,8 @@ import importlib as _importlib
 import typing as _typing
 
 from exprc import dsl
+from exprc.aot.registries import load_registry
+from exprc.dsl.anchors import Spec, anchor
 from exprc.dsl.jit import jit
 from exprc.engines.cpu import CpuEngine
 from exprc.engines.engine import ComputeEngine
@@ -35,9 +37,12 @@ __all__ = [
     "LimitError",
     "RegistryMissError",
     "ShapeError",
+    "Spec",
     "Tensor",
+    "anchor",
     "dsl",
     "jit",
+    "load_registry",
     "nn",
 ]
 

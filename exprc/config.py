@@ -2,12 +2,18 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from exprc.errors import ArgumentError
 
 DEBUG_TOPICS = ("plan", "source", "time", "values", "nan", "validate")
+DEFAULT_CACHE_MB = 256
+
+# A scan adds one, to be shown every plan that is loaded. While there is any, no new engine is strict.
+plan_observers: list[Callable[[Any], None]] = []
 
 
 @dataclass(frozen=True)
@@ -17,15 +23,37 @@ class Settings:
     vulkan_device: str | None
     debug: frozenset[str]
     memory_stats: bool
+    precision_trace: bool
+    no_float16_arithmetic: bool
+    no_16_bit_storage: bool
+    registries: tuple[Path, ...]
+    cache_folder: Path | None
+    cache_bytes: int
+    strict: bool
+    native_precision: bool
 
 
-def read_settings() -> Settings:
+def read_settings(strict: bool | None = None, precision: str | None = None) -> Settings:
+    """The arguments are those that every engine takes."""
+    if strict is not None and not isinstance(strict, bool):
+        raise ArgumentError("bad-strict", f"strict must be True, False or None, not {strict!r}.")
+    if not (precision is None or (isinstance(precision, str) and precision == "native")):
+        raise ArgumentError("bad-precision", f'precision must be "native" or None, not {precision!r}.')
+    megabytes = _count("EXPRC_CACHE_MB", least=0)
     return Settings(
         threads=_count("EXPRC_NUM_THREADS"),
         cpu_target=_text("EXPRC_CPU_TARGET") or None,
         vulkan_device=_text("NN_VULKAN_DEVICE") or None,
         debug=_debug_topics(),
         memory_stats=_switch("NN_MEM_STATS"),
+        precision_trace=_switch("NN_PREC_TRACE"),
+        no_float16_arithmetic=_switch("NN_VULKAN_NO_16BIT_ALU"),
+        no_16_bit_storage=_switch("NN_VULKAN_NO_16BIT_STORAGE"),
+        registries=tuple([_path(part) for part in _text("EXPRC_REGISTRY").split(os.pathsep) if part.strip()]),
+        cache_folder=_path(folder) if (folder := _text("EXPRC_CACHE_DIR")) else None,
+        cache_bytes=(DEFAULT_CACHE_MB if megabytes is None else megabytes) << 20,
+        strict=(_switch("NN_STRICT_CLOSED_WORLD") if strict is None else strict) and not plan_observers,
+        native_precision=precision == "native",
     )
 
 
@@ -65,10 +93,14 @@ def _text(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def _count(name: str) -> int | None:
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text.strip())).absolute()
+
+
+def _count(name: str, least: int = 1) -> int | None:
     text = _text(name)
-    if text and not (text.isdecimal() and int(text) > 0):
-        raise ArgumentError("bad-environment", f"{name} is {text!r}; it must be a whole number from 1 up.")
+    if text and not (text.isdecimal() and int(text) >= least):
+        raise ArgumentError("bad-environment", f"{name} is {text!r}; it must be a whole number from {least} up.")
     return int(text) if text else None
 
 

@@ -62,3 +62,7 @@ class OutOfMemoryError(DeviceError, MemoryError):
 
 class SharingError(DeviceError, BufferError):
     """Memory that another library cannot be given."""
+
+
+class RegistryError(ExprcError):
+    """A folder is not a whole registry, or a source cannot be scanned into one."""

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 
@@ -7,6 +8,8 @@ from exprc.codegen_cpu.targets import host_targets
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
 DEFAULT_ENGINES = "cpu,gpu"
+
+os.environ["EXPRC_CACHE_MB"] = "0"  # so that no test is served by another run, or by another shader compiler
 
 
 def pytest_addoption(parser):

@@ -7,9 +7,10 @@ import subprocess
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from exprc import DeviceError, GpuEngine
+from exprc import DeviceError, GpuEngine, dsl
 from exprc.codegen_spirv.compilers import COMPILERS
 from exprc.engines.gpu import opening
 
@@ -78,3 +79,8 @@ def new_gpu_engine(stack="gpu", profile=None, limits=None, memory_bytes=None, **
 
 def has_float64(engine):
     return not isinstance(engine, GpuEngine) or engine._gpu.profile.float64
+
+
+def flushes_subnormals(engine):
+    tiny = np.full(1, 1e-40, np.float32)
+    return isinstance(engine, GpuEngine) and np.asarray(dsl.compute(engine, dsl.leaf(tiny) + tiny))[0] == 0

@@ -1,1 +1,1 @@
-"""Where compiled kernels are kept."""
+"""The kernel store, and the folders that it reads: registries and the disk cache."""

@@ -6,7 +6,7 @@ import sys
 import typer
 
 import exprc
-from exprc.cli import demo, devices, generate
+from exprc.cli import cache, demo, devices, generate, scan
 
 app = typer.Typer(
     help="A fused-expression JIT compiler.",
@@ -14,16 +14,27 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, devices.devices, generate.generate):
+for command in (demo.demo, devices.devices, generate.generate, scan.scan_exprs):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:
+    _run(app, "exprc")
+
+
+def scan_exprs() -> None:
+    alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    alone.command()(scan.scan_exprs)
+    _run(alone, "scan-exprs")
+
+
+def _run(command: typer.Typer, name: str) -> None:
     """Typer ends quietly on Ctrl-C, and on a closed pipe as long as commands flush what they print."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write characters that the terminal's encoding lacks
     try:
-        app(prog_name="exprc")
+        command(prog_name=name)
     except exprc.ExprcError as error:
         public = next(kind for kind in type(error).__mro__ if kind.__name__ in exprc.__all__)
         print(f"{public.__name__} [{error.code}]: {error.message}", file=sys.stderr)

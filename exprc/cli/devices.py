@@ -5,13 +5,19 @@ from importlib import metadata
 from rich.table import Table
 
 from exprc import CpuEngine, DeviceError
+from exprc.aot.manifest import read_manifest
+from exprc.aot.registries import Registry, registries
+from exprc.cli.cache import describe_cache
 from exprc.cli.output import plain_console
 from exprc.codegen_cpu.targets import host_targets
 from exprc.codegen_spirv.compilers import BUILD_FROM_SOURCE, COMPILERS
 from exprc.config import read_settings, usable_cpus
 from exprc.engines.gpu import kompute
 from exprc.engines.gpu.adapters import choose_adapter
+from exprc.errors import RegistryError
 from exprc.nn.pretrained.extra import INSTALL_COMMAND, PACKAGES
+
+_NO_REGISTRY = "none; a wheel has one built in, and scan-exprs builds one for EXPRC_REGISTRY"
 
 
 def devices() -> None:
@@ -29,6 +35,8 @@ def devices() -> None:
         **_gpus(),
         **{name: _optional_part("shader compiler", x.is_available(), x.how_to_get) for name, x in COMPILERS.items()},
         "Kompute": _optional_part("runtime", kompute.is_available(), BUILD_FROM_SOURCE),
+        "Registries": "\n".join(map(_registry, registries(read_settings().registries))) or _NO_REGISTRY,
+        "Disk cache": describe_cache(),
         **{package: _optional_version(package) for package in PACKAGES},
     }
     table = Table.grid("", "", padding=(0, 2))
@@ -55,6 +63,15 @@ def _gpus() -> dict[str, str]:
     except DeviceError as error:
         rows["GPU in use"] = f"none: {error.message}"
     return rows
+
+
+def _registry(registry: Registry) -> str:
+    try:
+        manifest = read_manifest(registry.folder)
+    except RegistryError as error:
+        return error.message
+    stale = f"; stale, so run: {manifest.rebuild_command(registry.folder)}" * manifest.is_stale
+    return f"{registry.folder}: {len(manifest.kernels) - 1} kernels{stale}"
 
 
 def _optional_part(kind: str, is_available: bool, how_to_get: str) -> str:

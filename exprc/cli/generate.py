@@ -22,6 +22,7 @@ def generate(
     device: Annotated[
         str | None, typer.Option(metavar="D", help="That device's index, or a part of its name. Implies --gpu.")
     ] = None,
+    f16: Annotated[bool, typer.Option("--f16", help="Store the weights and the KV cache as float16.")] = False,
 ) -> None:
     """Continue a prompt with a GPT-2 model, greedily. Only the continuation goes to stdout."""
     engine, source = GpuEngine(device) if gpu or device is not None else CpuEngine(), locate(model)
@@ -32,7 +33,9 @@ def generate(
 
     def counted_tokens() -> Iterator[int]:
         nonlocal count
-        for token in greedy_tokens(load_model(source, config, engine), ids, max_new_tokens):
+        for token in greedy_tokens(
+            load_model(source, config, engine, "float16" if f16 else "float32"), ids, max_new_tokens
+        ):
             count += 1
             yield token
 

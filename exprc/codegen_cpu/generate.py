@@ -18,15 +18,13 @@ class Source(NamedTuple):
     argument_names: tuple[Name, ...]
 
 
-def schedule(launch: Launch, target: Target, threads: int) -> Schedule:
-    """Needs a specialised launch. The variant does not depend on `threads`."""
-    match launch.kernel.form:
-        case Form.MAP | Form.SCATTER:
-            return schedule_map(launch, target)
-        case Form.REDUCE:
-            return schedule_reduce(launch, target)
-        case Form.CONTRACT:
-            return schedule_contract(launch, target, threads)
+def schedule(launch: Launch, target: Target, threads: int, general: bool = False) -> Schedule:
+    """Needs a specialised launch. No variant depends on `threads`, and the `general` one on the kernel alone."""
+    if launch.kernel.form in (Form.MAP, Form.SCATTER):
+        return schedule_map(launch, target, general)
+    if launch.kernel.form is Form.REDUCE or general:
+        return schedule_reduce(launch, target, general)
+    return schedule_contract(launch, target, threads)
 
 
 def generate(kernel: Kernel, variant: Variant, target: Target) -> Source:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from exprc.codegen_cpu.targets import Target, host_targets
+from exprc.codegen_cpu.targets import Target, is_native
 from exprc.errors import InternalError
 
 # LLVM's context and target machines are not thread-safe. `fork` waits, so that no child inherits a held lock.
@@ -78,8 +78,7 @@ def _binding() -> Any:
 @functools.cache
 def _machine(target: Target) -> Any:
     binding = _binding()
-    native = any(target.architecture == host.architecture for host in host_targets())
-    triple = binding.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
+    triple = binding.get_process_triple() if is_native(target) else f"{target.architecture}-unknown-linux-gnu"
     return binding.Target.from_triple(triple).create_target_machine(
         cpu=target.name if target.is_x86 else "generic", opt=2, reloc="pic", codemodel="small"
     )

@@ -43,7 +43,7 @@ class MapVariant:
         finish_streaming(writer)
 
 
-def schedule_map(launch: Launch, target: Target) -> Schedule:
+def schedule_map(launch: Launch, target: Target, general: bool) -> Schedule:
     kernel, ordered = launch.kernel, launch.kernel.form is Form.SCATTER
     loops = merged(launch.nests[-1])
     vector = min(
@@ -52,7 +52,7 @@ def schedule_map(launch: Launch, target: Target) -> Schedule:
         default=single_point([not ordered] * len(kernel.swept)),
     )
     lines = (*without(loops, vector), *(merged(launch.nests[0], reorder=False) if ordered else ()))
-    strides, count = classify(kernel, vector, kernel.addresses), points(lines)
+    strides, count = classify(kernel, vector, kernel.addresses, general), points(lines)
     total = count * vector.length
     grain = task_points(total, point_cost(kernel))
     narrow = count > 1 and any(strides[address] is Stride.ANY for address in memory_addresses(kernel))

@@ -32,7 +32,7 @@ STRIP_WIDTH = 2048  # columns whose totals stay in the first-level cache
 STRIP_POINTS = 1 << 17  # what several sweeps find again in the second-level cache
 
 
-def schedule_reduce(launch: Launch, target: Target) -> Schedule:
+def schedule_reduce(launch: Launch, target: Target, general: bool = False) -> Schedule:
     """Also takes the contractions that are too thin to tile, for which every nest but the last is kept."""
     kernel, lanes = launch.kernel, target.vector_bytes // 4
     kept, swept = merged(loop for nest in launch.nests[:-1] for loop in nest), merged(launch.nests[-1])
@@ -43,10 +43,10 @@ def schedule_reduce(launch: Launch, target: Target) -> Schedule:
         return min(costs, key=lambda pair: pair[0])
 
     row_cost, along = cheapest(swept or [single_point(kernel.swept)], ROW_COST * len(kernel.sweeps))
-    if kept and (across := cheapest(kept, 0))[0] * COLUMN_PENALTY < row_cost:
+    if kept and not general and (across := cheapest(kept, 0))[0] * COLUMN_PENALTY < row_cost:
         schedule = _by_columns(kernel, without(kept, across[1]), across[1], swept, target)
     else:
-        schedule = _by_rows(kernel, kept, without(swept, along), along, moving)
+        schedule = _by_rows(kernel, kept, without(swept, along), along, moving, general)
     total = points(*launch.nests)
     schedule.arguments.set(streaming=_stores_swept(kernel) and streams(kernel, launch.buffers, total))
     return schedule
@@ -63,11 +63,11 @@ def _phases(kernel: Kernel, tiles: int, chunks: int) -> list[int]:
 
 
 def _by_rows(
-    kernel: Kernel, kept: Sequence[Loop], segments: Sequence[Loop], vector: Loop, moving: list[int]
+    kernel: Kernel, kept: Sequence[Loop], segments: Sequence[Loop], vector: Loop, moving: list[int], general: bool
 ) -> Schedule:
     count, segment_count = points(kept), points(segments)
     length, cost = segment_count * vector.length, point_cost(kernel)
-    chunks = max(min(length // CHUNK_POINTS, MAX_CHUNKS), 1) if count < FEW_TILES else 1
+    chunks = max(min(length // CHUNK_POINTS, MAX_CHUNKS), 1) if count < FEW_TILES and not general else 1
     height = 1 if chunks > 1 else max(task_points(count, length * cost + 16 * ROW_COST), 1)
     arguments = Arguments()
     arguments.set(vector_step=0, vector_span=vector.length, segments_step=0, segments_span=segment_count)
@@ -77,14 +77,15 @@ def _by_rows(
         span = round_up(ceil_div(total, chunks), 1 if by_segments else 1024)
         arguments.set(**{f"{name}_step": span, f"{name}_span": span})
         chunks = ceil_div(total, span)
-    keeps = chunks == 1 and not segments and length <= KEPT_LENGTH and bool(worth_keeping(kernel))
+    segmented = bool(segments) or general
+    keeps = chunks == 1 and not segmented and length <= KEPT_LENGTH and bool(worth_keeping(kernel))
     pitch = 8 * round_up(length + MAX_LANES, MAX_LANES)
     arguments.axis("vector", vector)
     arguments.lines("lines", kept, len(kernel.swept))
     arguments.lines("segments", segments, len(kernel.swept))
     arguments.set(height=height, line_count=count, segment_count=segment_count, chunks=chunks, kept_pitch=pitch)
     return Schedule(
-        RowsVariant(classify(kernel, vector, moving), bool(segments), chunks > 1, keeps),
+        RowsVariant(classify(kernel, vector, moving, general), segmented, chunks > 1, keeps),
         arguments,
         _phases(kernel, ceil_div(count, height), chunks),
         count * (length * cost + ROW_COST),

@@ -91,12 +91,14 @@ def task_points(total: int, cost: int) -> int:
     return max(ceil_div(TASK_WORK, max(cost, 1)), ceil_div(total, MAX_TASKS))
 
 
-def classify(kernel: Kernel, loop: Loop, addresses: Iterable[int]) -> Strides:
+def classify(kernel: Kernel, loop: Loop, addresses: Iterable[int], general: bool = False) -> Strides:
     """Addresses not listed count as uniform, so that they make no variants."""
     strides = [Stride.UNIFORM] * len(loop.strides)
     in_memory = memory_addresses(kernel)
     for address in addresses:
-        if stride := loop.strides[address]:
+        if general:
+            strides[address] = Stride.ANY
+        elif stride := loop.strides[address]:
             strides[address] = Stride.UNIT if stride == 1 and address in in_memory else Stride.ANY
     return tuple(strides)
 

@@ -11,7 +11,6 @@ from exprc.codegen_cpu.values import (
     F32,
     F64,
     U8,
-    U16,
     Type,
     Value,
     any_lane,
@@ -20,7 +19,7 @@ from exprc.codegen_cpu.values import (
     smaller,
     unify,
 )
-from exprc.ir.dtypes import FLOAT16, DType
+from exprc.ir.dtypes import DType
 
 
 @functools.cache
@@ -29,18 +28,18 @@ def register_type(dtype: DType) -> Type:
 
 
 def memory_type(dtype: DType) -> Type:
-    return U8 if dtype.kind == "b" else U16 if dtype is FLOAT16 else register_type(dtype)
+    return Type("u", 8 * dtype.size) if dtype.kind == "b" or dtype.is_narrow else register_type(dtype)
 
 
 def from_memory(stored: Value, dtype: DType) -> Value:
-    if dtype is FLOAT16:
-        return vmath.float16_to_float32(stored)
+    if dtype.is_narrow:
+        return vmath.from_narrow(stored, dtype)
     return stored.differs(0) if dtype.kind == "b" else stored
 
 
 def to_memory(value: Value, dtype: DType) -> Value:
-    if dtype is FLOAT16:
-        return vmath.to_float16(value)
+    if dtype.is_narrow:
+        return vmath.to_narrow(value, dtype)
     return value.to(U8) if dtype.kind == "b" else value
 
 

@@ -42,13 +42,21 @@ TARGETS = {
 }
 
 
+def _host_architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def is_native(target: Target) -> bool:
+    """Whether it is of this machine's architecture, even if this CPU lacks its instructions."""
+    return target.architecture == _host_architecture()
+
+
 @functools.cache
 def host_targets() -> tuple[Target, ...]:
     """The targets that this machine runs, the best one last."""
-    machine = platform.machine().lower()
-    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-    candidates = [target for target in TARGETS.values() if target.architecture == architecture]
-    if architecture != "x86_64":
+    candidates = list(filter(is_native, TARGETS.values()))
+    if _host_architecture() != "x86_64":
         return tuple(candidates)
     from llvmlite import binding
 

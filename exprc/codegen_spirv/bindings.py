@@ -1,6 +1,6 @@
 """Declares an array's pages, and the functions `load<n>` and `store<n>` that reach its elements.
 
-Elements narrower than 32 bits are packed in words, so no device feature is needed for them.
+Elements narrower than 32 bits are packed in words, unless the profile has 16-bit storage for them.
 """
 
 from exprc.codegen_spirv.schedule import LANES, Binding
@@ -16,7 +16,9 @@ _FOUR_NARROW = {
 }
 
 
-def declare_array(number: int, array: Binding, dtype: DType, first: int, page_bits: str) -> list[str]:
+def declare_array(
+    number: int, array: Binding, dtype: DType, first: int, page_bits: str, storage16: bool, aliased: bool
+) -> list[str]:
     """Its pages take the bindings from `first` on. A page has 2 ** `page_bits` bytes."""
     modes = {access.writes for access in array.accesses}
     element, bits = memory_type(dtype), 8 * dtype.size
@@ -26,6 +28,8 @@ def declare_array(number: int, array: Binding, dtype: DType, first: int, page_bi
         store = f"{{0}} = {packed};"
     elif dtype.size >= 4:
         given, count, stored, load, store = element, 1, element, "{0}", "{0} = x;"
+    elif dtype.size == 2 and storage16:
+        given, count, stored, load, store = element, 1, "uint16_t", "uint({0})", "{0} = uint16_t(x);"
     else:
         # Other invocations write the rest of the word.
         given, count, stored = element, 4 // dtype.size, "uint"
@@ -35,7 +39,7 @@ def declare_array(number: int, array: Binding, dtype: DType, first: int, page_bi
             f"atomicAnd({{0}}, ~({mask} << {shift})); atomicOr({{0}}, x << {shift});",
         )
     is_atomic = True in modes and "atomic" in store
-    qualifier = "coherent " if is_atomic else "" if True in modes else "readonly "
+    qualifier = "coherent " if is_atomic or aliased else "" if True in modes else "readonly "
     names = [f"array{number}" + f"_page{page}" * (array.pages > 1) for page in range(array.pages)]
     item = "at" if count == 1 else f"at / {count}u"
 

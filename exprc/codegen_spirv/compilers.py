@@ -1,12 +1,14 @@
 """The shader compilers. None is loaded before it has something to compile."""
 
 import abc
+import dataclasses
 import importlib.util
 import shutil
 import subprocess
+from typing import Self
 
 from exprc.codegen_spirv import glslang
-from exprc.codegen_spirv.old_barriers import with_ordered_barriers
+from exprc.codegen_spirv.patches import with_float64_controls, with_ordered_barriers
 from exprc.codegen_spirv.profiles import Profile
 from exprc.errors import DeviceError
 
@@ -21,8 +23,17 @@ class Compiler(abc.ABC):
     def is_available(self) -> bool: ...
 
     @abc.abstractmethod
+    def _compile(self, text: str, profile: Profile) -> bytes: ...
+
     def compile(self, text: str, profile: Profile) -> bytes:
         """SPIR-V for a compute shader."""
+        spirv = self._compile(text, profile)
+        return with_float64_controls(spirv) if profile.float64 else spirv
+
+    def required(self) -> Self:
+        if not self.is_available():
+            raise DeviceError("no-compiler", f"the shader compiler {self.name} is missing: {self.how_to_get}.")
+        return self
 
     def restrict(self, profile: Profile) -> Profile:
         """What this compiler can use of a device's profile."""
@@ -36,7 +47,7 @@ class _Glslang(Compiler):
     def is_available(self) -> bool:
         return bool(glslang.library_paths())
 
-    def compile(self, text: str, profile: Profile) -> bytes:
+    def _compile(self, text: str, profile: Profile) -> bytes:
         return glslang.compile_shader(text, *((0, 0) if profile.is_spirv_1_0 else (1, 3)))
 
 
@@ -47,7 +58,7 @@ class _Glslc(Compiler):
     def is_available(self) -> bool:
         return shutil.which("glslc") is not None
 
-    def compile(self, text: str, profile: Profile) -> bytes:
+    def _compile(self, text: str, profile: Profile) -> bytes:
         target = f"--target-env=vulkan1.{0 if profile.is_spirv_1_0 else 1}"
         try:
             done = subprocess.run(
@@ -59,6 +70,9 @@ class _Glslc(Compiler):
             raise glslang.shader_error(done.stderr.decode(errors="replace"))
         return done.stdout
 
+    def restrict(self, profile: Profile) -> Profile:
+        return dataclasses.replace(profile, matrix=None)  # Debian's is too old for them
+
 
 class _Pyshaderc(Compiler):
     name = "pyshaderc"
@@ -67,7 +81,7 @@ class _Pyshaderc(Compiler):
     def is_available(self) -> bool:
         return importlib.util.find_spec("pyshaderc") is not None
 
-    def compile(self, text: str, profile: Profile) -> bytes:
+    def _compile(self, text: str, profile: Profile) -> bytes:
         import pyshaderc
 
         try:
@@ -84,13 +98,10 @@ COMPILERS = {compiler.name: compiler for compiler in (_Glslang(), _Glslc(), _Pys
 
 
 def choose_compiler(name: str | None) -> Compiler:
-    """The one called `name`, or the first that is installed."""
-    if name is not None and not (isinstance(name, str) and name in COMPILERS):
-        raise DeviceError(
-            "unknown-compiler", f"no shader compiler is called {name!r}. Use one of {', '.join(COMPILERS)}."
-        )
-    wanted = list(COMPILERS.values()) if name is None else [COMPILERS[name]]
-    if found := next((compiler for compiler in wanted if compiler.is_available()), None):
-        return found
-    missing = "no shader compiler is" if name is None else f"the shader compiler {name} is not"
-    raise DeviceError("no-compiler", f"{missing} installed. To get {wanted[0].name}: {wanted[0].how_to_get}.")
+    """The one called `name`, or the first that is installed. Registries may make one needless, so none is no error."""
+    if name is None:
+        return next((compiler for compiler in COMPILERS.values() if compiler.is_available()), COMPILERS["glslang"])
+    if not (isinstance(name, str) and name in COMPILERS):
+        known = ", ".join(COMPILERS)
+        raise DeviceError("unknown-compiler", f"no shader compiler is called {name!r}. Use one of {known}.")
+    return COMPILERS[name].required()

@@ -1,20 +1,21 @@
 """From a plan's launches to dispatches that are within a device's limits."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from exprc.codegen_spirv import reach
 from exprc.codegen_spirv.contract import schedule_contract
 from exprc.codegen_spirv.map import schedule_map
 from exprc.codegen_spirv.pieces import halves, packed
-from exprc.codegen_spirv.profiles import MAX_GROUPS, Limits
+from exprc.codegen_spirv.profiles import MAX_GROUPS, Limits, Profile
 from exprc.codegen_spirv.reach import Window
 from exprc.codegen_spirv.reduce import schedule_reduce
-from exprc.codegen_spirv.schedule import Binding, Schedule, Variant
+from exprc.codegen_spirv.schedule import GENERAL_DEPTH, GENERAL_SERIAL_DEPTH, Binding, Schedule, Variant
 from exprc.codegen_spirv.stages import staged
 from exprc.errors import LimitError
 from exprc.ir.kernel import Form
-from exprc.ir.nests import specialised
+from exprc.ir.nests import merged, specialised
 from exprc.ir.plan import Buffer, Launch, Layout, Loop, Plan, points
 from exprc.sizes import ceil_div
 
@@ -30,16 +31,20 @@ class Dispatch(NamedTuple):
     windows: list[Window]
 
 
+def array_sizes(plan: Plan) -> dict[Buffer, int]:
+    """In bytes."""
+    sizes = {Buffer("nowhere", 0): 0}
+    for space, layouts in (("argument", plan.call.arguments), ("result", plan.results)):
+        sizes |= {Buffer(space, n): x.size * x.dtype.size for n, x in enumerate(layouts) if isinstance(x, Layout)}
+    return sizes | {Buffer("temporary", number): size for number, size in enumerate(plan.temporary_bytes)}
+
+
+@dataclass(frozen=True)
 class Dispatcher:
-    def __init__(self, plan: Plan, limits: Limits) -> None:
-        self._limits = limits
-        # The bytes of every array. Stages and packing add some, in the space "scratch".
-        self.sizes = {Buffer("nowhere", 0): 0}
-        for space, layouts in (("argument", plan.call.arguments), ("result", plan.results)):
-            self.sizes |= {
-                Buffer(space, n): x.size * x.dtype.size for n, x in enumerate(layouts) if isinstance(x, Layout)
-            }
-        self.sizes |= {Buffer("temporary", n): size for n, size in enumerate(plan.temporary_bytes)}
+    sizes: dict[Buffer, int]  # stages and packing add their arrays to it, in the space "scratch"
+    _limits: Limits
+    _profile: Profile
+    _general: bool = False  # choose only variants that depend on nothing but their kernel
 
     def dispatches(self, launch: Launch) -> list[Dispatch]:
         """In the order that they must run."""
@@ -56,13 +61,16 @@ class Dispatcher:
         return buffer
 
     def _fitted(self, launches: Iterable[Launch]) -> Iterator[Dispatch]:
-        for launch in map(specialised, launches):
+        for launch in (specialised(each, self._general) for each in launches):
             if not points(*launch.nests[: -1 if _sweeps(launch) else None]):
+                continue
+            if self._general and (shallower := self._shallower(launch)):
+                yield from self._fitted(shallower)
                 continue
             if not self._is_within_reach(launch):
                 yield from self._fitted(self._nearer(launch))
                 continue
-            windows = reach.windows(launch, self.sizes, self._limits)
+            windows = self._windows(launch)
             schedule = self._schedule(launch, windows)
             excess = ceil_div(schedule.steps, self._limits.loop_steps)
             if excess == 1 and schedule.chunks == 1:
@@ -71,17 +79,32 @@ class Dispatcher:
                 yield from self._fitted(self._shorter(launch, max(2 * excess if excess > 1 else 1, schedule.chunks)))
 
     def _schedule(self, launch: Launch, windows: list[Window]) -> Schedule:
-        match launch.kernel.form:
-            case Form.MAP | Form.SCATTER:
-                return schedule_map(launch, windows, self._limits)
-            case Form.REDUCE:
-                return schedule_reduce(launch, windows)
-            case Form.CONTRACT:
-                return schedule_contract(launch, windows)
+        if not _sweeps(launch):
+            return schedule_map(launch, windows, self._limits, self._general)
+        if launch.kernel.form is Form.REDUCE or self._general:
+            return schedule_reduce(launch, windows, self._general)
+        return schedule_contract(launch, windows, self._profile.matrix)
+
+    def _windows(self, launch: Launch) -> list[Window]:
+        return reach.windows(launch, self.sizes, self._limits, self._general)
+
+    def _shallower(self, launch: Launch) -> Iterable[Launch] | None:
+        """The same work in fewer loops, if it has more than a general variant has room for."""
+        independent = _independent_nests(launch)
+        if len(merged(loop for nest in independent for loop in launch.nests[nest])) > GENERAL_DEPTH:
+            lengths = {(n, level): x.length for n in independent for level, x in enumerate(launch.nests[n])}
+            return halves(launch, *min((at for at in lengths if lengths[at] > 1), key=lengths.__getitem__))
+        if launch.kernel.form is not Form.MAP:
+            serial = merged(launch.nests[-1]) if _sweeps(launch) else merged(launch.nests[0], reorder=False)
+            if len(serial) > GENERAL_SERIAL_DEPTH:
+                return self._shorter(launch, serial[0].length)
+        return None
 
     def _is_within_reach(self, launch: Launch) -> bool:
         counts = (points(*launch.nests[:-1]), points(launch.nests[-1]))
-        return max(counts) <= MAX_COUNT and reach.is_within_reach(launch, self.sizes, self._limits)
+        return max(counts) <= MAX_COUNT and reach.is_within_reach(
+            launch, self._windows(launch), self._limits, self._general
+        )
 
     def _shorter(self, launch: Launch, chunks: int) -> Iterable[Launch]:
         """The same work with fewer steps for each invocation."""
@@ -95,10 +118,10 @@ class Dispatcher:
         """The same work with fewer pages for each dispatch."""
         nests = range(len(launch.nests))
         if not self._is_within_reach(element := _first_point(launch, nests)):
-            return self._packed(launch, reach.windows(element, self.sizes, self._limits))
-        independent = nests[-1:] if launch.kernel.form is Form.SCATTER else nests[: -1 if _sweeps(launch) else None]
+            return self._packed(launch, self._windows(element))
+        independent = _independent_nests(launch)
         if not self._is_within_reach(line := _first_point(launch, independent)):
-            pages = max(len(window.pages) for window in reach.windows(line, self.sizes, self._limits))
+            pages = max(len(window.pages) for window in self._windows(line))
             return self._shorter(launch, max(pages, 2, 2 * points(launch.nests[-1]) // MAX_COUNT))
         loops = {(nest, level): loop for nest in independent for level, loop in enumerate(launch.nests[nest])}
         widest = max(loops, key=lambda at: (loops[at].length - 1) * (1 + sum(map(abs, loops[at].strides))))
@@ -117,7 +140,7 @@ class Dispatcher:
         return launches
 
     def _dispatch(self, launch: Launch, windows: list[Window], schedule: Schedule) -> Dispatch:
-        limits, short, offsets = self._limits, reach.short_values(launch), list(launch.offsets)
+        limits, short, offsets = self._limits, () if self._general else reach.short_values(launch), list(launch.offsets)
         wide = {f"size{number}": size for number, size in enumerate(launch.sizes)}
         for window in windows:
             for access in window.accesses:
@@ -129,14 +152,22 @@ class Dispatcher:
         arguments = schedule.arguments | wide | {f"{name}_high": value >> 32 for name, value in wide.items()}
         arguments |= {f"offset{address}": offset for address, offset in enumerate(offsets)}
         arguments |= {"zero": 0, "page_bits": limits.page_bytes.bit_length() - 1}
-        bindings = [Binding(x.accesses, len(x.pages), x in schedule.vectors) for x in windows]
+        bindings = [
+            Binding(x.accesses, reach.bound_pages(launch.kernel, x, self._general), x in schedule.vectors)
+            for x in windows
+        ]
         down = ceil_div(schedule.groups, MAX_GROUPS)
-        variant = Variant(schedule.traversal, tuple(bindings), short)
+        variant = Variant(schedule.traversal, tuple(bindings), short, self._general)
         return Dispatch(launch, variant, arguments, (ceil_div(schedule.groups, down), down), windows)
 
 
 def _sweeps(launch: Launch) -> bool:
     return launch.kernel.form in (Form.REDUCE, Form.CONTRACT)
+
+
+def _independent_nests(launch: Launch) -> range:
+    nests = range(len(launch.nests))
+    return nests[:-1] if _sweeps(launch) else nests[-1:]
 
 
 def _outermost(loops: Iterable[Loop]) -> int:

@@ -46,6 +46,7 @@ class _Input(ctypes.Structure):
     )
 
 
+@functools.cache
 def library_paths() -> dict[str, Path]:
     """Empty if the wheel is not installed."""
     try:

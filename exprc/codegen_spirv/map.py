@@ -5,7 +5,17 @@ from dataclasses import dataclass
 
 from exprc.codegen_spirv.profiles import GROUP_SIZE, Limits
 from exprc.codegen_spirv.reach import Window
-from exprc.codegen_spirv.schedule import LANES, Schedule, coalescing, loop_arguments, point_steps, vector_windows
+from exprc.codegen_spirv.schedule import (
+    GENERAL_DEPTH,
+    GENERAL_SERIAL_DEPTH,
+    LANES,
+    Schedule,
+    coalescing,
+    loop_arguments,
+    padded,
+    point_steps,
+    vector_windows,
+)
 from exprc.codegen_spirv.scope import Scope
 from exprc.codegen_spirv.writer import GROUP, LOCAL, ShaderWriter
 from exprc.ir.kernel import Form, operands_of
@@ -33,13 +43,18 @@ class MapTraversal:
             Scope(writer, turn).store(kernel.stores)
 
 
-def schedule_map(launch: Launch, windows: Sequence[Window], limits: Limits) -> Schedule:
+def schedule_map(launch: Launch, windows: Sequence[Window], limits: Limits, general: bool) -> Schedule:
     kernel = launch.kernel
     loops = coalescing(kernel, merged(launch.nests[-1]), kernel.addresses)
     ordered = merged(launch.nests[0], reorder=False)[::-1] if kernel.form is Form.SCATTER else []
+    if general:
+        loops = padded(kernel, loops, GENERAL_DEPTH)
+        ordered = padded(kernel, ordered, GENERAL_SERIAL_DEPTH * (kernel.form is Form.SCATTER))
     point = point_steps(kernel) + 1
     vectors = (
-        [] if ordered or LANES * point >= limits.loop_steps else vector_windows(launch, windows, loops[0], loops[1:])
+        []
+        if general or ordered or LANES * point >= limits.loop_steps
+        else vector_windows(launch, windows, loops[0], loops[1:])
     )
     arguments = loop_arguments("point", loops, bool(vectors)) | loop_arguments("turn", ordered)
     groups, steps = ceil_div(arguments["point_count"], GROUP_SIZE), point * (LANES if vectors else points(ordered)) + 1

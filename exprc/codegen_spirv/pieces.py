@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from exprc.codegen_spirv.reach import Window
 from exprc.codegen_spirv.stages import NewBuffer
-from exprc.ir.dtypes import BOOL, INT64, DType
-from exprc.ir.kernel import Form, Instruction, Kernel, Store
+from exprc.ir.dtypes import DType
+from exprc.ir.kernel import copy_kernel
 from exprc.ir.plan import Buffer, Launch, Loop
 
 
@@ -57,10 +57,4 @@ def packed(
 def _copy(
     launch: Launch, dtype: DType, length: int, buffers: tuple[Buffer, Buffer], offsets: tuple[int, int]
 ) -> Launch:
-    body = (
-        Instruction("combine", INT64, (), ()),
-        Instruction("all", BOOL),
-        Instruction("load", dtype.arithmetic, (0, 1), (0, 0)),
-    )
-    kernel = Kernel(Form.MAP, body, (Store(1, 1, 2, 0, 1),), (dtype, dtype), (False, False))
-    return Launch(kernel, ((Loop(length, (1, 1)),),), offsets, (), buffers, (), launch.reason)
+    return Launch(copy_kernel(dtype, dtype), ((Loop(length, (1, 1)),),), offsets, (), buffers, (), launch.reason)

@@ -11,6 +11,9 @@ from exprc.ir.dtypes import INT64, DType
 from exprc.ir.kernel import Kernel
 from exprc.ir.plan import Buffer, Launch
 
+GENERAL_BINDINGS = 29  # for arrays: what MoltenVK and lavapipe both have
+GENERAL_INDEXED_PAGES = 8
+
 
 class Access(NamedTuple):
     """A load or a store. Each has an address of its own."""
@@ -55,13 +58,14 @@ def extent(launch: Launch, address: int) -> tuple[int, int]:
     return offset + sum(min(move, 0) for move in moves), offset + sum(max(move, 0) for move in moves)
 
 
-def windows(launch: Launch, sizes: Mapping[Buffer, int], limits: Limits) -> list[Window]:
-    """`sizes` has the bytes of each array."""
-    grouped: dict[tuple[Buffer, DType], list[Access]] = {}
+def windows(launch: Launch, sizes: Mapping[Buffer, int], limits: Limits, general: bool) -> list[Window]:
+    """`sizes` has the bytes of each array. A `general` variant has one window for each of the kernel's buffers."""
+    grouped: dict[tuple[Buffer, DType, int], list[Access]] = {}
     for access in accesses(launch.kernel):
-        grouped.setdefault((launch.buffers[access.buffer], launch.kernel.buffers[access.buffer]), []).append(access)
+        array = launch.buffers[access.buffer], launch.kernel.buffers[access.buffer], access.buffer if general else 0
+        grouped.setdefault(array, []).append(access)
     found = []
-    for (buffer, dtype), group in grouped.items():
+    for (buffer, dtype, _), group in grouped.items():
         last = max(sizes[buffer] - 1, 0) // limits.page_bytes
         if not last or any(access.displaced for access in group):
             found.append(Window(buffer, dtype, range(last + 1), tuple(group)))
@@ -71,7 +75,8 @@ def windows(launch: Launch, sizes: Mapping[Buffer, int], limits: Limits) -> list
             ends = (end * dtype.size // limits.page_bytes for end in extent(launch, access.address))
             least, greatest = (min(max(page, 0), last) for page in ends)  # a guarded access may run past its array
             reached.append(Window(buffer, dtype, range(least, greatest + 1), (access,)))
-        found += _joined(reached)
+        whole = range(min(x.pages.start for x in reached), max(x.pages.stop for x in reached))
+        found += [Window(buffer, dtype, whole, tuple(group))] if general else _joined(reached)
     return found
 
 
@@ -87,18 +92,35 @@ def _joined(same_array: list[Window]) -> list[Window]:
     return joined
 
 
-def is_within_reach(launch: Launch, sizes: Mapping[Buffer, int], limits: Limits) -> bool:
-    bound = windows(launch, sizes, limits)
+@functools.lru_cache(maxsize=1 << 10)
+def general_pages(kernel: Kernel) -> dict[int, int]:
+    """The pages that a general variant binds of each buffer. Two hold any run of up to a page, wherever it starts."""
+    indexed = {access.buffer for access in accesses(kernel) if access.displaced}
+    wanted = {x.buffer: GENERAL_INDEXED_PAGES if x.buffer in indexed else 2 for x in accesses(kernel)}
+    for most in (GENERAL_INDEXED_PAGES, 4, 2, 1):
+        pages = {buffer: min(count, most) for buffer, count in wanted.items()}
+        if sum(pages.values()) <= GENERAL_BINDINGS:
+            break
+    return pages
+
+
+def bound_pages(kernel: Kernel, window: Window, general: bool) -> int:
+    return general_pages(kernel)[window.accesses[0].buffer] if general else len(window.pages)
+
+
+def is_within_reach(launch: Launch, bound: list[Window], limits: Limits, general: bool) -> bool:
+    pages = [bound_pages(launch.kernel, window, general) for window in bound]
     spans = [len(window.pages) * limits.page_bytes // window.dtype.size for window in bound]
     spans += [greatest - least + 1 for least, greatest in (extent(launch, x) for x in positions(launch.kernel))]
-    return sum(len(window.pages) for window in bound) <= array_bindings(limits) and max(spans) <= limits.reach
+    has_room = all(len(window.pages) <= count for window, count in zip(bound, pages, strict=True))
+    return has_room and sum(pages) <= array_bindings(limits) and max(spans) <= limits.reach
 
 
 def array_bindings(limits: Limits) -> int:
     return limits.bindings - 2  # the others are the parameters and the fault
 
 
-def short_values(launch: Launch) -> frozenset[int]:
+def short_values(launch: Launch) -> tuple[int, ...]:
     """The int64 instructions that cannot leave 32 bits in this launch. Most index arithmetic is among them."""
     body, bounds = launch.kernel.body, dict[int, int]()
     for number in launch.kernel.live:
@@ -121,4 +143,4 @@ def short_values(launch: Launch) -> frozenset[int]:
                 bound = max(operands)
         if bound < 2**31:
             bounds[number] = int(bound)
-    return frozenset(bounds)
+    return tuple(bounds)

@@ -12,10 +12,13 @@ from exprc.codegen_spirv.profiles import GROUP_SIZE
 from exprc.codegen_spirv.reach import Window
 from exprc.codegen_spirv.schedule import (
     FULL_OCCUPANCY,
+    GENERAL_DEPTH,
+    GENERAL_SERIAL_DEPTH,
     LANES,
     Schedule,
     coalescing,
     loop_arguments,
+    padded,
     point_steps,
     power_of_two_from,
     scattered,
@@ -85,19 +88,21 @@ class ReduceTraversal:
         )
 
 
-def schedule_reduce(launch: Launch, windows: Sequence[Window]) -> Schedule:
+def schedule_reduce(launch: Launch, windows: Sequence[Window], general: bool = False) -> Schedule:
     """Also takes the contractions that are too thin to tile, for which every nest but the last is kept."""
     kernel = launch.kernel
     moving = [address for address in kernel.addresses if kernel.swept[address]]
     kept = coalescing(kernel, merged(loop for nest in launch.nests[:-1] for loop in nest), moving)
     swept = coalescing(kernel, merged(launch.nests[-1]), moving)
+    if general:
+        kept, swept = padded(kernel, kept, GENERAL_DEPTH), padded(kernel, swept, GENERAL_SERIAL_DEPTH)
     rows, length, vectors = points(kept), points(swept), []
     if rows > 1 and scattered(kernel, kept[0], moving) < scattered(kernel, swept[0], moving):
         narrowest = GROUP_SIZE if rows >= FULL_OCCUPANCY else GROUP_SIZE // power_of_two_from(length)
         spread = min(max(COALESCED_WIDTH, narrowest), power_of_two_from(rows))
         team = GROUP_SIZE // spread
     else:
-        vectors = vector_windows(launch, windows, swept[0], [*kept, *swept[1:]])
+        vectors = [] if general else vector_windows(launch, windows, swept[0], [*kept, *swept[1:]])
         length //= LANES if vectors else 1
         spread, team = 1, min(power_of_two_from(length), GROUP_SIZE)
         if rows * COALESCED_WIDTH >= FULL_OCCUPANCY:  # then more loads for each member beat more members to combine
@@ -107,6 +112,6 @@ def schedule_reduce(launch: Launch, windows: Sequence[Window]) -> Schedule:
     each = ceil_div(length, team)
     point = (point_steps(kernel) + 1) * (LANES if vectors else 1) + 2
     steps = (len(kernel.sweeps) + 1) * (each + 1) * point + (GROUP_SIZE + 2) * sum(map(len, kernel.sweeps))
-    chunks = min(each // CHUNK_STEPS, 2 * FULL_OCCUPANCY // (rows * team)) if each > SHORT_SWEEP else 1
-    traversal = ReduceTraversal(len(kept), len(swept), team == GROUP_SIZE)
+    chunks = min(each // CHUNK_STEPS, 2 * FULL_OCCUPANCY // (rows * team)) if each > SHORT_SWEEP and not general else 1
+    traversal = ReduceTraversal(len(kept), len(swept), team == GROUP_SIZE and not general)
     return Schedule(traversal, arguments, ceil_div(rows, GROUP_SIZE // team), steps, vectors, max(chunks, 1))

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from exprc.codegen_spirv.writer import ShaderWriter
 
 LANES = 4
+# The loops that a general variant has room for: independent ones, and those of a sweep or in order.
+GENERAL_DEPTH, GENERAL_SERIAL_DEPTH = 5, 3
 # Invocations that keep a large GPU busy. With fewer, long sweeps are cut into chunks.
 FULL_OCCUPANCY = 1 << 16
 
@@ -41,7 +43,8 @@ class Variant:
 
     traversal: Traversal
     bindings: tuple[Binding, ...]
-    short: frozenset[int]
+    short: tuple[int, ...]  # the int64 values that are held in 32 bits
+    general: bool  # it takes any launch, in which two bindings may be the same memory
 
 
 @dataclass
@@ -74,6 +77,11 @@ def coalescing(kernel: Kernel, loops: Sequence[Loop], among: Container[int]) -> 
         return [Loop(1, (0,) * len(kernel.swept))]
     best = min(reversed(loops), key=lambda loop: scattered(kernel, loop, among))
     return [best, *reversed(without(loops, best))]
+
+
+def padded(kernel: Kernel, loops: Sequence[Loop], depth: int) -> list[Loop]:
+    """Loops that are innermost first, with more of length 1 around them."""
+    return [*loops, *[Loop(1, (0,) * len(kernel.swept))] * (depth - len(loops))]
 
 
 def vector_windows(launch: Launch, bound: Sequence[Window], inner: Loop, others: Sequence[Loop]) -> list[Window]:

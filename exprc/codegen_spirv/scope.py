@@ -105,6 +105,8 @@ class Scope:
                 return names[0]
             case "after":
                 return self._as(operands[0], dtype)
+        if self.kernel.native and dtype is FLOAT32 and op in spelling.NATIVE_OPS:
+            return spelling.in_float16(op, *names)
         values = operands[op == "where" :]
         working = max(map(self.dtype, (*values, number)), key=lambda each: each.size)
         return spell(op, working, *names[: op == "where"], *(self._as(value, working) for value in values))
@@ -127,16 +129,16 @@ class Scope:
     def _load(self, number: int, buffer: int, address: int, displacement: int, guard: int) -> str:
         dtype = self.writer.held_as(self.kernel.buffers[buffer])
         if self._is_vector(address):
-            return spelling.from_memory(f"in{number}[lane]", dtype)
+            return spelling.from_memory(f"in{number}[lane]", dtype, self.kernel.native)
         stored = f"load{self.writer.binding_of[address]}({self._element(address, displacement)})"
         if self.kernel.body[guard].operands:
             stored = f"(v{guard} ? {stored} : {spelling.memory_type(dtype)}(0))"
-        return spelling.from_memory(stored, dtype)
+        return spelling.from_memory(stored, dtype, self.kernel.native)
 
     def store(self, stores: Sequence[Store]) -> None:
         self.hoist(operands_of(stores), ())
         for buffer, address, value, displacement, guard in stores:
-            stored = spelling.to_memory(self.get(value), self.kernel.buffers[buffer])
+            stored = spelling.to_memory(self.get(value), self.kernel.buffers[buffer], self.kernel.native)
             if self._is_vector(address):
                 self.writer.line(f"out{address}[lane] = {stored};")
                 continue

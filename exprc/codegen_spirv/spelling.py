@@ -4,7 +4,7 @@ import math
 
 from exprc.codegen_spirv.library import float_literal, has_function
 from exprc.errors import DeviceError
-from exprc.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT32, DType
+from exprc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT32, DType
 
 # A float64 where the device has none. It can be moved, chosen, and converted to and from the smaller floats.
 FLOAT64_BITS = DType("float64", "bits", 8)
@@ -20,6 +20,7 @@ _INFIX = {
     "less": "<",
     "less_equal": "<=",
 }
+NATIVE_OPS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _ON_BOOL = {"bitwise_and": "&&", "bitwise_or": "||", "bitwise_xor": "!=", "equal": "=="}
 _BUILT_IN = {"absolute": "abs", "maximum": "max", "minimum": "min"}
 _CAN_OVERFLOW = ("add", "subtract", "multiply", "negative", "invert", "left_shift", "quotient", "power")
@@ -89,6 +90,12 @@ def spell(op: str, dtype: DType, *operands: str) -> str:
     return _wrapped(text, dtype) if op in _CAN_OVERFLOW else text
 
 
+def in_float16(op: str, a: str, b: str) -> str:
+    """Drivers drop the conversions between one such op and the next, which are exact."""
+    second = f"hidden_f32({b})" if a == b and op in ("subtract", "divide") else b
+    return f"float(float16_t({a}) {NATIVE_OPS[op]} float16_t({second}))"
+
+
 def loop_steps(op: str, dtype: DType) -> int:
     """The most iterations that the op's own loops take."""
     if op in ("sin", "cos", "tan", "fmod"):
@@ -140,17 +147,21 @@ def memory_type(dtype: DType) -> str:
     return "uint" if dtype.size < 4 else glsl_type(dtype)
 
 
-def from_memory(stored: str, dtype: DType) -> str:
-    if dtype is FLOAT16:
-        return f"from_float16({stored})"
+def from_memory(stored: str, dtype: DType, native: bool = False) -> str:
+    if native:
+        return f"float(unpackFloat2x16({stored}).x)"
+    if dtype.is_narrow:
+        return f"from_{dtype}({stored})"
     if dtype is BOOL:
         return f"{stored} != 0u"
     return _wrapped(f"int({stored})", dtype) if dtype.kind == "i" and dtype.size < 4 else stored
 
 
-def to_memory(value: str, dtype: DType) -> str:
-    if dtype is FLOAT16:
-        return f"to_float16({value})"
+def to_memory(value: str, dtype: DType, native: bool = False) -> str:
+    if native:
+        return f"packFloat2x16(f16vec2({value}, 0.0))"
+    if dtype.is_narrow:
+        return f"to_{dtype}({value})"
     return f"uint({value}) & {256**dtype.size - 1:#x}u" if dtype.size < 4 else value
 
 

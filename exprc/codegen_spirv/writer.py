@@ -40,7 +40,11 @@ class ShaderWriter:
         self.profile = profile
         self.binding_of = {x.address: n for n, binding in enumerate(variant.bindings) for x in binding.accesses}
         self.declarations: dict[str, None] = {}
-        self.extensions = ["GL_EXT_spirv_intrinsics"] * profile.keeps_special_values
+        self.extensions = [
+            *["GL_EXT_spirv_intrinsics"] * profile.keeps_special_values,
+            *["GL_EXT_shader_16bit_storage"] * profile.storage16,
+            *["GL_EXT_shader_explicit_arithmetic_types_float16"] * profile.float16,
+        ]
         self._arguments = dict.fromkeys(["table", "zero"])
         self._lines: list[str] = []
         self._depth = 1
@@ -90,7 +94,9 @@ class ShaderWriter:
         for number, array in enumerate(self.variant.bindings):
             dtype = self.held_as(kernel.buffers[array.accesses[0].buffer])
             page_bits = self.argument("page_bits") if array.pages > 1 else ""
-            arrays += declare_array(number, array, dtype, binding, page_bits)
+            arrays += declare_array(
+                number, array, dtype, binding, page_bits, self.profile.storage16, self.variant.general
+            )
             binding += array.pages
         code = "\n\n".join([*arrays, *self.declarations, "\n".join(["void main() {", *self._lines, "}"])])
         names = tuple(self._arguments)

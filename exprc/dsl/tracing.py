@@ -106,7 +106,7 @@ def _host_memory(array: Any) -> np.ndarray[Any, Any] | None:
 def _relation(first: Any, second: Any) -> str | None:
     a, b = _host_memory(first), _host_memory(second)
     if a is None or b is None:
-        return "_same" if first is second else None
+        return "_same" if getattr(first, "_storage", first) is getattr(second, "_storage", second) else None
     if not shares_memory(a, b):
         return None
     described = [(x.__array_interface__["data"][0], x.shape, x.strides, x.dtype) for x in (a, b)]

@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from exprc.engines.records import Device, PoolStats, Stats
+from exprc.aot.store import KernelStore
+from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, BoundsError, InternalError
 from exprc.ir.dtypes import DType
-from exprc.ir.kernel import Fault
+from exprc.ir.kernel import Fault, Kernel
 from exprc.ir.plan import Layout, Plan
 from exprc.ir.types import Shape
 
@@ -23,6 +24,7 @@ Program: TypeAlias = Callable[..., Any]
 
 class Backend(abc.ABC):
     device: Device
+    store: KernelStore
 
     @abc.abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> Storage: ...
@@ -56,6 +58,14 @@ class Backend(abc.ABC):
     def sources(self, plan: Plan) -> list[str]:
         """The generated code of each launch."""
 
+    def lacks(self, kernel: Kernel) -> str | None:
+        """What the device would need for a kernel on narrow floats, and does not have."""
+        return "no float16 arithmetic" if kernel.native else None
+
+    @abc.abstractmethod
+    def is_registered(self, kernel: Kernel) -> bool:
+        """Whether a registry has the kernel's general variant."""
+
     def error(self, code: int) -> Exception:
         match code:
             case Fault.INDEX_OUT_OF_RANGE:
@@ -76,7 +86,7 @@ class Backend(abc.ABC):
         return
 
     @abc.abstractmethod
-    def stats(self) -> Stats: ...
+    def launches(self) -> int: ...
 
     @abc.abstractmethod
     def pool_stats(self) -> PoolStats: ...

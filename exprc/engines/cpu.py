@@ -2,28 +2,31 @@
 
 import functools
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from exprc.aot.cpu_jobs import cpu_job
+from exprc.aot.store import KernelStore
 from exprc.codegen_cpu.generate import generate, schedule
 from exprc.codegen_cpu.runtime.launcher import Status
-from exprc.codegen_cpu.runtime.native import runtime
 from exprc.codegen_cpu.runtime.records import COUNTERS
 from exprc.codegen_cpu.runtime.threads import MAX_THREADS
 from exprc.codegen_cpu.targets import Target, choose_target
-from exprc.config import read_settings, usable_cpus
+from exprc.config import Settings, read_settings, usable_cpus
 from exprc.engines import host
 from exprc.engines.backend import Backend, Program
 from exprc.engines.cpu_program import Loader
 from exprc.engines.engine import ComputeEngine
-from exprc.engines.records import Device, PoolStats, Stats
+from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, LimitError, OutOfMemoryError
 from exprc.ir.build.arguments import integer
 from exprc.ir.dtypes import DType, as_dtype
-from exprc.ir.nests import specialised
+from exprc.ir.kernel import Kernel
+from exprc.ir.nests import one_point, specialised
 from exprc.ir.plan import Call, Layout, Plan
 from exprc.ir.types import Shape, dense_strides
 
@@ -33,18 +36,26 @@ class CpuEngine(ComputeEngine):
 
     `threads` defaults to EXPRC_NUM_THREADS, else the CPUs that this process may use. `target` is "x86-64-v2",
     "x86-64-v3", "x86-64-v4" or "aarch64", and defaults to EXPRC_CPU_TARGET, else the best that this CPU runs.
+
+    A `strict` engine runs only kernels from registries; the default is NN_STRICT_CLOSED_WORLD. `precision="native"`
+    allows float16 arithmetic, which no CPU target has.
     """
 
-    def __init__(self, threads: int | None = None, target: str | None = None) -> None:
-        settings = read_settings()
+    def __init__(
+        self,
+        threads: int | None = None,
+        target: str | None = None,
+        *,
+        strict: bool | None = None,
+        precision: str | None = None,
+    ) -> None:
+        settings = read_settings(strict, precision)
         count = settings.threads or min(usable_cpus(), MAX_THREADS) if threads is None else integer(threads, "threads")
         if count < 1:
             raise ArgumentError("bad-thread-count", f"threads must be at least 1, not {count}.")
         if count > MAX_THREADS:
             raise LimitError("thread-limit", f"{count} threads are past the limit of {MAX_THREADS}.")
-        self._cpu = _CpuBackend(
-            choose_target(settings.cpu_target if target is None else target), count, "time" in settings.debug
-        )
+        self._cpu = _CpuBackend(choose_target(settings.cpu_target if target is None else target), count, settings)
         super().__init__(self._cpu, settings)
 
     @property
@@ -59,10 +70,14 @@ class CpuEngine(ComputeEngine):
         return f"CpuEngine(threads={self.threads}, target={self.target!r})"
 
 
-@functools.cache
-def shared_engine() -> CpuEngine:
+# A scan sets this while it builds layers, so that their parameters have no data.
+default_engine: ContextVar[ComputeEngine | None] = ContextVar("default_engine", default=None)
+_shared_cpu_engine = functools.cache(CpuEngine)
+
+
+def shared_engine() -> ComputeEngine:
     """The engine for code that names none."""
-    return CpuEngine()
+    return default_engine.get() or _shared_cpu_engine()
 
 
 @dataclass(frozen=True)
@@ -86,8 +101,9 @@ class CpuPoolStats(PoolStats):
 class _CpuBackend(Backend):
     device = Device.CPU
 
-    def __init__(self, target: Target, threads: int, timed: bool) -> None:
-        self.loader = Loader(target, threads, timed)
+    def __init__(self, target: Target, threads: int, settings: Settings) -> None:
+        self.store = KernelStore(settings)
+        self.loader = Loader(self.store, target, threads, "time" in settings.debug)
 
     def allocate(self, shape: Shape, dtype: DType) -> NDArray[Any]:
         empty = Plan(Call((), (None,)), (), (Layout(dtype, shape, dense_strides(shape)),), (), (), 0, ())
@@ -129,6 +145,9 @@ class _CpuBackend(Backend):
         launches = map(specialised, plan.launches)
         return [generate(x.kernel, schedule(x, target, threads).variant, target).text for x in launches]
 
+    def is_registered(self, kernel: Kernel) -> bool:
+        return self.store.is_registered(cpu_job(one_point(kernel), self.loader.target, 1, general=True)[0])
+
     def error(self, code: int) -> Exception:
         if code == Status.OUT_OF_MEMORY:
             return OutOfMemoryError("out-of-memory", "there is not enough memory for the results and temporaries.")
@@ -137,13 +156,13 @@ class _CpuBackend(Backend):
     def _counters(self) -> dict[str, int]:
         return dict(zip(COUNTERS.fields, self.loader.counters.tolist(), strict=True))
 
-    def stats(self) -> Stats:
-        return Stats(self._counters()["launches"], self.loader.compiles)
+    def launches(self) -> int:
+        return self._counters()["launches"]
 
     def pool_stats(self) -> CpuPoolStats:
-        counters, (idle_blocks, idle_bytes) = self._counters(), runtime().idle()
+        counters, (idle_blocks, idle_bytes) = self._counters(), self.loader.runtime.idle()
         del counters["launches"]
         return CpuPoolStats(**counters, idle_blocks=idle_blocks, idle_bytes=idle_bytes)
 
     def release_idle(self) -> None:
-        runtime().release_idle()
+        self.loader.runtime.release_idle()

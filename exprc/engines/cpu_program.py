@@ -1,5 +1,6 @@
 """Loads a plan on the CPU: schedules each launch, fetches its kernel, and writes the tables that the launcher reads."""
 
+import functools
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.store import LoadedKernel, cpu_kernel
-from exprc.codegen_cpu.generate import schedule
+from exprc.aot.cpu_jobs import LoadedKernel, RuntimeJob, cpu_job
+from exprc.aot.store import KernelStore
 from exprc.codegen_cpu.runtime import records
-from exprc.codegen_cpu.runtime.native import runtime
+from exprc.codegen_cpu.runtime.native import Runtime
 from exprc.codegen_cpu.runtime.records import ARENA_WORD, FIRST_ARGUMENT_WORD, ArgumentKind
 from exprc.codegen_cpu.schedule import TASK_WORK, Name, Schedule
 from exprc.codegen_cpu.targets import Target
@@ -18,7 +19,6 @@ from exprc.diagnostics import say
 from exprc.engines.backend import Program
 from exprc.engines.host import start_of
 from exprc.ir.dtypes import DType
-from exprc.ir.nests import specialised
 from exprc.ir.plan import Launch, Layout, Plan
 from exprc.sizes import round_up, size_class
 
@@ -28,12 +28,29 @@ GIL_RELEASE_WORK = 1 << 16
 
 
 class Loader:
-    def __init__(self, target: Target, threads: int, timed: bool) -> None:
+    def __init__(self, store: KernelStore, target: Target, threads: int, timed: bool) -> None:
+        self._store = store
         self.target = target
         self.threads = threads
         self.timed = timed
-        self.compiles = 0
         self.counters = np.zeros(records.COUNTERS.words, np.int64)
+
+    @functools.cached_property
+    def runtime(self) -> Runtime:
+        job = RuntimeJob(self.target.architecture)
+        if (runtime := self._store.get(job, None)) is None:
+            raise self._store.miss(None, job.target_name)
+        return runtime
+
+    def _kernel(self, asked: Launch) -> tuple[LoadedKernel, Launch, Schedule] | None:
+        """None if there is nothing to do. In strict mode, a missing fast variant gives way to the general one."""
+        for general in (False, True):
+            job, launch, scheduled = cpu_job(asked, self.target, self.threads, general)
+            if not all(scheduled.phases):
+                return None
+            if kernel := self._store.get(job, asked.kernel.key):
+                return kernel, launch, scheduled
+        raise self._store.miss(asked.kernel, job.target_name)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
         tables, frame = _Tables(), _Frame(plan)
@@ -41,13 +58,10 @@ class Loader:
         kernels: list[LoadedKernel] = []
         timings: list[tuple[str, int]] = []
         work = shared_bytes = scratch_bytes = 0
-        for general in plan.launches:
-            launch = specialised(general)
-            scheduled = schedule(launch, self.target, self.threads)
-            if not all(scheduled.phases):
+        for asked in plan.launches:
+            if (found := self._kernel(asked)) is None:
                 continue
-            kernel, compiled = cpu_kernel(launch.kernel, scheduled.variant, self.target)
-            self.compiles += compiled
+            kernel, launch, scheduled = found
             kernels.append(kernel)
             named, each_scratch = frame.arguments(launch, scheduled), round_up(scheduled.scratch_bytes, 64)
             for phase, tasks in enumerate(scheduled.phases):
@@ -63,7 +77,7 @@ class Loader:
                     )
                 )
             work, shared_bytes = work + scheduled.work, max(shared_bytes, scheduled.shared_bytes)
-            timings += [(general.kernel.key, len(steps))] if self.timed else []
+            timings += [(asked.kernel.key, len(steps))] if self.timed else []
 
         scratch_start = round_up(frame.shared_start + shared_bytes, 64)
         arena_class, arena_capacity = size_class(scratch_start + scratch_bytes)
@@ -84,7 +98,7 @@ class Loader:
             releases_gil=work >= GIL_RELEASE_WORK,
             times=0 if times is None else start_of(times),
         )
-        program = runtime().launcher(np.array(header + tables.words, np.int64), self.counters, kernels, times)
+        program = self.runtime.launcher(np.array(header + tables.words, np.int64), self.counters, kernels, times)
         return program if times is None else _timed(program, times, timings)
 
 

@@ -36,7 +36,7 @@ class ComputeEngine:
 
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self._backend = backend
-        self._runner = Runner(self, backend, settings.debug)
+        self._runner = Runner(self, backend, settings)
         self._created = itertools.count()
         if settings.memory_stats:
             report_memory("engine-init", backend.pool_stats())
@@ -46,7 +46,8 @@ class ComputeEngine:
         return self._backend.device
 
     def stats(self) -> Stats:
-        return self._backend.stats()
+        counts = self._backend.store.counts
+        return Stats(self._backend.launches(), counts["jit"], counts["registry"], counts["disk"])
 
     # Matrices
 

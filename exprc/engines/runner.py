@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.caches import BoundedCache
+from exprc.config import Settings, plan_observers
 from exprc.engines.backend import Backend, Program
 from exprc.engines.debugging import instrumented
+from exprc.engines.precision import choose_tiers, traced
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ArgumentError, DeviceError, ShapeError
 from exprc.ir.nodes import Node, check_size, signature
@@ -24,10 +26,10 @@ MAX_LAYOUTS = 16  # programs for one graph, which differ in their arguments' str
 
 
 class Runner:
-    def __init__(self, engine: ComputeEngine, backend: Backend, debug: frozenset[str]) -> None:
+    def __init__(self, engine: ComputeEngine, backend: Backend, settings: Settings) -> None:
         self.engine = engine
         self.backend = backend
-        self._debug = debug
+        self._settings = settings
         self._programs: BoundedCache[tuple[Any, ...], list[Program]] = BoundedCache(MAX_GRAPHS)
 
     def compute(self, roots: Sequence[Node], outs: Sequence[Node] = ()) -> Any:
@@ -140,8 +142,14 @@ class Runner:
         destinations: Sequence[int | None],
     ) -> Program:
         plan = self.plan(roots, leaves, arguments, destinations)
-        program = self.backend.load(plan, arguments)
-        return instrumented(program, self._debug, self.backend, plan, roots, leaves) if self._debug else program
+        for observer in plan_observers:
+            observer(plan)
+        settings, backend = self._settings, self.backend
+        plan, choices = choose_tiers(plan, backend, settings.native_precision)
+        program = backend.load(plan, arguments)
+        if choices and settings.precision_trace:
+            program = traced(program, choices, backend.store.origins)
+        return instrumented(program, settings.debug, backend, plan, roots, leaves) if settings.debug else program
 
 
 def storages(result: Any) -> tuple[Any, ...]:

@@ -60,6 +60,10 @@ class Tensor:
             raise SharingError("needs-copy", "a tensor on the GPU cannot be shared by DLPack. Copy it with np.asarray.")
         return self._storage
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """New memory on the same engine."""
+        return self._engine._new(leaf_node(self))
+
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self._engine.device().value})"
 

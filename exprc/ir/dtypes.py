@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,15 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return _NUMPY[self]
+        return _NUMPY.get(self) or _load_ml_dtypes()[self]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is a float that is only storage."""
+        return self.kind == "f" and self.size < 4
 
     @property
     def is_integer(self) -> bool:
@@ -29,8 +38,8 @@ class DType:
 
     @property
     def arithmetic(self) -> DType:
-        """The type that values are computed and kept in. Floats narrower than 32 bits are only storage."""
-        return FLOAT32 if self.kind == "f" and self.size < 4 else self
+        """The type that values are computed and kept in."""
+        return FLOAT32 if self.is_narrow else self
 
     @property
     def widest(self) -> DType:
@@ -48,23 +57,59 @@ BOOL = DType("bool", "b", 1)
 INT8, INT16, INT32, INT64 = (DType(f"int{8 * size}", "i", size) for size in (1, 2, 4, 8))
 UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{8 * size}", "u", size) for size in (1, 2, 4, 8))
 FLOAT16, FLOAT32, FLOAT64 = (DType(f"float{8 * size}", "f", size) for size in (2, 4, 8))
-ALL = (BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, FLOAT32, FLOAT64)
+BFLOAT16, FLOAT8 = DType("bfloat16", "f", 2), DType("float8_e4m3fn", "f", 1)
+NUMPYS_OWN = (BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, FLOAT32, FLOAT64)
+FROM_ML_DTYPES = (BFLOAT16, FLOAT8)
 
-_NUMPY = {dtype: np.dtype(dtype.name) for dtype in ALL}
+_NUMPY = {dtype: np.dtype(dtype.name) for dtype in NUMPYS_OWN}
 _FROM_NUMPY = {each: dtype for dtype, numpy in _NUMPY.items() for each in (numpy, numpy.newbyteorder())}
+_BY_NAME = {dtype.name: dtype for dtype in (*NUMPYS_OWN, *FROM_ML_DTYPES)}
+
+
+def _named(name: str) -> DType:
+    return _BY_NAME[name]
+
+
+def _load_ml_dtypes() -> dict[DType, np.dtype[Any]]:
+    """Only when one of its types is wanted, because it is slow to import."""
+    import ml_dtypes
+
+    for dtype in FROM_ML_DTYPES:
+        _NUMPY[dtype] = np.dtype(getattr(ml_dtypes, dtype.name))
+        _FROM_NUMPY[_NUMPY[dtype]] = dtype
+    return _NUMPY
 
 
 def as_dtype(description: Any) -> DType:
-    """Ours for anything that `np.dtype` understands, in either byte order."""
+    """Ours for anything that `np.dtype` understands, in either byte order, and for the names of `ml_dtypes`' types."""
     if isinstance(description, DType):
         return description
+    if isinstance(description, str) and description in _BY_NAME:
+        return _BY_NAME[description]
     try:
         numpy = np.dtype(description)
     except (TypeError, ValueError):
         raise DTypeError("unsupported-dtype", f"{description!r} is not a dtype.") from None
+    if numpy not in _FROM_NUMPY and numpy.name in _BY_NAME:
+        _load_ml_dtypes()
     if numpy not in _FROM_NUMPY:
         raise DTypeError(
             "unsupported-dtype",
-            f"dtype {numpy} is not supported. Convert to bool, an integer type, float16, float32 or float64.",
+            f"dtype {numpy} is not supported. Convert to bool, an integer type, float16, float32, float64, "
+            "bfloat16 or float8_e4m3fn.",
         )
     return _FROM_NUMPY[numpy]
+
+
+def numpy_stand_in(dtype: DType) -> np.dtype[Any]:
+    """For NumPy's rules of promotion and casting, in which every narrow float behaves as float16."""
+    return (FLOAT16 if dtype.is_narrow else dtype).numpy
+
+
+def from_stand_in(numpy: np.dtype[Any], operands: Iterable[DType]) -> DType:
+    """What a result of those rules means. float16 and bfloat16 each hold any float8, and neither holds the other."""
+    if (dtype := as_dtype(numpy)) is not FLOAT16:
+        return dtype
+    narrow = {operand for operand in operands if operand.is_narrow} or {FLOAT16}
+    widest, *others = narrow - {FLOAT8} or narrow
+    return FLOAT32 if others else widest

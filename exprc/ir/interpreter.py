@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from exprc.errors import InternalError
 from exprc.ir import operations as ir
-from exprc.ir.dtypes import DType
+from exprc.ir.dtypes import BFLOAT16, FLOAT8, DType
 from exprc.ir.nodes import Node, topological
 from exprc.ir.ops import identity
 
@@ -19,7 +19,7 @@ def interpret(roots: Sequence[Node], leaves: dict[Node, Any] | None = None) -> l
     """The roots' values. Leaves give their own unless `leaves` has them. 2-D views must have been settled."""
     values = dict(evaluate_all(roots, leaves or {}))
     with np.errstate(all="ignore"):
-        return [values[root].astype(root.dtype.numpy) for root in roots]
+        return [convert(values[root], root.dtype) for root in roots]
 
 
 def evaluate_all(roots: Sequence[Node], leaves: dict[Node, Any]) -> Iterator[tuple[Node, Array]]:
@@ -87,9 +87,21 @@ def _view(view: ir.Operation, source: Array, indices: Sequence[Array]) -> Any:
 
 def convert(x: Array, dtype: DType) -> Array:
     """`astype`, with our choice where C leaves it undefined: floats saturate, and NaN becomes 0."""
+    if dtype in (BFLOAT16, FLOAT8):
+        limited = np.clip(x.astype(np.float64), -448, 448) if dtype is FLOAT8 else x
+        return _rounded_to_odd(limited).astype(dtype.numpy)
     if x.dtype.kind != "f" or not dtype.is_integer:
         return x.astype(dtype.numpy)
     least, greatest = (np.array(limit, dtype.numpy) for limit in dtype.limits)
     below, above = x <= float(least), x >= float(int(greatest) + 1)
     inside = np.where(below | above | np.isnan(x), 0, x).astype(dtype.numpy)
     return np.where(below, least, np.where(above, greatest, inside))
+
+
+def _rounded_to_odd(x: Array) -> Array:
+    """A float32 that rounds to a narrow type as `x` itself would. `ml_dtypes` rounds a float64 twice."""
+    near = np.asarray(x, np.float32)
+    if x.dtype != np.float64:
+        return near
+    towards_zero = np.where(np.abs(near) > np.abs(x), np.nextafter(near, np.float32(0)), near)
+    return np.asarray(towards_zero.view(np.uint32) | (np.abs(towards_zero) < np.abs(x))).view(np.float32)

@@ -6,6 +6,7 @@ plus a stride for every loop, all of which come with the launch. So loops may be
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import hashlib
@@ -13,7 +14,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from exprc.ir.dtypes import DType
+from exprc.ir.dtypes import BOOL, INT64, DType
 from exprc.ir.ops import OPS
 
 
@@ -92,6 +93,7 @@ class Kernel:
     stores: tuple[Store, ...]
     buffers: tuple[DType, ...]  # what each buffer's elements are stored as
     swept: tuple[bool, ...]  # for each address, whether it moves with the swept loops
+    native: bool = False  # its float32 arithmetic may be done in float16
 
     def __hash__(self) -> int:
         return hash((self.body, self.stores))
@@ -99,7 +101,7 @@ class Kernel:
     @functools.cached_property
     def key(self) -> str:
         """A digest that is the same in every process."""
-        described = (self.form.value, *map(_plain, (self.body, self.stores)), self.buffers, self.swept)
+        described = (self.form.value, *map(_plain, (self.body, self.stores)), self.buffers, self.swept, self.native)
         return hashlib.blake2b(repr(described).encode(), digest_size=8).hexdigest()
 
     def reached(self, roots: Iterable[int], stop: Callable[[int], bool] = lambda number: False) -> list[int]:
@@ -135,6 +137,15 @@ class Kernel:
     @functools.cached_property
     def live(self) -> list[int]:
         return self.reached(operands_of(self.stores))
+
+    @functools.cached_property
+    def loaded(self) -> list[int]:
+        """The buffers that are read."""
+        return sorted({self.body[number].detail[0] for number in self.live if self.body[number].op == "load"})
+
+    @functools.cached_property
+    def stored(self) -> list[int]:
+        return sorted({store.buffer for store in self.stores})
 
     @functools.cached_property
     def addresses(self) -> list[int]:
@@ -174,7 +185,14 @@ class Kernel:
             return instruction._replace(operands=tuple(x for x, _ in terms), detail=tuple(size for _, size in terms))
 
         body = tuple(pruned(instruction) if instruction.op == "combine" else instruction for instruction in self.body)
-        return Kernel(self.form, body, self.stores, self.buffers, self.swept)
+        return dataclasses.replace(self, body=body)
+
+
+def copy_kernel(source: DType, target: DType) -> Kernel:
+    """From buffer and address 0 to buffer and address 1. The two types must have the same arithmetic one."""
+    load = Instruction("load", source.arithmetic, (0, 1), (0, 0))
+    body = (Instruction("combine", INT64, (), ()), Instruction("all", BOOL), load)
+    return Kernel(Form.MAP, body, (Store(1, 1, 2, 0, 1),), (source, target), (False, False))
 
 
 def operands_of(stores: Iterable[Store]) -> list[int]:

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from exprc.ir.kernel import Form, Kernel
-from exprc.ir.plan import Launch, Loop, Nest, points
+from exprc.ir.plan import Buffer, Launch, Loop, Nest, points
 
 
-def specialised(launch: Launch) -> Launch:
-    """The same work, without the index terms that are 0, and with strides only for addresses in use."""
-    kernel = _without_terms(launch.kernel, frozenset([n for n in launch.kernel.coefficients if not launch.sizes[n]]))
+def specialised(launch: Launch, general: bool = False) -> Launch:
+    """The same work, with strides only for addresses in use and, unless `general`, without index terms that are 0."""
+    zero_sizes = () if general else [number for number in launch.kernel.coefficients if not launch.sizes[number]]
+    kernel = _without_terms(launch.kernel, frozenset(zero_sizes))
     used = set(kernel.addresses)
     if kernel.form in (Form.REDUCE, Form.CONTRACT) and not points(launch.nests[-1]):
         # An empty sweep has no valid address, yet a load that is hoisted out of it is still made.
@@ -28,6 +29,14 @@ def specialised(launch: Launch) -> Launch:
 def _without_terms(kernel: Kernel, zero_sizes: frozenset[int]) -> Kernel:
     """Cached also so that equal kernels are one object, which works out its properties once."""
     return kernel.without_terms(zero_sizes)
+
+
+def one_point(kernel: Kernel) -> Launch:
+    """A launch that is never run, for what depends on the kernel alone."""
+    nests = ((),) * {Form.MAP: 1, Form.CONTRACT: 4}.get(kernel.form, 2)
+    sizes = 1 + max([*kernel.coefficients, *(x.detail for x in kernel.body if x.op == "size")], default=0)
+    buffers = tuple([Buffer("argument", number) for number in range(len(kernel.buffers))])
+    return Launch(kernel, nests, (0,) * len(kernel.swept), (1,) * sizes, buffers, (), "")
 
 
 def merged(loops: Iterable[Loop], reorder: bool = True) -> list[Loop]:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from exprc.ir import expansions as expand
-from exprc.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64, DType, as_dtype
+from exprc.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64, DType, from_stand_in, numpy_stand_in
 from exprc.ir.types import TensorType
 
 # From the operands' types to the dtypes that they are converted to, followed by the result's.
@@ -39,19 +39,19 @@ def _like(ufunc: np.ufunc) -> Rule:
         python = {"f": float, "i": int, "u": int}
         only_weak = all(operand.weak for operand in operands)
         given = [
-            python[operand.dtype.kind] if operand.weak and not only_weak else operand.dtype.numpy
+            python[operand.dtype.kind] if operand.weak and not only_weak else numpy_stand_in(operand.dtype)
             for operand in operands
         ]
-        return tuple(map(as_dtype, ufunc.resolve_dtypes((*given, None))))
+        return tuple([from_stand_in(x, [y.dtype for y in operands]) for x in ufunc.resolve_dtypes((*given, None))])
 
     return rule
 
 
 def promote(operands: Sequence[TensorType]) -> DType:
     """The dtype that NumPy would hold all of these in."""
-    strong = {x.dtype.numpy for x in operands if not x.weak}
+    strong = {numpy_stand_in(x.dtype) for x in operands if not x.weak}
     weak = [0.0 if kind == "f" else 0 for kind in {x.dtype.kind for x in operands if x.weak}]
-    return as_dtype(np.result_type(*strong, *weak))
+    return from_stand_in(np.result_type(*strong, *weak), [operand.dtype for operand in operands])
 
 
 def _compare_rule(operands: Sequence[TensorType]) -> tuple[DType, ...]:

@@ -45,7 +45,7 @@ def greedy_tokens(model: GPT2, prompt: Sequence[int], max_new_tokens: int) -> It
     count = min(max_new_tokens, room_after(config, prompt))
     slots = len(prompt) + count - 1
     shape = (1, config.heads, slots, config.head_width)
-    caches = [(engine.create_tensor(shape), engine.create_tensor(shape)) for _ in range(config.layers)]
+    caches = [[engine.create_tensor(shape, dtype=config.dtype) for _ in "kv"] for _ in range(config.layers)]
     step = jit(greedy_step, engine=engine)
     fresh, end = list(prompt), len(prompt)
     for number in range(count):

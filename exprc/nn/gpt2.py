@@ -29,6 +29,7 @@ class GPT2Config:
     scales_by_depth: bool
     ties_embeddings: bool
     stop_tokens: frozenset[int]
+    dtype: str = "float32"  # what weights and caches are stored as
 
     @property
     def head_width(self) -> int:
@@ -43,7 +44,9 @@ class GPT2(Module):
         self.transformer = Transformer(config, engine)
         table = self.transformer.wte.weight
         self.lm_head = Head(
-            table if config.ties_embeddings else new_parameter(table.shape, InitSpec.normal(0, 0.02), engine)
+            table
+            if config.ties_embeddings
+            else new_parameter(table.shape, InitSpec.normal(0, 0.02), engine, config.dtype)
         )
 
     def forward(self, input_ids: Any) -> Expr:
@@ -63,10 +66,10 @@ class GPT2(Module):
 
 class Transformer(Module):
     def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
-        self.wte = Embedding(config.vocabulary, config.width, engine=engine)
-        self.wpe = Embedding(config.context, config.width, engine=engine)
+        self.wte = Embedding(config.vocabulary, config.width, dtype=config.dtype, engine=engine)
+        self.wpe = Embedding(config.context, config.width, dtype=config.dtype, engine=engine)
         self.h = [Block(config, depth, engine) for depth in range(1, config.layers + 1)]
-        self.ln_f = LayerNorm(config.width, config.norm_epsilon, engine=engine)
+        self.ln_f = LayerNorm(config.width, config.norm_epsilon, dtype=config.dtype, engine=engine)
 
     def forward(self, ids: Expr, positions: Expr, caches: Sequence[LayerCache] | None = None) -> Expr:
         x = self.wte(ids) + self.wpe(positions)
@@ -77,9 +80,9 @@ class Transformer(Module):
 
 class Block(Module):
     def __init__(self, config: GPT2Config, depth: int, engine: ComputeEngine) -> None:
-        self.ln_1 = LayerNorm(config.width, config.norm_epsilon, engine=engine)
+        self.ln_1 = LayerNorm(config.width, config.norm_epsilon, dtype=config.dtype, engine=engine)
         self.attn = CausalAttention(config, depth, engine)
-        self.ln_2 = LayerNorm(config.width, config.norm_epsilon, engine=engine)
+        self.ln_2 = LayerNorm(config.width, config.norm_epsilon, dtype=config.dtype, engine=engine)
         self.mlp = FeedForward(config, engine)
 
     def forward(self, x: Expr, positions: Expr, cache: LayerCache | None) -> Expr:
@@ -89,8 +92,8 @@ class Block(Module):
 
 class CausalAttention(Module):
     def __init__(self, config: GPT2Config, depth: int, engine: ComputeEngine) -> None:
-        self.c_attn = Projection(config.width, 3 * config.width, engine)
-        self.c_proj = Projection(config.width, config.width, engine)
+        self.c_attn = Projection(config.width, 3 * config.width, config.dtype, engine)
+        self.c_proj = Projection(config.width, config.width, config.dtype, engine)
         self._heads = (config.heads, config.head_width)
         self._scale = 1 / math.sqrt(config.head_width) if config.scales_by_head_width else 1.0
         if config.scales_by_depth:
@@ -108,8 +111,8 @@ class CausalAttention(Module):
 
 class FeedForward(Module):
     def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
-        self.c_fc = Projection(config.width, config.inner_width, engine)
-        self.c_proj = Projection(config.inner_width, config.width, engine)
+        self.c_fc = Projection(config.width, config.inner_width, config.dtype, engine)
+        self.c_proj = Projection(config.inner_width, config.width, config.dtype, engine)
         self._activation = config.activation
 
     def forward(self, x: Expr) -> Expr:
@@ -119,9 +122,9 @@ class FeedForward(Module):
 class Projection(Module):
     """A linear layer whose weight is (in, out), as GPT-2's checkpoints store it."""
 
-    def __init__(self, in_features: int, out_features: int, engine: ComputeEngine) -> None:
-        self.weight = new_parameter((in_features, out_features), InitSpec.normal(0, 0.02), engine)
-        self.bias = new_parameter((out_features,), InitSpec.zero(), engine)
+    def __init__(self, in_features: int, out_features: int, dtype: str, engine: ComputeEngine) -> None:
+        self.weight = new_parameter((in_features, out_features), InitSpec.normal(0, 0.02), engine, dtype)
+        self.bias = new_parameter((out_features,), InitSpec.zero(), engine, dtype)
 
     def forward(self, x: Expr) -> Expr:
         return x @ self.weight + self.bias

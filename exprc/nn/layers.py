@@ -11,6 +11,7 @@ from exprc import ComputeEngine, InitSpec, dsl
 from exprc.dsl import Expr
 from exprc.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from exprc.nn import formulas
+from exprc.nn.kinds import is_float
 from exprc.nn.module import Module
 from exprc.nn.parameter import Parameter, new_parameter
 
@@ -144,7 +145,7 @@ def _floats(value: Any, weight: Parameter | None) -> Expr:
     x = dsl.leaf(value)
     if weight is not None and weight.dtype == np.float64:
         return x.astype(np.float64)
-    if x.dtype.kind != "f" or (weight is not None and x.dtype == np.float64):
+    if not is_float(x.dtype) or (weight is not None and x.dtype == np.float64):
         return x.astype(np.float32)
     return x
 

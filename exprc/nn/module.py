@@ -86,10 +86,14 @@ def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:
         raise DTypeError("not-an-array", f"{name} must be a tensor or a NumPy array, not {type(data).__name__}.")
     if data.shape != target.shape:
         raise ShapeError("weight-shape", f"{name} has shape {data.shape}, and the model needs {target.shape}.")
-    if not np.can_cast(data.dtype, target.dtype, "same_kind"):
+    if not np.can_cast(_for_casting(data.dtype), _for_casting(target.dtype), "same_kind"):
         raise DTypeError("weight-dtype", f"{name} is {data.dtype}, and the model needs {target.dtype}.")
     is_local = isinstance(data, Tensor) and data.engine is target.engine
     return dsl.leaf(data if is_local else np.asarray(data))
+
+
+def _for_casting(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32) if "float" in dtype.name else dtype
 
 
 def listed(names: list[str], most: int = 3) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from exprc import ComputeEngine, InitSpec, Tensor, dsl
 from exprc.engines.cpu import shared_engine
 from exprc.errors import ArgumentError, DeviceError, DTypeError
+from exprc.nn.kinds import is_float
 
 _initialising = ContextVar("initialising", default=True)
 
@@ -66,7 +67,7 @@ def engine_or_shared(engine: ComputeEngine | None) -> ComputeEngine:
 def new_parameter(
     shape: tuple[int, ...], init: InitSpec, engine: ComputeEngine | None, dtype: DTypeLike = np.float32
 ) -> Parameter:
-    if dsl.zeros((), dtype).dtype.kind != "f":
+    if not is_float(dsl.zeros((), dtype).dtype):
         raise DTypeError("unsupported-dtype", f"a layer's parameters must be floats, not {np.dtype(dtype)}.")
     init = init if _initialising.get() else InitSpec.uninitialized()
     return Parameter(engine_or_shared(engine).create_tensor(shape, dtype=dtype, init=init))

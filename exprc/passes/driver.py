@@ -13,6 +13,7 @@ from exprc.passes.memory import pack_temporaries
 from exprc.passes.partition import partition
 from exprc.passes.settle import settle
 from exprc.passes.simplify import simplify
+from exprc.passes.weak_floats import narrow_weak_floats
 
 
 def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan:
@@ -54,5 +55,5 @@ def prepare(roots: Sequence[Node]) -> list[Node]:
     nodes = topological(roots)
     check_size(len(nodes))
     kinds = {type(node.operation) for node in nodes}
-    results = simplify(settle(roots) if ir.Settle in kinds or ir.WithGrid in kinds else roots)
+    results = simplify(narrow_weak_floats(settle(roots)) if ir.Settle in kinds or ir.WithGrid in kinds else roots)
     return sink_reshapes(results) if ir.Contract in kinds and ir.Reshape in kinds else results

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeAlias
 
 from exprc.ir import operations as ir
-from exprc.ir.dtypes import FLOAT64, DType
+from exprc.ir.dtypes import FLOAT32, FLOAT64, DType
 from exprc.ir.kernel import Fault, Kernel, Store
 from exprc.ir.nodes import Node, recurse
 from exprc.ir.plan import Buffer, Launch, Layout, Loop
@@ -94,7 +94,7 @@ class _Lowering:
 
     def _store(self, output: Output) -> Store:
         place, view = self._place(output.point), output.window
-        value = self._value(output.value, place)
+        value = self._value(self._before_rounding(output), place)
         while view is not output.node:
             if isinstance(view.operation, ir.Gather):
                 picked = _picked(view, view.operation, place)
@@ -110,6 +110,14 @@ class _Lowering:
         self.writes.append(Access(view, element))
         address, displacement = self.body.address(element)
         return Store(self._buffer(view), address, value.number, displacement, self.body.all(element.guards))
+
+    def _before_rounding(self, output: Output) -> Node:
+        """A store rounds by itself. Without the cast, the body is that of the same formula in float32."""
+        value, stored = output.value, self.memory[output.node].layout.dtype
+        adds = isinstance(output.node.operation, ir.Scatter) and output.node.operation.accumulate
+        rounds = isinstance(value.operation, ir.Cast) and value in self.group.members and value.dtype is stored
+        is_plain = rounds and stored.is_narrow and not adds and value.operands[0].dtype.arithmetic is FLOAT32
+        return value.operands[0] if is_plain else value
 
     def _element(self, node: Node, place: Place) -> Index:
         layout = self.memory[node].layout

@@ -14,7 +14,7 @@ COMMAND = [sys.executable, "-m", "exprc"]
 WITHOUT_EXTRAS = [
     sys.executable,
     "-c",
-    "import sys; sys.modules.update(dict.fromkeys(['safetensors', 'tokenizers', 'huggingface_hub', 'ml_dtypes'])); "
+    "import sys; sys.modules.update(dict.fromkeys(['safetensors', 'tokenizers', 'huggingface_hub'])); "
     "from exprc.cli import main; main()",
 ]
 

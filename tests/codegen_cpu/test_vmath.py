@@ -6,7 +6,8 @@ from exprc.codegen_cpu.builder import Module
 from exprc.codegen_cpu.llvm import compile_assembly
 from exprc.codegen_cpu.targets import TARGETS, host_targets
 from exprc.codegen_cpu.values import F32, F64, U16
-from exprc.codegen_cpu.vmath import FUNCTIONS, float16_to_float32, to_float16
+from exprc.codegen_cpu.vmath import FUNCTIONS, from_narrow, to_narrow
+from exprc.ir.dtypes import FLOAT16
 from tests.codegen_cpu.vmath_harness import (
     BINARY,
     UNARY,
@@ -24,6 +25,14 @@ every_target = pytest.mark.parametrize("target", host_targets(), ids=lambda targ
 both_floats = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 ALL_FLOAT16_BITS = np.arange(2**16, dtype=np.uint16)
+
+
+def to_float16(x):
+    return to_narrow(x, FLOAT16)
+
+
+def float16_to_float32(bits):
+    return from_narrow(bits, FLOAT16)
 
 
 def samples(name, dtype, count):

@@ -5,7 +5,7 @@ import pytest
 
 from exprc import dsl
 from exprc.codegen_spirv.contract import GemmTraversal
-from exprc.codegen_spirv.dispatches import Dispatcher
+from exprc.codegen_spirv.dispatches import Dispatcher, array_sizes
 from exprc.codegen_spirv.profiles import Profile
 from exprc.codegen_spirv.reduce import ReduceTraversal
 from exprc.ir.nodes import signature
@@ -20,7 +20,7 @@ def centred(axis):
 def dispatches_of(engine, expr):
     leaves = signature([expr._node])[1]
     plan = engine._runner.plan([expr._node], leaves, [engine._runner.argument(x.value) for x in leaves], [None])
-    return Dispatcher(plan, engine._gpu.limits).dispatches(*plan.launches)
+    return Dispatcher(array_sizes(plan), engine._gpu.limits, engine._gpu.profile).dispatches(*plan.launches)
 
 
 def is_vector(dispatch):

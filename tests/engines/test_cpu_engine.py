@@ -236,7 +236,7 @@ def test_a_failed_compile_is_not_remembered(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("exprc.aot.store.compile_object", interrupted)
+        patch.setattr("exprc.aot.cpu_jobs.compile_object", interrupted)
         dsl.compute(engine, expr)
     assert_same(value(engine, expr), (x * 3 - 2) * 5)
 

@@ -10,14 +10,14 @@ from exprc import dsl
 from exprc.dsl.expr import Expr, operand_of
 from exprc.errors import DTypeError
 from exprc.ir.build.elementwise import apply
-from exprc.ir.dtypes import ALL, FLOAT64
+from exprc.ir.dtypes import FLOAT64, NUMPYS_OWN
 from exprc.ir.interpreter import interpret
 from exprc.ir.nodes import topological
 from exprc.ir.ops import COMPARISONS, OPS
 from tests.random_expressions.memory import Placed
-from tests.stacks import has_float64
+from tests.stacks import flushes_subnormals, has_float64
 
-DTYPES = [dtype.numpy for dtype in ALL]
+DTYPES = [dtype.numpy for dtype in NUMPYS_OWN]
 # NumPy's own result for a tie between zeros of either sign depends on the CPU.
 OPEN_ZERO_SIGN = ("maximum", "minimum", "fmax", "fmin")
 
@@ -110,7 +110,13 @@ def reference(name, operands):
     return function(*(x if OPS[name].exact else x.astype(np.float64) for x in operands)).astype(result.dtype)
 
 
-def assert_matches(name, actual, expected, operands):
+def is_subnormal(x):
+    x = np.asarray(x)
+    return x.dtype.char in "fd" and (x != 0) & (np.abs(x) < np.finfo(x.dtype).tiny)
+
+
+def assert_matches(name, actual, expected, operands, flushes=False):
+    """On a GPU that flushes subnormals, what meets one is unspecified."""
     actual = np.asarray(actual)
     label = f"{name}{[getattr(x, 'dtype', x) for x in operands]}"
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), label
@@ -121,6 +127,8 @@ def assert_matches(name, actual, expected, operands):
         if name not in OPEN_ZERO_SIGN:
             right &= np.signbit(actual) == np.signbit(expected)
         right |= np.isnan(actual) & np.isnan(expected)
+    for x in (*operands, expected) * flushes:
+        right |= is_subnormal(x)
     shown = [np.broadcast_to(x, right.shape)[~right][:4] for x in (*operands, actual, expected)]
     assert right.all(), f"{label}: the operands, our result and NumPy's are {shown}"
 
@@ -145,8 +153,9 @@ def check(engine, cases):
         accepted = [case for case in accepted if not computes_in_float64(case[1])]
     nodes = [node for _, node, _, _ in accepted]
     results = interpret(nodes) if engine is None else dsl.compute(engine, tuple(map(Expr, nodes)))
+    flushes = flushes_subnormals(engine)
     for (name, _, expected, operands), actual in zip(accepted, results, strict=True):
-        assert_matches(name, actual, expected, operands)
+        assert_matches(name, actual, expected, operands, flushes)
     return len(accepted)
 
 
@@ -203,7 +212,7 @@ def test_casts_agree_with_numpy_and_floats_saturate(target_engine, source):
     casts = [dsl.leaf(Placed(x).array).astype(dtype) for dtype in dtypes]
     for results in (dsl.compute(target_engine, casts), interpret([cast._node for cast in casts])):
         for dtype, actual in zip(dtypes, results, strict=True):
-            assert_matches("astype", actual, cast_reference(x, dtype), [x])
+            assert_matches("astype", actual, cast_reference(x, dtype), [x], flushes_subnormals(target_engine))
 
 
 @pytest.mark.parametrize("name", ["add", "divide", "less", "right_shift", "logical_and"])

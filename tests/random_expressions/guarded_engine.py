@@ -10,7 +10,7 @@ import struct
 import numpy as np
 
 from exprc import CpuEngine
-from exprc.aot.store import cpu_kernel
+from exprc.aot.cpu_jobs import CpuJob
 from exprc.codegen_cpu.generate import schedule
 from exprc.codegen_cpu.targets import TARGETS
 from exprc.ir.nests import specialised
@@ -64,7 +64,7 @@ class GuardedEngine(CpuEngine):
         if not all(scheduled.phases):
             return 0
         self.schedules.append(scheduled)
-        kernel, _ = cpu_kernel(launch.kernel, scheduled.variant, target)
+        kernel = self._cpu.store.get(CpuJob(launch.kernel, scheduled.variant, target.name), launch.kernel.key)
         shared, scratch = _block(scheduled.shared_bytes), _block(scheduled.scratch_bytes)
         frame = np.array([0, shared.ctypes.data, *pointers, *scalars], np.int64)
         named = scheduled.arguments.named | {("word", "shared"): 1, ("start", "shared"): 0}

@@ -12,10 +12,10 @@ from random import Random
 import numpy as np
 
 from exprc import dsl
-from exprc.ir.dtypes import ALL
+from exprc.ir.dtypes import NUMPYS_OWN
 from tests.random_expressions.memory import Placed, random_layout
 
-DTYPES = [dtype.name for dtype in ALL] + ["float32"] * 10 + ["float64", "int32", "int64"] * 2
+DTYPES = [dtype.name for dtype in NUMPYS_OWN] + ["float32"] * 10 + ["float64", "int32", "int64"] * 2
 SMALL_LENGTHS = (1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 13)
 VECTOR_LENGTHS = (15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129)
 LONG_LENGTHS = (255, 257, 400, 513, 1025, 2049, 4100, 33000, 70001)

@@ -1,23 +1,22 @@
-"""Compiles the runtime once for the process, and connects it to Python and NumPy."""
+"""The runtime's source, and what connects its code to Python and NumPy."""
 
 import ctypes
-import functools
 import os
 import struct
 import sysconfig
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from exprc.codegen_cpu.builder import Module
-from exprc.codegen_cpu.llvm import Library, compile_object, compiler_lock, keep_forever
+from exprc.codegen_cpu.llvm import Library, keep_forever
 from exprc.codegen_cpu.runtime.launcher import write_launcher
 from exprc.codegen_cpu.runtime.pool import POOL, write_pool
 from exprc.codegen_cpu.runtime.records import IMPORTS
 from exprc.codegen_cpu.runtime.threads import write_thread_pool
-from exprc.codegen_cpu.targets import Target, host_targets
+from exprc.codegen_cpu.targets import Target
 from exprc.errors import DeviceError
 
 _METH_FASTCALL = 0x80
@@ -38,12 +37,19 @@ def runtime_source(target: Target) -> str:
 
 
 class Runtime:
-    def __init__(self) -> None:
+    _only: ClassVar["Runtime | None"] = None
+
+    @classmethod
+    def of_process(cls, code: bytes) -> "Runtime":
+        """The first code that is loaded serves for good, because all engines share its threads and memory."""
+        cls._only = cls._only or cls(code)
+        return cls._only
+
+    def __init__(self, code: bytes) -> None:
         if sysconfig.get_config_var("Py_GIL_DISABLED"):
             raise DeviceError("unsupported-platform", "the CPU engine needs a Python that is built with the GIL.")
-        baseline = host_targets()[0]
         symbols = ("launch", "imports", "pool", "release_idle", "reset_threads")
-        self._library = library = Library(compile_object(runtime_source(baseline), baseline), symbols)
+        self._library = library = Library(code, symbols)
         ctypes.memmove(library.address("imports"), struct.pack(f"{IMPORTS.words}Q", *_imports()), 8 * IMPORTS.words)
         self._pool = (ctypes.c_int64 * POOL.words).from_address(library.address("pool"))
         self._method = _MethodDefinition(b"launch", library.address("launch"), _METH_FASTCALL, None)
@@ -81,11 +87,3 @@ def _imports() -> list[int]:
         set_base=table[_SET_BASE_OBJECT],
         clock=time.CLOCK_MONOTONIC,
     )
-
-
-_only_runtime = functools.cache(Runtime)
-
-
-def runtime() -> Runtime:
-    with compiler_lock:
-        return _only_runtime()

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from exprc.codegen_cpu.values import Value
 from exprc.codegen_cpu.vmath.error_function import erf
 from exprc.codegen_cpu.vmath.exponential import exp, exp2, expm1
-from exprc.codegen_cpu.vmath.float16 import float16_to_float32, to_float16
 from exprc.codegen_cpu.vmath.logarithm import log, log1p, log2, log10
+from exprc.codegen_cpu.vmath.narrow import from_narrow, to_narrow
 from exprc.codegen_cpu.vmath.power import power
 from exprc.codegen_cpu.vmath.remainder import fmod
 from exprc.codegen_cpu.vmath.saturating import sigmoid, tanh
 from exprc.codegen_cpu.vmath.trigonometric import cos, sin, tan
 
-__all__ = ["FUNCTIONS", "float16_to_float32", "to_float16"]
+__all__ = ["FUNCTIONS", "from_narrow", "to_narrow"]
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": exp,

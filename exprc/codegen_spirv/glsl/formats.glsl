@@ -36,7 +36,32 @@ uint to_float16(float x) {
     return bits | word >> 16 & 0x8000u;
 }
 
-// A float64, cut to a float32 with its last bit set if any was lost. Rounding that to float16 rounds only once.
+float from_bfloat16(uint bits) {
+    return uintBitsToFloat(bits << 16);
+}
+
+uint to_bfloat16(float x) {
+    uint word = floatBitsToUint(x);
+    return (word & 0x7fffffffu) > 0x7f800000u ? word >> 16 | 0x7fc0u : rounded_shift(word, 16u);
+}
+
+float from_float8_e4m3fn(uint bits) {
+    uint rest = bits & 0x7fu;
+    uint word = rest == 0x7fu ? 0x7fc00000u : (rest << 20) + 0x3c000000u;
+    if (rest < 8u) word = floatBitsToUint(float(rest) * 0.001953125);
+    return uintBitsToFloat(word | (bits & 0x80u) << 24);
+}
+
+// It has no infinity, and saturates at 448.
+uint to_float8_e4m3fn(float x) {
+    uint word = floatBitsToUint(x), rest = word & 0x7fffffffu, bits;
+    if (rest > 0x7f800000u) bits = 0x7fu;
+    else if (rest >= 0x3c800000u) bits = min(rounded_shift(rest - 0x3c000000u, 20u), 0x7eu);
+    else bits = rounded_shift(rest & 0x7fffffu | 0x800000u, min(141u - (rest >> 23), 31u));
+    return bits | word >> 24 & 0x80u;
+}
+
+// A float64, cut to a float32 with its last bit set if any was lost. Rounding that to a narrow type rounds only once.
 float odd_from_float64(uvec2 bits) {
     uint rest = bits.y & 0x7fffffffu, word;
     if (less_u64(uvec2(0u, 0x7ff00000u), uvec2(bits.x, rest))) word = 0x7fc00000u;

@@ -1,49 +1,60 @@
 """The GPU's backend: one lock around a runtime and its memory, batches, and the errors that surface at a wait."""
 
-import os
+import dataclasses
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from exprc.aot.shader_jobs import Shader, general_job, shader_job
+from exprc.aot.store import KernelStore
 from exprc.codegen_spirv.compilers import Compiler
-from exprc.codegen_spirv.dispatches import Dispatcher
+from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher, array_sizes
 from exprc.codegen_spirv.generate import generate
+from exprc.codegen_spirv.profiles import Profile
+from exprc.config import Settings
 from exprc.engines import host
 from exprc.engines.backend import Backend, Program
-from exprc.engines.gpu.forking import Forked, when_forked
+from exprc.engines.gpu.lifetime import Guard
 from exprc.engines.gpu.memory import GpuArray, GpuPoolStats, Memory
 from exprc.engines.gpu.program import GpuProgram
 from exprc.engines.gpu.runtime import Runtime
-from exprc.engines.records import Device, Stats
+from exprc.engines.records import Device
 from exprc.errors import ArgumentError
-from exprc.ir.dtypes import DType, as_dtype
-from exprc.ir.plan import Layout, Plan
+from exprc.ir.dtypes import FLOAT16, DType, as_dtype
+from exprc.ir.kernel import Kernel
+from exprc.ir.plan import Buffer, Launch, Layout, Plan
 from exprc.ir.types import Shape, dense_strides
 
 
 class GpuBackend(Backend):
     device = Device.GPU
 
-    def __init__(self, runtime: Runtime, compiler: Compiler, timed: bool) -> None:
+    def __init__(self, runtime: Runtime, compiler: Compiler, settings: Settings) -> None:
         self.runtime = runtime
         self.compiler = compiler
-        self.timed = timed
+        self.store = KernelStore(settings)
+        self.timed = "time" in settings.debug
         self.profile = compiler.restrict(runtime.profile)
+        if settings.no_float16_arithmetic or settings.no_16_bit_storage:
+            storage16 = self.profile.storage16 and not settings.no_16_bit_storage
+            self.profile = dataclasses.replace(self.profile, storage16=storage16, float16=False, matrix=None)
         self.limits = runtime.adapter.limits
         self.memory = Memory(runtime)
-        self.lock: AbstractContextManager[Any] = threading.RLock()
+        self.guard = Guard()
+        self.guard.close_with(self, runtime)
         self.open_batches = 0
-        self.launches = self.compiles = 0
-        weakref.finalize(self, _close, runtime, os.getpid())
-        when_forked(self, lambda backend: setattr(backend, "lock", Forked()))
+        self.launch_count = 0
+        # The threads that have run a plan which can fault since the last wait, and the faults they have yet to see.
+        self.suspects: set[threading.Thread] = set()
+        self._unreported: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
 
     def allocate(self, shape: Shape, dtype: DType) -> GpuArray:
-        with self.lock:
+        with self.guard.lock:
             self.memory.collect()
             size = Layout(dtype, shape, ()).size * dtype.size
             return self.memory.new_array(shape, dtype.numpy, self.memory.page_sizes(size))
@@ -52,7 +63,7 @@ class GpuBackend(Backend):
         return self.memory.host_array(array, as_dtype(array.dtype).numpy)
 
     def upload(self, storage: GpuArray, array: NDArray[Any], index: tuple[int, ...] = ()) -> None:
-        with self.lock:
+        with self.guard.lock:
             self.memory.write(storage, _element(storage, index), array)
             if not self.open_batches:
                 self.runtime.submit()
@@ -60,7 +71,7 @@ class GpuBackend(Backend):
     def download(self, storage: GpuArray, index: tuple[int, ...] = ()) -> NDArray[Any]:
         if not isinstance(storage, GpuArray):
             raise TypeError(f"not an array of this engine: {type(storage).__name__}")
-        with self.lock:
+        with self.guard.lock:
             self.memory.pages_of(storage)
             values = self.memory.read(storage, _element(storage, index), storage.shape[len(index) :])
             self.wait()
@@ -80,25 +91,49 @@ class GpuBackend(Backend):
         return host.distance(first.host, second.host)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
-        with self.lock:
+        with self.guard.lock:
             return GpuProgram(self, plan, arguments).run
 
     def sources(self, plan: Plan) -> list[str]:
         """A launch that takes several shaders has them one after another."""
-        dispatcher = Dispatcher(plan, self.limits)
-        shaders = [dict.fromkeys((x.launch.kernel, x.variant) for x in dispatcher.dispatches(y)) for y in plan.launches]
-        return ["\n".join(generate(*shader, self.profile).text for shader in each) for each in shaders]
+        dispatcher = Dispatcher(array_sizes(plan), self.limits, self.profile)
+        jobs = [[shader_job(x, self.profile, "") for x in dispatcher.dispatches(launch)] for launch in plan.launches]
+        return ["\n".join(generate(*job[:3]).text for job in dict.fromkeys(each)) for each in jobs]
+
+    def shaders(self, launch: Launch, sizes: dict[Buffer, int]) -> list[tuple[Dispatch, Shader]]:
+        """In strict mode, what no registry has gives way to the baseline profile, and then to general variants."""
+        for general, profile in itertools.product((False, True), self._profiles(launch.kernel)):
+            dispatches = Dispatcher(sizes, self.limits, profile, general).dispatches(launch)
+            jobs = [shader_job(dispatch, profile, self.compiler.name) for dispatch in dispatches]
+            if not self.store.strict or all(map(self.store.is_registered, set(jobs))):
+                shaders = [self.store.get(job, launch.kernel.key) for job in jobs]
+                return list(zip(dispatches, filter(None, shaders), strict=True))
+        raise self.store.miss(launch.kernel, "SPIR-V")
+
+    def _profiles(self, kernel: Kernel) -> list[Profile]:
+        """The device's own, and the lesser ones that registries are built for. Only float64 has no substitute."""
+        own = self.profile
+        lesser = [dataclasses.replace(own, matrix=None), Profile(float64=own.float64)]
+        return list(dict.fromkeys([own, *lesser * (not kernel.native)]))
+
+    def lacks(self, kernel: Kernel) -> str | None:
+        if FLOAT16 in kernel.buffers and not self.profile.storage16:
+            return "no 16-bit storage"
+        return None if self.profile.float16 else super().lacks(kernel)
+
+    def is_registered(self, kernel: Kernel) -> bool:
+        return any(self.store.is_registered(general_job(kernel, x, self.compiler.name)) for x in self._profiles(kernel))
 
     def begin_batch(self) -> None:
-        with self.lock:
+        with self.guard.lock:
             self.open_batches += 1
 
     def flush_batch(self) -> None:
-        with self.lock:
+        with self.guard.lock:
             self.runtime.submit()
 
     def end_batch(self) -> None:
-        with self.lock:
+        with self.guard.lock:
             if not self.open_batches:
                 raise ArgumentError("no-batch", "end_batch has no begin_batch before it.")
             self.open_batches -= 1
@@ -107,25 +142,23 @@ class GpuBackend(Backend):
 
     def wait(self) -> None:
         self.runtime.wait()
-        if fault := self.runtime.take_fault():
+        if fault := self.runtime.take_fault():  # it may be any suspect's, so none may take its results for good
+            self._unreported.update(dict.fromkeys(self.suspects, fault))
+        self.suspects.clear()
+        if fault := self._unreported.pop(threading.current_thread(), fault):
             raise self.error(fault)
 
-    def stats(self) -> Stats:
-        return Stats(self.launches, self.compiles)
+    def launches(self) -> int:
+        return self.launch_count
 
     def pool_stats(self) -> GpuPoolStats:
-        with self.lock:
+        with self.guard.lock:
             return self.memory.stats()
 
     def release_idle(self) -> None:
-        with self.lock:
+        with self.guard.lock:
             self.memory.release_idle()
 
 
 def _element(array: GpuArray, index: tuple[int, ...]) -> int:
     return sum(number * stride for number, stride in zip(index, dense_strides(array.shape), strict=False))
-
-
-def _close(runtime: Runtime, owner: int) -> None:
-    if os.getpid() == owner:
-        runtime.close()

@@ -10,17 +10,24 @@ class GpuEngine(ComputeEngine):
     `device` is an index or a part of a name. It defaults to NN_VULKAN_DEVICE, else the first discrete, integrated or
     software device, in that order. `runtime` is "vulkan" (the default) or "kompute". `compiler` is "glslang", "glslc"
     or "pyshaderc", and defaults to the first of them that is installed.
+
+    A `strict` engine runs only kernels from registries; the default is NN_STRICT_CLOSED_WORLD. `precision="native"`
+    allows float16 arithmetic in elementwise kernels whose arrays are all float16.
     """
 
     def __init__(
-        self, device: int | str | None = None, runtime: str | None = None, compiler: str | None = None
+        self,
+        device: int | str | None = None,
+        runtime: str | None = None,
+        compiler: str | None = None,
+        *,
+        strict: bool | None = None,
+        precision: str | None = None,
     ) -> None:
         from exprc.engines.gpu.opening import open_backend  # a program for the CPU alone never loads any of it
 
-        settings = read_settings()
-        self._gpu = open_backend(
-            settings.vulkan_device if device is None else device, runtime, compiler, settings.debug
-        )
+        settings = read_settings(strict, precision)
+        self._gpu = open_backend(settings.vulkan_device if device is None else device, runtime, compiler, settings)
         super().__init__(self._gpu, settings)
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
 """From `GpuEngine`'s arguments to a backend. A runtime is imported only when it is asked for."""
 
 from exprc.codegen_spirv.compilers import choose_compiler
+from exprc.config import Settings
 from exprc.engines.gpu.adapters import choose_adapter
 from exprc.engines.gpu.backend import GpuBackend
 from exprc.engines.gpu.runtime import Runtime
@@ -9,13 +10,11 @@ from exprc.errors import DeviceError
 RUNTIMES = ("vulkan", "kompute")
 
 
-def open_backend(
-    device: int | str | None, runtime: str | None, compiler: str | None, debug: frozenset[str]
-) -> GpuBackend:
+def open_backend(device: int | str | None, runtime: str | None, compiler: str | None, settings: Settings) -> GpuBackend:
     if runtime is not None and runtime not in RUNTIMES:
         raise DeviceError("unknown-runtime", f"no GPU runtime is called {runtime!r}. Use one of {', '.join(RUNTIMES)}.")
     chosen = choose_compiler(compiler)
-    return GpuBackend(_open_runtime(device, runtime, "validate" in debug), chosen, "time" in debug)
+    return GpuBackend(_open_runtime(device, runtime, "validate" in settings.debug), chosen, settings)
 
 
 def _open_runtime(device: int | str | None, name: str | None, validated: bool) -> Runtime:

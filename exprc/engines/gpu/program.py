@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import marshal
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.shaders import gpu_kernel
+from exprc.aot.shader_jobs import Shader
 from exprc.caches import BoundedCache
-from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher
+from exprc.codegen_spirv.dispatches import Dispatch, array_sizes
 from exprc.diagnostics import say
 from exprc.engines.gpu.memory import GpuArray
 from exprc.engines.gpu.parameters import Parameters
@@ -39,16 +40,18 @@ class GpuProgram:
         self._sharing = self._sharing_among(arguments)
         self._results = [(x.shape, x.dtype.numpy, memory.page_sizes(x.size * x.dtype.size)) for x in plan.results]
 
-        dispatcher = Dispatcher(plan, backend.limits)
-        launches = [(x.kernel.key, dispatcher.dispatches(x)) for x in _without_aliases(plan, arguments)]
+        sizes = array_sizes(plan)
+        launches = [(x.kernel.key, backend.shaders(x, sizes)) for x in _without_aliases(plan, arguments)]
         self._launch_count = sum(bool(dispatches) for _, dispatches in launches)
         lasting = [Buffer("argument", number) for number in self._arrays]
         lasting += [Buffer("result", number) for number in range(len(plan.results))]
         slots, self._transient_sizes = assign_slots(
-            lasting, [x for _, each in launches for x in each], lambda x: memory.page_sizes(dispatcher.sizes[x])
+            lasting, [x for _, each in launches for x, _ in each], lambda x: memory.page_sizes(sizes[x])
         )
         self._parameters = Parameters(plan)
-        self._steps = [self._step(key, dispatch, slots) for key, dispatches in launches for dispatch in dispatches]
+        self._steps = [self._step(key, *each, slots) for key, dispatches in launches for each in dispatches]
+        self._may_fault = any(FAULT_SLOT in step.written for step in self._steps)
+        self._writes_host = any(arguments[number].host is not None for number in self._written)
         self._record = backend.runtime.prepare(self._steps)
         self._recordings: BoundedCache[tuple[Block, ...], Any] = BoundedCache(
             max(RECORDINGS, RECORDED_DISPATCHES // max(len(self._steps), 1))
@@ -58,15 +61,13 @@ class GpuProgram:
         self._table = memory.new_table(words)
         self._table_holds: bytes | None = None
 
-    def _step(self, label: str, dispatch: Dispatch, slots: Mapping[Buffer, list[int]]) -> Step:
-        backend, kernel = self._backend, dispatch.launch.kernel
-        shader, compiled = gpu_kernel(kernel, dispatch.variant, backend.profile, backend.compiler)
-        backend.compiles += compiled
+    def _step(self, label: str, dispatch: Dispatch, shader: Shader, slots: Mapping[Buffer, list[int]]) -> Step:
+        kernel = dispatch.launch.kernel
         table = self._parameters.add(dispatch.launch, _words(dispatch.arguments, shader.spilled).tobytes())
         bound, written = [PARAMETER_SLOT, FAULT_SLOT], [FAULT_SLOT] * any(x.op == "require" for x in kernel.body)
-        for window in dispatch.windows:
+        for window, binding in zip(dispatch.windows, dispatch.variant.bindings, strict=True):
             pages = [slots[window.buffer][page] for page in window.pages]
-            bound += pages
+            bound += pages + pages[-1:] * (binding.pages - len(pages))
             written += pages * any(access.writes for access in window.accesses)
         pushed = _words(dispatch.arguments | {"table": table}, shader.pushed)
         return Step(shader, label, pushed, dispatch.groups, tuple(bound), tuple(written))
@@ -85,7 +86,11 @@ class GpuProgram:
             return 0
         backend = self._backend
         memory, runtime = backend.memory, backend.runtime
-        with backend.lock:
+        with backend.guard.lock:
+            if self._writes_host and backend.suspects:
+                backend.wait()  # an earlier plan's fault must not come between this one and its copying back
+            if self._may_fault:
+                backend.suspects.add(threading.current_thread())
             memory.collect()
             blocks = [self._table.pages[0], runtime.fault]
             for number in self._arrays:
@@ -103,7 +108,7 @@ class GpuProgram:
                 self._run_with_temporaries(blocks)
             else:
                 self._run_on(tuple(blocks))
-            backend.launches += self._launch_count
+            backend.launch_count += self._launch_count
             if not backend.open_batches:
                 runtime.submit()
         return results[0] if len(results) == 1 else tuple(results) or None

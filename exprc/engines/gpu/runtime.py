@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.shaders import Shader
+from exprc.aot.shader_jobs import Shader
 from exprc.codegen_spirv.profiles import Profile
 from exprc.engines.gpu.adapters import Adapter
 from exprc.engines.gpu.pool import Block, Slab

@@ -8,7 +8,7 @@ import numpy as np
 
 from exprc.errors import ArgumentError, DTypeError, ScalarOverflowError
 from exprc.ir import operations as ir
-from exprc.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType, as_dtype
+from exprc.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType, as_dtype, numpy_stand_in
 from exprc.ir.nodes import Node, Step, checked_step, make
 from exprc.ir.ops import COMPARISONS
 from exprc.ir.types import Shape
@@ -81,7 +81,7 @@ def check_same_kind(source: Node, dtype: DType) -> None:
     """NumPy's rule for writing a result into an existing array."""
     weak_integer = source.type.weak and source.dtype.is_integer and dtype is not BOOL
     check_fits(source, dtype)
-    if not (weak_integer or np.can_cast(source.dtype.numpy, dtype.numpy, "same_kind")):
+    if not (weak_integer or np.can_cast(numpy_stand_in(source.dtype), numpy_stand_in(dtype), "same_kind")):
         raise DTypeError(
             "dtype-conflict", f"cannot write a {source.dtype} result into {dtype}. Convert it with astype first."
         )

@@ -8,7 +8,7 @@ from exprc.ir import operations as ir
 from exprc.ir.build.arguments import shape_of
 from exprc.ir.build.elementwise import apply, cast, check_fits, parameter, promote_to
 from exprc.ir.build.views import broadcast_to, reshape
-from exprc.ir.dtypes import FLOAT64, INT32, INT64, UINT64, DType
+from exprc.ir.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from exprc.ir.nodes import Node, make
 
 
@@ -35,18 +35,18 @@ def arange(start: float, stop: float, step: float, dtype: DType | None) -> Node:
 
 def uniform(shape: Any, seed: Node, dtype: DType) -> Node:
     """In [0, 1). Element i depends on the seed and on i alone."""
-    return _fractions(shape, seed, dtype, stream=0, bits=_SIGNIFICANT_BITS.get(dtype.size, 0))
+    return _fractions(shape, seed, dtype, stream=0, bits=_SIGNIFICANT_BITS.get(dtype, 0))
 
 
 def normal(shape: Any, seed: Node, dtype: DType) -> Node:
     """By the Box-Muller transform."""
     wide = dtype.arithmetic
-    size, turn = (_fractions(shape, seed, wide, stream, _SIGNIFICANT_BITS.get(wide.size, 0)) for stream in (1, 2))
+    size, turn = (_fractions(shape, seed, wide, stream, _SIGNIFICANT_BITS.get(wide, 0)) for stream in (1, 2))
     radius = apply("sqrt", apply("multiply", -2.0, apply("log", apply("subtract", 1.0, size))))
     return promote_to(apply("multiply", radius, apply("cos", apply("multiply", turn, 2 * math.pi))), dtype)
 
 
-_SIGNIFICANT_BITS = {2: 11, 4: 24, 8: 53}  # by a float's size in bytes
+_SIGNIFICANT_BITS = {FLOAT8: 4, BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
 _STREAM_SHIFT = 56  # element counts stay below 2**48, which leaves the counter's top bits to tell draws apart
 
 

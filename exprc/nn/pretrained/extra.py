@@ -5,7 +5,7 @@ from typing import Any
 
 from exprc.errors import ExprcError
 
-PACKAGES = ("huggingface_hub", "ml_dtypes", "safetensors", "tokenizers")
+PACKAGES = ("huggingface_hub", "safetensors", "tokenizers")
 INSTALL_COMMAND = "pip install 'exprc[models]'"
 
 

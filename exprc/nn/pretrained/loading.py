@@ -1,5 +1,6 @@
 """`load_pretrained`: builds the model that a checkpoint describes, and fills it."""
 
+import dataclasses
 import math
 import os
 import re
@@ -29,7 +30,7 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], *, engine: ComputeEn
     return load_model(source, read_config(source), engine)
 
 
-def load_model(source: Source, config: GPT2Config, engine: ComputeEngine) -> GPT2:
+def load_model(source: Source, config: GPT2Config, engine: ComputeEngine, dtype: str = "float32") -> GPT2:
     require("safetensors")  # before the long download rather than after it
     stored = {_model_name(weight.name): weight for weight in stored_weights(source)}
     layers = {match[1] for name in stored if (match := _LAYER.match(name))}
@@ -38,10 +39,10 @@ def load_model(source: Source, config: GPT2Config, engine: ComputeEngine) -> GPT
             "weight-shape", f"{source.name} has weights for {len(layers)} layers, and its n_layer is {config.layers}."
         )
     with without_initialisation():
-        model = GPT2(config, engine)
+        model = GPT2(dataclasses.replace(config, dtype=dtype), engine)
     # Largest first: its passing copy then comes while the model's memory is still untouched.
     for tensor, weight in sorted(_matched(source, model, stored), key=lambda pair: -math.prod(pair[0].shape)):
-        engine.write(tensor, weight.read())
+        engine.write(tensor, weight.read().astype(dtype, copy=False))
     report_memory("model-built", engine.pool_stats())
     return model.eval()
 

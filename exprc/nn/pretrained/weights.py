@@ -1,5 +1,6 @@
 """Reads safetensors files, whole or sharded, one tensor at a time."""
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class StoredWeight:
 
     def read(self) -> NDArray[np.float32]:
         if self.dtype == "BF16":
-            require("ml_dtypes")  # teaches NumPy the type's name
+            importlib.import_module("ml_dtypes")  # teaches NumPy the type's name
         # Opened for each tensor, because the pages of a mapped file stay resident until it is closed.
         with _opened(self.path) as file:
             stored = file.get_tensor(self.name)

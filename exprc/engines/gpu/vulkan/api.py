@@ -23,7 +23,7 @@ NULL = ffi.NULL
 
 @functools.cache
 def _structure_type(name: str) -> int:
-    words = re.findall(r"EXT|KHR|[A-Z][a-z]*|\d+", name)
+    words = re.findall(r"EXT|KHR|16Bit|Float16|Int8|[A-Z][a-z]*|\d+", name)
     return int(getattr(vk, f"VK_STRUCTURE_TYPE_{'_'.join(words).upper()}"))
 
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from exprc.aot.shaders import MAX_SHADERS, Shader
+from exprc.aot.shader_jobs import Shader
+from exprc.aot.store import MAX_KERNELS
 from exprc.caches import BoundedCache
 from exprc.codegen_spirv.profiles import PUSHED_WORDS
 from exprc.engines.gpu.adapters import Adapter
-from exprc.engines.gpu.vulkan.api import NULL, array, create, ffi, lib, names, out, strings, struct, vk
+from exprc.engines.gpu.vulkan.api import NULL, array, create, ffi, lib, out, strings, struct, vk
+from exprc.engines.gpu.vulkan.features import enabled_features
 from exprc.engines.gpu.vulkan.instance import Instance, compute_family
 from exprc.errors import InternalError
-
-PORTABILITY = "VK_KHR_portability_subset"  # a device that offers it needs it enabled
 
 
 class Pipeline:
@@ -43,13 +43,11 @@ class VulkanDevice:
         properties = out("VkPhysicalDeviceProperties", lib.vkGetPhysicalDeviceProperties, physical)
         self.seconds_per_tick = properties.limits.timestampPeriod * 1e-9
         self._memory = out("VkPhysicalDeviceMemoryProperties", lib.vkGetPhysicalDeviceMemoryProperties, physical)
-        offered = names(
-            "VkExtensionProperties", "extensionName", lib.vkEnumerateDeviceExtensionProperties, physical, NULL
-        )
-        extensions = [PORTABILITY] * (PORTABILITY in offered)
+        features, extensions = enabled_features(physical, adapter.profile)
         self.handle = create(
             "Device",
             physical,
+            pNext=features,
             queueCreateInfoCount=1,
             pQueueCreateInfos=struct(
                 "DeviceQueueCreateInfo",
@@ -69,7 +67,7 @@ class VulkanDevice:
             for word in ("Begin", "End")
         )
         self._driver_cache = create("PipelineCache", self.handle)
-        self._pipelines: BoundedCache[Shader, Pipeline] = BoundedCache(MAX_SHADERS)
+        self._pipelines: BoundedCache[Shader, Pipeline] = BoundedCache(MAX_KERNELS)
         self._layouts: dict[int, tuple[Any, Any]] = {}  # by the number of bindings
         self._pipeline_lock = threading.Lock()
 

@@ -1,14 +1,13 @@
 """The process's Vulkan instance, its validation layer, and what it says of each device."""
 
-import threading
-from contextlib import AbstractContextManager
 from typing import Any
 
-from exprc.codegen_spirv.profiles import Limits, Profile
+from exprc.codegen_spirv.profiles import Limits
 from exprc.diagnostics import say
 from exprc.engines.gpu.adapters import GET_A_DRIVER, Adapter
-from exprc.engines.gpu.forking import Forked, when_forked
+from exprc.engines.gpu.lifetime import Guard
 from exprc.engines.gpu.vulkan.api import NULL, array, check, ffi, lib, listed, names, out, strings, struct, text, vk
+from exprc.engines.gpu.vulkan.features import read_profile
 from exprc.errors import DeviceError
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
@@ -110,23 +109,8 @@ class Instance:
             _KINDS.get(properties.deviceType, "other"),
             version,
             max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
-            self._profile(device, min(version, self._version)),
+            read_profile(self.function, device, min(version, self._version), limits.maxComputeSharedMemorySize),
             Limits(min(bindings), min(1 << limits.maxStorageBufferRange.bit_length() - 1, LARGEST_PAGE)),
-        )
-
-    def _profile(self, device: Any, version: tuple[int, int]) -> Profile:
-        controls = struct("PhysicalDeviceFloatControlsProperties")
-        subgroups = struct("PhysicalDeviceSubgroupProperties", pNext=controls if version >= (1, 2) else NULL)
-        if version >= (1, 1):
-            self.function("vkGetPhysicalDeviceProperties2")(
-                device, struct("PhysicalDeviceProperties2", pNext=subgroups)
-            )
-        operations = vk.VK_SUBGROUP_FEATURE_BASIC_BIT | vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
-        return Profile(
-            subgroups=bool(subgroups.supportedStages & vk.VK_SHADER_STAGE_COMPUTE_BIT)
-            and subgroups.supportedOperations & operations == operations,
-            float64=bool(out("VkPhysicalDeviceFeatures", lib.vkGetPhysicalDeviceFeatures, device).shaderFloat64),
-            keeps_special_values=bool(controls.shaderSignedZeroInfNanPreserveFloat32),
         )
 
 
@@ -155,20 +139,13 @@ def _report(severity: int, kinds: int, data: Any, user: Any) -> int:
 _on_message = ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", _report)
 
 
-class _Instances:
-    """They last as long as the process."""
-
-    def __init__(self) -> None:
-        self.lock: AbstractContextManager[Any] = threading.Lock()
-        self.by_validation: dict[bool, Instance] = {}
-
-
-_instances = _Instances()
+_instances: dict[bool, Instance] = {}  # they last as long as the process
+_guard = Guard()
 
 
 def open_instance(validated: bool = False) -> Instance:
-    with _instances.lock:
-        if validated not in _instances.by_validation:
-            _instances.by_validation[validated] = Instance(validated)
-            when_forked(_instances, lambda instances: setattr(instances, "lock", Forked()))
-        return _instances.by_validation[validated]
+    with _guard.lock:
+        if validated not in _instances:
+            _instances[validated] = Instance(validated)
+            _guard.refuse_after_fork()
+        return _instances[validated]

@@ -61,6 +61,7 @@ class CommandPool:
     def begin(self) -> Recording:
         if self._spent:
             commands, descriptors = self._spent.pop()
+            check(lib.vkResetCommandBuffer(commands, 0))  # an error may have left it half recorded
             self._destroy(descriptors)
         else:
             commands = out("VkCommandBuffer", lib.vkAllocateCommandBuffers, self._device, self._allocation)

@@ -163,10 +163,10 @@ class VulkanRuntime(Runtime):
     def _end_epoch(self) -> None:
         """A fence also covers what was submitted before it."""
         fence = self._idle_fences.pop() if self._idle_fences else create("Fence", self._device.handle)
+        ended, following = self._current, _Epoch(self._current.number + 1)
         self._submit(fence)
-        ended, ended.fence = self._current, fence
-        self._current = _Epoch(ended.number + 1)
-        self._in_flight.append(ended)
+        ended.fence, self._current = fence, following
+        self._in_flight += (ended,)  # no call comes between these, and so no Ctrl-C
         self._retire(EPOCHS_IN_FLIGHT)
 
     def _retire(self, keep: int) -> None:

@@ -1,18 +1,19 @@
-"""Repairs the barriers of pyshaderc's compiler, which predates Vulkan's rules for them.
-
-It names no ordering in a barrier's memory semantics. That is invalid today, and a driver may ignore such a barrier.
-"""
+"""What has to be done to SPIR-V after it is compiled."""
 
 import array
 
 _HEADER_WORDS, _ID_BOUND = 5, 3
 _CONSTANT, _FUNCTION, _CONTROL_BARRIER, _MEMORY_BARRIER = 43, 54, 224, 225
+_EXECUTION_MODE, _KEEPS_SPECIAL_VALUES = 16, 4461
 _WORKGROUP_SCOPE = 2
 _ACQUIRE_RELEASE_SHARED_MEMORY = 0x8 | 0x100
 
 
 def with_ordered_barriers(spirv: bytes) -> bytes:
-    """Every barrier orders shared memory within the workgroup, which is all that our shaders need of one."""
+    """Every barrier orders shared memory within the workgroup, which is all that our shaders need of one.
+
+    pyshaderc's compiler predates Vulkan's rules, and names no ordering. A driver may ignore such a barrier.
+    """
     words, at = array.array("I", spirv), _HEADER_WORDS
     scope, semantics = words[_ID_BOUND], words[_ID_BOUND] + 1
     types: dict[int, int] = {}  # of the constants
@@ -32,4 +33,16 @@ def with_ordered_barriers(spirv: bytes) -> bytes:
         constants = [*start, scope, _WORKGROUP_SCOPE, *start, semantics, _ACQUIRE_RELEASE_SHARED_MEMORY]
         words[first_function:first_function] = array.array("I", constants)
         words[_ID_BOUND] += 2
+    return words.tobytes()
+
+
+def with_float64_controls(spirv: bytes) -> bytes:
+    """Repeats for 64 bits the mode that keeps special values. GLSL can name a mode only once."""
+    words, at = array.array("I", spirv), _HEADER_WORDS
+    while at < len(words):
+        length, opcode = divmod(words[at], 1 << 16)
+        if opcode == _EXECUTION_MODE and words[at + 2] == _KEEPS_SPECIAL_VALUES:
+            words[at:at] = array.array("I", [*words[at : at + 3], 64])
+            break
+        at += length
     return words.tobytes()

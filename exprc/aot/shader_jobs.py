@@ -1,0 +1,53 @@
+"""The GPU's code, as the store builds and loads it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from exprc.aot.entries import Artifact, entry_name
+from exprc.codegen_spirv.compilers import COMPILERS
+from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher
+from exprc.codegen_spirv.generate import generate, profile_for
+from exprc.codegen_spirv.profiles import AMPLE_LIMITS, Profile
+from exprc.codegen_spirv.schedule import Variant
+from exprc.ir.kernel import Kernel
+from exprc.ir.nests import one_point
+
+
+@dataclass(frozen=True, eq=False)
+class Shader:
+    spirv: bytes
+    pushed: tuple[str, ...]
+    spilled: tuple[str, ...]
+
+
+class ShaderJob(NamedTuple):
+    kernel: Kernel
+    variant: Variant
+    profile: Profile
+    compiler: str  # no part of the name: any compiler's SPIR-V serves
+
+    @property
+    def target_name(self) -> str:
+        return f"SPIR-V ({self.profile})"
+
+    @property
+    def name(self) -> str:
+        return entry_name(self.kernel.key, self.target_name, self.variant)
+
+    def build(self) -> Artifact:
+        text, pushed, spilled = generate(self.kernel, self.variant, self.profile)
+        return Artifact(COMPILERS[self.compiler].required().compile(text, self.profile), [pushed, spilled])
+
+    def load(self, artifact: Artifact) -> Shader:
+        return Shader(artifact.code, *map(tuple, artifact.arguments))
+
+
+def shader_job(dispatch: Dispatch, device: Profile, compiler: str) -> ShaderJob:
+    kernel = dispatch.launch.kernel
+    return ShaderJob(kernel, dispatch.variant, profile_for(kernel, dispatch.variant, device), compiler)
+
+
+def general_job(kernel: Kernel, device: Profile, compiler: str) -> ShaderJob:
+    (dispatch,) = Dispatcher(defaultdict(int), AMPLE_LIMITS, device, True).dispatches(one_point(kernel))
+    return shader_job(dispatch, device, compiler)

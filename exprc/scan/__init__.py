@@ -1,0 +1,1 @@
+"""Finds the kernels that code uses, and writes a registry of them."""

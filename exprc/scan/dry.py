@@ -1,0 +1,98 @@
+"""An engine that plans and does nothing else: it has no data and no device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exprc.aot.store import KernelStore
+from exprc.config import Settings, read_settings
+from exprc.engines.backend import Backend, Program
+from exprc.engines.engine import ComputeEngine
+from exprc.engines.records import Device, PoolStats
+from exprc.engines.runner import Runner
+from exprc.engines.tensor import Tensor
+from exprc.ir.dtypes import DType, as_dtype
+from exprc.ir.kernel import Kernel
+from exprc.ir.plan import Layout, Plan
+from exprc.ir.types import Shape, dense_strides
+
+
+@dataclass(frozen=True, eq=False)
+class _Phantom:
+    shape: Shape
+    dtype: np.dtype[Any]
+
+
+class _DryBackend(Backend):
+    device = Device.GPU  # in that its arrays are not the host's
+
+    def __init__(self, settings: Settings) -> None:
+        self.store = KernelStore(settings)
+
+    def allocate(self, shape: Shape, dtype: DType) -> _Phantom:
+        return _Phantom(shape, dtype.numpy)
+
+    def adopt(self, array: NDArray[Any]) -> _Phantom:
+        return self.allocate(array.shape, as_dtype(array.dtype))
+
+    def upload(self, storage: _Phantom, array: NDArray[Any], index: tuple[int, ...] = ()) -> None:
+        """There is nowhere to put it."""
+
+    def download(self, storage: _Phantom, index: tuple[int, ...] = ()) -> NDArray[Any]:
+        return np.zeros(storage.shape[len(index) :], storage.dtype)
+
+    def layout(self, storage: _Phantom) -> Layout:
+        return Layout(as_dtype(storage.dtype), storage.shape, dense_strides(storage.shape))
+
+    def check_writable(self, storage: _Phantom) -> None:
+        """Nothing is written."""
+
+    def distance(self, first: _Phantom, second: _Phantom) -> int | None:
+        return 0 if first is second else None
+
+    def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
+        """The program runs once, so that every call is planned."""
+        results = [tuple([self.allocate(layout.shape, layout.dtype) for layout in plan.results])]
+
+        def run(*_: Any) -> Any:
+            new = results.pop() if results else 0
+            return new if isinstance(new, int) else new[0] if len(new) == 1 else new or None
+
+        return run
+
+    def sources(self, plan: Plan) -> list[str]:
+        return [""] * len(plan.launches)
+
+    def is_registered(self, kernel: Kernel) -> bool:
+        return False
+
+    def launches(self) -> int:
+        return 0
+
+    def pool_stats(self) -> PoolStats:
+        return PoolStats(0, 0)
+
+    def release_idle(self) -> None:
+        """There is no pool."""
+
+
+class _DryRunner(Runner):
+    """It takes any engine's tensors, and leaves NumPy arrays as they are."""
+
+    def argument(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.engine is not self.engine:
+            return _Phantom(value.shape, value.dtype)
+        return super().argument(value)
+
+    def finish(self, result: Any, values: Sequence[Any], arguments: Sequence[Any], destinations: Sequence[int]) -> Any:
+        return result
+
+
+class DryEngine(ComputeEngine):
+    def __init__(self) -> None:
+        settings = read_settings(strict=False)
+        super().__init__(_DryBackend(settings), settings)
+        self._runner = _DryRunner(self, self._backend, settings)

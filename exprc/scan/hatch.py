@@ -1,0 +1,65 @@
+"""A Hatch build hook that scans a package and ships the registry in its wheel. See docs/registry.md for its options."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from hatchling.plugin import hookimpl
+
+
+class RegistryHook(BuildHookInterface[Any]):
+    PLUGIN_NAME = "exprc"
+
+    _built: str | None = None
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if self.target_name != "wheel" or version == "editable":
+            return
+        if not isinstance(self.config.get("out"), str):
+            raise ValueError(
+                'The exprc build hook needs `out`, the registry\'s place in the wheel: out = "pkg/registry"'
+            )
+        options = [f"--{name}={value}" for name in ("target", "dtype") for value in self._list(f"{name}s")]
+        self._built = tempfile.mkdtemp()
+        # In its own process, because a scan imports and runs the package.
+        folders = [self.root, str(Path(self.root, "src")), *filter(None, [os.environ.get("PYTHONPATH")])]
+        command = [
+            sys.executable,
+            "-m",
+            "exprc",
+            "scan-exprs",
+            "--out",
+            self._built,
+            *options,
+            "--",
+            *self._list("sources"),
+        ]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders), "PYTHONDONTWRITEBYTECODE": "1"}
+        if subprocess.run(command, cwd=self.root, env=environment).returncode:
+            shutil.rmtree(self._built)
+            raise RuntimeError("scan-exprs failed; its message is above.")
+        build_data["force_include"][self._built] = self.config["out"]
+        # The kernels suit any Python, and one system.
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}
+
+    def _list(self, name: str) -> list[str]:
+        values = self.config.get(name, [])
+        if not (isinstance(values, list) and all(isinstance(value, str) for value in values)):
+            raise ValueError(f"The exprc build hook's `{name}` must be a list of strings, not {values!r}.")
+        return values
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        if self._built:
+            shutil.rmtree(self._built)
+
+
+@hookimpl
+def hatch_register_build_hook() -> type[RegistryHook]:
+    return RegistryHook

@@ -1,0 +1,96 @@
+"""From the launches that a scan found to the code that a registry must hold for them."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from exprc.aot.cpu_jobs import RuntimeJob, cpu_job
+from exprc.aot.shader_jobs import general_job, shader_job
+from exprc.aot.store import Job
+from exprc.codegen_cpu.targets import Target
+from exprc.codegen_spirv.dispatches import Dispatcher
+from exprc.codegen_spirv.profiles import AMPLE_LIMITS, FULL, Profile
+from exprc.codegen_spirv.stages import staged
+from exprc.engines.precision import tiers
+from exprc.errors import LimitError
+from exprc.ir.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, DType
+from exprc.ir.kernel import Form, Kernel, copy_kernel
+from exprc.ir.nests import one_point
+from exprc.ir.plan import Buffer, Launch, Loop
+from exprc.passes.widening import is_conversion
+from exprc.scan.probes import probes, retyped
+
+CONVERSIONS = "the precision tier cast"
+
+
+@dataclass
+class Wanted:
+    """All that is built for one kernel."""
+
+    kernel: Kernel | None  # None for the CPU's runtime
+    places: set[str] = field(default_factory=set)
+    jobs: set[Job[Any]] = field(default_factory=set)
+
+
+def wanted_code(
+    found: Mapping[Launch, set[str]], targets: Sequence[Target], dtypes: Iterable[DType], compiler: str
+) -> dict[str, Wanted]:
+    """By key. float32 is always built, because it is the tier that every other type can fall back on."""
+    runtimes: set[Job[Any]] = {RuntimeJob(target.architecture) for target in targets}
+    wanted = {"runtime": Wanted(None, {"every CPU engine"}, runtimes)}
+    seen: set[Launch] = set()
+    for original, places in [*found.items(), *((launch, {CONVERSIONS}) for launch in _conversions())]:
+        retypings = [retyped(original, dtype) for dtype in dtypes if not is_conversion(original.kernel)]
+        for launch in (original, *retypings):
+            for _, kernel in tiers(launch.kernel, native=True):
+                each = wanted.setdefault(kernel.key, Wanted(kernel))
+                each.places |= places
+                for probe in probes(_plain(launch._replace(kernel=kernel))):
+                    if probe not in seen:
+                        seen.add(probe)
+                        each.jobs.update(_fast_jobs(probe, targets, compiler))
+    for each in wanted.values():
+        each.jobs.update(_general_jobs(each.kernel, targets, compiler) if each.kernel else ())
+    return wanted
+
+
+def _conversions() -> Iterator[Launch]:
+    for narrow in (FLOAT16, BFLOAT16, FLOAT8):
+        for kernel in (copy_kernel(narrow, FLOAT32), copy_kernel(FLOAT32, narrow)):
+            yield one_point(kernel)._replace(nests=((Loop(1024, (1, 1)),),))
+
+
+def _plain(launch: Launch) -> Launch:
+    """Without what selects no variant, so that the same kernel in another layer is not probed again."""
+    numbers = {buffer: number for number, buffer in enumerate(dict.fromkeys(launch.buffers))}
+    return launch._replace(
+        buffers=tuple([Buffer("argument", numbers[x]) for x in launch.buffers]), scalars=(), reason=""
+    )
+
+
+def _profiles(kernel: Kernel) -> list[Profile]:
+    """Without 16-bit storage, a float16 kernel runs as a float32 one between conversions."""
+    needs_full = kernel.native or (FLOAT16 in kernel.buffers and not is_conversion(kernel))
+    return [FULL] if needs_full else [FULL, Profile()]
+
+
+def _fast_jobs(probe: Launch, targets: Sequence[Target], compiler: str) -> Iterator[Job[Any]]:
+    for target in () if probe.kernel.native else targets:
+        yield cpu_job(probe, target, 1, general=False)[0]
+    for profile in _profiles(probe.kernel):
+        with contextlib.suppress(LimitError):
+            for dispatch in Dispatcher(defaultdict(int), AMPLE_LIMITS, profile).dispatches(probe):
+                yield shader_job(dispatch, profile, compiler)
+
+
+def _general_jobs(kernel: Kernel, targets: Sequence[Target], compiler: str) -> Iterator[Job[Any]]:
+    for target in () if kernel.native else targets:
+        yield cpu_job(one_point(kernel), target, 1, general=True)[0]
+    kernels = [kernel]
+    if kernel.form in (Form.REDUCE, Form.CONTRACT):  # a sweep that is too long for one dispatch runs as these
+        launch = one_point(kernel)
+        launch = launch._replace(nests=(*launch.nests[:-1], (Loop(2, (0,) * len(kernel.swept)),)))
+        kernels += [stage.kernel for stage in staged(launch, 2, lambda size: Buffer("scratch", 0), 1 << 30)]
+    yield from (general_job(each, profile, compiler) for profile in _profiles(kernel) for each in kernels)

@@ -1,0 +1,177 @@
+"""Runs what a scan was pointed at, and collects the launches of every plan that it loads."""
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import itertools
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from exprc import ExprcError, InitSpec, Spec, config, jit
+from exprc.dsl import anchors, trees
+from exprc.dsl.anchors import Anchor
+from exprc.engines.cpu import default_engine
+from exprc.errors import RegistryError
+from exprc.ir.plan import Launch, Plan
+from exprc.scan.dry import DryEngine
+
+BUILT_IN = "exprc"  # as a source, exprc's own layers
+MOST_LENGTHS_TRIED = 6  # at 1, in every combination
+
+
+class Findings:
+    """Each launch, with the places where it was found."""
+
+    def __init__(self) -> None:
+        self.launches: defaultdict[Launch, set[str]] = defaultdict(set)
+
+    @contextlib.contextmanager
+    def watching(self, place: str) -> Iterator[None]:
+        def observe(plan: Plan) -> None:
+            for launch in plan.launches:
+                self.launches[launch].add(place)
+
+        config.plan_observers.append(observe)
+        try:
+            yield
+        finally:
+            config.plan_observers.remove(observe)
+
+
+def find_launches(sources: Sequence[str]) -> Findings:
+    findings = Findings()
+    for source in sources:
+        if source == BUILT_IN:
+            _scan_catalogue(findings)
+        else:
+            _scan_source(findings, source)
+    return findings
+
+
+def _scan_catalogue(findings: Findings) -> None:
+    from exprc.scan import catalogue
+
+    for place, run in catalogue.entries():
+        with findings.watching(place):
+            run(DryEngine())
+
+
+def _scan_source(findings: Findings, source: str) -> None:
+    where, colon, function = source.rpartition(":") if ":" in Path(source).name else (source, "", "")
+    label = Path(where).name
+    anchors.collectors.append(declared := list[Anchor]())
+    try:
+        with findings.watching(label), _blaming(f"importing {where}"):
+            module = _imported(where)
+        if colon:
+            if not callable(run := getattr(module, function, None)):
+                raise RegistryError("bad-source", f"{where} has no function called {function!r}.")
+            with findings.watching(f"{label}:{function}"), _blaming(f"running {source}"):
+                run()
+    finally:
+        anchors.collectors.pop()
+    _imported_anchors.extend(declared)
+    own = [x for x in _imported_anchors if _owner(x).__module__.partition(".")[0] == module.__name__.partition(".")[0]]
+    for anchor in {id(x): x for x in (*declared, *own)}.values():
+        place = f"{_owner(anchor).__module__}.{_owner(anchor).__qualname__}"
+        with findings.watching(place), _blaming(f"tracing {place}"):
+            _dry_run(anchor)
+    if not (colon or declared or own):
+        raise RegistryError(
+            "nothing-to-scan",
+            f"{source} declares no anchor. Add @exprc.anchor(exprc.Spec(shape)) to its functions and layers, "
+            f"or scan {source}:FUNCTION to record what a function computes.",
+        )
+
+
+# A module is imported once, perhaps by an earlier source.
+_imported_anchors: list[Anchor] = []
+
+
+def _owner(anchor: Anchor) -> Any:
+    return anchor.target if hasattr(anchor.target, "__qualname__") else type(anchor.target)
+
+
+@contextlib.contextmanager
+def _blaming(activity: str) -> Iterator[None]:
+    """Names the user's own line in place of a traceback."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, RegistryError):
+            raise
+        if isinstance(error, SystemExit) and not error.code:
+            return
+        frames = [x for x in traceback.extract_tb(error.__traceback__) if _is_users(Path(x.filename))]
+        where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames[-1:])
+        raise RegistryError("source-failed", f"{activity} failed{where}: {type(error).__name__}: {error}") from error
+
+
+def _is_users(file: Path) -> bool:
+    ours = (Path(__file__).parent.parent, Path(contextlib.__file__), Path(importlib.__file__).parent)
+    return file.is_file() and not any(map(file.is_relative_to, ours))
+
+
+def _imported(where: str) -> ModuleType:
+    """As `python FILE` and `python -m MODULE` would find it, but not as `__main__`."""
+    path = Path(where).absolute()
+    folder = str(path.parent if where.endswith(".py") else Path.cwd())
+    sys.path[:0] = [folder] * (folder not in sys.path)
+    if not where.endswith(".py"):
+        is_name = all(part.isidentifier() for part in where.split("."))
+        if not (is_name and importlib.util.find_spec(where.partition(".")[0]) and importlib.util.find_spec(where)):
+            raise RegistryError("bad-source", f"there is no module {where!r}. A source is a module or a .py file.")
+        return importlib.import_module(where)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    if not (path.is_file() and spec and spec.loader):
+        raise RegistryError("bad-source", f"there is no file {where}.")
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(path.stem, module)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _dry_run(anchor: Anchor) -> None:
+    """A length of 1 can change where kernels are cut, so each length is also tried at 1, where the code allows."""
+    engine, values = DryEngine(), list[Any]()
+    structure = trees.flatten((anchor.args, anchor.kwargs), values)
+    lengths = sorted({length for value in values if isinstance(value, Spec) for length in value.shape if length > 1})
+
+    def given(value: Any, ones: Sequence[int]) -> Any:
+        if not isinstance(value, Spec):
+            return value
+        shape = tuple([1 if length in ones else length for length in value.shape])
+        return engine.create_tensor(shape, dtype=value.dtype, init=InitSpec.uninitialized())
+
+    token = default_engine.set(engine)
+    try:
+        function = _callable(anchor.target, engine)
+        for count in range(len(lengths) + 1 if len(lengths) <= MOST_LENGTHS_TRIED else 2):
+            for ones in itertools.combinations(lengths, count):
+                args, kwargs = trees.unflatten(structure, iter([given(value, ones) for value in values]))
+                with contextlib.suppress(*(ExprcError, AssertionError, ValueError, ArithmeticError) * bool(ones)):
+                    jit(function, engine=engine)(*args, **kwargs)
+    finally:
+        default_engine.reset(token)
+
+
+def _callable(target: Any, engine: DryEngine) -> Any:
+    """A class, or a method's class, is built with no argument but perhaps `engine`."""
+
+    def built(kind: Any) -> Any:
+        return kind(engine=engine) if "engine" in inspect.signature(kind).parameters else kind()
+
+    if isinstance(target, type):
+        return built(target)
+    if hasattr(target, "__qualname__") and next(iter(inspect.signature(target).parameters), None) == "self":
+        owner: Any = sys.modules[target.__module__]
+        for name in target.__qualname__.split(".")[:-1]:
+            owner = getattr(owner, name)
+        return target.__get__(built(owner))
+    return target
