@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from bench import report
+from bench.against_itself import COMPARISONS
 from bench.contenders import CONTENDERS
 from bench.interference import Interference
 from bench.latency import LATENCIES, LatencyResult, measure_latencies
@@ -25,8 +26,11 @@ def run(options: Options) -> int:
         if options.selects(row.title(False), row.title(options.awkward), row.operation, "throughput")
     ]
     latencies = [latency for latency in LATENCIES if options.selects(latency.title, "latency")]
-    if not rows and not latencies:
-        titles = [row.title(options.awkward) for row in ROWS] + [latency.title for latency in LATENCIES]
+    comparisons = [title for title in COMPARISONS if options.selects(title)]
+    if not rows and not latencies and not comparisons:
+        titles = (
+            [row.title(options.awkward) for row in ROWS] + [latency.title for latency in LATENCIES] + [*COMPARISONS]
+        )
         sys.exit("error: --rows matches none of these:\n  " + "\n  ".join(titles))
 
     interference = Interference()
@@ -51,6 +55,8 @@ def run(options: Options) -> int:
             _progress("latencies")
             latency_results = list(measure_latencies(latencies, processes, options))
             _show(report.latency_table(latency_results, options))
+    if comparisons:
+        _show(report.comparisons_table({title: COMPARISONS[title](options) for title in comparisons}, options))
     if warning := interference.warning():
         print(warning, file=sys.stderr)
     return _report_failures([*row_results, *latency_results])

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from bench.against_itself import Comparison
 from bench.contenders import CONTENDERS, SUBJECT
 from bench.latency import LatencyResult
 from bench.limits import Peaks
@@ -102,6 +103,21 @@ def latency_table(results: Sequence[LatencyResult], options: Options) -> str:
             ]
         )
     return table(["Latency", "exprc", "Peers", "Ratio", "Bar", "Met"], lines, options.markdown, (0, 2, 4))
+
+
+def comparisons_table(results: Mapping[str, Comparison], options: Options) -> str:
+    lines = [
+        [
+            title,
+            _duration(ours),
+            f"{name} {_duration(theirs)}",
+            f"{ours / theirs:.2f}×",
+            f"≤ {bar:g}×",
+            _met(ours / theirs <= bar),
+        ]
+        for title, (ours, name, theirs, bar) in results.items()
+    ]
+    return table(["Figure", "exprc", "Yardstick", "Ratio", "Bar", "Met"], lines, options.markdown, (0, 2, 4))
 
 
 def _verdict(ratio: float | None, bar: float) -> list[str]:

@@ -1,10 +1,12 @@
-"""The LLVM for each primitive op and conversion, on scalars and vectors alike. None of it can make poison."""
+"""The LLVM for each primitive op and conversion, on scalars and vectors alike. None of it can make poison.
+
+`vmath` is imported late: a run that a registry serves generates no code, and starts sooner without it.
+"""
 
 import functools
 import operator
 from collections.abc import Callable
 
-from exprc.codegen_cpu import vmath
 from exprc.codegen_cpu.builder import Variable
 from exprc.codegen_cpu.values import (
     BOOL,
@@ -33,12 +35,16 @@ def memory_type(dtype: DType) -> Type:
 
 def from_memory(stored: Value, dtype: DType) -> Value:
     if dtype.is_narrow:
+        from exprc.codegen_cpu import vmath
+
         return vmath.from_narrow(stored, dtype)
     return stored.differs(0) if dtype.kind == "b" else stored
 
 
 def to_memory(value: Value, dtype: DType) -> Value:
     if dtype.is_narrow:
+        from exprc.codegen_cpu import vmath
+
         return vmath.to_narrow(value, dtype)
     return value.to(U8) if dtype.kind == "b" else value
 
@@ -58,6 +64,8 @@ def convert(x: Value, dtype: DType) -> Value:
 
 
 def spell(op: str, operands: list[Value]) -> Value:
+    from exprc.codegen_cpu import vmath
+
     if op == "where":
         return operands[0].select(*operands[1:])
     operands = unify(*operands)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -45,6 +44,8 @@ class Report:
         return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), self._summary()])
 
     def _repr_html_(self) -> str:
+        import html
+
         def cells(tag: str, texts: tuple[str, ...]) -> str:
             return "".join(f'<{tag} style="text-align:left">{html.escape(text)}</{tag}>' for text in texts)
 

@@ -11,13 +11,13 @@ from exprc.ir.ops import OPS, Op
 from exprc.ir.types import Grid, Shape
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Input:
     shape: Shape
     dtype: DType
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Parameter:
     """A scalar whose value arrives at launch."""
 
@@ -25,7 +25,7 @@ class Parameter:
     weak: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Index:
     """The numbers from 0 to `length` - 1."""
 
@@ -33,7 +33,7 @@ class Index:
     weak: bool
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Elementwise:
     """One for each op, in `ELEMENTWISE`."""
 
@@ -43,7 +43,7 @@ class Elementwise:
 ELEMENTWISE = {name: Elementwise(op) for name, op in OPS.items()}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Cast:
     """Converts. Only a cast that `rounds` narrows a value to a storage type such as float16."""
 
@@ -51,43 +51,43 @@ class Cast:
     rounds: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Rearrange:
     """Axis k is the operand's axis `axes[k]`, or a new one of length 1. Axes left out have length 1."""
 
     axes: tuple[int | None, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Slice:
     """For each axis: None keeps all of it, an integer picks one place, and (start, step, count) takes a run."""
 
     parts: tuple[tuple[int, int, int] | int | None, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Reshape:
     shape: Shape
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Broadcast:
     shape: Shape
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Concat:
     axis: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Gather:
     """Operands: a source, then one array of indices for each of its axes from `axis` on."""
 
     axis: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Reduce:
     """Removes `axes` by folding with add, multiply, maximum or minimum."""
 
@@ -95,12 +95,12 @@ class Reduce:
     axes: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Contract:
     """(…, M, K) times (…, K, N), with the leading axes broadcast."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Scatter:
     """A new version of the first operand, with the second written (or added) through the views in `path`.
 
@@ -111,12 +111,12 @@ class Scatter:
     accumulate: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Copy:
     """Its operand, in memory of its own. The planner adds these where a write would spoil a read."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class OnGrid:
     """A 2-D view that waits for the grid. `build(grid, *operands, *details)` then gives its ordinary nodes."""
 
@@ -129,7 +129,7 @@ class OnGrid:
     reduces: int | None = None  # the axis, -2 or -1, along which the operand has a grid of its own
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Settle:
     """Its operand, with the 2-D views in it put on `grid`, and then broadcast to `shape`."""
 
@@ -137,7 +137,7 @@ class Settle:
     grid: Grid
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class WithGrid:
     """Its operand, contributing `grid`."""
 

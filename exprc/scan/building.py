@@ -40,7 +40,8 @@ class Scan:
     def wanted(self) -> dict[str, Wanted]:
         targets = [*map(_target, self.targets)] or [*filter(is_native, TARGETS.values())]
         dtypes, compiler = [*map(_dtype, self.dtypes or DEFAULT_DTYPES)], choose_compiler(None).name
-        return wanted_code(find_launches(self.sources or [BUILT_IN]).launches, targets, dtypes, compiler)
+        found = find_launches(self.sources or [BUILT_IN], [*dict.fromkeys(x.name for x in (FLOAT32, *dtypes))])
+        return wanted_code(found.launches, targets, dtypes, compiler)
 
 
 def _target(name: str) -> Target:

@@ -4,20 +4,23 @@ Each entry is run on an engine without data. Tests fail if a public layer or pri
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from exprc import ComputeEngine, InitSpec, dsl, nn
+from exprc import ComputeEngine, InitSpec, Tensor, dsl, nn
 from exprc.nn import formulas
 from exprc.nn.generation import greedy_tokens
 from exprc.nn.gpt2 import GPT2, GPT2Config
 
-Entry: TypeAlias = tuple[str, Callable[[ComputeEngine], object]]
+Entry: TypeAlias = tuple[str, Callable[[ComputeEngine, str], object]]  # which also gets a dtype
 
 WIDTH = 64
+_FLAGS = list(itertools.product((False, True), repeat=2))
+_INITS = (InitSpec.zero(), InitSpec.constant(0.5), InitSpec.uniform(0, 1), InitSpec.normal(0, 1))
 GPT2_CONFIG = GPT2Config(
     vocabulary=96,
     context=256,
@@ -34,60 +37,26 @@ GPT2_CONFIG = GPT2Config(
 )
 
 
-def entries() -> Iterator[Entry]:
-    for name, build in LAYERS.items():
-        yield f"nn.{name}", _layer(build, np.int64 if name == "Embedding" else np.float32)
-    yield "softmax", _layer(lambda engine: [formulas.softmax], np.float32)
-    yield "GPT-2", _gpt2
-    for name, call in PRIMITIVES.items():
-        yield f"engine.{name}", _primitive(call)
-
-
-LAYERS: dict[str, Callable[[ComputeEngine], list[Callable[..., Any]]]] = {
-    "Linear": lambda engine: [nn.Linear(WIDTH, 32, bias, engine=engine) for bias in (True, False)],
-    "Embedding": lambda engine: [nn.Embedding(96, WIDTH, engine=engine)],
-    "LayerNorm": lambda engine: [
-        nn.LayerNorm(WIDTH, 1e-5, affine, bias, engine=engine)
-        for affine, bias in ((True, True), (True, False), (False, False))
-    ],
-    "GELU": lambda engine: [nn.GELU(), nn.GELU("tanh")],
-    "Sequential": lambda engine: [
-        nn.Sequential(nn.Linear(WIDTH, 32, engine=engine), gelu, nn.Linear(32, 16, engine=engine))
+# Each gets the keyword arguments `engine` and `dtype`.
+LAYERS: dict[str, Callable[..., list[Callable[..., Any]]]] = {
+    "Linear": lambda **place: [nn.Linear(WIDTH, 32, bias, **place) for bias in (True, False)],
+    "Embedding": lambda **place: [nn.Embedding(96, WIDTH, **place)],
+    "LayerNorm": lambda **place: [nn.LayerNorm(WIDTH, 1e-5, *flags, **place) for flags in _FLAGS],
+    "GELU": lambda **place: [nn.GELU(), nn.GELU("tanh")],
+    "Sequential": lambda **place: [
+        nn.Sequential(nn.Linear(WIDTH, 32, **place), gelu, nn.Linear(32, 16, **place))
         for gelu in (nn.GELU(), nn.GELU("tanh"))
     ],
 }
-
-
-def _layer(build: Callable[[ComputeEngine], list[Callable[..., Any]]], dtype: Any) -> Callable[[ComputeEngine], None]:
-    def run(engine: ComputeEngine) -> None:
-        for layer, leading in itertools.product(build(engine), ((), (12,), (2, 12))):
-            dsl.compute(engine, layer(dsl.leaf(engine.create_tensor(*leading, WIDTH, dtype=dtype))))
-
-    return run
-
-
-def _gpt2(engine: ComputeEngine) -> None:
-    """Lengths of 1 can change where kernels are cut, so they are scanned too."""
-    for activation in (formulas.gelu_tanh, formulas.gelu):
-        model = GPT2(dataclasses.replace(GPT2_CONFIG, activation=activation), engine)
-        for prompt, count in ((1, 1), (1, 3), (12, 1), (12, 5)):
-            list(greedy_tokens(model, [0] * prompt, count))
-        for shape in ((1, 1), (1, 12), (2, 1), (2, 12)):
-            dsl.compute(engine, model(engine.create_tensor(shape, dtype=np.int64)))
-
-
-_FLAGS = list(itertools.product((False, True), repeat=2))
-_INITS = (InitSpec.zero(), InitSpec.constant(0.5), InitSpec.uniform(0, 1), InitSpec.normal(0, 1))
-_STORED = ("float32", "float64", "float16")
 
 # Each gets an engine and two square tensors.
 PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
     "matmul": lambda e, a, b: [e.matmul(a, b, *flags) for flags in _FLAGS],
     "batched_matmul": lambda e, a, b: [
-        e.batched_matmul(*[e.create_tensor(batch * WIDTH, WIDTH) for _ in "ab"], batch, *flags, 0.5)
+        e.batched_matmul(*[_like(a, batch * WIDTH, WIDTH) for _ in "ab"], batch, *flags, 0.5)
         for batch, flags in itertools.product((1, 4), _FLAGS)
     ],
-    "matmul_with_bias": lambda e, a, b: [e.matmul_with_bias(a, b, e.create_tensor(WIDTH, 1), *x) for x in _FLAGS],
+    "matmul_with_bias": lambda e, a, b: [e.matmul_with_bias(a, b, _like(a, WIDTH, 1), *x) for x in _FLAGS],
     "add_inplace": lambda e, a, b: [e.add_inplace(a, x) for x in (a, b)],
     "accumulate": lambda e, a, b: e.accumulate(a, b),
     "scale_inplace": lambda e, a, b: [e.scale_inplace(a, factor) for factor in (0.5, 2)],
@@ -98,15 +67,48 @@ PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
     "grouped_reduce_sum": lambda e, a, b: e.grouped_reduce_sum(a, 4, WIDTH // 4),
     "grouped_reduce_max": lambda e, a, b: e.grouped_reduce_max(a, 4, WIDTH // 4),
     "create_tensor": lambda e, a, b: [
-        *(e.create_tensor(shape, init=init) for init in _INITS for shape in ((WIDTH,), (8, WIDTH), (2, 8, WIDTH))),
+        *(
+            e.create_tensor(shape, dtype=a.dtype, init=init)
+            for init in _INITS
+            for shape in ((WIDTH,), (8, WIDTH), (2, 8, WIDTH))
+        ),
         *(e.create_tensor(WIDTH, dtype=dtype) for dtype in (np.int32, np.int64)),
     ],
-    "from_matrix": lambda e, a, b: [e.from_matrix(np.zeros((8, WIDTH), x), y) for x in "fd" for y in _STORED],
-    "to_matrix": lambda e, a, b: [e.to_matrix(a, dtype) for dtype in _STORED],
+    "from_matrix": lambda e, a, b: [e.from_matrix(np.zeros((8, WIDTH), given), a.dtype) for given in "fd"],
+    "to_matrix": lambda e, a, b: [e.to_matrix(a, dtype) for dtype in "fd"],
     "set_index": lambda e, a, b: [e.set_index(a, 0, 0, value) for value in (0.5, 1)],
 }
 
 
-def _primitive(call: Callable[[Any, Any, Any], object]) -> Callable[[ComputeEngine], object]:
-    uninitialized = InitSpec.uninitialized()
-    return lambda engine: call(engine, *(engine.create_tensor(WIDTH, WIDTH, init=uninitialized) for _ in "ab"))
+def entries() -> Iterator[Entry]:
+    for name, build in LAYERS.items():
+        yield f"nn.{name}", functools.partial(_run_layers, build, name == "Embedding")
+    yield "softmax", functools.partial(_run_layers, lambda **place: [formulas.softmax], False)
+    yield "GPT-2", _run_gpt2
+    for name, call in PRIMITIVES.items():
+        yield f"engine.{name}", functools.partial(_run_primitive, call)
+
+
+def _run_layers(build: Callable[..., Any], takes_ids: bool, engine: ComputeEngine, dtype: str) -> None:
+    for layer, leading in itertools.product(build(engine=engine, dtype=dtype), ((), (12,), (2, 12))):
+        x = engine.create_tensor(*leading, WIDTH, dtype=np.int64 if takes_ids else dtype)
+        dsl.compute(engine, layer(dsl.leaf(x)))
+
+
+def _run_gpt2(engine: ComputeEngine, dtype: str) -> None:
+    """Lengths of 1 can change where kernels are cut, so they are scanned too."""
+    for activation in (formulas.gelu_tanh, formulas.gelu):
+        model = GPT2(dataclasses.replace(GPT2_CONFIG, activation=activation, dtype=dtype), engine)
+        for prompt, count in ((1, 1), (1, 3), (12, 1), (12, 5)):
+            list(greedy_tokens(model, [0] * prompt, count))
+        for shape in ((1, 1), (1, 12), (2, 1), (2, 12)):
+            dsl.compute(engine, model(engine.create_tensor(shape, dtype=np.int64)))
+
+
+def _run_primitive(call: Callable[..., object], engine: ComputeEngine, dtype: str) -> None:
+    a = engine.create_tensor(WIDTH, WIDTH, dtype=dtype, init=InitSpec.uninitialized())
+    call(engine, a, _like(a, WIDTH, WIDTH))
+
+
+def _like(tensor: Tensor, *shape: int) -> Tensor:
+    return tensor.engine.create_tensor(shape, dtype=tensor.dtype, init=InitSpec.uninitialized())

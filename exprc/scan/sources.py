@@ -13,11 +13,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from exprc import ExprcError, InitSpec, Spec, config, jit
+from exprc import InitSpec, Spec, config, jit
 from exprc.dsl import anchors, trees
 from exprc.dsl.anchors import Anchor
 from exprc.engines.cpu import default_engine
 from exprc.errors import RegistryError
+from exprc.ir.dtypes import as_dtype
 from exprc.ir.plan import Launch, Plan
 from exprc.scan.dry import DryEngine
 
@@ -44,25 +45,25 @@ class Findings:
             config.plan_observers.remove(observe)
 
 
-def find_launches(sources: Sequence[str]) -> Findings:
+def find_launches(sources: Sequence[str], dtypes: Sequence[str]) -> Findings:
     findings = Findings()
     for source in sources:
         if source == BUILT_IN:
-            _scan_catalogue(findings)
+            _scan_catalogue(findings, dtypes)
         else:
-            _scan_source(findings, source)
+            _scan_source(findings, source, dtypes)
     return findings
 
 
-def _scan_catalogue(findings: Findings) -> None:
+def _scan_catalogue(findings: Findings, dtypes: Sequence[str]) -> None:
     from exprc.scan import catalogue
 
-    for place, run in catalogue.entries():
+    for (place, run), dtype in itertools.product(catalogue.entries(), dtypes):
         with findings.watching(place):
-            run(DryEngine())
+            run(DryEngine(), dtype)
 
 
-def _scan_source(findings: Findings, source: str) -> None:
+def _scan_source(findings: Findings, source: str, dtypes: Sequence[str]) -> None:
     where, colon, function = source.rpartition(":") if ":" in Path(source).name else (source, "", "")
     label = Path(where).name
     anchors.collectors.append(declared := list[Anchor]())
@@ -81,7 +82,8 @@ def _scan_source(findings: Findings, source: str) -> None:
     for anchor in {id(x): x for x in (*declared, *own)}.values():
         place = f"{_owner(anchor).__module__}.{_owner(anchor).__qualname__}"
         with findings.watching(place), _blaming(f"tracing {place}"):
-            _dry_run(anchor)
+            for dtype in dtypes:
+                _dry_run(anchor, dtype)
     if not (colon or declared or own):
         raise RegistryError(
             "nothing-to-scan",
@@ -137,8 +139,11 @@ def _imported(where: str) -> ModuleType:
     return module
 
 
-def _dry_run(anchor: Anchor) -> None:
-    """A length of 1 can change where kernels are cut, so each length is also tried at 1, where the code allows."""
+def _dry_run(anchor: Anchor, dtype: str) -> None:
+    """`dtype` stands in for float32. A length of 1 can change where kernels are cut, so each is also tried at 1.
+
+    Only the call as it was declared has to succeed.
+    """
     engine, values = DryEngine(), list[Any]()
     structure = trees.flatten((anchor.args, anchor.kwargs), values)
     lengths = sorted({length for value in values if isinstance(value, Spec) for length in value.shape if length > 1})
@@ -147,25 +152,26 @@ def _dry_run(anchor: Anchor) -> None:
         if not isinstance(value, Spec):
             return value
         shape = tuple([1 if length in ones else length for length in value.shape])
-        return engine.create_tensor(shape, dtype=value.dtype, init=InitSpec.uninitialized())
+        stored = dtype if value.dtype == "float32" else value.dtype
+        return engine.create_tensor(shape, dtype=stored, init=InitSpec.uninitialized())
 
     token = default_engine.set(engine)
     try:
-        function = _callable(anchor.target, engine)
+        function = _callable(anchor.target, {"engine": engine, "dtype": as_dtype(dtype).numpy})
         for count in range(len(lengths) + 1 if len(lengths) <= MOST_LENGTHS_TRIED else 2):
             for ones in itertools.combinations(lengths, count):
                 args, kwargs = trees.unflatten(structure, iter([given(value, ones) for value in values]))
-                with contextlib.suppress(*(ExprcError, AssertionError, ValueError, ArithmeticError) * bool(ones)):
+                with contextlib.suppress(*[Exception] * (bool(ones) or dtype != "float32")):
                     jit(function, engine=engine)(*args, **kwargs)
     finally:
         default_engine.reset(token)
 
 
-def _callable(target: Any, engine: DryEngine) -> Any:
-    """A class, or a method's class, is built with no argument but perhaps `engine`."""
+def _callable(target: Any, offered: dict[str, Any]) -> Any:
+    """A class, or a method's class, is built with no arguments but those `offered` that it takes."""
 
     def built(kind: Any) -> Any:
-        return kind(engine=engine) if "engine" in inspect.signature(kind).parameters else kind()
+        return kind(**{name: value for name, value in offered.items() if name in inspect.signature(kind).parameters})
 
     if isinstance(target, type):
         return built(target)
