@@ -3,15 +3,18 @@ PYTHON ?= python3
 ARGS ?=
 # Where these two are set they can halve NumPy's matmul, which would flatter exprc.
 FAIR = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+MESA = $(CURDIR)/build/mesa
 INSTALL = bash tools/install_debian_packages.sh
 
-.PHONY: help demo test test-stacks kompute lint bench bench-gpu
+.PHONY: help demo test test-stacks test-wheel test-new-mesa kompute lint bench bench-gpu
 .DELETE_ON_ERROR:
 
 help:
 	@echo "make demo         run real layer kernels and compare them with NumPy"
 	@echo "make test         run the tests on the CPU and on Vulkan (ARGS goes to pytest)"
 	@echo "make test-stacks  run the GPU tests with glslc, and on Kompute with pyshaderc"
+	@echo "make test-wheel   build the wheel, install it elsewhere, and run it in strict mode"
+	@echo "make test-new-mesa  run the shader tests on conda-forge's lavapipe, which has cooperative matrices"
 	@echo "make kompute      build Kompute and pyshaderc from source, into .venv"
 	@echo "make lint         ruff, mypy and import-linter"
 	@echo "make bench        install the peers and print the benchmark table (ARGS=--help lists the options)"
@@ -27,6 +30,19 @@ test: .venv/.installed-dev
 test-stacks: kompute
 	@$(INSTALL) glslc
 	$(MAKE) test ARGS='--engines glslc,kompute $(ARGS)'
+
+test-wheel: kompute
+	$(MAKE) test ARGS='-m packaging $(ARGS)'
+
+test-new-mesa: .venv/.installed-dev build/mesa/.installed
+	PATH="$(MESA)/bin:$$PATH" VK_LAYER_PATH=$(MESA)/share/vulkan/explicit_layer.d LD_LIBRARY_PATH=$(MESA)/lib \
+	  VK_ICD_FILENAMES=$$(echo $(MESA)/share/vulkan/icd.d/lvp_icd.*.json) NEEDS_COOPERATIVE_MATRICES=1 \
+	  .venv/bin/python -m pytest --engines gpu tests/codegen_spirv tests/engines/test_precision.py tests/ir $(ARGS)
+
+build/mesa/.installed:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install from conda-forge." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(MESA) --channel conda-forge mesa-lavapipe vulkan-validation-layers spirv-tools
+	@touch $@
 
 kompute: .venv/.installed-kompute
 

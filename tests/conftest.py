@@ -4,6 +4,8 @@ import os
 import pytest
 
 from exprc import CpuEngine, DeviceError
+from exprc.aot import registries, store
+from exprc.caches import BoundedCache
 from exprc.codegen_cpu.targets import host_targets
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
@@ -47,7 +49,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except DeviceError as error:
-        if error.code == "needs-float64" and "[kompute" in item.name:
+        if error.code == "needs-float64" and "[kompute" in item.name and item.get_closest_marker("float64"):
             pytest.skip("Kompute has no float64 arithmetic")
         raise
 
@@ -57,6 +59,19 @@ def no_validation_messages():
     yield
     messages, validation_messages[:] = validation_messages[:], []
     assert not messages, "\n".join(messages[:5])
+
+
+@pytest.fixture
+def new_process(monkeypatch):
+    """Forgets the code and the registries that this process has loaded, now and whenever it is called."""
+
+    def forget():
+        monkeypatch.setattr(store, "_loaded", BoundedCache(store.MAX_KERNELS))
+        monkeypatch.setattr(registries, "_loaded", {})
+        registries._found.cache_clear()
+
+    forget()
+    return forget
 
 
 @pytest.fixture

@@ -83,4 +83,4 @@ def has_float64(engine):
 
 def flushes_subnormals(engine):
     tiny = np.full(1, 1e-40, np.float32)
-    return isinstance(engine, GpuEngine) and np.asarray(dsl.compute(engine, dsl.leaf(tiny) + tiny))[0] == 0
+    return isinstance(engine, GpuEngine) and not np.asarray(dsl.compute(engine, dsl.leaf(tiny) + tiny))[0]

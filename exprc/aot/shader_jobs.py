@@ -19,6 +19,7 @@ class Shader:
     spirv: bytes
     pushed: tuple[str, ...]
     spilled: tuple[str, ...]
+    needs_full_subgroups: bool
 
 
 class ShaderJob(NamedTuple):
@@ -40,7 +41,8 @@ class ShaderJob(NamedTuple):
         return Artifact(COMPILERS[self.compiler].required().compile(text, self.profile), [pushed, spilled])
 
     def load(self, artifact: Artifact) -> Shader:
-        return Shader(artifact.code, *map(tuple, artifact.arguments))
+        pushed, spilled = artifact.arguments
+        return Shader(artifact.code, tuple(pushed), tuple(spilled), self.profile.matrix is not None)
 
 
 def shader_job(dispatch: Dispatch, device: Profile, compiler: str) -> ShaderJob:

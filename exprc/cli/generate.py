@@ -22,10 +22,14 @@ def generate(
     device: Annotated[
         str | None, typer.Option(metavar="D", help="That device's index, or a part of its name. Implies --gpu.")
     ] = None,
+    runtime: Annotated[
+        str | None, typer.Option(metavar="R", help="vulkan (the default) or kompute. Implies --gpu.")
+    ] = None,
     f16: Annotated[bool, typer.Option("--f16", help="Store the weights and the KV cache as float16.")] = False,
 ) -> None:
     """Continue a prompt with a GPT-2 model, greedily. Only the continuation goes to stdout."""
-    engine, source = GpuEngine(device) if gpu or device is not None else CpuEngine(), locate(model)
+    on_gpu = gpu or device is not None or runtime is not None
+    engine, source = GpuEngine(device, runtime) if on_gpu else CpuEngine(), locate(model)
     config, tokenizer = read_config(source), Tokenizer(source)
     ids = tokenizer.encode(prompt)
     check_prompt(config, ids)  # before the weights, which may be a long download

@@ -64,7 +64,7 @@ class GemmTraversal:
         sides = (("row", DOWN), ("column", ACROSS))
         for (name, threads), operand in zip(sides, operands_in_order(writer.kernel, self.swapped), strict=True):
             self._fill_panel(writer, name, threads, scalar, matrix, operand)
-        writer.barrier()
+        writer.line("barrier();")
         with writer.block(f"for (uint k = 0u; k < {BLOCK}u; k++)"):
             for (name, threads), quad in product(sides, quads):
                 first = f"k * {self._pitch(threads)}u + {LANES}u * own_{name} + "

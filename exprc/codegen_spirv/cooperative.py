@@ -64,7 +64,7 @@ class CooperativeTraversal:
             for name, operand in zip(("row", "column"), operands_in_order(writer.kernel, self.swapped), strict=True):
                 with each_element(writer, name, TILE, BLOCK, matrix, operand):
                     writer.line(f"{name}_panel[line * {PITCH}u + k] = float16_t(element);")
-            writer.barrier()
+            writer.line("barrier();")
             with writer.block(f"for (uint k = 0u; k < {BLOCK}u; k += {depth}u)"), self._each_part(writer):
                 writer.line(f"coopmat<float16_t, gl_ScopeSubgroup, {rows}, {depth}, gl_MatrixUseA> left;")
                 writer.line(f"coopmat<float16_t, gl_ScopeSubgroup, {depth}, {columns}, gl_MatrixUseB> right;")
@@ -74,7 +74,7 @@ class CooperativeTraversal:
             writer.line("barrier();")
         with self._each_part(writer):
             writer.line(f"coopMatStore(totals[own], sums, top * {TILE}u + side, {TILE}u, {by_rows});")
-        writer.barrier()
+        writer.line("barrier();")
         with writer.block(f"for (uint cell = {LOCAL}; cell < {TILE**2}u; cell += {GROUP_SIZE}u)"):
             writer.line(f"uint row = first_row + cell / {TILE}u, column = first_column + cell % {TILE}u;")
             finish_cell(writer, matrix, "sums[cell]")

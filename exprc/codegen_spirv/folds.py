@@ -14,7 +14,6 @@ _BY_TREE = """\
     uint slot = {local}, member = slot / spread % team;
     {partials}[slot] = x;
     for (uint width = team / 2u; width > 0u; width /= 2u) {{
-        memoryBarrierShared();
         barrier();
         if (member < width) {{
             {type} other = {partials}[slot + width * spread];
@@ -22,7 +21,6 @@ _BY_TREE = """\
             {partials}[slot] = x;
         }}
     }}
-    memoryBarrierShared();
     barrier();
     x = {partials}[slot - member * spread];
     barrier();
@@ -34,7 +32,6 @@ _BY_SUBGROUPS = """\
 {type} {name}({type} x) {{
     x = {in_subgroup};
     if (subgroupElect()) {partials}[gl_SubgroupID] = x;
-    memoryBarrierShared();
     barrier();
     x = {partials}[0];
     for (uint k = 1u; k < gl_NumSubgroups; k++) {{

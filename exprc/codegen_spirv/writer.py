@@ -67,10 +67,6 @@ class ShaderWriter:
         self._depth -= 1
         self.line("}")
 
-    def barrier(self) -> None:
-        self.line("memoryBarrierShared();")
-        self.line("barrier();")
-
     def offsets(self) -> Addresses:
         return {address: self.argument(f"offset{address}") for address in self.kernel.addresses}
 

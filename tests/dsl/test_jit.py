@@ -55,6 +55,7 @@ def test_arguments_and_results_may_nest(jit):
         lambda x: (np.zeros_like(x), np.full_like(x, 3, int), np.float64(2) * x, np.arange(np.shape(x)[1]) + x),
     ],
 )
+@pytest.mark.float64
 def test_numpy_functions_work_on_expressions(jit, function):
     for actual, expected in zip(jit(function)(X), function(X), strict=True):
         assert_equal(actual, expected)
@@ -252,6 +253,7 @@ def test_floats_are_run_time_values_with_pythons_arithmetic(engine, jit):
         lambda x, a: x * (1 / a if a else 7),
     ],
 )
+@pytest.mark.float64
 def test_a_float_that_python_looks_at_is_still_right(jit, function):
     jitted = jit(function)
     for a in (1.0, 2.5, -3.0, 0.0, -0.0, 1.0, np.float32(2), np.float64(-1.5)):
@@ -265,6 +267,7 @@ def test_python_errors_among_floats_still_happen(jit):
         scaled(X, 0.0)
 
 
+@pytest.mark.float64
 def test_other_arguments_are_traced_by_value_and_type(jit):
     traces = []
 

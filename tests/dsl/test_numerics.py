@@ -91,6 +91,7 @@ def test_long_sums_stay_accurate_along_any_axis(engine, shape, axis):
     np.testing.assert_allclose(total, 100_000, rtol=1e-6)
 
 
+@pytest.mark.float64
 def test_long_float64_sums_stay_accurate(engine):
     np.testing.assert_allclose(value(engine, dsl.full(10**8, 0.1).sum()), 1e7, rtol=1e-15)
 
@@ -257,6 +258,7 @@ def test_a_grid_past_32_bit_offsets():
     assert value(engine, dsl.leaf(x)[np.array([length - 5])]) == 201
 
 
+@pytest.mark.float64
 def test_scalars_are_never_confused(engine):
     flags = np.array([True, False])
     for scalar in (1, 1.0, True, np.float32(1), np.int8(1)):
@@ -265,6 +267,7 @@ def test_scalars_are_never_confused(engine):
         assert_same(value(engine, dsl.leaf(f32(1)) * zero), f32(zero))
 
 
+@pytest.mark.float64
 def test_python_integers_of_any_size(engine):
     small, large = np.array([1, -1], np.int8), np.array([2**64 - 1, 0], np.uint64)
     assert_same(value(engine, dsl.leaf(small) < 300), small < 300)
@@ -340,3 +343,16 @@ def test_each_sample_of_a_batch_is_as_when_run_alone(engine):
 
     batch = floats(3, 5, 48)
     assert_close(block(batch), np.concatenate([block(batch[k : k + 1]) for k in range(3)]))
+
+
+def test_a_deep_product_is_summed_in_blocks(engine):
+    """With so many matrices, no engine splits the depth to share out the work."""
+    tenths, ones = dsl.leaf(np.full(8000, 0.1, np.float32)), dsl.leaf(np.ones((8000, 6), np.float32))
+    scales = np.ones((130, 6, 1), np.float32)
+    np.testing.assert_allclose(value(engine, (tenths * scales) @ (ones * scales[:, :1])), 800, rtol=1e-5)
+
+
+def test_float_arithmetic_on_indices_takes_the_arrays_type(engine):
+    x, (rows, cols) = floats(5, 7), np.indices((5, 7), np.float32)
+    biased = dsl.leaf(x) + (dsl.col() - dsl.row()) * 0.1 + dsl.leaf(x) * dsl.sqrt(dsl.row())
+    assert_same(value(engine, biased), x + (cols - rows) * np.float32(0.1) + x * np.sqrt(rows))

@@ -70,12 +70,14 @@ def test_functions(engine):
         ),
     ],
 )
+@pytest.mark.float64
 def test_operators_and_methods(engine, formula):
     x = X.astype(np.int16)
     for actual, expected in zip(dsl.compute(engine, formula(dsl.leaf(x))), formula(x), strict=True):
         assert_equal(actual, expected)
 
 
+@pytest.mark.float64
 def test_statistics(engine):
     def statistics(x):
         return x.mean(), x.mean((0, 2), keepdims=True), x.var(1), x.var(-1, ddof=1), x.std(0), x.sum(0, np.float64)
@@ -110,6 +112,7 @@ def test_scatter(engine):
     assert_equal(value(engine, dsl.scatter_add(dsl.zeros(4, int), rows, 1)), np.array([1, 0, 2, 1]))
 
 
+@pytest.mark.float64
 def test_makers(engine):
     assert_same(value(engine, dsl.zeros((2, 3))), np.zeros((2, 3)))
     assert_same(value(engine, dsl.ones(3, np.int8)), np.ones(3, np.int8))
@@ -120,6 +123,7 @@ def test_makers(engine):
     assert_same(value(engine, dsl.arange(0, 1, 0.1, np.float32)), np.arange(0, 1, 0.1, np.float32))
 
 
+@pytest.mark.float64
 def test_makers_are_not_stored(engine):
     noise = dsl.normal((30, 30), 1)
     report = dsl.explain(engine, noise + noise.T + dsl.ones(30) + dsl.arange(30))
@@ -127,6 +131,7 @@ def test_makers_are_not_stored(engine):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.float64
 def test_random_makers_have_their_distributions(engine, dtype):
     count = 400_000
     uniform, normal = (value(engine, maker(count, 7, dtype)) for maker in (dsl.uniform, dsl.normal))

@@ -1,7 +1,9 @@
+import copy
+
 import numpy as np
 import pytest
 
-from exprc import BoundsError, ComputeEngine, DeviceError, DTypeError, InitSpec, ShapeError, dsl
+from exprc import BoundsError, ComputeEngine, DeviceError, DTypeError, InitSpec, ShapeError, dsl, jit
 from tests.helpers import assert_equal, assert_same, refused, value, whole
 
 X = whole(12, 19)
@@ -170,3 +172,14 @@ def test_batches_nest_and_survive_an_exception(engine):
         engine.add_inplace(tensor, X)
         raise KeyError
     assert_equal(tensor, 3 * X)
+
+
+def test_a_shallow_copy_is_the_same_memory_and_a_deep_one_is_not(engine):
+    def bump_and_read(a, b):
+        a += 1
+        return b * 1
+
+    tensor = engine.from_matrix(X)
+    deep = copy.deepcopy(tensor)
+    assert_equal(jit(bump_and_read)(tensor, copy.copy(tensor)), X + 1)
+    assert_equal(dsl.compute(engine, dsl.leaf(deep)), X)

@@ -160,6 +160,7 @@ def test_a_new_shape_compiles_nothing(engine, function):
     assert engine.stats().launches == before.launches + 4
 
 
+@pytest.mark.float64
 def test_keys_ignore_sizes_even_ones_and_equal_ones(engine):
     def keys(batch, time, width, out):
         x, w = dsl.leaf(floats(batch, time, width)), dsl.leaf(floats(width, out))

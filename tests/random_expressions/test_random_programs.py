@@ -70,6 +70,7 @@ def test_a_repeated_index_into_an_axis_of_length_one_reads_the_old_value(engine)
     checks.assert_same(x, np.ones((1, 5), np.float32))
 
 
+@pytest.mark.float64
 def test_a_stored_product_may_join_an_elementwise_kernel(engine):
     a = np.arange(25.0).reshape(5, 5)
     product = dsl.leaf(a) @ a
@@ -77,6 +78,7 @@ def test_a_stored_product_may_join_an_elementwise_kernel(engine):
         checks.assert_same(actual, expected)
 
 
+@pytest.mark.float64
 def test_the_base_of_a_scatter_is_written_before_the_scatter(engine):
     a = np.arange(6.0)
     base = dsl.leaf(a) * 2

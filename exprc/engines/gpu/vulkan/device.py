@@ -17,6 +17,8 @@ from exprc.engines.gpu.vulkan.features import enabled_features
 from exprc.engines.gpu.vulkan.instance import Instance, compute_family
 from exprc.errors import InternalError
 
+_REQUIRE_FULL_SUBGROUPS = 2  # a VkPipelineShaderStageCreateFlagBits that the `vulkan` package lacks
+
 
 class Pipeline:
     """It is destroyed when the cache and every recording have let go of it."""
@@ -90,6 +92,7 @@ class VulkanDevice:
         try:
             stage = struct(
                 "PipelineShaderStageCreateInfo",
+                flags=_REQUIRE_FULL_SUBGROUPS * shader.needs_full_subgroups,
                 stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
                 module=module,
                 pName=array("char", b"main"),

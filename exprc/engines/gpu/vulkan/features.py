@@ -10,10 +10,14 @@ from exprc.engines.gpu.vulkan.api import NULL, array, check, ffi, lib, names, ou
 PORTABILITY = "VK_KHR_portability_subset"  # a device that offers it needs it enabled
 MATRICES = "VK_KHR_cooperative_matrix"
 
+# Each is a struct, and the features in it.
 _STORAGE16 = ("PhysicalDevice16BitStorageFeatures", "storageBuffer16BitAccess")
 _FLOAT16 = ("PhysicalDeviceShaderFloat16Int8Features", "shaderFloat16")
-_MEMORY_MODEL = ("PhysicalDeviceVulkanMemoryModelFeatures", "vulkanMemoryModel")
-_MATRIX = ("PhysicalDeviceCooperativeMatrixFeaturesKHR", "cooperativeMatrix")
+_FOR_MATRICES = (
+    ("PhysicalDeviceVulkanMemoryModelFeatures", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
+    ("PhysicalDeviceSubgroupSizeControlFeatures", "computeFullSubgroups"),
+    ("PhysicalDeviceCooperativeMatrixFeaturesKHR", "cooperativeMatrix"),
+)
 
 
 def _extensions(device: Any) -> set[str]:
@@ -23,11 +27,11 @@ def _extensions(device: Any) -> set[str]:
 def read_profile(function: Callable[[str], Any], device: Any, version: tuple[int, int], shared_bytes: int) -> Profile:
     """`function` finds one of the instance's by name."""
 
-    def has(since: tuple[int, int], kind: str, feature: str) -> bool:
+    def has(since: tuple[int, int], kind: str, *features: str) -> bool:
         asked = struct(kind)
         if version >= since:
             function("vkGetPhysicalDeviceFeatures2")(device, struct("PhysicalDeviceFeatures2", pNext=asked))
-        return bool(getattr(asked, feature))
+        return all(getattr(asked, feature) for feature in features)
 
     controls = struct("PhysicalDeviceFloatControlsProperties")
     subgroups = struct("PhysicalDeviceSubgroupProperties", pNext=controls if version >= (1, 2) else NULL)
@@ -38,7 +42,7 @@ def read_profile(function: Callable[[str], Any], device: Any, version: tuple[int
     has_matrices = (
         MATRICES in _extensions(device)
         and shared_bytes >= cooperative.SHARED_BYTES
-        and all(has((1, 2), *feature) for feature in (_STORAGE16, _FLOAT16, _MEMORY_MODEL, _MATRIX))
+        and all(has((1, 3), *feature) for feature in (_STORAGE16, _FLOAT16, *_FOR_MATRICES))
     )
     float64 = bool(out("VkPhysicalDeviceFeatures", lib.vkGetPhysicalDeviceFeatures, device).shaderFloat64)
     return Profile(
@@ -76,8 +80,8 @@ def enabled_features(device: Any, profile: Profile) -> tuple[Any, list[str]]:
     wanted = [
         *[_STORAGE16] * profile.storage16,
         *[_FLOAT16] * profile.float16,
-        *[_MEMORY_MODEL, _MATRIX] * has_matrices,
+        *_FOR_MATRICES * has_matrices,
     ]
-    for kind, feature in wanted:
-        chain = struct(kind, pNext=chain, **{feature: True})
+    for kind, *features in wanted:
+        chain = struct(kind, pNext=chain, **dict.fromkeys(features, True))
     return chain, [PORTABILITY] * (PORTABILITY in _extensions(device)) + [MATRICES] * has_matrices

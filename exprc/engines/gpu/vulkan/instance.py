@@ -13,7 +13,7 @@ from exprc.errors import DeviceError
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 DEBUG_UTILS = "VK_EXT_debug_utils"
 PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
-NEWEST_VERSION = (1, 2)  # that has anything we use
+NEWEST_VERSION = (1, 3)  # that has anything we use
 LARGEST_PAGE = 1 << 30  # every device can allocate this much at once
 
 _KINDS = {

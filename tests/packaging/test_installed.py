@@ -1,0 +1,115 @@
+"""exprc as users get it: built, installed outside the checkout, and run strictly with an empty cache."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.stacks import missing
+
+pytestmark = pytest.mark.packaging
+
+ROOT = Path(__file__).resolve().parents[2]
+ENGINES = {"cpu": [], "gpu": ["--gpu"], "kompute": ["--runtime", "kompute"]}
+PROMPTS = {1: "The", 200: "The" + " the" * 199}
+
+
+class Installation:
+    def __init__(self, folder, *requirement):
+        self.folder = folder
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        self.run("pip", "install", "--quiet", *requirement)
+        if (kompute := importlib.util.find_spec("kp")) is None:
+            missing("Kompute is not built: make kompute")
+        shutil.copy(kompute.origin, next(folder.glob("venv/lib/*/site-packages")))
+
+    def run(self, program, *arguments, succeeds=True, **environment):
+        clean = {
+            name: value for name, value in os.environ.items() if not name.startswith(("EXPRC", "NN_", "PYTHONPATH"))
+        }
+        environment = clean | {"EXPRC_CACHE_DIR": str(self.folder / "cache")} | environment
+        command = [self.folder / "venv/bin" / program, *arguments]
+        done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True)
+        assert (done.returncode == 0) == succeeds, done.stderr[-3000:]
+        return done
+
+    def strictly(self, *arguments, **options):
+        return self.run(*arguments, NN_STRICT_CLOSED_WORLD="1", **options)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ROOT], check=True
+    )
+    return next(folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def from_wheel(wheel, tmp_path_factory):
+    return Installation(tmp_path_factory.mktemp("from_wheel"), f"{wheel}[models]")
+
+
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory):
+    """Of the last commit."""
+    return Installation(tmp_path_factory.mktemp("from_git"), f"exprc[models] @ git+{ROOT.as_uri()}")
+
+
+def test_the_wheel_is_for_this_platform_and_leaves_the_checkout_alone(wheel, from_wheel):
+    assert wheel.name.endswith(f"-py3-none-{sysconfig.get_platform().replace('-', '_').replace('.', '_')}.whl")
+    assert not (ROOT / "exprc/_registry").exists()
+    (registry,) = from_wheel.folder.glob("venv/lib/*/site-packages/exprc/_registry")
+    from_wheel.run("scan-exprs", "--check", "--out", registry)
+
+
+@pytest.mark.parametrize("tokens", PROMPTS)
+@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+def test_generation_compiles_nothing_on_any_engine(request, source, tokens):
+    installed = request.getfixturevalue(source)
+    arguments = ["generate", "distilbert/distilgpt2", PROMPTS[tokens], "--max-new-tokens", "3"]
+    expected = subprocess.check_output([sys.executable, "-m", "exprc", *arguments], text=True)
+    for options in ENGINES.values():
+        assert installed.strictly("exprc", *arguments, *options).stdout == expected
+    assert not list(installed.folder.glob("cache/*"))
+
+
+def test_float16_generation_takes_the_storage_tier(from_wheel):
+    arguments = ["generate", "distilbert/distilgpt2", "The capital of France is", "--max-new-tokens", "4", "--f16"]
+    done = from_wheel.strictly("exprc", *arguments, NN_PREC_TRACE="1")
+    assert done.stdout == " the capital of the\n"
+    assert "tier=#x source=registry" in done.stderr and "[miss]" not in done.stderr
+
+
+@pytest.mark.parametrize("engine", ["CpuEngine()", "GpuEngine()", "GpuEngine(runtime='kompute')"])
+def test_every_layer_and_primitive_runs_from_the_registry(from_wheel, engine):
+    program = f"""
+import exprc
+from exprc.scan import catalogue
+catalogue.WIDTH = 20  # not the scan's
+engine = exprc.{engine}
+for place, run in catalogue.entries():
+    for dtype in ("float32", "float16"):
+        run(engine, dtype)
+print(engine.stats().compiles, engine.stats().disk_hits, engine.stats().registry_hits > 50)
+"""
+    assert from_wheel.strictly("python", "-c", program).stdout == "0 0 True\n"
+
+
+def test_the_example_package_ships_its_layer(wheel, from_wheel):
+    source = shutil.copytree(ROOT / "examples/shipped_layer", from_wheel.folder / "example")
+    from_wheel.run("pip", "install", "--quiet", "--find-links", wheel.parent, source)
+    for options in ([], ["--gpu"]):
+        assert "compiles=0" in from_wheel.run("python", "-m", "gated_norm", *options).stdout
+    (layer,) = from_wheel.folder.glob("venv/lib/*/site-packages/gated_norm/__init__.py")
+    layer.write_text(layer.read_text().replace("dsl.sigmoid(gate)", "dsl.tanh(gate)"))
+    errors = from_wheel.run("python", "-m", "gated_norm", succeeds=False).stderr
+    assert (
+        "RegistryMissError" in errors and "key=" in errors and f"scan-exprs gated_norm --out {layer.parent}" in errors
+    )
