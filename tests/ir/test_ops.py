@@ -127,7 +127,8 @@ def assert_matches(name, actual, expected, operands, flushes=False):
         if name not in OPEN_ZERO_SIGN:
             right &= np.signbit(actual) == np.signbit(expected)
         right |= np.isnan(actual) & np.isnan(expected)
-    for x in (*operands, expected) * flushes:
+    on_the_way = [np.fmod(*operands)] if flushes and name in ("remainder", "floor_divide") else []
+    for x in (*operands, *on_the_way, expected) * flushes:
         right |= is_subnormal(x)
     shown = [np.broadcast_to(x, right.shape)[~right][:4] for x in (*operands, actual, expected)]
     assert right.all(), f"{label}: the operands, our result and NumPy's are {shown}"
