@@ -73,6 +73,7 @@ from exprc.dsl.matrices import (
     row_reduce_max,
     row_reduce_sum,
 )
+from exprc.dsl.moving import clone, col2im, gather_rows, im2col, outer_col, rearrange_3d, slice_rows
 
 __all__ = [
     "Expr",
@@ -86,7 +87,9 @@ __all__ = [
     "broadcast_to",
     "ceil",
     "clip",
+    "clone",
     "col",
+    "col2im",
     "col_broadcast",
     "col_reduce_max",
     "col_reduce_sum",
@@ -102,8 +105,10 @@ __all__ = [
     "expm1",
     "floor",
     "full",
+    "gather_rows",
     "grouped_reduce_max",
     "grouped_reduce_sum",
+    "im2col",
     "isfinite",
     "isinf",
     "isnan",
@@ -118,8 +123,10 @@ __all__ = [
     "min",
     "normal",
     "ones",
+    "outer_col",
     "pad",
     "pow",
+    "rearrange_3d",
     "reshape",
     "rotate_half",
     "round",
@@ -138,6 +145,7 @@ __all__ = [
     "sigmoid",
     "sign",
     "sin",
+    "slice_rows",
     "sqrt",
     "stack",
     "swapaxes",

@@ -126,8 +126,9 @@ def reshape(x: Any, *shape: Any) -> Expr:
     return expr_of(x).reshape(*shape)
 
 
-def transpose(x: Any, axes: Sequence[int] | None = None) -> Expr:
-    return expr_of(x).transpose(axes)
+def transpose(x: Any, axes: Sequence[int] | None = None, *, dtype: DTypeLike | None = None) -> Expr:
+    transposed = expr_of(x).transpose(axes)
+    return transposed if dtype is None else transposed.astype(dtype)
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Expr:

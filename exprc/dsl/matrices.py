@@ -9,7 +9,7 @@ from exprc.ir.build import matrices
 from exprc.ir.nodes import Node
 
 
-def _stored(node: Node, dtype: DTypeLike | None) -> Expr:
+def stored(node: Node, dtype: DTypeLike | None) -> Expr:
     return Expr(matrices.stored_as(node, optional_dtype(dtype)))
 
 
@@ -70,39 +70,39 @@ def batch_col(t: Any, n: int) -> Expr:
 
 def row_reduce_sum(t: Any, *, dtype: DTypeLike | None = None) -> Expr:
     """The sum of row `r`. Its shape is (rows, 1), which `compute` widens to that of `t`."""
-    return _stored(matrices.line_reduce("row_reduce_sum", "add", node_of(t), -1), dtype)
+    return stored(matrices.line_reduce("row_reduce_sum", "add", node_of(t), -1), dtype)
 
 
 def row_reduce_max(t: Any, *, dtype: DTypeLike | None = None) -> Expr:
     """The maximum of row `r`. Its shape is (rows, 1), which `compute` widens to that of `t`."""
-    return _stored(matrices.line_reduce("row_reduce_max", "maximum", node_of(t), -1), dtype)
+    return stored(matrices.line_reduce("row_reduce_max", "maximum", node_of(t), -1), dtype)
 
 
 def col_reduce_sum(t: Any, *, dtype: DTypeLike | None = None) -> Expr:
     """The sum of column `c`. Its shape is (1, cols), which `compute` widens to that of `t`."""
-    return _stored(matrices.line_reduce("col_reduce_sum", "add", node_of(t), -2), dtype)
+    return stored(matrices.line_reduce("col_reduce_sum", "add", node_of(t), -2), dtype)
 
 
 def col_reduce_max(t: Any, *, dtype: DTypeLike | None = None) -> Expr:
     """The maximum of column `c`. Its shape is (1, cols), which `compute` widens to that of `t`."""
-    return _stored(matrices.line_reduce("col_reduce_max", "maximum", node_of(t), -2), dtype)
+    return stored(matrices.line_reduce("col_reduce_max", "maximum", node_of(t), -2), dtype)
 
 
 def grouped_reduce_sum(t: Any, R: int, *, dtype: DTypeLike | None = None) -> Expr:
     """The sum of `t[r*R + i, c]` over `i < R`."""
-    return _stored(matrices.grouped_reduce("grouped_reduce_sum", "add", node_of(t), R), dtype)
+    return stored(matrices.grouped_reduce("grouped_reduce_sum", "add", node_of(t), R), dtype)
 
 
 def grouped_reduce_max(t: Any, R: int, *, dtype: DTypeLike | None = None) -> Expr:
     """The maximum of `t[r*R + i, c]` over `i < R`."""
-    return _stored(matrices.grouped_reduce("grouped_reduce_max", "maximum", node_of(t), R), dtype)
+    return stored(matrices.grouped_reduce("grouped_reduce_max", "maximum", node_of(t), R), dtype)
 
 
 def matmul(
     a: Any, b: Any, trans_a: bool = False, trans_b: bool = False, batch: int = 1, *, dtype: DTypeLike | None = None
 ) -> Expr:
     """The stored rows of `a` and `b` split into `batch` blocks, and their products stacked. For N-D arrays use `@`."""
-    return _stored(matrices.matmul("matmul", node_of(a), node_of(b), trans_a, trans_b, batch), dtype)
+    return stored(matrices.matmul("matmul", node_of(a), node_of(b), trans_a, trans_b, batch), dtype)
 
 
 def batched_matmul(
@@ -116,11 +116,11 @@ def batched_matmul(
     dtype: DTypeLike | None = None,
 ) -> Expr:
     """`matmul` times `alpha`."""
-    return _stored(matrices.batched_matmul(node_of(a), node_of(b), batch, trans_a, trans_b, node_of(alpha)), dtype)
+    return stored(matrices.batched_matmul(node_of(a), node_of(b), batch, trans_a, trans_b, node_of(alpha)), dtype)
 
 
 def matmul_with_bias(
     a: Any, b: Any, bias: Any, trans_a: bool = False, trans_b: bool = False, *, dtype: DTypeLike | None = None
 ) -> Expr:
     """`matmul` plus `bias`, which is (M, 1)."""
-    return _stored(matrices.matmul_with_bias(node_of(a), node_of(b), node_of(bias), trans_a, trans_b), dtype)
+    return stored(matrices.matmul_with_bias(node_of(a), node_of(b), node_of(bias), trans_a, trans_b), dtype)

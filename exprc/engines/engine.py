@@ -17,7 +17,7 @@ from exprc.engines.records import Device, InitSpec, PoolStats, Stats
 from exprc.engines.runner import Runner
 from exprc.engines.tensor import Tensor, leaf_node, plain_array
 from exprc.errors import BoundsError, DeviceError, DTypeError, ShapeError
-from exprc.ir.build import makers, matrices
+from exprc.ir.build import makers, matrices, moving
 from exprc.ir.build.arguments import integers, shape_of
 from exprc.ir.build.elementwise import apply, cast, check_fits, check_same_kind, input_step, parameter
 from exprc.ir.build.indexing import checked_place
@@ -132,6 +132,87 @@ class ComputeEngine:
     def grouped_reduce_max(self, x: Array, G: int, R: int, *, dtype: DTypeLike | None = None) -> Tensor:
         """(G·R, N) to (G, N), over each run of R rows."""
         return self._new(matrices.grouped_reduce("grouped_reduce_max", "maximum", leaf_node(x), R, G), dtype)
+
+    # Moving data. A result shares nothing with its source.
+
+    def slice_rows(self, src: Array, start: int, count: int, *, dtype: DTypeLike | None = None) -> Tensor:
+        return self._new(moving.slice_rows(leaf_node(src), start, count), dtype)
+
+    def clone(self, src: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+        return self._new(leaf_node(src), dtype)
+
+    def transpose(self, a: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+        return self._new(moving.transpose(leaf_node(a)), dtype)
+
+    def insert_rows(self, dst: Array, start: int, src: Array) -> None:
+        target = destination_node(dst)
+        self._runner.compute([moving.insert_rows(target, start, leaf_node(src))], [target])
+
+    def copy_from(self, dst: Array, array: ArrayLike) -> None:
+        """Unlike `write`, it takes any dtype of the same kind, and needs the same shape."""
+        target, source = destination_node(dst), leaf_node(array)
+        matrices.require(
+            source.shape == target.shape, "copy_from", "array", source, f"the shape of dst, {target.shape}"
+        )
+        self._update(target, source)
+
+    def gather_rows(self, table: Array, indices: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+        """A row for each index, flattened. An index may be a whole-valued float; one out of range gives zeros."""
+        return self._new(moving.gather_rows(leaf_node(table), leaf_node(indices)), dtype)
+
+    def scatter_add_rows(self, dst: Array, indices: Array, grad: Array) -> None:
+        """`dst[indices[i]] += grad[i]`, in the order of `i`. An index out of range is skipped."""
+        target = destination_node(dst)
+        self._runner.compute([moving.scatter_add_rows(target, leaf_node(indices), leaf_node(grad))], [target])
+
+    def rearrange_3d(
+        self, x: Array, M: int, B: int, N: int, inverse: bool = False, *, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """(M, B·N) to (B·M, N), with `out[b*M + m, n] = x[m, b*N + n]`, or the reverse."""
+        return self._new(moving.rearrange_3d(leaf_node(x), M, B, N, inverse), dtype)
+
+    def im2col(
+        self,
+        x: Array,
+        C: int,
+        H: int,
+        W: int,
+        k: int,
+        stride: int,
+        pad: int,
+        OH: int,
+        OW: int,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        """(C·H·W, B) to (C·k², OH·OW·B): each window as a column, with 0 outside the image."""
+        geometry = moving.convolution("im2col", C, H, W, k, stride, pad, OH, OW)
+        return self._new(moving.im2col(leaf_node(x), geometry), dtype)
+
+    def col2im(
+        self,
+        col: Array,
+        C: int,
+        H: int,
+        W: int,
+        k: int,
+        stride: int,
+        pad: int,
+        OH: int,
+        OW: int,
+        *,
+        dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        """The adjoint of `im2col`: windows that overlap add up."""
+        geometry = moving.convolution("col2im", C, H, W, k, stride, pad, OH, OW)
+        return self._new(moving.col2im(leaf_node(col), geometry), dtype)
+
+    def outer_col(
+        self, p: Array, r: Array, dk: int, scale: Array | None = None, *, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """`out[g*dk² + i*dk + j, t] = p[g*dk + i, t] * r[g*dk + j, t]`, times `scale[g*dk, t]` if that is given."""
+        factor = None if scale is None else leaf_node(scale)
+        return self._new(moving.outer_col(leaf_node(p), leaf_node(r), dk, factor), dtype)
 
     # Creating and reading
 

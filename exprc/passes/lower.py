@@ -114,9 +114,8 @@ class _Lowering:
     def _before_rounding(self, output: Output) -> Node:
         """A store rounds by itself. Without the cast, the body is that of the same formula in float32."""
         value, stored = output.value, self.memory[output.node].layout.dtype
-        adds = isinstance(output.node.operation, ir.Scatter) and output.node.operation.accumulate
         rounds = isinstance(value.operation, ir.Cast) and value in self.group.members and value.dtype is stored
-        is_plain = rounds and stored.is_narrow and not adds and value.operands[0].dtype.arithmetic is FLOAT32
+        is_plain = rounds and stored.is_narrow and value.operands[0].dtype.arithmetic is FLOAT32
         return value.operands[0] if is_plain else value
 
     def _element(self, node: Node, place: Place) -> Index:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Container
 
 from exprc.ir.dtypes import FLOAT32, DType
-from exprc.ir.kernel import Form, Instruction, Kernel, copy_kernel
+from exprc.ir.kernel import Kernel, copy_kernel
 from exprc.ir.plan import Buffer, Launch, Layout, Loop, Plan
 from exprc.passes.memory import pack_temporaries
 
@@ -14,15 +14,9 @@ def is_conversion(kernel: Kernel) -> bool:
 
 
 def widened(kernel: Kernel) -> Kernel:
-    """It rounds as the narrow kernel does. That needs more only where a scatter reads back what it has stored."""
-    if is_conversion(kernel):
-        return kernel
-    body, stores = list(kernel.body), list(kernel.stores)
-    for number, store in enumerate(stores):
-        if kernel.form is Form.SCATTER and store.buffer in kernel.loaded and kernel.buffers[store.buffer].is_narrow:
-            stores[number] = store._replace(value=len(body))
-            body.append(Instruction("narrow", FLOAT32, (store.value,), kernel.buffers[store.buffer]))
-    return Kernel(kernel.form, tuple(body), tuple(stores), tuple([x.arithmetic for x in kernel.buffers]), kernel.swept)
+    """Only its stores rounded, and now the conversions after it do."""
+    buffers = tuple([dtype.arithmetic for dtype in kernel.buffers])
+    return kernel if is_conversion(kernel) else dataclasses.replace(kernel, buffers=buffers)
 
 
 def widen(plan: Plan, chosen: Container[int]) -> Plan:

@@ -20,6 +20,7 @@ Entry: TypeAlias = tuple[str, Callable[[ComputeEngine, str], object]]  # which a
 
 WIDTH = 64
 _FLAGS = list(itertools.product((False, True), repeat=2))
+_LABELS = [np.zeros(shape, dtype) for shape in (8, (2, 4)) for dtype in (np.int64, np.int32, np.float32)]
 _INITS = (InitSpec.zero(), InitSpec.constant(0.5), InitSpec.uniform(0, 1), InitSpec.normal(0, 1))
 GPT2_CONFIG = GPT2Config(
     vocabulary=96,
@@ -66,6 +67,20 @@ PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
     "col_reduce_max": lambda e, a, b: e.col_reduce_max(a),
     "grouped_reduce_sum": lambda e, a, b: e.grouped_reduce_sum(a, 4, WIDTH // 4),
     "grouped_reduce_max": lambda e, a, b: e.grouped_reduce_max(a, 4, WIDTH // 4),
+    "slice_rows": lambda e, a, b: e.slice_rows(a, 4, 8),
+    "clone": lambda e, a, b: e.clone(a),
+    "transpose": lambda e, a, b: e.transpose(a),
+    "insert_rows": lambda e, a, b: e.insert_rows(a, 4, _like(a, 8, WIDTH)),
+    "copy_from": lambda e, a, b: [e.copy_from(a, np.zeros(a.shape, given)) for given in (a.dtype, np.float32)],
+    "gather_rows": lambda e, a, b: [e.gather_rows(a, labels) for labels in _LABELS],
+    "scatter_add_rows": lambda e, a, b: [e.scatter_add_rows(a, labels, _like(a, 8, WIDTH)) for labels in _LABELS],
+    "rearrange_3d": lambda e, a, b: [
+        e.rearrange_3d(a, WIDTH, 4, WIDTH // 4),
+        e.rearrange_3d(a, WIDTH // 4, 4, WIDTH, inverse=True),
+    ],
+    "im2col": lambda e, a, b: e.im2col(a, *_convolution()),
+    "col2im": lambda e, a, b: e.col2im(_like(a, WIDTH // 4 * 9, 4 * WIDTH), *_convolution()),
+    "outer_col": lambda e, a, b: [e.outer_col(a, b, 4, scale) for scale in (None, _like(a, WIDTH, WIDTH))],
     "create_tensor": lambda e, a, b: [
         *(
             e.create_tensor(shape, dtype=a.dtype, init=init)
@@ -112,3 +127,8 @@ def _run_primitive(call: Callable[..., object], engine: ComputeEngine, dtype: st
 
 def _like(tensor: Tensor, *shape: int) -> Tensor:
     return tensor.engine.create_tensor(shape, dtype=tensor.dtype, init=InitSpec.uninitialized())
+
+
+def _convolution() -> tuple[int, ...]:
+    """Of 3×3 windows over 2×2 images with WIDTH elements in all."""
+    return WIDTH // 4, 2, 2, 3, 1, 1, 2, 2

@@ -98,13 +98,11 @@ def test_every_form_reads_and_writes_it(engine, dtype, form):
 
 
 @narrow
-def test_a_scatter_rounds_each_sum_as_numpy_does(engine, dtype):
-    rows, steps = np.array([1, 1, 0, 1, 1, 1]), np.full((6, 3), 0.4).astype(dtype)
-    expected = np.full((3, 3), {F16: 1024, BF16: 128, F8: 8}[dtype], dtype)
-    actual = value(engine, dsl.scatter_add(expected, rows, steps))
-    for row, step in zip(rows, steps, strict=True):
-        expected[row] = rounded(expected[row].astype(np.float32) + step.astype(np.float32), dtype)
-    assert_bits(actual, expected)
+def test_a_scatter_sums_in_float32(engine, dtype):
+    rows, steps = np.array([1, 1, 0, 1, 1, 1]), np.full((6, 3), 0.375, dtype)
+    start = np.full((3, 3), {F16: 1024, BF16: 128, F8: 8}[dtype], np.float32)
+    actual = value(engine, dsl.scatter_add(start.astype(dtype), rows, steps))
+    assert_bits(actual, rounded(start + np.float32([[1], [5], [0]]) * 0.375, dtype))
 
 
 def test_they_mix_in_one_kernel(engine):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from exprc.errors import ArgumentError, BoundsError, DTypeError
 from exprc.ir import operations as ir
 from exprc.ir.build.arguments import integer
-from exprc.ir.build.elementwise import cast, check_fits
+from exprc.ir.build.elementwise import cast, check_fits, promote_to
 from exprc.ir.build.grid import fit, settled
 from exprc.ir.build.views import rearrange
 from exprc.ir.nodes import Node, make
@@ -101,6 +101,8 @@ def read(node: Node, subscript: Subscript) -> Node:
 def write(base: Node, subscript: Subscript, value: Node, accumulate: bool = False) -> Node:
     """`base` after `base[subscript] = value`, or after `np.add.at` with the same."""
     base = settled(base)
+    if accumulate and base.dtype.is_narrow:  # the sums must not round at each step
+        return promote_to(write(promote_to(base, base.dtype.arithmetic), subscript, value, True), base.dtype)
     window = read(base, subscript).shape
     extra = value.ndim - len(window)
     if extra > 0 and set(value.shape[:extra]) == {1}:  # NumPy drops these from an assigned value

@@ -115,19 +115,22 @@ def _columns(grid: Grid, primitive: str, name: str, operand: Node) -> Node:
     return take_run(operand, 1, 0, min(cols, operand.shape[1]))
 
 
+def rows_in_range(primitive: str, name: str, labels: Node, count: int) -> tuple[Node, Node]:
+    """Whether each label names one of `count` rows, and that row or else 0."""
+    if labels.dtype is BOOL:
+        raise DTypeError("bad-index", f"{primitive}: {name} must be integers or whole-valued floats, not bool.")
+    rows = cast(labels, INT64)  # a float would round the count
+    from_zero = apply("greater_equal", labels if labels.dtype.kind == "f" else rows, 0)
+    valid = apply("logical_and", from_zero, apply("less", rows, count))
+    return valid, apply("where", valid, rows, 0)
+
+
 def row_gather(t: Node, labels: Node) -> Node:
     t, labels = matrix("row_gather", "t", t), matrix("row_gather", "labels", labels)
     require(labels.shape == (1, t.shape[1]), "row_gather", "labels", labels, f"(1, {t.shape[1]})")
     require(t.shape[0] > 0, "row_gather", "t", t, "at least one row")
-    if labels.dtype is BOOL:
-        raise DTypeError("bad-index", "row_gather: labels must be integers or whole-valued floats, not bool.")
-    rows = cast(labels, INT64)  # a float would round the number of rows
-    valid = apply(
-        "logical_and",
-        apply("greater_equal", rows if labels.dtype.kind != "f" else labels, 0),
-        apply("less", rows, t.shape[0]),
-    )
-    picked = make(ir.Gather(0), t, apply("where", valid, rows, 0), indices(t.shape[1]))
+    valid, rows = rows_in_range("row_gather", "labels", labels, t.shape[0])
+    picked = make(ir.Gather(0), t, rows, indices(t.shape[1]))
     return _on_grid(_row_gather, (1, OPEN), apply("where", valid, picked, False))
 
 
