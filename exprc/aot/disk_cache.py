@@ -7,7 +7,7 @@ import stat
 import time
 from pathlib import Path
 
-from exprc.aot import entries
+from exprc.aot import entries, manifest
 
 ABANDONED_SECONDS = 3600  # after which an unfinished file's writer is taken to have died
 WRITES_BETWEEN_LOOKS = 64  # at the folder's size, to which other processes add
@@ -38,9 +38,14 @@ class DiskCache:
             return error.strerror
         if not stat.S_ISDIR(status.st_mode):
             return "it is not a folder"
+        if self.is_registry():
+            return "it is a registry"
         if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
             return "other users can write to it"
         return None
+
+    def is_registry(self) -> bool:
+        return os.path.exists(self.folder / manifest.FILE)
 
     def read(self, name: str) -> entries.Artifact | None:
         if artifact := None if self.objection() else entries.read(self.folder, name):

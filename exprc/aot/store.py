@@ -11,6 +11,7 @@ from exprc.aot.entries import Artifact
 from exprc.aot.registries import registries
 from exprc.caches import BoundedCache
 from exprc.codegen_cpu.llvm import compiler_lock
+from exprc.codegen_cpu.targets import TARGETS
 from exprc.config import Settings
 from exprc.errors import RegistryMissError
 from exprc.ir.kernel import Kernel
@@ -86,6 +87,9 @@ class KernelStore:
     def miss(self, kernel: Kernel | None, target_name: str) -> RegistryMissError:
         """With no kernel, it is the CPU's runtime that is missing."""
         commands = [registry.rebuild_command for registry in registries(self._folders) if registry.rebuild_command]
+        target = target_name.rpartition("-")[0]
+        if commands and "--target" in commands[0] and target in TARGETS and f"--target {target}" not in commands[0]:
+            commands[0] += f" --target {target}"
         if kernel is None:
             what, command = "key=runtime, the thread pool and launcher", "scan-exprs --out DIR"
         else:

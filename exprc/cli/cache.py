@@ -33,6 +33,8 @@ def info() -> None:
 def clear() -> None:
     """Remove the cached kernels, and nothing else."""
     cache = _cache()
+    if cache.is_registry():
+        raise ExprcError("cannot-write", f"{cache.folder} is a registry, not a cache. Change EXPRC_CACHE_DIR.")
     try:
         count = cache.clear()
     except OSError as error:

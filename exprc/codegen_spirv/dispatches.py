@@ -76,7 +76,9 @@ class Dispatcher:
             if excess == 1 and schedule.chunks == 1:
                 yield self._dispatch(launch, windows, schedule)
             else:
-                yield from self._fitted(self._shorter(launch, max(2 * excess if excess > 1 else 1, schedule.chunks)))
+                yield from self._fitted(
+                    self._short_enough(launch, max(2 * excess if excess > 1 else 1, schedule.chunks))
+                )
 
     def _schedule(self, launch: Launch, windows: list[Window]) -> Schedule:
         if not _sweeps(launch):
@@ -105,6 +107,17 @@ class Dispatcher:
         return max(counts) <= MAX_COUNT and reach.is_within_reach(
             launch, self._windows(launch), self._limits, self._general
         )
+
+    def _short_enough(self, launch: Launch, chunks: int) -> list[Launch]:
+        """More chunks mean more rows, and so smaller teams. No stage should need stages, which no registry has."""
+        while True:
+            stages = list(self._shorter(launch, chunks))
+            length = points(stages[0].nests[-1])
+            chunked = [specialised(x, self._general) for x in stages if points(x.nests[-1]) == length]
+            steps = max(self._schedule(x, self._windows(x)).steps for x in chunked)
+            if steps <= self._limits.loop_steps or chunks >= length or launch.kernel.form is Form.SCATTER:
+                return stages
+            chunks *= 2
 
     def _shorter(self, launch: Launch, chunks: int) -> Iterable[Launch]:
         """The same work with fewer steps for each invocation."""

@@ -101,7 +101,8 @@ def convert(x: Array, dtype: DType) -> Array:
 def _rounded_to_odd(x: Array) -> Array:
     """A float32 that rounds to a narrow type as `x` itself would. `ml_dtypes` rounds a float64 twice."""
     near = np.asarray(x, np.float32)
-    if x.dtype != np.float64:
+    if x.itemsize < 4 or x.dtype == np.float32:
         return near
+    x = x.astype(np.longdouble)
     towards_zero = np.where(np.abs(near) > np.abs(x), np.nextafter(near, np.float32(0)), near)
     return np.asarray(towards_zero.view(np.uint32) | (np.abs(towards_zero) < np.abs(x))).view(np.float32)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeAlias
 
 from exprc.ir import operations as ir
-from exprc.ir.dtypes import FLOAT32, FLOAT64, DType
+from exprc.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from exprc.ir.kernel import Fault, Kernel, Store
 from exprc.ir.nodes import Node, recurse
 from exprc.ir.plan import Buffer, Launch, Layout, Loop
@@ -154,7 +154,9 @@ class _Lowering:
             case ir.Cast(target, rounds):
                 value = yield self._key(node.operands[0], place)
                 if rounds and target is not dtype:
-                    wide = value if value.dtype.kind == "f" else body.convert(value, dtype)
+                    wide = (
+                        value if value.dtype.kind == "f" else body.convert(_fit_for_float32(body, value, target), dtype)
+                    )
                     return body.emit("narrow", dtype, [wide.number], target)
                 return self._promote(node.operands[0], value, target)
             case ir.Copy():
@@ -207,6 +209,19 @@ class _Lowering:
         for check in checks:
             value = self.body.emit("after", value.dtype, (value.number, check.number))
         return value
+
+
+def _fit_for_float32(body: Body, whole: Term, target: DType) -> Term:
+    """An integer that float32 holds exactly, and that rounds to `target` as `whole` does: lost bits leave a 1."""
+    for bits in range(24, 8 * whole.dtype.size, 12) if target is BFLOAT16 else ():
+        last = 1 << bits - 12
+        lost = body("bitwise_and", whole, last - 1)
+        odd = body("bitwise_or", body("subtract", whole, lost), body("bitwise_and", body("add", lost, last - 1), last))
+        is_large = body("greater_equal", whole, 1 << bits)
+        if whole.dtype.kind == "i":
+            is_large = body("bitwise_or", is_large, body("less", whole, -1 << bits))
+        whole = body("where", is_large, odd, whole)
+    return whole
 
 
 def _picked(node: Node, gather: ir.Gather, place: Place) -> Place:

@@ -33,7 +33,7 @@ class Scan:
     @property
     def arguments(self) -> list[str]:
         """For the manifest, which may be published, and so holds no absolute path."""
-        sources = [Path(source).name if Path(source).is_absolute() else source for source in self.sources]
+        sources = list(map(_without_root, self.sources))
         options = [("--target", name) for name in self.targets] + [("--dtype", name) for name in self.dtypes]
         return [*sources, *(word for option in options for word in option)]
 
@@ -42,6 +42,13 @@ class Scan:
         dtypes, compiler = [*map(_dtype, self.dtypes or DEFAULT_DTYPES)], choose_compiler(None).name
         found = find_launches(self.sources or [BUILT_IN], [*dict.fromkeys(x.name for x in (FLOAT32, *dtypes))])
         return wanted_code(found.launches, targets, dtypes, compiler)
+
+
+def _without_root(source: str) -> str:
+    path = Path(source)
+    if not path.is_absolute():
+        return source
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
 
 def _target(name: str) -> Target:

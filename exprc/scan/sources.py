@@ -20,9 +20,11 @@ from exprc.engines.cpu import default_engine
 from exprc.errors import RegistryError
 from exprc.ir.dtypes import as_dtype
 from exprc.ir.plan import Launch, Plan
+from exprc.passes.widening import widened
 from exprc.scan.dry import DryEngine
 
 BUILT_IN = "exprc"  # as a source, exprc's own layers
+NARROW = ("float16", "bfloat16", "float8_e4m3fn")
 MOST_LENGTHS_TRIED = 6  # at 1, in every combination
 
 
@@ -33,10 +35,15 @@ class Findings:
         self.launches: defaultdict[Launch, set[str]] = defaultdict(set)
 
     @contextlib.contextmanager
-    def watching(self, place: str) -> Iterator[None]:
+    def watching(self, place: str, only_fallbacks: bool = False) -> Iterator[None]:
+        """A narrow kernel that rounds before its end has no float32 twin to fall back on, and needs its own."""
+
         def observe(plan: Plan) -> None:
             for launch in plan.launches:
-                self.launches[launch].add(place)
+                if not only_fallbacks:
+                    self.launches[launch].add(place)
+                elif any(instruction.op == "narrow" for instruction in launch.kernel.body):
+                    self.launches[launch._replace(kernel=widened(launch.kernel))].add(place)
 
         config.plan_observers.append(observe)
         try:
@@ -81,13 +88,16 @@ def _scan_source(findings: Findings, source: str, dtypes: Sequence[str]) -> None
     own = [x for x in _imported_anchors if _owner(x).__module__.partition(".")[0] == module.__name__.partition(".")[0]]
     for anchor in {id(x): x for x in (*declared, *own)}.values():
         place = f"{_owner(anchor).__module__}.{_owner(anchor).__qualname__}"
-        with findings.watching(place), _blaming(f"tracing {place}"):
-            for dtype in dtypes:
+        for dtype in dict.fromkeys([*dtypes, *NARROW]):
+            is_asked = dtype in dtypes
+            activity = f"tracing {place}" + f" in {dtype}" * (dtype != "float32")
+            with findings.watching(place, not is_asked), _blaming(activity), _ignoring_errors(not is_asked):
                 _dry_run(anchor, dtype)
     if not (colon or declared or own):
         raise RegistryError(
             "nothing-to-scan",
-            f"{source} declares no anchor. Add @exprc.anchor(exprc.Spec(shape)) to its functions and layers, "
+            f"{source} and the modules that it imports declare no anchor. "
+            "Add @exprc.anchor(exprc.Spec(shape)) to its functions and layers, "
             f"or scan {source}:FUNCTION to record what a function computes.",
         )
 
@@ -115,6 +125,10 @@ def _blaming(activity: str) -> Iterator[None]:
         raise RegistryError("source-failed", f"{activity} failed{where}: {type(error).__name__}: {error}") from error
 
 
+def _ignoring_errors(is_a_guess: bool) -> contextlib.suppress:
+    return contextlib.suppress(*[Exception] * is_a_guess)
+
+
 def _is_users(file: Path) -> bool:
     ours = (Path(__file__).parent.parent, Path(contextlib.__file__), Path(importlib.__file__).parent)
     return file.is_file() and not any(map(file.is_relative_to, ours))
@@ -140,10 +154,7 @@ def _imported(where: str) -> ModuleType:
 
 
 def _dry_run(anchor: Anchor, dtype: str) -> None:
-    """`dtype` stands in for float32. A length of 1 can change where kernels are cut, so each is also tried at 1.
-
-    Only the call as it was declared has to succeed.
-    """
+    """`dtype` stands in for float32. A length of 1 can change where kernels are cut, so each is also tried at 1."""
     engine, values = DryEngine(), list[Any]()
     structure = trees.flatten((anchor.args, anchor.kwargs), values)
     lengths = sorted({length for value in values if isinstance(value, Spec) for length in value.shape if length > 1})
@@ -161,7 +172,7 @@ def _dry_run(anchor: Anchor, dtype: str) -> None:
         for count in range(len(lengths) + 1 if len(lengths) <= MOST_LENGTHS_TRIED else 2):
             for ones in itertools.combinations(lengths, count):
                 args, kwargs = trees.unflatten(structure, iter([given(value, ones) for value in values]))
-                with contextlib.suppress(*[Exception] * (bool(ones) or dtype != "float32")):
+                with _ignoring_errors(bool(ones)):
                     jit(function, engine=engine)(*args, **kwargs)
     finally:
         default_engine.reset(token)

@@ -132,3 +132,11 @@ def test_the_commands_show_and_clear_only_our_files(cache):
     assert f"{cache}: 2 files" in command("cache", "info") and f"{cache}: 2 files" in command("devices")
     assert command("cache", "clear") == f"Removed 2 files from {cache}\n"
     assert [path.name for path in cache.iterdir()] == ["notes.txt"]
+
+
+def test_a_registry_is_never_taken_for_the_cache(cache):
+    counts(CpuEngine())
+    (cache / "manifest.json").write_text("{}")
+    before = sorted(cache.iterdir())
+    assert subprocess.run([sys.executable, "-m", "exprc", "cache", "clear"], capture_output=True).returncode == 1
+    assert run_python(FILL).stdout == "6 0\n" and sorted(cache.iterdir()) == before

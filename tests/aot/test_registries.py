@@ -105,7 +105,7 @@ def test_code_for_another_cpu_is_a_miss(folder):
     exprc.load_registry(folder)
     assert scale(CpuEngine(strict=True)).registry_hits == 1
     if CpuEngine().target in ("x86-64-v3", "x86-64-v4"):
-        with refused(RegistryMissError, "registry-miss", "x86-64-v2"):
+        with refused(RegistryMissError, "registry-miss", "scan-exprs .* --target x86-64-v2"):
             scale(CpuEngine(target="x86-64-v2", strict=True))
 
 

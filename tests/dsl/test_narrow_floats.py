@@ -144,3 +144,28 @@ def test_jit_layers_and_primitives_take_it(engine, dtype):
     assert_bits(value(engine, layer(x)), rounded(whole(5, 8) / 2 @ whole(4, 8).T + whole(4), dtype))
     draws = value(engine, dsl.uniform(4000, 1, dtype=dtype)).astype(np.float32)
     assert draws.min() >= 0 and draws.max() < 1 and abs(draws.mean() - 0.5) < 0.05
+
+
+@narrow
+def test_a_python_number_is_compared_as_it_would_be_stored(engine, dtype):
+    x = dsl.leaf(np.array([0.1, 448], dtype))
+    tests = dsl.compute(engine, (x == 0.1, x >= 0.1, 0.1 < x, x < 1000, x < np.inf))  # noqa: SIM300
+    assert [np.asarray(test).tolist() for test in tests] == [
+        [True, False],
+        [True, True],
+        [False, True],
+        *[[True, True]] * 2,
+    ]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+def test_integers_round_to_bfloat16_once(engine, dtype):
+    info = np.iinfo(dtype)
+    steps = [2 ** (top - 7) for top in range(9, info.bits - (info.kind == "i"))]
+    numbers = [128 * step + step // 2 + nudge for step in steps for nudge in (-1, 0, 1)]
+    expected = [128 * step + step * (nudge > 0) for step in steps for nudge in (-1, 0, 1)]
+    for sign in (1, -1) if info.kind == "i" else (1,):
+        cast = dsl.leaf(np.array([sign * number for number in numbers], dtype)).astype(BF16)
+        assert_bits(
+            value(engine, cast), np.array([float(sign * number) for number in expected], np.float32).astype(BF16)
+        )

@@ -258,6 +258,7 @@ def test_a_forked_child_gets_threads_of_its_own():
 def test_the_engine_works_after_ctrl_c():
     run_python("""
         import os, signal, threading, numpy as np, exprc
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
         x = np.ones((600, 600), np.float32)
         square = exprc.jit(lambda x: x @ x)
         for delay in (0.001, 0.02, 0.1, 0.3):

@@ -217,3 +217,26 @@ def test_the_catalogue_has_every_layer_and_primitive():
     assert set(catalogue.PRIMITIVES) == methods - without_kernels
     found = set().union(*find_launches(["exprc"], ["float32"]).launches.values())
     assert found == {place for place, _ in catalogue.entries()}
+
+
+def test_strict_mode_takes_long_sweeps_and_narrow_floats_that_round_midway(new_process, new_engine, tmp_path):
+    source = """
+        @exprc.anchor(exprc.Spec((8, 64)))
+        def columns(x):
+            return x.sum(0)
+
+        @exprc.anchor(exprc.Spec(8))
+        def shifted(x):
+            x[1:] = x[:-1] * 2
+    """
+    exprc.load_registry(scanned(tmp_path, source))
+    engine = new_engine(strict=True)
+    assert value(engine, dsl.leaf(np.ones((1_000_000, 3), np.float32)).sum(0)).tolist() == [1_000_000] * 3
+
+    def shifted(x):
+        x[1:] = x[:-1] * 2
+
+    for dtype in ("float16", "bfloat16"):
+        x = value(exprc.CpuEngine(), dsl.arange(4), dtype=dtype)
+        exprc.jit(shifted, engine=engine)(x)
+        assert x.tolist() == [0, 0, 2, 4]

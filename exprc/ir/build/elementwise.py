@@ -8,7 +8,7 @@ import numpy as np
 
 from exprc.errors import ArgumentError, DTypeError, ScalarOverflowError
 from exprc.ir import operations as ir
-from exprc.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType, as_dtype, numpy_stand_in
+from exprc.ir.dtypes import BOOL, FLOAT8, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, numpy_stand_in
 from exprc.ir.nodes import Node, Step, checked_step, make
 from exprc.ir.ops import COMPARISONS
 from exprc.ir.types import Shape
@@ -43,7 +43,17 @@ def apply(name: str, *operands: Operand) -> Node:
     result = make(ir.ELEMENTWISE[name], *nodes)
     for node, dtype in zip(nodes, result.step.operand_dtypes, strict=True):
         check_fits(node, dtype)
+    if name in COMPARISONS and (dtype := result.step.operand_dtypes[0]).is_narrow:
+        return make(result.operation, *(_as_stored(x, dtype) if x.type.weak and not x.ndim else x for x in nodes))
     return result
+
+
+def _as_stored(number: Node, dtype: DType) -> Node:
+    """So that `x == 0.1` finds the elements that were set to 0.1. What float8 would saturate stays beyond its range."""
+    if dtype is not FLOAT8:
+        return cast(number, dtype)
+    is_beyond = apply("greater", apply("absolute", promote_to(number, FLOAT32)), 448.0)
+    return apply("where", is_beyond, promote_to(number, dtype), cast(number, dtype))
 
 
 def _within_64_bits(name: str, number: float, operands: tuple[Operand, ...]) -> float:
