@@ -1,5 +1,6 @@
-"""The two figures whose yardstick is no peer's speed: the cold start, and what float16 storage gains."""
+"""The figures whose yardstick is no peer: the cold start, and what float16 storage and attention's masks cost."""
 
+import functools
 import statistics
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 import exprc
-from bench.check import WrongResultError
+from bench.check import Reference, WrongResultError
+from bench.contenders.with_exprc import Exprc
 from bench.environment import worker_environment
 from bench.operations import Case
 from bench.options import Options
@@ -65,4 +67,20 @@ def _float16(options: Options) -> Comparison:
     return Comparison(half, "float32", single, 1 / 1.6)
 
 
-COMPARISONS = {"new process to first softmax, from a registry": _cold_start, "a*b + c, 16M, in float16": _float16}
+def _attention(name: str, yardstick: str, bar: float, options: Options) -> Comparison:
+    contender, turns = Exprc(options.threads, options.target), []
+    for case in (Case(f"{name}_attention"), Case(yardstick)):
+        call = contender.bind(case)
+        Reference(case).check([call.function(*call.arguments)])
+        turns.append(functools.partial(time_turn, call.function, call.arguments))
+    ours, theirs = _interleaved(options.rounds, *turns)
+    return Comparison(ours, yardstick.replace("_", " "), theirs, bar)
+
+
+COMPARISONS = {
+    "new process to first softmax, from a registry": _cold_start,
+    "a*b + c, 16M, in float16": _float16,
+    "attention with a causal mask": functools.partial(_attention, "causal", "attention", 0.65),
+    "attention with ALiBi": functools.partial(_attention, "alibi", "causal_attention", 1.25),
+    "attention with a window of 256": functools.partial(_attention, "window", "causal_attention", 1.25),
+}

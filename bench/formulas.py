@@ -9,6 +9,7 @@ Array = Any  # an array of any library, or an expression that stands for one
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
 NORM_EPSILON = 1e-5
+WINDOW = 256
 
 INTEREST_RATE = 0.02
 VOLATILITY = 0.3
@@ -97,6 +98,33 @@ class Formulas:
 
     def linear_gelu(self, x: Array, weight: Array, bias: Array) -> Array:
         return self.gelu(x @ weight + bias)
+
+    def attention(self, q: Array, k: Array, v: Array) -> Array:
+        return self.softmax(self._scores(q, k)) @ v
+
+    def causal_attention(self, q: Array, k: Array, v: Array) -> Array:
+        return self.softmax(self.library.where(self._distances(q) >= 0, self._scores(q, k), -math.inf)) @ v
+
+    def alibi_attention(self, q: Array, k: Array, v: Array) -> Array:
+        slopes = 2 ** (-(self._positions(q.shape[0]).astype(q.dtype) + 1) / 2)
+        distances = self._distances(q)
+        biased = self._scores(q, k) - slopes[:, None, None] * distances.astype(q.dtype)
+        return self.softmax(self.library.where(distances >= 0, biased, -math.inf)) @ v
+
+    def window_attention(self, q: Array, k: Array, v: Array) -> Array:
+        distances = self._distances(q)
+        visible = (distances >= 0) & (distances < WINDOW)
+        return self.softmax(self.library.where(visible, self._scores(q, k), -math.inf)) @ v
+
+    def _scores(self, q: Array, k: Array) -> Array:
+        return q @ k.mT * q.shape[-1] ** -0.5
+
+    def _distances(self, q: Array) -> Array:
+        positions = self._positions(q.shape[-2])
+        return positions[:, None] - positions
+
+    def _positions(self, count: int) -> Array:
+        return self.library.arange(count)
 
     def _normal_cdf(self, x: Array) -> Array:
         return 0.5 * (1 + self.erf(x * SQRT_HALF))

@@ -22,7 +22,7 @@ def _multiply_add(a: Any, b: Any, c: Any) -> Any:
 def _attention(queries: Any, keys: Any, values: Any) -> Any:
     scores = queries @ keys.T
     weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True) @ values
+    return weights / weights.sum(-1, keepdims=True) @ values @ keys
 
 
 def _twelve_layers(x: Any, keys: Any, values: Any) -> Any:
@@ -31,7 +31,7 @@ def _twelve_layers(x: Any, keys: Any, values: Any) -> Any:
     return x
 
 
-PLANS = {"a*b + c": _multiply_add, "attention": _attention, "12 attention layers": _twelve_layers}
+PLANS = {"a*b + c": _multiply_add, "attention and a projection": _attention, "12 such layers": _twelve_layers}
 
 
 @dataclass(frozen=True)

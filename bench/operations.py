@@ -29,6 +29,7 @@ class Operation:
     updates: tuple[int, ...] = ()  # the inputs that are read and written
     overwrites: tuple[int, ...] = ()  # the inputs that are only written
     contracts: bool = False  # one multiply-add for each combination of the sizes
+    multiply_adds: Callable[[Mapping[str, int]], float] | None = None  # if not that
     tolerance: float = 3e-5  # tight enough to tell tanh-GELU from erf-GELU
     objection: Callable[[Mapping[str, int]], str | None] = lambda sizes: None
 
@@ -47,6 +48,14 @@ _MATRIX = Input("rc", -4, 4)
 _LARGE = {"size": 16 * MEBI}
 _MEDIUM = {"size": 4 * MEBI}
 _GRID = {"rows": 4096, "cols": 1024}
+_ATTENTION = {"batch": 12, "rows": 1024, "cols": 64}
+# Of the scores, about. A window's share depends on the length, and is taken for the default one.
+_VISIBLE_SHARES = {"attention": 1, "causal_attention": 0.5, "alibi_attention": 0.5, "window_attention": 0.22}
+
+
+def _attention_work(share: float) -> Callable[[Mapping[str, int]], float]:
+    return lambda sizes: share * 2 * sizes["rows"] * math.prod(sizes.values())
+
 
 OPERATIONS = {
     operation.name: operation
@@ -79,6 +88,10 @@ OPERATIONS = {
             contracts=True,
         ),
         Operation("gemv", {"inner": 768, "cols": 50257}, (Input("1i"), Input("ic")), "1c", contracts=True),
+        *(
+            Operation(name, _ATTENTION, (Input("brc"),) * 3, "brc", multiply_adds=_attention_work(share))
+            for name, share in _VISIBLE_SHARES.items()
+        ),
         Operation(
             "batched_matmul",
             {"batch": 12, "rows": 256, "inner": 256, "cols": 256},
@@ -135,6 +148,8 @@ class Case:
 
     @property
     def flops(self) -> int:
+        if self.operation.multiply_adds:
+            return int(2 * self.operation.multiply_adds(self.sizes))
         return 2 * math.prod(self.sizes.values()) if self.operation.contracts else 0
 
     def make_inputs(self) -> list[np.ndarray]:

@@ -43,4 +43,5 @@ ROWS = (
     Row("matmul {}", "matmul", 0.95, {"rows": 1021, "inner": 1019, "cols": 1031}),
     Row("linear + bias + GELU, {}", "linear_gelu", 1.0, {"rows": 509, "inner": 769, "cols": 3067}),
     Row("GEMV 1×{}", "gemv", 0.95, {"inner": 769, "cols": 50261}),
+    Row("causal attention, {}", "causal_attention", 2.0, {"batch": 11, "rows": 1021, "cols": 61}),
 )

@@ -1,12 +1,16 @@
 import functools
 import os
 
+import ml_dtypes  # noqa: F401  (it teaches NumPy the names of its types)
 import pytest
 
 from exprc import CpuEngine, DeviceError
 from exprc.aot import registries, store
+from exprc.aot.cpu_jobs import cpu_job
 from exprc.caches import BoundedCache
-from exprc.codegen_cpu.targets import host_targets
+from exprc.codegen_cpu.targets import TARGETS, host_targets
+from exprc.codegen_spirv.dispatches import Dispatcher
+from exprc.scan import jobs
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
 DEFAULT_ENGINES = "cpu,gpu"
@@ -100,3 +104,28 @@ def gpu(stack_name):
 def vulkan():
     """An engine on the default stack, for what only the Vulkan runtime promises."""
     return new_gpu_engine()
+
+
+@pytest.fixture
+def only_general(monkeypatch):
+    """Makes an engine take general variants, each of which must be one that a scan builds from the kernel alone."""
+
+    def restrict(engine):
+        monkeypatch.setattr("exprc.engines.cpu_program.cpu_job", lambda *given: cpu_job(*given[:3], general=True))
+        monkeypatch.setattr("exprc.engines.gpu.backend.Dispatcher", lambda *given: Dispatcher(*given[:3], True))
+        backend, get, names = engine._backend, engine._backend.store.get, set()
+        targets = [TARGETS[engine.target]] if hasattr(engine, "target") else []
+        monkeypatch.setattr(jobs, "_profiles", lambda kernel: [] if targets else [backend.profile])
+
+        def load(plan, arguments, load=backend.load):
+            names.update(job.name for x in plan.launches for job in jobs._general_jobs(x.kernel, targets, ""))
+            return load(plan, arguments)
+
+        def checked_get(job, key):
+            assert key is None or job.name in names
+            return get(job, key)
+
+        backend.load, backend.store.get = load, checked_get
+        return engine
+
+    return restrict

@@ -13,11 +13,17 @@ from bench.operations import Case
 from exprc import dsl
 
 
+class _Formulas(Formulas):
+    def _positions(self, count: int) -> Any:
+        """NumPy's would be worked out while tracing, and the mask made of them would be an array to read."""
+        return dsl.arange(count)
+
+
 class Exprc(Contender):
     def __init__(self, threads: int | None, target: str | None) -> None:
         super().__init__(threads, target)
         self._engine = exprc.CpuEngine(threads=threads, target=target)
-        self._formulas = Formulas(np, dsl.erf, dsl.sigmoid)
+        self._formulas = _Formulas(np, dsl.erf, dsl.sigmoid)
 
     def describe(self) -> str:
         return f"{metadata.version('exprc')} (llvmlite {metadata.version('llvmlite')})"

@@ -53,6 +53,9 @@ class _Formulas(Formulas):
         variance, mean = torch.var_mean(x, axis, correction=0, keepdim=True)
         return (x - mean) * torch.rsqrt(variance + formulas.NORM_EPSILON) * weight + bias
 
+    def causal_attention(self, q: Array, k: Array, v: Array) -> Array:
+        return functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0]
+
     def linear_gelu(self, x: Array, weight: Array, bias: Array) -> Array:
         return self.gelu(torch.addmm(bias, x, weight))
 

@@ -21,7 +21,15 @@ MAX_BYTES = 1 << 26
 _FIRST_LINE = f"exprc kernel {FORMAT}\n".encode()
 _HEADER_BYTES = len(_FIRST_LINE) + 65
 # Generated code depends on these and on the kernel. A change to any other file leaves registries valid.
-_GENERATOR = ("approximations", "codegen_cpu", "codegen_spirv", "ir/contractions.py", "ir/kernel.py", "ir/ops.py")
+_GENERATOR = (
+    "approximations",
+    "codegen_cpu",
+    "codegen_spirv",
+    "ir/contractions.py",
+    "ir/folds.py",
+    "ir/kernel.py",
+    "ir/ops.py",
+)
 
 
 class Artifact(NamedTuple):

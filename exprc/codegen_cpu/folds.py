@@ -56,10 +56,11 @@ class Fold:
         lost = (total.value - (value - added)) + (block - added)
         return Total(value, lost.is_nan().select(0, lost))
 
-    def narrowed(self, vector: Value, lanes: int) -> Value:
-        """The vector's halves folded together until `lanes` are left."""
-        while (half := vector.type.lanes // 2) >= lanes:
-            if half == 1:
-                return self.combine(vector.lane(1), vector.lane(0))
-            vector = self.combine(vector.shuffle(range(half, 2 * half)), vector.shuffle(range(half)))
-        return vector
+
+def across_lanes(op: str, vector: Value, lanes: int = 1) -> Value:
+    """The vector's halves folded together until `lanes` are left."""
+    while (half := vector.type.lanes // 2) >= lanes:
+        if half == 1:
+            return spell(op, [vector.lane(1), vector.lane(0)])
+        vector = spell(op, [vector.shuffle(range(half, 2 * half)), vector.shuffle(range(half))])
+    return vector

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from exprc.codegen_cpu.contract import schedule_contract
+from exprc.codegen_cpu.fold import schedule_fold
 from exprc.codegen_cpu.map import schedule_map
 from exprc.codegen_cpu.reduce import schedule_reduce
 from exprc.codegen_cpu.schedule import Name, Schedule, Variant
@@ -22,6 +23,8 @@ def schedule(launch: Launch, target: Target, threads: int, general: bool = False
     """Needs a specialised launch. No variant depends on `threads`, and the `general` one on the kernel alone."""
     if launch.kernel.form in (Form.MAP, Form.SCATTER):
         return schedule_map(launch, target, general)
+    if launch.kernel.form is Form.FOLD:
+        return schedule_fold(launch, target, general)
     if launch.kernel.form is Form.REDUCE or general:
         return schedule_reduce(launch, target, general)
     return schedule_contract(launch, target, threads)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from exprc.codegen_cpu.builder import Variable
-from exprc.codegen_cpu.folds import Fold, Total
+from exprc.codegen_cpu.folds import Fold, Total, across_lanes
 from exprc.codegen_cpu.line import finish_streaming, store_line
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
@@ -128,8 +128,8 @@ class _Rows:
                 axis.each_vector(first, smaller(first + BLOCK_STEPS * lanes, self.stop), lanes, body, blocks)
                 for fold, block, (value, lost) in zip(folds, blocks, totals, strict=True):
                     total = Total(value.value, lost.value)
-                    value.value, lost.value = fold.add_block(total, fold.narrowed(block.value, narrow))
-        return [fold.narrowed(total[0].value, 1) for fold, total in zip(folds, totals, strict=True)]
+                    value.value, lost.value = fold.add_block(total, across_lanes(fold.op, block.value, narrow))
+        return [across_lanes(fold.op, total[0].value, 1) for fold, total in zip(folds, totals, strict=True)]
 
     def _in_chunks(self, row: Scope, folds: list[Fold], sweep: int) -> list[Value]:
         """In its own phase a sweep leaves one partial result per chunk. Every later phase folds those, in order."""

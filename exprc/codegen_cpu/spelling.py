@@ -12,6 +12,7 @@ from exprc.codegen_cpu.values import (
     BOOL,
     F32,
     F64,
+    I32,
     U8,
     Type,
     Value,
@@ -55,12 +56,25 @@ def convert(x: Value, dtype: DType) -> Value:
         return x.differs(0)
     if x.type.kind == "b":
         return x.select(x.function.constant(result, 1), 0)
+    if x.type.kind == "i" and x.type.bits == 64 and dtype.kind == "f" and x.type.lanes > 1:
+        return _from_int64(x, result)
     if x.type.kind != "f" or dtype.kind == "f":
         return x.to(result)
     least, greatest = dtype.limits
     above = x >= float(greatest + 1)
     number = (above | x.is_nan()).select(0, larger(x, float(least)))
     return above.select(greatest, number.to(result))
+
+
+def _from_int64(x: Value, result: Type) -> Value:
+    """Before AVX-512, x86 converts these one lane at a time. Most are indices, which fit in 32 bits."""
+    target = x.function.target
+    if target.has_avx512 or not target.is_x86:
+        return x.to(result)
+    converted = Variable(x.to(I32).to(result))
+    with x.function.when(any_lane(((x + 2**31).bitcast(x.type.of_kind("u")) >> 32).differs(0)), converted, rare=True):
+        converted.value = x.to(result)
+    return converted.value
 
 
 def spell(op: str, operands: list[Value]) -> Value:

@@ -9,22 +9,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
+from exprc.codegen_spirv import panels
 from exprc.codegen_spirv.cooperative import TILE, CooperativeTraversal, has_float16_operands
-from exprc.codegen_spirv.profiles import GROUP_SIZE, MatrixShape
+from exprc.codegen_spirv.panels import ACROSS, BLOCK, DOWN
+from exprc.codegen_spirv.profiles import MatrixShape
 from exprc.codegen_spirv.reach import Window
 from exprc.codegen_spirv.reduce import schedule_reduce
 from exprc.codegen_spirv.schedule import LANES, Schedule, Traversal, loop_arguments, padded, point_steps, scattered
 from exprc.codegen_spirv.spelling import glsl_type, vector_type
-from exprc.codegen_spirv.tiles import Operand, each_element, finish_cell, locate_tile, operands_in_order
-from exprc.codegen_spirv.writer import LOCAL, Addresses, ShaderWriter
+from exprc.codegen_spirv.tiles import finish_cell, locate_tile, operands_in_order
+from exprc.codegen_spirv.writer import LOCAL, ShaderWriter
 from exprc.ir.contractions import matrix_loops, parts_of
 from exprc.ir.plan import Launch, points
 from exprc.sizes import ceil_div
 
-# A workgroup's invocations, as a grid over the tile.
-ACROSS = 16
-DOWN = GROUP_SIZE // ACROSS
-BLOCK = 16  # of the swept axis. The largest tile's two panels then fit the 16 KiB that every device has
 RUN = 256  # terms that are summed apart before they join the total, so that error grows as it does on the CPU
 THIN = 4  # up to this many rows or columns, a tile would be mostly padding, and the product runs as a reduction
 ENOUGH_TILES = 128  # about one for each multiprocessor of a large GPU
@@ -48,45 +46,17 @@ class GemmTraversal:
         # Only these are indexed at run time, which keeps a run's sums in registers and the epilogue written once.
         writer.line(f"{vector} totals[] = {vector}[]({', '.join([f'{vector}(0)'] * len(cells))});")
         with writer.block(f"for (uint run = 0u; run < {writer.argument('depth_count')}; run += {RUN}u)"):
-            for row in range(side):
-                writer.line(f"{vector} {', '.join(f'sum{row}_{quad} = {vector}(0)' for quad in quads)};")
+            panels.declare_sums(writer, vector, side)
             with writer.block(f"for (uint start = run; start < min(run + {RUN}u, depth_count); start += {BLOCK}u)"):
-                self._multiply_block(writer, matrix, scalar)
+                for panel, operand in zip(("row", "column"), operands_in_order(kernel, self.swapped), strict=True):
+                    panels.fill(writer, panel, side, matrix, operand)
+                panels.multiply(writer, vector, side)
             for number, (row, quad) in enumerate(cells):
                 writer.line(f"totals[{number}] += sum{row}_{quad};")
         with writer.block(f"for (uint cell = 0u; cell < {side * side}u; cell++)"):
             writer.line(f"uint row = first_row + own_row + cell / {side}u * {DOWN}u;")
             writer.line(f"uint column = first_column + own_column + cell % {side}u * {ACROSS}u;")
             finish_cell(writer, matrix, f"totals[cell / {LANES}u][cell % {LANES}u]")
-
-    def _multiply_block(self, writer: ShaderWriter, matrix: Addresses, scalar: str) -> None:
-        vector, quads = vector_type(scalar, LANES), range(self.side // LANES)
-        sides = (("row", DOWN), ("column", ACROSS))
-        for (name, threads), operand in zip(sides, operands_in_order(writer.kernel, self.swapped), strict=True):
-            self._fill_panel(writer, name, threads, scalar, matrix, operand)
-        writer.line("barrier();")
-        with writer.block(f"for (uint k = 0u; k < {BLOCK}u; k++)"):
-            for (name, threads), quad in product(sides, quads):
-                first = f"k * {self._pitch(threads)}u + {LANES}u * own_{name} + "
-                lanes = (f"{name}_panel[{first}{quad * LANES * threads + lane}u]" for lane in range(LANES))
-                writer.line(f"{vector} {name}s{quad} = {vector}({', '.join(lanes)});")
-            for row, quad in product(range(self.side), quads):
-                writer.line(f"sum{row}_{quad} += rows{row // LANES}[{row % LANES}] * columns{quad};")
-        writer.line("barrier();")
-
-    def _pitch(self, threads: int) -> int:
-        """Padded, so that writes along the depth fall in different banks and reads stay aligned."""
-        return threads * self.side + LANES
-
-    def _fill_panel(
-        self, writer: ShaderWriter, name: str, threads: int, scalar: str, matrix: Addresses, operand: Operand
-    ) -> None:
-        """An invocation's lines lie `threads` apart, so that stores coalesce. In the panel they lie in fours."""
-        writer.declarations[f"shared {scalar} {name}_panel[{BLOCK * self._pitch(threads)}];"] = None
-        with each_element(writer, name, threads * self.side, BLOCK, matrix, operand):
-            four = LANES * threads
-            slot = f"line / {four}u * {four}u + line % {threads}u * {LANES}u + line / {threads}u % {LANES}u"
-            writer.line(f"{name}_panel[k * {self._pitch(threads)}u + {slot}] = element;")
 
 
 def schedule_contract(launch: Launch, windows: Sequence[Window], matrix: MatrixShape | None) -> Schedule:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from exprc.codegen_spirv import reach
 from exprc.codegen_spirv.contract import schedule_contract
+from exprc.codegen_spirv.fold import schedule_fold
 from exprc.codegen_spirv.map import schedule_map
 from exprc.codegen_spirv.pieces import halves, packed
 from exprc.codegen_spirv.profiles import MAX_GROUPS, Limits, Profile
@@ -14,6 +15,7 @@ from exprc.codegen_spirv.reduce import schedule_reduce
 from exprc.codegen_spirv.schedule import GENERAL_DEPTH, GENERAL_SERIAL_DEPTH, Binding, Schedule, Variant
 from exprc.codegen_spirv.stages import staged
 from exprc.errors import LimitError
+from exprc.ir.folds import split_keys
 from exprc.ir.kernel import Form
 from exprc.ir.nests import merged, specialised
 from exprc.ir.plan import Buffer, Launch, Layout, Loop, Plan, points
@@ -62,7 +64,7 @@ class Dispatcher:
 
     def _fitted(self, launches: Iterable[Launch]) -> Iterator[Dispatch]:
         for launch in (specialised(each, self._general) for each in launches):
-            if not points(*launch.nests[: -1 if _sweeps(launch) else None]):
+            if not points(*(launch.nests[n] for n in _independent_nests(launch))) or _is_empty_scatter(launch):
                 continue
             if self._general and (shallower := self._shallower(launch)):
                 yield from self._fitted(shallower)
@@ -81,6 +83,8 @@ class Dispatcher:
                 )
 
     def _schedule(self, launch: Launch, windows: list[Window]) -> Schedule:
+        if launch.kernel.form is Form.FOLD:
+            return schedule_fold(launch, self._general)
         if not _sweeps(launch):
             return schedule_map(launch, windows, self._limits, self._general)
         if launch.kernel.form is Form.REDUCE or self._general:
@@ -96,14 +100,15 @@ class Dispatcher:
         if len(merged(loop for nest in independent for loop in launch.nests[nest])) > GENERAL_DEPTH:
             lengths = {(n, level): x.length for n in independent for level, x in enumerate(launch.nests[n])}
             return halves(launch, *min((at for at in lengths if lengths[at] > 1), key=lengths.__getitem__))
-        if launch.kernel.form is not Form.MAP:
+        if launch.kernel.form not in (Form.MAP, Form.FOLD):
             serial = merged(launch.nests[-1]) if _sweeps(launch) else merged(launch.nests[0], reorder=False)
             if len(serial) > GENERAL_SERIAL_DEPTH:
                 return self._shorter(launch, serial[0].length)
         return None
 
     def _is_within_reach(self, launch: Launch) -> bool:
-        counts = (points(*launch.nests[:-1]), points(launch.nests[-1]))
+        outer = launch.nests[:3] if launch.kernel.form is Form.FOLD else launch.nests[:-1]
+        counts = (points(*outer), points(launch.nests[-1]))
         return max(counts) <= MAX_COUNT and reach.is_within_reach(
             launch, self._windows(launch), self._limits, self._general
         )
@@ -121,6 +126,8 @@ class Dispatcher:
 
     def _shorter(self, launch: Launch, chunks: int) -> Iterable[Launch]:
         """The same work with fewer steps for each invocation."""
+        if launch.kernel.form is Form.FOLD and points(launch.nests[-1]) > 1:
+            return split_keys(launch, chunks, self._new_buffer)
         if _sweeps(launch) and points(launch.nests[-1]) > 1:
             return staged(launch, chunks, self._new_buffer, self._limits.page_bytes)
         if launch.kernel.form is Form.SCATTER and points(launch.nests[0]) > 1:
@@ -180,7 +187,11 @@ def _sweeps(launch: Launch) -> bool:
 
 def _independent_nests(launch: Launch) -> range:
     nests = range(len(launch.nests))
-    return nests[:-1] if _sweeps(launch) else nests[-1:]
+    return nests[:3] if launch.kernel.form is Form.FOLD else nests[:-1] if _sweeps(launch) else nests[-1:]
+
+
+def _is_empty_scatter(launch: Launch) -> bool:
+    return launch.kernel.form is Form.SCATTER and not points(launch.nests[0])
 
 
 def _outermost(loops: Iterable[Loop]) -> int:

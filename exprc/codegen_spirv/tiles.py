@@ -1,26 +1,20 @@
-"""What the two tiled matrix products share: finding a workgroup's tile, evaluating operands, and the epilogue."""
+"""What the tiled forms share: finding a workgroup's tile, evaluating operands, and the epilogue."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from exprc.codegen_spirv.profiles import GROUP_SIZE
 from exprc.codegen_spirv.scope import Scope
 from exprc.codegen_spirv.spelling import glsl_type, literal
 from exprc.codegen_spirv.writer import GROUP, LOCAL, Addresses, ShaderWriter
-from exprc.ir.contractions import parts_of
+from exprc.ir.contractions import Part, parts_of
 from exprc.ir.kernel import Kernel
 
 
-class Operand(NamedTuple):
-    value: int
-    addresses: list[int]
-
-
-def operands_in_order(kernel: Kernel, swapped: bool) -> list[Operand]:
+def operands_in_order(kernel: Kernel, swapped: bool) -> list[Part]:
     """That of the rows, and that of the columns."""
     ((product,),) = kernel.sweeps
-    return list(map(Operand, kernel.body[product].operands, parts_of(kernel)))[:: -1 if swapped else 1]
+    return list(map(Part, kernel.body[product].operands, parts_of(kernel)))[:: -1 if swapped else 1]
 
 
 def locate_tile(writer: ShaderWriter, batch_depth: int, height: int, width: int) -> Addresses:
@@ -36,18 +30,20 @@ def locate_tile(writer: ShaderWriter, batch_depth: int, height: int, width: int)
 
 @contextmanager
 def each_element(
-    writer: ShaderWriter, name: str, lines: int, block: int, matrix: Addresses, operand: Operand
+    writer: ShaderWriter, name: str, lines: int, block: int, matrix: Addresses, operand: Part, depth: str = "depth"
 ) -> Iterator[None]:
     """An invocation's share of the block at depth `start`: `element`, at `line` and `k`, and 0 past an edge."""
-    along_depth, dtype = writer.argument(f"{name}s_run_along_depth"), writer.kernel.body[operand.value].dtype
+    along_depth, dtype = writer.argument(f"{name}s_run_along_{depth}"), writer.kernel.body[operand.value].dtype
     with writer.block(f"for (uint turn = 0u; turn < {lines * block // GROUP_SIZE}u; turn++)"):
         writer.line(f"uint item = turn * {GROUP_SIZE}u + {LOCAL};")
         writer.line(f"uint k = {along_depth} != 0u ? item % {block}u : item / {lines}u;")
         writer.line(f"uint line = {along_depth} != 0u ? item / {block}u : item % {lines}u;")
         writer.line(f"{glsl_type(dtype)} element = {literal(0, writer.held_as(dtype))};")
-        with writer.block(f"if (first_{name} + line < {writer.argument(f'{name}_count')} && start + k < depth_count)"):
-            moved = _moved(writer, matrix, operand.addresses, depth="start + k", **{name: f"first_{name} + line"})
-            writer.line(f"element = {Scope(writer, moved).get(operand.value)};")
+        with writer.block(
+            f"if (first_{name} + line < {writer.argument(f'{name}_count')} && start + k < {depth}_count)"
+        ):
+            at = moved(writer, matrix, operand.addresses, **{depth: "start + k", name: f"first_{name} + line"})
+            writer.line(f"element = {Scope(writer, at).get(operand.value)};")
         yield
 
 
@@ -57,11 +53,11 @@ def finish_cell(writer: ShaderWriter, matrix: Addresses, total: str) -> None:
     ((product,),) = kernel.sweeps
     with writer.block(f"if (row < {writer.argument('row_count')} && column < {writer.argument('column_count')})"):
         writer.line(f"{glsl_type(kernel.body[product].dtype)} v{product} = {total};")
-        cell = _moved(writer, matrix, parts_of(kernel).epilogue, row="row", column="column")
+        cell = moved(writer, matrix, parts_of(kernel).epilogue, row="row", column="column")
         Scope(writer, cell, [product]).store(kernel.stores)
 
 
-def _moved(writer: ShaderWriter, start: Addresses, addresses: list[int], **indices: str) -> Addresses:
+def moved(writer: ShaderWriter, start: Addresses, addresses: list[int], **indices: str) -> Addresses:
     for name, index in indices.items():
         start = writer.locate(name, 1, index, start, addresses)
     return start

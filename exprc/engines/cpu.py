@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from exprc.aot.cpu_jobs import cpu_job
 from exprc.aot.store import KernelStore
+from exprc.codegen_cpu.fold import with_split_keys
 from exprc.codegen_cpu.generate import generate, schedule
 from exprc.codegen_cpu.runtime.launcher import Status
 from exprc.codegen_cpu.runtime.records import COUNTERS
@@ -138,7 +139,7 @@ class _CpuBackend(Backend):
         return host.distance(first, second)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
-        return self.loader.load(plan, arguments)
+        return self.loader.load(with_split_keys(plan), arguments)
 
     def sources(self, plan: Plan) -> list[str]:
         target, threads = self.loader.target, self.loader.threads

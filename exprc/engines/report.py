@@ -69,10 +69,16 @@ def _kernel_report(launch: Launch, source: str) -> KernelReport:
 def _ops(kernel: Kernel, most: int = 6) -> str:
     """The ops behind the stored values, leaving out address arithmetic."""
     values = kernel.reached([store.value for store in kernel.stores], lambda n: kernel.body[n].op == "load")
-    names = {"product": "matmul", "add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+    names = {
+        "mass": "softmax",
+        "weighted": "matmul",
+        "product": "matmul",
+        "add": "sum",
+        "multiply": "prod",
+        "maximum": "max",
+        "minimum": "min",
+    }
     used = [kernel.body[number] for number in values]
-    counts = Counter(
-        x.op if x.op in OPS else names[x.detail or x.op] for x in used if x.op in (*OPS, "fold", "product")
-    )
+    counts = Counter(x.op if x.op in OPS else names[x.detail or x.op] for x in used if x.op in (*OPS, "fold", *names))
     listed = [name if count == 1 else f"{count} {name}" for name, count in counts.items()]
     return ", ".join(listed[:most] + ["…"] * (len(listed) > most)) or "a copy"

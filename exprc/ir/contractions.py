@@ -7,6 +7,13 @@ from exprc.ir.nests import merged, without
 from exprc.ir.plan import Launch, Loop
 
 
+class Part(NamedTuple):
+    """An instruction, and the addresses that it reads without going through a product."""
+
+    value: int
+    addresses: list[int]
+
+
 class Parts(NamedTuple):
     """The addresses that each part of a contraction uses."""
 

@@ -123,7 +123,9 @@ def _shape(operation: ir.Operation, shapes: Sequence[Shape]) -> Shape:
             return (*first[:axis], *picked, *first[axis + len(shapes) - 1 :])
         case ir.Reduce(_, axes):
             return tuple(length for axis, length in enumerate(first) if axis not in axes)
-        case ir.Contract():
+        case ir.Fold("peak" | "mass"):
+            return first[:-1]
+        case ir.Contract() | ir.Fold():
             return _product_shape(first, shapes[1])
         case ir.Scatter() | ir.Copy():
             return first

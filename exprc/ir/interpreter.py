@@ -49,6 +49,8 @@ def _evaluate(node: Node, operands: list[Array]) -> Any:
             return op.meaning.reduce(operands[0], axes, initial=identity(op.name, node.dtype.arithmetic))  # type: ignore[attr-defined]
         case ir.Contract():
             return operands[0] @ operands[1]
+        case ir.Fold(part):
+            return _fold(part, *operands)
         case ir.Scatter(path, accumulate):
             base, value, *indices = operands
             places = np.arange(base.size).reshape(base.shape)
@@ -60,6 +62,15 @@ def _evaluate(node: Node, operands: list[Array]) -> Any:
         case ir.Copy() | ir.WithGrid():
             return operands[0]
     return _view(node.operation, operands[0], operands[1:])
+
+
+def _fold(part: str, scores: Array, *values: Array) -> Any:
+    peak = scores.max(-1)
+    weights = np.exp(scores - peak[..., None])
+    if part != "average":
+        return peak if part == "peak" else weights.sum(-1)
+    terms = np.where(scores[..., None] == -np.inf, 0, weights[..., None] * values[0][..., None, :, :])
+    return terms.sum(-2) / weights.sum(-1)[..., None]
 
 
 def _view(view: ir.Operation, source: Array, indices: Sequence[Array]) -> Any:

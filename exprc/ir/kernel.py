@@ -24,6 +24,7 @@ class Form(enum.Enum):
     MAP = "map"  # (all,)
     REDUCE = "reduce"  # (kept, swept)
     CONTRACT = "contract"  # (batch, rows, columns, swept)
+    FOLD = "fold"  # (batch, rows, columns, depth, keys). Each nest but the first has at most one loop
     SCATTER = "scatter"  # (in order, in any order)
 
 
@@ -54,6 +55,12 @@ class Instruction(NamedTuple):
     | after    | any, any            |                   | the first, but the second is evaluated too            |
     | fold     | any                 | an op's name      | the operand folded over the swept loops               |
     | product  | left, right         |                   | the sum of their products over the swept loop         |
+    | peak     | a score             |                   | its maximum over the keys, if none is NaN             |
+    | mass     | a score, a mask     |                   | the sum of exp(score - peak), or 0 if all are -inf    |
+    | weighted | a score, a value    |                   | that sum with each term times the value               |
+
+    In the fold form a product is over the depth. A key whose score is -inf adds nothing, whatever its value. The mask
+    is optional: it holds only where the score is -inf, and needs no product.
     """
 
     op: str
@@ -116,7 +123,7 @@ class Kernel:
         return sorted(found)
 
     def is_accumulated(self, number: int) -> bool:
-        return self.body[number].op in ("fold", "product")
+        return self.body[number].op in ("fold", "product", "peak", "mass", "weighted")
 
     def depending_on(self, source: Callable[[int], bool]) -> frozenset[int]:
         """The instructions where `source` holds, and their users. It does not pass through a fold or product."""

@@ -101,6 +101,17 @@ class Contract:
 
 
 @dataclass(frozen=True)
+class Fold:
+    """Along the last axis of some scores, (…, M, N), with weights exp(score - peak).
+
+    The `part` is "peak", their maximum; "mass", the weights' sum; or "average", which is the weights times a second
+    operand, (…, N, D), over the mass. There, a score of -inf leaves its row of that operand out.
+    """
+
+    part: str
+
+
+@dataclass(frozen=True)
 class Scatter:
     """A new version of the first operand, with the second written (or added) through the views in `path`.
 
@@ -156,6 +167,7 @@ Operation: TypeAlias = (
     | Gather
     | Reduce
     | Contract
+    | Fold
     | Scatter
     | Copy
     | OnGrid

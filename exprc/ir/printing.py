@@ -29,6 +29,8 @@ def formula(kernel: Kernel) -> str:
                 text = operands[0] if kernel.body[numbers[0]].op == "scalar" else f"{detail or dtype}({operands[0]})"
             case "fold":
                 text = f"{_FOLDS[detail]}({operands[0]})"
+            case "peak" | "mass" | "weighted":
+                text = f"softmax_{op}({', '.join(operands[: 1 + (op == 'weighted')])})"
             case "product":
                 text = f"({' @ '.join(operands)})"
             case _:

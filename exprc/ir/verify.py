@@ -20,7 +20,9 @@ def verify(kernel: Kernel) -> None:
             check(dtype is (BOOL if op in COMPARISONS else dtypes.pop()), "an op keeps its operands' dtype")
     ops = [kernel.body[number].op for number in kernel.live]
     check("fold" not in ops or kernel.form is Form.REDUCE, "only the reduce form folds")
-    check(ops.count("product") == (kernel.form is Form.CONTRACT), "only the contract form has a product, and one")
+    products = (0, 1) if kernel.form is Form.FOLD else (kernel.form is Form.CONTRACT,)
+    check(ops.count("product") in products, "the contract form has one product, and the fold form at most one")
+    check(("mass" in ops) == (kernel.form is Form.FOLD), "the fold form has a mass, and no other does")
     for store in kernel.stores:
         check(
             kernel.body[store.value].dtype is kernel.buffers[store.buffer].arithmetic, "a store has its buffer's dtype"

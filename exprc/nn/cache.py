@@ -6,10 +6,7 @@ from exprc.dsl import Expr
 
 
 class LayerCache(NamedTuple):
-    """One layer's share, as a jitted step sees it. Both arrays are (batch, heads, slots, features), a slot a position.
-
-    Slots that are not written yet must be finite, because attention weighs them by zero rather than skipping them.
-    """
+    """One layer's share, in a jitted step. Both arrays are (batch, heads, slots, features), a slot a position."""
 
     keys: Expr
     values: Expr

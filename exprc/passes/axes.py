@@ -56,7 +56,9 @@ def name_axes(order: Sequence[Node]) -> dict[Node, Names]:
                 return line_up(*((*piece[:axis], fresh(), *piece[axis + 1 :]) for piece in operands))
             case ir.Gather(axis):
                 return (*operands[0][:axis], *line_up(*operands[1:]), *operands[0][axis + len(operands) - 1 :])
-            case ir.Contract():
+            case ir.Fold("peak" | "mass"):
+                return operands[0][:-1]
+            case ir.Contract() | ir.Fold():
                 left, right = operands
                 line_up(left[-1:], right[-2:-1])
                 return (*line_up(left[:-2], right[:-2]), left[-2], right[-1])

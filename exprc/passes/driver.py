@@ -13,6 +13,7 @@ from exprc.passes.memory import pack_temporaries
 from exprc.passes.partition import partition
 from exprc.passes.settle import settle
 from exprc.passes.simplify import simplify
+from exprc.passes.softmax_products import fold_softmax_products
 from exprc.passes.weak_floats import narrow_weak_floats
 
 
@@ -56,4 +57,6 @@ def prepare(roots: Sequence[Node]) -> list[Node]:
     check_size(len(nodes))
     kinds = {type(node.operation) for node in nodes}
     results = simplify(narrow_weak_floats(settle(roots)) if ir.Settle in kinds or ir.WithGrid in kinds else roots)
+    if ir.Contract in kinds and ir.Reduce in kinds:
+        results = fold_softmax_products(results)
     return sink_reshapes(results) if ir.Contract in kinds and ir.Reshape in kinds else results

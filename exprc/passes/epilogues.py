@@ -14,7 +14,9 @@ def sink_reshapes(roots: Sequence[Node]) -> list[Node]:
     order = topological(roots)
     reduced: set[Node] = set()
     for node in reversed(order):
-        if isinstance(node.operation, ir.Reduce) or (node in reduced and isinstance(node.operation, _POINTWISE)):
+        if isinstance(node.operation, ir.Reduce | ir.Fold) or (
+            node in reduced and isinstance(node.operation, _POINTWISE)
+        ):
             reduced.update(node.operands)
     products: set[Node] = set()  # new nodes that are a product and its epilogue
     accumulated: set[Node] = set()  # new nodes with a reduction or a product anywhere below
@@ -24,7 +26,7 @@ def sink_reshapes(roots: Sequence[Node]) -> list[Node]:
 
     def note(node: Node) -> Node:
         operation = node.operation
-        if isinstance(operation, ir.Contract | ir.Reduce) or not accumulated.isdisjoint(node.operands):
+        if isinstance(operation, ir.Contract | ir.Reduce | ir.Fold) or not accumulated.isdisjoint(node.operands):
             accumulated.add(node)
         if isinstance(operation, ir.Contract) or (
             isinstance(operation, _POINTWISE) and products.intersection(node.operands)

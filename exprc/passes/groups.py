@@ -38,7 +38,8 @@ class Group:
     expected_rows: frozenset[int] | None = None  # the axis names that its first output's reductions keep
     rows: frozenset[int] = frozenset()  # reduce: the loops that index a reduction's result
     swept: list[int] = field(default_factory=list)  # the loops summed over; for a scatter, those taken in order
-    matrix: Point = ()  # contract: the product's row loop and column loop
+    matrix: Point = ()  # contract and fold: the result's row loop and column loop
+    scores: tuple[Node, Point] | None = None  # fold: what it weighs by, and the loops of all but its last axis
     inner_points: dict[Node, Point] = field(default_factory=dict)  # the loops for each accumulated node's lost axes
 
     def add_loops(self, names: Names, shape: Shape) -> Point:
@@ -79,6 +80,10 @@ class Group:
 
     def accumulate(self, node: Node, point: Point, names: dict[Node, Names]) -> str | None:
         """Take in a reduction or a product at `point`, or else say why that cannot be."""
+        if isinstance(node.operation, ir.Fold):
+            return self._fold(node, node.operation.part == "average", point)
+        if self.form is Form.FOLD and isinstance(node.operation, ir.Contract):
+            return self._score_product(node, point)
         what = "product" if isinstance(node.operation, ir.Contract) else "reduction"
         if self.form is not Form.MAP and (what, self.form) != ("reduction", Form.REDUCE):
             return f"the {what} is read by a {self.form.value} kernel"
@@ -92,6 +97,32 @@ class Group:
         self.form, self.matrix, self.swept = Form.CONTRACT, point[-2:], [len(self.loops)]
         self.loops.append((None, node.operands[0].shape[-1]))
         self.inner_points[node] = tuple(self.swept)
+        return None
+
+    def _fold(self, node: Node, is_average: bool, point: Point) -> str | None:
+        scores = node.operands[0], point[:-1] if is_average else point
+        loops = self.loops_at(point, node.shape)
+        if loops is None:
+            return "the fold is read through a view or a broadcast"
+        if self.form is Form.MAP and not self._repeat(self.others(loops)):
+            self.form, self.scores, self.swept = Form.FOLD, scores, [len(self.loops)]
+            self.matrix = point[-2:] if is_average else (point[-1], None)
+            self.loops.append((None, node.operands[0].shape[-1]))
+        elif is_average or scores != self.scores:
+            return (
+                "the fold is broadcast" if self.form is Form.MAP else f"the fold is read by a {self.form.value} kernel"
+            )
+        self.inner_points[node] = (self.swept[0],)
+        return None
+
+    def _score_product(self, node: Node, point: Point) -> str | None:
+        """Even one that is broadcast: computing it again costs less than storing it."""
+        is_viewed = any(loop is not None and loop < 0 for loop in point)
+        if len(self.swept) > 1 or point[-2] not in (self.matrix[0], None) or point[-1] != self.swept[0] or is_viewed:
+            return "a fold computes only one product, of its queries and keys"
+        self.inner_points[node] = (len(self.loops),)
+        self.swept.append(len(self.loops))
+        self.loops.append((None, node.operands[0].shape[-1]))
         return None
 
     def _reduce(self, node: Node, axes: tuple[int, ...], rows: frozenset[int], operand_names: Names) -> str | None:
@@ -121,4 +152,6 @@ class Group:
             return [self.others(frozenset())]
         matrix = [[] if loop is None else [loop] for loop in self.matrix]
         outer = self.others(frozenset(self.swept).union(*matrix))
+        if self.form is Form.FOLD:
+            return [outer, *matrix, self.swept[1:], self.swept[:1]]
         return [self.swept, outer] if self.form is Form.SCATTER else [outer, *matrix, self.swept]

@@ -1,5 +1,6 @@
 """Turns a group of nodes into a kernel and the numbers to launch it with."""
 
+import math
 from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeAlias
 
@@ -13,6 +14,7 @@ from exprc.passes.addressing import Place
 from exprc.passes.axes import Names
 from exprc.passes.body import ZERO, Body, Index, Term, linear
 from exprc.passes.groups import Group, Output, Point
+from exprc.passes.masks import hidden_where
 
 _Key: TypeAlias = tuple[Node, Place]
 _Visit: TypeAlias = Generator[_Key, Term, Term]
@@ -56,6 +58,7 @@ class _Lowering:
         self.values: dict[_Key, Term] = {}
         self.buffers: dict[Node, int] = {}
         self.scalars: dict[Node, int] = {}
+        self.totals: tuple[Term, Term, Term] | None = None  # a fold's score, peak and mass
         self.reads: list[Access] = []
         self.writes: list[Access] = []
 
@@ -173,6 +176,8 @@ class _Lowering:
                 left = yield self._key(node.operands[0], (*place[:-1], swept))
                 right = yield self._key(node.operands[1], (*place[:-2], swept, place[-1]))
                 return body.emit("product", dtype, [left.number, right.number])
+            case ir.Fold(part):
+                return (yield from self._fold(node, part, place))
             case ir.Concat(axis):
                 return (yield from self._concat(node, axis, place))
             case ir.Gather():
@@ -182,6 +187,24 @@ class _Lowering:
                 source, checks = self._gathered(node, operation, place, indices)
                 return self._after((yield self._key(node.operands[0], source)), checks)
         return (yield self._key(node.operands[0], addressing.source_place(body, node, place)))
+
+    def _fold(self, node: Node, part: str, place: Place) -> _Visit:
+        body, (key,) = self.body, self._place(self.group.inner_points[node])
+        if self.totals is None:  # the partitioner has seen to it that all of a kernel's folds have the same scores
+            score = yield self._key(node.operands[0], (*place[: -1 if part == "average" else None], key))
+            hidden = hidden_where(body, score)
+            score = body("where", hidden, -math.inf, score) if hidden else score
+            mass = body.emit("mass", score.dtype, [term.number for term in (score, hidden) if term])
+            self.totals = score, body.emit("peak", score.dtype, [score.number]), mass
+        score, peak, mass = self.totals
+        if part == "average":
+            value = yield self._key(node.operands[1], (*place[:-2], key, place[-1]))
+            return body("divide", body.emit("weighted", score.dtype, [score.number, value.number]), mass)
+        if part == "mass":  # an infinite peak makes every weight NaN
+            return body("add", mass, body("subtract", peak, peak))
+        return body(
+            "where", body("bitwise_and", body("not_equal", mass, mass), body("less", peak, math.inf)), mass, peak
+        )
 
     def _promote(self, node: Node, value: Term, dtype: DType) -> Term:
         if node.type.weak and not node.ndim and dtype.kind == "f":  # NumPy takes a Python int through a double

@@ -1,9 +1,10 @@
 """Packs a plan's temporaries into one arena, reusing the room of those that are no longer read."""
 
 import bisect
+import dataclasses
 from collections.abc import Sequence
 
-from exprc.ir.plan import Launch
+from exprc.ir.plan import Launch, Plan
 
 ALIGNMENT = 64
 
@@ -24,6 +25,14 @@ def pack_temporaries(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[
                 arena = max(arena, start + size)
         live = [block for block in live if last_use[block[2]] > time]
     return tuple([offsets.get(number, 0) for number in range(len(sizes))]), arena
+
+
+def with_launches(plan: Plan, launches: Sequence[Launch], sizes: Sequence[int]) -> Plan:
+    """The plan with other launches, whose temporaries have these sizes."""
+    offsets, arena_bytes = pack_temporaries(launches, sizes)
+    return dataclasses.replace(
+        plan, temporary_bytes=tuple(sizes), temporaries=offsets, arena_bytes=arena_bytes, launches=tuple(launches)
+    )
 
 
 def _first_gap(live: list[tuple[int, int, int]], size: int) -> int:

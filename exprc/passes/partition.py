@@ -17,6 +17,7 @@ from exprc.ir.nodes import Node, make
 from exprc.ir.ops import COSTLY
 from exprc.passes.axes import Names
 from exprc.passes.groups import Group, Output, Point
+from exprc.passes.softmax_products import why_not_folded
 
 # Costs are in additions. Up to this, computing a value again beats a trip through memory.
 RECOMPUTE_COST = 2 * COSTLY
@@ -37,6 +38,7 @@ class _Cone(NamedTuple):
     reads: bool
     has_product: bool
     reduced_rows: frozenset[int] | None  # the axis names that its nearest reduction keeps, if it has one
+    row_scores: Node | None = None  # those of a fold whose peak or mass it reads
 
     @property
     def accumulates(self) -> bool:
@@ -81,17 +83,20 @@ class _Partitioner:
                 return _Cone(READ_COST, True, False, None)
             case ir.Parameter():
                 return _Cone(0, False, False, None)
-            case ir.Contract():
+            case ir.Fold("peak" | "mass"):
+                return _Cone(0, True, True, None, node.operands[0])
+            case ir.Contract() | ir.Fold():
                 return _Cone(0, True, True, None)
             case ir.Reduce():
                 return _Cone(0, True, False, self._named(node))
         cost = node.operation.op.cost if isinstance(node.operation, ir.Elementwise) else 1
-        reads, has_product, rows = False, False, None
+        reads, has_product, rows, scores = False, False, None, None
         for operand in node.operands:
             cone = self.cones[operand]
             cost, reads, has_product = cost + cone.cost, reads or cone.reads, has_product or cone.has_product
             rows = cone.reduced_rows if rows is None else rows
-        return _Cone(min(cost, RECOMPUTE_COST_WITHOUT_READS + 1), reads, has_product, rows)
+            scores = scores or cone.row_scores
+        return _Cone(min(cost, RECOMPUTE_COST_WITHOUT_READS + 1), reads, has_product, rows, scores)
 
     def _named(self, node: Node) -> frozenset[int]:
         return frozenset([name for name in self.names[node] if name is not None])
@@ -105,6 +110,8 @@ class _Partitioner:
         elif isinstance(node.operation, ir.Copy):
             self._start(node, "memory is written that is also read").takes_outputs = False
         elif reason := self.required.get(node) or self._why_stored(node, demands):
+            if any(demand.packed for demand in demands) and (objection := why_not_folded(node, self.uses)):
+                reason = f"this softmax cannot be folded into its product: {objection}"
             self._store(node, demands, reason)
         else:
             for demand in demands:
@@ -122,7 +129,7 @@ class _Partitioner:
         if len(demands) > 1:
             return "it is read in several places, and costs too much to compute again"
         ((group, point, packed),) = demands
-        if isinstance(operation, ir.Reduce | ir.Contract):
+        if isinstance(operation, ir.Reduce | ir.Contract | ir.Fold) and not (packed and group.form is Form.FOLD):
             return group.accumulate(node, point, self.names)
         if packed and cone.accumulates:
             return "a matrix product reads it many times"
@@ -142,7 +149,8 @@ class _Partitioner:
             own[0].group.outputs.append(Output(node, node, node, own[0].point))
             self._compute(node, own[0])
             return
-        if not self.cones[node].has_product or self.cones[node].reduced_rows is not None:
+        cone = self.cones[node]
+        if not cone.has_product or cone.reduced_rows is not None or cone.row_scores:
             for group in reversed(self.groups[max(earliest + 1, len(self.groups) - SIBLINGS_TRIED) :]):
                 point = group.find_loops(self.names[node], node.shape, list(range(len(group.loops))))
                 if point is not None and self._joins(group, node, point):
@@ -156,11 +164,19 @@ class _Partitioner:
         cone, loops = self.cones[node], group.loops_at(point, node.shape)
         if loops is None or not group.takes_outputs or group.evaluations > MAX_EVALUATIONS:
             return False
+        if group.scores and group.scores == (cone.row_scores, point[: len(group.scores[1])]):
+            is_per_row = loops == frozenset(group.scores[1]) - {None} and all(length for _, length in group.loops)
+            return is_per_row and not (
+                isinstance(node.operation, ir.Fold) and group.accumulate(node, point, self.names)
+            )
         if cone.reduced_rows is None:
             wants_own_kernel = cone.has_product and (group.form is not Form.MAP or group.expected_rows is not None)
             if wants_own_kernel or not group.can_store_at(loops):
                 return False
-            return not isinstance(node.operation, ir.Contract) or group.accumulate(node, point, self.names) is None
+            return (
+                not isinstance(node.operation, ir.Contract | ir.Fold)
+                or group.accumulate(node, point, self.names) is None
+            )
         if group.form is Form.CONTRACT or group.expected_rows not in (None, cone.reduced_rows):
             return False
         if isinstance(node.operation, ir.Reduce):
@@ -176,7 +192,7 @@ class _Partitioner:
         if value is not node:
             self._demand(value, _Demand(group, point, False))
             return group
-        if isinstance(node.operation, ir.Reduce | ir.Contract):
+        if isinstance(node.operation, ir.Reduce | ir.Contract | ir.Fold):
             group.accumulate(node, point, self.names)
         self._compute(node, _Demand(group, point, False))
         return group
@@ -205,8 +221,9 @@ class _Partitioner:
         group.members.add(node)
         group.evaluations += RESHAPE_EVALUATIONS if isinstance(node.operation, ir.Reshape) else 1
         packed = packed or isinstance(node.operation, ir.Contract)
-        for operand, place in zip(node.operands, self._operand_points(node, group, point), strict=True):
-            self._demand(operand, _Demand(group, place, packed))
+        for number, place in enumerate(self._operand_points(node, group, point)):
+            is_values = isinstance(node.operation, ir.Fold) and number == 1
+            self._demand(node.operands[number], _Demand(group, place, packed or is_values))
 
     def _demand(self, node: Node, demand: _Demand) -> None:
         """The node's axes line up with the last of the demand's."""
@@ -240,7 +257,9 @@ class _Partitioner:
             case ir.Reduce(_, axes):
                 outer, inner = iter(point), iter(group.inner_points[node])
                 return [tuple([next(inner if axis in axes else outer) for axis in range(node.operands[0].ndim)])]
-            case ir.Contract():
+            case ir.Fold("peak" | "mass"):
+                return [(*point, *group.inner_points[node])]
+            case ir.Contract() | ir.Fold():
                 (swept,) = group.inner_points[node]
                 return [(*point[:-1], swept), (*point[:-2], swept, point[-1])]
         return [point] * len(node.operands)

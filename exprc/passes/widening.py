@@ -6,7 +6,7 @@ from collections.abc import Container
 from exprc.ir.dtypes import FLOAT32, DType
 from exprc.ir.kernel import Kernel, copy_kernel
 from exprc.ir.plan import Buffer, Launch, Layout, Loop, Plan
-from exprc.passes.memory import pack_temporaries
+from exprc.passes.memory import with_launches
 
 
 def is_conversion(kernel: Kernel) -> bool:
@@ -47,10 +47,7 @@ def widen(plan: Plan, chosen: Container[int]) -> Plan:
         launches.append(launch._replace(kernel=widened(kernel), buffers=buffers, offsets=tuple(offsets)))
         launches += [_conversion(launch, x, *copies[x], back=True) for x in copies if x in written]
         defined.update(launch.buffers)
-    places, arena_bytes = pack_temporaries(launches, sizes)
-    return dataclasses.replace(
-        plan, temporary_bytes=tuple(sizes), temporaries=places, arena_bytes=arena_bytes, launches=tuple(launches)
-    )
+    return with_launches(plan, launches, sizes)
 
 
 def _conversion(launch: Launch, array: Buffer, copy: Buffer, layout: Layout, start: int, back: bool) -> Launch:

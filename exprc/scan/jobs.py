@@ -1,6 +1,7 @@
 """From the launches that a scan found to the code that a registry must hold for them."""
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 from exprc.aot.cpu_jobs import RuntimeJob, cpu_job
 from exprc.aot.shader_jobs import general_job, shader_job
 from exprc.aot.store import Job
+from exprc.codegen_cpu.fold import key_chunks
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_spirv.dispatches import Dispatcher
 from exprc.codegen_spirv.profiles import AMPLE_LIMITS, FULL, Profile
@@ -16,6 +18,7 @@ from exprc.codegen_spirv.stages import staged
 from exprc.engines.precision import tiers
 from exprc.errors import LimitError
 from exprc.ir.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, DType
+from exprc.ir.folds import split_keys
 from exprc.ir.kernel import Form, Kernel, copy_kernel
 from exprc.ir.nests import one_point
 from exprc.ir.plan import Buffer, Launch, Loop
@@ -77,8 +80,9 @@ def _profiles(kernel: Kernel) -> list[Profile]:
 
 
 def _fast_jobs(probe: Launch, targets: Sequence[Target], compiler: str) -> Iterator[Job[Any]]:
-    for target in () if probe.kernel.native else targets:
-        yield cpu_job(probe, target, 1, general=False)[0]
+    chunks = key_chunks(probe)
+    for launch in split_keys(probe, chunks, _scratch) if chunks > 1 else [probe]:
+        yield from (cpu_job(launch, target, 1, general=False)[0] for target in targets if not probe.kernel.native)
     for profile in _profiles(probe.kernel):
         with contextlib.suppress(LimitError):
             for dispatch in Dispatcher(defaultdict(int), AMPLE_LIMITS, profile).dispatches(probe):
@@ -86,11 +90,21 @@ def _fast_jobs(probe: Launch, targets: Sequence[Target], compiler: str) -> Itera
 
 
 def _general_jobs(kernel: Kernel, targets: Sequence[Target], compiler: str) -> Iterator[Job[Any]]:
+    """With those of the stages that a long sweep is cut into."""
+    launch = one_point(kernel)
+    launch = launch._replace(nests=(*launch.nests[:-1], (Loop(2, (0,) * len(kernel.swept)),)))
+    on_cpu = on_gpu = [kernel]
+    if kernel.form is Form.FOLD:
+        on_cpu = on_gpu = [kernel, *(stage.kernel for stage in split_keys(launch, 2, _scratch))]
+    elif kernel.form in (Form.REDUCE, Form.CONTRACT):
+        on_gpu = [kernel, *(stage.kernel for stage in staged(launch, 2, _scratch, AMPLE_LIMITS.page_bytes))]
     for target in () if kernel.native else targets:
-        yield cpu_job(one_point(kernel), target, 1, general=True)[0]
-    kernels = [kernel]
-    if kernel.form in (Form.REDUCE, Form.CONTRACT):  # a sweep that is too long for one dispatch runs as these
-        launch = one_point(kernel)
-        launch = launch._replace(nests=(*launch.nests[:-1], (Loop(2, (0,) * len(kernel.swept)),)))
-        kernels += [stage.kernel for stage in staged(launch, 2, lambda size: Buffer("scratch", 0), 1 << 30)]
-    yield from (general_job(each, profile, compiler) for profile in _profiles(kernel) for each in kernels)
+        yield from (cpu_job(one_point(each), target, 1, general=True)[0] for each in on_cpu)
+    yield from (general_job(each, profile, compiler) for profile in _profiles(kernel) for each in on_gpu)
+
+
+def _scratch(size: int) -> Buffer:
+    return Buffer("scratch", next(_scratch_numbers))
+
+
+_scratch_numbers = itertools.count(1 << 32)  # apart from those that a dispatcher gives out

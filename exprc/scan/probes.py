@@ -23,7 +23,7 @@ def retyped(launch: Launch, dtype: DType) -> Launch:
 def probes(launch: Launch) -> Iterator[Launch]:
     """All loops are aligned or all are odd, and then each nest in turn is flat, or loses its first or last loop."""
     yield launch
-    is_swept = [launch.kernel.form is Form.REDUCE and nest is launch.nests[-1] for nest in launch.nests]
+    is_swept = [launch.kernel.form in (Form.REDUCE, Form.FOLD) and nest is launch.nests[-1] for nest in launch.nests]
     for style in (_ALIGNED, _ODD):
         options = [
             _lengths(nest, style, long and style is _ALIGNED) for nest, long in zip(launch.nests, is_swept, strict=True)

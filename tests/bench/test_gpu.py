@@ -5,7 +5,7 @@ from bench import gpu, gpu_host, layer_bench
 
 def test_each_plan_of_the_host_table_is_one_submission(vulkan):
     costs = gpu_host.measure_host_costs(vulkan, rounds=1)
-    assert [(cost.dispatches, cost.submissions) for cost in costs] == [(1, 1), (3, 1), (36, 1)]
+    assert [(cost.dispatches, cost.submissions) for cost in costs] == [(1, 1), (2, 1), (24, 1)]
 
 
 def test_a_software_device_gets_no_speeds(vulkan, capsys):

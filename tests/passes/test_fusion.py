@@ -109,8 +109,8 @@ def test_a_transformer_block_has_no_kernel_to_spare(engine):
         return x + gelu(layer_norm(x, 1.0, 0.0) @ up) @ down
 
     weights = [floats(*shape) / 6 for shape in ((32, 96), (32, 32), (32, 64), (64, 32))]
-    report = check(engine, 9, block, floats(2, 9, 32), *weights)
-    assert [kernel.form for kernel in report.kernels].count("contract") == 6
+    report = check(engine, 7, block, floats(2, 9, 32), *weights)
+    assert [kernel.form for kernel in report.kernels][1:3] == ["contract", "fold"]
 
 
 def test_each_cut_says_why(engine):

@@ -4,40 +4,11 @@ import numpy as np
 import pytest
 
 from exprc import dsl
-from exprc.aot.cpu_jobs import cpu_job
-from exprc.codegen_cpu.targets import TARGETS
-from exprc.codegen_spirv.dispatches import Dispatcher
 from exprc.codegen_spirv.profiles import Limits
-from exprc.scan import jobs
 from tests.helpers import assert_equal, value, whole
 from tests.random_expressions import checks
 from tests.random_expressions.test_random_programs import PURE_MIXES, for_programs, scales
 from tests.stacks import STACKS, new_gpu_engine
-
-
-@pytest.fixture
-def only_general(monkeypatch):
-    """Makes an engine take general variants, each of which must be one that a scan builds from the kernel alone."""
-    monkeypatch.setattr("exprc.engines.cpu_program.cpu_job", lambda *given: cpu_job(*given[:3], general=True))
-    monkeypatch.setattr("exprc.engines.gpu.backend.Dispatcher", lambda *given: Dispatcher(*given[:3], True))
-
-    def restrict(engine):
-        backend, get, kernels = engine._backend, engine._backend.store.get, {}
-        targets = [TARGETS[engine.target]] if hasattr(engine, "target") else []
-        monkeypatch.setattr(jobs, "_profiles", lambda kernel: [] if targets else [backend.profile])
-
-        def load(plan, arguments, load=backend.load):
-            kernels.update({launch.kernel.key: launch.kernel for launch in plan.launches})
-            return load(plan, arguments)
-
-        def checked_get(job, key):
-            assert key is None or job.name in {x.name for x in jobs._general_jobs(kernels[key], targets, "")}
-            return get(job, key)
-
-        backend.load, backend.store.get = load, checked_get
-        return engine
-
-    return restrict
 
 
 @scales

@@ -82,7 +82,7 @@ def test_the_validation_layer_notices_a_missing_barrier(vulkan, monkeypatch):
 
 def test_a_replayed_plan_is_one_recording_and_one_submission(vulkan, monkeypatch):
     x, runtime = vulkan.from_matrix(floats(40, 40)), vulkan._gpu.runtime
-    block = exprc.jit(lambda x, scale: softmax(x @ x * scale) @ x)
+    block = exprc.jit(lambda x, scale: softmax(x @ x * scale, 0) @ x)
     for _ in range(3):
         result = block(x, 0.5)
     before, launches = runtime.submissions, vulkan.stats().launches
@@ -91,7 +91,7 @@ def test_a_replayed_plan_is_one_recording_and_one_submission(vulkan, monkeypatch
         for _ in range(100):
             result = block(x, 0.5)
     assert (runtime.submissions - before, vulkan.stats().launches - launches) == (100, 300)
-    assert_close(result, softmax(floats(40, 40) @ floats(40, 40) * 0.5) @ floats(40, 40), 1e-4)
+    assert_close(result, softmax(floats(40, 40) @ floats(40, 40) * 0.5, 0) @ floats(40, 40), 1e-4)
     before = runtime.submissions
     block(x, 0.25)  # the new scalar travels with the plan
     assert runtime.submissions == before + 1

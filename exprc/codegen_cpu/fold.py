@@ -1,0 +1,82 @@
+"""Schedules the fold form. Sizes alone decide whether lanes run across queries, and whether the keys are split."""
+
+from exprc.codegen_cpu import fold_rows, fold_tiles
+from exprc.codegen_cpu.fold_rows import FoldRowsVariant
+from exprc.codegen_cpu.fold_tiles import FoldTilesVariant
+from exprc.codegen_cpu.gemm import register_tile
+from exprc.codegen_cpu.schedule import Arguments, Schedule, Strides, Variant, classify
+from exprc.codegen_cpu.targets import Target
+from exprc.codegen_cpu.writer import MAX_LANES
+from exprc.ir.contractions import Part
+from exprc.ir.folds import fold_loops, fold_parts, split_keys
+from exprc.ir.kernel import Form
+from exprc.ir.nests import merged
+from exprc.ir.plan import Buffer, Launch, Loop, Plan, points
+from exprc.passes.memory import with_launches
+from exprc.sizes import ceil_div, round_up
+
+FEW_ROWS = 4  # up to this many queries, packing the keys costs more than it saves
+TILE_ROWS = 256  # queries that share a packed block of keys
+ENOUGH_TASKS = 32
+CHUNK_KEYS = 1024  # the fewest that repay a merge
+
+
+def _tasks(launch: Launch) -> int:
+    rows = points(launch.nests[1])
+    return points(launch.nests[0]) * (rows if rows <= FEW_ROWS else ceil_div(rows, TILE_ROWS))
+
+
+def key_chunks(launch: Launch) -> int:
+    if launch.kernel.form is not Form.FOLD or not points(*launch.nests[:3]):
+        return 1
+    return max(min(ENOUGH_TASKS // _tasks(launch), points(launch.nests[-1]) // CHUNK_KEYS), 1)
+
+
+def with_split_keys(plan: Plan) -> Plan:
+    """Few queries against many keys would leave threads idle."""
+    if all(key_chunks(launch) == 1 for launch in plan.launches):
+        return plan
+    sizes, launches = list(plan.temporary_bytes), list[Launch]()
+
+    def new_buffer(size: int) -> Buffer:
+        sizes.append(size)
+        return Buffer("temporary", len(sizes) - 1)
+
+    for launch in plan.launches:
+        launches += split_keys(launch, chunks, new_buffer) if (chunks := key_chunks(launch)) > 1 else [launch]
+    return with_launches(plan, launches, sizes)
+
+
+def schedule_fold(launch: Launch, target: Target, general: bool) -> Schedule:
+    kernel, parts, batch = launch.kernel, fold_parts(launch.kernel), merged(launch.nests[0])
+    rows, columns, depth, keys = loops = fold_loops(launch)
+    size = kernel.body[parts.mass].dtype.size
+    arguments = Arguments()
+    arguments.lines("batch", batch, len(kernel.swept))
+    for name, loop in zip(("rows", "columns", "depth", "keys"), loops, strict=True):
+        arguments.axis(name, loop)
+
+    def along(loop: Loop, *each: Part | None) -> Strides:
+        return classify(kernel, loop, [address for part in each if part for address in part.addresses], general)
+
+    values, epilogue = along(columns, parts.values), classify(kernel, columns, parts.epilogue, general)
+    variant: Variant
+    if general or rows.length <= FEW_ROWS:
+        variant = FoldRowsVariant(along(depth, *parts.factors), along(keys, parts.score), values, epilogue)
+        height, elements = 1, fold_rows.scratch_elements(depth.length, columns.length)
+    else:
+        factors = along(rows, *parts.factors[:1]), along(depth, *parts.factors[1:])
+        variant = FoldTilesVariant(*factors, along(rows, parts.score), values, epilogue)
+        width = register_tile(target, size).columns
+        height = round_up(ceil_div(rows.length, ceil_div(rows.length, TILE_ROWS)), width)
+        # Odd multiples of a cache line, so that the keys of a block share no set.
+        pitches = [round_up(loop.length + MAX_LANES // 4, 32) + 16 for loop in (depth, columns)]
+        arguments.set(depth_pitch=pitches[0], columns_pitch=pitches[1])
+        elements = fold_tiles.scratch_elements(height, width, *pitches)
+    start = 0
+    for name, count in elements.items():
+        arguments.named["scratch", name], start = start, start + round_up(count * size, 64)
+    down = ceil_div(rows.length, height)
+    arguments.set(height=height, tiles_down=down, streaming=0)
+    work = points(batch) * rows.length * keys.length * (depth.length + columns.length + 16) // 2
+    return Schedule(variant, arguments, [points(batch) * down * bool(columns.length)], work, start)

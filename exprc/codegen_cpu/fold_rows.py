@@ -1,0 +1,143 @@
+"""The fold form for few queries. A task takes one, and streams the keys and values past it without packing them."""
+
+import math
+from dataclasses import dataclass
+
+from exprc.codegen_cpu.builder import Variable
+from exprc.codegen_cpu.fold_writer import FoldWriter
+from exprc.codegen_cpu.folds import across_lanes
+from exprc.codegen_cpu.schedule import Strides
+from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.spelling import spell
+from exprc.codegen_cpu.values import BOOL, Value, any_lane, multiply_add, smaller
+from exprc.codegen_cpu.writer import MAX_LANES, KernelWriter, VectorAxis
+from exprc.ir.contractions import Part
+
+BLOCK = 64  # keys
+
+
+@dataclass(frozen=True)
+class FoldRowsVariant:
+    factors: Strides  # along the depth
+    scores: Strides  # along the keys
+    values: Strides  # along the columns, as is the epilogue
+    epilogue: Strides
+
+    def write(self, writer: KernelWriter) -> None:
+        _Row(writer, self).write()
+
+
+def scratch_elements(depth: int, columns: int) -> dict[str, int]:
+    """Padded, so that no access needs a mask."""
+    lengths = {"query": depth, "scores": BLOCK, "weights": BLOCK, "block": columns, "sums": columns}
+    return {name: length + MAX_LANES for name, length in lengths.items()}
+
+
+class _Row(FoldWriter):
+    def __init__(self, writer: KernelWriter, variant: FoldRowsVariant) -> None:
+        super().__init__(writer)
+        self.variant, self.lanes = variant, writer.target.vector_bytes // self.type.bytes
+        self.vector = self.type.vector(self.lanes)
+        self.row = self.moved(self.matrix, self.rows, self.kernel.addresses, self.top)
+        self.along_depth = VectorAxis(writer, "depth", variant.factors)
+        self.along_keys = VectorAxis(writer, "keys", variant.scores, results_vary=True)
+
+    def write(self) -> None:
+        function, parts = self.function, self.parts
+        for query in parts.factors[:1]:
+            self.each_vector(
+                self.row, self.along_depth, query, self.lanes, lambda x, k, _: function.store(x, self.at("query", k))
+            )
+        self._clear("sums")
+        peak, mass = Variable(function.constant(self.type, -math.inf)), Variable(function.constant(self.type, 0))
+        with function.count(0, self.keys.length, BLOCK, carry=[peak, mass]) as first:
+            last = smaller(first + BLOCK, self.keys.length)
+            with function.when(self._is_visible(first, last), peak, mass):
+                peak.value, shift, factor = self.raised(peak.value, self._score(first, last))
+                mass.value = multiply_add(mass.value, factor, self._weigh(last - first, shift))
+                if parts.values:
+                    self._add_values(parts.values, first, last, factor)
+
+        def weighted(column: Value, lanes: int) -> Value:
+            return function.load(self.type.vector(lanes), self.at("sums", column))
+
+        self.finish_row(self.top, self.variant.epilogue, peak.value, mass.value, weighted)
+
+    def _clear(self, name: str) -> None:
+        with self.function.count(0, self.columns.length, self.lanes) as column:
+            self.function.store(self.function.constant(self.vector, 0), self.at(name, column))
+
+    def _keys(self, index: Value, mask: Value | None) -> Scope:
+        return self.row.vector(self.along_keys, index, self.lanes, mask)
+
+    def _is_visible(self, first: Value, last: Value) -> Value:
+        hidden = self.parts.hidden
+        visible = Variable(self.function.constant(BOOL, hidden is None))
+
+        def body(index: Value, mask: Value | None) -> None:
+            assert hidden
+            shown = ~self._keys(index, mask).wide(hidden.value)
+            visible.value |= any_lane(shown if mask is None else shown & mask)
+
+        if hidden:
+            self.along_keys.each_vector(first, last, self.lanes, body, [visible])
+        return visible.value
+
+    def _score(self, first: Value, last: Value) -> Value:
+        """Leaves the block's scores in scratch, with -inf past the last, and gives the greatest."""
+        function, parts = self.function, self.parts
+        for factor in parts.factors[1:]:
+            with function.count(first, last) as key:
+                function.store(self._product(factor, key), self.at("scores", key - first))
+        greatest = Variable(function.constant(self.vector, -math.inf))
+
+        def body(index: Value, mask: Value | None) -> None:
+            scope, place = self._keys(index, mask), self.at("scores", index - first)
+            if parts.product is not None:
+                scope.values[parts.product] = function.load(self.vector, place)
+            score = scope.wide(parts.score.value)
+            score = score if mask is None else mask.select(score, -math.inf)
+            function.store(score, place)
+            greatest.value = spell("maximum", [score, greatest.value])
+
+        self.along_keys.each_vector(first, last, self.lanes, body, [greatest])
+        return across_lanes("maximum", greatest.value)
+
+    def _product(self, factor: Part, key: Value) -> Value:
+        scope = self.moved(self.row, self.keys, factor.addresses, key)
+        scope.hoist([factor.value], self.along_depth.varying)
+        total = Variable(self.function.constant(self.vector, 0))
+
+        def body(index: Value, mask: Value | None) -> None:
+            element = scope.vector(self.along_depth, index, self.lanes, mask).wide(factor.value)
+            added = multiply_add(self.function.load(self.vector, self.at("query", index)), element, total.value)
+            total.value = added if mask is None else mask.select(added, total.value)
+
+        self.along_depth.each_vector(self.zero, self.depth.length, self.lanes, body, [total])
+        return across_lanes("add", total.value)
+
+    def _weigh(self, count: Value, shift: Value) -> Value:
+        total = Variable(self.function.constant(self.vector, 0))
+        with self.function.count(0, count, self.lanes, carry=[total]) as key:
+            weight = spell("exp", [self.function.load(self.vector, self.at("scores", key)) - shift])
+            self.function.store(weight, self.at("weights", key))
+            total.value += weight
+        return across_lanes("add", total.value)
+
+    def _add_values(self, values: Part, first: Value, last: Value, factor: Value) -> None:
+        function, axis = self.function, VectorAxis(self.writer, "columns", self.variant.values)
+        self._clear("block")
+        with (
+            function.count(first, last) as key,
+            function.when(function.load(self.type, self.at("scores", key - first)).differs(-math.inf)),
+        ):
+            weight = function.load(self.type, self.at("weights", key - first))
+
+            def add(value: Value, column: Value, _: Value | None) -> None:
+                place = self.at("block", column)
+                function.store(multiply_add(weight, value, function.load(self.vector, place)), place)
+
+            self.each_vector(self.moved(self.row, self.keys, values.addresses, key), axis, values, self.lanes, add)
+        with function.count(0, self.columns.length, self.lanes) as column:
+            sums, block = (function.load(self.vector, self.at(name, column)) for name in ("sums", "block"))
+            function.store(multiply_add(sums, factor, block), self.at("sums", column))

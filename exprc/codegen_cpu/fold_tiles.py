@@ -1,0 +1,278 @@
+"""The fold form for many queries, with lanes across them, so that no maximum or sum has to cross lanes.
+
+A task packs its queries once, in strips as wide as the register tile. For each block of keys that a strip can see, it
+multiplies the keys into scores, turns those into weights, and multiplies the values by them. Both products broadcast an
+element of the block against a row of the strip.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from exprc.codegen_cpu import access
+from exprc.codegen_cpu.builder import Variable
+from exprc.codegen_cpu.fold_writer import FoldWriter
+from exprc.codegen_cpu.gemm import register_tile
+from exprc.codegen_cpu.schedule import Strides
+from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.spelling import spell
+from exprc.codegen_cpu.values import BOOL, Operand, Value, any_lane, larger, multiply_add, smaller
+from exprc.codegen_cpu.writer import MAX_LANES, KernelWriter, VectorAxis
+from exprc.ir.contractions import Part
+
+BLOCK = 96  # keys: with a depth of 64, a packed block and a strip fit the first-level cache
+SPARE = 6  # lines after a block, which the last register tile may cover
+UNROLLED_STEPS = 4
+
+
+@dataclass(frozen=True)
+class FoldTilesVariant:
+    queries: Strides  # along the rows, as are the scores
+    keys: Strides  # along the depth
+    scores: Strides
+    values: Strides  # along the columns, as is the epilogue
+    epilogue: Strides
+
+    def write(self, writer: KernelWriter) -> None:
+        _Tiles(writer, self).write()
+
+
+def scratch_elements(height: int, width: int, depth_pitch: int, columns_pitch: int) -> dict[str, int]:
+    lines = BLOCK + SPARE
+    return {
+        "queries": height * depth_pitch,
+        "sums": height * columns_pitch + width * MAX_LANES,
+        "peaks": height,
+        "masses": height,
+        "keys": lines * depth_pitch,
+        "values": lines * columns_pitch,
+        "scores": lines * width,
+        "weights": lines * width,
+    }
+
+
+class _Tiles(FoldWriter):
+    def __init__(self, writer: KernelWriter, variant: FoldTilesVariant) -> None:
+        super().__init__(writer)
+        self.variant, self.tile = variant, register_tile(writer.target, self.type.bytes)
+        self.width = self.tile.columns
+        self.vector, self.strip = self.type.vector(self.tile.lanes), self.type.vector(self.width)
+        self.depth_pitch, self.columns_pitch = writer.argument("depth_pitch"), writer.argument("columns_pitch")
+        self.across = VectorAxis(writer, "rows", variant.scores, results_vary=True)
+        addresses = self.parts.score.addresses
+        self.with_keys = self.kernel.depending_on(
+            lambda n: (
+                self.kernel.is_accumulated(n)
+                or ((x := self.kernel.body[n].address) in addresses and self.kernel.swept[x])
+            )
+        )
+
+    def write(self) -> None:
+        function = self.function
+        with function.count(self.top, self.bottom, self.width) as row:
+            self._start_strip(row)
+        with function.count(0, self.keys.length, BLOCK) as first:
+            last = smaller(first + BLOCK, self.keys.length)
+            is_packed, is_finite = Variable(function.constant(BOOL, 0)), Variable(function.constant(BOOL, 1))
+            with function.count(self.top, self.bottom, self.width, carry=[is_packed, is_finite]) as row:
+                start, stop = self._visible_keys(row, first, last)
+                with function.when(start < stop, is_packed, is_finite):
+                    with function.when(~is_packed.value, is_packed, is_finite):
+                        is_packed.value, is_finite.value = function.constant(BOOL, 1), self._pack(first, last)
+                    self._add_block(row, first, start, stop, is_finite.value)
+        with function.count(self.top, self.bottom) as row:
+            lane, own = row - self.top & self.width - 1, row - self.top
+            sums = self.at("sums", (own - lane) * self.columns_pitch + lane)
+
+            def weighted(column: Value, lanes: int) -> Value:
+                place = sums.offset(column * self.width, self.type)
+                return access.load_strided(self.type.vector(lanes), place, self.zero + self.width)
+
+            peak, mass = (function.load(self.type, self.at(name, own)) for name in ("peaks", "masses"))
+            self.finish_row(row, self.variant.epilogue, peak, mass, weighted)
+
+    def _of_strip(self, name: str, row: Value, line: Operand) -> Value:
+        pitch = self.depth_pitch if name == "queries" else self.columns_pitch
+        return self.at(name, (row - self.top) * pitch).offset((self.zero + line) * self.width, self.type)
+
+    def _in_strip(self, axis: VectorAxis, row: Value, body: Callable[[Scope], None], *carry: Variable) -> None:
+        """Calls `body` for a whole strip, and again for one that is cut short."""
+        stop = smaller(row + self.width, self.bottom)
+        axis.each_vector(
+            row, stop, self.width, lambda x, mask: body(self.matrix.vector(axis, x, self.width, mask)), carry
+        )
+
+    def _start_strip(self, row: Value) -> None:
+        function = self.function
+        function.store(function.constant(self.strip, -math.inf), self.at("peaks", row - self.top))
+        function.store(function.constant(self.strip, 0), self.at("masses", row - self.top))
+        with function.count(0, self.columns.length + SPARE) as column:
+            function.store(function.constant(self.strip, 0), self._of_strip("sums", row, column))
+
+        def pack(strip: Scope) -> None:
+            query = self.parts.factors[0]
+            with function.count(0, self.depth.length) as k:
+                value = self.moved(strip, self.depth, query.addresses, k).wide(query.value)
+                function.store(
+                    value if strip.mask is None else strip.mask.select(value, 0.0), self._of_strip("queries", row, k)
+                )
+
+        if self.parts.factors:
+            self._in_strip(VectorAxis(self.writer, "rows", self.variant.queries), row, pack)
+
+    def _visible_keys(self, row: Value, first: Value, last: Value) -> tuple[Value, Value]:
+        """From the first key of the block that any query of the strip sees to the last."""
+        hidden, start, stop = self.parts.hidden, Variable(first), Variable(last)
+
+        def trim(strip: Scope) -> None:
+            assert hidden
+            strip.hoist([hidden.value], self.with_keys)
+            for end, step in ((start, 1), (stop, -1)):
+                with self.function.repeat(end) as proceed_if:
+                    key = smaller(end.value, last - 1) if step > 0 else end.value - 1
+                    shown = ~self.moved(strip, self.keys, hidden.addresses, key).wide(hidden.value)
+                    is_seen = any_lane(shown if strip.mask is None else shown & strip.mask)
+                    proceed_if((start.value < stop.value) & ~is_seen)
+                    end.value += step
+
+        if hidden:
+            self._in_strip(self.across, row, trim, start, stop)
+        return start.value, stop.value
+
+    def _pack(self, first: Value, last: Value) -> Value:
+        """Gives whether all values are finite. Spare lines repeat the last, or a stale subnormal could slow them."""
+        function, parts, lanes = self.function, self.parts, self.tile.lanes
+
+        def pack(name: str, part: Part, axis: VectorAxis, pitch: Value, count: Value) -> None:
+            with function.count(0, count) as line:
+                scope = self.moved(self.matrix, self.keys, part.addresses, smaller(first + line, last - 1))
+                start = self.at(name, line * pitch)
+
+                def store(value: Value, index: Value, mask: Value | None) -> None:
+                    function.store(value if mask is None else mask.select(value, 0.0), start.offset(index, self.type))
+
+                self.each_vector(scope, axis, part, lanes, store)
+                function.store(function.constant(self.type.vector(8), 0), start.offset(axis.length, self.type))
+
+        for factor in parts.factors[1:]:
+            pack(
+                "keys",
+                factor,
+                VectorAxis(self.writer, "depth", self.variant.keys),
+                self.depth_pitch,
+                last - first + SPARE,
+            )
+        probe = Variable(function.constant(self.vector, 0))
+        if parts.values:
+            pack(
+                "values",
+                parts.values,
+                VectorAxis(self.writer, "columns", self.variant.values),
+                self.columns_pitch,
+                last - first,
+            )
+            with (
+                function.count(0, last - first, carry=[probe]) as line,
+                function.count(0, self.columns.length, lanes, carry=[probe]) as column,
+            ):
+                value = function.load(self.vector, self.at("values", line * self.columns_pitch + column))
+                probe.value = (value - value).is_nan().select(1.0, probe.value)
+        return ~any_lane(probe.value.differs(0.0))
+
+    def _add_block(self, row: Value, first: Value, start: Value, stop: Value, is_finite: Value) -> None:
+        """Scores and weights are kept from `start` on."""
+        function, parts, count = self.function, self.parts, stop - start
+        if parts.product is not None:
+            with function.count(0, count, self.tile.rows) as line:
+                keys, scores = (
+                    self.at("keys", (start - first + line) * self.depth_pitch),
+                    self.at("scores", line * self.width),
+                )
+                totals = self._multiply(keys, self.depth_pitch, 1, self._of_strip("queries", row, 0), self.depth.length)
+                for offset, total in totals.items():
+                    function.store(total, scores.offset(offset, self.type))
+        peaks, masses = self.at("peaks", row - self.top), self.at("masses", row - self.top)
+        peak, shift, factor = self.raised(function.load(self.strip, peaks), self._score(row, start, stop))
+        added = Variable(function.constant(self.strip, 0))
+        with function.count(0, count * self.width, self.width, carry=[added]) as place:
+            weight = spell("exp", [function.load(self.strip, self.at("scores", place)) - shift])
+            function.store(weight, self.at("weights", place))
+            added.value += weight
+        function.store(peak, peaks)
+        function.store(multiply_add(function.load(self.strip, masses), factor, added.value), masses)
+        if parts.values:
+            values = self.at("values", (start - first) * self.columns_pitch)
+            with function.when(is_finite) as otherwise:
+                self._add_values(row, values, count, factor)
+                otherwise()
+                self._add_visible_values(row, values, count, factor)
+
+    def _score(self, row: Value, start: Value, stop: Value) -> Value:
+        function, parts = self.function, self.parts
+        greatest = Variable(function.constant(self.strip, -math.inf))
+
+        def body(strip: Scope) -> None:
+            strip.hoist([parts.score.value], self.with_keys)
+            with function.count(start, stop, carry=[greatest]) as key:
+                scope = self.moved(strip, self.keys, parts.score.addresses, key)
+                place = self.at("scores", (key - start) * self.width)
+                if parts.product is not None:
+                    scope.values[parts.product] = function.load(self.strip, place)
+                score = scope.wide(parts.score.value)
+                function.store(score, place)
+                greatest.value = larger(score, greatest.value)  # a NaN shows in the mass
+
+        self._in_strip(self.across, row, body, greatest)
+        return greatest.value
+
+    def _add_values(self, row: Value, values: Value, count: Value, factor: Value) -> None:
+        function, lanes = self.function, self.tile.lanes
+        factors = [factor.shuffle(range(start, start + lanes)) for start in range(0, self.width, lanes)]
+        with function.count(0, self.columns.length, self.tile.rows) as column:
+            totals = self._multiply(values.offset(column, self.type), 1, self.columns_pitch, self.at("weights"), count)
+            for offset, total in totals.items():
+                place = self._of_strip("sums", row, column).offset(offset, self.type)
+                function.store(
+                    multiply_add(function.load(self.vector, place), factors[offset % self.width // lanes], total), place
+                )
+
+    def _add_visible_values(self, row: Value, values: Value, count: Value, factor: Value) -> None:
+        """For a block with a NaN or an infinity, which a weight of 0 would not remove."""
+        function = self.function
+        with function.count(0, self.columns.length) as column:
+            place = self._of_strip("sums", row, column)
+            total = Variable(function.load(self.strip, place) * factor)
+            with function.count(0, count, carry=[total]) as key:
+                score, weight = (function.load(self.strip, self.at(x, key * self.width)) for x in ("scores", "weights"))
+                value = function.load(self.type, values.offset(key * self.columns_pitch + column, self.type))
+                total.value = score.equals(-math.inf).select(total.value, multiply_add(weight, value, total.value))
+            function.store(total.value, place)
+
+    def _multiply(
+        self, block: Value, line_step: Operand, step: Operand, strip: Value, count: Value
+    ) -> dict[int, Value]:
+        """A register tile, by each vector's offset in a strip's lines."""
+        function, tile = self.function, self.tile
+        lines = [block.offset((self.zero + line_step) * line, self.type) for line in range(tile.rows)]
+        offsets = range(0, self.width, tile.lanes)
+        totals = {
+            line * self.width + x: Variable(function.constant(self.vector, 0))
+            for line in range(tile.rows)
+            for x in offsets
+        }
+
+        def add(k: Value) -> None:
+            vectors = [function.load(self.vector, strip.offset(k * self.width + x, self.type)) for x in offsets]
+            for number, line in enumerate(lines):
+                element = function.load(self.type, line.offset(k * step, self.type)).splat(tile.lanes)
+                for x, vector in zip(offsets, vectors, strict=True):
+                    total = totals[number * self.width + x]
+                    total.value = multiply_add(element, vector, total.value)
+
+        whole = count & -UNROLLED_STEPS
+        with function.count(0, whole, UNROLLED_STEPS, carry=list(totals.values())) as k:
+            for number in range(UNROLLED_STEPS):
+                add(k + number)
+        with function.count(whole, count, carry=list(totals.values())) as k:
+            add(k)
+        return {offset: total.value for offset, total in totals.items()}

@@ -1,0 +1,67 @@
+"""What both variants of the fold form share: a task's place, the running maximum, and the epilogue."""
+
+import math
+from collections.abc import Callable
+
+from exprc.codegen_cpu.line import store_line
+from exprc.codegen_cpu.schedule import Strides
+from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.spelling import register_type, spell
+from exprc.codegen_cpu.values import I64, Operand, Value
+from exprc.codegen_cpu.writer import Axis, KernelWriter, Lines, VectorAxis
+from exprc.ir.contractions import Part
+from exprc.ir.folds import fold_parts
+
+
+class FoldWriter:
+    def __init__(self, writer: KernelWriter) -> None:
+        self.writer, self.function, self.kernel = writer, writer.function, writer.kernel
+        self.parts = fold_parts(writer.kernel)
+        self.type = register_type(self.kernel.body[self.parts.mass].dtype)
+        self.zero = self.function.constant(I64, 0)
+        self.rows, self.columns, self.depth, self.keys = (Axis(writer, x) for x in ("rows", "columns", "depth", "keys"))
+        launch = Scope.of_launch(writer)
+        down, batch = writer.split_task("tiles_down")
+        self.matrix = launch.at(Lines(writer, "batch", self.kernel.addresses).locate(launch.offsets, batch)[0])
+        # The last rows first: under a causal mask they are the longest tasks.
+        self.top, self.bottom = writer.block(writer.argument("tiles_down") - 1 - down, "height", self.rows.length)
+
+    def at(self, name: str, elements: Operand = 0) -> Value:
+        """In an array of the task's scratch."""
+        return self.writer.scratch.offset(self.writer.argument("scratch", name)).offset(elements, self.type)
+
+    def moved(self, scope: Scope, axis: Axis, addresses: list[int], steps: Value) -> Scope:
+        return scope.at(axis.moved(scope.offsets, addresses, steps))
+
+    def each_vector(
+        self, scope: Scope, axis: VectorAxis, part: Part, lanes: int, body: Callable[[Value, Value, Value | None], None]
+    ) -> None:
+        """Calls `body(value, index, mask)` along a whole axis."""
+        scope.hoist([part.value], axis.varying)
+
+        def visit(index: Value, mask: Value | None) -> None:
+            body(scope.vector(axis, index, lanes, mask).wide(part.value), index, mask)
+
+        axis.each_vector(self.zero, axis.length, lanes, visit)
+
+    def raised(self, peak: Value, seen: Value) -> tuple[Value, Value, Value]:
+        """The new peak, what to subtract from scores, and the factor for what has been summed so far."""
+        new = spell("maximum", [seen, peak])
+        shift = new.equals(-math.inf).select(0.0, new)
+        return new, shift, spell("exp", [peak - shift])
+
+    def finish_row(
+        self, row: Value, strides: Strides, peak: Value, mass: Value, weighted: Callable[[Value, int], Value]
+    ) -> None:
+        """`weighted(column, lanes)` gives those sums."""
+        parts, axis = self.parts, VectorAxis(self.writer, "columns", strides, results_vary=True)
+        line = self.moved(self.matrix, self.rows, parts.epilogue, row)
+        line.values.update({parts.peak: peak, parts.mass: mass})
+
+        def seed(scope: Scope) -> None:
+            assert scope.index is not None
+            if parts.weighted is not None:
+                scope.values[parts.weighted] = weighted(scope.index, scope.lanes)
+
+        seeded = [] if parts.weighted is None else [parts.weighted]
+        store_line(line, axis, self.kernel.stores, self.zero, axis.length, seed, seeded)

@@ -1,0 +1,121 @@
+"""Recognises `softmax(scores) @ values`, written out with max, exp, sum and divide, where the scores hold a product."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from exprc.ir import operations as ir
+from exprc.ir.build.elementwise import promote_to
+from exprc.ir.nodes import Node, make, topological, with_operands
+
+_POINTWISE = (ir.Elementwise, ir.Cast)
+
+
+class _Softmax(NamedTuple):
+    scores: Node
+    peak: Node
+    shifted: Node
+    weights: Node
+    mass: Node
+
+
+def fold_softmax_products(roots: Sequence[Node]) -> list[Node]:
+    """Needs a simplified graph. Other readers of such a softmax's maximum or sum get them from the same fold."""
+    order = topological(roots)
+    uses = Counter([*roots, *(operand for node in order for operand in node.operands)])
+    folds: dict[Node, tuple[str, tuple[Node, ...]]] = {}
+    for node in order:
+        softmax, product, between = _match(node)
+        if softmax and all(uses[each] == 1 for each in between) and not _objection(softmax, uses):
+            folds[node] = "average", (softmax.scores, product.operands[1])
+            folds |= {softmax.peak: ("peak", (softmax.scores,)), softmax.mass: ("mass", (softmax.scores,))}
+    if not folds:
+        return list(roots)
+    new: dict[Node, Node] = {}
+    for node in order:
+        if node in folds:
+            part, operands = folds[node]
+            new[node] = promote_to(make(ir.Fold(part), *map(new.__getitem__, operands)), node.dtype)
+        else:
+            new[node] = with_operands(node, tuple([new[operand] for operand in node.operands]))
+    return [new[root] for root in roots]
+
+
+def why_not_folded(node: Node, uses: Mapping[Node, int]) -> str | None:
+    """For a stored node that looks like a softmax of a product."""
+    node = _uncast(node)
+    if not (
+        _is(node, "divide") and _is(_uncast(node.operands[0]), "exp") and _reaches_product(node, through_views=True)
+    ):
+        return None
+    softmax = _softmax(*node.operands)
+    if softmax is None:
+        return "it is not exp(x - x.max(-1, keepdims=True)) over its sum along the last axis"
+    return _objection(softmax, uses) or "more than one product needs these weights"
+
+
+def _match(node: Node) -> tuple[_Softmax | None, Node, list[Node]]:
+    """The division may come before the product or after it. Also gives the nodes that nothing else may read."""
+    if isinstance(node.operation, ir.Contract) and _is(quotient := _uncast(node.operands[0]), "divide"):
+        return _softmax(*quotient.operands), node, [node.operands[0], quotient]
+    if _is(node, "divide") and isinstance((product := _uncast(node.operands[0])).operation, ir.Contract):
+        softmax = _softmax(product.operands[0], node.operands[1])
+        return (
+            softmax if node.dtype.arithmetic is product.dtype.arithmetic else None,
+            product,
+            [node.operands[0], product],
+        )
+    return None, node, []
+
+
+def _softmax(numerator: Node, denominator: Node) -> _Softmax | None:
+    weights, mass = _uncast(numerator), _row_reduction(denominator, "add")
+    if not (mass and _uncast(mass.operands[0]) is weights and _is(weights, "exp") and weights.ndim >= 2):
+        return None
+    if not _is(shifted := weights.operands[0], "subtract"):
+        return None
+    scores, peak = shifted.operands[0], _row_reduction(shifted.operands[1], "maximum")
+    if not (peak and peak.operands[0] is scores and scores.dtype.arithmetic is weights.dtype.arithmetic):
+        return None
+    return _Softmax(scores, peak, shifted, weights, mass)
+
+
+def _objection(softmax: _Softmax, uses: Mapping[Node, int]) -> str | None:
+    if (uses[softmax.scores], uses[softmax.shifted], uses[softmax.weights]) != (2, 1, 2):
+        return "its scores or weights are needed elsewhere too"
+    if not _reaches_product(softmax.scores, through_views=False):
+        return "its scores are not an elementwise function of a matrix product"
+    return None
+
+
+def _reaches_product(node: Node, through_views: bool) -> bool:
+    seen, stack = {node}, [node]
+    while stack:
+        if isinstance((top := stack.pop()).operation, ir.Contract):
+            return True
+        if isinstance(top.operation, _POINTWISE) or (through_views and isinstance(top.operation, ir.View)):
+            stack += [operand for operand in top.operands if operand not in seen]
+            seen.update(top.operands)
+    return False
+
+
+def _row_reduction(node: Node, op: str) -> Node | None:
+    """The reduction along the last axis that `node` is, with that axis kept."""
+    node = _uncast(node)
+    if node.operation != ir.Rearrange((*range(node.ndim - 1), None)):
+        return None
+    (reduced,) = node.operands
+    operation = reduced.operation
+    is_wanted = isinstance(operation, ir.Reduce) and (operation.op.name, operation.axes) == (op, (node.ndim - 1,))
+    return reduced if is_wanted and reduced.ndim == node.ndim - 1 else None
+
+
+def _is(node: Node, op: str) -> bool:
+    return node.operation is ir.ELEMENTWISE[op]
+
+
+def _uncast(node: Node) -> Node:
+    """Without the promotions that change no value."""
+    while node.operation == ir.Cast(node.dtype, False) and node.operands[0].dtype.arithmetic is node.dtype.arithmetic:
+        (node,) = node.operands
+    return node
