@@ -7,10 +7,13 @@ from exprc import dsl
 from exprc.aot.registries import load_registry
 from exprc.dsl.anchors import Spec, anchor
 from exprc.dsl.jit import jit
+from exprc.engines.calling import Shader
 from exprc.engines.cpu import CpuEngine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.gpu.engine import GpuEngine
+from exprc.engines.kernels import kernels, register_kernel
 from exprc.engines.records import Device, InitSpec
+from exprc.engines.signatures import Out
 from exprc.engines.tensor import Tensor
 from exprc.errors import (
     BoundsError,
@@ -35,15 +38,19 @@ __all__ = [
     "InitSpec",
     "InternalError",
     "LimitError",
+    "Out",
     "RegistryMissError",
+    "Shader",
     "ShapeError",
     "Spec",
     "Tensor",
     "anchor",
     "dsl",
     "jit",
+    "kernels",
     "load_registry",
     "nn",
+    "register_kernel",
 ]
 
 if _typing.TYPE_CHECKING:

@@ -10,6 +10,7 @@ from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher
 from exprc.codegen_spirv.generate import generate, profile_for
 from exprc.codegen_spirv.profiles import AMPLE_LIMITS, Profile
 from exprc.codegen_spirv.schedule import Variant
+from exprc.errors import ArgumentError, InternalError
 from exprc.ir.kernel import Kernel
 from exprc.ir.nests import one_point
 
@@ -43,6 +44,33 @@ class ShaderJob(NamedTuple):
     def load(self, artifact: Artifact) -> Shader:
         pushed, spilled = artifact.arguments
         return Shader(artifact.code, tuple(pushed), tuple(spilled), self.profile.matrix is not None)
+
+
+class SourceJob(NamedTuple):
+    """A hand-written shader."""
+
+    source: str
+    profile: Profile
+    compiler: str
+    bindings: int  # a pipeline is made for a number of them
+
+    @property
+    def target_name(self) -> str:
+        return f"SPIR-V ({self.profile})"
+
+    @property
+    def name(self) -> str:
+        return entry_name("glsl", self.target_name, self.source)
+
+    def build(self) -> Artifact:
+        try:
+            return Artifact(COMPILERS[self.compiler].required().compile(self.source, self.profile), None)
+        except InternalError as error:
+            log = error.message.partition("\n")[2]
+            raise ArgumentError("bad-kernel", f"a hand-written shader did not compile:\n{log}") from None
+
+    def load(self, artifact: Artifact) -> Shader:
+        return Shader(artifact.code, (), (), False)
 
 
 def shader_job(dispatch: Dispatch, device: Profile, compiler: str) -> ShaderJob:

@@ -6,11 +6,11 @@ _HEADER_WORDS, _ID_BOUND = 5, 3
 _CONSTANT, _FUNCTION, _CONTROL_BARRIER, _MEMORY_BARRIER = 43, 54, 224, 225
 _EXECUTION_MODE, _KEEPS_SPECIAL_VALUES = 16, 4461
 _WORKGROUP_SCOPE = 2
-_ACQUIRE_RELEASE_SHARED_MEMORY = 0x8 | 0x100
+_ACQUIRE_RELEASE_BUFFERS_AND_SHARED = 0x8 | 0x40 | 0x100
 
 
 def with_ordered_barriers(spirv: bytes) -> bytes:
-    """Every barrier orders shared memory within the workgroup, which is all that our shaders need of one.
+    """Every barrier orders buffers and shared memory within the workgroup.
 
     pyshaderc's compiler predates Vulkan's rules, and names no ordering. A driver may ignore such a barrier.
     """
@@ -30,7 +30,7 @@ def with_ordered_barriers(spirv: bytes) -> bytes:
         at += length
     if integer:
         start = (4 << 16 | _CONSTANT, integer)
-        constants = [*start, scope, _WORKGROUP_SCOPE, *start, semantics, _ACQUIRE_RELEASE_SHARED_MEMORY]
+        constants = [*start, scope, _WORKGROUP_SCOPE, *start, semantics, _ACQUIRE_RELEASE_BUFFERS_AND_SHARED]
         words[first_function:first_function] = array.array("I", constants)
         words[_ID_BOUND] += 2
     return words.tobytes()

@@ -14,6 +14,7 @@ from exprc.dsl.computing import runner_of
 from exprc.dsl.expr import Expr
 from exprc.dsl.traced_float import TracedFloat
 from exprc.dsl.tracing import Returned, Trace, is_array, is_float
+from exprc.engines import calling
 from exprc.engines.backend import Program
 from exprc.engines.cpu import shared_engine
 from exprc.engines.engine import ComputeEngine
@@ -208,3 +209,6 @@ def jit(fn: Callable[..., Any] | None = None, *, engine: ComputeEngine | None = 
     if not callable(fn):
         raise DTypeError("not-a-function", f"jit takes a function, not {type(fn).__name__}. An engine goes in engine=.")
     return Jitted(fn, engine)
+
+
+calling.compile_function.append(jit)

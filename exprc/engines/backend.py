@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from exprc.aot.store import KernelStore
 from exprc.engines.records import Device, PoolStats
-from exprc.errors import ArgumentError, BoundsError, InternalError
+from exprc.errors import ArgumentError, BoundsError, DeviceError, InternalError
 from exprc.ir.dtypes import DType
 from exprc.ir.kernel import Fault, Kernel
 from exprc.ir.plan import Layout, Plan
@@ -73,6 +73,14 @@ class Backend(abc.ABC):
             case Fault.NEGATIVE_POWER:
                 return ArgumentError("negative-power", "integers have no negative powers. Convert the base to a float.")
         return InternalError("plan-mismatch", "a plan refused the arguments that it was made for.")
+
+    def run_shader(
+        self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Storage, bool]]
+    ) -> None:
+        """A hand-written one. Each array comes with whether it is written."""
+        raise DeviceError(
+            "needs-gpu", f"{name} is a shader, which only GpuEngine runs. Register it with backend='gpu'."
+        )
 
     # A backend whose programs have finished when they return needs no batches.
 

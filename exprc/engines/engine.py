@@ -12,7 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from exprc.config import Settings
 from exprc.diagnostics import report_memory
+from exprc.engines import calling
 from exprc.engines.backend import Backend
+from exprc.engines.calling import primitive
 from exprc.engines.records import Device, InitSpec, PoolStats, Stats
 from exprc.engines.runner import Runner
 from exprc.engines.tensor import Tensor, leaf_node, plain_array
@@ -49,13 +51,26 @@ class ComputeEngine:
         counts = self._backend.store.counts
         return Stats(self._backend.launches(), counts["jit"], counts["registry"], counts["disk"])
 
+    def call(self, name: str, *args: Any, impl: str | None = None, **kwargs: Any) -> Any:
+        """Run a kernel of `exprc.kernels()`. Like this, each primitive below takes `impl` to choose among them."""
+        return calling.call(self, name, impl, args, kwargs)
+
     # Matrices
 
+    @primitive()
     def matmul(
-        self, a: Array, b: Array, trans_a: bool = False, trans_b: bool = False, *, dtype: DTypeLike | None = None
+        self,
+        a: Array,
+        b: Array,
+        trans_a: bool = False,
+        trans_b: bool = False,
+        *,
+        dtype: DTypeLike | None = None,
+        impl: str | None = None,
     ) -> Tensor:
         return self._new(matrices.matmul("matmul", leaf_node(a), leaf_node(b), trans_a, trans_b), dtype)
 
+    @primitive()
     def batched_matmul(
         self,
         a: Array,
@@ -66,11 +81,13 @@ class ComputeEngine:
         alpha: float = 1.0,
         *,
         dtype: DTypeLike | None = None,
+        impl: str | None = None,
     ) -> Tensor:
         """The stored rows of `a` and `b` split into `batch` blocks. Their scaled products are stacked."""
         product = matrices.batched_matmul(leaf_node(a), leaf_node(b), batch, trans_a, trans_b, parameter(alpha))
         return self._new(product, dtype)
 
+    @primitive()
     def matmul_with_bias(
         self,
         a: Array,
@@ -80,16 +97,19 @@ class ComputeEngine:
         trans_b: bool = False,
         *,
         dtype: DTypeLike | None = None,
+        impl: str | None = None,
     ) -> Tensor:
         """The product plus `bias`, which is (M, 1), in one kernel."""
         return self._new(
             matrices.matmul_with_bias(leaf_node(a), leaf_node(b), leaf_node(bias), trans_a, trans_b), dtype
         )
 
-    def add_inplace(self, a: Array, b: Array) -> None:
+    @primitive("a")
+    def add_inplace(self, a: Array, b: Array, *, impl: str | None = None) -> None:
         self._add("add_inplace", a, b)
 
-    def accumulate(self, a: Array, b: Array) -> None:
+    @primitive("a")
+    def accumulate(self, a: Array, b: Array, *, impl: str | None = None) -> None:
         """`a += b` in at least float32, rounded once to the type of `a`."""
         self._add("accumulate", a, b)
 
@@ -98,25 +118,30 @@ class ComputeEngine:
         matrices.require(addend.shape == target.shape, primitive, "b", addend, f"the shape of a, {target.shape}")
         self._update(target, apply("add", target, addend))
 
-    def scale_inplace(self, a: Array, s: float) -> None:
+    @primitive("a")
+    def scale_inplace(self, a: Array, s: float, *, impl: str | None = None) -> None:
         target = destination_node(a)
         self._update(target, matrices.scaled("scale_inplace", target, parameter(s)))
 
-    def zero(self, a: Array) -> None:
+    @primitive("a")
+    def zero(self, a: Array, *, impl: str | None = None) -> None:
         target = destination_node(a)
         self._update(target, makers.full(target.shape, parameter(0), target.dtype))
 
     # Reductions
 
-    def row_reduce_sum(self, a: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+    @primitive()
+    def row_reduce_sum(self, a: Array, *, dtype: DTypeLike | None = None, impl: str | None = None) -> Tensor:
         """(rows, 1)"""
         return self._line_reduce("row_reduce_sum", "add", a, -1, dtype)
 
-    def col_reduce_sum(self, a: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+    @primitive()
+    def col_reduce_sum(self, a: Array, *, dtype: DTypeLike | None = None, impl: str | None = None) -> Tensor:
         """(1, cols)"""
         return self._line_reduce("col_reduce_sum", "add", a, -2, dtype)
 
-    def col_reduce_max(self, a: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+    @primitive()
+    def col_reduce_max(self, a: Array, *, dtype: DTypeLike | None = None, impl: str | None = None) -> Tensor:
         """(1, cols)"""
         return self._line_reduce("col_reduce_max", "maximum", a, -2, dtype)
 
@@ -125,30 +150,43 @@ class ComputeEngine:
             matrices.line_reduce(primitive, op, matrices.matrix(primitive, "a", leaf_node(a)), axis), dtype
         )
 
-    def grouped_reduce_sum(self, x: Array, G: int, R: int, *, dtype: DTypeLike | None = None) -> Tensor:
+    @primitive()
+    def grouped_reduce_sum(
+        self, x: Array, G: int, R: int, *, dtype: DTypeLike | None = None, impl: str | None = None
+    ) -> Tensor:
         """(G·R, N) to (G, N), over each run of R rows."""
         return self._new(matrices.grouped_reduce("grouped_reduce_sum", "add", leaf_node(x), R, G), dtype)
 
-    def grouped_reduce_max(self, x: Array, G: int, R: int, *, dtype: DTypeLike | None = None) -> Tensor:
+    @primitive()
+    def grouped_reduce_max(
+        self, x: Array, G: int, R: int, *, dtype: DTypeLike | None = None, impl: str | None = None
+    ) -> Tensor:
         """(G·R, N) to (G, N), over each run of R rows."""
         return self._new(matrices.grouped_reduce("grouped_reduce_max", "maximum", leaf_node(x), R, G), dtype)
 
     # Moving data. A result shares nothing with its source.
 
-    def slice_rows(self, src: Array, start: int, count: int, *, dtype: DTypeLike | None = None) -> Tensor:
+    @primitive()
+    def slice_rows(
+        self, src: Array, start: int, count: int, *, dtype: DTypeLike | None = None, impl: str | None = None
+    ) -> Tensor:
         return self._new(moving.slice_rows(leaf_node(src), start, count), dtype)
 
-    def clone(self, src: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+    @primitive()
+    def clone(self, src: Array, *, dtype: DTypeLike | None = None, impl: str | None = None) -> Tensor:
         return self._new(leaf_node(src), dtype)
 
-    def transpose(self, a: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+    @primitive()
+    def transpose(self, a: Array, *, dtype: DTypeLike | None = None, impl: str | None = None) -> Tensor:
         return self._new(moving.transpose(leaf_node(a)), dtype)
 
-    def insert_rows(self, dst: Array, start: int, src: Array) -> None:
+    @primitive("dst")
+    def insert_rows(self, dst: Array, start: int, src: Array, *, impl: str | None = None) -> None:
         target = destination_node(dst)
         self._runner.compute([moving.insert_rows(target, start, leaf_node(src))], [target])
 
-    def copy_from(self, dst: Array, array: ArrayLike) -> None:
+    @primitive("dst")
+    def copy_from(self, dst: Array, array: ArrayLike, *, impl: str | None = None) -> None:
         """Unlike `write`, it takes any dtype of the same kind, and needs the same shape."""
         target, source = destination_node(dst), leaf_node(array)
         matrices.require(
@@ -156,21 +194,35 @@ class ComputeEngine:
         )
         self._update(target, source)
 
-    def gather_rows(self, table: Array, indices: Array, *, dtype: DTypeLike | None = None) -> Tensor:
+    @primitive()
+    def gather_rows(
+        self, table: Array, indices: Array, *, dtype: DTypeLike | None = None, impl: str | None = None
+    ) -> Tensor:
         """A row for each index, flattened. An index may be a whole-valued float; one out of range gives zeros."""
         return self._new(moving.gather_rows(leaf_node(table), leaf_node(indices)), dtype)
 
-    def scatter_add_rows(self, dst: Array, indices: Array, grad: Array) -> None:
+    @primitive("dst")
+    def scatter_add_rows(self, dst: Array, indices: Array, grad: Array, *, impl: str | None = None) -> None:
         """`dst[indices[i]] += grad[i]`, in the order of `i`. An index out of range is skipped."""
         target = destination_node(dst)
         self._runner.compute([moving.scatter_add_rows(target, leaf_node(indices), leaf_node(grad))], [target])
 
+    @primitive()
     def rearrange_3d(
-        self, x: Array, M: int, B: int, N: int, inverse: bool = False, *, dtype: DTypeLike | None = None
+        self,
+        x: Array,
+        M: int,
+        B: int,
+        N: int,
+        inverse: bool = False,
+        *,
+        dtype: DTypeLike | None = None,
+        impl: str | None = None,
     ) -> Tensor:
         """(M, B·N) to (B·M, N), with `out[b*M + m, n] = x[m, b*N + n]`, or the reverse."""
         return self._new(moving.rearrange_3d(leaf_node(x), M, B, N, inverse), dtype)
 
+    @primitive()
     def im2col(
         self,
         x: Array,
@@ -184,11 +236,13 @@ class ComputeEngine:
         OW: int,
         *,
         dtype: DTypeLike | None = None,
+        impl: str | None = None,
     ) -> Tensor:
         """(C·H·W, B) to (C·k², OH·OW·B): each window as a column, with 0 outside the image."""
         geometry = moving.convolution("im2col", C, H, W, k, stride, pad, OH, OW)
         return self._new(moving.im2col(leaf_node(x), geometry), dtype)
 
+    @primitive()
     def col2im(
         self,
         col: Array,
@@ -202,13 +256,22 @@ class ComputeEngine:
         OW: int,
         *,
         dtype: DTypeLike | None = None,
+        impl: str | None = None,
     ) -> Tensor:
         """The adjoint of `im2col`: windows that overlap add up."""
         geometry = moving.convolution("col2im", C, H, W, k, stride, pad, OH, OW)
         return self._new(moving.col2im(leaf_node(col), geometry), dtype)
 
+    @primitive()
     def outer_col(
-        self, p: Array, r: Array, dk: int, scale: Array | None = None, *, dtype: DTypeLike | None = None
+        self,
+        p: Array,
+        r: Array,
+        dk: int,
+        scale: Array | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        impl: str | None = None,
     ) -> Tensor:
         """`out[g*dk² + i*dk + j, t] = p[g*dk + i, t] * r[g*dk + j, t]`, times `scale[g*dk, t]` if that is given."""
         factor = None if scale is None else leaf_node(scale)

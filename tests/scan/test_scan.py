@@ -205,6 +205,7 @@ def test_the_catalogue_has_every_layer_and_primitive():
     assert set(catalogue.LAYERS) == layers - {"Module"}
     without_kernels = {
         "borrow",
+        "call",
         "read",
         "write",
         "get_index",

@@ -19,6 +19,7 @@ from exprc.codegen_spirv.profiles import Profile
 from exprc.config import Settings
 from exprc.engines import host
 from exprc.engines.backend import Backend, Program
+from exprc.engines.gpu import hand_written
 from exprc.engines.gpu.lifetime import Guard
 from exprc.engines.gpu.memory import GpuArray, GpuPoolStats, Memory
 from exprc.engines.gpu.program import GpuProgram
@@ -93,6 +94,9 @@ class GpuBackend(Backend):
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
         with self.guard.lock:
             return GpuProgram(self, plan, arguments).run
+
+    def run_shader(self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Any, bool]]) -> None:
+        hand_written.run_shader(self, name, source, groups, constants, arrays)
 
     def sources(self, plan: Plan) -> list[str]:
         """A launch that takes several shaders has them one after another."""

@@ -87,9 +87,7 @@ class KomputeRuntime(Runtime):
 
     def _algorithm(self, step: Step, blocks: Sequence[Block]) -> Any:
         tensors = [blocks[slot].slab.tensor for slot in step.slots]
-        return self._manager.algorithm(
-            tensors, step.shader.spirv, (*step.groups, 1), np.zeros(0, np.uint32), step.pushed
-        )
+        return self._manager.algorithm(tensors, step.shader.spirv, step.groups, np.zeros(0, np.uint32), step.pushed)
 
     def run(self, recording: list[tuple[Step, Any]]) -> None:
         for step, algorithm in recording:

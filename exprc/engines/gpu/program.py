@@ -70,7 +70,7 @@ class GpuProgram:
             bound += pages + pages[-1:] * (binding.pages - len(pages))
             written += pages * any(access.writes for access in window.accesses)
         pushed = _words(dispatch.arguments | {"table": table}, shader.pushed)
-        return Step(shader, label, pushed, dispatch.groups, tuple(bound), tuple(written))
+        return Step(shader, label, pushed, (*dispatch.groups, 1), tuple(bound), tuple(written))
 
     def _sharing_among(self, arguments: Sequence[Any]) -> list[Any]:
         """How the arrays to write share memory with the others. Tensors do so only by being the same one."""

@@ -25,7 +25,7 @@ class Step(NamedTuple):
     shader: Shader
     label: str
     pushed: NDArray[np.uint32]
-    groups: tuple[int, int]
+    groups: tuple[int, int, int]
     slots: tuple[int, ...]  # for each binding
     written: tuple[int, ...]  # slots
 

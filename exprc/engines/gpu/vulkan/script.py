@@ -60,7 +60,7 @@ class Script:
             lib.vkCmdBindPipeline(commands, _COMPUTE, pipeline.handle)
             lib.vkCmdBindDescriptorSets(commands, _COMPUTE, pipeline.layout, 0, 1, self._sets + number, 0, NULL)
             lib.vkCmdPushConstants(commands, pipeline.layout, _STAGE, 0, len(pushed), pushed)
-            lib.vkCmdDispatch(commands, *step.groups, 1)
+            lib.vkCmdDispatch(commands, *step.groups)
             device.end_label(commands)
         if timestamps:
             lib.vkCmdWriteTimestamp(commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, 1)

@@ -1,0 +1,139 @@
+"""Runs a registered kernel: gives it its arrays in the form that it takes, and makes tensors of what it returns."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from exprc.engines import kernels
+from exprc.engines.kernels import DEFAULT, Implementation, register_kernel
+from exprc.engines.signatures import Argument
+from exprc.engines.tensor import Tensor, leaf_node, plain_array
+from exprc.errors import DeviceError, DTypeError
+from exprc.ir.build import matrices
+from exprc.ir.dtypes import as_dtype
+from exprc.ir.interpreter import convert
+
+if TYPE_CHECKING:
+    from exprc.engines.engine import ComputeEngine
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Shader:
+    """What a kernel on tensors returns to have a GLSL compute shader run.
+
+    Its storage buffers are the kernel's arrays in order, from binding 0 of set 0, and then the new tensor that
+    `result`, a `Spec`, asks for. `constants` are its push constants: ints, bools and floats, of 32 bits each.
+    """
+
+    source: str
+    groups: int | tuple[int, ...]
+    constants: tuple[float, ...] = ()
+    result: Any = None
+
+
+# The package `dsl` lies above this one, and sets this to `jit`.
+compile_function: list[Callable[..., Callable[..., Any]]] = []
+_compiled: weakref.WeakKeyDictionary[Implementation, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def primitive(*outputs: str) -> Callable[[Method], Method]:
+    """Registers an engine's method as its own default implementation, and has calls go through the registry."""
+
+    def decorate(method: Method) -> Method:
+        def role(parameter: inspect.Parameter) -> str:
+            is_array = parameter.name == "array" or "Tensor" in str(parameter.annotation)
+            return "output" if parameter.name in outputs else "input" if is_array else "attribute"
+
+        name, (this, *parameters) = method.__name__, inspect.signature(method).parameters.values()
+        own = (Argument(x.name, role(x), None) for x in parameters if x.name != "impl")
+        arguments = (Argument(this.name, "engine", None), *own)
+        kernels.add(Implementation(name, "any", "any", None, DEFAULT, method, "built in", arguments))
+
+        @functools.wraps(method)
+        def resolved(self: ComputeEngine, *args: Any, impl: str | None = None, **kwargs: Any) -> Any:
+            if impl is None and kernels.only_built_in(name):
+                return method(self, *args, **kwargs)
+            return call(self, name, impl, args, kwargs)
+
+        return cast(Method, resolved)
+
+    return decorate
+
+
+def call(engine: ComputeEngine, name: str, impl: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    chosen, given = kernels.resolve(name, engine.device().value, impl, args, kwargs)
+    named = [x for x in chosen._arguments if x.role in ("input", "output") and given.get(x.name) is not None]
+    for argument in named if chosen._form != "built in" else ():
+        given[argument.name] = _converted(engine, chosen, argument, given[argument.name])
+    given |= {argument.name: engine for argument in chosen._arguments if argument.role == "engine"}
+    function = chosen._function
+    if chosen._form == "dsl":
+        function = _compiled.get(chosen) or _compiled.setdefault(chosen, compile_function[0](function))
+    bound = inspect.BoundArguments(inspect.signature(chosen._function), given)
+    result = function(*bound.args, **bound.kwargs)
+    if isinstance(result, Shader):
+        tensors = [(given[argument.name], argument.role == "output") for argument in named]
+        return _run_shader(engine, chosen, result, tensors)
+    if chosen._form == "array" and result is not None:
+        owned = [_tensor_of(engine, x, given) for x in (result if isinstance(result, tuple) else [result])]
+        return tuple(owned) if isinstance(result, tuple) else owned[0]
+    return result
+
+
+def _converted(engine: ComputeEngine, chosen: Implementation, argument: Argument, value: Any) -> Any:
+    storage = engine._storage(value) if isinstance(value, Tensor) else plain_array(value)
+    is_output = argument.role == "output"
+    if is_output:
+        engine._backend.check_writable(storage)
+    if chosen._form == "array":
+        view = storage.view()
+        view.flags.writeable = is_output
+        return view
+    if isinstance(value, Tensor):
+        return value
+    if engine.device().value == "cpu":
+        return Tensor(engine, engine._backend.adopt(storage)) if not is_output else engine.borrow(storage)
+    if is_output:
+        raise DTypeError("not-a-tensor", f"{chosen.name}: on the GPU, the output {argument.name} must be a Tensor.")
+    return engine.from_matrix(storage)
+
+
+def _tensor_of(engine: ComputeEngine, result: Any, given: dict[str, Any]) -> Tensor:
+    """Without a copy, unless it would share an argument's memory or be read-only."""
+    array = plain_array(result)
+    is_own = array.flags.writeable and array.flags.c_contiguous
+    is_own = is_own and not any(np.may_share_memory(array, x) for x in given.values() if isinstance(x, np.ndarray))
+    return Tensor(engine, engine._backend.adopt(array)) if is_own else engine.from_matrix(array)
+
+
+def _run_shader(engine: ComputeEngine, chosen: Implementation, shader: Shader, tensors: list[tuple[Any, bool]]) -> Any:
+    if chosen._form != "tensor":
+        raise DeviceError("bad-kernel", f"{chosen.name} returns a Shader, so its arrays must be annotated as Tensor.")
+    result = None if shader.result is None else engine._allocate(shader.result.shape, as_dtype(shader.result.dtype))
+    bound = [(tensor._storage, is_written) for tensor, is_written in tensors + [(result, True)] * (result is not None)]
+    engine._backend.run_shader(chosen.name, shader.source, shader.groups, shader.constants, bound)
+    return result
+
+
+@register_kernel("matmul", dtypes=("float32", "float64"), impl="blas")
+def _matmul_by_blas(
+    a: np.ndarray[Any, Any],
+    b: np.ndarray[Any, Any],
+    trans_a: bool = False,
+    trans_b: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+) -> NDArray[Any]:
+    matrices.matmul("matmul", leaf_node(a), leaf_node(b), trans_a, trans_b)  # for its errors
+    product = np.matmul(a.T if trans_a else a, b.T if trans_b else b)
+    return product if dtype is None else convert(product, as_dtype(dtype))

@@ -1,0 +1,87 @@
+"""Runs a user's own compute shader in an engine's queue."""
+
+from __future__ import annotations
+
+import array
+import numbers
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.aot.shader_jobs import SourceJob
+from exprc.codegen_spirv.profiles import MAX_GROUPS, PUSHED_WORDS
+from exprc.engines.gpu.memory import GpuArray
+from exprc.engines.gpu.runtime import FAULT_SLOT, Step
+from exprc.errors import ArgumentError, LimitError, RegistryMissError
+
+if TYPE_CHECKING:
+    from exprc.engines.gpu.backend import GpuBackend
+
+_DECORATE, _BINDING, _SET = 71, 33, 34
+
+
+def run_shader(
+    backend: GpuBackend, name: str, source: str, groups: Any, constants: Any, arrays: Sequence[tuple[GpuArray, bool]]
+) -> None:
+    """Each array comes with whether the shader writes it."""
+    counts, pushed = _group_counts(name, groups), _pushed_words(name, constants)
+    if any(len(storage.pages) > 1 for storage, _ in arrays) or len(arrays) > backend.limits.bindings:
+        raise LimitError(
+            "device-limit",
+            f"{name}: a shader takes up to {backend.limits.bindings} arrays of {backend.limits.page_bytes:,} bytes.",
+        )
+    shader = backend.store.get(SourceJob(source, backend.profile, backend.compiler.name, len(arrays)), name)
+    if shader is None:
+        raise RegistryMissError("registry-miss", f"strict mode compiles nothing, and {name} is a hand-written shader.")
+    _check_bindings(name, shader.spirv, len(arrays))
+    if not all(counts):
+        return
+    slots = range(FAULT_SLOT + 1, FAULT_SLOT + 1 + len(arrays))
+    written = [slot for slot, (_, is_written) in zip(slots, arrays, strict=True) if is_written]
+    step, runtime = Step(shader, name, pushed, counts, tuple(slots), tuple(written)), backend.runtime
+    with backend.guard.lock:
+        runtime.run(runtime.prepare([step])([runtime.fault] * slots.start + [x.pages[0] for x, _ in arrays]))
+        backend.launch_count += 1
+        if not backend.open_batches:
+            runtime.submit()
+
+
+def _group_counts(name: str, groups: Any) -> tuple[int, int, int]:
+    counts = list(groups) if isinstance(groups, tuple | list) else [groups]
+    if not (0 < len(counts) <= 3 and all(isinstance(count, numbers.Integral) and int(count) >= 0 for count in counts)):
+        raise ArgumentError("bad-kernel", f"{name}: groups must be one to three counts from 0 up, not {groups!r}.")
+    x, y, z = map(int, [*counts, 1, 1][:3])
+    if max(x, y, z) > MAX_GROUPS:
+        raise LimitError("device-limit", f"{name}: groups is {groups}, and an axis takes at most {MAX_GROUPS:,}.")
+    return x, y, z
+
+
+def _pushed_words(name: str, constants: Any) -> np.ndarray[Any, np.dtype[np.uint32]]:
+    def packed(value: Any) -> bytes:
+        if isinstance(value, numbers.Integral) and not -(2**31) <= int(value) < 2**32:
+            raise OverflowError
+        return struct.pack("I", int(value) % 2**32) if isinstance(value, numbers.Integral) else struct.pack("f", value)
+
+    try:
+        return np.frombuffer(b"".join(map(packed, constants)).ljust(4 * PUSHED_WORDS, b"\0"), np.uint32).reshape(
+            PUSHED_WORDS
+        )
+    except (OverflowError, struct.error, TypeError, ValueError):
+        message = f"{name}: constants must be up to {PUSHED_WORDS} numbers that fit in 32 bits, not {constants!r}."
+        raise ArgumentError("bad-kernel", message) from None
+
+
+def _check_bindings(name: str, spirv: bytes, count: int) -> None:
+    """A driver would crash on one that is not there."""
+    words, at = array.array("I", spirv), 5
+    while at < len(words):
+        length, opcode = divmod(words[at], 1 << 16)
+        if (
+            opcode == _DECORATE
+            and length == 4
+            and words[at + 3] >= {_BINDING: count, _SET: 1}.get(words[at + 2], 2**32)
+        ):
+            raise ArgumentError("bad-kernel", f"{name}: its shader may use only bindings 0 to {count - 1} of set 0.")
+        at += length
