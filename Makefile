@@ -41,7 +41,8 @@ test-new-mesa: .venv/.installed-dev build/mesa/.installed
 
 build/mesa/.installed:
 	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install from conda-forge." >&2; exit 1; }
-	micromamba create --quiet --yes --prefix $(MESA) --channel conda-forge mesa-lavapipe vulkan-validation-layers spirv-tools
+	micromamba create --quiet --yes --prefix $(MESA) --channel conda-forge \
+	  mesa-lavapipe=26.2 vulkan-validation-layers=1.4.341 spirv-tools
 	@touch $@
 
 kompute: .venv/.installed-kompute
