@@ -20,10 +20,11 @@ PROMPTS = {1: "The", 200: "The" + " the" * 199}
 
 
 class Installation:
-    def __init__(self, folder, *requirement):
+    def __init__(self, folder, source):
         self.folder = folder
         subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-        self.run("pip", "install", "--quiet", *requirement)
+        for requirement in (source, "exprc[models]"):  # an old pip takes no extra beside a local git URL
+            self.run("pip", "install", "--quiet", requirement)
         if (kompute := importlib.util.find_spec("kp")) is None:
             missing("Kompute is not built: make kompute")
         shutil.copy(kompute.origin, next(folder.glob("venv/lib/*/site-packages")))
@@ -53,13 +54,13 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def from_wheel(wheel, tmp_path_factory):
-    return Installation(tmp_path_factory.mktemp("from_wheel"), f"{wheel}[models]")
+    return Installation(tmp_path_factory.mktemp("from_wheel"), wheel)
 
 
 @pytest.fixture(scope="module")
 def from_git(tmp_path_factory):
     """Of the last commit."""
-    return Installation(tmp_path_factory.mktemp("from_git"), f"exprc[models] @ git+{ROOT.as_uri()}")
+    return Installation(tmp_path_factory.mktemp("from_git"), f"git+{ROOT.as_uri()}")
 
 
 def test_the_wheel_is_for_this_platform_and_leaves_the_checkout_alone(wheel, from_wheel):
