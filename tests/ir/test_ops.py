@@ -135,7 +135,9 @@ def assert_matches(name, actual, expected, operands, flushes=False):
 
 
 def computes_in_float64(node):
-    return any(each.dtype is FLOAT64 and (each.operands or each.step.is_input) for each in topological([node]))
+    """By NumPy's rules, so does a comparison of int32 with a float."""
+    steps = [each.step for each in topological([node]) if each.operands or each.step.is_input]
+    return any(FLOAT64 in (step.type.dtype, *step.operand_dtypes) for step in steps)
 
 
 def check(engine, cases):
