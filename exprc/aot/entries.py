@@ -29,6 +29,7 @@ _GENERATOR = (
     "ir/folds.py",
     "ir/kernel.py",
     "ir/ops.py",
+    "ir/scans.py",
 )
 
 

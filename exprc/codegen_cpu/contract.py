@@ -2,7 +2,7 @@
 
 from exprc.codegen_cpu.gemm import LINE_PITCH, PANEL_LINES, GemmVariant, Packing, register_tile
 from exprc.codegen_cpu.reduce import schedule_reduce
-from exprc.codegen_cpu.schedule import Arguments, Schedule, classify, memory_addresses
+from exprc.codegen_cpu.schedule import Arguments, Schedule, classify, memory_addresses, scattered
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import MAX_LANES
 from exprc.ir.contractions import matrix_loops, parts_of
@@ -23,7 +23,7 @@ def schedule_contract(launch: Launch, target: Target, threads: int) -> Schedule:
         return schedule_reduce(launch, target)  # each element of the larger operand is used once: a GEMV
 
     stored = [store.address for store in kernel.stores]
-    swapped = _scattered(kernel, rows, stored) < _scattered(kernel, columns, stored)
+    swapped = scattered(kernel, rows, stored) < scattered(kernel, columns, stored)
     left, right = (parts.right, parts.left) if swapped else (parts.left, parts.right)
     rows, columns = (columns, rows) if swapped else (rows, columns)
     variant = GemmVariant(
@@ -39,15 +39,11 @@ def schedule_contract(launch: Launch, target: Target, threads: int) -> Schedule:
     return schedule
 
 
-def _scattered(kernel: Kernel, loop: Loop, addresses: list[int]) -> int:
-    return sum(loop.strides[address] not in (0, 1) for address in memory_addresses(kernel).intersection(addresses))
-
-
 def _packing(kernel: Kernel, addresses: list[int], depth: Loop, other: Loop, on_tie: bool) -> Packing:
     def cost(loop: Loop) -> int:
         """A position that moves along the lanes usually feeds a gather."""
         computed = sum(loop.strides[a] != 0 for a in addresses if a not in memory_addresses(kernel))
-        return 2 * _scattered(kernel, loop, addresses) + computed
+        return 2 * scattered(kernel, loop, addresses) + computed
 
     along_depth = on_tie if cost(depth) == cost(other) else cost(depth) < cost(other)
     return Packing(along_depth, classify(kernel, depth if along_depth else other, addresses))

@@ -8,11 +8,9 @@ from exprc.codegen_cpu.schedule import Arguments, Schedule, Strides, Variant, cl
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import MAX_LANES
 from exprc.ir.contractions import Part
-from exprc.ir.folds import fold_loops, fold_parts, split_keys
-from exprc.ir.kernel import Form
+from exprc.ir.folds import fold_loops, fold_parts
 from exprc.ir.nests import merged
-from exprc.ir.plan import Buffer, Launch, Loop, Plan, points
-from exprc.passes.memory import with_launches
+from exprc.ir.plan import Launch, Loop, points
 from exprc.sizes import ceil_div, round_up
 
 FEW_ROWS = 4  # up to this many queries, packing the keys costs more than it saves
@@ -27,24 +25,9 @@ def _tasks(launch: Launch) -> int:
 
 
 def key_chunks(launch: Launch) -> int:
-    if launch.kernel.form is not Form.FOLD or not points(*launch.nests[:3]):
+    if not points(*launch.nests[:3]):
         return 1
     return max(min(ENOUGH_TASKS // _tasks(launch), points(launch.nests[-1]) // CHUNK_KEYS), 1)
-
-
-def with_split_keys(plan: Plan) -> Plan:
-    """Few queries against many keys would leave threads idle."""
-    if all(key_chunks(launch) == 1 for launch in plan.launches):
-        return plan
-    sizes, launches = list(plan.temporary_bytes), list[Launch]()
-
-    def new_buffer(size: int) -> Buffer:
-        sizes.append(size)
-        return Buffer("temporary", len(sizes) - 1)
-
-    for launch in plan.launches:
-        launches += split_keys(launch, chunks, new_buffer) if (chunks := key_chunks(launch)) > 1 else [launch]
-    return with_launches(plan, launches, sizes)
 
 
 def schedule_fold(launch: Launch, target: Target, general: bool) -> Schedule:
@@ -73,10 +56,9 @@ def schedule_fold(launch: Launch, target: Target, general: bool) -> Schedule:
         pitches = [round_up(loop.length + MAX_LANES // 4, 32) + 16 for loop in (depth, columns)]
         arguments.set(depth_pitch=pitches[0], columns_pitch=pitches[1])
         elements = fold_tiles.scratch_elements(height, width, *pitches)
-    start = 0
-    for name, count in elements.items():
-        arguments.named["scratch", name], start = start, start + round_up(count * size, 64)
     down = ceil_div(rows.length, height)
     arguments.set(height=height, tiles_down=down, streaming=0)
     work = points(batch) * rows.length * keys.length * (depth.length + columns.length + 16) // 2
-    return Schedule(variant, arguments, [points(batch) * down * bool(columns.length)], work, start)
+    return Schedule(
+        variant, arguments, [points(batch) * down * bool(columns.length)], work, arguments.scratch(elements, size)
+    )

@@ -49,12 +49,15 @@ class Fold:
     def add_block(self, total: Total, block: Value) -> Total:
         if not self.compensated:
             return Total(self.combine(block, total.value), total.lost)
-        # Knuth's two-sum. Once the sum is infinite or NaN its error is NaN, which must not flow back in.
-        block += total.lost
-        value = total.value + block
-        added = value - total.value
-        lost = (total.value - (value - added)) + (block - added)
-        return Total(value, lost.is_nan().select(0, lost))
+        return two_sum(total.value, block + total.lost)
+
+
+def two_sum(a: Value, b: Value) -> Total:
+    """Knuth's. Once the sum is infinite or NaN its error is NaN, which must not flow back in."""
+    value = a + b
+    added = value - a
+    lost = (a - (value - added)) + (b - added)
+    return Total(value, lost.is_nan().select(0, lost))
 
 
 def across_lanes(op: str, vector: Value, lanes: int = 1) -> Value:

@@ -15,7 +15,7 @@ from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.targets import Target
-from exprc.codegen_cpu.values import Value, larger, multiply_add, smaller
+from exprc.codegen_cpu.values import Value, larger, multiply_add, smaller, transposed
 from exprc.codegen_cpu.writer import Axis, KernelWriter, Lines, VectorAxis
 from exprc.ir.contractions import parts_of
 
@@ -176,7 +176,7 @@ class _Gemm:
             with function.count(0, depth.length, tile.lanes) as k:
                 source, destination_rows = self._at(self.left_panel, k), self._at(panel, k * tile.columns)
                 square = [function.load(self.vector, self._at(source, n * LINE_PITCH)) for n in range(tile.lanes)]
-                for n, vector in enumerate(_transposed(square)):
+                for n, vector in enumerate(transposed(square)):
                     function.store(vector, self._at(destination_rows, n * tile.columns))
 
     def _multiply(self, right_panel: Value, sums: Value, depth: _Range) -> None:
@@ -225,20 +225,3 @@ class _Gemm:
             store_line(
                 line, axis, writer.kernel.stores, columns.start, columns.start + columns.length, seed, [self.product]
             )
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    """By swapping off-diagonal blocks of half the size each round."""
-    size = len(square)
-    step = size // 2
-    while step:
-        low = [lane + size - step if lane & step else lane for lane in range(size)]
-        high = [lane + size if lane & step else lane + step for lane in range(size)]
-        square = [
-            square[row - step].shuffle(high, square[row])
-            if row & step
-            else square[row].shuffle(low, square[row + step])
-            for row in range(size)
-        ]
-        step //= 2
-    return square

@@ -6,6 +6,7 @@ from exprc.codegen_cpu.contract import schedule_contract
 from exprc.codegen_cpu.fold import schedule_fold
 from exprc.codegen_cpu.map import schedule_map
 from exprc.codegen_cpu.reduce import schedule_reduce
+from exprc.codegen_cpu.scan import schedule_scan
 from exprc.codegen_cpu.schedule import Name, Schedule, Variant
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import KernelWriter
@@ -25,6 +26,8 @@ def schedule(launch: Launch, target: Target, threads: int, general: bool = False
         return schedule_map(launch, target, general)
     if launch.kernel.form is Form.FOLD:
         return schedule_fold(launch, target, general)
+    if launch.kernel.form is Form.SCAN:
+        return schedule_scan(launch, target, general)
     if launch.kernel.form is Form.REDUCE or general:
         return schedule_reduce(launch, target, general)
     return schedule_contract(launch, target, threads)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from exprc.codegen_cpu.schedule import Stride
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.values import I64, Value
-from exprc.codegen_cpu.writer import KernelWriter, VectorAxis
+from exprc.codegen_cpu.writer import MAX_LANES, KernelWriter, VectorAxis
 from exprc.ir.kernel import Form, Store, operands_of
 
 # A shorter line does not earn back the masked step that aligns it.
@@ -32,6 +32,7 @@ def store_line(
     stop: Value,
     seed: Callable[[Scope], None] = lambda scope: None,
     seeded: Sequence[int] = (),
+    most_lanes: int = MAX_LANES,
 ) -> None:
     """`seed` gives each vector's scope the values `seeded`, which the body then need not compute."""
     writer, kernel = line.writer, line.writer.kernel
@@ -39,7 +40,7 @@ def store_line(
     line.hoist(roots, axis.varying)
     needed = kernel.reached(roots, lambda number: number in seeded or number in line.values)
     cost = sum(kernel.body[number].cost for number in needed if number in axis.varying and number not in seeded)
-    lanes = axis.lanes([store.value for store in stores], _interleaved(writer, cost))
+    lanes = min(axis.lanes([store.value for store in stores], _interleaved(writer, cost)), most_lanes)
 
     head: Value | None = None
     streaming: list[Value | None] = []

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from exprc.ir.kernel import Kernel
 from exprc.ir.plan import Loop
-from exprc.sizes import ceil_div
+from exprc.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
     from exprc.codegen_cpu.writer import KernelWriter
@@ -57,6 +57,13 @@ class Arguments:
         for address, stride in enumerate(loop.strides):
             self.named[name, address] = stride
 
+    def scratch(self, elements: dict[str, int], size: int) -> int:
+        """Lays out arrays of so many elements in a task's scratch, and gives its bytes."""
+        start = 0
+        for name, count in elements.items():
+            self.named["scratch", name], start = start, start + round_up(count * size, 64)
+        return start
+
     def lines(self, name: str, loops: Sequence[Loop], addresses: int) -> None:
         """Any number of loops, outermost first. The innermost is an axis, and the others go in a table."""
         self.axis(name, loops[-1] if loops else Loop(1, (0,) * addresses))
@@ -86,6 +93,11 @@ def memory_addresses(kernel: Kernel) -> frozenset[int]:
     return frozenset(kernel.addresses_of(loads, kernel.stores))
 
 
+def scattered(kernel: Kernel, loop: Loop, addresses: Iterable[int]) -> int:
+    """How many of these would be read or written lane by lane, if vectors ran along `loop`."""
+    return sum(loop.strides[address] not in (0, 1) for address in memory_addresses(kernel).intersection(addresses))
+
+
 def task_points(total: int, cost: int) -> int:
     """How many of `total` points, each of `cost`, make one task."""
     return max(ceil_div(TASK_WORK, max(cost, 1)), ceil_div(total, MAX_TASKS))
@@ -110,10 +122,9 @@ def single_point(moving: Iterable[bool]) -> Loop:
 
 def vector_cost(kernel: Kernel, loop: Loop, addresses: Iterable[int], lanes: int, per_line: int) -> float:
     """Roughly the instructions for each point, if vectors run along `loop` and a line costs `per_line` to start."""
-    in_memory, length = memory_addresses(kernel), max(loop.length, 1)
-    scattered = sum(loop.strides[address] not in (0, 1) for address in addresses if address in in_memory)
+    length = max(loop.length, 1)
     vectors = ceil_div(length, lanes)
-    return (vectors * (point_cost(kernel) + 2 * lanes * scattered) + per_line) / length
+    return (vectors * (point_cost(kernel) + 2 * lanes * scattered(kernel, loop, addresses)) + per_line) / length
 
 
 def streams(kernel: Kernel, buffers: Sequence[object], total: int) -> bool:

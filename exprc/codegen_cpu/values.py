@@ -255,6 +255,23 @@ def any_lane(condition: Value) -> Value:
     return condition if lanes == 1 else condition.bitcast(Type("u", lanes)).differs(0)
 
 
+def transposed(square: list[Value]) -> list[Value]:
+    """By swapping off-diagonal blocks of half the size each round."""
+    size = len(square)
+    step = size // 2
+    while step:
+        low = [lane + size - step if lane & step else lane for lane in range(size)]
+        high = [lane + size if lane & step else lane + step for lane in range(size)]
+        square = [
+            square[row - step].shuffle(high, square[row])
+            if row & step
+            else square[row].shuffle(low, square[row + step])
+            for row in range(size)
+        ]
+        step //= 2
+    return square
+
+
 def _binary(floating: str, signed: str, unsigned: str, a: Value, b: Operand) -> Value:
     x, y = unify(a, b)
     opcode = {"f": floating, "i": signed}.get(x.type.kind, unsigned)

@@ -12,6 +12,7 @@ from exprc.codegen_spirv.pieces import halves, packed
 from exprc.codegen_spirv.profiles import MAX_GROUPS, Limits, Profile
 from exprc.codegen_spirv.reach import Window
 from exprc.codegen_spirv.reduce import schedule_reduce
+from exprc.codegen_spirv.scan import schedule_scan
 from exprc.codegen_spirv.schedule import GENERAL_DEPTH, GENERAL_SERIAL_DEPTH, Binding, Schedule, Variant
 from exprc.codegen_spirv.stages import staged
 from exprc.errors import LimitError
@@ -19,6 +20,7 @@ from exprc.ir.folds import split_keys
 from exprc.ir.kernel import Form
 from exprc.ir.nests import merged, specialised
 from exprc.ir.plan import Buffer, Launch, Layout, Loop, Plan, points
+from exprc.ir.scans import split_steps
 from exprc.sizes import ceil_div
 
 MAX_COUNT = 2**31  # of a dispatch's independent points or of its sweep, which leaves 32-bit counters room
@@ -62,9 +64,10 @@ class Dispatcher:
         self.sizes[buffer] = size
         return buffer
 
-    def _fitted(self, launches: Iterable[Launch]) -> Iterator[Dispatch]:
+    def _fitted(self, launches: Iterable[Launch], is_stage: bool = False) -> Iterator[Dispatch]:
+        """A scan's stage is cut again only if it must be."""
         for launch in (specialised(each, self._general) for each in launches):
-            if not points(*(launch.nests[n] for n in _independent_nests(launch))) or _is_empty_scatter(launch):
+            if not points(*(launch.nests[n] for n in _independent_nests(launch))) or _has_no_turns(launch):
                 continue
             if self._general and (shallower := self._shallower(launch)):
                 yield from self._fitted(shallower)
@@ -75,16 +78,19 @@ class Dispatcher:
             windows = self._windows(launch)
             schedule = self._schedule(launch, windows)
             excess = ceil_div(schedule.steps, self._limits.loop_steps)
-            if excess == 1 and schedule.chunks == 1:
+            chunks = max(2 * excess if excess > 1 else 1, 1 if is_stage else schedule.chunks)
+            if chunks == 1:
                 yield self._dispatch(launch, windows, schedule)
+            elif launch.kernel.form is Form.SCAN:
+                yield from self._fitted(self._shorter(launch, chunks), is_stage=True)
             else:
-                yield from self._fitted(
-                    self._short_enough(launch, max(2 * excess if excess > 1 else 1, schedule.chunks))
-                )
+                yield from self._fitted(self._short_enough(launch, chunks))
 
     def _schedule(self, launch: Launch, windows: list[Window]) -> Schedule:
         if launch.kernel.form is Form.FOLD:
             return schedule_fold(launch, self._general)
+        if launch.kernel.form is Form.SCAN:
+            return schedule_scan(launch, self._general)
         if not _sweeps(launch):
             return schedule_map(launch, windows, self._limits, self._general)
         if launch.kernel.form is Form.REDUCE or self._general:
@@ -100,7 +106,7 @@ class Dispatcher:
         if len(merged(loop for nest in independent for loop in launch.nests[nest])) > GENERAL_DEPTH:
             lengths = {(n, level): x.length for n in independent for level, x in enumerate(launch.nests[n])}
             return halves(launch, *min((at for at in lengths if lengths[at] > 1), key=lengths.__getitem__))
-        if launch.kernel.form not in (Form.MAP, Form.FOLD):
+        if launch.kernel.form not in (Form.MAP, Form.FOLD, Form.SCAN):
             serial = merged(launch.nests[-1]) if _sweeps(launch) else merged(launch.nests[0], reorder=False)
             if len(serial) > GENERAL_SERIAL_DEPTH:
                 return self._shorter(launch, serial[0].length)
@@ -128,6 +134,8 @@ class Dispatcher:
         """The same work with fewer steps for each invocation."""
         if launch.kernel.form is Form.FOLD and points(launch.nests[-1]) > 1:
             return split_keys(launch, chunks, self._new_buffer)
+        if launch.kernel.form is Form.SCAN and (steps := points(launch.nests[1])) > 2:
+            return split_steps(launch, max(ceil_div(steps, chunks), 2), self._new_buffer)
         if _sweeps(launch) and points(launch.nests[-1]) > 1:
             return staged(launch, chunks, self._new_buffer, self._limits.page_bytes)
         if launch.kernel.form is Form.SCATTER and points(launch.nests[0]) > 1:
@@ -187,11 +195,14 @@ def _sweeps(launch: Launch) -> bool:
 
 def _independent_nests(launch: Launch) -> range:
     nests = range(len(launch.nests))
+    if launch.kernel.form is Form.SCAN:
+        return nests[:1]
     return nests[:3] if launch.kernel.form is Form.FOLD else nests[:-1] if _sweeps(launch) else nests[-1:]
 
 
-def _is_empty_scatter(launch: Launch) -> bool:
-    return launch.kernel.form is Form.SCATTER and not points(launch.nests[0])
+def _has_no_turns(launch: Launch) -> bool:
+    nest = {Form.SCATTER: 0, Form.SCAN: 1}.get(launch.kernel.form)
+    return nest is not None and not points(launch.nests[nest])
 
 
 def _outermost(loops: Iterable[Loop]) -> int:

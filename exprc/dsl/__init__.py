@@ -74,6 +74,7 @@ from exprc.dsl.matrices import (
     row_reduce_sum,
 )
 from exprc.dsl.moving import clone, col2im, gather_rows, im2col, outer_col, rearrange_3d, slice_rows
+from exprc.dsl.scans import scan_prefix_outer, scan_suffix_outer
 
 __all__ = [
     "Expr",
@@ -139,6 +140,8 @@ __all__ = [
     "row_reduce_sum",
     "rparam",
     "rsqrt",
+    "scan_prefix_outer",
+    "scan_suffix_outer",
     "scatter",
     "scatter_add",
     "select",

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from exprc.dsl.traced_float import TracedFloat
 from exprc.engines.tensor import leaf_node
 from exprc.errors import ArgumentError, DTypeError
-from exprc.ir.build import elementwise, indexing, reductions, views
+from exprc.ir.build import elementwise, indexing, reductions, scans, views
 from exprc.ir.build.elementwise import Operand, apply
 from exprc.ir.build.grid import own_shape, settled
 from exprc.ir.dtypes import BOOL, DType, as_dtype
@@ -216,6 +216,9 @@ class Expr:
 
     def all(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.accumulate("multiply", self._node, axis, keepdims, BOOL))
+
+    def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Expr:
+        return Expr(scans.cumsum(self._node, axis, optional_dtype(dtype)))
 
     # Views
 

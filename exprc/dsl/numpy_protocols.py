@@ -39,9 +39,10 @@ def _strong(result: Expr) -> Expr:
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     name, outs = ufunc.__name__, options.pop("out", ())
-    if method == "reduce" and ufunc in _UFUNC_REDUCTIONS:
+    if (method == "reduce" and ufunc in _UFUNC_REDUCTIONS) or (method == "accumulate" and ufunc is np.add):
+        function = _UFUNC_REDUCTIONS[ufunc] if method == "reduce" else Expr.cumsum
         options = {"axis": 0} | {key: value for key, value in options.items() if key != "dtype" or value is not None}
-        result = _call(f"np.{name}.reduce", _UFUNC_REDUCTIONS[ufunc], (expr_of(inputs[0]),), options)
+        result = _call(f"np.{name}.{method}", function, (expr_of(inputs[0]),), options)
     elif method != "__call__" or options:
         raise _unsupported(f"np.{name}.{method}" if method != "__call__" else f"np.{name} with {', '.join(options)}=")
     elif ufunc is np.power:
@@ -119,7 +120,7 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Expr:
     return functions.full(a.shape, fill_value, a.dtype if dtype is None else dtype)
 
 
-_METHODS = ("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "any", "all")
+_METHODS = ("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "any", "all", "cumsum")
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): getattr(Expr, name) for name in (*_METHODS, "round", "ravel", "squeeze", "swapaxes", "copy")},
     np.amax: Expr.max,

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from exprc.aot.cpu_jobs import cpu_job
 from exprc.aot.store import KernelStore
-from exprc.codegen_cpu.fold import with_split_keys
 from exprc.codegen_cpu.generate import generate, schedule
 from exprc.codegen_cpu.runtime.launcher import Status
 from exprc.codegen_cpu.runtime.records import COUNTERS
 from exprc.codegen_cpu.runtime.threads import MAX_THREADS
+from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import Target, choose_target
 from exprc.config import Settings, read_settings, usable_cpus
 from exprc.engines import host
@@ -139,7 +139,7 @@ class _CpuBackend(Backend):
         return host.distance(first, second)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
-        return self.loader.load(with_split_keys(plan), arguments)
+        return self.loader.load(with_splits(plan), arguments)
 
     def sources(self, plan: Plan) -> list[str]:
         target, threads = self.loader.target, self.loader.threads

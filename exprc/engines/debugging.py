@@ -66,6 +66,7 @@ def _name_first_nan(graph: Sequence[Node], leaves: dict[Node, Any]) -> None:
         if node.operands and has_nan.isdisjoint(node.operands):
             operation = node.operation
             name = operation.op.name if isinstance(operation, ir.Elementwise | ir.Reduce) else "matmul"
+            name = "cumsum" if isinstance(operation, ir.Scan) else name
             name += " reduction" * isinstance(operation, ir.Reduce)
             place = tuple(np.argwhere(np.isnan(value))[0].tolist())
             say("nan", f"{name} makes the first NaN, at {place} of its {node.dtype} result of shape {node.shape}")

@@ -16,10 +16,10 @@ from exprc.engines import calling
 from exprc.engines.backend import Backend
 from exprc.engines.calling import primitive
 from exprc.engines.records import Device, InitSpec, PoolStats, Stats
-from exprc.engines.runner import Runner
+from exprc.engines.runner import Runner, storages
 from exprc.engines.tensor import Tensor, leaf_node, plain_array
 from exprc.errors import BoundsError, DeviceError, DTypeError, ShapeError
-from exprc.ir.build import makers, matrices, moving
+from exprc.ir.build import makers, matrices, moving, scans
 from exprc.ir.build.arguments import integers, shape_of
 from exprc.ir.build.elementwise import apply, cast, check_fits, check_same_kind, input_step, parameter
 from exprc.ir.build.indexing import checked_place
@@ -276,6 +276,56 @@ class ComputeEngine:
         """`out[g*dk² + i*dk + j, t] = p[g*dk + i, t] * r[g*dk + j, t]`, times `scale[g*dk, t]` if that is given."""
         factor = None if scale is None else leaf_node(scale)
         return self._new(moving.outer_col(leaf_node(p), leaf_node(r), dk, factor), dtype)
+
+    # State scans. Operands are (B·H·dk, seq), and `boundary` is (1, B·seq), non-zero where a document starts.
+
+    @primitive()
+    def scan_prefix_outer(
+        self,
+        k: Array,
+        v: Array,
+        p: Array,
+        r: Array,
+        dk: int,
+        heads: int,
+        causal: bool = True,
+        a0: Array | None = None,
+        b0: Array | None = None,
+        boundary: Array | None = None,
+        return_state: bool = False,
+        *,
+        dtype: DTypeLike | None = None,
+        impl: str | None = None,
+    ) -> Any:
+        """With A the running sum of k kᵀ and B that of v kᵀ: B p, A p, Bᵀ r, pᵀ A p and rᵀ B p, stacked.
+
+        `return_state` gives a tuple of that and the final A and B.
+        """
+        optional = (None if x is None else leaf_node(x) for x in (a0, b0, boundary))
+        nodes = scans.scan_prefix_outer([*map(leaf_node, (k, v, p, r))], dk, heads, causal, *optional)
+        if not return_state:
+            return self._new(nodes[0], dtype)
+        roots = [node if dtype is None else cast(node, as_dtype(dtype)) for node in nodes]
+        return tuple([Tensor(self, storage) for storage in storages(self._runner.compute(roots))])
+
+    @primitive()
+    def scan_suffix_outer(
+        self,
+        d: Array,
+        x: Array,
+        y: Array,
+        dk: int,
+        heads: int,
+        causal: bool = True,
+        boundary: Array | None = None,
+        *,
+        dtype: DTypeLike | None = None,
+        impl: str | None = None,
+    ) -> Tensor:
+        """With S the sum of the matrices in `d` from each step to its document's end: S x, S y and Sᵀ y, stacked."""
+        starts = None if boundary is None else leaf_node(boundary)
+        node = scans.scan_suffix_outer(leaf_node(d), leaf_node(x), leaf_node(y), dk, heads, causal, starts)
+        return self._new(node, dtype)
 
     # Creating and reading
 

@@ -73,12 +73,17 @@ def _ops(kernel: Kernel, most: int = 6) -> str:
         "mass": "softmax",
         "weighted": "matmul",
         "product": "matmul",
+        "scan": "cumsum",
         "add": "sum",
         "multiply": "prod",
         "maximum": "max",
         "minimum": "min",
     }
     used = [kernel.body[number] for number in values]
-    counts = Counter(x.op if x.op in OPS else names[x.detail or x.op] for x in used if x.op in (*OPS, "fold", *names))
+    counts = Counter(
+        x.op if x.op in OPS else names[x.detail if x.op == "fold" else x.op]
+        for x in used
+        if x.op in (*OPS, "fold", *names)
+    )
     listed = [name if count == 1 else f"{count} {name}" for name, count in counts.items()]
     return ", ".join(listed[:most] + ["…"] * (len(listed) > most)) or "a copy"

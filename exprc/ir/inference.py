@@ -127,6 +127,9 @@ def _shape(operation: ir.Operation, shapes: Sequence[Shape]) -> Shape:
             return first[:-1]
         case ir.Contract() | ir.Fold():
             return _product_shape(first, shapes[1])
+        case ir.Scan():
+            shape = broadcast_shapes("scan", shapes)
+            return _without(shape, len(shape) - 2) if operation.is_weighted else shape
         case ir.Scatter() | ir.Copy():
             return first
     raise InternalError("unknown-operation", f"no shape rule for {operation}.")

@@ -51,6 +51,8 @@ def _evaluate(node: Node, operands: list[Array]) -> Any:
             return operands[0] @ operands[1]
         case ir.Fold(part):
             return _fold(part, *operands)
+        case ir.Scan(reverse, roles):
+            return _scan(reverse, **dict(zip(roles, np.broadcast_arrays(*operands), strict=True)))
         case ir.Scatter(path, accumulate):
             base, value, *indices = operands
             places = np.arange(base.size).reshape(base.shape)
@@ -71,6 +73,16 @@ def _fold(part: str, scores: Array, *values: Array) -> Any:
         return peak if part == "peak" else weights.sum(-1)
     terms = np.where(scores[..., None] == -np.inf, 0, weights[..., None] * values[0][..., None, :, :])
     return terms.sum(-2) / weights.sum(-1)[..., None]
+
+
+def _scan(reverse: bool, terms: Array, start: Array, resets: Array | None = None, weights: Array | None = None) -> Any:
+    sums, state = np.empty(terms.shape, terms.dtype), None
+    for step in range(terms.shape[-1])[:: -1 if reverse else 1]:
+        state = start[..., step] if state is None else state
+        state = sums[..., step] = (state if resets is None else np.where(resets[..., step], 0, state)) + terms[
+            ..., step
+        ]
+    return sums if weights is None else (sums * weights).sum(-2)
 
 
 def _view(view: ir.Operation, source: Array, indices: Sequence[Array]) -> Any:

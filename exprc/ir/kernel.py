@@ -25,6 +25,7 @@ class Form(enum.Enum):
     REDUCE = "reduce"  # (kept, swept)
     CONTRACT = "contract"  # (batch, rows, columns, swept)
     FOLD = "fold"  # (batch, rows, columns, depth, keys). Each nest but the first has at most one loop
+    SCAN = "scan"  # (lines, steps, inner). The last two have at most one loop each, and both count as swept
     SCATTER = "scatter"  # (in order, in any order)
 
 
@@ -58,6 +59,7 @@ class Instruction(NamedTuple):
     | peak     | a score             |                   | its maximum over the keys, if none is NaN             |
     | mass     | a score, a mask     |                   | the sum of exp(score - peak), or 0 if all are -inf    |
     | weighted | a score, a value    |                   | that sum with each term times the value               |
+    | scan     | as its roles say    | reverse, roles    | as the operation `Scan`                               |
 
     In the fold form a product is over the depth. A key whose score is -inf adds nothing, whatever its value. The mask
     is optional: it holds only where the score is -inf, and needs no product.
@@ -123,7 +125,7 @@ class Kernel:
         return sorted(found)
 
     def is_accumulated(self, number: int) -> bool:
-        return self.body[number].op in ("fold", "product", "peak", "mass", "weighted")
+        return self.body[number].op in ("fold", "product", "peak", "mass", "weighted", "scan")
 
     def depending_on(self, source: Callable[[int], bool]) -> frozenset[int]:
         """The instructions where `source` holds, and their users. It does not pass through a fold or product."""

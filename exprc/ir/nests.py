@@ -33,7 +33,7 @@ def _without_terms(kernel: Kernel, zero_sizes: frozenset[int]) -> Kernel:
 
 def one_point(kernel: Kernel) -> Launch:
     """A launch that is never run, for what depends on the kernel alone."""
-    nests = ((),) * {Form.MAP: 1, Form.CONTRACT: 4, Form.FOLD: 5}.get(kernel.form, 2)
+    nests = ((),) * {Form.MAP: 1, Form.CONTRACT: 4, Form.FOLD: 5, Form.SCAN: 3}.get(kernel.form, 2)
     sizes = 1 + max([*kernel.coefficients, *(x.detail for x in kernel.body if x.op == "size")], default=0)
     buffers = tuple([Buffer("argument", number) for number in range(len(kernel.buffers))])
     return Launch(kernel, nests, (0,) * len(kernel.swept), (1,) * sizes, buffers, (), "")

@@ -112,6 +112,23 @@ class Fold:
 
 
 @dataclass(frozen=True)
+class Scan:
+    """Running sums along the last axis. `roles` names the operands, which broadcast together and have one rank:
+
+    "terms"; "start", the sums before the first step; perhaps "resets", where a sum is dropped before the step's term
+    is added; and perhaps "weights". With those, the sums are a state that is never stored: the result is their
+    product with the weights, summed over the axis before the last.
+    """
+
+    reverse: bool  # from the last step to the first
+    roles: tuple[str, ...]
+
+    @property
+    def is_weighted(self) -> bool:
+        return "weights" in self.roles
+
+
+@dataclass(frozen=True)
 class Scatter:
     """A new version of the first operand, with the second written (or added) through the views in `path`.
 
@@ -156,6 +173,7 @@ class WithGrid:
 
 
 View: TypeAlias = Rearrange | Slice | Reshape | Broadcast
+Accumulation: TypeAlias = Reduce | Contract | Fold | Scan
 Operation: TypeAlias = (
     Input
     | Parameter
@@ -168,6 +186,7 @@ Operation: TypeAlias = (
     | Reduce
     | Contract
     | Fold
+    | Scan
     | Scatter
     | Copy
     | OnGrid

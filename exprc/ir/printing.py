@@ -31,6 +31,8 @@ def formula(kernel: Kernel) -> str:
                 text = f"{_FOLDS[detail]}({operands[0]})"
             case "peak" | "mass" | "weighted":
                 text = f"softmax_{op}({', '.join(operands[: 1 + (op == 'weighted')])})"
+            case "scan":
+                text = f"{'reverse_' * detail[0]}cumsum({', '.join(map('{}={}'.format, detail[1], operands))})"
             case "product":
                 text = f"({' @ '.join(operands)})"
             case _:

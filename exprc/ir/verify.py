@@ -23,6 +23,7 @@ def verify(kernel: Kernel) -> None:
     products = (0, 1) if kernel.form is Form.FOLD else (kernel.form is Form.CONTRACT,)
     check(ops.count("product") in products, "the contract form has one product, and the fold form at most one")
     check(("mass" in ops) == (kernel.form is Form.FOLD), "the fold form has a mass, and no other does")
+    check(ops.count("scan") == (kernel.form is Form.SCAN), "the scan form has one scan, and no other has any")
     for store in kernel.stores:
         check(
             kernel.body[store.value].dtype is kernel.buffers[store.buffer].arithmetic, "a store has its buffer's dtype"

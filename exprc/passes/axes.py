@@ -56,6 +56,9 @@ def name_axes(order: Sequence[Node]) -> dict[Node, Names]:
                 return line_up(*((*piece[:axis], fresh(), *piece[axis + 1 :]) for piece in operands))
             case ir.Gather(axis):
                 return (*operands[0][:axis], *line_up(*operands[1:]), *operands[0][axis + len(operands) - 1 :])
+            case ir.Scan():
+                state = line_up(*operands)
+                return (*state[:-2], state[-1]) if node.operation.is_weighted else state
             case ir.Fold("peak" | "mass"):
                 return operands[0][:-1]
             case ir.Contract() | ir.Fold():

@@ -14,6 +14,7 @@ from exprc.passes.partition import partition
 from exprc.passes.settle import settle
 from exprc.passes.simplify import simplify
 from exprc.passes.softmax_products import fold_softmax_products
+from exprc.passes.state_scans import weigh_scans
 from exprc.passes.weak_floats import narrow_weak_floats
 
 
@@ -59,4 +60,6 @@ def prepare(roots: Sequence[Node]) -> list[Node]:
     results = simplify(narrow_weak_floats(settle(roots)) if ir.Settle in kinds or ir.WithGrid in kinds else roots)
     if ir.Contract in kinds and ir.Reduce in kinds:
         results = fold_softmax_products(results)
+    if ir.Scan in kinds and ir.Reduce in kinds:
+        results = simplify(weigh_scans(results))
     return sink_reshapes(results) if ir.Contract in kinds and ir.Reshape in kinds else results

@@ -26,7 +26,7 @@ def sink_reshapes(roots: Sequence[Node]) -> list[Node]:
 
     def note(node: Node) -> Node:
         operation = node.operation
-        if isinstance(operation, ir.Contract | ir.Reduce | ir.Fold) or not accumulated.isdisjoint(node.operands):
+        if isinstance(operation, ir.Accumulation) or not accumulated.isdisjoint(node.operands):
             accumulated.add(node)
         if isinstance(operation, ir.Contract) or (
             isinstance(operation, _POINTWISE) and products.intersection(node.operands)

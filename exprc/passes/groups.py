@@ -38,7 +38,7 @@ class Group:
     expected_rows: frozenset[int] | None = None  # the axis names that its first output's reductions keep
     rows: frozenset[int] = frozenset()  # reduce: the loops that index a reduction's result
     swept: list[int] = field(default_factory=list)  # the loops summed over; for a scatter, those taken in order
-    matrix: Point = ()  # contract and fold: the result's row loop and column loop
+    matrix: Point = ()  # contract and fold: the result's row loop and column loop; scan: the loop of its steps
     scores: tuple[Node, Point] | None = None  # fold: what it weighs by, and the loops of all but its last axis
     inner_points: dict[Node, Point] = field(default_factory=dict)  # the loops for each accumulated node's lost axes
 
@@ -79,12 +79,12 @@ class Group:
         self.form, self.rows, self.swept = Form.REDUCE, rows, swept
 
     def accumulate(self, node: Node, point: Point, names: dict[Node, Names]) -> str | None:
-        """Take in a reduction or a product at `point`, or else say why that cannot be."""
+        """Take in a reduction, product or scan at `point`, or else say why that cannot be."""
         if isinstance(node.operation, ir.Fold):
             return self._fold(node, node.operation.part == "average", point)
         if self.form is Form.FOLD and isinstance(node.operation, ir.Contract):
             return self._score_product(node, point)
-        what = "product" if isinstance(node.operation, ir.Contract) else "reduction"
+        what = {ir.Contract: "product", ir.Scan: "scan"}.get(type(node.operation), "reduction")
         if self.form is not Form.MAP and (what, self.form) != ("reduction", Form.REDUCE):
             return f"the {what} is read by a {self.form.value} kernel"
         loops = self.loops_at(point, node.shape)
@@ -93,9 +93,17 @@ class Group:
         if isinstance(node.operation, ir.Reduce):
             return self._reduce(node, node.operation.axes, loops, names[node.operands[0]])
         if self._repeat(self.others(loops)):
-            return "the product is broadcast"
-        self.form, self.matrix, self.swept = Form.CONTRACT, point[-2:], [len(self.loops)]
-        self.loops.append((None, node.operands[0].shape[-1]))
+            return f"the {what} is broadcast"
+        if isinstance(node.operation, ir.Scan):
+            self.form, self.matrix, inner = (
+                Form.SCAN,
+                point[-1:],
+                node.operands[0].shape[-2:-1] * node.operation.is_weighted,
+            )
+        else:
+            self.form, self.matrix, inner = Form.CONTRACT, point[-2:], node.operands[0].shape[-1:]
+        self.swept = [len(self.loops)] * len(inner)
+        self.loops += [(None, length) for length in inner]
         self.inner_points[node] = tuple(self.swept)
         return None
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from exprc.ir import operations as ir
 from exprc.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
-from exprc.ir.kernel import Fault, Kernel, Store
+from exprc.ir.kernel import Fault, Form, Kernel, Store
 from exprc.ir.nodes import Node, recurse
 from exprc.ir.plan import Buffer, Launch, Layout, Loop
 from exprc.passes import addressing
@@ -65,7 +65,8 @@ class _Lowering:
     def run(self) -> Lowered:
         group, body = self.group, self.body
         stores = tuple([self._store(output) for output in group.outputs])
-        swept = tuple([any(loop in address.loops for loop in group.swept) for address in body.addresses])
+        serial = [*group.swept, *group.matrix * (group.form is Form.SCAN)]
+        swept = tuple([any(loop in address.loops for loop in serial) for address in body.addresses])
         memories = [self.memory[node] for node in self.buffers]
         kernel = Kernel(group.form, tuple(body.instructions), stores, tuple([m.layout.dtype for m in memories]), swept)
         nests = [
@@ -178,6 +179,11 @@ class _Lowering:
                 return body.emit("product", dtype, [left.number, right.number])
             case ir.Fold(part):
                 return (yield from self._fold(node, part, place))
+            case ir.Scan(reverse, roles):
+                state, numbers = (*place[:-1], *self._place(self.group.inner_points[node])), []
+                for role, operand in zip(roles, node.operands, strict=True):
+                    numbers.append((yield self._key(operand, (*state, ZERO if role == "start" else place[-1]))).number)
+                return body.emit("scan", dtype, numbers, (reverse, roles))
             case ir.Concat(axis):
                 return (yield from self._concat(node, axis, place))
             case ir.Gather():

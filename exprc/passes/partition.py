@@ -85,7 +85,7 @@ class _Partitioner:
                 return _Cone(0, False, False, None)
             case ir.Fold("peak" | "mass"):
                 return _Cone(0, True, True, None, node.operands[0])
-            case ir.Contract() | ir.Fold():
+            case ir.Contract() | ir.Fold() | ir.Scan():
                 return _Cone(0, True, True, None)
             case ir.Reduce():
                 return _Cone(0, True, False, self._named(node))
@@ -129,7 +129,7 @@ class _Partitioner:
         if len(demands) > 1:
             return "it is read in several places, and costs too much to compute again"
         ((group, point, packed),) = demands
-        if isinstance(operation, ir.Reduce | ir.Contract | ir.Fold) and not (packed and group.form is Form.FOLD):
+        if isinstance(operation, ir.Accumulation) and not (packed and group.form is Form.FOLD):
             return group.accumulate(node, point, self.names)
         if packed and cone.accumulates:
             return "a matrix product reads it many times"
@@ -173,10 +173,7 @@ class _Partitioner:
             wants_own_kernel = cone.has_product and (group.form is not Form.MAP or group.expected_rows is not None)
             if wants_own_kernel or not group.can_store_at(loops):
                 return False
-            return (
-                not isinstance(node.operation, ir.Contract | ir.Fold)
-                or group.accumulate(node, point, self.names) is None
-            )
+            return not isinstance(node.operation, ir.Accumulation) or group.accumulate(node, point, self.names) is None
         if group.form is Form.CONTRACT or group.expected_rows not in (None, cone.reduced_rows):
             return False
         if isinstance(node.operation, ir.Reduce):
@@ -192,7 +189,7 @@ class _Partitioner:
         if value is not node:
             self._demand(value, _Demand(group, point, False))
             return group
-        if isinstance(node.operation, ir.Reduce | ir.Contract | ir.Fold):
+        if isinstance(node.operation, ir.Accumulation):
             group.accumulate(node, point, self.names)
         self._compute(node, _Demand(group, point, False))
         return group
@@ -257,6 +254,9 @@ class _Partitioner:
             case ir.Reduce(_, axes):
                 outer, inner = iter(point), iter(group.inner_points[node])
                 return [tuple([next(inner if axis in axes else outer) for axis in range(node.operands[0].ndim)])]
+            case ir.Scan(_, roles):
+                state = (*point[:-1], *group.inner_points[node])
+                return [(*state, None if role == "start" else point[-1]) for role in roles]
             case ir.Fold("peak" | "mass"):
                 return [(*point, *group.inner_points[node])]
             case ir.Contract() | ir.Fold():

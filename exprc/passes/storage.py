@@ -145,8 +145,8 @@ def _in_step(lowered: Lowered, read: Access, write: Access, distance: int, memor
     swept = [kernel.swept[store.address] for store in kernel.stores]
     if kernel.form is Form.REDUCE and any(swept) and not swept[lowered.writes.index(write)]:
         return False  # a row's result may be written while another part of the row is still to come
-    if kernel.form is Form.FOLD:
-        return False  # a row may be computed more than once
+    if kernel.form in (Form.FOLD, Form.SCAN):
+        return False  # a row may be computed more than once, or in chunks
     if kernel.form is Form.SCATTER:
         return False  # indices may repeat, even along an axis of length 1, where they move no address
     size = memory[read.node].layout.dtype.size

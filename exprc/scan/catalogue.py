@@ -81,6 +81,11 @@ PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
     "im2col": lambda e, a, b: e.im2col(a, *_convolution()),
     "col2im": lambda e, a, b: e.col2im(_like(a, WIDTH // 4 * 9, 4 * WIDTH), *_convolution()),
     "outer_col": lambda e, a, b: [e.outer_col(a, b, 4, scale) for scale in (None, _like(a, WIDTH, WIDTH))],
+    "scan_prefix_outer": lambda e, a, b: _prefix_scans(e, a),
+    "scan_suffix_outer": lambda e, a, b: [
+        e.scan_suffix_outer(_like(a, 4 * WIDTH, WIDTH), a, b, 4, 2, causal, boundary)
+        for causal, boundary in ((False, None), (True, None), (True, _like(a, 1, 8 * WIDTH)))
+    ],
     "create_tensor": lambda e, a, b: [
         *(
             e.create_tensor(shape, dtype=a.dtype, init=init)
@@ -127,6 +132,14 @@ def _run_primitive(call: Callable[..., object], engine: ComputeEngine, dtype: st
 
 def _like(tensor: Tensor, *shape: int) -> Tensor:
     return tensor.engine.create_tensor(shape, dtype=tensor.dtype, init=InitSpec.uninitialized())
+
+
+def _prefix_scans(engine: ComputeEngine, a: Tensor) -> None:
+    k, v, p, r = (_like(a, WIDTH, WIDTH) for _ in range(4))
+    for causal, boundary in ((False, None), (True, None), (True, _like(a, 1, 8 * WIDTH))):
+        for a0, b0 in ((None, None), (_like(a, WIDTH, 4), _like(a, WIDTH, 4))):
+            engine.scan_prefix_outer(k, v, p, r, 4, 2, causal, a0, b0, boundary, return_state=True)
+            engine.scan_prefix_outer(k, v, p, r, 4, 2, causal, a0, b0, boundary)
 
 
 def _convolution() -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 from exprc.aot.cpu_jobs import RuntimeJob, cpu_job
 from exprc.aot.shader_jobs import general_job, shader_job
 from exprc.aot.store import Job
-from exprc.codegen_cpu.fold import key_chunks
+from exprc.codegen_cpu.splitting import split
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_spirv.dispatches import Dispatcher
 from exprc.codegen_spirv.profiles import AMPLE_LIMITS, FULL, Profile
@@ -22,6 +22,7 @@ from exprc.ir.folds import split_keys
 from exprc.ir.kernel import Form, Kernel, copy_kernel
 from exprc.ir.nests import one_point
 from exprc.ir.plan import Buffer, Launch, Loop
+from exprc.ir.scans import split_steps
 from exprc.passes.widening import is_conversion
 from exprc.scan.probes import probes, retyped
 
@@ -80,8 +81,7 @@ def _profiles(kernel: Kernel) -> list[Profile]:
 
 
 def _fast_jobs(probe: Launch, targets: Sequence[Target], compiler: str) -> Iterator[Job[Any]]:
-    chunks = key_chunks(probe)
-    for launch in split_keys(probe, chunks, _scratch) if chunks > 1 else [probe]:
+    for launch in split(probe, _scratch):
         yield from (cpu_job(launch, target, 1, general=False)[0] for target in targets if not probe.kernel.native)
     for profile in _profiles(probe.kernel):
         with contextlib.suppress(LimitError):
@@ -96,6 +96,9 @@ def _general_jobs(kernel: Kernel, targets: Sequence[Target], compiler: str) -> I
     on_cpu = on_gpu = [kernel]
     if kernel.form is Form.FOLD:
         on_cpu = on_gpu = [kernel, *(stage.kernel for stage in split_keys(launch, 2, _scratch))]
+    elif kernel.form is Form.SCAN:
+        launch = launch._replace(nests=((), launch.nests[-1], ()))
+        on_cpu = on_gpu = [kernel, *(stage.kernel for stage in split_steps(launch, 1, _scratch))]
     elif kernel.form in (Form.REDUCE, Form.CONTRACT):
         on_gpu = [kernel, *(stage.kernel for stage in staged(launch, 2, _scratch, AMPLE_LIMITS.page_bytes))]
     for target in () if kernel.native else targets:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from exprc.ir.dtypes import FLOAT32, DType
 from exprc.ir.kernel import Form
 from exprc.ir.plan import Launch, Loop, Nest
+from exprc.ir.scans import MAX_STATE
 
 # For a nest's innermost loop and for its others: whole vectors, and not.
 _ALIGNED, _ODD = (1024, 8), (67, 3)
@@ -30,7 +31,13 @@ def probes(launch: Launch) -> Iterator[Launch]:
         ]
         for lengths in itertools.product(*options):
             if sum(chosen != each[0] for chosen, each in zip(lengths, options, strict=True)) <= 2:
-                yield _resized(launch, lengths)
+                yield _resized(launch, _within_state(launch, lengths))
+
+
+def _within_state(launch: Launch, lengths: tuple[tuple[int, ...], ...]) -> Sequence[tuple[int, ...]]:
+    if launch.kernel.form is not Form.SCAN:
+        return lengths
+    return [*lengths[:-1], tuple([length if length <= MAX_STATE else MAX_STATE // 4 for length in lengths[-1]])]
 
 
 def _lengths(nest: Nest, style: tuple[int, int], long: bool) -> list[tuple[int, ...]]:

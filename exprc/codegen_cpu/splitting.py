@@ -1,0 +1,30 @@
+"""Cuts a long serial loop into chunks, where a launch has too few independent points for the lanes and threads."""
+
+from collections.abc import Callable
+
+from exprc.codegen_cpu.fold import key_chunks
+from exprc.codegen_cpu.scan import step_span
+from exprc.ir.folds import split_keys
+from exprc.ir.kernel import Form
+from exprc.ir.plan import Buffer, Launch, Plan
+from exprc.ir.scans import split_steps
+from exprc.passes.memory import with_launches
+
+
+def split(launch: Launch, new_buffer: Callable[[int], Buffer]) -> list[Launch]:
+    if launch.kernel.form is Form.FOLD and (chunks := key_chunks(launch)) > 1:
+        return list(split_keys(launch, chunks, new_buffer))
+    if launch.kernel.form is Form.SCAN and (span := step_span(launch)):
+        return list(split_steps(launch, span, new_buffer))
+    return [launch]
+
+
+def with_splits(plan: Plan) -> Plan:
+    sizes = list(plan.temporary_bytes)
+
+    def new_buffer(size: int) -> Buffer:
+        sizes.append(size)
+        return Buffer("temporary", len(sizes) - 1)
+
+    launches = [piece for launch in plan.launches for piece in split(launch, new_buffer)]
+    return plan if len(launches) == len(plan.launches) else with_launches(plan, launches, sizes)

@@ -1,0 +1,51 @@
+"""The engine's state scans, on expressions. Operands are (B·H·dk, seq): a head's column t is its vector at step t."""
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from exprc.dsl.expr import Expr, node_of
+from exprc.dsl.matrices import stored
+from exprc.ir.build import scans
+
+
+def scan_prefix_outer(
+    k: Any,
+    v: Any,
+    p: Any,
+    r: Any,
+    dk: int,
+    heads: int,
+    causal: bool = True,
+    a0: Any = None,
+    b0: Any = None,
+    boundary: Any = None,
+    return_state: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Any:
+    """With A the running sum of k kᵀ and B that of v kᵀ: B p, A p, Bᵀ r, pᵀ A p and rᵀ B p, stacked.
+
+    `return_state` gives a tuple of that and the final A and B.
+    """
+    optional = (None if x is None else node_of(x) for x in (a0, b0, boundary))
+    results = [
+        stored(x, dtype) for x in scans.scan_prefix_outer([*map(node_of, (k, v, p, r))], dk, heads, causal, *optional)
+    ]
+    return tuple(results) if return_state else results[0]
+
+
+def scan_suffix_outer(
+    d: Any,
+    x: Any,
+    y: Any,
+    dk: int,
+    heads: int,
+    causal: bool = True,
+    boundary: Any = None,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Expr:
+    """With S the sum of the matrices in `d` from each step to its document's end: S x, S y and Sᵀ y, stacked."""
+    starts = None if boundary is None else node_of(boundary)
+    return stored(scans.scan_suffix_outer(node_of(d), node_of(x), node_of(y), dk, heads, causal, starts), dtype)
