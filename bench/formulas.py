@@ -116,6 +116,24 @@ class Formulas:
         visible = (distances >= 0) & (distances < WINDOW)
         return self.softmax(self.library.where(visible, self._scores(q, k), -math.inf)) @ v
 
+    def cumsum(self, x: Array) -> Array:
+        return x.cumsum(-1)
+
+    def prefix_scan(self, k: Array, v: Array, p: Array, r: Array) -> Array:
+        """Operands are (batch, heads, dk, steps). `weights[s, t]` is what step s adds to step t, if it is no later."""
+
+        def mixed(values: Array, keys: Array, queries: Array) -> Array:
+            return values @ self.library.triu(keys.mT @ queries)
+
+        blocks = [mixed(v, k, p), mixed(k, k, p), mixed(k, v, r)]
+        scalars = [(x * y).sum(-2)[..., None, :] for x, y in ((p, blocks[1]), (r, blocks[0]))]
+        return self.library.stack([*blocks, *(self.library.broadcast_to(x, k.shape) for x in scalars)])
+
+    def suffix_scan(self, d: Array, x: Array, y: Array) -> Array:
+        sums = self.library.flip(self.library.flip(d, (-1,)).cumsum(-1), (-1,))
+        products = [(sums * x[:, :, None]).sum(3), (sums * y[:, :, None]).sum(3), (sums * y[:, :, :, None]).sum(2)]
+        return self.library.stack(products)
+
     def _scores(self, q: Array, k: Array) -> Array:
         return q @ k.mT * q.shape[-1] ** -0.5
 

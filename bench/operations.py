@@ -13,7 +13,7 @@ ITEM_BYTES = 4
 
 @dataclass(frozen=True)
 class Input:
-    """Uniform float32 values. Each letter of `axes` is the initial of a size, or `1`."""
+    """Uniform float32 values. Each letter of `axes` is the initial of a size, or a digit."""
 
     axes: str
     low: float = -1.0
@@ -49,12 +49,17 @@ _LARGE = {"size": 16 * MEBI}
 _MEDIUM = {"size": 4 * MEBI}
 _GRID = {"rows": 4096, "cols": 1024}
 _ATTENTION = {"batch": 12, "rows": 1024, "cols": 64}
+_SCAN = {"batch": 8, "heads": 4, "dk": 32, "steps": 1024}
 # Of the scores, about. A window's share depends on the length, and is taken for the default one.
 _VISIBLE_SHARES = {"attention": 1, "causal_attention": 0.5, "alibi_attention": 0.5, "window_attention": 0.22}
 
 
 def _attention_work(share: float) -> Callable[[Mapping[str, int]], float]:
     return lambda sizes: share * 2 * sizes["rows"] * math.prod(sizes.values())
+
+
+def _scan_work(per_element: int) -> Callable[[Mapping[str, int]], float]:
+    return lambda sizes: per_element * sizes["dk"] * math.prod(sizes.values())
 
 
 OPERATIONS = {
@@ -91,6 +96,12 @@ OPERATIONS = {
         *(
             Operation(name, _ATTENTION, (Input("brc"),) * 3, "brc", multiply_adds=_attention_work(share))
             for name, share in _VISIBLE_SHARES.items()
+        ),
+        Operation("cumsum", _GRID, (_MATRIX,), "rc"),
+        # Two states to update and three products, or one and three.
+        Operation("prefix_scan", _SCAN, (Input("bhds"),) * 4, "5bhds", multiply_adds=_scan_work(5)),
+        Operation(
+            "suffix_scan", _SCAN, (Input("bhdds"), Input("bhds"), Input("bhds")), "3bhds", multiply_adds=_scan_work(4)
         ),
         Operation(
             "batched_matmul",
@@ -163,7 +174,7 @@ class Case:
         return arrays
 
     def _shape(self, axes: str) -> Shape:
-        lengths = {"1": 1} | {name[0]: length for name, length in self.sizes.items()}
+        lengths = {digit: int(digit) for digit in "135"} | {name[0]: length for name, length in self.sizes.items()}
         return tuple(lengths[axis] for axis in axes)
 
     def _bytes(self, axes: str) -> int:

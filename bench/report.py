@@ -58,8 +58,8 @@ def throughput_table(results: Sequence[RowResult], options: Options) -> str:
                 f"{result.floor.seconds / ours:.0%} of {result.floor.limit}" if ours else _ABSENT,
             ]
         )
-    ratios = [result.ratio for result in results if result.ratio is not None]
-    if len(ratios) == len(ROWS):
+    ratios = [result.ratio for result in results if result.ratio is not None and result.in_mean]
+    if len(ratios) == sum(row.in_mean for row in ROWS):
         verdict = _verdict(statistics.geometric_mean(ratios), GEOMETRIC_MEAN_BAR)
         lines.append(["geometric mean", "", "", "", "", *verdict, ""])
     elif len(ratios) > 1:  # the bar is for the whole table

@@ -15,6 +15,7 @@ class Row:
     bar: float  # the least that the fastest peer's time over exprc's may be
     awkward_sizes: Mapping[str, int]  # no multiple of any vector or tile
     sizes: Mapping[str, int] = field(default_factory=dict)  # where not the operation's defaults
+    in_mean: bool = True
 
     def case(self, awkward: bool) -> Case:
         return Case(self.operation, self.awkward_sizes if awkward else self.sizes)
@@ -44,4 +45,5 @@ ROWS = (
     Row("linear + bias + GELU, {}", "linear_gelu", 1.0, {"rows": 509, "inner": 769, "cols": 3067}),
     Row("GEMV 1×{}", "gemv", 0.95, {"inner": 769, "cols": 50261}),
     Row("causal attention, {}", "causal_attention", 2.0, {"batch": 11, "rows": 1021, "cols": 61}),
+    Row("prefix scan, {}", "prefix_scan", 1.0, {"batch": 7, "heads": 5, "dk": 29, "steps": 1021}, in_mean=False),
 )

@@ -17,6 +17,7 @@ class RowResult:
     bar: float
     timings: Timings
     floor: Floor
+    in_mean: bool
 
     @property
     def fastest_peer(self) -> str | None:
@@ -36,4 +37,4 @@ def measure_row(row: Row, processes: Sequence[Process], machine: Machine, option
     floors: list[Floor] = []
     timings = run_rounds(case, processes, options.rounds, lambda: floors.append(machine.floor(case)))
     floors.sort(key=lambda floor: floor.seconds)
-    return RowResult(row.title(options.awkward), row.bar, timings, floors[(len(floors) - 1) // 2])
+    return RowResult(row.title(options.awkward), row.bar, timings, floors[(len(floors) - 1) // 2], row.in_mean)

@@ -9,6 +9,7 @@ from exprc.dsl.anchors import Spec, anchor
 from exprc.dsl.jit import jit
 from exprc.engines.calling import Shader
 from exprc.engines.cpu import CpuEngine
+from exprc.engines.custom import CustomEngine, Step, open_engine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.gpu.engine import GpuEngine
 from exprc.engines.kernels import kernels, register_kernel
@@ -30,6 +31,7 @@ __all__ = [
     "BoundsError",
     "ComputeEngine",
     "CpuEngine",
+    "CustomEngine",
     "DTypeError",
     "Device",
     "DeviceError",
@@ -43,6 +45,7 @@ __all__ = [
     "Shader",
     "ShapeError",
     "Spec",
+    "Step",
     "Tensor",
     "anchor",
     "dsl",
@@ -50,6 +53,7 @@ __all__ = [
     "kernels",
     "load_registry",
     "nn",
+    "open_engine",
     "register_kernel",
 ]
 

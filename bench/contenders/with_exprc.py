@@ -14,6 +14,14 @@ from exprc import dsl
 
 
 class _Formulas(Formulas):
+    def prefix_scan(self, k: Any, v: Any, p: Any, r: Any) -> Any:
+        _, heads, dk, steps = k.shape
+        return dsl.scan_prefix_outer(*(x.reshape(-1, steps) for x in (k, v, p, r)), dk, heads).reshape(5, *k.shape)
+
+    def suffix_scan(self, d: Any, x: Any, y: Any) -> Any:
+        _, heads, dk, steps = x.shape
+        return dsl.scan_suffix_outer(*(z.reshape(-1, steps) for z in (d, x, y)), dk, heads).reshape(3, *x.shape)
+
     def _positions(self, count: int) -> Any:
         """NumPy's would be worked out while tracing, and the mask made of them would be an array to read."""
         return dsl.arange(count)

@@ -62,5 +62,18 @@ class _Formulas(Formulas):
     def softmax(self, x: Array, axis: int = -1) -> Array:
         return jax.nn.softmax(x, axis)
 
+    def prefix_scan(self, k: Array, v: Array, p: Array, r: Array) -> Array:
+        def step(states: tuple[Array, Array], vectors: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+            k, v, p, r = vectors
+            a, b = (state + x[..., None] * k[..., None, :] for state, x in zip(states, (k, v), strict=True))
+            bp, ap, br = (b * p[..., None, :]).sum(-1), (a * p[..., None, :]).sum(-1), (b * r[..., None]).sum(-2)
+            scalars = [jnp.broadcast_to(x.sum(-1, keepdims=True), k.shape) for x in (p * ap, r * bp)]
+            return (a, b), jnp.stack([bp, ap, br, *scalars])
+
+        zeros = jnp.zeros((*k.shape[:3], k.shape[2]), k.dtype)
+        return jnp.moveaxis(
+            jax.lax.scan(step, (zeros, zeros), [jnp.moveaxis(x, -1, 0) for x in (k, v, p, r)])[1], 0, -1
+        )
+
     def adamw(self, weight: Array, gradient: Array, mean: Array, square: Array) -> Array:
         return self.adamw_values(weight, gradient, mean, square)

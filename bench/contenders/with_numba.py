@@ -15,6 +15,7 @@ from bench.operations import Case
 
 # Below this many elements, starting the threads costs more than they save.
 _PARALLEL_FROM = 16384
+_SCAN_BLOCK = 64
 _OPTIONS = {"fastmath": True, "error_model": "numpy", "cache": True}
 _serial = numba.njit(**_OPTIONS)
 _parallel = numba.njit(parallel=True, **_OPTIONS)
@@ -53,6 +54,7 @@ class Numba(Contender):
             "layer_norm_first_axis": _allocating(layer_norm_first_axis, self._threads),
             "dot": lambda x, y: np.float32(dot(x, y)),
             "adamw": adamw,
+            "prefix_scan": lambda *vectors: prefix_scan(*vectors, np.empty((5, *vectors[0].shape), np.float32)),
         }.get(name)
 
     def bind(self, case: Case) -> Call | None:
@@ -218,3 +220,48 @@ def adamw(weight: Array, gradient: Array, mean: Array, square: Array) -> None:
         weight[index] = WEIGHT_KEPT * weight[index] - STEP_SIZE * new_mean / scale
         mean[index] = new_mean
         square[index] = new_square
+
+
+@_parallel
+def prefix_scan(k: Array, v: Array, p: Array, r: Array, out: Array) -> Array:
+    """Blocks of steps are transposed, and B is held both ways, so that the inner loop needs no sum across lanes."""
+    batch, heads, dk, steps = k.shape
+    for pair in prange(batch * heads):
+        sample, head = pair // heads, pair % heads
+        a, b, b_transposed = (
+            np.zeros((dk, dk), np.float32),
+            np.zeros((dk, dk), np.float32),
+            np.zeros((dk, dk), np.float32),
+        )
+        given, made = np.empty((4, _SCAN_BLOCK, dk), np.float32), np.empty((5, _SCAN_BLOCK, dk), np.float32)
+        for first in range(0, steps, _SCAN_BLOCK):
+            count = min(_SCAN_BLOCK, steps - first)
+            for number, source in enumerate((k, v, p, r)):
+                for i in range(dk):
+                    for t in range(count):
+                        given[number, t, i] = source[sample, head, i, first + t]
+            made[:] = ZERO
+            for t in range(count):
+                _scan_step(b_transposed, given[1, t], given[0, t], given[2, t], made[0, t])
+                _scan_step(a, given[0, t], given[0, t], given[2, t], made[1, t])
+                _scan_step(b, given[0, t], given[1, t], given[3, t], made[2, t])
+                pap = rbp = ZERO
+                for i in range(dk):
+                    pap += given[2, t, i] * made[1, t, i]
+                    rbp += given[3, t, i] * made[0, t, i]
+                made[3, t], made[4, t] = pap, rbp
+            for number in range(5):
+                for i in range(dk):
+                    for t in range(count):
+                        out[number, sample, head, i, first + t] = made[number, t, i]
+    return out
+
+
+@_serial
+def _scan_step(state: Array, across: Array, down: Array, weights: Array, sums: Array) -> None:
+    for j in range(len(down)):
+        row, factor, weight = state[j], down[j], weights[j]
+        for i in range(len(across)):
+            element = row[i] + factor * across[i]
+            row[i] = element
+            sums[i] += weight * element

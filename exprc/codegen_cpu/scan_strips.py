@@ -222,7 +222,9 @@ class _Strip:
     def _weighted(self, line: Value, steps: list[Value], resets: bool) -> list[Value]:
         function, sums = self.function, [Variable(self.function.constant(self.vector, 0)) for _ in steps]
         has_room = self.writer.target.registers >= 4 * GROUP
-        roles: list[str] = [x for x in ("terms", "factors") if x in self.panels and not self.panels[x].by_inner and has_room]
+        roles: list[str] = [
+            x for x in ("terms", "factors") if x in self.panels and not self.panels[x].by_inner and has_room
+        ]
         held = {(role, n): self._load(role, self.zero, step) for role in roles for n, step in enumerate(steps)}
         with function.count(0, self.inner, carry=sums) as inner:
 

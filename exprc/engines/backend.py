@@ -4,15 +4,18 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from exprc.aot.store import KernelStore
+from exprc.config import Settings
+from exprc.engines import host
 from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, BoundsError, DeviceError, InternalError
-from exprc.ir.dtypes import DType
+from exprc.ir.dtypes import DType, as_dtype
 from exprc.ir.kernel import Fault, Kernel
 from exprc.ir.plan import Layout, Plan
-from exprc.ir.types import Shape
+from exprc.ir.types import Shape, dense_strides
 
 # A backend's own handle to an array, with NumPy's `shape` and `dtype`.
 Storage: TypeAlias = Any
@@ -67,12 +70,7 @@ class Backend(abc.ABC):
         """Whether a registry has the kernel's general variant."""
 
     def error(self, code: int) -> Exception:
-        match code:
-            case Fault.INDEX_OUT_OF_RANGE:
-                return BoundsError("index-out-of-range", "an array of indices holds one that is out of range.")
-            case Fault.NEGATIVE_POWER:
-                return ArgumentError("negative-power", "integers have no negative powers. Convert the base to a float.")
-        return InternalError("plan-mismatch", "a plan refused the arguments that it was made for.")
+        return fault_error(code)
 
     def run_shader(
         self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Storage, bool]]
@@ -101,3 +99,47 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def release_idle(self) -> None: ...
+
+
+def fault_error(code: int) -> Exception:
+    match code:
+        case Fault.INDEX_OUT_OF_RANGE:
+            return BoundsError("index-out-of-range", "an array of indices holds one that is out of range.")
+        case Fault.NEGATIVE_POWER:
+            return ArgumentError("negative-power", "integers have no negative powers. Convert the base to a float.")
+    return InternalError("plan-mismatch", "a plan refused the arguments that it was made for.")
+
+
+class PlainBackend(Backend):
+    """For dense arrays that never overlap, with no generated code and no pool."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.store = KernelStore(settings)
+
+    def layout(self, storage: Storage) -> Layout:
+        return Layout(as_dtype(storage.dtype), storage.shape, dense_strides(storage.shape))
+
+    def check_writable(self, storage: Storage) -> None:
+        if isinstance(storage, np.ndarray):
+            host.check_writable(storage)
+
+    def distance(self, first: Storage, second: Storage) -> int | None:
+        return 0 if first is second else None
+
+    def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
+        raise InternalError("no-plans", "this backend runs no plan.")
+
+    def sources(self, plan: Plan) -> list[str]:
+        return [""] * len(plan.launches)
+
+    def is_registered(self, kernel: Kernel) -> bool:
+        return False
+
+    def launches(self) -> int:
+        return 0
+
+    def pool_stats(self) -> PoolStats:
+        return PoolStats(0, 0)
+
+    def release_idle(self) -> None:
+        """There is no pool."""

@@ -13,6 +13,7 @@ from exprc.ir.build.arguments import integer
 class Device(enum.Enum):
     CPU = "cpu"
     GPU = "gpu"
+    OTHER = "other"  # a `CustomEngine`
 
 
 @dataclass(frozen=True)

@@ -27,14 +27,14 @@ def evaluate_all(roots: Sequence[Node], leaves: dict[Node, Any]) -> Iterator[tup
     for node in topological(roots):
         with np.errstate(all="ignore"):
             if node.value is None:
-                value = _evaluate(node, [values[operand] for operand in node.operands])
+                value = evaluate(node, [values[operand] for operand in node.operands])
             else:
                 value = leaves.get(node, node.value)
             values[node] = np.asarray(value, node.dtype.arithmetic.numpy)
         yield node, values[node]
 
 
-def _evaluate(node: Node, operands: list[Array]) -> Any:
+def evaluate(node: Node, operands: list[Array]) -> Any:
     match node.operation:
         case ir.Index(length):
             return np.arange(length)

@@ -7,17 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.store import KernelStore
-from exprc.config import Settings, read_settings
-from exprc.engines.backend import Backend, Program
+from exprc.config import read_settings
+from exprc.engines.backend import PlainBackend, Program
 from exprc.engines.engine import ComputeEngine
-from exprc.engines.records import Device, PoolStats
+from exprc.engines.records import Device
 from exprc.engines.runner import Runner
 from exprc.engines.tensor import Tensor
 from exprc.ir.dtypes import DType, as_dtype
-from exprc.ir.kernel import Kernel
-from exprc.ir.plan import Layout, Plan
-from exprc.ir.types import Shape, dense_strides
+from exprc.ir.plan import Plan
+from exprc.ir.types import Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +24,8 @@ class _Phantom:
     dtype: np.dtype[Any]
 
 
-class _DryBackend(Backend):
-    device = Device.GPU  # in that its arrays are not the host's
-
-    def __init__(self, settings: Settings) -> None:
-        self.store = KernelStore(settings)
+class _DryBackend(PlainBackend):
+    device = Device.OTHER
 
     def allocate(self, shape: Shape, dtype: DType) -> _Phantom:
         return _Phantom(shape, dtype.numpy)
@@ -44,15 +39,6 @@ class _DryBackend(Backend):
     def download(self, storage: _Phantom, index: tuple[int, ...] = ()) -> NDArray[Any]:
         return np.zeros(storage.shape[len(index) :], storage.dtype)
 
-    def layout(self, storage: _Phantom) -> Layout:
-        return Layout(as_dtype(storage.dtype), storage.shape, dense_strides(storage.shape))
-
-    def check_writable(self, storage: _Phantom) -> None:
-        """Nothing is written."""
-
-    def distance(self, first: _Phantom, second: _Phantom) -> int | None:
-        return 0 if first is second else None
-
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
         """The program runs once, so that every call is planned."""
         results = [tuple([self.allocate(layout.shape, layout.dtype) for layout in plan.results])]
@@ -62,21 +48,6 @@ class _DryBackend(Backend):
             return new if isinstance(new, int) else new[0] if len(new) == 1 else new or None
 
         return run
-
-    def sources(self, plan: Plan) -> list[str]:
-        return [""] * len(plan.launches)
-
-    def is_registered(self, kernel: Kernel) -> bool:
-        return False
-
-    def launches(self) -> int:
-        return 0
-
-    def pool_stats(self) -> PoolStats:
-        return PoolStats(0, 0)
-
-    def release_idle(self) -> None:
-        """There is no pool."""
 
 
 class _DryRunner(Runner):

@@ -7,7 +7,7 @@ import pytest
 from bench import layer_bench
 from bench.operations import OPERATIONS
 
-SMALL = {"size": 67, "batch": 2, "rows": 5, "inner": 33, "cols": 34}
+SMALL = {"size": 67, "batch": 2, "rows": 5, "inner": 33, "cols": 34, "heads": 3, "dk": 5, "steps": 19}
 
 
 def output(capsys: pytest.CaptureFixture[str], arguments: str) -> str:
