@@ -14,7 +14,7 @@ from exprc.ir.plan import Launch, Loop, points
 from exprc.sizes import ceil_div, round_up
 
 FEW_ROWS = 4  # up to this many queries, packing the keys costs more than it saves
-TILE_ROWS = 256  # queries that share a packed block of keys
+TILE_ROWS = 256  # queries that share a packed block of keys; twice as many where the threads have work enough
 ENOUGH_TASKS = 32
 CHUNK_KEYS = 1024  # the fewest that repay a merge
 
@@ -30,7 +30,7 @@ def key_chunks(launch: Launch) -> int:
     return max(min(ENOUGH_TASKS // _tasks(launch), points(launch.nests[-1]) // CHUNK_KEYS), 1)
 
 
-def schedule_fold(launch: Launch, target: Target, general: bool) -> Schedule:
+def schedule_fold(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
     kernel, parts, batch = launch.kernel, fold_parts(launch.kernel), merged(launch.nests[0])
     rows, columns, depth, keys = loops = fold_loops(launch)
     size = kernel.body[parts.mass].dtype.size
@@ -48,10 +48,10 @@ def schedule_fold(launch: Launch, target: Target, general: bool) -> Schedule:
         variant = FoldRowsVariant(along(depth, *parts.factors), along(keys, parts.score), values, epilogue)
         height, elements = 1, fold_rows.scratch_elements(depth.length, columns.length)
     else:
-        factors = along(rows, *parts.factors[:1]), along(depth, *parts.factors[1:])
-        variant = FoldTilesVariant(*factors, along(rows, parts.score), values, epilogue)
+        variant = FoldTilesVariant(along(depth, *parts.factors), along(rows, parts.score), values, epilogue)
         width = register_tile(target, size).columns
-        height = round_up(ceil_div(rows.length, ceil_div(rows.length, TILE_ROWS)), width)
+        most = TILE_ROWS * (2 if _tasks(launch) >= 16 * threads else 1)  # which changes no bit
+        height = round_up(ceil_div(rows.length, ceil_div(rows.length, most)), width)
         # Odd multiples of a cache line, so that the keys of a block share no set.
         pitches = [round_up(loop.length + MAX_LANES // 4, 32) + 16 for loop in (depth, columns)]
         arguments.set(depth_pitch=pitches[0], columns_pitch=pitches[1])

@@ -16,20 +16,20 @@ from exprc.codegen_cpu.gemm import register_tile
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import spell
-from exprc.codegen_cpu.values import BOOL, Operand, Value, any_lane, larger, multiply_add, smaller
-from exprc.codegen_cpu.writer import MAX_LANES, KernelWriter, VectorAxis
+from exprc.codegen_cpu.values import BOOL, Operand, Value, any_lane, larger, multiply_add, smaller, transposed
+from exprc.codegen_cpu.writer import MAX_LANES, Axis, KernelWriter, VectorAxis
 from exprc.ir.contractions import Part
 
 BLOCK = 96  # keys: with a depth of 64, a packed block and a strip fit the first-level cache
 SPARE = 6  # lines after a block, which the last register tile may cover
 UNROLLED_STEPS = 4
+LINES_AHEAD = 24
 
 
 @dataclass(frozen=True)
 class FoldTilesVariant:
-    queries: Strides  # along the rows, as are the scores
-    keys: Strides  # along the depth
-    scores: Strides
+    factors: Strides  # along the depth
+    scores: Strides  # along the rows
     values: Strides  # along the columns, as is the epilogue
     epilogue: Strides
 
@@ -109,16 +109,29 @@ class _Tiles(FoldWriter):
         with function.count(0, self.columns.length + SPARE) as column:
             function.store(function.constant(self.strip, 0), self._of_strip("sums", row, column))
 
-        def pack(strip: Scope) -> None:
-            query = self.parts.factors[0]
-            with function.count(0, self.depth.length) as k:
-                value = self.moved(strip, self.depth, query.addresses, k).wide(query.value)
-                function.store(
-                    value if strip.mask is None else strip.mask.select(value, 0.0), self._of_strip("queries", row, k)
-                )
+        for query in self.parts.factors[:1]:  # by way of the keys' place, which is still free
+            lanes, last = self.tile.lanes, smaller(row + self.width, self.bottom)
+            self._pack_lines("keys", query, self.rows, row, last, self.zero + self.width)
+            with function.count(0, self.width, lanes) as line, function.count(0, self.depth.length, lanes) as k:
+                lines = [self.at("keys", (line + n) * self.depth_pitch + k) for n in range(lanes)]
+                for n, vector in enumerate(transposed([function.load(self.vector, place) for place in lines])):
+                    function.store(vector, self._of_strip("queries", row, k + n).offset(line, self.type))
 
-        if self.parts.factors:
-            self._in_strip(VectorAxis(self.writer, "rows", self.variant.queries), row, pack)
+    def _pack_lines(self, name: str, part: Part, lines: Axis, first: Value, last: Value, count: Value) -> None:
+        """Spare lines repeat the last, or a stale subnormal could slow them."""
+        function, is_values = self.function, name == "values"
+        along = ("columns", self.variant.values) if is_values else ("depth", self.variant.factors)
+        axis, pitch = VectorAxis(self.writer, *along), self.columns_pitch if is_values else self.depth_pitch
+        with function.count(0, count) as line:
+            scope = self.moved(self.matrix, lines, part.addresses, smaller(first + line, last - 1))
+            scope = scope.prefetching(lambda address: lines.stride(address) * LINES_AHEAD)
+            start = self.at(name, line * pitch)
+
+            def store(value: Value, index: Value, mask: Value | None) -> None:
+                function.store(value if mask is None else mask.select(value, 0.0), start.offset(index, self.type))
+
+            self.each_vector(scope, axis, part, self.tile.lanes, store)
+            function.store(function.constant(self.type.vector(8), 0), start.offset(axis.length, self.type))
 
     def _visible_keys(self, row: Value, first: Value, last: Value) -> tuple[Value, Value]:
         """From the first key of the block that any query of the strip sees to the last."""
@@ -140,37 +153,13 @@ class _Tiles(FoldWriter):
         return start.value, stop.value
 
     def _pack(self, first: Value, last: Value) -> Value:
-        """Gives whether all values are finite. Spare lines repeat the last, or a stale subnormal could slow them."""
+        """Gives whether all values are finite."""
         function, parts, lanes = self.function, self.parts, self.tile.lanes
-
-        def pack(name: str, part: Part, axis: VectorAxis, pitch: Value, count: Value) -> None:
-            with function.count(0, count) as line:
-                scope = self.moved(self.matrix, self.keys, part.addresses, smaller(first + line, last - 1))
-                start = self.at(name, line * pitch)
-
-                def store(value: Value, index: Value, mask: Value | None) -> None:
-                    function.store(value if mask is None else mask.select(value, 0.0), start.offset(index, self.type))
-
-                self.each_vector(scope, axis, part, lanes, store)
-                function.store(function.constant(self.type.vector(8), 0), start.offset(axis.length, self.type))
-
         for factor in parts.factors[1:]:
-            pack(
-                "keys",
-                factor,
-                VectorAxis(self.writer, "depth", self.variant.keys),
-                self.depth_pitch,
-                last - first + SPARE,
-            )
+            self._pack_lines("keys", factor, self.keys, first, last, last - first + SPARE)
         probe = Variable(function.constant(self.vector, 0))
         if parts.values:
-            pack(
-                "values",
-                parts.values,
-                VectorAxis(self.writer, "columns", self.variant.values),
-                self.columns_pitch,
-                last - first,
-            )
+            self._pack_lines("values", parts.values, self.keys, first, last, last - first)
             with (
                 function.count(0, last - first, carry=[probe]) as line,
                 function.count(0, self.columns.length, lanes, carry=[probe]) as column,

@@ -25,7 +25,7 @@ def schedule(launch: Launch, target: Target, threads: int, general: bool = False
     if launch.kernel.form in (Form.MAP, Form.SCATTER):
         return schedule_map(launch, target, general)
     if launch.kernel.form is Form.FOLD:
-        return schedule_fold(launch, target, general)
+        return schedule_fold(launch, target, threads, general)
     if launch.kernel.form is Form.SCAN:
         return schedule_scan(launch, target, general)
     if launch.kernel.form is Form.REDUCE or general:

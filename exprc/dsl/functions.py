@@ -55,6 +55,8 @@ def ones(shape: Any, dtype: DTypeLike = np.float64) -> Expr:
 
 
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> Expr:
+    if stop is None and step == 1 and isinstance(start, int | np.integer) and isinstance(step, int):
+        return Expr(makers.indices(int(start) if start > 0 else 0)).astype(np.int64 if dtype is None else dtype)
     bounds = (0, start, step) if stop is None else (start, stop, step)
     first, last, stride = (int(x) if isinstance(x, int | np.integer) else float(x) for x in bounds)
     return Expr(makers.arange(first, last, stride, optional_dtype(dtype)))
