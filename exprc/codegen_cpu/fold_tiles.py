@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from exprc.codegen_cpu import access
 from exprc.codegen_cpu.builder import Variable
+from exprc.codegen_cpu.corners import Verdict, affine_comparisons, decide
 from exprc.codegen_cpu.fold_writer import FoldWriter
 from exprc.codegen_cpu.gemm import register_tile
 from exprc.codegen_cpu.schedule import Strides
@@ -59,6 +60,7 @@ class _Tiles(FoldWriter):
         self.vector, self.strip = self.type.vector(self.tile.lanes), self.type.vector(self.width)
         self.depth_pitch, self.columns_pitch = writer.argument("depth_pitch"), writer.argument("columns_pitch")
         self.across = VectorAxis(writer, "rows", variant.scores, results_vary=True)
+        self.comparisons = affine_comparisons(self.kernel, self.parts.score.value)
         addresses = self.parts.score.addresses
         self.with_keys = self.kernel.depending_on(
             lambda n: (
@@ -75,11 +77,12 @@ class _Tiles(FoldWriter):
             last = smaller(first + BLOCK, self.keys.length)
             is_packed, is_finite = Variable(function.constant(BOOL, 0)), Variable(function.constant(BOOL, 1))
             with function.count(self.top, self.bottom, self.width, carry=[is_packed, is_finite]) as row:
-                start, stop = self._visible_keys(row, first, last)
+                verdict = self._verdict(row, first, last)
+                start, stop = self._visible_keys(row, first, last, verdict)
                 with function.when(start < stop, is_packed, is_finite):
                     with function.when(~is_packed.value, is_packed, is_finite):
                         is_packed.value, is_finite.value = function.constant(BOOL, 1), self._pack(first, last)
-                    self._add_block(row, first, start, stop, is_finite.value)
+                    self._add_block(row, first, start, stop, is_finite.value, verdict)
         with function.count(self.top, self.bottom) as row:
             lane, own = row - self.top & self.width - 1, row - self.top
             sums = self.at("sums", (own - lane) * self.columns_pitch + lane)
@@ -133,7 +136,16 @@ class _Tiles(FoldWriter):
             self.each_vector(scope, axis, part, self.tile.lanes, store)
             function.store(function.constant(self.type.vector(8), 0), start.offset(axis.length, self.type))
 
-    def _visible_keys(self, row: Value, first: Value, last: Value) -> tuple[Value, Value]:
+    def _verdict(self, row: Value, first: Value, last: Value) -> Verdict:
+        addresses = self.parts.score.addresses
+        rows = [
+            self.moved(self.matrix, self.rows, addresses, x) for x in (row, smaller(row + self.width, self.bottom) - 1)
+        ]
+        return decide(
+            self.comparisons, [self.moved(x, self.keys, addresses, key) for x in rows for key in (first, last - 1)]
+        )
+
+    def _visible_keys(self, row: Value, first: Value, last: Value, verdict: Verdict) -> tuple[Value, Value]:
         """From the first key of the block that any query of the strip sees to the last."""
         hidden, start, stop = self.parts.hidden, Variable(first), Variable(last)
 
@@ -148,8 +160,15 @@ class _Tiles(FoldWriter):
                     proceed_if((start.value < stop.value) & ~is_seen)
                     end.value += step
 
-        if hidden:
+        if hidden and self.kernel.addresses_of(self.kernel.reached([hidden.value], verdict.values.__contains__)):
             self._in_strip(self.across, row, trim, start, stop)
+        elif hidden:
+            with self.function.when(verdict.holds, start, stop) as otherwise:
+                block = self.matrix.at(self.matrix.offsets)
+                block.values.update(verdict.values)
+                stop.value = block.get(hidden.value).select(first, last)
+                otherwise()
+                self._in_strip(self.across, row, trim, start, stop)
         return start.value, stop.value
 
     def _pack(self, first: Value, last: Value) -> Value:
@@ -168,7 +187,9 @@ class _Tiles(FoldWriter):
                 probe.value = (value - value).is_nan().select(1.0, probe.value)
         return ~any_lane(probe.value.differs(0.0))
 
-    def _add_block(self, row: Value, first: Value, start: Value, stop: Value, is_finite: Value) -> None:
+    def _add_block(
+        self, row: Value, first: Value, start: Value, stop: Value, is_finite: Value, verdict: Verdict
+    ) -> None:
         """Scores and weights are kept from `start` on."""
         function, parts, count = self.function, self.parts, stop - start
         if parts.product is not None:
@@ -181,7 +202,7 @@ class _Tiles(FoldWriter):
                 for offset, total in totals.items():
                     function.store(total, scores.offset(offset, self.type))
         peaks, masses = self.at("peaks", row - self.top), self.at("masses", row - self.top)
-        peak, shift, factor = self.raised(function.load(self.strip, peaks), self._score(row, start, stop))
+        peak, shift, factor = self.raised(function.load(self.strip, peaks), self._score(row, start, stop, verdict))
         added = Variable(function.constant(self.strip, 0))
         with function.count(0, count * self.width, self.width, carry=[added]) as place:
             weight = spell("exp", [function.load(self.strip, self.at("scores", place)) - shift])
@@ -196,7 +217,7 @@ class _Tiles(FoldWriter):
                 otherwise()
                 self._add_visible_values(row, values, count, factor)
 
-    def _score(self, row: Value, start: Value, stop: Value) -> Value:
+    def _score(self, row: Value, start: Value, stop: Value, verdict: Verdict) -> Value:
         function, parts = self.function, self.parts
         greatest = Variable(function.constant(self.strip, -math.inf))
 
@@ -211,7 +232,15 @@ class _Tiles(FoldWriter):
                 function.store(score, place)
                 greatest.value = larger(score, greatest.value)  # a NaN shows in the mass
 
-        self._in_strip(self.across, row, body, greatest)
+        def decided_or_not(strip: Scope) -> None:
+            with function.when(verdict.holds, greatest) as otherwise:
+                decided = strip.at(strip.offsets)
+                decided.values.update(verdict.values)
+                body(decided)
+                otherwise()
+                body(strip)
+
+        self._in_strip(self.across, row, decided_or_not if self.comparisons else body, greatest)
         return greatest.value
 
     def _add_values(self, row: Value, values: Value, count: Value, factor: Value) -> None:

@@ -67,7 +67,7 @@ def test_numpy_functions_work_on_expressions(jit, function):
         (lambda x: np.sort(x), "np.sort"),
         (lambda x: np.linalg.inv(x), "np.linalg.inv"),
         (lambda x: np.gcd(x, x), "np.gcd"),
-        (lambda x: np.add.accumulate(x), "np.add.accumulate"),
+        (lambda x: np.maximum.accumulate(x), "np.maximum.accumulate"),
         (lambda x: np.add(x, x, where=x > 0, out=x), "where="),
         (lambda x: np.sum(x, initial=1), "np.sum"),
         (lambda x: np.where(x), "np.where"),

@@ -251,3 +251,12 @@ def test_a_scan_serves_other_sizes_split_or_not(new_process, new_engine, tmp_pat
     engine = new_engine(strict=True)
     for sizes in ((1, 1, 1, 1), (1, 9000), (33, 9000, 5, 7), (70, 70)):
         check(engine, lambda *x: attend(SCORES["causal"], *x), operands(*sizes, leading=(1,)))
+
+
+def test_a_mask_whose_indices_wrap_is_not_judged_by_its_corners(engine):
+    def attention(q, k, v, places):
+        return softmax(np.where(places * 2**62 + places[:, None] * 0 >= 0, q @ k.mT, -np.inf)) @ v
+
+    q, k, v = (floats(130, 8, seed=seed) for seed in range(3))
+    expr = attention(*map(dsl.leaf, (q, k, v)), dsl.arange(130))
+    assert_close(value(engine, expr), attention(q, k, v, np.arange(130)))
