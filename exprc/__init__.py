@@ -6,6 +6,8 @@ import typing as _typing
 from exprc import dsl
 from exprc.aot.registries import load_registry
 from exprc.dsl.anchors import Spec, anchor
+from exprc.dsl.gradcheck import gradcheck
+from exprc.dsl.gradients import custom_grad, grad, stop_gradient, value_and_grad
 from exprc.dsl.jit import jit
 from exprc.engines.calling import Shader
 from exprc.engines.cpu import CpuEngine
@@ -48,13 +50,18 @@ __all__ = [
     "Step",
     "Tensor",
     "anchor",
+    "custom_grad",
     "dsl",
+    "grad",
+    "gradcheck",
     "jit",
     "kernels",
     "load_registry",
     "nn",
     "open_engine",
     "register_kernel",
+    "stop_gradient",
+    "value_and_grad",
 ]
 
 if _typing.TYPE_CHECKING:

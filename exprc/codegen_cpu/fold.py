@@ -32,33 +32,39 @@ def key_chunks(launch: Launch) -> int:
 
 def schedule_fold(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
     kernel, parts, batch = launch.kernel, fold_parts(launch.kernel), merged(launch.nests[0])
-    rows, columns, depth, keys = loops = fold_loops(launch)
-    size = kernel.body[parts.mass].dtype.size
+    rows, columns, depths, keys = fold_loops(launch)
+    size, deepest = kernel.body[parts.mass].dtype.size, max([1, *(depth.length for depth in depths)])
     arguments = Arguments()
     arguments.lines("batch", batch, len(kernel.swept))
-    for name, loop in zip(("rows", "columns", "depth", "keys"), loops, strict=True):
+    for name, loop in (
+        ("rows", rows),
+        ("columns", columns),
+        ("keys", keys),
+        *((f"depth{n}", x) for n, x in enumerate(depths)),
+    ):
         arguments.axis(name, loop)
 
     def along(loop: Loop, *each: Part | None) -> Strides:
         return classify(kernel, loop, [address for part in each if part for address in part.addresses], general)
 
     values, epilogue = along(columns, parts.values), classify(kernel, columns, parts.epilogue, general)
+    factors = tuple([along(depth, x.of_rows, x.of_keys) for depth, x in zip(depths, parts.products, strict=True)])
     variant: Variant
     if general or rows.length <= FEW_ROWS:
-        variant = FoldRowsVariant(along(depth, *parts.factors), along(keys, parts.score), values, epilogue)
-        height, elements = 1, fold_rows.scratch_elements(depth.length, columns.length)
+        variant = FoldRowsVariant(factors, along(keys, parts.score, parts.factor), values, epilogue)
+        height, elements = 1, fold_rows.scratch_elements(len(depths), deepest, columns.length)
     else:
-        variant = FoldTilesVariant(along(depth, *parts.factors), along(rows, parts.score), values, epilogue)
+        variant = FoldTilesVariant(factors, along(rows, parts.score, parts.factor), values, epilogue)
         width = register_tile(target, size).columns
         most = TILE_ROWS * (2 if _tasks(launch) >= 16 * threads else 1)  # which changes no bit
         height = round_up(ceil_div(rows.length, ceil_div(rows.length, most)), width)
         # Odd multiples of a cache line, so that the keys of a block share no set.
-        pitches = [round_up(loop.length + MAX_LANES // 4, 32) + 16 for loop in (depth, columns)]
+        pitches = [round_up(length + MAX_LANES // 4, 32) + 16 for length in (deepest, columns.length)]
         arguments.set(depth_pitch=pitches[0], columns_pitch=pitches[1])
-        elements = fold_tiles.scratch_elements(height, width, *pitches)
+        elements = fold_tiles.scratch_elements(len(depths), height, width, *pitches)
     down = ceil_div(rows.length, height)
     arguments.set(height=height, tiles_down=down, streaming=0)
-    work = points(batch) * rows.length * keys.length * (depth.length + columns.length + 16) // 2
+    work = points(batch) * rows.length * keys.length * (len(depths) * deepest + columns.length + 16) // 2
     return Schedule(
         variant, arguments, [points(batch) * down * bool(columns.length)], work, arguments.scratch(elements, size)
     )

@@ -18,7 +18,7 @@ BLOCK = 64  # keys
 
 @dataclass(frozen=True)
 class FoldRowsVariant:
-    factors: Strides  # along the depth
+    factors: tuple[Strides, ...]  # along each product's depth
     scores: Strides  # along the keys
     values: Strides  # along the columns, as is the epilogue
     epilogue: Strides
@@ -27,9 +27,11 @@ class FoldRowsVariant:
         _Row(writer, self).write()
 
 
-def scratch_elements(depth: int, columns: int) -> dict[str, int]:
+def scratch_elements(products: int, depth: int, columns: int) -> dict[str, int]:
     """Padded, so that no access needs a mask."""
-    lengths = {"query": depth, "scores": BLOCK, "weights": BLOCK, "block": columns, "sums": columns}
+    lengths = {"scores": BLOCK, "weights": BLOCK, "block": columns, "sums": columns}
+    for n in range(products):
+        lengths |= {f"query{n}": depth, f"products{n}": BLOCK}
     return {name: length + MAX_LANES for name, length in lengths.items()}
 
 
@@ -39,15 +41,13 @@ class _Row(FoldWriter):
         self.variant, self.lanes = variant, writer.target.vector_bytes // self.type.bytes
         self.vector = self.type.vector(self.lanes)
         self.row = self.moved(self.matrix, self.rows, self.kernel.addresses, self.top)
-        self.along_depth = VectorAxis(writer, "depth", variant.factors)
+        self.depths = [VectorAxis(writer, f"depth{n}", strides) for n, strides in enumerate(variant.factors)]
         self.along_keys = VectorAxis(writer, "keys", variant.scores, results_vary=True)
 
     def write(self) -> None:
         function, parts = self.function, self.parts
-        for query in parts.factors[:1]:
-            self.each_vector(
-                self.row, self.along_depth, query, self.lanes, lambda x, k, _: function.store(x, self.at("query", k))
-            )
+        for n, product in enumerate(parts.products):
+            self._copy_query(n, product.of_rows)
         self._clear("sums")
         peak, mass = Variable(function.constant(self.type, -math.inf)), Variable(function.constant(self.type, 0))
         with function.count(0, self.keys.length, BLOCK, carry=[peak, mass]) as first:
@@ -55,6 +55,8 @@ class _Row(FoldWriter):
             with function.when(self._is_visible(first, last), peak, mass):
                 peak.value, shift, factor = self.raised(peak.value, self._score(first, last))
                 mass.value = multiply_add(mass.value, factor, self._weigh(last - first, shift))
+                if parts.factor:
+                    self._apply_factors(first, last)
                 if parts.values:
                     self._add_values(parts.values, first, last, factor)
 
@@ -62,6 +64,17 @@ class _Row(FoldWriter):
             return function.load(self.type.vector(lanes), self.at("sums", column))
 
         self.finish_row(self.top, self.variant.epilogue, peak.value, mass.value, weighted)
+
+    def _copy_query(self, number: int, query: Part) -> None:
+        def store(value: Value, k: Value, _: Value | None) -> None:
+            self.function.store(value, self.at(f"query{number}", k))
+
+        self.each_vector(self.row, self.depths[number], query, self.lanes, store)
+
+    def _apply_factors(self, first: Value, last: Value) -> None:
+        self.along_keys.each_vector(
+            first, last, self.lanes, lambda x, mask: self.apply_factor(self._keys(x, mask), x - first)
+        )
 
     def _clear(self, name: str) -> None:
         with self.function.count(0, self.columns.length, self.lanes) as column:
@@ -86,15 +99,13 @@ class _Row(FoldWriter):
     def _score(self, first: Value, last: Value) -> Value:
         """Leaves the block's scores in scratch, with -inf past the last, and gives the greatest."""
         function, parts = self.function, self.parts
-        for factor in parts.factors[1:]:
+        for n, product in enumerate(parts.products):
             with function.count(first, last) as key:
-                function.store(self._product(factor, key), self.at("scores", key - first))
+                function.store(self._product(n, product.of_keys, key), self.products(n, key - first))
         greatest = Variable(function.constant(self.vector, -math.inf))
 
         def body(index: Value, mask: Value | None) -> None:
-            scope, place = self._keys(index, mask), self.at("scores", index - first)
-            if parts.product is not None:
-                scope.values[parts.product] = function.load(self.vector, place)
+            scope, place = self.with_products(self._keys(index, mask), index - first), self.at("scores", index - first)
             score = scope.wide(parts.score.value)
             score = score if mask is None else mask.select(score, -math.inf)
             function.store(score, place)
@@ -103,17 +114,19 @@ class _Row(FoldWriter):
         self.along_keys.each_vector(first, last, self.lanes, body, [greatest])
         return across_lanes("maximum", greatest.value)
 
-    def _product(self, factor: Part, key: Value) -> Value:
-        scope = self.moved(self.row, self.keys, factor.addresses, key)
-        scope.hoist([factor.value], self.along_depth.varying)
+    def _product(self, number: int, factor: Part, key: Value) -> Value:
+        depth, scope = self.depths[number], self.moved(self.row, self.keys, factor.addresses, key)
+        scope.hoist([factor.value], depth.varying)
         total = Variable(self.function.constant(self.vector, 0))
 
         def body(index: Value, mask: Value | None) -> None:
-            element = scope.vector(self.along_depth, index, self.lanes, mask).wide(factor.value)
-            added = multiply_add(self.function.load(self.vector, self.at("query", index)), element, total.value)
+            element = scope.vector(depth, index, self.lanes, mask).wide(factor.value)
+            added = multiply_add(
+                self.function.load(self.vector, self.at(f"query{number}", index)), element, total.value
+            )
             total.value = added if mask is None else mask.select(added, total.value)
 
-        self.along_depth.each_vector(self.zero, self.depth.length, self.lanes, body, [total])
+        depth.each_vector(self.zero, depth.length, self.lanes, body, [total])
         return across_lanes("add", total.value)
 
     def _weigh(self, count: Value, shift: Value) -> Value:

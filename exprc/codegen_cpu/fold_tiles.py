@@ -29,7 +29,7 @@ LINES_AHEAD = 24
 
 @dataclass(frozen=True)
 class FoldTilesVariant:
-    factors: Strides  # along the depth
+    factors: tuple[Strides, ...]  # along each product's depth
     scores: Strides  # along the rows
     values: Strides  # along the columns, as is the epilogue
     epilogue: Strides
@@ -38,18 +38,17 @@ class FoldTilesVariant:
         _Tiles(writer, self).write()
 
 
-def scratch_elements(height: int, width: int, depth_pitch: int, columns_pitch: int) -> dict[str, int]:
+def scratch_elements(products: int, height: int, width: int, depth_pitch: int, columns_pitch: int) -> dict[str, int]:
     lines = BLOCK + SPARE
-    return {
-        "queries": height * depth_pitch,
-        "sums": height * columns_pitch + width * MAX_LANES,
-        "peaks": height,
-        "masses": height,
-        "keys": lines * depth_pitch,
-        "values": lines * columns_pitch,
-        "scores": lines * width,
-        "weights": lines * width,
-    }
+    elements = {"sums": height * columns_pitch + width * MAX_LANES, "peaks": height, "masses": height}
+    elements |= {"values": lines * columns_pitch, "scores": lines * width, "weights": lines * width}
+    for n in range(products):
+        elements |= {
+            f"queries{n}": height * depth_pitch,
+            f"keys{n}": lines * depth_pitch,
+            f"products{n}": lines * width,
+        }
+    return elements
 
 
 class _Tiles(FoldWriter):
@@ -61,13 +60,8 @@ class _Tiles(FoldWriter):
         self.depth_pitch, self.columns_pitch = writer.argument("depth_pitch"), writer.argument("columns_pitch")
         self.across = VectorAxis(writer, "rows", variant.scores, results_vary=True)
         self.comparisons = affine_comparisons(self.kernel, self.parts.score.value)
-        addresses = self.parts.score.addresses
-        self.with_keys = self.kernel.depending_on(
-            lambda n: (
-                self.kernel.is_accumulated(n)
-                or ((x := self.kernel.body[n].address) in addresses and self.kernel.swept[x])
-            )
-        )
+        self.depths = [VectorAxis(writer, f"depth{n}", strides) for n, strides in enumerate(variant.factors)]
+        self.with_keys = self.kernel.swept_values | self.kernel.depending_on(self.kernel.is_accumulated)
 
     def write(self) -> None:
         function = self.function
@@ -95,7 +89,7 @@ class _Tiles(FoldWriter):
             self.finish_row(row, self.variant.epilogue, peak, mass, weighted)
 
     def _of_strip(self, name: str, row: Value, line: Operand) -> Value:
-        pitch = self.depth_pitch if name == "queries" else self.columns_pitch
+        pitch = self.columns_pitch if name == "sums" else self.depth_pitch
         return self.at(name, (row - self.top) * pitch).offset((self.zero + line) * self.width, self.type)
 
     def _in_strip(self, axis: VectorAxis, row: Value, body: Callable[[Scope], None], *carry: Variable) -> None:
@@ -112,19 +106,20 @@ class _Tiles(FoldWriter):
         with function.count(0, self.columns.length + SPARE) as column:
             function.store(function.constant(self.strip, 0), self._of_strip("sums", row, column))
 
-        for query in self.parts.factors[:1]:  # by way of the keys' place, which is still free
-            lanes, last = self.tile.lanes, smaller(row + self.width, self.bottom)
-            self._pack_lines("keys", query, self.rows, row, last, self.zero + self.width)
-            with function.count(0, self.width, lanes) as line, function.count(0, self.depth.length, lanes) as k:
-                lines = [self.at("keys", (line + n) * self.depth_pitch + k) for n in range(lanes)]
+        lanes, last = self.tile.lanes, smaller(row + self.width, self.bottom)
+        for number, (product, depth) in enumerate(zip(self.parts.products, self.depths, strict=True)):
+            free = f"keys{number}"
+            self._pack_lines(free, product.of_rows, depth, self.rows, row, last, self.zero + self.width)
+            with function.count(0, self.width, lanes) as line, function.count(0, depth.length, lanes) as k:
+                lines = [self.at(free, (line + n) * self.depth_pitch + k) for n in range(lanes)]
                 for n, vector in enumerate(transposed([function.load(self.vector, place) for place in lines])):
-                    function.store(vector, self._of_strip("queries", row, k + n).offset(line, self.type))
+                    function.store(vector, self._of_strip(f"queries{number}", row, k + n).offset(line, self.type))
 
-    def _pack_lines(self, name: str, part: Part, lines: Axis, first: Value, last: Value, count: Value) -> None:
+    def _pack_lines(
+        self, name: str, part: Part, axis: VectorAxis, lines: Axis, first: Value, last: Value, count: Value
+    ) -> None:
         """Spare lines repeat the last, or a stale subnormal could slow them."""
-        function, is_values = self.function, name == "values"
-        along = ("columns", self.variant.values) if is_values else ("depth", self.variant.factors)
-        axis, pitch = VectorAxis(self.writer, *along), self.columns_pitch if is_values else self.depth_pitch
+        function, pitch = self.function, self.columns_pitch if name == "values" else self.depth_pitch
         with function.count(0, count) as line:
             scope = self.moved(self.matrix, lines, part.addresses, smaller(first + line, last - 1))
             scope = scope.prefetching(lambda address: lines.stride(address) * LINES_AHEAD)
@@ -174,11 +169,12 @@ class _Tiles(FoldWriter):
     def _pack(self, first: Value, last: Value) -> Value:
         """Gives whether all values are finite."""
         function, parts, lanes = self.function, self.parts, self.tile.lanes
-        for factor in parts.factors[1:]:
-            self._pack_lines("keys", factor, self.keys, first, last, last - first + SPARE)
+        for n, product in enumerate(parts.products):
+            self._pack_lines(f"keys{n}", product.of_keys, self.depths[n], self.keys, first, last, last - first + SPARE)
         probe = Variable(function.constant(self.vector, 0))
         if parts.values:
-            self._pack_lines("values", parts.values, self.keys, first, last, last - first)
+            axis = VectorAxis(self.writer, "columns", self.variant.values)
+            self._pack_lines("values", parts.values, axis, self.keys, first, last, last - first)
             with (
                 function.count(0, last - first, carry=[probe]) as line,
                 function.count(0, self.columns.length, lanes, carry=[probe]) as column,
@@ -192,15 +188,14 @@ class _Tiles(FoldWriter):
     ) -> None:
         """Scores and weights are kept from `start` on."""
         function, parts, count = self.function, self.parts, stop - start
-        if parts.product is not None:
+        for n, depth in enumerate(self.depths):
             with function.count(0, count, self.tile.rows) as line:
-                keys, scores = (
-                    self.at("keys", (start - first + line) * self.depth_pitch),
-                    self.at("scores", line * self.width),
+                keys, queries = (
+                    self.at(f"keys{n}", (start - first + line) * self.depth_pitch),
+                    self._of_strip(f"queries{n}", row, 0),
                 )
-                totals = self._multiply(keys, self.depth_pitch, 1, self._of_strip("queries", row, 0), self.depth.length)
-                for offset, total in totals.items():
-                    function.store(total, scores.offset(offset, self.type))
+                for offset, total in self._multiply(keys, self.depth_pitch, 1, queries, depth.length).items():
+                    function.store(total, self.products(n, line * self.width).offset(offset, self.type))
         peaks, masses = self.at("peaks", row - self.top), self.at("masses", row - self.top)
         peak, shift, factor = self.raised(function.load(self.strip, peaks), self._score(row, start, stop, verdict))
         added = Variable(function.constant(self.strip, 0))
@@ -210,6 +205,8 @@ class _Tiles(FoldWriter):
             added.value += weight
         function.store(peak, peaks)
         function.store(multiply_add(function.load(self.strip, masses), factor, added.value), masses)
+        if parts.factor:
+            self._apply_factors(row, parts.factor, start, stop)
         if parts.values:
             values = self.at("values", (start - first) * self.columns_pitch)
             with function.when(is_finite) as otherwise:
@@ -225,11 +222,9 @@ class _Tiles(FoldWriter):
             strip.hoist([parts.score.value], self.with_keys)
             with function.count(start, stop, carry=[greatest]) as key:
                 scope = self.moved(strip, self.keys, parts.score.addresses, key)
-                place = self.at("scores", (key - start) * self.width)
-                if parts.product is not None:
-                    scope.values[parts.product] = function.load(self.strip, place)
-                score = scope.wide(parts.score.value)
-                function.store(score, place)
+                place = (key - start) * self.width
+                score = self.with_products(scope, place).wide(parts.score.value)
+                function.store(score, self.at("scores", place))
                 greatest.value = larger(score, greatest.value)  # a NaN shows in the mass
 
         def decided_or_not(strip: Scope) -> None:
@@ -242,6 +237,14 @@ class _Tiles(FoldWriter):
 
         self._in_strip(self.across, row, decided_or_not if self.comparisons else body, greatest)
         return greatest.value
+
+    def _apply_factors(self, row: Value, factor: Part, start: Value, stop: Value) -> None:
+        def body(strip: Scope) -> None:
+            strip.hoist([factor.value], self.with_keys)
+            with self.function.count(start, stop) as key:
+                self.apply_factor(self.moved(strip, self.keys, factor.addresses, key), (key - start) * self.width)
+
+        self._in_strip(self.across, row, body)
 
     def _add_values(self, row: Value, values: Value, count: Value, factor: Value) -> None:
         function, lanes = self.function, self.tile.lanes

@@ -19,7 +19,7 @@ class FoldWriter:
         self.parts = fold_parts(writer.kernel)
         self.type = register_type(self.kernel.body[self.parts.mass].dtype)
         self.zero = self.function.constant(I64, 0)
-        self.rows, self.columns, self.depth, self.keys = (Axis(writer, x) for x in ("rows", "columns", "depth", "keys"))
+        self.rows, self.columns, self.keys = (Axis(writer, name) for name in ("rows", "columns", "keys"))
         launch = Scope.of_launch(writer)
         down, batch = writer.split_task("tiles_down")
         self.matrix = launch.at(Lines(writer, "batch", self.kernel.addresses).locate(launch.offsets, batch)[0])
@@ -43,6 +43,23 @@ class FoldWriter:
             body(scope.vector(axis, index, lanes, mask).wide(part.value), index, mask)
 
         axis.each_vector(self.zero, axis.length, lanes, visit)
+
+    def with_products(self, scope: Scope, place: Operand) -> Scope:
+        """Gives the scope the block's products at `place`."""
+        for n, product in enumerate(self.parts.products):
+            scope.values[product.number] = self.function.load(self.type.vector(scope.lanes), self.products(n, place))
+        return scope
+
+    def products(self, number: int, place: Operand) -> Value:
+        """The first one's become the scores, unless a factor needs them later."""
+        return self.at(f"products{number}" if number or self.parts.factor else "scores", place)
+
+    def apply_factor(self, scope: Scope, place: Value) -> None:
+        assert self.parts.factor
+        vector = self.type.vector(scope.lanes)
+        score, weight = (self.function.load(vector, self.at(name, place)) for name in ("scores", "weights"))
+        scaled = weight * self.with_products(scope, place).wide(self.parts.factor.value)
+        self.function.store(score.equals(-math.inf).select(0.0, scaled), self.at("weights", place))
 
     def raised(self, peak: Value, seen: Value) -> tuple[Value, Value, Value]:
         """The new peak, what to subtract from scores, and the factor for what has been summed so far."""

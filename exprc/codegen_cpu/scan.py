@@ -6,7 +6,7 @@ from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel import Kernel
 from exprc.ir.nests import merged, without
 from exprc.ir.plan import Launch, Loop, points
-from exprc.ir.scans import scan_loops, scan_parts
+from exprc.ir.scans import PLAIN_STEPS, scan_loops, scan_parts
 from exprc.sizes import ceil_div, round_up
 
 FEW_LINES = 16  # fewer leave lanes idle, so the steps are cut into chunks
@@ -19,9 +19,10 @@ ENOUGH_TASKS = 8
 def step_span(launch: Launch) -> int | None:
     """An odd number of cache lines, so that chunks which run side by side share no set."""
     steps = points(launch.nests[1])
-    if not 0 < points(launch.nests[0]) < FEW_LINES or steps < FEW_LINES * LEAST_SPAN:
-        return None
-    return round_up(max(steps // CHUNKS, LEAST_SPAN) - 16, 32) + 16
+    longest = PLAIN_STEPS if launch.nests[2] else steps
+    is_few = 0 < points(launch.nests[0]) < FEW_LINES and steps >= FEW_LINES * LEAST_SPAN
+    span = min(max(steps // CHUNKS, LEAST_SPAN) if is_few else steps, longest // 2 if steps > longest else steps)
+    return round_up(span - 16, 32) + 16 if span < steps else None
 
 
 def schedule_scan(launch: Launch, target: Target, general: bool) -> Schedule:

@@ -26,6 +26,7 @@ from exprc.sizes import ceil_div
 HEIGHT, WIDTH = LANES * DOWN, LANES * ACROSS  # of a tile, whose width is that of a block of keys too
 PITCH = WIDTH + 1
 TEAM = GROUP_SIZE // HEIGHT
+DEPTHS = ("depth", "other_depth")
 ENOUGH_TILES = 128
 CHUNK_KEYS = 512  # the fewest that repay a merge
 
@@ -60,6 +61,8 @@ class _Fold:
                 self._skip_if_hidden(self.parts.hidden)
             self._score()
             self._weigh()
+            if self.parts.factor:
+                self._apply_factors(self.parts.factor)
             if self.parts.values:
                 self._add_values(self.parts.values)
         self._finish()
@@ -93,20 +96,38 @@ class _Fold:
 
     def _score(self) -> None:
         writer, parts, line = self.writer, self.parts, self.writer.line
-        if parts.factors:
-            panels.declare_sums(writer, self.vector, LANES)
-            with writer.block(f"for (uint start = 0u; start < {writer.argument('depth_count')}; start += {BLOCK}u)"):
-                panels.fill(writer, "row", LANES, self.matrix, parts.factors[0])
-                panels.fill(writer, "column", LANES, self.matrix, parts.factors[1], lines="key")
-                panels.multiply(writer, self.vector, LANES)
-            line(f"{self.vector} products[] = {self.vector}[]({', '.join(f'sum{row}_0' for row in range(LANES))});")
+        for n, product in enumerate(parts.products):
+            depth = DEPTHS[n]
+            line(f"{self.vector} products{n}[{LANES}];")
+            with writer.block(""):
+                panels.declare_sums(writer, self.vector, LANES)
+                with writer.block(
+                    f"for (uint start = 0u; start < {writer.argument(depth + '_count')}; start += {BLOCK}u)"
+                ):
+                    panels.fill(writer, "row", LANES, self.matrix, product.of_rows, depth=depth)
+                    panels.fill(writer, "column", LANES, self.matrix, product.of_keys, "key", depth)
+                    panels.multiply(writer, self.vector, LANES)
+                for row in range(LANES):
+                    line(f"products{n}[{row}] = sum{row}_0;")
         with self._each_cell("key"):
             line(f"weights[slot] = {self.lowest};")
             with self._inside("key", parts.score.addresses) as addresses:
-                known = [] if parts.product is None else [parts.product]
-                for product in known:
-                    line(f"{self.scalar} v{product} = products[cell / {LANES}u][cell % {LANES}u];")
-                line(f"weights[slot] = {Scope(writer, addresses, known).get(parts.score.value)};")
+                line(f"weights[slot] = {self._with_products(addresses).get(parts.score.value)};")
+        line("barrier();")
+
+    def _with_products(self, addresses: Addresses) -> Scope:
+        for n, product in enumerate(self.parts.products):
+            self.writer.line(f"{self.scalar} v{product.number} = products{n}[cell / {LANES}u][cell % {LANES}u];")
+        return Scope(self.writer, addresses, [product.number for product in self.parts.products])
+
+    def _apply_factors(self, factor: Part) -> None:
+        """Weights may now be negative, so a masked key's becomes 0."""
+        line = self.writer.line
+        with self._each_cell("key"):
+            line(f"{self.scalar} weight = weights[slot];")
+            line("weights[slot] = 0.0;")
+            with self._inside("key", factor.addresses) as addresses, self.writer.block("if (!(weight < 0.0))"):
+                line(f"weights[slot] = weight * {self._with_products(addresses).get(factor.value)};")
         line("barrier();")
 
     def _across_team(self, op: str, name: str) -> None:
@@ -137,7 +158,7 @@ class _Fold:
         line("barrier();")
 
     def _add_values(self, values: Part) -> None:
-        writer, line = self.writer, self.writer.line
+        writer, line, masked = self.writer, self.writer.line, "== 0.0" if self.parts.factor else "< 0.0"
         line(f"{self.vector} {', '.join(f'block{row} = {self.vector}(0)' for row in range(LANES))};")
         with writer.block(
             f"for (uint start = first_key; start < min(first_key + {WIDTH}u, key_count); start += {BLOCK}u)"
@@ -149,7 +170,7 @@ class _Fold:
                 for row in range(LANES):
                     slot = f"(own_row + {row * DOWN}u) * {PITCH}u + start - first_key + k"
                     line(f"{self.scalar} weight{row} = weights[{slot}];")
-                    line(f"if (!(weight{row} < 0.0)) block{row} += weight{row} * values;")
+                    line(f"if (!(weight{row} {masked})) block{row} += weight{row} * values;")
             line("barrier();")
         for row in range(LANES):
             line(f"totals[{row}] = totals[{row}] * of_row[own_row + {row * DOWN}u] + block{row};")
@@ -171,23 +192,27 @@ class _Fold:
 
 def schedule_fold(launch: Launch, general: bool) -> Schedule:
     kernel, parts = launch.kernel, fold_parts(launch.kernel)
-    rows, columns, depth, keys = loops = fold_loops(launch)
+    rows, columns, depths, keys = fold_loops(launch)
     batch = padded(kernel, merged(launch.nests[0])[::-1], GENERAL_DEPTH if general else 2)
     down, across = ceil_div(rows.length, HEIGHT), ceil_div(columns.length, WIDTH)
     count = points(batch) * down * across
     arguments = loop_arguments("batch", batch) | {"tile_count": count, "tiles_down": down, "tiles_across": across}
-    for name, loop in zip(("row", "column", "depth", "key"), loops, strict=True):
+    for name, loop in (("row", rows), ("column", columns), ("key", keys)):
         arguments |= loop_arguments(name, [loop])
-    operands = [*zip(("rows_run_along_depth", "keys_run_along_depth"), parts.factors, (rows, keys), strict=False)]
-    for name, part, loop in operands:
-        arguments[name] = scattered(kernel, depth, part.addresses) < scattered(kernel, loop, part.addresses)
+    for depth, product, along in zip(DEPTHS, parts.products, depths, strict=False):
+        arguments |= loop_arguments(depth, [along])
+        for name, (_, addresses), loop in (("rows", product.of_rows, rows), ("keys", product.of_keys, keys)):
+            arguments[f"{name}_run_along_{depth}"] = scattered(kernel, along, addresses) < scattered(
+                kernel, loop, addresses
+            )
     if values := parts.values:
         arguments["columns_run_along_key"] = scattered(kernel, keys, values.addresses) < scattered(
             kernel, columns, values.addresses
         )
     point = point_steps(kernel) + 1
     panel = 3 * LANES * point + BLOCK + 4
-    block = (ceil_div(depth.length, BLOCK) + WIDTH // BLOCK + 2) * panel + 2 * LANES**2 * point + WIDTH
+    blocks = sum(ceil_div(depth.length, BLOCK) + 1 for depth in depths) + WIDTH // BLOCK + 1
+    block = blocks * panel + 3 * LANES**2 * point + WIDTH
     steps = (ceil_div(keys.length, WIDTH) + 1) * block
     chunks = 1 if general else max(min(keys.length // CHUNK_KEYS, ENOUGH_TILES // count), 1)
     return Schedule(FoldTraversal(len(batch)), arguments, count, steps, chunks=chunks)

@@ -17,7 +17,7 @@ from exprc.codegen_spirv.spelling import glsl_type, literal, spell, suffix, vect
 from exprc.codegen_spirv.writer import GROUP, LOCAL, Addresses, ShaderWriter
 from exprc.ir.nests import merged
 from exprc.ir.plan import Launch, points
-from exprc.ir.scans import MAX_STATE, scan_loops, scan_parts
+from exprc.ir.scans import MAX_STATE, PLAIN_STEPS, scan_loops, scan_parts
 from exprc.sizes import ceil_div
 
 SMALL_STATE = 32
@@ -84,4 +84,5 @@ def schedule_scan(launch: Launch, general: bool) -> Schedule:
     # Enough for the reduction that sums a chunk too, which then needs no stages of its own.
     loop_steps = (steps.length + 1) * (inner.length + 3) * (point_steps(kernel) + 4)
     chunks = 1 if general else max(min(steps.length // LEAST_SPAN, FULL_OCCUPANCY // points(lines), MAX_CHUNKS), 1)
+    chunks = max(chunks, ceil_div(steps.length, PLAIN_STEPS)) if launch.nests[2] else chunks
     return Schedule(traversal, arguments, ceil_div(points(lines), GROUP_SIZE), loop_steps, chunks=chunks)

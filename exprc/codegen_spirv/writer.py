@@ -61,7 +61,7 @@ class ShaderWriter:
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
-        self.line(f"{header} {{")
+        self.line(f"{header} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1

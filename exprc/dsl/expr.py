@@ -79,6 +79,10 @@ class Expr:
     def __init__(self, node: Node) -> None:
         self._node = node
 
+    def _target(self) -> Expr:
+        """What a write to this expression changes."""
+        return self
+
     @property
     def shape(self) -> tuple[Any, ...]:
         """An axis that nothing fixes yet is None."""

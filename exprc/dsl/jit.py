@@ -12,6 +12,7 @@ from exprc.caches import BoundedCache
 from exprc.dsl import captures, tracing, trees
 from exprc.dsl.computing import runner_of
 from exprc.dsl.expr import Expr
+from exprc.dsl.live import Live, is_tracing
 from exprc.dsl.traced_float import TracedFloat
 from exprc.dsl.tracing import Returned, Trace, is_array, is_float
 from exprc.engines import calling
@@ -41,6 +42,17 @@ class _Call(NamedTuple):
     arrays: list[Any]
     floats: list[Any]
     key: Hashable
+
+
+class _Identity:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
 
 
 class Jitted:
@@ -124,9 +136,12 @@ class _Method(functools.partial[Any]):
 def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
     values: list[Any] = []
     structure = trees.flatten((args, kwargs), values)
-    arrays, floats, key = [], [], [structure]
+    arrays, floats, key = [], [], list[Any]([structure])
     for value in values:
         described: Any
+        if isinstance(value, Live) and not is_tracing():  # a layer's parameter, which the trace captures
+            key.append(_Identity(value))
+            continue
         if isinstance(value, Expr | TracedFloat):
             return _Call(structure, values, [], [], None)
         if is_array(value):

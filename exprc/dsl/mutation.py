@@ -107,7 +107,7 @@ def view(parent: Expr, source: Node, node: Node) -> Expr:
 
 
 def _base_and_path(expr: Expr) -> tuple[Expr, Path]:
-    return (expr._base, expr._path) if isinstance(expr, _View) else (expr, ())
+    return (expr._base, expr._path) if isinstance(expr, _View) else (expr._target(), ())
 
 
 def _strides_after(step: Node, strides: Any) -> tuple[int, ...] | None:

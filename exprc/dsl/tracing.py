@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -62,15 +63,21 @@ class Tracer:
         self.leaves: list[Node] = []
         self.arguments: list[Argument] = []
         self._captured: dict[int, Argument] = {}
+        self._watched: set[tuple[int, str]] = set()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.watches += captures.watches(function)
-        return captures.call_with(function, self._capture, args, kwargs)
+        return captures.call_with(function, self.capture, args, kwargs)
+
+    def watch(self, owner: object, name: str, value: Any) -> None:
+        if (id(owner), name) not in self._watched:
+            self._watched.add((id(owner), name))
+            self.watches.append((functools.partial(getattr, owner, name), value))
 
     def stand_in(self, value: Any) -> Any:
         return self._argument(value) if is_array(value) else self.tape.argument(value) if is_float(value) else value
 
-    def _capture(self, value: Any) -> Any:
+    def capture(self, value: Any) -> Any:
         if not is_array(value):
             return value
         if id(value) not in self._captured:

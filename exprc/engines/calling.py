@@ -40,6 +40,10 @@ class Shader:
     constants: tuple[float, ...] = ()
     result: Any = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.source, str) or not (self.result is None or hasattr(self.result, "dtype")):
+            raise DTypeError("bad-kernel", "a Shader's source is GLSL text, and its result is an exprc.Spec or None.")
+
 
 # The package `dsl` lies above this one, and sets this to `jit`.
 compile_function: list[Callable[..., Callable[..., Any]]] = []
@@ -85,7 +89,9 @@ def call(engine: ComputeEngine, name: str, impl: str | None, args: tuple[Any, ..
         tensors = [(given[argument.name], argument.role == "output") for argument in named]
         return _run_shader(engine, chosen, result, tensors)
     if chosen._form == "array" and result is not None:
-        owned = [_tensor_of(engine, x, given) for x in (result if isinstance(result, tuple) else [result])]
+        owned: list[Tensor] = []
+        for array in result if isinstance(result, tuple) else [result]:
+            owned.append(_tensor_of(engine, array, [*given.values(), *(tensor._storage for tensor in owned)]))
         return tuple(owned) if isinstance(result, tuple) else owned[0]
     return result
 
@@ -104,15 +110,15 @@ def _converted(engine: ComputeEngine, chosen: Implementation, argument: Argument
     if engine.device().value == "cpu":
         return Tensor(engine, engine._backend.adopt(storage)) if not is_output else engine.borrow(storage)
     if is_output:
-        raise DTypeError("not-a-tensor", f"{chosen.name}: on the GPU, the output {argument.name} must be a Tensor.")
+        raise DTypeError("not-a-tensor", f"{chosen.name}: off the CPU, the output {argument.name} must be a Tensor.")
     return engine.from_matrix(storage)
 
 
-def _tensor_of(engine: ComputeEngine, result: Any, given: dict[str, Any]) -> Tensor:
-    """Without a copy, unless it would share an argument's memory or be read-only."""
+def _tensor_of(engine: ComputeEngine, result: Any, others: list[Any]) -> Tensor:
+    """Without a copy, unless it would share another array's memory or be read-only."""
     array = plain_array(result)
     is_own = array.flags.writeable and array.flags.c_contiguous
-    is_own = is_own and not any(np.may_share_memory(array, x) for x in given.values() if isinstance(x, np.ndarray))
+    is_own = is_own and not any(np.may_share_memory(array, x) for x in others if isinstance(x, np.ndarray))
     return Tensor(engine, engine._backend.adopt(array)) if is_own else engine.from_matrix(array)
 
 

@@ -112,7 +112,11 @@ class _Backend(PlainBackend):
         storage.buffer = self.engine.upload(whole)
 
     def download(self, storage: _Stored, index: tuple[int, ...] = ()) -> NDArray[Any]:
-        return np.array(self.engine.download(storage.buffer)[index])
+        array = self.engine.download(storage.buffer)
+        if (array.shape, array.dtype) != (storage.shape, storage.dtype):
+            found, wanted = (f"{x.dtype} {x.shape}" for x in (array, storage))
+            raise DeviceError("bad-buffer", f"{type(self.engine).__name__} made {found} where {wanted} was asked for.")
+        return np.array(array[index])
 
     def launches(self) -> int:
         return self.steps_run

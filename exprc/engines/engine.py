@@ -51,7 +51,7 @@ class ComputeEngine:
         counts = self._backend.store.counts
         return Stats(self._backend.launches(), counts["jit"], counts["registry"], counts["disk"])
 
-    def call(self, name: str, *args: Any, impl: str | None = None, **kwargs: Any) -> Any:
+    def call(self, name: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> Any:
         """Run a kernel of `exprc.kernels()`. Like this, each primitive below takes `impl` to choose among them."""
         return calling.call(self, name, impl, args, kwargs)
 

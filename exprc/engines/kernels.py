@@ -59,11 +59,14 @@ class Implementation:
                     raise DTypeError(
                         "not-an-array", f"{self.name}: {name} must be an array, not {type(array).__name__}."
                     )
-                memory = getattr(array, "_storage", array)
-                is_strided = isinstance(memory, np.ndarray) and not memory.flags.c_contiguous
-                if (is_strided and self.layout != "any") or not _allows(dtypes or own, as_dtype(array.dtype)):
+                if (_is_strided(array) and self.layout != "any") or not _allows(dtypes or own, as_dtype(array.dtype)):
                     return False
         return True
+
+
+def _is_strided(array: Any) -> bool:
+    memory = getattr(array, "_storage", array)
+    return isinstance(memory, np.ndarray) and not memory.flags.c_contiguous
 
 
 def _allows(dtypes: frozenset[DType] | None, dtype: DType) -> bool:
@@ -161,9 +164,13 @@ def resolve(
             return candidate, given
     if complaint:
         raise DTypeError("bad-argument", complaint)
-    dtypes = ", ".join(str(x.dtype) for x in (*args, *kwargs.values()) if hasattr(x, "dtype"))
+    dtypes = ", ".join(
+        "strided " * _is_strided(x) + str(x.dtype) for x in (*args, *kwargs.values()) if hasattr(x, "dtype")
+    )
     wanted = f"{backend} takes these arrays ({dtypes})" + (f" with impl={impl!r}" if impl else "")
-    raise ArgumentError("no-kernel", f"no {name} on the {wanted}. It has: {'; '.join(map(str, _registered[name]))}.")
+    raise ArgumentError(
+        "no-kernel", f"no {name} for the backend {wanted}. It has: {'; '.join(map(str, _registered[name]))}."
+    )
 
 
 def _candidates(name: str, backend: str, impl: str | None) -> Iterator[Implementation]:

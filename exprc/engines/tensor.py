@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,6 +49,11 @@ class Tensor:
         if copy is False:
             raise ArgumentError("needs-copy", "a tensor on the GPU cannot become an array without a copy.")
         return np.asarray(self._engine._backend.download(self._storage), dtype)
+
+    def __float__(self) -> float:
+        if math.prod(self.shape) != 1:
+            raise DTypeError("not-a-number", f"a tensor of shape {self.shape} is not one number.")
+        return float(np.asarray(self).item())
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._host_memory().__dlpack__(**options)

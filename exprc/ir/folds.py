@@ -14,14 +14,21 @@ from exprc.sizes import ceil_div, round_up
 CHUNK_MULTIPLE = 64  # keys
 
 
+class Product(NamedTuple):
+    number: int
+    of_rows: Part
+    of_keys: Part
+    depth: int  # its place in the launch's nest of depths
+
+
 class FoldParts(NamedTuple):
     peak: int
     mass: int
     weighted: int | None
-    product: int | None
-    factors: list[Part]  # of the product: that of the rows, and that of the keys
+    products: list[Product]
     score: Part
-    hidden: Part | None  # where the score is -inf whatever the product is
+    hidden: Part | None  # where the score is -inf whatever the products are
+    factor: Part | None  # of each weight
     values: Part | None
     epilogue: list[int]  # addresses
 
@@ -34,23 +41,27 @@ def fold_parts(kernel: Kernel) -> FoldParts:
         return Part(number, kernel.addresses_of(kernel.reached([number], kernel.is_accumulated)))
 
     score, *hidden = kernel.body[found["mass"]].operands
-    weighted, product = found.get("weighted"), found.get("product")
+    weighted = found.get("weighted")
+    _, values, factor, *_ = [*map(part, () if weighted is None else kernel.body[weighted].operands), None, None, None]
+    products = [(number, x) for number, x in enumerate(kernel.body) if x.op == "product"]
     return FoldParts(
         found["peak"],
         found["mass"],
         weighted,
-        product,
-        [] if product is None else [*map(part, kernel.body[product].operands)],
+        [Product(number, part(x.operands[0]), part(x.operands[1]), x.detail) for number, x in products],
         part(score),
         part(hidden[0]) if hidden else None,
-        None if weighted is None else part(kernel.body[weighted].operands[1]),
+        factor,
+        values,
         kernel.addresses_of(kernel.reached(operands_of(kernel.stores), kernel.is_accumulated), kernel.stores),
     )
 
 
-def fold_loops(launch: Launch) -> list[Loop]:
-    """The rows, columns, depth and keys. One that the kernel lacks has length 1."""
-    return [nest[0] if nest else Loop(1, (0,) * len(launch.offsets)) for nest in launch.nests[1:]]
+def fold_loops(launch: Launch) -> tuple[Loop, Loop, list[Loop], Loop]:
+    """The rows, the columns, each product's depth, and the keys. One that the launch lacks has length 1."""
+    single = Loop(1, (0,) * len(launch.offsets))
+    rows, columns, depths, keys = ((*nest, single, single) for nest in launch.nests[1:])
+    return rows[0], columns[0], [depths[product.depth] for product in fold_parts(launch.kernel).products], keys[0]
 
 
 def split_keys(launch: Launch, chunks: int, new_buffer: Callable[[int], Buffer]) -> Iterator[Launch]:

@@ -27,6 +27,10 @@ def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[Tens
     match operation:
         case ir.Cast(dtype):
             return tensor_type(first.shape, dtype, False, first.grid), ()
+        case ir.Mark() | ir.Custom() | ir.Backward():
+            return first, ()
+        case ir.Gradient():
+            return tensor_type(operands[1].shape, operands[1].dtype, False, None), ()
         case ir.Settle(shape):
             return tensor_type(shape, first.dtype, first.weak, None), ()
         case ir.WithGrid(grid):
@@ -123,10 +127,10 @@ def _shape(operation: ir.Operation, shapes: Sequence[Shape]) -> Shape:
             return (*first[:axis], *picked, *first[axis + len(shapes) - 1 :])
         case ir.Reduce(_, axes):
             return tuple(length for axis, length in enumerate(first) if axis not in axes)
-        case ir.Fold("peak" | "mass"):
+        case ir.Fold() if operation.is_per_row:
             return first[:-1]
         case ir.Contract() | ir.Fold():
-            return _product_shape(first, shapes[1])
+            return _product_shape(broadcast_shapes("weigh", [first, *shapes[2:]]), shapes[1])
         case ir.Scan():
             shape = broadcast_shapes("scan", shapes)
             return _without(shape, len(shape) - 2) if operation.is_weighted else shape

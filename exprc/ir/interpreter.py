@@ -61,18 +61,18 @@ def evaluate(node: Node, operands: list[Array]) -> Any:
             updated = base.flatten()
             (np.add.at if accumulate else np.put)(updated, places.ravel(), value.ravel())
             return updated.reshape(base.shape)
-        case ir.Copy() | ir.WithGrid():
+        case ir.Copy() | ir.WithGrid() | ir.Mark():
             return operands[0]
     return _view(node.operation, operands[0], operands[1:])
 
 
-def _fold(part: str, scores: Array, *values: Array) -> Any:
+def _fold(part: str, scores: Array, values: Array | None = None, factors: Any = 1) -> Any:
     peak = scores.max(-1)
-    weights = np.exp(scores - peak[..., None])
-    if part != "average":
-        return peak if part == "peak" else weights.sum(-1)
-    terms = np.where(scores[..., None] == -np.inf, 0, weights[..., None] * values[0][..., None, :, :])
-    return terms.sum(-2) / weights.sum(-1)[..., None]
+    weights = np.exp(scores if part == "expectation" else scores - peak[..., None])
+    if values is None:
+        return {"peak": peak, "mass": weights.sum(-1), "log_mass": peak + np.log(weights.sum(-1))}[part]
+    terms = np.where(scores[..., None] == -np.inf, 0, (weights * factors)[..., None] * values[..., None, :, :])
+    return terms.sum(-2) / (weights.sum(-1)[..., None] if part == "average" else 1)
 
 
 def _scan(reverse: bool, terms: Array, start: Array, resets: Array | None = None, weights: Array | None = None) -> Any:

@@ -24,7 +24,7 @@ class Form(enum.Enum):
     MAP = "map"  # (all,)
     REDUCE = "reduce"  # (kept, swept)
     CONTRACT = "contract"  # (batch, rows, columns, swept)
-    FOLD = "fold"  # (batch, rows, columns, depth, keys). Each nest but the first has at most one loop
+    FOLD = "fold"  # (batch, rows, columns, depths, keys). There is a depth for each product, of up to two
     SCAN = "scan"  # (lines, steps, inner). The last two have at most one loop each, and both count as swept
     SCATTER = "scatter"  # (in order, in any order)
 
@@ -55,14 +55,15 @@ class Instruction(NamedTuple):
     | require  | a condition, an all | a `Fault`         | the condition; a fault if it fails where all holds    |
     | after    | any, any            |                   | the first, but the second is evaluated too            |
     | fold     | any                 | an op's name      | the operand folded over the swept loops               |
-    | product  | left, right         |                   | the sum of their products over the swept loop         |
+    | product  | left, right         | in a fold, which  | the sum of their products over the swept loop         |
     | peak     | a score             |                   | its maximum over the keys, if none is NaN             |
     | mass     | a score, a mask     |                   | the sum of exp(score - peak), or 0 if all are -inf    |
-    | weighted | a score, a value    |                   | that sum with each term times the value               |
+    | weighted | a score, a value, … |                   | that sum with each term times the other operands      |
     | scan     | as its roles say    | reverse, roles    | as the operation `Scan`                               |
 
-    In the fold form a product is over the depth. A key whose score is -inf adds nothing, whatever its value. The mask
-    is optional: it holds only where the score is -inf, and needs no product.
+    In the fold form a product is over its depth. A key whose score is -inf adds nothing, whatever its value. The mask
+    is optional: it holds only where the score is -inf, and needs no product. So is a factor after the value, which
+    varies as the score does.
     """
 
     op: str

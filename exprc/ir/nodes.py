@@ -102,10 +102,13 @@ def leaf_identity(leaf: Node) -> object:
     return id(leaf.value) if leaf.step.is_input else leaf
 
 
-def topological(roots: Iterable[Node]) -> list[Node]:
-    """Every node that the roots reach, operands first, and the nodes of earlier roots before later ones."""
+def topological(roots: Iterable[Node], without: Iterable[Node] = ()) -> list[Node]:
+    """Every node that the roots reach, operands first, and the nodes of earlier roots before later ones.
+
+    The walk does not enter or list those in `without`.
+    """
     order: list[Node] = []
-    seen = set()
+    seen = set(without)
     for root in roots:
         if root in seen:
             continue

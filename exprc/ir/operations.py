@@ -106,9 +106,16 @@ class Fold:
 
     The `part` is "peak", their maximum; "mass", the weights' sum; or "average", which is the weights times a second
     operand, (…, N, D), over the mass. There, a score of -inf leaves its row of that operand out.
+
+    Gradients use two more: "log_mass" is log(sum(exp(scores))), and "expectation" is exp(scores), times a third operand
+    if there is one, times the second.
     """
 
     part: str
+
+    @property
+    def is_per_row(self) -> bool:
+        return self.part in ("peak", "mass", "log_mass")
 
 
 @dataclass(frozen=True)
@@ -142,6 +149,34 @@ class Scatter:
 @dataclass(frozen=True)
 class Copy:
     """Its operand, in memory of its own. The planner adds these where a write would spoil a read."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Its operand's value, in a node that is merged with no other. The `kind` is one of these:
+
+    - "variable": what a gradient is taken with respect to
+    - "constant": no gradient passes it
+    - "cotangent": stands for the gradient at its operand, in the formulas of a `Custom`
+    - "saved": a backward pass starts from here, and does not compute the operand again
+    """
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Custom:
+    """Its first operand, with hand-written gradients. Then come a "cotangent", the inputs, and a gradient for each."""
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A backward pass from its first operand, one number, to the others. Only a `Gradient` reads it."""
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """What a `Backward` gives for the second operand."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +224,10 @@ Operation: TypeAlias = (
     | Scan
     | Scatter
     | Copy
+    | Mark
+    | Custom
+    | Backward
+    | Gradient
     | OnGrid
     | Settle
     | WithGrid

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from exprc.ir import expansions as expand
+from exprc.ir.derivatives import DERIVATIVES, Derivative
 from exprc.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64, DType, from_stand_in, numpy_stand_in
 from exprc.ir.types import TensorType
 
@@ -29,6 +30,11 @@ class Op:
     cost: int = 1
     exact: bool = True  # whether floats get NumPy's bits, and not just 3 ULP
     domain: tuple[float, float] = (-50, 50)  # where tests sample most
+
+    @property
+    def derivative(self) -> Derivative:
+        """Every op that can give a float has one."""
+        return DERIVATIVES[self.name]
 
     def __repr__(self) -> str:
         return self.name

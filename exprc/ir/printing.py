@@ -30,7 +30,7 @@ def formula(kernel: Kernel) -> str:
             case "fold":
                 text = f"{_FOLDS[detail]}({operands[0]})"
             case "peak" | "mass" | "weighted":
-                text = f"softmax_{op}({', '.join(operands[: 1 + (op == 'weighted')])})"
+                text = f"softmax_{op}({', '.join(operands if op == 'weighted' else operands[:1])})"
             case "scan":
                 text = f"{'reverse_' * detail[0]}cumsum({', '.join(map('{}={}'.format, detail[1], operands))})"
             case "product":

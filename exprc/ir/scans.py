@@ -12,6 +12,7 @@ from exprc.ir.plan import Buffer, Launch, Loop, points
 from exprc.ir.types import dense_strides
 from exprc.sizes import ceil_div
 
+PLAIN_STEPS = 2048  # a weighted scan adds without compensation, so a longer one is cut into chunks
 MAX_STATE = 128  # sums that one line of a weighted scan holds
 
 

@@ -20,9 +20,11 @@ def verify(kernel: Kernel) -> None:
             check(dtype is (BOOL if op in COMPARISONS else dtypes.pop()), "an op keeps its operands' dtype")
     ops = [kernel.body[number].op for number in kernel.live]
     check("fold" not in ops or kernel.form is Form.REDUCE, "only the reduce form folds")
-    products = (0, 1) if kernel.form is Form.FOLD else (kernel.form is Form.CONTRACT,)
-    check(ops.count("product") in products, "the contract form has one product, and the fold form at most one")
+    products = (0, 1, 2) if kernel.form is Form.FOLD else (kernel.form is Form.CONTRACT,)
+    check(ops.count("product") in products, "the contract form has one product, and the fold form at most two")
     check(("mass" in ops) == (kernel.form is Form.FOLD), "the fold form has a mass, and no other does")
+    totals = {kernel.body[number].dtype for sweep in kernel.sweeps for number in sweep}
+    check(kernel.form is not Form.FOLD or len(totals) == 1, "the fold form has one dtype")
     check(ops.count("scan") == (kernel.form is Form.SCAN), "the scan form has one scan, and no other has any")
     for store in kernel.stores:
         check(

@@ -41,7 +41,7 @@ def name_axes(order: Sequence[Node]) -> dict[Node, Names]:
         match node.operation:
             case ir.Elementwise():
                 return line_up(*operands)
-            case ir.Cast() | ir.Copy() | ir.Scatter():
+            case ir.Cast() | ir.Copy() | ir.Scatter() | ir.Mark() | ir.Custom():
                 return operands[0]
             case ir.Rearrange(axes):
                 return tuple([None if axis is None else operands[0][axis] for axis in axes])
@@ -59,10 +59,10 @@ def name_axes(order: Sequence[Node]) -> dict[Node, Names]:
             case ir.Scan():
                 state = line_up(*operands)
                 return (*state[:-2], state[-1]) if node.operation.is_weighted else state
-            case ir.Fold("peak" | "mass"):
+            case ir.Fold() if node.operation.is_per_row:
                 return operands[0][:-1]
             case ir.Contract() | ir.Fold():
-                left, right = operands
+                left, right = line_up(operands[0], *operands[2:]), operands[1]
                 line_up(left[-1:], right[-2:-1])
                 return (*line_up(left[:-2], right[:-2]), left[-2], right[-1])
         return tuple([fresh() for _ in node.shape])

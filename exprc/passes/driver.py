@@ -8,8 +8,9 @@ from exprc.ir.plan import Call, Plan
 from exprc.passes import storage
 from exprc.passes.axes import name_axes
 from exprc.passes.epilogues import sink_reshapes
+from exprc.passes.gradients import differentiate
 from exprc.passes.lower import lower
-from exprc.passes.memory import pack_temporaries
+from exprc.passes.memory import consumers_first, pack_temporaries
 from exprc.passes.partition import partition
 from exprc.passes.settle import settle
 from exprc.passes.simplify import simplify
@@ -44,9 +45,10 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan
             break
         results = safer
 
-    launches = tuple([each.launch for each in lowered])
     sizes = {at.number: x.size * x.dtype.size for at, x in memory.values() if at.space == "temporary"}
     temporary_bytes = tuple([sizes[number] for number in range(len(sizes))])
+    launches = tuple([each.launch for each in lowered])
+    launches = launches if call.overlaps else consumers_first(launches, temporary_bytes)
     offsets, arena_bytes = pack_temporaries(launches, temporary_bytes)
     new = [memory[node].layout for node in results if memory[node].buffer.space == "result"]
     return Plan(call, tuple(constants), tuple(new), temporary_bytes, offsets, arena_bytes, launches)
@@ -62,4 +64,8 @@ def prepare(roots: Sequence[Node]) -> list[Node]:
         results = fold_softmax_products(results)
     if ir.Scan in kinds and ir.Reduce in kinds:
         results = simplify(weigh_scans(results))
+    if not kinds.isdisjoint((ir.Mark, ir.Custom, ir.Backward)):
+        results = simplify(differentiate(results))
+        results = simplify(weigh_scans(results)) if ir.Scan in kinds else results
+        kinds.add(ir.Reshape)
     return sink_reshapes(results) if ir.Contract in kinds and ir.Reshape in kinds else results

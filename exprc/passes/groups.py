@@ -40,6 +40,7 @@ class Group:
     swept: list[int] = field(default_factory=list)  # the loops summed over; for a scatter, those taken in order
     matrix: Point = ()  # contract and fold: the result's row loop and column loop; scan: the loop of its steps
     scores: tuple[Node, Point] | None = None  # fold: what it weighs by, and the loops of all but its last axis
+    transposed: set[Node] = field(default_factory=set)  # fold: the products whose rows are its keys
     inner_points: dict[Node, Point] = field(default_factory=dict)  # the loops for each accumulated node's lost axes
 
     def add_loops(self, names: Names, shape: Shape) -> Point:
@@ -81,7 +82,7 @@ class Group:
     def accumulate(self, node: Node, point: Point, names: dict[Node, Names]) -> str | None:
         """Take in a reduction, product or scan at `point`, or else say why that cannot be."""
         if isinstance(node.operation, ir.Fold):
-            return self._fold(node, node.operation.part == "average", point)
+            return self._fold(node, not node.operation.is_per_row, point)
         if self.form is Form.FOLD and isinstance(node.operation, ir.Contract):
             return self._score_product(node, point)
         what = {ir.Contract: "product", ir.Scan: "scan"}.get(type(node.operation), "reduction")
@@ -126,9 +127,15 @@ class Group:
     def _score_product(self, node: Node, point: Point) -> str | None:
         """Even one that is broadcast: computing it again costs less than storing it."""
         is_viewed = any(loop is not None and loop < 0 for loop in point)
-        if len(self.swept) > 1 or point[-2] not in (self.matrix[0], None) or point[-1] != self.swept[0] or is_viewed:
-            return "a fold computes only one product, of its queries and keys"
+        assert self.scores
+        if node.dtype.kind != "f" or node.dtype.size > self.scores[0].dtype.arithmetic.size:
+            return f"a fold of {self.scores[0].dtype} scores cannot compute a {node.dtype} product"
+        is_transposed = point[-2] == self.swept[0]
+        rows, keys = point[-2:][:: -1 if is_transposed else 1]
+        if len(self.swept) > 2 or rows not in (self.matrix[0], None) or keys != self.swept[0] or is_viewed:
+            return "a fold computes only two products, of its queries and keys"
         self.inner_points[node] = (len(self.loops),)
+        self.transposed |= {node} if is_transposed else set()
         self.swept.append(len(self.loops))
         self.loops.append((None, node.operands[0].shape[-1]))
         return None

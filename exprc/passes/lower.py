@@ -163,7 +163,7 @@ class _Lowering:
                     )
                     return body.emit("narrow", dtype, [wide.number], target)
                 return self._promote(node.operands[0], value, target)
-            case ir.Copy():
+            case ir.Copy() | ir.Mark():
                 return (yield self._key(node.operands[0], place))
             case ir.Index():
                 return body.value_of(addressing.element(place, node.shape, (1,)))
@@ -176,9 +176,11 @@ class _Lowering:
                 (swept,) = self._place(self.group.inner_points[node])
                 left = yield self._key(node.operands[0], (*place[:-1], swept))
                 right = yield self._key(node.operands[1], (*place[:-2], swept, place[-1]))
+                if self.group.scores:
+                    return self._score_product(node, left, right, self.group.scores[0].dtype.arithmetic)
                 return body.emit("product", dtype, [left.number, right.number])
-            case ir.Fold(part):
-                return (yield from self._fold(node, part, place))
+            case ir.Fold():
+                return (yield from self._fold(node, operation, place))
             case ir.Scan(reverse, roles):
                 state, numbers = (*place[:-1], *self._place(self.group.inner_points[node])), []
                 for role, operand in zip(roles, node.operands, strict=True):
@@ -194,18 +196,37 @@ class _Lowering:
                 return self._after((yield self._key(node.operands[0], source)), checks)
         return (yield self._key(node.operands[0], addressing.source_place(body, node, place)))
 
-    def _fold(self, node: Node, part: str, place: Place) -> _Visit:
+    def _score_product(self, node: Node, left: Term, right: Term, dtype: DType) -> Term:
+        """A fold works in one type, which may be wider than its product's."""
+        body, group = self.body, self.group
+        factors = [
+            body.convert(x, dtype).number for x in ((right, left) if node in group.transposed else (left, right))
+        ]
+        depth = int(group.inner_points[node] != (group.swept[1],))
+        return body.convert(body.emit("product", dtype, factors, depth), node.dtype.arithmetic)
+
+    def _fold(self, node: Node, fold: ir.Fold, place: Place) -> _Visit:
         body, (key,) = self.body, self._place(self.group.inner_points[node])
+        part, of_score = fold.part, (*place[: None if fold.is_per_row else -1], key)
         if self.totals is None:  # the partitioner has seen to it that all of a kernel's folds have the same scores
-            score = yield self._key(node.operands[0], (*place[: -1 if part == "average" else None], key))
+            score = yield self._key(node.operands[0], of_score)
             hidden = hidden_where(body, score)
             score = body("where", hidden, -math.inf, score) if hidden else score
             mass = body.emit("mass", score.dtype, [term.number for term in (score, hidden) if term])
             self.totals = score, body.emit("peak", score.dtype, [score.number]), mass
         score, peak, mass = self.totals
-        if part == "average":
-            value = yield self._key(node.operands[1], (*place[:-2], key, place[-1]))
-            return body("divide", body.emit("weighted", score.dtype, [score.number, value.number]), mass)
+        if not fold.is_per_row:
+            numbers = [score.number, (yield self._key(node.operands[1], (*place[:-2], key, place[-1]))).number]
+            for factor in node.operands[2:]:
+                numbers.append((yield self._key(factor, of_score)).number)
+            weighted = body.emit("weighted", score.dtype, numbers)
+            return (
+                body("divide", weighted, mass)
+                if part == "average"
+                else self._after(body("multiply", weighted, body("exp", peak)), [mass])
+            )
+        if part == "log_mass":
+            return body("add", peak, body("log", mass))
         if part == "mass":  # an infinite peak makes every weight NaN
             return body("add", mass, body("subtract", peak, peak))
         return body(

@@ -5,6 +5,8 @@ import math
 from exprc.ir.dtypes import BOOL
 from exprc.passes.body import Body, Term
 
+_PASSING = ("where", "add", "subtract", "multiply", "divide", "convert", "after")  # ops that can pass -inf on
+
 
 def hidden_where(body: Body, score: Term) -> Term | None:
     """None if nowhere. -inf is a run-time value like any other, so the condition has to compare with it."""
@@ -17,15 +19,27 @@ def hidden_where(body: Body, score: Term) -> Term | None:
 
     def of(number: int) -> Term | None:
         op, _, operands, _ = instructions[number]
-        is_given = op == "load" or (op == "convert" and instructions[operands[0]].op == "scalar") or op == "scalar"
-        if is_given:
+        if op in ("load", "scalar", "log") and number not in on_product:
+            return body("equal", term(number), -math.inf) if term(number).dtype.kind == "f" else None
+        if op == "convert" and instructions[operands[0]].op == "scalar" and term(number).dtype.kind == "f":
             return body("equal", term(number), -math.inf)
         if op == "where" and operands[0] not in on_product and any(hidden[x] for x in operands[1:]):
             never = body.emit("literal", BOOL, (), "False")
             return body("where", term(operands[0]), *(hidden[x] or never for x in operands[1:]))
-        if op == "add" and (terms := [found for x in operands if (found := hidden[x])]):
-            return body("bitwise_or", *terms) if len(terms) == 2 else terms[0]
-        return hidden[operands[0]] if op in ("subtract", "after") else None
+        if op in ("multiply", "divide") and number in on_product:
+            score, scale = operands[:: 1 if op == "divide" or operands[0] in on_product else -1]
+            if (found := hidden[score]) and scale not in on_product:
+                is_usual = body("bitwise_and", body("greater", term(scale), 0), body("less", term(scale), math.inf))
+                return body("bitwise_and", found, is_usual)
+        if op in ("add", "subtract"):
+            first, second = (hidden[x] for x in operands)
+            if op == "subtract":
+                second = (
+                    body("equal", term(operands[1]), math.inf) if second and operands[1] not in on_product else None
+                )
+            return body("bitwise_or", first, second) if first and second else first or second
+        is_float = op in ("after", "convert") and term(operands[0]).dtype.kind == term(number).dtype.kind == "f"
+        return hidden[operands[0]] if is_float else None
 
     for number, (op, _, operands, _) in enumerate(instructions[: score.number + 1]):
         if op == "product" or not on_product.isdisjoint(operands):
@@ -34,9 +48,7 @@ def hidden_where(body: Body, score: Term) -> Term | None:
     for number in reversed(range(score.number + 1)):
         op, _, operands, _ = instructions[number]
         if number in needed:
-            needed.update(
-                {"where": operands[1:], "add": operands, "subtract": operands[:1], "after": operands[:1]}.get(op, ())
-            )
+            needed.update(operands[op == "where" :] if op in _PASSING else ())
     for number in sorted(needed):
         hidden[number] = of(number)
     return hidden[score.number] if score.number in on_product else None

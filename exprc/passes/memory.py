@@ -1,12 +1,51 @@
-"""Packs a plan's temporaries into one arena, reusing the room of those that are no longer read."""
+"""Orders launches so that temporaries die early, and packs those into one arena, where later ones reuse their room."""
 
 import bisect
 import dataclasses
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from exprc.ir.plan import Launch, Plan
+from exprc.ir.plan import Buffer, Launch, Plan
 
 ALIGNMENT = 64
+
+
+def consumers_first(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[Launch, ...]:
+    """Runs a launch as soon as it can if that frees more memory than it takes, as a weight's gradient does.
+
+    Needs buffers that do not overlap, and keeps the order of every two launches of which one writes the other's.
+    """
+    later: list[set[int]] = [set() for _ in launches]
+    touched: dict[Buffer, list[int]] = defaultdict(list)  # since its last write, that included
+    writers: dict[Buffer, int] = {}
+    for number, launch in enumerate(launches):
+        written = {launch.buffers[n] for n in launch.kernel.stored}
+        for buffer in set(launch.buffers):
+            for earlier in (
+                touched.pop(buffer, []) if buffer in written else [writers[buffer]] if buffer in writers else []
+            ):
+                later[earlier].add(number)
+            touched[buffer].append(number)
+        writers |= dict.fromkeys(written, number)
+    readers = Counter([buffer for launch in launches for buffer in {launch.buffers[n] for n in launch.kernel.loaded}])
+
+    def frees(launch: Launch) -> bool:
+        read, written = (
+            [x for x in {launch.buffers[n] for n in numbers} if x.space == "temporary"]
+            for numbers in (launch.kernel.loaded, launch.kernel.stored)
+        )
+        return sum(sizes[x.number] / readers[x] for x in read) > sum(sizes[x.number] for x in written)
+
+    waiting = Counter([number for each in later for number in each])
+    ready, order = [(True, number) for number in range(len(launches)) if not waiting[number]], []
+    while ready:
+        order.append(heapq.heappop(ready)[1])
+        for number in later[order[-1]]:
+            waiting[number] -= 1
+            if not waiting[number]:
+                heapq.heappush(ready, (not frees(launches[number]), number))
+    return tuple([launches[number] for number in order])
 
 
 def pack_temporaries(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[tuple[int, ...], int]:

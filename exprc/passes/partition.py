@@ -29,6 +29,7 @@ MAX_EVALUATIONS = 400
 RESHAPE_EVALUATIONS = 20  # its divisions chain, and Mesa takes 5 s over a chain of 30
 # How many of the latest kernels a stored node tries to share its loops with.
 SIBLINGS_TRIED = 4
+_EXPANDING = (ir.Elementwise, ir.Cast, ir.Rearrange, ir.Broadcast)
 
 
 class _Cone(NamedTuple):
@@ -74,16 +75,21 @@ class _Partitioner:
         self.uses = Counter([operand for node in order for operand in node.operands])
         self.arithmetic = itertools.count(-1, -1)
         self.cones: dict[Node, _Cone] = {}
+        self.source_ranks: dict[Node, int] = {}  # the most axes of any array that a node is an elementwise function of
         for node in order:
             self.cones[node] = self._cone(node)
+            passes_on = isinstance(node.operation, _EXPANDING)
+            self.source_ranks[node] = (
+                max(map(self.source_ranks.__getitem__, node.operands)) if passes_on else self._rank(node)
+            )
 
     def _cone(self, node: Node) -> _Cone:
         match node.operation:
-            case ir.Input() | ir.Scatter() | ir.Copy():
+            case ir.Input() | ir.Scatter() | ir.Copy() | ir.Mark():
                 return _Cone(READ_COST, True, False, None)
             case ir.Parameter():
                 return _Cone(0, False, False, None)
-            case ir.Fold("peak" | "mass"):
+            case ir.Fold() if node.operation.is_per_row:
                 return _Cone(0, True, True, None, node.operands[0])
             case ir.Contract() | ir.Fold() | ir.Scan():
                 return _Cone(0, True, True, None)
@@ -97,6 +103,9 @@ class _Partitioner:
             rows = cone.reduced_rows if rows is None else rows
             scores = scores or cone.row_scores
         return _Cone(min(cost, RECOMPUTE_COST_WITHOUT_READS + 1), reads, has_product, rows, scores)
+
+    def _rank(self, node: Node) -> int:
+        return sum(name is not None for name in self.names[node])
 
     def _named(self, node: Node) -> frozenset[int]:
         return frozenset([name for name in self.names[node] if name is not None])
@@ -127,6 +136,9 @@ class _Partitioner:
             if len(demands) > 1 or cone.accumulates:
                 return None  # what it views is smaller, or needed anyway
         if len(demands) > 1:
+            is_outer = self._rank(node) > self.source_ranks[node] and cone.cost <= RECOMPUTE_COST_WITHOUT_READS
+            if is_outer and all(demand.group.evaluations <= MAX_EVALUATIONS for demand in demands):
+                return None  # it is far larger than what it is made of
             return "it is read in several places, and costs too much to compute again"
         ((group, point, packed),) = demands
         if isinstance(operation, ir.Accumulation) and not (packed and group.form is Form.FOLD):
@@ -139,8 +151,7 @@ class _Partitioner:
         """Whether it reshapes a transpose that nothing else reads. Storing through both saves the reader a gather."""
         if not (isinstance(node.operation, ir.Reshape) and isinstance(node.operands[0].operation, ir.Rearrange)):
             return False
-        (transposed,) = node.operands
-        return self.uses[transposed] == self.uses[transposed.operands[0]] == 1
+        return self.uses[node.operands[0]] == 1
 
     def _store(self, node: Node, demands: list[_Demand], reason: str) -> None:
         earliest = max([self.overwritten_in.get(node, -1), *(demand.group.number for demand in demands)])
@@ -257,11 +268,13 @@ class _Partitioner:
             case ir.Scan(_, roles):
                 state = (*point[:-1], *group.inner_points[node])
                 return [(*state, None if role == "start" else point[-1]) for role in roles]
-            case ir.Fold("peak" | "mass"):
+            case ir.Fold() if node.operation.is_per_row:
                 return [(*point, *group.inner_points[node])]
             case ir.Contract() | ir.Fold():
                 (swept,) = group.inner_points[node]
-                return [(*point[:-1], swept), (*point[:-2], swept, point[-1])]
+                return [(*point[:-1], swept), (*point[:-2], swept, point[-1]), (*point[:-1], swept)][
+                    : len(node.operands)
+                ]
         return [point] * len(node.operands)
 
 

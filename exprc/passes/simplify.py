@@ -25,7 +25,7 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
             if axes == tuple(range(source.ndim)):
                 return source
             node, operands = make(ir.Rearrange(axes), source), (source,)
-        if isinstance(operation, _HOLDS_SIZES):
+        if isinstance(operation, (*_HOLDS_SIZES, ir.Mark)):
             return with_operands(node, operands)
         return known.setdefault((node.operation, operands), with_operands(node, operands))
 

@@ -1,7 +1,7 @@
 """Recognises `softmax(scores) @ values`, written out with max, exp, sum and divide, where the scores hold a product."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from exprc.ir import operations as ir
@@ -43,15 +43,17 @@ def fold_softmax_products(roots: Sequence[Node]) -> list[Node]:
 
 def why_not_folded(node: Node, uses: Mapping[Node, int]) -> str | None:
     """For a stored node that looks like a softmax of a product."""
-    node = _uncast(node)
-    if not (
-        _is(node, "divide") and _is(_uncast(node.operands[0]), "exp") and _reaches_product(node, through_views=True)
-    ):
+    weights = next((x for x in _pointwise_sources(node, through_views=True) if _is(x, "exp")), None)
+    if not (weights and _reaches_product(weights, through_views=True) and _has_row_sum(node)):
         return None
-    softmax = _softmax(*node.operands)
-    if softmax is None:
+    node = _uncast(node)
+    if not (_is(node, "divide") and (softmax := _softmax(*node.operands))):
         return "it is not exp(x - x.max(-1, keepdims=True)) over its sum along the last axis"
-    return _objection(softmax, uses) or "more than one product needs these weights"
+    return _objection(softmax, uses) or "the weights are not the left operand of just one product"
+
+
+def _has_row_sum(node: Node) -> bool:
+    return any(isinstance(x.operation, ir.Reduce) for x in _pointwise_sources(node, through_views=True))
 
 
 def _match(node: Node) -> tuple[_Softmax | None, Node, list[Node]]:
@@ -88,20 +90,22 @@ def _objection(softmax: _Softmax, uses: Mapping[Node, int]) -> str | None:
     return None
 
 
-def _reaches_product(node: Node, through_views: bool) -> bool:
-    seen, stack = {node}, [node]
-    while stack:
-        if isinstance((top := stack.pop()).operation, ir.Contract):
-            return True
+def _pointwise_sources(node: Node, through_views: bool) -> Iterator[Node]:
+    seen, queue = {node}, [node]
+    for top in queue:
+        yield top
         if isinstance(top.operation, _POINTWISE) or (through_views and isinstance(top.operation, ir.View)):
-            stack += [operand for operand in top.operands if operand not in seen]
+            queue += [operand for operand in top.operands if operand not in seen]
             seen.update(top.operands)
-    return False
+
+
+def _reaches_product(node: Node, through_views: bool) -> bool:
+    return any(isinstance(x.operation, ir.Contract) for x in _pointwise_sources(node, through_views))
 
 
 def _row_reduction(node: Node, op: str) -> Node | None:
     """The reduction along the last axis that `node` is, with that axis kept."""
-    node = _uncast(node)
+    node = _uncast(node.operands[0] if node.operation == ir.Mark("constant") else node)
     if node.operation != ir.Rearrange((*range(node.ndim - 1), None)):
         return None
     (reduced,) = node.operands

@@ -10,7 +10,7 @@ from exprc.ir.nodes import Node, topological, with_operands
 
 
 def weigh_scans(roots: Sequence[Node]) -> list[Node]:
-    """Needs a simplified graph."""
+    """Needs a simplified graph. Running sums that several such products read are summed again for each."""
     order = topological(roots)
     uses = Counter([*roots, *(operand for node in order for operand in node.operands)])
     new: dict[Node, Node] = {}
@@ -19,7 +19,7 @@ def weigh_scans(roots: Sequence[Node]) -> list[Node]:
         view = sums.operation
         axes, source = (view.axes, sums.operands[0]) if isinstance(view, ir.Rearrange) else (range(sums.ndim), sums)
         operation, rank = source.operation, source.ndim
-        if not (isinstance(operation, ir.Scan) and not operation.is_weighted and uses[sums] == uses[source] == 1):
+        if not (isinstance(operation, ir.Scan) and not operation.is_weighted):
             return None
         fits = sums.shape == node.operands[0].shape and None not in axes and len(axes) == rank
         if not fits or axes[axis] == rank - 1 or not (sums.dtype is weights.dtype is node.dtype):

@@ -64,7 +64,19 @@ def running_order(results: Sequence[Node], call: Call) -> list[Node]:
         key=lambda pair: (isinstance(pair[0].operation, ir.Scatter), pair[0].ndim, pair[1] is not None),
     )
     first = [node.operands[0] if is_staged(node) else node for node, _ in ranked]
-    return topological([*first, *filter(is_staged, results)])
+    order = topological([*first, *filter(is_staged, results)])
+    if sum(destination is not None for destination in call.destinations) > 1:  # such as every weight of a model
+        order = topological([*(node for node in order if isinstance(node.operation, ir.Accumulation)), *order])
+    return _with_folds_together(order)
+
+
+def _with_folds_together(order: list[Node]) -> list[Node]:
+    """A log-sum-exp that a backward pass reads much later still comes from the kernel of its softmax."""
+    late = {x.operands[0]: x for x in order if x.operation == ir.Fold("log_mass")}
+    if not late:
+        return order
+    pairs = [(late.get(x.operands[0], x), x) if isinstance(x.operation, ir.Fold) else (x,) for x in order]
+    return list(dict.fromkeys([node for pair in pairs for node in pair]))
 
 
 def assign_memory(

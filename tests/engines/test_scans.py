@@ -201,3 +201,8 @@ def test_bad_operands_are_named(engine):
             call()
     with refused(ShapeError, "bad-length", "dk"):
         engine.scan_suffix_outer(d, x, x, 0, 2)
+
+
+def test_a_long_weighted_scan_stays_accurate(engine):
+    x = np.full((16, 2, 50_000), 0.1, np.float32)
+    np.testing.assert_allclose(value(engine, (dsl.leaf(x).cumsum(-1) * x[0, :, :1]).sum(1))[:, -1], 1000, rtol=2e-5)

@@ -182,7 +182,7 @@ UNFUSED = {
     "needed elsewhere": lambda s, v: softmax(s) @ v + s[:, :1],
     "last axis": lambda s, v: softmax(s, 0) @ v,
     "not an elementwise function": lambda s, v: softmax(s[::-1]) @ v,
-    "more than one product": lambda s, v: softmax(s) @ v + softmax(s) @ (v * v),
+    "just one product": lambda s, v: softmax(s) @ v + softmax(s) @ (v * v),
 }
 
 
@@ -260,3 +260,50 @@ def test_a_mask_whose_indices_wrap_is_not_judged_by_its_corners(engine):
     q, k, v = (floats(130, 8, seed=seed) for seed in range(3))
     expr = attention(*map(dsl.leaf, (q, k, v)), dsl.arange(130))
     assert_close(value(engine, expr), attention(q, k, v, np.arange(130)))
+
+
+SHOWN = np.arange(20) < 17
+ADDED = np.where(SHOWN, 0, -np.inf)
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize("queries", [2, 19])
+@pytest.mark.parametrize(
+    ("score", "kernels"),
+    [
+        (lambda q, k: q @ k.mT / np.sqrt(8), 1),
+        (lambda q, k: q @ k.mT + ADDED, 1),
+        (lambda q, k: (q.astype(np.float64) @ k.mT).astype(np.float32), 2),
+        (lambda q, k: ((q * 9).astype(np.int8) @ (k * 9).astype(np.int8).mT).astype(np.float32) * 0.1, 2),
+    ],
+)
+def test_a_product_of_another_dtype_than_the_scores(engine, queries, score, kernels):
+    q, k, v = floats(queries, 8), floats(20, 8), floats(20, 8, seed=1)
+    expr = softmax(score(dsl.leaf(q), dsl.leaf(k))) @ v
+    assert_close(value(engine, expr), softmax(score(q, k)) @ v)
+    assert len(dsl.explain(engine, expr).kernels) == kernels
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda scores: scores + dsl.leaf(ADDED).astype(np.float32),
+        lambda scores: scores + dsl.log(np.float32(SHOWN)),
+        lambda scores: 0.5 * (2 * scores + np.float32(ADDED)),
+        lambda scores: np.where(SHOWN, scores * 2, -np.inf) / 2,
+        lambda scores: scores - np.float32(-ADDED),
+    ],
+)
+def test_every_way_to_mask_hides_a_nan(engine, masked):
+    q, k, v = floats(9, 8), floats(20, 8), floats(20, 8, seed=1)
+    k[17:] = v[17:] = np.nan
+    assert_close(value(engine, softmax(masked(dsl.leaf(q) @ k.T)) @ v), softmax(q @ k[:17].T) @ v[:17])
+
+
+@pytest.mark.parametrize("mix", [lambda w, v: w * 2 @ v, lambda w, v: w.astype(np.float16) @ v, lambda w, v: v.T @ w.T])
+def test_a_near_miss_says_that_it_is_one(engine, mix):
+    x = dsl.leaf(floats(9, 9))
+    assert any(
+        "softmax cannot be folded" in kernel.reason for kernel in dsl.explain(engine, mix(softmax(x @ x), x)).kernels
+    )

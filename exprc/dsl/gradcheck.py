@@ -1,0 +1,121 @@
+"""Compares gradients with finite differences."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exprc.dsl import trees
+from exprc.dsl.computing import compute, runner_of
+from exprc.dsl.expr import Expr, node_of
+from exprc.dsl.gradients import with_gradients
+from exprc.dsl.tracing import is_array
+from exprc.engines.cpu import CpuEngine
+from exprc.engines.engine import ComputeEngine
+from exprc.engines.tensor import leaf_node
+from exprc.errors import ArgumentError, ExprcError
+from exprc.ir import operations as ir
+from exprc.ir.build.elementwise import parameter
+from exprc.ir.build.grid import settled
+from exprc.ir.dtypes import FLOAT64
+from exprc.ir.nodes import Node, make, rewrite, topological, with_operands
+from exprc.passes.settle import settle
+
+STEP = 1e-6
+MOST_ELEMENTS = 128  # of an array that are checked one by one. A random direction covers the rest
+TOLERANCES = {8: 1e-5, 4: 1e-3, 2: 5e-2, 1: 0.5}  # by the bytes of the narrowest float
+
+
+def gradcheck(
+    engine: ComputeEngine, layer_or_fn: Callable[..., Any], *inputs: Any, raise_exception: bool = True
+) -> bool:
+    """Check the gradients that `engine` gives for the float arrays in `inputs`, and for a layer's parameters.
+
+    The differences are taken in float64 on the CPU, with what `stop_gradient` marks held still. Gives True, or raises
+    `gradient-mismatch` and names the element; without `raise_exception` it then gives False.
+    """
+    runner_of(engine)
+    random, values = np.random.default_rng(0), list[Any]()
+    structure = trees.flatten(inputs, values)
+    given = [Expr(leaf_node(np.array(x))) if is_array(x) else x for x in values]
+    named = {f"input {n}": x for n, x in enumerate(given) if is_array(values[n]) and x._node.dtype.kind == "f"}
+    named |= getattr(layer_or_fn, "_variables", dict)()
+    if not named:
+        raise ArgumentError("nothing-to-check", "gradcheck needs a float array among the inputs, or a parameter.")
+
+    def objective() -> Any:
+        trees.flatten(layer_or_fn(*trees.unflatten(structure, iter(given))), outputs := list[Any]())
+        floats = [settled(node) for node in map(node_of, outputs) if node.dtype.kind == "f"]
+        return sum(
+            (Expr(x) * np.array(random.standard_normal(x.shape), x.dtype.arithmetic.numpy)).sum() for x in floats
+        )
+
+    value, gradients = with_gradients(objective, list(named.values()))
+    claimed = [np.asarray(x, np.float64) for x in compute(engine, tuple(gradients))]
+    reference = _Reference(value._node)
+    for (name, variable), gradient in zip(named.items(), claimed, strict=True):
+        if complaint := reference.disagreement(
+            variable._node, gradient, max(abs(x).max(initial=0) for x in claimed), random
+        ):
+            if raise_exception:
+                raise ExprcError("gradient-mismatch", f"the gradient for {name} is wrong: {complaint}.")
+            return False
+    return True
+
+
+class _Reference:
+    """The same formula in float64, on copies of its arrays."""
+
+    def __init__(self, root: Node) -> None:
+        self.engine, self.copies = CpuEngine(threads=1, strict=False), dict[int, NDArray[Any]]()
+        sizes = [node.dtype.size for node in topological([root]) if node.dtype.kind == "f"]
+        self.tolerance = TOLERANCES[min(sizes)]
+        (self.root,) = rewrite(settle([root]), self._widened)
+
+    def _widened(self, node: Node, operands: Sequence[Node]) -> Node:
+        is_float = node.dtype.kind == "f"
+        if node.step.is_input:
+            copy = np.array(node.value, np.float64 if is_float else None)
+            return leaf_node(self.copies.setdefault(id(node.value), copy))
+        if isinstance(node.operation, ir.Parameter) and is_float:
+            return parameter(np.float64(node.value))
+        if isinstance(node.operation, ir.Cast) and is_float:
+            return make(ir.Cast(FLOAT64, False), *operands)
+        if node.operation == ir.Mark("constant"):
+            return leaf_node(compute(self.engine, Expr(operands[0])))
+        if isinstance(node.operation, ir.Custom):
+            return operands[0]
+        return with_operands(node, tuple(operands))
+
+    def _slope(self, array: NDArray[Any], direction: NDArray[Any]) -> float:
+        original, ends = array.copy(), []
+        for step in (STEP, -STEP):
+            array[...] = original + step * direction
+            ends.append(float(np.asarray(compute(self.engine, Expr(self.root)))))
+        array[...] = original
+        return (ends[0] - ends[1]) / (2 * STEP)
+
+    def disagreement(
+        self, variable: Node, gradient: NDArray[Any], largest: float, random: np.random.Generator
+    ) -> str | None:
+        array = self.copies.get(id(variable.value), np.zeros(variable.shape))
+        # A gradient of 0 comes out as what rounding leaves of the larger ones.
+        scale = max(float(np.sqrt(np.mean(gradient**2))) if gradient.size else 0, largest * 0.01, 1e-2)
+        for flat in [*sorted(random.permutation(array.size)[:MOST_ELEMENTS]), None]:
+            direction = (
+                random.standard_normal(array.shape) / np.sqrt(max(array.size, 1))
+                if flat is None
+                else np.zeros(array.shape)
+            )
+            if flat is not None:
+                direction.flat[flat] = 1
+            expected, actual = self._slope(array, direction), float(np.sum(gradient * direction, where=direction != 0))
+            if not abs(actual - expected) <= self.tolerance * (abs(expected) + scale):
+                where = (
+                    "along a random direction"
+                    if flat is None
+                    else f"at {tuple(map(int, np.unravel_index(flat, array.shape)))}"
+                )
+                return f"{where} it is {actual:.6g}, and finite differences give {expected:.6g}"
+        return None

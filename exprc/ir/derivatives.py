@@ -1,0 +1,68 @@
+"""The derivative column of the op table.
+
+A rule takes `f`, whose attributes apply ops; `g`, the gradient at the result; `y`, the result; and the operands. It
+gives what each operand receives, or None. Where an op has a kink, the choice is PyTorch's.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Derivative: TypeAlias = Callable[..., tuple[Any, ...]]
+
+
+def _nothing(f: Any, g: Any, y: Any, *operands: Any) -> tuple[None, ...]:
+    return (None,) * len(operands)
+
+
+def _extreme(beats: str, skips_nan: bool) -> Derivative:
+    """A tie shares the gradient."""
+
+    def share(f: Any, g: Any, a: Any, b: Any) -> Any:
+        wins = f.logical_or(getattr(f, beats)(a, b), f.isnan(b if skips_nan else a))
+        return f.where(wins, g, f.where(f.equal(a, b), 0.5 * g, 0.0))
+
+    return lambda f, g, y, a, b: (share(f, g, a, b), share(f, g, b, a))
+
+
+def _power(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    is_flat = f.logical_and(f.equal(a, 0.0), f.greater_equal(b, 0.0))
+    return g * f.where(f.equal(b, 0.0), 0.0, b * f.power(a, b - 1.0)), g * f.where(is_flat, 0.0, y * f.log(a))
+
+
+DERIVATIVES: dict[str, Derivative] = {
+    "add": lambda f, g, y, a, b: (g, g),
+    "subtract": lambda f, g, y, a, b: (g, -g),
+    "multiply": lambda f, g, y, a, b: (g * b, g * a),
+    "divide": lambda f, g, y, a, b: (g / b, -(g / b) * (a / b)),
+    "remainder": lambda f, g, y, a, b: (g, -g * f.floor_divide(a, b)),
+    "fmod": lambda f, g, y, a, b: (g, -g * f.rint((a - y) / b)),
+    "power": _power,
+    "negative": lambda f, g, y, x: (-g,),
+    "positive": lambda f, g, y, x: (g,),
+    **dict.fromkeys(("absolute", "fabs"), lambda f, g, y, x: (g * f.sign(x),)),
+    "copysign": lambda f, g, y, a, b: (g * f.sign(a) * f.copysign(1.0, b), None),
+    "square": lambda f, g, y, x: (g * (x + x),),
+    "reciprocal": lambda f, g, y, x: (-g * y * y,),
+    "sqrt": lambda f, g, y, x: (g / (y + y),),
+    "rsqrt": lambda f, g, y, x: (-0.5 * g * y * y * y,),
+    "exp": lambda f, g, y, x: (g * y,),
+    "exp2": lambda f, g, y, x: (g * y * math.log(2),),
+    "expm1": lambda f, g, y, x: (g * f.exp(x),),
+    "log": lambda f, g, y, x: (g / x,),
+    "log2": lambda f, g, y, x: (g / (x * math.log(2)),),
+    "log10": lambda f, g, y, x: (g / (x * math.log(10)),),
+    "log1p": lambda f, g, y, x: (g / (x + 1.0),),
+    "sin": lambda f, g, y, x: (g * f.cos(x),),
+    "cos": lambda f, g, y, x: (-g * f.sin(x),),
+    "tan": lambda f, g, y, x: (g * (y * y + 1.0),),
+    "tanh": lambda f, g, y, x: (g * (1.0 - y * y),),
+    "erf": lambda f, g, y, x: (g * f.exp(-(x * x)) * (2 / math.sqrt(math.pi)),),
+    "sigmoid": lambda f, g, y, x: (g * y * (1.0 - y),),
+    "maximum": _extreme("greater", skips_nan=False),
+    "minimum": _extreme("less", skips_nan=False),
+    "fmax": _extreme("greater", skips_nan=True),
+    "fmin": _extreme("less", skips_nan=True),
+    "where": lambda f, g, y, holds, a, b: (None, f.where(holds, g, 0.0), f.where(holds, 0.0, g)),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint", "sign", "floor_divide"), _nothing),
+}
