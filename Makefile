@@ -69,7 +69,7 @@ bench-gpu: .venv-bench/.installed
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | .venv/bin/pip
-	.venv/bin/python -m pip install --quiet --editable '.[models,dev]'
+	.venv/bin/python -m pip install --quiet --editable '.[models,examples,dev]'
 	@touch $@ .venv/.installed
 
 # The peers are large and constrain NumPy and llvmlite, so they get an environment of their own.

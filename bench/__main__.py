@@ -12,6 +12,7 @@ from bench.latency import LATENCIES, LatencyResult, measure_latencies
 from bench.limits import Machine
 from bench.options import Options, parse_options
 from bench.processes import ContenderError, Process
+from bench.programs import PROGRAMS, ProgramResult, measure_program
 from bench.rows import ROWS
 from bench.throughput import RowResult, measure_row
 from exprc.codegen_cpu.targets import choose_target
@@ -27,10 +28,13 @@ def run(options: Options) -> int:
     ]
     latencies = [latency for latency in LATENCIES if options.selects(latency.title, "latency")]
     comparisons = [title for title in COMPARISONS if options.selects(title)]
-    if not rows and not latencies and not comparisons:
-        titles = (
-            [row.title(options.awkward) for row in ROWS] + [latency.title for latency in LATENCIES] + [*COMPARISONS]
-        )
+    programs = [program for program in PROGRAMS if options.selects(program.title, "programs")]
+    if not (rows or latencies or comparisons or programs):
+        titles = [
+            *(row.title(options.awkward) for row in ROWS),
+            *(x.title for x in (*LATENCIES, *PROGRAMS)),
+            *COMPARISONS,
+        ]
         sys.exit("error: --rows matches none of these:\n  " + "\n  ".join(titles))
 
     interference = Interference()
@@ -57,9 +61,12 @@ def run(options: Options) -> int:
             _show(report.latency_table(latency_results, options))
     if comparisons:
         _show(report.comparisons_table({title: COMPARISONS[title](options) for title in comparisons}, options))
+    program_results = [measure_program(program, options) for program in programs]
+    if programs:
+        _show(report.programs_table(program_results, options))
     if warning := interference.warning():
         print(warning, file=sys.stderr)
-    return _report_failures([*row_results, *latency_results])
+    return _report_failures([*row_results, *latency_results, *program_results])
 
 
 def _start(process: Process) -> str:
@@ -75,7 +82,7 @@ def _start(process: Process) -> str:
         _progress("")
 
 
-def _report_failures(results: Sequence[RowResult | LatencyResult]) -> int:
+def _report_failures(results: Sequence[RowResult | LatencyResult | ProgramResult]) -> int:
     failures = [
         f"error: {name} failed at {result.title}: {reason}"
         for result in results

@@ -42,7 +42,7 @@ def parse_options(arguments: Sequence[str] | None = None) -> Options:
         nargs="+",
         default=[],
         metavar="TEXT",
-        help="only rows with one of these in their title or operation, or 'throughput', or 'latency'",
+        help="only rows with one of these in their title or operation, or 'throughput', 'latency' or 'programs'",
     )
     add("--contenders", nargs="+", default=list(CONTENDERS), metavar="NAME", help=", ".join(CONTENDERS))
     add("--rounds", type=positive, default=7, help="interleaved rounds a row (default: %(default)s)")

@@ -64,6 +64,15 @@ class Process:
             raise ContenderError(str(error)) from None
         return float(seconds)
 
+    def prepare_program(self, module: str, arguments: tuple[Any, ...], calls: int) -> list[Any]:
+        """Gives the results of its first calls."""
+        return list(
+            self._request("prepare_program", module, (self._options.threads, self._options.target, *arguments), calls)
+        )
+
+    def peak_bytes(self) -> int:
+        return int(self._request("peak_bytes"))
+
     def time(self) -> float:
         return float(self._request("time"))
 

@@ -11,6 +11,7 @@ from bench.contenders import CONTENDERS, SUBJECT
 from bench.latency import LatencyResult
 from bench.limits import Peaks
 from bench.options import Options
+from bench.programs import ProgramResult
 from bench.rounds import Timings
 from bench.rows import GEOMETRIC_MEAN_BAR, ROWS
 from bench.throughput import RowResult
@@ -103,6 +104,19 @@ def latency_table(results: Sequence[LatencyResult], options: Options) -> str:
             ]
         )
     return table(["Latency", "exprc", "Peers", "Ratio", "Bar", "Met"], lines, options.markdown, (0, 2, 4))
+
+
+def programs_table(results: Sequence[ProgramResult], options: Options) -> str:
+    lines = []
+    for program, timings, peaks in results:
+        for peer, bar in program.bars.items():
+            both = [timings.medians[name] for name in (peer, SUBJECT) if name in timings.medians]
+            times = [_milliseconds(timings, name) for name in (SUBJECT, peer)]
+            memory = [f"{peaks[name] / 1e6:.0f}" if peaks.get(name) else _ABSENT for name in (SUBJECT, peer)]
+            verdict = _verdict(both[0] / both[1] if len(both) == 2 else None, bar)
+            lines.append([program.title, times[0], CONTENDERS[peer].label, times[1], *verdict, *memory])
+    headings = ["Program", "exprc, ms", "Peer", "Its ms", "Ratio", "Bar", "Met", "exprc, MB", "Its MB"]
+    return table(headings, lines, options.markdown, (0, 2))
 
 
 def comparisons_table(results: Mapping[str, Comparison], options: Options) -> str:

@@ -41,6 +41,13 @@ def run_rounds(
         with timings.attempt(process.name):
             if process.prepare(case, reference) is not None:
                 ready.append(process)
+    time_rounds(timings, ready, rounds, after_round)
+    return timings
+
+
+def time_rounds(
+    timings: Timings, ready: list[Process], rounds: int, after_round: Callable[[], None] = lambda: None
+) -> None:
     for _ in range(rounds):
         for process in ready:
             if process.name not in timings.failures:
@@ -48,4 +55,3 @@ def run_rounds(
                     timings.add(process.name, process.time())
         ready = ready[1:] + ready[:1]  # nobody always goes first
         after_round()
-    return timings

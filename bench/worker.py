@@ -1,10 +1,13 @@
 """The inside of a contender's process: it answers the requests of `bench.processes`."""
 
 import faulthandler
+import importlib
+import re
 import sys
 import time
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import numpy as np
 
@@ -32,12 +35,28 @@ class Worker:
         seconds = time.perf_counter() - start
         return collect_results(case, call, returned), seconds
 
+    def prepare_program(self, module: str, arguments: tuple[object, ...], calls: int) -> list[object]:
+        build = importlib.import_module(module).build
+        self._imported_bytes = _resident_bytes("VmRSS")
+        self._call = Call(build(*arguments), ())
+        return [self._call.function() for _ in range(calls)]
+
+    def peak_bytes(self) -> int:
+        return _resident_bytes("VmHWM") - self._imported_bytes
+
     def time(self) -> float:
         assert self._call is not None
         return time_turn(self._call.function, self._call.arguments)
 
     def compiles(self) -> int | None:
         return self._contender.compiles()
+
+
+def _resident_bytes(field: str) -> int:
+    """0 where there is no /proc."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s*(\d+)", status.read_text() if status.exists() else "")
+    return int(found[1]) * 1024 if found else 0
 
 
 def serve(connection: Connection) -> None:

@@ -221,8 +221,9 @@ class Expr:
     def all(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.accumulate("multiply", self._node, axis, keepdims, BOOL))
 
-    def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Expr:
-        return Expr(scans.cumsum(self._node, axis, optional_dtype(dtype)))
+    def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None, *, resets: Any = None) -> Expr:
+        """Where `resets` holds, the sum starts again with that element."""
+        return Expr(scans.cumsum(self._node, axis, optional_dtype(dtype), None if resets is None else node_of(resets)))
 
     # Views
 

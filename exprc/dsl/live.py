@@ -1,8 +1,10 @@
 """What a layer holds from call to call, as a jitted function sees it."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
-from exprc.dsl import tracing
+from exprc.dsl import tracing, trees
 from exprc.dsl.expr import Expr
 from exprc.engines.tensor import Tensor, leaf_node
 from exprc.ir.nodes import Node
@@ -20,6 +22,25 @@ def watched(owner: object, name: str) -> Any:
     return value
 
 
+def live_value(read: Callable[[], Any]) -> Any:
+    """What `read` gives, which may be nested. A jitted function reads it on every call, as if it were an argument."""
+    if (tracer := tracing.active.get()) is None:
+        return read()
+    structure, constants, floats = _split(read())
+
+    def again() -> Any:
+        *rest, values = _split(read())
+        return values if rest == [structure, constants] else None
+
+    traced = iter(tracer.tape.read(again, floats))
+    return trees.unflatten(structure, iter([next(traced) if x is float else x for x in constants]))
+
+
+def _split(tree: Any) -> tuple[trees.Structure, list[Any], list[float]]:
+    structure = trees.flatten(tree, leaves := list[Any]())
+    return structure, [float if type(x) is float else x for x in leaves], [x for x in leaves if type(x) is float]
+
+
 class Live(Expr):
     """Stands for a tensor, which is read each time that a formula runs. A jitted function may assign to it."""
 
@@ -27,6 +48,12 @@ class Live(Expr):
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Live":
+        twin = object.__new__(type(self))
+        twin._tensor = copy.deepcopy(self._tensor, memo)
+        getattr(twin, "__dict__", {}).update(getattr(self, "__dict__", {}))
+        return twin
 
     @property
     def data(self) -> Tensor:

@@ -49,6 +49,12 @@ class Tape:
         value = self.argument(result)
         return value if traced else result
 
+    def read(self, again: Callable[[], list[float] | None], floats: list[float]) -> list[TracedFloat]:
+        """Floats that `again` gives on each later call, unless the trace no longer holds."""
+        self.entries.append(_Entry(again, (), list))
+        whole = self.argument(floats)
+        return [self.record(operator.getitem, whole, number) for number in range(len(floats))]
+
     def replay(self, arguments: Sequence[Any]) -> list[Any] | None:
         """All values for other arguments, or None if the function would take another course with them."""
         values = list(arguments)

@@ -1,8 +1,66 @@
-"""Layers and pretrained models, written in the DSL. Layouts, arguments and `state_dict` keys are PyTorch's."""
+"""Layers, models and training, written in the DSL. Layouts, arguments and `state_dict` keys are PyTorch's."""
 
-from exprc.nn.layers import GELU, Embedding, LayerNorm, Linear, Sequential
+from exprc.nn.checkpoints import load, save
+from exprc.nn.layers.activations import GELU, FeedForward, ReLU, SiLU, Softmax, SquaredReLUGLU, SwiGLU
+from exprc.nn.layers.attention import CausalAttention, CrossAttention, LinearAttention, SelfAttention
+from exprc.nn.layers.basic import BitLinear, Dropout, Embedding, Flatten, Linear, Sequential
+from exprc.nn.layers.images import Conv2d, MaxPool2d, PatchEmbedding
+from exprc.nn.layers.norms import BatchNorm, LayerNorm, RMSNorm
+from exprc.nn.layers.positions import ALiBi, LearnedPositions, RotaryPositions, SinusoidalPositions
+from exprc.nn.losses import cross_entropy, mse_loss
+from exprc.nn.models import CNN, GPT, MLP, LinearGPT, ViT
 from exprc.nn.module import Module
+from exprc.nn.optimizers import SGD, Adam, AdamW, Muon, clip_by_norm
 from exprc.nn.parameter import Parameter
+from exprc.nn.precision import PrecisionProfile
 from exprc.nn.pretrained.loading import load_pretrained
+from exprc.nn.training import train_step
 
-__all__ = ["GELU", "Embedding", "LayerNorm", "Linear", "Module", "Parameter", "Sequential", "load_pretrained"]
+__all__ = [
+    "CNN",
+    "GELU",
+    "GPT",
+    "MLP",
+    "SGD",
+    "ALiBi",
+    "Adam",
+    "AdamW",
+    "BatchNorm",
+    "BitLinear",
+    "CausalAttention",
+    "Conv2d",
+    "CrossAttention",
+    "Dropout",
+    "Embedding",
+    "FeedForward",
+    "Flatten",
+    "LayerNorm",
+    "LearnedPositions",
+    "Linear",
+    "LinearAttention",
+    "LinearGPT",
+    "MaxPool2d",
+    "Module",
+    "Muon",
+    "Parameter",
+    "PatchEmbedding",
+    "PrecisionProfile",
+    "RMSNorm",
+    "ReLU",
+    "RotaryPositions",
+    "SelfAttention",
+    "Sequential",
+    "SiLU",
+    "SinusoidalPositions",
+    "Softmax",
+    "SquaredReLUGLU",
+    "SwiGLU",
+    "ViT",
+    "clip_by_norm",
+    "cross_entropy",
+    "load",
+    "load_pretrained",
+    "mse_loss",
+    "save",
+    "train_step",
+]

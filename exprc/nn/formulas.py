@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from exprc import dsl
+from exprc import dsl, stop_gradient
 from exprc.dsl import Expr
 
 Activation = Callable[[Expr], Expr]
@@ -18,16 +18,27 @@ def gelu_tanh(x: Expr) -> Expr:
 
 
 def relu(x: Expr) -> Expr:
-    return dsl.max(x, 0)
+    return dsl.select(x <= 0, 0, x)  # unlike a maximum, it has no gradient at 0
 
 
 def silu(x: Expr) -> Expr:
     return x * dsl.sigmoid(x)
 
 
-def softmax(x: Expr) -> Expr:
-    weights = dsl.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+def softmax(x: Expr, axis: int = -1) -> Expr:
+    weights = dsl.exp(x - stop_gradient(x.max(axis, keepdims=True)))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def rms_norm(x: Expr, eps: float, axes: int | tuple[int, ...] = -1) -> Expr:
+    return x * dsl.rsqrt((x * x).mean(axes, keepdims=True) + eps)
+
+
+def rotated(x: Expr, angles: Expr) -> Expr:
+    """Turns each pair of a feature in the first half of the last axis and its twin in the second."""
+    half = x.shape[-1] // 2
+    first, second, cosine, sine = x[..., :half], x[..., half:], dsl.cos(angles), dsl.sin(angles)
+    return dsl.concat([first * cosine - second * sine, second * cosine + first * sine], -1)
 
 
 def attention(queries: Expr, keys: Expr, values: Expr, visible: Expr, scale: float) -> Expr:

@@ -10,7 +10,8 @@ from exprc.dsl import Expr
 from exprc.errors import LimitError, ShapeError
 from exprc.nn.cache import LayerCache
 from exprc.nn.formulas import Activation, attention
-from exprc.nn.layers import Embedding, LayerNorm
+from exprc.nn.layers.basic import Embedding
+from exprc.nn.layers.norms import LayerNorm
 from exprc.nn.module import Module
 from exprc.nn.parameter import Parameter, new_parameter
 

@@ -8,28 +8,47 @@ from typing import Any, Self
 import numpy as np
 
 from exprc import Tensor, dsl
+from exprc.dsl.gradients import call_with_backward
+from exprc.dsl.live import Live, watched
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.nn.parameter import Parameter
+from exprc.nn.precision import PrecisionProfile, rounded
 
 
 class Module:
-    """Subclass it, keep parameters and modules in attributes (or in their lists and dicts), and define `forward`."""
+    """Subclass it, keep parameters and modules in attributes (or in their lists and dicts), and define `forward`.
 
-    training = True
+    It may also define `backward(gradient, *inputs)`, which gives a gradient or None for each input and then for each of
+    `parameters()`.
+    """
+
+    _training = True
+    _precision: PrecisionProfile | None = None
+
+    @property
+    def training(self) -> bool:
+        """A jitted function that reads it is traced again when it changes."""
+        return bool(watched(self, "_training"))
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._training = bool(mode)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise ArgumentError("no-forward", f"{type(self).__name__} does not define forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if (backward := getattr(self, "backward", None)) is None:
+            return self.forward(*args, **kwargs)
+        return call_with_backward(type(self).__name__, self.forward, backward, args, kwargs, [*self.parameters()])
 
     def parameters(self) -> Iterator[Parameter]:
         """Each parameter once, even if several layers share it."""
         return iter({id(x): x for _, x in _members(self) if isinstance(x, Parameter)}.values())
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The parameters' own tensors, not copies, by their dotted names."""
-        return {name: x.data for name, x in _members(self) if isinstance(x, Parameter)}
+        """The own tensors of parameters and running statistics, not copies, by their dotted names."""
+        return {name: x.data for name, x in _members(self) if isinstance(x, Live) and getattr(x, "persistent", True)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy tensors or arrays into the parameters' existing memory. After an error, nothing has changed."""
@@ -56,6 +75,41 @@ class Module:
     def eval(self) -> Self:
         return self.train(False)
 
+    def set_precision(self, profile: PrecisionProfile) -> Self:
+        """Convert the parameters, and have the layers follow the profile. Do this before making an optimizer."""
+        if not isinstance(profile, PrecisionProfile):
+            raise DTypeError(
+                "bad-precision", f"expected a profile such as nn.PrecisionProfile.float16(), not {profile!r}."
+            )
+        for _, member in _members(self):
+            if isinstance(member, Module):
+                member._precision = profile
+            elif isinstance(member, Parameter):
+                member._optimizer_dtype = profile.optimizer
+                if member.dtype != profile.param:
+                    member._tensor = member.data.engine.clone(member.data, dtype=profile.param)
+        return self
+
+    @property
+    def _profile(self) -> PrecisionProfile | None:
+        profile: PrecisionProfile | None = watched(self, "_precision")
+        return profile
+
+    def _stable(self, x: dsl.Expr) -> dsl.Expr:
+        return x if (profile := self._profile) is None else rounded(x, profile.stable)
+
+    def _modules(self) -> list[Module]:
+        return [x for _, x in _members(self) if isinstance(x, Module)]
+
+    def _state(self) -> dict[str, Live]:
+        """Parameters and buffers, a shared one under each of its names."""
+        return {name: x for name, x in _members(self) if isinstance(x, Live)}
+
+    def _variables(self) -> dict[str, Parameter]:
+        """What `grad` and `gradcheck` differentiate: each parameter, under its first name."""
+        first = {id(x): name for name, x in reversed(self._state().items())}
+        return {name: x for name, x in self._state().items() if isinstance(x, Parameter) and first[id(x)] == name}
+
     def _attributes(self) -> Mapping[str, Any]:
         return vars(self)
 
@@ -64,7 +118,7 @@ def _members(value: Any, path: tuple[str, ...] = (), within: tuple[int, ...] = (
     """The modules and parameters under `value`, in the order that they were assigned."""
     if id(value) in within:  # a reference back to an owner
         return
-    if isinstance(value, Module | Parameter):
+    if isinstance(value, Module | Live):
         yield ".".join(path), value
     items: Iterable[tuple[Any, Any]]
     match value:

@@ -9,20 +9,21 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from exprc import ComputeEngine, InitSpec, Tensor, dsl
+from exprc.dsl.live import Live, is_tracing
 from exprc.engines.cpu import shared_engine
-from exprc.errors import ArgumentError, DeviceError, DTypeError
+from exprc.errors import DeviceError, DTypeError
 from exprc.nn.kinds import is_float
 
 _initialising = ContextVar("initialising", default=True)
 
 
-class Parameter(dsl.Expr):
+class Parameter(Live):
     """A tensor that a module owns. It stands in formulas as an expression, and is read each time that one runs.
 
     A tensor is used as it is. An array is copied to `engine`, and an expression is computed there.
     """
 
-    __slots__ = ("_leaf", "_tensor")
+    _optimizer_dtype: np.dtype[Any] | None = None  # from a precision profile
 
     def __init__(self, data: Tensor | dsl.Expr | ArrayLike, *, engine: ComputeEngine | None = None) -> None:
         if isinstance(data, Tensor):
@@ -35,27 +36,34 @@ class Parameter(dsl.Expr):
             # Python's floats have no width of their own, and a float64 parameter would widen all that it meets.
             is_weak = not hasattr(data, "dtype") and dsl.leaf(data).dtype.kind == "f"
             tensor = engine_or_shared(engine).from_matrix(data, np.float32 if is_weak else None)
-        self._tensor = tensor
-        self._leaf = dsl.leaf(tensor)
-
-    @property
-    def data(self) -> Tensor:
-        return self._tensor
-
-    @property
-    def _node(self) -> Any:
-        return self._leaf._node
-
-    @_node.setter
-    def _node(self, _: Any) -> None:
-        # A trace undoes its writes to any expression but its own arguments, so this one would be lost in silence.
-        raise ArgumentError(
-            "read-only-parameter",
-            "a jitted function cannot assign to a Parameter. Pass parameter.data as an argument, and assign to that.",
-        )
+        super().__init__(tensor)
 
     def __repr__(self) -> str:
         return f"Parameter(shape={self.shape}, dtype={self.dtype})"
+
+
+class Buffer(Live):
+    """State that no gradient changes. One that is not `persistent` is in checkpoints, and not in `state_dict`."""
+
+    def __init__(self, tensor: Tensor, persistent: bool = True) -> None:
+        super().__init__(tensor)
+        self.persistent = persistent
+
+
+def new_buffer(
+    shape: tuple[int, ...], value: float, dtype: DTypeLike, engine: ComputeEngine | None, persistent: bool = True
+) -> Buffer:
+    return Buffer(engine_or_shared(engine).from_matrix(np.full(shape, value, dtype)), persistent)
+
+
+def update(*changes: tuple[Buffer, Any]) -> None:
+    """Part of the plan in a jitted function, and else done at once."""
+    buffers, values = zip(*changes, strict=True)
+    if not is_tracing():
+        dsl.compute_into(buffers[0].data.engine, values, tuple([buffer.data for buffer in buffers]))
+        return
+    for buffer, value in changes:
+        buffer[...] = value
 
 
 def engine_or_shared(engine: ComputeEngine | None) -> ComputeEngine:

@@ -37,7 +37,10 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan
         if separated != results:
             results, order = separated, storage.running_order(separated, call)
         names = name_axes(order)
-        groups = partition(order, results, names)
+        read = {argument_of(node) for node in order if node.step.is_input}
+        groups = partition(
+            order, results, names, {x for x, to in zip(results, call.destinations, strict=True) if to in read}
+        )
         memory = storage.assign_memory(results, order, groups, call, argument_of)
         lowered = [lower(group, names, memory, argument_of) for group in groups]
         safer = storage.remove_hazards(results, lowered, memory, call)

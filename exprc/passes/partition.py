@@ -7,7 +7,7 @@ its readers' kernels, and kernels run in the reverse order of their making, so t
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 from exprc.ir import operations as ir
@@ -57,17 +57,24 @@ class _Demand(NamedTuple):
     packed: bool  # as part of a matrix product's operand
 
 
-def partition(order: Sequence[Node], results: Collection[Node], names: dict[Node, Names]) -> list[Group]:
-    """Needs a simplified graph in topological order. Gives the groups in an order that they can run in."""
-    partitioner = _Partitioner(order, results, names)
+def partition(
+    order: Sequence[Node], results: Collection[Node], names: dict[Node, Names], updates: Container[Node]
+) -> list[Group]:
+    """Needs a simplified graph in topological order. Gives the groups in an order that they can run in.
+
+    `updates` are the results that overwrite an array which the graph reads.
+    """
+    partitioner = _Partitioner(order, results, names, updates)
     for node in reversed(order):
         partitioner.place(node)
     return partitioner.groups[::-1]
 
 
 class _Partitioner:
-    def __init__(self, order: Sequence[Node], results: Collection[Node], names: dict[Node, Names]) -> None:
-        self.names = names
+    def __init__(
+        self, order: Sequence[Node], results: Collection[Node], names: dict[Node, Names], updates: Container[Node]
+    ) -> None:
+        self.names, self.updates = names, updates
         self.groups: list[Group] = []
         self.required = dict.fromkeys(results, "it is a result")
         self.demands: dict[Node, dict[_Demand, None]] = defaultdict(dict)
@@ -164,11 +171,16 @@ class _Partitioner:
         if not cone.has_product or cone.reduced_rows is not None or cone.row_scores:
             for group in reversed(self.groups[max(earliest + 1, len(self.groups) - SIBLINGS_TRIED) :]):
                 point = group.find_loops(self.names[node], node.shape, list(range(len(group.loops))))
-                if point is not None and self._joins(group, node, point):
+                if point is not None and self._may_share(group, node) and self._joins(group, node, point):
                     group.outputs.append(Output(node, node, node, point))
                     self._compute(node, _Demand(group, point, False))
                     return
         self._start(node, reason)
+
+    def _may_share(self, group: Group, node: Node) -> bool:
+        """Unrelated updates stay apart, so that each can run as soon as its array has been read for the last time."""
+        wanted = (demand.group for x in node.operands if x.ndim for demand in self.demands.get(x, ()))
+        return node not in self.updates or group in wanted
 
     def _joins(self, group: Group, node: Node, point: Point) -> bool:
         """Make `node` computable as one more output of `group`, if that is legal and blocks no better fusion."""

@@ -14,7 +14,7 @@ COMMAND = [sys.executable, "-m", "exprc"]
 WITHOUT_EXTRAS = [
     sys.executable,
     "-c",
-    "import sys; sys.modules.update(dict.fromkeys(['safetensors', 'tokenizers', 'huggingface_hub'])); "
+    "import sys; sys.modules.update(dict.fromkeys(['tokenizers', 'huggingface_hub'])); "
     "from exprc.cli import main; main()",
 ]
 
@@ -88,7 +88,7 @@ def test_ctrl_c_is_quiet(tmp_path):
 def test_devices_shows_the_settings_in_force():
     status, output, _ = run("devices", EXPRC_NUM_THREADS="3")
     assert status == 0
-    for fact in (exprc.CpuEngine().target, "3, on", "LLVM", "glslang", "Kompute", "safetensors"):
+    for fact in (exprc.CpuEngine().target, "3, on", "LLVM", "glslang", "Kompute", "tokenizers"):
         assert fact in output
 
 

@@ -179,9 +179,9 @@ def test_a_path_that_is_no_folder_is_named(checkpoint):
     assert_refused(checkpoint.folder / "config.json", "model-not-found", "is a file")
 
 
-def test_a_missing_extra_says_what_to_install(checkpoint, monkeypatch):
-    monkeypatch.setitem(sys.modules, "safetensors", None)
-    assert_refused(checkpoint.folder, "missing-extra", "pip install 'exprc[models]'")
+def test_a_missing_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert_refused("owner/model", "missing-extra", "pip install 'exprc[models]'")
 
 
 @pytest.mark.parametrize(

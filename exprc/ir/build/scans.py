@@ -12,6 +12,7 @@ from exprc.ir.build.makers import indices
 from exprc.ir.build.matrices import matrix, require
 from exprc.ir.build.views import broadcast_to, concat, expand_dims, pad, rearrange, reshape, swapaxes, take_run
 from exprc.ir.dtypes import BOOL, INT64, DType
+from exprc.ir.inference import broadcasts_to
 from exprc.ir.nodes import Node, make
 from exprc.ir.ops import promote
 from exprc.ir.scans import MAX_STATE
@@ -42,21 +43,26 @@ def scan(
     return functools.reduce(functools.partial(apply, "add"), parts)
 
 
-def cumsum(node: Node, axis: Any, dtype: DType | None) -> Node:
+def cumsum(node: Node, axis: Any, dtype: DType | None, resets: Node | None = None) -> Node:
+    node, resets = settled(node), resets and cast(settled(resets), BOOL)
+    if resets:
+        require(broadcasts_to(resets.shape, node.shape), "cumsum", "resets", resets, f"to broadcast to {node.shape}")
+        resets = expand_dims(resets, range(node.ndim - resets.ndim))
     if axis is None or not node.ndim:
+        resets = resets and reshape(broadcast_to(resets, node.shape), -1)
         node, axis = reshape(node, -1), 0 if axis is None else axis
     if dtype is BOOL:
-        return cast(cumsum(cast(node, BOOL), axis, INT64), BOOL)
+        return cast(cumsum(cast(node, BOOL), axis, INT64, resets), BOOL)
     along = axis_of(axis, node.ndim)
-    terms = promote_to(settled(node), dtype or reductions.total_dtype(node.dtype))
-    return swapaxes(scan(swapaxes(terms, along, -1)), along, -1)
+    terms = promote_to(node, dtype or reductions.total_dtype(node.dtype))
+    return swapaxes(scan(swapaxes(terms, along, -1), None, resets and swapaxes(resets, along, -1)), along, -1)
 
 
 def shifted_resets(resets: Node, reverse: bool) -> Node:
     """Those of a scan in the other direction, which must stop at the same places."""
-    rest = take_run(resets, resets.ndim - 1, int(not reverse), max(resets.shape[-1] - 1, 0))
-    if not resets.shape[-1]:
-        return rest
+    if resets.shape[-1] <= 1:  # the same at every step
+        return resets
+    rest = take_run(resets, resets.ndim - 1, int(not reverse), resets.shape[-1] - 1)
     return pad(rest, [*[(0, 0)] * (resets.ndim - 1), (1, 0) if reverse else (0, 1)], parameter(False))
 
 

@@ -12,7 +12,6 @@ from exprc.nn.gpt2 import GPT2, GPT2Config
 from exprc.nn.module import Module, listed
 from exprc.nn.parameter import engine_or_shared, without_initialisation
 from exprc.nn.pretrained.configuration import read_config
-from exprc.nn.pretrained.extra import require
 from exprc.nn.pretrained.source import Source, locate
 from exprc.nn.pretrained.weights import StoredWeight, stored_weights
 
@@ -31,7 +30,6 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], *, engine: ComputeEn
 
 
 def load_model(source: Source, config: GPT2Config, engine: ComputeEngine, dtype: str = "float32") -> GPT2:
-    require("safetensors")  # before the long download rather than after it
     stored = {_model_name(weight.name): weight for weight in stored_weights(source)}
     layers = {match[1] for name in stored if (match := _LAYER.match(name))}
     if len(layers) != config.layers:

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exprc.errors import DTypeError, ExprcError
-from exprc.nn.pretrained.extra import require
 from exprc.nn.pretrained.source import Source, brief, corrupt, read_json, unreadable
 
 WEIGHTS_FILE = "model.safetensors"
@@ -79,7 +78,8 @@ def _header(path: Path) -> list[StoredWeight]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    safetensors = require("safetensors")
+    import safetensors
+
     try:
         with path.open("rb") as raw:  # safetensors reports every failure to open as a missing file
             if raw.read(24) == b"version https://git-lfs.":

@@ -1,0 +1,138 @@
+"""Layers that need no other."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from exprc import ComputeEngine, InitSpec, dsl, stop_gradient
+from exprc.dsl import Expr
+from exprc.dsl.live import is_tracing
+from exprc.errors import ArgumentError, BoundsError, DTypeError
+from exprc.nn.layers.checks import features, floats, size
+from exprc.nn.module import Module
+from exprc.nn.parameter import engine_or_shared, new_buffer, new_parameter, update
+from exprc.nn.precision import product
+
+
+class Sequential(Module):
+    """Applies modules, or plain functions of an expression, one after another."""
+
+    def __init__(self, *layers: Callable[[Any], Any]) -> None:
+        for layer in layers:
+            if not callable(layer) or isinstance(layer, type):
+                raise DTypeError("not-a-layer", f"Sequential takes layers, as in Sequential(GELU()), not {layer!r}.")
+        self._layers = layers
+
+    def forward(self, x: Any) -> Any:
+        for layer in self._layers:
+            x = layer(x)
+        return x
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._layers)
+
+    def __getitem__(self, place: int | slice) -> Any:
+        if isinstance(place, slice):
+            return Sequential(*self._layers[place])
+        if not -len(self) <= place < len(self):
+            raise BoundsError("index-out-of-range", f"there is no layer {place} among {len(self)}.")
+        return self._layers[place]
+
+    def _attributes(self) -> Mapping[str, Any]:
+        numbered = {str(number): layer for number, layer in enumerate(self._layers)}
+        return numbered | {name: value for name, value in vars(self).items() if name != "_layers"}
+
+
+class Linear(Module):
+    """`x @ weight.T + bias` along the last axis. `weight` is (out_features, in_features)."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        self.in_features, self.out_features = size("in_features", in_features), size("out_features", out_features)
+        bound = 1 / math.sqrt(in_features) if in_features else 0
+        init = InitSpec.uniform(-bound, bound)
+        self.weight = new_parameter((out_features, in_features), init, engine, dtype)
+        self.bias = new_parameter((out_features,), init, engine, dtype) if bias else None
+
+    def forward(self, x: Any) -> Expr:
+        result = product(features(self, x, (self.in_features,), self.weight), self._matrix().T, self._profile)
+        return result if self.bias is None else result + self.bias
+
+    def _matrix(self) -> Expr:
+        return self.weight
+
+
+class BitLinear(Linear):
+    """A `Linear` whose weights act as -1, 0 or 1 times their mean magnitude. Gradients pass straight through that."""
+
+    def _matrix(self) -> Expr:
+        scale = dsl.max(abs(self.weight).mean(), 1e-5)
+        ternary = dsl.round(self.weight / scale).clip(-1, 1) * scale
+        result: Expr = stop_gradient(ternary) + (self.weight - stop_gradient(self.weight))
+        return result
+
+
+class Embedding(Module):
+    """The rows of `weight` that integer ids name. An id outside the table, even a negative one, is a `BoundsError`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        self.num_embeddings = size("num_embeddings", num_embeddings)
+        self.embedding_dim = size("embedding_dim", embedding_dim)
+        self.weight = new_parameter((num_embeddings, embedding_dim), InitSpec.normal(0, 1), engine, dtype)
+
+    def forward(self, ids: Any) -> Expr:
+        ids = dsl.leaf(ids)
+        if ids.dtype.kind not in "iu":
+            raise DTypeError("bad-ids", f"Embedding takes integer ids, not {ids.dtype}.")
+        # Indexing would count a negative id from the end, so it is moved to where the bounds check sees it.
+        return self.weight[dsl.select(ids < 0, self.num_embeddings, ids.astype(np.int64))]
+
+
+class Dropout(Module):
+    """In training, zeroes each element with probability `p` and scales the others up. Each call draws afresh."""
+
+    def __init__(self, p: float = 0.5, *, engine: ComputeEngine | None = None) -> None:
+        if not 0 <= p <= 1:
+            raise ArgumentError("bad-probability", f"p must be from 0 to 1, not {p}.")
+        self.p = float(p)
+        draw = engine_or_shared(engine).create_tensor(1, init=InitSpec.uniform(0, 1))
+        self._seed = new_buffer((), int(float(draw) * 2**24) << 38, np.int64, engine, persistent=False)
+
+    def forward(self, x: Any) -> Expr:
+        x = floats(x, None)
+        if not (self.training and self.p):
+            return dsl.leaf(x)
+        seed = self._seed.copy() if is_tracing() else int(np.asarray(self._seed.data))
+        update((self._seed, self._seed + 1))
+        return dsl.select(dsl.uniform(x.shape, seed) < self.p, 0, x * (1 / (1 - self.p) if self.p < 1 else 0.0))
+
+
+class Flatten(Module):
+    """Makes one axis of those from `start_dim` on."""
+
+    def __init__(self, start_dim: int = 1) -> None:
+        self.start_dim = start_dim
+
+    def forward(self, x: Any) -> Expr:
+        x = dsl.leaf(x)
+        return dsl.reshape(x, *x.shape[: self.start_dim], math.prod(x.shape[self.start_dim :]))

@@ -1,0 +1,173 @@
+"""Layers on images, which are (batch, channels, height, width)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from exprc import ComputeEngine, InitSpec, custom_grad, dsl
+from exprc.dsl import Expr
+from exprc.errors import ShapeError
+from exprc.nn.layers.checks import floats, pair, size
+from exprc.nn.module import Module
+from exprc.nn.parameter import new_parameter
+from exprc.nn.precision import product
+
+
+class _Sliding(NamedTuple):
+    """How a window moves along one axis of an image."""
+
+    length: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return (self.length + 2 * self.padding - self.dilation * (self.kernel - 1) - 1) // self.stride + 1
+
+    def pixels(self) -> tuple[Expr, Expr]:
+        """For each place in a window and each window: its pixel, and whether that is inside."""
+        places = dsl.arange(self.kernel)[:, None] * self.dilation + dsl.arange(self.count) * self.stride - self.padding
+        return places.clip(0, self.length - 1), (places >= 0) & (places < self.length)
+
+    def windows(self) -> tuple[Expr, Expr]:
+        """For each place in a window and each pixel: the window that has it there, and whether there is one."""
+        starts = dsl.arange(self.length) + self.padding - dsl.arange(self.kernel)[:, None] * self.dilation
+        places = (starts // self.stride).clip(0, self.count - 1)
+        return places, places * self.stride == starts
+
+
+def _crossed(down: tuple[Expr, Expr], across: tuple[Expr, Expr]) -> tuple[Expr, Expr, Expr]:
+    """On the axes (kernel row, kernel column, row, column)."""
+    (rows, has_row), (columns, has_column) = [x[:, None, :, None] for x in down], [x[:, None] for x in across]
+    return rows, columns, has_row & has_column
+
+
+@custom_grad
+def _windows(x: Expr, *, down: _Sliding, across: _Sliding, outside: float) -> Expr:
+    """(batch, channels, kernel rows, kernel columns, rows, columns)"""
+    rows, columns, inside = _crossed(down.pixels(), across.pixels())
+    return dsl.select(inside, x[:, :, rows, columns], outside)
+
+
+@_windows.backward
+def _(gradient: Expr, x: Expr, *, down: _Sliding, across: _Sliding, outside: float) -> Expr:
+    """Each pixel sums the windows that cover it, where the gather's own gradient would be a scatter in order."""
+    rows, columns, covers = _crossed(down.windows(), across.windows())
+    places = dsl.arange(down.kernel)[:, None, None, None], dsl.arange(across.kernel)[:, None, None]
+    return dsl.select(covers, gradient[:, :, *places, rows, columns], 0).sum((2, 3))
+
+
+class _Windowed(Module):
+    def __init__(self, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> None:
+        self.kernel_size, self.stride = pair("kernel_size", kernel_size, 1), pair("stride", stride, 1)
+        self.padding, self.dilation = pair("padding", padding, 0), pair("dilation", dilation, 1)
+
+    def _windows(self, x: Expr, channels: int | None, outside: float) -> Expr:
+        _check_images(self, x, channels)
+        down, across = map(_Sliding, x.shape[2:], self.kernel_size, self.stride, self.padding, self.dilation)
+        if min(down.count, across.count, *x.shape[2:]) < 1:
+            raise ShapeError(
+                "shape-conflict", f"images of shape {x.shape} are smaller than a window of {self.kernel_size}."
+            )
+        windows: Expr = _windows(x, down=down, across=across, outside=outside)
+        return windows
+
+
+class Conv2d(_Windowed):
+    """`weight` is (out_channels, in_channels, rows, columns). The windows are never stored."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        *,
+        bias: bool = True,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, dilation)
+        self.in_channels, self.out_channels = size("in_channels", in_channels, 1), size("out_channels", out_channels)
+        bound = 1 / math.sqrt(in_channels * math.prod(self.kernel_size))
+        init = InitSpec.uniform(-bound, bound)
+        self.weight = new_parameter((out_channels, in_channels, *self.kernel_size), init, engine, dtype)
+        self.bias = new_parameter((out_channels,), init, engine, dtype) if bias else None
+
+    def forward(self, x: Any) -> Expr:
+        windows = self._windows(floats(x, self.weight), self.in_channels, 0)
+        batch, *depths, rows, columns = windows.shape
+        matrix = self.weight.reshape(self.out_channels, math.prod(depths))
+        result = product(matrix, windows.reshape(batch, math.prod(depths), rows * columns), self._profile)
+        return (result if self.bias is None else result + self.bias[:, None]).reshape(
+            batch, self.out_channels, rows, columns
+        )
+
+
+class MaxPool2d(_Windowed):
+    """The greatest of each window. The first of equals gets the gradient. `stride` defaults to `kernel_size`."""
+
+    def __init__(
+        self,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] | None = None,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+    ) -> None:
+        super().__init__(kernel_size, kernel_size if stride is None else stride, padding, dilation)
+
+    def forward(self, x: Any) -> Expr:
+        greatest: Expr = _greatest(self._windows(floats(x, None), None, -math.inf))
+        return greatest
+
+
+@custom_grad
+def _greatest(windows: Expr) -> Expr:
+    return windows.max((2, 3))
+
+
+@_greatest.backward
+def _(gradient: Expr, windows: Expr) -> Expr:
+    rows, columns = windows.shape[2:4]
+    places = dsl.arange(rows * columns, dtype=np.int32).reshape(rows, columns, 1, 1)
+    is_greatest = (windows == windows.max((2, 3), keepdims=True)) | dsl.isnan(windows)
+    first = dsl.select(is_greatest, places, rows * columns).min((2, 3), keepdims=True)
+    return dsl.select(places == first, gradient[:, :, None, None], 0)
+
+
+class PatchEmbedding(Module):
+    """Projects each patch of an image, row by row, to give (batch, patches, embed_dim)."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        embed_dim: int,
+        patch_size: int | Sequence[int],
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        self.proj = Conv2d(in_channels, embed_dim, patch_size, patch_size, dtype=dtype, engine=engine)
+
+    def forward(self, x: Any) -> Expr:
+        x, (down, across) = floats(x, self.proj.weight), self.proj.kernel_size
+        _check_images(self, x, self.proj.in_channels)
+        batch, channels, height, width = x.shape
+        if height % down or width % across:
+            raise ShapeError("shape-conflict", f"patches of {down}×{across} do not tile an image of {height}×{width}.")
+        split = x.reshape(batch, channels, height // down, down, width // across, across).transpose(0, 2, 4, 1, 3, 5)
+        patches = split.reshape(batch, height // down * (width // across), channels * down * across)
+        return product(patches, self.proj.weight.reshape(-1, patches.shape[-1]).T, self._profile) + self.proj.bias
+
+
+def _check_images(layer: Module, x: Expr, channels: int | None) -> None:
+    if x.ndim != 4 or channels not in (None, x.shape[1]):
+        wanted = f"(batch, {channels or 'channels'}, height, width)"
+        raise ShapeError("shape-conflict", f"this {type(layer).__name__} takes shape {wanted}, not {x.shape}.")

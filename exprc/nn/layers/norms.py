@@ -1,0 +1,115 @@
+"""Normalisation."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from exprc import ComputeEngine, InitSpec, dsl
+from exprc.dsl import Expr
+from exprc.errors import ShapeError
+from exprc.nn import formulas
+from exprc.nn.layers.checks import features, floats, size
+from exprc.nn.module import Module
+from exprc.nn.parameter import new_buffer, new_parameter, update
+
+
+class LayerNorm(Module):
+    """Normalises over the last axes, whose lengths are `normalized_shape`, then scales and shifts."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        lengths = normalized_shape if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        self.normalized_shape = shape = tuple(size("normalized_shape", length) for length in lengths)
+        self.eps = float(eps)  # a NumPy float64 would widen the result
+        self.weight = new_parameter(shape, InitSpec.constant(1), engine, dtype) if elementwise_affine else None
+        self.bias = new_parameter(shape, InitSpec.zero(), engine, dtype) if elementwise_affine and bias else None
+
+    def forward(self, x: Any) -> Expr:
+        x = self._stable(features(self, x, self.normalized_shape, self.weight))
+        axes = tuple(range(-len(self.normalized_shape), 0))
+        return _affine(formulas.rms_norm(x - x.mean(axes, keepdims=True), self.eps, axes), self.weight, self.bias)
+
+
+class RMSNorm(Module):
+    """Divides by the root mean square over the last axes, then scales. `eps` defaults to the arithmetic's epsilon."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        lengths = normalized_shape if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        self.normalized_shape = shape = tuple(size("normalized_shape", length) for length in lengths)
+        self.eps = None if eps is None else float(eps)
+        self.weight = new_parameter(shape, InitSpec.constant(1), engine, dtype) if elementwise_affine else None
+
+    def forward(self, x: Any) -> Expr:
+        x = self._stable(features(self, x, self.normalized_shape, self.weight))
+        eps = 2.0 ** (-52 if x.dtype == np.float64 else -23) if self.eps is None else self.eps
+        return _affine(formulas.rms_norm(x, eps, tuple(range(-len(self.normalized_shape), 0))), self.weight, None)
+
+
+class BatchNorm(Module):
+    """Normalises each channel of (batch, channels, …): in training by the batch, and else by running statistics."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        self.num_features, self.eps, self.momentum = size("num_features", num_features), float(eps), float(momentum)
+        shape, wide = (num_features,), np.float64 if dsl.zeros((), dtype).dtype == np.float64 else np.float32
+        self.weight = new_parameter(shape, InitSpec.constant(1), engine, dtype) if affine else None
+        self.bias = new_parameter(shape, InitSpec.zero(), engine, dtype) if affine else None
+        self.running_mean, self.running_var = (new_buffer(shape, value, wide, engine) for value in (0, 1))
+        self.num_batches_tracked = new_buffer((), 0, np.int64, engine)
+
+    def forward(self, x: Any) -> Expr:
+        x = self._stable(floats(x, self.running_mean))
+        if x.ndim < 2 or x.shape[1] != self.num_features:
+            raise ShapeError(
+                "shape-conflict", f"this BatchNorm takes shape (batch, {self.num_features}, …), not {x.shape}."
+            )
+        axes, channels = (0, *range(2, x.ndim)), (slice(None), *[None] * (x.ndim - 2))
+        mean, variance = self._measure(x, axes, channels) if self.training else (self.running_mean, self.running_var)
+        weight, bias = (None if each is None else each[channels] for each in (self.weight, self.bias))
+        return _affine((x - mean[channels]) * dsl.rsqrt(variance + self.eps)[channels], weight, bias)
+
+    def _measure(self, x: Expr, axes: tuple[int, ...], channels: Any) -> tuple[Expr, Expr]:
+        if (count := math.prod(x.shape[axis] for axis in axes)) < 2:
+            raise ShapeError(
+                "shape-conflict", f"in training, BatchNorm needs two or more values a channel, not {x.shape}."
+            )
+        mean = x.mean(axes)
+        variance = ((x - mean[channels]) ** 2).mean(axes)
+        update(
+            (self.running_mean, (1 - self.momentum) * self.running_mean + self.momentum * mean),
+            (self.running_var, (1 - self.momentum) * self.running_var + self.momentum * count / (count - 1) * variance),
+            (self.num_batches_tracked, self.num_batches_tracked + 1),
+        )
+        return mean, variance
+
+
+def _affine(x: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias

@@ -1,0 +1,72 @@
+"""Losses. They are float32, or float64 for such inputs. `mask` gives each item a weight, and 0 leaves it out."""
+
+from typing import Any
+
+import numpy as np
+
+from exprc import dsl, stop_gradient
+from exprc.dsl import Expr
+from exprc.errors import ArgumentError, DTypeError, ShapeError
+from exprc.nn.kinds import is_float
+
+
+def mse_loss(input: Any, target: Any, mask: Any = None, *, reduction: str = "mean") -> Expr:
+    """The squared difference of each pair of elements."""
+    x, target = _wide(input), dsl.leaf(target)
+    if x.shape != target.shape:  # broadcasting (n, 1) against (n,) would train on a wrong loss in silence
+        raise ShapeError("shape-conflict", f"mse_loss: the input has shape {x.shape}, and the target {target.shape}.")
+    return _reduced((x - target.astype(x.dtype)) ** 2, _weights(mask, x), reduction)
+
+
+def cross_entropy(
+    input: Any,
+    target: Any,
+    mask: Any = None,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Expr:
+    """For logits with the classes last. `target` has a class's index for each item, or a probability for each logit."""
+    logits, target = _wide(input), dsl.leaf(target)
+    is_dense = is_float(target.dtype)
+    if target.dtype == bool:
+        raise DTypeError("bad-ids", "cross_entropy takes integer classes or float probabilities, not bool.")
+    if not logits.ndim or target.shape != (logits.shape if is_dense else logits.shape[:-1]):
+        raise ShapeError(
+            "shape-conflict",
+            f"cross_entropy: logits of shape {logits.shape} need integer classes of shape {logits.shape[:-1]} or "
+            f"probabilities of their own shape, not {target.dtype} of shape {target.shape}.",
+        )
+    shifted = logits - stop_gradient(logits.max(-1, keepdims=True))
+    surprises = dsl.log(dsl.exp(shifted).sum(-1, keepdims=True)) - shifted
+    weights, classes = _weights(mask, logits[..., 0]), logits.shape[-1]
+    if is_dense:
+        losses = dsl.select(target == 0, 0, surprises) * target.astype(logits.dtype)
+    else:
+        target = target.astype(np.int64)
+        weights = (target != ignore_index).astype(logits.dtype) * (1 if weights is None else weights)
+        # Indexing checks the range. A negative class would count from the end, so it is moved past that.
+        checked = dsl.arange(classes)[dsl.select(weights == 0, 0, dsl.select(target < 0, classes, target))]
+        losses = dsl.select(dsl.arange(classes) == checked[..., None], surprises, 0)
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses + label_smoothing / classes * surprises
+    return _reduced(losses.sum(-1), weights, reduction)
+
+
+def _wide(value: Any) -> Expr:
+    x = dsl.leaf(value)
+    return x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
+
+
+def _weights(mask: Any, items: Expr) -> Expr | None:
+    return None if mask is None else dsl.leaf(mask).astype(items.dtype).broadcast_to(items.shape)
+
+
+def _reduced(losses: Expr, weights: Expr | None, reduction: str) -> Expr:
+    if reduction not in ("mean", "sum", "none"):
+        raise ArgumentError("bad-reduction", f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
+    losses = losses if weights is None else dsl.select(weights == 0, 0, losses * weights)
+    if reduction != "mean":
+        return losses.sum() if reduction == "sum" else losses
+    return losses.mean() if weights is None else losses.sum() / weights.sum()

@@ -1,0 +1,165 @@
+"""Small whole models. Each gives logits."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from exprc import ComputeEngine
+from exprc.dsl import Expr
+from exprc.errors import ShapeError
+from exprc.nn.layers.activations import FeedForward, ReLU
+from exprc.nn.layers.attention import CausalAttention, LinearAttention, SelfAttention
+from exprc.nn.layers.basic import Dropout, Embedding, Flatten, Linear, Sequential
+from exprc.nn.layers.checks import pair
+from exprc.nn.layers.images import Conv2d, MaxPool2d, PatchEmbedding
+from exprc.nn.layers.norms import BatchNorm, LayerNorm
+from exprc.nn.layers.positions import LearnedPositions
+from exprc.nn.module import Module
+
+
+class MLP(Sequential):
+    """Linear layers from each of `sizes` to the next, with ReLU between them."""
+
+    def __init__(
+        self, sizes: Sequence[int], *, dtype: DTypeLike = np.float32, engine: ComputeEngine | None = None
+    ) -> None:
+        if not isinstance(sizes, Sequence) or len(sizes) < 2:
+            raise ShapeError(
+                "bad-size", f"an MLP needs the sizes of its input, any hidden layers and its output, not {sizes!r}."
+            )
+        linears = [Linear(*each, dtype=dtype, engine=engine) for each in itertools.pairwise(sizes)]
+        super().__init__(*[layer for linear in linears for layer in (ReLU(), linear)][1:])
+
+
+class CNN(Sequential):
+    """For each of `channels` a 3×3 convolution, BatchNorm, ReLU and 2×2 pooling. Then a linear layer."""
+
+    def __init__(
+        self,
+        image_size: int | Sequence[int],
+        in_channels: int,
+        num_classes: int,
+        channels: Sequence[int] = (16, 32),
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        place: dict[str, Any] = {"dtype": dtype, "engine": engine}
+        layers, widths = list[Module](), (in_channels, *channels)
+        for before, after in itertools.pairwise(widths):
+            layers += [
+                Conv2d(before, after, 3, padding=1, bias=False, **place),
+                BatchNorm(after, **place),
+                ReLU(),
+                MaxPool2d(2),
+            ]
+        height, width = (length >> len(channels) for length in pair("image_size", image_size, 1 << len(channels)))
+        super().__init__(*layers, Flatten(), Linear(widths[-1] * height * width, num_classes, **place))
+
+
+class _Block(Module):
+    def __init__(
+        self, attention: type[SelfAttention | LinearAttention], width: int, heads: int, dropout: float, **place: Any
+    ) -> None:
+        self.norm1, self.attention = LayerNorm(width, **place), attention(width, heads, **place)
+        self.norm2, self.feed_forward = LayerNorm(width, **place), FeedForward(width, **place)
+        self.dropout = Dropout(dropout, engine=place["engine"])
+
+    def forward(self, x: Expr) -> Expr:
+        return self._finish(x, self.attention(self.norm1(x)))
+
+    def _finish(self, x: Expr, attended: Expr) -> Expr:
+        x = x + self.dropout.forward(attended)
+        return x + self.dropout.forward(self.feed_forward.forward(self.norm2(x)))
+
+
+class ViT(Module):
+    """A transformer over an image's patches, which classifies their mean."""
+
+    def __init__(
+        self,
+        image_size: int | Sequence[int],
+        in_channels: int,
+        num_classes: int,
+        patch_size: int,
+        width: int,
+        layers: int,
+        heads: int,
+        dropout: float = 0.0,
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        place: dict[str, Any] = {"dtype": dtype, "engine": engine}
+        self.patches = PatchEmbedding(in_channels, width, patch_size, **place)
+        down, across = (length // patch_size for length in pair("image_size", image_size, patch_size))
+        self.positions = LearnedPositions(down * across, width, **place)
+        self.blocks = Sequential(*(_Block(SelfAttention, width, heads, dropout, **place) for _ in range(layers)))
+        self.norm, self.head = LayerNorm(width, **place), Linear(width, num_classes, **place)
+
+    def forward(self, images: Any) -> Expr:
+        return self.head.forward(self.norm(self.blocks(self.positions(self.patches(images)))).mean(-2))
+
+
+class _LanguageModel(Module):
+    def __init__(
+        self, attention: Any, vocab_size: int, width: int, layers: int, heads: int, dropout: float, **place: Any
+    ) -> None:
+        self.tokens = Embedding(vocab_size, width, **place)
+        self.blocks = Sequential(*(_Block(attention, width, heads, dropout, **place) for _ in range(layers)))
+        self.norm, self.head = LayerNorm(width, **place), Linear(width, vocab_size, bias=False, **place)
+
+
+class GPT(_LanguageModel):
+    """From token ids (…, time) to each next token's logits, for a time of up to `context`."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        context: int,
+        width: int,
+        layers: int,
+        heads: int,
+        dropout: float = 0.0,
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        self.positions = LearnedPositions(context, width, dtype=dtype, engine=engine)
+        super().__init__(CausalAttention, vocab_size, width, layers, heads, dropout, dtype=dtype, engine=engine)
+        table = self.tokens.weight.data
+        table.engine.scale_inplace(table, 0.02)  # as small as the positions' vectors
+
+    def forward(self, ids: Any) -> Expr:
+        return self.head.forward(self.norm(self.blocks(self.positions(self.tokens(ids)))))
+
+
+class LinearGPT(_LanguageModel):
+    """A GPT on `LinearAttention`, for any length."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        width: int,
+        layers: int,
+        heads: int,
+        dropout: float = 0.0,
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        super().__init__(LinearAttention, vocab_size, width, layers, heads, dropout, dtype=dtype, engine=engine)
+
+    def forward(self, ids: Any) -> Expr:
+        return self.head.forward(self.norm(self.blocks(self.tokens(ids))))
+
+    def step(self, ids: Any, states: Sequence[Any] | None = None) -> tuple[Expr, list[Any]]:
+        """For decoding: the logits for the next tokens, and the states to pass with those after them."""
+        x, after = self.tokens(ids), list[Any]()
+        for block, state in zip(self.blocks, states or [None] * len(self.blocks), strict=True):
+            attended, state = block.attention.step(block.norm1(x), state)
+            x, after = block._finish(x, attended), [*after, state]
+        return self.head.forward(self.norm(x)), after

@@ -1,0 +1,255 @@
+"""Optimizers, with PyTorch's arguments and defaults. A change to one of their numbers compiles nothing."""
+
+import abc
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from exprc import dsl, jit
+from exprc.diagnostics import report_memory
+from exprc.dsl import Expr
+from exprc.dsl.live import Live, is_tracing, live_value
+from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from exprc.nn.parameter import Buffer, Parameter, new_buffer
+
+Options: TypeAlias = dict[str, Any]
+
+
+def wide(x: Any) -> Expr:
+    return dsl.leaf(x) if x.dtype.itemsize >= 4 else dsl.leaf(x) * np.float32(1)  # a promotion, which does not round
+
+
+def clip_by_norm(gradients: Sequence[Any], max_norm: float) -> list[Expr]:
+    """The gradients, scaled so that the norm of all together is at most `max_norm`."""
+    given = [*map(wide, gradients)]
+    scale = dsl.min(max_norm / (dsl.sqrt(sum((x * x).sum() for x in given)) + 1e-6), 1.0)
+    return [x * scale for x in given]
+
+
+class Optimizer(abc.ABC):
+    """Takes parameters, or dicts of "params" and options for them, which it keeps in `param_groups`."""
+
+    def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
+        given: list[Any] = list(params) if isinstance(params, Iterable) and not isinstance(params, Expr) else [params]
+        groups: list[Any] = given if given and all(isinstance(x, Mapping) for x in given) else [{"params": given}]
+        if unknown := [name for group in groups for name in group if name not in (*defaults, "params")]:
+            raise ArgumentError("bad-option", f"{type(self).__name__} has no option {unknown[0]!r}.")
+        self.param_groups: list[Options] = [defaults | dict(x) | {"params": list(x.get("params", ()))} for x in groups]
+        self._parameters: list[Parameter] = [each for group in self.param_groups for each in group["params"]]
+        if not self._parameters or not all(isinstance(x, Parameter) for x in self._parameters):
+            raise DTypeError("not-a-parameter", "an optimizer needs nn.Parameters, as model.parameters() gives them.")
+        if len(set(map(id, self._parameters))) < len(self._parameters):
+            raise ArgumentError("bad-option", "a parameter is given to the optimizer twice.")
+        self._engine = self._parameters[0].data.engine
+        if any(x.data.engine is not self._engine for x in self._parameters):
+            raise DeviceError(
+                "wrong-engine", "the parameters belong to several engines. Give every layer the same engine=."
+            )
+        self._state: dict[tuple[int | None, str], Buffer] = {}  # by a parameter's place, or None, and a name
+        self._steps = self._buffer(None, "step", 0, np.int32)
+        for number, options in enumerate(self._each(self._options())):
+            for name in self._state_names(self._parameters[number], options):
+                self._buffer(number, name)
+        self._jitted = jit(self._apply, engine=self._engine)
+        report_memory("optimizer-created", self._engine.pool_stats())
+
+    @property
+    def lr(self) -> float:
+        """The first group's learning rate. Setting it sets every group's."""
+        return float(self.param_groups[0]["lr"])
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = value
+
+    def step(self, gradients: Sequence[Any] | Mapping[str, Any]) -> None:
+        """Takes a gradient for each parameter in order, as `exprc.grad` gives them for a module."""
+        given = list(gradients.values() if isinstance(gradients, Mapping) else gradients)
+        if [getattr(x, "shape", None) for x in given] != [x.shape for x in self._parameters]:
+            raise ShapeError(
+                "shape-conflict", f"step needs {len(self._parameters)} gradients, of the parameters' shapes."
+            )
+        if is_tracing():
+            self._apply(live_value(self._options), given)
+            return
+        is_lazy = any(isinstance(x, Expr) for x in given)
+        self._jitted(self._options(), dsl.compute(self._engine, tuple(given)) if is_lazy else given)
+
+    def _options(self) -> list[Options]:
+        return [
+            {name: checked_option(name, x) for name, x in group.items() if name != "params"}
+            for group in self.param_groups
+        ]
+
+    def _each(self, options: Sequence[Options]) -> list[Options]:
+        return [each for each, group in zip(options, self.param_groups, strict=True) for _ in group["params"]]
+
+    def _buffer(self, number: int | None, name: str, value: float = 0, dtype: Any = None) -> Buffer:
+        if (number, name) not in self._state:
+            shape = () if number is None else self._parameters[number].shape
+            if dtype is None and number is not None:
+                dtype = self._parameters[number]._optimizer_dtype or wide(self._parameters[number]).dtype
+            self._state[number, name] = new_buffer(shape, value, dtype, self._engine)
+        return self._state[number, name]
+
+    def _apply(self, options: Sequence[Options], gradients: Sequence[Any], only_if: Expr | None = None) -> None:
+        """While tracing."""
+        changes: list[tuple[Live, Expr]] = [(self._steps, steps := self._steps + 1)]
+        for number, (parameter, gradient, each) in enumerate(
+            zip(self._parameters, gradients, self._each(options), strict=True)
+        ):
+            buffers = {name: self._buffer(number, name) for name in self._state_names(parameter, each)}
+            state, weight = {name: wide(buffer) for name, buffer in buffers.items()}, wide(parameter)
+            updated = self._updated(
+                weight, wide(gradient).astype(weight.dtype), state, each, steps.astype(weight.dtype)
+            )
+            changes += [(parameter, updated), *((buffers[name], value) for name, value in state.items())]
+        values = [value if only_if is None else dsl.select(only_if, value, target) for target, value in changes]
+        for (target, _), value in zip(changes, values, strict=True):
+            target[...] = value
+
+    @abc.abstractmethod
+    def _state_names(self, parameter: Parameter, options: Options) -> Sequence[str]: ...
+
+    @abc.abstractmethod
+    def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
+        """The new weight. It replaces the values in `state` with theirs."""
+
+
+def checked_option(name: str, value: Any) -> Any:
+    if isinstance(value, bool):
+        return value
+    if name == "betas":
+        if not (isinstance(value, Sequence) and len(value) == 2 and all(0 <= beta < 1 for beta in value)):
+            raise ArgumentError("bad-option", f"betas must be two numbers from 0 to below 1, not {value!r}.")
+        return tuple(map(float, value))
+    if not (isinstance(value, int | float | np.number) and 0 <= value < math.inf):
+        raise ArgumentError("bad-option", f"{name} must be a number from 0 up, not {value!r}.")
+    return int(value) if name == "ns_steps" else float(value)
+
+
+class SGD(Optimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__(
+            params, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
+        )
+
+    def _state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
+        return ["momentum_buffer"] if options["momentum"] else []
+
+    def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
+        gradient = gradient + options["weight_decay"] * weight
+        if state:
+            blended = options["momentum"] * state["momentum_buffer"] + (1 - options["dampening"]) * gradient
+            velocity = state["momentum_buffer"] = dsl.select(steps == 1, gradient, blended)
+            gradient = gradient + options["momentum"] * velocity if options["nesterov"] else velocity
+        return weight - dsl.rparam(options["lr"]) * gradient
+
+
+class Adam(Optimizer):
+    _decouples_decay = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+    def _state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
+        """Squares of usual gradients would round to zero in float16, which so keeps their root."""
+        return "exp_avg", "exp_avg_root" if parameter._optimizer_dtype == np.float16 else "exp_avg_sq"
+
+    def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
+        rate, decay, (first, second) = options["lr"], options["weight_decay"], options["betas"]
+        if self._decouples_decay:
+            weight = weight * (1 - rate * decay)
+        else:
+            gradient = gradient + decay * weight
+        has_root = "exp_avg_root" in state
+        mean = state["exp_avg"] = first * state["exp_avg"] + (1 - first) * gradient
+        square = second * (state["exp_avg_root"] ** 2 if has_root else state["exp_avg_sq"]) + (1 - second) * gradient**2
+        root = dsl.sqrt(square)
+        state |= {"exp_avg_root": root} if has_root else {"exp_avg_sq": square}
+        scale = root * dsl.rsqrt(_unbiased(second, steps)) + options["eps"]
+        return dsl.leaf(weight - dsl.rparam(rate) / _unbiased(first, steps) * mean / scale)
+
+
+def _unbiased(beta: float, steps: Expr) -> Expr:
+    """`1 - beta ** steps`, without the error that rounding `beta` to float32 would leave in it."""
+    return -dsl.expm1(steps * dsl.rparam(np.log(beta + 1e-300)))
+
+
+class AdamW(Adam):
+    _decouples_decay = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)
+
+
+class Muon(AdamW):
+    """Steps along a matrix's momentum, made nearly orthogonal. A convolution's weight counts as (outputs, the rest).
+
+    Parameters of fewer axes, and groups with `use_muon=False`, get AdamW with `betas`.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        *,
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        betas: tuple[float, float] = (0.9, 0.999),
+    ) -> None:
+        options = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "use_muon": True}
+        Optimizer.__init__(self, params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **options)
+
+    def _state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
+        is_matrix = parameter.ndim >= 2 and options["use_muon"]
+        return ["momentum_buffer"] if is_matrix else super()._state_names(parameter, options)
+
+    def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
+        if "momentum_buffer" not in state:
+            return super()._updated(weight, gradient, state, options, steps)
+        rate, momentum, rows = options["lr"], options["momentum"], weight.shape[0]
+        velocity = state["momentum_buffer"] = momentum * state["momentum_buffer"] + (1 - momentum) * gradient
+        direction = momentum * velocity + (1 - momentum) * gradient if options["nesterov"] else velocity
+        matrix = direction.reshape(rows, columns := math.prod(weight.shape[1:]))
+        step = _orthogonal(matrix.T if rows > columns else matrix, options["ns_steps"], options["eps"])
+        step = (step.T if rows > columns else step).reshape(weight.shape)
+        kept: Expr = weight * (1 - rate * options["weight_decay"])
+        return kept - dsl.rparam(rate * math.sqrt(max(rows / max(columns, 1), 1))) * step
+
+
+def _orthogonal(x: Expr, steps: int, eps: float) -> Expr:
+    """By the Newton-Schulz iteration of Jordan et al., "Muon" (2024), which takes singular values to near 1."""
+    x = x / dsl.max(dsl.sqrt((x * x).sum()), eps)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * (gram @ gram)) @ x
+    return x
