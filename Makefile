@@ -6,13 +6,14 @@ FAIR = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 MESA = $(CURDIR)/build/mesa
 INSTALL = bash tools/install_debian_packages.sh
 
-.PHONY: help demo test test-stacks test-wheel test-new-mesa kompute lint bench bench-gpu
+.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa kompute lint bench bench-gpu
 .DELETE_ON_ERROR:
 
 help:
 	@echo "make demo         run real layer kernels and compare them with NumPy"
 	@echo "make test         run the tests on the CPU and on Vulkan (ARGS goes to pytest)"
 	@echo "make test-stacks  run the GPU tests with glslc, and on Kompute with pyshaderc"
+	@echo "make test-torch   compare layers, gradients and optimizers with PyTorch"
 	@echo "make test-wheel   build the wheel, install it elsewhere, and run it in strict mode"
 	@echo "make test-new-mesa  run the shader tests on conda-forge's lavapipe, which has cooperative matrices"
 	@echo "make kompute      build Kompute and pyshaderc from source, into .venv"
@@ -30,6 +31,9 @@ test: .venv/.installed-dev
 test-stacks: kompute
 	@$(INSTALL) glslc
 	$(MAKE) test ARGS='--engines glslc,kompute $(ARGS)'
+
+test-torch: .venv-bench/.installed
+	.venv-bench/bin/python -m pytest -m torch tests/against_torch $(ARGS)
 
 test-wheel: kompute
 	$(MAKE) test ARGS='-m packaging $(ARGS)'

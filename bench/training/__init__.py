@@ -1,4 +1,4 @@
-"""The training row: one AdamW step of a small GPT. Each module here builds it with one library, from the same weights."""
+"""The training row: one AdamW step of a small GPT. Each module builds it with one library, from the same weights."""
 
 from collections.abc import Iterator
 

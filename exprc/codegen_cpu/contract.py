@@ -1,6 +1,6 @@
 """Schedules the contract form. How the result is tiled does not change its bits, so that may follow the threads."""
 
-from exprc.codegen_cpu.gemm import LINE_PITCH, PANEL_LINES, GemmVariant, Packing, register_tile
+from exprc.codegen_cpu.gemm import LEFT_ELEMENTS, GemmVariant, Packing, register_tile
 from exprc.codegen_cpu.reduce import schedule_reduce
 from exprc.codegen_cpu.schedule import Arguments, Schedule, classify, memory_addresses, scattered
 from exprc.codegen_cpu.targets import Target
@@ -72,7 +72,7 @@ def _tiled(
     down, across = ceil_div(rows, height), ceil_div(columns, width)
 
     panel_depth, sums_pitch = block + 1, width + MAX_LANES + 16  # odd multiples of a cache line share no set
-    right_start = PANEL_LINES * LINE_PITCH * size
+    right_start = LEFT_ELEMENTS * size
     sums_start = round_up(right_start + width * panel_depth * size, 64)
     arguments = Arguments()
     arguments.set(height=height, width=width, tiles_down=down, tiles_across=across, block=block, streaming=0)

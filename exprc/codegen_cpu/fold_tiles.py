@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from exprc.codegen_cpu import access
 from exprc.codegen_cpu.builder import Variable
 from exprc.codegen_cpu.corners import Verdict, affine_comparisons, decide
 from exprc.codegen_cpu.fold_writer import FoldWriter
@@ -77,15 +76,24 @@ class _Tiles(FoldWriter):
                     with function.when(~is_packed.value, is_packed, is_finite):
                         is_packed.value, is_finite.value = function.constant(BOOL, 1), self._pack(first, last)
                     self._add_block(row, first, start, stop, is_finite.value, verdict)
-        with function.count(self.top, self.bottom) as row:
-            lane, own = row - self.top & self.width - 1, row - self.top
-            sums = self.at("sums", (own - lane) * self.columns_pitch + lane)
+        with function.count(self.top, self.bottom, self.tile.lanes) as row:
+            self._finish_rows(row)
 
-            def weighted(column: Value, lanes: int) -> Value:
-                place = sums.offset(column * self.width, self.type)
-                return access.load_strided(self.type.vector(lanes), place, self.zero + self.width)
+    def _finish_rows(self, first: Value) -> None:
+        """A vector's worth, transposed into the values' place."""
+        function, lanes, lane = self.function, self.tile.lanes, first - self.top & self.width - 1
+        with function.count(0, self.columns.length, lanes) as column:
+            lines = [self._of_strip("sums", first - lane, column + n).offset(lane, self.type) for n in range(lanes)]
+            for n, vector in enumerate(transposed([function.load(self.vector, place) for place in lines])):
+                function.store(vector, self.at("values", n * self.columns_pitch + column))
+        with function.count(first, smaller(first + lanes, self.bottom)) as row:
 
-            peak, mass = (function.load(self.type, self.at(name, own)) for name in ("peaks", "masses"))
+            def weighted(column: Value, count: int) -> Value:
+                return function.load(
+                    self.type.vector(count), self.at("values", (row - first) * self.columns_pitch + column)
+                )
+
+            peak, mass = (function.load(self.type, self.at(name, row - self.top)) for name in ("peaks", "masses"))
             self.finish_row(row, self.variant.epilogue, peak, mass, weighted)
 
     def _of_strip(self, name: str, row: Value, line: Operand) -> Value:

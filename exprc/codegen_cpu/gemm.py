@@ -21,7 +21,10 @@ from exprc.ir.contractions import parts_of
 
 MAX_DEPTH = 512  # of a block of the swept axis
 LINE_PITCH = MAX_DEPTH + 16  # elements between packed lines; not a power of two, so that they share no cache set
-PANEL_LINES = 16  # room in the left panel
+# A left operand that runs across its rows is packed for this many register tiles at once, so that each of its cache
+# lines is fetched once. Each tile's panel has a vector of TILE_LANES for each step of the depth.
+TILES_AT_ONCE, TILE_LANES = 8, 8
+LEFT_ELEMENTS = TILES_AT_ONCE * TILE_LANES * LINE_PITCH
 # On Zen 4, unrolling and prefetching the operands and partial sums together save a tenth of the time.
 UNROLLED_STEPS = 4
 LINES_AHEAD = 6
@@ -103,11 +106,11 @@ class _Gemm:
             self._pack_right(matrix, columns, depth)
             with function.count(top, bottom, tile.rows) as row:
                 rows = _Range(row, smaller(tile.rows, bottom - row))
-                self._pack_left(matrix, rows, depth)
+                left_panel = self._pack_left(matrix, rows, (row - top) / tile.rows, bottom, depth)
                 # With a single block, each panel of rows is finished at once and all share one place.
                 sums = self._at(self.sums, (total > block).select(row - top, 0) * writer.argument("sums_pitch"))
                 with function.count(0, columns.length, tile.columns) as column:
-                    self._multiply(self._right_panel(column), self._at(sums, column), depth)
+                    self._multiply(left_panel, self._right_panel(column), self._at(sums, column), depth)
                 with function.when(swept + block >= total):
                     self._finish(matrix, sums, rows, columns)
 
@@ -149,13 +152,20 @@ class _Gemm:
             source = lines.start + smaller(number, lines.length - 1)
             self._evaluate(matrix, operand, source, depth, self.tile.lanes, lambda k: self._at(line, k))
 
-    def _pack_left(self, matrix: Scope, rows: _Range, depth: _Range) -> None:
+    def _pack_left(self, matrix: Scope, rows: _Range, number: Value, bottom: Value, depth: _Range) -> Value:
+        """Gives the panel for a task's register tile of this `number`."""
+        function, height = self.function, self.tile.rows
         if self.left.packing.along_depth:
-            self._pack_lines(matrix, self.left, rows, self.tile.rows, depth)
-            return
-        with self.function.count(0, depth.length) as k:
-            line, lanes = self._at(self.left_panel, k * PANEL_LINES), 1 << self.tile.rows.bit_length()
-            self._evaluate(matrix, self.left, depth.start + k, rows, lanes, lambda row: line)
+            self._pack_lines(matrix, self.left, rows, height, depth)
+            return self.left_panel
+        place, stop = number & TILES_AT_ONCE - 1, smaller(rows.start + TILES_AT_ONCE * height, bottom)
+        with function.when(place.equals(0)), function.count(0, depth.length) as k:
+            line = Variable(self._at(self.left_panel, k * TILE_LANES))
+            with function.count(rows.start, stop, height, carry=[line]) as row:
+                span = _Range(row, smaller(TILE_LANES, bottom - row))
+                self._evaluate(matrix, self.left, depth.start + k, span, TILE_LANES, lambda _: line.value)
+                line.value = self._at(line.value, TILE_LANES * LINE_PITCH)
+        return self._at(self.left_panel, place * (TILE_LANES * LINE_PITCH))
 
     def _pack_right(self, matrix: Scope, columns: _Range, depth: _Range) -> None:
         function, tile = self.function, self.tile
@@ -179,9 +189,9 @@ class _Gemm:
                 for n, vector in enumerate(transposed(square)):
                     function.store(vector, self._at(destination_rows, n * tile.columns))
 
-    def _multiply(self, right_panel: Value, sums: Value, depth: _Range) -> None:
+    def _multiply(self, left_panel: Value, right_panel: Value, sums: Value, depth: _Range) -> None:
         function, tile, pitch = self.function, self.tile, self.writer.argument("sums_pitch")
-        row_step, depth_step = (LINE_PITCH, 1) if self.left.packing.along_depth else (1, PANEL_LINES)
+        row_step, depth_step = (LINE_PITCH, 1) if self.left.packing.along_depth else (1, TILE_LANES)
         cells = [(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
         totals = {cell: Variable(function.constant(self.vector, 0)) for cell in cells}
         places = {(row, n): self._at(self._at(sums, pitch * row), n * tile.lanes) for row, n in cells}
@@ -190,7 +200,7 @@ class _Gemm:
                 function.prefetch(place)
 
         def step(k: Value) -> None:
-            left, right = self._at(self.left_panel, k * depth_step), self._at(right_panel, k * tile.columns)
+            left, right = self._at(left_panel, k * depth_step), self._at(right_panel, k * tile.columns)
             vectors = [function.load(self.vector, self._at(right, n * tile.lanes)) for n in range(tile.vectors)]
             for row in range(tile.rows):
                 factor = function.load(self.type, self._at(left, row * row_step)).splat(tile.lanes)

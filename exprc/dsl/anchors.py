@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc.errors import ArgumentError, DTypeError
+from exprc.errors import DTypeError
 from exprc.ir.build.arguments import shape_of
 from exprc.ir.dtypes import as_dtype
 
@@ -32,6 +32,7 @@ class Anchor(NamedTuple):
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    grad: bool
 
 
 # A scan adds a list here while it imports its sources. At other times, anchors are kept by nobody.
@@ -42,9 +43,8 @@ def anchor(*args: Any, grad: bool = False, **kwargs: Any) -> Callable[[Target], 
     """Declare a call of a function, a layer, or a layer's class or method, which is given back unchanged.
 
     Each array is a `Spec`, and other arguments are passed as they are. Several anchors declare several branches.
+    With `grad`, its gradients are declared too.
     """
-    if grad:
-        raise ArgumentError("no-gradients", "this version of exprc has no gradients for an anchor to declare.")
     if len(args) == 1 and callable(args[0]) and not kwargs:
         raise DTypeError("bad-anchor", "anchor needs the arguments first, as in @exprc.anchor(exprc.Spec((8, 64))).")
 
@@ -52,7 +52,7 @@ def anchor(*args: Any, grad: bool = False, **kwargs: Any) -> Callable[[Target], 
         if not callable(target):
             raise DTypeError("bad-anchor", f"anchor marks a function or a layer, not a {type(target).__name__}.")
         for anchors in collectors:
-            anchors.append(Anchor(target, args, kwargs))
+            anchors.append(Anchor(target, args, kwargs, grad))
         return target
 
     return declare

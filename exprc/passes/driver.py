@@ -43,6 +43,7 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan
         )
         memory = storage.assign_memory(results, order, groups, call, argument_of)
         lowered = [lower(group, names, memory, argument_of) for group in groups]
+        lowered = lowered if call.overlaps else storage.readers_first(lowered, memory)
         safer = storage.remove_hazards(results, lowered, memory, call)
         if safer is None:
             break

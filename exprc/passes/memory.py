@@ -4,11 +4,28 @@ import bisect
 import dataclasses
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from exprc.ir.plan import Buffer, Launch, Plan
 
 ALIGNMENT = 64
+
+
+def ordered(earlier: Sequence[Collection[int]], is_urgent: Callable[[int], bool]) -> list[int]:
+    """Each number after its `earlier` ones, then the urgent first, then the least. Any in a cycle are left out."""
+    later: list[list[int]] = [[] for _ in earlier]
+    for number, each in enumerate(earlier):
+        for other in each:
+            later[other].append(number)
+    waiting, order = [*map(len, earlier)], []
+    ready = sorted((not is_urgent(number), number) for number, count in enumerate(waiting) if not count)
+    while ready:
+        order.append(heapq.heappop(ready)[1])
+        for number in later[order[-1]]:
+            waiting[number] -= 1
+            if not waiting[number]:
+                heapq.heappush(ready, (not is_urgent(number), number))
+    return order
 
 
 def consumers_first(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[Launch, ...]:
@@ -16,16 +33,13 @@ def consumers_first(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[L
 
     Needs buffers that do not overlap, and keeps the order of every two launches of which one writes the other's.
     """
-    later: list[set[int]] = [set() for _ in launches]
+    earlier: list[set[int]] = [set() for _ in launches]
     touched: dict[Buffer, list[int]] = defaultdict(list)  # since its last write, that included
     writers: dict[Buffer, int] = {}
     for number, launch in enumerate(launches):
         written = {launch.buffers[n] for n in launch.kernel.stored}
         for buffer in set(launch.buffers):
-            for earlier in (
-                touched.pop(buffer, []) if buffer in written else [writers[buffer]] if buffer in writers else []
-            ):
-                later[earlier].add(number)
+            earlier[number].update(touched.pop(buffer, []) if buffer in written else {writers.get(buffer, -1)} - {-1})
             touched[buffer].append(number)
         writers |= dict.fromkeys(written, number)
     readers = Counter([buffer for launch in launches for buffer in {launch.buffers[n] for n in launch.kernel.loaded}])
@@ -37,15 +51,7 @@ def consumers_first(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[L
         )
         return sum(sizes[x.number] / readers[x] for x in read) > sum(sizes[x.number] for x in written)
 
-    waiting = Counter([number for each in later for number in each])
-    ready, order = [(True, number) for number in range(len(launches)) if not waiting[number]], []
-    while ready:
-        order.append(heapq.heappop(ready)[1])
-        for number in later[order[-1]]:
-            waiting[number] -= 1
-            if not waiting[number]:
-                heapq.heappush(ready, (not frees(launches[number]), number))
-    return tuple([launches[number] for number in order])
+    return tuple([launches[number] for number in ordered(earlier, lambda number: frees(launches[number]))])
 
 
 def pack_temporaries(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[tuple[int, ...], int]:

@@ -187,6 +187,8 @@ class _Partitioner:
         cone, loops = self.cones[node], group.loops_at(point, node.shape)
         if loops is None or not group.takes_outputs or group.evaluations > MAX_EVALUATIONS:
             return False
+        if node not in self.required and any(output.node in self.updates for output in group.outputs):
+            return False  # its other readers would have to wait for the update
         if group.scores and group.scores == (cone.row_scores, point[: len(group.scores[1])]):
             is_per_row = loops == frozenset(group.scores[1]) - {None} and all(length for _, length in group.loops)
             return is_per_row and not (

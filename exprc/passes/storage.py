@@ -16,6 +16,7 @@ from exprc.ir.plan import Buffer, Call, Layout
 from exprc.ir.types import dense_strides
 from exprc.passes.groups import Group
 from exprc.passes.lower import Access, Lowered, Memory
+from exprc.passes.memory import ordered
 
 ArgumentOf = Callable[[Node], int]
 
@@ -101,6 +102,24 @@ def assign_memory(
         if isinstance(node.operation, ir.Scatter):
             memory[node.operands[0]] = memory[node]
     return memory
+
+
+def readers_first(launches: list[Lowered], memory: dict[Node, Memory]) -> list[Lowered]:
+    """Moves a launch that overwrites an array after the last that reads the old one, unless no order allows that."""
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    written_at = {write.node: time for time, lowered in enumerate(launches) for write in lowered.writes}
+    earlier: list[set[int]] = [set() for _ in launches]
+    for node, time in written_at.items():
+        earlier[time].update(writers[memory[node].buffer][-1:])
+        writers[memory[node].buffer].append(time)
+    for time, lowered in enumerate(launches):
+        for node in {read.node for read in lowered.reads}:
+            made, versions = written_at.get(node, -1), writers[memory[node].buffer]
+            earlier[time] |= {made} - {-1}
+            for overwriter in versions[bisect.bisect_right(versions, made) :][:1]:
+                earlier[overwriter].add(time)
+    order = ordered([each - {time} for time, each in enumerate(earlier)], lambda time: True)
+    return [launches[time] for time in order] if len(order) == len(launches) else launches
 
 
 def remove_hazards(

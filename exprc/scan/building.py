@@ -41,7 +41,7 @@ class Scan:
         targets = [*map(_target, self.targets)] or [*filter(is_native, TARGETS.values())]
         dtypes, compiler = [*map(_dtype, self.dtypes or DEFAULT_DTYPES)], choose_compiler(None).name
         found = find_launches(self.sources or [BUILT_IN], [*dict.fromkeys(x.name for x in (FLOAT32, *dtypes))])
-        return wanted_code(found.launches, targets, dtypes, compiler)
+        return wanted_code(found.launches, found.sparse, targets, dtypes, compiler)
 
 
 def _without_root(source: str) -> str:

@@ -6,17 +6,23 @@ Each entry is run on an engine without data. Tests fail if a public layer or pri
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from exprc import ComputeEngine, InitSpec, Tensor, dsl, nn
+from exprc import ComputeEngine, InitSpec, Tensor, dsl, jit, nn
 from exprc.nn import formulas
 from exprc.nn.generation import greedy_tokens
 from exprc.nn.gpt2 import GPT2, GPT2Config
+from exprc.scan.backward import run_gradients
 
-Entry: TypeAlias = tuple[str, Callable[[ComputeEngine, str], object]]  # which also gets a dtype
+
+class Entry(NamedTuple):
+    place: str
+    run: Callable[[ComputeEngine, str], object]  # which also gets a dtype
+    is_sparse: bool = False  # as `wanted_code` means it. There are too many of these to build every variant
+
 
 WIDTH = 64
 _FLAGS = list(itertools.product((False, True), repeat=2))
@@ -38,16 +44,71 @@ GPT2_CONFIG = GPT2Config(
 )
 
 
-# Each gets the keyword arguments `engine` and `dtype`.
-LAYERS: dict[str, Callable[..., list[Callable[..., Any]]]] = {
-    "Linear": lambda **place: [nn.Linear(WIDTH, 32, bias, **place) for bias in (True, False)],
-    "Embedding": lambda **place: [nn.Embedding(96, WIDTH, **place)],
-    "LayerNorm": lambda **place: [nn.LayerNorm(WIDTH, 1e-5, *flags, **place) for flags in _FLAGS],
-    "GELU": lambda **place: [nn.GELU(), nn.GELU("tanh")],
-    "Sequential": lambda **place: [
-        nn.Sequential(nn.Linear(WIDTH, 32, **place), gelu, nn.Linear(32, 16, **place))
-        for gelu in (nn.GELU(), nn.GELU("tanh"))
-    ],
+_WIDE = -1  # stands for WIDTH, which a test changes
+_VECTORS, _SEQUENCES = [(_WIDE,), (12, _WIDE), (2, 12, _WIDE)], [(12, _WIDE), (2, 12, _WIDE)]
+_IMAGES, _TOKENS = [(2, 4, 8, 8)], [(2, 12)]
+
+
+class Layers(NamedTuple):
+    build: Callable[..., list[Callable[..., Any]]]  # gets the keyword arguments `engine` and `dtype`
+    shapes: Sequence[tuple[int, ...]] = _VECTORS
+    takes_ids: bool = False
+
+
+def _one(name: str, *arguments: Any, placed: bool = True) -> Callable[..., list[Callable[..., Any]]]:
+    return lambda **place: [getattr(nn, name)(*map(_sized, arguments), **(place if placed else {}))]
+
+
+def _sized(size: Any) -> Any:
+    return [*map(_sized, size)] if isinstance(size, tuple) else WIDTH if size == _WIDE else size
+
+
+def _attentions(kind: Any) -> Callable[..., list[Callable[..., Any]]]:
+    return lambda **place: [kind(WIDTH, 4, **place), kind(WIDTH, 4, num_kv_heads=2, **place)]
+
+
+LAYERS = {
+    "Linear": Layers(lambda **place: [nn.Linear(WIDTH, 32, bias, **place) for bias in (True, False)]),
+    "Embedding": Layers(_one("Embedding", 96, _WIDE), takes_ids=True),
+    "LayerNorm": Layers(lambda **place: [nn.LayerNorm(WIDTH, 1e-5, *flags, **place) for flags in _FLAGS]),
+    "GELU": Layers(lambda **place: [nn.GELU(), nn.GELU("tanh")]),
+    "Sequential": Layers(
+        lambda **place: [
+            nn.Sequential(nn.Linear(WIDTH, 32, **place), gelu, nn.Linear(32, 16, **place))
+            for gelu in (nn.GELU(), nn.GELU("tanh"))
+        ]
+    ),
+    **{name: Layers(_one(name, placed=False)) for name in ("ReLU", "SiLU", "SwiGLU", "SquaredReLUGLU", "Softmax")},
+    **{
+        name: Layers(_one(name, placed=False), _SEQUENCES)
+        for name in ("Flatten", "SinusoidalPositions", "RotaryPositions")
+    },
+    "ALiBi": Layers(_one("ALiBi", placed=False), _IMAGES),
+    "LearnedPositions": Layers(_one("LearnedPositions", 16, _WIDE), _SEQUENCES),
+    "BitLinear": Layers(_one("BitLinear", _WIDE, 32), _SEQUENCES),
+    "Dropout": Layers(lambda engine, dtype: [nn.Dropout(engine=engine)]),
+    "RMSNorm": Layers(_one("RMSNorm", _WIDE)),
+    "BatchNorm": Layers(
+        lambda **place: [nn.BatchNorm(4, **place).train(mode) for mode in (True, False)], [(6, 4), *_IMAGES]
+    ),
+    "FeedForward": Layers(_one("FeedForward", _WIDE), _SEQUENCES),
+    "Conv2d": Layers(_one("Conv2d", 4, 8, 3), _IMAGES),
+    "MaxPool2d": Layers(_one("MaxPool2d", 2, placed=False), _IMAGES),
+    "PatchEmbedding": Layers(_one("PatchEmbedding", 4, _WIDE, 2), _IMAGES),
+    "SelfAttention": Layers(_attentions(nn.SelfAttention), _SEQUENCES[1:]),
+    "CausalAttention": Layers(_attentions(nn.CausalAttention), _SEQUENCES[1:]),
+    "CrossAttention": Layers(_one("CrossAttention", _WIDE, 4), _SEQUENCES[1:]),
+    "LinearAttention": Layers(_one("LinearAttention", _WIDE, 4), _SEQUENCES[1:]),
+}
+_FIRST_LAYERS = ("Linear", "Embedding", "LayerNorm", "GELU", "Sequential", "RMSNorm", "Softmax")  # with every variant
+
+# Each is run and trained as the examples do.
+MODELS = {
+    "MLP": Layers(_one("MLP", (_WIDE, 32, 24, 10)), [(12, _WIDE)]),
+    "CNN": Layers(_one("CNN", 8, 1, 10), [(12, 1, 8, 8)]),
+    "ViT": Layers(_one("ViT", 8, 1, 10, 2, _WIDE, 3, 4), [(12, 1, 8, 8)]),
+    "GPT": Layers(_one("GPT", 96, 16, _WIDE, 3, 4), _TOKENS, takes_ids=True),
+    "LinearGPT": Layers(_one("LinearGPT", 96, _WIDE, 3, 4), _TOKENS, takes_ids=True),
 }
 
 # Each gets an engine and two square tensors.
@@ -101,18 +162,39 @@ PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
 
 
 def entries() -> Iterator[Entry]:
-    for name, build in LAYERS.items():
-        yield f"nn.{name}", functools.partial(_run_layers, build, name == "Embedding")
-    yield "softmax", functools.partial(_run_layers, lambda **place: [formulas.softmax], False)
-    yield "GPT-2", _run_gpt2
+    for name, layers in LAYERS.items():
+        yield Entry(f"nn.{name}", functools.partial(_run_layers, layers, False), name not in _FIRST_LAYERS)
+        yield Entry(f"gradients of nn.{name}", functools.partial(_run_layers, layers, True), True)
+    for name, model in MODELS.items():
+        yield Entry(f"nn.{name}", functools.partial(_train, model), True)
+    yield Entry("GPT-2", _run_gpt2)
     for name, call in PRIMITIVES.items():
-        yield f"engine.{name}", functools.partial(_run_primitive, call)
+        yield Entry(f"engine.{name}", functools.partial(_run_primitive, call), name.startswith("scan"))
 
 
-def _run_layers(build: Callable[..., Any], takes_ids: bool, engine: ComputeEngine, dtype: str) -> None:
-    for layer, leading in itertools.product(build(engine=engine, dtype=dtype), ((), (12,), (2, 12))):
-        x = engine.create_tensor(*leading, WIDTH, dtype=np.int64 if takes_ids else dtype)
-        dsl.compute(engine, layer(dsl.leaf(x)))
+def _inputs(layers: Layers, engine: ComputeEngine, dtype: str) -> Iterator[Tensor]:
+    for shape in layers.shapes:
+        yield engine.create_tensor(_sized(shape), dtype=np.int64 if layers.takes_ids else dtype)
+
+
+def _run_layers(layers: Layers, backward: bool, engine: ComputeEngine, dtype: str) -> None:
+    for layer, x in itertools.product(layers.build(engine=engine, dtype=dtype), _inputs(layers, engine, dtype)):
+        args = [x, _like(x, *x.shape)] if isinstance(layer, nn.CrossAttention) else [x]
+        if backward:
+            run_gradients(engine, layer, args, {})
+        else:
+            dsl.compute(engine, layer(*map(dsl.leaf, args)))
+            jit(layer, engine=engine)(*args)
+
+
+def _train(models: Layers, engine: ComputeEngine, dtype: str) -> None:
+    (model,), (x,) = models.build(engine=engine, dtype="float32"), _inputs(models, engine, "float32")
+    assert isinstance(model, nn.Module)
+    if dtype != "float32":
+        model.set_precision(nn.PrecisionProfile("float32", dtype))
+    labels = engine.create_tensor(x.shape if models.takes_ids else x.shape[:1], dtype=np.int64)
+    nn.train_step(model, nn.cross_entropy, nn.AdamW(model.parameters()))(x, labels)
+    jit(model.eval(), engine=engine)(x)
 
 
 def _run_gpt2(engine: ComputeEngine, dtype: str) -> None:

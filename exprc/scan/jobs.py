@@ -23,7 +23,7 @@ from exprc.ir.kernel import Form, Kernel, copy_kernel
 from exprc.ir.nests import one_point
 from exprc.ir.plan import Buffer, Launch, Loop
 from exprc.ir.scans import split_steps
-from exprc.passes.widening import is_conversion
+from exprc.passes.widening import is_conversion, widened
 from exprc.scan.probes import probes, retyped
 
 CONVERSIONS = "the precision tier cast"
@@ -39,13 +39,29 @@ class Wanted:
 
 
 def wanted_code(
-    found: Mapping[Launch, set[str]], targets: Sequence[Target], dtypes: Iterable[DType], compiler: str
+    found: Mapping[Launch, set[str]],
+    sparse: set[str],
+    targets: Sequence[Target],
+    dtypes: Iterable[DType],
+    compiler: str,
 ) -> dict[str, Wanted]:
-    """By key. float32 is always built, because it is the tier that every other type can fall back on."""
+    """By key. float32 is always built, because it is the tier that every other type can fall back on.
+
+    A launch that only `sparse` places have is not tried at other sizes or dtypes, and gets only general shaders.
+    """
     runtimes: set[Job[Any]] = {RuntimeJob(target.architecture) for target in targets}
     wanted = {"runtime": Wanted(None, {"every CPU engine"}, runtimes)}
     seen: set[Launch] = set()
     for original, places in [*found.items(), *((launch, {CONVERSIONS}) for launch in _conversions())]:
+        if places <= sparse:
+            each = wanted.setdefault(widened(original.kernel).key, Wanted(widened(original.kernel)))
+            each.places |= places
+            if each.kernel == original.kernel:
+                pieces = split(original, _scratch)
+                each.jobs.update(
+                    cpu_job(x, target, 1, general=False)[0] for x in pieces for target in targets if target.has_fma
+                )
+            continue
         retypings = [retyped(original, dtype) for dtype in dtypes if not is_conversion(original.kernel)]
         for launch in (original, *retypings):
             for _, kernel in tiers(launch.kernel, native=True):

@@ -21,6 +21,7 @@ from exprc.errors import RegistryError
 from exprc.ir.dtypes import as_dtype
 from exprc.ir.plan import Launch, Plan
 from exprc.passes.widening import widened
+from exprc.scan.backward import run_gradients
 from exprc.scan.dry import DryEngine
 
 BUILT_IN = "exprc"  # as a source, exprc's own layers
@@ -33,6 +34,7 @@ class Findings:
 
     def __init__(self) -> None:
         self.launches: defaultdict[Launch, set[str]] = defaultdict(set)
+        self.sparse: set[str] = set()  # places whose kernels get only their general variants and those that were seen
 
     @contextlib.contextmanager
     def watching(self, place: str, only_fallbacks: bool = False) -> Iterator[None]:
@@ -65,9 +67,10 @@ def find_launches(sources: Sequence[str], dtypes: Sequence[str]) -> Findings:
 def _scan_catalogue(findings: Findings, dtypes: Sequence[str]) -> None:
     from exprc.scan import catalogue
 
-    for (place, run), dtype in itertools.product(catalogue.entries(), dtypes):
-        with findings.watching(place):
-            run(DryEngine(), dtype)
+    for entry, dtype in itertools.product(catalogue.entries(), dtypes):
+        with findings.watching(entry.place):
+            entry.run(DryEngine(), dtype)
+    findings.sparse.update(entry.place for entry in catalogue.entries() if entry.is_sparse)
 
 
 def _scan_source(findings: Findings, source: str, dtypes: Sequence[str]) -> None:
@@ -174,6 +177,8 @@ def _dry_run(anchor: Anchor, dtype: str) -> None:
                 args, kwargs = trees.unflatten(structure, iter([given(value, ones) for value in values]))
                 with _ignoring_errors(bool(ones)):
                     jit(function, engine=engine)(*args, **kwargs)
+                    if anchor.grad:
+                        run_gradients(engine, function, args, kwargs)
     finally:
         default_engine.reset(token)
 

@@ -46,14 +46,17 @@ def test_parameters_stay_live_under_jit(engine):
     assert compiled(x).dtype == np.float32
 
 
-def test_a_jitted_write_to_a_parameter_is_refused_rather_than_lost(engine):
+def test_a_jitted_function_can_write_to_a_parameter(engine):
     model = Affine(engine)
 
+    @exprc.jit
     def update(x):
         model.scale -= x
+        model.shift[1:] = model.scale[1:]
 
-    with pytest.raises(exprc.ExprcError, match="read-only-parameter"):
-        exprc.jit(update)(np.ones(2, np.float32))
+    for _ in range(2):
+        update(np.full(2, 0.25, np.float32))
+    assert values(model) == {"scale": [0.5, 1.5], "shift": [0, 1.5]}
 
 
 def test_load_state_dict_reads_everything_before_it_writes(engine):

@@ -93,9 +93,9 @@ def test_every_layer_and_primitive_runs_from_the_registry(from_wheel, engine):
     program = f"""
 import exprc
 from exprc.scan import catalogue
-catalogue.WIDTH = 20  # not the scan's
+catalogue.WIDTH = 24  # not the scan's
 engine = exprc.{engine}
-for place, run in catalogue.entries():
+for place, run, _ in catalogue.entries():
     for dtype in ("float32", "float16"):
         run(engine, dtype)
 print(engine.stats().compiles, engine.stats().disk_hits, engine.stats().registry_hits > 50)

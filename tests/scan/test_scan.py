@@ -173,7 +173,6 @@ def test_check_fails_once_the_source_or_a_file_has_changed(tmp_path):
         ("def f(:", "", "source-failed", "SyntaxError"),
         ("@exprc.anchor(exprc.Spec(3))\ndef f(x):\n    return x[7]", "", "source-failed", r"\.py:6: BoundsError"),
         ("@exprc.anchor\ndef f(x): ...", "", "source-failed", "bad-anchor"),
-        ("@exprc.anchor(grad=True)\ndef f(): ...", "", "source-failed", "no-gradients"),
     ],
 )
 def test_a_bad_source_is_named_and_nothing_is_written(tmp_path, text, suffix, code, message):
@@ -202,7 +201,7 @@ def test_bad_arguments(tmp_path):
 def test_the_catalogue_has_every_layer_and_primitive():
     """`make test-wheel` then runs the catalogue strictly, from the wheel's registry."""
     layers = {name for name in nn.__all__ if inspect.isclass(x := getattr(nn, name)) and issubclass(x, nn.Module)}
-    assert set(catalogue.LAYERS) == layers - {"Module"}
+    assert {*catalogue.LAYERS, *catalogue.MODELS} == layers - {"Module"}
     without_kernels = {
         "borrow",
         "call",
@@ -217,7 +216,7 @@ def test_the_catalogue_has_every_layer_and_primitive():
     methods = {name for name in vars(ComputeEngine) if not name.startswith("_") and not name.endswith("batch")}
     assert set(catalogue.PRIMITIVES) == methods - without_kernels
     found = set().union(*find_launches(["exprc"], ["float32"]).launches.values())
-    assert found == {place for place, _ in catalogue.entries()}
+    assert found == {entry.place for entry in catalogue.entries()}
 
 
 def test_strict_mode_takes_long_sweeps_and_narrow_floats_that_round_midway(new_process, new_engine, tmp_path):
@@ -241,3 +240,17 @@ def test_strict_mode_takes_long_sweeps_and_narrow_floats_that_round_midway(new_p
         x = value(exprc.CpuEngine(), dsl.arange(4), dtype=dtype)
         exprc.jit(shifted, engine=engine)(x)
         assert x.tolist() == [0, 0, 2, 4]
+
+
+def test_an_anchor_can_declare_gradients(new_process, new_engine, tmp_path):
+    source = """
+        @exprc.anchor(exprc.Spec((8, 4)), exprc.Spec((16, 8)), grad=True)
+        def loss(weight, x):
+            return (exprc.dsl.tanh(x @ weight) ** 2).sum()
+    """
+    exprc.load_registry(scanned(tmp_path, source))
+    weight, x = np.full((3, 5), 0.1, np.float32), np.ones((7, 3), np.float32)
+    gradient = exprc.jit(
+        exprc.grad(lambda weight, x: (dsl.tanh(x @ weight) ** 2).sum()), engine=new_engine(strict=True)
+    )
+    np.testing.assert_allclose(gradient(weight, x), np.full((3, 5), 14 * np.tanh(0.3) / np.cosh(0.3) ** 2), rtol=1e-5)

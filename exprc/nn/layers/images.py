@@ -79,7 +79,7 @@ class _Windowed(Module):
 
 
 class Conv2d(_Windowed):
-    """`weight` is (out_channels, in_channels, rows, columns). The windows are never stored."""
+    """`weight` is (out_channels, in_channels, rows, columns). The windows are stored only for a gradient."""
 
     def __init__(
         self,

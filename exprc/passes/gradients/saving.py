@@ -47,7 +47,7 @@ class Forward:
                     self._origins[node] = large.pop() if large else self._origins[sources[0]]
 
     def again(self, node: Node) -> Node:
-        """The node's value, for elementwise work."""
+        """The node's value, from the nearest that are kept."""
         return recurse(self._visit, node, self._again)
 
     def _visit(self, node: Node) -> Generator[Node, Node, Node]:
@@ -61,7 +61,7 @@ class Forward:
         return with_operands(node, tuple(operands))
 
     def stored(self, node: Node) -> Node:
-        """The node's value, for a product, which reads it many times. So the forward pass has stored it too."""
+        """The node's value as the forward pass had it, for what reads it many times or needs its very bits."""
         views = []
         while isinstance(node.operation, ir.View) and not reorders(node):
             views.append(node.operation)

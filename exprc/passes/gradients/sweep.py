@@ -154,7 +154,7 @@ class _Sweep:
         return apply("where", is_extreme, apply("divide", gradient, ties), 0.0)
 
     def _product(self, left: Node, right: Node, gradient: Node) -> _Shares:
-        a, b = self.forward.stored(left), self.forward.stored(right)
+        a, b = self.forward.again(left), self.forward.again(right)
         if left.ndim == 2 < right.ndim:  # the batch joins the sum, where a product for each sample would be stored
             yield left, matmul(_rows(swapaxes(gradient, -1, -2), True), _rows(swapaxes(b, -1, -2)))
         else:

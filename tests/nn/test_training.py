@@ -1,0 +1,153 @@
+"""Optimizers, `train_step` and the precision profiles."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import exprc
+from exprc import CpuEngine, DTypeError, config, nn
+from tests.helpers import assert_close, assert_equal, floats, refused
+
+X, Y = floats(8, 5), floats(8, 3)
+IMAGES, IDS = floats(8, 1, 4, 4), np.arange(8 * 6).reshape(8, 6) % 5
+MODELS = {
+    "MLP": (lambda engine: nn.MLP((5, 16, 3), engine=engine), X, np.arange(8) % 3),
+    "CNN": (lambda engine: nn.CNN(4, 1, 3, (6,), engine=engine), IMAGES, np.arange(8) % 3),
+    "ViT": (lambda engine: nn.ViT(4, 1, 3, 2, 8, 1, 2, engine=engine), IMAGES, np.arange(8) % 3),
+    "GPT": (lambda engine: nn.GPT(5, 6, 8, 1, 2, 0.1, engine=engine), IDS, (IDS + 1) % 5),
+    "LinearGPT": (lambda engine: nn.LinearGPT(5, 8, 1, 2, engine=engine), IDS, (IDS + 1) % 5),
+}
+
+
+def arrays(model):
+    return [np.array(parameter.data) for parameter in model.parameters()]
+
+
+def gradient_of_mse(weight, x=X, y=Y):
+    return 2 * (x.astype(np.float64) @ weight.T - y).T @ x / y.size
+
+
+def linear(engine):
+    model = nn.Linear(5, 3, bias=False, engine=engine)
+    return model, arrays(model)[0].astype(np.float64)
+
+
+@pytest.mark.parametrize("profile", ["float32", "float16", "master_weights", "all_float16", "bfloat16"])
+@pytest.mark.parametrize("name", MODELS)
+def test_every_models_loss_falls(engine, name, profile):
+    build, *batch = MODELS[name]
+    model = build(engine).set_precision(precision := getattr(nn.PrecisionProfile, profile)())
+    optimizer = nn.AdamW(model.parameters(), lr=0.02)
+    step = nn.train_step(model, nn.cross_entropy, optimizer)
+    losses = [float(step(*batch)) for _ in range(25)]
+    assert losses[-1] < 0.6 * losses[0]
+    assert {x.dtype for x in model.parameters()} == {precision.param}
+    assert {x.dtype for (number, _), x in optimizer._state.items() if number is not None} == {precision.optimizer}
+
+
+def test_adamw_under_a_changing_rate_traces_and_compiles_once(engine, monkeypatch):
+    (model, weight), plans = linear(engine), []
+    monkeypatch.setattr("exprc.engines.runner.plan_observers", [plans.append, *config.plan_observers])
+    optimizer, mean, square = nn.AdamW(model.parameters(), weight_decay=0.1), 0, 0
+    step = nn.train_step(model, nn.mse_loss, optimizer)
+    for count, rate in enumerate([0.1, 0, np.float32(0.25), 1, 0.03], 1):
+        optimizer.lr, gradient = rate, gradient_of_mse(weight)
+        assert_close(step(X, Y), ((X @ weight.T - Y) ** 2).mean())
+        mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+        weight = weight * (1 - 0.1 * rate) - rate * mean / (1 - 0.9**count) / (
+            np.sqrt(square / (1 - 0.999**count)) + 1e-8
+        )
+        assert_close(model.weight.data, weight)
+    assert len(plans) == 1
+
+
+def test_muon_and_momentum_follow_their_formulas(engine):
+    def orthogonal(matrix):
+        left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        return left * values @ right
+
+    (first, by_muon), (second, by_sgd), blended, velocity = linear(engine), linear(engine), 0, 0
+    muon = nn.train_step(first, nn.mse_loss, nn.Muon(first.parameters(), 0.1, weight_decay=0))
+    sgd = nn.train_step(second, nn.mse_loss, nn.SGD(second.parameters(), 0.1, 0.9))
+    for _ in range(3):
+        muon(X, Y), sgd(X, Y)
+        blended, velocity = (
+            0.95 * blended + 0.05 * (gradient := gradient_of_mse(by_muon)),
+            0.9 * velocity + gradient_of_mse(by_sgd),
+        )
+        by_muon, by_sgd = by_muon - 0.1 * orthogonal(0.95 * blended + 0.05 * gradient), by_sgd - 0.1 * velocity
+    assert_close(arrays(first) + arrays(second), [by_muon, by_sgd], 1e-4)
+
+
+def test_clipping_and_accumulation(engine):
+    model, weight = linear(engine)
+    step = nn.train_step(model, nn.mse_loss, nn.SGD(model.parameters(), 1), clip_norm=0.01, accumulate=2)
+    for _ in range(2):
+        step(X[:4], Y[:4])
+        assert_close(model.weight.data, weight, 1e-6)
+        step(X[4:], Y[4:])
+        weight = weight - 0.01 * (gradient := gradient_of_mse(weight)) / np.linalg.norm(gradient)
+        assert_close(model.weight.data, weight, 1e-6)
+
+
+def test_loss_scaling_keeps_small_gradients_and_skips_an_overflow(engine):
+    model, weight = linear(engine)
+    optimizer = nn.SGD(model.set_precision(nn.PrecisionProfile.master_weights()).parameters(), 1e6)
+    step = nn.train_step(model, lambda output, target, factor: nn.mse_loss(output, target) * factor, optimizer)
+    step(X, (Y, 1e9))
+    assert_equal(model.weight.data, weight.astype(np.float32))
+    assert float(optimizer._state[None, "loss_scale"].data) == 2048
+    step(X, (Y, 1e-7))
+    assert_close((weight - np.asarray(model.weight.data)) * 10, gradient_of_mse(weight), 5e-3)
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_a_loop_of_ones_own_with_groups(engine, jitted):
+    model = nn.Linear(5, 3, engine=engine)
+    (weight, bias), groups = arrays(model), [{"params": [model.weight]}, {"params": [model.bias], "lr": 0}]
+    optimizer, gradient = nn.SGD(groups, 1), exprc.grad(lambda model, x, y: nn.mse_loss(model(x), y))
+    step = (exprc.jit if jitted else lambda function: function)(lambda x, y: optimizer.step(gradient(model, x, y)))
+    for rate in (0.1, 0.2):
+        optimizer.param_groups[0]["lr"] = rate
+        step(X, Y)
+        weight = weight - rate * gradient_of_mse(weight, X, Y - bias)
+    assert_close(model.weight.data, weight)
+    assert_equal(model.bias.data, bias)
+
+
+def test_updates_are_in_place_and_memory_is_flat():
+    model = nn.GPT(5, 6, 8, 2, 2, engine=(engine := CpuEngine()))
+    step = nn.train_step(model, nn.cross_entropy, nn.AdamW(model.parameters()))
+    assert not any("also read" in kernel.reason for kernel in step.explain(IDS, IDS).kernels)
+    step(IDS, IDS)
+    before = engine.pool_stats().peak_bytes, engine.stats().compiles
+    for _ in range(1000):
+        step(IDS, IDS)
+    assert (engine.pool_stats().peak_bytes, engine.stats().compiles) == before
+
+
+def test_a_copy_of_a_model_trains_apart():
+    model = nn.CNN(4, 1, 3, (6,))
+    twin, before = copy.deepcopy(model), arrays(model)
+    nn.train_step(twin, nn.cross_entropy, nn.SGD(twin.parameters(), 1))(IMAGES, np.arange(8) % 3)
+    assert all(map(np.array_equal, arrays(model), before)) and not np.array_equal(arrays(twin)[0], before[0])
+
+
+def test_mistakes_are_named():
+    model = nn.Linear(5, 3)
+    for error, code, call in (
+        (DTypeError, "not-a-parameter", lambda: nn.SGD(model)),
+        (DTypeError, "not-a-parameter", lambda: nn.SGD([])),
+        (ValueError, "bad-option", lambda: nn.SGD(model.parameters(), lr=-1)),
+        (ValueError, "bad-option", lambda: nn.Adam(model.parameters(), betas=(0.9, 1))),
+        (ValueError, "bad-option", lambda: nn.SGD([{"params": [model.bias], "rate": 1}])),
+        (ValueError, "bad-option", lambda: nn.train_step(nn.Linear(5, 3), nn.mse_loss, nn.SGD(model.parameters()))),
+        (ValueError, "shape-conflict", lambda: nn.SGD(model.parameters()).step([X])),
+        (DTypeError, "bad-argument", lambda: nn.train_step(model, nn.SGD(model.parameters()), nn.mse_loss)),
+        (DTypeError, "unsupported-dtype", lambda: nn.PrecisionProfile(np.int8)),
+    ):
+        with refused(error, code):
+            call()

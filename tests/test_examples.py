@@ -1,0 +1,48 @@
+"""The training examples, run as a user runs them."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *arguments, succeeds=True):
+    done = subprocess.run([sys.executable, EXAMPLES / name, *map(str, arguments)], capture_output=True, text=True)
+    assert (done.returncode == 0) == succeeds and "Traceback" not in done.stderr, done.stderr
+    return done.stdout if succeeds else done.stderr
+
+
+def losses(folder):
+    return json.loads((folder / "losses.json").read_text())
+
+
+def test_the_cnn_passes_95_percent_and_resumes_bit_for_bit(tmp_path):
+    assert float(re.search(r"([\d.]+)%", run("digits.py", "--out", tmp_path / "whole"))[1]) > 95
+    run("digits.py", "--out", tmp_path / "parts", "--steps", 130)
+    run("digits.py", "--out", tmp_path / "parts", "--resume")
+    assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
+    assert (tmp_path / "whole/loss.png").read_bytes().startswith(b"\x89PNG")
+    assert "cannot read" in run("digits.py", "--out", tmp_path / "none", "--resume", succeeds=False)
+
+
+def test_digits_on_the_gpu_in_float16(vulkan, tmp_path):
+    run("digits.py", "--gpu", "--f16", "--model", "mlp", "--steps", 60, "--out", tmp_path)
+    assert losses(tmp_path)[-1] < losses(tmp_path)[0] / 2
+
+
+@pytest.mark.parametrize(("encoding", "options"), [("utf-8-sig", []), ("utf-16", ["--linear"])])
+def test_the_character_model_learns_a_text(tmp_path, encoding, options):
+    (text := tmp_path / "text").write_text("un café, s'il vous plaît\r\n" * 40, encoding)
+    written = run("char_gpt.py", text, "--steps", 40, "--sample", 60, "--out", tmp_path, *options)
+    assert written.startswith("un café") and "vous" in written[64:]
+
+
+@pytest.mark.parametrize("options", [[], ["--gpu"]])
+def test_the_hand_written_backward_pass_learns(vulkan, options):
+    first, *_, last = map(float, re.findall(r"loss (.*)", run("by_hand.py", *options)))
+    assert last < first / 20
