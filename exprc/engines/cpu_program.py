@@ -14,7 +14,7 @@ from exprc.codegen_cpu.runtime import records
 from exprc.codegen_cpu.runtime.native import Runtime
 from exprc.codegen_cpu.runtime.records import ARENA_WORD, FIRST_ARGUMENT_WORD, ArgumentKind
 from exprc.codegen_cpu.schedule import TASK_WORK, Name, Schedule
-from exprc.codegen_cpu.targets import Target
+from exprc.codegen_cpu.targets import Target, host_targets
 from exprc.diagnostics import say
 from exprc.engines.backend import Program
 from exprc.engines.host import start_of
@@ -43,14 +43,15 @@ class Loader:
         return runtime
 
     def _kernel(self, asked: Launch) -> tuple[LoadedKernel, Launch, Schedule] | None:
-        """None if there is nothing to do. In strict mode, a missing fast variant gives way to the general one."""
-        for general in (False, True):
-            job, launch, scheduled = cpu_job(asked, self.target, self.threads, general)
+        """None if there is nothing to do. In strict mode, a missing fast variant gives way to a general one."""
+        plainer = host_targets()[: host_targets().index(self.target)] if self._store.strict else ()
+        for target, general in [(self.target, False), *((each, True) for each in (self.target, *plainer))]:
+            job, launch, scheduled = cpu_job(asked, target, self.threads, general)
             if not all(scheduled.phases):
                 return None
             if kernel := self._store.get(job, asked.kernel.key):
                 return kernel, launch, scheduled
-        raise self._store.miss(asked.kernel, job.target_name)
+        raise self._store.miss(asked.kernel, cpu_job(asked, self.target, 1, general=True)[0].target_name)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
         tables, frame = _Tables(), _Frame(plan)

@@ -1,9 +1,4 @@
-"""Checkpoints: one safetensors file, which other programs can read the weights from.
-
-Weights have their `state_dict` names. Random state is under "random/", and an optimizer's under "optimizer/", followed
-by the parameter's name if there is one. The metadata's "exprc" is JSON with the format's version, the optimizer's class
-and options, and a CRC-32 of each tensor; its "exprc.crc32" is that of this JSON.
-"""
+"""Checkpoints: one safetensors file, whose weights other programs can read. docs/training.md has the format."""
 
 import contextlib
 import importlib

@@ -47,7 +47,8 @@ def wanted_code(
 ) -> dict[str, Wanted]:
     """By key. float32 is always built, because it is the tier that every other type can fall back on.
 
-    A launch that only `sparse` places have is not tried at other sizes or dtypes, and gets only general shaders.
+    A launch that only `sparse` places have is not tried at other sizes or dtypes. Its general variants are built only
+    for the plainest CPU target and GPU profile, which the others fall back on.
     """
     runtimes: set[Job[Any]] = {RuntimeJob(target.architecture) for target in targets}
     wanted = {"runtime": Wanted(None, {"every CPU engine"}, runtimes)}
@@ -56,7 +57,7 @@ def wanted_code(
         if places <= sparse:
             each = wanted.setdefault(widened(original.kernel).key, Wanted(widened(original.kernel)))
             each.places |= places
-            if each.kernel == original.kernel:
+            if each.kernel == original.kernel and all(x.op != "narrow" for x in original.kernel.body):
                 pieces = split(original, _scratch)
                 each.jobs.update(
                     cpu_job(x, target, 1, general=False)[0] for x in pieces for target in targets if target.has_fma
@@ -71,8 +72,12 @@ def wanted_code(
                     if probe not in seen:
                         seen.add(probe)
                         each.jobs.update(_fast_jobs(probe, targets, compiler))
+    plainest = list({x.architecture: x for x in sorted(targets, key=lambda x: -len(x.host_features))}.values())
     for each in wanted.values():
-        each.jobs.update(_general_jobs(each.kernel, targets, compiler) if each.kernel else ())
+        if each.kernel and each.places <= sparse:
+            each.jobs.update(_general_jobs(each.kernel, plainest, compiler, [Profile()]))
+        elif each.kernel:
+            each.jobs.update(_general_jobs(each.kernel, targets, compiler))
     return wanted
 
 
@@ -105,7 +110,9 @@ def _fast_jobs(probe: Launch, targets: Sequence[Target], compiler: str) -> Itera
                 yield shader_job(dispatch, profile, compiler)
 
 
-def _general_jobs(kernel: Kernel, targets: Sequence[Target], compiler: str) -> Iterator[Job[Any]]:
+def _general_jobs(
+    kernel: Kernel, targets: Sequence[Target], compiler: str, profiles: Sequence[Profile] = ()
+) -> Iterator[Job[Any]]:
     """With those of the stages that a long sweep is cut into."""
     launch = one_point(kernel)
     launch = launch._replace(nests=(*launch.nests[:-1], (Loop(2, (0,) * len(kernel.swept)),)))
@@ -119,7 +126,7 @@ def _general_jobs(kernel: Kernel, targets: Sequence[Target], compiler: str) -> I
         on_gpu = [kernel, *(stage.kernel for stage in staged(launch, 2, _scratch, AMPLE_LIMITS.page_bytes))]
     for target in () if kernel.native else targets:
         yield from (cpu_job(one_point(each), target, 1, general=True)[0] for each in on_cpu)
-    yield from (general_job(each, profile, compiler) for profile in _profiles(kernel) for each in on_gpu)
+    yield from (general_job(each, profile, compiler) for profile in profiles or _profiles(kernel) for each in on_gpu)
 
 
 def _scratch(size: int) -> Buffer:
