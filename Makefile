@@ -78,7 +78,7 @@ bench-gpu: .venv-bench/.installed
 
 # The peers are large and constrain NumPy and llvmlite, so they get an environment of their own.
 .venv-bench/.installed: pyproject.toml bench/requirements.txt | .venv-bench/bin/pip
-	.venv-bench/bin/python -m pip install --quiet --editable . --requirement bench/requirements.txt
+	.venv-bench/bin/python -m pip install --quiet --editable '.[models]' --requirement bench/requirements.txt
 	@touch $@
 
 # pip is the last thing that venv creates, so a half-made environment is not taken for a whole one.

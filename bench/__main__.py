@@ -61,7 +61,7 @@ def run(options: Options) -> int:
             _show(report.latency_table(latency_results, options))
     if comparisons:
         _show(report.comparisons_table({title: COMPARISONS[title](options) for title in comparisons}, options))
-    program_results = [measure_program(program, options) for program in programs]
+    program_results = [measure_program(program, machine, options) for program in programs]
     if programs:
         _show(report.programs_table(program_results, options))
     if warning := interference.warning():

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench.contenders import CONTENDERS, SUBJECT
+from bench.limits import Machine
 from bench.options import Options
 from bench.processes import ContenderError, Process
 from bench.rounds import Timings, time_rounds
+from bench.serving import MODELS
+from exprc import nn
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,23 @@ class Program:
     agree: Callable[[Any, Any], bool]
     arguments: tuple[Any, ...] = ()
     checked_calls: int = 1
+    streamed: int = 0  # how often a call must read the weights of the model that `arguments` names
 
 
 class ProgramResult(NamedTuple):
     program: Program
     timings: Timings
     peak_bytes: dict[str, int]  # resident, above what importing took
+    bandwidth_share: float | None  # of the machine's read limit
 
     @property
     def title(self) -> str:
         return self.program.title
+
+
+def _same_start(tokens: list[list[list[int]]], expected: list[list[list[int]]]) -> bool:
+    """Later tokens may part ways where a peer computes in bfloat16."""
+    return np.shape(tokens) == np.shape(expected) and tokens[0][0][:4] == expected[0][0][:4]
 
 
 PROGRAMS = (
@@ -41,10 +51,21 @@ PROGRAMS = (
         lambda losses, expected: np.allclose(losses, expected, rtol=1e-4),
         checked_calls=4,
     ),
+    *(
+        Program(
+            f"{what}, {title}", "bench.serving", {"transformers": bar}, _same_start, (name, *sizes), streamed=streamed
+        )
+        for title, name in MODELS.items()
+        for what, sizes, bar, streamed in (
+            ("decoding 32 tokens", (1, 8, 32), 2.5, 32),
+            ("decoding 32 tokens for 8", (8, 8, 32), 1.0, 0),
+            ("prefill of 128 tokens", (1, 128, 1), 2.0, 0),
+        )
+    ),
 )
 
 
-def measure_program(program: Program, options: Options) -> ProgramResult:
+def measure_program(program: Program, machine: Machine, options: Options) -> ProgramResult:
     timings, peaks, outcomes = Timings(), {}, []
     with contextlib.ExitStack() as stack:
         processes = [
@@ -56,8 +77,18 @@ def measure_program(program: Program, options: Options) -> ProgramResult:
                 outcomes.append(process.prepare_program(module, program.arguments, program.checked_calls))
                 if not program.agree(outcomes[-1], outcomes[0]):
                     raise ContenderError(f"it gives {outcomes[-1]}, and {processes[0].name} gives {outcomes[0]}")
-        time_rounds(timings, processes, options.rounds)
+        reads: list[float] = []
+        time_rounds(
+            timings,
+            processes,
+            options.rounds,
+            lambda: reads.extend([machine.peaks(1).read] if program.streamed else []),
+        )
         for process in processes:
             with timings.attempt(process.name):
                 peaks[process.name] = process.peak_bytes()
-    return ProgramResult(program, timings, peaks)
+    share = None
+    if program.streamed and SUBJECT in timings.medians:
+        weights = sum(x.size * x.dtype.itemsize for x in nn.load_pretrained(program.arguments[0]).parameters())
+        share = program.streamed * weights / timings.medians[SUBJECT] / np.median(reads)
+    return ProgramResult(program, timings, peaks, share)

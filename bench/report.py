@@ -108,14 +108,35 @@ def latency_table(results: Sequence[LatencyResult], options: Options) -> str:
 
 def programs_table(results: Sequence[ProgramResult], options: Options) -> str:
     lines = []
-    for program, timings, peaks in results:
+    for program, timings, peaks, share in results:
         for peer, bar in program.bars.items():
             both = [timings.medians[name] for name in (peer, SUBJECT) if name in timings.medians]
             times = [_milliseconds(timings, name) for name in (SUBJECT, peer)]
             memory = [f"{peaks[name] / 1e6:.0f}" if peaks.get(name) else _ABSENT for name in (SUBJECT, peer)]
             verdict = _verdict(both[0] / both[1] if len(both) == 2 else None, bar)
-            lines.append([program.title, times[0], CONTENDERS[peer].label, times[1], *verdict, *memory])
-    headings = ["Program", "exprc, ms", "Peer", "Its ms", "Ratio", "Bar", "Met", "exprc, MB", "Its MB"]
+            lines.append(
+                [
+                    program.title,
+                    times[0],
+                    CONTENDERS[peer].label,
+                    times[1],
+                    *verdict,
+                    *memory,
+                    f"{share:.0%}" if share else _ABSENT,
+                ]
+            )
+    headings = [
+        "Program",
+        "exprc, ms",
+        "Peer",
+        "Its ms",
+        "Ratio",
+        "Bar",
+        "Met",
+        "exprc, MB",
+        "Its MB",
+        "Share of bandwidth",
+    ]
     return table(headings, lines, options.markdown, (0, 2))
 
 

@@ -60,16 +60,17 @@ __all__ = [
     "nn",
     "open_engine",
     "register_kernel",
+    "serving",
     "stop_gradient",
     "value_and_grad",
 ]
 
 if _typing.TYPE_CHECKING:
-    from exprc import nn
+    from exprc import nn, serving
 else:
 
     def __getattr__(name):
-        """`exprc.nn` loads on first use, so that code without layers does not pay for it."""
-        if name == "nn":
-            return _importlib.import_module("exprc.nn")
+        """These load on first use, so that code without layers does not pay for them."""
+        if name in ("nn", "serving"):
+            return _importlib.import_module(f"exprc.{name}")
         raise AttributeError(f"module 'exprc' has no attribute {name!r}")

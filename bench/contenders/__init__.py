@@ -27,6 +27,7 @@ CONTENDERS = {
     "torch": Entry("PyTorch", "with_torch", "Eager"),
     "torch.compile": Entry("torch.compile", "with_torch", "Compiled"),
     "jax": Entry("JAX", "with_jax", "Jax"),
+    "transformers": Entry("transformers", "with_transformers", "Transformers"),
 }
 
 

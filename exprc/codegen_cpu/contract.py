@@ -4,6 +4,7 @@ from exprc.codegen_cpu.gemm import LEFT_ELEMENTS, GemmVariant, Packing, register
 from exprc.codegen_cpu.reduce import schedule_reduce
 from exprc.codegen_cpu.schedule import Arguments, Schedule, classify, memory_addresses, scattered
 from exprc.codegen_cpu.targets import Target
+from exprc.codegen_cpu.thin import ThinVariant
 from exprc.codegen_cpu.writer import MAX_LANES
 from exprc.ir.contractions import matrix_loops, parts_of
 from exprc.ir.kernel import Kernel
@@ -14,11 +15,17 @@ BLOCK_BYTES = 2048  # of one line of a block of the swept axis
 RIGHT_BYTES = 512 << 10  # of the packed right operand
 SUMS_BYTES = 2 << 20  # of a tile's partial sums
 SMALLEST_TILED = 32  # elements of one result matrix
+THIN_ROWS, THIN_COLUMNS = 16, 32  # at most and at least
+THIN_DEPTHS = range(32, 8193)  # below, adding a dot product's lanes costs more than it; above, plain sums lose accuracy
+THIN_TASK_BYTES = 1 << 20  # of the large operand
+THIN_SUMS_BYTES = 24 << 10
 
 
 def schedule_contract(launch: Launch, target: Target, threads: int) -> Schedule:
     kernel, parts = launch.kernel, parts_of(launch.kernel)
     batch, rows, columns, depth = matrix_loops(launch)
+    if thin := _thin(launch, target, threads, batch, rows, columns, depth):
+        return thin
     if min(rows.length, columns.length) <= 1 or rows.length * columns.length < SMALLEST_TILED:
         return schedule_reduce(launch, target)  # each element of the larger operand is used once: a GEMV
 
@@ -37,6 +44,43 @@ def schedule_contract(launch: Launch, target: Target, threads: int) -> Schedule:
     for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
         schedule.arguments.axis(name, loop)
     return schedule
+
+
+def _thin(
+    launch: Launch, target: Target, threads: int, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop
+) -> Schedule | None:
+    kernel, parts, swapped = launch.kernel, parts_of(launch.kernel), columns.length < rows.length
+    thin, large = (parts.right, parts.left) if swapped else (parts.left, parts.right)
+    rows, columns = (columns, rows) if swapped else (rows, columns)
+    size = kernel.body[kernel.sweeps[0][0]].dtype.size
+    if not (0 < rows.length <= THIN_ROWS and columns.length >= THIN_COLUMNS and depth.length in THIN_DEPTHS):
+        return None
+    has_dots = not scattered(kernel, depth, large)
+    if not has_dots and scattered(kernel, columns, large):
+        return None
+    tile_rows = min(1 << (rows.length - 1).bit_length(), target.registers // 4) if has_dots else 0
+    along = classify(kernel, depth, thin), classify(kernel, depth if has_dots else columns, large)
+    padded_rows, elements = round_up(rows.length, max(tile_rows, 1)), columns.length * depth.length
+    across = (
+        ceil_div(elements * size, THIN_TASK_BYTES)
+        if has_dots
+        else ceil_div(columns.length * rows.length * size, THIN_SUMS_BYTES)
+    )
+    across = round_up(across * points(batch), threads) // points(batch) if points(batch) else 1
+    width = round_up(ceil_div(columns.length, across), 16)
+    across, pitches = (
+        ceil_div(columns.length, width),
+        (round_up(depth.length, 32) + 16, round_up(width, 32) + MAX_LANES + 16),
+    )
+    arguments = Arguments()
+    arguments.set(width=width, tiles_across=across, padded_rows=padded_rows, streaming=0)
+    arguments.set(thin_pitch=pitches[0], sums_pitch=pitches[1])
+    arguments.lines("batch", batch, len(kernel.swept))
+    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
+        arguments.axis(name, loop if loop.strides else Loop(1, (0,) * len(kernel.swept)))
+    scratch = arguments.scratch({"thin": padded_rows * pitches[0], "sums": padded_rows * pitches[1]}, size)
+    variant = ThinVariant(swapped, tile_rows, *along, classify(kernel, columns, parts.epilogue))
+    return Schedule(variant, arguments, [points(batch) * across], points(batch) * elements * (rows.length + 3), scratch)
 
 
 def _packing(kernel: Kernel, addresses: list[int], depth: Loop, other: Loop, on_tie: bool) -> Packing:

@@ -1,5 +1,6 @@
 """Compares gradients with finite differences."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from exprc.ir.dtypes import FLOAT64
 from exprc.ir.nodes import Node, make, rewrite, topological, with_operands
 from exprc.passes.settle import settle
 
-STEP = 1e-6
+STEP, FINE_STEP = 1e-6, 1e-9  # the second, for a function that bends within the first
 MOST_ELEMENTS = 128  # of an array that are checked one by one. A random direction covers the rest
 TOLERANCES = {8: 1e-5, 4: 1e-3, 2: 5e-2, 1: 0.5}  # by the bytes of the narrowest float
 
@@ -47,13 +48,15 @@ def gradcheck(
     def objective() -> Any:
         trees.flatten(layer_or_fn(*trees.unflatten(structure, iter(given))), outputs := list[Any]())
         floats = [settled(node) for node in map(node_of, outputs) if node.dtype.kind == "f"]
-        return sum(
-            (Expr(x) * np.array(random.standard_normal(x.shape), x.dtype.arithmetic.numpy)).sum() for x in floats
-        )
+        terms = [Expr(x) * np.array(random.standard_normal(x.shape), x.dtype.arithmetic.numpy) for x in floats]
+        return sum(x.sum() for x in terms), sum(abs(x).sum() for x in terms)
 
-    value, gradients = with_gradients(objective, list(named.values()))
+    kept = [(x.data, np.array(x.data)) for x in getattr(layer_or_fn, "_state", dict)().values()]
+    (value, magnitude), gradients = with_gradients(objective, list(named.values()), has_aux=True)
+    for tensor, before in kept:  # such as running statistics
+        tensor.engine.write(tensor, before)
     claimed = [np.asarray(x, np.float64) for x in compute(engine, tuple(gradients))]
-    reference = _Reference(value._node)
+    reference = _Reference(value._node, magnitude._node)
     for (name, variable), gradient in zip(named.items(), claimed, strict=True):
         if complaint := reference.disagreement(
             variable._node, gradient, max(abs(x).max(initial=0) for x in claimed), random
@@ -67,11 +70,12 @@ def gradcheck(
 class _Reference:
     """The same formula in float64, on copies of its arrays."""
 
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: Node, magnitude: Node) -> None:
         self.engine, self.copies = CpuEngine(threads=1, strict=False), dict[int, NDArray[Any]]()
         sizes = [node.dtype.size for node in topological([root]) if node.dtype.kind == "f"]
         self.tolerance = TOLERANCES[min(sizes)]
-        (self.root,) = rewrite(settle([root]), self._widened)
+        self.root, magnitude = rewrite(settle([root, magnitude]), self._widened)
+        self.magnitude = float(compute(self.engine, Expr(magnitude)))
 
     def _widened(self, node: Node, operands: Sequence[Node]) -> Node:
         is_float = node.dtype.kind == "f"
@@ -88,20 +92,25 @@ class _Reference:
             return operands[0]
         return with_operands(node, tuple(operands))
 
-    def _slope(self, array: NDArray[Any], direction: NDArray[Any]) -> float:
+    def _slope(self, array: NDArray[Any], direction: NDArray[Any], step: float) -> tuple[float, float]:
+        """With a bound on what rounding has added to it."""
         original, ends = array.copy(), []
-        for step in (STEP, -STEP):
-            array[...] = original + step * direction
+        for sign in (1, -1):
+            array[...] = original + sign * step * direction
             ends.append(float(np.asarray(compute(self.engine, Expr(self.root)))))
         array[...] = original
-        return (ends[0] - ends[1]) / (2 * STEP)
+        return (ends[0] - ends[1]) / (2 * step), 2e-15 * self.magnitude / step
+
+    def _agrees(self, actual: float, expected: float, noise: float, typical: float, largest: float) -> bool:
+        """A gradient that is truly 0 comes out as what rounding leaves of the largest."""
+        scale = typical if abs(expected) > noise else max(typical, 0.01 * largest)
+        return abs(actual - expected) <= self.tolerance * (abs(expected) + scale) + noise
 
     def disagreement(
         self, variable: Node, gradient: NDArray[Any], largest: float, random: np.random.Generator
     ) -> str | None:
         array = self.copies.get(id(variable.value), np.zeros(variable.shape))
-        # A gradient of 0 comes out as what rounding leaves of the larger ones.
-        scale = max(float(np.sqrt(np.mean(gradient**2))) if gradient.size else 0, largest * 0.01, 1e-2)
+        typical = float(np.sqrt(np.mean(gradient**2))) if gradient.size else 0
         for flat in [*sorted(random.permutation(array.size)[:MOST_ELEMENTS]), None]:
             direction = (
                 random.standard_normal(array.shape) / np.sqrt(max(array.size, 1))
@@ -110,8 +119,11 @@ class _Reference:
             )
             if flat is not None:
                 direction.flat[flat] = 1
-            expected, actual = self._slope(array, direction), float(np.sum(gradient * direction, where=direction != 0))
-            if not abs(actual - expected) <= self.tolerance * (abs(expected) + scale):
+            actual = float(np.sum(gradient * direction, where=direction != 0))
+            expected, noise = self._slope(array, direction, STEP)
+            if not self._agrees(actual, expected, noise, typical, largest) and not math.isclose(
+                actual, self._slope(array, direction, FINE_STEP)[0], rel_tol=self.tolerance
+            ):
                 where = (
                     "along a random direction"
                     if flat is None

@@ -8,7 +8,7 @@ from typing import Any
 from exprc.dsl import trees
 from exprc.dsl.expr import Expr, node_of
 from exprc.dsl.jit import Jitted
-from exprc.dsl.live import Live
+from exprc.dsl.live import Live, as_variables, live_value
 from exprc.dsl.traced_float import TracedFloat
 from exprc.dsl.tracing import active, is_array
 from exprc.errors import ArgumentError, DTypeError, ShapeError
@@ -51,9 +51,10 @@ def _scalar(value: Any) -> Node:
 
 
 def with_gradients(call: Callable[[], Any], variables: Sequence[Expr], has_aux: bool = False) -> tuple[Any, list[Expr]]:
-    nodes, token = [variable._node for variable in variables], _differentiating.set(True)
+    token = _differentiating.set(True)
     try:
-        result = call()
+        with as_variables([variable for variable in variables if isinstance(variable, Live)]):
+            nodes, result = [variable._node for variable in variables], call()
     finally:
         _differentiating.reset(token)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -71,7 +72,9 @@ def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, with_va
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= x < len(args) for x in places) or len({x % len(args) for x in places}) < len(places):
             raise ArgumentError("bad-argnums", f"argnums is {argnums}, and there are {len(args)} positional arguments.")
-        given, leaves = list(args), list[Any]()
+        given, leaves = [x.copy() if isinstance(x, Live) else x for x in args], list[Any]()
+        for module in (args[x] for x in places if hasattr(args[x], "_variables")):
+            live_value(lambda module=module: [*map(id, module.parameters())])  # type: ignore[misc]
         named = [args[x]._variables() if hasattr(args[x], "_variables") else args[x] for x in places]
         structure = trees.flatten(tuple(named), leaves)
         variables = [*map(_variable, leaves)]

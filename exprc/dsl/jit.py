@@ -106,7 +106,13 @@ class Jitted:
         runner = self._runner(call, trace)
         arguments = _arguments(runner, call, trace, trace.tape.values)
         replay = _Replay(trace, runner, runner.load(*graph, arguments, trace.destinations))
-        self._replays.keep(call.key, [replay, *known[: MAX_LAYOUTS - 1]])
+        # One that differs only in a switch, such as a layer's `training`, will be wanted again.
+        kept = [
+            x
+            for x in self._replays.get(call.key, ())
+            if all(type(old) is bool or read() is old for read, old in x.trace.watches)
+        ]
+        self._replays.keep(call.key, [replay, *kept[: MAX_LAYOUTS - 1]])
         return self._finish(replay, call, arguments, trace.tape.values, replay.program(*arguments))
 
     def _runner(self, call: _Call, trace: Trace) -> Runner:

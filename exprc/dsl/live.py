@@ -1,13 +1,20 @@
 """What a layer holds from call to call, as a jitted function sees it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
 from exprc.dsl import tracing, trees
 from exprc.dsl.expr import Expr
+from exprc.engines.engine import ComputeEngine
 from exprc.engines.tensor import Tensor, leaf_node
-from exprc.ir.nodes import Node
+from exprc.ir import operations as ir
+from exprc.ir.nodes import Node, leaf_identity, make
+
+_variables: ContextVar[Mapping[int, tuple[object, Node]]] = ContextVar("variables", default=MappingProxyType({}))
 
 
 def is_tracing() -> bool:
@@ -67,4 +74,23 @@ class Live(Expr):
 
     @property
     def _node(self) -> Node:  # type: ignore[override]
-        return self._target()._node
+        node = self._target()._node
+        identity, variable = _variables.get().get(id(self), (None, node))
+        return variable if identity == leaf_identity(node) else node
+
+
+@contextmanager
+def as_variables(lives: Sequence[Live]) -> Iterator[None]:
+    """In here they are read through marks, so that a gradient does not pass through what was made of them before."""
+    marks = {id(x): (leaf_identity(x._target()._node), make(ir.Mark("variable"), x._node)) for x in lives}
+    token = _variables.set({**_variables.get(), **marks})
+    try:
+        yield
+    finally:
+        _variables.reset(token)
+
+
+def engine_in_trace() -> ComputeEngine | None:
+    """That of the first tensor which the function being traced has met."""
+    tracer = tracing.active.get()
+    return next((x.engine for x in (tracer.arrays if tracer else ()) if isinstance(x, Tensor)), None)

@@ -1,7 +1,7 @@
 """The derivative column of the op table.
 
 A rule takes `f`, whose attributes apply ops; `g`, the gradient at the result; `y`, the result; and the operands. It
-gives what each operand receives, or None. Where an op has a kink, the choice is PyTorch's.
+gives what each operand receives, or None.
 """
 
 import math

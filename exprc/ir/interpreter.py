@@ -70,7 +70,7 @@ def _fold(part: str, scores: Array, values: Array | None = None, factors: Any = 
     peak = scores.max(-1)
     weights = np.exp(scores if part == "expectation" else scores - peak[..., None])
     if values is None:
-        return {"peak": peak, "mass": weights.sum(-1), "log_mass": peak + np.log(weights.sum(-1))}[part]
+        return {"peak": peak, "mass": weights.sum(-1), "log_mass": np.log(weights.sum(-1))}[part]
     terms = np.where(scores[..., None] == -np.inf, 0, (weights * factors)[..., None] * values[..., None, :, :])
     return terms.sum(-2) / (weights.sum(-1)[..., None] if part == "average" else 1)
 

@@ -107,8 +107,8 @@ class Fold:
     The `part` is "peak", their maximum; "mass", the weights' sum; or "average", which is the weights times a second
     operand, (…, N, D), over the mass. There, a score of -inf leaves its row of that operand out.
 
-    Gradients use two more: "log_mass" is log(sum(exp(scores))), and "expectation" is exp(scores), times a third operand
-    if there is one, times the second.
+    Gradients use two more: "log_mass" is the logarithm of the mass, and "expectation" is exp(scores), times a
+    third operand if there is one, times the second.
     """
 
     part: str

@@ -18,6 +18,7 @@ from exprc.nn.kinds import is_float
 from exprc.nn.module import Module, listed
 from exprc.nn.optimizers import Optimizer, checked_option
 from exprc.nn.pretrained.source import brief, unreadable
+from exprc.nn.training import FIRST_SCALE
 
 FORMAT = 1
 _RANDOM, _OPTIMIZER = "random/", "optimizer/"
@@ -39,7 +40,7 @@ def save(path: str | os.PathLike[str], model: Module, optimizer: Optimizer | Non
         arrays |= {_state_name(names, *key): np.asarray(x.data, order="C") for key, x in optimizer._state.items()}
         description["optimizer"] = {
             "class": type(optimizer).__name__,
-            "parameters": names,
+            "parameters": _grouped(names, optimizer),
             "groups": optimizer._options(),
         }
     text = json.dumps(description | {"crc32": {name: _crc(array) for name, array in arrays.items()}})
@@ -74,7 +75,7 @@ def _restore(
             "wrong-optimizer",
             f"{path} has the state of {described['class'] if described else 'no optimizer'}, not of {kind}.",
         )
-    if described["parameters"] != names or len(described["groups"]) != len(optimizer.param_groups):
+    if described["parameters"] != _grouped(names, optimizer):
         raise ArgumentError("wrong-optimizer", f"the optimizer in {path} has other parameters or groups than this one.")
     options = [{name: checked_option(name, value) for name, value in group.items()} for group in described["groups"]]
     keys: set[tuple[int | None, str]] = {
@@ -95,11 +96,14 @@ def _restore(
         found[number, name] = _fitted(
             path, stored, array, () if number is None else optimizer._parameters[number].shape, dtype
         )
-    if (None, "accumulated") in optimizer._state:
-        found.setdefault((None, "accumulated"), np.zeros((), np.int32))
+    for key in optimizer._state.keys() - found.keys():  # made since the checkpoint
+        found[key] = np.full(optimizer._state[key].shape, optimizer._first_values[key], optimizer._state[key].dtype)
     for group, each in zip(optimizer.param_groups, options, strict=True):
         group.update(each)
-    return [(optimizer._buffer(*key, 0, array.dtype), array) for key, array in found.items()]
+    return [
+        (optimizer._buffer(*key, FIRST_SCALE * (key[1] == "loss_scale"), array.dtype), array)
+        for key, array in found.items()
+    ]
 
 
 def _checked_path(path: Any, model: Any, optimizer: Any) -> Path:
@@ -127,6 +131,11 @@ def _parameter_names(model: Module, optimizer: Optimizer) -> list[str]:
     return [names[id(parameter)] for parameter in optimizer._parameters]
 
 
+def _grouped(names: list[str], optimizer: Optimizer) -> list[list[str]]:
+    remaining = iter(names)
+    return [[next(remaining) for _ in group["params"]] for group in optimizer.param_groups]
+
+
 def _state_name(parameters: list[str], number: int | None, name: str) -> str:
     return _OPTIMIZER + (name if number is None else f"{parameters[number]}/{name}")
 
@@ -140,7 +149,11 @@ def _fitted(path: Path, name: str, array: NDArray[Any], shape: tuple[int, ...], 
         raise ShapeError("weight-shape", f"{name} in {path} has shape {array.shape}, and the model needs {shape}.")
     if is_float(array.dtype) != is_float(dtype) or array.dtype.kind == "c":
         raise DTypeError("weight-dtype", f"{name} in {path} is {array.dtype}, and the model needs {dtype}.")
-    return array.astype(dtype, copy=False)
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype, copy=False)
+    if converted is not array and (np.isinf(converted) != np.isinf(array)).any():
+        raise DTypeError("weight-dtype", f"{name} in {path} has values that are too large for {dtype}.")
+    return converted
 
 
 def _read(path: Path) -> tuple[_Arrays, dict[str, Any]]:

@@ -39,8 +39,3 @@ def rotated(x: Expr, angles: Expr) -> Expr:
     half = x.shape[-1] // 2
     first, second, cosine, sine = x[..., :half], x[..., half:], dsl.cos(angles), dsl.sin(angles)
     return dsl.concat([first * cosine - second * sine, second * cosine + first * sine], -1)
-
-
-def attention(queries: Expr, keys: Expr, values: Expr, visible: Expr, scale: float) -> Expr:
-    """Operands are (…, time, features). `visible` says which keys each query sees."""
-    return softmax(dsl.select(visible, queries @ keys.mT * scale, -math.inf)) @ values

@@ -15,7 +15,8 @@ def mse_loss(input: Any, target: Any, mask: Any = None, *, reduction: str = "mea
     x, target = _wide(input), dsl.leaf(target)
     if x.shape != target.shape:  # broadcasting (n, 1) against (n,) would train on a wrong loss in silence
         raise ShapeError("shape-conflict", f"mse_loss: the input has shape {x.shape}, and the target {target.shape}.")
-    return _reduced((x - target.astype(x.dtype)) ** 2, _weights(mask, x), reduction)
+    errors, weights = x - target.astype(x.dtype), _weights(mask, x)
+    return _reduced((errors if weights is None else dsl.select(weights == 0, 0, errors)) ** 2, weights, reduction)
 
 
 def cross_entropy(
@@ -60,7 +61,13 @@ def _wide(value: Any) -> Expr:
 
 
 def _weights(mask: Any, items: Expr) -> Expr | None:
-    return None if mask is None else dsl.leaf(mask).astype(items.dtype).broadcast_to(items.shape)
+    if mask is None:
+        return None
+    if (weights := dsl.leaf(mask)).ndim != items.ndim:
+        raise ShapeError(
+            "shape-conflict", f"the mask has shape {weights.shape}, and needs an axis for each of {items.shape}."
+        )
+    return weights.astype(items.dtype).broadcast_to(items.shape)
 
 
 def _reduced(losses: Expr, weights: Expr | None, reduction: str) -> Expr:

@@ -11,7 +11,7 @@ from exprc import Tensor, dsl
 from exprc.dsl.gradients import call_with_backward
 from exprc.dsl.live import Live, watched
 from exprc.errors import ArgumentError, DTypeError, ShapeError
-from exprc.nn.parameter import Parameter
+from exprc.nn.parameter import Name, Parameter
 from exprc.nn.precision import PrecisionProfile, rounded
 
 
@@ -108,7 +108,9 @@ class Module:
     def _variables(self) -> dict[str, Parameter]:
         """What `grad` and `gradcheck` differentiate: each parameter, under its first name."""
         first = {id(x): name for name, x in reversed(self._state().items())}
-        return {name: x for name, x in self._state().items() if isinstance(x, Parameter) and first[id(x)] == name}
+        return {
+            Name(name, x): x for name, x in self._state().items() if isinstance(x, Parameter) and first[id(x)] == name
+        }
 
     def _attributes(self) -> Mapping[str, Any]:
         return vars(self)

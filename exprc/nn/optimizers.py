@@ -12,7 +12,7 @@ from exprc.diagnostics import report_memory
 from exprc.dsl import Expr
 from exprc.dsl.live import Live, is_tracing, live_value
 from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from exprc.nn.parameter import Buffer, Parameter, new_buffer
+from exprc.nn.parameter import Buffer, Name, Parameter, new_buffer
 
 Options: TypeAlias = dict[str, Any]
 
@@ -21,11 +21,14 @@ def wide(x: Any) -> Expr:
     return dsl.leaf(x) if x.dtype.itemsize >= 4 else dsl.leaf(x) * np.float32(1)  # a promotion, which does not round
 
 
-def clip_by_norm(gradients: Sequence[Any], max_norm: float) -> list[Expr]:
-    """The gradients, scaled so that the norm of all together is at most `max_norm`."""
-    given = [*map(wide, gradients)]
+def clip_by_norm(gradients: Sequence[Any] | Mapping[str, Any], max_norm: float) -> Any:
+    """The list or dict of gradients, scaled so that the norm of all together is at most `max_norm`."""
+    if not max_norm > 0:
+        raise ArgumentError("bad-option", f"the norm to clip to must be above 0, not {max_norm}.")
+    given = [*map(wide, gradients.values() if isinstance(gradients, Mapping) else gradients)]
     scale = dsl.min(max_norm / (dsl.sqrt(sum((x * x).sum() for x in given)) + 1e-6), 1.0)
-    return [x * scale for x in given]
+    scaled = [x * scale for x in given]
+    return dict(zip(gradients, scaled, strict=True)) if isinstance(gradients, Mapping) else scaled
 
 
 class Optimizer(abc.ABC):
@@ -48,6 +51,7 @@ class Optimizer(abc.ABC):
                 "wrong-engine", "the parameters belong to several engines. Give every layer the same engine=."
             )
         self._state: dict[tuple[int | None, str], Buffer] = {}  # by a parameter's place, or None, and a name
+        self._first_values: dict[tuple[int | None, str], float] = {}
         self._steps = self._buffer(None, "step", 0, np.int32)
         for number, options in enumerate(self._each(self._options())):
             for name in self._state_names(self._parameters[number], options):
@@ -66,8 +70,15 @@ class Optimizer(abc.ABC):
             group["lr"] = value
 
     def step(self, gradients: Sequence[Any] | Mapping[str, Any]) -> None:
-        """Takes a gradient for each parameter in order, as `exprc.grad` gives them for a module."""
-        given = list(gradients.values() if isinstance(gradients, Mapping) else gradients)
+        """Takes the dict that `exprc.grad` gives for a module, or a list in the order of the parameters."""
+        if isinstance(gradients, Mapping):
+            found = {id(name.parameter): gradient for name, gradient in gradients.items() if isinstance(name, Name)}
+            if any(id(parameter) not in found for parameter in self._parameters):
+                raise ArgumentError(
+                    "bad-argument", "step needs the dict that exprc.grad gives for this model, with its own keys."
+                )
+            gradients = [found[id(parameter)] for parameter in self._parameters]
+        given = list(gradients)
         if [getattr(x, "shape", None) for x in given] != [x.shape for x in self._parameters]:
             raise ShapeError(
                 "shape-conflict", f"step needs {len(self._parameters)} gradients, of the parameters' shapes."
@@ -79,6 +90,8 @@ class Optimizer(abc.ABC):
         self._jitted(self._options(), dsl.compute(self._engine, tuple(given)) if is_lazy else given)
 
     def _options(self) -> list[Options]:
+        if [id(x) for group in self.param_groups for x in group["params"]] != [*map(id, self._parameters)]:
+            raise ArgumentError("bad-option", "an optimizer's parameters cannot change. Make a new one.")
         return [
             {name: checked_option(name, x) for name, x in group.items() if name != "params"}
             for group in self.param_groups
@@ -92,6 +105,7 @@ class Optimizer(abc.ABC):
             shape = () if number is None else self._parameters[number].shape
             if dtype is None and number is not None:
                 dtype = self._parameters[number]._optimizer_dtype or wide(self._parameters[number]).dtype
+            self._first_values[number, name] = value
             self._state[number, name] = new_buffer(shape, value, dtype, self._engine)
         return self._state[number, name]
 
@@ -171,8 +185,10 @@ class Adam(Optimizer):
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
     def _state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
-        """Squares of usual gradients would round to zero in float16, which so keeps their root."""
-        return "exp_avg", "exp_avg_root" if parameter._optimizer_dtype == np.float16 else "exp_avg_sq"
+        """In float16 the moments would be subnormal or zero, so it keeps the second's root, and the first over that."""
+        return (
+            ("exp_avg_ratio", "exp_avg_root") if parameter._optimizer_dtype == np.float16 else ("exp_avg", "exp_avg_sq")
+        )
 
     def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
         rate, decay, (first, second) = options["lr"], options["weight_decay"], options["betas"]
@@ -180,11 +196,16 @@ class Adam(Optimizer):
             weight = weight * (1 - rate * decay)
         else:
             gradient = gradient + decay * weight
-        has_root = "exp_avg_root" in state
-        mean = state["exp_avg"] = first * state["exp_avg"] + (1 - first) * gradient
-        square = second * (state["exp_avg_root"] ** 2 if has_root else state["exp_avg_sq"]) + (1 - second) * gradient**2
+        if is_relative := "exp_avg_root" in state:
+            mean, square = state["exp_avg_ratio"] * state["exp_avg_root"], state["exp_avg_root"] ** 2
+        else:
+            mean, square = state["exp_avg"], state["exp_avg_sq"]
+        mean, square = first * mean + (1 - first) * gradient, second * square + (1 - second) * gradient**2
         root = dsl.sqrt(square)
-        state |= {"exp_avg_root": root} if has_root else {"exp_avg_sq": square}
+        if is_relative:
+            state.update(exp_avg_ratio=dsl.select(root > 0, mean / root, 0).clip(-6e4, 6e4), exp_avg_root=root)
+        else:
+            state.update(exp_avg=mean, exp_avg_sq=square)
         scale = root * dsl.rsqrt(_unbiased(second, steps)) + options["eps"]
         return dsl.leaf(weight - dsl.rparam(rate) / _unbiased(first, steps) * mean / scale)
 

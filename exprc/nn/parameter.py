@@ -42,6 +42,20 @@ class Parameter(Live):
         return f"Parameter(shape={self.shape}, dtype={self.dtype})"
 
 
+class Name(str):
+    """A key of a module's gradients. It tells an optimizer which parameter is meant."""
+
+    parameter: Parameter
+
+    def __new__(cls, text: str, parameter: Parameter) -> "Name":
+        name = super().__new__(cls, text)
+        name.parameter = parameter
+        return name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 class Buffer(Live):
     """State that no gradient changes. One that is not `persistent` is in checkpoints, and not in `state_dict`."""
 

@@ -226,7 +226,7 @@ class _Lowering:
                 else self._after(body("multiply", weighted, body("exp", peak)), [mass])
             )
         if part == "log_mass":
-            return body("add", peak, body("log", mass))
+            return body("log", mass)
         if part == "mass":  # an infinite peak makes every weight NaN
             return body("add", mass, body("subtract", peak, peak))
         return body(

@@ -5,7 +5,16 @@ import math
 from exprc.ir.dtypes import BOOL
 from exprc.passes.body import Body, Term
 
-_PASSING = ("where", "add", "subtract", "multiply", "divide", "convert", "after")  # ops that can pass -inf on
+_PASSING = (
+    "where",
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "minimum",
+    "convert",
+    "after",
+)  # ops that can pass -inf on
 
 
 def hidden_where(body: Body, score: Term) -> Term | None:
@@ -31,6 +40,8 @@ def hidden_where(body: Body, score: Term) -> Term | None:
             if (found := hidden[score]) and scale not in on_product:
                 is_usual = body("bitwise_and", body("greater", term(scale), 0), body("less", term(scale), math.inf))
                 return body("bitwise_and", found, is_usual)
+        if op == "minimum" and number in on_product:
+            return next((hidden[x] for x in operands if x in on_product), None)
         if op in ("add", "subtract"):
             first, second = (hidden[x] for x in operands)
             if op == "subtract":

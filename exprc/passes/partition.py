@@ -143,7 +143,9 @@ class _Partitioner:
             if len(demands) > 1 or cone.accumulates:
                 return None  # what it views is smaller, or needed anyway
         if len(demands) > 1:
-            is_outer = self._rank(node) > self.source_ranks[node] and cone.cost <= RECOMPUTE_COST_WITHOUT_READS
+            is_outer = (
+                self._rank(node) > self.source_ranks[node] and len(demands) * cone.cost <= RECOMPUTE_COST_WITHOUT_READS
+            )
             if is_outer and all(demand.group.evaluations <= MAX_EVALUATIONS for demand in demands):
                 return None  # it is far larger than what it is made of
             return "it is read in several places, and costs too much to compute again"

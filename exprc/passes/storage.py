@@ -73,11 +73,12 @@ def running_order(results: Sequence[Node], call: Call) -> list[Node]:
 
 def _with_folds_together(order: list[Node]) -> list[Node]:
     """A log-sum-exp that a backward pass reads much later still comes from the kernel of its softmax."""
-    late = {x.operands[0]: x for x in order if x.operation == ir.Fold("log_mass")}
-    if not late:
-        return order
-    pairs = [(late.get(x.operands[0], x), x) if isinstance(x.operation, ir.Fold) else (x,) for x in order]
-    return list(dict.fromkeys([node for pair in pairs for node in pair]))
+    per_row: dict[Node, list[Node]] = defaultdict(list)
+    for node in order:
+        if isinstance(node.operation, ir.Fold) and node.operation.is_per_row:
+            per_row[node.operands[0]].append(node)
+    groups = [(*per_row.pop(x.operands[0], ()), x) if isinstance(x.operation, ir.Fold) else (x,) for x in order]
+    return list(dict.fromkeys([node for group in groups for node in group]))
 
 
 def assign_memory(

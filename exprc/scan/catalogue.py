@@ -13,9 +13,12 @@ import numpy as np
 
 from exprc import ComputeEngine, InitSpec, Tensor, dsl, jit, nn
 from exprc.nn import formulas
-from exprc.nn.generation import greedy_tokens
-from exprc.nn.gpt2 import GPT2, GPT2Config
+from exprc.nn.pretrained.decoder import DecoderConfig
+from exprc.nn.pretrained.gpt2 import GPT2Config
+from exprc.nn.pretrained.llama import LlamaConfig
+from exprc.nn.pretrained.loading import new_model
 from exprc.scan.backward import run_gradients
+from exprc.serving import Generator
 
 
 class Entry(NamedTuple):
@@ -28,21 +31,18 @@ WIDTH = 64
 _FLAGS = list(itertools.product((False, True), repeat=2))
 _LABELS = [np.zeros(shape, dtype) for shape in (8, (2, 4)) for dtype in (np.int64, np.int32, np.float32)]
 _INITS = (InitSpec.zero(), InitSpec.constant(0.5), InitSpec.uniform(0, 1), InitSpec.normal(0, 1))
-GPT2_CONFIG = GPT2Config(
-    vocabulary=96,
-    context=256,
-    width=WIDTH,
-    inner_width=4 * WIDTH,
-    layers=3,  # the first, the last and those between fuse differently
-    heads=4,
-    activation=formulas.gelu_tanh,
-    norm_epsilon=1e-5,
-    scales_by_head_width=True,
-    scales_by_depth=False,
-    ties_embeddings=True,
-    stop_tokens=frozenset(),
-)
-
+_DECODER: dict[str, Any] = {
+    "vocabulary": 96,
+    "context": 256,
+    "width": 64,
+    "inner_width": 128,
+    "heads": 4,
+    "head_width": 16,
+}
+_DECODER |= {"norm_epsilon": 1e-5, "ties_embeddings": True, "stop_tokens": frozenset()}
+_DECODER |= {"layers": 3}  # the first, the last and those between fuse differently
+GPT2_CONFIG = GPT2Config(**_DECODER, kv_heads=4, activation=formulas.gelu_tanh)
+LLAMA_CONFIG = LlamaConfig(**_DECODER, kv_heads=2, activation=formulas.silu, frequencies=(1.0,) * 8)
 
 _WIDE = -1  # stands for WIDTH, which a test changes
 _VECTORS, _SEQUENCES = [(_WIDE,), (12, _WIDE), (2, 12, _WIDE)], [(12, _WIDE), (2, 12, _WIDE)]
@@ -167,7 +167,9 @@ def entries() -> Iterator[Entry]:
         yield Entry(f"gradients of nn.{name}", functools.partial(_run_layers, layers, True), True)
     for name, model in MODELS.items():
         yield Entry(f"nn.{name}", functools.partial(_train, model), True)
-    yield Entry("GPT-2", _run_gpt2)
+    yield Entry("GPT-2", functools.partial(_serve, GPT2_CONFIG))
+    yield Entry("Llama", lambda engine, dtype: _serve(LLAMA_CONFIG, engine, dtype.replace("float32", "bfloat16")))
+    yield Entry("other decoders", _run_other_decoders, True)
     for name, call in PRIMITIVES.items():
         yield Entry(f"engine.{name}", functools.partial(_run_primitive, call), name.startswith("scan"))
 
@@ -197,14 +199,22 @@ def _train(models: Layers, engine: ComputeEngine, dtype: str) -> None:
     jit(model.eval(), engine=engine)(x)
 
 
-def _run_gpt2(engine: ComputeEngine, dtype: str) -> None:
+def _serve(config: DecoderConfig, engine: ComputeEngine, dtype: str, kv_dtype: str = "") -> None:
     """Lengths of 1 can change where kernels are cut, so they are scanned too."""
-    for activation in (formulas.gelu_tanh, formulas.gelu):
-        model = GPT2(dataclasses.replace(GPT2_CONFIG, activation=activation, dtype=dtype), engine)
-        for prompt, count in ((1, 1), (1, 3), (12, 1), (12, 5)):
-            list(greedy_tokens(model, [0] * prompt, count))
+    model = new_model(dataclasses.replace(config, dtype=dtype), engine)
+    generator = Generator(model, kv_dtype=kv_dtype or dtype.replace("bfloat16", "float32"), cache_tokens=256)
+    for prompts in ([1], [12], [3, 3]):
+        for length in prompts:
+            generator.submit([0] * length, 4)
+        generator.run()
+
+
+def _run_other_decoders(engine: ComputeEngine, dtype: str) -> None:
+    for config in (GPT2_CONFIG, dataclasses.replace(GPT2_CONFIG, activation=formulas.gelu), LLAMA_CONFIG):
+        model = new_model(dataclasses.replace(config, dtype=dtype), engine)
         for shape in ((1, 1), (1, 12), (2, 1), (2, 12)):
             dsl.compute(engine, model(engine.create_tensor(shape, dtype=np.int64)))
+        _serve(config, engine, dtype, "fp8" if dtype == "float16" else dtype)
 
 
 def _run_primitive(call: Callable[..., object], engine: ComputeEngine, dtype: str) -> None:

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -37,7 +38,10 @@ def checkpoint(tmp_path):
 
 def test_generate_prints_only_the_continuation(checkpoint):
     expected = text_of(checkpoint.greedy(b"[/b]", 12))
-    assert run("generate", checkpoint.folder, "[/b]", "--max-new-tokens", "12") == (0, expected + "\n", "")
+    status, output, notes = run("generate", checkpoint.folder, "[/b]", "--max-new-tokens", "12")
+    assert (status, output) == (0, expected + "\n") and re.fullmatch(
+        r"12 tokens in .* tokens/s, planning included\n", notes
+    )
 
 
 def test_generate_says_when_the_context_fills_and_copes_with_an_ascii_terminal(checkpoint):

@@ -277,3 +277,24 @@ def test_mistakes_are_named():
     ):
         with refused(error, code):
             function(x)
+
+
+def test_a_row_that_a_large_number_masks_has_even_weights(engine):
+    q, k, v = (floats(6, 4, seed=seed) for seed in range(3))
+    mask = np.float32([[-1e9], *[[0]] * 5])
+    found = jit(grad(lambda v: (softmax(dsl.leaf(q) @ k.T + mask) @ v).sum()), engine=engine)(v)
+    assert_close(found, np.tile(softmax(q @ k.T + mask).sum(0)[:, None], 4))
+
+
+def test_the_second_derivative_of_a_product_at_zero():
+    assert_equal(grad(lambda a: grad(np.prod)(a).sum())(np.array([0.0, 2, 3])), np.array([5.0, 3, 2]))
+
+
+def test_gradcheck_judges_each_gradient_by_its_own_size():
+    engine, x = CpuEngine(), floats(3)
+    uneven = exprc.custom_grad(lambda a, b: a * 1e5 + b * 0.1, lambda g, a, b: (g * 1e5, g * -0.1))
+    assert not gradcheck(engine, uneven, x, x, raise_exception=False)
+    assert not gradcheck(
+        engine, exprc.custom_grad(lambda a: a * 1e-6, lambda g, a: g * -1e-6), x, raise_exception=False
+    )
+    assert gradcheck(engine, lambda a: a + 1e7, x.astype(float)) and gradcheck(engine, np.log, np.array([1e-5]))

@@ -183,3 +183,13 @@ def test_a_shallow_copy_is_the_same_memory_and_a_deep_one_is_not(engine):
     deep = copy.deepcopy(tensor)
     assert_equal(jit(bump_and_read)(tensor, copy.copy(tensor)), X + 1)
     assert_equal(dsl.compute(engine, dsl.leaf(deep)), X)
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "f4"), (2, "f8"), (3, "i4"), (7, "f4"), (16, "f8")])
+def test_thin_products_in_every_layout(target_engine, rows, dtype):
+    thin, large = whole(2, rows, 77, dtype=dtype), whole(77, 133, dtype=dtype)
+    for weight in (large, large.T.copy().T):
+        x, shifted = dsl.leaf(thin), dsl.leaf(weight) + 1
+        assert_equal(value(target_engine, x[0] @ shifted - 2), thin[0] @ (large + 1) - 2)
+        assert_equal(value(target_engine, shifted.T @ (x * 2).mT), (large + 1).T @ (thin * 2).mT)

@@ -106,7 +106,7 @@ def test_a_config_saved_on_windows_loads(engine, checkpoint, encoding):
 @pytest.mark.parametrize(
     ("changes", "code", "cause"),
     [
-        ({"model_type": "llama"}, "unsupported-model", "llama"),
+        ({"model_type": "mamba"}, "unsupported-model", "mamba"),
         ({"architectures": ["GPT2ForSequenceClassification"]}, "unsupported-model", "SequenceClassification"),
         ({"add_cross_attention": True}, "unsupported-model", "add_cross_attention"),
         ({"activation_function": "prelu"}, "unsupported-model", "prelu"),

@@ -111,3 +111,14 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with refused(ExprcError, "cannot-write", "No space"):
         nn.save(tmp_path / "run", nn.Linear(2, 2))
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_loading_resets_state_that_was_made_since(tmp_path):
+    pair = run(CpuEngine(), "master_weights")
+    nn.save(tmp_path / "start", *pair)
+    step = stepper(*pair)
+    first = [step(X, LABELS) for _ in range(4)]
+    for _ in range(61):
+        step(X * 1e6, LABELS)
+    nn.load(tmp_path / "start", *pair)
+    assert_same([step(X, LABELS) for _ in range(4)], first)

@@ -151,3 +151,48 @@ def test_mistakes_are_named():
     ):
         with refused(error, code):
             call()
+
+
+def test_gradients_reach_their_own_parameters_in_any_order():
+    model = nn.Sequential(nn.Linear(5, 5, bias=False), nn.Linear(5, 5, bias=False))
+    before, gradients = arrays(model), exprc.grad(lambda model: model(X).sum())(model)
+    nn.SGD([model[1].weight, model[0].weight], 1).step(nn.clip_by_norm(gradients, 1e9))
+    assert_close(arrays(model), np.subtract(before, [*gradients.values()]))
+
+
+def test_a_gradient_does_not_pass_through_what_was_computed_before():
+    model, weight = linear(None)
+    gradient = exprc.grad(lambda model, target: (model(X) * target).sum())
+    assert_close(exprc.jit(lambda: gradient(model, model(X)))()["weight"], (X @ weight.T).T @ X)
+    assert_close(exprc.grad(lambda a, b: (a * b).sum())(model.weight, model.weight), weight)
+    square = exprc.grad(lambda model: (model.weight**2).sum())
+    square(model)
+    model.weight = nn.Parameter(np.ones((3, 5), np.float32))
+    assert_close(square(model)["weight"], np.full((3, 5), 2))
+
+
+@pytest.mark.parametrize("gradient", [1e-2, 1e-5, 5e-7])
+def test_float16_adam_comes_to_rest_when_gradients_stop(gradient):
+    (model := nn.Linear(1, 1, bias=False)).load_state_dict({"weight": np.zeros((1, 1))})
+    optimizer = nn.Adam(model.set_precision(nn.PrecisionProfile(optimizer="float16")).parameters())
+    for value in (gradient, *[0] * 300):
+        optimizer.step([np.full((1, 1), value, np.float32)])
+    assert -0.007 < float(model.weight.data) < 0
+
+
+def test_a_masked_nan_target_and_an_overflow_leave_no_trace(engine):
+    found = exprc.grad(nn.mse_loss)(np.zeros(3), np.array([1, np.nan, 2]), np.array([1, 0, 1]))
+    assert_close(found, [-1, 0, -2])
+    model = nn.Sequential(nn.Linear(5, 3, engine=engine), nn.BatchNorm(3, engine=engine), nn.Dropout())
+    nn.train_step(model.set_precision(nn.PrecisionProfile.master_weights()), nn.mse_loss, nn.SGD(model.parameters()))(
+        X * 1e6, Y
+    )
+    assert all(np.isfinite(tensor).all() for tensor in map(np.asarray, model.state_dict().values()))
+
+
+def test_switching_modes_traces_each_once():
+    model, traces = nn.Dropout(), []
+    jitted = exprc.jit(lambda x: traces.append(1) or model(x))
+    for mode in (True, False) * 3:
+        assert (model.train(mode) and jitted(X) == X).all() != mode
+    assert len(traces) == 2

@@ -20,10 +20,10 @@ PROMPTS = {1: "The", 200: "The" + " the" * 199}
 
 
 class Installation:
-    def __init__(self, folder, source):
+    def __init__(self, folder, source, extras="models"):
         self.folder = folder
         subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-        for requirement in (source, "exprc[models]"):  # an old pip takes no extra beside a local git URL
+        for requirement in (source, f"exprc[{extras}]"):  # an old pip takes no extra beside a local git URL
             self.run("pip", "install", "--quiet", requirement)
         if (kompute := importlib.util.find_spec("kp")) is None:
             missing("Kompute is not built: make kompute")
@@ -54,7 +54,7 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def from_wheel(wheel, tmp_path_factory):
-    return Installation(tmp_path_factory.mktemp("from_wheel"), wheel)
+    return Installation(tmp_path_factory.mktemp("from_wheel"), wheel, "models,examples")
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +114,22 @@ def test_the_example_package_ships_its_layer(wheel, from_wheel):
     assert (
         "RegistryMissError" in errors and "key=" in errors and f"scan-exprs gated_norm --out {layer.parent}" in errors
     )
+
+
+@pytest.mark.parametrize("engine", ["cpu", "gpu"])
+def test_llama_runs_strictly_in_its_stored_type(from_wheel, engine):
+    arguments = ["generate", "HuggingFaceTB/SmolLM2-135M", "The capital of France is", "--max-new-tokens", "20"]
+    done = from_wheel.strictly("exprc", *arguments, *ENGINES[engine], NN_PREC_TRACE="1")
+    assert done.stdout == " the capital of the country.\n\nThe capital of France is the capital of the country.\n\n"
+    assert "bf16" in done.stderr and "[miss]" not in done.stderr
+
+
+@pytest.mark.parametrize("options", [[], ["--model", "vit", "--f16"], ["--model", "mlp", "--gpu"]], ids=str)
+def test_the_examples_train_strictly(from_wheel, options):
+    assert "accuracy" in from_wheel.strictly("python", ROOT / "examples/digits.py", "--steps", "3", *options).stdout
+
+
+@pytest.mark.parametrize("options", [["--f16"], ["--linear", "--gpu"]], ids=str)
+def test_the_character_models_train_strictly(from_wheel, options):
+    arguments = [ROOT / "examples/char_gpt.py", ROOT / "README.md", "--steps", "2", "--sample", "2", *options]
+    assert from_wheel.strictly("python", *arguments).stdout.startswith("# exprc")

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, InitSpec, dsl, stop_gradient
 from exprc.dsl import Expr
-from exprc.dsl.live import is_tracing
+from exprc.dsl.live import engine_in_trace, is_tracing, watched
 from exprc.errors import ArgumentError, BoundsError, DTypeError
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module
@@ -118,10 +118,16 @@ class Dropout(Module):
         draw = engine_or_shared(engine).create_tensor(1, init=InitSpec.uniform(0, 1))
         self._seed = new_buffer((), int(float(draw) * 2**24) << 38, np.int64, engine, persistent=False)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Dropout":
+        """A copy has draws of its own."""
+        return Dropout(self.p, engine=self._seed.data.engine).train(self.training)
+
     def forward(self, x: Any) -> Expr:
         x = floats(x, None)
-        if not (self.training and self.p):
+        if not (self.training and watched(self, "p")):
             return dsl.leaf(x)
+        if (engine := engine_in_trace()) and engine is not self._seed.data.engine:
+            self._seed._tensor = engine.from_matrix(np.asarray(self._seed.data))
         seed = self._seed.copy() if is_tracing() else int(np.asarray(self._seed.data))
         update((self._seed, self._seed + 1))
         return dsl.select(dsl.uniform(x.shape, seed) < self.p, 0, x * (1 / (1 - self.p) if self.p < 1 else 0.0))

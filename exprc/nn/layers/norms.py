@@ -102,11 +102,11 @@ class BatchNorm(Module):
             )
         mean = x.mean(axes)
         variance = ((x - mean[channels]) ** 2).mean(axes)
-        update(
-            (self.running_mean, (1 - self.momentum) * self.running_mean + self.momentum * mean),
-            (self.running_var, (1 - self.momentum) * self.running_var + self.momentum * count / (count - 1) * variance),
-            (self.num_batches_tracked, self.num_batches_tracked + 1),
-        )
+        batch = (self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))
+        changes = [(old, (1 - self.momentum) * old + self.momentum * new) for old, new in batch]
+        if self._profile and self._profile.needs_loss_scaling:  # a step that overflows is skipped
+            changes = [(old, dsl.select(dsl.isfinite(new), new, old)) for old, new in changes]
+        update(*changes, (self.num_batches_tracked, self.num_batches_tracked + 1))
         return mean, variance
 
 

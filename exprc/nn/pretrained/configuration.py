@@ -1,7 +1,10 @@
 """Reads config.json, and refuses by name what we do not implement. Defaults are those of transformers."""
 
+from __future__ import annotations
+
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,9 @@ from typing import Any
 from exprc import dsl
 from exprc.errors import ExprcError
 from exprc.nn import formulas
-from exprc.nn.gpt2 import GPT2Config
+from exprc.nn.pretrained.decoder import DecoderConfig
+from exprc.nn.pretrained.gpt2 import GPT2Config
+from exprc.nn.pretrained.llama import LlamaConfig
 from exprc.nn.pretrained.source import CONFIG_FILE, Source, read_json
 
 ACTIVATIONS: dict[str, formulas.Activation] = {
@@ -27,13 +32,93 @@ ACTIVATIONS: dict[str, formulas.Activation] = {
 }
 
 # When set, each changes what the model computes.
-_UNSUPPORTED_OPTIONS = ("add_cross_attention", "pruned_heads", "quantization_config", "auto_map")
+_UNSUPPORTED_OPTIONS = (
+    "add_cross_attention",
+    "pruned_heads",
+    "quantization_config",
+    "auto_map",
+    "rope_interleaved",
+    "use_sliding_window",
+)
+_LLAMAS = ("llama", "mistral", "qwen2")
 
 
-def read_config(source: Source) -> GPT2Config:
+def read_config(source: Source) -> DecoderConfig:
     path = source.get(CONFIG_FILE)
     options = _Options(path, read_json(path))
     _check_architecture(options)
+    return _llama(options) if options.values.get("model_type") in _LLAMAS else _gpt2(options)
+
+
+def generation_stop_tokens(source: Source) -> frozenset[int]:
+    """Models that are tuned for chat list more here than config.json does."""
+    path = source.find("generation_config.json")
+    return _Options(path, read_json(path)).tokens("eos_token_id", None) if path else frozenset()
+
+
+def _llama(options: _Options) -> LlamaConfig:
+    kind, width, heads = (
+        options.values["model_type"],
+        options.count("hidden_size", None),
+        options.count("num_attention_heads", None),
+    )
+    kv_heads = options.optional_count("num_key_value_heads") or heads
+    head_width = options.optional_count("head_dim") or width // heads
+    if heads % kv_heads:
+        raise options.invalid("num_key_value_heads", kv_heads, f"a divisor of num_attention_heads, {heads}")
+    if head_width % 2 or not 0 < head_width <= 1 << 16:
+        raise options.invalid("head_dim", head_width, "even, and from 2 to 65,536")
+    biased = {*"qkv"} if kind == "qwen2" else {*"qkvo" * (kind == "llama" and options.switch("attention_bias", False))}
+    has_window = kind == "mistral" and options.values.get("sliding_window", 4096) is not None
+    return LlamaConfig(
+        vocabulary=options.count("vocab_size", None),
+        context=options.count("max_position_embeddings", {"llama": 2048, "mistral": 131072, "qwen2": 32768}[kind]),
+        width=width,
+        inner_width=options.count("intermediate_size", None),
+        layers=options.count("num_hidden_layers", None),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_width=head_width,
+        activation=options.activation("hidden_act", "silu"),
+        norm_epsilon=options.number("rms_norm_eps", 1e-6),
+        ties_embeddings=options.switch("tie_word_embeddings", False),
+        stop_tokens=options.tokens("eos_token_id", None if kind == "qwen2" else 2),
+        window=options.count("sliding_window", 4096) if has_window else None,
+        frequencies=_frequencies(options, head_width),
+        biased=frozenset(biased | ({"mlp"} if kind == "llama" and options.switch("mlp_bias", False) else set())),
+    )
+
+
+def _frequencies(options: _Options, head_width: int) -> tuple[float, ...]:
+    name = "rope_scaling" if options.values.get("rope_scaling") else "rope_parameters"
+    if not isinstance(given := options.values.get(name) or {}, dict) or any(
+        isinstance(x, dict) for x in given.values()
+    ):
+        raise options.invalid(name, given, "an object of options, or null")
+    rope = _Options(options.path, options.values | given)
+    if rope.values.get("partial_rotary_factor") not in (None, 1):
+        raise rope.unsupported("partial_rotary_factor")
+    plain = [rope.positive("rope_theta", 10000) ** (-pair / head_width) for pair in range(0, head_width, 2)]
+    match given.get(key := "rope_type" if "rope_type" in given else "type", "default"):
+        case "default":
+            return tuple(plain)
+        case "linear":
+            return tuple([frequency / rope.positive("factor") for frequency in plain])
+        case (
+            "llama3"
+        ):  # pairs that turn seldom within the original context are slowed, and those that turn often are not
+            few, many, factor = (rope.positive(x) for x in ("low_freq_factor", "high_freq_factor", "factor"))
+            if many <= few:
+                raise rope.invalid("high_freq_factor", many, "above low_freq_factor")
+            turns = [frequency * rope.positive("original_max_position_embeddings") / math.tau for frequency in plain]
+            kept = [min(max((count - few) / (many - few), 0), 1) for count in turns]
+            return tuple(
+                [frequency * (share + (1 - share) / factor) for frequency, share in zip(plain, kept, strict=True)]
+            )
+    raise rope.unsupported(key, "It has default, linear and llama3.")
+
+
+def _gpt2(options: _Options) -> GPT2Config:
     width = options.count("n_embd", 768, alias="hidden_size")
     heads = options.count("n_head", 12, alias="num_attention_heads")
     if width % heads:
@@ -42,9 +127,11 @@ def read_config(source: Source) -> GPT2Config:
         vocabulary=options.count("vocab_size", 50257),
         context=options.count("n_positions", 1024, alias="max_position_embeddings"),
         width=width,
-        inner_width=4 * width if options.values.get("n_inner") is None else options.count("n_inner", 0),
+        inner_width=options.optional_count("n_inner") or 4 * width,
         layers=options.count("n_layer", 12, alias="num_hidden_layers"),
         heads=heads,
+        kv_heads=heads,
+        head_width=width // heads,
         activation=options.activation("activation_function", "gelu_new"),
         norm_epsilon=options.number("layer_norm_epsilon", 1e-5),
         scales_by_head_width=options.switch("scale_attn_weights", True),
@@ -59,12 +146,21 @@ class _Options:
     path: Path
     values: dict[str, Any]
 
-    def count(self, name: str, default: int, alias: str = "") -> int:
+    def count(self, name: str, default: int | None, alias: str = "") -> int:
         name = alias if alias in self.values else name
-        value = self.values.get(name, default)
+        value: Any = self.values.get(name, default)
         if not (_is_whole(value) and value > 0):
             raise self.invalid(name, value, "a whole number from 1 up")
         return int(value)
+
+    def optional_count(self, name: str) -> int | None:
+        return None if self.values.get(name) is None else self.count(name, None)
+
+    def positive(self, name: str, default: float | None = None) -> float:
+        value: Any = self.values.get(name, default)
+        if type(value) not in (int, float) or not 1e-38 < value < 1e38:
+            raise self.invalid(name, value, "a number above 0")
+        return float(value)
 
     def number(self, name: str, default: float) -> float:
         value = self.values.get(name, default)
@@ -78,7 +174,7 @@ class _Options:
             raise self.invalid(name, value, "true or false")
         return bool(value)
 
-    def tokens(self, name: str, default: int) -> frozenset[int]:
+    def tokens(self, name: str, default: int | None) -> frozenset[int]:
         value = self.values.get(name, default)
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(map(_is_whole, ids)):
@@ -103,10 +199,12 @@ def _check_architecture(options: _Options) -> None:
     values = options.values
     if "model_type" not in values and "n_embd" not in values:  # the earliest GPT-2 checkpoints name no type
         raise ExprcError("bad-config", f'{options.path} has no model_type. For GPT-2 it is "gpt2".')
-    if values.get("model_type", "gpt2") != "gpt2":
-        raise options.unsupported("model_type", 'It runs "gpt2".')
-    if "GPT2For" in str(values.get("architectures")):  # classifiers and the like, which predict no next token
-        raise options.unsupported("architectures", "It runs language models, such as GPT2LMHeadModel.")
+    if values.get("model_type", "gpt2") not in ("gpt2", *_LLAMAS):
+        raise options.unsupported("model_type", f"It runs gpt2, {', '.join(_LLAMAS)}.")
+    if re.search(
+        "For(?!CausalLM)", str(values.get("architectures"))
+    ):  # classifiers and the like, which predict no next token
+        raise options.unsupported("architectures", "It runs language models, such as LlamaForCausalLM.")
     for name in _UNSUPPORTED_OPTIONS:
         if values.get(name):
             raise options.unsupported(name)

@@ -32,6 +32,10 @@ class Tokenizer:
             raise ArgumentError("bad-text", f"the prompt is not valid UTF-8 at character {error.start + 1}.") from None
         return list(self._codec.encode(text).ids)
 
+    def text_after(self, prompt: Sequence[int], tokens: Sequence[int], is_whole: bool) -> str:
+        text = self._decode([*prompt, *tokens])[len(self._decode(list(prompt))) :]
+        return text if is_whole else text.rstrip(_INCOMPLETE)
+
     def continuation(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text of `tokens` as they arrive, in pieces that never split a character."""
         ids = list(prompt)  # a token's text can depend on what comes before it

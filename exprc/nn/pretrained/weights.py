@@ -15,7 +15,7 @@ from exprc.nn.pretrained.source import Source, brief, corrupt, read_json, unread
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}  # and what they load as
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class StoredWeight:
                 "weight-dtype", f"{self.name} in {self.path} is {self.dtype}; exprc reads {', '.join(FLOAT_TYPES)}."
             )
 
-    def read(self) -> NDArray[np.float32]:
+    def read(self, dtype: str | None) -> NDArray[Any]:
         if self.dtype == "BF16":
             importlib.import_module("ml_dtypes")  # teaches NumPy the type's name
         # Opened for each tensor, because the pages of a mapped file stay resident until it is closed.
         with _opened(self.path) as file:
             stored = file.get_tensor(self.name)
-        return np.asarray(stored, np.float32)
+        return np.asarray(stored, dtype or FLOAT_TYPES[self.dtype])
 
 
 def stored_weights(source: Source) -> list[StoredWeight]:

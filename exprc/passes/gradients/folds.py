@@ -31,14 +31,15 @@ def written_out(fold: ir.Fold, scores: Node, *others: Node) -> Node:
         return matmul(weights, others[0])
     peak = extreme("maximum", scores, -1, False)
     mass = accumulate("add", apply("exp", apply("subtract", scores, expand_dims(peak, -1))), -1, False)
-    return {"peak": peak, "mass": mass, "log_mass": apply("add", peak, apply("log", mass))}[fold.part]
+    return {"peak": peak, "mass": mass, "log_mass": apply("log", mass)}[fold.part]
 
 
 class Attention:
     def __init__(self, node: Node, gradient: Node, forward: Forward, active: Container[Node]) -> None:
         (self.scores, self.values), self.forward, self.active = node.operands, forward, active
         self.dtype, self.gradient = node.dtype.arithmetic, gradient
-        self.log_mass = expand_dims(saved(make(ir.Fold("log_mass"), self.scores)), -1)
+        # Apart, because their sum would lose the second where scores are large, as under a mask of -1e9.
+        self.peak, self.log_mass = (expand_dims(saved(make(ir.Fold(x), self.scores)), -1) for x in ("peak", "log_mass"))
         self.expected = saved(accumulate("add", apply("multiply", gradient, forward.stored(node)), -1, True))
         self.tile = self._tile()
 
@@ -83,7 +84,10 @@ class Attention:
                 for operand, factor in zip(node.operands, found, strict=True):
                     if factor is not None and operand in self.active:
                         factors[operand].append(promote_to(factor, self.dtype))
-        logarithms = promote_to(apply("subtract", value(self.scores), self.log_mass), self.dtype)
+        shifted = apply(
+            "minimum", 0.0, apply("subtract", value(self.scores), self.peak)
+        )  # a product may round otherwise here
+        logarithms = promote_to(apply("subtract", shifted, self.log_mass), self.dtype)
         return logarithms, {node: added(terms) for node, terms in factors.items()}
 
     def _fold(self, target: Node | None, values: Node, over_queries: bool) -> Node:

@@ -61,8 +61,8 @@ class _Sweep:
         if self.variables & reached - inputs:
             raise ArgumentError(
                 "captured-variable",
-                "a function with a hand-written backward reads a value that needs a gradient, and is not one of its "
-                "arguments. Pass it as one, or wrap it in exprc.stop_gradient.",
+                "a function with a hand-written backward reads a value that needs a gradient, and is not an argument "
+                "by itself. Pass it as one, or wrap it in exprc.stop_gradient.",
             )
 
     def run(self) -> dict[Node, Node]:
@@ -143,8 +143,14 @@ class _Sweep:
             is_zero = apply("equal", x, 0.0)
             safe = apply("where", is_zero, 1.0, x)
             others = apply("divide", accumulate("multiply", safe, axes, True), safe)
-            is_alone = apply("equal", accumulate("add", is_zero, axes, True, INT32), cast(is_zero, INT32))
-            return apply("where", is_alone, apply("multiply", gradient, others), 0.0)
+            zeros = apply("where", is_zero, x, 0.0)  # a second derivative needs the one other zero as a factor
+            count = apply("subtract", accumulate("add", is_zero, axes, True, INT32), cast(is_zero, INT32))
+            other = apply(
+                "where", apply("equal", count, 1), apply("subtract", accumulate("add", zeros, axes, True), zeros), 0.0
+            )
+            return apply(
+                "multiply", gradient, apply("where", apply("equal", count, 0), others, apply("multiply", other, others))
+            )
         # The very values that were compared: one that is computed again may round differently. Ties share.
         x = self.forward.stored(node.operands[0])
         is_extreme = apply(

@@ -1,0 +1,86 @@
+"""GPT-2. Attribute names are those of its checkpoints, so that they are its `state_dict` keys too."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from exprc import ComputeEngine, InitSpec
+from exprc.dsl import Expr
+from exprc.nn.layers.basic import Embedding
+from exprc.nn.layers.norms import LayerNorm
+from exprc.nn.module import Module
+from exprc.nn.parameter import new_parameter
+from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, Pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPT2Config(DecoderConfig):
+    scales_by_head_width: bool = True
+    scales_by_depth: bool = False
+
+
+class GPT2(Decoder):
+    def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
+        super().__init__(config, engine)
+        self.transformer = Transformer(config, engine)
+        self.lm_head = self._head(self.transformer.wte.weight)
+
+    def _logits(self, ids: Expr, this: Pass) -> Expr:
+        body = self.transformer
+        x = body.wte(ids).astype(np.float32) + body.wpe(this.positions)
+        for layer, block in enumerate(body.h):
+            x = this.wanted(layer, x + block.attn(block.ln_1(x), layer, this))
+            x = x + block.mlp(block.ln_2(x))
+        return self.lm_head.forward(body.ln_f(x))
+
+
+class Transformer(Module):
+    def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
+        self.wte = Embedding(config.vocabulary, config.width, dtype=config.dtype, engine=engine)
+        self.wpe = Embedding(config.context, config.width, dtype=config.dtype, engine=engine)
+        self.h = [Block(config, engine) for _ in range(config.layers)]
+        self.ln_f = LayerNorm(config.width, config.norm_epsilon, dtype=config.dtype, engine=engine)
+
+
+class Block(Module):
+    def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
+        self.ln_1 = LayerNorm(config.width, config.norm_epsilon, dtype=config.dtype, engine=engine)
+        self.attn = Attention(config, engine)
+        self.ln_2 = LayerNorm(config.width, config.norm_epsilon, dtype=config.dtype, engine=engine)
+        self.mlp = FeedForward(config, engine)
+
+
+class Attention(Module):
+    def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
+        self.c_attn = Projection(config.width, 3 * config.width, config.dtype, engine)
+        self.c_proj = Projection(config.width, config.width, config.dtype, engine)
+        self._config = config
+
+    def forward(self, x: Expr, layer: int, this: Pass) -> Expr:
+        config = self._config
+        scale = (config.head_width**-0.5 if config.scales_by_head_width else 1.0) / (
+            layer + 1 if config.scales_by_depth else 1
+        )
+        parts = self.c_attn(x).reshape(*x.shape[:2], 3, config.heads, config.head_width)
+        return self.c_proj.forward(this.attend(layer, parts[:, :, 0], parts[:, :, 1], parts[:, :, 2], scale))
+
+
+class FeedForward(Module):
+    def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
+        self.c_fc = Projection(config.width, config.inner_width, config.dtype, engine)
+        self.c_proj = Projection(config.inner_width, config.width, config.dtype, engine)
+        self._activation = config.activation
+
+    def forward(self, x: Expr) -> Expr:
+        return self.c_proj.forward(self._activation(self.c_fc(x)))
+
+
+class Projection(Module):
+    """A linear layer whose weight is (in, out), as GPT-2's checkpoints store it."""
+
+    def __init__(self, in_features: int, out_features: int, dtype: str, engine: ComputeEngine) -> None:
+        self.weight = new_parameter((in_features, out_features), InitSpec.normal(0, 0.02), engine, dtype)
+        self.bias = new_parameter((out_features,), InitSpec.zero(), engine, dtype)
+
+    def forward(self, x: Expr) -> Expr:
+        return x @ self.weight + self.bias

@@ -1,0 +1,84 @@
+"""The Llama family. Attribute names are those of its checkpoints, so that they are its `state_dict` keys too."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from exprc import ComputeEngine, dsl
+from exprc.dsl import Expr
+from exprc.nn.formulas import rotated
+from exprc.nn.layers.basic import Embedding, Linear
+from exprc.nn.layers.norms import RMSNorm
+from exprc.nn.module import Module
+from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, Pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaConfig(DecoderConfig):
+    frequencies: tuple[float, ...]  # of the rotary positions, in radians a position
+    biased: frozenset[str] = frozenset()  # the projections that have a bias
+
+
+class Llama(Decoder):
+    def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
+        super().__init__(config, engine)
+        self.model = Body(config, engine)
+        self.lm_head = self._head(self.model.embed_tokens.weight)
+        self._frequencies = engine.from_matrix(np.array(config.frequencies, np.float32))
+
+    def _logits(self, ids: Expr, this: Pass) -> Expr:
+        x = self.model.embed_tokens(ids).astype(np.float32)
+        angles = this.positions.astype(np.float32)[:, :, None, None] * dsl.leaf(self._frequencies)
+        for layer, block in enumerate(self.model.layers):
+            x = this.wanted(layer, x + block.self_attn(block.input_layernorm(x), angles, layer, this))
+            x = x + block.mlp(block.post_attention_layernorm(x))
+        return self.lm_head.forward(self.model.norm(x))
+
+
+def _norm(config: LlamaConfig, engine: ComputeEngine) -> RMSNorm:
+    return RMSNorm(config.width, config.norm_epsilon, dtype=config.dtype, engine=engine)
+
+
+class Body(Module):
+    def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
+        self.embed_tokens = Embedding(config.vocabulary, config.width, dtype=config.dtype, engine=engine)
+        self.layers = [Block(config, engine) for _ in range(config.layers)]
+        self.norm = _norm(config, engine)
+
+
+class Block(Module):
+    def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
+        self.self_attn, self.mlp = Attention(config, engine), FeedForward(config, engine)
+        self.input_layernorm, self.post_attention_layernorm = _norm(config, engine), _norm(config, engine)
+
+
+class Attention(Module):
+    def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
+        place: dict[str, Any] = {"dtype": config.dtype, "engine": engine}
+        self.q_proj, self.k_proj, self.v_proj = (
+            Linear(config.width, heads * config.head_width, name in config.biased, **place)
+            for name, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads))
+        )
+        self.o_proj = Linear(config.heads * config.head_width, config.width, "o" in config.biased, **place)
+
+    def forward(self, x: Expr, angles: Expr, layer: int, this: Pass) -> Expr:
+        width = this.config.head_width
+        queries, keys, values = (
+            each(x).reshape(*x.shape[:2], each.out_features // width, width)
+            for each in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        return self.o_proj.forward(
+            this.attend(layer, rotated(queries, angles), rotated(keys, angles), values, width**-0.5)
+        )
+
+
+class FeedForward(Module):
+    def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
+        place: dict[str, Any] = {"bias": "mlp" in config.biased, "dtype": config.dtype, "engine": engine}
+        self.gate_proj, self.up_proj = (Linear(config.width, config.inner_width, **place) for _ in range(2))
+        self.down_proj = Linear(config.inner_width, config.width, **place)
+        self._activation = config.activation
+
+    def forward(self, x: Expr) -> Expr:
+        return self.down_proj.forward(self._activation(self.gate_proj(x)) * self.up_proj(x))

@@ -1,0 +1,6 @@
+"""Serves language models: a paged KV cache, continuous batching and sampling."""
+
+from exprc.serving.generator import Generator
+from exprc.serving.requests import Request
+
+__all__ = ["Generator", "Request"]
