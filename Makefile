@@ -1,6 +1,7 @@
 # Every target sets up what it needs. PYTHON picks the interpreter; ARGS goes to pytest or the benchmark.
 PYTHON ?= python3
 ARGS ?=
+WORKERS ?= auto
 # Where these two are set they can halve NumPy's matmul, which would flatter exprc.
 FAIR = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 MESA = $(CURDIR)/build/mesa
@@ -26,7 +27,7 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	@$(INSTALL) libvulkan1 mesa-vulkan-drivers vulkan-validationlayers spirv-tools
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 test-stacks: kompute
 	@$(INSTALL) glslc
@@ -36,7 +37,7 @@ test-torch: .venv-bench/.installed
 	.venv-bench/bin/python -m pytest -m torch tests/against_torch $(ARGS)
 
 test-wheel: kompute
-	$(MAKE) test ARGS='-m packaging $(ARGS)'
+	$(MAKE) test WORKERS=0 ARGS='-m packaging $(ARGS)'
 
 test-new-mesa: .venv/.installed-dev build/mesa/.installed
 	PATH="$(MESA)/bin:$$PATH" VK_LAYER_PATH=$(MESA)/share/vulkan/explicit_layer.d LD_LIBRARY_PATH=$(MESA)/lib \

@@ -57,8 +57,8 @@ PROGRAMS = (
         )
         for title, name in MODELS.items()
         for what, sizes, bar, streamed in (
-            ("decoding 32 tokens", (1, 8, 32), 2.5, 32),
-            ("decoding 32 tokens for 8", (8, 8, 32), 1.0, 0),
+            ("decoding 32 tokens", (1, 1, 32), 2.5, 32),
+            ("decoding 32 tokens for 8", (8, 1, 32), 1.0, 0),
             ("prefill of 128 tokens", (1, 128, 1), 2.0, 0),
         )
     ),

@@ -1,10 +1,10 @@
-"""Decides a comparison of indices for a whole rectangle, from its corners. Most blocks of a mask lie on one side."""
+"""Decides a comparison of indices for a whole block of keys, from its two ends. Most of a mask's lie on one side."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from exprc.codegen_cpu.scope import Scope
-from exprc.codegen_cpu.values import BOOL, U64, Value
+from exprc.codegen_cpu.values import BOOL, U64, Value, any_lane
 from exprc.ir.dtypes import INT64
 from exprc.ir.kernel import Kernel
 
@@ -12,36 +12,32 @@ _ORDERINGS = ("less", "less_equal", "greater", "greater_equal")
 
 
 class Verdict(NamedTuple):
-    holds: Value  # whether every comparison is the same all over the rectangle
+    holds: Value  # whether every comparison is the same all over the block
     values: dict[int, Value]
 
 
-def affine_comparisons(kernel: Kernel, root: int) -> list[int]:
-    """Those that `root` needs whose sides are sums of multiples of positions."""
+def affine_comparisons(kernel: Kernel, root: int, moving: Container[int]) -> list[int]:
+    """Those that `root` needs whose sides change by a fixed amount from key to key. Values not `moving` do not."""
     degrees: dict[int, int] = {}
     found = []
-    for number in kernel.reached([root], kernel.is_accumulated):
+    for number in kernel.reached([root], lambda number: kernel.is_accumulated(number) or number not in moving):
         op, dtype, operands, _ = kernel.body[number]
-        if not all(operand in degrees for operand in operands):
-            continue
-        degree = (sum if op == "multiply" else max)([int(op == "position"), *map(degrees.__getitem__, operands)])
-        if op in _ORDERINGS and degree:
-            found.append(number)
-        elif (
-            dtype is INT64
-            and degree <= 1
-            and op in ("position", "size", "scalar", "literal", "add", "subtract", "multiply")
-        ):
-            degrees[number] = degree
+        if number not in moving or op == "position":
+            degrees |= {number: int(number in moving)} if dtype is INT64 else {}
+        elif operands and all(operand in degrees for operand in operands):
+            degree = (sum if op == "multiply" else max)([degrees[operand] for operand in operands])
+            found += [number] * (op in _ORDERINGS)
+            degrees |= {number: degree} if op in ("add", "subtract", "multiply") and degree <= 1 else {}
     return found
 
 
-def decide(comparisons: list[int], corners: Sequence[Scope]) -> Verdict:
-    """Only where no integer on the way leaves 32 bits at a corner, so that none can wrap between them."""
-    kernel, values = corners[0].writer.kernel, {number: corners[0].get(number) for number in comparisons}
-    holds = corners[0].writer.function.constant(BOOL, 1)
-    for corner in corners:
-        for number in kernel.reached(comparisons):
-            value = corner.get(number)
-            holds &= value.equals(values[number]) if number in values else (value + 2**31).bitcast(U64) < 2**32
-    return Verdict(holds, values)
+def decide(comparisons: list[int], ends: Sequence[Scope], moving: Container[int]) -> Verdict:
+    """Only where no integer on the way leaves 32 bits at an end, so that none can wrap between them."""
+    kernel, mask = ends[0].writer.kernel, ends[0].mask
+    values = {number: ends[0].wide(number).lane(0) for number in comparisons}
+    fails = ends[0].writer.function.constant(BOOL, 0)
+    for end in ends:
+        for number in kernel.reached(comparisons, lambda number: number not in moving):
+            value = end.get(number)
+            fails |= value.differs(values[number]) if number in values else (value + 2**31).bitcast(U64) >= 2**32
+    return Verdict(~any_lane(fails if mask is None else fails & mask), values)

@@ -27,7 +27,8 @@ def _tasks(launch: Launch) -> int:
 def key_chunks(launch: Launch) -> int:
     if not points(*launch.nests[:3]):
         return 1
-    return max(min(ENOUGH_TASKS // _tasks(launch), points(launch.nests[-1]) // CHUNK_KEYS), 1)
+    enough = ENOUGH_TASKS if points(launch.nests[1]) <= FEW_ROWS else ENOUGH_TASKS // 2  # a tile's merge costs more
+    return max(min(enough // _tasks(launch), points(launch.nests[-1]) // CHUNK_KEYS), 1)
 
 
 def schedule_fold(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:

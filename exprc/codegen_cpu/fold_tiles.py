@@ -58,9 +58,9 @@ class _Tiles(FoldWriter):
         self.vector, self.strip = self.type.vector(self.tile.lanes), self.type.vector(self.width)
         self.depth_pitch, self.columns_pitch = writer.argument("depth_pitch"), writer.argument("columns_pitch")
         self.across = VectorAxis(writer, "rows", variant.scores, results_vary=True)
-        self.comparisons = affine_comparisons(self.kernel, self.parts.score.value)
         self.depths = [VectorAxis(writer, f"depth{n}", strides) for n, strides in enumerate(variant.factors)]
         self.with_keys = self.kernel.swept_values | self.kernel.depending_on(self.kernel.is_accumulated)
+        self.comparisons = affine_comparisons(self.kernel, self.parts.score.value, self.with_keys)
 
     def write(self) -> None:
         function = self.function
@@ -140,13 +140,18 @@ class _Tiles(FoldWriter):
             function.store(function.constant(self.type.vector(8), 0), start.offset(axis.length, self.type))
 
     def _verdict(self, row: Value, first: Value, last: Value) -> Verdict:
-        addresses = self.parts.score.addresses
-        rows = [
-            self.moved(self.matrix, self.rows, addresses, x) for x in (row, smaller(row + self.width, self.bottom) - 1)
-        ]
-        return decide(
-            self.comparisons, [self.moved(x, self.keys, addresses, key) for x in rows for key in (first, last - 1)]
-        )
+        holds, *values = found = [Variable(self.function.constant(BOOL, 1)) for _ in range(1 + len(self.comparisons))]
+
+        def body(strip: Scope) -> None:
+            strip.hoist(self.comparisons, self.with_keys)
+            ends = [self.moved(strip, self.keys, self.parts.score.addresses, key) for key in (first, last - 1)]
+            holds.value, decided = decide(self.comparisons, ends, self.with_keys)
+            for variable, value in zip(values, decided.values(), strict=True):
+                variable.value = value
+
+        if self.comparisons:
+            self._in_strip(self.across, row, body, *found)
+        return Verdict(holds.value, {number: x.value for number, x in zip(self.comparisons, values, strict=True)})
 
     def _visible_keys(self, row: Value, first: Value, last: Value, verdict: Verdict) -> tuple[Value, Value]:
         """From the first key of the block that any query of the strip sees to the last."""

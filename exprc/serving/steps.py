@@ -29,7 +29,7 @@ class Stepper:
     def __init__(self, model: Decoder, cache: PagedCache) -> None:
         self._model, self._cache = model, cache
         self._table_width = min(cache.blocks, cache.blocks_for(model._config.context))
-        self._step = jit(self._logits, engine=model._engine)
+        self._prefill, self._decode = (jit(self._logits, engine=model._engine) for _ in range(2))
         if cache.has_scales:
             self._measure_scales()
 
@@ -44,10 +44,11 @@ class Stepper:
             tables[row, : len(blocks)], last[row] = blocks, count - 1
             ids[row, :count], positions[row, :count] = tokens, places
             slots[row, :count] = tables[row, places // size] * size + places % size
-        result: NDArray[Any] = self._step(ids, positions, slots, tables, last if longest > 1 else None)
+        arrays = ids, positions, slots, tables
+        result: NDArray[Any] = self._prefill(*arrays, last) if longest > 1 else self._decode(*arrays)
         return result[: len(feeds), 0]
 
-    def _logits(self, ids: Expr, positions: Expr, slots: Expr, tables: Expr, last: Expr | None) -> Expr:
+    def _logits(self, ids: Expr, positions: Expr, slots: Expr, tables: Expr, last: Expr | None = None) -> Expr:
         return self._model._logits(
             ids, Pass(self._model._config, positions, self._cache.remembering(slots, tables), last)
         )
