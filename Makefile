@@ -74,7 +74,7 @@ bench-gpu: .venv-bench/.installed
 	@touch $@
 
 .venv/.installed-dev: pyproject.toml | .venv/bin/pip
-	.venv/bin/python -m pip install --quiet --editable '.[models,examples,dev]'
+	.venv/bin/python -m pip install --quiet --editable '.[models,examples,dask,dev]'
 	@touch $@ .venv/.installed
 
 # The peers are large and constrain NumPy and llvmlite, so they get an environment of their own.

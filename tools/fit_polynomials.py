@@ -108,6 +108,11 @@ def fit_cosine(terms: int, bits: int) -> tuple[float, ...]:
     return fit("cos", lambda z: (cos(sqrt(z)) - 1) / z, lambda z: z, 0, 0.8**2, terms, bits)
 
 
+def fit_odd(name: str, terms: int, bits: int) -> tuple[float, ...]:
+    curve = getattr(mpmath, name)
+    return fit(name, lambda z: (curve(sqrt(z)) / sqrt(z) - 1) / z, lambda z: z, 0, 0.25, terms, bits)
+
+
 def fit_erf(terms: int, bits: int) -> tuple[float, ...]:
     return fit("erf", lambda z: erf(sqrt(z)) / sqrt(z) - 1, lambda z: sqrt(z) / erf(sqrt(z)), 0, 1, terms, bits)
 
@@ -179,6 +184,14 @@ def definitions() -> list[tuple[str, str, object]]:
         ("ATANH_PRECISE", "2 atanh(s) = 2s + 2s³/3 + s⁵ P(s²), to 64 bits.", fit_atanh(2, 8)),
         ("SINE", "sin(r) = r + r³ P(r²) for |r| <= 0.8.", {32: fit_sine(3, 32), 64: fit_sine(6, 64)}),
         ("COSINE", "cos(r) = 1 + r² P(r²) for |r| <= 0.8.", {32: fit_cosine(4, 32), 64: fit_cosine(7, 64)}),
+        *(
+            (
+                name.upper(),
+                f"{name}(x) = x + x³ P(x²) for |x| <= 1/2.",
+                {32: fit_odd(name, 5, 32), 64: fit_odd(name, 12, 64)},
+            )
+            for name in ("asin", "atan")
+        ),
         ("ERF", "erf(x) = x + x P(x²) for |x| <= 1.", {32: fit_erf(7, 32), 64: fit_erf(12, 64)}),
         (
             "LOG_ERFC",

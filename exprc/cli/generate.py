@@ -80,6 +80,8 @@ def generate(
 
 def _one_line(text: str) -> str:
     """JSON leaves Unicode's own line breaks as they are."""
+    if not (sys.stdout.encoding or "").lower().startswith("utf"):
+        return json.dumps(text)
     return re.sub("[\x85\u2028\u2029]", lambda match: json.dumps(match[0])[1:-1], json.dumps(text, ensure_ascii=False))
 
 
@@ -95,6 +97,8 @@ def _lines(path: Path) -> dict[str, str]:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeError:
+        if json.detect_encoding(data) != "utf-8":
+            raise ArgumentError("bad-text", f"{path} has bytes that are not Unicode. Save it as UTF-8.") from None
         print(f"{path} is not Unicode, so it is read as Windows-1252.", file=sys.stderr)
         text = data.decode("cp1252", errors="replace")
     if "\0" in text:

@@ -1,10 +1,11 @@
-"""The values that a function reads besides its arguments: its own globals, closure cells and defaults."""
+"""The values that a function reads besides its arguments: its globals, closure cells and defaults."""
 
 import dis
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from exprc.dsl.expr import Expr
 from exprc.errors import ArgumentError
@@ -13,47 +14,81 @@ from exprc.errors import ArgumentError
 Watch: TypeAlias = tuple[Callable[[], Any], Any]
 
 
-@functools.lru_cache(maxsize=256)
-def _global_names(code: types.CodeType) -> frozenset[str]:
-    names = {x.argval for x in dis.get_instructions(code) if x.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")}
-    return frozenset(names.union(*(_global_names(x) for x in code.co_consts if isinstance(x, types.CodeType))))
+class Names(NamedTuple):
+    """Those that a function and the functions inside it use."""
+
+    of_globals: frozenset[str]
+    not_called: frozenset[str]  # the variables whose value is ever used for anything but a call
 
 
-def _contents(cell: types.CellType) -> Any:
+@functools.lru_cache(maxsize=1024)
+def names_in(code: types.CodeType) -> Names:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    of_globals = {x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")}
+    beside = 1 if sys.version_info >= (3, 13) else -1  # where a call has its empty slot for `self`
+
+    def is_called(number: int) -> bool:
+        return bool((steps[number].arg or 0) & 1 and steps[number].opname == "LOAD_GLOBAL") or (
+            steps[(number + beside) % len(steps)].opname == "PUSH_NULL"
+        )
+
+    loads = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+    not_called = {x.argval for number, x in enumerate(steps) if x.opname in loads and not is_called(number)}
+    inner = [names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
+    return Names(
+        frozenset(of_globals.union(*[x.of_globals for x in inner])),
+        frozenset(not_called.union(*[x.not_called for x in inner])),
+    )
+
+
+def is_library(module: Any) -> bool:
+    """Whether the module of this name is NumPy's, ours or Python's, and so has no arrays of the user's."""
+    package = str(module).partition(".")[0]
+    return package in ("numpy", "exprc") or (package in sys.stdlib_module_names and package != "__main__")
+
+
+def contents_of(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # not assigned yet
         return None
 
 
-def _plain_function(function: Any) -> types.FunctionType | None:
+def plain_function(function: Any) -> types.FunctionType | None:
     inner = function.__func__ if isinstance(function, types.MethodType) else function
     return inner if isinstance(inner, types.FunctionType) else None
 
 
 def watches(function: Callable[..., Any]) -> Iterator[Watch]:
-    if plain := _plain_function(function):
+    if plain := plain_function(function):
         readers = [
-            functools.partial(plain.__globals__.get, x) for x in _global_names(plain.__code__) if x in plain.__globals__
+            functools.partial(plain.__globals__.get, x)
+            for x in names_in(plain.__code__).of_globals
+            if x in plain.__globals__
         ]
-        readers += [functools.partial(_contents, cell) for cell in plain.__closure__ or ()]
+        readers += [functools.partial(contents_of, cell) for cell in plain.__closure__ or ()]
         yield from ((read, read()) for read in readers)
 
 
-def call_with(function: Callable[..., Any], substitute: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
-    """Call the function as if each captured value were `substitute(value)`.
+def call_with(function: Callable[..., Any], substitute: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call the function as if each captured value were `substitute(value, whether it is only ever called)`.
 
     NumPy would otherwise work out `weights * 2` there and then, and a later change to `weights` would go unseen.
     """
-    plain = _plain_function(function)
+    plain = plain_function(function)
     if plain is None:
         return function(*args, **kwargs)
-    names = _global_names(plain.__code__)
-    given = {name: substitute(plain.__globals__[name]) for name in names if name in plain.__globals__}
+    names, not_called = names_in(plain.__code__)
+    given = {
+        name: substitute(plain.__globals__[name], name not in not_called) for name in names if name in plain.__globals__
+    }
     swapped = {name for name, value in given.items() if value is not plain.__globals__[name]}
     originals = plain.__closure__ or ()
-    contents = [substitute(_contents(cell)) for cell in originals]
-    cells = [cell if x is _contents(cell) else types.CellType(x) for cell, x in zip(originals, contents, strict=True)]
+    contents = [
+        substitute(contents_of(cell), name not in not_called)
+        for name, cell in zip(plain.__code__.co_freevars, originals, strict=True)
+    ]
+    cells = [cell if x is contents_of(cell) else types.CellType(x) for cell, x in zip(originals, contents, strict=True)]
     scope = plain.__globals__ | given if swapped else plain.__globals__
     copy = types.FunctionType(
         plain.__code__, scope, plain.__name__, tuple(map(substitute, plain.__defaults__ or ())), tuple(cells)
@@ -63,17 +98,17 @@ def call_with(function: Callable[..., Any], substitute: Callable[[Any], Any], ar
 
     rebound = {name: scope[name] for name in names if name in scope and scope[name] is not given.get(name)}
     rebound_cells = [
-        (x, cell) for x, cell, old in zip(originals, cells, contents, strict=True) if _contents(cell) is not old
+        (x, cell) for x, cell, old in zip(originals, cells, contents, strict=True) if contents_of(cell) is not old
     ]
-    if any(isinstance(value, Expr) for value in (*rebound.values(), *(_contents(cell) for _, cell in rebound_cells))):
+    if any(isinstance(value, Expr) for value in (*rebound.values(), *(contents_of(cell) for _, cell in rebound_cells))):
         plain.__globals__.update({name: given[name] for name in rebound if name in given and name not in swapped})
         for original, old in zip(originals, contents, strict=True):
-            if isinstance(_contents(original), Expr):
+            if isinstance(contents_of(original), Expr):
                 original.cell_contents = old
         raise ArgumentError(
             "traced-value", "a jitted function cannot bind an outer variable to an expression. Write `x[...] = value`."
         )
     plain.__globals__.update(rebound)
     for original, cell in rebound_cells:
-        original.cell_contents = _contents(cell)
+        original.cell_contents = contents_of(cell)
     return result

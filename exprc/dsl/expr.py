@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,19 +24,23 @@ from exprc.ir.types import OPEN, describe
 Axis = int | tuple[int, ...] | None
 
 
+class Partial:
+    """A part of an expression whose shape depends on the data. Its operators take precedence."""
+
+
 def node_of(value: Any) -> Node:
     """For an expression, a tensor, anything that NumPy makes an array of, or a number."""
     if isinstance(value, Expr):
         return value._node
     if type(value) is TracedFloat:
         return value.parameter()
-    if isinstance(value, list | tuple) and _holds_traced(value):
+    if isinstance(value, list | tuple) and holds_traced(value):
         return views.stack([node_of(item) for item in value])
     return leaf_node(value)
 
 
-def _holds_traced(items: list[Any] | tuple[Any, ...]) -> bool:
-    return any(isinstance(x, Expr | TracedFloat) or (isinstance(x, list | tuple) and _holds_traced(x)) for x in items)
+def holds_traced(items: list[Any] | tuple[Any, ...]) -> bool:
+    return any(isinstance(x, Expr | TracedFloat) or (isinstance(x, list | tuple) and holds_traced(x)) for x in items)
 
 
 def operand_of(value: Any) -> Operand:
@@ -57,7 +62,7 @@ def _binary(name: str) -> tuple[Callable[[Expr, Any], Expr], ...]:
             first, second = a.step.type, b.step.type
             if not (first.weak or second.weak):
                 return Expr(Node(checked_step(operation, first, second), (a, b)))
-        return Expr(apply(name, self._node, operand_of(other)))
+        return NotImplemented if isinstance(other, Partial) else Expr(apply(name, self._node, operand_of(other)))
 
     return forward, lambda self, other: Expr(apply(name, operand_of(other), self._node)), _in_place(forward)
 
@@ -68,6 +73,14 @@ def _in_place(forward: Callable[[Expr, Any], Expr]) -> Callable[[Expr, Any], Exp
 
 def _unary(name: str) -> Callable[[Expr], Expr]:
     return lambda self: Expr(apply(name, self._node))
+
+
+def _as_function(function: Any) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: dispatch.call_function(function, (self, *args), kwargs)
+
+
+def _of_value(read: Callable[[Any], Any]) -> Callable[[Expr], Any]:
+    return lambda self: read(self.__array__())
 
 
 class Expr:
@@ -111,22 +124,32 @@ class Expr:
     def __repr__(self) -> str:
         return f"Expr(shape={describe(self._node.shape)}, dtype={self.dtype})"
 
-    # An expression has no values yet.
+    # An expression has no values yet, unless it is one of a traced function's constants.
 
-    def __bool__(self) -> NoReturn:
-        raise DTypeError(
-            "data-dependent",
-            "an expression has no truth value until it is computed. "
-            "Choose with dsl.select(cond, a, b) or np.where, and join conditions with & and |.",
-        )
+    def _is_constant(self) -> bool:
+        return constants.is_constant(self._node, with_floats=True)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise DTypeError(
-            "data-dependent",
-            "an expression has no values until it is computed. Use dsl.compute, or return it from the jitted function.",
-        )
+    def __bool__(self) -> bool:
+        if not self._is_constant():
+            raise DTypeError(
+                "data-dependent",
+                "an expression has no truth value until it is computed. "
+                "Choose with dsl.select(cond, a, b) or np.where, and join conditions with & and |.",
+            )
+        return bool(self.__array__())
 
-    __float__ = __int__ = __index__ = item = tolist = __array__
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if not self._is_constant():
+            raise DTypeError(
+                "data-dependent",
+                "an expression has no values until it is computed. Use dsl.compute, or return it from the jitted "
+                "function. Inside one, write np.sqrt(x) for math.sqrt(x), x.astype(t) for float(x) or np.float32(x), "
+                "np.stack for a list, and np.asarray(table) for an array that is indexed by it or assigned from it.",
+            )
+        return np.array(constants.value_of(self._node), dtype, copy=copy)
+
+    __float__, __int__, __index__ = _of_value(float), _of_value(int), _of_value(operator.index)
+    item, tolist = _of_value(np.ndarray.item), _of_value(np.ndarray.tolist)
 
     # Operators
 
@@ -146,6 +169,8 @@ class Expr:
     __neg__, __pos__, __abs__, __invert__ = map(_unary, ("negative", "positive", "absolute", "invert"))
 
     def __pow__(self, exponent: Any) -> Expr:
+        if isinstance(exponent, Partial):
+            return NotImplemented
         return Expr(elementwise.power(self._node, operand_of(exponent)))
 
     def __rpow__(self, base: Any) -> Expr:
@@ -163,10 +188,10 @@ class Expr:
         return self // other, self % other
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return numpy_protocols.call_ufunc(ufunc, method, inputs, options)
+        return dispatch.call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return numpy_protocols.call_function(function, args, kwargs)
+        return dispatch.call_function(function, args, kwargs)
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Expr:
         """Floats out of an integer type's range saturate, and NaN becomes 0."""
@@ -175,6 +200,16 @@ class Expr:
 
     def copy(self) -> Expr:
         return Expr(self._node)
+
+    dot, take, repeat, trace, diagonal, searchsorted = map(
+        _as_function, (np.dot, np.take, np.repeat, np.trace, np.diagonal, np.searchsorted)
+    )
+    nonzero, argsort, cumprod = map(_as_function, (np.nonzero, np.argsort, np.cumprod))  # which say why they cannot
+    real, imag = property(_as_function(np.real)), property(_as_function(np.imag))
+    conj = conjugate = copy
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
     def clip(self, min: Any = None, max: Any = None) -> Expr:
         return Expr(elementwise.clip(self._node, *(x if x is None else operand_of(x) for x in (min, max))))
@@ -260,13 +295,25 @@ class Expr:
     def broadcast_to(self, *shape: Any) -> Expr:
         return self._view(views.broadcast_to, shape)
 
+    def _subscript(self, key: Any) -> indexing.Subscript:
+        return indexing.parse(own_shape(self._node), subscript_items(key))
+
     def __getitem__(self, key: Any) -> Expr:
         items = subscript_items(key)
+        if _has_mask(items):
+            from exprc.dsl.numpy_api import selection
+
+            return cast(Expr, selection.select(self, items))
         subscript = indexing.parse(own_shape(self._node), items)
-        picks_a_number = len(items) == self.ndim and all(isinstance(item, int | np.integer) for item in items)
-        if subscript.indices or picks_a_number:  # NumPy copies these
-            return Expr(indexing.read(self._node, subscript))
-        return self._view(indexing.read, subscript)
+        if len(items) == self.ndim and all(isinstance(item, int | np.integer) for item in items):
+            number = indexing.read(self._node, subscript)
+            is_known = mutation.is_tracing() and self.size <= constants.MAX_TABLE and constants.is_constant(number)
+            return cast(Expr, constants.value_of(number)[()]) if is_known else Expr(number)
+        if not subscript.indices:
+            return self._view(indexing.read, subscript)
+        picked = indexing.read(self._node, subscript)
+        is_view = picked.ndim and not any(index.ndim for index in subscript.indices)  # NumPy has integers there
+        return mutation.picked_view(self, subscript) if is_view else Expr(picked)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not mutation.is_tracing():
@@ -274,7 +321,16 @@ class Expr:
                 "not-tracing",
                 "an expression can be assigned to only inside a jitted function. Use dsl.compute_into or dsl.scatter.",
             )
-        mutation.assign(self, indexing.parse(own_shape(self._node), subscript_items(key)), value)
+        if _has_mask(items := subscript_items(key)):
+            from exprc.dsl.numpy_api import selection
+
+            selection.assign(self, items, value)
+        else:
+            mutation.assign(self, indexing.parse(own_shape(self._node), items), value)
+
+
+def _has_mask(items: list[Any]) -> bool:
+    return any(isinstance(x, Node) and x.dtype is BOOL for x in items) and mutation.is_tracing()
 
 
 def subscript_items(key: Any) -> list[Any]:
@@ -289,4 +345,5 @@ def subscript_items(key: Any) -> list[Any]:
     return [item(part) for part in (key if isinstance(key, tuple) else (key,))]
 
 
-from exprc.dsl import mutation, numpy_protocols  # noqa: E402  (they subclass and build `Expr`)
+from exprc.dsl import constants, mutation  # noqa: E402  (they subclass and build `Expr`)
+from exprc.dsl.numpy_api import dispatch  # noqa: E402

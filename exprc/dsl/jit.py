@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import sys
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast, overload
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -15,7 +19,7 @@ from exprc.dsl.expr import Expr
 from exprc.dsl.live import Live, is_tracing
 from exprc.dsl.traced_float import TracedFloat
 from exprc.dsl.tracing import Returned, Trace, is_array, is_float
-from exprc.engines import calling
+from exprc.engines import calling, foreign
 from exprc.engines.backend import Program
 from exprc.engines.cpu import shared_engine
 from exprc.engines.engine import ComputeEngine
@@ -23,9 +27,10 @@ from exprc.engines.records import Device
 from exprc.engines.report import Report, report
 from exprc.engines.runner import MAX_LAYOUTS, Runner, storages
 from exprc.engines.tensor import Tensor
-from exprc.errors import DTypeError
+from exprc.errors import ArgumentError, DTypeError
 
 MAX_SIGNATURES = 256
+_OWN = (np.ndarray, np.generic, Tensor, Expr, TracedFloat, type)
 
 
 class _Replay(NamedTuple):
@@ -83,12 +88,34 @@ class Jitted:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
+    def _recipe(self) -> Callable[[], ComputeEngine] | None:
+        return None if self._engine is None else self._engine._recipe()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        has_its_name = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module) is self
+        function = self._by_name if has_its_name and type(self._function) is types.FunctionType else self._function
+        return _unpickled, (function, self._recipe())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
+        return Jitted(copy.deepcopy(self._function, memo), self._engine)
+
+    @functools.cached_property
+    def _by_name(self) -> Callable[..., Any]:
+        """The function under a name that pickle can look up, now that its own names this object."""
+        plain = self._function
+        twin = types.FunctionType(plain.__code__, plain.__globals__, None, plain.__defaults__, plain.__closure__)
+        twin.__kwdefaults__, twin.__module__ = plain.__kwdefaults__, plain.__module__
+        twin.__qualname__, _owners[id(twin)] = f"{plain.__qualname__}._by_name", self
+        return twin
+
     def explain(self, *args: Any, **kwargs: Any) -> Report:
         """The kernels that a call would run. Nothing is run or compiled."""
         call = _take_apart(args, kwargs)
         trace, graph = tracing.trace(self._function, call.structure, call.values)
-        runner = self._runner(call, trace)
-        arguments = _arguments(runner, call, trace, trace.tape.values)
+        runner, arrays = self._runner(call, trace), [*call.arrays, *trace.captured]
+        arguments = _arguments(runner, arrays, trace, trace.tape.values)
         return report(runner.plan(*graph, arguments, trace.destinations), runner.backend)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -96,15 +123,18 @@ class Jitted:
         if call.key is None:  # it was given expressions, so it is part of a larger one
             tracer = tracing.active.get()
             return tracer.call(self._function, args, kwargs) if tracer else self._function(*args, **kwargs)
+        if any(map(foreign.is_chunked, call.arrays)):
+            return self._lazily(call)
         known = [x for x in self._replays.get(call.key, ()) if all(read() is old for read, old in x.trace.watches)]
         for replay in known:
             if (floats := replay.trace.tape.replay(call.floats)) is not None:
-                arguments = _arguments(replay.runner, call, replay.trace, floats)
+                arrays = [*call.arrays, *replay.trace.afresh()]
+                arguments = _arguments(replay.runner, arrays, replay.trace, floats)
                 if type(result := replay.program(*arguments)) is not int or result:
-                    return self._finish(replay, call, arguments, floats, result)
+                    return self._finish(replay, call, arrays, arguments, floats, result)
         trace, graph = tracing.trace(self._function, call.structure, call.values)
-        runner = self._runner(call, trace)
-        arguments = _arguments(runner, call, trace, trace.tape.values)
+        runner, arrays = self._runner(call, trace), [*call.arrays, *trace.captured]
+        arguments = _arguments(runner, arrays, trace, trace.tape.values)
         replay = _Replay(trace, runner, runner.load(*graph, arguments, trace.destinations))
         # One that differs only in a switch, such as a layer's `training`, will be wanted again.
         kept = [
@@ -113,23 +143,54 @@ class Jitted:
             if all(type(old) is bool or read() is old for read, old in x.trace.watches)
         ]
         self._replays.keep(call.key, [replay, *kept[: MAX_LAYOUTS - 1]])
-        return self._finish(replay, call, arguments, trace.tape.values, replay.program(*arguments))
+        return self._finish(replay, call, arrays, arguments, trace.tape.values, replay.program(*arguments))
+
+    def _lazily(self, call: _Call) -> Any:
+        """On Dask arrays."""
+        from exprc.chunked.arrays import chunked_results
+
+        trace, graph = tracing.trace(self._function, call.structure, [*map(_outline, call.values)])
+        if trace.written:
+            raise ArgumentError(
+                "read-only-output", "on Dask arrays a function cannot write to an argument. Write `x = x + y`."
+            )
+        arrays, floats = [*call.arrays, *trace.captured], trace.tape.values
+        leaves = dict(zip(graph.leaves, [*arrays, *[floats[number] for number in trace.used]], strict=True))
+        new = chunked_results(graph.roots, leaves, self._recipe())
+        return _returned(trace, {"new": new, "array": arrays, "float": floats})
 
     def _runner(self, call: _Call, trace: Trace) -> Runner:
         owners = (value.engine for value in (*call.arrays, *trace.captured) if isinstance(value, Tensor))
         return runner_of(self._engine or next(owners, None) or shared_engine())
 
-    def _finish(self, replay: _Replay, call: _Call, arguments: list[Any], floats: list[Any], result: Any) -> Any:
+    def _finish(
+        self, replay: _Replay, call: _Call, arrays: list[Any], arguments: list[Any], floats: list[Any], result: Any
+    ) -> Any:
         trace, runner, _ = replay
-        arrays = [*call.arrays, *trace.captured]
         new = storages(runner.finish(result, arrays, arguments, trace.written))
         as_tensors = any(isinstance(array, Tensor) for array in call.arrays)
         wrapped = [Tensor(runner.engine, x) if as_tensors else runner.backend.download(x) for x in new]
         if direct := _direct_program(replay, call, arguments, as_tensors):
             self._direct = direct, trace.watches, runner
-        sources = {"new": wrapped, "array": arrays, "float": floats}
-        leaves = [which if source == "constant" else sources[source][which] for source, which in trace.returned]
-        return trees.unflatten(trace.structure, iter(leaves))
+        return _returned(trace, {"new": wrapped, "array": arrays, "float": floats})
+
+
+def _returned(trace: Trace, sources: dict[str, list[Any]]) -> Any:
+    leaves = [which if source == "constant" else sources[source][which] for source, which in trace.returned]
+    return trees.unflatten(trace.structure, iter(leaves))
+
+
+def _outline(value: Any) -> Any:
+    """For a Dask array, one of its shape and dtype that takes no memory."""
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if foreign.is_chunked(value) else value
+
+
+def _unpickled(function: Callable[..., Any], recipe: Callable[[], ComputeEngine] | None) -> Jitted:
+    """A function that went by name finds the object that it belongs to here, with its plans."""
+    return _owners.get(id(function)) or Jitted(function, recipe and recipe())
+
+
+_owners: WeakValueDictionary[int, Jitted] = WeakValueDictionary()
 
 
 class _Method(functools.partial[Any]):
@@ -142,6 +203,9 @@ class _Method(functools.partial[Any]):
 def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
     values: list[Any] = []
     structure = trees.flatten((args, kwargs), values)
+    if others := [k for k, x in enumerate(values) if not isinstance(x, _OWN) and foreign.is_array_like(x)]:
+        for number, array in zip(others, foreign.as_arrays([values[k] for k in others]), strict=True):
+            values[number] = array
     arrays, floats, key = [], [], list[Any]([structure])
     for value in values:
         described: Any
@@ -150,7 +214,7 @@ def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
             continue
         if isinstance(value, Expr | TracedFloat):
             return _Call(structure, values, [], [], None)
-        if is_array(value):
+        if is_array(value) or foreign.is_chunked(value):
             arrays.append(value)
             described = (value.shape, value.dtype, value.engine if type(value) is Tensor else None)
         elif is_float(value):
@@ -168,8 +232,7 @@ def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
     return _Call(structure, values, arrays, floats, tuple(key))
 
 
-def _arguments(runner: Runner, call: _Call, trace: Trace, floats: list[Any]) -> list[Any]:
-    arrays = [*call.arrays, *trace.captured]
+def _arguments(runner: Runner, arrays: list[Any], trace: Trace, floats: list[Any]) -> list[Any]:
     runner.check_writable(arrays, trace.written)
     return [*map(runner.argument, arrays), *[float(floats[number]) for number in trace.used]]
 
@@ -186,7 +249,7 @@ def _direct_program(replay: _Replay, call: _Call, arguments: list[Any], as_tenso
         and call.structure == flat_call
         and trace.structure == flat_result
         and trace.returned == ([Returned("new", number) for number in range(count)] or [Returned("constant", None)])
-        and not trace.tape.entries
+        and not (trace.tape.entries or trace.draws)
         and all(map(is_array, call.values[:given]))
         and all(type(value) is float for value in call.values[given:])
         and all(x is y or isinstance(y, Tensor) for x, y in zip(captured, trace.captured, strict=True))

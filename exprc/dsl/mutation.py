@@ -5,7 +5,7 @@ Outside a trace expressions never change, and `x += y` just names a new one.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, cast
@@ -42,6 +42,17 @@ def tracing() -> Iterator[None]:
         _written.reset(token)
         for expr, node in reversed(written):
             expr._node = node
+
+
+class Array(Expr):
+    """What one of NumPy's makers gives. Even without axes it is no number, and can be written to."""
+
+    __slots__ = ()
+
+
+def is_number(expr: Expr) -> bool:
+    """Whether NumPy would have a scalar here, which is immutable."""
+    return type(expr) is Expr and not expr.ndim
 
 
 class Argument(Expr):
@@ -88,6 +99,53 @@ class _View(Expr):
             self._seen = self._base._node
             self._latest = indexing.read(self._seen, Subscript(self._path))
         return self._latest
+
+
+class _Derived(Expr):
+    """A view in NumPy that is a gather here. It follows its parent, and writes through `subscript` if it has one."""
+
+    __slots__ = ("_derive", "_latest", "_parent", "_seen", "_through")
+
+    def __init__(self, parent: Expr, derive: Callable[[Expr], Expr], through: Subscript | None) -> None:
+        self._parent, self._derive, self._through = parent, derive, through
+        self._seen = parent._node
+        self._latest = derive(Expr(self._seen))._node
+
+    @property
+    def _node(self) -> Node:
+        if self._parent._node is not self._seen:
+            self._seen = self._parent._node
+            self._latest = self._derive(Expr(self._seen))._node
+        return self._latest
+
+    @_node.setter
+    def _node(self, node: Node) -> None:
+        if self._through is None:
+            raise ArgumentError("read-only-output", "this view is read-only. Assign to the array that it shows.")
+        assign(self._parent, self._through, Expr(node))
+
+
+def read_only_view(parent: Expr, derive: Callable[[Expr], Expr]) -> Expr:
+    return _Derived(parent, derive, None) if is_tracing() else derive(parent)
+
+
+def picked_view(parent: Expr, subscript: Subscript) -> Expr:
+    """`parent[i]`, where `i` is computed."""
+
+    def derive(source: Expr) -> Expr:
+        return Expr(indexing.read(source._node, subscript))
+
+    return _Derived(parent, derive, subscript) if is_tracing() else derive(parent)
+
+
+def is_dense(expr: Expr) -> bool:
+    """Whether NumPy's array would be C-contiguous. A result of arithmetic counts as such."""
+    dense = dense_strides(expr.shape)
+    unit = expr.dtype.itemsize if isinstance(_base_and_path(expr)[0], Argument) else 1
+    strides = getattr(expr, "_strides", None) or [unit * stride for stride in dense]
+    return all(
+        length == 1 or own == unit * usual for length, own, usual in zip(expr.shape, strides, dense, strict=True)
+    )
 
 
 def view(parent: Expr, source: Node, node: Node) -> Expr:
@@ -138,14 +196,13 @@ def assign(target: Expr, subscript: Subscript, value: Any) -> None:
     written, before = _written.get(), base._node
     assert written is not None
     base._node = indexing.write(settled(before), Subscript(path, subscript.indices), node_of(value))
-    if not isinstance(base, Argument):
+    if not isinstance(base, Argument | _Derived):
         written.append((base, before))
 
 
 def update(target: Expr, result: Expr) -> Expr:
     """`target += …`, or `out=target`, whose value is `result`."""
-    is_number = not target.ndim and type(target) is Expr  # NumPy gives scalars for these, which are immutable
-    if is_number or not is_tracing():
+    if is_number(target) or not is_tracing():
         return result
     if result.ndim > target.ndim:
         raise ShapeError("shape-conflict", f"cannot write shape {own_shape(result._node)} into {target.shape}.")

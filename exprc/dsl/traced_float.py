@@ -42,7 +42,7 @@ class Tape:
             result = function(*(self.values[x] if traced else x for traced, x in described))
         except ArithmeticError:  # the function may catch this, so its course now depends on the operands
             for operand in operands:
-                _revealed(operand)
+                revealed(operand)
             raise
         traced = isinstance(result, float | np.floating) and not reveal
         self.entries.append(_Entry(function, described, type(result) if traced else repr(result)))
@@ -77,7 +77,7 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _revealed(value: Any) -> Any:
+def revealed(value: Any) -> Any:
     return value._tape.record(_same, value, reveal=True) if type(value) is TracedFloat else value
 
 
@@ -134,20 +134,20 @@ class TracedFloat:
     __repr__, __str__, __format__ = map(_method, (repr, str, format))
 
     def __hash__(self) -> int:
-        return hash(_revealed(self))
+        return hash(revealed(self))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(
-            _revealed(self) if hasattr(self._tape.values[self._number], name) and not name.startswith("__") else 0.0,
+            revealed(self) if hasattr(self._tape.values[self._number], name) and not name.startswith("__") else 0.0,
             name,
         )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(_revealed(self), dtype)
+        return np.array(revealed(self), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__" and not options and all(map(_is_number, inputs)):
             return self._tape.record(ufunc, *inputs)
-        if any(hasattr(x, "_node") for x in (*inputs, *options.get("out", ()))):
+        if any(hasattr(x, "_node") or hasattr(x, "_mask") for x in (*inputs, *options.get("out", ()))):
             return NotImplemented  # the expression takes it from here
-        return getattr(ufunc, method)(*map(_revealed, inputs), **options)
+        return getattr(ufunc, method)(*map(revealed, inputs), **options)

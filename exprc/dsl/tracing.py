@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+import types
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,15 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from exprc.dsl import captures, mutation, trees
-from exprc.dsl.expr import Expr, node_of
+from exprc.dsl import captures, constants, draws, mutation, trees
+from exprc.dsl.expr import Expr, Partial, node_of
 from exprc.dsl.mutation import Argument
+from exprc.dsl.numpy_api.stand_ins import stand_in
 from exprc.dsl.traced_float import Tape, TracedFloat
 from exprc.engines.host import shares_memory
 from exprc.engines.tensor import Tensor, leaf_node
 from exprc.errors import ArgumentError, ExprcError
 from exprc.ir.build.grid import fit, widened_shape
 from exprc.ir.nodes import Node, leaf_identity, signature
+
+ATTEMPTS = 4  # to trace while no other thread draws from a generator that the function could reach
 
 
 def is_array(value: Any) -> bool:
@@ -48,6 +53,16 @@ class Trace:
     destinations: list[int | None]
     written: list[int]
     watches: list[captures.Watch]
+    draws: list[draws.Draw]  # numbered among `captured`
+
+    def afresh(self) -> list[Any]:
+        """`captured`, with new random numbers."""
+        arrays = list(self.captured)
+        for repeat, number in self.draws:
+            drawn = repeat()
+            if number is not None:
+                arrays[number] = drawn
+        return arrays
 
 
 class Graph(NamedTuple):
@@ -56,38 +71,57 @@ class Graph(NamedTuple):
 
 
 class Tracer:
-    def __init__(self) -> None:
+    def __init__(self, unseen: draws.Unseen) -> None:
         self.tape = Tape()
         self.watches: list[captures.Watch] = []
         self.arrays: list[Any] = []
         self.leaves: list[Node] = []
         self.arguments: list[Argument] = []
+        self.draws: list[draws.Draw] = []
+        self.unseen = unseen
+        self.tables: dict[int, Any] = {}  # arrays of constants that only this trace holds
+        self.made_by_numpy: set[Node] = set()
         self._captured: dict[int, Argument] = {}
         self._watched: set[tuple[int, str]] = set()
+        self._called: set[types.FunctionType | None] = set()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.watches += captures.watches(function)
-        return captures.call_with(function, self.capture, args, kwargs)
+        if (plain := captures.plain_function(function)) not in self._called:
+            self._called.add(plain)
+            self.watches += captures.watches(function)
+        is_ours = plain is not None and captures.is_library(plain.__module__)
+        return captures.call_with(function, self.capture if is_ours else self.substitute, args, kwargs)
+
+    def substitute(self, value: Any, is_only_called: bool = False) -> Any:
+        """What the function sees for one of its variables."""
+        if is_only_called and type(value) is types.FunctionType and not captures.is_library(value.__module__):
+            return _helper(value)
+        if draws.is_source(value):
+            return draws.Source(self, [value])
+        return stand_in(self.capture(value))
 
     def watch(self, owner: object, name: str, value: Any) -> None:
         if (id(owner), name) not in self._watched:
             self._watched.add((id(owner), name))
             self.watches.append((functools.partial(getattr, owner, name), value))
 
-    def stand_in(self, value: Any) -> Any:
-        return self._argument(value) if is_array(value) else self.tape.argument(value) if is_float(value) else value
+    def given(self, value: Any) -> Any:
+        """What it sees for an argument."""
+        if is_array(value) or is_float(value):
+            return self.argument(value) if is_array(value) else self.tape.argument(value)
+        return draws.Source(self, [value]) if draws.is_source(value) else value
 
-    def capture(self, value: Any) -> Any:
+    def capture(self, value: Any, is_only_called: bool = False) -> Any:
         if not is_array(value):
             return value
         if id(value) not in self._captured:
             try:
-                self._captured[id(value)] = self._argument(value)
+                self._captured[id(value)] = self.argument(value)
             except ExprcError:  # such as an array of strings, which the function may use in its own way
                 return value
         return self._captured[id(value)]
 
-    def _argument(self, array: Any) -> Argument:
+    def argument(self, array: Any) -> Argument:
         leaf = Node(leaf_node(array).step, (), object())
         memory = _host_memory(array)
         argument = Argument(len(self.arguments), leaf, () if memory is None else memory.strides)
@@ -103,6 +137,18 @@ class Tracer:
         self.leaves.append(leaf)
         self.arguments.append(argument)
         return argument
+
+
+def _helper(function: types.FunctionType) -> Callable[..., Any]:
+    """A function that the traced one calls. Its variables get the same treatment."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tracer = active.get()
+        return tracer.call(function, args, kwargs) if tracer else function(*args, **kwargs)
+
+    call.__module__, call.__dict__ = __name__, function.__dict__
+    return call
 
 
 def _host_memory(array: Any) -> np.ndarray[Any, Any] | None:
@@ -125,8 +171,18 @@ active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 def trace(function: Callable[..., Any], structure: trees.Structure, values: list[Any]) -> tuple[Trace, Graph]:
     """`values` are the leaves of (args, kwargs)."""
-    tracer = Tracer()
-    stand_ins = [tracer.stand_in(value) for value in values]
+    for _ in range(ATTEMPTS if threading.active_count() > 1 else 1):
+        unseen = draws.Unseen([function, *values])
+        traced = _trace(Tracer(unseen), function, structure, values)
+        if not unseen.has_drawn():
+            return traced
+    raise draws.replayed()
+
+
+def _trace(
+    tracer: Tracer, function: Callable[..., Any], structure: trees.Structure, values: list[Any]
+) -> tuple[Trace, Graph]:
+    stand_ins = [tracer.given(value) for value in values]
     given, floats = len(tracer.arrays), len(tracer.tape.values)
     args, kwargs = trees.unflatten(structure, iter(stand_ins))
     token = active.set(tracer)
@@ -135,23 +191,27 @@ def trace(function: Callable[..., Any], structure: trees.Structure, values: list
             outputs: list[Any] = []
             output_structure = trees.flatten(tracer.call(function, args, kwargs), outputs)
             roots, returned = _results(tracer, outputs)
+            destinations: list[int | None] = [None] * len(roots)
+            for number, (argument, leaf) in enumerate(zip(tracer.arguments, tracer.leaves, strict=True)):
+                if argument._latest is not leaf and (not argument._same or argument._same[0]._number > number):
+                    roots.append(argument._latest)
+                    destinations.append(number)
+            roots = constants.with_tables(roots, tracer) if tracer.made_by_numpy else roots
     finally:
         active.reset(token)
         tracer.tape.is_open = False
     _check_containers(structure, stand_ins, (args, kwargs))
 
-    destinations: list[int | None] = [None] * len(roots)
-    for number, (argument, leaf) in enumerate(zip(tracer.arguments, tracer.leaves, strict=True)):
-        if argument._latest is not leaf and (not argument._same or argument._same[0]._number > number):
-            roots.append(argument._latest)
-            destinations.append(number)
     used = sorted({*range(floats), *tracer.tape.leaves})
     scalars = [TracedFloat(tracer.tape, number).parameter() for number in used]
     known = set(map(leaf_identity, (*tracer.leaves, *scalars)))
     deeper = [x for x in signature(roots)[1] if leaf_identity(x) not in known and type(x.value) not in (int, float)]
     captured = [*tracer.arrays[given:], *(leaf.value for leaf in deeper)]
     written = [number for number in destinations if number is not None]
-    recorded = Trace(captured, tracer.tape, used, output_structure, returned, destinations, written, tracer.watches)
+    drawn = [x if x.number is None else x._replace(number=x.number - given) for x in tracer.draws]
+    recorded = Trace(
+        captured, tracer.tape, used, output_structure, returned, destinations, written, tracer.watches, drawn
+    )
     return recorded, Graph(roots, [*tracer.leaves, *deeper, *scalars])
 
 
@@ -163,7 +223,7 @@ def _results(tracer: Tracer, outputs: list[Any]) -> tuple[list[Node], list[Retur
             continue
         if type(output) is TracedFloat:
             known[id(output)] = Returned("float", output._number)
-        elif isinstance(output, Expr) or is_array(output):
+        elif isinstance(output, Expr | Partial) or is_array(output):
             known[id(output)], node = Returned("new", len(roots)), node_of(output)
             roots.append(fit(node, widened_shape(node)))
         elif output is None or isinstance(output, int | float | str | np.generic):

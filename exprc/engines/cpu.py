@@ -1,7 +1,7 @@
 """The CPU engine. Its storage is a NumPy array, so tensors and arrays cross over without a copy."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +18,10 @@ from exprc.codegen_cpu.runtime.threads import MAX_THREADS
 from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import Target, choose_target
 from exprc.config import Settings, read_settings, usable_cpus
-from exprc.engines import host
+from exprc.engines import host, thread_control
 from exprc.engines.backend import Backend, Program
 from exprc.engines.cpu_program import Loader
-from exprc.engines.engine import ComputeEngine
+from exprc.engines.engine import ComputeEngine, reopened
 from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, LimitError, OutOfMemoryError
 from exprc.ir.build.arguments import integer
@@ -50,6 +50,7 @@ class CpuEngine(ComputeEngine):
         strict: bool | None = None,
         precision: str | None = None,
     ) -> None:
+        self._reopen = functools.partial(reopened, CpuEngine, threads, target, strict=strict, precision=precision)
         settings = read_settings(strict, precision)
         count = settings.threads or min(usable_cpus(), MAX_THREADS) if threads is None else integer(threads, "threads")
         if count < 1:
@@ -67,9 +68,14 @@ class CpuEngine(ComputeEngine):
     def target(self) -> str:
         return self._cpu.loader.target.name
 
+    def _recipe(self) -> Callable[[], ComputeEngine]:
+        return self._reopen
+
     def __repr__(self) -> str:
         return f"CpuEngine(threads={self.threads}, target={self.target!r})"
 
+
+thread_control.register()
 
 # A scan sets this while it builds layers, so that their parameters have no data.
 default_engine: ContextVar[ComputeEngine | None] = ContextVar("default_engine", default=None)

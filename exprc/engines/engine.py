@@ -1,9 +1,10 @@
 """`ComputeEngine`: the interface that layer code sees. It checks and converts; a backend only implements."""
 
 import atexit
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -46,6 +47,10 @@ class ComputeEngine:
 
     def device(self) -> Device:
         return self._backend.device
+
+    def _recipe(self) -> Callable[[], "ComputeEngine"]:
+        """Pickles, and gives an engine like this one in another process."""
+        raise DeviceError("not-picklable", f"{self!r} cannot go to another process.")
 
     def stats(self) -> Stats:
         counts = self._backend.store.counts
@@ -466,3 +471,9 @@ def _place(tensor: Tensor, index: tuple[Any, ...]) -> tuple[int, ...]:
             "bad-index", f"a tensor of shape {tensor.shape} needs {tensor.ndim} indices, not {len(numbers)}."
         )
     return tuple([checked_place(number, axis, tensor.shape[axis]) for axis, number in enumerate(numbers)])
+
+
+@functools.lru_cache(maxsize=16)
+def reopened(kind: type[ComputeEngine], *arguments: Any, **options: Any) -> ComputeEngine:
+    """One engine in a process for all the tasks that ask for it."""
+    return kind(*arguments, **options)

@@ -30,6 +30,7 @@ class Runner:
         self.engine = engine
         self.backend = backend
         self._settings = settings
+        self._plans_by_size = not settings.strict
         self._programs: BoundedCache[tuple[Any, ...], list[Program]] = BoundedCache(MAX_GRAPHS)
 
     def compute(self, roots: Sequence[Node], outs: Sequence[Node] = ()) -> Any:
@@ -122,7 +123,12 @@ class Runner:
         }
         if len(set(written)) < len(written) or not set(written).isdisjoint(second for _, second in overlaps):
             raise ArgumentError("outputs-overlap", "two of the arrays to write share memory. Give each its own.")
-        return make_plan(roots, leaves, Call(tuple(described), tuple(destinations), overlaps))
+        return make_plan(
+            roots,
+            leaves,
+            Call(tuple(described), tuple(destinations), overlaps),
+            self._plans_by_size and not plan_observers,
+        )
 
     def _described(self, leaf: Node, argument: Any) -> Any:
         if not leaf.step.is_input:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from exprc.engines import foreign
 from exprc.errors import ArgumentError, DTypeError, ShapeError, SharingError
 from exprc.ir.build.elementwise import input_step, parameter
 from exprc.ir.nodes import Node
@@ -76,10 +77,12 @@ class Tensor:
 
 def plain_array(value: Any) -> NDArray[Any]:
     """`value` as an ndarray, without a copy if it is one, unless that would lose what it means."""
-    if isinstance(value, np.ndarray) and (hasattr(value, "mask") or isinstance(value, np.matrix)):
-        raise DTypeError(
-            "unsupported-array", f"a {type(value).__name__} would lose its meaning. Pass a plain ndarray of its data."
-        )
+    if isinstance(value, np.ndarray):
+        foreign.check_subclass(value)
+    elif foreign.is_array_like(value):
+        value = foreign.as_array(value)
+    if foreign.is_chunked(value):
+        raise DTypeError("unsupported-array", "a Dask array works only as an argument of a jitted function.")
     try:
         return np.asarray(value)
     except ValueError as error:

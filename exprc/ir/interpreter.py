@@ -1,4 +1,7 @@
-"""What each node means, in NumPy. It is the oracle of the tests and finds the op behind a NaN; never a fallback."""
+"""What each node means, in NumPy: the oracle of the tests, and never a fallback.
+
+It also finds the op behind a NaN, and works out a traced function's constants.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

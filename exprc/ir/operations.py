@@ -39,8 +39,15 @@ class Elementwise:
 
     op: Op
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _elementwise, (self.op.name,)
+
 
 ELEMENTWISE = {name: Elementwise(op) for name, op in OPS.items()}
+
+
+def _elementwise(name: str) -> Elementwise:
+    return ELEMENTWISE[name]
 
 
 @dataclass(frozen=True)

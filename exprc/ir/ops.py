@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from exprc.ir import composites
 from exprc.ir import expansions as expand
 from exprc.ir.derivatives import DERIVATIVES, Derivative
 from exprc.ir.dtypes import BOOL, FLOAT64, INT64, UINT32, UINT64, DType, from_stand_in, numpy_stand_in
@@ -39,8 +40,17 @@ class Op:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
 
-def _like(ufunc: np.ufunc) -> Rule:
+
+def _named(name: str) -> Op:
+    return OPS[name]
+
+
+def rule_of(ufunc: np.ufunc) -> Rule:
+    outs = [None] * ufunc.nout
+
     def rule(operands: Sequence[TensorType]) -> tuple[DType, ...]:
         python = {"f": float, "i": int, "u": int}
         only_weak = all(operand.weak for operand in operands)
@@ -48,7 +58,7 @@ def _like(ufunc: np.ufunc) -> Rule:
             python[operand.dtype.kind] if operand.weak and not only_weak else numpy_stand_in(operand.dtype)
             for operand in operands
         ]
-        return tuple([from_stand_in(x, [y.dtype for y in operands]) for x in ufunc.resolve_dtypes((*given, None))])
+        return tuple([from_stand_in(x, [y.dtype for y in operands]) for x in ufunc.resolve_dtypes((*given, *outs))])
 
     return rule
 
@@ -64,7 +74,7 @@ def _compare_rule(operands: Sequence[TensorType]) -> tuple[DType, ...]:
     # A Python integer compares exactly, whatever its size, and its value must not shape the code.
     if any(x.weak for x in operands) and all(x.dtype.is_integer for x in operands):
         return (*(UINT64 if x.dtype is UINT64 else INT64 for x in operands), BOOL)
-    return _like(np.less)(operands)
+    return rule_of(np.less)(operands)
 
 
 def _where_rule(operands: Sequence[TensorType]) -> tuple[DType, ...]:
@@ -104,11 +114,15 @@ def _random_bits(counter: Any, key: Any) -> Any:
 
 def _ufunc(name: str, expansion: expand.Expansion | None = None, **details: Any) -> Op:
     ufunc = getattr(np, name)
-    return Op(name, ufunc.nin, _like(ufunc), ufunc, expansion, **details)
+    return Op(name, ufunc.nin, rule_of(ufunc), ufunc, expansion, **details)
 
 
 def _transcendental(name: str, **details: Any) -> Op:
     return _ufunc(name, cost=COSTLY, exact=False, **details)
+
+
+def _composite(name: str, **details: Any) -> Op:
+    return _ufunc(name, getattr(composites, name), cost=2 * COSTLY, exact=False, **details)
 
 
 def _comparison(name: str) -> Op:
@@ -124,7 +138,7 @@ _ROWS = (
     _ufunc("remainder", expand.remainder, cost=COSTLY),
     _ufunc("fmod", expand.fmod, cost=COSTLY),
     # C's integer division, except that a zero divisor gives 0 and overflow wraps.
-    Op("quotient", 2, _like(np.left_shift), lambda a, b: (a - np.fmod(a, b)) // b, cost=5),
+    Op("quotient", 2, rule_of(np.left_shift), lambda a, b: (a - np.fmod(a, b)) // b, cost=5),
     _transcendental("power", domain=(-8, 8)),
     _ufunc("negative"),
     _ufunc("positive", lambda make, dtype, x: x),
@@ -134,12 +148,12 @@ _ROWS = (
     _ufunc("copysign"),
     _ufunc("signbit", lambda make, dtype, x: make("less", make("copysign", 1, x), 0)),
     _ufunc("square", lambda make, dtype, x: make("multiply", x, x)),
-    Op("reciprocal", 1, _like(np.reciprocal), _reciprocal, expand.reciprocal, cost=5),
+    Op("reciprocal", 1, rule_of(np.reciprocal), _reciprocal, expand.reciprocal, cost=5),
     _ufunc("sqrt", cost=5, domain=(0, 1e6)),
     Op(
         "rsqrt",
         1,
-        _like(np.sqrt),
+        rule_of(np.sqrt),
         lambda x: 1 / np.sqrt(x),
         lambda make, dtype, x: make("divide", 1, make("sqrt", x)),
         cost=10,
@@ -149,8 +163,11 @@ _ROWS = (
     *(_transcendental(name, domain=(0, 1e3)) for name in ("log", "log2", "log10")),
     _transcendental("log1p", domain=(-1, 10)),
     _transcendental("tanh", domain=(-10, 10)),
-    Op("erf", 1, _like(np.exp), _in_float64(np.vectorize(math.erf, "d")), None, COSTLY, False, (-5, 5)),
-    Op("sigmoid", 1, _like(np.exp), _in_float64(_sigmoid), None, COSTLY, False),
+    *(_composite(name, domain=(-1, 1)) for name in ("arcsin", "arccos", "arctanh")),
+    *(_composite(name, domain=(-5, 5)) for name in ("arctan", "arctan2", "sinh", "cosh", "arcsinh", "hypot", "cbrt")),
+    _composite("arccosh", domain=(1, 5)),
+    Op("erf", 1, rule_of(np.exp), _in_float64(np.vectorize(math.erf, "d")), None, COSTLY, False, (-5, 5)),
+    Op("sigmoid", 1, rule_of(np.exp), _in_float64(_sigmoid), None, COSTLY, False),
     *(_ufunc(name, expand.unless_float) for name in ("floor", "ceil", "trunc", "rint")),
     _ufunc("isnan", lambda make, dtype, x: make("not_equal", x, x)),
     _ufunc("isinf", expand.isinf),

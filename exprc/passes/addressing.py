@@ -98,6 +98,20 @@ def piece_places(body: Body, join: Node, axis: int, place: Place) -> tuple[list[
     return places, before_end
 
 
+def window_place(gather: Node, axis: int, place: Place) -> Place | None:
+    """Where a gather reads whose index is `arange(m)[:, None] + arange(n)`, if that stays in range: a view."""
+    source, index, *others = gather.operands
+    if others or index.operation is not ir.ELEMENTWISE["add"] or index.ndim != 2:
+        return None
+    starts, steps = index.operands
+    is_window = starts.operation == ir.Rearrange((0, None)) and all(
+        isinstance(x.operation, ir.Index) for x in (starts.operands[0], steps)
+    )
+    if not is_window or sum(index.shape) - 1 > source.shape[axis]:
+        return None
+    return (*place[:axis], element(place[axis : axis + 2], index.shape, (1, 1)), *place[axis + 2 :])
+
+
 def picked_index(body: Body, value: Term, length: int, place: Place) -> tuple[Index, Term]:
     """The index that a gather's `value` means, and its check. One out of range is a fault, and touches no memory."""
     size, wide = body.size(length), body.convert(value, INT64)

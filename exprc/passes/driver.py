@@ -11,6 +11,7 @@ from exprc.passes.epilogues import sink_reshapes
 from exprc.passes.gradients import differentiate
 from exprc.passes.lower import lower
 from exprc.passes.memory import consumers_first, pack_temporaries
+from exprc.passes.pairs import in_strips, unroll_short_sums
 from exprc.passes.partition import partition
 from exprc.passes.settle import settle
 from exprc.passes.simplify import simplify
@@ -18,9 +19,14 @@ from exprc.passes.softmax_products import fold_softmax_products
 from exprc.passes.state_scans import weigh_scans
 from exprc.passes.weak_floats import narrow_weak_floats
 
+MAX_STRIPPINGS = 2  # a strip of one table may need all of a reduction of another
 
-def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan:
-    """`leaves[i]` is argument i. Any other parameter's value becomes a constant of the plan."""
+
+def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call, by_size: bool = False) -> Plan:
+    """`leaves[i]` is argument i. Any other parameter's value becomes a constant of the plan.
+
+    Unless `by_size`, a formula has the same kernels at every size, which is what a registry can hold.
+    """
     numbers = {leaf_identity(leaf): number for number, leaf in enumerate(leaves)}
     constants: list[float] = []
 
@@ -31,6 +37,9 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan
         return numbers[leaf_identity(leaf)]
 
     results = prepare(roots)
+    if by_size and (unrolled := unroll_short_sums(results, topological(results))) != results:
+        results = simplify(unrolled)
+    strippings = MAX_STRIPPINGS * by_size
     while True:
         order = storage.running_order(results, call)
         separated = storage.separate_owners(results, order, call, argument_of)
@@ -41,6 +50,9 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan
         groups = partition(
             order, results, names, {x for x, to in zip(results, call.destinations, strict=True) if to in read}
         )
+        if strippings and (stripped := in_strips(results, order, groups)):
+            results, strippings = stripped, strippings - 1
+            continue
         memory = storage.assign_memory(results, order, groups, call, argument_of)
         lowered = [lower(group, names, memory, argument_of) for group in groups]
         lowered = lowered if call.overlaps else storage.readers_first(lowered, memory)

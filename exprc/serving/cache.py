@@ -5,23 +5,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine, InitSpec, dsl
+from exprc import ComputeEngine, InitSpec, dsl, nn
 from exprc.dsl import Expr
-from exprc.dsl.live import Live
 from exprc.errors import DTypeError
 from exprc.nn.pretrained.decoder import DecoderConfig, Remember
 
 SPARE_BLOCK = 0  # takes the writes of padding, and fills the unused part of a table
-FLOAT8_LIMIT = 448
+FLOAT8_STEP, FLOAT8_LIMIT = 2.0**-9, 448
 FIRST_SCALE = 64  # so that nothing saturates while the scales are measured
 HEADROOM = 4  # over the largest value that was measured. Float8's relative error does not depend on it
+_NICKNAMES = {"fp32": "float32", "fp16": "float16", "fp8": "float8_e4m3fn", "float8": "float8_e4m3fn"}
 
 
 def cache_dtype(given: DTypeLike) -> np.dtype[Any]:
-    dtype = dsl.zeros((), "float8_e4m3fn" if isinstance(given, str) and given in ("fp8", "float8") else given).dtype
-    if dtype.name not in ("float32", "float16", "float8_e4m3fn"):
-        raise DTypeError("unsupported-dtype", f"the KV cache can be float32, float16 or fp8, not {dtype}.")
-    return dtype
+    name = _NICKNAMES.get(given, given) if isinstance(given, str) else dsl.zeros((), given).dtype.name
+    if name not in ("float32", "float16", "float8_e4m3fn"):
+        raise DTypeError("unsupported-dtype", f"the KV cache can be float32, float16 or fp8, not {name}.")
+    return dsl.zeros((), name).dtype
 
 
 class _Store:
@@ -29,9 +29,11 @@ class _Store:
 
     def __init__(self, engine: ComputeEngine, shape: tuple[int, int, int], dtype: np.dtype[Any]) -> None:
         # A masked key adds nothing whatever it holds, so memory is not touched before it is needed.
-        self.slots = Live(engine.create_tensor(shape, dtype=dtype, init=InitSpec.uninitialized()))
+        self.slots = nn.Parameter(engine.create_tensor(shape, dtype=dtype, init=InitSpec.uninitialized()))
         self.scales = (
-            Live(engine.from_matrix(np.full((shape[1], 1), FIRST_SCALE, np.float32))) if dtype.itemsize == 1 else None
+            nn.Parameter(engine.from_matrix(np.full((shape[1], 1), FIRST_SCALE, np.float32)))
+            if dtype.itemsize == 1
+            else None
         )
 
     def extended(self, written: Expr, new: Expr, read: Expr) -> Expr:
@@ -41,10 +43,8 @@ class _Store:
 
     def rescale(self, measured: Expr) -> None:
         assert self.scales is not None
-        largest = abs(self.slots[measured].astype(np.float32)).max((0, 2))[:, None] * self.scales
-        dsl.compute_into(
-            self.scales.data.engine, dsl.max(largest * (HEADROOM / FLOAT8_LIMIT), 2.0**-20), self.scales.data
-        )
+        largest = dsl.max(abs(self.slots[measured].astype(np.float32)).max((0, 2))[:, None], FLOAT8_STEP)
+        dsl.compute_into(self.scales.data.engine, largest * self.scales * (HEADROOM / FLOAT8_LIMIT), self.scales.data)
 
 
 class PagedCache:
@@ -52,10 +52,10 @@ class PagedCache:
         self, engine: ComputeEngine, config: DecoderConfig, blocks: int, block_size: int, dtype: np.dtype[Any]
     ) -> None:
         self.blocks, self.block_size, self.has_scales = blocks, block_size, dtype.itemsize == 1
-        self.free = list(range(blocks, SPARE_BLOCK, -1))  # the last is taken first, so that few pages are ever touched
         shape = ((blocks + 1) * block_size, config.kv_heads, config.head_width)
         self._layers = [[_Store(engine, shape, dtype) for _ in range(2)] for _ in range(config.layers)]
         self.bytes = 2 * config.layers * int(np.prod(shape)) * dtype.itemsize
+        self.free = list(range(blocks, SPARE_BLOCK, -1))  # the last is taken first, so that few pages are ever touched
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

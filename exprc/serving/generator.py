@@ -4,23 +4,26 @@ import functools
 import itertools
 import os
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, nn
-from exprc.errors import ArgumentError, DeviceError, DTypeError, ExprcError, LimitError
+from exprc.errors import ArgumentError, BoundsError, DeviceError, DTypeError, ExprcError, LimitError
 from exprc.nn.pretrained.configuration import generation_stop_tokens
 from exprc.nn.pretrained.decoder import Decoder
 from exprc.nn.pretrained.tokenizer import Tokenizer
 from exprc.serving.cache import PagedCache, cache_dtype
-from exprc.serving.requests import Request, Sampling, check_prompt, slots_needed, token_ids, whole_number
+from exprc.serving.requests import Request, Sampling, check_prompt, is_sequence, slots_needed, token_ids, whole_number
 from exprc.serving.scheduler import Scheduler
 from exprc.serving.steps import Feed, Stepper
 
 Prompt: TypeAlias = str | Sequence[int]
 MOST_DEFAULT_TOKENS = 8192
+MOST_TOKENS = 1 << 30  # block tables are int32
 
 
 class Generator:
@@ -55,10 +58,13 @@ class Generator:
             raise DeviceError("wrong-engine", f"the model is on {loaded._engine!r}, and not on engine=.")
         self._source, self._config = loaded._source, loaded._config
         room = room or min(max_batch * self._config.context, MOST_DEFAULT_TOKENS)
+        if room > MOST_TOKENS:
+            raise LimitError("cache-limit", f"cache_tokens is past the limit of {MOST_TOKENS:,}.")
         self._cache = PagedCache(loaded._engine, self._config, -(-room // block_size), block_size, dtype)
         self._stepper, self._scheduler = Stepper(loaded, self._cache), Scheduler(self._cache, max_batch)
         self._stop_tokens = self._config.stop_tokens.union(generation_stop_tokens(self._source) if self._source else ())
         self._lock = threading.RLock()
+        self._cancelling: set[object] = set()  # callers that wait for the lock, which is not fair
 
     @property
     def total_blocks(self) -> int:
@@ -102,15 +108,24 @@ class Generator:
                 f"the request may need {needed} tokens of cache, which has {room}. Raise cache_tokens.",
             )
         stops = self._stop_tokens if stop_tokens is None else frozenset(token_ids("stop_tokens", stop_tokens))
+        if stop_tokens is not None and not all(0 <= token < self._config.vocabulary for token in stops):
+            raise BoundsError("token-out-of-range", f"stop_tokens must be from 0 to {self._config.vocabulary - 1}.")
         request = Request(ids, count, Sampling(temperature, top_k, top_p, seed), stops, self._text, self._cancel)
-        with self._lock:
-            self._scheduler.waiting.extend([] if request.done else [request])
+        self._scheduler.waiting.extend([] if request.done else [request])  # which is atomic, so no step is waited for
         return request
 
     def step(self) -> bool:
         """Read a chunk of one prompt, and decode a token for each request that can. Gives whether work is left."""
+        _raise_errors(self._step())
+        with self._lock:  # another thread's step may be moving a request between the two
+            return bool(self._scheduler.running or self._scheduler.waiting)
+
+    def _step(self) -> list[Request]:
+        """Gives the requests that ran."""
+        while self._cancelling:
+            time.sleep(0)
         with self._lock:
-            running = self._scheduler.schedule()
+            running = list(self._scheduler.schedule())
             reading = [request for request in running if request._length - request._cached > 1]
             decoding = [request for request in running if request not in reading]
             try:
@@ -118,7 +133,7 @@ class Generator:
                     self._advance(requests)
             finally:
                 self._scheduler.retire()
-            return bool(self._scheduler.running or self._scheduler.waiting)
+            return running
 
     def run(self) -> None:
         """Step until every request is done."""
@@ -127,31 +142,40 @@ class Generator:
 
     def stream(self, prompt: Prompt, max_new_tokens: int = 50, **options: Any) -> Iterator[str]:
         """The continuation as it comes, in pieces that never split a character. Closing the iterator cancels it."""
-        tokenizer, request = self._tokenizer, self.submit(prompt, max_new_tokens, **options)
-        try:
-            yield from tokenizer.continuation(request.prompt, self._tokens(request))
-        finally:
-            request.cancel()
 
-    def generate(self, prompts: str | Iterable[Prompt], max_new_tokens: int = 50, **options: Any) -> Any:
-        """The continuation of a text, or a list of those of several prompts, which run together."""
+        def pieces() -> Iterator[str]:
+            try:
+                yield ""
+                yield from tokenizer.continuation(request.prompt, self._tokens(request))
+            finally:
+                request.cancel()
+
+        tokenizer, request = self._tokenizer, self.submit(prompt, max_new_tokens, **options)
+        next(started := pieces())  # one that has not started would skip its `finally` when it is closed
+        return started
+
+    def generate(self, prompts: Prompt | Iterable[Prompt], max_new_tokens: int = 50, **options: Any) -> Any:
+        """The continuation of a prompt, or a list of those of several, which run together."""
+        given: list[Any] = list(prompts) if is_sequence(prompts) else [prompts]
+        is_one = not is_sequence(prompts) or (bool(given) and isinstance(given[0], int | np.integer))
         requests: list[Request] = []
         try:
-            for prompt in [prompts] if isinstance(prompts, str) else prompts:
+            for prompt in [given] if is_one and is_sequence(prompts) else given:
                 requests.append(self.submit(prompt, max_new_tokens, **options))
             while not all(request.done for request in requests):
-                self.step()
+                self._step()
         finally:
             for request in requests:
                 request.cancel()
-        return requests[0].text if isinstance(prompts, str) else [request.text for request in requests]
+        _raise_errors(requests)
+        return requests[0].text if is_one else [request.text for request in requests]
 
     def _tokens(self, request: Request) -> Iterator[int]:
         for number in itertools.count():
             while number == len(request.tokens) and not request.done:
-                self.step()
+                self._step()
             if number == len(request.tokens):
-                return
+                return _raise_errors([request])
             yield request.tokens[number]
 
     def _advance(self, requests: Sequence[Request]) -> None:
@@ -160,23 +184,33 @@ class Generator:
             if feed.start + len(feed.tokens) == request._length:
                 try:
                     request._extend(logits, self._config.context)
-                except ExprcError:
-                    request.finish_reason = "error"
-                    raise
+                except ExprcError as error:
+                    request._error, request.finish_reason = error, "error"
             request._cached = feed.start + len(feed.tokens)
 
     def _cancel(self, request: Request) -> None:
-        with self._lock:
-            if not request.done:
-                request.finish_reason = "cancelled"
-                if request in self._scheduler.waiting:
-                    self._scheduler.waiting.remove(request)
-            self._scheduler.retire()
+        self._cancelling.add(ticket := object())
+        try:
+            with self._lock:
+                if not request.done:
+                    request.finish_reason = "cancelled"
+                    if request in self._scheduler.waiting:
+                        self._scheduler.waiting.remove(request)
+                self._scheduler.retire()
+        finally:
+            self._cancelling.discard(ticket)
 
     def _text(self, request: Request) -> str:
-        return self._tokenizer.text_after(request.prompt, request.tokens, request.done)
+        is_whole = request.done
+        return "".join(self._tokenizer.continuation(request.prompt, list(request.tokens), is_whole))
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
         assert self._source is not None
         return Tokenizer(self._source)
+
+
+def _raise_errors(requests: Iterable[Request]) -> None:
+    for request in requests:
+        if request._error:
+            raise request._error

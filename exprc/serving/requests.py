@@ -18,8 +18,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def is_sequence(given: Any) -> bool:
+    return isinstance(given, Iterable) and not isinstance(given, str | bytes) and getattr(given, "ndim", 1) > 0
+
+
 def token_ids(name: str, given: Any) -> list[int]:
-    ids: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [None]
+    ids: list[Any] = list(given) if is_sequence(given) else [None]
     if not all(isinstance(token, int | np.integer) for token in ids):
         raise DTypeError("bad-ids", f"{name} must be a list of token ids.")
     return [*map(int, ids)]
@@ -103,6 +107,7 @@ class Request:
         self._max_new_tokens, self._sampling, self._stop_tokens = max_new_tokens, sampling, stop_tokens
         self._spell, self._cancel = spell, cancel
         self._entropy = np.random.SeedSequence(sampling.seed).entropy
+        self._error: ExprcError | None = None
         self._blocks: list[int] = []
         self._cached = 0  # tokens whose keys and values its blocks hold
 

@@ -58,5 +58,6 @@ class Stepper:
         config, cache = self._model._config, self._cache
         count = min(MEASURED_TOKENS, config.context, cache.blocks * cache.block_size)
         tokens = np.random.default_rng(0).integers(0, config.vocabulary, count).tolist()
-        self.logits([Feed(tokens, 0, range(1, 1 + cache.blocks_for(count)))])
-        cache.rescale(cache.block_size + np.arange(count))
+        for _ in range(2):  # the first scale is too coarse to measure a head whose values are small
+            self.logits([Feed(tokens, 0, range(1, 1 + cache.blocks_for(count)))])
+            cache.rescale(cache.block_size + np.arange(count))

@@ -68,10 +68,9 @@ def test_numpy_functions_work_on_expressions(jit, function):
         (lambda x: np.linalg.inv(x), "np.linalg.inv"),
         (lambda x: np.gcd(x, x), "np.gcd"),
         (lambda x: np.maximum.accumulate(x), "np.maximum.accumulate"),
-        (lambda x: np.add(x, x, where=x > 0, out=x), "where="),
-        (lambda x: np.sum(x, initial=1), "np.sum"),
-        (lambda x: np.where(x), "np.where"),
-        (lambda x: np.pad(x, 1, "edge"), "edge"),
+        (lambda x: np.add(x, x, order="F"), "order="),
+        (lambda x: np.reshape(x, -1, order="F"), "np.reshape"),
+        (lambda x: np.pad(x, 1, "median"), "median"),
     ],
 )
 def test_an_unsupported_function_names_itself(jit, function, name):
@@ -183,7 +182,7 @@ def test_bad_writes_are_refused(jit):
 
 
 def _untraced_sum(x):
-    total = np.zeros(7)
+    total = np.frombuffer(bytearray(x.size * 8)).reshape(x.shape)
     total += x[0]
     return total
 

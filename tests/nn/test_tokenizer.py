@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import exprc
@@ -24,6 +26,18 @@ def test_added_tokens_stay_whole(folder):
 
 def test_streaming_never_splits_a_character(folder):
     assert list(Tokenizer(locate(folder)).continuation([97], "é😀x日".encode())) == ["é", "😀", "x", "日"]
+
+
+def test_a_character_that_the_prompt_began_is_finished(folder):
+    assert list(Tokenizer(locate(folder)).continuation(b"a\xe2\x82", b"\xacb")) == ["€", "b"]
+
+
+def test_a_stray_byte_spoils_no_finished_text_under_byte_fallback(folder):
+    model = {"type": "BPE", "vocab": {f"<0x{n:02X}>": n for n in range(256)}, "merges": [], "byte_fallback": True}
+    decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": model, "decoder": decoder}))
+    pieces = Tokenizer(locate(folder)).continuation("你好".encode(), "😀\n世".encode() + b"\xe7")
+    assert list(pieces) == ["😀", "\n", "世", "\ufffd"]
 
 
 def test_bytes_that_make_no_character_are_replaced(folder):

@@ -68,6 +68,8 @@ def test_requests_that_crowd_a_small_pool_get_what_they_get_alone(engine, llama)
 def test_narrow_caches_are_smaller_and_near(engine, llama, monkeypatch, kv_dtype, share, tolerance):
     llama.weights["model.layers.0.self_attn.v_proj.weight"][:6] *= 1000  # past float8's range, but for its head's scale
     llama.weights["model.layers.0.self_attn.o_proj.weight"][:, :12] /= 1000
+    llama.weights["model.layers.1.self_attn.v_proj.weight"] /= 1000  # and below its smallest step
+    llama.weights["model.layers.1.self_attn.o_proj.weight"] *= 1000
     llama.write_weights(llama.weights)
     narrow, seen = Generator(llama.folder, engine=engine, kv_dtype=kv_dtype), []
     assert narrow.cache_bytes * share == Generator(llama.folder).cache_bytes
@@ -108,6 +110,7 @@ def test_cancelling_frees_blocks_at_once(llama):
     ]
     next(stream := generator.stream("hello", 100))
     stream.close()
+    generator.stream("never read", 100).close()
     assert generator.free_blocks == generator.total_blocks and not generator.step()
 
 
@@ -163,6 +166,11 @@ def test_bad_requests_are_refused_at_once(llama):
         ("token-out-of-range", lambda: generator.submit([259])),
         ("token-out-of-range", lambda: generator.generate([[1], [-1]], 2)),
         ("bad-ids", lambda: generator.submit(["a", "b"])),
+        ("bad-ids", lambda: generator.generate(None)),
+        ("bad-ids", lambda: generator.submit(np.array(3))),
+        ("token-out-of-range", lambda: generator.submit([1], 2, stop_tokens=[259])),
+        ("cache-limit", lambda: generator.stream("hello", 100)),
+        ("cache-limit", lambda: Generator(llama.folder, cache_tokens=10**13)),
         ("bad-option", lambda: generator.submit([1], 2, top_p=0)),
         ("bad-option", lambda: generator.submit([1], 2, temperature=np.nan)),
         ("bad-option", lambda: Generator(llama.folder, block_size=3)),
@@ -183,3 +191,7 @@ def test_logits_that_are_not_finite_end_that_request_alone(llama):
         generator.run()
     generator.run()
     assert (bad.finish_reason, good.tokens) == ("error", llama.greedy([5], 3))
+    bad = generator.submit([9], 3)
+    assert generator.generate([5], 3) == good.text and bad.finish_reason == "error"
+    with refused(ExprcError, "not-finite"):
+        list(generator.stream([9], 3))

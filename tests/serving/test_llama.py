@@ -37,6 +37,11 @@ def test_the_family_follows_its_formula_in_its_stored_type(engine, tmp_path, opt
     assert_close(logits, checkpoint.logits(IDS), 1e-4)
 
 
+def test_a_stored_head_that_differs_is_not_tied(tmp_path):
+    (checkpoint := LlamaCheckpoint(tmp_path)).write_config(tie_word_embeddings=True)
+    assert_close(exprc.jit(nn.load_pretrained(tmp_path))(IDS), checkpoint.logits(IDS), 1e-4)
+
+
 def test_each_weight_keeps_its_own_type_unless_one_is_asked_for(tmp_path):
     checkpoint = LlamaCheckpoint(tmp_path, "bfloat16")
     checkpoint.write_weights(checkpoint.weights | {"model.norm.weight": np.full(40, 1.001, np.float32)})
@@ -52,6 +57,12 @@ def test_each_weight_keeps_its_own_type_unless_one_is_asked_for(tmp_path):
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "unsupported-model", "yarn"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "unsupported-model", "dynamic"),
         ({"rope_interleaved": True}, "unsupported-model", "rope_interleaved"),
+        ({"is_causal": False}, "unsupported-model", "is_causal"),
+        (
+            {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]},
+            "unsupported-model",
+            "layer_",
+        ),
         ({"partial_rotary_factor": 0.5}, "unsupported-model", "partial_rotary_factor"),
         ({"model_type": "qwen2", "use_sliding_window": True}, "unsupported-model", "use_sliding_window"),
         ({"rope_scaling": {"type": "linear"}}, "bad-config", "factor"),

@@ -15,7 +15,7 @@ from exprc.codegen_cpu.llvm import Library, keep_forever
 from exprc.codegen_cpu.runtime.launcher import write_launcher
 from exprc.codegen_cpu.runtime.pool import POOL, write_pool
 from exprc.codegen_cpu.runtime.records import IMPORTS
-from exprc.codegen_cpu.runtime.threads import write_thread_pool
+from exprc.codegen_cpu.runtime.threads import MAX_THREADS, write_thread_pool
 from exprc.codegen_cpu.targets import Target
 from exprc.errors import DeviceError
 
@@ -39,6 +39,15 @@ def runtime_source(target: Target) -> str:
 class Runtime:
     _only: ClassVar["Runtime | None"] = None
 
+    thread_limit: ClassVar[int] = MAX_THREADS
+
+    @classmethod
+    def limit_threads(cls, count: int) -> None:
+        """For every engine, from the next kernel on."""
+        cls.thread_limit = count
+        if cls._only:
+            cls._only._thread_limit.value = count
+
     @classmethod
     def of_process(cls, code: bytes) -> "Runtime":
         """The first code that is loaded serves for good, because all engines share its threads and memory."""
@@ -48,10 +57,12 @@ class Runtime:
     def __init__(self, code: bytes) -> None:
         if sysconfig.get_config_var("Py_GIL_DISABLED"):
             raise DeviceError("unsupported-platform", "the CPU engine needs a Python that is built with the GIL.")
-        symbols = ("launch", "imports", "pool", "release_idle", "reset_threads")
+        symbols = ("launch", "imports", "pool", "release_idle", "reset_threads", "thread_limit")
         self._library = library = Library(code, symbols)
         ctypes.memmove(library.address("imports"), struct.pack(f"{IMPORTS.words}Q", *_imports()), 8 * IMPORTS.words)
         self._pool = (ctypes.c_int64 * POOL.words).from_address(library.address("pool"))
+        self._thread_limit = ctypes.c_int64.from_address(library.address("thread_limit"))
+        self._thread_limit.value = self.thread_limit
         self._method = _MethodDefinition(b"launch", library.address("launch"), _METH_FASTCALL, None)
         self._new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
             ("PyCFunction_NewEx", ctypes.pythonapi)

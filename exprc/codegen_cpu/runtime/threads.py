@@ -19,6 +19,7 @@ SPINS_BETWEEN_YIELDS = 64
 _JOB = Record("gate code arguments frame scratch scratch_bytes threads", words=16)
 _STATE = Record("busy workers sleepers", words=16)
 _SHARE = Record("next end", words=16)
+_LIMIT = Record("most", words=16)
 _OPAQUE = Record("", words=16)  # room for a pthread mutex or condition on any platform
 
 # The gate holds the number of the latest job, whether it can still be joined, and how many workers are inside.
@@ -29,6 +30,7 @@ def write_thread_pool(module: Module) -> None:
     """Defines `run_step(step, arguments, frame, scratch)`, and `reset_threads()` for the start and after a fork."""
     for record, name in ((_JOB, "job"), (_STATE, "state"), (_OPAQUE, "mutex"), (_OPAQUE, "wakeup")):
         record.declare(module, name)
+    _LIMIT.declare(module, "thread_limit")
     _SHARE.declare(module, "shares", MAX_THREADS)
     _write_reset(module.function("reset_threads", None))
     _write_work(module.function("work", None, I64))
@@ -115,7 +117,7 @@ def _write_worker(function: Function) -> None:
 def _write_run_step(function: Function) -> None:
     record, arguments, frame, scratch = function.parameters
     step, (job, state) = STEP.at(record), _globals(function)
-    tasks, threads = step["tasks"], step["threads"]
+    tasks, threads = step["tasks"], smaller(step["threads"], _LIMIT.at(function.symbol("thread_limit"))["most"])
     # A caller that finds the pool taken by another works alone.
     with function.when(threads > 1), function.when(_atomic("xchg", state, "busy", 1).equals(0)):
         _start_workers(function, state, threads - 1)

@@ -1,7 +1,10 @@
 """`GpuEngine`."""
 
+import functools
+from collections.abc import Callable
+
 from exprc.config import read_settings
-from exprc.engines.engine import ComputeEngine
+from exprc.engines.engine import ComputeEngine, reopened
 
 
 class GpuEngine(ComputeEngine):
@@ -26,9 +29,15 @@ class GpuEngine(ComputeEngine):
     ) -> None:
         from exprc.engines.gpu.opening import open_backend  # a program for the CPU alone never loads any of it
 
+        self._reopen = functools.partial(
+            reopened, GpuEngine, device, runtime, compiler, strict=strict, precision=precision
+        )
         settings = read_settings(strict, precision)
         self._gpu = open_backend(settings.vulkan_device if device is None else device, runtime, compiler, settings)
         super().__init__(self._gpu, settings)
+
+    def _recipe(self) -> Callable[[], ComputeEngine]:
+        return self._reopen
 
     def __repr__(self) -> str:
         runtime, compiler = self._gpu.runtime, self._gpu.compiler

@@ -118,6 +118,10 @@ def power(base: Operand, exponent: Operand) -> Node:
             return apply("sqrt", x)
         case -1:
             return apply("reciprocal", x)
+        case 1.5 | -0.5 | -1.5:
+            size = apply("where", apply("equal", x, -math.inf), math.inf, apply("add", x, 0.0))  # as `pow` sees them
+            root = apply("sqrt" if exponent > 0 else "rsqrt", size)
+            return root if exponent == -0.5 else apply("multiply" if exponent > 0 else "divide", root, size)
     return general
 
 

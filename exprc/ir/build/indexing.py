@@ -44,7 +44,7 @@ def parse(shape: Shape, key: Sequence[Any]) -> Subscript:
                 axes.append(sliced_rank)
                 sliced_rank += 1
     indices = tuple([index_array(item) for item in key if isinstance(item, Node)])
-    if indices and _separated(key):  # NumPy then puts the indexed axes first
+    if indices and is_separated(key):  # NumPy then puts the indexed axes first
         axes = [axes[place] for place in gathered] + [a for place, a in enumerate(axes) if place not in gathered]
         gathered = [0]
     path: Path = (ir.Slice(tuple(parts)),) if any(part is not None for part in parts) else ()
@@ -75,7 +75,7 @@ def checked_place(place: int, axis: int, length: int) -> int:
     return place % length
 
 
-def _separated(key: Sequence[Any]) -> bool:
+def is_separated(key: Sequence[Any]) -> bool:
     """Whether anything stands between the index arrays. Beside those, an integer counts as one."""
     places = [k for k, item in enumerate(key) if not (item is None or item is Ellipsis or isinstance(item, slice))]
     return places[-1] - places[0] >= len(places)

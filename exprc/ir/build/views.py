@@ -97,18 +97,22 @@ def stack(pieces: Sequence[Node], axis: Any = 0) -> Node:
     return concat([expand_dims(piece, axis) for piece in pieces], axis)
 
 
+def pad_widths(widths: Any, shape: Shape) -> list[tuple[int, ...]]:
+    """Before and after, for each axis."""
+    try:
+        pairs = np.broadcast_to(np.array(widths), (len(shape), 2)).tolist()
+    except ValueError:
+        raise ShapeError("bad-pad", f"pad widths {widths} are not (before, after) pairs for {shape}.") from None
+    return [tuple([at_least(0, width, "a pad width") for width in pair]) for pair in pairs]
+
+
 def pad(node: Node, widths: Any, value: Node) -> Node:
     node = settled(node)
-    try:
-        pairs = np.broadcast_to(np.array(widths), (node.ndim, 2)).tolist()
-    except ValueError:
-        raise ShapeError("bad-pad", f"pad widths {widths} are not (before, after) pairs for {node.shape}.") from None
     if value.ndim:
         raise ShapeError("bad-pad", f"the value to pad with must be one number, not shape {value.shape}.")
     check_fits(value, node.dtype)
     filler = cast(value, node.dtype)
-    for axis, pair in enumerate(pairs):
-        before, after = (at_least(0, width, "a pad width") for width in pair)
+    for axis, (before, after) in enumerate(pad_widths(widths, node.shape)):
         if before or after:
             sides = [broadcast_to(filler, _with(node.shape, axis, width)) for width in (before, after)]
             node = concat([sides[0], node, sides[1]], axis)

@@ -70,6 +70,9 @@ def _llama(options: _Options) -> LlamaConfig:
         raise options.invalid("head_dim", head_width, "even, and from 2 to 65,536")
     biased = {*"qkv"} if kind == "qwen2" else {*"qkvo" * (kind == "llama" and options.switch("attention_bias", False))}
     has_window = kind == "mistral" and options.values.get("sliding_window", 4096) is not None
+    kinds = options.values.get("layer_types") or []
+    if not isinstance(kinds, list) or any(x != f"{'sliding' if has_window else 'full'}_attention" for x in kinds):
+        raise options.unsupported("layer_types", "Every layer must attend in the same way.")
     return LlamaConfig(
         vocabulary=options.count("vocab_size", None),
         context=options.count("max_position_embeddings", {"llama": 2048, "mistral": 131072, "qwen2": 32768}[kind]),
@@ -208,6 +211,8 @@ def _check_architecture(options: _Options) -> None:
     for name in _UNSUPPORTED_OPTIONS:
         if values.get(name):
             raise options.unsupported(name)
+    if values.get("is_causal") is False:
+        raise options.unsupported("is_causal")
 
 
 def _is_whole(value: Any) -> bool:

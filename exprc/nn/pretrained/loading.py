@@ -5,6 +5,7 @@ import math
 import os
 import re
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, dsl
@@ -54,6 +55,8 @@ def load_model(source: Source, config: DecoderConfig, engine: ComputeEngine, dty
         raise ShapeError(
             "weight-shape", f"{source.name} has weights for {len(layers)} layers, and config.json says {config.layers}."
         )
+    if config.ties_embeddings and _has_own_head(stored):
+        config = dataclasses.replace(config, ties_embeddings=False)
     largest = max(stored.values(), key=lambda weight: math.prod(weight.shape) * (weight.dtype in FLOAT_TYPES))
     with without_initialisation():
         model = new_model(
@@ -69,6 +72,14 @@ def load_model(source: Source, config: DecoderConfig, engine: ComputeEngine, dty
     report_memory("model-built", engine.pool_stats())
     model._source = source
     return model.eval()
+
+
+def _has_own_head(stored: dict[str, StoredWeight]) -> bool:
+    """A head that was trained apart counts, as in transformers, even where config.json still calls it tied."""
+    both = [stored[x] for x in ("lm_head.weight", "transformer.wte.weight", "model.embed_tokens.weight") if x in stored]
+    for weight in both:
+        weight.check_dtype()
+    return len(both) == 2 and not np.array_equal(both[0].read(None), both[1].read(None))
 
 
 def _model_name(stored_name: str) -> str:

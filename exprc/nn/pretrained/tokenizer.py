@@ -10,6 +10,7 @@ from exprc.nn.pretrained.extra import require
 from exprc.nn.pretrained.source import Source, brief, corrupt, read_json, read_text
 
 _END_OF_TEXT = "<|endoftext|>"
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to, until the rest arrive
 
 
@@ -32,26 +33,32 @@ class Tokenizer:
             raise ArgumentError("bad-text", f"the prompt is not valid UTF-8 at character {error.start + 1}.") from None
         return list(self._codec.encode(text).ids)
 
-    def text_after(self, prompt: Sequence[int], tokens: Sequence[int], is_whole: bool) -> str:
-        text = self._decode([*prompt, *tokens])[len(self._decode(list(prompt))) :]
-        return text if is_whole else text.rstrip(_INCOMPLETE)
+    def continuation(self, prompt: Sequence[int], tokens: Iterable[int], is_whole: bool = True) -> Iterator[str]:
+        """The text of `tokens` as they arrive, in pieces that never split a character.
 
-    def continuation(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text of `tokens` as they arrive, in pieces that never split a character."""
-        ids = list(prompt)  # a token's text can depend on what comes before it
-        text = self._decode(ids)
-        shown = len(text)
+        If they are the whole of it, bytes that are left over at the end come as replacement characters.
+        """
+        ends = range(len(prompt), max(len(prompt) - _LONGEST_CHARACTER, -1), -1)
+        clean = next((end for end in ends if not self._decode(prompt[:end]).endswith(_INCOMPLETE)), len(prompt))
+        before, pending = list(prompt[:clean]), list(prompt[clean:])
+        known = len(self._after(before, pending).rstrip(_INCOMPLETE))  # characters of `pending` that are the prompt's
+        is_held = False
         for token in tokens:
-            ids.append(token)
-            text = self._decode(ids)
-            if piece := text[shown:].rstrip(_INCOMPLETE):
-                shown += len(piece)
+            pending.append(token)
+            piece = self._after(before, pending)[known:]
+            if not (is_held := not piece or piece.endswith(_INCOMPLETE)):
                 yield piece
-        if rest := text[shown:]:
-            yield rest
+                before, pending, known = pending, [], 0
+        if is_whole and is_held and piece:
+            yield piece
 
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._codec.decode(ids, skip_special_tokens=False))
+    def _after(self, before: list[int], tokens: list[int]) -> str:
+        """A token's text can depend on what precedes it. Some decoders spoil that too, over one stray byte."""
+        start, whole = self._decode(before), self._decode(before + tokens)
+        return whole[len(start) :] if whole.startswith(start) else self._decode(tokens)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(self._codec.decode(list(ids), skip_special_tokens=False))
 
 
 def _description(source: Source) -> tuple[Path, dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""NumPy's interface on expressions: what its dispatch brings here, and stand-ins for what it does not."""

@@ -1,0 +1,145 @@
+"""Answers NumPy's two protocols. A function that is not covered raises and names itself; no data goes to NumPy."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from exprc.dsl import constants, functions, mutation
+from exprc.dsl.expr import Expr, Partial, node_of, operand_of
+from exprc.dsl.functions import expr_of
+from exprc.dsl.numpy_api.table import implementations, shape_depends_on_data, unsupported
+from exprc.errors import ArgumentError, DTypeError
+from exprc.ir.build import elementwise, indexing
+from exprc.ir.dtypes import as_dtype
+from exprc.ir.ops import OPS
+
+SCIPY_OPS = {"erf": "erf", "expit": "sigmoid"}
+REDUCTIONS: dict[Any, Callable[..., Any]] = {
+    np.add: np.sum,
+    np.multiply: np.prod,
+    np.maximum: np.max,
+    np.minimum: np.min,
+    np.fmax: np.nanmax,
+    np.fmin: np.nanmin,
+    np.logical_or: np.any,
+    np.logical_and: np.all,
+}
+_RUNNING_SUM = np.add, "accumulate"
+_SELECTING = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.bincount)
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if any(isinstance(x, Partial) for x in inputs):
+        return NotImplemented
+    try:
+        return _ufunc_method(ufunc, method, inputs, dict(options))
+    except DTypeError as refusal:
+        if method == "at":  # it would write even into a read-only array
+            raise
+        return constants.work_out(getattr(ufunc, method), inputs, options, refusal)
+
+
+def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
+    try:
+        if function not in implementations():
+            raise (shape_depends_on_data if function in _SELECTING else unsupported)(name)
+        result = call(name, implementations()[function], args, {k: x for k, x in kwargs.items() if k != "out"})
+    except DTypeError as refusal:
+        return constants.work_out(function, args, kwargs, refusal)
+    return result if kwargs.get("out") is None else into(kwargs["out"], result)
+
+
+def call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(function).bind(*args, **kwargs)
+        except TypeError as mismatch:
+            raise unsupported(f"{name} with these arguments ({mismatch})") from None
+        raise
+
+
+def _ufunc_method(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    name = f"np.{ufunc.__name__}.{method}".removesuffix(".__call__")
+    outs = options.pop("out", (None,) * ufunc.nout)
+    if options.get("dtype", ...) is None:
+        del options["dtype"]
+    if method in ("__call__", "outer"):
+        if method == "outer":
+            left, right = map(expr_of, inputs)
+            inputs = left[(..., *[None] * right.ndim)], right
+        return _elementwise(name, ufunc, inputs, outs, **options)
+    if method == "at" and ufunc in (np.add, np.subtract):
+        target, key, steps = inputs
+        steps = expr_of(steps) if ufunc is np.add else -expr_of(steps)
+        elementwise.check_same_kind(steps._node, writable(target)._node.dtype)
+        into(target, Expr(indexing.write(target._node, target._subscript(key), steps._node, accumulate=True)))
+        return None
+    function = REDUCTIONS.get(ufunc) if method == "reduce" else np.cumsum if (ufunc, method) == _RUNNING_SUM else None
+    if function is None:
+        raise unsupported(name)
+    result = call(name, implementations()[function], (expr_of(inputs[0]),), {"axis": 0} | options)
+    return result if outs[0] is None else into(outs[0], result)
+
+
+def _elementwise(
+    name: str,
+    ufunc: np.ufunc,
+    inputs: tuple[Any, ...],
+    outs: tuple[Any, ...],
+    where: Any = True,
+    dtype: Any = None,
+    casting: str = "same_kind",
+    **options: Any,
+) -> Any:
+    if casting not in ("same_kind", "unsafe") or (options and ufunc.signature is None):
+        raise unsupported(f"{name} with {', '.join(options) or 'casting'}=")
+    if dtype is not None and np.dtype(dtype) != bool:
+        for operand in inputs if casting == "same_kind" else ():
+            elementwise.check_same_kind(node_of(operand), as_dtype(dtype))
+        inputs = tuple([expr_of(x).astype(dtype) for x in inputs])
+    results = _apply(name, ufunc, inputs, options)
+    if where is True and all(out is None for out in outs):
+        return results
+    finished = []
+    for result, out in zip(results if ufunc.nout > 1 else [results], outs, strict=True):
+        if out is not None and casting == "same_kind":
+            elementwise.check_same_kind(result._node, writable(out)._node.dtype)
+        if out is not None and result.dtype != writable(out).dtype:
+            result = result.astype(out.dtype)
+        if where is not True:
+            result = functions.select(where, result, False if out is None else out)
+        finished.append(result if out is None else into(out, result))
+    return tuple(finished) if ufunc.nout > 1 else finished[0]
+
+
+def _apply(name: str, ufunc: np.ufunc, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    own = ufunc.__name__
+    if ufunc is np.power:
+        return functions.pow(*inputs)
+    if own in OPS and getattr(np, own, None) is ufunc:
+        return Expr(elementwise.apply(own, *map(operand_of, inputs)))
+    if own in SCIPY_OPS and getattr(sys.modules.get("scipy.special"), own, None) is ufunc:
+        return Expr(elementwise.apply(SCIPY_OPS[own], node_of(inputs[0])))
+    if ufunc not in implementations():
+        raise unsupported(name)
+    return call(name, implementations()[ufunc], inputs, options)
+
+
+def writable(out: Any) -> Expr:
+    if not (isinstance(out, Expr) and mutation.is_tracing()):
+        raise ArgumentError(
+            "untraced-output",
+            "cannot write an expression into an array that is not traced. Write `a = a + x` for `a += x`, "
+            "or make the array with np.zeros in the jitted function, or pass it in.",
+        )
+    return out
+
+
+def into(out: Any, result: Expr) -> Expr:
+    return mutation.update(writable(out), result)

@@ -1,0 +1,109 @@
+"""Jitted functions on Dask arrays."""
+
+import os
+import signal
+import time
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+
+from bench.everyday import functions
+from exprc import ExprcError, grad, jit
+from tests.dsl.numpy_api.test_everyday_functions import several
+from tests.helpers import assert_close, floats, refused, softmax
+
+FORMULAS = {
+    "elementwise": lambda a, b, v: np.tanh(a * v + b.T) > 0,
+    "reductions": lambda a, b, v: (a.sum(), a.max(0), b.var(1), a.argmin(1), a.argmax(), (a > 0).all(1)),
+    "standardising": lambda a, b, v: (a - a.mean(0)) / a.std(0),
+    "products": lambda a, b, v: (np.tanh(a @ b) @ a, a @ v, v @ b, np.einsum("ij,ji", a, b)),
+    "attention": lambda a, b, v: softmax(a @ b) @ a,
+    "views": lambda a, b, v: (
+        a[2:, ::-2] * 2,
+        a[3],
+        np.concatenate([a, b.T]),
+        (a + 1).reshape(7, 11),
+        v[:4] * a[:, 1:5],
+    ),
+    "running sums": lambda a, b, v: (a.cumsum(0), (a * v).cumsum(1), a.cumsum()),
+    "indices": lambda a, b, v: (np.triu(a), v[a.argmax(1)], a[[3, 0]], np.zeros_like(a), np.tile(v, (11, 1)) + a),
+    "narrow": lambda a, b, v: (a.astype("f2") * 3).sum(0),
+    "gradient": lambda a, b, v: grad(lambda v: (np.tanh(a @ v) ** 2).sum())(v),
+    "an argument": lambda a, b, v: (a, a.copy()),
+}
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with dask.config.set(scheduler="synchronous"):
+        yield
+
+
+@pytest.mark.parametrize("chunks", [(4, 3), (3, -1), (-1, -1)], ids=str)
+@pytest.mark.parametrize("name", FORMULAS)
+def test_results_are_lazy_and_equal_those_of_whole_arrays(name, chunks):
+    a, b, v = floats(11, 7), floats(7, 11), floats(7)
+    lazy = several(jit(FORMULAS[name])(da.from_array(a, chunks), da.from_array(b, (2, 5)), v))
+    wanted = several((jit(FORMULAS[name]) if name == "gradient" else FORMULAS[name])(a, b, v))
+    for result, expected in zip(lazy, wanted, strict=True):
+        assert isinstance(result, da.Array) and (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        computed = result.compute()
+        assert computed.dtype == expected.dtype
+        assert_close(computed, expected, 2e-2 if name == "narrow" else 1e-4)
+
+
+@pytest.mark.parametrize("function", functions.INPUTS, ids=lambda x: x.__name__)
+def test_everyday_functions(function):
+    inputs = functions.inputs(function, small=True)
+    if function is not functions.mandelbrot:  # which takes no array
+        lazy = [da.from_array(x, [n // 2 + 1 for n in x.shape]) if np.ndim(x) else x for x in inputs]
+        results = dask.compute(*several(jit(function)(*lazy)))
+        for actual, expected in zip(results, several(function(*inputs)), strict=True):
+            assert_close(actual, expected, 1e-5)
+
+
+def test_a_fused_kernel_is_one_task_for_each_chunk():
+    x = da.from_array(floats(40, 9), (4, -1))
+    assert len(jit(lambda x: softmax(np.sin(x) + 1))(x).dask) - len(x.dask) == 10
+
+
+def test_what_cannot_be_lazy_is_refused():
+    x = da.ones(8, chunks=2)
+    for code, function, argument in (
+        ("read-only-output", lambda x: np.exp(x, out=x), x),
+        ("unknown-chunks", np.exp, x[x > 0]),
+        ("unsupported-array", lambda y: y + x, np.ones(8)),
+        ("unsupported-function", lambda x: np.put_along_axis(y := x * 2, np.arange(2), 1, 0) or y, x),
+    ):
+        with refused(ExprcError, code):
+            jit(function)(argument)
+
+
+def test_a_cluster_reduces_more_than_it_can_hold_and_survives_a_killed_worker(tmp_path):
+    rows, columns, chunks, limit = 4096, 1024, 32, 400 << 20  # 1 GB in all
+
+    def chunk(number):
+        return np.random.default_rng(number).random((rows, columns)) * 3 + number
+
+    def kurtosis(x):
+        return (((x - x.mean(0)) / x.std(0)) ** 4).mean(0)
+
+    x = da.concatenate([da.from_delayed(dask.delayed(chunk)(n), (rows, columns), float) for n in range(chunks)])
+    assert x.nbytes > 2 * limit
+    options = {"memory_limit": limit, "local_directory": str(tmp_path), "dashboard_address": None, "host": "127.0.0.1"}
+    with (
+        dask.config.set(scheduler=None),
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        workers = client.run(os.getpid)
+        future = client.compute(jit(kurtosis)(x))
+        while not any(len(keys) > 2 for keys in client.has_what().values()):
+            time.sleep(0.02)
+        os.kill(workers[max(client.has_what().items(), key=lambda pair: len(pair[1]))[0]], signal.SIGKILL)
+        assert not future.done()
+        result = future.result(timeout=300)
+    assert_close(result[::100], kurtosis(np.concatenate([chunk(n)[:, ::100].copy() for n in range(chunks)])), 1e-9)

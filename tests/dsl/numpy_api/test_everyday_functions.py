@@ -1,0 +1,65 @@
+"""The benchmark's thirty functions, unchanged, against NumPy."""
+
+import numpy as np
+import pytest
+
+from bench.everyday import functions
+from exprc import CpuEngine, jit
+from tests.helpers import assert_close, floats
+
+
+def several(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+@pytest.mark.float64
+@pytest.mark.parametrize("function", functions.INPUTS, ids=lambda x: x.__name__)
+def test_a_function_runs_unchanged(engine, function):
+    inputs = functions.inputs(function, small=True)
+    for actual, expected in zip(
+        several(jit(function, engine=engine)(*inputs)), several(function(*inputs)), strict=True
+    ):
+        assert actual.dtype == expected.dtype
+        assert_close(actual, expected, 1e-5 if expected.dtype == np.float32 else 1e-11)
+
+
+def by_products(a, b):
+    return ((a * a).sum(1)[:, None] - 2 * a @ b.T + (b * b).sum(1)).argmin(1)
+
+
+@pytest.mark.parametrize(
+    ("function", "width", "most"),
+    [(functions.nearest_neighbours, 3, 1), (functions.nearest_neighbours, 40, 64), (by_products, 40, 64)],
+)
+def test_nearest_neighbours_never_store_the_distances(function, width, most):
+    engine, queries, points = CpuEngine(), floats(20_000, width), floats(20_000, width, seed=1)
+    found = several(jit(function, engine=engine)(queries, points))[0]
+    assert engine.pool_stats().peak_bytes < most << 20
+    some = slice(None, None, 401)
+    assert_close(found[some], functions.nearest_neighbours(queries[some], points)[0], 0)
+
+
+PAIRS = {
+    "rows and columns": lambda d: (d.min(0), d.argmax(1), d.std()),
+    "a softmax of each column": lambda d: (np.exp(-d) / np.exp(-d).sum(0)).sum(1),
+    "a product": lambda d: (d - d.mean(1, keepdims=True)) @ d[0],
+    "a transposed product": lambda d: d[0] @ (d - d.mean()).T,
+    "the table too": lambda d: (d, d.max(1)),
+    "a part": lambda d: d[3:, ::2].sum(1),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("width", [2, 50])
+def test_tables_of_pairs_in_strips_and_unrolled(engine, monkeypatch, name, width):
+    for constant, value in (("SMALLEST_TABLE", 100), ("OUTER", 1), ("LARGEST_STORED", 10_000), ("STRIP", 9000)):
+        monkeypatch.setattr(f"exprc.passes.pairs.{constant}", value)
+
+    def function(a, b):
+        return PAIRS[name](abs(a[:, None] - b).mean(-1))
+
+    inputs = floats(71, width), floats(83, width)
+    for actual, expected in zip(
+        several(jit(function, engine=engine)(*inputs)), several(function(*inputs)), strict=True
+    ):
+        assert_close(actual, expected, 1e-4)

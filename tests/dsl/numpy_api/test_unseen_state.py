@@ -1,0 +1,117 @@
+"""Helpers' variables and random draws, which NumPy's dispatch does not bring to a trace."""
+
+import random
+import types
+
+import numpy as np
+import pytest
+from numpy import zeros
+
+from exprc import ExprcError, jit
+from tests.helpers import assert_close, assert_same, floats, refused
+
+TABLE = np.float32([10, 20, 30])
+GENERATOR = np.random.default_rng(0)
+
+
+def looked_up(ids):
+    result = zeros(len(ids) + 1, np.float32)
+    result[1:] = TABLE[ids]
+    return result
+
+
+def test_a_helpers_variables_are_live(engine, monkeypatch):
+    function, ids = jit(lambda ids: looked_up(ids) + 1, engine=engine), np.array([2, 0])
+    assert function(ids).tolist() == [1, 31, 11]
+    monkeypatch.setitem(globals(), "TABLE", TABLE * 2)
+    assert function(ids).tolist() == [1, 61, 21]
+    TABLE[0] = 0
+    assert function(ids).tolist() == [1, 61, 1]
+
+
+def test_functions_keep_their_identity():
+    choices = types.SimpleNamespace(helper=looked_up, reduce=np.mean)
+    assert jit(lambda ids: (choices.helper is looked_up, choices.reduce is np.mean))(np.arange(2)) == (True, True)
+
+
+def test_a_result_never_shares_the_traces_constants():
+    function = jit(lambda x: np.array([1.0, 2.0]))
+    function(floats(2))[0] = 9
+    assert function(floats(2)).tolist() == [1, 2]
+
+
+def test_makers_follow_a_float_argument():
+    def function(x, end):
+        return np.arange(0, end, 0.5), np.linspace(0, end, 4) * x, np.full(2, end), np.array([end, 1])
+
+    compiled = jit(function)
+    for end in (2.0, 3.0, 2.0):
+        for actual, expected in zip(compiled(floats(4), end), function(floats(4), end), strict=True):
+            assert_same(actual, expected)
+
+
+def seeded(x):
+    np.random.seed(3)  # noqa: NPY002
+    return x + np.random.rand(5).astype("f") + np.random.default_rng(4).random(5, "f")  # noqa: NPY002
+
+
+def test_draws_are_numpys_own_on_every_call(engine):
+    def function(x, generator, scale):
+        noise = generator.standard_normal(x.shape, "f")
+        noise *= scale
+        return (x + noise)[generator.permutation(len(x))]
+
+    compiled, ours, theirs = jit(function, engine=engine), np.random.default_rng(1), np.random.default_rng(1)
+    for _ in range(3):
+        assert_close(compiled(floats(5), ours, 0.5), function(floats(5), theirs, 0.5))
+    compiled = jit(seeded, engine=engine)
+    assert_close([compiled(floats(5)), compiled(floats(5))], [seeded(floats(5))] * 2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + np.random.randn(3),  # noqa: NPY002
+        lambda x: x + GENERATOR.normal(size=3),
+        lambda x: x + np.random.default_rng().random(3),
+    ],
+)
+def test_draws_are_fresh(function):
+    compiled = jit(function)
+    assert len({compiled(floats(3)).tobytes() for _ in range(4)}) == 4
+
+
+class Sampler:
+    def __init__(self):
+        self.parts = {"generator": np.random.default_rng(0)}
+
+    def by_attribute(self, x):
+        return x + self.parts["generator"].random(3)
+
+    def by_method(self, x):
+        return x + self.draw()
+
+    def draw(self):
+        return GENERATOR.random()
+
+
+def importing(x):
+    from numpy.random import rand
+
+    return x + rand(3)  # noqa: NPY002
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + GENERATOR.random(),
+        lambda x: x + random.random(),
+        lambda x: GENERATOR.shuffle(np.arange(3)),
+        Sampler().by_attribute,
+        Sampler().by_method,
+        importing,
+    ],
+)
+def test_a_draw_that_would_be_replayed_is_refused(function):
+    with refused(ExprcError, "random-draw"):
+        jit(function)(floats(3))
