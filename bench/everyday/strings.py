@@ -1,6 +1,6 @@
 """The functions whose work is mostly elementwise, rewritten for numexpr."""
 
-# ruff: noqa: F841  (numexpr reads the local variables)
+# ruff: noqa: F841, RUF059  (numexpr reads the local variables)
 
 import numpy as np
 from numexpr import evaluate

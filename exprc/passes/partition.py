@@ -27,6 +27,7 @@ READ_COST = 3
 # LLVM's time grows faster than a function's length, so only a bound keeps compiling linear in the graph.
 MAX_EVALUATIONS = 400
 RESHAPE_EVALUATIONS = 20  # its divisions chain, and Mesa takes 5 s over a chain of 30
+MAX_JOIN_READS = 3  # a padded image under a 3×3 filter is faster stored
 # How many of the latest kernels a stored node tries to share its loops with.
 SIBLINGS_TRIED = 4
 _EXPANDING = (ir.Elementwise, ir.Cast, ir.Rearrange, ir.Broadcast)
@@ -135,6 +136,8 @@ class _Partitioner:
 
     def _why_stored(self, node: Node, demands: list[_Demand]) -> str | None:
         cone, operation = self.cones[node], node.operation
+        if isinstance(operation, ir.Concat) and len(demands) > MAX_JOIN_READS:
+            return "each of its many readers would have to test every piece"
         if cone.is_cheap or not demands:
             return None
         if isinstance(operation, ir.Rearrange | ir.Slice | ir.Reshape | ir.Broadcast):
