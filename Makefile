@@ -7,7 +7,7 @@ FAIR = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 MESA = $(CURDIR)/build/mesa
 INSTALL = bash tools/install_debian_packages.sh
 
-.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa kompute lint bench bench-gpu
+.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress kompute lint bench bench-gpu
 .DELETE_ON_ERROR:
 
 help:
@@ -17,6 +17,9 @@ help:
 	@echo "make test-torch   compare layers, gradients and optimizers with PyTorch"
 	@echo "make test-wheel   build the wheel, install it elsewhere, and run it in strict mode"
 	@echo "make test-new-mesa  run the shader tests on conda-forge's lavapipe, which has cooperative matrices"
+	@echo "make test-versions  run the CPU tests on the oldest and the newest Python and NumPy that we declare"
+	@echo "make test-aarch64   run the CPU's kernel tests under qemu"
+	@echo "make stress       the long runs: random programs, every float32, fuzzed files, threads and memory"
 	@echo "make kompute      build Kompute and pyshaderc from source, into .venv"
 	@echo "make lint         ruff, mypy and import-linter"
 	@echo "make bench        install the peers and print the benchmark table (ARGS=--help lists the options)"
@@ -49,6 +52,27 @@ build/mesa/.installed:
 	micromamba create --quiet --yes --prefix $(MESA) --channel conda-forge \
 	  mesa-lavapipe=26.2 vulkan-validation-layers=1.4.341 spirv-tools
 	@touch $@
+
+stress:
+	$(MAKE) test ARGS='-m slow $(ARGS)'
+
+test-versions: build/python-3.11/.installed build/python-3.14/.installed
+	for folder in $(^D); do $$folder/bin/python -m pytest --numprocesses $(WORKERS) -k 'not gpu' $(or $(ARGS),tests/dsl tests/ir \
+	  tests/engines tests/chunked tests/passes --ignore tests/engines/gpu) || exit; done
+
+build/python-3.11/.installed: NUMPY = 'numpy==2.1.*'
+build/python-%/.installed: pyproject.toml
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=$* pip
+	$(@D)/bin/python -m pip install --quiet --editable '.[models,dask,dev]' $(NUMPY)
+	@touch $@
+
+test-aarch64: build/aarch64/python
+	$< -m pytest -k 'not gpu' $(or $(ARGS),tests/codegen_cpu tests/ir tests/random_expressions tests/dsl/test_numerics.py \
+	  tests/dsl/test_narrow_floats.py tests/passes/test_attention.py tests/engines/test_scans.py)
+
+build/aarch64/python: tools/build_aarch64_python.sh | .venv/bin/pip
+	@$(INSTALL) qemu-user
+	bash $< $(@D) .venv/bin/python
 
 kompute: .venv/.installed-kompute
 

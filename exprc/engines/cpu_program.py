@@ -25,6 +25,7 @@ from exprc.sizes import round_up, size_class
 # Work, in additions of one element, from which another thread or a released GIL earns back its cost.
 WORK_PER_THREAD = TASK_WORK
 GIL_RELEASE_WORK = 1 << 16
+INTERRUPTIBLE_WORK = 1 << 28  # some milliseconds
 
 
 class Loader:
@@ -97,6 +98,7 @@ class Loader:
             counters=id(self.counters),
             kernel_count=len(kernels),
             releases_gil=work >= GIL_RELEASE_WORK,
+            interruptible=work >= INTERRUPTIBLE_WORK and not written,  # an update is never left half done
             times=0 if times is None else start_of(times),
         )
         program = self.runtime.launcher(np.array(header + tables.words, np.int64), self.counters, kernels, times)

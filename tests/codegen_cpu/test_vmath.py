@@ -10,7 +10,6 @@ from exprc.codegen_cpu.vmath import FUNCTIONS, from_narrow, to_narrow
 from exprc.ir.dtypes import FLOAT16
 from tests.codegen_cpu.vmath_harness import (
     BINARY,
-    UNARY,
     add_loop,
     any_floats,
     binary_samples,
@@ -65,14 +64,6 @@ def test_results_are_within_three_ulp_and_special_values_follow_c99(name, dtype)
 @pytest.mark.parametrize(("name", "center"), [("sigmoid", -3.43837), ("tanh", 0.5209), ("tan", -8.802969e23)])
 def test_arguments_where_cheaper_formulas_pass_three_ulp(name, center):
     assert_accurate(name, neighbours([center], np.float32, 20_000))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", UNARY)
-def test_every_float32_is_within_three_ulp(name):
-    block = np.arange(2**16, dtype=np.uint32)
-    for start in range(0, 2**32, block.size):
-        assert_accurate(name, (block + start).view(np.float32))
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan"])

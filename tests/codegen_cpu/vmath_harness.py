@@ -12,10 +12,8 @@ from exprc.codegen_cpu.builder import Module
 from exprc.codegen_cpu.llvm import Library, compile_object
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.values import I64, POINTER, Type, Value
-from exprc.codegen_cpu.vmath import FUNCTIONS
 
 BINARY = ("pow", "fmod")
-UNARY = tuple(name for name in FUNCTIONS if name not in BINARY)
 
 
 def element_type(dtype) -> Type:

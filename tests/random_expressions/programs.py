@@ -32,6 +32,7 @@ REDUCTIONS = ("sum", "sum", "sum", "max", "max", "min", "prod", "mean", "var", "
 MIXES = {
     "views": {"binary": 5, "unary": 1, "select": 1, "cast": 1, "view": 7, "join": 3, "gather": 2, "maker": 1},
     "reductions": {"binary": 6, "unary": 1, "cast": 1, "view": 3, "reduce": 4, "normalise": 4, "join": 1, "gather": 1},
+    "runs": {"binary": 5, "cast": 1, "view": 4, "cumsum": 4, "windows": 4, "reduce": 3, "pairs": 2, "matmul": 1},
     "products": {"binary": 5, "cast": 1, "view": 4, "matmul": 5, "reduce": 1, "join": 1, "gather": 1},
     "writes": {"binary": 3, "view": 4, "assign": 6, "scatter": 2, "reduce": 1, "normalise": 1, "matmul": 1},
 }
@@ -335,6 +336,23 @@ class Program:
                 self._define(self._reduction(name, self.values[name], op, axes, True))
             except (Unsuitable, TypeError, ValueError):
                 return
+
+    def _cumsum(self):
+        name, x = self._pick(lambda x: x.ndim)
+        axis = self._axes(x, "argmax")
+        self._reduction(name, x, "sum", axis, False)
+        self._define(f"{name}.cumsum({axis})")
+
+    def _windows(self):
+        name, x = self._pick(lambda x: x.ndim)
+        axis = self.random.randrange(x.ndim)
+        width = self.random.randint(1, min(x.shape[axis], 9))
+        self._define(f"np.lib.stride_tricks.sliding_window_view({name}, {width}, {axis})")
+
+    def _pairs(self):
+        name, x = self._pick(lambda x: x.ndim == 2 and x.size * len(x) <= self.limit)
+        other, _ = self._like(lambda y: y.shape[1:] == x.shape[1:] and x.size * len(y) <= self.limit, x.shape)
+        self._define(f"np.maximum({name}[:, None], {other}).{self.random.choice(['min', 'max'])}(-1)")
 
     def _matmul(self):
         name, x = self._pick(lambda x: x.ndim)

@@ -1,4 +1,6 @@
-"""Random programs give what NumPy gives. `-m slow` runs a hundred times as many."""
+"""Random programs give what NumPy gives. `make stress` runs many more: STRESS_SCALE times as many."""
+
+import os
 
 import numpy as np
 import pytest
@@ -10,14 +12,16 @@ from exprc import dsl
 from tests.random_expressions import checks
 from tests.random_expressions.guarded_engine import GuardedEngine
 from tests.random_expressions.programs import MIXES, Program
+from tests.random_expressions.smooth import SmoothProgram
 from tests.stacks import STACKS
 
-scales = pytest.mark.parametrize("scale", [1, pytest.param(100, marks=pytest.mark.slow)])
+STRESS_SCALE = int(os.environ.get("STRESS_SCALE", 140))  # which makes over 100,000 runs with three CPU targets
+scales = pytest.mark.parametrize("scale", [1, pytest.param(STRESS_SCALE, marks=pytest.mark.slow)])
 PURE_MIXES = [mix for mix in MIXES if mix != "writes"]
 
 
 def for_programs(count, mixes, check, salt="", refusal=None):
-    """`salt` gives tests that share this function different programs. An error with the code `refusal` is no fault."""
+    """Smooth programs if there are no `mixes`. `salt` gives each test its own. The error `refusal` is no fault."""
 
     ran, refusal = [], "needs-float64" if "kompute" in salt else refusal
 
@@ -26,7 +30,7 @@ def for_programs(count, mixes, check, salt="", refusal=None):
     @given(st.integers(0, 2**32))
     def run(seed):
         seed = int(np.random.default_rng([seed, *salt.encode()]).integers(2**32))
-        program = Program(seed, mixes[seed % len(mixes)], long=seed % 7 == 0)
+        program = Program(seed, mixes[seed % len(mixes)], long=seed % 7 == 0) if mixes else SmoothProgram(seed)
         note(str(program))
         try:
             check(program)
@@ -59,6 +63,31 @@ def test_outputs_may_overlap_inputs(target_engine, target_name, scale):
 @scales
 def test_writes_in_place_agree_with_numpy(target_engine, target_name, scale):
     for_programs(50 * scale, ["writes"], lambda program: checks.check_jit(program, target_engine), target_name)
+
+
+@scales
+def test_every_form_agrees_with_numpy_within_rounding(target_engine, target_name, scale):
+    for_programs(12 * scale, None, lambda program: program.check_values(target_engine), target_name)
+
+
+@scales
+def test_gradients_agree_with_finite_differences(target_engine, target_name, scale):
+    for_programs(4 * scale, None, lambda program: program.check_gradient(target_engine), f"gradient {target_name}")
+
+
+@scales
+def test_tables_of_pairs_agree_with_numpy(engine, backend_name, monkeypatch, scale):
+    for constant, value in (
+        ("SMALLEST_TABLE", 8),
+        ("OUTER", 1),
+        ("LARGEST_STORED", 64),
+        ("MAX_STRIPS", 3),
+        ("STRIP", 64),
+    ):
+        monkeypatch.setattr(f"exprc.passes.pairs.{constant}", value)
+    for_programs(
+        15 * scale, ["runs", "everything"], lambda program: checks.check_compute(program, engine), backend_name
+    )
 
 
 def test_a_repeated_index_into_an_axis_of_length_one_reads_the_old_value(engine):

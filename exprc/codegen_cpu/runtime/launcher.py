@@ -1,11 +1,12 @@
 """The launcher: a Python builtin that checks a plan's arguments, allocates its results and runs all its steps.
 
-It returns None, one new array or a tuple of them; or else a `Status` or `Fault` as an int, and never raises.
+It returns None, one new array or a tuple of them; or else a `Status` or `Fault` as an int. It raises only what a signal's
+handler does.
 """
 
 import enum
 
-from exprc.codegen_cpu.builder import Function, Module
+from exprc.codegen_cpu.builder import Function, Module, Variable
 from exprc.codegen_cpu.runtime.pool import array_data
 from exprc.codegen_cpu.runtime.records import (
     ARENA_WORD,
@@ -33,6 +34,7 @@ class Status(enum.IntEnum):
 # NumPy's PyArrayObject_fields, after the object header. `nd` and `flags` are C ints.
 _ARRAY = Record("data nd dimensions strides base descr flags")
 _WRITEABLE = 0x400
+_TICK_BITS = 27  # of nanoseconds: an eighth of a second, since taking the GIL may mean waiting 5 ms
 
 
 def write_launcher(module: Module) -> None:
@@ -62,7 +64,7 @@ class _Launcher:
         self._fail_if(results.equals(0), Status.OUT_OF_MEMORY, frame)
         with plan.each(RESULT, "result") as (number, result):
             function.store(self._allocate(result, number, frame, results), words.offset(number, I64))
-        self._run(frame)
+        self._run(frame, results)
         fault = function.load(I64, frame.offset(FAULT_WORD, I64))
         self._fail_if(fault.differs(0), fault, frame, results)
         function.call_void("release", frame)
@@ -172,19 +174,37 @@ class _Launcher:
         function.call(I32, "PyTuple_SetItem", results, number, array)
         return data
 
-    def _run(self, frame: Value) -> None:
+    def _run(self, frame: Value, results: Value) -> None:
         function, plan = self.function, self.plan
         COUNTERS.at(array_data(plan.pointer("counters")))["launches"] += plan["kernel_count"]
         saved, releases = function.stack(8), plan["releases_gil"].differs(0)
         with function.when(releases):
             function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
         self._note_time(self.count.like(0))
-        with plan.each(STEP, "step") as (number, step):
+        looked = Variable(self.count.like(0))
+        with plan.each(STEP, "step", looked) as (number, step):
+            with function.when(plan["interruptible"].differs(0), looked):
+                self._look_for_signals(looked, saved, frame, results)
             arguments = plan.start.offset(step["arguments"], I64)
             function.call_void("run_step", step.start, arguments, frame, frame.offset(plan["scratch_start"]))
             self._note_time(number + 1)
         with function.when(releases):
             function.call_void("PyEval_RestoreThread", function.load(POINTER, saved))
+
+    def _look_for_signals(self, looked: Variable, saved: Value, frame: Value, results: Value) -> None:
+        """Once in each tick of the clock, so that Ctrl-C need not wait for the end of a long plan."""
+        function, timespec = self.function, self.function.stack(16)
+        function.call(I32, "clock_gettime", self.imports["clock"].to(I32), timespec)
+        seconds, nanoseconds = (function.load(I64, timespec.offset(word, I64)) for word in (0, 1))
+        tick = (seconds * 10**9 + nanoseconds >> _TICK_BITS) + 1
+        with function.when(looked.value.differs(0) & tick.differs(looked.value), rare=True):
+            function.call_void("PyEval_RestoreThread", function.load(POINTER, saved))
+            with function.when(function.call(I32, "PyErr_CheckSignals").differs(0), rare=True):
+                function.call_void("release", frame)
+                function.call_void("Py_DecRef", results)
+                function.give(0)
+            function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
+        looked.value = tick
 
     def _note_time(self, number: Value) -> None:
         with self.function.when(self.plan["times"].differs(0), rare=True):

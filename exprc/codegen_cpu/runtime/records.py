@@ -63,7 +63,7 @@ class Fields:
 # A plan as the launcher reads it: this header, then the tables that it points to.
 PLAN = Record(
     "argument_count arguments overlap_count overlaps constant_count constants result_count results step_count steps "
-    "arena_class arena_capacity arena_bytes scratch_start counters kernel_count releases_gil times"
+    "arena_class arena_capacity arena_bytes scratch_start counters kernel_count releases_gil interruptible times"
 )
 ARGUMENT = Record("kind descriptor rank dimensions written")  # dimensions: the lengths, then the strides in bytes
 # The second argument's start minus the first's must lie in [least, greatest] exactly if `within` is set.

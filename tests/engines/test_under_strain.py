@@ -1,0 +1,140 @@
+"""Threads, processes, signals and memory caps, each in a process of its own."""
+
+import sys
+
+import pytest
+
+from tests.helpers import run_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
+
+
+@pytest.mark.parametrize("rounds", [12, pytest.param(600, marks=pytest.mark.slow)])
+def test_sixteen_threads_trace_and_run_on_one_engine(rounds):
+    run_python(
+        f"""
+        import sys, numpy as np, exprc
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        def formula(x, scale):
+            y = np.zeros(x.shape)
+            y[1:] = x[:-1] * scale
+            return np.linalg.norm(y, 1, axis=1) + (x @ x.T).max(0) + x.cumsum(1)[:, -1]
+        function = exprc.jit(formula, engine=exprc.CpuEngine(3))
+        def work(number):
+            random = np.random.default_rng(number)
+            for _ in range({rounds}):
+                x = random.integers(-4, 5, (random.choice([2, 33, 200]), random.integers(1, 30) * 9)) * 1.0
+                assert np.array_equal(function(x, float(number)), formula(x, number))
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(work, range(16)))
+    """,
+        seconds=900,
+    )
+
+
+def test_forking_while_other_threads_run_and_compile():
+    run_python("""
+        import os, signal, threading, numpy as np, exprc
+        engine, x, stop = exprc.CpuEngine(3), np.ones((300, 300), np.float32), threading.Event()
+        square = exprc.jit(lambda x: x @ x, engine=engine)
+        def chain(x, count):
+            for _ in range(count):
+                x = np.abs(x) + 1
+            return x
+        def run():
+            while not stop.is_set():
+                square(x)
+        def compile_more():
+            for count in range(1, 60):
+                stop.is_set() or exprc.jit(chain, engine=engine)(x, count)
+        square(x)
+        threads = [threading.Thread(target=work) for work in (run, run, compile_more)]
+        [thread.start() for thread in threads]
+        try:
+            for number in range(12):
+                if (child := os.fork()) == 0:
+                    signal.alarm(60)
+                    right = (square(x) == 300).all() and exprc.jit(chain, engine=engine)(x[0], 70)[0] == 71
+                    os._exit(0 if right else 1)
+                assert os.waitpid(child, 0)[1] == 0
+        finally:
+            stop.set()
+    """)
+
+
+def test_ctrl_c_ends_a_long_plan_between_its_kernels():
+    run_python("""
+        import os, signal, threading, numpy as np, exprc
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
+        engine = exprc.CpuEngine()
+        @exprc.jit(engine=engine)
+        def powers(x):
+            for _ in range(1000):
+                x = x @ x
+            return x
+        powers(np.eye(40, dtype="f"))
+        x = np.eye(4000, dtype="f")  # whose powers take far longer than this process may
+        def interrupt():
+            while engine.pool_stats().live_bytes < x.nbytes:
+                pass
+            os.kill(os.getpid(), signal.SIGINT)
+        try:
+            threading.Thread(target=interrupt).start()
+            powers(x)
+            raise AssertionError
+        except KeyboardInterrupt:
+            pass
+        assert engine.pool_stats().live_bytes == 0
+        assert powers(np.eye(40, dtype="f")).sum() == 40
+    """)
+
+
+def test_the_process_exits_while_a_daemon_thread_is_in_a_kernel():
+    done = run_python("""
+        import threading, numpy as np, exprc
+        square, x, started = exprc.jit(lambda x: x @ x), np.ones((700, 700), np.float32), threading.Barrier(4)
+        def run():
+            square(x), started.wait()
+            while True:
+                square(x + 1)
+        for _ in range(3):
+            threading.Thread(target=run, daemon=True).start()
+        started.wait(), square(x)
+    """)
+    assert not done.stderr
+
+
+def test_under_a_memory_cap_allocations_fail_cleanly_and_idle_memory_is_given_up():
+    run_python("""
+        import resource, numpy as np, exprc
+        engine = exprc.CpuEngine(2)
+        spread = exprc.jit(lambda x, rows: np.broadcast_to(x, (rows, 1 << 18)) + 1, engine=engine)
+        x = np.zeros(1 << 18, np.float32)  # 1 MB
+        spread(x, 20)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (400 << 20),) * 2)
+        for rows in (300, 250, 1000, 200, 280):
+            try:
+                assert spread(x, rows)[-1, -1] == 1 and rows < 400
+            except exprc.ExprcError as error:
+                assert error.code == "out-of-memory" and rows > 400, rows
+        assert engine.pool_stats().live_bytes == 0
+    """)
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_a_hundred_thousand_shapes():
+    run_python(
+        """
+        import numpy as np, exprc
+        function, x = exprc.jit(lambda x: x * 2), np.ones((400, 400), np.float32)
+        def resident_after(calls):
+            for call in calls:
+                assert function(x[: call // 400 + 1, : call % 400 + 1])[-1, -1] == 2
+            return int(open("/proc/self/statm").read().split()[1]) * 4096
+        before = resident_after(range(159_999, 110_000, -1))
+        assert resident_after(range(100_000)) - before < 16 << 20
+    """,
+        seconds=900,
+    )
