@@ -24,7 +24,9 @@ def page() -> str:
     rows["Ufuncs' methods"] = [*reductions, "add.accumulate", "add.at", "subtract.at", "outer"]
     rows["Makers"] = list(stand_ins.MAKERS)
     shared = {name for name in vars(Expr) if hasattr(np.ndarray, name) and not name.startswith("_")}
-    rows["An array's members"] = list(shared - {"nonzero", "argsort", "cumprod"})
+    rows["An array's members"] = list(
+        shared - {"nonzero", "argsort", "cumprod", "sort", "partition", "view", "tobytes", "flat"}
+    )
     rows["`scipy.special`"] = list(dispatch.SCIPY_OPS)
     lines = [f"| {title} | `{' '.join(sorted(names))}` |\n" for title, names in rows.items()]
     return "".join([PAGE.read_text("utf-8").partition(MARK)[0], MARK, "\n| Kind | Names |\n|---|---|\n", *lines])

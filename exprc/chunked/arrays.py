@@ -86,7 +86,8 @@ class _Cutter:
         return Tasks(grid, self._stored, self._recipe)
 
     def _keep(self, node: Node, array: Any) -> None:
-        self._arrays[node], self._chunks[node] = array, array.chunks
+        self._arrays[node] = _without_empty_chunks(array)
+        self._chunks[node] = self._arrays[node].chunks
 
     def _stored(self, node: Node, must: bool) -> Any:
         if must and node not in self._arrays:
@@ -130,9 +131,7 @@ class _Cutter:
             case ir.Reshape(shape):
                 return _reshaped(self._wide(operands[0]), shape)
             case ir.Scatter((ir.Slice(parts),), False):
-                written = self._wide(operands[0]).copy()
-                written[_key(parts)] = self._wide(operands[1])
-                return written
+                return _assigned(self._wide(operands[0]), parts, self._wide(operands[1]))
             case ir.Scatter():
                 raise _refusal("an assignment through anything but one plain subscript")
         return None  # a gather, a fold or another scan, whose tasks take those axes whole
@@ -199,6 +198,24 @@ def _key(parts: Sequence[tuple[int, int, int] | int | None]) -> tuple[Any, ...]:
         return slice(start, end if (end := start + step * count) >= 0 else None, step)
 
     return tuple([slice(None) if part is None else part if isinstance(part, int) else run(*part) for part in parts])
+
+
+def _assigned(base: Any, parts: Sequence[tuple[int, int, int] | int | None], value: Any) -> Any:
+    """Through rising slices alone, because Dask mixes up an integer with a falling slice."""
+    runs = [
+        (0, 1, n) if x is None else (x, 1, 1) if isinstance(x, int) else x
+        for x, n in zip(parts, base.shape, strict=True)
+    ]
+    turned = [None if isinstance(x, int) else slice(None, None, -1 if x and x[1] < 0 else 1) for x in parts]
+    rising = [(min(start, start + step * (count - 1)), abs(step), count) for start, step, count in runs]
+    written = base.copy()
+    if value.size:
+        written[_key(rising)] = value[tuple(turned)]
+    return written
+
+
+def _without_empty_chunks(array: Any) -> Any:
+    return array.rechunk(tuple([_refined(sum(chunks), [chunks]) for chunks in array.chunks]))
 
 
 def _reshaped(array: Any, shape: tuple[int, ...]) -> Any:

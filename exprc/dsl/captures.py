@@ -4,14 +4,23 @@ import dis
 import functools
 import sys
 import types
+import zlib
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from exprc.dsl.expr import Expr
+from exprc.dsl.traced_float import revealed
 from exprc.errors import ArgumentError
 
 # Reads one captured variable, and the object that it held when the function was traced.
 Watch: TypeAlias = tuple[Callable[[], Any], Any]
+
+
+# For each function that is being traced: its module's globals, its own copy of them, and the values that it began with.
+_callers: ContextVar[tuple[tuple[dict[str, Any], ...], ...]] = ContextVar("callers", default=())
 
 
 class Names(NamedTuple):
@@ -19,6 +28,7 @@ class Names(NamedTuple):
 
     of_globals: frozenset[str]
     not_called: frozenset[str]  # the variables whose value is ever used for anything but a call
+    every: frozenset[str]  # attributes and imports too
 
 
 @functools.lru_cache(maxsize=1024)
@@ -38,6 +48,7 @@ def names_in(code: types.CodeType) -> Names:
     return Names(
         frozenset(of_globals.union(*[x.of_globals for x in inner])),
         frozenset(not_called.union(*[x.not_called for x in inner])),
+        frozenset(code.co_names).union(code.co_freevars, *[x.every for x in inner]),
     )
 
 
@@ -70,6 +81,18 @@ def watches(function: Callable[..., Any]) -> Iterator[Watch]:
         yield from ((read, read()) for read in readers)
 
 
+def digest(array: np.ndarray[Any, Any], most: int = 1 << 22) -> int:
+    """Of the contents, or past `most` elements of so many evenly spaced ones."""
+    return zlib.crc32(
+        array.tobytes() if array.size <= most else np.asarray(array).flat[:: array.size // most | 1].tobytes()
+    )
+
+
+def of_contents(array: np.ndarray[Any, Any]) -> Watch:
+    before = digest(array)
+    return lambda: array if digest(array) == before else None, array
+
+
 def call_with(function: Callable[..., Any], substitute: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call the function as if each captured value were `substitute(value, whether it is only ever called)`.
 
@@ -78,7 +101,11 @@ def call_with(function: Callable[..., Any], substitute: Callable[..., Any], args
     plain = plain_function(function)
     if plain is None:
         return function(*args, **kwargs)
-    names, not_called = names_in(plain.__code__)
+    names, not_called, _ = names_in(plain.__code__)
+    callers = [(scope, seen) for home, scope, seen in _callers.get() if home is plain.__globals__]
+    for scope, seen in callers:  # a function sees what its callers have bound, and afterwards they see what it has
+        bound = [name for name in seen if scope.get(name, seen[name]) is not seen[name]]
+        plain.__globals__.update({x: revealed(scope[x]) for x in bound if not isinstance(scope[x], Expr)})
     given = {
         name: substitute(plain.__globals__[name], name not in not_called) for name in names if name in plain.__globals__
     }
@@ -94,7 +121,11 @@ def call_with(function: Callable[..., Any], substitute: Callable[..., Any], args
         plain.__code__, scope, plain.__name__, tuple(map(substitute, plain.__defaults__ or ())), tuple(cells)
     )
     copy.__kwdefaults__ = {name: substitute(value) for name, value in (plain.__kwdefaults__ or {}).items()}
-    result = copy(*([function.__self__] if isinstance(function, types.MethodType) else []), *args, **kwargs)
+    token = _callers.set((*_callers.get(), (plain.__globals__, scope, given)))
+    try:
+        result = copy(*([function.__self__] if isinstance(function, types.MethodType) else []), *args, **kwargs)
+    finally:
+        _callers.reset(token)
 
     rebound = {name: scope[name] for name in names if name in scope and scope[name] is not given.get(name)}
     rebound_cells = [
@@ -108,7 +139,8 @@ def call_with(function: Callable[..., Any], substitute: Callable[..., Any], args
         raise ArgumentError(
             "traced-value", "a jitted function cannot bind an outer variable to an expression. Write `x[...] = value`."
         )
-    plain.__globals__.update(rebound)
+    for outer in (plain.__globals__, *[scope for scope, _ in callers]):
+        outer.update({name: revealed(value) for name, value in rebound.items()})
     for original, cell in rebound_cells:
-        original.cell_contents = contents_of(cell)
+        original.cell_contents = revealed(contents_of(cell))
     return result

@@ -35,20 +35,37 @@ def active() -> Tracer:
     return tracer
 
 
+def note_untraced(array: NDArray[Any], is_new: bool) -> None:
+    """An expression uses an array that has no stand-in. If it `is_new`, nothing else holds it."""
+    from exprc.dsl.captures import digest
+
+    tracer = active()
+    if is_new:
+        tracer.tables[id(array)] = array
+    elif id(array) not in tracer.read:
+        tracer.read[id(array)] = array, digest(array)
+
+
+def _small_captures(tracer: Tracer) -> dict[Node, NDArray[Any]]:
+    numbers = [argument._number for argument in tracer.captured.values()]
+    arrays = {tracer.leaves[number]: tracer.arrays[number] for number in numbers}
+    return {leaf: x for leaf, x in arrays.items() if isinstance(x, np.ndarray) and x.size <= MAX_TABLE}
+
+
 def _is_fixed(node: Node, tracer: Tracer) -> bool:
     if node.value is None:
         return not isinstance(node.operation, _UNRESOLVED)
     return type(node.value) in (int, float) or id(node.value) in tracer.tables
 
 
-def is_constant(node: Node, with_floats: bool = False) -> bool:
-    """`with_floats` allows the function's float arguments, which asking for the value then fixes."""
+def is_constant(node: Node, by_value: bool = False) -> bool:
+    """`by_value` allows float arguments and small captured arrays. The trace is then tied to their values."""
     if not mutation.is_tracing():
         return False
     tracer, stack, seen = active(), [node], {node}
-    floats = set(tracer.tape.leaves.values()) if with_floats else ()
+    allowed = {*tracer.tape.leaves.values(), *_small_captures(tracer)} if by_value else ()
     while stack:
-        if not (_is_fixed(top := stack.pop(), tracer) or top in floats):
+        if not (_is_fixed(top := stack.pop(), tracer) or top in allowed):
             return False
         stack += [x for x in top.operands if x not in seen]
         seen.update(top.operands)
@@ -57,11 +74,14 @@ def is_constant(node: Node, with_floats: bool = False) -> bool:
 
 def value_of(node: Node) -> NDArray[Any]:
     """Read-only, because a write to it would not reach the expression."""
+    from exprc.dsl.captures import of_contents
     from exprc.ir.interpreter import interpret
 
     tape, used = active().tape, set(topological([node]))
     floats = {leaf: revealed(TracedFloat(tape, number)) for number, leaf in tape.leaves.items() if leaf in used}
-    value = np.array(interpret([node], floats)[0])
+    arrays = {leaf: array for leaf, array in _small_captures(active()).items() if leaf in used}
+    active().watches += map(of_contents, arrays.values())
+    value = np.array(interpret([node], floats | arrays)[0])
     value.flags.writeable = False
     return value
 
@@ -86,7 +106,7 @@ def work_out(function: Callable[..., Any], args: Any, kwargs: Any, refusal: DTyp
     is_lacking = refusal is None or refusal.code in ("unsupported-function", "data-dependent")
     if refusal and not (is_lacking and mutation.is_tracing() and kwargs.get("out") is None):
         raise refusal
-    if not all(is_constant(x._node, with_floats=True) for x in leaves if isinstance(x, Expr)):
+    if not all(is_constant(x._node, by_value=True) for x in leaves if isinstance(x, Expr)):
         raise refusal or DTypeError(
             "unsupported-function", f"np.{function.__name__} with these arguments does not work on expressions."
         )

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
 import sys
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from exprc.dsl import captures, trees
+from exprc.dsl import trees
 from exprc.dsl.expr import Expr
 from exprc.dsl.traced_float import revealed
-from exprc.errors import ArgumentError
+from exprc.errors import ArgumentError, DTypeError
 
 if TYPE_CHECKING:
     from exprc.dsl.tracing import Tracer
 
-MAX_SEARCHED = 2000  # objects, in the search for generators that a function could reach
+_MAKERS = ("default_rng", "Generator", "RandomState", "Random", "SystemRandom", "urandom", "secrets")
 _ADVICE = (
     "Draw an array, with size=, from np.random or from a generator that is an argument or a variable of the "
     "function; or draw outside it and pass the numbers in."
@@ -40,6 +38,15 @@ def is_source(value: Any) -> bool:
     """NumPy's module or one of its generators."""
     module = sys.modules.get("numpy.random")
     return module is not None and (value is module or isinstance(value, module.Generator | module.RandomState))
+
+
+def stand_in(tracer: Tracer, value: Any) -> Any:
+    """For a source, or a function that was imported from NumPy's module."""
+    if is_source(value):
+        return Source(tracer, [value])
+    module, name = sys.modules.get("numpy.random"), getattr(value, "__name__", None) if callable(value) else None
+    is_imported = isinstance(name, str) and not isinstance(value, type) and getattr(module, name, None) is value
+    return getattr(Source(tracer, [module]), str(name)) if is_imported else value
 
 
 class Source:
@@ -62,6 +69,9 @@ class Source:
         if not tracer.tape.is_open:
             return getattr(current[0], name)(*args, **kwargs)
         structure = trees.flatten((args, kwargs), leaves := list[Any]())
+        if any(isinstance(x, Expr) and not x._is_constant() for x in leaves):
+            advice = "Write mean + spread * standard_normal(shape), or x[permutation(len(x))]."
+            raise DTypeError("data-dependent", f"the arguments of {name} cannot depend on the data. {advice}")
         fixed = [np.asarray(x)[()] if isinstance(x, Expr) else revealed(x) for x in leaves]
         args, kwargs = trees.unflatten(structure, iter(fixed))
 
@@ -70,6 +80,8 @@ class Source:
 
         if name in ("default_rng", "RandomState"):
             return self._generator(repeat, fixed)
+        if name == "spawn":
+            raise ArgumentError("random-draw", "spawn the generators outside the jitted function, and pass them in.")
         if name == "shuffle" or "out" in kwargs:
             raise ArgumentError("random-draw", f"{name} cannot write in place. Use its result, or x[permutation(n)].")
         drawn = tracer.unseen.beside(repeat)
@@ -90,14 +102,14 @@ class Source:
 class Unseen:
     """Notices draws that went past the stand-ins, by the states of the generators within a function's reach."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
-        found = list(_reachable(roots))
-        for code in [x.__code__ for x in found if type(x) is types.FunctionType]:
-            if "random" in code.co_names or "numpy.random" in code.co_names:
-                importlib.import_module("numpy.random")  # so that it has a state from before
+    def __init__(self, found: Sequence[Any], names: Set[str]) -> None:
+        """`found` are the objects within reach, and `names` those that the code among them uses."""
+        if "random" in names or "numpy.random" in names:
+            importlib.import_module("numpy.random")  # so that it has a state from before
         numpy, python = sys.modules.get("numpy.random"), sys.modules.get("random")
-        kinds = (*([numpy.Generator, numpy.RandomState] if numpy else []), *([python.Random] if python else []))
-        self._generators = [x for x in found if issubclass(type(x), kinds)]
+        kinds = (numpy.Generator, numpy.RandomState, numpy.BitGenerator) if numpy else ()
+        self._generators = [x for x in found if issubclass(type(x), (*kinds, *([python.Random] if python else ())))]
+        self.may_make_generators = not names.isdisjoint(_MAKERS)
         self._states, self._has_drawn = self._read(), False
 
     def _read(self) -> list[Any]:
@@ -120,39 +132,10 @@ def _state(source: Any) -> Any:
         return None
     if hasattr(source, "getstate"):
         return source.getstate()
-    state = source.get_state(legacy=False) if hasattr(source, "get_state") else source.bit_generator.state
+    state = (
+        source.get_state(legacy=False)
+        if hasattr(source, "get_state")
+        else getattr(source, "bit_generator", source).state
+    )
     trees.flatten(state, parts := list[Any]())
     return [x.tobytes() if isinstance(x, np.ndarray) else x for x in parts]
-
-
-def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    """Breadth first, through containers, attributes and the variables of the user's own code."""
-    queue, seen = list(roots), set()
-    for value in itertools.islice(queue, MAX_SEARCHED):
-        if id(value) not in seen:
-            seen.add(id(value))
-            yield value
-            queue += itertools.islice(_neighbours(value), MAX_SEARCHED // 4)
-
-
-def _neighbours(value: Any) -> Iterable[Any]:
-    kind = type(value)
-    if kind is types.FunctionType:
-        if captures.is_library(value.__module__) and not value.__closure__:
-            return ()
-        return [*(seen for _, seen in captures.watches(value)), *(value.__defaults__ or ())]
-    if kind is types.MethodType:
-        return value.__self__, value.__func__
-    if kind is functools.partial:
-        return value.func, *value.args, *value.keywords.values()
-    if issubclass(kind, dict | list | tuple):
-        return value.values() if isinstance(value, dict) else value
-    if issubclass(kind, types.ModuleType | type):
-        is_own = not captures.is_library(value.__module__ if issubclass(kind, type) else value.__name__)
-        return [*vars(value).values(), *getattr(value, "__bases__", ())] if is_own else ()
-    if kind.__module__.startswith(("exprc.engines", "exprc.ir")):
-        return ()
-    try:
-        return [*object.__getattribute__(value, "__dict__").values(), kind]
-    except AttributeError:
-        return [getattr(value, x, None) for x in getattr(kind, "__slots__", ()) if not issubclass(kind, Expr)]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from exprc.dsl.numpy_api.table import unsupported
 from exprc.dsl.traced_float import TracedFloat
 from exprc.engines.tensor import leaf_node
 from exprc.errors import ArgumentError, DTypeError
@@ -22,6 +24,7 @@ from exprc.ir.operations import ELEMENTWISE
 from exprc.ir.types import OPEN, describe
 
 Axis = int | tuple[int, ...] | None
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Partial:
@@ -36,7 +39,10 @@ def node_of(value: Any) -> Node:
         return value.parameter()
     if isinstance(value, list | tuple) and holds_traced(value):
         return views.stack([node_of(item) for item in value])
-    return leaf_node(value)
+    node = leaf_node(value)
+    if isinstance(node.value, np.ndarray) and mutation.is_tracing():
+        constants.note_untraced(node.value, is_new=isinstance(value, list | tuple | range))
+    return node
 
 
 def holds_traced(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -79,6 +85,25 @@ def _as_function(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: dispatch.call_function(function, (self, *args), kwargs)
 
 
+def _lacking(name: str) -> Callable[..., Any]:
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise unsupported(f"an array's {name}")
+
+    return refuse
+
+
+def _with_options(method: Method) -> Method:
+    """The method also takes `out`, `where` and `initial`, as NumPy's function of its name does."""
+
+    @functools.wraps(method)
+    def call(self: Expr, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and not kwargs.keys().isdisjoint(("out", "where", "initial", "correction")):
+            return dispatch.call_function(getattr(np, method.__name__), (self, *args), kwargs)
+        return method(self, *args, **kwargs)
+
+    return cast(Method, call)
+
+
 def _of_value(read: Callable[[Any], Any]) -> Callable[[Expr], Any]:
     return lambda self: read(self.__array__())
 
@@ -113,6 +138,14 @@ class Expr:
     def dtype(self) -> np.dtype[Any]:
         return self._node.dtype.numpy
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
     def __len__(self) -> int:
         if not self.ndim:
             raise DTypeError("no-length", "an expression without axes has no length.")
@@ -127,7 +160,7 @@ class Expr:
     # An expression has no values yet, unless it is one of a traced function's constants.
 
     def _is_constant(self) -> bool:
-        return constants.is_constant(self._node, with_floats=True)
+        return constants.is_constant(self._node, by_value=True)
 
     def __bool__(self) -> bool:
         if not self._is_constant():
@@ -206,11 +239,17 @@ class Expr:
     )
     nonzero, argsort, cumprod = map(_as_function, (np.nonzero, np.argsort, np.cumprod))  # which say why they cannot
     real, imag = property(_as_function(np.real)), property(_as_function(np.imag))
-    conj = conjugate = copy
+    sort, partition, view, tobytes = map(_lacking, ("sort", "partition", "view", "tobytes"))
+    flat = property(_lacking("flat"))
+    conj = conjugate = _as_function(np.real)
+
+    def __round__(self, decimals: int = 0) -> Expr:
+        return self.round(decimals)
 
     def fill(self, value: Any) -> None:
         self[...] = value
 
+    @_with_options
     def clip(self, min: Any = None, max: Any = None) -> Expr:
         return Expr(elementwise.clip(self._node, *(x if x is None else operand_of(x) for x in (min, max))))
 
@@ -219,28 +258,35 @@ class Expr:
 
     # Reductions
 
+    @_with_options
     def sum(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.accumulate("add", self._node, axis, keepdims, optional_dtype(dtype)))
 
+    @_with_options
     def prod(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.accumulate("multiply", self._node, axis, keepdims, optional_dtype(dtype)))
 
+    @_with_options
     def mean(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.mean(self._node, axis, keepdims, optional_dtype(dtype)))
 
+    @_with_options
     def var(
         self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
     ) -> Expr:
         return Expr(reductions.variance(self._node, axis, keepdims, optional_dtype(dtype), ddof))
 
+    @_with_options
     def std(
         self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
     ) -> Expr:
         return Expr(apply("sqrt", self.var(axis, dtype, ddof=ddof, keepdims=keepdims)._node))
 
+    @_with_options
     def max(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.extreme("maximum", self._node, axis, keepdims))
 
+    @_with_options
     def min(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.extreme("minimum", self._node, axis, keepdims))
 
@@ -250,9 +296,11 @@ class Expr:
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.place_of_extreme("minimum", self._node, axis, keepdims))
 
+    @_with_options
     def any(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.accumulate("add", self._node, axis, keepdims, BOOL))
 
+    @_with_options
     def all(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.accumulate("multiply", self._node, axis, keepdims, BOOL))
 
@@ -270,7 +318,7 @@ class Expr:
         return self._view(views.reshape, shape)
 
     def ravel(self) -> Expr:
-        return self.reshape(-1)
+        return self.reshape(-1) if mutation.is_dense(self) else self.flatten()
 
     def flatten(self) -> Expr:
         return self.reshape(-1).copy()

@@ -140,9 +140,10 @@ def picked_view(parent: Expr, subscript: Subscript) -> Expr:
 
 def is_dense(expr: Expr) -> bool:
     """Whether NumPy's array would be C-contiguous. A result of arithmetic counts as such."""
-    dense = dense_strides(expr.shape)
-    unit = expr.dtype.itemsize if isinstance(_base_and_path(expr)[0], Argument) else 1
-    strides = getattr(expr, "_strides", None) or [unit * stride for stride in dense]
+    if not (strides := getattr(expr, "_strides", None)):
+        return True
+    dense, base = dense_strides(expr.shape), _base_and_path(expr)[0]
+    unit = expr.dtype.itemsize if isinstance(base, Argument) and base._strides else 1
     return all(
         length == 1 or own == unit * usual for length, own, usual in zip(expr.shape, strides, dense, strict=True)
     )

@@ -16,6 +16,7 @@ from exprc.dsl import captures, constants, draws, mutation, trees
 from exprc.dsl.expr import Expr, Partial, node_of
 from exprc.dsl.mutation import Argument
 from exprc.dsl.numpy_api.stand_ins import stand_in
+from exprc.dsl.surroundings import Surroundings
 from exprc.dsl.traced_float import Tape, TracedFloat
 from exprc.engines.host import shares_memory
 from exprc.engines.tensor import Tensor, leaf_node
@@ -81,13 +82,16 @@ class Tracer:
         self.unseen = unseen
         self.tables: dict[int, Any] = {}  # arrays of constants that only this trace holds
         self.made_by_numpy: set[Node] = set()
-        self._captured: dict[int, Argument] = {}
+        self.captured: dict[int, Argument] = {}  # by the array's identity
+        self.read: dict[
+            int, tuple[Any, int]
+        ] = {}  # arrays that have no stand-in, each with a digest from its first use
         self._watched: set[tuple[int, str]] = set()
-        self._called: set[types.FunctionType | None] = set()
+        self.called: set[types.FunctionType | None] = set()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if (plain := captures.plain_function(function)) not in self._called:
-            self._called.add(plain)
+        if (plain := captures.plain_function(function)) not in self.called:
+            self.called.add(plain)
             self.watches += captures.watches(function)
         is_ours = plain is not None and captures.is_library(plain.__module__)
         return captures.call_with(function, self.capture if is_ours else self.substitute, args, kwargs)
@@ -96,9 +100,7 @@ class Tracer:
         """What the function sees for one of its variables."""
         if is_only_called and type(value) is types.FunctionType and not captures.is_library(value.__module__):
             return _helper(value)
-        if draws.is_source(value):
-            return draws.Source(self, [value])
-        return stand_in(self.capture(value))
+        return stand_in(draws.stand_in(self, self.capture(value)))
 
     def watch(self, owner: object, name: str, value: Any) -> None:
         if (id(owner), name) not in self._watched:
@@ -109,17 +111,17 @@ class Tracer:
         """What it sees for an argument."""
         if is_array(value) or is_float(value):
             return self.argument(value) if is_array(value) else self.tape.argument(value)
-        return draws.Source(self, [value]) if draws.is_source(value) else value
+        return draws.stand_in(self, value)
 
     def capture(self, value: Any, is_only_called: bool = False) -> Any:
         if not is_array(value):
             return value
-        if id(value) not in self._captured:
+        if id(value) not in self.captured:
             try:
-                self._captured[id(value)] = self.argument(value)
+                self.captured[id(value)] = self.argument(value)
             except ExprcError:  # such as an array of strings, which the function may use in its own way
                 return value
-        return self._captured[id(value)]
+        return self.captured[id(value)]
 
     def argument(self, array: Any) -> Argument:
         leaf = Node(leaf_node(array).step, (), object())
@@ -172,15 +174,27 @@ active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 def trace(function: Callable[..., Any], structure: trees.Structure, values: list[Any]) -> tuple[Trace, Graph]:
     """`values` are the leaves of (args, kwargs)."""
     for _ in range(ATTEMPTS if threading.active_count() > 1 else 1):
-        unseen = draws.Unseen([function, *values])
-        traced = _trace(Tracer(unseen), function, structure, values)
+        around = Surroundings(function, values)
+        unseen = draws.Unseen(around.found, around.names)
+        traced = _trace(Tracer(unseen), around, function, structure, values)
+        if unseen.may_make_generators and _numbers(*traced) != _numbers(
+            *_trace(Tracer(unseen), around, function, structure, values)
+        ):
+            break
         if not unseen.has_drawn():
             return traced
     raise draws.replayed()
 
 
+def _numbers(traced: Trace, graph: Graph) -> list[Any]:
+    """All that a plan would reuse."""
+    values = [*(leaf.value for leaf in signature(graph.roots)[1]), *(which for _, which in traced.returned)]
+    values += [x for entry in traced.tape.entries for _, x in entry.operands]
+    return [captures.digest(x) if isinstance(x, np.ndarray) else repr(x) for x in values if type(x) is not object]
+
+
 def _trace(
-    tracer: Tracer, function: Callable[..., Any], structure: trees.Structure, values: list[Any]
+    tracer: Tracer, around: Surroundings, function: Callable[..., Any], structure: trees.Structure, values: list[Any]
 ) -> tuple[Trace, Graph]:
     stand_ins = [tracer.given(value) for value in values]
     given, floats = len(tracer.arrays), len(tracer.tape.values)
@@ -196,11 +210,19 @@ def _trace(
                 if argument._latest is not leaf and (not argument._same or argument._same[0]._number > number):
                     roots.append(argument._latest)
                     destinations.append(number)
+            if around.settle():
+                tracer.watches.append((object, None))  # which never holds: each call must make its own changes
             roots = constants.with_tables(roots, tracer) if tracer.made_by_numpy else roots
     finally:
         active.reset(token)
         tracer.tape.is_open = False
     _check_containers(structure, stand_ins, (args, kwargs))
+    if any(captures.digest(array) != before for array, before in tracer.read.values()):
+        raise ArgumentError(
+            "untraced-output",
+            "an array that is not traced changed after an expression used it. Write `a = a * 2` for `a *= 2`, "
+            "or take np.array(a) of it first.",
+        )
 
     used = sorted({*range(floats), *tracer.tape.leaves})
     scalars = [TracedFloat(tracer.tape, number).parameter() for number in used]
@@ -208,6 +230,7 @@ def _trace(
     deeper = [x for x in signature(roots)[1] if leaf_identity(x) not in known and type(x.value) not in (int, float)]
     captured = [*tracer.arrays[given:], *(leaf.value for leaf in deeper)]
     written = [number for number in destinations if number is not None]
+    tracer.watches += around.watches(tracer.called, set(tracer.captured))
     drawn = [x if x.number is None else x._replace(number=x.number - given) for x in tracer.draws]
     recorded = Trace(
         captured, tracer.tape, used, output_structure, returned, destinations, written, tracer.watches, drawn

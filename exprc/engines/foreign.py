@@ -50,6 +50,8 @@ def as_array(value: Any) -> Any:
         return value
     if _comes_from(value, "pandas"):
         return _labelled_values(value)
+    if _comes_from(value, "torch") and value.is_neg():  # a flag that DLPack drops
+        raise SharingError("needs-copy", "this tensor's values are negated lazily. Pass tensor.resolve_neg().")
     if hasattr(type(value), "__dlpack__"):
         try:
             return np.from_dlpack(value)
@@ -85,7 +87,7 @@ def as_arrays(values: Sequence[Any]) -> list[Any]:
 def _are_misaligned(first: Any, second: Any) -> bool:
     if _comes_from(first, "xarray") and _comes_from(second, "xarray"):
         shorter, longer = sorted((tuple(first.dims), tuple(second.dims)), key=len)
-        if set(shorter) <= set(longer) and shorter != longer[len(longer) - len(shorter) :]:
+        if shorter != longer[len(longer) - len(shorter) :]:
             return True
         a, b = (getattr(x, "indexes", {}) for x in (first, second))
         return any(not a[name].equals(b[name]) for name in a if name in b)

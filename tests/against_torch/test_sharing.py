@@ -16,6 +16,8 @@ def test_torch_tensors_are_read_and_written_in_place():
     result = jit(lambda x, out: np.add(x, 1, out=out) * 2)(x, out)
     assert out.tolist() == (x + 1).tolist() and torch.from_dlpack(result).data_ptr() == result.ctypes.data
     assert jit(lambda x: x)(x).ctypes.data == x.data_ptr()
+    with refused(DeviceError, "needs-copy", "resolve_neg"):
+        jit(np.exp)(torch.tensor([1j]).conj().imag)
     with refused(DeviceError, "needs-copy", "detach"):
         jit(np.exp)(x.requires_grad_())
 

@@ -15,6 +15,13 @@ from exprc import ExprcError, grad, jit
 from tests.dsl.numpy_api.test_everyday_functions import several
 from tests.helpers import assert_close, floats, refused, softmax
 
+
+def assigned(a, b, v):
+    z = a.copy()
+    z[1, ::-1], z[:0], z[8:2:-2, 3] = v, 1, b[0, :3]
+    return z
+
+
 FORMULAS = {
     "elementwise": lambda a, b, v: np.tanh(a * v + b.T) > 0,
     "reductions": lambda a, b, v: (a.sum(), a.max(0), b.var(1), a.argmin(1), a.argmax(), (a > 0).all(1)),
@@ -30,6 +37,7 @@ FORMULAS = {
     ),
     "running sums": lambda a, b, v: (a.cumsum(0), (a * v).cumsum(1), a.cumsum()),
     "indices": lambda a, b, v: (np.triu(a), v[a.argmax(1)], a[[3, 0]], np.zeros_like(a), np.tile(v, (11, 1)) + a),
+    "assignment": assigned,
     "narrow": lambda a, b, v: (a.astype("f2") * 3).sum(0),
     "gradient": lambda a, b, v: grad(lambda v: (np.tanh(a @ v) ** 2).sum())(v),
     "an argument": lambda a, b, v: (a, a.copy()),
@@ -42,7 +50,7 @@ def one_thread():
         yield
 
 
-@pytest.mark.parametrize("chunks", [(4, 3), (3, -1), (-1, -1)], ids=str)
+@pytest.mark.parametrize("chunks", [(4, 3), ((3, 0, 8), -1), (-1, -1)], ids=str)
 @pytest.mark.parametrize("name", FORMULAS)
 def test_results_are_lazy_and_equal_those_of_whole_arrays(name, chunks):
     a, b, v = floats(11, 7), floats(7, 11), floats(7)

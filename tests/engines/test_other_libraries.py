@@ -71,7 +71,13 @@ def test_pandas_and_xarray_give_their_values():
 
 def test_labels_that_would_be_matched_otherwise_are_refused():
     series, square = pd.Series([1.0, 2]), xr.DataArray(floats(2, 2), {"x": [1, 2]}, ("x", "y"))
-    for pair in ((series, series[::-1]), (square, square.T), (square, square[::-1]), (square, square[:, 0])):
+    for pair in (
+        (series, series[::-1]),
+        (square, square.T),
+        (square, square[::-1]),
+        (square, square[:, 0]),
+        (square[0], square[:, 0]),
+    ):
         with refused(ShapeError, "labels-differ"):
             doubled(*pair)
 

@@ -1,7 +1,7 @@
 """The launcher: a Python builtin that checks a plan's arguments, allocates its results and runs all its steps.
 
-It returns None, one new array or a tuple of them; or else a `Status` or `Fault` as an int. It raises only what a signal's
-handler does.
+It returns None, one new array or a tuple of them; or else a `Status` or `Fault` as an int.
+It raises only what a signal's handler does.
 """
 
 import enum

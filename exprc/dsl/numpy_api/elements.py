@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from exprc.dsl import functions as f
+from exprc.dsl import mutation
 from exprc.dsl.expr import Expr, node_of, operand_of
 from exprc.dsl.functions import expr_of
+from exprc.dsl.numpy_api.dispatch import into
 from exprc.dsl.numpy_api.table import implements, shape_depends_on_data, unsupported
 from exprc.errors import ArgumentError, DTypeError
 from exprc.ir.build.elementwise import apply, promote_to
@@ -142,7 +144,7 @@ def _bitwise_count(x: Any) -> Expr:
 def _where(condition: Any, *choices: Any) -> Expr:
     if not choices:
         raise shape_depends_on_data("np.where with one argument")
-    return strong(f.select(condition, *choices))
+    return mutation.Array(strong(f.select(condition, *choices))._node)
 
 
 @implements(np.select)
@@ -155,8 +157,9 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Expr:
 
 
 @implements(np.clip)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Expr:
-    return strong(a).clip(min if a_min is None else a_min, max if a_max is None else a_max)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Expr:
+    clipped = strong(a).clip(min if a_min is None else a_min, max if a_max is None else a_max)
+    return clipped if out is None else into(out, clipped)
 
 
 @implements(np.nan_to_num)
@@ -191,6 +194,7 @@ def _polyval(p: Any, x: Any) -> Expr:
 
 
 implements(np.allclose)(lambda *args, **kwargs: _isclose(*args, **kwargs).all())
+implements(np.array_equal)(lambda a1, a2: strong(a1).shape == strong(a2).shape and (strong(a1) == a2).all())
 implements(np.isposinf)(lambda x: x == np.inf)
 implements(np.isneginf)(lambda x: x == -np.inf)
 implements(np.round, np.around)(Expr.round)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from exprc.dsl import constants
 from exprc.dsl import functions as f
 from exprc.dsl.expr import Expr, Partial, node_of
 from exprc.dsl.numpy_api import statistics
@@ -20,6 +22,7 @@ from exprc.ir.build.elementwise import check_same_kind
 from exprc.ir.nodes import Node, leaf_identity, signature
 
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "any", "all", "max", "min")
+_ALIASES = {"amax": "max", "amin": "min"}
 _ELEMENTWISE = (np.where, np.clip, np.round, np.nan_to_num, np.copy)
 
 
@@ -63,6 +66,12 @@ class Selection(NDArrayOperatorsMixin, Partial):
     __array__ = __len__ = __iter__ = __bool__ = __setitem__ = reshape = ravel = argmax = argmin = cumsum = _refuse
     shape = size = property(_refuse)
     sum, prod, mean, var, std, any, all, max, min = map(_reduction, _REDUCTIONS)
+
+    def clip(self, *bounds: Any, **named: Any) -> Selection:
+        return self._map(np.clip, (self, *bounds), named)
+
+    def copy(self) -> Selection:
+        return self.astype(self.dtype)
 
     def astype(self, dtype: Any) -> Selection:
         return Selection(self._values.astype(dtype), self._mask, self._at)
@@ -108,8 +117,13 @@ class Selection(NDArrayOperatorsMixin, Partial):
         return result if out is None else self
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function.__name__ in _REDUCTIONS and len(args) <= 2 and args[0] is self:
-            return getattr(self, function.__name__)(*args[1:], **kwargs)
+        name = _ALIASES.get(function.__name__, function.__name__)
+        if name in (*_REDUCTIONS, "nansum", "nanprod", "nanmean") and len(args) <= 2 and args[0] is self:
+            return _reduction(name)(*args, **kwargs)
+        if function is np.count_nonzero:
+            return (self != 0).sum(*args[1:], **kwargs)
+        if function is np.linalg.norm and len(args) == 1 and "ord" not in kwargs:
+            return np.sqrt(np.square(self * 1.0).sum(**kwargs))
         if function not in _ELEMENTWISE or "out" in kwargs:
             self._refuse()
         return self._map(function, args, kwargs)
@@ -142,12 +156,23 @@ def _masked(x: Expr, items: list[Any]) -> Selection:
     return Selection(view, mask, at)
 
 
-def select(x: Expr, items: list[Any]) -> Selection:
-    found = _masked(x, items)
-    return Selection(found._values.copy(), found._mask, found._at)
+def _as_indices(items: list[Any]) -> tuple[Any, ...] | None:
+    """The subscript with the places where its mask holds, if that is one of the trace's constants."""
+    number, mask = next((k, x) for k, x in enumerate(items) if isinstance(x, Node))
+    if not (mask.ndim and math.prod(mask.shape) <= constants.MAX_TABLE and constants.is_constant(mask)):
+        return None
+    return (*items[:number], *map(constants.table, constants.value_of(mask).nonzero()), *items[number + 1 :])
+
+
+def select(x: Expr, items: list[Any]) -> Selection | Expr:
+    found, key = _masked(x, items), _as_indices(items)
+    return Selection(found._values.copy(), found._mask, found._at) if key is None else x[key]
 
 
 def assign(x: Expr, items: list[Any], value: Any) -> None:
-    target = _masked(x, items)
+    target, key = _masked(x, items), _as_indices(items)
     view = target._values
-    view[...] = f.select(target._spread_mask(), f.full(view.shape, target._whole(value), view.dtype), view)
+    if key is not None and (isinstance(value, Selection) or node_of(value).ndim):
+        x[key] = value
+    else:
+        view[...] = f.select(target._spread_mask(), f.full(view.shape, target._whole(value), view.dtype), view)

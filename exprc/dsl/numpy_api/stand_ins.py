@@ -44,7 +44,7 @@ def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: i
     if not holds_traced([object]) or order not in (None, "C", "K"):
         return NotImplemented
     x = object if isinstance(object, Expr) else _stacked(object)
-    x = x.astype(x.dtype if dtype is None else dtype, copy=bool(copy))
+    x = x.astype(x.dtype if dtype is None else dtype, copy=bool(copy) or (order == "C" and not mutation.is_dense(x)))
     return x if x.ndim >= ndmin else x[(None,) * (ndmin - x.ndim)]
 
 
@@ -59,7 +59,7 @@ def _asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None 
 
 
 def _ascontiguousarray(a: Any, dtype: Any = None) -> Any:
-    return _array(a, dtype, copy=isinstance(a, Expr) and not mutation.is_dense(a), ndmin=1)
+    return _array(a, dtype, copy=None, ndmin=1, order="C")
 
 
 MAKERS: dict[str, Callable[..., Any]] = {

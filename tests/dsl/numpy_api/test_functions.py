@@ -33,6 +33,7 @@ CASES = {
         np.heaviside(np.trunc(g), 0.5); np.bitwise_count(i); np.ldexp(a[:2], i); np.frexp(a); np.nextafter(a, 0)
         np.spacing(a); np.select([a > 1, m], [a, -a], 3); np.where(m, a, 0); np.clip(a, -1, v); np.fix(a * 3)
         np.nan_to_num(g / (a > 0), posinf=7); np.isclose(a, a + 1e-5); np.isclose(g, g, equal_nan=True); np.sinc(a * m)
+        np.array_equal(a, a); np.array_equal(a, v)
         np.allclose(a, g); np.polyval(w, a); np.isposinf(a / m); np.isneginf(a / m); np.round(a, 1); np.around(a)
         np.real(a); np.imag(a); np.astype(a, "f2"); np.copy(a); np.iscomplexobj(a); np.isrealobj(a); a.real
         a.astype(np.result_type(a, "i1")); np.add.outer(a, w); np.multiply(i, i, dtype="f"); np.fmax.reduce(g, 1)
@@ -101,6 +102,8 @@ CASES = {
         isinstance(a, np.ndarray); isinstance(a.sum(), np.ndarray); np.isscalar(a.sum()); len(np.zeros(2, complex))
     """,
     "masks": """
+        a[np.eye(4, 6, dtype=bool)]; a[:, np.arange(6) > 3]; np.amax(a[m].clip(0, 1).copy()); np.nanmean(g[m])
+        np.count_nonzero(i[i < 2]); np.linalg.norm(a[m]); a.sum(1, where=m); a.max(initial=9); round(a[0, 0], 1)
         a[m].sum(); a[m].max(); np.mean(a[m] ** 2 - 3 * g[m]); a[v[:4] > 0].std(0); a[:, v > 0].min(1); m[m].all()
         t[t[..., 0] > 0].mean(0); (a.sum() * a[m]).var(ddof=1); np.where(a[m] > 0, 1, a[m]).prod()
         a[v[:4] > 0, 2].sum()
@@ -108,6 +111,9 @@ CASES = {
     """,
 }
 STATEMENTS = """
+    a[:, 0].ravel()[0] = 9; a[1:].ravel()[0] = 9; np.asarray(a.T, order="C")[0] = 1; a.conj()[0] = 1
+    np.clip(a, 0, 1, a)
+    a.clip(0, 1, out=g); a[np.arange(4) > 1] = g[:2]; x = y = np.where(v[0] > 0, v[1], 2) | x += 1 | v[0] = y
     a[m] = 0; a[m] += 2 * g[m]; a[a > 0] = np.sqrt(a[a > 0]); a[:, v > 0] = 1; a[v[:4] > 0] = v; i[i < 0] = 2.7
     t[t[..., 0] > 0, 1] = v[0]; a[v[:4] > 0] /= g[v[:4] > 0][:, :1]; a[1:][m[1:]] = 3; v[[True, False] * 3] = 0
     np.exp(g, out=a, where=m); np.divmod(a, 1, out=(a, g)); np.add(a[:2], 0, out=i, casting="unsafe"); a.fill(2)
@@ -214,6 +220,8 @@ def test_half_powers_treat_special_values_as_pow_does(engine, exponent):
         ("1 if a.sum() > 0 else 2", DTypeError, "data-dependent", "np.where"),
         ("float(a.sum())", DTypeError, "data-dependent", "astype"),
         ("np.sort(a)", DTypeError, "unsupported-function", "np.sort"),
+        ("a.sort()", DTypeError, "unsupported-function", "sort"),
+        ("np.random.normal(a)", DTypeError, "data-dependent", "standard_normal"),
         ("a.cumprod()", DTypeError, "unsupported-function", "np.cumprod"),
         ("np.linalg.norm(a, 2)", DTypeError, "unsupported-function", "ord=2"),
         ("a.astype(complex)", DTypeError, "unsupported-dtype", "Convert"),

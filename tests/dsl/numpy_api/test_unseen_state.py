@@ -6,12 +6,15 @@ import types
 import numpy as np
 import pytest
 from numpy import zeros
+from numpy.random import default_rng
 
 from exprc import ExprcError, jit
 from tests.helpers import assert_close, assert_same, floats, refused
 
 TABLE = np.float32([10, 20, 30])
 GENERATOR = np.random.default_rng(0)
+BITS = np.random.PCG64(0)
+RATE, RECORDS = 1.0, np.ones(3, [("mass", float)])
 
 
 def looked_up(ids):
@@ -50,6 +53,78 @@ def test_makers_follow_a_float_argument():
             assert_same(actual, expected)
 
 
+def test_a_callbacks_variables_and_untraceable_arrays_are_watched(monkeypatch):
+    def slope(y):
+        return -RATE * y + TABLE * 2
+
+    def euler(function, y):
+        return (y + function(y)) * (RECORDS["mass"] * 2)
+
+    monkeypatch.setitem(globals(), "TABLE", TABLE.copy())
+    compiled = jit(lambda y: euler(slope, y))
+    for change in (
+        dict,
+        lambda: monkeypatch.setitem(globals(), "RATE", 3.0),
+        lambda: TABLE.fill(1),
+        lambda: RECORDS.fill(2),
+    ):
+        change()
+        assert_close(compiled(floats(3)), euler(slope, floats(3)))
+
+
+def test_a_small_captured_array_can_be_looked_at():
+    matrix, shifts = np.diag([2.0, 4]), np.array([1])
+    compiled = jit(lambda x: np.roll(np.linalg.inv(matrix) @ x, shifts[0]))
+    assert compiled(np.ones(2)).tolist() == [0.25, 0.5]
+    matrix[0, 0], shifts[0] = 1, 0
+    assert compiled(np.ones(2)).tolist() == [1, 0.25]
+
+
+def test_a_caller_and_its_helper_see_each_others_globals(monkeypatch):
+    def double():
+        global RATE
+        RATE *= 2
+
+    def function(x, rate):
+        global RATE
+        RATE = rate
+        double()
+        return np.ones(1) * RATE + x
+
+    monkeypatch.setitem(globals(), "RATE", 1.0)
+    compiled = jit(function)
+    assert [compiled(np.zeros(1), rate)[0] for rate in (5.0, 3.0, 3.0)] == [10, 6, 6] and type(RATE) is float
+
+
+def test_state_that_the_function_changes_is_not_replayed_or_left_traced():
+    state, cache = types.SimpleNamespace(steps=0, weights=np.ones(1)), {}
+
+    def step(x):
+        state.steps += 1
+        state.weights *= 2
+        return x * state.steps * state.weights * cache.setdefault("window", np.hanning(3))[1]
+
+    def keep(x):
+        state.weights = state.weights + x
+
+    compiled = jit(step)
+    assert [compiled(np.ones(1))[0] for _ in range(3)] == [2, 8, 24] and type(cache["window"]) is np.ndarray
+    with refused(ExprcError, "traced-value"):
+        jit(keep)(np.ones(1))
+    assert state.weights.tolist() == [8]
+
+
+def test_an_untraced_array_cannot_change_after_its_use():
+    def shifted(x):
+        grid = np.mgrid[:3]
+        before = x + grid
+        grid -= 2
+        return before
+
+    with refused(ExprcError, "untraced-output"):
+        jit(shifted)(floats(3))
+
+
 def seeded(x):
     np.random.seed(3)  # noqa: NPY002
     return x + np.random.rand(5).astype("f") + np.random.default_rng(4).random(5, "f")  # noqa: NPY002
@@ -73,6 +148,7 @@ def test_draws_are_numpys_own_on_every_call(engine):
     [
         lambda x: x + np.random.randn(3),  # noqa: NPY002
         lambda x: x + GENERATOR.normal(size=3),
+        lambda x: x + default_rng().normal(size=3),
         lambda x: x + np.random.default_rng().random(3),
     ],
 )
@@ -90,6 +166,9 @@ class Sampler:
 
     def by_method(self, x):
         return x + self.draw()
+
+    def by_new_generator(self, x):
+        return x + np.random.default_rng().random()
 
     def draw(self):
         return GENERATOR.random()
@@ -110,6 +189,10 @@ def importing(x):
         Sampler().by_attribute,
         Sampler().by_method,
         importing,
+        Sampler().by_new_generator,
+        lambda x: x + np.random.Generator(np.random.PCG64()).random(3),
+        lambda x: x + np.random.Generator(BITS).random(3),
+        lambda x: x + random.Random().random(),
     ],
 )
 def test_a_draw_that_would_be_replayed_is_refused(function):
