@@ -5,7 +5,7 @@ from exprc.codegen_cpu.values import BOOL, I32, I64, POINTER, U64, Type, Value, 
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
-    """The mask of the first `count` lanes, fewer than all."""
+    """The mask of the first `count` lanes, fewer than 64."""
     function = count.function
     if function.target.has_avx512:
         bits = (function.constant(U64, 1) << count.to(U64)) - 1

@@ -2,7 +2,16 @@
 
 from exprc.codegen_cpu.gemm import LEFT_ELEMENTS, GemmVariant, Packing, register_tile
 from exprc.codegen_cpu.reduce import schedule_reduce
-from exprc.codegen_cpu.schedule import Arguments, Schedule, classify, memory_addresses, scattered
+from exprc.codegen_cpu.schedule import (
+    Arguments,
+    Schedule,
+    classify,
+    memory_addresses,
+    point_cost,
+    scattered,
+    task_points,
+)
+from exprc.codegen_cpu.slim import SlimVariant
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.thin import ThinVariant
 from exprc.codegen_cpu.writer import MAX_LANES
@@ -15,6 +24,9 @@ BLOCK_BYTES = 2048  # of one line of a block of the swept axis
 RIGHT_BYTES = 512 << 10  # of the packed right operand
 SUMS_BYTES = 2 << 20  # of a tile's partial sums
 SMALLEST_TILED = 32  # elements of one result matrix
+DEEP, SMALLEST_DEEP_TILED = 8192, 257
+SLIM_DEPTH, SLIM_VECTORS, SLIM_LEFT_COST = 32, 2, 3  # at most
+SLIM_ROWS = 1024  # at least, in all the matrices. Below, it would only add variants
 THIN_ROWS, THIN_COLUMNS = 16, 32  # at most and at least
 THIN_DEPTHS = range(32, 8193)  # below, adding a dot product's lanes costs more than it; above, plain sums lose accuracy
 THIN_TASK_BYTES = 1 << 20  # of the large operand
@@ -26,13 +38,18 @@ def schedule_contract(launch: Launch, target: Target, threads: int) -> Schedule:
     batch, rows, columns, depth = matrix_loops(launch)
     if thin := _thin(launch, target, threads, batch, rows, columns, depth):
         return thin
-    if min(rows.length, columns.length) <= 1 or rows.length * columns.length < SMALLEST_TILED:
+    if min(rows.length, columns.length) <= 1:
         return schedule_reduce(launch, target)  # each element of the larger operand is used once: a GEMV
 
     stored = [store.address for store in kernel.stores]
     swapped = scattered(kernel, rows, stored) < scattered(kernel, columns, stored)
     left, right = (parts.right, parts.left) if swapped else (parts.left, parts.right)
     rows, columns = (columns, rows) if swapped else (rows, columns)
+    if slim := _slim(kernel, target, swapped, batch, rows, columns, depth):
+        return slim
+    is_deep = points(batch) == 1 and depth.length >= DEEP  # one tile would be one task
+    if rows.length * columns.length < (SMALLEST_DEEP_TILED if is_deep else SMALLEST_TILED):
+        return schedule_reduce(launch, target)
     variant = GemmVariant(
         swapped,
         _packing(kernel, left, depth, rows, on_tie=True),
@@ -81,6 +98,31 @@ def _thin(
     scratch = arguments.scratch({"thin": padded_rows * pitches[0], "sums": padded_rows * pitches[1]}, size)
     variant = ThinVariant(swapped, tile_rows, *along, classify(kernel, columns, parts.epilogue))
     return Schedule(variant, arguments, [points(batch) * across], points(batch) * elements * (rows.length + 3), scratch)
+
+
+def _slim(
+    kernel: Kernel, target: Target, swapped: bool, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop
+) -> Schedule | None:
+    product, parts, count = kernel.body[kernel.sweeps[0][0]], parts_of(kernel), points(batch)
+    lanes = target.vector_bytes // product.dtype.size
+    is_cheap = sum(kernel.body[n].cost for n in kernel.reached([product.operands[swapped]])) <= SLIM_LEFT_COST
+    fits = 0 < depth.length <= SLIM_DEPTH and columns.length <= SLIM_VECTORS * lanes
+    if not (fits and is_cheap and count * rows.length >= SLIM_ROWS):
+        return None
+    lanes = min(lanes, max(1 << (columns.length - 1).bit_length(), 4))
+    cost = 8 * (depth.length + point_cost(kernel))
+    grain = round_up(task_points(count * rows.length, cost), 4)
+    height, matrices = min(grain, rows.length), max(grain // rows.length, 1)
+    arguments, down = Arguments(), ceil_div(rows.length, height)
+    arguments.set(height=height, tiles_down=down, matrices=matrices, matrix_count=count)
+    arguments.lines("batch", batch, len(kernel.swept))
+    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
+        arguments.axis(name, loop)
+    right, epilogue = (classify(kernel, columns, x) for x in (parts.left if swapped else parts.right, parts.epilogue))
+    tasks, scratch = down * ceil_div(count, matrices), depth.length * target.vector_bytes
+    return Schedule(
+        SlimVariant(swapped, lanes, right, epilogue), arguments, [tasks], count * rows.length * cost, scratch
+    )
 
 
 def _packing(kernel: Kernel, addresses: list[int], depth: Loop, other: Loop, on_tie: bool) -> Packing:

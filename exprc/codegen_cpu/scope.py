@@ -148,6 +148,8 @@ class Scope:
                 pointer = any_lane(mask).select(pointer, self.writer.frame)
             stored = function.load(element, pointer)
         elif stride is Stride.UNIT:
+            if condition is not None and mask is not None:  # a masked load from an unmapped page takes microcode
+                pointer = any_lane(mask).select(pointer, self.writer.frame)
             stored = access.load_contiguous(vector, pointer, mask, often_full=self.mask is None)
             if self.ahead and mask is None and self.writer.kernel.swept[address]:
                 later = pointer.offset(self.ahead(address), element)

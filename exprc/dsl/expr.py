@@ -232,6 +232,8 @@ class Expr:
         return self if converted is self._node and not copy else Expr(converted)
 
     def copy(self) -> Expr:
+        if mutation.is_tracing():
+            constants.active().has_copied = True
         return Expr(self._node)
 
     dot, take, repeat, trace, diagonal, searchsorted = map(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import sys
 import types
@@ -176,7 +177,10 @@ class Jitted:
 
 
 def _returned(trace: Trace, sources: dict[str, list[Any]]) -> Any:
-    leaves = [which if source == "constant" else sources[source][which] for source, which in trace.returned]
+    leaves = [
+        which if source == "constant" else sources["new"][which].T if source == "transposed" else sources[source][which]
+        for source, which in trace.returned
+    ]
     return trees.unflatten(trace.structure, iter(leaves))
 
 
@@ -240,6 +244,10 @@ def _arguments(runner: Runner, arrays: list[Any], trace: Trace, floats: list[Any
 def _direct_program(replay: _Replay, call: _Call, arguments: list[Any], as_tensors: bool) -> Program | None:
     """The program as a stand-in for the function, if its own checks and results are all that a call needs."""
     trace, runner, program = replay
+    if trace.returned == [Returned("transposed", 0)]:
+        plain = replay._replace(trace=dataclasses.replace(trace, returned=[Returned("new", 0)]))
+        inner = _direct_program(plain, call, arguments, as_tensors)
+        return None if inner is None else lambda *args: result if type(result := inner(*args)) is int else result.T
     count = sum(returned.source == "new" for returned in trace.returned)
     flat_call = (tuple, None, ((tuple, None, (None,) * len(call.values)), (dict, (), ())))
     flat_result = (tuple, None, (None,) * count) if count > 1 else None

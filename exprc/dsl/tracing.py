@@ -21,8 +21,10 @@ from exprc.dsl.traced_float import Tape, TracedFloat
 from exprc.engines.host import shares_memory
 from exprc.engines.tensor import Tensor, leaf_node
 from exprc.errors import ArgumentError, ExprcError
+from exprc.ir import operations as ir
+from exprc.ir.build import views
 from exprc.ir.build.grid import fit, widened_shape
-from exprc.ir.nodes import Node, leaf_identity, signature
+from exprc.ir.nodes import Node, leaf_identity, signature, topological
 
 ATTEMPTS = 4  # to trace while no other thread draws from a generator that the function could reach
 
@@ -38,7 +40,7 @@ def is_float(value: Any) -> bool:
 class Returned(NamedTuple):
     """One leaf of what the function returns."""
 
-    source: str  # "new", "array", "float" or "constant"
+    source: str  # "new", "transposed" for the transpose of a new one, "array", "float" or "constant"
     which: Any  # its number among the plan's new arrays, the arrays or the tape's values; or the constant
 
 
@@ -82,6 +84,7 @@ class Tracer:
         self.unseen = unseen
         self.tables: dict[int, Any] = {}  # arrays of constants that only this trace holds
         self.made_by_numpy: set[Node] = set()
+        self.has_copied = False  # a copy is in C order
         self.captured: dict[int, Argument] = {}  # by the array's identity
         self.read: dict[
             int, tuple[Any, int]
@@ -247,8 +250,10 @@ def _results(tracer: Tracer, outputs: list[Any]) -> tuple[list[Node], list[Retur
         if type(output) is TracedFloat:
             known[id(output)] = Returned("float", output._number)
         elif isinstance(output, Expr | Partial) or is_array(output):
-            known[id(output)], node = Returned("new", len(roots)), node_of(output)
-            roots.append(fit(node, widened_shape(node)))
+            node = fit(node := node_of(output), widened_shape(node))
+            is_fortran = _has_fortran_order(tracer, node)
+            known[id(output)] = Returned("transposed" if is_fortran else "new", len(roots))
+            roots.append(views.transpose(node) if is_fortran else node)
         elif output is None or isinstance(output, int | float | str | np.generic):
             known[id(output)] = Returned("constant", output)
         else:
@@ -257,6 +262,18 @@ def _results(tracer: Tracer, outputs: list[Any]) -> tuple[list[Node], list[Retur
                 f"cannot return a {type(output).__name__}. Return arrays and numbers, also in tuples, lists and dicts.",
             )
     return roots, [known[id(output)] for output in outputs]
+
+
+def _has_fortran_order(tracer: Tracer, result: Node) -> bool:
+    """Whether it is an elementwise formula of such arrays, and so has their order in NumPy. Turning it is slow."""
+    are_arrays = all(isinstance(x, np.ndarray) for x in tracer.arrays)
+    if tracer.has_copied or not are_arrays or all(x.flags.c_contiguous for x in tracer.arrays):
+        return False
+    arrays = dict(zip(tracer.leaves, tracer.arrays, strict=True))
+    whole = [node for node in topological([result]) if node.shape == result.shape]
+    flags = [arrays[node].flags for node in whole if node in arrays]
+    keeps_order = all(node in arrays or isinstance(node.operation, ir.Elementwise | ir.Cast) for node in whole)
+    return keeps_order and bool(flags) and all(x.f_contiguous and not x.c_contiguous for x in flags)
 
 
 def _check_containers(structure: trees.Structure, stand_ins: list[Any], arguments: Any) -> None:

@@ -166,6 +166,7 @@ class Mark:
     - "constant": no gradient passes it
     - "cotangent": stands for the gradient at its operand, in the formulas of a `Custom`
     - "saved": a backward pass starts from here, and does not compute the operand again
+    - "unset": every element is overwritten before it is read, so it need not be stored
     """
 
     kind: str

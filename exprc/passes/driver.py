@@ -1,5 +1,6 @@
 """From a graph to a plan: the passes, in order."""
 
+import math
 from collections.abc import Sequence
 
 from exprc.ir import operations as ir
@@ -14,12 +15,15 @@ from exprc.passes.memory import consumers_first, pack_temporaries
 from exprc.passes.pairs import in_strips, unroll_short_sums
 from exprc.passes.partition import partition
 from exprc.passes.settle import settle
+from exprc.passes.shortcuts import join_piece_by_piece, search_by_blocks
 from exprc.passes.simplify import simplify
 from exprc.passes.softmax_products import fold_softmax_products
 from exprc.passes.state_scans import weigh_scans
 from exprc.passes.weak_floats import narrow_weak_floats
 
-MAX_STRIPPINGS = 2  # a strip of one table may need all of a reduction of another
+SMALLEST_REWRITTEN = 8192  # elements of the largest node
+MAX_REWRITES = 3  # a strip of one table may need all of a reduction of another, and a piece may be a join
+_UNSET = ir.Mark("unset")
 
 
 def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call, by_size: bool = False) -> Plan:
@@ -37,9 +41,12 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call, by_size
         return numbers[leaf_identity(leaf)]
 
     results = prepare(roots)
-    if by_size and (unrolled := unroll_short_sums(results, topological(results))) != results:
-        results = simplify(unrolled)
-    strippings = MAX_STRIPPINGS * by_size
+    order = topological(results) if by_size else []
+    is_large = any(math.prod(node.shape) >= SMALLEST_REWRITTEN for node in order)
+    for rewritten in (unroll_short_sums, search_by_blocks) * is_large:
+        if (quicker := rewritten(results, order)) != results:
+            order = topological(results := simplify(quicker))
+    rewrites = MAX_REWRITES * is_large
     while True:
         order = storage.running_order(results, call)
         separated = storage.separate_owners(results, order, call, argument_of)
@@ -50,8 +57,8 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call, by_size
         groups = partition(
             order, results, names, {x for x, to in zip(results, call.destinations, strict=True) if to in read}
         )
-        if strippings and (stripped := in_strips(results, order, groups)):
-            results, strippings = stripped, strippings - 1
+        if rewrites and (better := in_strips(results, order, groups) or join_piece_by_piece(results, groups)):
+            results, rewrites = better, rewrites - 1
             continue
         memory = storage.assign_memory(results, order, groups, call, argument_of)
         lowered = [lower(group, names, memory, argument_of) for group in groups]
@@ -63,7 +70,7 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call, by_size
 
     sizes = {at.number: x.size * x.dtype.size for at, x in memory.values() if at.space == "temporary"}
     temporary_bytes = tuple([sizes[number] for number in range(len(sizes))])
-    launches = tuple([each.launch for each in lowered])
+    launches = tuple([each.launch for each in lowered if any(x.node.operation != _UNSET for x in each.writes)])
     launches = launches if call.overlaps else consumers_first(launches, temporary_bytes)
     offsets, arena_bytes = pack_temporaries(launches, temporary_bytes)
     new = [memory[node].layout for node in results if memory[node].buffer.space == "result"]

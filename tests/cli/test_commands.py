@@ -130,7 +130,7 @@ def test_demo_needs_no_extras_and_no_gpu(tmp_path):
 @pytest.mark.parametrize("fault", [1.001, np.nan])
 def test_demo_fails_on_a_wrong_result(monkeypatch, fault):
     def formula(x):
-        return x, x * (1.0 if isinstance(x, np.ndarray) else fault)
+        return x, x * (fault if isinstance(x, exprc.dsl.Expr) else 1.0)
 
     monkeypatch.setattr(demo_layers, "layers", lambda: [demo_layers.Layer("copy", formula, (np.ones(9, np.float32),))])
     with pytest.raises(exprc.InternalError, match="wrong-result"):

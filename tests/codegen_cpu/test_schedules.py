@@ -14,7 +14,9 @@ from exprc.codegen_cpu.map import MapVariant
 from exprc.codegen_cpu.reduce_columns import ColumnsVariant
 from exprc.codegen_cpu.reduce_rows import RowsVariant
 from exprc.codegen_cpu.runtime.native import runtime_source
+from exprc.codegen_cpu.slim import SlimVariant
 from exprc.codegen_cpu.targets import TARGETS, host_targets
+from exprc.codegen_cpu.thin import ThinVariant
 from exprc.ir.nests import specialised
 from exprc.ir.nodes import signature
 from tests.random_expressions.checks import assert_same
@@ -50,8 +52,15 @@ CASES = {
     "gemm swapped": (lambda a, b: (a @ b).T, [(35, 385), (385, 49)], "f4", GemmVariant, {"swapped": True}),
     "gemm batches": (lambda a, b: (a + 1) @ b.mT, [(3, 1, 13, 17), (4, 33, 17)], "i4", GemmVariant, {}),
     "gemm int64": (lambda a, b: a.T @ b, [(200, 13), (200, 31)], "i8", GemmVariant, {}),
-    "gemv rows": (lambda a, b: a @ b, [(131, 1027), (1027,)], "f4", RowsVariant, {}),
-    "gemv columns": (lambda a, b: a @ b, [(771,), (771, 2305)], "f4", ColumnsVariant, {}),
+    "gemv rows": (lambda a, b: a @ b, [(31, 9027), (9027,)], "f4", RowsVariant, {}),
+    "gemv columns": (lambda a, b: a @ b, [(8771,), (8771, 305)], "f4", ColumnsVariant, {}),
+    "thin dots": (lambda a, b: a @ b, [(131, 1027), (1027,)], "f4", ThinVariant, {"swapped": True, "tile_rows": 1}),
+    "thin dots in tiles": (lambda a, b: a @ b.T + 1, [(13, 97), (333, 97)], "f8", ThinVariant, {"swapped": False}),
+    "thin columns": (lambda a, b: a @ b, [(771,), (771, 2305)], "f4", ThinVariant, {"tile_rows": 0}),
+    "slim": (lambda a, b, c: a @ b.T + c, [(5003, 3), (7, 3), (7,)], "f4", SlimVariant, {"swapped": False}),
+    "slim swapped": (lambda a, b: (a @ b).T, [(3, 5), (5, 4099)], "f8", SlimVariant, {"swapped": True}),
+    "slim batches": (lambda a, b: a @ b, [(3, 701, 5, 6), (701, 6, 8)], "i4", SlimVariant, {}),
+    "slim narrow": (lambda a, b: a @ b, [(1031, 2, 2), (1031, 2, 2)], "f2", SlimVariant, {}),
 }
 cases = pytest.mark.parametrize("name", CASES)
 

@@ -370,3 +370,11 @@ def test_results_are_fresh_on_every_call(jit):
         array += 1
     assert_close(function(X)[0], np.zeros(3))
     assert_equal(first[1], X + 1)
+
+
+def test_an_elementwise_result_keeps_fortran_order(engine):
+    for function, follows in ((lambda x: x * 2 - x.sum(0), True), (lambda x: (x * 2).copy(), False)):
+        compiled = exprc.jit(function, engine=engine)
+        for x in (X, np.asfortranarray(X)) * 2:
+            assert_equal(result := compiled(x), function(x))
+            assert result.flags.f_contiguous == (follows and x.flags.f_contiguous)

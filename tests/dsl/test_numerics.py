@@ -356,3 +356,19 @@ def test_float_arithmetic_on_indices_takes_the_arrays_type(engine):
     x, (rows, cols) = floats(5, 7), np.indices((5, 7), np.float32)
     biased = dsl.leaf(x) + (dsl.col() - dsl.row()) * 0.1 + dsl.leaf(x) * dsl.sqrt(dsl.row())
     assert_same(value(engine, biased), x + (cols - rows) * np.float32(0.1) + x * np.sqrt(rows))
+
+
+@pytest.mark.parametrize("shape", [(8192,), (3, 9001), (2, 2, 70_001)], ids=str)
+def test_the_first_extreme_or_nan_of_a_long_axis_is_found(engine, shape):
+    search = exprc.jit(lambda x: (x.argmax(-1), x.argmin(-1), x.argmax()), engine=engine)
+    for places, special in (([], 0), ([-1], 9), ([-700, -3], 9), ([511, 512], -9), ([4000, -2], np.nan)):
+        x = floats(*shape).round()
+        x[..., places] = special
+        for actual, expected in zip(search(x), (x.argmax(-1), x.argmin(-1), x.argmax()), strict=True):
+            assert_same(actual, expected)
+
+
+def test_a_large_join_is_written_piece_by_piece(engine):
+    join, x = exprc.jit(lambda x: np.concatenate([x, x[:, :0], -x[:, ::-2]], 1), engine=engine), floats(300, 200)
+    assert_same(join(x), join.__wrapped__(x))
+    assert [kernel.reason for kernel in join.explain(x).kernels] == ["it writes into a part of an array"] * 3

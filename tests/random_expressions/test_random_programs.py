@@ -76,7 +76,7 @@ def test_gradients_agree_with_finite_differences(target_engine, target_name, sca
 
 
 @scales
-def test_tables_of_pairs_agree_with_numpy(engine, backend_name, monkeypatch, scale):
+def test_rewrites_for_large_arrays_agree_with_numpy(engine, backend_name, monkeypatch, scale):
     for constant, value in (
         ("SMALLEST_TABLE", 8),
         ("OUTER", 1),
@@ -85,9 +85,10 @@ def test_tables_of_pairs_agree_with_numpy(engine, backend_name, monkeypatch, sca
         ("STRIP", 64),
     ):
         monkeypatch.setattr(f"exprc.passes.pairs.{constant}", value)
-    for_programs(
-        15 * scale, ["runs", "everything"], lambda program: checks.check_compute(program, engine), backend_name
-    )
+    for constant, value in (("BLOCK", 2), ("FEWEST_BLOCKS", 1), ("LARGE_JOIN", 1), ("SHORTEST_RUN", 1)):
+        monkeypatch.setattr(f"exprc.passes.shortcuts.{constant}", value)
+    monkeypatch.setattr("exprc.passes.driver.SMALLEST_REWRITTEN", 1)
+    for_programs(30 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), backend_name)
 
 
 def test_a_repeated_index_into_an_axis_of_length_one_reads_the_old_value(engine):

@@ -44,6 +44,7 @@ def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: i
     if not holds_traced([object]) or order not in (None, "C", "K"):
         return NotImplemented
     x = object if isinstance(object, Expr) else _stacked(object)
+    constants.active().has_copied |= order == "C"
     x = x.astype(x.dtype if dtype is None else dtype, copy=bool(copy) or (order == "C" and not mutation.is_dense(x)))
     return x if x.ndim >= ndmin else x[(None,) * (ndmin - x.ndim)]
 

@@ -86,10 +86,16 @@ def concat(pieces: Sequence[Node], axis: Any = 0) -> Node:
     step = checked_step(ir.Concat(along), *[piece.type for piece in pieces])
     if len(pieces) <= MAX_FUSED_PIECES:
         return Node(step, tuple(pieces))
-    joined, start = broadcast_to(cast(parameter(0), dtype), step.type.shape), 0
+    return written_in_pieces(pieces, along)
+
+
+def written_in_pieces(pieces: Sequence[Node], axis: int) -> Node:
+    """Their join, as writes into an array."""
+    shape = _with(pieces[0].shape, axis, sum(piece.shape[axis] for piece in pieces))
+    joined, start = make(ir.Mark("unset"), broadcast_to(cast(parameter(0), pieces[0].dtype), shape)), 0
     for piece in pieces:
-        joined = make(ir.Scatter((_run(piece.ndim, along, start, piece.shape[along]),)), joined, piece)
-        start += piece.shape[along]
+        joined = make(ir.Scatter((_run(piece.ndim, axis, start, piece.shape[axis]),)), joined, piece)
+        start += piece.shape[axis]
     return joined
 
 

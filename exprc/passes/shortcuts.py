@@ -1,0 +1,72 @@
+"""Quicker graphs for large arrays. Like those of `pairs`, these rewrites look at sizes."""
+
+import math
+from collections.abc import Sequence
+
+from exprc.ir import operations as ir
+from exprc.ir.build import reductions, views
+from exprc.ir.build.elementwise import apply
+from exprc.ir.build.makers import indices
+from exprc.ir.nodes import Node, make, rewrite, with_operands
+from exprc.passes.groups import Group
+
+BLOCK = 512  # of a long axis that is searched
+FEWEST_BLOCKS = 16
+LARGE_JOIN = 1 << 16  # elements
+SHORTEST_RUN = 64  # that a piece must have in one stretch of memory, or neighbouring pieces share cache lines
+
+
+def search_by_blocks(results: Sequence[Node], order: Sequence[Node]) -> list[Node]:
+    """An `argmax` along a long last axis reads its array once, for each block's maximum, and then one block again."""
+    found = {node: search for node in order if (search := _search(node))}
+    return (
+        rewrite(results, lambda x, new: _by_blocks(*found[x]) if x in found else with_operands(x, new))
+        if found
+        else list(results)
+    )
+
+
+def _search(node: Node) -> tuple[str, Node] | None:
+    """The op and the array, if the node is what `place_of_extreme` builds of an input."""
+    if not isinstance(node.operation, ir.Reduce) or node.operation.axes != (node.ndim,):
+        return None
+    searched = reductions.searched(node)
+    if searched is None or searched[1].shape[-1] < BLOCK * FEWEST_BLOCKS:
+        return None
+    source = searched[1]
+    while isinstance(source.operation, ir.View):
+        (source,) = source.operands
+    return searched if source.step.is_input else None
+
+
+def _by_blocks(op: str, x: Node) -> Node:
+    last, (count, rest) = x.ndim - 1, divmod(x.shape[-1], BLOCK)
+    blocks = views.reshape(views.take_run(x, last, 0, count * BLOCK), (*x.shape[:-1], count, BLOCK))
+    peaks = [reductions.extreme(op, blocks, -1, False)]
+    peaks += [reductions.extreme(op, views.take_run(x, last, count * BLOCK, rest), -1, True)] if rest else []
+    first = apply("multiply", reductions.place_of_extreme(op, views.concat(peaks, last), -1, True), BLOCK)
+    # The last block reaches back into the one before it, which holds no extreme if it was passed over.
+    start = apply("minimum", first, x.shape[-1] - BLOCK)
+    rows = [
+        views.rearrange(indices(n), [0 if k == axis else None for k in range(x.ndim)])
+        for axis, n in enumerate(x.shape[:-1])
+    ]
+    block = make(ir.Gather(0), x, *rows, apply("add", start, indices(BLOCK)))
+    return apply("add", views.squeeze(start, last), reductions.place_of_extreme(op, block, -1, False))
+
+
+def join_piece_by_piece(results: Sequence[Node], groups: Sequence[Group]) -> list[Node] | None:
+    """If these kernels would store a large join, testing every piece for each element, the results without that."""
+
+    def is_worth_it(node: Node) -> bool:
+        if not isinstance(node.operation, ir.Concat) or math.prod(node.shape) < LARGE_JOIN:
+            return False
+        return max(math.prod(piece.shape[node.operation.axis :]) for piece in node.operands) >= SHORTEST_RUN
+
+    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
+        if node in joins and isinstance(node.operation, ir.Concat):
+            return views.written_in_pieces(operands, node.operation.axis)
+        return with_operands(node, operands)
+
+    joins = {output.node for group in groups for output in group.outputs if is_worth_it(output.node)}
+    return rewrite(results, replace) if joins else None
