@@ -11,10 +11,12 @@ from exprc.dsl.gradients import custom_grad, grad, stop_gradient, value_and_grad
 from exprc.dsl.jit import jit
 from exprc.engines.calling import Shader
 from exprc.engines.cpu import CpuEngine
-from exprc.engines.custom import CustomEngine, Step, open_engine
+from exprc.engines.custom import CustomEngine
+from exprc.engines.custom_steps import Step
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.gpu.engine import GpuEngine
 from exprc.engines.kernels import kernels, register_kernel
+from exprc.engines.opening import open_engine
 from exprc.engines.records import Device, InitSpec
 from exprc.engines.signatures import Out
 from exprc.engines.tensor import Tensor

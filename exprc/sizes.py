@@ -14,3 +14,7 @@ def size_class(size: int) -> tuple[int, int]:
     shift = max((size - 1).bit_length() - 3, 6)
     steps = max(-(-size >> shift), 1)
     return 4 * (shift - 6) + steps, steps << shift
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()

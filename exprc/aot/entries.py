@@ -26,10 +26,12 @@ _GENERATOR = (
     "codegen_cpu",
     "codegen_spirv",
     "ir/contractions.py",
+    "ir/dtypes.py",
     "ir/folds.py",
     "ir/kernel.py",
     "ir/ops.py",
     "ir/scans.py",
+    "sizes.py",
 )
 
 

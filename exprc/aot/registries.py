@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from exprc.aot.manifest import read_manifest
+from exprc.aot.manifest import Manifest, read_manifest
 from exprc.errors import DTypeError, RegistryError
 
 BUILT_IN = Path(__file__).parent.parent / "_registry"  # a wheel has it, and an editable install does not
@@ -41,11 +41,10 @@ def load_registry(path: str | os.PathLike[str]) -> None:
             f"{len(damaged)} of the files in {folder} are missing or damaged, such as {damaged[0]}. "
             f"Run: {manifest.rebuild_command(folder)}",
         )
-    _loaded[folder] = _opened(folder)
+    _loaded[folder] = _opened(folder, manifest)
 
 
-def _opened(folder: Path) -> Registry:
-    manifest = read_manifest(folder)
+def _opened(folder: Path, manifest: Manifest) -> Registry:
     command = manifest.rebuild_command(folder)
     if manifest.is_stale:
         warnings.warn(f"the kernels in {folder} are for another version of exprc. Run: {command}", stacklevel=3)
@@ -56,7 +55,7 @@ def _opened(folder: Path) -> Registry:
 def _found(folder: Path) -> Registry | None:
     """One that the program did not ask for itself. Its files are checked as they are read."""
     try:
-        return _opened(folder)
+        return _opened(folder, read_manifest(folder))
     except RegistryError as error:
         warnings.warn(f"a registry is left out: {error.message}", stacklevel=2)
         return None

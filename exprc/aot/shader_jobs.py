@@ -16,7 +16,7 @@ from exprc.ir.nests import one_point
 
 
 @dataclass(frozen=True, eq=False)
-class Shader:
+class LoadedShader:
     spirv: bytes
     pushed: tuple[str, ...]
     spilled: tuple[str, ...]
@@ -41,9 +41,9 @@ class ShaderJob(NamedTuple):
         text, pushed, spilled = generate(self.kernel, self.variant, self.profile)
         return Artifact(COMPILERS[self.compiler].required().compile(text, self.profile), [pushed, spilled])
 
-    def load(self, artifact: Artifact) -> Shader:
+    def load(self, artifact: Artifact) -> LoadedShader:
         pushed, spilled = artifact.arguments
-        return Shader(artifact.code, tuple(pushed), tuple(spilled), self.profile.matrix is not None)
+        return LoadedShader(artifact.code, tuple(pushed), tuple(spilled), self.profile.matrix is not None)
 
 
 class SourceJob(NamedTuple):
@@ -69,8 +69,8 @@ class SourceJob(NamedTuple):
             log = error.message.partition("\n")[2]
             raise ArgumentError("bad-kernel", f"a hand-written shader did not compile:\n{log}") from None
 
-    def load(self, artifact: Artifact) -> Shader:
-        return Shader(artifact.code, (), (), False)
+    def load(self, artifact: Artifact) -> LoadedShader:
+        return LoadedShader(artifact.code, (), (), False)
 
 
 def shader_job(dispatch: Dispatch, device: Profile, compiler: str) -> ShaderJob:

@@ -4,7 +4,6 @@ A node has its operands' chunks. Whatever can be computed chunk by chunk stays i
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from exprc.ir import operations as ir
 from exprc.ir.build import views
 from exprc.ir.build.elementwise import input_step, parameter, promote_to
 from exprc.ir.dtypes import DType, as_dtype
-from exprc.ir.nodes import Node, make, rewrite, topological, with_operands
+from exprc.ir.nodes import Node, make, rewrite, topological, use_counts, with_operands
 from exprc.ir.ops import OPS, Op
 from exprc.passes.driver import prepare
 from exprc.passes.slicing import operand_axes
@@ -53,7 +52,7 @@ class _Cutter:
         self._arrays: dict[Node, Any] = {}
         self._chunks: dict[Node, tuple[Chunks, ...]] = {}
         self._lazy: set[Node] = set()  # those that depend on a Dask array
-        uses, costly = Counter([operand for node in order for operand in node.operands]), set[Node]()
+        uses, costly = use_counts(order), set[Node]()
         for node in order:
             if node.step.is_input:
                 given = leaves.get(node, node.value)

@@ -24,13 +24,10 @@ def devices() -> None:
     """Show what exprc runs on here, and how to get what is missing."""
     from llvmlite import binding  # slow to load, and other commands may end before they need it
 
-    engine = CpuEngine()
     llvm = ".".join(map(str, binding.llvm_version_info))
     rows = {
         "CPU": binding.get_host_cpu_name(),
-        "CPU target": f"{engine.target} (set with EXPRC_CPU_TARGET)",
-        "Runnable targets": ", ".join(target.name for target in host_targets()),
-        "Threads": f"{engine.threads}, on {usable_cpus()} usable CPUs (set with EXPRC_NUM_THREADS)",
+        **_cpu(),
         "LLVM": f"{llvm} (llvmlite {metadata.version('llvmlite')})",
         **_gpus(),
         **{name: _optional_part("shader compiler", x.is_available(), x.how_to_get) for name, x in COMPILERS.items()},
@@ -43,6 +40,20 @@ def devices() -> None:
     for name, value in rows.items():
         table.add_row(name, value)
     plain_console().print(table)
+
+
+def _cpu() -> dict[str, str]:
+    try:
+        engine = CpuEngine()
+    except DeviceError as error:
+        if error.code != "unsupported-platform":
+            raise
+        return {"CPU target": f"none: {error.message}"}
+    return {
+        "CPU target": f"{engine.target} (set with EXPRC_CPU_TARGET)",
+        "Runnable targets": ", ".join(target.name for target in host_targets()),
+        "Threads": f"{engine.threads}, on {usable_cpus()} usable CPUs (set with EXPRC_NUM_THREADS)",
+    }
 
 
 def _gpus() -> dict[str, str]:

@@ -1,7 +1,5 @@
 """`exprc generate`."""
 
-import json
-import re
 import sys
 import time
 from pathlib import Path
@@ -10,11 +8,11 @@ from typing import Annotated
 import typer
 
 from exprc import CpuEngine, ExprcError, GpuEngine
-from exprc.errors import ArgumentError, LimitError
+from exprc.cli.prompts import one_line, read_prompts
 from exprc.nn.pretrained.configuration import read_config
 from exprc.nn.pretrained.decoder import DecoderConfig
 from exprc.nn.pretrained.loading import load_model
-from exprc.nn.pretrained.source import locate, unreadable
+from exprc.nn.pretrained.source import locate
 from exprc.nn.pretrained.tokenizer import Tokenizer
 from exprc.serving import Generator, Request
 from exprc.serving.cache import cache_dtype
@@ -23,7 +21,7 @@ from exprc.serving.requests import Sampling, check_prompt, slots_needed
 from exprc.serving.steps import MEASURED_TOKENS
 
 MAX_BATCH = 8
-MAX_FILE_BYTES = 1 << 26
+SLACK = 32  # tokens for each further request: a block that it leaves part empty, and one that is kept back
 
 
 def generate(
@@ -57,14 +55,14 @@ def generate(
         Sampling(temperature, top_k, top_p, seed),
         cache_dtype(kv_dtype or ("float16" if f16 else "float32")),
     )
-    texts = {"": prompt or ""} if prompts is None else _lines(prompts)
+    texts = {"": prompt or ""} if prompts is None else read_prompts(prompts)
     on_gpu = gpu or device is not None or runtime is not None
     engine, source = GpuEngine(device, runtime) if on_gpu else CpuEngine(), locate(model)
     config, tokenizer = read_config(source), Tokenizer(source)
     # Before the weights, which may be a long download.
     encoded = [_encoded(config, tokenizer, place, text) for place, text in texts.items()]
     needs = sorted((slots_needed(config, ids, max_new_tokens) for ids in encoded), reverse=True)[:MAX_BATCH]
-    room = max(needs[0], MEASURED_TOKENS, min(sum(needs) + 32 * (len(needs) - 1), MOST_DEFAULT_TOKENS))
+    room = max(needs[0], MEASURED_TOKENS, min(sum(needs) + SLACK * (len(needs) - 1), MOST_DEFAULT_TOKENS))
     loaded = load_model(source, config, engine, "float16" if f16 else None)
     generator = Generator(loaded, kv_dtype=stored, cache_tokens=room, max_batch=MAX_BATCH)
     generator._tokenizer = tokenizer
@@ -72,41 +70,10 @@ def generate(
     start = time.perf_counter()
     for request in requests:
         pieces = tokenizer.continuation(request.prompt, generator._tokens(request))
-        for piece in pieces if prompts is None else [_one_line("".join(pieces))]:
+        for piece in pieces if prompts is None else [one_line("".join(pieces))]:
             print(piece, end="", flush=True)
         print(flush=True)
     _report(requests, time.perf_counter() - start, max_new_tokens, config.context)
-
-
-def _one_line(text: str) -> str:
-    """JSON leaves Unicode's own line breaks as they are."""
-    if not (sys.stdout.encoding or "").lower().startswith("utf"):
-        return json.dumps(text)
-    return re.sub("[\x85\u2028\u2029]", lambda match: json.dumps(match[0])[1:-1], json.dumps(text, ensure_ascii=False))
-
-
-def _lines(path: Path) -> dict[str, str]:
-    """By where each is. Blank lines are left out."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if len(data) > MAX_FILE_BYTES:
-        raise LimitError("file-limit", f"{path} is past the limit of {MAX_FILE_BYTES >> 20} MB.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        if json.detect_encoding(data) != "utf-8":
-            raise ArgumentError("bad-text", f"{path} has bytes that are not Unicode. Save it as UTF-8.") from None
-        print(f"{path} is not Unicode, so it is read as Windows-1252.", file=sys.stderr)
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise ArgumentError("bad-text", f"{path} is not a text file.")
-    lines = (line.lstrip("\ufeff") for line in re.split("\r\n|\r|\n", text))  # joined files each keep their mark
-    if not (found := {f"{path}, line {number}: ": line for number, line in enumerate(lines, 1) if line.strip()}):
-        raise ArgumentError("empty-prompt", f"{path} has no prompts.")
-    return found
 
 
 def _encoded(config: DecoderConfig, tokenizer: Tokenizer, place: str, text: str) -> list[int]:

@@ -154,9 +154,9 @@ class Function:
         """Store past the caches. The pointer must be aligned to the vector, or to a register if that is less."""
         self.do(f"store {value}, {pointer}, align {min(value.type.bytes, self.target.vector_bytes)}, !nontemporal !0")
 
-    def prefetch(self, pointer: Value, *, level: int = 1, write: bool = False) -> None:
+    def prefetch(self, pointer: Value, *, level: int = 1) -> None:
         """Ask for a cache line in cache `level`. Any address is safe."""
-        options = (self.constant(I32, number) for number in (int(write), 4 - level, 1))
+        options = (self.constant(I32, number) for number in (0, 4 - level, 1))
         self.call_void("llvm.prefetch.p0", pointer, *options)
 
     # Control flow

@@ -17,8 +17,8 @@ from exprc.codegen_cpu.thin import ThinVariant
 from exprc.codegen_cpu.writer import MAX_LANES
 from exprc.ir.contractions import matrix_loops, parts_of
 from exprc.ir.kernel import Kernel
-from exprc.ir.plan import Launch, Loop, points
-from exprc.sizes import ceil_div, round_up
+from exprc.ir.plan import Launch, Loop, points, unit_loop
+from exprc.sizes import ceil_div, power_of_two_from, round_up
 
 BLOCK_BYTES = 2048  # of one line of a block of the swept axis
 RIGHT_BYTES = 512 << 10  # of the packed right operand
@@ -69,13 +69,13 @@ def _thin(
     kernel, parts, swapped = launch.kernel, parts_of(launch.kernel), columns.length < rows.length
     thin, large = (parts.right, parts.left) if swapped else (parts.left, parts.right)
     rows, columns = (columns, rows) if swapped else (rows, columns)
-    size = kernel.body[kernel.sweeps[0][0]].dtype.size
+    size = kernel.body[kernel.product].dtype.size
     if not (0 < rows.length <= THIN_ROWS and columns.length >= THIN_COLUMNS and depth.length in THIN_DEPTHS):
         return None
     has_dots = not scattered(kernel, depth, large)
     if not has_dots and scattered(kernel, columns, large):
         return None
-    tile_rows = min(1 << (rows.length - 1).bit_length(), target.registers // 4) if has_dots else 0
+    tile_rows = min(power_of_two_from(rows.length), target.registers // 4) if has_dots else 0
     along = classify(kernel, depth, thin), classify(kernel, depth if has_dots else columns, large)
     padded_rows, elements = round_up(rows.length, max(tile_rows, 1)), columns.length * depth.length
     across = (
@@ -94,7 +94,7 @@ def _thin(
     arguments.set(thin_pitch=pitches[0], sums_pitch=pitches[1])
     arguments.lines("batch", batch, len(kernel.swept))
     for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
-        arguments.axis(name, loop if loop.strides else Loop(1, (0,) * len(kernel.swept)))
+        arguments.axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
     scratch = arguments.scratch({"thin": padded_rows * pitches[0], "sums": padded_rows * pitches[1]}, size)
     variant = ThinVariant(swapped, tile_rows, *along, classify(kernel, columns, parts.epilogue))
     return Schedule(variant, arguments, [points(batch) * across], points(batch) * elements * (rows.length + 3), scratch)
@@ -103,13 +103,13 @@ def _thin(
 def _slim(
     kernel: Kernel, target: Target, swapped: bool, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop
 ) -> Schedule | None:
-    product, parts, count = kernel.body[kernel.sweeps[0][0]], parts_of(kernel), points(batch)
+    product, parts, count = kernel.body[kernel.product], parts_of(kernel), points(batch)
     lanes = target.vector_bytes // product.dtype.size
     is_cheap = sum(kernel.body[n].cost for n in kernel.reached([product.operands[swapped]])) <= SLIM_LEFT_COST
     fits = 0 < depth.length <= SLIM_DEPTH and columns.length <= SLIM_VECTORS * lanes
     if not (fits and is_cheap and count * rows.length >= SLIM_ROWS):
         return None
-    lanes = min(lanes, max(1 << (columns.length - 1).bit_length(), 4))
+    lanes = min(lanes, max(power_of_two_from(columns.length), 4))
     cost = 8 * (depth.length + point_cost(kernel))
     grain = round_up(task_points(count * rows.length, cost), 4)
     height, matrices = min(grain, rows.length), max(grain // rows.length, 1)
@@ -138,7 +138,7 @@ def _packing(kernel: Kernel, addresses: list[int], depth: Loop, other: Loop, on_
 def _tiled(
     kernel: Kernel, target: Target, threads: int, variant: GemmVariant, batch: int, rows: int, columns: int, depth: int
 ) -> Schedule:
-    size = kernel.body[kernel.sweeps[0][0]].dtype.size
+    size = kernel.body[kernel.product].dtype.size
     tile = register_tile(target, size)
     blocks = max(ceil_div(depth, BLOCK_BYTES // size), 1)
     block = round_up(ceil_div(max(depth, 1), blocks), 16)

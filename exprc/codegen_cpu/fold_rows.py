@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from exprc.codegen_cpu.accumulators import across_lanes
 from exprc.codegen_cpu.builder import Variable
 from exprc.codegen_cpu.fold_writer import FoldWriter
-from exprc.codegen_cpu.folds import across_lanes
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import spell

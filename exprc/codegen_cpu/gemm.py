@@ -80,7 +80,7 @@ class _Gemm:
     def __init__(self, writer: KernelWriter, variant: GemmVariant) -> None:
         self.writer, self.function, self.variant = writer, writer.function, variant
         kernel = writer.kernel
-        ((self.product,),) = kernel.sweeps
+        self.product = kernel.product
         self.parts = parts_of(kernel)
         sides = list(zip(kernel.body[self.product].operands, self.parts[:2], strict=True))
         left, right = reversed(sides) if variant.swapped else sides

@@ -86,6 +86,7 @@ def _machine(target: Target) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    linker = _binding().create_lljit_compiler()
+    # LLVM's older linker maps each section on its own, and aborts if two then lie over 2 GB apart.
+    linker = _binding().create_lljit_compiler(use_jit_link=True)
     keep_forever(linker)
     return linker

@@ -48,18 +48,14 @@ def schedule_reduce(launch: Launch, target: Target, general: bool = False) -> Sc
     else:
         schedule = _by_rows(kernel, kept, without(swept, along), along, moving, general)
     total = points(*launch.nests)
-    schedule.arguments.set(streaming=_stores_swept(kernel) and streams(kernel, launch.buffers, total))
+    schedule.arguments.set(streaming=bool(kernel.swept_stores) and streams(kernel, launch.buffers, total))
     return schedule
-
-
-def _stores_swept(kernel: Kernel) -> bool:
-    return any(kernel.swept[store.address] for store in kernel.stores)
 
 
 def _phases(kernel: Kernel, tiles: int, chunks: int) -> list[int]:
     if chunks == 1:
         return [tiles]
-    return [tiles * chunks] * len(kernel.sweeps) + [tiles * (chunks if _stores_swept(kernel) else 1)]
+    return [tiles * chunks] * len(kernel.sweeps) + [tiles * (chunks if kernel.swept_stores else 1)]
 
 
 def _by_rows(
@@ -99,7 +95,7 @@ def _by_columns(kernel: Kernel, lines: Sequence[Loop], vector: Loop, swept: Sequ
     total = count * vector.length * rows
     # Without our prefetching, one sum gains more from long runs of memory than it loses in the cache (Zen 3, GEMV).
     widest = STRIP_WIDTH * (1 if len(held_values(kernel)) > 1 else 2 if target.has_avx512 else 4)
-    if len(kernel.sweeps) + _stores_swept(kernel) > 1 and rows * 2 * MAX_LANES <= STRIP_POINTS:
+    if len(kernel.sweeps) + bool(kernel.swept_stores) > 1 and rows * 2 * MAX_LANES <= STRIP_POINTS:
         widest = min(widest, STRIP_POINTS // max(rows, 1))
     strips = max(ceil_div(vector.length, widest), 1)
     strips = round_up(strips, 8) if strips > 8 else strips  # so that threads get equal shares

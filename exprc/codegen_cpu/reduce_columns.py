@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from exprc.codegen_cpu.accumulators import Accumulator, Total
 from exprc.codegen_cpu.builder import Variable
-from exprc.codegen_cpu.folds import Fold, Total
 from exprc.codegen_cpu.line import finish_streaming, store_line
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
@@ -34,7 +34,7 @@ def held_values(kernel: Kernel) -> list[int]:
     """The values with a row in scratch: the folds, and what is made of them and then used in a sweep."""
     of_folds = kernel.depending_on(kernel.is_accumulated) - kernel.swept_values
     users = [kernel.body[n].operands for n in kernel.live if n in kernel.swept_values or kernel.is_accumulated(n)]
-    users += [store.operands for store in kernel.stores if kernel.swept[store.address]]
+    users += [store.operands for store in kernel.swept_stores]
     folds = [number for sweep in kernel.sweeps for number in sweep]
     return sorted({*folds, *(number for operands in users for number in operands if number in of_folds)})
 
@@ -58,18 +58,18 @@ class _Columns:
         with Lines(writer, "lines", kernel.addresses).each(launch.offsets, *self.line_range) as offsets:
             line = launch.at(offsets)
             for sweep, numbers in enumerate(kernel.sweeps):
-                folds = [Fold(writer, number) for number in numbers]
+                folds = [Accumulator(writer, number) for number in numbers]
                 self._hold(line, [operand for fold in folds for operand in fold.operands])
                 if self.split:
                     self._in_chunks(line, folds, sweep)
                 else:
                     self._sweep(line, folds)
                 self.ready.update(numbers)
-            if swept := [store for store in kernel.stores if kernel.swept[store.address]]:
+            if swept := kernel.swept_stores:
                 self._hold(line, operands_of(swept))
                 with self.rows.each(line.offsets, *self.row_range) as row:
                     self._store(line.at(row), swept)
-            if once := [store for store in kernel.stores if not kernel.swept[store.address]]:
+            if once := kernel.kept_stores:
                 with self.function.when(self.chunk.equals(0)):
                     self._store(line.at(line.offsets), once)
         finish_streaming(writer)
@@ -88,7 +88,7 @@ class _Columns:
 
         self.axis.each_vector(self.start, self.stop, lanes, visit)
 
-    def _sweep(self, line: Scope, folds: list[Fold]) -> None:
+    def _sweep(self, line: Scope, folds: list[Accumulator]) -> None:
         function, kernel = self.function, self.kernel
         roots = [operand for fold in folds for operand in fold.operands]
         lanes = self.axis.lanes(roots, 2 if len(folds) <= 2 else 1)
@@ -113,13 +113,13 @@ class _Columns:
 
             self._each_vector(line, roots, lanes, body)
 
-    def _in_chunks(self, line: Scope, folds: list[Fold], sweep: int) -> None:
+    def _in_chunks(self, line: Scope, folds: list[Accumulator], sweep: int) -> None:
         """In its own phase a sweep leaves one partial row per chunk. Every later phase folds those, in order."""
         writer, function, chunks = self.writer, self.function, self.writer.argument("chunks")
         every = [number for numbers in self.kernel.sweeps for number in numbers]
         lanes = self.axis.lanes(fold.number for fold in folds)
 
-        def partial(fold: Fold, chunk: Value, index: Value) -> Value:
+        def partial(fold: Accumulator, chunk: Value, index: Value) -> Value:
             row = (self.tile * len(every) + every.index(fold.number)) * chunks + chunk
             return writer.buffer("shared").offset(row * writer.argument("pitch")).offset(index - self.start, fold.type)
 
@@ -146,16 +146,16 @@ class _Columns:
         row = self.writer.scratch.offset(self.writer.argument("pitch") * (2 * self.held.index(number) + part))
         return row.offset(index - self.start, memory_type(self.kernel.body[number].dtype))
 
-    def _clear(self, folds: list[Fold], lanes: int) -> None:
+    def _clear(self, folds: list[Accumulator], lanes: int) -> None:
         with self._each_padded(lanes) as index:
             for fold in folds:
                 self._put_total(fold, index, fold.empty(lanes))
 
-    def _add_block(self, fold: Fold, index: Value, block: Value) -> None:
+    def _add_block(self, fold: Accumulator, index: Value, block: Value) -> None:
         total = Total(*(self.function.load(block.type, self._at(fold.number, index, part)) for part in (0, 1)))
         self._put_total(fold, index, fold.add_block(total, block))
 
-    def _put_total(self, fold: Fold, index: Value, total: Total) -> None:
+    def _put_total(self, fold: Accumulator, index: Value, total: Total) -> None:
         for part, value in enumerate(total if fold.compensated else total[:1]):
             self.function.store(value, self._at(fold.number, index, part))
 

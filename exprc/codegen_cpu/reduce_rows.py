@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from exprc.codegen_cpu.accumulators import Accumulator, Total, across_lanes
 from exprc.codegen_cpu.builder import Variable
-from exprc.codegen_cpu.folds import Fold, Total, across_lanes
 from exprc.codegen_cpu.line import finish_streaming, store_line
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
@@ -36,7 +36,7 @@ class RowsVariant:
 def worth_keeping(kernel: Kernel) -> dict[int, int]:
     """The costly values that more than one sweep needs, each with the sweep that first has it."""
     rounds = [[x for fold in sweep for x in kernel.body[fold].operands] for sweep in kernel.sweeps]
-    rounds.append(operands_of(store for store in kernel.stores if kernel.swept[store.address]))
+    rounds.append(operands_of(kernel.swept_stores))
     first_in: dict[int, int] = {}
     kept: dict[int, int] = {}
 
@@ -81,11 +81,11 @@ class _Rows:
         with rows.each(launch.offsets, *writer.block(self.tile, "height", writer.argument("line_count"))) as offsets:
             row = launch.at(offsets)
             for sweep, numbers in enumerate(kernel.sweeps):
-                folds = [Fold(writer, number) for number in numbers]
+                folds = [Accumulator(writer, number) for number in numbers]
                 results = self._in_chunks(row, folds, sweep) if self.variant.split else self._sweep(row, folds, sweep)
                 row.values.update(zip(numbers, results, strict=True))
             self._store(row)
-        if any(kernel.swept[store.address] for store in kernel.stores):
+        if kernel.swept_stores:
             finish_streaming(writer)
 
     @contextmanager
@@ -98,7 +98,7 @@ class _Rows:
         with segments.each(row.offsets, start, stop, carry) as offsets:
             yield row.at(offsets)
 
-    def _sweep(self, row: Scope, folds: list[Fold], sweep: int) -> list[Value]:
+    def _sweep(self, row: Scope, folds: list[Accumulator], sweep: int) -> list[Value]:
         kernel, axis = self.kernel, self.axis
         roots = [operand for fold in folds for operand in fold.operands]
         row.hoist(roots, kernel.swept_values)
@@ -131,12 +131,12 @@ class _Rows:
                     value.value, lost.value = fold.add_block(total, across_lanes(fold.op, block.value, narrow))
         return [across_lanes(fold.op, total[0].value, 1) for fold, total in zip(folds, totals, strict=True)]
 
-    def _in_chunks(self, row: Scope, folds: list[Fold], sweep: int) -> list[Value]:
+    def _in_chunks(self, row: Scope, folds: list[Accumulator], sweep: int) -> list[Value]:
         """In its own phase a sweep leaves one partial result per chunk. Every later phase folds those, in order."""
         writer, function, chunks = self.writer, self.function, self.writer.argument("chunks")
         every = [number for numbers in self.kernel.sweeps for number in numbers]
 
-        def partial(fold: Fold, chunk: Value) -> Value:
+        def partial(fold: Accumulator, chunk: Value) -> Value:
             return writer.buffer("shared").offset(
                 (self.tile * len(every) + every.index(fold.number)) * chunks + chunk, I64
             )
@@ -156,13 +156,13 @@ class _Rows:
 
     def _store(self, row: Scope) -> None:
         kernel = self.kernel
-        if swept := [store for store in kernel.stores if kernel.swept[store.address]]:
+        if swept := kernel.swept_stores:
             row.hoist(operands_of(swept), kernel.swept_values)
             recalled = self._recalled(operands_of(swept), len(kernel.sweeps))
             with self._segments(row) as segment:
                 seed = functools.partial(self._recall, numbers=recalled)
                 store_line(segment, self.axis, swept, self.start, self.stop, seed, recalled)
-        if once := [store for store in kernel.stores if not kernel.swept[store.address]]:
+        if once := kernel.kept_stores:
             with self.function.when(self.chunk.equals(0)):
                 row.store(once)
 

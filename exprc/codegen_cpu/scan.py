@@ -5,7 +5,7 @@ from exprc.codegen_cpu.schedule import Arguments, Schedule, classify, point_cost
 from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel import Kernel
 from exprc.ir.nests import merged, without
-from exprc.ir.plan import Launch, Loop, points
+from exprc.ir.plan import Launch, Loop, points, unit_loop
 from exprc.ir.scans import PLAIN_STEPS, scan_loops, scan_parts
 from exprc.sizes import ceil_div, round_up
 
@@ -44,7 +44,7 @@ def schedule_scan(launch: Launch, target: Target, general: bool) -> Schedule:
                 total += each * (inner.length if panel.by_inner else 1)
         return total * round_up(vector.length, lanes) / max(vector.length, 1)
 
-    vector = min(reversed(loops), key=cost, default=Loop(1, (0,) * len(kernel.swept)))
+    vector = min(reversed(loops), key=cost, default=unit_loop(len(kernel.swept)))
     variant, lines = variant_for(vector), without(loops, vector)
     count, work = points(lines), steps.length * (inner.length + point_cost(kernel))
     runs_across = variant.epilogue.along == "vector"

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from exprc.codegen_cpu.accumulators import Total, two_sum
 from exprc.codegen_cpu.builder import Variable
-from exprc.codegen_cpu.folds import Total, two_sum
 from exprc.codegen_cpu.line import finish_streaming, store_line
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from exprc.ir.kernel import Kernel
-from exprc.ir.plan import Loop
+from exprc.ir.plan import Loop, unit_loop
 from exprc.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Arguments:
 
     def lines(self, name: str, loops: Sequence[Loop], addresses: int) -> None:
         """Any number of loops, outermost first. The innermost is an axis, and the others go in a table."""
-        self.axis(name, loops[-1] if loops else Loop(1, (0,) * addresses))
+        self.axis(name, loops[-1] if loops else unit_loop(addresses))
         self.named[name, "depth"], self.named[name, "table"] = len(loops[:-1]), len(self.tables)
         for loop in reversed(loops[:-1]):
             self.tables += (loop.length, *loop.strides)

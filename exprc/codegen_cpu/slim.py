@@ -31,7 +31,7 @@ class SlimVariant:
 class _Slim:
     def __init__(self, writer: KernelWriter, variant: SlimVariant) -> None:
         self.writer, self.function, self.variant = writer, writer.function, variant
-        ((self.product,),) = writer.kernel.sweeps
+        self.product = writer.kernel.product
         instruction, self.parts = writer.kernel.body[self.product], parts_of(writer.kernel)
         sides = list(zip(instruction.operands, self.parts[:2], strict=True))
         self.left, self.right = reversed(sides) if variant.swapped else sides

@@ -70,7 +70,7 @@ class Type:
 _type = functools.cache(Type)
 
 BOOL, POINTER = Type("b", 1), Type("p", 64)
-I8, I16, I32, I64 = (Type("i", bits) for bits in (8, 16, 32, 64))
+I32, I64 = Type("i", 32), Type("i", 64)
 U8, U16, U32, U64 = (Type("u", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
 

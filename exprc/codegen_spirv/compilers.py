@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import shutil
 import subprocess
+import sys
 from typing import Self
 
 from exprc.codegen_spirv import glslang
@@ -100,7 +101,8 @@ COMPILERS = {compiler.name: compiler for compiler in (_Glslang(), _Glslc(), _Pys
 def choose_compiler(name: str | None) -> Compiler:
     """The one called `name`, or the first that is installed. Registries may make one needless, so none is no error."""
     if name is None:
-        return next((compiler for compiler in COMPILERS.values() if compiler.is_available()), COMPILERS["glslang"])
+        easiest = COMPILERS["glslc" if sys.platform == "win32" else "glslang"]
+        return next((compiler for compiler in COMPILERS.values() if compiler.is_available()), easiest)
     if not (isinstance(name, str) and name in COMPILERS):
         known = ", ".join(COMPILERS)
         raise DeviceError("unknown-compiler", f"no shader compiler is called {name!r}. Use one of {known}.")

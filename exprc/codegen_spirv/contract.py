@@ -37,7 +37,7 @@ class GemmTraversal:
 
     def write(self, writer: ShaderWriter) -> None:
         kernel, side = writer.kernel, self.side
-        ((product_number,),) = kernel.sweeps
+        product_number = kernel.product
         scalar = glsl_type(kernel.body[product_number].dtype)
         vector, quads = vector_type(scalar, LANES), range(side // LANES)
         cells = list(product(range(side), quads))
@@ -62,7 +62,7 @@ class GemmTraversal:
 def schedule_contract(launch: Launch, windows: Sequence[Window], matrix: MatrixShape | None) -> Schedule:
     kernel, parts = launch.kernel, parts_of(launch.kernel)
     batch, rows, columns, depth = matrix_loops(launch)
-    dtype = kernel.body[kernel.sweeps[0][0]].dtype
+    dtype = kernel.body[kernel.product].dtype
     if min(rows.length, columns.length) <= THIN or glsl_type(dtype) == "uvec2":
         return schedule_reduce(launch, windows)
 

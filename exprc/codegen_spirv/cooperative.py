@@ -27,7 +27,7 @@ def is_usable(shape: MatrixShape) -> bool:
 
 def has_float16_operands(kernel: Kernel) -> bool:
     """Whether each operand is made of float16 arrays and no other floats, so that rounding it loses little."""
-    ((product,),) = kernel.sweeps
+    product = kernel.product
 
     def is_float16(operand: int) -> bool:
         loads = [kernel.body[number] for number in kernel.reached([operand]) if kernel.body[number].op == "load"]

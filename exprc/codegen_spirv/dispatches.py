@@ -39,7 +39,7 @@ def array_sizes(plan: Plan) -> dict[Buffer, int]:
     """In bytes."""
     sizes = {Buffer("nowhere", 0): 0}
     for space, layouts in (("argument", plan.call.arguments), ("result", plan.results)):
-        sizes |= {Buffer(space, n): x.size * x.dtype.size for n, x in enumerate(layouts) if isinstance(x, Layout)}
+        sizes |= {Buffer(space, n): x.nbytes for n, x in enumerate(layouts) if isinstance(x, Layout)}
     return sizes | {Buffer("temporary", number): size for number, size in enumerate(plan.temporary_bytes)}
 
 

@@ -59,6 +59,5 @@ class Limits:
     reach: int = 2**32  # elements that an address spans, because addresses are 32-bit words
 
 
-AMPLE_LIMITS = Limits(
-    bindings=1 << 10, page_bytes=1 << 30, loop_steps=1 << 30
-)  # for choosing variants without a device
+# For choosing variants without a device.
+AMPLE_LIMITS = Limits(bindings=1 << 10, page_bytes=1 << 30, loop_steps=1 << 30)

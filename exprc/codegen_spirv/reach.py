@@ -11,7 +11,7 @@ from exprc.ir.dtypes import INT64, DType
 from exprc.ir.kernel import Kernel
 from exprc.ir.plan import Buffer, Launch
 
-GENERAL_BINDINGS = 29  # for arrays: what MoltenVK and lavapipe both have
+GENERAL_BINDINGS = 28  # for arrays: what MoltenVK and lavapipe both have
 GENERAL_INDEXED_PAGES = 8
 
 

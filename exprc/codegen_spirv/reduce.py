@@ -7,7 +7,7 @@ rows, neighbouring invocations take neighbouring rows instead, so that loads coa
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from exprc.codegen_spirv.folds import Fold
+from exprc.codegen_spirv.accumulators import Accumulator
 from exprc.codegen_spirv.profiles import GROUP_SIZE
 from exprc.codegen_spirv.reach import Window
 from exprc.codegen_spirv.schedule import (
@@ -20,7 +20,6 @@ from exprc.codegen_spirv.schedule import (
     loop_arguments,
     padded,
     point_steps,
-    power_of_two_from,
     scattered,
     vector_windows,
 )
@@ -29,7 +28,7 @@ from exprc.codegen_spirv.writer import GROUP, LOCAL, Addresses, ShaderWriter
 from exprc.ir.kernel import Store, operands_of
 from exprc.ir.nests import merged
 from exprc.ir.plan import Launch, points
-from exprc.sizes import ceil_div
+from exprc.sizes import ceil_div, power_of_two_from
 
 COALESCED_WIDTH = 32  # invocations whose loads make one transaction
 # A sweep of more steps than this is worth two more dispatches, if the device has room for its chunks.
@@ -53,7 +52,7 @@ class ReduceTraversal:
         writer.line(f"bool has_row = row < {writer.argument('row_count')};")
         row = Scope(writer, writer.locate("row", self.row_depth, "row", writer.offsets(), kernel.addresses))
         for numbers in kernel.sweeps:
-            folds = [Fold(writer, number) for number in numbers]
+            folds = [Accumulator(writer, number) for number in numbers]
             for fold in folds:
                 fold.start()
             with writer.block("if (has_row)"):
@@ -61,14 +60,14 @@ class ReduceTraversal:
             for fold in folds:
                 fold.finish(self.whole_group)
             row.known.update(numbers)
-        if swept := [store for store in kernel.stores if kernel.swept[store.address]]:
+        if swept := kernel.swept_stores:
             with writer.block("if (has_row)"):
                 self._sweep(row.at(row.addresses), [], swept)
-        if once := [store for store in kernel.stores if not kernel.swept[store.address]]:
+        if once := kernel.kept_stores:
             with writer.block("if (has_row && member == 0u)"):
                 row.store(once)
 
-    def _sweep(self, row: Scope, folds: Sequence[Fold], stores: Sequence[Store]) -> None:
+    def _sweep(self, row: Scope, folds: Sequence[Accumulator], stores: Sequence[Store]) -> None:
         writer, kernel = row.writer, row.kernel
         roots = [operand for fold in folds for operand in fold.operands] + operands_of(stores)
         row.hoist(roots, kernel.swept_values)

@@ -11,7 +11,7 @@ from exprc.codegen_spirv.reach import Access, Window, accesses
 from exprc.codegen_spirv.spelling import loop_steps
 from exprc.ir.kernel import Kernel
 from exprc.ir.nests import without
-from exprc.ir.plan import Launch, Loop
+from exprc.ir.plan import Launch, Loop, unit_loop
 
 if TYPE_CHECKING:
     from exprc.codegen_spirv.writer import ShaderWriter
@@ -57,10 +57,6 @@ class Schedule:
     chunks: int = 1  # into how many a sweep should be cut first, to occupy the device
 
 
-def power_of_two_from(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
-
-
 @functools.lru_cache(maxsize=1 << 10)
 def point_steps(kernel: Kernel) -> int:
     return sum(loop_steps(kernel.body[number].op, kernel.body[number].dtype) for number in kernel.live)
@@ -74,14 +70,14 @@ def scattered(kernel: Kernel, loop: Loop, among: Container[int]) -> int:
 def coalescing(kernel: Kernel, loops: Sequence[Loop], among: Container[int]) -> list[Loop]:
     """The loops, innermost first, starting with the one that suits neighbouring invocations best."""
     if not loops:
-        return [Loop(1, (0,) * len(kernel.swept))]
+        return [unit_loop(len(kernel.swept))]
     best = min(reversed(loops), key=lambda loop: scattered(kernel, loop, among))
     return [best, *reversed(without(loops, best))]
 
 
 def padded(kernel: Kernel, loops: Sequence[Loop], depth: int) -> list[Loop]:
     """Loops that are innermost first, with more of length 1 around them."""
-    return [*loops, *[Loop(1, (0,) * len(kernel.swept))] * (depth - len(loops))]
+    return [*loops, *[unit_loop(len(kernel.swept))] * (depth - len(loops))]
 
 
 def vector_windows(launch: Launch, bound: Sequence[Window], inner: Loop, others: Sequence[Loop]) -> list[Window]:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from exprc.codegen_spirv.schedule import LANES
-from exprc.ir.dtypes import BOOL, INT64, DType
-from exprc.ir.kernel import Form, Instruction, Kernel, Store
+from exprc.ir.dtypes import DType
+from exprc.ir.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store
 from exprc.ir.nests import merged
 from exprc.ir.plan import Buffer, Launch, Loop, points
 from exprc.ir.types import dense_strides
@@ -39,8 +39,8 @@ def staged(launch: Launch, chunks: int, new_buffer: NewBuffer, page_bytes: int) 
     rows, count = points(kept), whole + bool(rest)
     # Partial results coalesce when a chunk's lie together, but a row's must not lie pages apart.
     apart = _Spacing(rows, 1) if 8 * rows * count <= page_bytes else _Spacing(1, count)
-    swept_stores = [store for store in kernel.stores if kernel.swept[store.address]]
-    other_stores = [store for store in kernel.stores if not kernel.swept[store.address]]
+    swept_stores = kernel.swept_stores
+    other_stores = kernel.kept_stores
     totals: dict[int, Buffer] = {}
 
     def new_buffers(folds: Sequence[int], elements: int) -> dict[int, Buffer]:
@@ -86,7 +86,7 @@ class _Stage:
         self._buffers, self._dtypes = list(launch.buffers), list(kernel.buffers)
         self._offsets, self._swept = list(launch.offsets), list(kernel.swept)
         self._spacings: list[_Spacing] = []  # of the new addresses
-        self._body = [Instruction("combine", INT64, (), ()), Instruction("all", BOOL)]
+        self._body = [*PLAIN_ACCESS]
         self._numbers: list[int] = []
         for number, (op, dtype, operands, detail) in enumerate(kernel.body):
             instruction = Instruction(op, dtype, tuple([self._numbers[operand] for operand in operands]), detail)

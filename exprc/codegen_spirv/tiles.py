@@ -13,7 +13,7 @@ from exprc.ir.kernel import Kernel
 
 def operands_in_order(kernel: Kernel, swapped: bool) -> list[Part]:
     """That of the rows, and that of the columns."""
-    ((product,),) = kernel.sweeps
+    product = kernel.product
     return list(map(Part, kernel.body[product].operands, parts_of(kernel)))[:: -1 if swapped else 1]
 
 
@@ -50,7 +50,7 @@ def each_element(
 def finish_cell(writer: ShaderWriter, matrix: Addresses, total: str) -> None:
     """Passes the sum at `row` and `column` through the epilogue."""
     kernel = writer.kernel
-    ((product,),) = kernel.sweeps
+    product = kernel.product
     with writer.block(f"if (row < {writer.argument('row_count')} && column < {writer.argument('column_count')})"):
         writer.line(f"{glsl_type(kernel.body[product].dtype)} v{product} = {total};")
         cell = moved(writer, matrix, parts_of(kernel).epilogue, row="row", column="column")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from exprc.dsl.expr import Expr, node_of
-from exprc.engines.engine import ComputeEngine, destination_node
+from exprc.engines.engine import ComputeEngine
 from exprc.engines.report import Report, report
 from exprc.engines.runner import Runner, storages
-from exprc.engines.tensor import Tensor
+from exprc.engines.tensor import Tensor, destination_node
 from exprc.errors import ArgumentError, DTypeError
 from exprc.ir.build.arguments import shape_of
 from exprc.ir.build.elementwise import cast, check_fits, check_same_kind

@@ -220,6 +220,9 @@ class Expr:
     def __divmod__(self, other: Any) -> tuple[Expr, Expr]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Expr, Expr]:
+        return other // self, other % self
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return dispatch.call_ufunc(ufunc, method, inputs, options)
 

@@ -17,9 +17,10 @@ from exprc.caches import BoundedCache
 from exprc.dsl import captures, tracing, trees
 from exprc.dsl.computing import runner_of
 from exprc.dsl.expr import Expr
-from exprc.dsl.live import Live, is_tracing
+from exprc.dsl.live import Live
+from exprc.dsl.mutation import is_tracing
 from exprc.dsl.traced_float import TracedFloat
-from exprc.dsl.tracing import Returned, Trace, is_array, is_float
+from exprc.dsl.tracing import Returned, Trace, is_array, is_float_number
 from exprc.engines import calling, foreign
 from exprc.engines.backend import Program
 from exprc.engines.cpu import shared_engine
@@ -221,7 +222,7 @@ def _take_apart(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         if is_array(value) or foreign.is_chunked(value):
             arrays.append(value)
             described = (value.shape, value.dtype, value.engine if type(value) is Tensor else None)
-        elif is_float(value):
+        elif is_float_number(value):
             floats.append(value)
             described = type(value)
         elif isinstance(value, Hashable) and not isinstance(value, complex | np.complexfloating):

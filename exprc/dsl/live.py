@@ -17,10 +17,6 @@ from exprc.ir.nodes import Node, leaf_identity, make
 _variables: ContextVar[Mapping[int, tuple[object, Node]]] = ContextVar("variables", default=MappingProxyType({}))
 
 
-def is_tracing() -> bool:
-    return tracing.active.get() is not None
-
-
 def watched(owner: object, name: str) -> Any:
     """An attribute. A function that reads it here is traced again when it changes."""
     value = getattr(owner, name)

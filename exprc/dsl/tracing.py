@@ -33,7 +33,7 @@ def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | Tensor)
 
 
-def is_float(value: Any) -> bool:
+def is_float_number(value: Any) -> bool:
     return isinstance(value, float | np.floating)
 
 
@@ -86,9 +86,8 @@ class Tracer:
         self.made_by_numpy: set[Node] = set()
         self.has_copied = False  # a copy is in C order
         self.captured: dict[int, Argument] = {}  # by the array's identity
-        self.read: dict[
-            int, tuple[Any, int]
-        ] = {}  # arrays that have no stand-in, each with a digest from its first use
+        # The arrays that have no stand-in, each with a digest from its first use.
+        self.read: dict[int, tuple[Any, int]] = {}
         self._watched: set[tuple[int, str]] = set()
         self.called: set[types.FunctionType | None] = set()
 
@@ -112,7 +111,7 @@ class Tracer:
 
     def given(self, value: Any) -> Any:
         """What it sees for an argument."""
-        if is_array(value) or is_float(value):
+        if is_array(value) or is_float_number(value):
             return self.argument(value) if is_array(value) else self.tape.argument(value)
         return draws.stand_in(self, value)
 
@@ -272,7 +271,7 @@ def _has_fortran_order(tracer: Tracer, result: Node) -> bool:
     arrays = dict(zip(tracer.leaves, tracer.arrays, strict=True))
     whole = [node for node in topological([result]) if node.shape == result.shape]
     flags = [arrays[node].flags for node in whole if node in arrays]
-    keeps_order = all(node in arrays or isinstance(node.operation, ir.Elementwise | ir.Cast) for node in whole)
+    keeps_order = all(node in arrays or isinstance(node.operation, ir.Pointwise) for node in whole)
     return keeps_order and bool(flags) and all(x.f_contiguous and not x.c_contiguous for x in flags)
 
 

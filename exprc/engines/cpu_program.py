@@ -158,7 +158,7 @@ def _argument(tables: _Tables, argument: Layout | DType, written: bool) -> list[
 
 
 def _result(tables: _Tables, layout: Layout) -> list[int]:
-    size = layout.size * layout.dtype.size
+    size = layout.nbytes
     number, capacity = size_class(size)
     return records.RESULT.pack(
         descriptor=id(layout.dtype.numpy),

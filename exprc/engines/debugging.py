@@ -14,6 +14,14 @@ from exprc.ir.nodes import Node, leaf_identity, topological
 from exprc.ir.plan import Plan
 from exprc.passes.driver import prepare
 
+_NAMES: dict[type, str] = {
+    ir.Contract: "matmul",
+    ir.Fold: "softmax",
+    ir.Scan: "cumsum",
+    ir.Scatter: "scatter_add",
+    ir.Cast: "astype",
+}
+
 
 def instrumented(
     program: Program,
@@ -65,8 +73,11 @@ def _name_first_nan(graph: Sequence[Node], leaves: dict[Node, Any]) -> None:
         has_nan.add(node)
         if node.operands and has_nan.isdisjoint(node.operands):
             operation = node.operation
-            name = operation.op.name if isinstance(operation, ir.Elementwise | ir.Reduce) else "matmul"
-            name = "cumsum" if isinstance(operation, ir.Scan) else name
+            name = (
+                operation.op.name
+                if isinstance(operation, ir.Elementwise | ir.Reduce)
+                else _NAMES.get(type(operation), "a view")
+            )
             name += " reduction" * isinstance(operation, ir.Reduce)
             place = tuple(np.argwhere(np.isnan(value))[0].tolist())
             say("nan", f"{name} makes the first NaN, at {place} of its {node.dtype} result of shape {node.shape}")

@@ -22,8 +22,8 @@ class Stats:
 
     launches: int
     compiles: int
-    registry_hits: int = 0
-    disk_hits: int = 0
+    registry_hits: int
+    disk_hits: int
 
     def __getitem__(self, counter: str) -> int:
         return int(vars(self)[counter])

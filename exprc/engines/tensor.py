@@ -89,6 +89,12 @@ def plain_array(value: Any) -> NDArray[Any]:
         raise ShapeError("ragged-array", f"cannot make an array of this {type(value).__name__}: {error}") from None
 
 
+def destination_node(out: Any) -> Node:
+    if not isinstance(out, Tensor | np.ndarray):
+        raise DTypeError("not-an-array", f"expected a Tensor or a NumPy array, not {type(out).__name__}.")
+    return leaf_node(out)
+
+
 def leaf_node(value: Any) -> Node:
     """A tensor or array, which is read when it is computed, or a number, which is a run-time parameter."""
     if isinstance(value, int | float | np.generic):

@@ -23,7 +23,7 @@ class Parts(NamedTuple):
 
 
 def parts_of(kernel: Kernel) -> Parts:
-    ((product,),) = kernel.sweeps
+    product = kernel.product
     left, right = (kernel.addresses_of(kernel.reached([operand])) for operand in kernel.body[product].operands)
     after = kernel.reached(operands_of(kernel.stores), kernel.is_accumulated)
     return Parts(left, right, kernel.addresses_of(after, kernel.stores))

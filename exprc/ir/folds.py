@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from exprc.ir.contractions import Part
-from exprc.ir.dtypes import BOOL, INT64
-from exprc.ir.kernel import Form, Instruction, Kernel, Store, operands_of
-from exprc.ir.plan import Buffer, Launch, Loop, points
+from exprc.ir.dtypes import BOOL
+from exprc.ir.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store, operands_of
+from exprc.ir.plan import Buffer, Launch, Loop, points, unit_loop
 from exprc.ir.types import dense_strides
 from exprc.sizes import ceil_div, round_up
 
@@ -59,7 +59,7 @@ def fold_parts(kernel: Kernel) -> FoldParts:
 
 def fold_loops(launch: Launch) -> tuple[Loop, Loop, list[Loop], Loop]:
     """The rows, the columns, each product's depth, and the keys. One that the launch lacks has length 1."""
-    single = Loop(1, (0,) * len(launch.offsets))
+    single = unit_loop(len(launch.offsets))
     rows, columns, depths, keys = ((*nest, single, single) for nest in launch.nests[1:])
     return rows[0], columns[0], [depths[product.depth] for product in fold_parts(launch.kernel).products], keys[0]
 
@@ -86,7 +86,7 @@ def split_keys(launch: Launch, chunks: int, new_buffer: Callable[[int], Buffer])
     kept = [extended(loop, step) for loop, step in zip((*batch, *rows), steps, strict=False)]
     across = tuple([Loop(length, (*strides, 0, 0, 1)) for length, strides in columns])  # only with a weighted total
 
-    plain = (Instruction("combine", INT64, (), ()), Instruction("all", BOOL))
+    plain = PLAIN_ACCESS
     stores = [
         Store(*at, total, len(kernel.body), len(kernel.body) + 1) for at, total in zip(places, totals, strict=True)
     ]
@@ -108,7 +108,7 @@ def split_keys(launch: Launch, chunks: int, new_buffer: Callable[[int], Buffer])
 def _merging(kernel: Kernel, places: list[tuple[int, int]]) -> tuple[tuple[Instruction, ...], list[Store]]:
     """The kernel's epilogue, after sums of the chunks' totals, each scaled from its own peak to the greatest."""
     parts = fold_parts(kernel)
-    dtype, body = kernel.body[parts.mass].dtype, [Instruction("combine", INT64, (), ()), Instruction("all", BOOL)]
+    dtype, body = kernel.body[parts.mass].dtype, [*PLAIN_ACCESS]
 
     def emit(op: str, *operands: int, detail: object = None) -> int:
         body.append(Instruction(op, BOOL if op == "equal" else dtype, operands, detail))

@@ -80,6 +80,10 @@ class Instruction(NamedTuple):
         return OPS[self.op].cost if self.op in OPS else int(self.op in ("load", "convert", "narrow", "position"))
 
 
+# A displacement of 0 and a guard that always holds.
+PLAIN_ACCESS = Instruction("combine", INT64, (), ()), Instruction("all", BOOL)
+
+
 class Store(NamedTuple):
     """Writes `value` at address + `displacement` (a combine) where `guard` (an all) holds."""
 
@@ -145,6 +149,20 @@ class Kernel:
         return self.moving_with({address for address, swept in enumerate(self.swept) if swept})
 
     @functools.cached_property
+    def swept_stores(self) -> list[Store]:
+        return [store for store in self.stores if self.swept[store.address]]
+
+    @functools.cached_property
+    def kept_stores(self) -> list[Store]:
+        return [store for store in self.stores if not self.swept[store.address]]
+
+    @property
+    def product(self) -> int:
+        """The one that a kernel of the contract form has."""
+        ((number,),) = self.sweeps
+        return number
+
+    @functools.cached_property
     def live(self) -> list[int]:
         return self.reached(operands_of(self.stores))
 
@@ -201,7 +219,7 @@ class Kernel:
 def copy_kernel(source: DType, target: DType) -> Kernel:
     """From buffer and address 0 to buffer and address 1. The two types must have the same arithmetic one."""
     load = Instruction("load", source.arithmetic, (0, 1), (0, 0))
-    body = (Instruction("combine", INT64, (), ()), Instruction("all", BOOL), load)
+    body = (*PLAIN_ACCESS, load)
     return Kernel(Form.MAP, body, (Store(1, 1, 2, 0, 1),), (source, target), (False, False))
 
 

@@ -7,6 +7,7 @@ and the steps of a graph in walk order are its signature.
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -125,6 +126,11 @@ def topological(roots: Iterable[Node], without: Iterable[Node] = ()) -> list[Nod
                 order.append(node)
                 stack.pop()
     return order
+
+
+def use_counts(order: Iterable[Node], roots: Iterable[Node] = ()) -> Counter[Node]:
+    """How often each node is an operand or a root."""
+    return Counter([*roots, *[operand for node in order for operand in node.operands]])
 
 
 def rewrite(roots: Sequence[Node], replace: Callable[[Node, tuple[Node, ...]], Node]) -> list[Node]:

@@ -215,6 +215,7 @@ class WithGrid:
     grid: Grid
 
 
+Pointwise: TypeAlias = Elementwise | Cast
 View: TypeAlias = Rearrange | Slice | Reshape | Broadcast
 Accumulation: TypeAlias = Reduce | Contract | Fold | Scan
 Operation: TypeAlias = (

@@ -21,6 +21,10 @@ class Layout(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
 
 @dataclass(frozen=True)
 class Call:
@@ -67,6 +71,10 @@ class Plan:
     temporaries: tuple[int, ...]  # the offset of each in one arena, in bytes
     arena_bytes: int
     launches: tuple[Launch, ...]
+
+
+def unit_loop(addresses: int) -> Loop:
+    return Loop(1, (0,) * addresses)
 
 
 def points(*nests: Iterable[Loop]) -> int:

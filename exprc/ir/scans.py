@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from exprc.ir.contractions import Part
 from exprc.ir.dtypes import BOOL, INT64, DType
-from exprc.ir.kernel import Form, Instruction, Kernel, Store, operands_of
+from exprc.ir.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store, operands_of
 from exprc.ir.ops import COMPARISONS
-from exprc.ir.plan import Buffer, Launch, Loop, points
+from exprc.ir.plan import Buffer, Launch, Loop, points, unit_loop
 from exprc.ir.types import dense_strides
 from exprc.sizes import ceil_div
 
@@ -38,7 +38,7 @@ def scan_parts(kernel: Kernel) -> ScanParts:
 
 def scan_loops(launch: Launch) -> list[Loop]:
     """The steps and the inner loop. One that the kernel lacks has length 1."""
-    return [nest[0] if nest else Loop(1, (0,) * len(launch.offsets)) for nest in launch.nests[1:]]
+    return [nest[0] if nest else unit_loop(len(launch.offsets)) for nest in launch.nests[1:]]
 
 
 def split_steps(launch: Launch, span: int, new_buffer: Callable[[int], Buffer]) -> Iterator[Launch]:
@@ -91,7 +91,7 @@ class _Stages:
         self._totals, self._last_resets, self._starts = (
             (len(kernel.buffers) + n, len(kernel.swept) + n) for n in range(3)
         )
-        self._plain = self._add(Instruction("combine", INT64, (), ())), self._add(Instruction("all", BOOL))
+        self._plain = self._add(PLAIN_ACCESS[0]), self._add(PLAIN_ACCESS[1])
         self._counter = self._add(Instruction("position", INT64, (), len(kernel.swept) + 3))
         self._zero = self._add(Instruction("literal", INT64, (), "0"))
 

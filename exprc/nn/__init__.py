@@ -10,7 +10,8 @@ from exprc.nn.layers.positions import ALiBi, LearnedPositions, RotaryPositions, 
 from exprc.nn.losses import cross_entropy, mse_loss
 from exprc.nn.models import CNN, GPT, MLP, LinearGPT, ViT
 from exprc.nn.module import Module
-from exprc.nn.optimizers import SGD, Adam, AdamW, Muon, clip_by_norm
+from exprc.nn.optimizer import clip_by_norm
+from exprc.nn.optimizers import SGD, Adam, AdamW, Muon
 from exprc.nn.parameter import Parameter
 from exprc.nn.precision import PrecisionProfile
 from exprc.nn.pretrained.loading import load_pretrained

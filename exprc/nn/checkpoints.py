@@ -16,7 +16,7 @@ from exprc.dsl.live import Live
 from exprc.errors import ArgumentError, DTypeError, ExprcError, ShapeError
 from exprc.nn.kinds import is_float
 from exprc.nn.module import Module, listed
-from exprc.nn.optimizers import Optimizer, checked_option
+from exprc.nn.optimizer import Optimizer, checked_option
 from exprc.nn.pretrained.source import brief, unreadable
 from exprc.nn.training import FIRST_SCALE
 

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from exprc import ComputeEngine, InitSpec, Tensor, dsl
-from exprc.dsl.live import Live, is_tracing
+from exprc.dsl.live import Live
+from exprc.dsl.mutation import is_tracing
 from exprc.engines.cpu import shared_engine
 from exprc.errors import DeviceError, DTypeError
-from exprc.nn.kinds import is_float
+from exprc.nn.kinds import dtype_of, is_float
 
 _initialising = ContextVar("initialising", default=True)
 
@@ -89,7 +90,7 @@ def engine_or_shared(engine: ComputeEngine | None) -> ComputeEngine:
 def new_parameter(
     shape: tuple[int, ...], init: InitSpec, engine: ComputeEngine | None, dtype: DTypeLike = np.float32
 ) -> Parameter:
-    if not is_float(dsl.zeros((), dtype).dtype):
+    if not is_float(dtype_of(dtype)):
         raise DTypeError("unsupported-dtype", f"a layer's parameters must be floats, not {np.dtype(dtype)}.")
     init = init if _initialising.get() else InitSpec.uninitialized()
     return Parameter(engine_or_shared(engine).create_tensor(shape, dtype=dtype, init=init))

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import custom_grad, dsl
+from exprc import custom_grad
 from exprc.dsl import Expr
 from exprc.errors import DTypeError
-from exprc.nn.kinds import is_float
+from exprc.nn.kinds import dtype_of, is_float
 
 
 @dataclass(frozen=True, init=False)
@@ -35,7 +35,7 @@ class PrecisionProfile:
         optimizer: DTypeLike = "float32",
     ) -> None:
         for name, given in {"param": param, "compute": compute, "stable": stable, "optimizer": optimizer}.items():
-            dtype = dsl.zeros((), given).dtype
+            dtype = dtype_of(given)
             if not is_float(dtype) or dtype.itemsize == 1:
                 raise DTypeError("unsupported-dtype", f"{name} must be a float type of 16 bits or more, not {dtype}.")
             object.__setattr__(self, name, dtype)

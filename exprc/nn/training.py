@@ -14,7 +14,7 @@ from exprc.dsl.live import live_value
 from exprc.errors import ArgumentError, DTypeError
 from exprc.nn.layers.checks import size
 from exprc.nn.module import Module
-from exprc.nn.optimizers import Optimizer, clip_by_norm, wide
+from exprc.nn.optimizer import Optimizer, clip_by_norm, wide
 
 FIRST_SCALE, LARGEST_SCALE = 2.0**12, 2.0**24
 GROWTH_INTERVAL = 2000  # steps without an overflow, after which the loss scale doubles

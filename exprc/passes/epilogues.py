@@ -6,8 +6,6 @@ from exprc.ir import operations as ir
 from exprc.ir.build.grid import fit
 from exprc.ir.nodes import Node, make, rewrite, topological, with_operands
 
-_POINTWISE = (ir.Elementwise, ir.Cast)
-
 
 def sink_reshapes(roots: Sequence[Node]) -> list[Node]:
     """Turns `f(reshape(a @ b), c)` into `reshape(f(a @ b, reshape(c)))`, unless a reduction fuses with `f`."""
@@ -15,7 +13,7 @@ def sink_reshapes(roots: Sequence[Node]) -> list[Node]:
     reduced: set[Node] = set()
     for node in reversed(order):
         if isinstance(node.operation, ir.Reduce | ir.Fold) or (
-            node in reduced and isinstance(node.operation, _POINTWISE)
+            node in reduced and isinstance(node.operation, ir.Pointwise)
         ):
             reduced.update(node.operands)
     products: set[Node] = set()  # new nodes that are a product and its epilogue
@@ -29,14 +27,14 @@ def sink_reshapes(roots: Sequence[Node]) -> list[Node]:
         if isinstance(operation, ir.Accumulation) or not accumulated.isdisjoint(node.operands):
             accumulated.add(node)
         if isinstance(operation, ir.Contract) or (
-            isinstance(operation, _POINTWISE) and products.intersection(node.operands)
+            isinstance(operation, ir.Pointwise) and products.intersection(node.operands)
         ):
             products.add(node)
         return node
 
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
         deep = [operand for operand in operands if operand in accumulated]
-        if isinstance(node.operation, _POINTWISE) and node not in reduced and all(map(is_reshaped_product, deep)):
+        if isinstance(node.operation, ir.Pointwise) and node not in reduced and all(map(is_reshaped_product, deep)):
             shapes = {(operand.operands[0].shape, operand.shape) for operand in deep}
             if len(shapes) == 1 and deep[0].shape == node.shape:
                 before = ir.Reshape(deep[0].operands[0].shape)

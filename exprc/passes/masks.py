@@ -5,6 +5,7 @@ import math
 from exprc.ir.dtypes import BOOL
 from exprc.passes.body import Body, Term
 
+# The ops that can pass -inf on.
 _PASSING = (
     "where",
     "add",
@@ -14,7 +15,7 @@ _PASSING = (
     "minimum",
     "convert",
     "after",
-)  # ops that can pass -inf on
+)
 
 
 def hidden_where(body: Body, score: Term) -> Term | None:

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from exprc.ir.plan import Buffer, Launch, Plan
+from exprc.sizes import round_up
 
 ALIGNMENT = 64
 
@@ -64,7 +65,7 @@ def pack_temporaries(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[
     for time, numbers in enumerate(used):
         for number in numbers:
             if number not in offsets:
-                size = -(-sizes[number] // ALIGNMENT) * ALIGNMENT
+                size = round_up(sizes[number], ALIGNMENT)
                 start = offsets[number] = _first_gap(live, size)
                 bisect.insort(live, (start, start + size, number))
                 arena = max(arena, start + size)

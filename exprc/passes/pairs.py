@@ -12,6 +12,7 @@ from exprc.ir.build import views
 from exprc.ir.nodes import MAX_NODES, Node, make, rewrite, with_operands
 from exprc.passes.groups import Group
 from exprc.passes.slicing import operand_axes, place_of, run_of
+from exprc.sizes import ceil_div
 
 OUTER = 16  # a table is at least this many times as large as any array that it is made of
 SMALLEST_TABLE = 1 << 16  # elements
@@ -38,7 +39,7 @@ def unroll_short_sums(results: Sequence[Node], order: Sequence[Node]) -> list[No
     """A table that is a reduction over a few coordinates becomes elementwise, so that its readers can compute it."""
     tables, work = _tables(order), dict[Node, int]()
     for node in order:
-        is_fused = node in tables and isinstance(node.operation, ir.Elementwise | ir.Cast | ir.Rearrange)
+        is_fused = node in tables and isinstance(node.operation, ir.Pointwise | ir.Rearrange)
         work[node] = 1 + sum(work[x] for x in node.operands) if is_fused else 2
 
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
@@ -47,7 +48,7 @@ def unroll_short_sums(results: Sequence[Node], order: Sequence[Node]) -> list[No
         (axis,), (source,) = node.operation.axes, operands
         if not 1 < source.shape[axis] <= MAX_UNROLLED // min(work[node.operands[0]], MAX_UNROLLED):
             return with_operands(node, operands)
-        terms = [place_of(source, axis, place, {}) for place in range(source.shape[axis])]
+        terms = [place_of(source, axis, place) for place in range(source.shape[axis])]
         total = functools.reduce(functools.partial(make, ir.ELEMENTWISE[node.operation.op.name]), terms)
         return views.rearrange(total, [k for k in range(source.ndim) if k != axis])
 
@@ -75,7 +76,7 @@ def in_strips(results: Sequence[Node], order: Sequence[Node], groups: Sequence[G
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
         if node not in exits:
             return with_operands(node, operands)
-        return _from_strips(node, min(-(-_bytes(exits[node]) // STRIP), MAX_STRIPS))
+        return _from_strips(node, min(ceil_div(_bytes(exits[node]), STRIP), MAX_STRIPS))
 
     return rewrite(results, replace)
 
@@ -95,8 +96,8 @@ def _from_strips(node: Node, count: int) -> Node:
     axes = [k for k in range(whole.ndim) if whole is not node or _moves(node, k, table)] or [0]
     axis = max(axes, key=whole.shape.__getitem__)
     length = whole.shape[axis]
-    step = -(-length // count)
-    strips = [run_of(whole, axis, start, min(step, length - start), {}) for start in range(0, length, step)]
+    step = ceil_div(length, count)
+    strips = [run_of(whole, axis, start, min(step, length - start)) for start in range(0, length, step)]
     if whole is node:
         return views.concat(strips, axis)
     assert isinstance(node.operation, ir.Reduce)

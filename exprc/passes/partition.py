@@ -6,14 +6,14 @@ its readers' kernels, and kernels run in the reverse order of their making, so t
 """
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 from exprc.ir import operations as ir
 from exprc.ir.build import indexing
 from exprc.ir.kernel import Form
-from exprc.ir.nodes import Node, make
+from exprc.ir.nodes import Node, make, use_counts
 from exprc.ir.ops import COSTLY
 from exprc.passes.axes import Names
 from exprc.passes.groups import Group, Output, Point
@@ -80,7 +80,7 @@ class _Partitioner:
         self.required = dict.fromkeys(results, "it is a result")
         self.demands: dict[Node, dict[_Demand, None]] = defaultdict(dict)
         self.overwritten_in: dict[Node, int] = {}  # for the base of a scatter, the number of the scatter's group
-        self.uses = Counter([operand for node in order for operand in node.operands])
+        self.uses = use_counts(order)
         self.arithmetic = itertools.count(-1, -1)
         self.cones: dict[Node, _Cone] = {}
         self.source_ranks: dict[Node, int] = {}  # the most axes of any array that a node is an elementwise function of

@@ -49,8 +49,8 @@ def operand_axes(node: Node, axis: int) -> tuple[int | None, ...] | None:
     return None
 
 
-def run_of(node: Node, axis: int, start: int, count: int, memo: dict[_Key, Node]) -> Node:
-    """`count` places along `axis`, taken as near to the leaves as can be. `memo` is for this `start` and `count`."""
+def run_of(node: Node, axis: int, start: int, count: int) -> Node:
+    """`count` places along `axis`, taken as near to the leaves as can be."""
 
     def visit(key: _Key) -> Generator[_Key, Node, Node]:
         whole, along = key
@@ -64,16 +64,16 @@ def run_of(node: Node, axis: int, start: int, count: int, memo: dict[_Key, Node]
             return broadcast_to(operands[0], (*whole.shape[:along], count, *whole.shape[along + 1 :]))
         return make(whole.operation, *operands)
 
-    return recurse(visit, (node, axis), memo)
+    return recurse(visit, (node, axis), {})
 
 
-def place_of(node: Node, axis: int, place: int, memo: dict[_Key, Node]) -> Node:
-    """One place along `axis`, which stays as one of length 1 by construction. `memo` is for this `place`."""
+def place_of(node: Node, axis: int, place: int) -> Node:
+    """One place along `axis`, which stays as one of length 1 by construction."""
 
     def visit(key: _Key) -> Generator[_Key, Node, Node]:
         whole, along = key
         axes = operand_axes(whole, along)
-        if not axes or not isinstance(whole.operation, ir.Elementwise | ir.Cast | ir.Rearrange):
+        if not axes or not isinstance(whole.operation, ir.Pointwise | ir.Rearrange):
             picked = make(ir.Slice(tuple([place if k == along else None for k in range(whole.ndim)])), whole)
             return rearrange(picked, [None if k == along else k - (k > along) for k in range(whole.ndim)])
         operands = []
@@ -81,4 +81,4 @@ def place_of(node: Node, axis: int, place: int, memo: dict[_Key, Node]) -> Node:
             operands.append(operand if own is None else (yield operand, own))
         return make(whole.operation, *operands)
 
-    return recurse(visit, (node, axis), memo)
+    return recurse(visit, (node, axis), {})

@@ -1,14 +1,11 @@
 """Recognises `softmax(scores) @ values`, written out with max, exp, sum and divide, where the scores hold a product."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from exprc.ir import operations as ir
 from exprc.ir.build.elementwise import promote_to
-from exprc.ir.nodes import Node, make, topological, with_operands
-
-_POINTWISE = (ir.Elementwise, ir.Cast)
+from exprc.ir.nodes import Node, make, topological, use_counts, with_operands
 
 
 class _Softmax(NamedTuple):
@@ -22,7 +19,7 @@ class _Softmax(NamedTuple):
 def fold_softmax_products(roots: Sequence[Node]) -> list[Node]:
     """Needs a simplified graph. Other readers of such a softmax's maximum or sum get them from the same fold."""
     order = topological(roots)
-    uses = Counter([*roots, *(operand for node in order for operand in node.operands)])
+    uses = use_counts(order, roots)
     folds: dict[Node, tuple[str, tuple[Node, ...]]] = {}
     for node in order:
         softmax, product, between = _match(node)
@@ -94,7 +91,7 @@ def _pointwise_sources(node: Node, through_views: bool) -> Iterator[Node]:
     seen, queue = {node}, [node]
     for top in queue:
         yield top
-        if isinstance(top.operation, _POINTWISE) or (through_views and isinstance(top.operation, ir.View)):
+        if isinstance(top.operation, ir.Pointwise) or (through_views and isinstance(top.operation, ir.View)):
             queue += [operand for operand in top.operands if operand not in seen]
             seen.update(top.operands)
 

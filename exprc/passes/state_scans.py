@@ -1,18 +1,17 @@
 """Recognises `(cumsum(terms) * weights).sum(axis)`, whose running sums are a state that need not be stored."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from exprc.ir import operations as ir
 from exprc.ir.build.scans import scan
 from exprc.ir.build.views import expand_dims, rearrange
-from exprc.ir.nodes import Node, topological, with_operands
+from exprc.ir.nodes import Node, topological, use_counts, with_operands
 
 
 def weigh_scans(roots: Sequence[Node]) -> list[Node]:
     """Needs a simplified graph. Running sums that several such products read are summed again for each."""
     order = topological(roots)
-    uses = Counter([*roots, *(operand for node in order for operand in node.operands)])
+    uses = use_counts(order, roots)
     new: dict[Node, Node] = {}
 
     def weighted(node: Node, axis: int, sums: Node, weights: Node) -> Node | None:

@@ -30,7 +30,7 @@ def narrow_weak_floats(roots: Sequence[Node]) -> list[Node]:
         return operand
 
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        if isinstance(node.operation, ir.Elementwise | ir.Cast):
+        if isinstance(node.operation, ir.Pointwise):
             operands = tuple(map(meeting, operands, node.step.operand_dtypes or [node.dtype]))
         return with_operands(node, operands)
 

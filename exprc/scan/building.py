@@ -21,6 +21,7 @@ from exprc.scan.jobs import Wanted, wanted_code
 from exprc.scan.sources import BUILT_IN, find_launches
 
 DEFAULT_DTYPES = ("float32", "float16")
+MAX_WORKERS = 61  # Python's limit on Windows
 JOBS_AT_ONCE = 8  # for a worker
 
 
@@ -110,7 +111,7 @@ def _check_is_ours(folder: Path) -> None:
 
 
 def _built(jobs: Sequence[Job[Any]]) -> Iterator[bytes | None]:
-    workers = min(usable_cpus(), len(jobs) // (4 * JOBS_AT_ONCE))
+    workers = min(usable_cpus(), MAX_WORKERS, len(jobs) // (4 * JOBS_AT_ONCE))
     if workers <= 1:
         yield from map(_build_one, jobs)
         return

@@ -100,7 +100,7 @@ LAYERS = {
     "CrossAttention": Layers(_one("CrossAttention", _WIDE, 4), _SEQUENCES[1:]),
     "LinearAttention": Layers(_one("LinearAttention", _WIDE, 4), _SEQUENCES[1:]),
 }
-_FIRST_LAYERS = ("Linear", "Embedding", "LayerNorm", "GELU", "Sequential", "RMSNorm", "Softmax")  # with every variant
+_WITH_EVERY_VARIANT = ("Linear", "Embedding", "LayerNorm", "GELU", "Sequential", "RMSNorm", "Softmax")
 
 # Each is run and trained as the examples do.
 MODELS = {
@@ -163,7 +163,7 @@ PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
 
 def entries() -> Iterator[Entry]:
     for name, layers in LAYERS.items():
-        yield Entry(f"nn.{name}", functools.partial(_run_layers, layers, False), name not in _FIRST_LAYERS)
+        yield Entry(f"nn.{name}", functools.partial(_run_layers, layers, False), name not in _WITH_EVERY_VARIANT)
         yield Entry(f"gradients of nn.{name}", functools.partial(_run_layers, layers, True), True)
     for name, model in MODELS.items():
         yield Entry(f"nn.{name}", functools.partial(_train, model), True)
@@ -190,6 +190,8 @@ def _run_layers(layers: Layers, backward: bool, engine: ComputeEngine, dtype: st
 
 
 def _train(models: Layers, engine: ComputeEngine, dtype: str) -> None:
+    if dtype == "float8_e4m3fn":  # no precision profile has it
+        return
     (model,), (x,) = models.build(engine=engine, dtype="float32"), _inputs(models, engine, "float32")
     assert isinstance(model, nn.Module)
     if dtype != "float32":

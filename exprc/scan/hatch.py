@@ -4,13 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.plugin import hookimpl
+from packaging.tags import sys_tags
 
 
 class RegistryHook(BuildHookInterface[Any]):
@@ -46,7 +46,7 @@ class RegistryHook(BuildHookInterface[Any]):
             raise RuntimeError("scan-exprs failed; its message is above.")
         build_data["force_include"][self._built] = self.config["out"]
         # The kernels suit any Python, and one system.
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        platform = next(x.platform for x in sys_tags() if not x.platform.startswith(("manylinux", "musllinux")))
         build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}
 
     def _list(self, name: str) -> list[str]:

@@ -8,6 +8,7 @@ from exprc.ir.dtypes import FLOAT32, DType
 from exprc.ir.kernel import Form
 from exprc.ir.plan import Launch, Loop, Nest
 from exprc.ir.scans import MAX_STATE
+from exprc.sizes import ceil_div
 
 # For a nest's innermost loop and for its others: whole vectors, and not.
 _ALIGNED, _ODD = (1024, 8), (67, 3)
@@ -61,7 +62,7 @@ def _restrided(loops: Sequence[Loop], lengths: Sequence[int], address: int) -> l
     strides, old_span, new_span = [0] * len(loops), 1, 1
     for number in sorted(range(len(loops)), key=lambda n: abs(loops[n].strides[address])):
         if old := loops[number].strides[address]:
-            stride = new_span * max(-(-abs(old) // old_span), 1)
+            stride = new_span * max(ceil_div(abs(old), old_span), 1)
             strides[number] = 0 if lengths[number] == 1 else stride if old > 0 else -stride
             old_span, new_span = abs(old) * max(loops[number].length, 1), stride * lengths[number]
     return strides

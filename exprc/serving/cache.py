@@ -8,7 +8,9 @@ from numpy.typing import DTypeLike
 from exprc import ComputeEngine, InitSpec, dsl, nn
 from exprc.dsl import Expr
 from exprc.errors import DTypeError
+from exprc.nn.kinds import dtype_of
 from exprc.nn.pretrained.decoder import DecoderConfig, Remember
+from exprc.sizes import ceil_div
 
 SPARE_BLOCK = 0  # takes the writes of padding, and fills the unused part of a table
 FLOAT8_STEP, FLOAT8_LIMIT = 2.0**-9, 448
@@ -18,10 +20,10 @@ _NICKNAMES = {"fp32": "float32", "fp16": "float16", "fp8": "float8_e4m3fn", "flo
 
 
 def cache_dtype(given: DTypeLike) -> np.dtype[Any]:
-    name = _NICKNAMES.get(given, given) if isinstance(given, str) else dsl.zeros((), given).dtype.name
+    name = _NICKNAMES.get(given, given) if isinstance(given, str) else dtype_of(given).name
     if name not in ("float32", "float16", "float8_e4m3fn"):
         raise DTypeError("unsupported-dtype", f"the KV cache can be float32, float16 or fp8, not {name}.")
-    return dsl.zeros((), name).dtype
+    return dtype_of(name)
 
 
 class _Store:
@@ -58,7 +60,7 @@ class PagedCache:
         self.free = list(range(blocks, SPARE_BLOCK, -1))  # the last is taken first, so that few pages are ever touched
 
     def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+        return ceil_div(tokens, self.block_size)
 
     def remembering(self, written: Expr, tables: Expr) -> Remember:
         """For a jitted step, whose tokens go to the slots `written`. `tables` are (batch, blocks)."""

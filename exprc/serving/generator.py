@@ -20,6 +20,7 @@ from exprc.serving.cache import PagedCache, cache_dtype
 from exprc.serving.requests import Request, Sampling, check_prompt, is_sequence, slots_needed, token_ids, whole_number
 from exprc.serving.scheduler import Scheduler
 from exprc.serving.steps import Feed, Stepper
+from exprc.sizes import ceil_div
 
 Prompt: TypeAlias = str | Sequence[int]
 MOST_DEFAULT_TOKENS = 8192
@@ -60,7 +61,7 @@ class Generator:
         room = room or min(max_batch * self._config.context, MOST_DEFAULT_TOKENS)
         if room > MOST_TOKENS:
             raise LimitError("cache-limit", f"cache_tokens is past the limit of {MOST_TOKENS:,}.")
-        self._cache = PagedCache(loaded._engine, self._config, -(-room // block_size), block_size, dtype)
+        self._cache = PagedCache(loaded._engine, self._config, ceil_div(room, block_size), block_size, dtype)
         self._stepper, self._scheduler = Stepper(loaded, self._cache), Scheduler(self._cache, max_batch)
         self._stop_tokens = self._config.stop_tokens.union(generation_stop_tokens(self._source) if self._source else ())
         self._lock = threading.RLock()

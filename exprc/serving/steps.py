@@ -10,6 +10,7 @@ from exprc import jit
 from exprc.dsl import Expr
 from exprc.nn.pretrained.decoder import Decoder, Pass
 from exprc.serving.cache import SPARE_BLOCK, PagedCache
+from exprc.sizes import power_of_two_from
 
 SHORTEST_CHUNK = 8
 MEASURED_TOKENS = 64  # for the scales of a float8 cache
@@ -19,10 +20,6 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
     start: int  # the position of the first
     blocks: Sequence[int]
-
-
-def _padded(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 class Stepper:
@@ -36,7 +33,7 @@ class Stepper:
     def logits(self, feeds: Sequence[Feed]) -> NDArray[np.float32]:
         """(feeds, vocabulary), for the token after each feed. Both counts are padded to powers of two."""
         longest, size = max(len(feed.tokens) for feed in feeds), self._cache.block_size
-        shape = _padded(len(feeds)), 1 if longest == 1 else max(_padded(longest), SHORTEST_CHUNK)
+        shape = power_of_two_from(len(feeds)), 1 if longest == 1 else max(power_of_two_from(longest), SHORTEST_CHUNK)
         ids, positions, slots = (np.zeros(shape, np.int64) for _ in range(3))
         tables, last = np.full((shape[0], self._table_width), SPARE_BLOCK, np.int32), np.zeros(shape[0], np.int64)
         for row, (tokens, start, blocks) in enumerate(feeds):

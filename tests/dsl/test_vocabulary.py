@@ -262,3 +262,9 @@ def test_a_refused_compute_writes_nothing(engine, new_engine):
 def test_the_engine_comes_first():
     with refused(DTypeError, "not-an-engine"):
         dsl.compute(dsl.leaf(X), dsl.leaf(X))
+
+
+def test_swapaxes_and_reflected_divmod(engine):
+    x = np.float32([[1, -2, 4]])
+    assert_same(value(engine, dsl.swapaxes(x, 0, 1)), x.T)
+    assert_same(value(engine, dsl.stack(divmod(3, dsl.leaf(x)))), np.stack(divmod(3, x)))

@@ -138,3 +138,22 @@ def test_memory_is_flat_over_a_hundred_thousand_shapes():
     """,
         seconds=900,
     )
+
+
+def test_kernels_load_where_free_pages_lie_gigabytes_apart():
+    run_python("""
+        import ctypes, mmap, numpy
+        from exprc.codegen_cpu import llvm, targets
+        source = "define double @f(double %x) {\\n%y = fadd double %x, 1.25\\nret double %y\\n}"
+        code = llvm.compile_object(source, targets.host_targets()[0])
+        loaded, large = [llvm.Library(code, ["f"])], mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, 1)
+        def address(pages):
+            return numpy.frombuffer(pages, "u1").ctypes.data
+        pages = [mmap.mmap(-1, 4096)]
+        while address(pages[-1]) > address(large):
+            pages.append(mmap.mmap(-1, 4096))
+        pages[0].close()
+        for _ in range(150):
+            loaded.append(llvm.Library(code, ["f"]))
+            assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(loaded[-1].address("f"))(1.0) == 2.25
+    """)

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 
 import exprc
 from exprc import dsl, nn
+from tests.helpers import run_python
 
 
 class Affine(nn.Module):
@@ -95,3 +97,17 @@ def test_nn_loads_on_first_use_and_without_the_extras():
         "assert not {'safetensors', 'tokenizers', 'huggingface_hub', 'llvmlite'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_copy_of_a_dropout_keeps_its_class_and_draws_for_itself():
+    class Named(nn.Dropout):
+        name = None
+
+    (layer := Named()).name = "first"
+    twin, x = copy.deepcopy(layer), np.ones(64, np.float32)
+    assert (type(twin), twin.name) == (Named, "first") and (exprc.jit(twin)(x) != exprc.jit(layer)(x)).any()
+
+
+def test_making_an_optimizer_reports_memory():
+    program = "from exprc import nn; nn.SGD(nn.Linear(2, 2).parameters())"
+    assert "[mem] optimizer-created" in run_python(program, NN_MEM_STATS="1").stderr

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from exprc import ComputeEngine, ExprcError, RegistryMissError, dsl, nn
 from exprc.aot.manifest import read_manifest
 from exprc.scan import catalogue
 from exprc.scan.building import Scan, build, check
+from exprc.scan.dry import DryEngine
 from exprc.scan.sources import find_launches
 from tests.helpers import assert_close, floats, layer_norm, refused, softmax, value
 from tests.scan.registry_folders import SCALE, quick_scan, scanned, write_source
@@ -254,3 +256,12 @@ def test_an_anchor_can_declare_gradients(new_process, new_engine, tmp_path):
         exprc.grad(lambda weight, x: (dsl.tanh(x @ weight) ** 2).sum()), engine=new_engine(strict=True)
     )
     np.testing.assert_allclose(gradient(weight, x), np.full((3, 5), 14 * np.tanh(0.3) / np.cosh(0.3) ** 2), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_the_catalogue_can_be_scanned_in_the_other_narrow_types(dtype):
+    plans = []
+    with mock.patch("exprc.engines.runner.plan_observers", [plans.append]):
+        for _, run, _ in catalogue.entries():
+            run(DryEngine(), dtype)
+    assert any(x.name == dtype for plan in plans for launch in plan.launches for x in launch.kernel.buffers)

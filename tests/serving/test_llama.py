@@ -95,10 +95,10 @@ def test_the_command_takes_a_file_of_prompts(tmp_path, encoding, end):
     LlamaCheckpoint(tmp_path)
     (path := tmp_path / "prompts").write_bytes(end.join(["café", "", "  ", " two words"]).encode(encoding))
     command = [sys.executable, "-m", "exprc", "generate", tmp_path, "--prompts", path, "--max-new-tokens", "6"]
-    options = ["--kv-dtype", "float16", "--temperature", "0.7", "--top-k", "9", "--seed", "4"]
+    options = ["--kv-dtype", "float16", "--temperature", "0.7", "--top-k", "9", "--top-p", "0.8", "--seed", "4"]
     done = subprocess.run([*command, *options], capture_output=True, text=True, check=True)
     expected = Generator(tmp_path, kv_dtype="float16").generate(
-        ["café", " two words"], 6, temperature=0.7, top_k=9, seed=4
+        ["café", " two words"], 6, temperature=0.7, top_k=9, top_p=0.8, seed=4
     )
     assert [*map(json.loads, done.stdout.splitlines())] == expected and "tokens/s" in done.stderr
     path.write_text("fine\n" + "x" * 200)

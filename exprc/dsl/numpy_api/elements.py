@@ -30,10 +30,10 @@ def strong(x: Any) -> Expr:
 
 
 def inexact(x: Any) -> Expr:
-    return as_type(x, expr_of(x).dtype if is_float(x) else FLOAT64)
+    return as_type(x, expr_of(x).dtype if holds_floats(x) else FLOAT64)
 
 
-def is_float(x: Any) -> bool:
+def holds_floats(x: Any) -> bool:
     return node_of(x).dtype.kind == "f"
 
 
@@ -132,7 +132,7 @@ def _spacing(x: Expr) -> Expr:
 
 @implements(np.bitwise_count)
 def _bitwise_count(x: Any) -> Expr:
-    bits = op("invert", x) if is_float(x) else as_type(abs(expr_of(x)), f"u{expr_of(x).dtype.itemsize}")
+    bits = op("invert", x) if holds_floats(x) else as_type(abs(expr_of(x)), f"u{expr_of(x).dtype.itemsize}")
     width = 1
     while width < 8 * bits.dtype.itemsize:
         lower = (256**bits.dtype.itemsize - 1) // (2**width + 1)
@@ -165,7 +165,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min:
 @implements(np.nan_to_num)
 def _nan_to_num(x: Expr, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
     result = x.copy()
-    if is_float(x):
+    if holds_floats(x):
         largest = float(_limits(x).max)
         for special, filler, default in ((f.isnan(x), nan, 0), (x == np.inf, posinf, 1), (x == -np.inf, neginf, -1)):
             result = f.select(special, as_type(default * largest if filler is None else filler, x.dtype), result)

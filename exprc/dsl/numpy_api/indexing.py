@@ -8,7 +8,7 @@ from exprc.dsl import functions as f
 from exprc.dsl import mutation
 from exprc.dsl.expr import Expr
 from exprc.dsl.numpy_api.dispatch import into, writable
-from exprc.dsl.numpy_api.elements import is_float, strong
+from exprc.dsl.numpy_api.elements import holds_floats, strong
 from exprc.dsl.numpy_api.shapes import along, moveaxis
 from exprc.dsl.numpy_api.table import implements, unsupported
 from exprc.errors import ArgumentError, ShapeError
@@ -22,7 +22,7 @@ def _take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise")
     length = x.shape[axis_of(axis or 0, x.ndim)]
     if mode not in ("raise", "wrap", "clip"):
         raise unsupported(f"np.take with mode={mode!r}", 'Write "raise", "wrap" or "clip".')
-    if mode != "raise" and not is_float(places):
+    if mode != "raise" and not holds_floats(places):
         places = places.astype(np.int64) % length if mode == "wrap" else places.clip(0, length - 1)
     return along(x, axis or 0, places.astype(np.uint8) if places.dtype == bool else places).copy()
 

@@ -10,7 +10,7 @@ import numpy as np
 from exprc.dsl import functions as f
 from exprc.dsl.expr import Expr
 from exprc.dsl.functions import expr_of
-from exprc.dsl.numpy_api.elements import as_type, inexact, is_float, strong
+from exprc.dsl.numpy_api.elements import as_type, holds_floats, inexact, strong
 from exprc.dsl.numpy_api.table import implements
 from exprc.errors import ArgumentError, ShapeError
 from exprc.ir.build.arguments import axes_of
@@ -108,14 +108,14 @@ def _rooted(function: Callable[..., Expr]) -> Callable[..., Expr]:
 def _skipping_nan(function: Callable[..., Expr]) -> Callable[..., Expr]:
     @functools.wraps(function)
     def skipping(a: Any, *args: Any, where: Any = True, **kwargs: Any) -> Expr:
-        return function(a, *args, where=~f.isnan(a) & where if is_float(a) else where, **kwargs)
+        return function(a, *args, where=~f.isnan(a) & where if holds_floats(a) else where, **kwargs)
 
     return skipping
 
 
 @implements(np.nanvar)
 def _nanvar(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Expr:
-    if not is_float(a):
+    if not holds_floats(a):
         return variance(a, axis, dtype, ddof=ddof, keepdims=keepdims)
     result = variance(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=~f.isnan(a))
     return f.select(as_type(_count(a, ~f.isnan(a), axis, keepdims), result.dtype) > ddof, result, np.nan)
@@ -129,7 +129,7 @@ def worst(x: Expr, of: str) -> Any:
 def _nan_extreme(method: Callable[..., Expr], of: str, gives_place: bool) -> Callable[..., Expr]:
     def extreme(a: Expr, axis: Any = None, *, keepdims: bool = False) -> Expr:
         result = method(filled(a, ~f.isnan(a), worst(a, of)), axis, keepdims=keepdims)
-        if not is_float(a):
+        if not holds_floats(a):
             return result
         has_number = (~f.isnan(a)).any(axis, keepdims=keepdims)
         return only_if(has_number, result) if gives_place else f.select(has_number, result, np.nan)

@@ -1,6 +1,7 @@
 """The Vulkan devices of a machine, and the choice of one."""
 
 import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,10 +9,15 @@ from exprc.codegen_spirv.profiles import Limits, Profile
 from exprc.errors import DeviceError
 
 KINDS = ("discrete", "integrated", "virtual", "software", "other")  # in order of preference
-GET_A_DRIVER = (
-    "Install the GPU's Vulkan driver. On Debian and Ubuntu, `apt install libvulkan1 mesa-vulkan-drivers` gives those "
-    "for AMD and Intel, and a software device. CpuEngine needs none."
+_ON_LINUX = (
+    "On Debian and Ubuntu, `apt install libvulkan1 mesa-vulkan-drivers` gives those for AMD and Intel, and a software "
+    "device. CpuEngine needs none."
 )
+_ELSEWHERE = {
+    "darwin": "Run `brew install vulkan-loader molten-vk`, and set DYLD_FALLBACK_LIBRARY_PATH to Homebrew's lib.",
+    "win32": "The card maker's own has it.",
+}
+GET_A_DRIVER = f"Install the GPU's Vulkan driver. {_ELSEWHERE.get(sys.platform, _ON_LINUX)}"
 
 
 @dataclass(frozen=True)

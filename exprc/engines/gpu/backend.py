@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.shader_jobs import Shader, general_job, shader_job
+from exprc.aot.shader_jobs import LoadedShader, general_job, shader_job
 from exprc.aot.store import KernelStore
 from exprc.codegen_spirv.compilers import Compiler
 from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher, array_sizes
@@ -104,7 +104,7 @@ class GpuBackend(Backend):
         jobs = [[shader_job(x, self.profile, "") for x in dispatcher.dispatches(launch)] for launch in plan.launches]
         return ["\n".join(generate(*job[:3]).text for job in dict.fromkeys(each)) for each in jobs]
 
-    def shaders(self, launch: Launch, sizes: dict[Buffer, int]) -> list[tuple[Dispatch, Shader]]:
+    def shaders(self, launch: Launch, sizes: dict[Buffer, int]) -> list[tuple[Dispatch, LoadedShader]]:
         """In strict mode, what no registry has gives way to the baseline profile, and then to general variants."""
         for general, profile in itertools.product((False, True), self._profiles(launch.kernel)):
             dispatches = Dispatcher(sizes, self.limits, profile, general).dispatches(launch)

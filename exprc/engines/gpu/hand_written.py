@@ -13,7 +13,7 @@ import numpy as np
 from exprc.aot.shader_jobs import SourceJob
 from exprc.codegen_spirv.profiles import MAX_GROUPS, PUSHED_WORDS
 from exprc.engines.gpu.memory import GpuArray
-from exprc.engines.gpu.runtime import FAULT_SLOT, Step
+from exprc.engines.gpu.runtime import FAULT_SLOT, BoundDispatch
 from exprc.errors import ArgumentError, LimitError, RegistryMissError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def run_shader(
         return
     slots = range(FAULT_SLOT + 1, FAULT_SLOT + 1 + len(arrays))
     written = [slot for slot, (_, is_written) in zip(slots, arrays, strict=True) if is_written]
-    step, runtime = Step(shader, name, pushed, counts, tuple(slots), tuple(written)), backend.runtime
+    step, runtime = BoundDispatch(shader, name, pushed, counts, tuple(slots), tuple(written)), backend.runtime
     with backend.guard.lock:
         runtime.run(runtime.prepare([step])([runtime.fault] * slots.start + [x.pages[0] for x, _ in arrays]))
         backend.launch_count += 1

@@ -16,7 +16,7 @@ from exprc.codegen_spirv.compilers import BUILD_FROM_SOURCE
 from exprc.codegen_spirv.profiles import Profile
 from exprc.engines.gpu.adapters import Adapter
 from exprc.engines.gpu.pool import ALIGNMENT, Block
-from exprc.engines.gpu.runtime import FAULT_SLOT, Bytes, Recorder, Runtime, Step
+from exprc.engines.gpu.runtime import FAULT_SLOT, BoundDispatch, Bytes, Recorder, Runtime
 from exprc.errors import DeviceError
 
 
@@ -82,19 +82,19 @@ class KomputeRuntime(Runtime):
         self._evaluate(self._kp.OpTensorSyncLocal([block.slab.tensor]))
         out[:] = self._on_host(block)[offset : offset + out.size]
 
-    def prepare(self, steps: Sequence[Step]) -> Recorder:
+    def prepare(self, steps: Sequence[BoundDispatch]) -> Recorder:
         return lambda blocks: [(step, self._algorithm(step, blocks)) for step in steps]
 
-    def _algorithm(self, step: Step, blocks: Sequence[Block]) -> Any:
+    def _algorithm(self, step: BoundDispatch, blocks: Sequence[Block]) -> Any:
         tensors = [blocks[slot].slab.tensor for slot in step.slots]
         return self._manager.algorithm(tensors, step.shader.spirv, step.groups, np.zeros(0, np.uint32), step.pushed)
 
-    def run(self, recording: list[tuple[Step, Any]]) -> None:
+    def run(self, recording: list[tuple[BoundDispatch, Any]]) -> None:
         for step, algorithm in recording:
             self._may_have_faulted |= FAULT_SLOT in step.written
             self._evaluate(self._kp.OpAlgoDispatch(algorithm, step.pushed))
 
-    def time(self, step: Step, blocks: Sequence[Block]) -> float:
+    def time(self, step: BoundDispatch, blocks: Sequence[Block]) -> float:
         """By the host's clock."""
         recording, start = self.prepare([step])(blocks), time.perf_counter()
         self.run(recording)

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.shader_jobs import Shader
+from exprc.aot.shader_jobs import LoadedShader
 from exprc.caches import BoundedCache
 from exprc.codegen_spirv.dispatches import Dispatch, array_sizes
 from exprc.diagnostics import say
 from exprc.engines.gpu.memory import GpuArray
 from exprc.engines.gpu.parameters import Parameters
 from exprc.engines.gpu.pool import Block
-from exprc.engines.gpu.runtime import FAULT_SLOT, PARAMETER_SLOT, Step
+from exprc.engines.gpu.runtime import FAULT_SLOT, PARAMETER_SLOT, BoundDispatch
 from exprc.engines.gpu.slots import assign_slots
 from exprc.errors import LimitError
 from exprc.ir.plan import Buffer, Launch, Layout, Plan
@@ -38,7 +38,7 @@ class GpuProgram:
         self._scalars = [number for number, x in enumerate(plan.call.arguments) if not isinstance(x, Layout)]
         self._written = [number for number in plan.call.destinations if number is not None]
         self._sharing = self._sharing_among(arguments)
-        self._results = [(x.shape, x.dtype.numpy, memory.page_sizes(x.size * x.dtype.size)) for x in plan.results]
+        self._results = [(x.shape, x.dtype.numpy, memory.page_sizes(x.nbytes)) for x in plan.results]
 
         sizes = array_sizes(plan)
         launches = [(x.kernel.key, backend.shaders(x, sizes)) for x in _without_aliases(plan, arguments)]
@@ -61,7 +61,9 @@ class GpuProgram:
         self._table = memory.new_table(words)
         self._table_holds: bytes | None = None
 
-    def _step(self, label: str, dispatch: Dispatch, shader: Shader, slots: Mapping[Buffer, list[int]]) -> Step:
+    def _step(
+        self, label: str, dispatch: Dispatch, shader: LoadedShader, slots: Mapping[Buffer, list[int]]
+    ) -> BoundDispatch:
         kernel = dispatch.launch.kernel
         table = self._parameters.add(dispatch.launch, _words(dispatch.arguments, shader.spilled).tobytes())
         bound, written = [PARAMETER_SLOT, FAULT_SLOT], [FAULT_SLOT] * any(x.op == "require" for x in kernel.body)
@@ -70,7 +72,7 @@ class GpuProgram:
             bound += pages + pages[-1:] * (binding.pages - len(pages))
             written += pages * any(access.writes for access in window.accesses)
         pushed = _words(dispatch.arguments | {"table": table}, shader.pushed)
-        return Step(shader, label, pushed, (*dispatch.groups, 1), tuple(bound), tuple(written))
+        return BoundDispatch(shader, label, pushed, (*dispatch.groups, 1), tuple(bound), tuple(written))
 
     def _sharing_among(self, arguments: Sequence[Any]) -> list[Any]:
         """How the arrays to write share memory with the others. Tensors do so only by being the same one."""

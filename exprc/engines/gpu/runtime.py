@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.shader_jobs import Shader
+from exprc.aot.shader_jobs import LoadedShader
 from exprc.codegen_spirv.profiles import Profile
 from exprc.engines.gpu.adapters import Adapter
 from exprc.engines.gpu.pool import Block, Slab
@@ -19,10 +19,10 @@ Bytes: TypeAlias = NDArray[np.uint8]
 PARAMETER_SLOT, FAULT_SLOT = 0, 1
 
 
-class Step(NamedTuple):
+class BoundDispatch(NamedTuple):
     """One dispatch."""
 
-    shader: Shader
+    shader: LoadedShader
     label: str
     pushed: NDArray[np.uint32]
     groups: tuple[int, int, int]
@@ -58,14 +58,14 @@ class Runtime(abc.ABC):
         """Waits for all work."""
 
     @abc.abstractmethod
-    def prepare(self, steps: Sequence[Step]) -> Recorder: ...
+    def prepare(self, steps: Sequence[BoundDispatch]) -> Recorder: ...
 
     @abc.abstractmethod
     def run(self, recording: Any) -> None:
         """It need not start before `submit`."""
 
     @abc.abstractmethod
-    def time(self, step: Step, blocks: Sequence[Block]) -> float:
+    def time(self, step: BoundDispatch, blocks: Sequence[Block]) -> float:
         """Run one step alone, and give its seconds."""
 
     @abc.abstractmethod

@@ -142,5 +142,5 @@ def round_to_even(x: Node, decimals: int = 0) -> Node:
     if decimals == 0:
         return apply("rint", x)
     there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
-    scale = 10.0 ** abs(decimals)
+    scale = 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
     return promote_to(apply(back, apply("rint", apply(there, x, scale)), scale), x.dtype)

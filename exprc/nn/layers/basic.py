@@ -1,5 +1,6 @@
 """Layers that need no other."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,7 +10,8 @@ from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, InitSpec, dsl, stop_gradient
 from exprc.dsl import Expr
-from exprc.dsl.live import engine_in_trace, is_tracing, watched
+from exprc.dsl.live import engine_in_trace, watched
+from exprc.dsl.mutation import is_tracing
 from exprc.errors import ArgumentError, BoundsError, DTypeError
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module
@@ -120,7 +122,9 @@ class Dropout(Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dropout":
         """A copy has draws of its own."""
-        return Dropout(self.p, engine=self._seed.data.engine).train(self.training)
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo), _seed=Dropout(engine=self._seed.data.engine)._seed)
+        return twin
 
     def forward(self, x: Any) -> Expr:
         x = floats(x, None)

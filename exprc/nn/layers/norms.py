@@ -9,8 +9,9 @@ from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, InitSpec, dsl
 from exprc.dsl import Expr
-from exprc.errors import ShapeError
+from exprc.errors import ArgumentError, ShapeError
 from exprc.nn import formulas
+from exprc.nn.kinds import dtype_of
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module
 from exprc.nn.parameter import new_buffer, new_parameter, update
@@ -77,8 +78,10 @@ class BatchNorm(Module):
         dtype: DTypeLike = np.float32,
         engine: ComputeEngine | None = None,
     ) -> None:
+        if momentum is None:
+            raise ArgumentError("bad-option", "momentum must be a number: there is no cumulative average.")
         self.num_features, self.eps, self.momentum = size("num_features", num_features), float(eps), float(momentum)
-        shape, wide = (num_features,), np.float64 if dsl.zeros((), dtype).dtype == np.float64 else np.float32
+        shape, wide = (num_features,), np.float64 if dtype_of(dtype) == np.float64 else np.float32
         self.weight = new_parameter(shape, InitSpec.constant(1), engine, dtype) if affine else None
         self.bias = new_parameter(shape, InitSpec.zero(), engine, dtype) if affine else None
         self.running_mean, self.running_var = (new_buffer(shape, value, wide, engine) for value in (0, 1))

@@ -107,9 +107,8 @@ def _frequencies(options: _Options, head_width: int) -> tuple[float, ...]:
             return tuple(plain)
         case "linear":
             return tuple([frequency / rope.positive("factor") for frequency in plain])
-        case (
-            "llama3"
-        ):  # pairs that turn seldom within the original context are slowed, and those that turn often are not
+        case "llama3":
+            # Pairs that turn seldom within the original context are slowed, and those that turn often are not.
             few, many, factor = (rope.positive(x) for x in ("low_freq_factor", "high_freq_factor", "factor"))
             if many <= few:
                 raise rope.invalid("high_freq_factor", many, "above low_freq_factor")
@@ -204,9 +203,7 @@ def _check_architecture(options: _Options) -> None:
         raise ExprcError("bad-config", f'{options.path} has no model_type. For GPT-2 it is "gpt2".')
     if values.get("model_type", "gpt2") not in ("gpt2", *_LLAMAS):
         raise options.unsupported("model_type", f"It runs gpt2, {', '.join(_LLAMAS)}.")
-    if re.search(
-        "For(?!CausalLM)", str(values.get("architectures"))
-    ):  # classifiers and the like, which predict no next token
+    if re.search("For(?!CausalLM)", str(values.get("architectures"))):  # a classifier predicts no next token
         raise options.unsupported("architectures", "It runs language models, such as LlamaForCausalLM.")
     for name in _UNSUPPORTED_OPTIONS:
         if values.get(name):

@@ -8,10 +8,11 @@ import re
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine, dsl
+from exprc import ComputeEngine
 from exprc.diagnostics import report_memory
 from exprc.dsl.live import Live
 from exprc.errors import DTypeError, ExprcError, ShapeError
+from exprc.nn.kinds import dtype_of
 from exprc.nn.module import Module, listed
 from exprc.nn.parameter import engine_or_shared, without_initialisation
 from exprc.nn.pretrained.configuration import read_config
@@ -46,7 +47,7 @@ def new_model(config: DecoderConfig, engine: ComputeEngine) -> Decoder:
 
 
 def load_model(source: Source, config: DecoderConfig, engine: ComputeEngine, dtype: DTypeLike | None = None) -> Decoder:
-    wanted = None if dtype is None else dsl.zeros((), dtype).dtype.name
+    wanted = None if dtype is None else dtype_of(dtype).name
     if wanted not in (None, "float32", "float16", "bfloat16"):
         raise DTypeError("unsupported-dtype", f"a model's weights can be float32, float16 or bfloat16, not {wanted}.")
     stored = {_model_name(weight.name): weight for weight in stored_weights(source)}

@@ -14,7 +14,7 @@ from exprc.ir.build.reductions import accumulate, extreme, matmul
 from exprc.ir.build.views import expand_dims, swapaxes
 from exprc.ir.nodes import Node, make, topological, with_operands
 from exprc.passes.gradients.pointwise import pointwise_gradients
-from exprc.passes.gradients.saving import POINTWISE, Forward, saved
+from exprc.passes.gradients.saving import Forward, saved
 from exprc.passes.gradients.shares import added
 
 
@@ -47,7 +47,7 @@ class Attention:
         """The scores' products, and the elementwise nodes from there on."""
         edges, seen, stack = set(), {self.scores}, [self.scores]
         while stack:
-            if not isinstance((top := stack.pop()).operation, POINTWISE):
+            if not isinstance((top := stack.pop()).operation, ir.Pointwise):
                 edges.add(top)
                 continue
             stack += [operand for operand in top.operands if operand not in seen]
@@ -84,9 +84,8 @@ class Attention:
                 for operand, factor in zip(node.operands, found, strict=True):
                     if factor is not None and operand in self.active:
                         factors[operand].append(promote_to(factor, self.dtype))
-        shifted = apply(
-            "minimum", 0.0, apply("subtract", value(self.scores), self.peak)
-        )  # a product may round otherwise here
+        # A product may round otherwise here than it did for the peak.
+        shifted = apply("minimum", 0.0, apply("subtract", value(self.scores), self.peak))
         logarithms = promote_to(apply("subtract", shifted, self.log_mass), self.dtype)
         return logarithms, {node: added(terms) for node, terms in factors.items()}
 

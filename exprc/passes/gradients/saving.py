@@ -6,8 +6,6 @@ from exprc.ir import operations as ir
 from exprc.ir.nodes import Node, make, recurse, with_operands
 from exprc.passes.axes import Names
 
-POINTWISE = (ir.Elementwise, ir.Cast)
-
 
 def saved(node: Node) -> Node:
     return make(ir.Mark("saved"), node)
@@ -40,7 +38,7 @@ class Forward:
                 self._origins[node] = self._origins[node.operands[0]]
             elif isinstance(operation, ir.View) and not reorders(node):
                 self._origins[node] = self._origins[sources[0]]
-            elif isinstance(operation, POINTWISE):
+            elif isinstance(operation, ir.Pointwise):
                 large = {self._origins[x] for x in sources if rank(x) == rank(node)}
                 is_statistic = any(isinstance(x.operation, ir.Reduce) for x in large) or None in names[node]
                 if len(large) <= 1 and not is_statistic:

@@ -17,7 +17,7 @@ from exprc.ir.nodes import Node, make, topological, with_operands
 from exprc.passes.axes import name_axes
 from exprc.passes.gradients.folds import Attention, written_out
 from exprc.passes.gradients.pointwise import pointwise_gradients
-from exprc.passes.gradients.saving import POINTWISE, Forward
+from exprc.passes.gradients.saving import Forward
 from exprc.passes.gradients.shares import Share, beneath, total, zeros_like
 
 _Shares = Iterator[tuple[Node, Node | None]]  # operands, each with a gradient that may still be broadcast
@@ -92,7 +92,7 @@ class _Sweep:
         extra, own = gradient.ndim - node.ndim, []
         for axis in range(-node.ndim, 0):
             is_added = (
-                isinstance(reader.operation, POINTWISE)
+                isinstance(reader.operation, ir.Pointwise)
                 and self.names[node][axis] is None is not self.names[reader][axis]
             )
             own += [axis + node.ndim] * (is_added or node.shape[axis] == 1 != gradient.shape[axis])

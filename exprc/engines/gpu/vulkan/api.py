@@ -4,11 +4,16 @@ Its Python wrappers take ten times as long as the calls that they wrap, so we us
 """
 
 import functools
+import os
 import re
+import sys
 from typing import Any
 
 from exprc.engines.gpu.adapters import GET_A_DRIVER
 from exprc.errors import DeviceError, OutOfMemoryError
+
+if sys.platform == "darwin":  # some versions of MoltenVK would otherwise assume that there is no NaN or infinity
+    os.environ.setdefault("MVK_CONFIG_FAST_MATH_ENABLED", "0")
 
 try:
     from vulkan import _vulkan

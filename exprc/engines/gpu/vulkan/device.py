@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from exprc.aot.shader_jobs import Shader
+from exprc.aot.shader_jobs import LoadedShader
 from exprc.aot.store import MAX_KERNELS
 from exprc.caches import BoundedCache
 from exprc.codegen_spirv.profiles import PUSHED_WORDS
@@ -69,7 +69,7 @@ class VulkanDevice:
             for word in ("Begin", "End")
         )
         self._driver_cache = create("PipelineCache", self.handle)
-        self._pipelines: BoundedCache[Shader, Pipeline] = BoundedCache(MAX_KERNELS)
+        self._pipelines: BoundedCache[LoadedShader, Pipeline] = BoundedCache(MAX_KERNELS)
         self._layouts: dict[int, tuple[Any, Any]] = {}  # by the number of bindings
         self._pipeline_lock = threading.Lock()
 
@@ -79,11 +79,11 @@ class VulkanDevice:
         fitting = [number for number, each in enumerate(flags) if allowed >> number & 1 and each & needed == needed]
         return max(fitting, key=lambda number: flags[number] & wanted == wanted)
 
-    def pipeline(self, shader: Shader, bindings: int) -> Pipeline:
+    def pipeline(self, shader: LoadedShader, bindings: int) -> Pipeline:
         with self._pipeline_lock:
             return self._pipelines.get(shader) or self._pipelines.keep(shader, self._new_pipeline(shader, bindings))
 
-    def _new_pipeline(self, shader: Shader, bindings: int) -> Pipeline:
+    def _new_pipeline(self, shader: LoadedShader, bindings: int) -> Pipeline:
         if bindings not in self._layouts:
             self._layouts[bindings] = self._new_layouts(bindings)
         set_layout, layout = self._layouts[bindings]

@@ -1,5 +1,7 @@
 """The process's Vulkan instance, its validation layer, and what it says of each device."""
 
+import functools
+import sys
 from typing import Any
 
 from exprc.codegen_spirv.profiles import Limits
@@ -16,6 +18,7 @@ PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides Mo
 NEWEST_VERSION = (1, 3)  # that has anything we use
 LARGEST_PAGE = 1 << 30  # every device can allocate this much at once
 
+_KEPT_BY_METAL = int(sys.platform == "darwin")  # MoltenVK counts the buffer slot that push constants take
 _KINDS = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
@@ -86,7 +89,7 @@ class Instance:
             | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
             messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT
             | vk.VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
-            pfnUserCallback=_on_message,
+            pfnUserCallback=_on_message(),
         )
         out("VkDebugUtilsMessengerEXT", self.function("vkCreateDebugUtilsMessengerEXT"), self.handle, info, NULL)
 
@@ -110,7 +113,9 @@ class Instance:
             version,
             max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
             read_profile(self.function, device, min(version, self._version), limits.maxComputeSharedMemorySize),
-            Limits(min(bindings), min(1 << limits.maxStorageBufferRange.bit_length() - 1, LARGEST_PAGE)),
+            Limits(
+                min(bindings) - _KEPT_BY_METAL, min(1 << limits.maxStorageBufferRange.bit_length() - 1, LARGEST_PAGE)
+            ),
         )
 
 
@@ -136,7 +141,10 @@ def _report(severity: int, kinds: int, data: Any, user: Any) -> int:
     return 0
 
 
-_on_message = ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", _report)
+@functools.cache
+def _on_message() -> Any:
+    """Made only for validation, because some systems refuse the executable memory that it takes."""
+    return ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", _report)
 
 
 _instances: dict[bool, Instance] = {}  # they last as long as the process

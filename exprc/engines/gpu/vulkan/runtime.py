@@ -13,7 +13,7 @@ import numpy as np
 
 from exprc.engines.gpu.hazards import Footprint, empty_footprint
 from exprc.engines.gpu.pool import ALIGNMENT, Block, Pool
-from exprc.engines.gpu.runtime import Bytes, Recorder, Runtime, Step
+from exprc.engines.gpu.runtime import BoundDispatch, Bytes, Recorder, Runtime
 from exprc.engines.gpu.vulkan.api import NULL, array, check, create, ffi, lib, struct, vk
 from exprc.engines.gpu.vulkan.device import VulkanDevice
 from exprc.engines.gpu.vulkan.recording import CommandPool, Recording
@@ -107,7 +107,7 @@ class VulkanRuntime(Runtime):
 
     # Dispatches
 
-    def prepare(self, steps: Sequence[Step]) -> Recorder:
+    def prepare(self, steps: Sequence[BoundDispatch]) -> Recorder:
         return Script(self._device, self._commands, steps).record
 
     def run(self, recording: Recording) -> None:
@@ -125,7 +125,7 @@ class VulkanRuntime(Runtime):
         self._queued[self._queued_count] = recording.commands
         self._queued_count, self._since_barrier = self._queued_count + 1, footprint
 
-    def time(self, step: Step, blocks: Sequence[Block]) -> float:
+    def time(self, step: BoundDispatch, blocks: Sequence[Block]) -> float:
         device = self._device
         if not device.timestamp_bits:
             raise DeviceError("no-timestamps", f"{self.adapter.name} has no timestamps, which EXPRC_DEBUG=time needs.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from exprc.engines.gpu.hazards import Footprint, place_barriers
 from exprc.engines.gpu.pool import Block
-from exprc.engines.gpu.runtime import FAULT_SLOT, Step
+from exprc.engines.gpu.runtime import FAULT_SLOT, BoundDispatch
 from exprc.engines.gpu.vulkan.api import NULL, array, ffi, lib, struct, vk
 from exprc.engines.gpu.vulkan.device import VulkanDevice
 from exprc.engines.gpu.vulkan.recording import CommandPool, Recording
@@ -17,7 +17,7 @@ _STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 
 
 class Script:
-    def __init__(self, device: VulkanDevice, commands: CommandPool, steps: Sequence[Step]) -> None:
+    def __init__(self, device: VulkanDevice, commands: CommandPool, steps: Sequence[BoundDispatch]) -> None:
         self._device, self._commands, self._steps = device, commands, steps
         self._pipelines = [device.pipeline(step.shader, len(step.slots)) for step in steps]
         self._labels = [struct("DebugUtilsLabelEXT", pLabelName=array("char", step.label.encode())) for step in steps]

@@ -16,7 +16,7 @@ class Total(NamedTuple):
     lost: Value
 
 
-class Fold:
+class Accumulator:
     """A fold or product instruction."""
 
     def __init__(self, writer: KernelWriter, number: int) -> None:

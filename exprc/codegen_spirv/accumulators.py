@@ -43,7 +43,7 @@ _BY_SUBGROUPS = """\
 }}"""
 
 
-class Fold:
+class Accumulator:
     """A fold or product instruction."""
 
     def __init__(self, writer: ShaderWriter, number: int) -> None:

@@ -1,0 +1,27 @@
+"""Engines by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from exprc.engines.cpu import CpuEngine
+from exprc.engines.engine import ComputeEngine
+from exprc.engines.gpu.engine import GpuEngine
+from exprc.errors import DeviceError
+
+ENTRY_POINTS = "exprc.engines"
+
+
+def open_engine(name: str, **options: Any) -> ComputeEngine:
+    """The engine "cpu", "gpu", or one that an installed package names in the entry point group `exprc.engines`."""
+    from importlib import metadata  # slow to import
+
+    makers: dict[str, Callable[[], Any]] = {x.name: x.load for x in metadata.entry_points(group=ENTRY_POINTS)}
+    makers |= {"cpu": lambda: CpuEngine, "gpu": lambda: GpuEngine}
+    if not isinstance(name, str) or name not in makers:
+        raise DeviceError("unknown-engine", f"no engine is called {name!r}. There are {', '.join(sorted(makers))}.")
+    engine = makers[name]()(**options)
+    if not isinstance(engine, ComputeEngine):
+        raise DeviceError("unknown-engine", f"the entry point {name!r} gives a {type(engine).__name__}, not an engine.")
+    return engine
