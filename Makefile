@@ -45,7 +45,7 @@ test-wheel: kompute
 test-new-mesa: .venv/.installed-dev build/mesa/.installed
 	PATH="$(MESA)/bin:$$PATH" VK_LAYER_PATH=$(MESA)/share/vulkan/explicit_layer.d LD_LIBRARY_PATH=$(MESA)/lib \
 	  VK_ICD_FILENAMES=$$(echo $(MESA)/share/vulkan/icd.d/lvp_icd.*.json) NEEDS_COOPERATIVE_MATRICES=1 \
-	  .venv/bin/python -m pytest --engines gpu tests/codegen_spirv tests/engines/test_precision.py tests/ir $(ARGS)
+	  .venv/bin/python -m pytest --numprocesses $(WORKERS) --engines gpu tests/codegen_spirv tests/engines/test_precision.py tests/ir $(ARGS)
 
 build/mesa/.installed:
 	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install from conda-forge." >&2; exit 1; }

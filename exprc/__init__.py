@@ -6,17 +6,13 @@ import typing as _typing
 from exprc import dsl
 from exprc.aot.registries import load_registry
 from exprc.dsl.anchors import Spec, anchor
-from exprc.dsl.gradcheck import gradcheck
 from exprc.dsl.gradients import custom_grad, grad, stop_gradient, value_and_grad
 from exprc.dsl.jit import jit
 from exprc.engines.calling import Shader
 from exprc.engines.cpu import CpuEngine
-from exprc.engines.custom import CustomEngine
-from exprc.engines.custom_steps import Step
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.gpu.engine import GpuEngine
 from exprc.engines.kernels import kernels, register_kernel
-from exprc.engines.opening import open_engine
 from exprc.engines.records import Device, InitSpec
 from exprc.engines.signatures import Out
 from exprc.engines.tensor import Tensor
@@ -69,10 +65,25 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from exprc import nn, serving
+    from exprc.dsl.gradcheck import gradcheck
+    from exprc.engines.custom import CustomEngine
+    from exprc.engines.custom_steps import Step
+    from exprc.engines.opening import open_engine
 else:
+    _HOMES = {
+        "gradcheck": "dsl.gradcheck",
+        "CustomEngine": "engines.custom",
+        "Step": "engines.custom_steps",
+        "open_engine": "engines.opening",
+    }
 
     def __getattr__(name):
-        """These load on first use, so that code without layers does not pay for them."""
+        """These load on first use, so that other code does not pay for them."""
         if name in ("nn", "serving"):
             return _importlib.import_module(f"exprc.{name}")
+        if name in _HOMES:
+            return getattr(_importlib.import_module(f"exprc.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'exprc' has no attribute {name!r}")
+
+    def __dir__():
+        return __all__

@@ -1,7 +1,8 @@
-"""A cache with a bound, for many threads."""
+"""Caches for many threads. They take no lock, so a forked child finds none held."""
 
 import contextlib
-from typing import Generic, TypeVar
+import functools
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
@@ -20,3 +21,14 @@ class BoundedCache(dict[Key, Item], Generic[Key, Item]):
             with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # another thread got there first
                 del self[next(iter(self))]
         return item
+
+
+if TYPE_CHECKING:
+    cached_property = functools.cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Before Python 3.12, the standard one holds a lock for all instances while it computes."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            return self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))

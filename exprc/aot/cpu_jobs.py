@@ -1,11 +1,11 @@
 """The CPU's code, as the store builds and loads it."""
 
-import functools
 import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from exprc.aot.entries import Artifact, entry_name
+from exprc.caches import cached_property
 from exprc.codegen_cpu.generate import generate, schedule
 from exprc.codegen_cpu.llvm import Library, compile_object
 from exprc.codegen_cpu.runtime.native import Runtime, runtime_source
@@ -22,7 +22,7 @@ class LoadedKernel:
     library: Library
     argument_names: tuple[Name, ...]
 
-    @functools.cached_property
+    @cached_property
     def address(self) -> int:
         return self.library.address(ENTRY)
 

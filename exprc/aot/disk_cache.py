@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from exprc.aot import entries, manifest
+from exprc.caches import cached_property
 
 ABANDONED_SECONDS = 3600  # after which an unfinished file's writer is taken to have died
 WRITES_BETWEEN_LOOKS = 64  # at the folder's size, to which other processes add
@@ -18,7 +19,7 @@ class DiskCache:
         self._given, self.max_bytes = folder, max_bytes
         self._bytes = self._writes = 0
 
-    @functools.cached_property
+    @cached_property
     def folder(self) -> Path:
         if self._given:
             return self._given

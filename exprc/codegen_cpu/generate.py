@@ -1,12 +1,12 @@
-"""The generator's two entry points: from a launch to a schedule, and from its variant to LLVM IR."""
+"""The generator's two entry points: from a launch to a schedule, and from its variant to LLVM IR.
+
+The larger forms are imported when they are first met, which lets a program without them start sooner.
+"""
 
 from typing import NamedTuple
 
-from exprc.codegen_cpu.contract import schedule_contract
-from exprc.codegen_cpu.fold import schedule_fold
 from exprc.codegen_cpu.map import schedule_map
 from exprc.codegen_cpu.reduce import schedule_reduce
-from exprc.codegen_cpu.scan import schedule_scan
 from exprc.codegen_cpu.schedule import Name, Schedule, Variant
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import KernelWriter
@@ -25,11 +25,17 @@ def schedule(launch: Launch, target: Target, threads: int, general: bool = False
     if launch.kernel.form in (Form.MAP, Form.SCATTER):
         return schedule_map(launch, target, general)
     if launch.kernel.form is Form.FOLD:
+        from exprc.codegen_cpu.fold import schedule_fold
+
         return schedule_fold(launch, target, threads, general)
     if launch.kernel.form is Form.SCAN:
+        from exprc.codegen_cpu.scan import schedule_scan
+
         return schedule_scan(launch, target, general)
     if launch.kernel.form is Form.REDUCE or general:
         return schedule_reduce(launch, target, general)
+    from exprc.codegen_cpu.contract import schedule_contract
+
     return schedule_contract(launch, target, threads)
 
 

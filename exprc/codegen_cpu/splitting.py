@@ -2,20 +2,24 @@
 
 from collections.abc import Callable
 
-from exprc.codegen_cpu.fold import key_chunks
-from exprc.codegen_cpu.scan import step_span
-from exprc.ir.folds import split_keys
 from exprc.ir.kernel import Form
 from exprc.ir.plan import Buffer, Launch, Plan
-from exprc.ir.scans import split_steps
 from exprc.passes.memory import with_launches
 
 
 def split(launch: Launch, new_buffer: Callable[[int], Buffer]) -> list[Launch]:
-    if launch.kernel.form is Form.FOLD and (chunks := key_chunks(launch)) > 1:
-        return list(split_keys(launch, chunks, new_buffer))
-    if launch.kernel.form is Form.SCAN and (span := step_span(launch)):
-        return list(split_steps(launch, span, new_buffer))
+    if launch.kernel.form is Form.FOLD:
+        from exprc.codegen_cpu.fold import key_chunks
+        from exprc.ir.folds import split_keys
+
+        if (chunks := key_chunks(launch)) > 1:
+            return list(split_keys(launch, chunks, new_buffer))
+    if launch.kernel.form is Form.SCAN:
+        from exprc.codegen_cpu.scan import step_span
+        from exprc.ir.scans import split_steps
+
+        if span := step_span(launch):
+            return list(split_steps(launch, span, new_buffer))
     return [launch]
 
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from exprc.caches import cached_property
 from exprc.errors import InternalError
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Type:
     bits: int
     lanes: int = 1  # 1 is a scalar
 
-    @functools.cached_property
+    @cached_property
     def text(self) -> str:
         match self.kind:
             case "f":
@@ -35,7 +36,7 @@ class Type:
                 element = f"i{self.bits}"
         return element if self.lanes == 1 else f"<{self.lanes} x {element}>"
 
-    @functools.cached_property
+    @cached_property
     def suffix(self) -> str:
         """How the name of an overloaded intrinsic spells this type."""
         element = {"f": f"f{self.bits}", "p": "p0"}.get(self.kind, f"i{self.bits}")

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from exprc.caches import BoundedCache
+from exprc.caches import BoundedCache, cached_property
 from exprc.dsl import captures, tracing, trees
 from exprc.dsl.computing import runner_of
 from exprc.dsl.expr import Expr
@@ -103,7 +103,7 @@ class Jitted:
     def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
         return Jitted(copy.deepcopy(self._function, memo), self._engine)
 
-    @functools.cached_property
+    @cached_property
     def _by_name(self) -> Callable[..., Any]:
         """The function under a name that pickle can look up, now that its own names this object."""
         plain = self._function

@@ -1,6 +1,5 @@
 """Loads a plan on the CPU: schedules each launch, fetches its kernel, and writes the tables that the launcher reads."""
 
-import functools
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from exprc.aot.cpu_jobs import LoadedKernel, RuntimeJob, cpu_job
 from exprc.aot.store import KernelStore
+from exprc.caches import cached_property
 from exprc.codegen_cpu.runtime import records
 from exprc.codegen_cpu.runtime.native import Runtime
 from exprc.codegen_cpu.runtime.records import ARENA_WORD, FIRST_ARGUMENT_WORD, ArgumentKind
@@ -36,7 +36,7 @@ class Loader:
         self.timed = timed
         self.counters = np.zeros(records.COUNTERS.words, np.int64)
 
-    @functools.cached_property
+    @cached_property
     def runtime(self) -> Runtime:
         job = RuntimeJob(self.target.architecture)
         if (runtime := self._store.get(job, None)) is None:

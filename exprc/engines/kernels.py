@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from exprc.caches import cached_property
 from exprc.engines.signatures import Argument, dtype_set, read_signature
 from exprc.errors import ArgumentError, DTypeError
 from exprc.ir.dtypes import DType, as_dtype
@@ -45,7 +46,7 @@ class Implementation:
     def __str__(self) -> str:
         return f"impl={self.impl!r} on {self.backend}, {self.layout} layout, {'/'.join(self.dtypes or ['any dtype'])}"
 
-    @functools.cached_property
+    @cached_property
     def _signature(self) -> inspect.Signature:
         """As callers see it."""
         parameters = inspect.signature(self._function).parameters

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
 import hashlib
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from exprc.caches import cached_property
 from exprc.ir.dtypes import BOOL, INT64, DType
 from exprc.ir.ops import OPS
 
@@ -112,7 +112,7 @@ class Kernel:
     def __hash__(self) -> int:
         return hash((self.body, self.stores))
 
-    @functools.cached_property
+    @cached_property
     def key(self) -> str:
         """A digest that is the same in every process."""
         described = (self.form.value, *map(_plain, (self.body, self.stores)), self.buffers, self.swept, self.native)
@@ -144,15 +144,15 @@ class Kernel:
         """The instructions whose value changes when these addresses do."""
         return self.depending_on(lambda number: self.body[number].address in addresses)
 
-    @functools.cached_property
+    @cached_property
     def swept_values(self) -> frozenset[int]:
         return self.moving_with({address for address, swept in enumerate(self.swept) if swept})
 
-    @functools.cached_property
+    @cached_property
     def swept_stores(self) -> list[Store]:
         return [store for store in self.stores if self.swept[store.address]]
 
-    @functools.cached_property
+    @cached_property
     def kept_stores(self) -> list[Store]:
         return [store for store in self.stores if not self.swept[store.address]]
 
@@ -162,20 +162,20 @@ class Kernel:
         ((number,),) = self.sweeps
         return number
 
-    @functools.cached_property
+    @cached_property
     def live(self) -> list[int]:
         return self.reached(operands_of(self.stores))
 
-    @functools.cached_property
+    @cached_property
     def loaded(self) -> list[int]:
         """The buffers that are read."""
         return sorted({self.body[number].detail[0] for number in self.live if self.body[number].op == "load"})
 
-    @functools.cached_property
+    @cached_property
     def stored(self) -> list[int]:
         return sorted({store.buffer for store in self.stores})
 
-    @functools.cached_property
+    @cached_property
     def addresses(self) -> list[int]:
         """Those that are in use."""
         return self.addresses_of(self.live, self.stores)
@@ -184,7 +184,7 @@ class Kernel:
         read = {self.body[number].address for number in instructions}
         return sorted({address for address in read if address is not None} | {store.address for store in stores})
 
-    @functools.cached_property
+    @cached_property
     def sweeps(self) -> list[list[int]]:
         """The folds and products, grouped so that each group needs only the results of earlier ones."""
         depth: dict[int, int] = {}
@@ -198,7 +198,7 @@ class Kernel:
                 depth[number] += 1
         return sweeps
 
-    @functools.cached_property
+    @cached_property
     def coefficients(self) -> list[int]:
         """The sizes that multiply an operand of a combine."""
         return [size for instruction in self.body if instruction.op == "combine" for size in instruction.detail]

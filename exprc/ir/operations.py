@@ -8,25 +8,23 @@ from typing import Any, TypeAlias
 
 from exprc.ir.dtypes import DType
 from exprc.ir.ops import OPS, Op
+from exprc.ir.record import Record
 from exprc.ir.types import Grid, Shape
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(Record):
     shape: Shape
     dtype: DType
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(Record):
     """A scalar whose value arrives at launch."""
 
     dtype: DType
     weak: bool
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(Record):
     """The numbers from 0 to `length` - 1."""
 
     length: int
@@ -50,65 +48,55 @@ def _elementwise(name: str) -> Elementwise:
     return ELEMENTWISE[name]
 
 
-@dataclass(frozen=True)
-class Cast:
+class Cast(Record):
     """Converts. Only a cast that `rounds` narrows a value to a storage type such as float16."""
 
     dtype: DType
     rounds: bool
 
 
-@dataclass(frozen=True)
-class Rearrange:
+class Rearrange(Record):
     """Axis k is the operand's axis `axes[k]`, or a new one of length 1. Axes left out have length 1."""
 
     axes: tuple[int | None, ...]
 
 
-@dataclass(frozen=True)
-class Slice:
+class Slice(Record):
     """For each axis: None keeps all of it, an integer picks one place, and (start, step, count) takes a run."""
 
     parts: tuple[tuple[int, int, int] | int | None, ...]
 
 
-@dataclass(frozen=True)
-class Reshape:
+class Reshape(Record):
     shape: Shape
 
 
-@dataclass(frozen=True)
-class Broadcast:
+class Broadcast(Record):
     shape: Shape
 
 
-@dataclass(frozen=True)
-class Concat:
+class Concat(Record):
     axis: int
 
 
-@dataclass(frozen=True)
-class Gather:
+class Gather(Record):
     """Operands: a source, then one array of indices for each of its axes from `axis` on."""
 
     axis: int
 
 
-@dataclass(frozen=True)
-class Reduce:
+class Reduce(Record):
     """Removes `axes` by folding with add, multiply, maximum or minimum."""
 
     op: Op
     axes: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Contract:
+class Contract(Record):
     """(…, M, K) times (…, K, N), with the leading axes broadcast."""
 
 
-@dataclass(frozen=True)
-class Fold:
+class Fold(Record):
     """Along the last axis of some scores, (…, M, N), with weights exp(score - peak).
 
     The `part` is "peak", their maximum; "mass", the weights' sum; or "average", which is the weights times a second
@@ -125,8 +113,7 @@ class Fold:
         return self.part in ("peak", "mass", "log_mass")
 
 
-@dataclass(frozen=True)
-class Scan:
+class Scan(Record):
     """Running sums along the last axis. `roles` names the operands, which broadcast together and have one rank:
 
     "terms"; "start", the sums before the first step; perhaps "resets", where a sum is dropped before the step's term
@@ -142,8 +129,7 @@ class Scan:
         return "weights" in self.roles
 
 
-@dataclass(frozen=True)
-class Scatter:
+class Scatter(Record):
     """A new version of the first operand, with the second written (or added) through the views in `path`.
 
     Only the last view may be a gather. Its indices are the remaining operands, and it writes in their order.
@@ -153,13 +139,11 @@ class Scatter:
     accumulate: bool = False
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(Record):
     """Its operand, in memory of its own. The planner adds these where a write would spoil a read."""
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(Record):
     """Its operand's value, in a node that is merged with no other. The `kind` is one of these:
 
     - "variable": what a gradient is taken with respect to
@@ -172,23 +156,19 @@ class Mark:
     kind: str
 
 
-@dataclass(frozen=True)
-class Custom:
+class Custom(Record):
     """Its first operand, with hand-written gradients. Then come a "cotangent", the inputs, and a gradient for each."""
 
 
-@dataclass(frozen=True)
-class Backward:
+class Backward(Record):
     """A backward pass from its first operand, one number, to the others. Only a `Gradient` reads it."""
 
 
-@dataclass(frozen=True)
-class Gradient:
+class Gradient(Record):
     """What a `Backward` gives for the second operand."""
 
 
-@dataclass(frozen=True)
-class OnGrid:
+class OnGrid(Record):
     """A 2-D view that waits for the grid. `build(grid, *operands, *details)` then gives its ordinary nodes."""
 
     build: Callable[..., Any]
@@ -200,16 +180,14 @@ class OnGrid:
     reduces: int | None = None  # the axis, -2 or -1, along which the operand has a grid of its own
 
 
-@dataclass(frozen=True)
-class Settle:
+class Settle(Record):
     """Its operand, with the 2-D views in it put on `grid`, and then broadcast to `shape`."""
 
     shape: Shape
     grid: Grid
 
 
-@dataclass(frozen=True)
-class WithGrid:
+class WithGrid(Record):
     """Its operand, contributing `grid`."""
 
     grid: Grid

@@ -98,18 +98,22 @@ def piece_places(body: Body, join: Node, axis: int, place: Place) -> tuple[list[
     return places, before_end
 
 
-def window_place(gather: Node, axis: int, place: Place) -> Place | None:
-    """Where a gather reads whose index is `arange(m)[:, None] + arange(n)`, if that stays in range: a view."""
-    source, index, *others = gather.operands
+def is_window(node: Node) -> bool:
+    """Whether it gathers at `arange(m)[:, None] + arange(n)`, and stays in range. That is a view."""
+    if not isinstance(node.operation, ir.Gather):
+        return False
+    source, index, *others = node.operands
     if others or index.operation is not ir.ELEMENTWISE["add"] or index.ndim != 2:
-        return None
+        return False
     starts, steps = index.operands
-    is_window = starts.operation == ir.Rearrange((0, None)) and all(
+    are_counts = starts.operation == ir.Rearrange((0, None)) and all(
         isinstance(x.operation, ir.Index) for x in (starts.operands[0], steps)
     )
-    if not is_window or sum(index.shape) - 1 > source.shape[axis]:
-        return None
-    return (*place[:axis], element(place[axis : axis + 2], index.shape, (1, 1)), *place[axis + 2 :])
+    return are_counts and sum(index.shape) - 1 <= source.shape[node.operation.axis]
+
+
+def window_place(window: Node, axis: int, place: Place) -> Place:
+    return (*place[:axis], element(place[axis : axis + 2], window.operands[1].shape, (1, 1)), *place[axis + 2 :])
 
 
 def picked_index(body: Body, value: Term, length: int, place: Place) -> tuple[Index, Term]:

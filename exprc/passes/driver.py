@@ -9,7 +9,6 @@ from exprc.ir.plan import Call, Plan
 from exprc.passes import storage
 from exprc.passes.axes import name_axes
 from exprc.passes.epilogues import sink_reshapes
-from exprc.passes.gradients import differentiate
 from exprc.passes.lower import lower
 from exprc.passes.memory import consumers_first, pack_temporaries
 from exprc.passes.pairs import in_strips, unroll_short_sums
@@ -88,6 +87,8 @@ def prepare(roots: Sequence[Node]) -> list[Node]:
     if ir.Scan in kinds and ir.Reduce in kinds:
         results = simplify(weigh_scans(results))
     if not kinds.isdisjoint((ir.Mark, ir.Custom, ir.Backward)):
+        from exprc.passes.gradients import differentiate  # late, so that other programs start sooner
+
         results = simplify(differentiate(results))
         results = simplify(weigh_scans(results)) if ir.Scan in kinds else results
         kinds.add(ir.Reshape)

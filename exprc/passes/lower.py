@@ -188,8 +188,8 @@ class _Lowering:
                 return body.emit("scan", dtype, numbers, (reverse, roles))
             case ir.Concat(axis):
                 return (yield from self._concat(node, axis, place))
-            case ir.Gather(axis) if window := addressing.window_place(node, axis, place):
-                return (yield self._key(node.operands[0], window))
+            case ir.Gather(axis) if addressing.is_window(node):
+                return (yield self._key(node.operands[0], addressing.window_place(node, axis, place)))
             case ir.Gather():
                 indices = []
                 for index in node.operands[1:]:

@@ -15,6 +15,7 @@ from exprc.ir.build import indexing
 from exprc.ir.kernel import Form
 from exprc.ir.nodes import Node, make, use_counts
 from exprc.ir.ops import COSTLY
+from exprc.passes.addressing import is_window
 from exprc.passes.axes import Names
 from exprc.passes.groups import Group, Output, Point
 from exprc.passes.softmax_products import why_not_folded
@@ -122,6 +123,8 @@ class _Partitioner:
         demands = list(self.demands.pop(node, ()))
         if node.step.is_input:
             return
+        if is_window(node) and self.cones[node.operands[0]].cost > COSTLY:
+            self.required.setdefault(node.operands[0], "overlapping windows read it many times")
         if isinstance(node.operation, ir.Scatter):
             self._scatter(node, node.operation)
         elif isinstance(node.operation, ir.Copy):

@@ -216,7 +216,7 @@ def _run_other_decoders(engine: ComputeEngine, dtype: str) -> None:
         model = new_model(dataclasses.replace(config, dtype=dtype), engine)
         for shape in ((1, 1), (1, 12), (2, 1), (2, 12)):
             dsl.compute(engine, model(engine.create_tensor(shape, dtype=np.int64)))
-        _serve(config, engine, dtype, "fp8" if dtype == "float16" else dtype)
+        _serve(config, engine, dtype, "fp8" if dtype == "float16" else "")
 
 
 def _run_primitive(call: Callable[..., object], engine: ComputeEngine, dtype: str) -> None:

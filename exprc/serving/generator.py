@@ -1,6 +1,5 @@
 """`Generator`: requests in, tokens and text out."""
 
-import functools
 import itertools
 import os
 import threading
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, nn
+from exprc.caches import cached_property
 from exprc.errors import ArgumentError, BoundsError, DeviceError, DTypeError, ExprcError, LimitError
 from exprc.nn.pretrained.configuration import generation_stop_tokens
 from exprc.nn.pretrained.decoder import Decoder
@@ -205,7 +205,7 @@ class Generator:
         is_whole = request.done
         return "".join(self._tokenizer.continuation(request.prompt, list(request.tokens), is_whole))
 
-    @functools.cached_property
+    @cached_property
     def _tokenizer(self) -> Tokenizer:
         assert self._source is not None
         return Tokenizer(self._source)

@@ -215,7 +215,7 @@ def test_the_catalogue_has_every_layer_and_primitive():
         "pool_stats",
         "release_idle_pool_blocks",
     }
-    methods = {name for name in vars(ComputeEngine) if not name.startswith("_") and not name.endswith("batch")}
+    methods = {name for name in dir(ComputeEngine) if not name.startswith("_") and not name.endswith("batch")}
     assert set(catalogue.PRIMITIVES) == methods - without_kernels
     found = set().union(*find_launches(["exprc"], ["float32"]).launches.values())
     assert found == {entry.place for entry in catalogue.entries()}

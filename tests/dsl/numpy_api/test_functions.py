@@ -246,3 +246,5 @@ def test_an_extreme_of_no_elements_raises(engine, case):
 def test_windows_are_read_in_place():
     report = jit(lambda x: sliding_window_view(x, 9).sum(1), engine=CpuEngine()).explain(floats(999))
     assert len(report.kernels) == 1 and "gather" not in report.kernels[0].source
+    costly = jit(lambda x: sliding_window_view(np.exp(x), 9).sum(1)).explain(floats(999))
+    assert costly.kernels[0].reason == "overlapping windows read it many times"
