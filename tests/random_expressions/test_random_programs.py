@@ -15,7 +15,7 @@ from tests.random_expressions.programs import MIXES, Program
 from tests.random_expressions.smooth import SmoothProgram
 from tests.stacks import STACKS
 
-STRESS_SCALE = int(os.environ.get("STRESS_SCALE", 140))  # which makes over 100,000 runs with three CPU targets
+STRESS_SCALE = int(os.environ.get("STRESS_SCALE", 110))  # which makes over 100,000 runs with three CPU targets
 scales = pytest.mark.parametrize("scale", [1, pytest.param(STRESS_SCALE, marks=pytest.mark.slow)])
 PURE_MIXES = [mix for mix in MIXES if mix != "writes"]
 

@@ -79,7 +79,8 @@ def _product(a: _Factor, b: _Factor, kept: set[Hashable], lengths: dict[Hashable
     a, b = a.summed({*kept, *b.labels}), b.summed({*kept, *a.labels})
     rows, columns = [x for x in a.labels if x not in b.labels], [x for x in b.labels if x not in a.labels]
     batch, depth = ([x for x in a.labels if x in b.labels and (x in kept) == stays] for stays in (True, False))
-    if not depth or not (rows or columns) or (batch and not (rows and columns)):
+    is_plain_vector = not batch and len(depth) == len(rows + columns) == 1
+    if not (depth and ((rows and columns) or is_plain_vector)):
         every = list(dict.fromkeys(a.labels + b.labels if a.value.size >= b.value.size else b.labels + a.labels))
         return _Factor(a.arranged(every) * b.arranged(every), every).summed(kept)
 
