@@ -12,6 +12,7 @@ from exprc.config import Settings, plan_observers
 from exprc.engines.backend import Backend, Program
 from exprc.engines.debugging import instrumented
 from exprc.engines.precision import choose_tiers, traced
+from exprc.engines.records import Device
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ArgumentError, DeviceError, ShapeError
 from exprc.ir.nodes import Node, check_size, signature
@@ -128,6 +129,7 @@ class Runner:
             leaves,
             Call(tuple(described), tuple(destinations), overlaps),
             self._plans_by_size and not plan_observers,
+            self.backend.device is Device.GPU,
         )
 
     def _described(self, leaf: Node, argument: Any) -> Any:

@@ -25,10 +25,13 @@ MAX_REWRITES = 3  # a strip of one table may need all of a reduction of another,
 _UNSET = ir.Mark("unset")
 
 
-def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call, by_size: bool = False) -> Plan:
+def make_plan(
+    roots: Sequence[Node], leaves: Sequence[Node], call: Call, by_size: bool = False, paged: bool = False
+) -> Plan:
     """`leaves[i]` is argument i. Any other parameter's value becomes a constant of the plan.
 
-    Unless `by_size`, a formula has the same kernels at every size, which is what a registry can hold.
+    Unless `by_size`, a formula has the same kernels at every size, which is what a registry can hold. On a
+    device whose memory is `paged`, a gather must reach all of an array's pages at once, so none is added.
     """
     numbers = {leaf_identity(leaf): number for number, leaf in enumerate(leaves)}
     constants: list[float] = []
@@ -42,7 +45,7 @@ def make_plan(roots: Sequence[Node], leaves: Sequence[Node], call: Call, by_size
     results = prepare(roots)
     order = topological(results) if by_size else []
     is_large = any(math.prod(node.shape) >= SMALLEST_REWRITTEN for node in order)
-    for rewritten in (unroll_short_sums, search_by_blocks) * is_large:
+    for rewritten in [unroll_short_sums, *[search_by_blocks] * (not paged)] * is_large:
         if (quicker := rewritten(results, order)) != results:
             order = topological(results := simplify(quicker))
     rewrites = MAX_REWRITES * is_large

@@ -31,7 +31,8 @@ def test_composite_functions_are_within_three_ulp(target_engine, name, dtype):
     if len(arguments) == 2:
         arguments = np.hstack([arguments, np.random.default_rng(0).uniform(-2, 2, (2, 50_000)).astype(dtype)])
     results = jit(getattr(np, name), engine=target_engine)(*arguments)
-    met = [*arguments, reference(name, *arguments).astype(dtype)] * flushes_subnormals(target_engine)
+    with np.errstate(over="ignore"):
+        met = [*arguments, reference(name, *arguments).astype(dtype)] * flushes_subnormals(target_engine)
     worst_error(name, arguments, results, np.any([*map(is_subnormal, met)], 0))
 
 

@@ -48,6 +48,11 @@ def require(condition):
         raise Unsuitable
 
 
+def extent(shape):
+    """The size, as if no axis were empty."""
+    return math.prod(filter(None, shape))
+
+
 def scatter(base, rows, values, add):
     if not isinstance(base, np.ndarray):
         return (dsl.scatter_add if add else dsl.scatter)(base, rows, values)
@@ -133,7 +138,7 @@ class Program:
     def new_input(self, shape=None, dtype=None, values=None):
         if values is None:
             shape, dtype = self._shape() if shape is None else shape, np.dtype(dtype or self.random.choice(self.dtypes))
-            require(math.prod(shape) <= self.limit)
+            require(extent(shape) <= self.limit)
             values = self.numbers.integers(0 if dtype.kind in "ub" else -4, 2 if dtype.kind == "b" else 6, shape)
             values = np.array(values, dtype)
             if values.size and dtype.kind != "b" and self.random.random() < 0.15:
@@ -145,7 +150,7 @@ class Program:
         return name
 
     def _shape(self, ranks=(0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4)):
-        while math.prod(shape := self.random.choices(self.lengths, k=self.random.choice(ranks))) > self.limit:
+        while extent(shape := self.random.choices(self.lengths, k=self.random.choice(ranks))) > self.limit:
             pass
         return tuple(shape)
 
@@ -210,7 +215,7 @@ class Program:
 
     def _define(self, text, view=False, rounds=False, rounded=False):
         value = self._evaluate(text)
-        require(value.size <= self.limit and value.ndim <= 5)
+        require(extent(value.shape) <= self.limit and value.ndim <= 5)
         if value.dtype.name == "float16" and not rounds:  # we compute these in float32
             wide = {name: x.astype("f") if x.dtype.name == "float16" else x for name, x in self.values.items()}
             require(np.array_equal(value, self._evaluate(text, wide), equal_nan=True))
