@@ -76,8 +76,10 @@ def _ufunc_method(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options
         return _elementwise(name, ufunc, inputs, outs, **options)
     if method == "at" and ufunc in (np.add, np.subtract):
         target, key, steps = inputs
-        steps = expr_of(steps) if ufunc is np.add else -expr_of(steps)
-        elementwise.check_same_kind(steps._node, writable(target)._node.dtype)
+        steps, dtype = expr_of(steps), writable(target)._node.dtype
+        elementwise.check_same_kind(steps._node, dtype)
+        if ufunc is np.subtract:  # converted first, because a negative may not fit the steps' own type
+            steps = -steps.astype(dtype.arithmetic.name)
         into(target, Expr(indexing.write(target._node, target._subscript(key), steps._node, accumulate=True)))
         return None
     function = REDUCTIONS.get(ufunc) if method == "reduce" else np.cumsum if (ufunc, method) == _RUNNING_SUM else None

@@ -118,6 +118,7 @@ STATEMENTS = """
     t[t[..., 0] > 0, 1] = v[0]; a[v[:4] > 0] /= g[v[:4] > 0][:, :1]; a[1:][m[1:]] = 3; v[[True, False] * 3] = 0
     np.exp(g, out=a, where=m); np.divmod(a, 1, out=(a, g)); np.add(a[:2], 0, out=i, casting="unsafe"); a.fill(2)
     np.add.at(v, i, a[:2]); np.subtract.at(a, (i, i), 1); np.copyto(a, v, where=m); np.putmask(a, m, g)
+    np.subtract.at(v, i, abs(i).astype("u1")); np.subtract.at(v, i, m[:2]); np.subtract.at(i, 0, np.int8(-128))
     np.put_along_axis(a, i[:1], 9, 0); np.fill_diagonal(a, 1); np.fill_diagonal(b, s[0]); np.nan_to_num(g, False)
     np.sum(a, 0, out=v); np.clip(a, 0, 1, out=a); np.split(a, 2)[1][0] = 5; a[v[:4].argmax()][1:] = 7
     np.asarray(a)[0] = 1; np.array(a)[0] = 1; np.ascontiguousarray(a.T)[0] = 1; np.ascontiguousarray(a[1:])[0] = 1
