@@ -60,7 +60,7 @@ test-versions: build/python-3.11/.installed build/python-3.14/.installed
 	for folder in $(^D); do $$folder/bin/python -m pytest --numprocesses $(WORKERS) -k 'not gpu' $(or $(ARGS),tests/dsl tests/ir \
 	  tests/engines tests/chunked tests/passes --ignore tests/engines/gpu) || exit; done
 
-build/python-3.11/.installed: NUMPY = 'numpy==2.1.*'
+build/python-3.11/.installed: NUMPY = 'numpy==2.2.5'
 build/python-%/.installed: pyproject.toml
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=$* pip
 	$(@D)/bin/python -m pip install --quiet --editable '.[models,dask,dev]' $(NUMPY)

@@ -49,6 +49,4 @@ def test_every_error_code_is_explained():
 
 
 def test_the_coverage_table_is_that_of_the_code():
-    """Older versions of NumPy lack a few of its names."""
-    written, listed = runpy.run_path(str(ROOT / "tools/write_coverage.py"))["page"](), PAGES[ROOT / "docs/numpy.md"]
-    assert re.sub(" (matvec|vecmat)", "", written) == re.sub(" (matvec|vecmat)", "", listed)
+    assert runpy.run_path(str(ROOT / "tools/write_coverage.py"))["page"]() == PAGES[ROOT / "docs/numpy.md"]

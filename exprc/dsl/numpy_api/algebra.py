@@ -157,8 +157,8 @@ def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Expr:
 
 
 implements(np.matmul)(lambda x1, x2: expr_of(x1) @ x2)
-implements(getattr(np, "matvec", None))(lambda x1, x2: (strong(x1) @ strong(x2)[..., None])[..., 0])
-implements(getattr(np, "vecmat", None))(lambda x1, x2: (strong(x1)[..., None, :] @ x2)[..., 0, :])
+implements(np.matvec)(lambda x1, x2: (strong(x1) @ strong(x2)[..., None])[..., 0])
+implements(np.vecmat)(lambda x1, x2: (strong(x1)[..., None, :] @ x2)[..., 0, :])
 implements(np.vdot)(lambda a, b: _vecdot(strong(a).ravel(), strong(b).ravel()))
 implements(np.outer)(lambda a, b: strong(a).ravel()[:, None] * strong(b).ravel())
 implements(np.linalg.multi_dot)(lambda arrays: functools.reduce(_dot, arrays))

@@ -14,10 +14,10 @@ _implementations: dict[Any, Callable[..., Any]] = {}
 
 
 def implements(*functions: Any) -> Callable[[Function], Function]:
-    """Parameters have NumPy's names, and by position NumPy's order. `out=` is handled for them. None is skipped."""
+    """Parameters have NumPy's names, and by position NumPy's order. `out=` is handled for them."""
 
     def register(implementation: Function) -> Function:
-        _implementations.update(dict.fromkeys(filter(None, functions), implementation))
+        _implementations.update(dict.fromkeys(functions, implementation))
         return implementation
 
     return register

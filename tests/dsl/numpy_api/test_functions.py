@@ -79,8 +79,8 @@ CASES = {
         np.linalg.multi_dot([a, b, s]); np.kron(a, w); np.cross(t, t[::-1], axis=1); np.cross(t[..., 1:], w)
         np.linalg.norm(t); np.linalg.norm(a, axis=0, keepdims=True); np.linalg.norm(a, 1); np.linalg.norm(a, np.inf)
         np.linalg.norm(a, "fro"); np.linalg.norm(v, -np.inf); np.linalg.norm(v, 0); np.linalg.norm(a, 3, 1)
-    """
-    + "np.matvec(a, v); np.vecmat(v, b)" * hasattr(np, "matvec"),
+        np.matvec(a, v); np.vecmat(v, b)
+    """,
     "signals": """
         np.diff(a, 2, 0); np.diff(m); np.diff(a, prepend=v[0], append=g); np.gradient(a, 0.5); np.gradient(t, axis=1)
         np.trapezoid(a, v); np.trapezoid(a, dx=0.5, axis=0); sliding_window_view(a, (2, 3))
