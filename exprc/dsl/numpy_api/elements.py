@@ -118,7 +118,9 @@ def _nextafter(x: Expr, goal: Expr) -> Expr:
     inward = (x != 0) & ((x < goal) == (x < 0))
     moved = x + f.select(x < goal, _step(x, inward), -_step(x, inward))
     moved = f.select(f.isinf(x), float(_limits(x).max), moved)
-    goal = f.select(x == goal, x, goal) if x._node.dtype.is_narrow else goal  # as NumPy has it between two zeros
+    zero = np.zeros((), x.dtype)
+    if not np.signbit(np.nextafter(zero, -zero)):  # as for float16 before NumPy 2.5
+        goal = f.select(x == goal, x, goal)
     return f.select((x == goal) | f.isnan(goal), goal, op("copysign", moved, f.select(x == 0, goal, x)))
 
 
