@@ -49,6 +49,7 @@ class Dispatcher:
     _limits: Limits
     _profile: Profile
     _general: bool = False  # choose only variants that depend on nothing but their kernel
+    _whole: bool = False  # cut a sweep only where a limit calls for it, and not to fill the device
 
     def dispatches(self, launch: Launch) -> list[Dispatch]:
         """In the order that they must run."""
@@ -78,7 +79,7 @@ class Dispatcher:
             windows = self._windows(launch)
             schedule = self._schedule(launch, windows)
             excess = ceil_div(schedule.steps, self._limits.loop_steps)
-            chunks = max(2 * excess if excess > 1 else 1, 1 if is_stage else schedule.chunks)
+            chunks = max(2 * excess if excess > 1 else 1, 1 if is_stage or self._whole else schedule.chunks)
             if chunks == 1:
                 yield self._dispatch(launch, windows, schedule)
             elif launch.kernel.form is Form.SCAN:

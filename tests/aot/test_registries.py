@@ -178,3 +178,17 @@ def test_a_manifest_that_windows_has_saved_opens(folder):
     path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
     exprc.load_registry(str(folder))
     assert scale(CpuEngine(strict=True)).registry_hits == 1
+
+
+def test_a_deep_product_keeps_its_tiles_where_the_registry_lacks_its_stages(vulkan, tmp_path, monkeypatch):
+    text = """
+        @exprc.anchor(exprc.Spec((4, 8)), exprc.Spec((8, 6)))
+        def product(a, b):
+            return a @ b
+    """
+    monkeypatch.setenv("EXPRC_REGISTRY", str(scanned(tmp_path, text)))
+    engine, a, b, used = exprc.GpuEngine(strict=True), whole(40, 2048), whole(2048, 40), []
+    get = engine._gpu.store.get
+    monkeypatch.setattr(engine._gpu.store, "get", lambda job, key: used.append(job.variant) or get(job, key))
+    assert_equal(value(engine, dsl.leaf(a) @ b), a @ b)
+    assert [type(variant.traversal).__name__ for variant in used] == ["GemmTraversal"]

@@ -105,9 +105,10 @@ class GpuBackend(Backend):
         return ["\n".join(generate(*job[:3]).text for job in dict.fromkeys(each)) for each in jobs]
 
     def shaders(self, launch: Launch, sizes: dict[Buffer, int]) -> list[tuple[Dispatch, LoadedShader]]:
-        """In strict mode, what no registry has gives way to the baseline profile, and then to general variants."""
-        for general, profile in itertools.product((False, True), self._profiles(launch.kernel)):
-            dispatches = Dispatcher(sizes, self.limits, profile, general).dispatches(launch)
+        """In strict mode, what no registry has gives way to a lesser profile, an uncut sweep, or general variants."""
+        ways = (False, False), (False, True), (True, False)
+        for (general, whole), profile in itertools.product(ways, self._profiles(launch.kernel)):
+            dispatches = Dispatcher(sizes, self.limits, profile, general, whole).dispatches(launch)
             jobs = [shader_job(dispatch, profile, self.compiler.name) for dispatch in dispatches]
             if not self.store.strict or all(map(self.store.is_registered, set(jobs))):
                 shaders = [self.store.get(job, launch.kernel.key) for job in jobs]
