@@ -19,8 +19,9 @@ from exprc.codegen_spirv.tiles import locate_tile, moved
 from exprc.codegen_spirv.writer import LOCAL, Addresses, ShaderWriter
 from exprc.ir.contractions import Part
 from exprc.ir.folds import fold_loops, fold_parts
+from exprc.ir.kernel import Kernel
 from exprc.ir.nests import merged
-from exprc.ir.plan import Launch, points
+from exprc.ir.plan import Launch, Loop, points
 from exprc.sizes import ceil_div
 
 HEIGHT, WIDTH = LANES * DOWN, LANES * ACROSS  # of a tile, whose width is that of a block of keys too
@@ -190,6 +191,21 @@ class _Fold:
             Scope(writer, addresses, totals).store(writer.kernel.stores)
 
 
+def _block_steps(kernel: Kernel, depths: list[Loop]) -> int:
+    """The most loop iterations that an invocation spends on a block of keys."""
+    parts = fold_parts(kernel)
+
+    def point(part: Part | None) -> int:
+        return 1 + point_steps(kernel, tuple(kernel.reached([part.value] if part else [], kernel.is_accumulated)))
+
+    def panels_of(length: int, *operands: Part | None) -> int:
+        return (ceil_div(length, BLOCK) + 1) * (3 * LANES * max(map(point, operands)) + BLOCK + 4)
+
+    scores = sum(panels_of(depth.length, x.of_rows, x.of_keys) for depth, x in zip(depths, parts.products, strict=True))
+    cells = LANES**2 * sum(map(point, (parts.hidden, parts.score, parts.factor)))
+    return scores + cells + panels_of(WIDTH, parts.values) + WIDTH
+
+
 def schedule_fold(launch: Launch, general: bool) -> Schedule:
     kernel, parts = launch.kernel, fold_parts(launch.kernel)
     rows, columns, depths, keys = fold_loops(launch)
@@ -209,10 +225,6 @@ def schedule_fold(launch: Launch, general: bool) -> Schedule:
         arguments["columns_run_along_key"] = scattered(kernel, keys, values.addresses) < scattered(
             kernel, columns, values.addresses
         )
-    point = point_steps(kernel) + 1
-    panel = 3 * LANES * point + BLOCK + 4
-    blocks = sum(ceil_div(depth.length, BLOCK) + 1 for depth in depths) + WIDTH // BLOCK + 1
-    block = blocks * panel + 3 * LANES**2 * point + WIDTH
-    steps = (ceil_div(keys.length, WIDTH) + 1) * block
+    steps = ceil_div(keys.length, WIDTH) * _block_steps(kernel, depths) + LANES**2 * (point_steps(kernel) + 2)
     chunks = 1 if general else max(min(keys.length // CHUNK_KEYS, ENOUGH_TILES // count), 1)
     return Schedule(FoldTraversal(len(batch)), arguments, count, steps, chunks=chunks)

@@ -58,8 +58,9 @@ class Schedule:
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def point_steps(kernel: Kernel) -> int:
-    return sum(loop_steps(kernel.body[number].op, kernel.body[number].dtype) for number in kernel.live)
+def point_steps(kernel: Kernel, among: tuple[int, ...] | None = None) -> int:
+    instructions = [kernel.body[number] for number in (kernel.live if among is None else among)]
+    return sum(loop_steps(x.op, x.dtype) for x in instructions)
 
 
 def scattered(kernel: Kernel, loop: Loop, among: Container[int]) -> int:

@@ -145,7 +145,7 @@ PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
     "scan_prefix_outer": lambda e, a, b: _prefix_scans(e, a),
     "scan_suffix_outer": lambda e, a, b: [
         e.scan_suffix_outer(_like(a, 4 * WIDTH, WIDTH), a, b, 4, 2, causal, boundary)
-        for causal, boundary in ((False, None), (True, None), (True, _like(a, 1, 8 * WIDTH)))
+        for causal, boundary in ((False, None), (True, None), (True, _like(a, 1, WIDTH // 8 * WIDTH)))
     ],
     "create_tensor": lambda e, a, b: [
         *(
@@ -230,7 +230,7 @@ def _like(tensor: Tensor, *shape: int) -> Tensor:
 
 def _prefix_scans(engine: ComputeEngine, a: Tensor) -> None:
     k, v, p, r = (_like(a, WIDTH, WIDTH) for _ in range(4))
-    for causal, boundary in ((False, None), (True, None), (True, _like(a, 1, 8 * WIDTH))):
+    for causal, boundary in ((False, None), (True, None), (True, _like(a, 1, WIDTH // 8 * WIDTH))):
         for a0, b0 in ((None, None), (_like(a, WIDTH, 4), _like(a, WIDTH, 4))):
             engine.scan_prefix_outer(k, v, p, r, 4, 2, causal, a0, b0, boundary, return_state=True)
             engine.scan_prefix_outer(k, v, p, r, 4, 2, causal, a0, b0, boundary)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from exprc import dsl
+from exprc import dsl, jit
 from exprc.codegen_spirv.profiles import Limits
-from tests.helpers import assert_equal, value, whole
+from tests.helpers import assert_equal, floats, value, whole
 from tests.random_expressions import checks
 from tests.random_expressions.test_random_programs import PURE_MIXES, for_programs, scales
 from tests.stacks import STACKS, new_gpu_engine
@@ -35,3 +35,18 @@ def test_work_past_a_devices_limits(only_general, stack_name, name):
     function, shapes = CASES[name]
     operands = [whole(*shape) for shape in shapes]
     assert_equal(value(engine, function(*map(dsl.leaf, operands))), function(*operands))
+
+
+@pytest.mark.parametrize("head_width", [6, 128])
+def test_attention_whose_heads_come_from_a_reshape(only_general, engine, head_width):
+    """Its addresses keep their divisions, which are loops on the GPU."""
+
+    def attend(*arrays):
+        q, k, v = (x.reshape(2, 150, 2, head_width).swapaxes(1, 2) for x in arrays)
+        scores = q @ k.mT / head_width
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return ((weights / weights.sum(-1, keepdims=True)) @ v).swapaxes(1, 2).reshape(2, 150, -1)
+
+    arrays = [floats(2, 150, 2 * head_width, seed=seed) for seed in range(3)]
+    expected = attend(*[x.astype(np.float64) for x in arrays])
+    np.testing.assert_allclose(jit(attend, engine=only_general(engine))(*arrays), expected, 1e-4, 1e-5)
