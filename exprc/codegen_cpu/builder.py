@@ -62,6 +62,8 @@ class Function:
         width = self.target.vector_bytes * 8
         signature = f"{result.text if result else 'void'} @{name}({', '.join(map(str, self.parameters))})"
         attributes = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+        # LLVM aligns spilled vectors only within the frame. One that straddles a page made GELU 1.8× as slow on Zen 3.
+        attributes += f" alignstack({self.target.vector_bytes})"
         self._header = f"define {'internal ' * helper}{signature} {attributes}"
         self._result = result
         self._entry: list[str] = []

@@ -18,7 +18,7 @@ NARROW_INTERLEAVED_COSTS = range(12, 200)  # with vectors narrower than a cache 
 def _interleaved(writer: KernelWriter, cost: int) -> int:
     if writer.target.vector_bytes >= CACHE_LINE:
         return 2 if cost in INTERLEAVED_COSTS else 1
-    if writer.kernel.form is Form.MAP and cost in NARROW_INTERLEAVED_COSTS:
+    if writer.kernel.form in (Form.MAP, Form.REDUCE) and cost in NARROW_INTERLEAVED_COSTS:
         return 4
     # Even for a cheap body: streaming half a cache line a step slows unaligned rows by half on Zen 3.
     return 2 if cost < INTERLEAVED_COSTS.stop else 1

@@ -12,7 +12,7 @@ from exprc.codegen_cpu.accumulators import Accumulator, Total
 from exprc.codegen_cpu.builder import Variable
 from exprc.codegen_cpu.line import finish_streaming, store_line
 from exprc.codegen_cpu.schedule import Strides
-from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.spelling import from_memory, memory_type, to_memory
 from exprc.codegen_cpu.values import Value, smaller
 from exprc.codegen_cpu.writer import KernelWriter, Lines, VectorAxis
@@ -91,7 +91,8 @@ class _Columns:
     def _sweep(self, line: Scope, folds: list[Accumulator]) -> None:
         function, kernel = self.function, self.kernel
         roots = [operand for fold in folds for operand in fold.operands]
-        lanes = self.axis.lanes(roots, 2 if len(folds) <= 2 else 1)
+        is_narrow = self.writer.target.vector_bytes < CACHE_LINE
+        lanes = self.axis.lanes(roots, 4 if len(folds) == 1 and is_narrow else 2 if len(folds) <= 2 else 1)
         line.hoist(roots, kernel.swept_values | self.axis.varying)
         self._clear(folds, lanes)
         with (

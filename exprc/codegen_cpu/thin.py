@@ -16,8 +16,6 @@ from exprc.codegen_cpu.values import I64, Operand, Value, multiply_add, smaller
 from exprc.codegen_cpu.writer import Axis, KernelWriter, Lines, VectorAxis
 from exprc.ir.contractions import Part, parts_of
 
-STREAMS = 8  # rows of the large operand that are added at once
-
 
 @dataclass(frozen=True)
 class ThinVariant:
@@ -40,6 +38,8 @@ class _Thin:
         self.type = register_type(writer.kernel.body[self.product].dtype)
         self.lanes = writer.target.vector_bytes // self.type.bytes
         self.vector, self.zero = self.type.vector(self.lanes), self.function.constant(I64, 0)
+        # Rows of the large operand that are added at once. Eight take a fifth longer than four on Zen 3.
+        self.streams = 8 if writer.target.has_avx512 else 4
         self.rows, self.columns, self.depth = (Axis(writer, name) for name in ("rows", "columns", "depth"))
         launch, (across, batch) = Scope.of_launch(writer), writer.split_task("tiles_across")
         self.matrix = launch.at(Lines(writer, "batch", writer.kernel.addresses).locate(launch.offsets, batch)[0])
@@ -122,15 +122,15 @@ class _Thin:
             function.count(0, self.last - self.first, self.lanes) as column,
         ):
             function.store(function.constant(self.vector, 0), self._at("sums", row, column))
-        whole = self.depth.length & -STREAMS
-        with function.count(0, whole, STREAMS) as k:
-            self._add_some(k, STREAMS)
+        whole = self.depth.length & -self.streams
+        with function.count(0, whole, self.streams) as k:
+            self._add_some(k, self.streams)
         with function.count(whole, self.depth.length) as k:
             self._add_some(k, 1)
 
     def _add_some(self, first: Value, count: int) -> None:
         function, axis = self.function, VectorAxis(self.writer, "columns", self.variant.large)
-        lines = self._lines(self.depth, axis, [first + n for n in range(count)], STREAMS)
+        lines = self._lines(self.depth, axis, [first + n for n in range(count)], self.streams)
 
         def body(column: Value, mask: Value | None) -> None:
             large = [self._value(line, self.large, axis, column, mask) for line in lines]

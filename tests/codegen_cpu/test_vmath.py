@@ -1,3 +1,5 @@
+import re
+
 import mpmath
 import numpy as np
 import pytest
@@ -178,3 +180,11 @@ def test_float16_rounds_once_to_nearest_even(target, dtype, lanes):
         x = np.concatenate([values, neighbours(ties, dtype, 1), any_floats(np.random.default_rng(0), dtype, 10_000)])
         expected = x.astype(np.float16)
     assert_same_floats(run(to_float16, target, x, lanes=lanes, result_dtype=np.float16), expected)
+
+
+@pytest.mark.parametrize("target", [x for x in TARGETS.values() if x.vector_bytes > 16], ids=lambda x: x.name)
+def test_spilled_vectors_are_aligned(target):
+    module = Module(target)
+    add_loop(module, "wide", FUNCTIONS["tanh"], [F32.vector(256)])
+    spills = re.findall(r"(vmov\w+)\s+%[yz]mm\d+, -?\d*\(%r[sb]p\)", compile_assembly(str(module), target))
+    assert spills and not any(name.startswith(("vmovup", "vmovdqu")) for name in spills)
