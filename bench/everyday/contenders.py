@@ -51,7 +51,8 @@ def _jax(function: Any, inputs: Any) -> tuple[Any, Any]:
     static = [number for number, x in enumerate(inputs) if type(x) is int]
     compiled = jax.jit(_rebound(function, changes, lambda x: x), static_argnums=static)
     placed = [jax.device_put(aligned_copy(x)) if isinstance(x, np.ndarray) else x for x in inputs]
-    return lambda *arguments: jax.block_until_ready(compiled(*arguments)), placed
+    # NumPy's view costs no copy. A JAX array would arrive in the checking process as float32.
+    return lambda *arguments: jax.tree.map(np.asarray, compiled(*arguments)), placed
 
 
 def _numexpr(function: Any, inputs: Any) -> tuple[Any, Any]:
