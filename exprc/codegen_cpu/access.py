@@ -1,15 +1,16 @@
 """Vector loads and stores, for each way that addresses run along the lanes. A lane that is off is never touched."""
 
 from exprc.codegen_cpu.builder import Function, Variable
-from exprc.codegen_cpu.values import BOOL, I32, I64, POINTER, U64, Type, Value, any_lane
+from exprc.codegen_cpu.values import BOOL, I32, I64, POINTER, U64, Type, Value, any_lane, intrinsic
+
+COPIED_FROM_LANES = 16  # with fewer, a branch for each lane is as quick
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
     """The mask of the first `count` lanes, fewer than 64."""
     function = count.function
     if function.target.has_avx512:
-        bits = (function.constant(U64, 1) << count.to(U64)) - 1
-        return bits.to(Type("u", lanes)).bitcast(BOOL.vector(lanes))
+        return _unpacked((function.constant(U64, 1) << count.to(U64)) - 1, lanes)
     return function.sequence(I32, range(lanes)) < count.to(I32)
 
 
@@ -17,26 +18,62 @@ def both(first: Value | None, second: Value | None) -> Value | None:
     return second if first is None else first if second is None else first & second
 
 
-def _masks_natively(function: Function, type: Type) -> bool:
-    target = function.target
-    return target.has_avx512 or (target.vector_bytes == 32 and type.bits >= 32)
+def _unpacked(bits: Value, lanes: int) -> Value:
+    return bits.to(Type("u", lanes)).bitcast(BOOL.vector(lanes))
+
+
+def _packed(mask: Value) -> Value:
+    """As a helper takes it. x86's calling convention passes a long vector of flags one by one."""
+    lanes = mask.type.lanes
+    return mask.bitcast(Type("u", lanes)).to(U64) if lanes >= COPIED_FROM_LANES else mask
+
+
+def _load_helper(helper: Function, type: Type) -> None:
+    pointer, mask = helper.parameters
+    if type.lanes >= COPIED_FROM_LANES:
+        with helper.when((mask & mask + 1).equals(0)):  # the first lanes, as in a tail
+            helper.store(helper.constant(type, 0), padded := helper.stack(type.bytes))
+            _copy(type, pointer, padded, intrinsic("ctpop", mask).to(I64))
+            helper.give(helper.load(type, padded))
+        mask = _unpacked(mask, type.lanes)
+    helper.give(helper.load(type, pointer, mask))
+
+
+def _store_helper(helper: Function) -> None:
+    value, pointer, mask = helper.parameters
+    if value.type.lanes >= COPIED_FROM_LANES:
+        with helper.when((mask & mask + 1).equals(0)):
+            helper.store(value, padded := helper.stack(value.type.bytes))
+            _copy(value.type, padded, pointer, intrinsic("ctpop", mask).to(I64))
+            helper.give()
+        mask = _unpacked(mask, value.type.lanes)
+    helper.store(value, pointer, mask)
+
+
+def _copy(type: Type, source: Value, destination: Value, count: Value) -> None:
+    """`count` of a vector's lanes, in a piece for each bit of that number."""
+    function, element = source.function, type.vector(1)
+    for lanes in (1 << bit for bit in range(type.lanes.bit_length())):
+        with function.when((count & lanes).differs(0)):
+            start = count & -2 * lanes
+            piece = function.load(type.vector(lanes), source.offset(start, element))
+            function.store(piece, destination.offset(start, element))
 
 
 def load_contiguous(type: Type, pointer: Value, mask: Value | None, often_full: bool) -> Value:
     function = pointer.function
-    if mask is None or _masks_natively(function, type):
+    if mask is None or function.target.masks(type.bits):
         return function.load(type, pointer, mask)
     # LLVM expands a masked access into a branch per lane. One copy out of line keeps kernels quick to compile.
-    name, mask = f"load_some.{type.suffix}", mask.splat(type.lanes)
+    name, packed = f"load_some.{type.suffix}", _packed(mask := mask.splat(type.lanes))
     if name not in function.module.functions:
-        helper = function.module.function(name, type, POINTER, mask.type, helper=True)
-        helper.give(helper.load(type, *helper.parameters))
+        _load_helper(function.module.function(name, type, POINTER, packed.type, helper=True), type)
     if not often_full:
-        return function.call(type, name, pointer, mask)
+        return function.call(type, name, pointer, packed)
     result = Variable(function.constant(type, 0))
     with function.when(any_lane(~mask), result) as otherwise:
         with function.when(any_lane(mask), result):
-            result.value = function.call(type, name, pointer, mask)
+            result.value = function.call(type, name, pointer, packed)
         otherwise()
         result.value = function.load(type, pointer)
     return result.value
@@ -44,14 +81,13 @@ def load_contiguous(type: Type, pointer: Value, mask: Value | None, often_full: 
 
 def store_contiguous(value: Value, pointer: Value, mask: Value | None) -> None:
     function = pointer.function
-    if mask is None or _masks_natively(function, value.type):
+    if mask is None or function.target.masks(value.type.bits):
         function.store(value, pointer, mask)
         return
-    name, mask = f"store_some.{value.type.suffix}", mask.splat(value.type.lanes)
+    name, packed = f"store_some.{value.type.suffix}", _packed(mask.splat(value.type.lanes))
     if name not in function.module.functions:
-        helper = function.module.function(name, None, value.type, POINTER, mask.type, helper=True)
-        helper.store(*helper.parameters)
-    function.call_void(name, value, pointer, mask)
+        _store_helper(function.module.function(name, None, value.type, POINTER, packed.type, helper=True))
+    function.call_void(name, value, pointer, packed)
 
 
 def load_strided(type: Type, pointer: Value, stride: Value) -> Value:

@@ -53,7 +53,10 @@ def store_line(
         pointer = line.pointer(store.buffer, store.address, store.displacement)[0]
         first = pointer.to(I64) + start * size
         if head is None:
-            head = (stop - start >= ALIGNED_FROM_VECTORS * lanes).select((-first & alignment - 1) / size, 0)
+            aligns = stop - start >= ALIGNED_FROM_VECTORS * lanes
+            if size < 4 and not writer.target.masks(8 * size):  # a masked step then costs more than it saves
+                aligns &= writer.argument("streaming").differs(0)
+            head = aligns.select((-first & alignment - 1) / size, 0)
         with writer.function.when(writer.argument("streaming").differs(0)):  # the masked tail does not stream
             writer.function.prefetch(pointer.offset((stop - 1) * size), level=3)
         aligned = (first + head * size & alignment - 1).equals(0)

@@ -48,7 +48,7 @@ def schedule_map(launch: Launch, target: Target, general: bool) -> Schedule:
     loops = merged(launch.nests[-1])
     vector = min(
         reversed(loops),
-        key=lambda loop: vector_cost(kernel, loop, kernel.addresses, target.vector_bytes // 4, LINE_COST),
+        key=lambda loop: vector_cost(kernel, loop, kernel.addresses, target, LINE_COST),
         default=single_point([not ordered] * len(kernel.swept)),
     )
     lines = (*without(loops, vector), *(merged(launch.nests[0], reorder=False) if ordered else ()))

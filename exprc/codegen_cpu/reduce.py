@@ -34,12 +34,12 @@ STRIP_POINTS = 1 << 17  # what several sweeps find again in the second-level cac
 
 def schedule_reduce(launch: Launch, target: Target, general: bool = False) -> Schedule:
     """Also takes the contractions that are too thin to tile, for which every nest but the last is kept."""
-    kernel, lanes = launch.kernel, target.vector_bytes // 4
+    kernel = launch.kernel
     kept, swept = merged(loop for nest in launch.nests[:-1] for loop in nest), merged(launch.nests[-1])
     moving = [address for address in kernel.addresses if kernel.swept[address]]
 
     def cheapest(loops: Sequence[Loop], per_line: int) -> tuple[float, Loop]:
-        costs = [(vector_cost(kernel, loop, moving, lanes, per_line), loop) for loop in reversed(loops)]
+        costs = [(vector_cost(kernel, loop, moving, target, per_line), loop) for loop in reversed(loops)]
         return min(costs, key=lambda pair: pair[0])
 
     row_cost, along = cheapest(swept or [single_point(kernel.swept)], ROW_COST * len(kernel.sweeps))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
+from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel import Kernel
 from exprc.ir.plan import Loop, unit_loop
 from exprc.sizes import ceil_div, round_up
@@ -20,6 +21,7 @@ Name: TypeAlias = tuple[str | int, ...]
 # A task is about this many additions of one element: a few microseconds, against 30 ns to claim it.
 TASK_WORK = 1 << 16
 MAX_TASKS = 1 << 12
+TAIL_COST = 30  # instructions for a part of a vector of narrow elements, where the target has no mask for them
 # Results from this size on bypass the cache, which saves reading each line before it is overwritten.
 STREAMING_BYTES = 8 << 20
 
@@ -120,11 +122,12 @@ def single_point(moving: Iterable[bool]) -> Loop:
     return Loop(1, tuple(map(int, moving)))
 
 
-def vector_cost(kernel: Kernel, loop: Loop, addresses: Iterable[int], lanes: int, per_line: int) -> float:
+def vector_cost(kernel: Kernel, loop: Loop, addresses: Iterable[int], target: Target, per_line: int) -> float:
     """Roughly the instructions for each point, if vectors run along `loop` and a line costs `per_line` to start."""
-    length = max(loop.length, 1)
-    vectors = ceil_div(length, lanes)
-    return (vectors * (point_cost(kernel) + 2 * lanes * scattered(kernel, loop, addresses)) + per_line) / length
+    length, lanes = max(loop.length, 1), target.vector_bytes // 4
+    vector = point_cost(kernel) + 2 * lanes * scattered(kernel, loop, addresses)
+    tail = TAIL_COST * sum(dtype.size < 4 and not target.masks(8 * dtype.size) for dtype in kernel.buffers)
+    return (ceil_div(length, lanes) * vector + per_line + tail) / length
 
 
 def streams(kernel: Kernel, buffers: Sequence[object], total: int) -> bool:

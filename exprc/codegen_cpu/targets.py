@@ -26,6 +26,10 @@ class Target:
     def has_avx512(self) -> bool:
         return "avx512f" in self.host_features
 
+    def masks(self, bits: int) -> bool:
+        """Whether it has masked loads and stores of elements so wide."""
+        return self.has_avx512 or (self.vector_bytes == 32 and bits >= 32)
+
 
 _V2 = ("cx16", "popcnt", "sahf", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
