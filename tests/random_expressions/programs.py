@@ -370,7 +370,7 @@ class Program:
             [depth] if self.random.random() < 0.15 else shape,
         )
         (left, x), (right, y) = ((name, x), partner) if on_left else (partner, (name, x))
-        require(x.size * y.size <= 100 * self.limit * max(depth, 1))
+        require(extent(x.shape) * extent(y.shape) <= 100 * self.limit * max(depth, 1))
         if (dtype := np.result_type(x, y)).kind == "f":
             largest = finite_magnitudes(x) @ finite_magnitudes(y)
             require(np.all(largest < exact_below(dtype) * quantum(x) * quantum(y)))
