@@ -34,6 +34,7 @@ class Group:
     members: set[Node] = field(default_factory=set)
     outputs: list[Output] = field(default_factory=list)
     evaluations: int = 0
+    totals_combined: int = 0
     takes_outputs: bool = True
     expected_rows: frozenset[int] | None = None  # the axis names that its first output's reductions keep
     rows: frozenset[int] = frozenset()  # reduce: the loops that index a reduction's result

@@ -28,6 +28,7 @@ READ_COST = 3
 # LLVM's time grows faster than a function's length, so only a bound keeps compiling linear in the graph.
 MAX_EVALUATIONS = 400
 RESHAPE_EVALUATIONS = 20  # its divisions chain, and Mesa takes 5 s over a chain of 30
+MAX_TOTALS = 12  # a general shader has a binding for each, and lavapipe has 32 in all
 MAX_JOIN_READS = 3  # a padded image under a 3×3 filter is faster stored
 # How many of the latest kernels a stored node tries to share its loops with.
 SIBLINGS_TRIED = 4
@@ -133,9 +134,17 @@ class _Partitioner:
             if any(demand.packed for demand in demands) and (objection := why_not_folded(node, self.uses)):
                 reason = f"this softmax cannot be folded into its product: {objection}"
             self._store(node, demands, reason)
+        elif self._combines_totals(node) and any(x.group.totals_combined >= MAX_TOTALS for x in demands):
+            self._start(node, "the kernel that reads it is full").takes_outputs = False
         else:
             for demand in demands:
                 self._compute(node, demand)
+
+    def _combines_totals(self, node: Node) -> bool:
+        """As a step of the norm of a model's gradients does. Each total is an array to bind."""
+        if node.ndim or not isinstance(node.operation, ir.Elementwise):
+            return False
+        return sum(self.cones[operand].accumulates for operand in node.operands) > 1
 
     def _why_stored(self, node: Node, demands: list[_Demand]) -> str | None:
         cone, operation = self.cones[node], node.operation
@@ -249,6 +258,7 @@ class _Partitioner:
     def _compute(self, node: Node, demand: _Demand) -> None:
         group, point, packed = demand
         group.members.add(node)
+        group.totals_combined += self._combines_totals(node)
         group.evaluations += RESHAPE_EVALUATIONS if isinstance(node.operation, ir.Reshape) else 1
         packed = packed or isinstance(node.operation, ir.Contract)
         for number, place in enumerate(self._operand_points(node, group, point)):

@@ -50,3 +50,9 @@ def test_attention_whose_heads_come_from_a_reshape(only_general, engine, head_wi
     arrays = [floats(2, 150, 2 * head_width, seed=seed) for seed in range(3)]
     expected = attend(*[x.astype(np.float64) for x in arrays])
     np.testing.assert_allclose(jit(attend, engine=only_general(engine))(*arrays), expected, 1e-4, 1e-5)
+
+
+def test_a_sum_of_more_totals_than_a_device_has_bindings(only_general, engine):
+    arrays = [whole(length) for length in range(2, 50)]
+    total = jit(lambda arrays: sum(x.sum() for x in arrays), engine=only_general(engine))(arrays)
+    assert_equal(total, sum(x.sum() for x in arrays))
