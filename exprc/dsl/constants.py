@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +26,17 @@ if TYPE_CHECKING:
 
 MAX_TABLE = 1 << 16  # elements. Up to this, a formula of constants is worked out once and not in each kernel
 _UNRESOLVED = (ir.Mark, ir.Custom, ir.Backward, ir.Gradient, ir.OnGrid, ir.Settle, ir.WithGrid)
+_ANSWER_FALSE = ("array_equal", "array_equiv")  # to any Exception from the conversion of an argument
+
+
+class Escape(BaseException):
+    """Carries a refusal out through `except Exception`, to where the trace began."""
+
+
+def past_numpy(refusal: DTypeError, caller: FrameType) -> BaseException:
+    """What to raise, so that `caller` does not make a wrong answer of the refusal."""
+    hides = caller.f_code.co_name in _ANSWER_FALSE and caller.f_globals.get("__package__") == "numpy._core"
+    return Escape(refusal) if hides and mutation.is_tracing() else refusal
 
 
 def active() -> Tracer:

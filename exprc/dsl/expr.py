@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -173,12 +174,13 @@ class Expr:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if not self._is_constant():
-            raise DTypeError(
+            refusal = DTypeError(
                 "data-dependent",
                 "an expression has no values until it is computed. Use dsl.compute, or return it from the jitted "
                 "function. Inside one, write np.sqrt(x) for math.sqrt(x), x.astype(t) for float(x) or np.float32(x), "
                 "np.stack for a list, and np.asarray(table) for an array that is indexed by it or assigned from it.",
             )
+            raise constants.past_numpy(refusal, sys._getframe(1))
         return np.array(constants.value_of(self._node), dtype, copy=copy)
 
     __float__, __int__, __index__ = _of_value(float), _of_value(int), _of_value(operator.index)

@@ -215,6 +215,8 @@ def _trace(
             if around.settle():
                 tracer.watches.append((object, None))  # which never holds: each call must make its own changes
             roots = constants.with_tables(roots, tracer) if tracer.made_by_numpy else roots
+    except constants.Escape as escape:
+        raise escape.args[0].with_traceback(escape.__traceback__) from None
     finally:
         active.reset(token)
         tracer.tape.is_open = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -63,7 +64,10 @@ class Selection(NDArrayOperatorsMixin, Partial):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise shape_depends_on_data("x[mask]")
 
-    __array__ = __len__ = __iter__ = __bool__ = __setitem__ = reshape = ravel = argmax = argmin = cumsum = _refuse
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise constants.past_numpy(shape_depends_on_data("x[mask]"), sys._getframe(1))
+
+    __len__ = __iter__ = __bool__ = __setitem__ = reshape = ravel = argmax = argmin = cumsum = _refuse
     shape = size = property(_refuse)
     sum, prod, mean, var, std, any, all, max, min = map(_reduction, _REDUCTIONS)
 
