@@ -129,7 +129,7 @@ class Jitted:
             return self._lazily(call)
         known = [x for x in self._replays.get(call.key, ()) if all(read() is old for read, old in x.trace.watches)]
         for replay in known:
-            if (floats := replay.trace.tape.replay(call.floats)) is not None:
+            if replay.trace.may_draw_for(call.arrays) and (floats := replay.trace.tape.replay(call.floats)) is not None:
                 arrays = [*call.arrays, *replay.trace.afresh()]
                 arguments = _arguments(replay.runner, arrays, replay.trace, floats)
                 if type(result := replay.program(*arguments)) is not int or result:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import types
 from collections.abc import Callable
@@ -57,6 +58,11 @@ class Trace:
     written: list[int]
     watches: list[captures.Watch]
     draws: list[draws.Draw]  # numbered among `captured`
+    placement: list[Any]  # of the arrays, if there are draws
+
+    def may_draw_for(self, arrays: list[Any]) -> bool:
+        """A plan refuses other layouts, but only once it is given the draws, which the generators would then skip."""
+        return not self.draws or _placement([*arrays, *self.captured], self.written) == self.placement
 
     def afresh(self) -> list[Any]:
         """`captured`, with new random numbers."""
@@ -170,6 +176,15 @@ def _relation(first: Any, second: Any) -> str | None:
     return "_same" if described[0] == described[1] else "_sharing"
 
 
+def _placement(arrays: list[Any], written: list[int]) -> list[Any]:
+    """The strides, and what shares memory with an array that is written, at what distance."""
+    memories = [*map(_host_memory, arrays)]
+    starts = [0 if x is None else x.__array_interface__["data"][0] for x in memories]
+    pairs = itertools.product(written, range(len(arrays)))
+    shared = [(a, b, starts[b] - starts[a]) for a, b in pairs if a != b and _relation(arrays[a], arrays[b])]
+    return [*(None if x is None else (x.strides, x.flags.aligned) for x in memories), *shared]
+
+
 active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
@@ -236,8 +251,9 @@ def _trace(
     written = [number for number in destinations if number is not None]
     tracer.watches += around.watches(tracer.called, set(tracer.captured))
     drawn = [x if x.number is None else x._replace(number=x.number - given) for x in tracer.draws]
+    placement = _placement([*tracer.arrays[:given], *captured], written) if drawn else []
     recorded = Trace(
-        captured, tracer.tape, used, output_structure, returned, destinations, written, tracer.watches, drawn
+        captured, tracer.tape, used, output_structure, returned, destinations, written, tracer.watches, drawn, placement
     )
     return recorded, Graph(roots, [*tracer.leaves, *deeper, *scalars])
 

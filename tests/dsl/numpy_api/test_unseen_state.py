@@ -143,6 +143,20 @@ def test_draws_are_numpys_own_on_every_call(engine):
     assert_close([compiled(floats(5)), compiled(floats(5))], [seeded(floats(5))] * 2)
 
 
+def test_a_new_layout_skips_no_draw(engine):
+    def shake(x, y, generator):
+        x += y * generator.random(4, "f")
+
+    def run(function):
+        a, b, generator = floats(8), floats(8, seed=1), np.random.default_rng(1)
+        for x, y in [(a[:4], b[:4]), (a[::2], b[:4]), (a[:4], a[1:5]), (a[:4], a[2:6]), (a[:4], b[:4])] * 2:
+            function(x, y, generator)
+        return a, generator.random()
+
+    for actual, expected in zip(run(jit(shake, engine=engine)), run(shake), strict=True):
+        assert_close(actual, expected)
+
+
 @pytest.mark.parametrize(
     "function",
     [
