@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from exprc.codegen_cpu.access import first_lanes
 from exprc.codegen_cpu.builder import Module, Variable
-from exprc.codegen_cpu.schedule import Name, Stride, Strides
+from exprc.codegen_cpu.schedule import Name, Stride, Strides, memory_addresses
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.values import I64, POINTER, U64, Operand, Type, Value, smaller
 from exprc.ir.kernel import Kernel
@@ -102,13 +102,14 @@ class VectorAxis(Axis):
         )
 
     def lanes(self, roots: Iterable[int], registers: int = 1) -> int:
-        """Lanes for `registers` vectors of the widest data that `roots` involve, or for one if that is scattered."""
+        """Lanes for `registers` vectors of the widest data that `roots` involve. Gathers and positions get one."""
         kernel, roots = self.writer.kernel, list(roots)
         used = [kernel.body[n] for n in kernel.reached(roots, kernel.is_accumulated) if n in self.varying]
         size = max([x.dtype.size for x in used if x.op == "load"] + [kernel.body[n].dtype.size for n in roots])
         if any(x.dtype.size >= 4 for x in used):
             size = max(size, 4)
-        if Stride.ANY in self.strides or any(x.op == "combine" for x in used):
+        is_scattered = any(self.strides[address] is Stride.ANY for address in memory_addresses(kernel))
+        if is_scattered or any(x.op in ("position", "combine") for x in used):
             size, registers = max(size, 4), 1
         return min(registers * self.writer.target.vector_bytes // size, MAX_LANES)
 

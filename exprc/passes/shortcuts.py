@@ -7,20 +7,22 @@ from exprc.ir import operations as ir
 from exprc.ir.build import reductions, views
 from exprc.ir.build.elementwise import apply
 from exprc.ir.build.makers import indices
+from exprc.ir.dtypes import INT32
 from exprc.ir.nodes import Node, make, rewrite, with_operands
 from exprc.passes.groups import Group
 
 BLOCK = 512  # of a long axis that is searched
 FEWEST_BLOCKS = 16
+SHORTEST_SEARCH = 32
 LARGE_JOIN = 1 << 16  # elements
 SHORTEST_RUN = 64  # that a piece must have in one stretch of memory, or neighbouring pieces share cache lines
 
 
-def search_by_blocks(results: Sequence[Node], order: Sequence[Node]) -> list[Node]:
-    """An `argmax` along a long last axis reads its array once, for each block's maximum, and then one block again."""
+def shorten_searches(results: Sequence[Node], order: Sequence[Node]) -> list[Node]:
+    """For `argmax` and `argmin` along an input's last axis."""
     found = {node: search for node in order if (search := _search(node))}
     return (
-        rewrite(results, lambda x, new: _by_blocks(*found[x]) if x in found else with_operands(x, new))
+        rewrite(results, lambda x, new: _shortened(*found[x]) if x in found else with_operands(x, new))
         if found
         else list(results)
     )
@@ -31,7 +33,7 @@ def _search(node: Node) -> tuple[str, Node] | None:
     if not isinstance(node.operation, ir.Reduce) or node.operation.axes != (node.ndim,):
         return None
     searched = reductions.searched(node)
-    if searched is None or searched[1].shape[-1] < BLOCK * FEWEST_BLOCKS:
+    if searched is None or searched[1].shape[-1] < SHORTEST_SEARCH:
         return None
     source = searched[1]
     while isinstance(source.operation, ir.View):
@@ -39,7 +41,17 @@ def _search(node: Node) -> tuple[str, Node] | None:
     return searched if source.step.is_input else None
 
 
+def _shortened(op: str, x: Node) -> Node:
+    return _by_blocks(op, x) if x.shape[-1] >= BLOCK * FEWEST_BLOCKS else _counted_narrowly(op, x)
+
+
+def _counted_narrowly(op: str, x: Node) -> Node:
+    """Twice as many places fit a vector, and every target has an instruction for the least of them."""
+    return reductions.place_of_extreme(op, x, -1, False, INT32)
+
+
 def _by_blocks(op: str, x: Node) -> Node:
+    """Reads the array once, for each block's extreme, and then one block again."""
     last, (count, rest) = x.ndim - 1, divmod(x.shape[-1], BLOCK)
     blocks = views.reshape(views.take_run(x, last, 0, count * BLOCK), (*x.shape[:-1], count, BLOCK))
     peaks = [reductions.extreme(op, blocks, -1, False)]
@@ -52,7 +64,7 @@ def _by_blocks(op: str, x: Node) -> Node:
         for axis, n in enumerate(x.shape[:-1])
     ]
     block = make(ir.Gather(0), x, *rows, apply("add", start, indices(BLOCK)))
-    return apply("add", views.squeeze(start, last), reductions.place_of_extreme(op, block, -1, False))
+    return apply("add", views.squeeze(start, last), _counted_narrowly(op, block))
 
 
 def join_piece_by_piece(results: Sequence[Node], groups: Sequence[Group]) -> list[Node] | None:

@@ -358,7 +358,7 @@ def test_float_arithmetic_on_indices_takes_the_arrays_type(engine):
     assert_same(value(engine, biased), x + (cols - rows) * np.float32(0.1) + x * np.sqrt(rows))
 
 
-@pytest.mark.parametrize("shape", [(8192,), (3, 9001), (2, 2, 70_001)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 4001), (8192,), (3, 9001), (2, 2, 70_001)], ids=str)
 def test_the_first_extreme_or_nan_of_a_long_axis_is_found(engine, shape):
     search = exprc.jit(lambda x: (x.argmax(-1), x.argmin(-1), x.argmax()), engine=engine)
     for places, special in (([], 0), ([-1], 9), ([-700, -3], 9), ([511, 512], -9), ([4000, -2], np.nan)):

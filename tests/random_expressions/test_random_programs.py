@@ -85,7 +85,8 @@ def test_rewrites_for_large_arrays_agree_with_numpy(engine, backend_name, monkey
         ("STRIP", 64),
     ):
         monkeypatch.setattr(f"exprc.passes.pairs.{constant}", value)
-    for constant, value in (("BLOCK", 2), ("FEWEST_BLOCKS", 1), ("LARGE_JOIN", 1), ("SHORTEST_RUN", 1)):
+    shortcuts = {"BLOCK": 2, "FEWEST_BLOCKS": 2, "SHORTEST_SEARCH": 1, "LARGE_JOIN": 1, "SHORTEST_RUN": 1}
+    for constant, value in shortcuts.items():
         monkeypatch.setattr(f"exprc.passes.shortcuts.{constant}", value)
     monkeypatch.setattr("exprc.passes.driver.SMALLEST_REWRITTEN", 1)
     for_programs(30 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), backend_name)

@@ -10,7 +10,7 @@ from exprc.ir.build.elementwise import apply, cast, promote_to
 from exprc.ir.build.grid import settled
 from exprc.ir.build.makers import indices
 from exprc.ir.build.views import expand_dims, rearrange, reshape
-from exprc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT8, DType
+from exprc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from exprc.ir.nodes import Node, make
 from exprc.ir.ops import OPS, promote
 
@@ -46,15 +46,16 @@ def extreme(op: str, node: Node, axis: Any, keepdims: bool) -> Node:
     return _fold(op, node, axes, keepdims)
 
 
-def place_of_extreme(op: str, node: Node, axis: Any, keepdims: bool) -> Node:
-    """The first index of the maximum or minimum, or of a NaN."""
+def place_of_extreme(op: str, node: Node, axis: Any, keepdims: bool, counter: DType = INT64) -> Node:
+    """The first index of the maximum or minimum, or of a NaN. The dtype `counter` must hold the length."""
     if axis is None:
-        place = place_of_extreme(op, reshape(node, -1), 0, False)
+        place = place_of_extreme(op, reshape(node, -1), 0, False, counter)
         return rearrange(place, [None] * node.ndim) if keepdims else place
     node, along = settled(node), axis_of(axis, node.ndim)
     found = apply("logical_or", apply("equal", node, extreme(op, node, along, True)), apply("isnan", node))
-    places = rearrange(indices(node.shape[along]), [0 if k == along else None for k in range(node.ndim)])
-    return _fold("minimum", apply("where", found, places, node.shape[along]), (along,), keepdims)
+    counts = promote_to(indices(node.shape[along]), counter)
+    places = rearrange(counts, [0 if k == along else None for k in range(node.ndim)])
+    return promote_to(_fold("minimum", apply("where", found, places, node.shape[along]), (along,), keepdims), INT64)
 
 
 def searched(node: Node) -> tuple[str, Node] | None:
