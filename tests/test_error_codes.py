@@ -27,6 +27,7 @@ def reshaped_later():
         ("bad-option", lambda: nn.BatchNorm(3, momentum=None)),
         ("bad-positions", lambda: nn.SelfAttention(4, 2, positions="rotary")),
         ("bad-probability", lambda: nn.Dropout(2)),
+        ("bad-probability", lambda: nn.cross_entropy(X, X, label_smoothing=2)),
         ("bad-reduction", lambda: nn.mse_loss(X, X, reduction="all")),
         ("bad-state-dict", lambda: nn.Linear(2, 2).load_state_dict([])),
         ("leaf-changed", reshaped_later),

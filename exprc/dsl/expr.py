@@ -17,6 +17,7 @@ from exprc.dsl.traced_float import TracedFloat
 from exprc.engines.tensor import leaf_node
 from exprc.errors import ArgumentError, DTypeError
 from exprc.ir.build import elementwise, indexing, reductions, scans, views
+from exprc.ir.build.arguments import integers
 from exprc.ir.build.elementwise import Operand, apply
 from exprc.ir.build.grid import own_shape, settled
 from exprc.ir.dtypes import BOOL, DType, as_dtype
@@ -122,6 +123,10 @@ class Expr:
         """What a write to this expression changes."""
         return self
 
+    def _updated_to(self, result: Expr) -> Expr:
+        """What `+=` gives outside a jitted function."""
+        return result
+
     @property
     def shape(self) -> tuple[Any, ...]:
         """An axis that nothing fixes yet is None."""
@@ -178,13 +183,17 @@ class Expr:
                 "data-dependent",
                 "an expression has no values until it is computed. Use dsl.compute, or return it from the jitted "
                 "function. Inside one, write np.sqrt(x) for math.sqrt(x), x.astype(t) for float(x) or np.float32(x), "
-                "np.stack for a list, and np.asarray(table) for an array that is indexed by it or assigned from it.",
+                "np.stack for a list or np.c_, and np.asarray(table) for an array that is indexed by it or "
+                "assigned from it.",
             )
             raise constants.past_numpy(refusal, sys._getframe(1))
         return np.array(constants.value_of(self._node), dtype, copy=copy)
 
     __float__, __int__, __index__ = _of_value(float), _of_value(int), _of_value(operator.index)
     item, tolist = _of_value(np.ndarray.item), _of_value(np.ndarray.tolist)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.__array__(), specification) if specification else repr(self)
 
     # Operators
 
@@ -236,7 +245,8 @@ class Expr:
         converted = elementwise.cast(self._node, as_dtype(dtype))
         return self if converted is self._node and not copy else Expr(converted)
 
-    def copy(self) -> Expr:
+    def copy(self, order: str = "C") -> Expr:
+        _is_fortran(order, "CFAK")
         if mutation.is_tracing():
             constants.active().has_copied = True
         return Expr(self._node)
@@ -321,14 +331,17 @@ class Expr:
         source = settled(self._node)
         return mutation.view(self, source, build(source, *details))
 
-    def reshape(self, *shape: Any) -> Expr:
+    def reshape(self, *shape: Any, order: str = "C") -> Expr:
+        if _is_fortran(order):
+            return self.T.reshape(integers(shape, "a length")[::-1]).T
         return self._view(views.reshape, shape)
 
-    def ravel(self) -> Expr:
-        return self.reshape(-1) if mutation.is_dense(self) else self.flatten()
+    def ravel(self, order: str = "C") -> Expr:
+        x = self.T if _is_fortran(order) else self
+        return x.reshape(-1) if mutation.is_dense(x) else x.flatten()
 
-    def flatten(self) -> Expr:
-        return self.reshape(-1).copy()
+    def flatten(self, order: str = "C") -> Expr:
+        return self.reshape(-1, order=order).copy()
 
     def transpose(self, *axes: Any) -> Expr:
         return self._view(views.transpose, None if not axes or axes[0] is None else axes)
@@ -382,6 +395,12 @@ class Expr:
             selection.assign(self, items, value)
         else:
             mutation.assign(self, indexing.parse(own_shape(self._node), items), value)
+
+
+def _is_fortran(order: str, allowed: str = "CF") -> bool:
+    if order not in [*allowed]:
+        raise unsupported(f"order={order!r}", "Write 'C' or 'F'.")
+    return order == "F"
 
 
 def _has_mask(items: list[Any]) -> bool:

@@ -14,10 +14,11 @@ from exprc.dsl.tracing import active, is_array
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir import operations as ir
 from exprc.ir.build.arguments import integers
-from exprc.ir.build.elementwise import parameter, promote_to
+from exprc.ir.build.elementwise import apply, parameter, promote_to
 from exprc.ir.build.grid import fit, own_shape, settled
 from exprc.ir.build.makers import full
 from exprc.ir.nodes import Node, make
+from exprc.ir.ops import promote
 
 _differentiating = ContextVar("differentiating", default=False)
 
@@ -27,6 +28,21 @@ def stop_gradient(x: Any) -> Any:
     if not isinstance(x, Expr) or x._node.dtype.kind != "f" or (x._node.type.weak and x.ndim):
         return x
     return Expr(make(ir.Mark("constant"), x._node))
+
+
+def is_differentiating() -> bool:
+    return _differentiating.get()
+
+
+def only_where(mask: Any, x: Any, among: Sequence[Any] = ()) -> Any:
+    """`x`, for a formula that is computed everywhere and used under `mask`. Elsewhere its slope may be NaN.
+
+    `among` are all of the formula's operands, which give a Python float its type.
+    """
+    if not (is_differentiating() and isinstance(x, Expr) and x._node.dtype.kind == "f"):
+        return x
+    node = promote_to(x._node, promote([node_of(y).type for y in (x, *among)])) if x._node.type.weak else x._node
+    return Expr(apply("where", node_of(mask), node, make(ir.Mark("constant"), node)))
 
 
 def _variable(value: Any) -> Expr:
@@ -115,7 +131,7 @@ def call_with_backward(
     parameters: Sequence[Expr] = (),
 ) -> Any:
     """`backward(gradient, *args, **kwargs)` gives a gradient, or None, for each of `args` and then of `parameters`."""
-    if not _differentiating.get():
+    if not is_differentiating():
         return forward(*args, **kwargs)
     is_float = [(isinstance(x, Expr | TracedFloat) or is_array(x)) and node_of(x).dtype.kind == "f" for x in args]
     given = [

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from exprc.dsl import tracing, trees
+from exprc.dsl.computing import compute_into
 from exprc.dsl.expr import Expr
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.tensor import Tensor, leaf_node
@@ -45,7 +46,7 @@ def _split(tree: Any) -> tuple[trees.Structure, list[Any], list[float]]:
 
 
 class Live(Expr):
-    """Stands for a tensor, which is read each time that a formula runs. A jitted function may assign to it."""
+    """Stands for a tensor, which is read each time that a formula runs. `-=` and its like write to the tensor."""
 
     __slots__ = ("_tensor",)
 
@@ -67,6 +68,10 @@ class Live(Expr):
             argument: Expr = tracer.capture(watched(self, "_tensor"))
             return argument
         return Expr(leaf_node(self._tensor))
+
+    def _updated_to(self, result: Expr) -> Expr:
+        compute_into(self._tensor.engine, result, self._tensor)
+        return self
 
     @property
     def _node(self) -> Node:  # type: ignore[override]

@@ -203,7 +203,9 @@ def assign(target: Expr, subscript: Subscript, value: Any) -> None:
 
 def update(target: Expr, result: Expr) -> Expr:
     """`target += …`, or `out=target`, whose value is `result`."""
-    if is_number(target) or not is_tracing():
+    if not is_tracing():
+        return target._updated_to(result)
+    if is_number(target):
         return result
     if result.ndim > target.ndim:
         raise ShapeError("shape-conflict", f"cannot write shape {own_shape(result._node)} into {target.shape}.")

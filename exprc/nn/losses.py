@@ -31,6 +31,8 @@ def cross_entropy(
     """For logits with the classes last. `target` has a class's index for each item, or a probability for each logit."""
     logits, target = _wide(input), dsl.leaf(target)
     is_dense = is_float(target.dtype)
+    if not 0 <= label_smoothing <= 1:
+        raise ArgumentError("bad-probability", f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
     if target.dtype == bool:
         raise DTypeError("bad-ids", "cross_entropy takes integer classes or float probabilities, not bool.")
     if not logits.ndim or target.shape != (logits.shape if is_dense else logits.shape[:-1]):

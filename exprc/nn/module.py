@@ -25,6 +25,15 @@ class Module:
     _training = True
     _precision: PrecisionProfile | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Live) and not (value is None or isinstance(value, Live | Module)):
+            raise DTypeError(
+                "not-a-parameter",
+                f"this would take {name} out of the module. Assign an nn.Parameter, update it with `-=` and its like, "
+                "or use load_state_dict.",
+            )
+        super().__setattr__(name, value)
+
     @property
     def training(self) -> bool:
         """A jitted function that reads it is traced again when it changes."""

@@ -12,7 +12,7 @@ from exprc import ComputeEngine, InitSpec, Tensor, dsl
 from exprc.dsl.live import Live
 from exprc.dsl.mutation import is_tracing
 from exprc.engines.cpu import shared_engine
-from exprc.errors import DeviceError, DTypeError
+from exprc.errors import ArgumentError, DeviceError, DTypeError
 from exprc.nn.kinds import dtype_of, is_float
 
 _initialising = ContextVar("initialising", default=True)
@@ -38,6 +38,11 @@ class Parameter(Live):
             is_weak = not hasattr(data, "dtype") and dsl.leaf(data).dtype.kind == "f"
             tensor = engine_or_shared(engine).from_matrix(data, np.float32 if is_weak else None)
         super().__init__(tensor)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":  # PyTorch's switch, which would be kept and ignored
+            raise ArgumentError("bad-option", "to freeze a parameter, leave it out of those that the optimizer gets.")
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"Parameter(shape={self.shape}, dtype={self.dtype})"

@@ -7,7 +7,7 @@ import pytest
 
 import exprc
 from exprc import dsl, nn
-from tests.helpers import run_python
+from tests.helpers import refused, run_python
 
 
 class Affine(nn.Module):
@@ -59,6 +59,25 @@ def test_a_jitted_function_can_write_to_a_parameter(engine):
     for _ in range(2):
         update(np.full(2, 0.25, np.float32))
     assert values(model) == {"scale": [0.5, 1.5], "shift": [0, 1.5]}
+
+
+def test_an_update_outside_jit_writes_to_the_parameter(engine):
+    model = Affine(engine)
+    for parameter in model.parameters():
+        parameter += 1
+    model.scale *= model.shift + 1
+    assert values(model) == {"scale": [4, 6], "shift": [1, 1]}
+
+
+def test_a_parameter_is_not_lost_or_left_training_in_silence():
+    model = Affine(None)
+    for value in (np.zeros(2), model.scale - 1):
+        with refused(exprc.DTypeError, "not-a-parameter", "scale"):
+            model.scale = value
+    with refused(exprc.ExprcError, "bad-option", "freeze"):
+        model.scale.requires_grad = False
+    model.shift = None
+    assert values(model) == {"scale": [1, 2]}
 
 
 def test_load_state_dict_reads_everything_before_it_writes(engine):

@@ -11,10 +11,10 @@ from exprc.dsl import constants, functions, mutation
 from exprc.dsl.expr import Expr, Partial, node_of, operand_of
 from exprc.dsl.functions import expr_of
 from exprc.dsl.numpy_api.table import implementations, shape_depends_on_data, unsupported
-from exprc.errors import ArgumentError, DTypeError
+from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir.build import elementwise, indexing
 from exprc.ir.dtypes import as_dtype
-from exprc.ir.ops import OPS
+from exprc.ir.ops import OPS, promote
 
 SCIPY_OPS = {"erf": "erf", "expit": "sigmoid"}
 REDUCTIONS: dict[Any, Callable[..., Any]] = {
@@ -26,6 +26,12 @@ REDUCTIONS: dict[Any, Callable[..., Any]] = {
     np.fmin: np.nanmin,
     np.logical_or: np.any,
     np.logical_and: np.all,
+}
+# These add up in a type that holds `out` too. Each has the place of `dtype` among its positional arguments.
+_TOTALS: dict[Any, int] = {
+    **dict.fromkeys((np.sum, np.prod, np.cumsum, np.mean, np.nansum, np.nanprod, np.nancumsum, np.nanmean), 2),
+    np.trace: 4,
+    np.einsum: sys.maxsize,
 }
 _RUNNING_SUM = np.add, "accumulate"
 _SELECTING = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.bincount)
@@ -47,10 +53,25 @@ def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     try:
         if function not in implementations():
             raise (shape_depends_on_data if function in _SELECTING else unsupported)(name)
-        result = call(name, implementations()[function], args, {k: x for k, x in kwargs.items() if k != "out"})
+        result = _for_output(name, function, args, **kwargs)
     except DTypeError as refusal:
         return constants.work_out(function, args, kwargs, refusal)
     return result if kwargs.get("out") is None else into(kwargs["out"], result)
+
+
+def _for_output(name: str, function: Any, args: tuple[Any, ...], /, out: Any = None, **options: Any) -> Any:
+    """What the function would write to `out`."""
+    if out is None or function not in _TOTALS:
+        return call(name, implementations()[function], args, options)
+    if len(args) <= _TOTALS[function] and options.get("dtype") is None:
+        terms = args[1:] if function is np.einsum else args[:1] or [options["a"]]
+        common = promote([node_of(x).type for x in (*terms, writable(out))])
+        if function not in (np.mean, np.nanmean) or node_of(terms[0]).dtype.kind == "f":
+            options["dtype"] = common.name
+    result = call(name, implementations()[function], args, options)
+    if result.shape != writable(out).shape:
+        raise ShapeError("shape-conflict", f"{name} gives shape {result.shape}, and out= has {out.shape}.")
+    return result
 
 
 def call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,7 +106,7 @@ def _ufunc_method(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options
     function = REDUCTIONS.get(ufunc) if method == "reduce" else np.cumsum if (ufunc, method) == _RUNNING_SUM else None
     if function is None:
         raise unsupported(name)
-    result = call(name, implementations()[function], (expr_of(inputs[0]),), {"axis": 0} | options)
+    result = _for_output(name, function, (expr_of(inputs[0]),), outs[0], **{"axis": 0} | options)
     return result if outs[0] is None else into(outs[0], result)
 
 
@@ -101,10 +122,15 @@ def _elementwise(
 ) -> Any:
     if casting not in ("same_kind", "unsafe") or (options and ufunc.signature is None):
         raise unsupported(f"{name} with {', '.join(options) or 'casting'}=")
-    if dtype is not None and np.dtype(dtype) != bool:
+    is_test = "d" * ufunc.nin + "->?" in ufunc.types  # whose dtype=bool is about the result alone
+    if dtype is not None and not (is_test and np.dtype(dtype) == bool):
         for operand in inputs if casting == "same_kind" else ():
             elementwise.check_same_kind(node_of(operand), as_dtype(dtype))
         inputs = tuple([expr_of(x).astype(dtype) for x in inputs])
+    if where is not True:
+        from exprc.dsl.gradients import only_where  # which needs `jit`
+
+        inputs = tuple([only_where(where, x, inputs) for x in inputs])
     results = _apply(name, ufunc, inputs, options)
     if where is True and all(out is None for out in outs):
         return results

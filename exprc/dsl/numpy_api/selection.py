@@ -13,6 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from exprc.dsl import constants
 from exprc.dsl import functions as f
 from exprc.dsl.expr import Expr, Partial, node_of
+from exprc.dsl.gradients import only_where
 from exprc.dsl.numpy_api import statistics
 from exprc.dsl.numpy_api.shapes import moveaxis
 from exprc.dsl.numpy_api.table import shape_depends_on_data
@@ -105,7 +106,11 @@ class Selection(NDArrayOperatorsMixin, Partial):
         return f.expr_of(operand).reshape(shape[extra:])
 
     def _map(self, function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Selection:
-        values = function(*map(self._whole, args), **{name: self._whole(x) for name, x in options.items()})
+        def operand(x: Any) -> Any:
+            whole = self._whole(x)
+            return whole if isinstance(x, Selection) else only_where(self._spread_mask(), whole, [self._values])
+
+        values = function(*map(operand, args), **{name: operand(x) for name, x in options.items()})
         if not isinstance(values, Expr):
             self._refuse()
         return Selection(values, self._mask, self._at + values.ndim - self._values.ndim)
@@ -170,7 +175,9 @@ def _as_indices(items: list[Any]) -> tuple[Any, ...] | None:
 
 def select(x: Expr, items: list[Any]) -> Selection | Expr:
     found, key = _masked(x, items), _as_indices(items)
-    return Selection(found._values.copy(), found._mask, found._at) if key is None else x[key]
+    if key is not None:
+        return x[key]
+    return Selection(only_where(found._spread_mask(), found._values.copy()), found._mask, found._at)
 
 
 def assign(x: Expr, items: list[Any], value: Any) -> None:

@@ -16,7 +16,7 @@ from exprc.errors import ShapeError
 from exprc.ir.build import views
 from exprc.ir.build.arguments import at_least, axes_of, axis_of, integer, integers
 
-implements(np.reshape)(lambda a, shape: a.reshape(shape))
+implements(np.reshape)(lambda a, shape, order="C": a.reshape(shape, order=order))
 implements(np.ravel)(Expr.ravel)
 implements(np.squeeze)(Expr.squeeze)
 implements(np.swapaxes)(Expr.swapaxes)
@@ -190,11 +190,13 @@ def _at(x: Expr, axis: int, places: Any) -> Expr:
     return along(along(x, axis, slice(places[0], None, step)), axis, slice(len(places)))
 
 
-def _like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Expr:
+def _like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Expr:
     dtype = a.dtype if dtype is None else dtype
     return mutation.Array(f.full(a.shape if shape is None else shape, fill_value, dtype)._node)
 
 
 implements(np.full_like)(_like)
-implements(np.zeros_like, np.empty_like)(lambda a, dtype=None, *, shape=None: _like(a, 0, dtype, shape=shape))
-implements(np.ones_like)(lambda a, dtype=None, *, shape=None: _like(a, 1, dtype, shape=shape))
+implements(np.zeros_like, np.empty_like)(
+    lambda a, dtype=None, order="K", *, shape=None: _like(a, 0, dtype, shape=shape)
+)
+implements(np.ones_like)(lambda a, dtype=None, order="K", *, shape=None: _like(a, 1, dtype, shape=shape))

@@ -9,6 +9,7 @@ from exprc.dsl import functions as f
 from exprc.dsl import mutation
 from exprc.dsl.expr import Expr
 from exprc.dsl.functions import expr_of
+from exprc.dsl.gradients import is_differentiating
 from exprc.dsl.numpy_api.elements import as_type, inexact, strong
 from exprc.dsl.numpy_api.indexing import searchsorted
 from exprc.dsl.numpy_api.shapes import along, moveaxis
@@ -134,5 +135,8 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ex
         result = f.select(f.isnan(result), slope * (wanted - x1) + y1, result)
         result = f.select((wanted == x0) | f.isnan(result) & (y0 == y1) & ~f.isnan(wanted), y0, result)
         result = f.select(wanted == places[-1], values[-1], result)
+        if is_differentiating():  # a zero that gives those places the slope of their piece
+            knot = f.select(wanted == places[-1], x1, x0)
+            result = result + f.select((wanted == knot) & f.isfinite(slope * knot), slope * (wanted - knot), 0)
     result = f.select(wanted < places[0], values[0] if left is None else left, result)
     return f.select(wanted > places[-1], values[-1] if right is None else right, result)

@@ -97,7 +97,7 @@ def variance(
     if where is True:
         return strong(a).var(axis, dtype, ddof=ddof, keepdims=keepdims)
     x = inexact(a) if dtype is None else as_type(a, dtype)
-    squares = total((x - mean(x, axis, keepdims=True, where=where)) ** 2, axis, keepdims=keepdims, where=where)
+    squares = total(filled(x - mean(x, axis, keepdims=True, where=where), where, 0) ** 2, axis, keepdims=keepdims)
     return squares / f.max(as_type(_count(x, where, axis, keepdims), x.dtype) - as_type(ddof, x.dtype), 0)
 
 

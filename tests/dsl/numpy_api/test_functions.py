@@ -112,7 +112,12 @@ CASES = {
 }
 STATEMENTS = """
     a[:, 0].ravel()[0] = 9; a[1:].ravel()[0] = 9; np.asarray(a.T, order="C")[0] = 1; a.conj()[0] = 1
-    np.clip(a, 0, 1, a)
+    np.clip(a, 0, 1, a); a.T.ravel("F")[1] = 9; a.ravel("F")[1] = 9; a.flatten("F")[0] = 9
+    a[:] = np.reshape(g.T, (4, 6), "F"); a[:] = a.T.ravel("F").reshape(4, 6, order="F").copy("F")
+    a[:] = np.ones_like(a, order="C"); a[:] = np.add(a, -a, dtype=bool, casting="unsafe")
+    a[:] = np.less(a, v, dtype=bool); np.einsum("ij,ij->j", m, m, out=i[0]); np.sum(m, 0, out=v)
+    np.einsum("ij->j", i.astype("u1"), out=i[0]); np.add.reduce(i.astype("u1"), out=i[0]); np.cumsum(m, 1, out=a)
+    np.prod(abs(a * 99).astype("f2"), 0, out=v); np.multiply.reduce(abs(a * 99).astype("f2"), out=v)
     a.clip(0, 1, out=g); a[np.arange(4) > 1] = g[:2]; x = y = np.where(v[0] > 0, v[1], 2) | x += 1 | v[0] = y
     a[m] = 0; a[m] += 2 * g[m]; a[a > 0] = np.sqrt(a[a > 0]); a[:, v > 0] = 1; a[v[:4] > 0] = v; i[i < 0] = 2.7
     t[t[..., 0] > 0, 1] = v[0]; a[v[:4] > 0] /= g[v[:4] > 0][:, :1]; a[1:][m[1:]] = 3; v[[True, False] * 3] = 0
@@ -232,6 +237,9 @@ def test_half_powers_treat_special_values_as_pow_does(engine, exponent):
         ("a[m.T].sum()", BoundsError, "bad-index", "mask"),
         ("np.einsum('ij,jk', a, a)", ShapeError, "shape-conflict", "6 and 4"),
         ("np.einsum('ij->k', a)", ValueError, "bad-subscripts", "unknown"),
+        ("np.sum(a, 0, out=a)", ShapeError, "shape-conflict", "out="),
+        ("a.ravel('K')", DTypeError, "unsupported-function", "order"),
+        ("f'{a.sum():.2f}'", DTypeError, "data-dependent", "return it"),
         ("np.diagonal(s).fill(0)", ValueError, "read-only-output", "read-only"),
         ("sliding_window_view(v, 7)", ShapeError, "bad-length", "windows"),
     ],
