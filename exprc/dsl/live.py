@@ -8,10 +8,10 @@ from types import MappingProxyType
 from typing import Any
 
 from exprc.dsl import tracing, trees
-from exprc.dsl.computing import compute_into
 from exprc.dsl.expr import Expr
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.tensor import Tensor, leaf_node
+from exprc.errors import ArgumentError
 from exprc.ir import operations as ir
 from exprc.ir.nodes import Node, leaf_identity, make
 
@@ -46,7 +46,7 @@ def _split(tree: Any) -> tuple[trees.Structure, list[Any], list[float]]:
 
 
 class Live(Expr):
-    """Stands for a tensor, which is read each time that a formula runs. `-=` and its like write to the tensor."""
+    """Stands for a tensor, which is read each time that a formula runs. A jitted function may assign to it."""
 
     __slots__ = ("_tensor",)
 
@@ -70,8 +70,11 @@ class Live(Expr):
         return Expr(leaf_node(self._tensor))
 
     def _updated_to(self, result: Expr) -> Expr:
-        compute_into(self._tensor.engine, result, self._tensor)
-        return self
+        raise ArgumentError(
+            "not-tracing",
+            "a parameter can be updated in place only inside a jitted function. Outside one, use an optimizer, or "
+            "dsl.compute_into(engine, parameter - step, parameter.data).",
+        )
 
     @property
     def _node(self) -> Node:  # type: ignore[override]

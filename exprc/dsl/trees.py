@@ -8,7 +8,7 @@ from exprc.errors import LimitError
 MAX_DEPTH = 64
 
 # None for a leaf, else the container's type, a dict's keys, and the structure of each item. Hashable.
-Structure: TypeAlias = tuple[type, tuple[Any, ...] | None, tuple["Structure", ...]] | None
+Structure: TypeAlias = tuple[Any, tuple[Any, ...] | None, tuple["Structure", ...]] | None
 
 
 def flatten(tree: Any, leaves: list[Any], depth: int = 0) -> Structure:
@@ -20,6 +20,8 @@ def flatten(tree: Any, leaves: list[Any], depth: int = 0) -> Structure:
     if depth > MAX_DEPTH:
         raise LimitError("nesting-limit", f"containers are nested over {MAX_DEPTH} deep, or one holds itself.")
     items = tuple([flatten(item, leaves, depth + 1) for item in (tree.values() if is_dict else tree)])
+    if is_dict and (owner := getattr(next(iter(tree), None), "parameter", None)) is not None:
+        return id(owner), tuple(tree), items  # a module's gradients, whose keys equal those of any like module
     return dict if is_dict else kind, tuple(tree) if is_dict else None, items
 
 

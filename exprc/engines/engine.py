@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -45,6 +45,10 @@ class ComputeEngine(Primitives):
 
     def device(self) -> Device:
         return self._backend.device
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of a model or an optimizer stays on its engine."""
+        return self
 
     def _recipe(self) -> Callable[[], "ComputeEngine"]:
         """Pickles, and gives an engine like this one in another process."""

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import shutil
 import uuid
 import zlib
 from pathlib import Path
@@ -15,14 +16,14 @@ from numpy.typing import NDArray
 from exprc.dsl.live import Live
 from exprc.errors import ArgumentError, DTypeError, ExprcError, ShapeError
 from exprc.nn.kinds import is_float
-from exprc.nn.module import Module, listed
+from exprc.nn.module import Module, check_tied, listed
 from exprc.nn.optimizer import Optimizer, checked_option
 from exprc.nn.pretrained.source import brief, unreadable
 from exprc.nn.training import FIRST_SCALE
 
 FORMAT = 1
 _RANDOM, _OPTIMIZER = "random/", "optimizer/"
-_OF_STEPS = ("accumulated", "loss_scale", "steps_at_scale")  # state that `train_step` adds to an optimizer's
+_FLOAT8 = "F8_E4M3"  # which safetensors can write from NumPy, but reads only as bytes
 
 _Arrays: TypeAlias = dict[str, NDArray[Any]]
 
@@ -56,6 +57,7 @@ def load(path: str | os.PathLike[str], model: Module, optimizer: Optimizer | Non
         found = [(name, arrays.pop(name)) for name in names if name in arrays]
         if not (found or names[0].startswith(_RANDOM)):
             raise ArgumentError("missing-weight", f"{path} lacks {names[0]}.")
+        check_tied(found)
         writes += [(state, _fitted(path, *each, state.shape, state.dtype)) for each in found[:1]]
     if unexpected := [name for name in arrays if not name.startswith((_RANDOM, _OPTIMIZER))]:
         raise ArgumentError("unexpected-weight", f"{path} has {listed(unexpected)}, which this model has no place for.")
@@ -86,9 +88,8 @@ def _restore(
     keys |= {(None, "step")}
     if missing := sorted({_state_name(names, *key) for key in keys} - arrays.keys()):
         raise ArgumentError("wrong-optimizer", f"{path} lacks {listed(missing)}. Was it saved with another precision?")
-    keys |= {
-        (n, name) for n in (None, *range(len(names))) for name in _OF_STEPS if _state_name(names, n, name) in arrays
-    }
+    kinds = {name.rpartition("/")[2] for name in arrays}  # also a training step's own, and a momentum that is paused
+    keys |= {(n, name) for n in (None, *range(len(names))) for name in kinds if _state_name(names, n, name) in arrays}
     found = {}
     for number, name in keys:
         array = arrays[stored := _state_name(names, number, name)]
@@ -166,9 +167,13 @@ def _read(path: Path) -> tuple[_Arrays, dict[str, Any]]:
         path.open("rb").close()  # safetensors reports every failure to open as a missing file
         with safetensors.safe_open(path, "numpy") as file:
             names, metadata = file.keys(), file.metadata() or {}
-            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-                importlib.import_module("ml_dtypes")  # teaches NumPy the type's name
-            arrays = {name: file.get_tensor(name) for name in names}
+            types = {name: file.get_slice(name).get_dtype() for name in names}
+            if {"BF16", _FLOAT8} & {*types.values()}:
+                importlib.import_module("ml_dtypes")  # teaches NumPy the types' names
+            arrays = {name: file.get_tensor(name) for name in names if types[name] != _FLOAT8}
+        for name, raw in safetensors.deserialize(path.read_bytes()) if len(arrays) < len(types) else ():
+            if types[name] == _FLOAT8:
+                arrays[name] = np.frombuffer(raw["data"], "float8_e4m3fn").reshape(raw["shape"])
     except OSError as error:
         raise unreadable(path, error) from error
     except (
@@ -201,6 +206,8 @@ def _write_atomically(path: Path, contents: bytes) -> None:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
+        with contextlib.suppress(OSError):
+            shutil.copymode(path, unfinished)
         os.replace(unfinished, path)
     except OSError as error:
         raise ExprcError("cannot-write", f"cannot write {path}: {error.strerror}.") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from exprc import Tensor, dsl
 from exprc.dsl.gradients import call_with_backward
 from exprc.dsl.live import Live, watched
 from exprc.errors import ArgumentError, DTypeError, ShapeError
+from exprc.nn.kinds import is_float
 from exprc.nn.parameter import Name, Parameter
 from exprc.nn.precision import PrecisionProfile, rounded
 
@@ -29,8 +31,7 @@ class Module:
         if isinstance(vars(self).get(name), Live) and not (value is None or isinstance(value, Live | Module)):
             raise DTypeError(
                 "not-a-parameter",
-                f"this would take {name} out of the module. Assign an nn.Parameter, update it with `-=` and its like, "
-                "or use load_state_dict.",
+                f"this would take {name} out of the module. Assign an nn.Parameter, or use load_state_dict.",
             )
         super().__setattr__(name, value)
 
@@ -69,6 +70,11 @@ class Module:
         if unexpected := [name for name in state_dict if name not in targets]:
             raise ArgumentError("unexpected-weight", f"{type(self).__name__} has no place for {listed(unexpected)}.")
         sources = {name: _source(name, state_dict[name], target) for name, target in targets.items()}
+        tied = defaultdict(list)
+        for name, target in targets.items():
+            tied[id(target)].append((name, state_dict[name]))
+        for values_by_name in tied.values():
+            check_tied(values_by_name)
         # One plan reads every input before it writes, which matters when the values are this module's own, swapped.
         unshared = {id(target): (sources[name], target) for name, target in targets.items()}.values()
         for engine in {target.engine for _, target in unshared}:
@@ -93,7 +99,7 @@ class Module:
         for _, member in _members(self):
             if isinstance(member, Module):
                 member._precision = profile
-            elif isinstance(member, Parameter):
+            elif isinstance(member, Parameter) and is_float(member.dtype):
                 member._optimizer_dtype = profile.optimizer
                 if member.dtype != profile.param:
                     member._tensor = member.data.engine.clone(member.data, dtype=profile.param)
@@ -155,6 +161,14 @@ def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:
         raise DTypeError("weight-dtype", f"{name} is {data.dtype}, and the model needs {target.dtype}.")
     is_local = isinstance(data, Tensor) and data.engine is target.engine
     return dsl.leaf(data if is_local else np.asarray(data))
+
+
+def check_tied(given: list[tuple[str, Any]]) -> None:
+    """Of the names and values that are to be loaded into one tensor."""
+    values = [x.data if isinstance(x, Parameter) else x for _, x in given]
+    for (name, _), value in zip(given[1:], values[1:], strict=True):
+        if value is not values[0] and not np.array_equal(value, values[0], equal_nan=True):
+            raise ArgumentError("unexpected-weight", f"the model ties {name} to {given[0][0]}, but they differ.")
 
 
 def _for_casting(dtype: np.dtype[Any]) -> np.dtype[Any]:

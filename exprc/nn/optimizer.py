@@ -32,20 +32,28 @@ def clip_by_norm(gradients: Sequence[Any] | Mapping[str, Any], max_norm: float) 
     return dict(zip(gradients, scaled, strict=True)) if isinstance(gradients, Mapping) else scaled
 
 
+def _listed(params: Any) -> list[Any]:
+    return list(params) if isinstance(params, Iterable) and not isinstance(params, Expr) else [params]
+
+
 class Optimizer(abc.ABC):
     """Takes parameters, or dicts of "params" and options for them, which it keeps in `param_groups`."""
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
-        given: list[Any] = list(params) if isinstance(params, Iterable) and not isinstance(params, Expr) else [params]
+        given = _listed(params)
         groups: list[Any] = given if given and all(isinstance(x, Mapping) for x in given) else [{"params": given}]
         if unknown := [name for group in groups for name in group if name not in (*defaults, "params")]:
             raise ArgumentError("bad-option", f"{type(self).__name__} has no option {unknown[0]!r}.")
-        self.param_groups: list[Options] = [defaults | dict(x) | {"params": list(x.get("params", ()))} for x in groups]
+        self.param_groups: list[Options] = [
+            defaults | dict(x) | {"params": _listed(x.get("params", ()))} for x in groups
+        ]
         self._parameters: list[Parameter] = [each for group in self.param_groups for each in group["params"]]
         if not self._parameters or not all(isinstance(x, Parameter) for x in self._parameters):
             raise DTypeError("not-a-parameter", "an optimizer needs nn.Parameters, as model.parameters() gives them.")
-        if len(set(map(id, self._parameters))) < len(self._parameters):
-            raise ArgumentError("bad-option", "a parameter is given to the optimizer twice.")
+        if len({id(x.data) for x in self._parameters}) < len(self._parameters):
+            raise ArgumentError(
+                "bad-option", "a tensor is given to the optimizer twice. To tie weights, share one nn.Parameter."
+            )
         self._engine = self._parameters[0].data.engine
         if any(x.data.engine is not self._engine for x in self._parameters):
             raise DeviceError(

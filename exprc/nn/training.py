@@ -70,9 +70,9 @@ def _accumulated(optimizer: Optimizer, gradients: list[Expr], count: int) -> tup
     """The mean so far, and whether it is complete. The count is on the device, so that one plan serves every call."""
     calls, means = optimizer._buffer(None, "accumulated", 0, np.int32), []
     for number, gradient in enumerate(gradients):
-        mean = optimizer._buffer(number, "accumulated", 0, gradient.dtype)
-        mean[...] = dsl.select(calls == 0, 0, mean) + gradient * (1 / count)
-        means.append(mean.copy())
+        total = optimizer._buffer(number, "accumulated", 0, gradient.dtype)  # a run may resume with another count
+        total[...] = dsl.select(calls == 0, 0, total) + gradient
+        means.append(total / (calls + 1).astype(gradient.dtype))
     is_due = calls + 1 >= count
     calls[...] = dsl.select(is_due, 0, calls + 1)
     return means, is_due

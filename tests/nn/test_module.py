@@ -61,16 +61,10 @@ def test_a_jitted_function_can_write_to_a_parameter(engine):
     assert values(model) == {"scale": [0.5, 1.5], "shift": [0, 1.5]}
 
 
-def test_an_update_outside_jit_writes_to_the_parameter(engine):
-    model = Affine(engine)
-    for parameter in model.parameters():
-        parameter += 1
-    model.scale *= model.shift + 1
-    assert values(model) == {"scale": [4, 6], "shift": [1, 1]}
-
-
 def test_a_parameter_is_not_lost_or_left_training_in_silence():
     model = Affine(None)
+    with refused(exprc.ExprcError, "not-tracing", "compute_into"):
+        model.scale -= 1
     for value in (np.zeros(2), model.scale - 1):
         with refused(exprc.DTypeError, "not-a-parameter", "scale"):
             model.scale = value

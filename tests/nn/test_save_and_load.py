@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from exprc import CpuEngine, ExprcError, nn
-from tests.helpers import assert_same, floats, refused
+from tests.helpers import assert_close, assert_same, floats, refused
 
 X, LABELS = floats(6, 4), np.arange(6) % 3
 
@@ -40,6 +40,45 @@ def test_a_resumed_run_goes_on_bit_for_bit(engine, tmp_path, profile, kind):
     nn.load(tmp_path / "run", *second)
     assert_same([resumed(X, LABELS) for _ in range(5)], [step(X, LABELS) for _ in range(5)])
     assert contents(*first)[0][:10] == contents(*second)[0][:10] and os.listdir(tmp_path) == ["run"]
+
+
+def test_a_run_resumes_with_another_count_of_accumulated_calls(tmp_path):
+    model = nn.Linear(4, 1, bias=False)
+    optimizer, before = nn.SGD(model.parameters(), 1), np.array(model.weight.data)
+    for count in (8, 8, 8, 2):
+        nn.train_step(model, lambda y, _: y.sum(), optimizer, accumulate=count)(X, LABELS)
+        nn.save(tmp_path / "run", model, optimizer)
+        nn.load(tmp_path / "run", model, optimizer := nn.SGD(model.parameters()))
+    assert_close(model.weight.data, before - X.sum(0))
+
+
+def test_a_paused_momentum_and_the_files_mode_are_kept(tmp_path):
+    first, second = (run(None, optimizer=nn.SGD) for _ in range(2))
+    for momentum in (0.9, 0):
+        first[1].param_groups[0]["momentum"] = momentum
+        nn.train_step(first[0], nn.cross_entropy, first[1])(X, LABELS)
+    (path := tmp_path / "run").touch(0o600)
+    nn.save(path, *first)
+    nn.load(path, *second)
+    assert sorted(contents(*first)[0]) == sorted(contents(*second)[0]) and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_float8_weights_come_back(tmp_path):
+    first, second = (nn.Linear(4, 3, dtype="float8_e4m3fn") for _ in range(2))
+    nn.save(tmp_path / "run", first)
+    nn.load(tmp_path / "run", second)
+    assert np.asarray(second.weight.data).tobytes() == np.asarray(first.weight.data).tobytes()
+
+
+def test_tied_weights_take_only_equal_values(tmp_path):
+    apart, tied = (nn.Sequential(nn.Linear(4, 4, False), nn.Linear(4, 4, False)) for _ in range(2))
+    tied[1].weight = tied[0].weight
+    nn.save(tmp_path / "run", apart)
+    for load in (lambda: nn.load(tmp_path / "run", tied), lambda: tied.load_state_dict(apart.state_dict())):
+        with refused(ExprcError, "unexpected-weight", "ties"):
+            load()
+    tied.load_state_dict({"0.weight": X[:4], "1.weight": X[:4].copy()})
+    assert_same(np.asarray(tied[1].weight.data), X[:4])
 
 
 def test_format_1_opens_whole():

@@ -22,6 +22,8 @@ def test_a_vocabulary_and_merges_are_enough(folder, encoding, newline):
 def test_added_tokens_stay_whole(folder):
     (folder / "added_tokens.json").write_text('{"<pad>": 259}')
     assert Tokenizer(locate(folder)).encode("a<pad>") == [97, 259]
+    (folder / "tokenizer_config.json").write_text('{"added_tokens_decoder": {"260": {"content": "<s>"}}}')
+    assert Tokenizer(locate(folder)).encode("<s>a<pad>") == [260, 97, 259]
 
 
 def test_streaming_never_splits_a_character(folder):
@@ -30,6 +32,17 @@ def test_streaming_never_splits_a_character(folder):
 
 def test_a_character_that_the_prompt_began_is_finished(folder):
     assert list(Tokenizer(locate(folder)).continuation(b"a\xe2\x82", b"\xacb")) == ["€", "b"]
+
+
+def test_a_prompts_own_replacement_character_is_not_repeated(folder):
+    assert list(Tokenizer(locate(folder)).continuation("a\ufffd".encode(), "éx".encode())) == ["é", "x"]
+
+
+@pytest.mark.parametrize("options", [{"tokenizer_class": "Qwen2Tokenizer"}, {"add_bos_token": True}])
+def test_merges_alone_do_not_describe_another_tokenizer(folder, options):
+    (folder / "tokenizer_config.json").write_text(json.dumps(options))
+    with pytest.raises(exprc.ExprcError, match=r"missing-file.*tokenizer\.json"):
+        Tokenizer(locate(folder))
 
 
 def test_a_stray_byte_spoils_no_finished_text_under_byte_fallback(folder):

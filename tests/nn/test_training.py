@@ -136,12 +136,37 @@ def test_a_copy_of_a_model_trains_apart():
     assert all(map(np.array_equal, arrays(model), before)) and not np.array_equal(arrays(twin)[0], before[0])
 
 
+def test_an_optimizer_is_copied_with_its_model():
+    model = nn.Linear(5, 3)
+    optimizer = nn.SGD([{"params": model.weight}, {"params": model.bias, "lr": 0}], 1)
+    (twin, its_own), before = copy.deepcopy((model, optimizer)), arrays(model)
+    its_own.step([np.ones_like(x) for x in before])
+    assert_close(twin.weight.data, before[0] - 1)
+    assert np.array_equal(twin.bias.data, before[1]) and all(map(np.array_equal, arrays(model), before))
+
+
+def test_a_jitted_function_of_gradients_serves_two_models():
+    halve, slopes = exprc.jit(lambda g: {name: x / 2 for name, x in g.items()}), exprc.grad(lambda m: m(X).sum())
+    for model, weight in (linear(None), linear(None)):
+        nn.SGD(model.parameters(), 1).step(halve(slopes(model)))
+        assert_close(model.weight.data, weight - X.sum(0) / 2)
+
+
+def test_a_precision_leaves_integers_alone():
+    model = nn.Linear(5, 3)
+    model.ids = nn.Parameter(np.array([50257]))
+    assert np.asarray(model.set_precision(nn.PrecisionProfile.float16()).ids.data).tolist() == [50257]
+
+
 def test_mistakes_are_named():
     model = nn.Linear(5, 3)
     for error, code, call in (
         (DTypeError, "not-a-parameter", lambda: nn.SGD(model)),
         (DTypeError, "not-a-parameter", lambda: nn.SGD([])),
         (ValueError, "bad-option", lambda: nn.SGD(model.parameters(), lr=-1)),
+        (ValueError, "bad-option", lambda: nn.SGD([model.bias, nn.Parameter(model.bias.data)])),
+        (DTypeError, "dtype-conflict", lambda: nn.SelfAttention(5, 1)(X[None], np.ones((1, 8), int))),
+        (ValueError, "shape-conflict", lambda: nn.SelfAttention(5, 1)(X[None], None, np.ones((2, 8, 8), bool))),
         (ValueError, "bad-option", lambda: nn.Adam(model.parameters(), betas=(0.9, 1))),
         (ValueError, "bad-option", lambda: nn.SGD([{"params": [model.bias], "rate": 1}])),
         (ValueError, "bad-option", lambda: nn.train_step(nn.Linear(5, 3), nn.mse_loss, nn.SGD(model.parameters()))),

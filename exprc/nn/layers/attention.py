@@ -131,7 +131,12 @@ class SelfAttention(_Projections):
 
 
 def _masked(scores: Expr, mask: Expr) -> Expr:
-    return scores + floats(mask, scores) if is_float(mask.dtype) else dsl.select(mask, -math.inf, scores)
+    if mask.dtype.kind in "iu":  # elsewhere a 1 often means the opposite
+        raise DTypeError("dtype-conflict", f"a mask is true where to ignore, or floats to add, and not {mask.dtype}.")
+    masked = scores + floats(mask, scores) if is_float(mask.dtype) else dsl.select(mask, -math.inf, scores)
+    if masked.shape != scores.shape:
+        raise ShapeError("shape-conflict", "a mask has more samples than the input. The heads share one mask.")
+    return masked
 
 
 class CausalAttention(SelfAttention):

@@ -98,7 +98,8 @@ def _frequencies(options: _Options, head_width: int) -> tuple[float, ...]:
         isinstance(x, dict) for x in given.values()
     ):
         raise options.invalid(name, given, "an object of options, or null")
-    rope = _Options(options.path, options.values | given)
+    newer = options.values.get("rope_parameters")  # which holds rope_theta, also beside a rope_scaling
+    rope = _Options(options.path, options.values | (newer if isinstance(newer, dict) else {}) | given)
     if rope.values.get("partial_rotary_factor") not in (None, 1):
         raise rope.unsupported("partial_rotary_factor")
     plain = [rope.positive("rope_theta", 10000) ** (-pair / head_width) for pair in range(0, head_width, 2)]

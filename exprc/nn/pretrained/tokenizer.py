@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +42,15 @@ class Tokenizer:
         ends = range(len(prompt), max(len(prompt) - _LONGEST_CHARACTER, -1), -1)
         clean = next((end for end in ends if not self._decode(prompt[:end]).endswith(_INCOMPLETE)), len(prompt))
         before, pending = list(prompt[:clean]), list(prompt[clean:])
-        known = len(self._after(before, pending).rstrip(_INCOMPLETE))  # characters of `pending` that are the prompt's
+        known = self._after(before, pending)  # the prompt's own text, of which new bytes may complete the end
         is_held = False
         for token in tokens:
             pending.append(token)
-            piece = self._after(before, pending)[known:]
+            text = self._after(before, pending)
+            piece = text[len(commonprefix([known, text])) :]
             if not (is_held := not piece or piece.endswith(_INCOMPLETE)):
                 yield piece
-                before, pending, known = pending, [], 0
+                before, pending, known = pending, [], ""
         if is_whole and is_held and piece:
             yield piece
 
@@ -79,10 +81,14 @@ def _merges(path: Path) -> list[list[str]]:
 
 def _byte_pairs(source: Source, vocabulary: dict[str, Any], merges: list[list[str]]) -> dict[str, Any]:
     """What tokenizer.json would hold for GPT-2's older files. Unlike the library's classes, that format is stable."""
-    added, options = (
+    added, options, config = (
         read_json(path) if (path := source.find(file)) else {}
-        for file in ("added_tokens.json", "tokenizer_config.json")
+        for file in ("added_tokens.json", "tokenizer_config.json", "config.json")
     )
+    kind = options.get("tokenizer_class") or config.get("model_type", "gpt2")
+    if kind not in ("gpt2", "GPT2Tokenizer", "GPT2TokenizerFast") or options.get("add_bos_token"):
+        raise source.missing("tokenizer.json", "vocab.json and merges.txt describe only GPT-2's plain tokenizer.")
+    added |= {token["content"]: int(number) for number, token in options.get("added_tokens_decoder", {}).items()}
     whole = ({_END_OF_TEXT: vocabulary[_END_OF_TEXT]} if _END_OF_TEXT in vocabulary else {}) | added
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     byte_level = {"type": "ByteLevel", "add_prefix_space": bool(options.get("add_prefix_space")), "trim_offsets": True}
