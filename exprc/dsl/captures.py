@@ -13,6 +13,7 @@ import numpy as np
 
 from exprc.dsl.expr import Expr
 from exprc.dsl.traced_float import revealed
+from exprc.engines import foreign
 from exprc.errors import ArgumentError
 
 # Reads one captured variable, and the object that it held when the function was traced.
@@ -91,6 +92,14 @@ def digest(array: np.ndarray[Any, Any], most: int = 1 << 22) -> int:
 def of_contents(array: np.ndarray[Any, Any]) -> Watch:
     before = digest(array)
     return lambda: array if digest(array) == before else None, array
+
+
+def of_foreign_contents(value: Any) -> Watch:
+    def digests() -> list[int]:
+        return [*map(digest, foreign.contents(value))]
+
+    before = digests()
+    return lambda: value if digests() == before else None, value
 
 
 def call_with(function: Callable[..., Any], substitute: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -115,6 +115,7 @@ class Expr:
 
     __slots__ = ("_node",)
     __hash__ = None  # type: ignore[assignment]
+    __pandas_priority__ = 5000  # so that `series * x` comes to us
 
     def __init__(self, node: Node) -> None:
         self._node = node

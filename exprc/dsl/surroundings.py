@@ -11,6 +11,7 @@ import numpy as np
 from exprc.dsl import captures, constants
 from exprc.dsl.expr import Expr
 from exprc.dsl.traced_float import TracedFloat, revealed
+from exprc.engines import foreign
 from exprc.errors import ArgumentError
 
 MAX_SEARCHED = 2000  # objects
@@ -41,6 +42,8 @@ class Surroundings:
                     yield read, value
                 if isinstance(value, np.ndarray) and not (function in called and id(value) in live):
                     yield captures.of_contents(value)
+                elif foreign.is_array_like(value) and not captures.is_library(type(value).__module__):
+                    yield captures.of_foreign_contents(value)
 
     def settle(self) -> bool:
         """Takes expressions out of the user's objects. Gives whether the function changed a number or an array."""

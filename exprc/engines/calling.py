@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from exprc.engines import kernels
+from exprc.engines import foreign, kernels
 from exprc.engines.kernels import DEFAULT, Implementation, register_kernel
 from exprc.engines.signatures import Argument
 from exprc.engines.tensor import Tensor, leaf_node, plain_array
@@ -77,6 +77,7 @@ def primitive(*outputs: str) -> Callable[[Method], Method]:
 def call(engine: ComputeEngine, name: str, impl: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     chosen, given = kernels.resolve(name, engine.device().value, impl, args, kwargs)
     named = [x for x in chosen._arguments if x.role in ("input", "output") and given.get(x.name) is not None]
+    foreign.check_labels([given[argument.name] for argument in named])
     for argument in named if chosen._form != "built in" else ():
         given[argument.name] = _converted(engine, chosen, argument, given[argument.name])
     given |= {argument.name: engine for argument in chosen._arguments if argument.role == "engine"}
@@ -115,7 +116,7 @@ def _converted(engine: ComputeEngine, chosen: Implementation, argument: Argument
 
 
 def _tensor_of(engine: ComputeEngine, result: Any, others: list[Any]) -> Tensor:
-    """Without a copy, unless it would share another array's memory or be read-only."""
+    """Without a copy, unless it would share an argument's or another result's memory or be read-only."""
     array = plain_array(result)
     is_own = array.flags.writeable and array.flags.c_contiguous
     is_own = is_own and not any(np.may_share_memory(array, x) for x in others if isinstance(x, np.ndarray))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.errors import DTypeError, ShapeError, SharingError
+from exprc.errors import DTypeError, ExprcError, ShapeError, SharingError
 
 # A subclass that has one of these of its own computes differently, or carries something along.
 _MEANING = ("__array_ufunc__", "__array_function__", "__array_finalize__", "__array_wrap__", "__mul__")
@@ -71,7 +71,23 @@ def _labelled_values(value: Any) -> NDArray[Any]:
     return array
 
 
+def contents(value: Any) -> list[NDArray[Any]]:
+    """The numbers that another library's array or table holds now, if NumPy can see them."""
+    if _comes_from(value, "pandas", "xarray") and any(hasattr(type(value), x) for x in ("columns", "data_vars")):
+        return [array for _, column in value.items() for array in contents(column)]
+    try:
+        array = as_array(value)
+    except ExprcError:
+        return []
+    return [array] if isinstance(array, np.ndarray) and array.dtype != object else []
+
+
 def as_arrays(values: Sequence[Any]) -> list[Any]:
+    check_labels(values)
+    return [as_array(value) for value in values]
+
+
+def check_labels(values: Sequence[Any]) -> None:
     """For the arguments of one call, which are matched by position. So their labels must not call for another match."""
     labelled = [x for x in values if _comes_from(x, "pandas", "xarray")]
     for first, second in itertools.combinations(labelled, 2):
@@ -81,7 +97,6 @@ def as_arrays(values: Sequence[Any]) -> list[Any]:
                 f"a {type(first).__name__} and a {type(second).__name__} have their labels in different places, and "
                 "would be matched by position. Align them first, or pass .to_numpy() of each.",
             )
-    return [as_array(value) for value in values]
 
 
 def _are_misaligned(first: Any, second: Any) -> bool:
@@ -95,5 +110,7 @@ def _are_misaligned(first: Any, second: Any) -> bool:
     pairs = list(zip(*axes, strict=False))
     # A series beside a table may stand for its rows or for its columns.
     matches = pairs if len(axes[0]) == len(axes[1]) else list(itertools.product(*axes))
+    if any(len(a) == len(b) and not a.equals(b) and a.isin(b).all() for a, b in matches):
+        return True
     agreements = [a.equals(b) for a, b in matches if len(a) == len(b)]
     return bool(agreements) and not (all if len(axes[0]) == len(axes[1]) else any)(agreements)

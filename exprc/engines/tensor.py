@@ -101,5 +101,6 @@ def leaf_node(value: Any) -> Node:
         return parameter(value)
     data = value if isinstance(value, Tensor) else plain_array(value)
     if data.dtype == object:
-        raise DTypeError("not-an-array", f"expected a tensor, an array or a number, not {type(value).__name__}.")
+        what = "an array of Python objects" if foreign.is_array_like(value) else type(value).__name__
+        raise DTypeError("not-an-array", f"expected a tensor, an array of numbers or a number, not {what}.")
     return Node(input_step(data.shape, data.dtype), (), data)

@@ -171,9 +171,10 @@ def _read(path: Path) -> tuple[_Arrays, dict[str, Any]]:
             if {"BF16", _FLOAT8} & {*types.values()}:
                 importlib.import_module("ml_dtypes")  # teaches NumPy the types' names
             arrays = {name: file.get_tensor(name) for name in names if types[name] != _FLOAT8}
-        for name, raw in safetensors.deserialize(path.read_bytes()) if len(arrays) < len(types) else ():
-            if types[name] == _FLOAT8:
-                arrays[name] = np.frombuffer(raw["data"], "float8_e4m3fn").reshape(raw["shape"])
+        if len(arrays) < len(types):
+            for name, raw in safetensors.deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
+                if types[name] == _FLOAT8:
+                    arrays[name] = np.frombuffer(raw["data"], "float8_e4m3fn").reshape(raw["shape"])
     except OSError as error:
         raise unreadable(path, error) from error
     except (

@@ -14,7 +14,7 @@ from exprc.passes.memory import consumers_first, pack_temporaries
 from exprc.passes.pairs import in_strips, unroll_short_sums
 from exprc.passes.partition import partition
 from exprc.passes.settle import settle
-from exprc.passes.shortcuts import join_piece_by_piece, shorten_searches
+from exprc.passes.shortcuts import join_piece_by_piece, shorten_searches, without_empty_gathers
 from exprc.passes.simplify import simplify
 from exprc.passes.softmax_products import fold_softmax_products
 from exprc.passes.state_scans import weigh_scans
@@ -45,7 +45,7 @@ def make_plan(
     results = prepare(roots)
     order = topological(results) if by_size else []
     is_large = any(math.prod(node.shape) >= SMALLEST_REWRITTEN for node in order)
-    for rewritten in [unroll_short_sums, *[shorten_searches] * (not paged)] * is_large:
+    for rewritten in [without_empty_gathers, *[unroll_short_sums, *[shorten_searches] * (not paged)] * is_large]:
         if (quicker := rewritten(results, order)) != results:
             order = topological(results := simplify(quicker))
     rewrites = MAX_REWRITES * is_large

@@ -1,12 +1,12 @@
-"""Quicker graphs for large arrays. Like those of `pairs`, these rewrites look at sizes."""
+"""Quicker graphs for large arrays, and for empty ones. Like those of `pairs`, these rewrites look at sizes."""
 
 import math
 from collections.abc import Sequence
 
 from exprc.ir import operations as ir
 from exprc.ir.build import reductions, views
-from exprc.ir.build.elementwise import apply
-from exprc.ir.build.makers import indices
+from exprc.ir.build.elementwise import apply, parameter
+from exprc.ir.build.makers import full, indices
 from exprc.ir.dtypes import INT32
 from exprc.ir.nodes import Node, make, rewrite, with_operands
 from exprc.passes.groups import Group
@@ -65,6 +65,16 @@ def _by_blocks(op: str, x: Node) -> Node:
     ]
     block = make(ir.Gather(0), x, *rows, apply("add", start, indices(BLOCK)))
     return apply("add", views.squeeze(start, last), _counted_narrowly(op, block))
+
+
+def without_empty_gathers(results: Sequence[Node], order: Sequence[Node]) -> list[Node]:
+    """A kernel would move such a gather's check out of its empty loop, and find an index that is not there."""
+    empty = {x for x in order if isinstance(x.operation, ir.Gather) and any(0 in y.shape for y in x.operands[1:])}
+
+    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
+        return full(node.shape, parameter(0), node.dtype) if node in empty else with_operands(node, operands)
+
+    return rewrite(results, replace) if empty else list(results)
 
 
 def join_piece_by_piece(results: Sequence[Node], groups: Sequence[Group]) -> list[Node] | None:

@@ -73,6 +73,7 @@ def test_labels_that_would_be_matched_otherwise_are_refused():
     series, square = pd.Series([1.0, 2]), xr.DataArray(floats(2, 2), {"x": [1, 2]}, ("x", "y"))
     for pair in (
         (series, series[::-1]),
+        (pd.DataFrame(np.eye(2), columns=[1, 0]), series),
         (square, square.T),
         (square, square[::-1]),
         (square, square[:, 0]),
@@ -80,6 +81,29 @@ def test_labels_that_would_be_matched_otherwise_are_refused():
     ):
         with refused(ShapeError, "labels-differ"):
             doubled(*pair)
+
+
+@pytest.mark.parametrize("kind", [pd.Series, xr.DataArray, lambda x: pd.DataFrame({"w": x, "name": list("abc")})])
+def test_a_captured_table_or_series_is_watched(kind):
+    weights, traces = kind(np.array([1.0, 2, 3])), set()
+
+    def column():
+        return weights["w"] if isinstance(weights, pd.DataFrame) else weights
+
+    def function(x):
+        traces.add(object())
+        return x * column() / float(column().sum())
+
+    compiled = jit(function)
+    compiled(np.ones(3)), traces.clear()
+    assert compiled(np.ones(3)).tolist() == [1 / 6, 2 / 6, 3 / 6] and not traces
+    weights.loc[(0, "w") if isinstance(weights, pd.DataFrame) else 0] = 5
+    assert compiled(np.ones(3)).tolist() == [0.5, 0.2, 0.3]
+
+
+def test_a_series_may_be_the_left_operand():
+    series = pd.Series([1.0, 2])
+    assert jit(lambda x: series - x)(np.ones(2)).tolist() == [0, 1]
 
 
 class WithUnit(np.ndarray):

@@ -92,7 +92,7 @@ def _ufunc_method(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options
         del options["dtype"]
     if method in ("__call__", "outer"):
         if method == "outer":
-            left, right = map(expr_of, inputs)
+            left, right = (expr_of(x).astype(expr_of(x).dtype) if node_of(x).type.weak else expr_of(x) for x in inputs)
             inputs = left[(..., *[None] * right.ndim)], right
         return _elementwise(name, ufunc, inputs, outs, **options)
     if method == "at" and ufunc in (np.add, np.subtract):
@@ -126,7 +126,7 @@ def _elementwise(
     if dtype is not None and not (is_test and np.dtype(dtype) == bool):
         for operand in inputs if casting == "same_kind" else ():
             elementwise.check_same_kind(node_of(operand), as_dtype(dtype))
-        inputs = tuple([expr_of(x).astype(dtype) for x in inputs])
+        inputs = tuple([x if k and ufunc is np.ldexp else expr_of(x).astype(dtype) for k, x in enumerate(inputs)])
     if where is not True:
         from exprc.dsl.gradients import only_where  # which needs `jit`
 

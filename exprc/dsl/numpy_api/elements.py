@@ -13,10 +13,11 @@ from exprc.dsl.expr import Expr, node_of, operand_of
 from exprc.dsl.functions import expr_of
 from exprc.dsl.numpy_api.dispatch import into
 from exprc.dsl.numpy_api.table import implements, shape_depends_on_data, unsupported
+from exprc.dsl.traced_float import TracedFloat
 from exprc.errors import ArgumentError, DTypeError
 from exprc.ir.build.elementwise import apply, promote_to
 from exprc.ir.dtypes import FLOAT64, INT32, as_dtype
-from exprc.ir.ops import rule_of
+from exprc.ir.ops import promote, rule_of
 
 
 def as_type(x: Any, dtype: Any) -> Expr:
@@ -153,6 +154,7 @@ def _where(condition: Any, *choices: Any) -> Expr:
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Expr:
     if len(condlist) != len(choicelist):
         raise ArgumentError("count-mismatch", f"there are {len(condlist)} conditions and {len(choicelist)} choices.")
+    default = as_type(default, promote([node_of(x).type for x in (*choicelist, default)]).name)
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         default = f.select(condition, choice, default)
     return strong(default)
@@ -207,4 +209,11 @@ implements(np.astype)(Expr.astype)
 implements(np.copy)(Expr.copy)
 implements(np.iscomplexobj)(lambda x: False)
 implements(np.isrealobj)(lambda x: True)
-implements(np.result_type)(lambda *given: np.result_type(*[x.dtype if isinstance(x, Expr) else x for x in given]))
+
+
+@implements(np.result_type)
+def _result_type(*given: Any) -> np.dtype[Any]:
+    def described(x: Any) -> Any:
+        return 0.0 if type(x) is TracedFloat and node_of(x).type.weak else expr_of(x).dtype
+
+    return np.result_type(*[described(x) if isinstance(x, Expr | TracedFloat) else x for x in given])

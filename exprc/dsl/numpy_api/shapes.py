@@ -29,7 +29,9 @@ implements(np.stack)(lambda arrays, axis=0: f.stack([strong(x) for x in arrays],
 implements(np.append)(lambda arr, values, axis=None: f.concat([strong(arr), strong(values)], axis))
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
-implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+implements(np.size)(
+    lambda a, axis=None: a.size if axis is None else math.prod(a.shape[k] for k in axes_of(axis, a.ndim))
+)
 
 
 def along(x: Expr, axis: int, item: Any) -> Expr:

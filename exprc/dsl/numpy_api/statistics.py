@@ -8,18 +8,24 @@ from typing import Any
 import numpy as np
 
 from exprc.dsl import functions as f
-from exprc.dsl.expr import Expr
+from exprc.dsl.expr import Expr, node_of
 from exprc.dsl.functions import expr_of
 from exprc.dsl.numpy_api.elements import as_type, holds_floats, inexact, strong
 from exprc.dsl.numpy_api.table import implements
 from exprc.errors import ArgumentError, ShapeError
 from exprc.ir.build.arguments import axes_of
+from exprc.ir.build.elementwise import check_fits
 from exprc.ir.ops import identity
 
 
 def filled(a: Any, where: Any, filler: Any) -> Expr:
     x = strong(a)
     return x if where is True else f.select(expr_of(where).broadcast_to(x.shape), x, as_type(filler, x.dtype))
+
+
+def _start(initial: Any, like: Expr) -> Expr:
+    check_fits(node_of(initial), like._node.dtype)
+    return as_type(initial, like.dtype)
 
 
 def only_if(holds: Expr, result: Expr) -> Expr:
@@ -36,7 +42,7 @@ def _total(method: Callable[..., Expr], join: Callable[[Expr, Expr], Expr], neut
         a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
     ) -> Expr:
         result = method(filled(a, where, neutral), axis, dtype, keepdims=keepdims)
-        return result if initial is None else join(result, as_type(initial, result.dtype))
+        return result if initial is None else join(result, _start(initial, result))
 
     return total
 
@@ -48,7 +54,7 @@ def _extreme(method: Callable[..., Expr], join: Callable[[Any, Any], Expr]) -> C
                 raise ArgumentError("empty-reduction", "a maximum or minimum with where= needs initial= too.")
             return method(strong(a), axis, keepdims=keepdims)
         x = filled(a, where, initial)
-        start = as_type(initial, x.dtype)
+        start = _start(initial, x)
         if not x.size:
             return start.broadcast_to(x.sum(axis, keepdims=keepdims).shape).copy()
         return join(method(x, axis, keepdims=keepdims), start)
@@ -78,7 +84,8 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
     if where is True:
         return strong(a).mean(axis, dtype, keepdims=keepdims)
     x = inexact(a) if dtype is None else as_type(a, dtype)
-    quotient = total(x, axis, keepdims=keepdims, where=where) / as_type(_count(x, where, axis, keepdims), x.dtype)
+    count = as_type(_count(x, where, axis, keepdims), x.dtype if holds_floats(x) else np.int64)
+    quotient = total(x, axis, dtype, keepdims=keepdims, where=where) / count
     return as_type(quotient, x.dtype)
 
 

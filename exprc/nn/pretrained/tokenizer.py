@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +46,7 @@ class Tokenizer:
         for token in tokens:
             pending.append(token)
             text = self._after(before, pending)
-            piece = text[len(commonprefix([known, text])) :]
+            piece = text[next((n for n, x in enumerate(known) if text[n : n + 1] != x), len(known)) :]
             if not (is_held := not piece or piece.endswith(_INCOMPLETE)):
                 yield piece
                 before, pending, known = pending, [], ""

@@ -33,7 +33,9 @@ CASES = {
         np.heaviside(np.trunc(g), 0.5); np.bitwise_count(i); np.ldexp(a[:2], i); np.frexp(a); np.nextafter(a, 0)
         np.spacing(a); np.select([a > 1, m], [a, -a], 3); np.where(m, a, 0); np.clip(a, -1, v); np.fix(a * 3)
         np.nan_to_num(g / (a > 0), posinf=7); np.isclose(a, a + 1e-5); np.isclose(g, g, equal_nan=True); np.sinc(a * m)
-        np.array_equal(a, a); np.array_equal(a, v)
+        np.array_equal(a, a); np.array_equal(a, v); np.multiply.outer(i.astype("u1"), 2); np.size(t, (0, 2))
+        np.select([i > 1, i > 0], [i, -1000], i.astype("u1")); np.select([i > 1, i > 0], [v, 0.1], i.astype("u1"))
+        np.ldexp(a[:2], i, dtype="f"); v[:0][i[0, :0]].sum(); v[i[:0] + 9].sum(0); np.trace(a, 6)
         np.allclose(a, g); np.polyval(w, a); np.isposinf(a / m); np.isneginf(a / m); np.round(a, 1); np.around(a)
         np.real(a); np.imag(a); np.astype(a, "f2"); np.copy(a); np.iscomplexobj(a); np.isrealobj(a); a.real
         a.astype(np.result_type(a, "i1")); np.add.outer(a, w); np.multiply(i, i, dtype="f"); np.fmax.reduce(g, 1)
@@ -238,6 +240,7 @@ def test_half_powers_treat_special_values_as_pow_does(engine, exponent):
         ("np.einsum('ij,jk', a, a)", ShapeError, "shape-conflict", "6 and 4"),
         ("np.einsum('ij->k', a)", ValueError, "bad-subscripts", "unknown"),
         ("np.sum(a, 0, out=a)", ShapeError, "shape-conflict", "out="),
+        ("np.min(i.astype('u1'), initial=256)", OverflowError, "scalar-overflow", "256"),
         ("a.ravel('K')", DTypeError, "unsupported-function", "order"),
         ("f'{a.sum():.2f}'", DTypeError, "data-dependent", "return it"),
         ("np.diagonal(s).fill(0)", ValueError, "read-only-output", "read-only"),
