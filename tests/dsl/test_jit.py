@@ -69,7 +69,7 @@ def test_numpy_functions_work_on_expressions(jit, function):
         (lambda x: np.gcd(x, x), "np.gcd"),
         (lambda x: np.maximum.accumulate(x), "np.maximum.accumulate"),
         (lambda x: np.add(x, x, order="F"), "order="),
-        (lambda x: np.reshape(x, -1, order="F"), "np.reshape"),
+        (lambda x: np.reshape(x, -1, copy=False), "np.reshape"),
         (lambda x: np.pad(x, 1, "median"), "median"),
     ],
 )
