@@ -5,6 +5,8 @@ WORKERS ?= auto
 # Where these two are set they can halve NumPy's matmul, which would flatter exprc.
 FAIR = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 MESA = $(CURDIR)/build/mesa
+# glslc takes a process for each shader. These tests have every op and kernel form.
+CORE_TESTS = tests/codegen_spirv tests/ir tests/engines tests/passes tests/random_expressions
 INSTALL = bash tools/install_debian_packages.sh
 
 .PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress kompute lint bench bench-gpu
@@ -13,7 +15,7 @@ INSTALL = bash tools/install_debian_packages.sh
 help:
 	@echo "make demo         run real layer kernels and compare them with NumPy"
 	@echo "make test         run the tests on the CPU and on Vulkan (ARGS goes to pytest)"
-	@echo "make test-stacks  run the GPU tests with glslc, and on Kompute with pyshaderc"
+	@echo "make test-stacks  run the GPU tests on Kompute with pyshaderc, and the core ones with glslc"
 	@echo "make test-torch   compare layers, gradients and optimizers with PyTorch"
 	@echo "make test-wheel   build the wheel, install it elsewhere, and run it in strict mode"
 	@echo "make test-new-mesa  run the shader tests on conda-forge's lavapipe, which has cooperative matrices"
@@ -34,7 +36,8 @@ test: .venv/.installed-dev
 
 test-stacks: kompute
 	@$(INSTALL) glslc
-	$(MAKE) test ARGS='--engines glslc,kompute $(ARGS)'
+	$(MAKE) test ARGS='--engines kompute $(ARGS)'
+	$(MAKE) test ARGS='--engines glslc $(or $(ARGS),$(CORE_TESTS))'
 
 test-torch: .venv-bench/.installed
 	.venv-bench/bin/python -m pytest -m torch tests/against_torch $(ARGS)
