@@ -84,8 +84,10 @@ def _byte_pairs(source: Source, vocabulary: dict[str, Any], merges: list[list[st
         read_json(path) if (path := source.find(file)) else {}
         for file in ("added_tokens.json", "tokenizer_config.json", "config.json")
     )
-    kind = options.get("tokenizer_class") or config.get("model_type", "gpt2")
-    if kind not in ("gpt2", "GPT2Tokenizer", "GPT2TokenizerFast") or options.get("add_bos_token"):
+    kind = options.get("tokenizer_class") or config.get("model_type")  # Qwen2 splits text in its own way
+    if kind not in (None, "gpt2", "llama", "mistral", "GPT2Tokenizer", "GPT2TokenizerFast") or options.get(
+        "add_bos_token"
+    ):
         raise source.missing("tokenizer.json", "vocab.json and merges.txt describe only GPT-2's plain tokenizer.")
     added |= {token["content"]: int(number) for number, token in options.get("added_tokens_decoder", {}).items()}
     whole = ({_END_OF_TEXT: vocabulary[_END_OF_TEXT]} if _END_OF_TEXT in vocabulary else {}) | added
