@@ -16,6 +16,8 @@ from exprc.dsl.traced_float import revealed
 from exprc.engines import foreign
 from exprc.errors import ArgumentError
 
+MAX_DIGESTED = 1 << 22  # elements
+
 # Reads one captured variable, and the object that it held when the function was traced.
 Watch: TypeAlias = tuple[Callable[[], Any], Any]
 
@@ -82,16 +84,16 @@ def watches(function: Callable[..., Any]) -> Iterator[Watch]:
         yield from ((read, read()) for read in readers)
 
 
-def digest(array: np.ndarray[Any, Any], most: int = 1 << 22) -> int:
+def digest(array: np.ndarray[Any, Any], most: int = MAX_DIGESTED) -> int:
     """Of the contents, or past `most` elements of so many evenly spaced ones."""
     return zlib.crc32(
         array.tobytes() if array.size <= most else np.asarray(array).flat[:: array.size // most | 1].tobytes()
     )
 
 
-def of_contents(array: np.ndarray[Any, Any]) -> Watch:
-    before = digest(array)
-    return lambda: array if digest(array) == before else None, array
+def of_contents(array: np.ndarray[Any, Any], most: int = MAX_DIGESTED) -> Watch:
+    before = digest(array, most)
+    return lambda: array if digest(array, most) == before else None, array
 
 
 def of_foreign_contents(value: Any) -> Watch:

@@ -1,5 +1,6 @@
 """Python state within a function's reach that tracing does not stand in for. A plan must not outlive its meaning."""
 
+import collections
 import functools
 import itertools
 import types
@@ -9,14 +10,12 @@ from typing import Any
 import numpy as np
 
 from exprc.dsl import captures, constants
+from exprc.dsl.attributes import MAX_ITEMS, MAX_SEARCHED, SAMPLED, Reads
 from exprc.dsl.expr import Expr
 from exprc.dsl.traced_float import TracedFloat, revealed
 from exprc.engines import foreign
 from exprc.errors import ArgumentError
 
-MAX_SEARCHED = 2000  # objects
-MAX_ITEMS = 500  # of one container
-SAMPLED = 4096  # elements of an array that the function may or may not use
 _STATE = (int, float, np.generic, np.ndarray)
 
 
@@ -24,18 +23,26 @@ class Surroundings:
     """Made before a trace, to compare with afterwards."""
 
     def __init__(self, function: Any, arguments: Iterable[Any]) -> None:
-        self.found = list(_reachable([function, *arguments]))
+        self._roots = [function, *arguments]
+        self.found = list(_reachable(self._roots))
         functions = [x for x in self.found if type(x) is types.FunctionType]
         self.names = {name for x in functions for name in captures.names_in(x.__code__).every}
         home = str(getattr(function, "__module__", "")).partition(".")[0]
-        self._variables = {x: list(captures.watches(x)) for x in functions if _is_users(x, home)}
+        self._is_users = functools.partial(_is_users, home=home)
+        self._variables = {x: list(captures.watches(x)) for x in functions if self._is_users(x)}
+        self._lengths = [(x, len(x)) for x in self.found if isinstance(x, dict | list | set | collections.deque)]
         self._holders = [(x, dict(_items(x))) for x in self.found if type(x) in (dict, list) and len(x) <= MAX_ITEMS]
         given = set(map(id, arguments))
         arrays = [x for x in self.found if type(x) is np.ndarray and id(x) not in given]
         self._digests = [(x, captures.digest(x, SAMPLED)) for x in arrays]
 
-    def watches(self, called: Container[Any], live: Container[int]) -> Iterator[captures.Watch]:
-        """For the variables of functions that tracing has not `called` itself, and for arrays that are not `live`."""
+    def watches(self, called: Container[Any], live: Container[int], inputs: list[Any]) -> Iterator[captures.Watch]:
+        """For the variables of functions that tracing has not `called` itself, and for arrays that are not `live`.
+
+        And for attributes and items. `inputs` are what the plan reads without a stand-in.
+        """
+        logs = {id(container) for container, length in self._lengths if len(container) != length}
+        yield from Reads(self._roots, self._is_users, logs).watches(inputs)
         for function, variables in self._variables.items():
             for read, value in variables:
                 if not (function in called or callable(value) or isinstance(value, types.ModuleType)):

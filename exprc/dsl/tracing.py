@@ -246,10 +246,11 @@ def _trace(
     used = sorted({*range(floats), *tracer.tape.leaves})
     scalars = [TracedFloat(tracer.tape, number).parameter() for number in used]
     known = set(map(leaf_identity, (*tracer.leaves, *scalars)))
-    deeper = [x for x in signature(roots)[1] if leaf_identity(x) not in known and type(x.value) not in (int, float)]
+    unknown = [x for x in signature(roots)[1] if leaf_identity(x) not in known]
+    deeper = [x for x in unknown if type(x.value) not in (int, float)]
     captured = [*tracer.arrays[given:], *(leaf.value for leaf in deeper)]
     written = [number for number in destinations if number is not None]
-    tracer.watches += around.watches(tracer.called, set(tracer.captured))
+    tracer.watches += around.watches(tracer.called, set(tracer.captured), [x.value for x in unknown if not x.type.weak])
     drawn = [x if x.number is None else x._replace(number=x.number - given) for x in tracer.draws]
     placement = _placement([*tracer.arrays[:given], *captured], written) if drawn else []
     recorded = Trace(

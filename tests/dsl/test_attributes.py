@@ -1,0 +1,163 @@
+"""A plan follows the attributes and items that its function reads. The plain function gives the expected value."""
+
+import collections
+import dataclasses
+import functools
+import types
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from exprc import jit, nn
+
+X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
+
+
+def follows(function, *changes, arguments=()):
+    jitted, before = jit(function), None
+    for change in (lambda: None, *changes):
+        change()
+        expected = function(X, *arguments)
+        assert before is None or not np.allclose(expected, before)
+        for _ in range(2):
+            np.testing.assert_allclose(jitted(X, *arguments), expected, rtol=1e-5, atol=1e-6)
+        before = expected
+
+
+def setter(owner, name, value):
+    return functools.partial(setattr, owner, name, value)
+
+
+class Ridge:
+    strength = 0.5
+
+    def __init__(self):
+        self.w, self.bias, self.epoch, self.history, self.traces = np.float32([1, 2, 3]), 0.25, 0, [], []
+
+    @property
+    def penalty(self):
+        return self.strength * (self.w**2).sum()
+
+    def predict(self, x):
+        self.traces.append(None)
+        return x @ self.w + self.bias
+
+    def __call__(self, x):
+        return self.predict(x) + self.penalty
+
+    def next_epoch(self):
+        self.epoch += 1
+        self.history.append(self.epoch)
+        self.w *= 2
+
+
+@pytest.mark.parametrize("form", ["method", "object", "closure", "partial", "argument"])
+def test_a_model_is_read_as_it_is_now(form, monkeypatch):
+    model = Ridge()
+    function = {
+        "method": model.__call__,
+        "object": model,
+        "closure": lambda x: model(x),
+        "partial": functools.partial(Ridge.__call__, model),
+        "argument": lambda x, given: given(x),
+    }[form]
+    follows(
+        function,
+        setter(model, "w", np.float32([3, 1, -2])),
+        setter(model, "bias", 7.0),
+        model.next_epoch,
+        lambda: monkeypatch.setattr(Ridge, "strength", 2.0),
+        setter(model, "strength", 3.0),
+        arguments=(model,) * (form == "argument"),
+    )
+
+
+def test_what_the_function_ignores_or_reads_directly_costs_no_trace():
+    model = Ridge()
+    predict = jit(model.predict)
+    for _ in range(3):
+        model.next_epoch()
+        for x in (X, X[:2]):
+            np.testing.assert_allclose(predict(x), x @ model.w + model.bias, rtol=1e-5)
+    assert len(model.traces) == 2
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+class WithStaticMethod:
+    scale = 1.0
+
+    @staticmethod
+    def get():
+        return WithStaticMethod.scale
+
+
+@pytest.mark.parametrize("holder", [Slotted(), types.SimpleNamespace(scale=1.0), types.ModuleType("mine"), lambda: 0])
+def test_every_kind_of_object(holder):
+    holder.scale = 1.0
+    follows(lambda x: x * holder.scale, setter(holder, "scale", 2.0), setter(holder, "scale", np.float32([1, 2, 3])))
+    follows(lambda x: x * sum(getattr(holder, name) for name in ("scale",)), setter(holder, "scale", 5))
+
+
+def test_a_class_behind_a_static_method(monkeypatch):
+    follows(lambda x: x * WithStaticMethod.get(), lambda: monkeypatch.setattr(WithStaticMethod, "scale", 2.0))
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_items_of_a_dict(kind):
+    terms = kind(a=1.0, b=np.float32([1, 2, 3]))
+    follows(
+        lambda x: sum(x * np.exp(term) for term in terms.values()),
+        lambda: terms.update(a=2.0),
+        lambda: terms["b"].fill(0.5),
+        lambda: terms.update(c=0.5),
+        lambda: terms.pop("a"),
+    )
+
+
+@pytest.mark.parametrize("kind", [list, collections.deque])
+def test_layers_in_a_list(kind):
+    layers = kind([(Ridge(), np.tanh)])
+    follows(
+        lambda x: sum(activation(layer(x) / 20) for layer, activation in layers),
+        lambda: layers.append((Ridge(), np.sin)),
+        lambda: layers[0][0].next_epoch(),
+        lambda: layers.__setitem__(0, (layers[0][0], np.cos)),
+    )
+
+
+def test_switches_and_callbacks():
+    options = types.SimpleNamespace(mode="sum", keep=True, after=np.exp)
+    follows(
+        lambda x: options.after(getattr(x, options.mode)(1) * (1 if options.keep else 0.5)),
+        setter(options, "mode", "max"),
+        setter(options, "keep", False),
+        setter(options, "after", lambda x: x + 1),
+    )
+
+
+def test_a_table_in_an_attribute():
+    holder = types.SimpleNamespace(table=pd.DataFrame({"gain": [1.0, 2.0, 3.0]}))
+    follows(lambda x: x * holder.table["gain"].to_numpy(), lambda: holder.table.__setitem__("gain", [4.0, 5.0, 6.0]))
+
+
+def test_a_layer_inside_one_of_ours(engine):
+    class Scale(nn.Module):
+        factor = 2.0
+
+        def forward(self, x):
+            return x * self.factor
+
+    model = nn.Sequential(nn.ReLU(), scale := Scale())
+    run = jit(model, engine=engine)
+    for scale.factor in (2.0, 3.0):
+        np.testing.assert_allclose(run(X), np.maximum(X, 0) * scale.factor)
+
+
+def test_a_python_number_from_an_array_that_is_also_read_directly():
+    model = Ridge()
+    follows(lambda x: x @ model.w + float(model.w.max()), model.next_epoch)
