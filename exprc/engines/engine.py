@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -49,6 +49,13 @@ class ComputeEngine(Primitives):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy of a model or an optimizer stays on its engine."""
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise DeviceError(
+            "not-picklable",
+            "an engine cannot be pickled, nor can its tensors and layers. Use nn.save for a model, and np.asarray for "
+            "a tensor.",
+        )
 
     def _recipe(self) -> Callable[[], "ComputeEngine"]:
         """Pickles, and gives an engine like this one in another process."""

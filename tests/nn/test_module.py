@@ -1,4 +1,5 @@
 import copy
+import pickle
 import subprocess
 import sys
 
@@ -124,3 +125,10 @@ def test_a_copy_of_a_dropout_keeps_its_class_and_draws_for_itself():
 def test_making_an_optimizer_reports_memory():
     program = "from exprc import nn; nn.SGD(nn.Linear(2, 2).parameters())"
     assert "[mem] optimizer-created" in run_python(program, NN_MEM_STATS="1").stderr
+
+
+def test_pickling_a_model_points_to_checkpoints(engine):
+    model = nn.Linear(2, 3, engine=engine)
+    for value in (model, model.weight, model.weight.data, nn.Adam(model.parameters())):
+        with pytest.raises(exprc.DeviceError, match=r"not-picklable.*nn\.save"):
+            pickle.dumps(value)
