@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -11,7 +12,9 @@ import numpy as np
 import pytest
 
 from exprc import DeviceError, GpuEngine, dsl
+from exprc.codegen_spirv import cooperative
 from exprc.codegen_spirv.compilers import COMPILERS
+from exprc.codegen_spirv.profiles import FLOAT64_SHARED_BYTES
 from exprc.engines.gpu import opening
 
 STACKS = {
@@ -29,8 +32,22 @@ def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def _check_shared_memory(text):
+    """Against the least that a device with the shader's features may have. lavapipe has more."""
+    sizes = {"float16_t": 2, "double": 8, "uvec2": 8}
+    declared = re.findall(r"^shared (\w+) (.*);$", text, re.MULTILINE)
+    used = sum(
+        sizes.get(kind, 4) * int(length or 1)
+        for kind, names in declared
+        for length in re.findall(r"\w+(?:\[(\d+)\])?", names)
+    )
+    least = FLOAT64_SHARED_BYTES if any(kind == "double" for kind, _ in declared) else 16 << 10
+    assert used <= (cooperative.SHARED_BYTES if "coopmat" in text else least), declared
+
+
 def _validated(compile_shader):
     def compile_and_validate(text, profile):
+        _check_shared_memory(text)
         spirv = compile_shader(text, profile)
         command = ["spirv-val", "--target-env", f"vulkan1.{0 if profile.is_spirv_1_0 else 2}", "-"]
         done = subprocess.run(command, input=spirv, capture_output=True)

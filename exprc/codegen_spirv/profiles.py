@@ -7,6 +7,8 @@ from typing import NamedTuple
 GROUP_SIZE = 128
 PUSHED_WORDS = 32
 MAX_GROUPS = 65535
+# It also has 16 KiB of shared memory. float64 kernels use the same tiles, and so twice that.
+FLOAT64_SHARED_BYTES = 32 << 10
 
 
 class MatrixShape(NamedTuple):

@@ -168,6 +168,6 @@ def to_memory(value: str, dtype: DType, native: bool = False) -> str:
 def _needs_float64() -> DeviceError:
     return DeviceError(
         "needs-float64",
-        "float64 arithmetic needs the Vulkan feature shaderFloat64, which this device, runtime or compiler lacks. "
-        "Convert with astype(np.float32) first, or use CpuEngine.",
+        "float64 arithmetic needs the Vulkan feature shaderFloat64 and 32 KiB of shared memory. This device, runtime "
+        "or compiler lacks one. Convert with astype(np.float32) first, or use CpuEngine.",
     )

@@ -105,3 +105,16 @@ def test_the_cpu_engine_loads_nothing_of_the_gpu():
         exprc.jit(lambda x: x + 1)(np.ones(2))
         assert not [name for name in sys.modules if "vulkan" in name or "spirv" in name]
     """)
+
+
+@pytest.mark.parametrize(("shared_bytes", "has_float64"), [(16 << 10, False), (32 << 10, True)])
+@pytest.mark.usefixtures("vulkan")
+def test_float64_needs_room_for_its_tiles(shared_bytes, has_float64):
+    from exprc.engines.gpu.vulkan.features import read_profile
+    from exprc.engines.gpu.vulkan.instance import open_instance
+
+    instance = open_instance(validated=True)
+    able = [instance.physical_devices[adapter.index] for adapter in instance.adapters if adapter.profile.float64]
+    if not able:
+        pytest.skip("no device has float64")
+    assert read_profile(instance.function, able[0], (1, 0), shared_bytes).float64 == has_float64

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from exprc.codegen_spirv import cooperative
-from exprc.codegen_spirv.profiles import MatrixShape, Profile
+from exprc.codegen_spirv.profiles import FLOAT64_SHARED_BYTES, MatrixShape, Profile
 from exprc.engines.gpu.vulkan.api import NULL, array, check, ffi, lib, names, out, struct, vk
 
 PORTABILITY = "VK_KHR_portability_subset"  # a device that offers it needs it enabled
@@ -44,7 +44,8 @@ def read_profile(function: Callable[[str], Any], device: Any, version: tuple[int
         and shared_bytes >= cooperative.SHARED_BYTES
         and all(has((1, 3), *feature) for feature in (_STORAGE16, _FLOAT16, *_FOR_MATRICES))
     )
-    float64 = bool(out("VkPhysicalDeviceFeatures", lib.vkGetPhysicalDeviceFeatures, device).shaderFloat64)
+    features = out("VkPhysicalDeviceFeatures", lib.vkGetPhysicalDeviceFeatures, device)
+    float64 = bool(features.shaderFloat64) and shared_bytes >= FLOAT64_SHARED_BYTES
     return Profile(
         subgroups=in_compute and subgroups.supportedOperations & operations == operations,
         float64=float64,
