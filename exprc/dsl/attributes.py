@@ -1,5 +1,6 @@
 """The attributes and items that a traced function may have read. Nothing stands in for them, so they are watched."""
 
+import argparse
 import collections
 import functools
 import itertools
@@ -27,7 +28,10 @@ _IMPLICIT = (
     "backward",
 )
 _PLAIN = (int, float, str, bytes, np.generic, types.NoneType, types.BuiltinFunctionType, np.ufunc, Expr)
-_CONTAINERS = (dict, list, tuple, set, collections.deque)
+_CONTAINERS = (dict, list, tuple, set, collections.deque, types.MappingProxyType)
+_WRAPPERS = {collections.ChainMap: "maps", collections.UserDict: "data", collections.UserList: "data"}
+# Code that names one of these may read any attribute, or ask for one that is not there yet.
+_REFLECTIVE = frozenset(("getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"))
 
 
 class Reads:
@@ -107,12 +111,16 @@ class Reads:
             self._queue += filter(callable, held)
         if not type(value).__module__.startswith(("exprc.engines", "exprc.ir", "exprc.dsl")):
             self._owners.append(value)
-            self._read(value, self._names)
+            self._read(value, self._names | {name for kind, name in _WRAPPERS.items() if isinstance(value, kind)})
 
     def _read(self, owner: Any, names: set[str] | frozenset[str]) -> None:
         own = _own_namespace(owner)
         classes = (owner if isinstance(owner, type) else type(owner)).__mro__
-        for namespace in (own, *[vars(x) for x in classes if x is not owner and not captures.is_library(x.__module__)]):
+        inherited = [vars(x) for x in classes if x is not owner and not captures.is_library(x.__module__)]
+        if not _REFLECTIVE.isdisjoint(names) and _is_record(owner):
+            names = names | {name for x in (own, *inherited) for name in x if not name.startswith("__")}
+            self._watches += [_of_length(x) for x in (own, *inherited)]
+        for namespace in (own, *inherited):
             for name in names.intersection(namespace):
                 read: Callable[[], Any] = functools.partial(namespace.get, name)
                 if isinstance(read(), types.MemberDescriptorType):
@@ -135,6 +143,13 @@ def _is_array(value: Any) -> bool:
     return is_foreign or isinstance(value, np.ndarray)
 
 
+def _is_record(value: Any) -> bool:
+    """Whether its attributes are the user's, and not the workings of a library."""
+    kind = value if isinstance(value, type) else type(value)
+    is_bare = isinstance(value, types.SimpleNamespace | argparse.Namespace | types.ModuleType)
+    return is_bare or not captures.is_library(kind.__module__)
+
+
 def _own_namespace(value: Any) -> Mapping[str, Any]:
     try:
         namespace: Mapping[str, Any] = (
@@ -146,7 +161,7 @@ def _own_namespace(value: Any) -> Mapping[str, Any]:
 
 
 def _strings_in(code: types.CodeType) -> Iterator[str]:
-    """Those that may go to `getattr`."""
+    """Those that may name an attribute."""
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _strings_in(constant)
@@ -155,7 +170,7 @@ def _strings_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _items(container: Any) -> list[Any]:
-    parts = (container, container.values()) if isinstance(container, dict) else (container,)
+    parts = (container, container.values()) if isinstance(container, Mapping) else (container,)
     return [x for part in parts for x in list(itertools.islice(part, MAX_ITEMS))]
 
 
@@ -166,3 +181,8 @@ def _of_items(container: Any) -> captures.Watch:
         return container if len(container) == length and all(map(operator.is_, _items(container), before)) else None
 
     return read, container
+
+
+def _of_length(namespace: Mapping[str, Any]) -> captures.Watch:
+    length = len(namespace)
+    return lambda: len(namespace) == length, True

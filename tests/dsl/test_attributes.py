@@ -1,8 +1,10 @@
 """A plan follows the attributes and items that its function reads. The plain function gives the expected value."""
 
+import argparse
 import collections
 import dataclasses
 import functools
+import operator
 import types
 
 import numpy as np
@@ -107,7 +109,9 @@ def test_a_class_behind_a_static_method(monkeypatch):
     follows(lambda x: x * WithStaticMethod.get(), lambda: monkeypatch.setattr(WithStaticMethod, "scale", 2.0))
 
 
-@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+@pytest.mark.parametrize(
+    "kind", [dict, collections.OrderedDict, collections.UserDict, lambda **x: collections.ChainMap(x)]
+)
 def test_items_of_a_dict(kind):
     terms = kind(a=1.0, b=np.float32([1, 2, 3]))
     follows(
@@ -119,7 +123,7 @@ def test_items_of_a_dict(kind):
     )
 
 
-@pytest.mark.parametrize("kind", [list, collections.deque])
+@pytest.mark.parametrize("kind", [list, collections.deque, collections.UserList])
 def test_layers_in_a_list(kind):
     layers = kind([(Ridge(), np.tanh)])
     follows(
@@ -128,6 +132,40 @@ def test_layers_in_a_list(kind):
         lambda: layers[0][0].next_epoch(),
         lambda: layers.__setitem__(0, (layers[0][0], np.cos)),
     )
+
+
+def test_a_read_only_view_of_a_dict():
+    terms = {"a": 1.0}
+    view = types.MappingProxyType(terms)
+    follows(lambda x: x * sum(view.values()), lambda: terms.update(a=2.0), lambda: terms.update(b=1.0))
+
+
+class Bare:
+    pass
+
+
+@pytest.mark.parametrize("kind", [Bare, types.SimpleNamespace, argparse.Namespace])
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda holder: sum(vars(holder).values()),
+        lambda holder: sum(holder.__dict__.values()),
+        lambda holder: sum(getattr(holder, f"w{i}", 0.0) for i in range(3)),
+        lambda holder: sum(operator.attrgetter(f"w{i}")(holder) for i in range(3) if hasattr(holder, f"w{i}")),
+    ],
+)
+def test_attributes_that_the_code_does_not_name(kind, total):
+    holder = kind()
+    holder.w0 = 1.0
+    changes = setter(holder, "w0", 2.0), setter(holder, "w1", 3.0), functools.partial(delattr, holder, "w0")
+    follows(lambda x: x * total(holder), *changes)
+
+
+def test_the_fields_of_a_dataclass():
+    holder = Slotted()
+    follows(lambda x: x * sum(dataclasses.astuple(holder)), setter(holder, "scale", 2.0))
+    holder.scale = np.float32([1, 2, 3])
+    follows(lambda x: x * np.exp(holder.scale), lambda: holder.scale.fill(0.5))
 
 
 def test_switches_and_callbacks():
