@@ -9,7 +9,7 @@ import training_loop
 import exprc
 from exprc import nn
 
-BATCH, CONTEXT, WIDTH, LAYERS, HEADS = 16, 64, 128, 3, 4
+CONTEXT, WIDTH, LAYERS, HEADS = 64, 128, 3, 4
 
 
 def read_text(path: Path) -> str:
@@ -25,8 +25,11 @@ def main() -> None:
     parser = training_loop.parser(__doc__, "char_gpt", steps=1000)
     parser.add_argument("text", type=Path)
     parser.add_argument("--linear", action="store_true", help="use ReLU linear attention")
+    parser.add_argument("--batch", type=int, default=16, help="passages in a step (default: %(default)s)")
     parser.add_argument("--sample", type=int, default=300, help="characters to write (default: %(default)s)")
     options = parser.parse_args()
+    if options.batch < 1:
+        parser.error("--batch must be 1 or more")
     alphabet, ids = np.unique(np.frombuffer(read_text(options.text).encode("utf-32-le"), "<u4"), return_inverse=True)
     if len(ids) <= CONTEXT or len(alphabet) < 2:
         parser.error(f"{options.text} needs over {CONTEXT} characters, of two kinds or more")
@@ -37,7 +40,7 @@ def main() -> None:
         model = nn.GPT(len(alphabet), CONTEXT, WIDTH, LAYERS, HEADS, engine=engine)
 
     def batch_at(step: int) -> tuple[np.ndarray, np.ndarray]:
-        places = np.random.default_rng(step).integers(0, len(ids) - CONTEXT, (BATCH, 1)) + np.arange(CONTEXT)
+        places = np.random.default_rng(step).integers(0, len(ids) - CONTEXT, (options.batch, 1)) + np.arange(CONTEXT)
         return ids[places], ids[places + 1]
 
     training_loop.train(model, batch_at, 3e-3, options)

@@ -129,7 +129,7 @@ def test_the_examples_train_strictly(from_wheel, options):
     assert "accuracy" in from_wheel.strictly("python", ROOT / "examples/digits.py", "--steps", "3", *options).stdout
 
 
-@pytest.mark.parametrize("options", [["--f16"], ["--linear", "--gpu"]], ids=str)
+@pytest.mark.parametrize("options", [["--f16"], ["--linear", "--gpu", "--batch", "2"]], ids=str)
 def test_the_character_models_train_strictly(from_wheel, options):
     arguments = [ROOT / "examples/char_gpt.py", ROOT / "README.md", "--steps", "2", "--sample", "2", *options]
     assert from_wheel.strictly("python", *arguments).stdout.startswith("# exprc")
