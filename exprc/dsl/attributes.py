@@ -1,6 +1,5 @@
 """The attributes and items that a traced function may have read. Nothing stands in for them, so they are watched."""
 
-import argparse
 import collections
 import functools
 import itertools
@@ -146,7 +145,7 @@ def _is_array(value: Any) -> bool:
 def _is_record(value: Any) -> bool:
     """Whether its attributes are the user's, and not the workings of a library."""
     kind = value if isinstance(value, type) else type(value)
-    is_bare = isinstance(value, types.SimpleNamespace | argparse.Namespace | types.ModuleType)
+    is_bare = kind is types.ModuleType or kind.__name__.endswith("Namespace")  # argparse is slow to import
     return is_bare or not captures.is_library(kind.__module__)
 
 
