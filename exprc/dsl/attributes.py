@@ -5,7 +5,9 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+import zlib
+from array import ArrayType
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MappingView
 from typing import Any
 
 import numpy as np
@@ -26,8 +28,9 @@ _IMPLICIT = (
     "forward",
     "backward",
 )
-_PLAIN = (int, float, str, bytes, np.generic, types.NoneType, types.BuiltinFunctionType, np.ufunc, Expr)
-_CONTAINERS = (dict, list, tuple, set, collections.deque, types.MappingProxyType)
+_PLAIN = (int, float, str, bytes, np.generic, types.NoneType, np.ufunc, Expr)
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
+_BUFFERS = (bytearray, memoryview, ArrayType)
 _WRAPPERS = {collections.ChainMap: "maps", collections.UserDict: "data", collections.UserList: "data"}
 # Code that names one of these may read any attribute, or ask for one that is not there yet.
 _REFLECTIVE = frozenset(("getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"))
@@ -75,6 +78,12 @@ class Reads:
             self._visit_function(value)
         elif isinstance(value, types.MethodType):
             self._queue += value.__self__, value.__func__
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+            self._hold([value.__self__])
+        elif isinstance(value, MappingView):  # a dict's view has the first name, and any other mapping's the second
+            self._queue += [getattr(value, name, None) for name in ("mapping", "_mapping")]
+        elif isinstance(value, _BUFFERS):
+            self._watches.append(_of_result(functools.partial(_checksum, value)))
         elif isinstance(value, functools.partial):
             self._queue.append(value.func)
             self._hold([*value.args, *value.keywords.values()])
@@ -83,7 +92,7 @@ class Reads:
         elif not (isinstance(value, types.ModuleType) and captures.is_library(value.__name__)):
             if isinstance(value, _CONTAINERS) and id(value) not in self._logs:
                 self._hold(_items(value))
-                self._watches += [] if isinstance(value, tuple) else [_of_items(value)]
+                self._watches += [] if isinstance(value, tuple | frozenset) else [_of_items(value)]
             if type(value) not in _CONTAINERS:
                 self._visit_object(value)
 
@@ -118,7 +127,7 @@ class Reads:
         inherited = [vars(x) for x in classes if x is not owner and not captures.is_library(x.__module__)]
         if not _REFLECTIVE.isdisjoint(names) and _is_record(owner):
             names = names | {name for x in (own, *inherited) for name in x if not name.startswith("__")}
-            self._watches += [_of_length(x) for x in (own, *inherited)]
+            self._watches += [_of_result(x.__len__) for x in (own, *inherited)]
         for namespace in (own, *inherited):
             for name in names.intersection(namespace):
                 read: Callable[[], Any] = functools.partial(namespace.get, name)
@@ -182,6 +191,13 @@ def _of_items(container: Any) -> captures.Watch:
     return read, container
 
 
-def _of_length(namespace: Mapping[str, Any]) -> captures.Watch:
-    length = len(namespace)
-    return lambda: len(namespace) == length, True
+def _of_result(measure: Callable[[], int | None]) -> captures.Watch:
+    before = measure()
+    return lambda: measure() == before, True
+
+
+def _checksum(buffer: Any) -> int | None:
+    try:
+        return zlib.crc32(bytes(buffer))
+    except ValueError:  # a released memoryview
+        return None

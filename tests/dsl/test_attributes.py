@@ -1,6 +1,7 @@
 """A plan follows the attributes and items that its function reads. The plain function gives the expected value."""
 
 import argparse
+import array
 import collections
 import dataclasses
 import functools
@@ -134,10 +135,30 @@ def test_layers_in_a_list(kind):
     )
 
 
-def test_a_read_only_view_of_a_dict():
-    terms = {"a": 1.0}
-    view = types.MappingProxyType(terms)
-    follows(lambda x: x * sum(view.values()), lambda: terms.update(a=2.0), lambda: terms.update(b=1.0))
+@pytest.mark.parametrize("kind", [dict, collections.UserDict])
+@pytest.mark.parametrize(
+    ("view_of", "total"),
+    [
+        (types.MappingProxyType, lambda view: sum(view.values())),
+        (operator.methodcaller("values"), sum),
+        (operator.methodcaller("items"), lambda view: sum(value for _, value in view)),
+        (operator.attrgetter("get"), lambda get: get("a") + get("b", 0)),
+    ],
+)
+def test_a_dict_behind_a_view_or_a_method(kind, view_of, total):
+    terms = kind(a=1.0)
+    view = view_of(terms)
+    follows(lambda x: x * total(view), lambda: terms.update(a=2.0), lambda: terms.update(b=1.0))
+
+
+@pytest.mark.parametrize("buffer", [array.array("d", [1]), bytearray([1]), memoryview(bytearray([1]))])
+def test_a_buffer(buffer):
+    follows(lambda x: x * buffer[0], functools.partial(operator.setitem, buffer, 0, 4))
+
+
+def test_an_object_in_a_frozen_set():
+    models = frozenset([model := Ridge()])
+    follows(lambda x: sum(each(x) for each in models), setter(model, "bias", 7.0))
 
 
 class Bare:
