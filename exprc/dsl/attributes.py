@@ -115,7 +115,7 @@ class Reads:
         if isinstance(value, staticmethod | classmethod):
             self._queue.append(value.__func__)
         elif any(x.__module__.startswith("exprc.nn") for x in type(value).__mro__):  # it may hold the user's layers
-            held = [y for x in own.values() for y in (_items(x) if isinstance(x, _CONTAINERS) else [x])]
+            held = [y for x in list(own.values()) for y in (_items(x) if isinstance(x, _CONTAINERS) else [x])]
             self._queue += filter(callable, held)
         if not type(value).__module__.startswith(("exprc.engines", "exprc.ir", "exprc.dsl")):
             self._owners.append(value)
@@ -126,7 +126,7 @@ class Reads:
         classes = (owner if isinstance(owner, type) else type(owner)).__mro__
         inherited = [vars(x) for x in classes if x is not owner and not captures.is_library(x.__module__)]
         if not _REFLECTIVE.isdisjoint(names) and _is_record(owner):
-            names = names | {name for x in (own, *inherited) for name in x if not name.startswith("__")}
+            names = names | {name for x in (own, *inherited) for name in list(x) if not name.startswith("__")}
             self._watches += [_of_result(x.__len__) for x in (own, *inherited)]
         for namespace in (own, *inherited):
             for name in names.intersection(namespace):

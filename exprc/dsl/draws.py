@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import time
 from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from exprc.dsl.tracing import Tracer
 
 _MAKERS = ("default_rng", "Generator", "RandomState", "Random", "SystemRandom", "urandom", "secrets")
+_WATCH_SECONDS, _LOOKS = 0.25, 50  # for another thread's next draw
 _ADVICE = (
     "Draw an array, with size=, from np.random or from a generator that is an argument or a variable of the "
     "function; or draw outside it and pass the numbers in."
@@ -34,9 +36,14 @@ def replayed() -> ArgumentError:
     return ArgumentError("random-draw", f"the function draws random numbers that every call would reuse. {_ADVICE}")
 
 
+def _if_imported(name: str) -> Any:
+    """`sys.modules` also lists a module that another thread has only begun to import. This waits for its end."""
+    return importlib.import_module(name) if name in sys.modules else None
+
+
 def is_source(value: Any) -> bool:
     """NumPy's module or one of its generators."""
-    module = sys.modules.get("numpy.random")
+    module = _if_imported("numpy.random")
     return module is not None and (value is module or isinstance(value, module.Generator | module.RandomState))
 
 
@@ -44,7 +51,7 @@ def stand_in(tracer: Tracer, value: Any) -> Any:
     """For a source, or a function that was imported from NumPy's module."""
     if is_source(value):
         return Source(tracer, [value])
-    module, name = sys.modules.get("numpy.random"), getattr(value, "__name__", None) if callable(value) else None
+    module, name = _if_imported("numpy.random"), getattr(value, "__name__", None) if callable(value) else None
     is_imported = isinstance(name, str) and not isinstance(value, type) and getattr(module, name, None) is value
     return getattr(Source(tracer, [module]), str(name)) if is_imported else value
 
@@ -106,25 +113,37 @@ class Unseen:
         """`found` are the objects within reach, and `names` those that the code among them uses."""
         if "random" in names or "numpy.random" in names:
             importlib.import_module("numpy.random")  # so that it has a state from before
-        numpy, python = sys.modules.get("numpy.random"), sys.modules.get("random")
+        numpy, python = _if_imported("numpy.random"), _if_imported("random")
         kinds = (numpy.Generator, numpy.RandomState, numpy.BitGenerator) if numpy else ()
         self._generators = [x for x in found if issubclass(type(x), (*kinds, *([python.Random] if python else ())))]
         self.may_make_generators = not names.isdisjoint(_MAKERS)
-        self._states, self._has_drawn = self._read(), False
+        self._states, self._moved = self._read(), set[int]()
 
     def _read(self) -> list[Any]:
-        numpy, python = sys.modules.get("numpy.random"), sys.modules.get("random")
+        numpy, python = _if_imported("numpy.random"), _if_imported("random")
         return [_state(x) for x in (numpy, python, *self._generators)]
 
     def beside(self, draw: Callable[[], Any]) -> Any:
         """Make a draw that is accounted for."""
-        self._has_drawn = self.has_drawn()
+        self.has_drawn()
         result = draw()
         self._states = self._read()
         return result
 
     def has_drawn(self) -> bool:
-        return self._has_drawn or any(x is not None and x != y for x, y in zip(self._states, self._read(), strict=True))
+        pairs = enumerate(zip(self._states, self._read(), strict=True))
+        self._moved |= {number for number, (before, now) in pairs if before is not None and before != now}
+        return bool(self._moved)
+
+    def are_drawn_elsewhere(self) -> bool:
+        """Whether the generators that have moved go on moving while this thread does nothing."""
+        before, moved = self._read(), set(self._moved)
+        for _ in range(_LOOKS):
+            time.sleep(_WATCH_SECONDS / _LOOKS)
+            moved -= {number for number, state in enumerate(self._read()) if state != before[number]}
+            if not moved:
+                return True
+        return False
 
 
 def _state(source: Any) -> Any:

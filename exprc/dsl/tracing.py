@@ -190,6 +190,7 @@ active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 def trace(function: Callable[..., Any], structure: trees.Structure, values: list[Any]) -> tuple[Trace, Graph]:
     """`values` are the leaves of (args, kwargs)."""
+    outcomes = []
     for _ in range(ATTEMPTS if threading.active_count() > 1 else 1):
         around = Surroundings(function, values)
         unseen = draws.Unseen(around.found, around.names)
@@ -197,9 +198,12 @@ def trace(function: Callable[..., Any], structure: trees.Structure, values: list
         if unseen.may_make_generators and _numbers(*traced) != _numbers(
             *_trace(Tracer(unseen), around, function, structure, values)
         ):
-            break
+            raise draws.replayed()
         if not unseen.has_drawn():
             return traced
+        outcomes.append((signature(traced[1].roots)[0], _numbers(*traced)))
+    if outcomes.count(outcomes[0]) == ATTEMPTS and unseen.are_drawn_elsewhere():
+        return traced
     raise draws.replayed()
 
 

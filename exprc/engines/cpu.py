@@ -79,12 +79,13 @@ thread_control.register()
 
 # A scan sets this while it builds layers, so that their parameters have no data.
 default_engine: ContextVar[ComputeEngine | None] = ContextVar("default_engine", default=None)
-_shared_cpu_engine = functools.cache(CpuEngine)
+_shared: dict[Device, CpuEngine] = {}
 
 
 def shared_engine() -> ComputeEngine:
     """The engine for code that names none."""
-    return default_engine.get() or _shared_cpu_engine()
+    # Threads that ask at once may each make one. All get the first, so that their tensors go together.
+    return default_engine.get() or _shared.get(Device.CPU) or _shared.setdefault(Device.CPU, CpuEngine())
 
 
 @dataclass(frozen=True)

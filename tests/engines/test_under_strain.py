@@ -33,6 +33,46 @@ def test_sixteen_threads_trace_and_run_on_one_engine(rounds):
     )
 
 
+@pytest.mark.parametrize("module", ["random", "numpy.random"])
+def test_tracing_while_another_thread_is_halfway_through_an_import(module):
+    run_python(f"""
+        import sys, threading, time, numpy as np, exprc
+        sys.modules.pop({module!r}, None)
+        begun = threading.Event()
+        def pause(frame, event, _):
+            if event == "call" and frame.f_globals.get("__name__") == {module!r} and not begun.is_set():
+                begun.set(), time.sleep(0.5)
+        threading.setprofile(pause)
+        threading.Thread(target=__import__, args=[{module!r}]).start()
+        assert begun.wait(60)
+        assert exprc.jit(lambda x: np.abs(x) + 1)(np.ones(3)).sum() == 6
+    """)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 100))])
+def test_threads_that_make_the_first_calls_of_a_process_at_once(seed):
+    run_python(f"""
+        import random, threading, time, numpy as np, exprc
+        from concurrent.futures import ThreadPoolExecutor
+        chance, x = random.Random({seed}), np.arange(64.0).reshape(8, 8) % 5
+        often = chance.choice([3e-3, 3e-4, 3e-2])
+        threading.setprofile(lambda *_: chance.random() < often and time.sleep(1e-5))
+        def attention(x):
+            weights = np.exp((scores := x @ x.T) - scores.max(1, keepdims=True))
+            return weights / weights.sum(1, keepdims=True) @ x
+        formulas = [attention, lambda x: x.cumsum(1), lambda x: np.roll(np.arctan(x), 1), lambda x: x[x[0].astype(int)]]
+        def work(number):
+            weight = exprc.nn.Parameter(x)
+            formula = formulas[(number // 2 + {seed}) % 4]
+            assert np.allclose(exprc.jit(formula)(x), formula(x))
+            assert np.allclose(exprc.grad(lambda x: (x * x).sum())(x), 2 * x)
+            return weight
+        with ThreadPoolExecutor(4) as pool:
+            weights = list(pool.map(work, range(4)))
+        assert np.array_equal(exprc.jit(lambda: sum(weights))(), 4 * x)
+    """)
+
+
 def test_forking_while_other_threads_run_and_compile():
     run_python("""
         import os, signal, threading, numpy as np, exprc
@@ -95,7 +135,10 @@ def test_the_process_exits_while_a_daemon_thread_is_in_a_kernel():
         import threading, numpy as np, exprc
         square, x, started = exprc.jit(lambda x: x @ x), np.ones((700, 700), np.float32), threading.Barrier(4)
         def run():
-            square(x), started.wait()
+            try:
+                square(x)
+            finally:
+                started.wait()
             while True:
                 square(x + 1)
         for _ in range(3):

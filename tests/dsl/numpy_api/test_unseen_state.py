@@ -1,6 +1,8 @@
 """Helpers' variables and random draws, which NumPy's dispatch does not bring to a trace."""
 
 import random
+import threading
+import time
 import types
 
 import numpy as np
@@ -210,5 +212,43 @@ def importing(x):
     ],
 )
 def test_a_draw_that_would_be_replayed_is_refused(function):
+    with refused(ExprcError, "random-draw"):
+        jit(function)(floats(3))
+
+
+@pytest.fixture
+def drawing_thread():
+    stop = threading.Event()
+
+    def draw():
+        while not stop.wait(1e-4):
+            random.random(), np.random.rand(), GENERATOR.random()  # noqa: NPY002
+
+    thread = threading.Thread(target=draw)
+    thread.start()
+    yield
+    stop.set()
+    thread.join()
+
+
+def slowly(value):
+    time.sleep(0.02)
+    return value
+
+
+def test_another_threads_draws_are_not_taken_for_the_functions(drawing_thread):
+    x = floats(3)
+    assert np.array_equal(jit(lambda x: slowly(x) * 2)(x), x * 2)
+    noisy = jit(lambda x: slowly(x) + GENERATOR.random(3))
+    assert not np.array_equal(noisy(x), noisy(x))
+
+
+OWN = random.Random(0)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: slowly(x) + random.random(), lambda x: slowly(x) if OWN.random() < 2 else -x]
+)
+def test_a_replayed_draw_is_refused_beside_another_threads(function, drawing_thread):
     with refused(ExprcError, "random-draw"):
         jit(function)(floats(3))
