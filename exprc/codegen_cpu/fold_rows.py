@@ -5,15 +5,17 @@ from dataclasses import dataclass
 
 from exprc.codegen_cpu.accumulators import across_lanes
 from exprc.codegen_cpu.builder import Variable
+from exprc.codegen_cpu.corners import affine_comparisons, decide
 from exprc.codegen_cpu.fold_writer import FoldWriter
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import spell
-from exprc.codegen_cpu.values import BOOL, Value, any_lane, multiply_add, smaller
+from exprc.codegen_cpu.values import Value, any_lane, multiply_add, smaller
 from exprc.codegen_cpu.writer import MAX_LANES, KernelWriter, VectorAxis
 from exprc.ir.contractions import Part
 
 BLOCK = 64  # keys
+SPAN = 8 * BLOCK  # a mask of indices rules out so many at once, such as the unused part of a cache
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,12 @@ class _Row(FoldWriter):
             self._copy_query(n, product.of_rows)
         self._clear("sums")
         peak, mass = Variable(function.constant(self.type, -math.inf)), Variable(function.constant(self.type, 0))
-        with function.count(0, self.keys.length, BLOCK, carry=[peak, mass]) as first:
-            last = smaller(first + BLOCK, self.keys.length)
-            with function.when(self._is_visible(first, last), peak, mass):
+        with (
+            function.count(0, self.keys.length, SPAN, carry=[peak, mass]) as start,
+            function.count(start, self._end_of_span(start), BLOCK, carry=[peak, mass]) as first,
+        ):
+            last = self._end_of_visible(first, smaller(first + BLOCK, self.keys.length))
+            with function.when(last > first, peak, mass):
                 peak.value, shift, factor = self.raised(peak.value, self._score(first, last))
                 mass.value = multiply_add(mass.value, factor, self._weigh(last - first, shift))
                 if parts.factor:
@@ -83,18 +88,29 @@ class _Row(FoldWriter):
     def _keys(self, index: Value, mask: Value | None) -> Scope:
         return self.row.vector(self.along_keys, index, self.lanes, mask)
 
-    def _is_visible(self, first: Value, last: Value) -> Value:
-        hidden = self.parts.hidden
-        visible = Variable(self.function.constant(BOOL, hidden is None))
+    def _end_of_span(self, start: Value) -> Value:
+        """Its `start`, if its two ends show that all of it is hidden."""
+        hidden, stop = self.parts.hidden, smaller(start + SPAN, self.keys.length)
+        comparisons = affine_comparisons(self.kernel, hidden.value, self.with_keys) if hidden else []
+        if not (hidden and comparisons and self.follows_from(hidden, comparisons)):
+            return stop
+        ends = [self.moved(self.row, self.keys, hidden.addresses, key) for key in (start, stop - 1)]
+        verdict, span = decide(comparisons, ends, self.with_keys), self.row.at(self.row.offsets)
+        span.values.update(verdict.values)
+        return (verdict.holds & span.get(hidden.value)).select(start, stop)
+
+    def _end_of_visible(self, first: Value, last: Value) -> Value:
+        """Of the last vector of keys in which any is visible, or else `first`."""
+        if not (hidden := self.parts.hidden):
+            return last
+        end = Variable(first)
 
         def body(index: Value, mask: Value | None) -> None:
-            assert hidden
             shown = ~self._keys(index, mask).wide(hidden.value)
-            visible.value |= any_lane(shown if mask is None else shown & mask)
+            end.value = any_lane(shown if mask is None else shown & mask).select(index + self.lanes, end.value)
 
-        if hidden:
-            self.along_keys.each_vector(first, last, self.lanes, body, [visible])
-        return visible.value
+        self.along_keys.each_vector(first, last, self.lanes, body, [end])
+        return smaller(end.value, last)
 
     def _score(self, first: Value, last: Value) -> Value:
         """Leaves the block's scores in scratch, with -inf past the last, and gives the greatest."""

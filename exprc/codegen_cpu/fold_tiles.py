@@ -59,7 +59,6 @@ class _Tiles(FoldWriter):
         self.depth_pitch, self.columns_pitch = writer.argument("depth_pitch"), writer.argument("columns_pitch")
         self.across = VectorAxis(writer, "rows", variant.scores, results_vary=True)
         self.depths = [VectorAxis(writer, f"depth{n}", strides) for n, strides in enumerate(variant.factors)]
-        self.with_keys = self.kernel.swept_values | self.kernel.depending_on(self.kernel.is_accumulated)
         self.comparisons = affine_comparisons(self.kernel, self.parts.score.value, self.with_keys)
 
     def write(self) -> None:
@@ -168,7 +167,7 @@ class _Tiles(FoldWriter):
                     proceed_if((start.value < stop.value) & ~is_seen)
                     end.value += step
 
-        if hidden and self.kernel.addresses_of(self.kernel.reached([hidden.value], verdict.values.__contains__)):
+        if hidden and not self.follows_from(hidden, verdict.values):
             self._in_strip(self.across, row, trim, start, stop)
         elif hidden:
             with self.function.when(verdict.holds, start, stop) as otherwise:

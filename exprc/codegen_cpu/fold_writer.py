@@ -1,7 +1,7 @@
 """What both variants of the fold form share: a task's place, the running maximum, and the epilogue."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from exprc.codegen_cpu.line import store_line
 from exprc.codegen_cpu.schedule import Strides
@@ -20,6 +20,7 @@ class FoldWriter:
         self.type = register_type(self.kernel.body[self.parts.mass].dtype)
         self.zero = self.function.constant(I64, 0)
         self.rows, self.columns, self.keys = (Axis(writer, name) for name in ("rows", "columns", "keys"))
+        self.with_keys = self.kernel.swept_values | self.kernel.depending_on(self.kernel.is_accumulated)
         launch = Scope.of_launch(writer)
         down, batch = writer.split_task("tiles_down")
         self.matrix = launch.at(Lines(writer, "batch", self.kernel.addresses).locate(launch.offsets, batch)[0])
@@ -32,6 +33,9 @@ class FoldWriter:
 
     def moved(self, scope: Scope, axis: Axis, addresses: list[int], steps: Value) -> Scope:
         return scope.at(axis.moved(scope.offsets, addresses, steps))
+
+    def follows_from(self, part: Part, known: Container[int]) -> bool:
+        return not self.kernel.addresses_of(self.kernel.reached([part.value], known.__contains__))
 
     def each_vector(
         self, scope: Scope, axis: VectorAxis, part: Part, lanes: int, body: Callable[[Value, Value, Value | None], None]

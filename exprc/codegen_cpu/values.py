@@ -104,6 +104,8 @@ class Value:
         return self.function.emit(wide, f"shufflevector {first}, {wide.text} poison, <{lanes} x i32> zeroinitializer")
 
     def lane(self, index: int) -> Value:
+        if self.type.lanes == 1:
+            return self
         return self.function.emit(self.type.vector(1), f"extractelement {self}, i32 {index}")
 
     def shuffle(self, indices: Sequence[int], other: Value | None = None) -> Value:
