@@ -1,5 +1,6 @@
 """Schedules the scan form. Sizes alone decide which loop the lanes follow, and whether the steps are split."""
 
+from exprc.codegen_cpu.scan_serial import SerialScanVariant
 from exprc.codegen_cpu.scan_strips import BLOCK, Panel, ScanVariant, scan_lanes, scratch_elements
 from exprc.codegen_cpu.schedule import Arguments, Schedule, classify, point_cost, scattered, streams, task_points
 from exprc.codegen_cpu.targets import Target
@@ -14,10 +15,22 @@ CHUNKS, LEAST_SPAN = 256, 64
 SHORT_BLOCK = 16  # steps, where each is a stream of memory or a panel is large
 STRIP_WIDTH = 512  # lines, where memory runs across them
 ENOUGH_TASKS = 8
+SERIAL_LINES, SERIAL_COST = range(2, 9), 12  # a costlier body gains more from lanes than their gathering takes
+
+
+def _serial_lines(launch: Launch) -> Loop | None:
+    """The loop over the lines, if they are best added an element at a time."""
+    kernel, loops, steps = launch.kernel, merged(launch.nests[0]), scan_loops(launch)[0]
+    if len(loops) != 1 or loops[0].length not in SERIAL_LINES or steps.length < FEW_LINES * LEAST_SPAN:
+        return None
+    is_cheap = "weights" not in scan_parts(kernel).operands and point_cost(kernel) <= SERIAL_COST
+    return loops[0] if is_cheap and scattered(kernel, steps, kernel.addresses) else None
 
 
 def step_span(launch: Launch) -> int | None:
     """An odd number of cache lines, so that chunks which run side by side share no set."""
+    if _serial_lines(launch):
+        return None
     steps = points(launch.nests[1])
     longest = PLAIN_STEPS if launch.nests[2] else steps
     is_few = 0 < points(launch.nests[0]) < FEW_LINES and steps >= FEW_LINES * LEAST_SPAN
@@ -28,7 +41,11 @@ def step_span(launch: Launch) -> int | None:
 def schedule_scan(launch: Launch, target: Target, general: bool) -> Schedule:
     kernel, parts, loops = launch.kernel, scan_parts(launch.kernel), merged(launch.nests[0])
     (steps, inner), size = scan_loops(launch), kernel.body[parts.number].dtype.size
-    lanes = scan_lanes(target, size)
+    lanes, arguments = scan_lanes(target, size), Arguments()
+    if not general and (few := _serial_lines(launch)):
+        arguments.axis("vector", few)
+        arguments.axis("steps", steps)
+        return Schedule(SerialScanVariant(few.length), arguments, [1], 8 * few.length * steps.length)
 
     def variant_for(vector: Loop) -> ScanVariant:
         axes = {"vector": vector, "steps": steps, "inner": inner}
@@ -55,7 +72,6 @@ def schedule_scan(launch: Launch, target: Target, general: bool) -> Schedule:
     is_large = any(panel.by_line and panel.by_inner for role, panel in variant.panels if role != "start")
     block = SHORT_BLOCK if is_large or (runs_across and inner.length == 1) else BLOCK
     height, across = task_points(count, min(width, vector.length) * work), ceil_div(vector.length, width)
-    arguments = Arguments()
     for name, loop in (("vector", vector), ("steps", steps), ("inner", inner)):
         arguments.axis(name, loop)
     arguments.lines("lines", lines, len(kernel.swept))

@@ -275,7 +275,7 @@ def _results(tracer: Tracer, outputs: list[Any]) -> tuple[list[Node], list[Retur
             node = fit(node := node_of(output), widened_shape(node))
             is_fortran = _has_fortran_order(tracer, node)
             known[id(output)] = Returned("transposed" if is_fortran else "new", len(roots))
-            roots.append(views.transpose(node) if is_fortran else node)
+            roots.append(_turned(node) if is_fortran else node)
         elif output is None or isinstance(output, int | float | str | np.generic):
             known[id(output)] = Returned("constant", output)
         else:
@@ -286,8 +286,17 @@ def _results(tracer: Tracer, outputs: list[Any]) -> tuple[list[Node], list[Retur
     return roots, [known[id(output)] for output in outputs]
 
 
+def _turned(result: Node) -> Node:
+    """A join stays outermost, where it can be written piece by piece."""
+    if isinstance(result.operation, ir.Concat):
+        return views.concat([*map(_turned, result.operands)], result.ndim - 1 - result.operation.axis)
+    return views.transpose(result)
+
+
 def _has_fortran_order(tracer: Tracer, result: Node) -> bool:
-    """Whether it is an elementwise formula of such arrays, and so has their order in NumPy. Turning it is slow."""
+    """Whether it is a join or an elementwise formula of such arrays, whose order NumPy keeps. Turning it is slow."""
+    if isinstance(result.operation, ir.Concat):
+        return all(_has_fortran_order(tracer, piece) for piece in result.operands)
     are_arrays = all(isinstance(x, np.ndarray) for x in tracer.arrays)
     if tracer.has_copied or not are_arrays or all(x.flags.c_contiguous for x in tracer.arrays):
         return False

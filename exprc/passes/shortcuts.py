@@ -14,7 +14,7 @@ from exprc.passes.groups import Group
 BLOCK = 512  # of a long axis that is searched
 FEWEST_BLOCKS = 16
 SHORTEST_SEARCH = 32
-LARGE_JOIN = 1 << 16  # elements
+LARGE_JOIN = 1 << 13  # elements
 SHORTEST_RUN = 64  # that a piece must have in one stretch of memory, or neighbouring pieces share cache lines
 
 

@@ -372,8 +372,13 @@ def test_results_are_fresh_on_every_call(jit):
     assert_equal(first[1], X + 1)
 
 
-def test_an_elementwise_result_keeps_fortran_order(engine):
-    for function, follows in ((lambda x: x * 2 - x.sum(0), True), (lambda x: (x * 2).copy(), False)):
+def test_an_elementwise_result_or_a_join_keeps_fortran_order(engine):
+    for function, follows in (
+        (lambda x: x * 2 - x.sum(0), True),
+        (lambda x: np.concatenate([x, x + 1]), True),
+        (lambda x: np.concatenate([x, x + 1], 1), True),
+        (lambda x: (x * 2).copy(), False),
+    ):
         compiled = exprc.jit(function, engine=engine)
         for x in (X, np.asfortranarray(X)) * 2:
             assert_equal(result := compiled(x), function(x))

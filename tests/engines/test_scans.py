@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from exprc import CpuEngine, ShapeError, dsl, jit
+from exprc import CpuEngine, ShapeError, dsl, grad, jit
 from tests.helpers import assert_close, assert_equal, assert_same, floats, refused, value, whole
 
 
@@ -71,6 +71,26 @@ def test_cumsum_has_numpys_dtypes(engine, dtype):
     assert_same(jit(lambda x: np.add.accumulate(x), engine=engine)(x), np.add.accumulate(x))
 
 
+@pytest.mark.parametrize("columns", [2, 8, 9])
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.int32])
+def test_cumsum_down_a_few_columns(target_engine, columns, dtype):
+    x = small(1501, columns, dtype=dtype)
+    assert_same(value(target_engine, dsl.leaf(x).cumsum(0, dtype)), x.cumsum(0, dtype))
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_resets_and_gradients_down_a_few_columns(target_engine, shared):
+    x, weights = small(1501, 3), small(1501, 3, seed=1)
+    resets = np.random.default_rng(0).random((1501, 1 if shared else 3)) < 0.01
+    sums, gradient = x.copy(), weights.copy()
+    for step in range(1, len(x)):
+        sums[step] += sums[step - 1] * ~resets[step]
+        gradient[-1 - step] += gradient[-step] * ~resets[-step]
+    assert_equal(value(target_engine, dsl.leaf(x).cumsum(0, resets=resets)), sums)
+    backward = jit(grad(lambda x: (dsl.leaf(x).cumsum(0, resets=resets) * weights).sum()), engine=target_engine)
+    assert_equal(backward(x), gradient)
+
+
 def test_cumsum_keeps_infinities_and_nans_in_place(engine):
     x = whole(3, 3000)
     x[0, 700], x[1, 70], x[1, 2000], x[2, 2999] = np.inf, -np.inf, np.inf, np.nan
@@ -78,7 +98,7 @@ def test_cumsum_keeps_infinities_and_nans_in_place(engine):
         assert_equal(value(engine, dsl.leaf(x).cumsum(1)), x.cumsum(1))
 
 
-@pytest.mark.parametrize("shape", [(1_000_000, 1), (60_000, 16)])
+@pytest.mark.parametrize("shape", [(1_000_000, 1), (300_000, 3), (60_000, 16)])
 def test_a_long_cumsum_stays_accurate(engine, shape):
     x = np.full(shape, 0.1, np.float32)
     np.testing.assert_allclose(value(engine, dsl.leaf(x).cumsum(0)), x.cumsum(0, np.float64), rtol=5e-7)

@@ -96,6 +96,14 @@ def test_few_queries_against_a_long_cache_split_the_keys(engine, rows):
         assert engine.stats().launches > 1
 
 
+@pytest.mark.parametrize(("first", "last"), [(0, 1), (511, 513), (512, 1024), (600, 610), (1023, 1041), (1899, 1900)])
+def test_one_query_sees_a_stretch_of_a_long_cache(target_engine, first, last):
+    def decode(q, k, v, first, last):
+        return attend(lambda s, i, j: np.where((j >= first) & (j < last), s, -inf), q, k, v)
+
+    check(target_engine, decode, [*operands(1, 1900, leading=(2,)), np.array(first), np.array(last)])
+
+
 @pytest.mark.float64
 @pytest.mark.parametrize("rows", [2, 37])
 def test_float64(engine, rows):
