@@ -6,6 +6,7 @@ it depends on the order of a maximum; the op table's tests check it.
 """
 
 import math
+import re
 import warnings
 from random import Random
 
@@ -399,7 +400,9 @@ class Program:
         require(sign != "*" or not (_has_long_floats(window) or _has_long_floats(y)))
         # NumPy's assignment does not always notice an overlap.
         line = f"{name}[{key}] {sign}= {value}.copy()"
-        exec(line, {}, self.values)
+        # NumPy visits an index array in the order of its memory, so its layout would decide between repeated indices.
+        indices = {x: np.array(self.values[x], order="C") for x in re.findall(r"\b[av]\d+\b", key) if x != name}
+        exec(line, {}, self.values | indices)
         self.lines.append(line)
         self._operands.remove(name)
 
