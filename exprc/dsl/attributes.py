@@ -100,7 +100,7 @@ class Reads:
         own = vars(function)
         self._queue += [own.get("__wrapped__"), *map(captures.contents_of, function.__closure__ or ())]
         if self._is_users(function):
-            self._queue += [seen for _, seen in captures.watches(function)]
+            self._queue += captures.variables(function).values()
             self._queue += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
             new = captures.names_in(function.__code__).every.union(_strings_in(function.__code__)) - self._names
             self._names |= new

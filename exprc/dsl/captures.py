@@ -5,7 +5,7 @@ import functools
 import sys
 import types
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
@@ -55,7 +55,8 @@ def names_in(code: types.CodeType) -> Names:
     )
 
 
-def is_library(module: Any) -> bool:
+@functools.lru_cache(maxsize=1024)
+def is_library(module: str | None) -> bool:
     """Whether the module of this name is NumPy's, ours or Python's, and so has no arrays of the user's."""
     package = str(module).partition(".")[0]
     return package in ("numpy", "exprc") or (package in sys.stdlib_module_names and package != "__main__")
@@ -73,15 +74,19 @@ def plain_function(function: Any) -> types.FunctionType | None:
     return inner if isinstance(inner, types.FunctionType) else None
 
 
-def watches(function: Callable[..., Any]) -> Iterator[Watch]:
-    if plain := plain_function(function):
-        readers = [
-            functools.partial(plain.__globals__.get, x)
-            for x in names_in(plain.__code__).of_globals
-            if x in plain.__globals__
-        ]
-        readers += [functools.partial(contents_of, cell) for cell in plain.__closure__ or ()]
-        yield from ((read, read()) for read in readers)
+def variables(function: types.FunctionType) -> dict[str | int, Any]:
+    """Its globals by name, and its closure's contents by number."""
+    scope = function.__globals__
+    found: dict[str | int, Any] = {x: scope.get(x) for x in names_in(function.__code__).of_globals if x in scope}
+    if function.__closure__:
+        found.update(enumerate(map(contents_of, function.__closure__)))
+    return found
+
+
+def reader(function: types.FunctionType, variable: str | int) -> Callable[[], Any]:
+    if isinstance(variable, str):
+        return functools.partial(function.__globals__.get, variable)
+    return functools.partial(contents_of, (function.__closure__ or ())[variable])
 
 
 def digest(array: np.ndarray[Any, Any], most: int = MAX_DIGESTED) -> int:

@@ -17,6 +17,7 @@ from exprc.engines import foreign
 from exprc.errors import ArgumentError
 
 _STATE = (int, float, np.generic, np.ndarray)
+_ATOMS = (int, float, bool, str, types.NoneType, np.ndarray, np.ufunc, types.BuiltinFunctionType)
 
 
 class Surroundings:
@@ -26,10 +27,10 @@ class Surroundings:
         self._roots = [function, *arguments]
         self.found = list(_reachable(self._roots))
         functions = [x for x in self.found if type(x) is types.FunctionType]
-        self.names = {name for x in functions for name in captures.names_in(x.__code__).every}
+        self.names = set[str]().union(*[captures.names_in(x.__code__).every for x in functions])
         home = str(getattr(function, "__module__", "")).partition(".")[0]
         self._is_users = functools.partial(_is_users, home=home)
-        self._variables = {x: list(captures.watches(x)) for x in functions if self._is_users(x)}
+        self._variables = {x: captures.variables(x) for x in functions if self._is_users(x)}
         self._lengths = [(x, len(x)) for x in self.found if isinstance(x, dict | list | set | collections.deque)]
         self._holders = [(x, dict(_items(x))) for x in self.found if type(x) in (dict, list) and len(x) <= MAX_ITEMS]
         given = set(map(id, arguments))
@@ -44,9 +45,9 @@ class Surroundings:
         logs = {id(container) for container, length in self._lengths if len(container) != length}
         yield from Reads(self._roots, self._is_users, logs).watches(inputs)
         for function, variables in self._variables.items():
-            for read, value in variables:
+            for variable, value in variables.items():
                 if not (function in called or callable(value) or isinstance(value, types.ModuleType)):
-                    yield read, value
+                    yield captures.reader(function, variable), value
                 if isinstance(value, np.ndarray) and not (function in called and id(value) in live):
                     yield captures.of_contents(value)
                 elif foreign.is_array_like(value) and not captures.is_library(type(value).__module__):
@@ -95,11 +96,12 @@ def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def _neighbours(value: Any) -> Iterable[Any]:
-    kind = type(value)
+    if (kind := type(value)) in _ATOMS:
+        return ()
     if kind is types.FunctionType:
         if captures.is_library(value.__module__) and not value.__closure__:
             return ()
-        return [*(seen for _, seen in captures.watches(value)), *(value.__defaults__ or ())]
+        return [*captures.variables(value).values(), *(value.__defaults__ or ())]
     if kind is types.MethodType:
         return value.__self__, value.__func__
     if kind is functools.partial:

@@ -95,12 +95,12 @@ class Tracer:
         # The arrays that have no stand-in, each with a digest from its first use.
         self.read: dict[int, tuple[Any, int]] = {}
         self._watched: set[tuple[int, str]] = set()
-        self.called: set[types.FunctionType | None] = set()
+        self.called: set[types.FunctionType] = set()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if (plain := captures.plain_function(function)) not in self.called:
+        if (plain := captures.plain_function(function)) and plain not in self.called:
             self.called.add(plain)
-            self.watches += captures.watches(function)
+            self.watches += [(captures.reader(plain, x), value) for x, value in captures.variables(plain).items()]
         is_ours = plain is not None and captures.is_library(plain.__module__)
         return captures.call_with(function, self.capture if is_ours else self.substitute, args, kwargs)
 
