@@ -6,7 +6,6 @@ it depends on the order of a maximum; the op table's tests check it.
 """
 
 import math
-import re
 import warnings
 from random import Random
 
@@ -399,11 +398,12 @@ class Program:
         _require_defined_cast(y, x.dtype)
         require(sign != "*" or not (_has_long_floats(window) or _has_long_floats(y)))
         # NumPy's assignment does not always notice an overlap.
-        line = f"{name}[{key}] {sign}= {value}.copy()"
-        # NumPy visits an index array in the order of its memory, so its layout would decide between repeated indices.
-        indices = {x: np.array(self.values[x], order="C") for x in re.findall(r"\b[av]\d+\b", key) if x != name}
-        exec(line, {}, self.values | indices)
-        self.lines.append(line)
+        rest = f"{sign}= {value}.copy()"
+        # It also visits an index array in the order of its memory, which would decide between repeated indices.
+        items = np.index_exp[self._evaluate(f"np.s_[{key}]")]
+        in_order = tuple(np.array(x, order="C") if isinstance(x, np.ndarray) else x for x in items)
+        exec(f"{name}[key] {rest}", {"key": in_order}, self.values)
+        self.lines.append(f"{name}[{key}] {rest}")
         self._operands.remove(name)
 
 
