@@ -1,5 +1,7 @@
 """Every error that exprc raises. Each has a stable `code` that programs may test."""
 
+from os import PathLike
+
 
 class ExprcError(Exception):
     """An error with a stable, kebab-case `code` and a `message` that says what to do."""
@@ -66,3 +68,12 @@ class SharingError(DeviceError, BufferError):
 
 class RegistryError(ExprcError):
     """A folder is not a whole registry, or a source cannot be scanned into one."""
+
+
+def brief(error: BaseException) -> str:
+    """Another library's complaint, on one line."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def unreadable(path: PathLike[str], error: OSError) -> ExprcError:
+    return ExprcError("unreadable-file", f"cannot read {path}: {error.strerror or brief(error)}.")

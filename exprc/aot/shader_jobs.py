@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from exprc.aot.entries import Artifact, entry_name
+from exprc.codegen_spirv.bindings import FIRST_ARRAY_BINDING
 from exprc.codegen_spirv.compilers import COMPILERS
 from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher
 from exprc.codegen_spirv.generate import generate, profile_for
+from exprc.codegen_spirv.patches import with_aliased_bindings
 from exprc.codegen_spirv.profiles import AMPLE_LIMITS, Profile
 from exprc.codegen_spirv.schedule import Variant
 from exprc.errors import ArgumentError, InternalError
@@ -39,7 +41,10 @@ class ShaderJob(NamedTuple):
 
     def build(self) -> Artifact:
         text, pushed, spilled = generate(self.kernel, self.variant, self.profile)
-        return Artifact(COMPILERS[self.compiler].required().compile(text, self.profile), [pushed, spilled])
+        spirv = COMPILERS[self.compiler].required().compile(text, self.profile)
+        if self.variant.general:  # it has a binding for each way that it reaches an array
+            spirv = with_aliased_bindings(spirv, FIRST_ARRAY_BINDING)
+        return Artifact(spirv, [pushed, spilled])
 
     def load(self, artifact: Artifact) -> LoadedShader:
         pushed, spilled = artifact.arguments

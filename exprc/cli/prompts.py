@@ -5,8 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from exprc.errors import ArgumentError, LimitError
-from exprc.nn.pretrained.source import unreadable
+from exprc.errors import ArgumentError, LimitError, unreadable
 
 MAX_FILE_BYTES = 1 << 26
 

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from exprc.codegen_spirv.profiles import GROUP_SIZE, MatrixShape
 from exprc.codegen_spirv.tiles import each_element, finish_cell, locate_tile, operands_in_order
 from exprc.codegen_spirv.writer import LOCAL, ShaderWriter
+from exprc.ir.contractions import Part
 from exprc.ir.dtypes import FLOAT16, FLOAT32
 from exprc.ir.kernel import Kernel
+from exprc.ir.ops import OPS
 from exprc.sizes import ceil_div
 
 TILE = 64
@@ -63,7 +65,7 @@ class CooperativeTraversal:
         with writer.block(f"for (uint start = 0u; start < {writer.argument('depth_count')}; start += {BLOCK}u)"):
             for name, operand in zip(("row", "column"), operands_in_order(writer.kernel, self.swapped), strict=True):
                 with each_element(writer, name, TILE, BLOCK, matrix, operand):
-                    writer.line(f"{name}_panel[line * {PITCH}u + k] = float16_t(element);")
+                    writer.line(f"{name}_panel[line * {PITCH}u + k] = float16_t({_rounded(writer.kernel, operand)});")
             writer.line("barrier();")
             with writer.block(f"for (uint k = 0u; k < {BLOCK}u; k += {depth}u)"), self._each_part(writer):
                 writer.line(f"coopmat<float16_t, gl_ScopeSubgroup, {rows}, {depth}, gl_MatrixUseA> left;")
@@ -98,3 +100,11 @@ class CooperativeTraversal:
                 writer.line(f"uint top = part / {across}u * {self.shape.rows}u;")
                 writer.line(f"uint side = part % {across}u * {self.shape.columns}u;")
                 yield
+
+
+def _rounded(kernel: Kernel, operand: Part) -> str:
+    """A device's own conversion may truncate, which would bias a sum. An element as it was stored is exact."""
+    is_computed = any(
+        x.op in OPS and x.dtype.kind == "f" for x in map(kernel.body.__getitem__, kernel.reached([operand.value]))
+    )
+    return "from_float16(to_float16(element))" if is_computed else "element"

@@ -5,6 +5,7 @@ import array
 _HEADER_WORDS, _ID_BOUND = 5, 3
 _CONSTANT, _FUNCTION, _CONTROL_BARRIER, _MEMORY_BARRIER = 43, 54, 224, 225
 _EXECUTION_MODE, _KEEPS_SPECIAL_VALUES = 16, 4461
+_DECORATE, _BINDING, _ALIASED = 71, 33, 20
 _WORKGROUP_SCOPE = 2
 _ACQUIRE_RELEASE_BUFFERS_AND_SHARED = 0x8 | 0x40 | 0x100
 
@@ -44,5 +45,17 @@ def with_float64_controls(spirv: bytes) -> bytes:
         if opcode == _EXECUTION_MODE and words[at + 2] == _KEEPS_SPECIAL_VALUES:
             words[at:at] = array.array("I", [*words[at : at + 3], 64])
             break
+        at += length
+    return words.tobytes()
+
+
+def with_aliased_bindings(spirv: bytes, first: int) -> bytes:
+    """Those from `first` on may share memory. Else a driver may move a store through one past a load from another."""
+    words, at = array.array("I", spirv), _HEADER_WORDS
+    while at < len(words):
+        length, opcode = divmod(words[at], 1 << 16)
+        if opcode == _DECORATE and words[at + 2] == _BINDING and words[at + 3] >= first:
+            words[at:at] = array.array("I", [3 << 16 | _DECORATE, words[at + 1], _ALIASED])
+            at += 3
         at += length
     return words.tobytes()

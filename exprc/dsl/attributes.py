@@ -8,7 +8,7 @@ import types
 import zlib
 from array import ArrayType
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MappingView
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from exprc.engines.tensor import Tensor
 MAX_SEARCHED = 2000  # objects
 MAX_ITEMS = 500  # of one container
 SAMPLED = 4096  # elements of an array that the function may or may not use
+MACHINERY = ("exprc.engines", "exprc.ir", "exprc.dsl")  # whose objects hold nothing of the user's
 
 # Python and exprc.nn call these without the user's code naming them.
 _IMPLICIT = (
@@ -110,16 +111,17 @@ class Reads:
                 self._visit_object(function)
 
     def _visit_object(self, value: Any) -> None:
-        own = _own_namespace(value)
+        own, kind = _own_namespace(value), cast(Any, type(value))
         self._queue.append(own.get("__wrapped__"))
         if isinstance(value, staticmethod | classmethod):
             self._queue.append(value.__func__)
-        elif any(x.__module__.startswith("exprc.nn") for x in type(value).__mro__):  # it may hold the user's layers
+        elif any(x.__module__.startswith("exprc.nn") for x in kind.__mro__):  # it may hold the user's layers
             held = [y for x in list(own.values()) for y in (_items(x) if isinstance(x, _CONTAINERS) else [x])]
             self._queue += filter(callable, held)
-        if not type(value).__module__.startswith(("exprc.engines", "exprc.ir", "exprc.dsl")):
+            self._watches += [(functools.partial(own.get, x), own[x]) for x in _options(kind) if x in own]
+        if not kind.__module__.startswith(MACHINERY):
             self._owners.append(value)
-            self._read(value, self._names | {name for kind, name in _WRAPPERS.items() if isinstance(value, kind)})
+            self._read(value, self._names | {name for each, name in _WRAPPERS.items() if isinstance(value, each)})
 
     def _read(self, owner: Any, names: set[str] | frozenset[str]) -> None:
         own = _own_namespace(owner)
@@ -144,6 +146,14 @@ class Reads:
     def _hold(self, values: list[Any]) -> None:
         self._queue += [x for x in values if not isinstance(x, _PLAIN)]
         self._arrays.update({id(x): x for x in values if _is_array(x)})
+
+
+@functools.lru_cache(maxsize=256)
+def _options(kind: type) -> frozenset[str]:
+    """The public attributes that a built-in layer's own methods name, such as `eps`."""
+    classes = [x for x in kind.__mro__ if x.__module__.startswith(("exprc.nn.layers", "exprc.nn.models"))]
+    methods = [x for each in classes for x in vars(each).values() if isinstance(x, types.FunctionType)]
+    return frozenset(name for x in methods for name in captures.names_in(x.__code__).every if name[0] != "_")
 
 
 def _is_array(value: Any) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from exprc.dsl import trees
 from exprc.dsl.expr import Expr, node_of
 from exprc.dsl.jit import Jitted
@@ -101,7 +103,7 @@ def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, with_va
             lambda: tracer.call(fn, given, kwargs) if tracer else fn(*given, **kwargs), variables, has_aux
         )
         nested = trees.unflatten(structure, iter(found))
-        gradient = nested if isinstance(argnums, tuple | list) else nested[0]
+        gradient = nested if np.ndim(argnums) else nested[0]
         return (value, gradient) if with_value else (gradient, value[1]) if has_aux else gradient
 
     return Jitted(functools.wraps(fn, updated=())(differentiated), fn._engine if isinstance(fn, Jitted) else None)

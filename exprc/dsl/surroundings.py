@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from exprc.dsl import captures, constants
-from exprc.dsl.attributes import MAX_ITEMS, MAX_SEARCHED, SAMPLED, Reads
+from exprc.dsl.attributes import MACHINERY, MAX_ITEMS, MAX_SEARCHED, SAMPLED, Reads
 from exprc.dsl.expr import Expr
 from exprc.dsl.traced_float import TracedFloat, revealed
 from exprc.engines import foreign
@@ -111,7 +111,7 @@ def _neighbours(value: Any) -> Iterable[Any]:
     if issubclass(kind, types.ModuleType | type):
         is_own = not captures.is_library(value.__module__ if issubclass(kind, type) else value.__name__)
         return [*vars(value).values(), *getattr(value, "__bases__", ())] if is_own else ()
-    if issubclass(kind, Expr) or kind.__module__.startswith(("exprc.engines", "exprc.ir", "exprc.dsl")):
+    if issubclass(kind, Expr) or kind.__module__.startswith(MACHINERY):
         return [getattr(value, "__wrapped__", None)]
     try:
         return [object.__getattribute__(value, "__dict__"), kind]

@@ -40,7 +40,7 @@ class Tape:
         described = tuple([(True, x._number) if type(x) is TracedFloat else (False, x) for x in operands])
         try:
             result = function(*(self.values[x] if traced else x for traced, x in described))
-        except ArithmeticError:  # the function may catch this, so its course now depends on the operands
+        except (ArithmeticError, ValueError):  # the function may catch this, so its course now depends on the operands
             for operand in operands:
                 revealed(operand)
             raise

@@ -19,7 +19,7 @@ from exprc.dsl.mutation import Argument
 from exprc.dsl.numpy_api.stand_ins import stand_in
 from exprc.dsl.surroundings import Surroundings
 from exprc.dsl.traced_float import Tape, TracedFloat
-from exprc.engines.host import shares_memory
+from exprc.engines.host import shares_memory, start_of
 from exprc.engines.tensor import Tensor, leaf_node
 from exprc.errors import ArgumentError, ExprcError
 from exprc.ir import operations as ir
@@ -172,14 +172,14 @@ def _relation(first: Any, second: Any) -> str | None:
         return "_same" if getattr(first, "_storage", first) is getattr(second, "_storage", second) else None
     if not shares_memory(a, b):
         return None
-    described = [(x.__array_interface__["data"][0], x.shape, x.strides, x.dtype) for x in (a, b)]
+    described = [(start_of(x), x.shape, x.strides, x.dtype) for x in (a, b)]
     return "_same" if described[0] == described[1] else "_sharing"
 
 
 def _placement(arrays: list[Any], written: list[int]) -> list[Any]:
     """The strides, and what shares memory with an array that is written, at what distance."""
     memories = [*map(_host_memory, arrays)]
-    starts = [0 if x is None else x.__array_interface__["data"][0] for x in memories]
+    starts = [0 if x is None else start_of(x) for x in memories]
     pairs = itertools.product(written, range(len(arrays)))
     shared = [(a, b, starts[b] - starts[a]) for a, b in pairs if a != b and _relation(arrays[a], arrays[b])]
     return [*(None if x is None else (x.strides, x.flags.aligned) for x in memories), *shared]

@@ -17,7 +17,7 @@ from exprc.codegen_cpu.runtime.records import COUNTERS
 from exprc.codegen_cpu.runtime.threads import MAX_THREADS
 from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import Target, choose_target
-from exprc.config import Settings, read_settings, usable_cpus
+from exprc.config import Settings, read_settings
 from exprc.engines import host, thread_control
 from exprc.engines.backend import Backend, Program
 from exprc.engines.cpu_program import Loader
@@ -52,7 +52,7 @@ class CpuEngine(ComputeEngine):
     ) -> None:
         self._reopen = functools.partial(reopened, CpuEngine, threads, target, strict=strict, precision=precision)
         settings = read_settings(strict, precision)
-        count = settings.threads or min(usable_cpus(), MAX_THREADS) if threads is None else integer(threads, "threads")
+        count = thread_control.default_threads(settings) if threads is None else integer(threads, "threads")
         if count < 1:
             raise ArgumentError("bad-thread-count", f"threads must be at least 1, not {count}.")
         if count > MAX_THREADS:

@@ -15,9 +15,8 @@ from exprc.ir.dtypes import DType
 from exprc.ir.interpreter import convert, evaluate
 from exprc.ir.kernel import Fault
 from exprc.ir.nodes import Node, leaf_identity, topological
+from exprc.ir.printing import REDUCTION_NAMES
 from exprc.ir.types import Shape
-
-_REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +73,6 @@ def steps_of(roots: Sequence[Node], inputs: Sequence[Node]) -> tuple[list[Step],
         elif isinstance(operation, ir.Cast) and not (operation.rounds and operation.dtype.is_narrow):
             op = "astype"
         elif isinstance(operation, ir.Reduce):
-            op, axes = _REDUCTIONS[operation.op.name], operation.axes
+            op, axes = REDUCTION_NAMES[operation.op.name], operation.axes
         places[node] = add(op, operands, node.shape, dtype, meaning_of(Node(node.step, ())), axes)
     return steps, [converted(places[root], root.shape, root.dtype) for root in roots]

@@ -9,6 +9,7 @@ from exprc.engines.backend import Backend
 from exprc.ir.kernel import Kernel
 from exprc.ir.ops import OPS
 from exprc.ir.plan import Launch, Plan, points
+from exprc.ir.printing import REDUCTION_NAMES
 
 _HEADINGS = ("#", "key", "form", "loops", "computes", "ends because")
 
@@ -69,16 +70,7 @@ def _kernel_report(launch: Launch, source: str) -> KernelReport:
 def _ops(kernel: Kernel, most: int = 6) -> str:
     """The ops behind the stored values, leaving out address arithmetic."""
     values = kernel.reached([store.value for store in kernel.stores], lambda n: kernel.body[n].op == "load")
-    names = {
-        "mass": "softmax",
-        "weighted": "matmul",
-        "product": "matmul",
-        "scan": "cumsum",
-        "add": "sum",
-        "multiply": "prod",
-        "maximum": "max",
-        "minimum": "min",
-    }
+    names = {"mass": "softmax", "weighted": "matmul", "product": "matmul", "scan": "cumsum", **REDUCTION_NAMES}
     used = [kernel.body[number] for number in values]
     counts = Counter(
         x.op if x.op in OPS else names[x.detail if x.op == "fold" else x.op]

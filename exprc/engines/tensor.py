@@ -48,7 +48,7 @@ class Tensor:
         if isinstance(self._storage, np.ndarray):
             return np.array(self._storage, dtype, copy=copy)
         if copy is False:
-            raise ArgumentError("needs-copy", "a tensor on the GPU cannot become an array without a copy.")
+            raise ArgumentError("needs-copy", "a tensor off the CPU cannot become an array without a copy.")
         return np.asarray(self._engine._backend.download(self._storage), dtype)
 
     def __float__(self) -> float:
@@ -64,7 +64,9 @@ class Tensor:
 
     def _host_memory(self) -> NDArray[Any]:
         if not isinstance(self._storage, np.ndarray):
-            raise SharingError("needs-copy", "a tensor on the GPU cannot be shared by DLPack. Copy it with np.asarray.")
+            raise SharingError(
+                "needs-copy", "a tensor off the CPU cannot be shared by DLPack. Copy it with np.asarray."
+            )
         return self._storage
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from exprc.ir.kernel import Kernel, operands_of
+from exprc.ir.kernel import Kernel
 from exprc.ir.nests import merged, without
 from exprc.ir.plan import Launch, Loop
 
@@ -25,8 +25,7 @@ class Parts(NamedTuple):
 def parts_of(kernel: Kernel) -> Parts:
     product = kernel.product
     left, right = (kernel.addresses_of(kernel.reached([operand])) for operand in kernel.body[product].operands)
-    after = kernel.reached(operands_of(kernel.stores), kernel.is_accumulated)
-    return Parts(left, right, kernel.addresses_of(after, kernel.stores))
+    return Parts(left, right, kernel.addresses_of(kernel.epilogue, kernel.stores))
 
 
 def matrix_loops(launch: Launch) -> tuple[list[Loop], Loop, Loop, Loop]:

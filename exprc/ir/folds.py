@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from exprc.ir.contractions import Part
 from exprc.ir.dtypes import BOOL
-from exprc.ir.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store, operands_of
+from exprc.ir.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store
 from exprc.ir.plan import Buffer, Launch, Loop, points, unit_loop
 from exprc.ir.types import dense_strides
 from exprc.sizes import ceil_div, round_up
@@ -53,7 +53,7 @@ def fold_parts(kernel: Kernel) -> FoldParts:
         part(hidden[0]) if hidden else None,
         factor,
         values,
-        kernel.addresses_of(kernel.reached(operands_of(kernel.stores), kernel.is_accumulated), kernel.stores),
+        kernel.addresses_of(kernel.epilogue, kernel.stores),
     )
 
 
@@ -120,7 +120,7 @@ def _merging(kernel: Kernel, places: list[tuple[int, int]]) -> tuple[tuple[Instr
     scale = emit("exp", emit("subtract", peaks, shift))
     sums = [emit("fold", emit("multiply", scale, other), detail="add") for other in others]
     numbers: dict[int | None, int] = dict(zip((parts.peak, parts.mass, parts.weighted), (peak, *sums), strict=False))
-    for number in kernel.reached(operands_of(kernel.stores), kernel.is_accumulated):
+    for number in kernel.epilogue:
         if number not in numbers:
             numbers[number], instruction = len(body), kernel.body[number]
             body.append(instruction._replace(operands=tuple([numbers[operand] for operand in instruction.operands])))

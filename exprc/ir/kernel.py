@@ -185,6 +185,11 @@ class Kernel:
         return sorted({address for address in read if address is not None} | {store.address for store in stores})
 
     @cached_property
+    def epilogue(self) -> list[int]:
+        """The instructions between the accumulations, which are listed too, and the stores."""
+        return self.reached(operands_of(self.stores), self.is_accumulated)
+
+    @cached_property
     def sweeps(self) -> list[list[int]]:
         """The folds and products, grouped so that each group needs only the results of earlier ones."""
         depth: dict[int, int] = {}

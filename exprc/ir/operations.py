@@ -60,6 +60,10 @@ class Rearrange(Record):
 
     axes: tuple[int | None, ...]
 
+    def inverse(self, rank: int) -> tuple[int | None, ...]:
+        """The axes that lead back to an operand of this rank."""
+        return tuple([self.axes.index(axis) if axis in self.axes else None for axis in range(rank)])
+
 
 class Slice(Record):
     """For each axis: None keeps all of it, an integer picks one place, and (start, step, count) takes a run."""

@@ -40,7 +40,7 @@ class Call:
 class Buffer(NamedTuple):
     """Where an array is."""
 
-    space: str  # "argument", "result", "temporary", or "nowhere" for an array without elements
+    space: str  # "argument", "result", "temporary", a GPU's "scratch", or "nowhere" for an array without elements
     number: int  # among those of its space
 
 

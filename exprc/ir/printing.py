@@ -5,7 +5,7 @@ from exprc.ir.kernel import Kernel
 MAX_LENGTH = 300  # of any part. Without a bound, shared values would double the text at each use
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "greater": ">", "equal": "=="}
-_FOLDS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 
 
 def formula(kernel: Kernel) -> str:
@@ -28,7 +28,7 @@ def formula(kernel: Kernel) -> str:
             case "convert" | "narrow":
                 text = operands[0] if kernel.body[numbers[0]].op == "scalar" else f"{detail or dtype}({operands[0]})"
             case "fold":
-                text = f"{_FOLDS[detail]}({operands[0]})"
+                text = f"{REDUCTION_NAMES[detail]}({operands[0]})"
             case "peak" | "mass" | "weighted":
                 text = f"softmax_{op}({', '.join(operands if op == 'weighted' else operands[:1])})"
             case "scan":

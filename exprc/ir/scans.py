@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from exprc.ir.contractions import Part
 from exprc.ir.dtypes import BOOL, INT64, DType
-from exprc.ir.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store, operands_of
+from exprc.ir.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store
 from exprc.ir.ops import COMPARISONS
 from exprc.ir.plan import Buffer, Launch, Loop, points, unit_loop
 from exprc.ir.types import dense_strides
@@ -32,8 +32,7 @@ def scan_parts(kernel: Kernel) -> ScanParts:
     if "weights" in values and (terms := kernel.body[values["terms"]]).op == "multiply":
         values["terms"], values["factors"] = terms.operands
     operands = {role: Part(x, kernel.addresses_of(kernel.reached([x]))) for role, x in values.items()}
-    after = kernel.reached(operands_of(kernel.stores), kernel.is_accumulated)
-    return ScanParts(number, reverse, operands, kernel.addresses_of(after, kernel.stores))
+    return ScanParts(number, reverse, operands, kernel.addresses_of(kernel.epilogue, kernel.stores))
 
 
 def scan_loops(launch: Launch) -> list[Loop]:

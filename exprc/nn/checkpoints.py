@@ -14,11 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exprc.dsl.live import Live
-from exprc.errors import ArgumentError, DTypeError, ExprcError, ShapeError
+from exprc.errors import ArgumentError, DTypeError, ExprcError, ShapeError, brief, unreadable
 from exprc.nn.kinds import is_float
 from exprc.nn.module import Module, check_tied, listed
 from exprc.nn.optimizer import Optimizer, checked_option
-from exprc.nn.pretrained.source import brief, unreadable
 from exprc.nn.training import FIRST_SCALE
 
 FORMAT = 1

@@ -143,12 +143,14 @@ class Optimizer(abc.ABC):
 
 
 def checked_option(name: str, value: Any) -> Any:
-    if isinstance(value, bool):
-        return value
+    if name in ("nesterov", "use_muon") and value in (True, False):
+        return bool(value)
     if name == "betas":
         if not (isinstance(value, Sequence) and len(value) == 2 and all(0 <= beta < 1 for beta in value)):
             raise ArgumentError("bad-option", f"betas must be two numbers from 0 to below 1, not {value!r}.")
         return tuple(map(float, value))
-    if not (isinstance(value, int | float | np.number) and 0 <= value < math.inf):
+    if isinstance(value, bool) or not (isinstance(value, int | float | np.number) and 0 <= value < math.inf):
         raise ArgumentError("bad-option", f"{name} must be a number from 0 up, not {value!r}.")
+    if name == "ns_steps" and value != int(value):
+        raise ArgumentError("bad-option", f"ns_steps must be a whole number, not {value!r}.")
     return int(value) if name == "ns_steps" else float(value)

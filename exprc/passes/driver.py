@@ -70,7 +70,7 @@ def make_plan(
             break
         results = safer
 
-    sizes = {at.number: x.size * x.dtype.size for at, x in memory.values() if at.space == "temporary"}
+    sizes = {at.number: x.nbytes for at, x in memory.values() if at.space == "temporary"}
     temporary_bytes = tuple([sizes[number] for number in range(len(sizes))])
     launches = tuple([each.launch for each in lowered if any(x.node.operation != _UNSET for x in each.writes)])
     launches = launches if call.overlaps else consumers_first(launches, temporary_bytes)

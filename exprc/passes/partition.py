@@ -316,8 +316,7 @@ def _peel(node: Node) -> tuple[Node, Node]:
     while isinstance(value.operation, ir.Reshape | ir.Rearrange):
         view, (source,) = value.operation, value.operands
         if isinstance(view, ir.Rearrange):
-            back = tuple([view.axes.index(axis) if axis in view.axes else None for axis in range(source.ndim)])
-            window = make(ir.Rearrange(back), window)
+            window = make(ir.Rearrange(view.inverse(source.ndim)), window)
         else:
             window = make(ir.Reshape(source.shape), window)
         value = source

@@ -9,6 +9,7 @@ from exprc.ir.build.elementwise import apply, parameter
 from exprc.ir.build.makers import full, indices
 from exprc.ir.dtypes import INT32
 from exprc.ir.nodes import Node, make, rewrite, with_operands
+from exprc.ir.ops import OPS
 from exprc.passes.groups import Group
 
 BLOCK = 512  # of a long axis that is searched
@@ -32,13 +33,42 @@ def _search(node: Node) -> tuple[str, Node] | None:
     """The op and the array, if the node is what `place_of_extreme` builds of an input."""
     if not isinstance(node.operation, ir.Reduce) or node.operation.axes != (node.ndim,):
         return None
-    searched = reductions.searched(node)
+    searched = _searched(node)
     if searched is None or searched[1].shape[-1] < SHORTEST_SEARCH:
         return None
     source = searched[1]
     while isinstance(source.operation, ir.View):
         (source,) = source.operands
     return searched if source.step.is_input else None
+
+
+def _searched(node: Node) -> tuple[str, Node] | None:
+    """The op and the operand that `place_of_extreme` made this simplified node of, if it did."""
+
+    def operands(x: Node, op: str) -> tuple[Node, ...]:
+        return x.operands if x.operation is ir.ELEMENTWISE[op] else ()
+
+    if not (isinstance(node.operation, ir.Reduce) and node.operation.op is OPS["minimum"]):
+        return None
+    match operands(node.operands[0], "where"):
+        case (found, places, beyond) if found.operation is ir.ELEMENTWISE["logical_or"]:
+            equal, is_nan = operands(found.operands[0], "equal"), operands(found.operands[1], "isnan")
+        case _:
+            return None
+    if not (equal and equal[:1] == is_nan and equal[1].operands):
+        return None
+    x, peak = equal[0], equal[1].operands[0]
+    counts = places.operands[0] if isinstance(places.operation, ir.Rearrange) else places
+    is_search = (
+        isinstance(peak.operation, ir.Reduce)
+        and (peak.operands, peak.operation.axes) == ((x,), node.operation.axes)
+        and peak.operation.op.name in ("maximum", "minimum")
+        and equal[1].shape == (*x.shape[:-1], 1)
+        and isinstance(counts.operation, ir.Index)
+        and places.shape[-1] == counts.shape[0] == x.shape[-1]
+        and beyond.value == x.shape[-1]
+    )
+    return (peak.operation.op.name, x) if is_search else None  # type: ignore[union-attr]
 
 
 def _shortened(op: str, x: Node) -> Node:
@@ -59,10 +89,7 @@ def _by_blocks(op: str, x: Node) -> Node:
     first = apply("multiply", reductions.place_of_extreme(op, views.concat(peaks, last), -1, True), BLOCK)
     # The last block reaches back into the one before it, which holds no extreme if it was passed over.
     start = apply("minimum", first, x.shape[-1] - BLOCK)
-    rows = [
-        views.rearrange(indices(n), [0 if k == axis else None for k in range(x.ndim)])
-        for axis, n in enumerate(x.shape[:-1])
-    ]
+    rows = [views.on_axis(indices(n), axis, x.ndim) for axis, n in enumerate(x.shape[:-1])]
     block = make(ir.Gather(0), x, *rows, apply("add", start, indices(BLOCK)))
     return apply("add", views.squeeze(start, last), _counted_narrowly(op, block))
 

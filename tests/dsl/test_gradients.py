@@ -338,3 +338,9 @@ def test_a_float_keeps_its_weak_type_under_a_mask():
 def test_interpolation_has_a_slope_at_its_knots(engine):
     slopes = jit(grad(lambda x: np.interp(x, [0, 1, 2], [0, 2, 4]).sum()), engine=engine)
     assert_close(slopes(np.array([-1, 0, 0.5, 1, 2, 3])), np.array([0.0, 2, 2, 2, 2, 0]))
+
+
+@pytest.mark.parametrize("argnums", [range(2), [0, 1], np.arange(2)])
+def test_any_sequence_of_argnums_gives_a_tuple(argnums):
+    a, b = np.arange(3.0), np.arange(3.0) + 1
+    np.testing.assert_array_equal(grad(lambda a, b: (a * b * b).sum(), argnums)(a, b), [b * b, 2 * a * b])

@@ -259,6 +259,19 @@ def test_a_float_that_python_looks_at_is_still_right(jit, function):
         assert_same(jitted(X, a), function(X, a))
 
 
+def test_a_caught_error_among_floats_holds_only_for_them(jit):
+    def shifted(x, a):
+        try:
+            return x + int(a)
+        except (ValueError, OverflowError):
+            return x
+
+    for first in (np.nan, np.inf):
+        jitted = jit(shifted)
+        for a in (first, 3.0, first):
+            assert_equal(jitted(X, a), shifted(X, a))
+
+
 def test_python_errors_among_floats_still_happen(jit):
     scaled = jit(lambda x, a: x * (1 / a))
     scaled(X, 2.0)

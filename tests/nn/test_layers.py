@@ -111,3 +111,8 @@ def test_mistakes_get_a_coded_error(mistake, code):
     with pytest.raises(exprc.ExprcError) as caught:
         mistake()
     assert caught.value.code == code
+
+
+def test_the_largest_unsigned_id_does_not_count_from_the_end():
+    with pytest.raises(exprc.BoundsError):
+        exprc.jit(nn.Embedding(4, 2))(np.array([2**64 - 1], np.uint64))

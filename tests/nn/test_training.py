@@ -221,3 +221,31 @@ def test_switching_modes_traces_each_once():
     for mode in (True, False) * 3:
         assert (model.train(mode) and jitted(X) == X).all() != mode
     assert len(traces) == 2
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "new"),
+    [
+        (lambda: nn.LayerNorm(4), "eps", lambda: 10.0),
+        (lambda: nn.RMSNorm(4), "eps", lambda: 10.0),
+        (lambda: nn.Softmax(), "dim", lambda: 0),
+        (lambda: nn.RotaryPositions(), "base", lambda: 2.0),
+        (lambda: nn.Linear(4, 4), "weight", lambda: nn.Parameter(np.eye(4, dtype="f"))),
+        (lambda: nn.FeedForward(4), "activation", lambda: nn.ReLU()),
+    ],
+)
+def test_a_change_to_a_built_in_layer_traces_again(layer, name, new):
+    model, x = nn.Sequential(layer()), np.arange(12, dtype="f").reshape(3, 4) / 5
+    jitted = exprc.jit(model)
+    before = jitted(x)
+    setattr(model[0], name, new())
+    assert not np.allclose(jitted(x), before)
+    assert_close(jitted(x), exprc.jit(model)(x))
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"), [(nn.SGD, {"lr": True}), (nn.Adam, {"betas": True}), (nn.Muon, {"ns_steps": 2.7})]
+)
+def test_an_option_of_the_wrong_kind_is_refused(kind, option):
+    with pytest.raises(exprc.ExprcError, match="bad-option"):
+        kind(nn.Linear(2, 2).parameters(), **option)

@@ -1,4 +1,4 @@
-"""Answers NumPy's two protocols. A function that is not covered raises and names itself; no data goes to NumPy."""
+"""Answers NumPy's two protocols. A function that is not covered raises, unless it is given only constants."""
 
 import inspect
 import sys

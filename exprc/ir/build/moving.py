@@ -10,7 +10,7 @@ from exprc.ir.build.elementwise import apply, check_same_kind, parameter, promot
 from exprc.ir.build.grid import settled
 from exprc.ir.build.makers import full, indices
 from exprc.ir.build.matrices import matrix, require, rows_in_range
-from exprc.ir.build.views import expand_dims, rearrange, reshape, take_run
+from exprc.ir.build.views import expand_dims, on_axis, rearrange, reshape, take_run
 from exprc.ir.nodes import Node, make
 
 
@@ -108,7 +108,7 @@ def convolution(primitive: str, *numbers: Any) -> Convolution:
 
 def _along(axis: int, length: int) -> Node:
     """Indices along one axis of (kernel row, kernel column, image row, image column)."""
-    return rearrange(indices(length), [0 if each == axis else None for each in range(4)])
+    return on_axis(indices(length), axis, 4)
 
 
 def _inside(place: Node, length: int) -> Node:

@@ -9,7 +9,7 @@ from exprc.ir.build.arguments import axes_of, axis_of
 from exprc.ir.build.elementwise import apply, cast, promote_to
 from exprc.ir.build.grid import settled
 from exprc.ir.build.makers import indices
-from exprc.ir.build.views import expand_dims, rearrange, reshape
+from exprc.ir.build.views import expand_dims, on_axis, rearrange, reshape
 from exprc.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from exprc.ir.nodes import Node, make
 from exprc.ir.ops import OPS, promote
@@ -54,37 +54,8 @@ def place_of_extreme(op: str, node: Node, axis: Any, keepdims: bool, counter: DT
     node, along = settled(node), axis_of(axis, node.ndim)
     found = apply("logical_or", apply("equal", node, extreme(op, node, along, True)), apply("isnan", node))
     counts = promote_to(indices(node.shape[along]), counter)
-    places = rearrange(counts, [0 if k == along else None for k in range(node.ndim)])
+    places = on_axis(counts, along, node.ndim)
     return promote_to(_fold("minimum", apply("where", found, places, node.shape[along]), (along,), keepdims), INT64)
-
-
-def searched(node: Node) -> tuple[str, Node] | None:
-    """The op and the operand that `place_of_extreme` made this simplified node of, if it did."""
-
-    def operands(x: Node, op: str) -> tuple[Node, ...]:
-        return x.operands if x.operation is ir.ELEMENTWISE[op] else ()
-
-    if not (isinstance(node.operation, ir.Reduce) and node.operation.op is OPS["minimum"]):
-        return None
-    match operands(node.operands[0], "where"):
-        case (found, places, beyond) if found.operation is ir.ELEMENTWISE["logical_or"]:
-            equal, is_nan = operands(found.operands[0], "equal"), operands(found.operands[1], "isnan")
-        case _:
-            return None
-    if not (equal and equal[:1] == is_nan and equal[1].operands):
-        return None
-    x, peak = equal[0], equal[1].operands[0]
-    counts = places.operands[0] if isinstance(places.operation, ir.Rearrange) else places
-    is_search = (
-        isinstance(peak.operation, ir.Reduce)
-        and (peak.operands, peak.operation.axes) == ((x,), node.operation.axes)
-        and peak.operation.op.name in ("maximum", "minimum")
-        and equal[1].shape == (*x.shape[:-1], 1)
-        and isinstance(counts.operation, ir.Index)
-        and places.shape[-1] == counts.shape[0] == x.shape[-1]
-        and beyond.value == x.shape[-1]
-    )
-    return (peak.operation.op.name, x) if is_search else None  # type: ignore[union-attr]
 
 
 def mean(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof: float = 0) -> Node:

@@ -75,6 +75,10 @@ def _run(rank: int, axis: int, start: int, count: int) -> ir.Slice:
     return ir.Slice(tuple([(start if count else 0, 1, count) if k == axis else None for k in range(rank)]))
 
 
+def on_axis(vector: Node, axis: int, rank: int) -> Node:
+    return rearrange(vector, [0 if each == axis else None for each in range(rank)])
+
+
 def concat(pieces: Sequence[Node], axis: Any = 0) -> Node:
     if not pieces:
         raise ShapeError("nothing-to-join", "there must be at least one array to join.")

@@ -181,7 +181,7 @@ class LinearAttention(_Projections):
         """For decoding: the output for the next positions, and the state to pass with those after them."""
         sums, key_sums, seen = (None, None, dsl.zeros((), np.int32)) if state is None else map(dsl.leaf, state)
         assert seen is not None
-        queries, keys, values = self._features(x, seen + dsl.arange(length := (1, 1, *x.shape)[-2], dtype=np.int32))
+        queries, keys, values = self._features(x, seen + dsl.arange(length := (1, 1, *np.shape(x))[-2], dtype=np.int32))
         mixed, weights = _running(queries, keys, values, None)
         new_sums, new_key_sums = _wide(keys.mT @ values), _wide(keys.sum(-2, keepdims=True))
         if sums is not None and key_sums is not None:

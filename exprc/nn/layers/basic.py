@@ -107,7 +107,8 @@ class Embedding(Module):
         if ids.dtype.kind not in "iu":
             raise DTypeError("bad-ids", f"Embedding takes integer ids, not {ids.dtype}.")
         # Indexing would count a negative id from the end, so it is moved to where the bounds check sees it.
-        return self.weight[dsl.select(ids < 0, self.num_embeddings, ids.astype(np.int64))]
+        ids = ids.astype(np.int64)
+        return self.weight[dsl.select(ids < 0, self.num_embeddings, ids)]
 
 
 class Dropout(Module):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from exprc.errors import DTypeError, ExprcError
+from exprc.errors import DTypeError, ExprcError, brief, unreadable
 from exprc.nn.pretrained.extra import require
 
 CONFIG_FILE = "config.json"
@@ -98,17 +98,8 @@ class _Hub(Source):
         return super().missing(what, advice)
 
 
-def brief(error: BaseException) -> str:
-    """Another library's complaint, on one line."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def corrupt(path: Path, problem: object) -> ExprcError:
     return ExprcError("corrupt-checkpoint", f"{path} is truncated or corrupt ({problem}). Fetch it again.")
-
-
-def unreadable(path: Path, error: OSError) -> ExprcError:
-    return ExprcError("unreadable-file", f"cannot read {path}: {error.strerror or brief(error)}.")
 
 
 def read_text(path: Path) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from exprc.errors import ArgumentError
+from exprc.errors import ArgumentError, brief
 from exprc.nn.pretrained.extra import require
-from exprc.nn.pretrained.source import Source, brief, corrupt, read_json, read_text
+from exprc.nn.pretrained.source import Source, corrupt, read_json, read_text
 
 _END_OF_TEXT = "<|endoftext|>"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens

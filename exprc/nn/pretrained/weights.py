@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.errors import DTypeError, ExprcError
-from exprc.nn.pretrained.source import Source, brief, corrupt, read_json, unreadable
+from exprc.errors import DTypeError, ExprcError, brief, unreadable
+from exprc.nn.pretrained.source import Source, corrupt, read_json
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

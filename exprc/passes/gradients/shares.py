@@ -53,9 +53,7 @@ def _unviewed(share: Share) -> Node:
     for view in reversed(share.views):
         source, operation = view.operands[0], view.operation
         if isinstance(operation, ir.Rearrange):
-            value = rearrange(
-                value, [operation.axes.index(k) if k in operation.axes else None for k in range(source.ndim)]
-            )
+            value = rearrange(value, operation.inverse(source.ndim))
         else:
             value = make(ir.Reshape(source.shape), value)
     return value
