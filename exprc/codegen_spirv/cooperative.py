@@ -104,7 +104,6 @@ class CooperativeTraversal:
 
 def _rounded(kernel: Kernel, operand: Part) -> str:
     """A device's own conversion may truncate, which would bias a sum. An element as it was stored is exact."""
-    is_computed = any(
-        x.op in OPS and x.dtype.kind == "f" for x in map(kernel.body.__getitem__, kernel.reached([operand.value]))
-    )
+    steps = [kernel.body[number] for number in kernel.reached([operand.value])]
+    is_computed = any(step.op in OPS and step.dtype.kind == "f" for step in steps)
     return "from_float16(to_float16(element))" if is_computed else "element"

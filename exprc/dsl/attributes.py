@@ -47,13 +47,13 @@ class Reads:
         self._is_users, self._logs = is_users, logs
         self._watches: list[captures.Watch] = []
         self._arrays: dict[int, Any] = {}
-        self._names = set(_IMPLICIT)
+        self.names = set(_IMPLICIT)
         self._owners: list[Any] = []
         self._queue = list(roots)
-        seen = set()
+        self.visited: dict[int, Any] = {}
         for value in itertools.islice(self._queue, MAX_SEARCHED):
-            if id(value) not in seen and not isinstance(value, _PLAIN) and not _is_array(value):
-                seen.add(id(value))
+            if id(value) not in self.visited and not isinstance(value, _PLAIN) and not _is_array(value):
+                self.visited[id(value)] = value
                 self._visit(value)
 
     def watches(self, inputs: list[Any]) -> Iterator[captures.Watch]:
@@ -65,7 +65,7 @@ class Reads:
         hosted = [x for x in inputs if not isinstance(x, Tensor)]
         sources = [{id(x) for x in arrays if np.may_share_memory(x, read)} for read in hosted]
         live = set[int]().union(*sources)
-        has_results = not (all(sources) and self._names.isdisjoint(("float", "int", "item", "tolist")))
+        has_results = not (all(sources) and self.names.isdisjoint(("float", "int", "item", "tolist")))
         for array in self._arrays.values():
             if not isinstance(array, np.ndarray):
                 yield captures.of_foreign_contents(array)
@@ -103,8 +103,8 @@ class Reads:
         if self._is_users(function):
             self._queue += captures.variables(function).values()
             self._queue += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-            new = captures.names_in(function.__code__).every.union(_strings_in(function.__code__)) - self._names
-            self._names |= new
+            new = captures.names_in(function.__code__).every.union(_strings_in(function.__code__)) - self.names
+            self.names |= new
             for owner in self._owners:
                 self._read(owner, new)
             if own:
@@ -121,7 +121,7 @@ class Reads:
             self._watches += [(functools.partial(own.get, x), own[x]) for x in _options(kind) if x in own]
         if not kind.__module__.startswith(MACHINERY):
             self._owners.append(value)
-            self._read(value, self._names | {name for each, name in _WRAPPERS.items() if isinstance(value, each)})
+            self._read(value, self.names | {name for each, name in _WRAPPERS.items() if isinstance(value, each)})
 
     def _read(self, owner: Any, names: set[str] | frozenset[str]) -> None:
         own = _own_namespace(owner)

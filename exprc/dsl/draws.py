@@ -113,15 +113,12 @@ class Unseen:
         """`found` are the objects within reach, and `names` those that the code among them uses."""
         if "random" in names or "numpy.random" in names:
             importlib.import_module("numpy.random")  # so that it has a state from before
-        numpy, python = _if_imported("numpy.random"), _if_imported("random")
-        kinds = (numpy.Generator, numpy.RandomState, numpy.BitGenerator) if numpy else ()
-        self._generators = [x for x in found if issubclass(type(x), (*kinds, *([python.Random] if python else ())))]
+        self._generators = _generators_among(found)
         self.may_make_generators = not names.isdisjoint(_MAKERS)
         self._states, self._moved = self._read(), set[int]()
 
     def _read(self) -> list[Any]:
-        numpy, python = _if_imported("numpy.random"), _if_imported("random")
-        return [_state(x) for x in (numpy, python, *self._generators)]
+        return [_state(x) for x in (*_modules(), *self._generators)]
 
     def beside(self, draw: Callable[[], Any]) -> Any:
         """Make a draw that is accounted for."""
@@ -135,8 +132,14 @@ class Unseen:
         self._moved |= {number for number, (before, now) in pairs if before is not None and before != now}
         return bool(self._moved)
 
-    def are_drawn_elsewhere(self) -> bool:
-        """Whether the generators that have moved go on moving while this thread does nothing."""
+    def are_drawn_elsewhere(self, named: Sequence[Any], names: Set[str]) -> bool:
+        """Whether only the modules' generators have moved, and go on moving while this thread does nothing.
+
+        Never for code that names a generator: a draw that picks a branch may well pick it in every trace.
+        """
+        names_one = "random" in names or _generators_among(named) or any(x is y for x in named for y in _modules())
+        if names_one or max(self._moved) >= len(_modules()):
+            return False
         before, moved = self._read(), set(self._moved)
         for _ in range(_LOOKS):
             time.sleep(_WATCH_SECONDS / _LOOKS)
@@ -144,6 +147,17 @@ class Unseen:
             if not moved:
                 return True
         return False
+
+
+def _modules() -> tuple[Any, Any]:
+    return _if_imported("numpy.random"), _if_imported("random")
+
+
+def _generators_among(objects: Sequence[Any]) -> list[Any]:
+    numpy, python = _modules()
+    of_numpy = (numpy.Generator, numpy.RandomState, numpy.BitGenerator) if numpy else ()
+    kinds = (*of_numpy, *([python.Random] if python else ()))
+    return [x for x in objects if issubclass(type(x), kinds)]
 
 
 def _state(source: Any) -> Any:

@@ -53,6 +53,11 @@ class Surroundings:
                 elif foreign.is_array_like(value) and not captures.is_library(type(value).__module__):
                     yield captures.of_foreign_contents(value)
 
+    def named(self) -> tuple[list[Any], set[str]]:
+        """As `found` and `names`, but only along the names in the function's code. That leaves out an `__init__`."""
+        reads = Reads(self._roots, self._is_users, ())
+        return [*reads.visited.values()], reads.names
+
     def settle(self) -> bool:
         """Takes expressions out of the user's objects. Gives whether the function changed a number or an array."""
         has_changed, has_leaked = any(captures.digest(x, SAMPLED) != before for x, before in self._digests), False

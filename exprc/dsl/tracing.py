@@ -202,7 +202,7 @@ def trace(function: Callable[..., Any], structure: trees.Structure, values: list
         if not unseen.has_drawn():
             return traced
         outcomes.append((signature(traced[1].roots)[0], _numbers(*traced)))
-    if outcomes.count(outcomes[0]) == ATTEMPTS and unseen.are_drawn_elsewhere():
+    if outcomes.count(outcomes[0]) == ATTEMPTS and unseen.are_drawn_elsewhere(*around.named()):
         return traced
     raise draws.replayed()
 
@@ -289,19 +289,18 @@ def _results(tracer: Tracer, outputs: list[Any]) -> tuple[list[Node], list[Retur
 def _turned(result: Node) -> Node:
     """A join stays outermost, where it can be written piece by piece."""
     if isinstance(result.operation, ir.Concat):
-        return views.concat([*map(_turned, result.operands)], result.ndim - 1 - result.operation.axis)
+        return views.concat([*map(views.transpose, result.operands)], result.ndim - 1 - result.operation.axis)
     return views.transpose(result)
 
 
 def _has_fortran_order(tracer: Tracer, result: Node) -> bool:
     """Whether it is a join or an elementwise formula of such arrays, whose order NumPy keeps. Turning it is slow."""
-    if isinstance(result.operation, ir.Concat):
-        return all(_has_fortran_order(tracer, piece) for piece in result.operands)
     are_arrays = all(isinstance(x, np.ndarray) for x in tracer.arrays)
     if tracer.has_copied or not are_arrays or all(x.flags.c_contiguous for x in tracer.arrays):
         return False
     arrays = dict(zip(tracer.leaves, tracer.arrays, strict=True))
-    whole = [node for node in topological([result]) if node.shape == result.shape]
+    pieces = result.operands if isinstance(result.operation, ir.Concat) else (result,)
+    whole = [node for piece in pieces for node in topological([piece]) if node.shape == piece.shape]
     flags = [arrays[node].flags for node in whole if node in arrays]
     keeps_order = all(node in arrays or isinstance(node.operation, ir.Pointwise) for node in whole)
     return keeps_order and bool(flags) and all(x.f_contiguous and not x.c_contiguous for x in flags)

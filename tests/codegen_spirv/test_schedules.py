@@ -1,9 +1,13 @@
 """Each traversal, at sizes that reach it and leave ragged edges."""
 
+import re
+import subprocess
+
 import numpy as np
 import pytest
 
 from exprc import dsl
+from exprc.aot.shader_jobs import ShaderJob
 from exprc.codegen_spirv.contract import GemmTraversal
 from exprc.codegen_spirv.dispatches import Dispatcher, array_sizes
 from exprc.codegen_spirv.profiles import Profile
@@ -79,3 +83,14 @@ def test_sizes_and_scalars_are_not_in_the_shader(gpu):
         return [kernel.source for kernel in dsl.explain(gpu, centred(1)(x @ x.T * scale)).kernels]
 
     assert source(300, 77, 0.5) == source(412, 30, 3.0)
+
+
+def test_a_general_variant_declares_that_its_bindings_may_alias(gpu, only_general, monkeypatch, new_process):
+    only_general(gpu)
+    build, built = ShaderJob.build, []
+    monkeypatch.setattr(ShaderJob, "build", lambda job: built.append(build(job)) or built[-1])
+    tensor = gpu.from_matrix(x := whole(70))
+    dsl.compute_into(gpu, dsl.leaf(tensor) + x, tensor)
+    assert_equal(tensor, x + x)
+    text = subprocess.run(["spirv-dis", "-"], input=built[-1].code, capture_output=True, check=True).stdout.decode()
+    assert text.count(" Aliased") == len(re.findall(r" Binding [2-9]", text)) >= 2

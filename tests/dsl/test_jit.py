@@ -1,6 +1,7 @@
 """A jitted function does what the plain one does, and traces only when it must."""
 
 import collections
+import functools
 import math
 
 import numpy as np
@@ -383,6 +384,16 @@ def test_results_are_fresh_on_every_call(jit):
         array += 1
     assert_close(function(X)[0], np.zeros(3))
     assert_equal(first[1], X + 1)
+
+
+def test_deep_and_shared_joins_of_fortran_arrays():
+    def joined(x):
+        for step in range(17):
+            x = np.concatenate([x, x], step % 2)
+        return functools.reduce(lambda rows, _: np.vstack([rows, x[:1]]), range(400), x)
+
+    report = exprc.jit(joined).explain(np.ones((2, 2), np.float32, order="F"))
+    assert len(report.kernels) < 1000
 
 
 def test_an_elementwise_result_or_a_join_keeps_fortran_order(engine):

@@ -152,7 +152,8 @@ def test_float16_products_use_cooperative_matrices_and_sum_in_float32(gpu, name)
     function, shapes = PRODUCTS[name]
     operands = [np.abs(whole(*shape)) for shape in shapes]
     expr = function(*(dsl.leaf(x.astype(np.float16)) for x in operands))
-    assert "coopMatMulAdd" in dsl.explain(gpu, expr).kernels[0].source
+    assert "coopMatMulAdd" in (source := dsl.explain(gpu, expr).kernels[0].source)
+    assert ("to_float16(element)" in source) == (name == "fused")  # a device's own conversion may truncate
     assert_equal(value(gpu, expr, dtype=np.float32), function(*operands))
     assert "coopMat" not in dsl.explain(gpu, function(*map(dsl.leaf, operands))).kernels[0].source
     assert "coopMat" not in dsl.explain(gpu, softmax(expr) @ expr.mT).kernels[-1].source

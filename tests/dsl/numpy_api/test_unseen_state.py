@@ -222,7 +222,7 @@ def drawing_thread():
 
     def draw():
         while not stop.wait(1e-4):
-            random.random(), np.random.rand(), GENERATOR.random()  # noqa: NPY002
+            random.random(), np.random.rand()  # noqa: NPY002
 
     thread = threading.Thread(target=draw)
     thread.start()
@@ -236,19 +236,32 @@ def slowly(value):
     return value
 
 
+class Scale:
+    def __init__(self):
+        self.factor = np.float32(np.random.randint(2, 3))  # noqa: NPY002
+
+    def __call__(self, x):
+        return slowly(x) * self.factor
+
+
 def test_another_threads_draws_are_not_taken_for_the_functions(drawing_thread):
     x = floats(3)
-    assert np.array_equal(jit(lambda x: slowly(x) * 2)(x), x * 2)
-    noisy = jit(lambda x: slowly(x) + GENERATOR.random(3))
-    assert not np.array_equal(noisy(x), noisy(x))
+    assert np.array_equal(jit(Scale())(x), x * 2)
 
 
-OWN = random.Random(0)
+CHANCE, PICK, MODULE = random.random, np.random.randint, random
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: slowly(x) + random.random(), lambda x: slowly(x) if OWN.random() < 2 else -x]
+    "flip",
+    [
+        lambda: random.random() < 2,
+        lambda: CHANCE() < 2,
+        lambda: MODULE.choice([True, True]),
+        lambda: PICK(2) < 2,
+        lambda: BITS.random_raw() >= 0,
+    ],
 )
-def test_a_replayed_draw_is_refused_beside_another_threads(function, drawing_thread):
+def test_a_draw_that_picks_a_branch_is_refused_beside_another_threads(flip, drawing_thread):
     with refused(ExprcError, "random-draw"):
-        jit(function)(floats(3))
+        jit(lambda x: slowly(x) if flip() else -x)(floats(3))
