@@ -1,6 +1,8 @@
 """Schedules the contract form. How the result is tiled does not change its bits, so that may follow the threads."""
 
-from exprc.codegen_cpu.gemm import LEFT_ELEMENTS, GemmVariant, Packing, register_tile
+import itertools
+
+from exprc.codegen_cpu.gemm import LEFT_ELEMENTS, GemmVariant, Packing, Tile, register_tile
 from exprc.codegen_cpu.reduce import schedule_reduce
 from exprc.codegen_cpu.schedule import (
     Arguments,
@@ -23,6 +25,7 @@ from exprc.sizes import ceil_div, power_of_two_from, round_up
 BLOCK_BYTES = 2048  # of one line of a block of the swept axis
 RIGHT_BYTES = 512 << 10  # of the packed right operand
 SUMS_BYTES = 2 << 20  # of a tile's partial sums
+PACKING_ROWS, PACKING_COLUMNS = 12, 8  # packing a task's operands takes as long as so many more of each
 SMALLEST_TILED = 32  # elements of one result matrix
 DEEP, SMALLEST_DEEP_TILED = 8192, 257
 SLIM_DEPTH, SLIM_VECTORS, SLIM_LEFT_COST = 32, 2, 3  # at most
@@ -135,6 +138,33 @@ def _packing(kernel: Kernel, addresses: list[int], depth: Loop, other: Loop, on_
     return Packing(along_depth, classify(kernel, depth if along_depth else other, addresses))
 
 
+def _task_shape(
+    tile: Tile, threads: int, batch: int, rows: int, columns: int, down: int, across: int
+) -> tuple[int, int]:
+    """The height and width of a task's part of the result, which has at least so many parts `down` and `across`."""
+    fewest = down, across
+    # Every cut packs one operand again, so cut the longer side, and only until the threads have even shares.
+    while threads > 1 and (tasks := batch * down * across) < 8 * threads and tasks % threads:
+        height, width = rows // (down + 1), columns // (across + 1)
+        if width >= tile.columns and (width >= height or height < tile.rows):
+            across += 1
+        elif height >= tile.rows:
+            down += 1
+        else:
+            break
+
+    def shape(down: int, across: int) -> tuple[int, int]:
+        return round_up(ceil_div(rows, down), tile.rows), round_up(ceil_div(columns, across), tile.columns)
+
+    def time(shape: tuple[int, int]) -> int:
+        tasks = batch * ceil_div(rows, shape[0]) * ceil_div(columns, shape[1])
+        return ceil_div(tasks, threads) * (shape[0] + PACKING_ROWS) * (shape[1] + PACKING_COLUMNS)
+
+    # Rounding to whole register tiles can make the shares uneven again.
+    near = [range(max(count - 1, least), count + 2) for count, least in zip((down, across), fewest, strict=True)]
+    return min([shape(down, across), *itertools.starmap(shape, itertools.product(*near))], key=time)
+
+
 def _tiled(
     kernel: Kernel, target: Target, threads: int, variant: GemmVariant, batch: int, rows: int, columns: int, depth: int
 ) -> Schedule:
@@ -145,16 +175,7 @@ def _tiled(
     across = ceil_div(columns, min(RIGHT_BYTES // (block * size), 1024))
     down = ceil_div(rows * ceil_div(columns, across) * size, SUMS_BYTES) if blocks > 1 else 1
     work = batch * rows * columns * (depth + 8) // 2
-    # Every cut packs one operand again, so cut the longer side, and only until the threads have even shares.
-    while threads > 1 and (tasks := batch * down * across) < 8 * threads and tasks % threads:
-        height, width = rows // (down + 1), columns // (across + 1)
-        if width >= tile.columns and (width >= height or height < tile.rows):
-            across += 1
-        elif height >= tile.rows:
-            down += 1
-        else:
-            break
-    height, width = round_up(ceil_div(rows, down), tile.rows), round_up(ceil_div(columns, across), tile.columns)
+    height, width = _task_shape(tile, threads, batch, rows, columns, down, across)
     down, across = ceil_div(rows, height), ceil_div(columns, width)
 
     panel_depth, sums_pitch = block + 1, width + MAX_LANES + 16  # odd multiples of a cache line share no set
