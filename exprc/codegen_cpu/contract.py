@@ -87,7 +87,8 @@ def _thin(
         else ceil_div(columns.length * rows.length * size, THIN_SUMS_BYTES)
     )
     across = round_up(across * points(batch), threads) // points(batch) if points(batch) else 1
-    width = round_up(ceil_div(columns.length, across), 16)
+    one_row = rows.length == 1 and not has_dots
+    width = round_up(ceil_div(columns.length, across), 32 if one_row else 16)
     across, pitches = (
         ceil_div(columns.length, width),
         (round_up(depth.length, 32) + 16, round_up(width, 32) + MAX_LANES + 16),
@@ -99,7 +100,7 @@ def _thin(
     for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
         arguments.axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
     scratch = arguments.scratch({"thin": padded_rows * pitches[0], "sums": padded_rows * pitches[1]}, size)
-    variant = ThinVariant(swapped, tile_rows, *along, classify(kernel, columns, parts.epilogue))
+    variant = ThinVariant(swapped, tile_rows, one_row, *along, classify(kernel, columns, parts.epilogue))
     return Schedule(variant, arguments, [points(batch) * across], points(batch) * elements * (rows.length + 3), scratch)
 
 

@@ -18,12 +18,14 @@ from exprc.codegen_cpu.writer import Axis, KernelWriter, Lines, VectorAxis
 from exprc.ir.contractions import Part, parts_of
 
 LEAD_ELEMENTS = 1024  # that prefetching stays ahead by, besides a tile
+ONE_ROW_BYTES = 128  # of a step. Fewer instructions for each cache line keep more lines on their way from memory
 
 
 @dataclass(frozen=True)
 class ThinVariant:
     swapped: bool  # the right operand is the thin one
     tile_rows: int  # of a tile of dot products, or 0 where the large operand runs along the columns
+    one_row: bool  # and no tile
     thin: Strides  # along the depth
     large: Strides
     epilogue: Strides  # along the columns
@@ -40,6 +42,7 @@ class _Thin:
         (self.thin, self.large), self.epilogue = operands[:: -1 if variant.swapped else 1], parts.epilogue
         self.type = register_type(writer.kernel.body[self.product].dtype)
         self.lanes = writer.target.vector_bytes // self.type.bytes
+        self.step = ONE_ROW_BYTES // self.type.bytes if variant.one_row else self.lanes  # along the columns
         self.vector, self.zero = self.type.vector(self.lanes), self.function.constant(I64, 0)
         # Rows of the large operand that are added at once. Eight take a fifth longer than four on Zen 3.
         self.streams = 8 if writer.target.has_avx512 else 4
@@ -70,17 +73,13 @@ class _Thin:
     def _moved(self, axis: Axis, addresses: list[int], steps: Value) -> Scope:
         return self.matrix.at(axis.moved(self.matrix.offsets, addresses, steps))
 
-    def _value(self, line: Scope, part: Part, axis: VectorAxis, index: Value, mask: Value | None) -> Value:
-        value = line.vector(axis, index, self.lanes, mask).wide(part.value)
-        return value if mask is None else mask.select(value, 0)
-
     def _pack(self, row: Value) -> None:
         axis = VectorAxis(self.writer, "depth", self.variant.thin)
         line = self._moved(self.rows, self.thin.addresses, smaller(row, self.rows.length - 1))
         line.hoist([self.thin.value], axis.varying)
 
         def store(k: Value, mask: Value | None) -> None:
-            self.function.store(self._value(line, self.thin, axis, k, mask), self._at("thin", row, k))
+            self.function.store(_value(line.vector(axis, k, self.lanes, mask), self.thin), self._at("thin", row, k))
 
         axis.each_vector(self.zero, axis.length, self.lanes, store)
 
@@ -114,7 +113,7 @@ class _Thin:
 
             def body(k: Value, mask: Value | None) -> None:
                 ahead = [x.prefetching(functools.partial(self._ahead, width, n, k)) for n, x in enumerate(lines)]
-                large = [self._value(line, self.large, axis, k, mask) for line in ahead]
+                large = [_value(line.vector(axis, k, self.lanes, mask), self.large) for line in ahead]
                 for n, start in enumerate(thin):
                     vector = function.load(self.vector, start.offset(k, self.type))
                     for total, other in zip(totals[n * width :], large, strict=False):
@@ -131,9 +130,9 @@ class _Thin:
         function = self.function
         with (
             function.count(0, self.rows.length) as row,
-            function.count(0, self.last - self.first, self.lanes) as column,
+            function.count(0, self.last - self.first, self.step) as column,
         ):
-            function.store(function.constant(self.vector, 0), self._at("sums", row, column))
+            function.store(function.constant(self.type.vector(self.step), 0), self._at("sums", row, column))
         whole = self.depth.length & -self.streams
         with function.count(0, whole, self.streams) as k:
             self._add_some(k, self.streams)
@@ -143,19 +142,39 @@ class _Thin:
     def _add_some(self, first: Value, count: int) -> None:
         function, axis = self.function, VectorAxis(self.writer, "columns", self.variant.large)
         lines = self._lines(self.depth, axis, [first + n for n in range(count)])
-        lines = [line.prefetching(lambda address: self.depth.stride(address) * self.streams) for line in lines]
+        kernel = self.writer.kernel
+        widens = any(kernel.body[n].dtype.size < self.type.bytes for n in kernel.reached([self.large.value]))
+        # With little work for each line, the hardware follows eight streams best alone: a tenth faster on Zen 5.
+        if widens or not (self.variant.one_row and self.writer.target.has_avx512):
+            lines = [line.prefetching(lambda address: self.depth.stride(address) * self.streams) for line in lines]
+
+        def operands(row: Value) -> tuple[list[Value], Value]:
+            start = self._at("thin", row, first)
+            factors = [function.load(self.type, start.offset(n, self.type)) for n in range(count)]
+            return factors, self._at("sums", row, 0)
+
+        def add(large: list[Value], column: Value, factors: list[Value], sums: Value) -> None:
+            total, place = large[0] * factors[0], sums.offset(column - self.first, self.type)
+            for vector, factor in zip(large[1:], factors[1:], strict=True):
+                total = multiply_add(vector, factor, total)
+            function.store(function.load(total.type, place) + total, place)
+
+        held = operands(self.zero) if self.variant.one_row else None
 
         def body(column: Value, mask: Value | None) -> None:
-            large = [self._value(line, self.large, axis, column, mask) for line in lines]
+            large = [_value(line.vector(axis, column, self.step, mask), self.large) for line in lines]
+            if held:
+                add(large, column, *held)
+                return
             with function.count(0, self.rows.length) as row:
-                start, place = self._at("thin", row, first), self._at("sums", row, column - self.first)
-                factors = [function.load(self.type, start.offset(n, self.type)) for n in range(count)]
-                total = large[0] * factors[0]
-                for vector, factor in zip(large[1:], factors[1:], strict=True):
-                    total = multiply_add(vector, factor, total)
-                function.store(function.load(self.vector, place) + total, place)
+                add(large, column, *operands(row))
 
-        axis.each_vector(self.first, self.last, self.lanes, body)
+        axis.each_vector(self.first, self.last, self.step, body)
+
+
+def _value(scope: Scope, part: Part) -> Value:
+    value = scope.wide(part.value)
+    return value if scope.mask is None else scope.mask.select(value, 0)
 
 
 def _sums_of_lanes(vectors: list[Value]) -> Value:
