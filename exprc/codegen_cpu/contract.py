@@ -28,12 +28,25 @@ SUMS_BYTES = 2 << 20  # of a tile's partial sums
 PACKING_ROWS, PACKING_COLUMNS = 12, 8  # packing a task's operands takes as long as so many more of each
 SMALLEST_TILED = 32  # elements of one result matrix
 DEEP, SMALLEST_DEEP_TILED = 8192, 257
+LARGEST_CHUNKED, CHUNK_DEPTH, MAX_CHUNKS = 1 << 15, 1024, 32  # elements of a deep result, and of a chunk at least
 SLIM_DEPTH, SLIM_VECTORS, SLIM_LEFT_COST = 32, 2, 3  # at most
 SLIM_ROWS = 1024  # at least, in all the matrices. Below, it would only add variants
 THIN_ROWS, THIN_COLUMNS = 16, 32  # at most and at least
 THIN_DEPTHS = range(32, 8193)  # below, adding a dot product's lanes costs more than it; above, plain sums lose accuracy
 THIN_TASK_BYTES = 1 << 20  # of the large operand
 THIN_SUMS_BYTES = 24 << 10
+
+
+def depth_chunks(launch: Launch) -> int:
+    """Into how many a deep product is cut. Tasks that shared its small result would each read an operand whole."""
+    kernel, parts = launch.kernel, parts_of(launch.kernel)
+    batch, rows, columns, depth = matrix_loops(launch)
+    size = rows.length * columns.length
+    if depth.length < DEEP or min(rows.length, columns.length) <= 1 or size < SMALLEST_TILED:
+        return 1
+    if size < SMALLEST_DEEP_TILED and not scattered(kernel, depth, [*parts.left, *parts.right]):
+        return 1  # dot products are faster as a reduction, which has chunks of its own
+    return min(depth.length // CHUNK_DEPTH, MAX_CHUNKS) if 0 < points(batch) * size <= LARGEST_CHUNKED else 1
 
 
 def schedule_contract(launch: Launch, target: Target, threads: int) -> Schedule:

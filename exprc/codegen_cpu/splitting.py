@@ -7,7 +7,14 @@ from exprc.ir.plan import Buffer, Launch, Plan
 from exprc.passes.memory import with_launches
 
 
-def split(launch: Launch, new_buffer: Callable[[int], Buffer]) -> list[Launch]:
+def split(launch: Launch, new_buffer: Callable[[int], Buffer], strict: bool) -> list[Launch]:
+    if launch.kernel.form is Form.CONTRACT and not strict:  # a registry holds no stages of a product for the CPU
+        from exprc.codegen_cpu.contract import depth_chunks
+
+        if (chunks := depth_chunks(launch)) > 1:
+            from exprc.ir.stages import staged
+
+            return list(staged(launch, chunks, new_buffer))
     if launch.kernel.form is Form.FOLD:
         from exprc.codegen_cpu.fold import key_chunks
         from exprc.ir.folds import split_keys
@@ -23,12 +30,12 @@ def split(launch: Launch, new_buffer: Callable[[int], Buffer]) -> list[Launch]:
     return [launch]
 
 
-def with_splits(plan: Plan) -> Plan:
+def with_splits(plan: Plan, strict: bool) -> Plan:
     sizes = list(plan.temporary_bytes)
 
     def new_buffer(size: int) -> Buffer:
         sizes.append(size)
         return Buffer("temporary", len(sizes) - 1)
 
-    launches = [piece for launch in plan.launches for piece in split(launch, new_buffer)]
+    launches = [piece for launch in plan.launches for piece in split(launch, new_buffer, strict)]
     return plan if len(launches) == len(plan.launches) else with_launches(plan, launches, sizes)

@@ -14,13 +14,13 @@ from exprc.codegen_spirv.reach import Window
 from exprc.codegen_spirv.reduce import schedule_reduce
 from exprc.codegen_spirv.scan import schedule_scan
 from exprc.codegen_spirv.schedule import GENERAL_DEPTH, GENERAL_SERIAL_DEPTH, Binding, Schedule, Variant
-from exprc.codegen_spirv.stages import staged
 from exprc.errors import LimitError
 from exprc.ir.folds import split_keys
 from exprc.ir.kernel import Form
 from exprc.ir.nests import merged, specialised
 from exprc.ir.plan import Buffer, Launch, Layout, Loop, Plan, points
 from exprc.ir.scans import split_steps
+from exprc.ir.stages import staged
 from exprc.sizes import ceil_div
 
 MAX_COUNT = 2**31  # of a dispatch's independent points or of its sweep, which leaves 32-bit counters room

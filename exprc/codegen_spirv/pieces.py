@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from exprc.codegen_spirv.reach import Window
-from exprc.codegen_spirv.stages import NewBuffer
 from exprc.ir.dtypes import DType
 from exprc.ir.kernel import copy_kernel
 from exprc.ir.plan import Buffer, Launch, Loop
+from exprc.ir.stages import NewBuffer
 
 
 def halves(launch: Launch, nest: int, level: int) -> Iterator[Launch]:

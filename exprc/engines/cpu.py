@@ -146,7 +146,7 @@ class _CpuBackend(Backend):
         return host.distance(first, second)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
-        return self.loader.load(with_splits(plan), arguments)
+        return self.loader.load(with_splits(plan, self.store.strict), arguments)
 
     def sources(self, plan: Plan) -> list[str]:
         target, threads = self.loader.target, self.loader.threads

@@ -14,7 +14,6 @@ from exprc.codegen_cpu.splitting import split
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_spirv.dispatches import Dispatcher
 from exprc.codegen_spirv.profiles import AMPLE_LIMITS, FULL, Profile
-from exprc.codegen_spirv.stages import staged
 from exprc.engines.precision import tiers
 from exprc.errors import LimitError
 from exprc.ir.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, DType
@@ -23,6 +22,7 @@ from exprc.ir.kernel import Form, Kernel, copy_kernel
 from exprc.ir.nests import one_point
 from exprc.ir.plan import Buffer, Launch, Loop
 from exprc.ir.scans import split_steps
+from exprc.ir.stages import staged
 from exprc.passes.widening import is_conversion, widened
 from exprc.scan.probes import probes, retyped
 
@@ -58,7 +58,7 @@ def wanted_code(
             each = wanted.setdefault(widened(original.kernel).key, Wanted(widened(original.kernel)))
             each.places |= places
             if each.kernel == original.kernel and all(x.op != "narrow" for x in original.kernel.body):
-                pieces = split(original, _scratch)
+                pieces = split(original, _scratch, strict=True)
                 each.jobs.update(
                     cpu_job(x, target, 1, general=False)[0] for x in pieces for target in targets if target.has_fma
                 )
@@ -102,7 +102,7 @@ def _profiles(kernel: Kernel) -> list[Profile]:
 
 
 def _fast_jobs(probe: Launch, targets: Sequence[Target], compiler: str) -> Iterator[Job[Any]]:
-    for launch in split(probe, _scratch):
+    for launch in split(probe, _scratch, strict=True):
         yield from (cpu_job(launch, target, 1, general=False)[0] for target in targets if not probe.kernel.native)
     for profile in _profiles(probe.kernel):
         with contextlib.suppress(LimitError):

@@ -192,3 +192,5 @@ def test_a_deep_product_keeps_its_tiles_where_the_registry_lacks_its_stages(vulk
     monkeypatch.setattr(engine._gpu.store, "get", lambda job, key: used.append(job.variant) or get(job, key))
     assert_equal(value(engine, dsl.leaf(a) @ b), a @ b)
     assert [type(variant.traversal).__name__ for variant in used] == ["GemmTraversal"]
+    a, b = whole(40, 9000), whole(9000, 40)
+    assert_equal(value(CpuEngine(strict=True), dsl.leaf(a) @ b), a @ b)

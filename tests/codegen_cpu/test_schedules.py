@@ -93,6 +93,19 @@ def test_bits_do_not_depend_on_the_thread_count(name):
     assert len({np.asarray(dsl.compute(CpuEngine(threads), expr)).tobytes() for threads in (1, 2, 3, 7)}) == 1
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
+@pytest.mark.parametrize(("shape", "launches"), [((8192, 40), 2), ((2, 9001, 23), 3), ((8191, 40), 1)])
+def test_a_deep_product_is_cut_along_its_depth_by_its_sizes_alone(shape, launches, dtype):
+    def gram(x):
+        return (x + 1).mT @ x - 2
+
+    (x,), engine = whole_numbers([shape], dtype), CpuEngine()
+    assert_same(dsl.compute(engine, gram(dsl.leaf(x))), gram(x))
+    assert engine.stats().launches == launches
+    expr = gram(dsl.leaf((x * 1.1).astype(dtype)))
+    assert len({np.asarray(dsl.compute(CpuEngine(threads), expr)).tobytes() for threads in (1, 2, 7)}) == 1
+
+
 @pytest.mark.parametrize("misalignment", [0, 1, 4, 20])
 def test_streaming_stores_take_outputs_of_any_alignment(target_engine, misalignment):
     (x,) = whole_numbers([(2**21 + 5,)], "f4")

@@ -92,6 +92,15 @@ def test_rewrites_for_large_arrays_agree_with_numpy(engine, backend_name, monkey
     for_programs(30 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), backend_name)
 
 
+@scales
+def test_products_cut_along_their_depth_agree_with_numpy(monkeypatch, scale):
+    for constant, value in {"DEEP": 2, "CHUNK_DEPTH": 1, "SMALLEST_TILED": 4, "SMALLEST_DEEP_TILED": 4}.items():
+        monkeypatch.setattr(f"exprc.codegen_cpu.contract.{constant}", value)
+    engine = exprc.CpuEngine()
+    for_programs(30 * scale, ["products"], lambda program: checks.check_compute_into(program, engine), "deep")
+    for_programs(4 * scale, None, lambda program: program.check_gradient(engine), "deep")
+
+
 def test_a_repeated_index_into_an_axis_of_length_one_reads_the_old_value(engine):
     def bump(x, rows):
         x[rows] = x + 1

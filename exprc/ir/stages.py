@@ -1,12 +1,12 @@
-"""Rewrites a reduction or a product as stages, so that no shader needs to know that its sweep is a part of one.
+"""Rewrites a reduction or a product as stages, so that no kernel needs to know that its sweep is a part of one.
 
 For each sweep, one launch folds chunks into partial results and a second folds those. Later launches load the totals.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from exprc.codegen_spirv.schedule import LANES
 from exprc.ir.dtypes import DType
 from exprc.ir.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store
 from exprc.ir.nests import merged
@@ -17,6 +17,7 @@ from exprc.sizes import ceil_div
 NewBuffer = Callable[[int], Buffer]  # from its bytes
 
 _NO_DISPLACEMENT, _NO_GUARD = 0, 1
+_ALIGNMENT = 4  # elements, as in a shader's vector
 
 
 class _Spacing(NamedTuple):
@@ -29,12 +30,12 @@ class _Spacing(NamedTuple):
 _TOTALS = _Spacing(0, 1)
 
 
-def staged(launch: Launch, chunks: int, new_buffer: NewBuffer, page_bytes: int) -> Iterator[Launch]:
+def staged(launch: Launch, chunks: int, new_buffer: NewBuffer, page_bytes: float = math.inf) -> Iterator[Launch]:
     """Needs a sweep of several points. It is cut along its outermost loop, into `chunks` if that is long enough."""
     kernel, kept = launch.kernel, merged(loop for nest in launch.nests[:-1] for loop in nest)
     cut, *inner = merged(launch.nests[-1])
     span = ceil_div(cut.length, chunks)
-    span += -span % LANES if span > 2 * LANES else 0  # so that every chunk starts aligned
+    span += -span % _ALIGNMENT if span > 2 * _ALIGNMENT else 0  # so that every chunk starts aligned
     whole, rest = divmod(cut.length, span)
     rows, count = points(kept), whole + bool(rest)
     # Partial results coalesce when a chunk's lie together, but a row's must not lie pages apart.
