@@ -1,4 +1,4 @@
-"""Schedules the contract form. How the result is tiled does not change its bits, so that may follow the threads."""
+"""Schedules the contract form. Tiles change no bits, so they may follow the threads. Chunks follow sizes alone."""
 
 import itertools
 
@@ -15,7 +15,7 @@ from exprc.codegen_cpu.schedule import (
 )
 from exprc.codegen_cpu.slim import SlimVariant
 from exprc.codegen_cpu.targets import Target
-from exprc.codegen_cpu.thin import ThinVariant
+from exprc.codegen_cpu.thin import ONE_ROW_BYTES, ThinVariant
 from exprc.codegen_cpu.writer import MAX_LANES
 from exprc.ir.contractions import matrix_loops, parts_of
 from exprc.ir.kernel import Kernel
@@ -28,7 +28,8 @@ SUMS_BYTES = 2 << 20  # of a tile's partial sums
 PACKING_ROWS, PACKING_COLUMNS = 12, 8  # packing a task's operands takes as long as so many more of each
 SMALLEST_TILED = 32  # elements of one result matrix
 DEEP, SMALLEST_DEEP_TILED = 8192, 257
-LARGEST_CHUNKED, CHUNK_DEPTH, MAX_CHUNKS = 1 << 15, 1024, 32  # elements of a deep result, and of a chunk at least
+LARGEST_CHUNKED = 1 << 15  # elements of a result. Chunks make 64 × 64 up to twice as fast, and 256 × 256 little faster
+CHUNK_DEPTH, MAX_CHUNKS = 1024, 32  # at least and at most
 SLIM_DEPTH, SLIM_VECTORS, SLIM_LEFT_COST = 32, 2, 3  # at most
 SLIM_ROWS = 1024  # at least, in all the matrices. Below, it would only add variants
 THIN_ROWS, THIN_COLUMNS = 16, 32  # at most and at least
@@ -42,7 +43,7 @@ def depth_chunks(launch: Launch) -> int:
     kernel, parts = launch.kernel, parts_of(launch.kernel)
     batch, rows, columns, depth = matrix_loops(launch)
     size = rows.length * columns.length
-    if depth.length < DEEP or min(rows.length, columns.length) <= 1 or size < SMALLEST_TILED:
+    if depth.length <= DEEP or min(rows.length, columns.length) <= 1 or size < SMALLEST_TILED:
         return 1
     if size < SMALLEST_DEEP_TILED and not scattered(kernel, depth, [*parts.left, *parts.right]):
         return 1  # dot products are faster as a reduction, which has chunks of its own
@@ -101,7 +102,7 @@ def _thin(
     )
     across = round_up(across * points(batch), threads) // points(batch) if points(batch) else 1
     one_row = rows.length == 1 and not has_dots
-    width = round_up(ceil_div(columns.length, across), 32 if one_row else 16)
+    width = round_up(ceil_div(columns.length, across), ONE_ROW_BYTES // size if one_row else 16)
     across, pitches = (
         ceil_div(columns.length, width),
         (round_up(depth.length, 32) + 16, round_up(width, 32) + MAX_LANES + 16),

@@ -30,12 +30,14 @@ def split(launch: Launch, new_buffer: Callable[[int], Buffer], strict: bool) -> 
     return [launch]
 
 
-def with_splits(plan: Plan, strict: bool) -> Plan:
+def with_splits(plan: Plan, strict: bool) -> tuple[Plan, list[list[Launch]]]:
+    """Also gives the pieces of each of the old launches."""
     sizes = list(plan.temporary_bytes)
 
     def new_buffer(size: int) -> Buffer:
         sizes.append(size)
         return Buffer("temporary", len(sizes) - 1)
 
-    launches = [piece for launch in plan.launches for piece in split(launch, new_buffer, strict)]
-    return plan if len(launches) == len(plan.launches) else with_launches(plan, launches, sizes)
+    pieces = [split(launch, new_buffer, strict) for launch in plan.launches]
+    launches = [piece for each in pieces for piece in each]
+    return plan if len(launches) == len(plan.launches) else with_launches(plan, launches, sizes), pieces

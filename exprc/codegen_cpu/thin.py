@@ -25,7 +25,7 @@ ONE_ROW_BYTES = 128  # of a step. Fewer instructions for each cache line keep mo
 class ThinVariant:
     swapped: bool  # the right operand is the thin one
     tile_rows: int  # of a tile of dot products, or 0 where the large operand runs along the columns
-    one_row: bool  # and no tile
+    one_row: bool  # it runs along the columns, and the thin operand has a single row
     thin: Strides  # along the depth
     large: Strides
     epilogue: Strides  # along the columns
@@ -37,7 +37,7 @@ class ThinVariant:
 class _Thin:
     def __init__(self, writer: KernelWriter, variant: ThinVariant) -> None:
         self.writer, self.function, self.variant = writer, writer.function, variant
-        ((self.product,),), parts = writer.kernel.sweeps, parts_of(writer.kernel)
+        self.product, parts = writer.kernel.product, parts_of(writer.kernel)
         operands = list(map(Part, writer.kernel.body[self.product].operands, parts))
         (self.thin, self.large), self.epilogue = operands[:: -1 if variant.swapped else 1], parts.epilogue
         self.type = register_type(writer.kernel.body[self.product].dtype)

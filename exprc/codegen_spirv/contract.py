@@ -15,7 +15,16 @@ from exprc.codegen_spirv.panels import ACROSS, BLOCK, DOWN
 from exprc.codegen_spirv.profiles import MatrixShape
 from exprc.codegen_spirv.reach import Window
 from exprc.codegen_spirv.reduce import schedule_reduce
-from exprc.codegen_spirv.schedule import LANES, Schedule, Traversal, loop_arguments, padded, point_steps, scattered
+from exprc.codegen_spirv.schedule import (
+    ENOUGH_TILES,
+    LANES,
+    Schedule,
+    Traversal,
+    loop_arguments,
+    padded,
+    point_steps,
+    scattered,
+)
 from exprc.codegen_spirv.spelling import glsl_type, vector_type
 from exprc.codegen_spirv.tiles import finish_cell, locate_tile, operands_in_order
 from exprc.codegen_spirv.writer import LOCAL, ShaderWriter
@@ -25,7 +34,6 @@ from exprc.sizes import ceil_div
 
 RUN = 256  # terms that are summed apart before they join the total, so that error grows as it does on the CPU
 THIN = 4  # up to this many rows or columns, a tile would be mostly padding, and the product runs as a reduction
-ENOUGH_TILES = 128  # about one for each multiprocessor of a large GPU
 CHUNK_DEPTH = 512  # the least that repays writing a tile of partial sums
 
 

@@ -12,7 +12,16 @@ from dataclasses import dataclass
 from exprc.codegen_spirv import panels
 from exprc.codegen_spirv.panels import ACROSS, BLOCK, DOWN
 from exprc.codegen_spirv.profiles import GROUP_SIZE
-from exprc.codegen_spirv.schedule import GENERAL_DEPTH, LANES, Schedule, loop_arguments, padded, point_steps, scattered
+from exprc.codegen_spirv.schedule import (
+    ENOUGH_TILES,
+    GENERAL_DEPTH,
+    LANES,
+    Schedule,
+    loop_arguments,
+    padded,
+    point_steps,
+    scattered,
+)
 from exprc.codegen_spirv.scope import Scope
 from exprc.codegen_spirv.spelling import glsl_type, literal, spell, vector_type
 from exprc.codegen_spirv.tiles import locate_tile, moved
@@ -28,7 +37,6 @@ HEIGHT, WIDTH = LANES * DOWN, LANES * ACROSS  # of a tile, whose width is that o
 PITCH = WIDTH + 1
 TEAM = GROUP_SIZE // HEIGHT
 DEPTHS = ("depth", "other_depth")
-ENOUGH_TILES = 128
 CHUNK_KEYS = 512  # the fewest that repay a merge
 
 

@@ -1,13 +1,34 @@
-"""What has to be done to SPIR-V after it is compiled."""
+"""Reads and amends SPIR-V after it is compiled."""
 
 import array
+from collections.abc import Iterator
 
 _HEADER_WORDS, _ID_BOUND = 5, 3
 _CONSTANT, _FUNCTION, _CONTROL_BARRIER, _MEMORY_BARRIER = 43, 54, 224, 225
 _EXECUTION_MODE, _KEEPS_SPECIAL_VALUES = 16, 4461
-_DECORATE, _BINDING, _ALIASED = 71, 33, 20
+_DECORATE, _BINDING, _SET, _ALIASED = 71, 33, 34, 20
 _WORKGROUP_SCOPE = 2
 _ACQUIRE_RELEASE_BUFFERS_AND_SHARED = 0x8 | 0x40 | 0x100
+
+
+def _instructions(words: "array.array[int]") -> Iterator[tuple[int, int, int]]:
+    """Each one's start, length and opcode."""
+    at = _HEADER_WORDS
+    while at < len(words):
+        length, opcode = divmod(words[at], 1 << 16)
+        yield at, length, opcode
+        at += length
+
+
+def _decorated(words: "array.array[int]", decoration: int) -> list[int]:
+    """The starts of the instructions that give one."""
+    return [at for at, _, opcode in _instructions(words) if opcode == _DECORATE and words[at + 2] == decoration]
+
+
+def stays_within_bindings(spirv: bytes, count: int) -> bool:
+    """Whether it uses only the first `count` bindings of set 0."""
+    words = array.array("I", spirv)
+    return all(words[at + 3] < end for kind, end in ((_BINDING, count), (_SET, 1)) for at in _decorated(words, kind))
 
 
 def with_ordered_barriers(spirv: bytes) -> bytes:
@@ -15,12 +36,11 @@ def with_ordered_barriers(spirv: bytes) -> bytes:
 
     pyshaderc's compiler predates Vulkan's rules, and names no ordering. A driver may ignore such a barrier.
     """
-    words, at = array.array("I", spirv), _HEADER_WORDS
+    words = array.array("I", spirv)
     scope, semantics = words[_ID_BOUND], words[_ID_BOUND] + 1
     types: dict[int, int] = {}  # of the constants
     first_function = integer = 0
-    while at < len(words):
-        length, opcode = divmod(words[at], 1 << 16)
+    for at, length, opcode in _instructions(words):
         if opcode == _CONSTANT:
             types[words[at + 2]] = words[at + 1]
         elif opcode == _FUNCTION:
@@ -28,7 +48,6 @@ def with_ordered_barriers(spirv: bytes) -> bytes:
         elif opcode in (_CONTROL_BARRIER, _MEMORY_BARRIER):
             integer = types[words[at + length - 1]]
             words[at + 1 : at + length] = array.array("I", [scope] * (length - 2) + [semantics])
-        at += length
     if integer:
         start = (4 << 16 | _CONSTANT, integer)
         constants = [*start, scope, _WORKGROUP_SCOPE, *start, semantics, _ACQUIRE_RELEASE_BUFFERS_AND_SHARED]
@@ -39,23 +58,18 @@ def with_ordered_barriers(spirv: bytes) -> bytes:
 
 def with_float64_controls(spirv: bytes) -> bytes:
     """Repeats for 64 bits the mode that keeps special values. GLSL can name a mode only once."""
-    words, at = array.array("I", spirv), _HEADER_WORDS
-    while at < len(words):
-        length, opcode = divmod(words[at], 1 << 16)
+    words = array.array("I", spirv)
+    for at, _, opcode in _instructions(words):
         if opcode == _EXECUTION_MODE and words[at + 2] == _KEEPS_SPECIAL_VALUES:
             words[at:at] = array.array("I", [*words[at : at + 3], 64])
             break
-        at += length
     return words.tobytes()
 
 
 def with_aliased_bindings(spirv: bytes, first: int) -> bytes:
     """Those from `first` on may share memory. Else a driver may move a store through one past a load from another."""
-    words, at = array.array("I", spirv), _HEADER_WORDS
-    while at < len(words):
-        length, opcode = divmod(words[at], 1 << 16)
-        if opcode == _DECORATE and words[at + 2] == _BINDING and words[at + 3] >= first:
+    words = array.array("I", spirv)
+    for at in reversed(_decorated(words, _BINDING)):
+        if words[at + 3] >= first:
             words[at:at] = array.array("I", [3 << 16 | _DECORATE, words[at + 1], _ALIASED])
-            at += 3
-        at += length
     return words.tobytes()

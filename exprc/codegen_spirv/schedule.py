@@ -21,6 +21,7 @@ LANES = 4
 GENERAL_DEPTH, GENERAL_SERIAL_DEPTH = 5, 3
 # Invocations that keep a large GPU busy. With fewer, long sweeps are cut into chunks.
 FULL_OCCUPANCY = 1 << 16
+ENOUGH_TILES = 128  # about one for each multiprocessor of a large GPU
 
 
 class Traversal(Protocol):

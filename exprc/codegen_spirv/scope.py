@@ -147,7 +147,7 @@ class Scope:
             self.writer.line(f"{condition}store{self.writer.binding_of[address]}({element}, {stored});")
 
     @contextmanager
-    def each_lane(self, roots: Iterable[int], stores: Sequence[Store] = ()) -> Iterator[Scope]:
+    def each_lane(self, roots: Iterable[int], stores: Sequence[Store]) -> Iterator[Scope]:
         """The scope of each point of a step: four if any binding is a vector, else this one."""
         writer, kernel = self.writer, self.kernel
         if not any(binding.vector for binding in writer.variant.bindings):

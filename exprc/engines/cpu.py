@@ -28,7 +28,7 @@ from exprc.ir.build.arguments import integer
 from exprc.ir.dtypes import DType, as_dtype
 from exprc.ir.kernel import Kernel
 from exprc.ir.nests import one_point, specialised
-from exprc.ir.plan import Call, Layout, Plan
+from exprc.ir.plan import Call, Launch, Layout, Plan
 from exprc.ir.types import Shape, dense_strides
 
 
@@ -146,12 +146,17 @@ class _CpuBackend(Backend):
         return host.distance(first, second)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
-        return self.loader.load(with_splits(plan, self.store.strict), arguments)
+        return self.loader.load(plan, arguments)
 
     def sources(self, plan: Plan) -> list[str]:
+        """A launch that is cut into pieces has their kernels one after another."""
         target, threads = self.loader.target, self.loader.threads
-        launches = map(specialised, plan.launches)
-        return [generate(x.kernel, schedule(x, target, threads).variant, target).text for x in launches]
+
+        def source(launch: Launch) -> str:
+            return generate(launch.kernel, schedule(launch, target, threads).variant, target).text
+
+        _, pieces = with_splits(plan, self.store.strict)
+        return ["\n".join(dict.fromkeys(source(specialised(x)) for x in each)) for each in pieces]
 
     def is_registered(self, kernel: Kernel) -> bool:
         return self.store.is_registered(cpu_job(one_point(kernel), self.loader.target, 1, general=True)[0])

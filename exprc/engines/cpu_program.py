@@ -14,6 +14,7 @@ from exprc.codegen_cpu.runtime import records
 from exprc.codegen_cpu.runtime.native import Runtime
 from exprc.codegen_cpu.runtime.records import ARENA_WORD, FIRST_ARGUMENT_WORD, ArgumentKind
 from exprc.codegen_cpu.schedule import TASK_WORK, Name, Schedule
+from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import Target, host_targets
 from exprc.diagnostics import say
 from exprc.engines.backend import Program
@@ -54,13 +55,15 @@ class Loader:
                 return kernel, launch, scheduled
         raise self._store.miss(asked.kernel, cpu_job(asked, self.target, 1, general=True)[0].target_name)
 
-    def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
+    def load(self, whole: Plan, arguments: Sequence[Any]) -> Program:
+        plan, pieces = with_splits(whole, self._store.strict)
+        origins = [launch for launch, each in zip(whole.launches, pieces, strict=True) for _ in each]
         tables, frame = _Tables(), _Frame(plan)
         steps: list[list[int]] = []
         kernels: list[LoadedKernel] = []
         timings: list[tuple[str, int]] = []
         work = shared_bytes = scratch_bytes = 0
-        for asked in plan.launches:
+        for asked, origin in zip(plan.launches, origins, strict=True):
             if (found := self._kernel(asked)) is None:
                 continue
             kernel, launch, scheduled = found
@@ -79,7 +82,7 @@ class Loader:
                     )
                 )
             work, shared_bytes = work + scheduled.work, max(shared_bytes, scheduled.shared_bytes)
-            timings += [(asked.kernel.key, len(steps))] if self.timed else []
+            timings += [(origin.kernel.key, len(steps))] if self.timed else []
 
         scratch_start = round_up(frame.shared_start + shared_bytes, 64)
         arena_class, arena_capacity = size_class(scratch_start + scratch_bytes)

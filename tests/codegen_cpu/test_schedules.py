@@ -94,14 +94,14 @@ def test_bits_do_not_depend_on_the_thread_count(name):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4"])
-@pytest.mark.parametrize(("shape", "launches"), [((8192, 40), 2), ((2, 9001, 23), 3), ((8191, 40), 1)])
+@pytest.mark.parametrize(("shape", "launches"), [((8224, 40), 2), ((2, 9001, 23), 3), ((8192, 40), 1)])
 def test_a_deep_product_is_cut_along_its_depth_by_its_sizes_alone(shape, launches, dtype):
     def gram(x):
         return (x + 1).mT @ x - 2
 
-    (x,), engine = whole_numbers([shape], dtype), CpuEngine()
+    (x,), engine = whole_numbers([shape], dtype), GuardedEngine(host_targets()[-1].name, 3)
     assert_same(dsl.compute(engine, gram(dsl.leaf(x))), gram(x))
-    assert engine.stats().launches == launches
+    assert len(engine.schedules) == launches
     expr = gram(dsl.leaf((x * 1.1).astype(dtype)))
     assert len({np.asarray(dsl.compute(CpuEngine(threads), expr)).tobytes() for threads in (1, 2, 7)}) == 1
 

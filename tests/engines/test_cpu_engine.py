@@ -270,3 +270,12 @@ def test_the_engine_works_after_ctrl_c():
                 pass
         assert (square(x) == 600).all()
     """)
+
+
+def test_the_pieces_of_a_cut_launch_are_explained_and_timed_as_that_launch(monkeypatch, capsys):
+    monkeypatch.setenv("EXPRC_DEBUG", "time")
+    engine, x = CpuEngine(), dsl.leaf(np.ones((9001, 40), np.float32))
+    (kernel,), (whole,) = (dsl.explain(each, x.T @ x).kernels for each in (engine, CpuEngine(strict=True)))
+    assert kernel.source.count("define void") == 2 * whole.source.count("define void") > 0
+    dsl.compute(engine, x.T @ x)
+    assert capsys.readouterr().err.count(f"key={kernel.key} ") == 3

@@ -12,6 +12,7 @@ import numpy as np
 from exprc import CpuEngine
 from exprc.aot.cpu_jobs import CpuJob
 from exprc.codegen_cpu.generate import schedule
+from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import TARGETS
 from exprc.ir.nests import specialised
 from exprc.sizes import round_up
@@ -27,7 +28,7 @@ class GuardedEngine(CpuEngine):
         self._cpu.load = self._load
 
     def _load(self, plan, arguments):
-        native = self._cpu.loader.load(plan, arguments)
+        native, (plan, _) = self._cpu.loader.load(plan, arguments), with_splits(plan, strict=False)
 
         def program(*given):
             if len(given) != len(arguments) or not all(map(_interchangeable, given, arguments)):

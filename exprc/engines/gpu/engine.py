@@ -10,9 +10,9 @@ from exprc.engines.engine import ComputeEngine, reopened
 class GpuEngine(ComputeEngine):
     """Runs expressions as SPIR-V on a Vulkan device.
 
-    `device` is an index or a part of a name. It defaults to NN_VULKAN_DEVICE, else the first discrete, integrated or
-    software device, in that order. `runtime` is "vulkan" (the default) or "kompute". `compiler` is "glslang", "glslc"
-    or "pyshaderc", and defaults to the first of them that is installed.
+    `device` is an index or a part of a name. It defaults to NN_VULKAN_DEVICE, else the first discrete, integrated,
+    virtual or software device, in that order. `runtime` is "vulkan" (the default) or "kompute". `compiler` is
+    "glslang", "glslc" or "pyshaderc", and defaults to the first of them that is installed.
 
     A `strict` engine runs only kernels from registries; the default is NN_STRICT_CLOSED_WORLD. `precision="native"`
     allows float16 arithmetic in elementwise kernels whose arrays are all float16.

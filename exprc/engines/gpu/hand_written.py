@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import numbers
 import struct
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.aot.shader_jobs import SourceJob
+from exprc.codegen_spirv.patches import stays_within_bindings
 from exprc.codegen_spirv.profiles import MAX_GROUPS, PUSHED_WORDS
 from exprc.engines.gpu.memory import GpuArray
 from exprc.engines.gpu.runtime import FAULT_SLOT, BoundDispatch
@@ -18,8 +18,6 @@ from exprc.errors import ArgumentError, LimitError, RegistryMissError
 
 if TYPE_CHECKING:
     from exprc.engines.gpu.backend import GpuBackend
-
-_DECORATE, _BINDING, _SET = 71, 33, 34
 
 
 def run_shader(
@@ -35,7 +33,8 @@ def run_shader(
     shader = backend.store.get(SourceJob(source, backend.profile, backend.compiler.name, len(arrays)), name)
     if shader is None:
         raise RegistryMissError("registry-miss", f"strict mode compiles nothing, and {name} is a hand-written shader.")
-    _check_bindings(name, shader.spirv, len(arrays))
+    if not stays_within_bindings(shader.spirv, len(arrays)):  # a driver would crash on one that is not there
+        raise ArgumentError("bad-kernel", f"{name}: its shader may use only bindings 0 to {len(arrays) - 1} of set 0.")
     if not all(counts):
         return
     slots = range(FAULT_SLOT + 1, FAULT_SLOT + 1 + len(arrays))
@@ -71,17 +70,3 @@ def _pushed_words(name: str, constants: Any) -> np.ndarray[Any, np.dtype[np.uint
     except (OverflowError, struct.error, TypeError, ValueError):
         message = f"{name}: constants must be up to {PUSHED_WORDS} numbers that fit in 32 bits, not {constants!r}."
         raise ArgumentError("bad-kernel", message) from None
-
-
-def _check_bindings(name: str, spirv: bytes, count: int) -> None:
-    """A driver would crash on one that is not there."""
-    words, at = array.array("I", spirv), 5
-    while at < len(words):
-        length, opcode = divmod(words[at], 1 << 16)
-        if (
-            opcode == _DECORATE
-            and length == 4
-            and words[at + 3] >= {_BINDING: count, _SET: 1}.get(words[at + 2], 2**32)
-        ):
-            raise ArgumentError("bad-kernel", f"{name}: its shader may use only bindings 0 to {count - 1} of set 0.")
-        at += length
