@@ -26,7 +26,10 @@ class RegistryHook(BuildHookInterface[Any]):
                 'The exprc build hook needs `out`, the registry\'s place in the wheel: out = "pkg/registry"'
             )
         options = [f"--{name}={value}" for name in ("target", "dtype") for value in self._list(f"{name}s")]
+        earlier = _earlier_kernels()
         self._built = tempfile.mkdtemp()
+        for path in earlier:  # the scan keeps those that it would build, and removes the rest
+            shutil.copy(path, self._built)
         # In its own process, because a scan imports and runs the package.
         folders = [self.root, str(Path(self.root, "src")), *filter(None, [os.environ.get("PYTHONPATH")])]
         command = [
@@ -58,6 +61,14 @@ class RegistryHook(BuildHookInterface[Any]):
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         if self._built:
             shutil.rmtree(self._built)
+
+
+def _earlier_kernels() -> list[Path]:
+    if not (folder := os.environ.get("EXPRC_BUILD_FROM")):
+        return []
+    if not (os.path.isabs(folder) and os.path.isdir(folder)):  # a build may run in a copy of the project
+        raise ValueError(f"EXPRC_BUILD_FROM must be the absolute path of a registry's folder, not {folder!r}.")
+    return list(Path(folder).glob("*.kernel"))
 
 
 @hookimpl

@@ -20,14 +20,19 @@ PROMPTS = {1: "The", 200: "The" + " the" * 199}
 
 
 class Installation:
-    def __init__(self, folder, source, extras="models"):
+    def __init__(self, folder, source, extras="models", **environment):
         self.folder = folder
         subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
         for requirement in (source, f"exprc[{extras}]"):  # an old pip takes no extra beside a local git URL
-            self.run("pip", "install", "--quiet", requirement)
+            self.run("pip", "install", "--quiet", requirement, **environment)
         if (kompute := importlib.util.find_spec("kp")) is None:
             missing("Kompute is not built: make kompute")
         shutil.copy(kompute.origin, next(folder.glob("venv/lib/*/site-packages")))
+
+    @property
+    def registry(self):
+        (registry,) = self.folder.glob("venv/lib/*/site-packages/exprc/_registry")
+        return registry
 
     def run(self, program, *arguments, succeeds=True, **environment):
         clean = {
@@ -58,16 +63,16 @@ def from_wheel(wheel, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def from_git(tmp_path_factory):
-    """Of the last commit."""
-    return Installation(tmp_path_factory.mktemp("from_git"), f"git+{ROOT.as_uri()}")
+def from_git(from_wheel, tmp_path_factory):
+    """Of the last commit. Its build scans again, but need not compile what the wheel's did."""
+    folder = tmp_path_factory.mktemp("from_git")
+    return Installation(folder, f"git+{ROOT.as_uri()}", EXPRC_BUILD_FROM=str(from_wheel.registry))
 
 
 def test_the_wheel_is_for_this_platform_and_leaves_the_checkout_alone(wheel, from_wheel):
     assert wheel.name.endswith(f"-py3-none-{sysconfig.get_platform().replace('-', '_').replace('.', '_')}.whl")
     assert not (ROOT / "exprc/_registry").exists()
-    (registry,) = from_wheel.folder.glob("venv/lib/*/site-packages/exprc/_registry")
-    from_wheel.run("scan-exprs", "--check", "--out", registry)
+    from_wheel.run("scan-exprs", "--check", "--out", from_wheel.registry)
 
 
 @pytest.mark.parametrize("tokens", PROMPTS)
