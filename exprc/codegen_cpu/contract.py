@@ -74,10 +74,14 @@ def schedule_contract(launch: Launch, target: Target, threads: int) -> Schedule:
         classify(kernel, columns, parts.epilogue),
     )
     schedule = _tiled(kernel, target, threads, variant, points(batch), rows.length, columns.length, depth.length)
-    schedule.arguments.lines("batch", batch, len(kernel.swept))
-    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
-        schedule.arguments.axis(name, loop)
+    _set_loops(schedule.arguments, kernel, batch, rows, columns, depth)
     return schedule
+
+
+def _set_loops(arguments: Arguments, kernel: Kernel, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop) -> None:
+    arguments.lines("batch", batch, len(kernel.swept))
+    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
+        arguments.axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
 
 
 def _thin(
@@ -110,9 +114,7 @@ def _thin(
     arguments = Arguments()
     arguments.set(width=width, tiles_across=across, padded_rows=padded_rows, streaming=0)
     arguments.set(thin_pitch=pitches[0], sums_pitch=pitches[1])
-    arguments.lines("batch", batch, len(kernel.swept))
-    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
-        arguments.axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
+    _set_loops(arguments, kernel, batch, rows, columns, depth)
     scratch = arguments.scratch({"thin": padded_rows * pitches[0], "sums": padded_rows * pitches[1]}, size)
     variant = ThinVariant(swapped, tile_rows, one_row, *along, classify(kernel, columns, parts.epilogue))
     return Schedule(variant, arguments, [points(batch) * across], points(batch) * elements * (rows.length + 3), scratch)
@@ -133,9 +135,7 @@ def _slim(
     height, matrices = min(grain, rows.length), max(grain // rows.length, 1)
     arguments, down = Arguments(), ceil_div(rows.length, height)
     arguments.set(height=height, tiles_down=down, matrices=matrices, matrix_count=count)
-    arguments.lines("batch", batch, len(kernel.swept))
-    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
-        arguments.axis(name, loop)
+    _set_loops(arguments, kernel, batch, rows, columns, depth)
     right, epilogue = (classify(kernel, columns, x) for x in (parts.left if swapped else parts.right, parts.epilogue))
     tasks, scratch = down * ceil_div(count, matrices), depth.length * target.vector_bytes
     return Schedule(
