@@ -9,6 +9,7 @@ import numpy as np
 
 from exprc.dsl import constants, functions, mutation
 from exprc.dsl.expr import Expr, holds_traced, node_of
+from exprc.dsl.numpy_api.table import unsupported
 from exprc.dsl.traced_float import TracedFloat
 from exprc.errors import DTypeError
 
@@ -17,6 +18,8 @@ TABLES = (
     *("eye", "identity", "tri", "indices", "logspace", "geomspace", "fromiter"),
     *("hanning", "hamming", "bartlett", "blackman", "kaiser", "triu_indices", "tril_indices", "diag_indices"),
 )
+# We lack these. NumPy would ask for their argument's values, and the error would then not name them.
+CONVERTERS = ("asfortranarray", "require", "asarray_chkfinite", "asmatrix")
 
 
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
@@ -99,6 +102,16 @@ def _maker(real: Callable[..., Any], traced: Callable[..., Any]) -> Callable[...
     return make
 
 
+def _converter(real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, Expr) and not x._is_constant() for x in (*args, *kwargs.values())):
+            raise unsupported(f"np.{real.__name__}")
+        return real(*args, **kwargs)
+
+    return convert
+
+
 class _ArrayType(type):
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, np.ndarray) or (isinstance(instance, Expr) and not mutation.is_number(instance))
@@ -115,6 +128,7 @@ def _isscalar(element: Any) -> bool:
 
 _BY_NAME: dict[str, Any] = {
     **{name: _maker(getattr(np, name), traced) for name, traced in MAKERS.items()},
+    **{name: _converter(getattr(np, name)) for name in CONVERTERS},
     "ndarray": _ArrayType("ndarray", (np.ndarray,), {}),
     "isscalar": _isscalar,
 }

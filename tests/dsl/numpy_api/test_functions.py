@@ -100,6 +100,7 @@ CASES = {
         [v[k] for k in np.arange(2)]; a.reshape(np.prod(np.array(a.shape))); np.array([v[0], w[1]])
         np.array(a, ndmin=3)
         np.asarray(i, "f"); np.ascontiguousarray(a.T); np.linspace(v[0], v[1], 5); np.hanning(5).astype("f")[i]
+        a + np.asfortranarray(np.eye(4, 6, dtype="f")); a + np.require([2], "f")
         np.full((2, 2), v[0]); np.arange(1, 9, 3)[i % 3]; (np.arange(6) / 7).astype("f") * v; s[np.triu_indices(5)]
         isinstance(a, np.ndarray); isinstance(a.sum(), np.ndarray); np.isscalar(a.sum()); len(np.zeros(2, complex))
     """,
@@ -231,6 +232,10 @@ def test_half_powers_treat_special_values_as_pow_does(engine, exponent):
         ("np.array_equiv([v.sum()], 1)", DTypeError, "data-dependent", "np.stack"),
         ("np.array_equal([a[m]], [a[m]])", DTypeError, "data-dependent", "np.where"),
         ("np.sort(a)", DTypeError, "unsupported-function", "np.sort"),
+        ("np.asfortranarray(a)", DTypeError, "unsupported-function", "np.asfortranarray"),
+        ("np.require(a=a, requirements='F')", DTypeError, "unsupported-function", "np.require"),
+        ("np.asarray_chkfinite(a)", DTypeError, "unsupported-function", "np.asarray_chkfinite"),
+        ("np.asmatrix(a)", DTypeError, "unsupported-function", "np.asmatrix"),
         ("a.sort()", DTypeError, "unsupported-function", "sort"),
         ("np.random.normal(a)", DTypeError, "data-dependent", "standard_normal"),
         ("a.cumprod()", DTypeError, "unsupported-function", "np.cumprod"),
