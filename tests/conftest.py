@@ -47,6 +47,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if {"backend_name", "stack_name", "target_name"} & {*item.fixturenames}]
 
 
+def pytest_terminal_summary(terminalreporter):
+    """What tests recorded. A worker's own output is lost."""
+    properties = [pair for report in terminalreporter.getreports("passed") for pair in report.user_properties]
+    for figure in sorted(value for name, value in properties if name == "figure"):
+        terminalreporter.write_line(figure)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """Kompute enables no device feature. That it refuses float64 arithmetic has a test of its own."""

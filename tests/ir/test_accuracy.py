@@ -38,7 +38,7 @@ def test_composite_functions_are_within_three_ulp(target_engine, name, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, x in OPS.items() if x.arity == 1 and not x.exact])
-def test_every_float32_is_within_three_ulp(name, capsys):
+def test_every_float32_is_within_three_ulp(name, record_property):
     """The float64 function, which is tested apart, finds each block's worst argument. The reference then judges it."""
 
     def suspicions(x, *results):
@@ -61,5 +61,4 @@ def test_every_float32_is_within_three_ulp(name, capsys):
         suspects += [x[errors.argmax()] for errors in judge(x, *[function(x) for function in functions])]
     x = np.array(suspects)
     worst = [f"{worst_error(name, [x], function(x)):.2f}" for function in functions]
-    with capsys.disabled():
-        print(f"\n{name}: {', '.join(worst)} ULP on {', '.join(target.name for target in host_targets())}")
+    record_property("figure", f"{name}: {', '.join(worst)} ULP on {', '.join(x.name for x in host_targets())}")
