@@ -33,7 +33,7 @@ CASES = {
         np.heaviside(np.trunc(g), 0.5); np.bitwise_count(i); np.ldexp(a[:2], i); np.frexp(a); np.nextafter(a, 0)
         np.spacing(a); np.select([a > 1, m], [a, -a], 3); np.where(m, a, 0); np.clip(a, -1, v); np.fix(a * 3)
         np.nan_to_num(g / (a > 0), posinf=7); np.isclose(a, a + 1e-5); np.isclose(g, g, equal_nan=True); np.sinc(a * m)
-        np.array_equal(a, a); np.array_equal(a, v); np.multiply.outer(i.astype("u1"), 2); np.size(t, (0, 2))
+        np.array_equal(a, a); np.array_equal(a, v); np.multiply.outer(i.astype("u1"), 2); np.size(t, -1)
         np.select([i > 1, i > 0], [i, -1000], i.astype("u1")); np.select([i > 1, i > 0], [v, 0.1], i.astype("u1"))
         np.ldexp(a[:2], i, dtype="f"); v[:0][i[0, :0]].sum(); v[i[:0] + 9].sum(0); np.trace(a, 6)
         np.allclose(a, g); np.polyval(w, a); np.isposinf(a / m); np.isneginf(a / m); np.round(a, 1); np.around(a)
@@ -208,6 +208,10 @@ def test_functions_of_a_floats_parts_are_exact(engine, name, dtype):
     for x in (*operands, *expected, in_numpy(np.spacing, operands[0]) / 2) * flushes_subnormals(engine):
         counted &= ~is_subnormal(x)
     assert_same(np.array(jit(ufunc, engine=engine)(*operands), ndmin=2)[:, counted], expected[:, counted])
+
+
+def test_size_takes_several_axes_as_in_newer_numpy():
+    assert jit(lambda t: np.size(t, (0, 2)))(ARRAYS["t"]) == 8
 
 
 @pytest.mark.parametrize("exponent", [1.5, -0.5, -1.5])
