@@ -355,8 +355,8 @@ class Program:
         self._define(f"np.lib.stride_tricks.sliding_window_view({name}, {width}, {axis})")
 
     def _pairs(self):
-        name, x = self._pick(lambda x: x.ndim == 2 and x.size * len(x) <= self.limit)
-        other, _ = self._like(lambda y: y.shape[1:] == x.shape[1:] and x.size * len(y) <= self.limit, x.shape)
+        name, x = self._pick(lambda x: x.ndim == 2 and extent(x.shape) * len(x) <= self.limit)
+        other, _ = self._like(lambda y: y.shape[1:] == x.shape[1:] and extent(x.shape) * len(y) <= self.limit, x.shape)
         self._define(f"np.maximum({name}[:, None], {other}).{self.random.choice(['min', 'max'])}(-1)")
 
     def _matmul(self):
