@@ -58,6 +58,11 @@ _DELEGATION_LOOP = {"LOAD_CONST", "SEND", "YIELD_VALUE", "NOP", "JUMP", "CLEANUP
 NAME_STORES = {"STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"}
 
 
+def variables(code: CodeType) -> set[str]:
+    """The names that the code does not look up among its globals."""
+    return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
 def read(code: CodeType) -> dict[int, Instruction]:
     """The code's instructions by label, starting with the first to run.
 
@@ -213,26 +218,26 @@ def _import(instructions: Sequence[Instruction]) -> tuple[Instruction, int]:
     """An instruction whose value is the import statement that these begin with, and how many it replaces."""
     steps = ((index + 1, x) for index, x in enumerate(instructions) if x.name != "NOP")
     level, members, module = (next(steps)[1].value for _ in range(3))
-    attributes, variables = [], []
+    attributes, targets = [], []
     for count, x in steps:  # noqa: B007 (the last count is the result)
         if x.name == "IMPORT_FROM":
             attributes.append(x.value)
         elif x.name in NAME_STORES:
-            variables.append(x.value)
+            targets.append(x.value)
             if not attributes:
                 break
-        elif x.name == "POP_TOP" and variables:
+        elif x.name == "POP_TOP" and targets:
             break
         else:
             require(x.name in ("SWAP", "POP_TOP"), "an unknown form of import")
     package, *submodules = module.split(".")
     statement: ast.stmt
     if members is not None:
-        require(tuple(attributes) == members and len(variables) == len(members), "an import of private names")
-        statement = ast.ImportFrom(module or None, list(map(ast.alias, members, variables)), level)
+        require(tuple(attributes) == members and len(targets) == len(members), "an import of private names")
+        statement = ast.ImportFrom(module or None, list(map(ast.alias, members, targets)), level)
     elif attributes == submodules:
-        statement = ast.Import([ast.alias(module, variables[0])])
+        statement = ast.Import([ast.alias(module, targets[0])])
     else:
-        require(not attributes and variables == [package], "an import of private names")
+        require(not attributes and targets == [package], "an import of private names")
         statement = ast.Import([ast.alias(module)])
     return replace(instructions[0], name="IMPORT", value=statement), count

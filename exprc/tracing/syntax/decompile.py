@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
-from exprc.tracing.syntax.bytecode import VERSION, Handler, Instruction, Untranslatable, read, require
+from exprc.tracing.syntax.bytecode import VERSION, Handler, Instruction, Untranslatable, read, require, variables
 from exprc.tracing.syntax.instructions import (
     Marker,
     Shape,
@@ -71,7 +71,7 @@ def _definition(code: CodeType) -> ast.FunctionDef:
 
 def _imported_globals(code: CodeType, graph: dict[int, Instruction]) -> set[str]:
     aliases = (alias for x in graph.values() if x.name == "IMPORT" for alias in x.value.names)
-    return {_bound_name(x) for x in aliases} - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    return {_bound_name(x) for x in aliases} - variables(code)
 
 
 def _bound_name(alias: ast.alias) -> str:
@@ -96,7 +96,7 @@ def _lost_with_dead_code(
     bound = _stored_names(body) | {x.arg for x in nodes if isinstance(x, ast.arg)}
     bound |= {_bound_name(x) for x in nodes if isinstance(x, ast.alias)}
     used = {x.id for x in nodes if isinstance(x, ast.Name)} - global_names
-    unbound = used & {*code.co_varnames, *code.co_cellvars} - bound
+    unbound = (used & {*code.co_varnames, *code.co_cellvars}) - bound
     statements: list[ast.stmt] = [assign(name, constant(None)) for name in sorted(unbound)]
     if code.co_flags & inspect.CO_GENERATOR and not any(isinstance(x, ast.Yield | ast.YieldFrom) for x in nodes):
         statements.append(ast.Expr(ast.Yield()))

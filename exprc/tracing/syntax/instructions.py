@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar
 
-from exprc.tracing.syntax.bytecode import NAME_STORES, VERSION, Instruction, Untranslatable, require
+from exprc.tracing.syntax.bytecode import NAME_STORES, VERSION, Instruction, Untranslatable, require, variables
 
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -536,7 +536,8 @@ class Translator(Stack):
             self.spill()  # or CPython would move the call to the attribute's line
         arguments = self.pop_many(instruction.arg)
         function, *arguments = [*self._pop_callee(), *arguments]
-        if isinstance(function, ast.Name) and function.id == "super" and not arguments:
+        is_super = isinstance(function, ast.Name) and function.id == "super"
+        if is_super and not arguments and "super" not in variables(self.code):
             require("__class__" in self.code.co_freevars and self.code.co_argcount, "super() outside a method")
             arguments = [load("__class__"), load(self.code.co_varnames[0])]
         count = len(arguments) - len(names)
