@@ -9,7 +9,7 @@ MESA = $(CURDIR)/build/mesa
 CORE_TESTS = tests/codegen_spirv tests/ir tests/engines tests/passes tests/random_expressions
 INSTALL = bash tools/install_debian_packages.sh
 
-.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress kompute lint bench bench-gpu
+.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress kompute lint bench bench-calls bench-gpu
 .DELETE_ON_ERROR:
 
 help:
@@ -25,6 +25,7 @@ help:
 	@echo "make kompute      build Kompute and pyshaderc from source, into .venv"
 	@echo "make lint         ruff, mypy and import-linter"
 	@echo "make bench        install the peers and print the benchmark table (ARGS=--help lists the options)"
+	@echo "make bench-calls  what jit adds to a call, or saves, beside plain Python (ARGS=--help lists the options)"
 	@echo "make bench-gpu    the GPU's host cost, and its speed beside PyTorch where there is a card"
 
 demo: .venv/.installed
@@ -87,6 +88,9 @@ lint: .venv/.installed-dev
 
 bench: .venv-bench/.installed
 	@$(FAIR) .venv-bench/bin/python -m bench $(ARGS)
+
+bench-calls: .venv/.installed-dev
+	@$(FAIR) .venv/bin/python -m bench.calls $(ARGS)
 
 bench-gpu: .venv-bench/.installed
 	@.venv-bench/bin/python -m bench.gpu $(ARGS)

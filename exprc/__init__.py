@@ -7,7 +7,6 @@ from exprc import dsl
 from exprc.aot.registries import load_registry
 from exprc.dsl.anchors import Spec, anchor
 from exprc.dsl.gradients import custom_grad, grad, stop_gradient, value_and_grad
-from exprc.dsl.jit import jit
 from exprc.engines.calling import Shader
 from exprc.engines.cpu import CpuEngine
 from exprc.engines.engine import ComputeEngine
@@ -26,6 +25,7 @@ from exprc.errors import (
     RegistryMissError,
     ShapeError,
 )
+from exprc.tracing.jit import jit
 
 __all__ = [
     "BoundsError",

@@ -57,6 +57,14 @@ def read_settings(strict: bool | None = None, precision: str | None = None) -> S
     )
 
 
+def always_compiles() -> bool:
+    """Whether `jit` must not choose the plain level merely because it is cheaper."""
+    text = _text("EXPRC_JIT").lower()
+    if text not in ("", "auto", "always"):
+        raise ArgumentError("bad-environment", f"EXPRC_JIT is {text!r}; it must be auto or always.")
+    return text == "always"
+
+
 def usable_cpus(root: Path = Path("/")) -> int:
     """How many CPUs this process may keep busy: its affinity mask, capped by its cgroups' quotas."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

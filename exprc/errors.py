@@ -54,6 +54,14 @@ class AxisError(ShapeError, IndexError):
     """An axis that the array does not have."""
 
 
+class EmptyError(ShapeError, BoundsError):
+    """The maximum or minimum of a selection that turned out empty."""
+
+
+class ZeroWeightsError(ArgumentError, ZeroDivisionError):
+    """The weights of an average sum to zero."""
+
+
 class ScalarOverflowError(DTypeError, OverflowError):
     """A Python integer that does not fit the array's type."""
 

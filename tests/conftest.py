@@ -16,6 +16,7 @@ from tests.stacks import STACKS, new_gpu_engine, validation_messages
 DEFAULT_ENGINES = "cpu,gpu"
 
 os.environ["EXPRC_CACHE_MB"] = "0"  # so that no test is served by another run, or by another shader compiler
+os.environ["EXPRC_JIT"] = "always"  # so that tiny arrays reach the compiler
 
 
 def pytest_addoption(parser):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from exprc.dsl.expr import Expr
-from exprc.dsl.numpy_api import dispatch, stand_ins
-from exprc.dsl.numpy_api.table import implementations
+from exprc.array.expr import Expr
+from exprc.array.numpy_api import dispatch, makers
+from exprc.array.numpy_api.table import implementations
 from exprc.ir.ops import OPS
 
 PAGE = Path(__file__).parent.parent / "docs/numpy.md"
@@ -22,7 +22,7 @@ def page() -> str:
         rows[kind].append(function.__name__)
     reductions = [f"{ufunc.__name__}.reduce" for ufunc in dispatch.REDUCTIONS]
     rows["Ufuncs' methods"] = [*reductions, "add.accumulate", "add.at", "subtract.at", "outer"]
-    rows["Makers"] = list(stand_ins.MAKERS)
+    rows["Makers"] = [function.__name__ for function in makers.MAKERS]
     shared = {name for name in vars(Expr) if hasattr(np.ndarray, name) and not name.startswith("_")}
     rows["An array's members"] = list(
         shared - {"nonzero", "argsort", "cumprod", "sort", "partition", "view", "tobytes", "flat"}

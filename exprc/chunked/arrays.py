@@ -4,7 +4,7 @@ A node has its operands' chunks. Whatever can be computed chunk by chunk stays i
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
@@ -17,22 +17,16 @@ from exprc.ir import operations as ir
 from exprc.ir.build import views
 from exprc.ir.build.elementwise import input_step, parameter, promote_to
 from exprc.ir.dtypes import DType, as_dtype
-from exprc.ir.nodes import Node, make, rewrite, topological, use_counts, with_operands
+from exprc.ir.nodes import Node, make, topological, use_counts
 from exprc.ir.ops import OPS, Op
 from exprc.passes.driver import prepare
 from exprc.passes.slicing import operand_axes
 
 
-def chunked_results(roots: Sequence[Node], leaves: Mapping[Node, Any], recipe: Recipe) -> list[Any]:
-    """A lazy array for each root. `leaves` have the arrays, Dask's or not, and the numbers."""
-
-    def filled(node: Node, operands: tuple[Node, ...]) -> Node:
-        if node not in leaves or node.step.is_input:
-            return with_operands(node, operands)
-        return Node(node.step, (), float(leaves[node]))
-
-    results = prepare(rewrite(roots, filled))
-    cutter = _Cutter(topological(results), leaves, recipe)
+def chunked_results(roots: Sequence[Node], recipe: Recipe) -> list[Any]:
+    """A lazy array for each root. The leaves hold arrays, Dask's or not, and numbers."""
+    results = prepare(roots)
+    cutter = _Cutter(topological(results), recipe)
     return [cutter.computed(root, root.dtype) for root in results]
 
 
@@ -47,7 +41,7 @@ def _refusal(what: str) -> DTypeError:
 
 
 class _Cutter:
-    def __init__(self, order: Sequence[Node], leaves: Mapping[Node, Any], recipe: Recipe) -> None:
+    def __init__(self, order: Sequence[Node], recipe: Recipe) -> None:
         self._recipe = recipe
         self._arrays: dict[Node, Any] = {}
         self._chunks: dict[Node, tuple[Chunks, ...]] = {}
@@ -55,7 +49,7 @@ class _Cutter:
         uses, costly = use_counts(order), set[Node]()
         for node in order:
             if node.step.is_input:
-                given = leaves.get(node, node.value)
+                given = node.value
                 # A copy, because nothing runs until later.
                 self._keep(node, given if isinstance(given, da.Array) else da.from_array(np.array(given), -1))
                 self._lazy |= {node} if isinstance(given, da.Array) else set()

@@ -1,8 +1,7 @@
 """The vocabulary of expressions. Building one checks shapes and dtypes; `compute` fuses and runs it."""
 
-from exprc.dsl.computing import compute, compute_into, compute_reduce, explain
-from exprc.dsl.expr import Expr
-from exprc.dsl.functions import (
+from exprc.array.expr import Expr
+from exprc.array.functions import (
     abs,
     arange,
     astype,
@@ -51,6 +50,8 @@ from exprc.dsl.functions import (
     uniform,
     zeros,
 )
+from exprc.array.protocol import builds as _builds
+from exprc.dsl.computing import compute, compute_into, compute_reduce, explain
 from exprc.dsl.matrices import (
     batch,
     batch_col,
@@ -159,3 +160,6 @@ __all__ = [
     "uniform",
     "zeros",
 ]
+
+for _name in {*__all__} - {"Expr", "compute", "compute_into", "compute_reduce", "explain"}:
+    _builds(globals()[_name])

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from exprc.dsl.expr import Expr, node_of
+from exprc.array.expr import Expr, node_of
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.report import Report, report
-from exprc.engines.runner import Runner, storages
+from exprc.engines.runner import runner_of, storages
 from exprc.engines.tensor import Tensor, destination_node
-from exprc.errors import ArgumentError, DTypeError
+from exprc.errors import ArgumentError
 from exprc.ir.build.arguments import shape_of
 from exprc.ir.build.elementwise import cast, check_fits, check_same_kind
 from exprc.ir.build.grid import fit, own_shape, widened_shape
@@ -51,13 +51,6 @@ def explain(engine: ComputeEngine, expr: Any, *shape: Any, dtype: Any = None) ->
     leaves = signature(roots)[1]
     arguments = [runner.argument(leaf.value) for leaf in leaves]
     return report(runner.plan(roots, leaves, arguments, [None] * len(roots)), runner.backend)
-
-
-def runner_of(engine: ComputeEngine) -> Runner:
-    try:
-        return engine._runner
-    except AttributeError:
-        raise DTypeError("not-an-engine", f"expected an engine such as CpuEngine(), not {engine!r}.") from None
 
 
 def _several(value: Any) -> Sequence[Any]:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.dsl import trees
-from exprc.dsl.computing import compute, runner_of
-from exprc.dsl.expr import Expr, node_of
-from exprc.dsl.gradients import with_gradients
-from exprc.dsl.tracing import is_array
+from exprc.array import trees
+from exprc.array.expr import Expr, node_of
+from exprc.dsl.computing import compute
+from exprc.dsl.gradients import is_array, with_gradients
 from exprc.engines.cpu import CpuEngine
 from exprc.engines.engine import ComputeEngine
+from exprc.engines.runner import runner_of
 from exprc.engines.tensor import leaf_node
 from exprc.errors import ArgumentError, ExprcError
 from exprc.ir import operations as ir

@@ -1,30 +1,37 @@
-"""`grad` and its relatives. They only mark the graph, and the planner writes the backward pass."""
+"""`grad` and its relatives. They only mark the graph, and the planner writes the backward pass.
+
+The tracer sees this code as it sees a user's, except in the functions that are marked with `builds`.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from exprc.dsl import trees
-from exprc.dsl.expr import Expr, node_of
-from exprc.dsl.jit import Jitted
-from exprc.dsl.live import Live, as_variables, live_value
-from exprc.dsl.traced_float import TracedFloat
-from exprc.dsl.tracing import active, is_array
+from exprc.array import trees
+from exprc.array.differentiating import differentiating, is_differentiating
+from exprc.array.expr import Expr, node_of
+from exprc.array.live import Live, as_variables
+from exprc.array.protocol import builds, call_back
+from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir import operations as ir
 from exprc.ir.build.arguments import integers
-from exprc.ir.build.elementwise import apply, parameter, promote_to
+from exprc.ir.build.elementwise import parameter, promote_to
 from exprc.ir.build.grid import fit, own_shape, settled
 from exprc.ir.build.makers import full
 from exprc.ir.nodes import Node, make
-from exprc.ir.ops import promote
+from exprc.tracing.jit import Jitted
+from exprc.tracing.libraries import keeps_library
 
-_differentiating = ContextVar("differentiating", default=False)
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | Tensor)
 
 
+@keeps_library
+@builds
 def stop_gradient(x: Any) -> Any:
     """`x`, as a constant to `grad`. Anything but an expression is given back as it is."""
     if not isinstance(x, Expr) or x._node.dtype.kind != "f" or (x._node.type.weak and x.ndim):
@@ -32,21 +39,8 @@ def stop_gradient(x: Any) -> Any:
     return Expr(make(ir.Mark("constant"), x._node))
 
 
-def is_differentiating() -> bool:
-    return _differentiating.get()
-
-
-def only_where(mask: Any, x: Any, among: Sequence[Any] = ()) -> Any:
-    """`x`, for a formula that is computed everywhere and used under `mask`. Elsewhere its slope may be NaN.
-
-    `among` are all of the formula's operands, which give a Python float its type.
-    """
-    if not (is_differentiating() and isinstance(x, Expr) and x._node.dtype.kind == "f"):
-        return x
-    node = promote_to(x._node, promote([node_of(y).type for y in (x, *among)])) if x._node.type.weak else x._node
-    return Expr(apply("where", node_of(mask), node, make(ir.Mark("constant"), node)))
-
-
+@keeps_library
+@builds
 def _variable(value: Any) -> Expr:
     """A layer's parameter is its own variable, because the layer reads it and not the function's argument."""
     node = settled(node_of(value))
@@ -55,12 +49,17 @@ def _variable(value: Any) -> Expr:
     return value if isinstance(value, Live) else Expr(make(ir.Mark("variable"), node))
 
 
-def _scalar(value: Any) -> Node:
-    if isinstance(value, tuple | list | dict) or value is None:
-        raise DTypeError(
-            "not-a-scalar", f"grad needs one number, not a {type(value).__name__}. For more results, pass has_aux=True."
-        )
-    node = node_of(value)
+@builds
+def _differentiate(function: Callable[[], Any], variables: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+    with as_variables([variable for variable in variables if isinstance(variable, Live)]):
+        marks = [variable._node for variable in variables]
+        with differentiating(marks):
+            value = _scalar(node_of(call_back(function)))
+    backward = make(ir.Backward(), value, *marks)
+    return Expr(value), [Expr(make(ir.Gradient(), backward, mark)) for mark in marks]
+
+
+def _scalar(node: Node) -> Node:
     if node.dtype.kind != "f":
         raise DTypeError("not-differentiable", f"grad needs a float result, not {node.dtype}.")
     if set(shape := own_shape(node)) - {1}:
@@ -69,44 +68,53 @@ def _scalar(value: Any) -> Node:
 
 
 def with_gradients(call: Callable[[], Any], variables: Sequence[Expr], has_aux: bool = False) -> tuple[Any, list[Expr]]:
-    token = _differentiating.set(True)
-    try:
-        with as_variables([variable for variable in variables if isinstance(variable, Live)]):
-            nodes, result = [variable._node for variable in variables], call()
-    finally:
-        _differentiating.reset(token)
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise DTypeError("not-a-pair", "with has_aux=True, the function must return (value, anything else).")
-    value = _scalar(result[0] if has_aux else result)
-    backward = make(ir.Backward(), value, *nodes)
-    return (Expr(value), result[1]) if has_aux else Expr(value), [Expr(make(ir.Gradient(), backward, x)) for x in nodes]
+    extras = []
+
+    def objective() -> Any:
+        result = call()
+        if has_aux:
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise DTypeError("not-a-pair", "with has_aux=True, the function must return (value, anything else).")
+            result, extra = result
+            extras.append(extra)
+        if isinstance(result, tuple | list | dict) or result is None:
+            name = type(result).__name__
+            raise DTypeError(
+                "not-a-scalar", f"grad needs one number, not a {name}. For more results, pass has_aux=True."
+            )
+        return result
+
+    value, gradients = _differentiate(objective, variables)
+    return (value, extras.pop()) if has_aux else value, gradients
+
+
+@builds
+def _places(argnums: Any) -> tuple[tuple[int, ...], bool]:
+    """The places of the arguments, and whether one integer gave them."""
+    return integers(argnums, "argnums"), not np.ndim(argnums)
 
 
 def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, with_value: bool) -> Jitted:
     if not callable(fn):
         raise DTypeError("not-a-function", f"grad takes a function, not {type(fn).__name__}.")
-    places = integers(argnums, "argnums")
+    places, is_one = _places(argnums)
 
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= x < len(args) for x in places) or len({x % len(args) for x in places}) < len(places):
             raise ArgumentError("bad-argnums", f"argnums is {argnums}, and there are {len(args)} positional arguments.")
-        given, leaves = [x.copy() if isinstance(x, Live) else x for x in args], list[Any]()
-        for module in (args[x] for x in places if hasattr(args[x], "_variables")):
-            live_value(lambda module=module: [*map(id, module.parameters())])  # type: ignore[misc]
+        given = [x.copy() if isinstance(x, Live) else x for x in args]
         named = [args[x]._variables() if hasattr(args[x], "_variables") else args[x] for x in places]
+        leaves: list[Any] = []
         structure = trees.flatten(tuple(named), leaves)
-        variables = [*map(_variable, leaves)]
+        variables = [_variable(leaf) for leaf in leaves]
         for place, marked in zip(places, trees.unflatten(structure, iter(variables)), strict=True):
             given[place] = args[place] if hasattr(args[place], "_variables") else marked
-        tracer = active.get()
-        value, found = with_gradients(
-            lambda: tracer.call(fn, given, kwargs) if tracer else fn(*given, **kwargs), variables, has_aux
-        )
+        value, found = with_gradients(lambda: fn(*given, **kwargs), variables, has_aux)
         nested = trees.unflatten(structure, iter(found))
-        gradient = nested if np.ndim(argnums) else nested[0]
+        gradient = nested[0] if is_one else nested
         return (value, gradient) if with_value else (gradient, value[1]) if has_aux else gradient
 
-    return Jitted(functools.wraps(fn, updated=())(differentiated), fn._engine if isinstance(fn, Jitted) else None)
+    return Jitted(differentiated, None, False, gradient_of=fn)
 
 
 def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Jitted:
@@ -135,34 +143,58 @@ def call_with_backward(
     """`backward(gradient, *args, **kwargs)` gives a gradient, or None, for each of `args` and then of `parameters`."""
     if not is_differentiating():
         return forward(*args, **kwargs)
-    is_float = [(isinstance(x, Expr | TracedFloat) or is_array(x)) and node_of(x).dtype.kind == "f" for x in args]
-    given = [
-        Expr(make(ir.Mark("variable"), settled(node_of(x)))) if y else x for x, y in zip(args, is_float, strict=True)
-    ]
-    inputs = {n: x._node for n, x in enumerate((*given, *parameters)) if n >= len(args) or is_float[n]}
-    if not isinstance(
-        result := forward(*(x.copy() if y else x for x, y in zip(given, is_float, strict=True)), **kwargs), Expr
-    ):
+    floats = [number for number, x in enumerate(args) if _is_float(x)]
+    given = [_marked(x) if number in floats else x for number, x in enumerate(args)]
+    inputs = [*(given[number] for number in floats), *parameters]
+    output = forward(*(x.copy() if number in floats else x for number, x in enumerate(given)), **kwargs)
+    if not (isinstance(output, Expr | np.generic) or is_array(output)):
         raise DTypeError("bad-backward", f"{name} has a backward, so it must return one expression.")
-    output = settled(result._node)
-    cotangent = make(ir.Mark("cotangent"), output)
-    found = backward(Expr(cotangent), *given, **kwargs)
-    found, count = found if isinstance(found, tuple | list) else [found], len(args) + len(parameters)
-    if len(found) != count:
-        what = f"{len(args)} arguments" + f" and then {len(parameters)} parameters" * bool(parameters)
-        raise ArgumentError("bad-backward", f"the backward of {name} gives {len(found)} gradients, for {what}.")
+    numbers = [*floats, *range(len(args), len(args) + len(parameters))]
+
+    def gradients(cotangent: Expr) -> list[Any]:
+        found = backward(cotangent, *given, **kwargs)
+        found = found if isinstance(found, tuple | list) else [found]
+        if len(found) != len(args) + len(parameters):
+            what = f"{len(args)} arguments" + f" and then {len(parameters)} parameters" * bool(parameters)
+            raise ArgumentError("bad-backward", f"the backward of {name} gives {len(found)} gradients, for {what}.")
+        return [found[number] for number in numbers]
+
+    return _with_backward(name, output, inputs, numbers, gradients)
+
+
+def _is_float(value: Any) -> bool:
+    is_numeric = isinstance(value, Expr | np.generic) or is_array(value)
+    return isinstance(value, float) or (is_numeric and _holds_floats(value))
+
+
+@builds
+def _holds_floats(value: Any) -> bool:
+    return node_of(value).dtype.kind == "f"
+
+
+@builds
+def _marked(value: Any) -> Expr:
+    return Expr(make(ir.Mark("variable"), settled(node_of(value))))
+
+
+@builds
+def _with_backward(
+    name: str, output: Any, inputs: Sequence[Expr], numbers: Sequence[int], gradients: Callable[[Expr], list[Any]]
+) -> Expr:
+    result, nodes = settled(node_of(output)), [x._node for x in inputs]
+    cotangent = make(ir.Mark("cotangent"), result)
+    with differentiating([cotangent]):
+        found = call_back(gradients, Expr(cotangent))
     formulas = []
-    for number, node in inputs.items():
-        formula = (
-            full(node.shape, parameter(0), node.dtype) if found[number] is None else settled(node_of(found[number]))
-        )
+    for number, node, gradient in zip(numbers, nodes, found, strict=True):
+        formula = full(node.shape, parameter(0), node.dtype) if gradient is None else settled(node_of(gradient))
         if formula.shape != node.shape:
             raise ShapeError(
                 "bad-backward",
                 f"gradient {number} from the backward of {name} has shape {formula.shape}, not {node.shape}.",
             )
         formulas.append(promote_to(formula, node.dtype))
-    return Expr(make(ir.Custom(), output, cotangent, *inputs.values(), *formulas))
+    return Expr(make(ir.Custom(), result, cotangent, *nodes, *formulas))
 
 
 class CustomGradient:

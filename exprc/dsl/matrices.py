@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from exprc.dsl.expr import Expr, node_of, optional_dtype
+from exprc.array.expr import Expr, node_of, optional_dtype
 from exprc.ir.build import matrices
 from exprc.ir.nodes import Node
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from exprc.dsl.expr import Expr, node_of
+from exprc.array.expr import Expr, node_of
 from exprc.dsl.matrices import stored
 from exprc.ir.build import moving
 from exprc.ir.build.grid import settled

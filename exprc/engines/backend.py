@@ -11,7 +11,7 @@ from exprc.aot.store import KernelStore
 from exprc.config import Settings
 from exprc.engines import host
 from exprc.engines.records import Device, PoolStats
-from exprc.errors import ArgumentError, BoundsError, DeviceError, InternalError
+from exprc.errors import ArgumentError, BoundsError, DeviceError, ExprcError, InternalError
 from exprc.ir.dtypes import DType, as_dtype
 from exprc.ir.kernel import Fault, Kernel
 from exprc.ir.plan import Layout, Plan
@@ -28,6 +28,7 @@ Program: TypeAlias = Callable[..., Any]
 class Backend(abc.ABC):
     device: Device
     store: KernelStore
+    has_data = True  # a scan's backend only plans
 
     @abc.abstractmethod
     def allocate(self, shape: Shape, dtype: DType) -> Storage: ...
@@ -101,7 +102,7 @@ class Backend(abc.ABC):
     def release_idle(self) -> None: ...
 
 
-def fault_error(code: int) -> Exception:
+def fault_error(code: int) -> ExprcError:
     match code:
         case Fault.INDEX_OUT_OF_RANGE:
             return BoundsError("index-out-of-range", "an array of indices holds one that is out of range.")

@@ -14,7 +14,7 @@ from exprc.engines.debugging import instrumented
 from exprc.engines.precision import choose_tiers, traced
 from exprc.engines.records import Device
 from exprc.engines.tensor import Tensor, plain_array
-from exprc.errors import ArgumentError, DeviceError, ShapeError
+from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from exprc.ir.nodes import Node, check_size, signature
 from exprc.ir.plan import Call, Layout, Plan
 from exprc.passes.driver import make_plan
@@ -55,20 +55,33 @@ class Runner:
     ) -> Any:
         """For a new graph or layout, and for arrays that the backend must first convert."""
         values = [leaf.value for leaf in leaves]
-        arguments = [self.argument(value) for value in values]
         numbers = {id(value): number for number, value in enumerate(values)}
-        destinations = [numbers[id(out.value)] for out in outs]
-        self.check_writable(values, destinations)
+        written = [numbers[id(out.value)] for out in outs]
+        _, arguments, result = self.launch(key, roots, leaves, values, written or [None] * len(roots))
+        return self.finish(result, values, arguments, written)
+
+    def launch(
+        self,
+        key: tuple[Any, ...],
+        roots: Sequence[Node],
+        leaves: Sequence[Node],
+        values: Sequence[Any],
+        destinations: Sequence[int | None],
+    ) -> tuple[Program, list[Any], Any]:
+        """Run the program for `key` that takes these values, loading one if need be.
+
+        This gives the program, its arguments and its result, which is yet to be passed to `finish`.
+        """
+        arguments = [self.argument(value) for value in values]
+        self.check_writable(values, [number for number in destinations if number is not None])
         known = self._programs.get(key, [])
         for program in known:
             if (result := program(*arguments)).__class__ is not int or result:
-                break
-        else:
-            check_size(len(leaves))
-            program = self.load(roots, leaves, arguments, destinations or [None] * len(roots))
-            self._programs.keep(key, [program, *known[: MAX_LAYOUTS - 1]])
-            result = program(*arguments)
-        return self.finish(result, values, arguments, destinations)
+                return program, arguments, result
+        check_size(len(leaves))
+        program = self.load(roots, leaves, arguments, destinations)
+        self._programs.keep(key, [program, *known[: MAX_LAYOUTS - 1]])
+        return program, arguments, program(*arguments)
 
     def argument(self, value: Any) -> Any:
         """A leaf's value as programs take it."""
@@ -79,8 +92,7 @@ class Runner:
         if not isinstance(value, Tensor):
             raise ArgumentError(
                 "traced-value",
-                "this expression holds an argument of a jitted function, which has no data outside that function's "
-                "own plan. Return the expression from the function.",
+                "this expression holds a value that has no data outside the jitted call that made it.",
             )
         if value.engine is not self.engine:
             raise DeviceError(
@@ -158,6 +170,13 @@ class Runner:
         if choices and settings.precision_trace:
             program = traced(program, choices, backend.store.origins)
         return instrumented(program, settings.debug, backend, plan, roots, leaves) if settings.debug else program
+
+
+def runner_of(engine: ComputeEngine) -> Runner:
+    try:
+        return engine._runner
+    except AttributeError:
+        raise DTypeError("not-an-engine", f"expected an engine such as CpuEngine(), not {engine!r}.") from None
 
 
 def storages(result: Any) -> tuple[Any, ...]:

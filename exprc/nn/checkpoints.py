@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.dsl.live import Live
+from exprc.array.live import Live
 from exprc.errors import ArgumentError, DTypeError, ExprcError, ShapeError, brief, unreadable
 from exprc.nn.kinds import is_float
 from exprc.nn.module import Module, check_tied, listed

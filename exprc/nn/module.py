@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from exprc import Tensor, dsl
+from exprc.array.live import Live
+from exprc.array.protocol import reads
 from exprc.dsl.gradients import call_with_backward
-from exprc.dsl.live import Live, watched
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.nn.kinds import is_float
 from exprc.nn.parameter import Name, Parameter
@@ -37,8 +38,7 @@ class Module:
 
     @property
     def training(self) -> bool:
-        """A jitted function that reads it is traced again when it changes."""
-        return bool(watched(self, "_training"))
+        return self._training
 
     @training.setter
     def training(self, mode: bool) -> None:
@@ -54,7 +54,11 @@ class Module:
 
     def parameters(self) -> Iterator[Parameter]:
         """Each parameter once, even if several layers share it."""
-        return iter({id(x): x for _, x in _members(self) if isinstance(x, Parameter)}.values())
+        return iter(self._parameter_list())
+
+    @reads
+    def _parameter_list(self) -> list[Parameter]:
+        return list({id(x): x for _, x in _members(self) if isinstance(x, Parameter)}.values())
 
     def state_dict(self) -> dict[str, Tensor]:
         """The own tensors of parameters and running statistics, not copies, by their dotted names."""
@@ -107,8 +111,7 @@ class Module:
 
     @property
     def _profile(self) -> PrecisionProfile | None:
-        profile: PrecisionProfile | None = watched(self, "_precision")
-        return profile
+        return self._precision
 
     def _stable(self, x: dsl.Expr) -> dsl.Expr:
         return x if (profile := self._profile) is None else rounded(x, profile.stable)
@@ -120,6 +123,7 @@ class Module:
         """Parameters and buffers, a shared one under each of its names."""
         return {name: x for name, x in _members(self) if isinstance(x, Live)}
 
+    @reads
     def _variables(self) -> dict[str, Parameter]:
         """What `grad` and `gradcheck` differentiate: each parameter, under its first name."""
         first = {id(x): name for name, x in reversed(self._state().items())}

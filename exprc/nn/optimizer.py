@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from exprc import dsl, jit
+from exprc.array.live import Live
+from exprc.array.protocol import is_tracing, prepares, reads
 from exprc.diagnostics import report_memory
 from exprc.dsl import Expr
-from exprc.dsl.live import Live, live_value
-from exprc.dsl.mutation import is_tracing
 from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from exprc.nn.parameter import Buffer, Name, Parameter, new_buffer
 
@@ -93,11 +93,12 @@ class Optimizer(abc.ABC):
                 "shape-conflict", f"step needs {len(self._parameters)} gradients, of the parameters' shapes."
             )
         if is_tracing():
-            self._apply(live_value(self._options), given)
+            self._apply(self._options(), given)
             return
         is_lazy = any(isinstance(x, Expr) for x in given)
         self._jitted(self._options(), dsl.compute(self._engine, tuple(given)) if is_lazy else given)
 
+    @reads
     def _options(self) -> list[Options]:
         if [id(x) for group in self.param_groups for x in group["params"]] != [*map(id, self._parameters)]:
             raise ArgumentError("bad-option", "an optimizer's parameters cannot change. Make a new one.")
@@ -110,13 +111,17 @@ class Optimizer(abc.ABC):
         return [each for each, group in zip(options, self.param_groups, strict=True) for _ in group["params"]]
 
     def _buffer(self, number: int | None, name: str, value: float = 0, dtype: Any = None) -> Buffer:
+        self._create_buffer(number, name, value, dtype)
+        return self._state[number, name]
+
+    @prepares
+    def _create_buffer(self, number: int | None, name: str, value: float, dtype: Any) -> None:
         if (number, name) not in self._state:
             shape = () if number is None else self._parameters[number].shape
             if dtype is None and number is not None:
                 dtype = self._parameters[number]._optimizer_dtype or wide(self._parameters[number]).dtype
             self._first_values[number, name] = value
             self._state[number, name] = new_buffer(shape, value, dtype, self._engine)
-        return self._state[number, name]
 
     def _apply(self, options: Sequence[Options], gradients: Sequence[Any], only_if: Expr | None = None) -> None:
         """While tracing."""

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from exprc import ComputeEngine, InitSpec, Tensor, dsl
-from exprc.dsl.live import Live
-from exprc.dsl.mutation import is_tracing
+from exprc.array.live import Live
+from exprc.array.protocol import is_tracing
 from exprc.engines.cpu import shared_engine
 from exprc.errors import ArgumentError, DeviceError, DTypeError
 from exprc.nn.kinds import dtype_of, is_float

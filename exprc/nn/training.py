@@ -10,7 +10,6 @@ import numpy as np
 from exprc import dsl, jit
 from exprc.dsl import Expr
 from exprc.dsl.gradients import with_gradients
-from exprc.dsl.live import live_value
 from exprc.errors import ArgumentError, DTypeError
 from exprc.nn.layers.checks import size
 from exprc.nn.module import Module
@@ -40,12 +39,13 @@ def train_step(
     if clip_norm is not None and not clip_norm > 0:
         raise ArgumentError("bad-option", f"clip_norm must be above 0, not {clip_norm}.")
     size("accumulate", accumulate, 1)
+    modules = model._modules()
 
     def step(*batch: Any) -> Expr:
         if len(batch) < 2:
             raise ArgumentError("bad-argument", "a training step takes the model's inputs, and then the target.")
         *inputs, target = batch
-        is_scaled = any(module._profile and module._profile.needs_loss_scaling for module in model._modules())
+        is_scaled = any(module._profile and module._profile.needs_loss_scaling for module in modules)
         scale = optimizer._buffer(None, "loss_scale", FIRST_SCALE, np.float32) if is_scaled else None
 
         def objective() -> tuple[Expr, Expr]:
@@ -60,7 +60,7 @@ def train_step(
             is_due = _rescaled(optimizer, scale, gradients, is_due)
         if clip_norm is not None:
             gradients = clip_by_norm(gradients, float(clip_norm))
-        optimizer._apply(live_value(optimizer._options), gradients, is_due)
+        optimizer._apply(optimizer._options(), gradients, is_due)
         return dsl.leaf(value)
 
     return jit(step, engine=optimizer._engine)

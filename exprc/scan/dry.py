@@ -26,6 +26,7 @@ class _Phantom:
 
 class _DryBackend(PlainBackend):
     device = Device.OTHER
+    has_data = False
 
     def allocate(self, shape: Shape, dtype: DType) -> _Phantom:
         return _Phantom(shape, dtype.numpy)

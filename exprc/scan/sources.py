@@ -14,7 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from exprc import InitSpec, Spec, config, jit
-from exprc.dsl import anchors, trees
+from exprc.array import trees
+from exprc.dsl import anchors
 from exprc.dsl.anchors import Anchor
 from exprc.engines.cpu import default_engine
 from exprc.errors import RegistryError

@@ -16,7 +16,7 @@ from exprc import (
     stop_gradient,
     value_and_grad,
 )
-from exprc.dsl.expr import Expr
+from exprc.array.expr import Expr
 from exprc.ir.build.elementwise import apply
 from exprc.ir.ops import OPS
 from tests.helpers import assert_close, assert_equal, floats, refused, softmax, value

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from exprc import dsl
-from exprc.dsl.expr import Expr, operand_of
+from exprc.array.expr import Expr, operand_of
 from exprc.errors import DTypeError
 from exprc.ir.build.elementwise import apply
 from exprc.ir.dtypes import FLOAT64, NUMPYS_OWN

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, InitSpec, dsl, stop_gradient
+from exprc.array.protocol import engine_in_trace, is_tracing, prepares
 from exprc.dsl import Expr
-from exprc.dsl.live import engine_in_trace, watched
-from exprc.dsl.mutation import is_tracing
 from exprc.errors import ArgumentError, BoundsError, DTypeError
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module
@@ -129,13 +128,18 @@ class Dropout(Module):
 
     def forward(self, x: Any) -> Expr:
         x = floats(x, None)
-        if not (self.training and watched(self, "p")):
+        if not (self.training and self.p):
             return dsl.leaf(x)
-        if (engine := engine_in_trace()) and engine is not self._seed.data.engine:
-            self._seed._tensor = engine.from_matrix(np.asarray(self._seed.data))
+        self._move_seed(engine_in_trace())
         seed = self._seed.copy() if is_tracing() else int(np.asarray(self._seed.data))
         update((self._seed, self._seed + 1))
         return dsl.select(dsl.uniform(x.shape, seed) < self.p, 0, x * (1 / (1 - self.p) if self.p < 1 else 0.0))
+
+    @prepares
+    def _move_seed(self, engine: ComputeEngine | None) -> None:
+        """A layer without parameters needs no `engine=`, so its counter follows the tensors that it meets."""
+        if engine and engine is not self._seed.data.engine:
+            self._seed._tensor = engine.from_matrix(np.asarray(self._seed.data))
 
 
 class Flatten(Module):

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine
+from exprc.array.live import Live
 from exprc.diagnostics import report_memory
-from exprc.dsl.live import Live
 from exprc.errors import DTypeError, ExprcError, ShapeError
 from exprc.nn.kinds import dtype_of
 from exprc.nn.module import Module, listed

@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from exprc import BoundsError, CpuEngine, DTypeError, ShapeError, jit
-from exprc.dsl.numpy_api.table import implementations
+from exprc.array.numpy_api.table import implementations
 from tests.helpers import assert_same, floats, refused
 from tests.ir.test_ops import is_subnormal, operands_for
 from tests.stacks import flushes_subnormals

@@ -1,0 +1,102 @@
+"""Numbers under `jit` that stay run-time values. Python's arithmetic on them is recorded, and redone by a replay."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from exprc.array.constants import Varying
+from exprc.ir.build.elementwise import parameter
+from exprc.ir.nodes import Node
+
+
+class Tape(Protocol):
+    def record(self, function: Callable[..., Any], *operands: Any, reveal: bool = False) -> Any:
+        """A result that is a number stays traced. Any other is revealed, and a replay needs it to be the same."""
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.generic)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def revealed(value: Any) -> Any:
+    return value._tape.record(_same, value, reveal=True) if type(value) is TracedNumber else value
+
+
+def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[[TracedNumber, Any], Any], ...]:
+    def forward(self: TracedNumber, other: Any) -> Any:
+        return self._tape.record(function, self, other) if _is_number(other) else NotImplemented
+
+    def reflected(self: TracedNumber, other: Any) -> Any:
+        return self._tape.record(function, other, self) if _is_number(other) else NotImplemented
+
+    return forward, reflected
+
+
+def _method(function: Any, reveal: bool = False) -> Callable[..., Any]:
+    return lambda self, *details: self._tape.record(function, self, *details, reveal=reveal)
+
+
+class TracedNumber:
+    """It passes for a float or an integer. It is no subclass of one, because C code would then read its value unnoticed."""
+
+    __slots__ = ("_is_data", "_leaf", "_name", "_tape", "_value")
+
+    def __init__(self, tape: Tape, name: str, value: Any, is_data: bool) -> None:
+        self._tape = tape
+        self._name = name  # of its variable in the replay
+        self._value = value
+        self._is_data = is_data  # whether it comes from an array's elements or from a random draw
+        self._leaf: Node | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._value)
+
+    def as_python_float(self) -> Any:
+        return self if type(self._value) is float else self._tape.record(float, self)
+
+    def parameter(self) -> Node:
+        if self._leaf is None:
+            self._leaf = Varying(parameter(self._value).step, (), self)
+        return self._leaf
+
+    __add__, __radd__ = _binary(operator.add)
+    __sub__, __rsub__ = _binary(operator.sub)
+    __mul__, __rmul__ = _binary(operator.mul)
+    __truediv__, __rtruediv__ = _binary(operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv)
+    __mod__, __rmod__ = _binary(operator.mod)
+    __divmod__, __rdivmod__ = _binary(divmod)
+    __pow__, __rpow__ = _binary(operator.pow)
+    __lt__, __le__, __gt__, __ge__ = (_binary(f)[0] for f in (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = _binary(operator.eq)[0], _binary(operator.ne)[0]
+    __neg__, __pos__, __abs__, __round__ = map(_method, (operator.neg, operator.pos, abs, round))
+    __bool__, __floor__, __ceil__, __trunc__ = map(_method, (bool, math.floor, math.ceil, math.trunc))
+    __float__, __int__, __index__ = (_method(f, reveal=True) for f in (float, int, operator.index))
+    __repr__, __str__, __format__ = map(_method, (repr, str, format))
+
+    def __hash__(self) -> int:
+        return hash(revealed(self))
+
+    def __getattr__(self, name: str) -> Any:
+        is_public = hasattr(self._value, name) and not name.startswith("__")
+        return getattr(revealed(self) if is_public else 0.0, name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(revealed(self), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and all(map(_is_number, inputs)):
+            return self._tape.record(ufunc, *inputs)
+        if any(hasattr(x, "_node") or hasattr(x, "_mask") for x in (*inputs, *options.get("out", ()))):
+            return NotImplemented  # the expression takes it from here
+        return getattr(ufunc, method)(*map(revealed, inputs), **options)

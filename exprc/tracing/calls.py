@@ -1,0 +1,242 @@
+"""Decides what a call is: code to see into, an array operation, something known to be pure, or unseen code."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.array.protocol import Role, active, roles
+from exprc.errors import ExprcError
+from exprc.tracing import attributes, containers, hooks, host, models, operations, unseen
+from exprc.tracing.syntax.twins import twin_of
+from exprc.tracing.values import MISSING, BoundMethod, Constant, Method, is_heap_type, is_plain, real, settled
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+# Their functions are taken as a whole. Seeing into them would be right too, but slow and to no purpose.
+_OPAQUE_PACKAGES = frozenset(
+    "numpy scipy pandas xarray dask distributed torch jax jaxlib sklearn skimage matplotlib numba numexpr sympy "  # noqa: SIM905
+    "PIL cv2 h5py pyarrow polars tqdm rich IPython pytest _pytest ml_dtypes threadpoolctl".split()
+)
+# The parts of the standard library that hold the user's values or call the user's functions.
+_SEEN_LIBRARY = frozenset(
+    ("collections", "collections.abc", "_collections_abc", "contextlib", "dataclasses", "enum", "functools", "typing")
+)
+# exprc's own packages that run plans, or that make them. The others are written with expressions, and are seen.
+_BACK_END = tuple(
+    f"exprc.{x}"
+    for x in (
+        "aot",
+        "chunked",
+        "codegen",
+        "config",
+        "diagnostics",
+        "engines",
+        "errors",
+        "ir.",
+        "passes",
+        "tracing.",
+        "dsl.computing",
+        "dsl.gradcheck",
+        "array.expr",
+        "array.functions",
+        "array.numpy_api",
+    )
+)
+_ON_HOST = ("numpy", "scipy", "math", "cmath", "builtins")  # whose callables take a tensor for a NumPy array
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_seen(module: str, file: str) -> bool:
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names and package != "__main__":
+        is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen "))  # a user's module may have the same name
+        return module in _SEEN_LIBRARY or not is_standard
+    return package not in _OPAQUE_PACKAGES and not module.startswith(_BACK_END)
+
+
+_STANDARD_LIBRARY = functools.__file__.removesuffix("functools.py")
+
+
+def _giving(value: Any) -> Callable[[], Any]:
+    return [value].pop
+
+
+def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """What gives the call's result when the user's frame calls it with no arguments."""
+    kind = type(function := settled(function))
+    if kind is BoundMethod:
+        return _giving(_call_method(tracer, function.owner, function.name, args, kwargs))
+    if kind is types.MethodType and host.generator_of(function) is None:
+        inner, instance = (attributes.part(tracer, function, name) for name in ("__func__", "__self__"))
+        return prepare(tracer, inner, (instance, *args), kwargs)
+    if (result := _known_call(tracer, function, args, kwargs)) is not MISSING:
+        return _giving(result)
+    if kind is types.FunctionType:
+        if _is_seen(str(function.__globals__.get("__name__")), function.__code__.co_filename):
+            if twin := _twin(tracer, function, len(args)):
+                return _entering(tracer, twin, args, kwargs)
+    elif issubclass(kind, functools.partial) and not attributes.special_method(tracer, function, "__call__"):
+        inner, first, named = (attributes.part(tracer, function, name) for name in ("func", "args", "keywords"))
+        named = named if function in tracer.own else containers.as_dict(tracer, named)
+        return prepare(tracer, inner, (*first, *args), named | kwargs)
+    elif inner := models.wrapped_function(tracer, function):
+        return prepare(tracer, inner, args, kwargs)
+    elif method := attributes.special_method(tracer, function, "__call__"):
+        return prepare(tracer, method, (function, *args), kwargs)
+    elif issubclass(kind, type) and (instance := _instance(tracer, function, args, kwargs)) is not MISSING:
+        return _giving(instance)
+    return _unseen(tracer, function, args, kwargs)
+
+
+def _unseen(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    package = str(getattr(function, "__module__", "")).partition(".")[0] if type(function) in _NAMED else ""
+    arrays = [x for x in (*args, *kwargs.values()) if tracer.takes_for_array(settled(x))]
+    if package in _ON_HOST and not unseen.are_host_arrays(tracer, arrays + tracer.own.arrays_in(args)):
+        return _giving(unseen.call_on_host(tracer, function, args, kwargs))
+    return unseen.prepare(tracer, function, args, kwargs)
+
+
+_NAMED = (types.FunctionType, types.BuiltinFunctionType, type)
+
+
+def _known_call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result, if the tracer knows what the function does without seeing into it. Otherwise MISSING."""
+    kind, recording = type(function), tracer.recording
+    if kind in (types.BuiltinMethodType, types.MethodWrapperType) and not isinstance(
+        function.__self__, types.ModuleType | type | None
+    ):
+        return _builtin_method(tracer, function, args, kwargs)
+    role = roles.get(function) if kind is types.FunctionType else None
+    model = models.model_of(function)
+    if not (role or model or host.is_numpys(function)):
+        return MISSING
+    if (
+        (generator := host.generator_of(function)) is not None
+        and kind is not types.FunctionType
+        and hasattr(function, "__self__")
+    ):
+        attributes.part(tracer, function, "__self__"), attributes.part(tracer, function, "__name__")
+    elif recording and (generator is None or not hasattr(function, "__self__")):
+        recording.pin(function)
+    if model:
+        return model(tracer, *args, **kwargs)
+    if role is Role.BUILDS:
+        return operations.build(tracer, function, *args, **kwargs)
+    if role is Role.PREPARES:
+        return _untraced(tracer, function, args, kwargs)
+    if role is Role.READS:
+        if tracer.effects.pending or any(x in tracer.own for x in args):
+            tracer.barrier("it looks through a layer or an optimizer after storing to outside state")
+        source = f"{{}}({', '.join(['{}'] * len(args))})"
+        return tracer.observe(_untraced(tracer, function, args, kwargs), source, Constant(function), *args)
+    return operations.apply(tracer, function, *args, **kwargs)
+
+
+def _untraced(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    token = active.set(None)
+    try:
+        return function(*real(args), **kwargs)
+    finally:
+        active.reset(token)
+
+
+def _builtin_method(tracer: Tracer, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    owner, name = (attributes.part(tracer, method, part) for part in ("__self__", "__name__"))
+    if type(owner) is np.ufunc or host.generator_of(method) is not None:
+        return operations.apply(tracer, method, *args, **kwargs)
+    if type(method) is types.MethodWrapperType:
+        model = models.model_of(getattr(method.__objclass__, name))
+        return model(tracer, owner, *args, **kwargs) if model else MISSING
+    if tracer.takes_for_array(owner) or (is_plain(owner) and type(owner) is not tuple):
+        return _call_method(tracer, owner, name, args, kwargs)
+    if type(owner) is types.GeneratorType and owner in tracer.own:
+        return method(*args, **kwargs)
+    if type(owner) in (list, tuple) and name in ("index", "count"):
+        return models.pure(Method(name))(tracer, owner, *args, **kwargs)
+    return containers.call_method(tracer, owner, name, args, kwargs)
+
+
+def _call_method(tracer: Tracer, owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A method of an array or of a plain value."""
+    owner = settled(owner)
+    if tracer.takes_for_array(owner) or (isinstance(real(owner), np.generic) and name not in ("item", "is_integer")):
+        return operations.apply(tracer, Method(name), owner, *args, **kwargs)
+    result = models.of_plain_value(tracer, owner, name, args, kwargs)
+    return unseen.call_on_host(tracer, Method(name), (owner, *args), kwargs) if result is MISSING else result
+
+
+def _twin(tracer: Tracer, function: types.FunctionType, given: int) -> types.FunctionType | None:
+    """The function with rewritten code. Whatever it will read from outside gets a source."""
+    code = function.__code__
+    if (rewritten := twin_of(code, function.__globals__, hooks)) is None:
+        return None
+    defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
+    if function not in tracer.own:
+        tracer.expect("{}.__code__ is {}", function, Constant(code))
+        tracer.observe(function.__globals__, "{}.__globals__", function)
+        for place, cell in enumerate(function.__closure__ or ()):
+            tracer.outside_cells.setdefault(id(cell), (cell, function, place))
+            if tracer.outside_cells[id(cell)][1] is not function:
+                tracer.observe(cell, "{}.__closure__[{}]", *tracer.outside_cells[id(cell)][1:])
+                tracer.observe(cell, "{}.__closure__[{}]", function, place)
+        if given < code.co_argcount:
+            defaults = tracer.observe(defaults, "{}.__defaults__", function)
+        if code.co_kwonlyargcount and tracer.observe(keyword_defaults, "{}.__kwdefaults__", function):
+            keyword_defaults = containers.as_dict(tracer, keyword_defaults)
+    twin = types.FunctionType(rewritten, function.__globals__, function.__name__, defaults, function.__closure__)
+    twin.__kwdefaults__, twin.__qualname__ = keyword_defaults, function.__qualname__
+    return twin
+
+
+def _entering(
+    tracer: Tracer, twin: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[[], Any]:
+    tracer.count_trip()
+    if active.get() is None:  # it has turned plain
+        args, kwargs = real(args), {name: real(x) for name, x in kwargs.items()}
+    call = functools.partial(twin, *args, **kwargs)
+    return _giving(tracer.own.add(call())) if twin.__code__.co_flags & _GENERATOR else call
+
+
+_GENERATOR = 0x20  # CO_GENERATOR
+
+
+def _instance(tracer: Tracer, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What calling a class gives, or MISSING if C code would have to make it."""
+    if issubclass(kind, BaseException) and (issubclass(kind, ExprcError) or _has_no_code(kind)):
+        return tracer.own.add(kind(*[hooks.exported(x) for x in args], **kwargs))
+    if (
+        not is_heap_type(kind)
+        or type(kind).__call__ is not type.__call__
+        or attributes.lookup(kind, "__del__") is not MISSING
+    ):
+        return MISSING
+    new, init = (attributes.class_attribute(tracer, kind, name) for name in ("__new__", "__init__"))
+    has_own_init = type(init) is types.FunctionType
+    for function in (getattr(new, "__func__", None), init if has_own_init else None):
+        if function and not _is_seen(str(function.__globals__.get("__name__")), function.__code__.co_filename):
+            return MISSING
+    if not has_own_init and init is not vars(object)["__init__"]:
+        return MISSING
+    if type(new) is staticmethod:
+        instance = tracer.call(attributes.part(tracer, new, "__func__"), kind, *args, **kwargs)
+    elif new is object.__new__ and (has_own_init or not (args or kwargs)):
+        instance = tracer.own.add(object.__new__(kind))
+    else:
+        return MISSING
+    if has_own_init and isinstance(instance, kind) and tracer.call(init, instance, *args, **kwargs) is not None:
+        raise TypeError("__init__() should return None")
+    return instance
+
+
+def _has_no_code(kind: type) -> bool:
+    return not any(
+        type(attributes.lookup(kind, name)) in (types.FunctionType, staticmethod) for name in ("__new__", "__init__")
+    )

@@ -1,0 +1,67 @@
+"""Errors that depend on an array's values, such as an index out of range. They must come where Python raises them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from exprc.array.expr import Expr
+from exprc.errors import ExprcError
+from exprc.ir import operations as ir
+from exprc.ir.nodes import Node
+from exprc.tracing.frames import Line
+from exprc.tracing.launching import Launch
+from exprc.tracing.memory import Memory
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+FAULTS = ("index-out-of-range", "negative-power")  # the codes of the errors that kernels find
+
+
+class Requirement(NamedTuple):
+    holds: Callable[[], Expr]
+    error: ExprcError
+    checked_by: Node | None
+    line: Line | None = None
+    effects: int = 0  # how many stores came before it
+    versions: Sequence[tuple[Memory, Node]] = ()  # of the arrays that had been written by then
+
+
+def hold(tracer: Tracer, requirements: Sequence[Requirement]) -> bool:
+    """Test them with a plan of their own, which writes nothing. A replay gives up where they do not hold."""
+    every = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
+    launch, name = Launch(tracer, [every._node]), tracer.recording.variable("r") if tracer.recording else ""
+    try:
+        result = bool(launch.to_user(launch.run([name], may_fail=True)[0], name, as_tensor=False))
+    except ExprcError as error:  # one requirement is about what a failing operation gives
+        if error.code not in FAULTS:
+            raise
+        return False
+    if recording := tracer.recording:
+        recording.steps[-1] = recording.steps[-1]._replace(check=name)
+    return result
+
+
+def tested_by_kernels(requirements: Sequence[Requirement], roots: Sequence[Node]) -> bool:
+    """Whether the kernels for the roots compute every element of each operation that could fail."""
+    whole, pending = set(roots), list(roots)
+    while pending:
+        node = pending.pop()
+        operands = [x for x in _wholly_read(node) if x not in whole]
+        whole.update(operands)
+        pending += operands
+    return all(x.checked_by in whole and 0 not in x.checked_by.shape for x in requirements)
+
+
+def _wholly_read(node: Node) -> Sequence[Node]:
+    match node.operation:
+        case _ if 0 in node.shape:
+            return ()
+        case ir.Elementwise(op):
+            return node.operands[:1] if op.name == "where" else node.operands
+        case ir.Cast() | ir.Rearrange() | ir.Reshape() | ir.Broadcast() | ir.Reduce():
+            return node.operands
+    return ()

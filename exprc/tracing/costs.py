@@ -1,0 +1,80 @@
+"""Weighs what tracing costs against what fusion saves. It counts, and never reads a clock.
+
+The unit is one element's pass through one of NumPy's cheap operations, which took about half a nanosecond on the
+machine of docs/performance.md. The costs are those of the tracer there, rounded up.
+"""
+
+from dataclasses import dataclass
+
+CALL, OPERATION, TRIP, BARRIER, LAUNCH = 150_000, 40_000, 10_000, 30_000, 200_000
+PLAN, PLANNED_OPERATION = 3_000_000, 400_000
+COSTLY_FUNCTION = 6  # passes that `exp` and the like are worth
+
+MAX_LOSS = 4_000_000  # past this, a call that cannot be replayed goes on plain
+# Planning takes a fifth of a millisecond an operation, so a longer loop is not unrolled. Large arrays are worth a
+# longer wait, and each access to a single element tends to be a kernel of its own.
+MAX_UNROLLED, LARGE_ARRAY, LARGE_WEIGHT, ELEMENT_WEIGHT = 1000, 1 << 18, 0.25, 4
+MAX_TRIPS = 20_000
+MAX_LAUNCHES = 16  # plans of one replay, each of which must be compiled
+MAX_PENDING = 20_000  # operations where plain is ruled out, which keeps a plan within the limit on nodes
+
+FREE_RECORDINGS = 8  # for one function and size, before their plans count as a cost of every call
+FIRST_PAUSE, LONGEST_PAUSE = 16, 1 << 16  # plain calls before the function is traced again
+
+
+@dataclass
+class Costs:
+    """The account of one call."""
+
+    spent: int = CALL
+    planning: int = 0
+    saved: int = 0
+    trips: int = 0
+    launches: int = 0
+    # Of the operations that are pending:
+    operations: int = 0
+    passes: int = 0
+    # Of all operations so far:
+    unrolled: float = 0
+
+    def add_operation(self, elements: int, weight: int) -> None:
+        self.spent += OPERATION
+        self.operations += 1
+        self.passes += elements * weight
+        self.unrolled += ELEMENT_WEIGHT if elements == 0 else LARGE_WEIGHT if elements >= LARGE_ARRAY else 1
+
+    def saving(self, stored: int) -> int:
+        """What kernels would save on the pending operations, if they stored so many elements."""
+        return max(self.passes - stored, 0)
+
+    def add_launch(self, stored: int) -> None:
+        self.spent += LAUNCH
+        self.saved += self.saving(stored)
+        self.planning += PLAN + PLANNED_OPERATION * self.operations
+        self.launches += 1
+
+    def is_too_long_to_record(self) -> bool:
+        return self.unrolled > MAX_UNROLLED or self.trips > MAX_TRIPS or self.launches > MAX_LAUNCHES
+
+    def is_losing(self) -> bool:
+        return self.spent - self.saved - self.passes > MAX_LOSS or self.operations > MAX_UNROLLED
+
+
+@dataclass
+class History:
+    """How tracing has gone for one function, on arguments of about one size."""
+
+    recordings: int = 0
+    plain_calls: int = 0  # that are still to come
+    _pause: int = FIRST_PAUSE
+
+    def loses(self, costs: Costs, is_recorded: bool) -> bool:
+        """Whether a call with this account would have been quicker plain."""
+        if is_recorded:
+            return self.recordings >= FREE_RECORDINGS and costs.spent + costs.planning > costs.saved
+        return costs.spent > costs.saved
+
+    def pause(self, costs: Costs) -> None:
+        """The function may behave otherwise later, so it is traced again, but too seldom for that to matter."""
+        self.plain_calls = max(self._pause, costs.spent // TRIP)
+        self._pause = min(4 * self._pause, LONGEST_PAUSE)

@@ -1,0 +1,40 @@
+"""What a jitted function's `explain` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from exprc.engines.report import Report
+
+
+class HostStep(NamedTuple):
+    """A call that NumPy makes between kernels."""
+
+    name: str
+    line: str
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Report):
+    """The level of a call, and its kernels and host steps as far as the first call that exprc cannot see into."""
+
+    level: str  # "replay", "rerun" or "plain"
+    reason: str  # why it is not at the level above, or ""
+    line: str  # where, as "file:line", or ""
+    host_steps: tuple[HostStep, ...]
+    is_complete: bool
+
+    def _notes(self) -> list[str]:
+        where = f" at {self.line}" if self.line else ""
+        notes = [f"level: {self.level}" + f", because{where} {self.reason}" * bool(self.reason)]
+        notes += [f"host step: {name}" + f" at {line}" * bool(line) for name, line in self.host_steps]
+        return notes + ["The report ends at the first call that exprc cannot see into."] * (not self.is_complete)
+
+    def __repr__(self) -> str:
+        return "\n".join([*([super().__repr__()] if self.kernels else ["0 kernels"]), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        import html
+
+        return super()._repr_html_() + "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())

@@ -1,0 +1,75 @@
+"""The frames of the user's code on Python's stack."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from types import CodeType, FrameType, TracebackType
+from typing import NamedTuple
+
+from exprc.tracing.values import real
+
+_TRACING = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Line(NamedTuple):
+    code: CodeType
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.code.co_filename}:{self.number}"
+
+
+def users_line(entry: FrameType | None) -> Line | None:
+    """The innermost line outside exprc that was called from `entry`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not entry:
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            return Line(frame.f_code, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def make_variables_real(entry: FrameType | None) -> None:
+    """Put real arrays in the frames that were called from `entry`, for `eval`, `locals` and a loop that turns plain."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not entry:
+        if not frame.f_code.co_filename.startswith(_TRACING):
+            make_frame_real(frame)
+        frame = frame.f_back
+
+
+def make_frame_real(frame: FrameType) -> None:
+    variables = frame.f_locals
+    changes = {name: new for name, old in variables.items() if (new := real(old)) is not old}
+    variables.update(changes)
+    if changes and sys.version_info < (3, 13):  # before that, `f_locals` was a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def traceback_at(line: Line | None) -> TracebackType | None:
+    """A traceback of one frame, for an error that is found after its line has run."""
+    if line is None:
+        return None
+    code = compile("\n" * (line.number - 1) + "raise LookupError", line.code.co_filename, "exec")
+    try:
+        exec(code.replace(co_name=line.code.co_name, co_qualname=line.code.co_qualname), {})
+    except LookupError as error:
+        found = error.__traceback__ and error.__traceback__.tb_next
+    return found and TracebackType(None, found.tb_frame, -1, line.number)
+
+
+def without_tracing(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback without exprc's frames below the user's last, and without the tracer's anywhere."""
+    entries = []
+    while traceback is not None:
+        if not traceback.tb_frame.f_code.co_filename.startswith(_TRACING):
+            entries.append(traceback)
+        traceback = traceback.tb_next
+    while entries and entries[-1].tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        entries.pop()
+    for entry in reversed(entries):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback

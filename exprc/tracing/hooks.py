@@ -1,0 +1,353 @@
+"""What rewritten code calls. Without a tracer, as after the call has turned plain, each does just what Python would."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from exprc.array.protocol import plain_call
+from exprc.tracing import attributes, calls, containers, frames, iteration, operators, variables
+from exprc.tracing.iteration import current
+from exprc.tracing.own import make_contents_real
+from exprc.tracing.values import MISSING, is_plain, real, settled
+
+Made = TypeVar("Made")
+_CONVERSIONS = {"s": str, "r": repr, "a": ascii}
+
+
+# Reading
+
+
+def load_global(name: str) -> Any:
+    return variables.load_global(current(), sys._getframe(1), name)
+
+
+def load_cell(closing: types.FunctionType) -> Any:
+    return variables.load_cell(current(), closing)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    tracer = current()
+    return attributes.read(tracer, owner, name) if tracer else getattr(real(owner), name)
+
+
+def item(container: Any, key: Any) -> Any:
+    tracer = current()
+    return containers.item(tracer, container, key) if tracer else real(container)[real(key)]
+
+
+def imported(module: str | None, level: int, name: str, is_renamed: bool) -> Any:
+    return variables.imported(current(), sys._getframe(1), module, level, name, is_renamed)
+
+
+# Storing. A target becomes an item of one of these objects, so that it can stand wherever a target can.
+
+
+class Attributes:
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return attribute(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if tracer := current():
+            attributes.store(tracer, self._owner, name, value)
+        else:
+            setattr(real(self._owner), name, real(value))
+
+    def __delitem__(self, name: str) -> None:
+        with unseen("`del`"):
+            delattr(real(self._owner), name)
+
+
+class Items:
+    def __init__(self, container: Any) -> None:
+        self._container = container
+
+    def __getitem__(self, key: Any) -> Any:
+        return item(self._container, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if tracer := current():
+            containers.store_item(tracer, self._container, key, value)
+        else:
+            real(self._container)[real(key)] = real(value)
+
+    def __delitem__(self, key: Any) -> None:
+        if tracer := current():
+            containers.delete_item(tracer, self._container, key)
+        else:
+            del real(self._container)[real(key)]
+
+
+class Globals(Items):
+    def __init__(self) -> None:
+        self._frame = sys._getframe(1)
+        super().__init__(self._frame.f_globals)
+
+    def __getitem__(self, name: str) -> Any:
+        return variables.load_global(current(), self._frame, name)
+
+
+class Cell:
+    def __init__(self, closing: types.FunctionType) -> None:
+        self._closing = closing
+
+    def __getitem__(self, name: str) -> Any:
+        return load_cell(self._closing)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        variables.store_cell(current(), self._closing, value)
+
+    def __delitem__(self, name: str) -> None:
+        with unseen("`del`"):
+            del variables.cell_of(self._closing).cell_contents
+
+
+def assigned(place: Any, key: Any, value: Any) -> Any:
+    place[key] = value
+    return value
+
+
+def read(place: Any, key: Any) -> tuple[Any, Any, Any]:
+    """The first half of an augmented assignment, which comes before its right side."""
+    return place, key, place[key]
+
+
+def update(target: tuple[Any, Any, Any], name: str, value: Any) -> None:
+    place, key, old = target
+    place[key] = binary(name, old, value)
+
+
+def unpack(value: Any, patterns: tuple[Any, ...]) -> list[Any]:
+    return [iteration.unpack(current(), value, pattern) for pattern in patterns]
+
+
+# Operating
+
+
+def binary(name: str, left: Any, right: Any) -> Any:
+    tracer = current()
+    return (
+        operators.binary(tracer, name, left, right)
+        if tracer
+        else operators.BINARY[name].function(real(left), real(right))
+    )
+
+
+def unary(name: str, operand: Any) -> Any:
+    tracer = current()
+    return operators.unary(tracer, name, operand) if tracer else operators.UNARY[name](real(operand))
+
+
+def truth(value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    tracer = current()
+    return operators.truth(tracer, value) if tracer else bool(real(value))
+
+
+def unless_true(value: Any) -> tuple[Any, ...]:
+    return () if truth(value) else (value,)
+
+
+def unless_false(value: Any) -> tuple[Any, ...]:
+    return (value,) if truth(value) else ()
+
+
+class Link:
+    """An operand of a chained comparison with the operator on its left, or the outcome of one comparison."""
+
+    def __init__(self, name: str | None, value: Any) -> None:
+        self._name, self.value = name, value
+
+    def __lt__(self, right: Link) -> Link:
+        return Link(None, binary(str(right._name), self.value, right.value))
+
+    def __bool__(self) -> bool:
+        return truth(self.value)
+
+
+def formatted(value: Any, conversion: str | None, specification: str) -> str:
+    convert = _CONVERSIONS.get(conversion or "")
+    if tracer := current():
+        return operators.formatted(tracer, value, convert, specification)
+    return format(convert(real(value)) if convert else real(value), specification)
+
+
+def prepare(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    if tracer := current():
+        return calls.prepare(tracer, function, args, kwargs)
+    if not callable(function := real(function)):
+        return function  # type: ignore[no-any-return]
+    return functools.partial(function, *real(args), **{name: real(x) for name, x in kwargs.items()})
+
+
+def _call(function: Any, *args: Any) -> Any:
+    return prepare(function, *args)()
+
+
+# Making
+
+
+def made(container: Made) -> Made:
+    if tracer := current():
+        return tracer.own.add(container)
+    make_contents_real(container)
+    return container
+
+
+defined = made
+
+
+def decorator(function: Any) -> Callable[[Any], Any]:
+    """None stands for the innermost, which only notes the new function."""
+    return defined if function is None else functools.partial(_call, function)
+
+
+def key(value: Any) -> Any:
+    tracer = current()
+    return containers.as_key(tracer, value) if tracer else real(value)
+
+
+def make_set(items: tuple[Any, ...]) -> set[Any]:
+    return made({*map(key, items)})
+
+
+def mapping(value: Any) -> Any:
+    tracer = current()
+    return containers.as_dict(tracer, value) if tracer and hasattr(type(value), "keys") else real(value)
+
+
+def exported(value: Any) -> Any:
+    """The value, for an exception to hold."""
+    if (tracer := current()) and not is_plain(settled(value)):
+        tracer.abandon_recording()
+        if tracer.is_explaining or not tracer.own.arrays_in([value]):
+            return value
+        if (shown := operators.showable(tracer, value)) is not MISSING:
+            return shown
+        tracer.barrier("it raises an exception", value)
+    return key(value) if is_plain(settled(value)) else real(value)
+
+
+# Loops and generators
+
+
+def iterate(iterable: Any, pattern: Any = None) -> Iterator[Any]:
+    return iteration.iterate(current(), iterable, pattern)
+
+
+def count_trip() -> None:
+    if tracer := current():
+        tracer.count_trip()
+
+
+def runs_plain() -> bool:
+    """Whether this trip of a loop runs the original code, which needs real arrays in the frame's variables."""
+    count_trip()
+    if current():
+        return False
+    call, frame = plain_call.get(), sys._getframe(1)
+    if call is not None and call.real_frame is not frame:
+        frames.make_frame_real(frame)
+        call.real_frame = frame
+    return True
+
+
+def yielded(value: Any) -> Any:
+    return value if current() else real(value)
+
+
+def delegate(iterable: Any) -> Any:
+    """For `yield from`, which also passes on what is sent and thrown."""
+    tracer = current()
+    if tracer and hasattr(type(iterable), "send") and iterable not in tracer.own and not tracer.needs_kernels:
+        tracer.turn_plain("it delegates to a generator from outside")
+    return iterate(iterable)
+
+
+# Exceptions and context managers
+
+
+class Protected:
+    """A `try` or a `with`. Inside one, an operation that can fail is checked at once."""
+
+    def __enter__(self) -> Any:
+        self._tracer = current()
+        if self._tracer:
+            self._tracer.work.verify()
+            self._tracer.protected += 1
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        if self._tracer:
+            self._tracer.protected -= 1
+
+
+class Context(Protected):
+    def __init__(self, manager: Any, pattern: Any) -> None:
+        self._manager, self._pattern = real(manager), pattern
+
+    def __enter__(self) -> Any:
+        manager, tracer = self._manager, current()
+        if not (hasattr(type(manager), "__enter__") and hasattr(type(manager), "__exit__")):
+            raise TypeError(f"'{type(manager).__name__}' object does not support the context manager protocol")
+        self._is_errstate = tracer is not None and type(manager) is np.errstate and manager in tracer.own
+        if tracer and self._is_errstate:  # which catches nothing
+            manager.__enter__()
+            try:
+                tracer.follow_errstate()
+            except BaseException:
+                manager.__exit__(None, None, None)
+                raise
+            return None
+        enter, self._exit = (attributes.bound_special(tracer, manager, name) for name in ("__enter__", "__exit__"))
+        value = _call(enter)
+        super().__enter__()
+        return iteration.unpack(current(), value, self._pattern)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        if self._is_errstate:
+            return self._manager.__exit__(kind, error, traceback)
+        super().__exit__(kind, error, traceback)
+        if self._tracer and self._tracer.is_stopped:
+            return False
+        if error is not None and (tracer := current()):
+            tracer.stop_recording("an exception passes through `with`")
+        outcome = _call(self._exit, kind, error, traceback)
+        return error is not None and truth(outcome)
+
+
+def catching(kinds: Any) -> Any:
+    """The classes that a handler names. Python asks for them only when there is an exception."""
+    if tracer := current():
+        if tracer.is_stopped:
+            return ()
+        tracer.stop_recording("it handles an exception")
+    return kinds
+
+
+def raising(error: Any) -> Any:
+    is_class = isinstance(error, type) and issubclass(error, BaseException)
+    return _call(error) if is_class else real(error)
+
+
+@contextmanager
+def unseen(what: str) -> Iterator[None]:
+    tracer = current()
+    if tracer:
+        tracer.suspend(f"it has {what}, which exprc cannot see into")
+    else:
+        frames.make_frame_real(sys._getframe(2))
+    try:
+        yield
+    finally:
+        if tracer:
+            tracer.resume()

@@ -1,0 +1,230 @@
+"""`jit`: picks the level of each call, and keeps the replays."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, cast, overload
+
+from exprc.caches import BoundedCache, cached_property
+from exprc.config import always_compiles
+from exprc.engines import calling, foreign
+from exprc.engines.engine import ComputeEngine
+from exprc.engines.runner import runner_of
+from exprc.errors import DTypeError
+from exprc.tracing import hooks, models  # noqa: F401  (the first, so that the modules which import each other load in order)
+from exprc.tracing.arguments import Arguments, is_bare_buffer
+from exprc.tracing.costs import History
+from exprc.tracing.explanation import Explanation, HostStep
+from exprc.tracing.plain import call_plain
+from exprc.tracing.replay import MISSED, Replay
+from exprc.tracing.running import Outcome, trace
+from exprc.tracing.tracer import Options, Reason
+
+MAX_SIGNATURES = 256
+MAX_REPLAYS = 16  # for one signature, which differ in their guards
+PASSES_AHEAD = 8  # over its arguments, that `explain` credits to the part of a function which it cannot see
+
+
+class Jitted:
+    """What `jit` returns."""
+
+    # The latest replay is itself what a call runs, with no frame in between.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., Any]
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        engine: ComputeEngine | None,
+        fullgraph: bool,
+        gradient_of: Callable[..., Any] | None = None,
+    ) -> None:
+        functools.update_wrapper(self, gradient_of or function, updated=())
+        if isinstance(gradient_of, Jitted):
+            engine, fullgraph = gradient_of._engine, gradient_of._fullgraph
+        self._function, self._engine, self._fullgraph, self._gradient_of = function, engine, fullgraph, gradient_of
+        self._dispatcher = dispatcher = _Dispatcher(self, function, engine, fullgraph, gradient_of is not None)
+        self.__call__ = dispatcher.call
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module: Any = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        has_its_name = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module) is self
+        function = self._by_name if has_its_name and type(self._function) is types.FunctionType else self._function
+        return _unpickled, (function, self._engine and self._engine._recipe(), self._fullgraph)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
+        return Jitted(copy.deepcopy(self._function, memo), self._engine, self._fullgraph, self._gradient_of)
+
+    @cached_property
+    def _by_name(self) -> Callable[..., Any]:
+        """The function under a name that pickle can look up, now that its own names this object."""
+        plain = self._function
+        twin = types.FunctionType(plain.__code__, plain.__globals__, None, plain.__defaults__, plain.__closure__)
+        twin.__kwdefaults__, twin.__module__ = plain.__kwdefaults__, plain.__module__
+        twin.__qualname__, _owners[id(twin)] = f"{plain.__qualname__}._by_name", self
+        return twin
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """The level, kernels and host steps of such a call. It changes nothing, and runs kernels only for values that
+        the function's Python or a host step needs."""
+        return self._dispatcher.explain(args, kwargs)
+
+
+class _Dispatcher:
+    """Takes each call that the latest replay does not."""
+
+    def __init__(
+        self,
+        owner: Jitted,
+        function: Callable[..., Any],
+        engine: ComputeEngine | None,
+        is_whole: bool,
+        differentiates: bool,
+    ) -> None:
+        self._owner, self._function, self._engine = weakref.ref(owner), function, engine
+        self._is_whole, self._differentiates, self._always_compiles = is_whole, differentiates, always_compiles()
+        self._replays: BoundedCache[Hashable, list[Replay]] = BoundedCache(MAX_SIGNATURES)
+        self._histories: dict[Hashable, History] = {}
+        self._integers: dict[str, Any] = {}
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.dispatch(args, kwargs, None)
+
+    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: types.CodeType | None) -> Any:
+        """`tried` is the code of a replay whose guards have just failed."""
+        given = Arguments(args, kwargs)
+        if given.has_expressions:  # so it is part of a larger one
+            return self._function(*args, **kwargs)
+        if given.has_bare_buffers:
+            args, kwargs = _without_buffers(args, kwargs)
+            return cast(Jitted, self._owner())(*args, **kwargs)
+        for replay in self._replays.get(given.key, ()):
+            if replay.entry.__code__ is not tried and (result := replay.attempt(*args, **kwargs)) is not MISSED:
+                self._enter_through(replay.entry)
+                return result
+        history = self._histories.get(given.size_class) or self._histories.setdefault(given.size_class, History())
+        if history.plain_calls > 0 and not given.need_kernels:
+            history.plain_calls -= 1
+            return call_plain(self._function, args, kwargs, self._engine, given.has_foreign)
+        outcome = trace(self._function, args, kwargs, self._options(given), self.dispatch)
+        if self._would_be_quicker_plain(outcome, history):
+            history.pause(outcome.tracer.costs)
+        if outcome.replay is not None:
+            history.recordings += 1
+            self._replays.keep(given.key, [outcome.replay, *self._replays.get(given.key, [])[: MAX_REPLAYS - 1]])
+            self._enter_through(outcome.replay.entry)
+        return outcome.result
+
+    def _enter_through(self, entry: Callable[..., Any]) -> None:
+        if (owner := self._owner()) is not None:
+            owner.__call__ = entry
+
+    def _options(self, given: Arguments, is_explaining: bool = False) -> Options:
+        return Options(
+            self._engine or given.engine,
+            is_whole=self._is_whole,
+            always_compiles=self._always_compiles,
+            needs_kernels=given.need_kernels or self._differentiates,
+            gives_tensors=given.has_tensors,
+            is_chunked=given.is_chunked,
+            has_foreign=given.has_foreign,
+            is_explaining=is_explaining,
+            integers=dict(self._integers) if is_explaining else self._integers,
+        )
+
+    def _would_be_quicker_plain(self, outcome: Outcome, history: History) -> bool:
+        return history.loses(outcome.tracer.costs, outcome.replay is not None) and outcome.tracer.may_be_plain()
+
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+        args, kwargs = _without_buffers(args, kwargs)
+        given = Arguments(args, kwargs)
+        outcome = trace(self._function, args, kwargs, self._options(given, is_explaining=True), self.dispatch)
+        tracer, history = outcome.tracer, self._histories.get(given.size_class, History())
+        if tracer.is_stopped:
+            tracer.costs.saved += PASSES_AHEAD * given.elements
+        is_paused = history.plain_calls > 0 and tracer.may_be_plain()
+        if outcome.replay is not None:
+            level, reason = "replay", Reason("", None)
+        elif tracer.plain_reason is not None:
+            level, reason = "plain", tracer.plain_reason
+        else:
+            level, reason = "rerun", tracer.reason or Reason("", None)
+            if is_paused or self._would_be_quicker_plain(outcome, history):
+                level, reason = (
+                    "plain",
+                    reason._replace(text=f"{reason.text}, and reruns would cost more than fusion saves"),
+                )
+        reports = [] if level == "plain" else tracer.reports
+        return Explanation(
+            tuple([kernel for report in reports for kernel in report.kernels]),
+            max([report.temporary_bytes for report in reports], default=0),
+            level,
+            reason.text,
+            str(reason.line or ""),
+            tuple([HostStep(name, str(line or "")) for name, line in tracer.host_steps]),
+            is_complete=not tracer.is_stopped,
+        )
+
+
+def _without_buffers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def converted(value: Any) -> Any:
+        return foreign.as_array(value) if is_bare_buffer(value) else value
+
+    return tuple(map(converted, args)), {name: converted(value) for name, value in kwargs.items()}
+
+
+def _unpickled(
+    function: Callable[..., Any], recipe: Callable[[], ComputeEngine] | None, fullgraph: bool = False
+) -> Jitted:
+    """A function that went by name finds the object that it belongs to here, with its replays."""
+    return _owners.get(id(function)) or Jitted(function, recipe and recipe(), fullgraph)
+
+
+_owners: weakref.WeakValueDictionary[int, Jitted] = weakref.WeakValueDictionary()
+
+
+class _Method(functools.partial[Any]):
+    """A jitted function that is bound to an instance."""
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        return cast(Jitted, self.func).explain(*self.args, *args, **kwargs)
+
+
+@overload
+def jit(fn: Callable[..., Any], *, engine: ComputeEngine | None = None, fullgraph: bool = False) -> Jitted: ...
+@overload
+def jit(*, engine: ComputeEngine | None = None, fullgraph: bool = False) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(fn: Callable[..., Any] | None = None, *, engine: ComputeEngine | None = None, fullgraph: bool = False) -> Any:
+    """The same function, with its array formulas fused into kernels.
+
+    It has the result and the effects of `fn`. Arrays in give arrays out, and tensors give tensors. `engine` defaults to
+    the tensors' own, else to a shared CPU engine. With `fullgraph`, a call raises unless all of it can be replayed.
+    """
+    if engine is not None:
+        runner_of(engine)
+    if type(fullgraph) is not bool:
+        raise DTypeError("bad-argument", f"fullgraph must be True or False, not {fullgraph!r}.")
+    if fn is None:
+        return functools.partial(jit, engine=engine, fullgraph=fullgraph)
+    if not callable(fn):
+        raise DTypeError("not-a-function", f"jit takes a function, not {type(fn).__name__}. An engine goes in engine=.")
+    return Jitted(fn, engine, fullgraph)
+
+
+calling.compile_function.append(jit)
+models.sees_through(Jitted)
+models.models(jit)(lambda tracer, *args, **kwargs: tracer.own.add(jit(*args, **kwargs)))
+models.models(Jitted.__get__)(
+    lambda tracer, jitted, instance, owner=None: (
+        jitted if instance is None else tracer.own.add(_Method(jitted, instance))
+    )
+)

@@ -1,0 +1,149 @@
+"""Runs a graph on the call's engine, and records the launch for a replay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from exprc.array.constants import Varying
+from exprc.array.numbers import TracedNumber
+from exprc.engines import foreign
+from exprc.engines.backend import Program
+from exprc.engines.records import Device
+from exprc.engines.report import report
+from exprc.engines.runner import Runner, runner_of, storages
+from exprc.engines.tensor import Tensor
+from exprc.errors import ArgumentError
+from exprc.ir.nodes import Node, signature
+from exprc.tracing.memory import Memory
+from exprc.tracing.recording import Recording, Risk, Step
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+
+class Launch:
+    """A plan for some new arrays, and for the writes to some real ones."""
+
+    def __init__(
+        self, tracer: Tracer, new: Sequence[Node], written: Sequence[Memory] = (), is_last: bool = False
+    ) -> None:
+        self._tracer, self._count = tracer, len(new)
+        self.runner = runner_of(tracer.engine())
+        self._roots = [*new, *(memory.expr._node for memory in written)]
+        description, leaves = signature([*self._roots, *(memory.leaf for memory in written)])
+        # Literals become constants of a plan only if that will be replayed. Otherwise a new one must not plan again.
+        keeps_literals = is_last and tracer.recording is not None
+        self._leaves = [x for x in leaves if x.step.is_input or isinstance(x, Varying) or not keeps_literals]
+        literals = [
+            repr(x.value) if keeps_literals and not (x.step.is_input or isinstance(x, Varying)) else "" for x in leaves
+        ]
+        self._values = [_argument(leaf) for leaf in self._leaves]
+        places = {id(value): number for number, value in enumerate(self._values)}
+        self._written = [places[id(memory.leaf.value)] for memory in written]
+        self._destinations = [*[None] * len(new), *self._written]
+        self._key = (tuple(self._destinations), tuple(literals), *description)
+
+    def explain(self) -> None:
+        arguments = [*map(self.runner.argument, self._values)]
+        plan = self.runner.plan(self._roots, self._leaves, arguments, self._destinations)
+        self._tracer.reports.append(report(plan, self.runner.backend))
+
+    def run(self, names: Sequence[str] = (), may_fail: bool = False) -> list[Any]:
+        """The new arrays, as storages. A replay has them in the variables `names`."""
+        if self._tracer.is_explaining:
+            self.explain()
+        sources: list[str] = []
+        risk = Risk.WRITES if self._written else Risk.MAY_FAIL if may_fail else Risk.NONE
+        with self._tracer.recorded() as recording:
+            sources = [_source(recording, leaf) for leaf in self._leaves]
+            if risk is Risk.MAY_FAIL:
+                recording.check_can_give_up()
+        runner, values = self.runner, self._values
+        program, arguments, result = runner.launch(self._key, self._roots, self._leaves, values, self._destinations)
+        new = list(storages(runner.finish(result, values, arguments, self._written)))
+        if self._tracer.recording:
+            self._record(self._tracer.recording, program, arguments, sources, names, risk)
+        return new
+
+    def _record(
+        self,
+        recording: Recording,
+        program: Program,
+        arguments: list[Any],
+        sources: list[str],
+        names: Sequence[str],
+        risk: Risk,
+    ) -> None:
+        values = self._values
+        is_taken = [type(x) is Tensor or x is y for x, y in zip(values, arguments, strict=True)]
+        if not recording.steps:
+            recording.checked = {source for source, taken in zip(sources, is_taken, strict=True) if taken}
+        if all(is_taken):
+            sources = [
+                f"{x}._storage" if type(value) is Tensor else x for x, value in zip(sources, values, strict=True)
+            ]
+        else:
+            program = _converting(self.runner, program, self._written)
+        result = names[0] if self._count == 1 else recording.variable("r")
+        call = f"{result} = {recording.constant(program)}({', '.join(sources)})"
+        recording.steps.append(Step(call, risk, error=recording.constant(self.runner.backend.error)))
+        if self._count > 1:
+            recording.steps.append(Step(f"{', '.join(names)} = {result}"))
+        recording.readers += 1
+        recording.written += [values[number] for number in self._written]
+
+    def to_user(self, storage: Any, name: str, as_tensor: bool) -> Any:
+        """A new array as a tensor, or else on the host."""
+        backend, recording = self.runner.backend, self._tracer.recording
+        if as_tensor:
+            if recording:
+                engine = recording.constant(self.runner.engine)
+                recording.steps.append(Step(f"{name} = {recording.constant(Tensor)}({engine}, {name})"))
+            return Tensor(self.runner.engine, storage)
+        if backend.device is Device.CPU:
+            return storage
+        if recording:
+            recording.steps.append(Step(f"{name} = {recording.constant(backend.download)}({name})"))
+        return backend.download(storage)
+
+
+def _argument(leaf: Node) -> Any:
+    if type(leaf.value) is not TracedNumber:
+        return leaf.value
+    return (float if leaf.dtype.kind == "f" else int)(leaf.value._value)
+
+
+def _source(recording: Recording, leaf: Node) -> str:
+    if not isinstance(leaf, Varying):
+        return recording.constant(leaf.value)
+    name = recording.name(leaf.value)
+    if leaf.step.is_input or type(leaf.value._value) in (int, float):
+        return name
+    return f"{'float' if leaf.dtype.kind == 'f' else 'int'}({name})"
+
+
+def _converting(runner: Runner, program: Program, written: list[int]) -> Callable[..., Any]:
+    """The program, for arrays that the device must first copy or convert."""
+
+    def run(*values: Any) -> Any:
+        arguments = [*map(runner.argument, values)]
+        result = program(*arguments)
+        return result if type(result) is int else runner.finish(result, values, arguments, written)
+
+    return run
+
+
+def is_chunked(node: Node) -> bool:
+    """Whether the node depends on a Dask array."""
+    return any(foreign.is_chunked(leaf.value) for leaf in signature([node])[1])
+
+
+def as_dask_arrays(tracer: Tracer, roots: Sequence[Node], written: Sequence[Memory]) -> list[Any]:
+    from exprc.chunked.arrays import chunked_results
+
+    if any(is_chunked(memory.expr._node) for memory in written):
+        raise ArgumentError(
+            "read-only-output", "on Dask arrays a function cannot write to an argument. Write `x = x + y`."
+        )
+    return chunked_results(roots, tracer.recipe()) if roots else []

@@ -1,0 +1,114 @@
+"""The real arrays that pending work reads and writes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from exprc.array.constants import Varying
+from exprc.array.expr import Expr
+from exprc.array.mutation import Array
+from exprc.engines import foreign, host
+from exprc.engines.tensor import Tensor
+from exprc.ir.build.elementwise import input_step
+from exprc.ir.nodes import Node, topological
+
+
+class Outdated(Exception):
+    """An array is wanted that overlaps one with a pending write, which must therefore be made first."""
+
+
+@dataclass(eq=False)
+class Memory:
+    owner: Any  # what the function holds
+    data: Any  # the array, tensor or Dask array with its elements
+    expr: Expr
+    leaf: Node
+    is_outdated: bool = False
+
+    @property
+    def is_written(self) -> bool:
+        return self.expr._node is not self.leaf
+
+
+def _leaf(data: Any) -> Node:
+    return Varying(input_step(data.shape, data.dtype), (), data)
+
+
+def _storage(data: Any) -> Any:
+    return data._storage if type(data) is Tensor else data
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    a, b = _storage(first), _storage(second)
+    are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+    return a is b or (are_arrays and np.may_share_memory(a, b) and host.shares_memory(a, b))
+
+
+class Memories:
+    def __init__(self) -> None:
+        self._by_owner: dict[int, Memory] = {}
+        self._by_expr: dict[int, Memory] = {}
+        self.written: list[Memory] = []
+        self.write_counts: Counter[int] = Counter()  # by the owner's identity, over the whole call
+
+    def find(self, owner: Any) -> Expr | None:
+        memory = self._by_owner.get(id(owner))
+        if memory is not None and memory.is_outdated:
+            raise Outdated
+        return memory and memory.expr
+
+    def add(self, owner: Any, data: Any, expr: Expr | None = None) -> Expr:
+        leaf, storage = _leaf(data), _storage(data)
+        if any(_overlap(data, other.data) for other in self.written):
+            raise Outdated
+        if expr is None:
+            expr = Array(leaf, storage.strides if isinstance(storage, np.ndarray) else None)
+        expr._node = leaf
+        self._by_owner[id(owner)] = self._by_expr[id(expr)] = Memory(owner, data, expr, leaf)
+        return expr
+
+    def of(self, base: Expr) -> Memory | None:
+        return self._by_expr.get(id(base))
+
+    def note_write(self, base: Expr) -> None:
+        if (memory := self.of(base)) is None:
+            return
+        self.write_counts[id(memory.owner)] += 1
+        if memory not in self.written:
+            if isinstance(storage := _storage(memory.data), np.ndarray):
+                host.check_writable(storage)
+            self.written.append(memory)
+            for other in self._by_owner.values():
+                other.is_outdated |= other is not memory and _overlap(memory.data, other.data)
+
+    def start_again(self, kept: Iterable[tuple[Any, Any, Expr]] = ()) -> None:
+        """The pending work has run. `kept` has the owner, data and expression of each array that lazy views still show."""
+        self._by_owner, self._by_expr, self.written = {}, {}, []
+        for owner, data, expr in kept:
+            self.add(owner, data, expr)
+
+
+def copy_leaves(roots: Iterable[Node], only: set[int] | None) -> bool:
+    """Give formulas that stay pending their own copies of the arrays that are about to change. True if there were any.
+
+    `only` has the identities of those arrays, or is None if it may be any.
+    """
+    copies: dict[int, Any] = {}
+    for node in topological(roots):
+        is_exposed = type(node) is Varying and node.step.is_input and not foreign.is_chunked(node.value)
+        if is_exposed and (only is None or id(node.value) in only):
+            if id(data := node.value) not in copies:
+                copies[id(data)] = data, data.__deepcopy__({})
+            node.value, node.__class__ = copies[id(data)][1], Copied
+    return bool(copies)
+
+
+class Copied(Varying):
+    """A leaf whose array nothing else holds."""
+
+    __slots__ = ()

@@ -1,0 +1,126 @@
+"""Takes the arguments of an array operation apart: first into the call's own copies, then into expressions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.array import mutation
+from exprc.array.expr import Expr
+from exprc.array.live import Live
+from exprc.array.numbers import TracedNumber, revealed
+from exprc.engines import foreign
+from exprc.engines.tensor import Tensor
+from exprc.ir.nodes import Node, rewrite, signature, with_operands
+from exprc.tracing import containers
+from exprc.tracing.memory import Outdated
+from exprc.tracing.values import Constant, Lazy, is_array, is_plain, settled
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+MAX_OPENED_NUMBERS = 16  # of an outside list. A longer one goes to NumPy whole, and needs no guard for each item
+
+
+class Operands:
+    def __init__(self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any], opens_all: bool) -> None:
+        self._tracer, self._opens_all = tracer, opens_all
+        self.arrays: list[Any] = []  # lazy or real, and of any library
+        self.long_lists: list[list[Any]] = []
+        self.others: list[Any] = []  # what is neither an array nor plain
+        self.args: tuple[Any, ...] = tuple([self._opened(x) for x in args])
+        self.kwargs = {name: self._opened(x) for name, x in kwargs.items()}
+        self.originals: dict[int, Any] = {}  # by the identity of an array's expression
+        self.exprs: list[Any] = []
+
+    def _opened(self, value: Any, depth: int = 0) -> Any:
+        kind = type(value := settled(value))
+        if is_array(value) or self._tracer.is_foreign(value):
+            self.arrays.append(value)
+        elif kind is slice:
+            return slice(*self._opened((value.start, value.stop, value.step), depth + 1))
+        elif kind is list and not self._opens_all and value not in self._tracer.own and self._is_long(value):
+            self.long_lists.append(value)
+        elif (kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields"))) and depth < 64:
+            items = [self._opened(item, depth + 1) for item in containers.items_of(self._tracer, value)]
+            return items if kind is list else tuple(items)
+        elif not is_plain(value):
+            self.others.append(value)
+        return value
+
+    def _is_long(self, numbers: list[Any]) -> bool:
+        if len(numbers) <= MAX_OPENED_NUMBERS or self._tracer.effects.changes_a_list():
+            return False
+        rows = numbers
+        while (kinds := set(map(type, rows))) and kinds <= {list, tuple}:
+            rows = [item for row in rows for item in row]
+        return all(kind in (int, float, bool) or issubclass(kind, np.number) for kind in kinds)
+
+    def expressions(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments with an expression for each array."""
+        self.originals, self.exprs = {}, []
+        return self._lifted(self.args), {name: self._lifted(x) for name, x in self.kwargs.items()}
+
+    def _lifted(self, value: Any) -> Any:
+        kind = type(value := settled(value))
+        if kind is tuple or kind is list:
+            return kind([self._lifted(item) for item in value])
+        if kind is slice:
+            return slice(*self._lifted((value.start, value.stop, value.step)))
+        if kind is TracedNumber:
+            is_parameter = isinstance(value._value, float | np.floating) or (
+                value._is_data and isinstance(value._value, np.generic)
+            )
+            return value if is_parameter and self._tracer.recording else revealed(value)
+        if not (is_array(value) or self._tracer.is_foreign(value)):
+            return value
+        expr = lifted(self._tracer, value)
+        if isinstance(expr, Expr) and mutation.is_number(expr):
+            expr = Expr(expr._node)  # a scalar has no views, and is never written to
+        else:
+            self.originals[id(expr)] = value
+        self.exprs.append(expr)
+        return expr
+
+
+def lifted(tracer: Tracer, array: Any) -> Any:
+    """The expression for a lazy or real array, as the pending work leaves it."""
+    memories, kind = tracer.work.memories, type(array)
+    if kind is Lazy:
+        if array._expr is None or array._number not in tracer.work:
+            array._computed()  # which raises
+        memory = memories.of(mutation.base_of(array._expr)) if isinstance(array._expr, Expr) else None
+        if memory is not None and memory.is_outdated:
+            raise Outdated
+        return array._expr
+    if issubclass(kind, Live):
+        return array
+    if issubclass(kind, Expr):
+        return _captured(tracer, array)
+    if (expr := memories.find(array)) is not None:
+        return expr
+    tracer.check_known(array)
+    data = tracer.work.shadows.get(id(array), (array, array))[1]
+    if kind is Tensor:
+        tracer.meet(array.engine)
+    elif kind is not np.ndarray and not foreign.is_chunked(array):
+        convert = np.asarray if kind is np.memmap else foreign.as_array
+        data = tracer.observe(convert(data), "{}({})", Constant(convert), array)
+    return memories.add(array, data)
+
+
+def _leaves_of(expr: Expr) -> list[Any]:
+    return [leaf.value for leaf in signature([expr._node])[1] if leaf.step.is_input]
+
+
+def _captured(tracer: Tracer, expr: Expr) -> Expr:
+    """An expression that was built outside. It never changes, but its arrays' elements may."""
+    tracer.expect_same(expr)
+    arrays = tracer.observe(tuple(_leaves_of(expr)), "(*{}({}),)", Constant(_leaves_of), expr)
+    current = {id(array): lifted(tracer, array)._node for array in arrays}
+
+    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
+        return current[id(node.value)] if node.step.is_input else with_operands(node, operands)
+
+    return Expr(rewrite([expr._node], replace)[0])

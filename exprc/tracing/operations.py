@@ -1,0 +1,332 @@
+"""Adds an array operation to the pending work, if it has a formula."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from exprc.array import constants, mutation
+from exprc.array.differentiating import is_differentiating
+from exprc.array.expr import Expr, Partial
+from exprc.array.numpy_api import dispatch
+from exprc.array.numpy_api.makers import MAKERS
+from exprc.array.numpy_api.table import unsupported
+from exprc.engines import foreign
+from exprc.engines.tensor import Tensor, plain_array
+from exprc.errors import ExprcError
+from exprc.ir import operations as ir
+from exprc.tracing import costs, host, layouts, libraries
+from exprc.tracing.checks import Requirement
+from exprc.tracing.failures import LACKING
+from exprc.tracing.memory import Outdated
+from exprc.tracing.operands import Operands
+from exprc.tracing.redo import Operation, weakened
+from exprc.tracing.values import MISSING, Constant, Lazy, Method, Property, name_of
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+DISPATCHED = type(np.sum)  # the type of NumPy's functions that take part in its protocol
+_PRODUCTS = {operator.matmul, np.matmul, np.dot, Method("dot")}  # which NumPy does as well as a kernel
+# Their formulas index with numbers that are in range by construction.
+_IN_RANGE = {
+    *(
+        np.interp,
+        np.searchsorted,
+        np.diag,
+        np.diagonal,
+        np.trace,
+        np.pad,
+        np.repeat,
+        np.einsum,
+        np.convolve,
+        np.correlate,
+    ),
+    *(sliding_window_view, *map(Method, ("searchsorted", "diagonal", "trace", "repeat"))),
+}
+# Of arrays in C order, these give one in C order, and a scalar where it has no axes.
+_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin")
+_PREDICTABLE = {*map(Method, _REDUCTIONS), *(getattr(np, name) for name in _REDUCTIONS)}
+
+
+# Refusals that tiny arrays would meet too, unless NumPy takes more than exprc does.
+_ABOUT_KINDS = ("bad-axis", "bad-index", "bad-pad", "dtype-conflict", "not-an-integer", "outputs-overlap", "untraced-output")
+
+
+class Origin(NamedTuple):
+    """The call that takes a view. It keeps the view's base alive."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    place: tuple[int, ...]  # of the view among the call's results
+
+
+def apply(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """One of NumPy's operations. Without a formula, it is a host step or a real call."""
+    operands = Operands(tracer, args, kwargs, opens_all=is_differentiating())
+    refusal = None
+    if not (operands.others or operands.long_lists) and (operands.arrays or function in MAKERS):
+        result, refusal = _Attempt(tracer, function, operands, is_dsl=False).run()
+        if result is not MISSING:
+            return result
+    return host.call(tracer, function, operands, args, kwargs, refusal)
+
+
+def build(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """One of exprc's own functions of expressions."""
+    operands = Operands(tracer, args, kwargs, opens_all=True)
+    if any(foreign.is_array_like(x) for x in operands.others):  # its own code gives its elements
+        converted = [_as_array(tracer, x) for x in operands.args]
+        operands = Operands(tracer, tuple(converted), kwargs, opens_all=True)
+    return _Attempt(tracer, function, operands, is_dsl=True).run()[0]
+
+
+def _as_array(tracer: Tracer, value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return tracer.own.add([_as_array(tracer, item) for item in value])
+    is_other = foreign.is_array_like(value) and not (isinstance(value, np.generic) or tracer.takes_for_array(value))
+    return tracer.run_unseen(f"it converts a {type(value).__name__}", plain_array, value) if is_other else value
+
+
+class _Attempt:
+    def __init__(self, tracer: Tracer, function: Any, operands: Operands, is_dsl: bool) -> None:
+        self._tracer, self._function, self._operands, self._builds = tracer, function, operands, is_dsl
+        arrays = operands.arrays
+        self._is_dsl = is_dsl or any(x._is_dsl if type(x) is Lazy else isinstance(x, Expr) for x in arrays)
+        has_no_views = any(
+            x._is_dense if type(x) is Lazy else type(x) is Tensor or foreign.is_chunked(x) for x in arrays
+        )
+        self._is_dense = self._is_dsl or has_no_views or tracer.gives_tensors
+        self._library: Any = None
+        self._samples: list[Any] = []
+        self.journal: list[tuple[Expr, Any]] = []  # each array that is written, with its node from before
+        self.requirements: list[Requirement] = []
+
+    def run(self) -> tuple[Any, ExprcError | None]:
+        """The result, or MISSING and perhaps the reason why there is none."""
+        tracer, outer = self._tracer, self._tracer.attempt
+        tracer.attempt = self
+        try:
+            if not self._keeps_meaning():
+                return MISSING, None
+            self._given, self._named = self._operands.expressions()
+            result = self._formula(self._given, self._named)
+        except Outdated:
+            self._undo()
+            tracer.stop_recording("it uses an array after writing to another that overlaps it")
+            tracer.work.flush()
+            operands = self._operands
+            return (build if self._builds else apply)(tracer, self._function, *operands.args, **operands.kwargs), None
+        except Exception as error:
+            if self._builds:
+                raise
+            self._undo()
+            return MISSING, self._refusal(error)
+        finally:
+            tracer.attempt = outer
+        return self._added(result), None
+
+    def _undo(self) -> None:
+        for expr, node in reversed(self.journal):
+            expr._node = node
+
+    def _refusal(self, error: Exception) -> ExprcError | None:
+        """NumPy decides what is an error, wherever it can be asked."""
+        if not isinstance(error, ExprcError):
+            return None
+        tracer = self._tracer
+        is_costly_to_ask = self._is_dense or is_differentiating() or tracer.is_explaining or tracer.is_whole
+        if error.code in LACKING or not is_costly_to_ask:
+            return error
+        is_about_sizes = error.code not in _ABOUT_KINDS or not hasattr(self, "_given")
+        if is_about_sizes or layouts.as_in_numpy(self._function, self._given, self._named) is MISSING:
+            raise error
+        return None
+
+    def _keeps_meaning(self) -> bool:
+        """Whether another library's arrays would give what NumPy's do. Beside an expression, they are NumPy's."""
+        tracer, operands = self._tracer, self._operands
+        templates = [x for x in map(libraries.template_of, operands.arrays) if x is not None]
+        if not templates:
+            return True
+        if libraries.keeps(self._function) or (self._is_dsl and self._meets_expression()):
+            foreign.check_labels(templates)
+            self._expect_labels(templates)
+            self._library = templates[0] if libraries.keeps(self._function) else None
+            return True
+        for array in operands.arrays:
+            if type(array) is not Lazy and libraries.library_of(array):
+                is_shared = libraries.shared_array(array) is not None
+                tracer.expect(f"{{}}({{}}) is {'not ' * is_shared}None", Constant(libraries.shared_array), array)
+                if not is_shared:
+                    return False
+        operands.expressions()
+        if not libraries.means_the_same(self._function, operands.args, operands.kwargs, operands.exprs):
+            return False
+        self._expect_labels(templates)
+        self._library = libraries.result_template(self._function, operands.args)
+        return True
+
+    def _meets_expression(self) -> bool:
+        arrays = self._operands.arrays
+        return self._builds or any(
+            x._is_dsl and x._library is None if type(x) is Lazy else isinstance(x, Expr) for x in arrays
+        )
+
+    def _expect_labels(self, templates: list[Any]) -> None:
+        first, *rest = [x for x in templates if libraries.is_labelled(x)] or [None]
+        for other in rest:
+            if other is not first and not libraries.have_same_labels(first, other):
+                self._tracer.stop_recording("it matches labelled arrays of different kinds")
+            elif other is not first:
+                self._tracer.expect("{}({}, {})", Constant(libraries.have_same_labels), first, other)
+
+    def _formula(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = self._function
+        if function is operator.setitem and not self._is_dense and type(args[0]) is Expr and not args[0].ndim:
+            result = NotImplemented  # a scalar
+        elif function in MAKERS:
+            result = MAKERS[function](*args, **kwargs)
+        elif type(function) is DISPATCHED and not any(isinstance(x, Partial) for x in self._operands.exprs):
+            result = dispatch.call_function(function, args, kwargs)
+        elif self._builds or _is_answered_by_expressions(function, args):
+            return function(*args, **kwargs)
+        else:
+            result = NotImplemented
+        if result is NotImplemented:
+            raise unsupported(name_of(function))
+        return result
+
+    def _added(self, result: Any) -> Any:
+        tracer, work, operands = self._tracer, self._tracer.work, self._operands
+        self._bases = {
+            id(mutation.base_of(x)) for x in operands.exprs if id(x) in operands.originals and isinstance(x, Expr)
+        }
+        given = self._for_user(result, ())
+        made = [x for x in (result if type(result) in (tuple, list) else [result]) if isinstance(x, Expr | Partial)]
+        if not (made or self.journal or self.requirements):
+            return given
+        line, effects = tracer.line(), len(tracer.effects.pending)
+        is_checked = (tracer.protected or not self._is_dsl) and self._function not in _IN_RANGE
+        requirements = [x for x in self.requirements if is_checked and not _holds_for_constants(x)]
+        args, kwargs = weakened(operands.args), {name: weakened(x) for name, x in operands.kwargs.items()}
+        error = requirements[0].error if requirements else None
+        work.operations.append(Operation(self._function, args, kwargs, weakened(given), line, effects, error))
+        work.can_redo &= not self._is_dense
+        tracer.needs_kernels |= self._is_dense or any(_is_narrow(x) for x in (*made, *operands.exprs))
+        self._count(made, given)
+        if requirements:
+            before = {id(expr): node for expr, node in reversed(self.journal)}
+            versions = [(x, before.get(id(x.expr), x.expr._node)) for x in work.memories.written]
+            work.requirements += [x._replace(line=line, effects=effects, versions=versions) for x in requirements]
+        if requirements and tracer.protected:
+            self._verify_now(given)
+        tracer.keep_within_budget()
+        return given
+
+    def _verify_now(self, given: Any) -> None:
+        try:
+            self._tracer.work.verify()
+        except ExprcError:
+            if not self._tracer.work.is_empty():  # the handler may go on with the arrays as they were
+                self._undo()
+                self._tracer.work.forget(self._tracer.own.arrays_in([given]))
+            raise
+
+    def _count(self, made: list[Any], given: Any) -> None:
+        exprs = [x for x in (*made, *self._operands.exprs) if isinstance(x, Expr)]
+        is_view = (
+            bool(made)
+            and not self.journal
+            and all(isinstance(x, Expr) and id(mutation.base_of(x)) in self._bases for x in made)
+        )
+        is_subscript = self._function in (operator.getitem, operator.setitem)
+        if is_subscript:  # which touches only a part of its array
+            exprs = [x for x in exprs if x is not self._given[0]]
+        elements = max([math.prod(x._node.shape) for x in exprs], default=1)
+        operation = made[0]._node.operation if made and isinstance(made[0], Expr) else None
+        is_costly = isinstance(operation, ir.Elementwise) and operation.op.cost > 10
+        weight = 0 if is_view or self._function in _PRODUCTS else costs.COSTLY_FUNCTION if is_costly else 1
+        self._tracer.costs.add_operation(0 if is_subscript and elements == 1 else max(elements, 1), weight)
+
+    def _for_user(self, result: Any, place: tuple[int, ...]) -> Any:
+        tracer, operands, kind = self._tracer, self._operands, type(result)
+        if kind is tuple or kind is list:
+            items = [self._for_user(item, (*place, number)) for number, item in enumerate(result)]
+            return tuple(items) if kind is tuple else tracer.own.add(items)
+        if not isinstance(result, Expr | Partial):
+            return result
+        original = operands.originals.get(id(result))
+        if original is not None:
+            is_expression = original._is_dsl if type(original) is Lazy else isinstance(original, Expr)
+            if not self._builds or is_expression or libraries.keeps(self._function):
+                return original
+            result = mutation.view(result, result._node, result._node)
+        is_view = self._is_view(result)
+        if not is_view and isinstance(result, Expr):
+            result = self._new_array(result, place)
+        lazy = tracer.work.new_lazy(result, is_dsl=self._is_dsl, is_dense=self._is_dense, library=self._library)
+        if is_view and not self._is_dense:
+            lazy._origin = Origin(self._function, operands.args, operands.kwargs, place)
+        return lazy
+
+    def _is_view(self, result: Any) -> bool:
+        if isinstance(result, Partial):
+            return self._function is operator.getitem and isinstance(self._given[0], Partial)
+        return id(mutation.base_of(result)) in self._bases
+
+    def _new_array(self, result: Expr, place: tuple[int, ...]) -> Expr:
+        function = self._function
+        if function in MAKERS:
+            self._tracer.work.made_by_numpy.add(result._node)
+        if self._is_dense:
+            is_own_base = mutation.base_of(result) is result
+            return result if is_own_base and function not in MAKERS else mutation.Array(result._node)
+        if function in MAKERS and not self._operands.exprs:
+            return result if type(result) is mutation.Array else mutation.Array(result._node)
+        if result.ndim == 1 or (self._is_predictable() and not any(map(_is_turned, self._operands.exprs))):
+            return Expr(result._node)
+        self._samples = self._samples or [layouts.as_in_numpy(function, self._given, self._named)]
+        sample = self._samples[0]
+        for number in place:
+            sample = sample[number] if type(sample) in (tuple, list) and number < len(sample) else MISSING
+        if sample is MISSING and not result.ndim and not mutation.is_number(result):
+            return mutation.Array(result._node)
+        return layouts.like(result, sample)
+
+    def _is_predictable(self) -> bool:
+        function = self._function
+        if function is operator.getitem:
+            return False
+        is_operator = getattr(function, "__module__", None) == "_operator"
+        return is_operator or function in _PREDICTABLE or (isinstance(function, np.ufunc) and not self._named)
+
+
+def _is_answered_by_expressions(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether calling it brings the operation to an expression's own methods."""
+    if type(function) in (Method, Property) or getattr(function, "__module__", None) == "_operator":
+        return True
+    is_ufunc = isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc)
+    return (is_ufunc or type(function) is DISPATCHED or function is divmod) and any(
+        isinstance(x, Expr | Partial) for x in args
+    )
+
+
+def _holds_for_constants(requirement: Requirement) -> bool:
+    condition = requirement.holds()._node
+    is_small = math.prod(condition.shape) <= constants.MAX_TABLE
+    return is_small and constants.is_constant(condition) and bool(constants.value_of(condition).all())
+
+
+def _is_narrow(expr: Any) -> bool:
+    return isinstance(expr, Expr) and expr._node.dtype.is_narrow
+
+
+def _is_turned(expr: Any) -> bool:
+    return isinstance(expr, Expr) and layouts.memory_order(expr) is not None

@@ -1,0 +1,145 @@
+"""The objects that the running call has made. Only they may hold lazy arrays, and reading them needs no guard."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from exprc.array.expr import Expr
+from exprc.tracing.values import MISSING, BoundMethod, Lazy, real
+
+Made = TypeVar("Made")
+
+
+def _references(table: dict[int, Any], key: int) -> int:
+    return sys.getrefcount(table[key])
+
+
+_UNUSED = _references({0: []}, 0)  # of an object that only the table holds
+
+
+class Own:
+    def __init__(self) -> None:
+        # Lists and dicts take no weak reference. Each is dropped once nothing else holds it.
+        self._objects: dict[int, Any] = {}
+        self._weak: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def __contains__(self, value: object) -> bool:
+        return id(value) in self._objects or id(value) in self._weak
+
+    def add(self, value: Made) -> Made:
+        is_weak = type(value) in (types.FunctionType, types.GeneratorType)
+        (self._weak if is_weak else self._objects)[id(value)] = value
+        return value
+
+    def drop_unused(self) -> None:
+        """Free the lazy arrays that only a dead container held, so that they are not computed."""
+        count = None
+        while count != (count := len(self._objects)):
+            for key in reversed(list(self._objects)):
+                if _references(self._objects, key) == _UNUSED:
+                    del self._objects[key]
+
+    def make_real(self) -> None:
+        for value in (*self._objects.values(), *self._weak.values()):
+            make_contents_real(value)
+
+    def release(self) -> None:
+        """Unseen code may keep any container, so from now on each counts as outside state. Iterators stay hooked."""
+        self._objects = {key: value for key, value in self._objects.items() if hasattr(type(value), "__next__")}
+
+    def arrays_in(self, values: Iterable[Any]) -> list[Any]:
+        """The lazy arrays and the expressions that code can reach through these values."""
+        found, pending, seen = [], list(values), set()
+        while pending:
+            value = pending.pop()
+            kind = type(value)
+            if (kind is Lazy and value._value is None) or issubclass(kind, Expr):
+                found.append(value)
+            elif kind is BoundMethod or kind is types.MethodType:
+                pending.append(value.owner if kind is BoundMethod else value.__self__)
+            elif kind is slice:
+                pending += value.start, value.stop, value.step
+            elif issubclass(kind, tuple):
+                pending += tuple.__iter__(value)
+            elif value in self and id(value) not in seen:
+                seen.add(id(value))
+                pending += _contents(value)
+        return found
+
+
+def slots_of(kind: type) -> list[types.MemberDescriptorType]:
+    classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [x for base in classes for x in vars(base).values() if type(x) is types.MemberDescriptorType]
+
+
+def slot_value(slot: types.MemberDescriptorType, owner: object) -> Any:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return MISSING
+
+
+def cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def instance_dict(value: object) -> dict[str, Any]:
+    """The object's own attributes, found without running its code."""
+    attributes: dict[str, Any] = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
+    return attributes
+
+
+def _contents(value: Any) -> Iterator[Any]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        yield from map(cell_value, value.__closure__ or ())
+        yield from (value.__defaults__, *(value.__kwdefaults__ or {}).values())
+    elif kind is functools.partial:
+        yield from (value.func, value.args, *value.keywords.values())
+    elif issubclass(kind, dict):
+        yield from dict.values(value)
+    elif issubclass(kind, list | deque):
+        yield from (list if issubclass(kind, list) else deque).__iter__(value)
+    yield from instance_dict(value).values()
+    yield from (slot_value(slot, value) for slot in slots_of(kind))
+
+
+def make_contents_real(value: Any) -> None:
+    """Replace the stand-ins that the object itself holds."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        for cell in value.__closure__ or ():
+            if (new := real(old := cell_value(cell))) is not old:
+                cell.cell_contents = new
+        value.__defaults__ = real(value.__defaults__)
+        _make_values_real(value.__kwdefaults__ or {})
+    elif kind is functools.partial:
+        _make_values_real(value.keywords)
+        value.__setstate__((real(value.func), real(value.args), value.keywords, value.__dict__))
+    elif issubclass(kind, dict):
+        _make_values_real(value)
+    elif issubclass(kind, list | deque):
+        base: Any = list if issubclass(kind, list) else deque
+        for number, old in enumerate(list(base.__iter__(value))):
+            if (new := real(old)) is not old:
+                base.__setitem__(value, number, new)
+    if kind is not list and kind is not dict:
+        _make_values_real(instance_dict(value))
+        for slot in slots_of(kind):
+            if (new := real(old := slot_value(slot, value))) is not old:
+                slot.__set__(value, new)
+
+
+def _make_values_real(mapping: dict[Any, Any]) -> None:
+    for key, old in list(dict.items(mapping)):
+        if (new := real(old)) is not old:
+            dict.__setitem__(mapping, key, new)

@@ -1,0 +1,95 @@
+"""Does pending operations with NumPy itself.
+
+That is quicker than kernels where there is little to fuse. It also gives a failing operation NumPy's own exception, after
+exactly the writes that came before it, and gives another library's arrays their own type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from exprc.errors import ExprcError
+from exprc.tracing.failures import with_code
+from exprc.tracing.frames import Line, traceback_at
+from exprc.tracing.values import Lazy, real
+
+
+class Result(NamedTuple):
+    """It stands for a lazy array without keeping that alive."""
+
+    number: int
+
+
+class Operation(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: Any  # nested as the function's result is
+    line: Line | None
+    effects: int  # how many stores came before it
+    error: ExprcError | None  # that its values may cause
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    effects: int
+
+
+def weakened(value: Any) -> Any:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind(map(weakened, value))
+    if kind is slice:
+        return slice(*weakened((value.start, value.stop, value.step)))
+    return Result(value._number) if kind is Lazy and value._value is None else real(value)
+
+
+def _filled(value: Any, values: dict[int, Any]) -> Any:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([_filled(item, values) for item in value])
+    if kind is slice:
+        return slice(*_filled((value.start, value.stop, value.step), values))
+    return values[value.number] if kind is Result else value
+
+
+def _numbers(value: Any) -> Iterator[int]:
+    if type(value) is Result:
+        yield value.number
+    elif type(value) in (tuple, list, slice):
+        for item in (value.start, value.stop, value.step) if type(value) is slice else value:
+            yield from _numbers(item)
+
+
+def _keep(results: Any, value: Any, values: dict[int, Any]) -> None:
+    if type(results) is Result:
+        values[results.number] = value
+    elif type(results) in (tuple, list):
+        for pair in zip(results, value, strict=True):
+            _keep(*pair, values)
+
+
+def redo(operations: Sequence[Operation], alive: Mapping[int, Lazy]) -> Failure | None:
+    """Give the lazy arrays their values, up to the first operation that fails."""
+    used = [[*_numbers((x.args, *x.kwargs.values(), x.results))] for x in operations]
+    last_use = {number: place for place, numbers in enumerate(used) for number in numbers}
+    values: dict[int, Any] = {}
+    failure = None
+    with np.errstate(all="ignore"):  # as in a kernel. The settings of the operation's own line are gone
+        for place, operation in enumerate(operations):
+            kwargs = {name: _filled(value, values) for name, value in operation.kwargs.items()}
+            try:
+                _keep(operation.results, operation.function(*_filled(operation.args, values), **kwargs), values)
+            except Exception as error:
+                coded = with_code(error, operation.error)
+                failure = Failure(coded.with_traceback(traceback_at(operation.line)), operation.effects)
+                break
+            for number in used[place]:
+                if last_use[number] == place and number not in alive:
+                    values.pop(number, None)
+    for number, lazy in alive.items():
+        lazy._value = values.get(number)
+    return failure

@@ -1,0 +1,175 @@
+"""Compiles a recording into a Python function that checks its guards and runs its steps."""
+
+from __future__ import annotations
+
+import functools
+import re
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from exprc.engines.tensor import Tensor
+from exprc.tracing import floating_point
+from exprc.tracing.recording import Recording, Risk, Step, Unrecordable, layout_of
+
+MISSED: Any = object()
+_STEP_VARIABLE = re.compile(r"\b[rs]\d+\b")
+_FEW_PAIRS = 64  # of arrays. More are sorted by address
+
+
+class Replay(NamedTuple):
+    """Both functions take the call's arguments. Where a guard fails, they have changed nothing."""
+
+    attempt: Callable[..., Any]  # which then gives MISSED
+    entry: Callable[..., Any]  # which then calls the fallback
+    source: str
+
+
+def compile_replay(recording: Recording, result: str, fallback: Callable[..., Any]) -> Replay:
+    """`fallback` takes the arguments, the keywords, and the code of the replay that did not hold."""
+    quiet = recording.constant(floating_point.state())
+    conditions = [
+        *_array_conditions(recording),
+        f"{recording.constant(floating_point.state)}() is {quiet} or not {recording.constant(floating_point.raises)}()",
+    ]
+    if len(recording.apart) > 1:
+        conditions.append(
+            f"len({{{', '.join(f'id({x})' for x in recording.apart.values())}}}) == {len(recording.apart)}"
+        )
+    guards = [*recording.guards, *(("", condition) for condition in conditions)]
+    checks = [f"{name} = {text}" if name else f"if not ({text}): break" for name, text in guards]
+    failing = [n for n, step in enumerate(recording.steps) if step.risk is Risk.MAY_FAIL or step.check]
+    undoes = any(step.generator for step in recording.steps[: max(failing, default=0)])
+    ending = [*recording.ending, f"return {result}"]
+    body = [
+        "try:",
+        *_indented(checks),
+        "except Exception: break",
+        *_step_lines(recording.steps, ending, undoes),
+        *ending,
+    ]
+    lines = [
+        "def replay(*args, **kwargs):",
+        *_indented(["undo = []"] if undoes else []),
+        *_indented(["while True:", *_indented(body)]),
+        *_indented(["for restore in reversed(undo): restore()"] if undoes else []),
+        "    return fallback(args, kwargs, code)",
+    ]
+    source = "\n".join(lines)
+    code = next(x for x in compile(source, "<exprc replay>", "exec").co_consts if isinstance(x, types.CodeType))
+    names = recording.constants | {"code": code, "saved_state": _saved_state, "__builtins__": _BUILTINS}
+    # Each has its own code object, which the interpreter specialises for its globals.
+    attempt = types.FunctionType(code.replace(), names | {"fallback": lambda *_: MISSED})
+    return Replay(attempt, types.FunctionType(code, names | {"fallback": fallback}), source)
+
+
+# As they are now, so that a test which patches a built-in does not change what a guard means.
+_BUILTINS = {
+    x.__name__: x
+    for x in (
+        Exception,
+        dict,
+        float,
+        getattr,
+        hasattr,
+        id,
+        int,
+        len,
+        list,
+        object,
+        repr,
+        reversed,
+        set,
+        slice,
+        tuple,
+        type,
+    )
+}
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _step_lines(steps: Sequence[Step], ending: Sequence[str], undoes: bool) -> Iterator[str]:
+    """A result is deleted after its last use, so that a replay holds no more arrays than the function would."""
+    texts = [*(f"{step.text} {step.check}" for step in steps), " ".join(ending)]
+    last_use = {name: number for number, text in enumerate(texts) for name in _STEP_VARIABLE.findall(text)}
+    has_changed = False  # anything that giving up would not undo
+    for number, step in enumerate(steps):
+        if step.generator and undoes:
+            yield f"undo.append(saved_state({step.generator}))"
+        if step.error:
+            status = step.text.partition(" = ")[0]
+            gives_up = f"if not {status}: break" if step.risk is not Risk.MAY_FAIL else "break"
+            yield from (step.text, f"if type({status}) is int:", *_indented([] if has_changed else [gives_up]))
+            yield f"    raise {step.error}({status})"
+        elif step.risk is Risk.MAY_FAIL or step.check:
+            yield from (f"try: {step.text}", "except Exception: break")
+        else:
+            yield step.text
+        if step.check:
+            yield f"if not ({step.check}): break"
+        has_changed |= step.risk is Risk.WRITES or (step.risk is Risk.DRAWS and not undoes)
+        is_followed_by_work = any(x.error or x.risk is not Risk.NONE for x in steps[number + 1 :])
+        if is_followed_by_work and (
+            dead := {x for x in _STEP_VARIABLE.findall(texts[number]) if last_use[x] == number}
+        ):
+            yield f"del {', '.join(sorted(dead))}"
+
+
+def _saved_state(generator: Any) -> Callable[[], None]:
+    if isinstance(generator, np.random.RandomState):
+        return functools.partial(generator.set_state, generator.get_state(legacy=False))
+    return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+
+
+def _array_conditions(recording: Recording) -> Iterator[str]:
+    """A replay that is one program leaves the layouts and overlaps of that program's arguments to the launcher."""
+    constant, arrays = recording.constant, recording.arrays
+    checked = recording.checked if recording.readers == 1 else set()
+    for name, (array, (shape, dtype, strides)) in arrays.items():
+        if type(array) is Tensor:
+            yield f"{name}._engine is {constant(array.engine)}"
+        if name in checked:
+            continue
+        if type(array) is Tensor:
+            yield f"{constant(layout_of)}({name}) == {constant((shape, dtype, strides))}"
+        else:
+            yield f"type({name}) is {constant(np.ndarray)} and {name}.dtype == {constant(dtype)}"
+            yield f"{name}.shape == {constant(shape)} and {name}.strides == {constant(strides)}"
+    written = [name for name, (array, _) in arrays.items() if any(_may_share(array, x) for x in recording.written)]
+    if not checked.issuperset(written):
+        others = [name for name in arrays if name not in written]
+        if not are_apart([arrays[x].array for x in written], [arrays[x].array for x in others]):
+            raise Unrecordable("it writes to an array that overlaps another")
+        yield f"{constant(are_apart)}([{', '.join(written)}], [{', '.join(others)}])"
+
+
+def _memory(array: Any) -> Any:
+    return array._storage if type(array) is Tensor else array
+
+
+def _may_share(first: Any, second: Any) -> bool:
+    a, b = _memory(first), _memory(second)
+    return a is b or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b))
+
+
+def are_apart(written: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Whether the first arrays can be written, and each lies apart from all the rest."""
+    if not all(x.flags.writeable for x in map(_memory, written) if isinstance(x, np.ndarray)):
+        return False
+    every = [*written, *others]
+    if len(written) * len(every) <= _FEW_PAIRS:
+        return not any(_may_share(x, y) for number, x in enumerate(written) for y in every[number + 1 :])
+    spans = [byte_bounds(x) if isinstance(x, np.ndarray) else (-id(x) - 1, -id(x)) for x in map(_memory, every)]
+    end_of_all = end_of_written = -np.inf
+    for (start, end), number in sorted(zip(spans, range(len(every)), strict=True)):
+        is_written = number < len(written)
+        if start < (end_of_all if is_written else end_of_written):
+            return False
+        end_of_all, end_of_written = max(end_of_all, end), max(end_of_written, end if is_written else -np.inf)
+    return True

@@ -1,0 +1,135 @@
+"""Runs a function under a tracer from its arguments to its results."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from exprc.array.differentiating import open_marks
+from exprc.array.expr import Expr
+from exprc.array.protocol import PlainCall, active, plain_call
+from exprc.tracing import operations, plain
+from exprc.tracing.failures import with_code
+from exprc.tracing.frames import traceback_at, without_tracing
+from exprc.tracing.replay import Replay, compile_replay
+from exprc.tracing.tracer import Options, Stop, Tracer
+from exprc.tracing.values import Lazy, Method, settled
+
+
+class Outcome(NamedTuple):
+    result: Any
+    replay: Replay | None
+    tracer: Tracer
+
+
+def trace(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+    fallback: Callable[..., Any],
+) -> Outcome:
+    """`fallback` is what the replay calls where it does not hold."""
+    tracer = Tracer(options, sys._getframe())
+    tokens = active.set(tracer), plain_call.set(PlainCall(tracer.engine)), open_marks.set(None)
+    try:
+        try:
+            return _finish(tracer, _start(tracer, function, args, kwargs, options), options, fallback)
+        except Stop:
+            if tracer.refusal is None:
+                return Outcome(None, None, _explained(tracer))
+            failure: BaseException = tracer.refusal.with_traceback(traceback_at(tracer.reason and tracer.reason.line))
+        except BaseException as error:
+            failure = _wind_up(tracer, error)
+    finally:
+        for token in tokens:
+            token.var.reset(token)  # type: ignore[arg-type]
+        tracer.close()
+    try:
+        raise failure.with_traceback(without_tracing(failure.__traceback__))
+    finally:
+        del failure  # its traceback holds this frame
+
+
+def _start(
+    tracer: Tracer, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+) -> Any:
+    if options.is_chunked:
+        tracer.stop_recording("it is given Dask arrays, whose graph is built for each call")
+    tracer.expect("len(args) == {}", len(args))
+    tracer.expect("tuple(kwargs) == {}", tuple(kwargs)) if kwargs else tracer.expect("not kwargs")
+    given = [tracer.observe(value, f"args[{number}]") for number, value in enumerate(args)]
+    named = {name: tracer.observe(value, "kwargs[{}]", name) for name, value in kwargs.items()}
+    if tracer.recording:
+        tracer.recording.remember(function, tracer.recording.constant(function))
+    tracer.follow_errstate()
+    return [tracer.call(function, *given, **named)]
+
+
+def _finish(tracer: Tracer, results: list[Any], options: Options, fallback: Callable[..., Any]) -> Outcome:
+    if tracer.refusal is not None:  # which the user's code has caught
+        raise tracer.refusal
+    if tracer.is_stopped:
+        raise Stop
+    result, text = results.pop(), ""
+    if active.get() is tracer:
+        result = _as_lazy_arrays(tracer, result, {id(x) for x in tracer.own.arrays_in(tracer.effects.values())})
+        tracer.own.drop_unused()
+        if tracer.recording:
+            with tracer.recorded() as recording:
+                for store in tracer.effects.pending:
+                    recording.store(store.function, store.operands)
+                text = recording.built(result)
+        tracer.work.flush(is_last=True)
+    replay = None
+    if tracer.recording:
+        with tracer.recorded() as recording:
+            replay = compile_replay(recording, text, fallback)
+    if tracer.is_explaining:
+        return Outcome(None, replay, tracer)
+    tracer.make_real()
+    result = tracer.real(result)
+    if options.has_foreign or tracer.plain_reason is not None:
+        active.set(None)
+        converted = plain.as_arrays(result, options.has_foreign)
+        if converted is not result:
+            tracer.stop_recording("it returns one of another library's arrays as it is")
+            result, replay = converted, None
+    return Outcome(result, replay, tracer)
+
+
+def _as_lazy_arrays(tracer: Tracer, result: Any, stored: set[int], depth: int = 0) -> Any:
+    """In the result, an expression is computed, and another library's lazy array is computed as NumPy's."""
+    kind = type(result := settled(result))
+    if issubclass(kind, Expr):
+        return operations.apply(tracer, Method("copy"), result)
+    if kind is Lazy and id(result) not in stored:
+        result._library = None
+    elif depth < plain.MAX_DEPTH and issubclass(kind, tuple):
+        items = [_as_lazy_arrays(tracer, item, stored, depth + 1) for item in result]
+        return result if all(new is old for new, old in zip(items, result, strict=True)) else tuple.__new__(kind, items)
+    elif depth < plain.MAX_DEPTH and kind in (list, dict) and result in tracer.own:
+        for key in list(result) if kind is dict else range(len(result)):
+            result[key] = _as_lazy_arrays(tracer, result[key], stored, depth + 1)
+    return result
+
+
+def _explained(tracer: Tracer) -> Tracer:
+    """Plan what was pending where `explain` had to stop."""
+    if tracer.plain_reason is None:
+        tracer.work.flush(is_last=True)
+    return tracer
+
+
+def _wind_up(tracer: Tracer, error: BaseException) -> BaseException:
+    """Do what the function did before it raised. An earlier operation may turn out to have failed first."""
+    tracer.recording = None
+    if not (tracer.is_explaining or tracer.is_stopped):
+        try:
+            tracer.work.flush_for_error()
+        except Exception as earlier:
+            earlier.__context__, error = error.__context__, earlier
+            tracer.work.flush_for_error()
+        tracer.make_real()
+    return tracer.refusal or with_code(error)

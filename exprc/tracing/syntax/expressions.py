@@ -1,0 +1,269 @@
+"""Rewrites expressions so that each operation calls a hook. It adds no variable, so `locals()` is what it was."""
+
+import ast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, ModuleType
+from typing import Any, TypeVar
+
+from exprc.tracing.syntax import scopes
+from exprc.tracing.syntax.source import Source
+
+Tree = TypeVar("Tree", bound=ast.AST)
+Comprehension = TypeVar("Comprehension", ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+STARRED = "*"  # in the pattern of a target that unpacks, where None is a single target and a tuple unpacks again
+
+
+class Unsupported(Exception):
+    """The function has syntax that would do something without the tracer's knowledge."""
+
+
+def at(original: ast.AST, node: Tree) -> Tree:
+    return ast.copy_location(node, original)
+
+
+def literal(value: Any) -> ast.expr:
+    if type(value) is tuple:
+        return ast.Tuple([literal(item) for item in value], ast.Load())
+    return ast.Constant(value)
+
+
+class ExpressionRewriter:
+    def __init__(self, source: Source, code: CodeType, hooks: ModuleType) -> None:
+        self._hooks, self._owner = hooks, source.owner
+        self._locals = {self._mangled(name) for name in scopes.local_names(source.definition)}
+        self._cells = set(code.co_freevars)
+        self._parameters = scopes.parameters_of(source.definition)[: code.co_argcount]
+
+    def _mangled(self, name: str) -> str:
+        return scopes.mangled(name, self._owner)
+
+    def _is_local(self, name: str) -> bool:
+        return self._mangled(name) in self._locals
+
+    def hook(self, where: ast.AST, name: str, *arguments: ast.expr) -> ast.Call:
+        # Without a position of its own, the method's line would be taken for that of the call.
+        method = ast.Attribute(ast.Constant(self._hooks), name, ast.Load())
+        if hasattr(where, "lineno"):
+            start, column = where.lineno, where.col_offset  # type: ignore[attr-defined]
+            vars(method).update(lineno=start, end_lineno=start, col_offset=column, end_col_offset=column)
+        return at(where, ast.Call(method, list(arguments), []))
+
+    def value(self, node: ast.expr) -> ast.expr:
+        rewrite = getattr(self, f"_{type(node).__name__}", None)
+        if rewrite is None:
+            raise Unsupported(type(node).__name__)
+        rewritten: ast.expr = rewrite(node)
+        return rewritten if hasattr(rewritten, "lineno") else at(node, rewritten)
+
+    def optional(self, node: ast.expr | None) -> ast.expr | None:
+        return node and self.value(node)
+
+    def truth(self, node: ast.expr) -> ast.expr:
+        """The node as a condition, which asks each part for its truth only once, as the compiler's does."""
+        match node:
+            case ast.BoolOp(operator, parts):
+                return at(node, ast.BoolOp(operator, [self.truth(part) for part in parts]))
+            case ast.UnaryOp(ast.Not(), operand):
+                return at(node, ast.UnaryOp(ast.Not(), self.truth(operand)))
+            case ast.Constant() | ast.Compare(ast.Name(".block")):  # the latter is the decompiler's own jump
+                return node
+        return self.hook(node, "truth", self.value(node))
+
+    # Places that are stored to
+
+    def place(self, node: ast.expr) -> tuple[ast.expr, ast.expr]:
+        """A hook's object whose item is the variable, attribute or item that the node names, and that item's key."""
+        match node:
+            case ast.Attribute(owner, name):
+                return self.hook(node, "Attributes", self.value(owner)), literal(self._mangled(name))
+            case ast.Subscript(container, key):
+                return self.hook(node, "Items", self.value(container)), self.value(key)
+            case ast.Name(name) if self._mangled(name) in self._cells:
+                return self.hook(node, "Cell", self._closing_over(name)), literal(self._mangled(name))
+            case ast.Name(name):
+                return self.hook(node, "Globals"), literal(self._mangled(name))
+        raise Unsupported(type(node).__name__)
+
+    def target(self, node: ast.expr, context: ast.expr_context) -> ast.expr:
+        """A starred target becomes a plain one, because the hook that unpacks makes its list."""
+        match node:
+            case ast.Name(name) if self._is_local(name):
+                return node
+            case ast.Tuple(parts) | ast.List(parts):
+                return at(node, ast.Tuple([self.target(part, context) for part in parts], context))
+            case ast.Starred(inner):
+                return self.target(inner, context)
+        return at(node, ast.Subscript(*self.place(node), context))
+
+    def pattern(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Starred) and not isinstance(node.value, ast.Tuple | ast.List):
+            return STARRED
+        if isinstance(node, ast.Starred):
+            raise Unsupported("a starred target that unpacks")
+        return tuple(map(self.pattern, node.elts)) if isinstance(node, ast.Tuple | ast.List) else None
+
+    def iterated(self, iterable: ast.expr, target: ast.expr) -> ast.expr:
+        return self.hook(iterable, "iterate", self.value(iterable), literal(self.pattern(target)))
+
+    def _closing_over(self, name: str) -> ast.expr:
+        """A function whose closure is the variable's cell."""
+        return ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Name(name, ast.Load()))
+
+    def parameters(self, given: ast.arguments) -> ast.arguments:
+        """The parameters of a nested function, whose defaults are evaluated here."""
+        keyword_defaults, defaults = [*map(self.optional, given.kw_defaults)], [*map(self.value, given.defaults)]
+        return ast.arguments(
+            given.posonlyargs, given.args, given.vararg, given.kwonlyargs, keyword_defaults, given.kwarg, defaults
+        )
+
+    # One method for each kind of expression
+
+    def _Constant(self, node: ast.Constant) -> ast.expr:
+        return node
+
+    def _Name(self, node: ast.Name) -> ast.expr:
+        if self._is_local(node.id) or node.id == "__debug__":
+            return node
+        if self._mangled(node.id) in self._cells:
+            return self.hook(node, "load_cell", self._closing_over(node.id))
+        return self.hook(node, "load_global", literal(self._mangled(node.id)))
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        if self._is_local(node.target.id):
+            return ast.NamedExpr(node.target, self.value(node.value))
+        return self.hook(node, "assigned", *self.place(node.target), self.value(node.value))
+
+    def _Attribute(self, node: ast.Attribute) -> ast.expr:
+        return self.hook(node, "attribute", self.value(node.value), literal(self._mangled(node.attr)))
+
+    def _Subscript(self, node: ast.Subscript) -> ast.expr:
+        return self.hook(node, "item", self.value(node.value), self.value(node.slice))
+
+    def _Slice(self, node: ast.Slice) -> ast.expr:
+        return ast.Slice(*map(self.optional, (node.lower, node.upper, node.step)))
+
+    def _Starred(self, node: ast.Starred) -> ast.expr:
+        return ast.Starred(self.hook(node, "iterate", self.value(node.value)), ast.Load())
+
+    def _BinOp(self, node: ast.BinOp) -> ast.expr:
+        return self.hook(node, "binary", literal(type(node.op).__name__), self.value(node.left), self.value(node.right))
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        if isinstance(node.op, ast.Not):
+            return self.truth(node)
+        if isinstance(node.operand, ast.Constant) and type(node.operand.value) in (int, float):
+            return node
+        return self.hook(node, "unary", literal(type(node.op).__name__), self.value(node.operand))
+
+    def _BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        """`a and b` becomes `(unless_true(a) or (b,))[0]`, where the hook gives `(a,)` or `()`."""
+        name = "unless_true" if isinstance(node.op, ast.And) else "unless_false"
+        *tested, last = node.values
+        boxes = [
+            *(self.hook(part, name, self.value(part)) for part in tested),
+            ast.Tuple([self.value(last)], ast.Load()),
+        ]
+        return ast.Subscript(ast.BoolOp(ast.Or(), boxes), literal(0), ast.Load())
+
+    def _Compare(self, node: ast.Compare) -> ast.expr:
+        names = [literal(type(operator).__name__) for operator in node.ops]
+        match node.ops, node.comparators:
+            case [ast.Is() | ast.IsNot()], [ast.Constant(None | True | False)]:
+                return ast.Compare(self.value(node.left), node.ops, node.comparators)
+            case [_], [right]:
+                return self.hook(node, "binary", names[0], self.value(node.left), self.value(right))
+        # In a chain, each operand carries the operator on its left, and Python's own chaining stops early.
+        operands = zip([literal(None), *names], [node.left, *node.comparators], strict=True)
+        first, *rest = [self.hook(operand, "Link", name, self.value(operand)) for name, operand in operands]
+        return ast.Attribute(at(node, ast.Compare(first, [ast.Lt() for _ in rest], [*rest])), "value", ast.Load())
+
+    def _IfExp(self, node: ast.IfExp) -> ast.expr:
+        return ast.IfExp(self.truth(node.test), self.value(node.body), self.value(node.orelse))
+
+    def _Call(self, node: ast.Call) -> ast.expr:
+        """The hook only prepares the call. The user's frame makes it, so that the callee finds its true caller."""
+        arguments = node.args
+        is_bare_super = isinstance(node.func, ast.Name) and node.func.id == "super" and not (arguments or node.keywords)
+        if is_bare_super and "__class__" in self._cells and self._parameters:
+            arguments = [at(node, ast.Name(name, ast.Load())) for name in ("__class__", self._parameters[0])]
+        prepared = self.hook(node, "prepare", self.value(node.func), *map(self.value, arguments))
+        prepared.keywords = [
+            ast.keyword(x.arg, self.value(x.value) if x.arg else self.hook(x, "mapping", self.value(x.value)))
+            for x in node.keywords
+        ]
+        call = at(node, ast.Call(prepared, [], []))
+        if isinstance(node.func, ast.Attribute) and node.func.end_lineno:  # a method's call is on the method's line
+            call.lineno = prepared.lineno = prepared.func.lineno = prepared.func.end_lineno = node.func.end_lineno
+            call.col_offset = prepared.col_offset = node.col_offset if node.lineno == call.lineno else 0
+        return call
+
+    def _Lambda(self, node: ast.Lambda) -> ast.expr:
+        return self.hook(node, "defined", at(node, ast.Lambda(self.parameters(node.args), node.body)))
+
+    def _Tuple(self, node: ast.Tuple) -> ast.expr:
+        return ast.Tuple([*map(self.value, node.elts)], ast.Load())
+
+    def _List(self, node: ast.List) -> ast.expr:
+        return self.hook(node, "made", ast.List([*map(self.value, node.elts)], ast.Load()))
+
+    def _Set(self, node: ast.Set) -> ast.expr:
+        return self.hook(node, "make_set", ast.Tuple([*map(self.value, node.elts)], ast.Load()))
+
+    def _Dict(self, node: ast.Dict) -> ast.expr:
+        keys = [key and self.hook(key, "key", self.value(key)) for key in node.keys]
+        values = [
+            self.value(value) if key else self.hook(value, "mapping", self.value(value))
+            for key, value in zip(node.keys, node.values, strict=True)
+        ]
+        return self.hook(node, "made", ast.Dict([*keys], values))
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        parts = [x if isinstance(x, ast.Constant) else ast.FormattedValue(self.value(x), -1, None) for x in node.values]
+        return ast.JoinedStr([*parts])
+
+    def _FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
+        conversion = literal(None if node.conversion < 0 else chr(node.conversion))
+        specification = self.optional(node.format_spec) or literal("")
+        return self.hook(node, "formatted", self.value(node.value), conversion, specification)
+
+    def _Yield(self, node: ast.Yield) -> ast.expr:
+        return ast.Yield(node.value and self.hook(node, "yielded", self.value(node.value)))
+
+    def _YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
+        return ast.YieldFrom(self.hook(node, "delegate", self.value(node.value)))
+
+    def _ListComp(self, node: ast.ListComp) -> ast.expr:
+        with self._loops(node) as loops:
+            return self.hook(node, "made", at(node, ast.ListComp(self.value(node.elt), loops)))
+
+    def _SetComp(self, node: ast.SetComp) -> ast.expr:
+        with self._loops(node) as loops:
+            return self.hook(node, "made", at(node, ast.SetComp(self.hook(node, "key", self.value(node.elt)), loops)))
+
+    def _DictComp(self, node: ast.DictComp) -> ast.expr:
+        with self._loops(node) as loops:
+            key = self.hook(node, "key", self.value(node.key))
+            return self.hook(node, "made", at(node, ast.DictComp(key, self.value(node.value), loops)))
+
+    def _GeneratorExp(self, node: ast.GeneratorExp) -> ast.expr:
+        with self._loops(node) as loops:
+            element = self.hook(node.elt, "yielded", self.value(node.elt))
+            return self.hook(node, "defined", at(node, ast.GeneratorExp(element, loops)))
+
+    @contextmanager
+    def _loops(self, node: Comprehension) -> Iterator[list[ast.comprehension]]:
+        """Inside the block the comprehension's variables are local. Its first iterable lies outside their scope."""
+        outer, first = self._locals, node.generators[0]
+        iterables = [self.iterated(first.iter, first.target)]
+        names = [x for loop in node.generators for x in ast.walk(loop.target) if isinstance(x, ast.Name)]
+        self._locals = outer | {self._mangled(x.id) for x in names if isinstance(x.ctx, ast.Store)}
+        iterables += [self.iterated(loop.iter, loop.target) for loop in node.generators[1:]]
+        if any(loop.is_async for loop in node.generators):
+            raise Unsupported("an asynchronous comprehension")
+        yield [
+            ast.comprehension(self.target(loop.target, ast.Store()), iterable, [*map(self.truth, loop.ifs)], 0)
+            for loop, iterable in zip(node.generators, iterables, strict=True)
+        ]
+        self._locals = outer

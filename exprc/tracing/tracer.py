@@ -1,0 +1,419 @@
+"""One call of a jitted function whose own Python runs. It is recorded for a replay for as long as that stays right."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn, cast
+
+import numpy as np
+
+from exprc.array import constants
+from exprc.array.differentiating import open_marks, with_history, without_value
+from exprc.array.expr import Expr
+from exprc.array.numbers import TracedNumber, revealed
+from exprc.array.protocol import active
+from exprc.config import plan_observers
+from exprc.engines import foreign
+from exprc.engines.cpu import shared_engine
+from exprc.engines.engine import ComputeEngine
+from exprc.engines.records import Device
+from exprc.engines.report import Report
+from exprc.engines.tensor import Tensor
+from exprc.errors import ArgumentError, DTypeError, ExprcError
+from exprc.ir.nodes import Node
+from exprc.tracing import attributes, calls, containers, costs, floating_point, frames, launching, libraries
+from exprc.tracing.checks import Requirement
+from exprc.tracing.costs import Costs
+from exprc.tracing.effects import Effects
+from exprc.tracing.frames import Line
+from exprc.tracing.memory import Outdated
+from exprc.tracing.operands import lifted
+from exprc.tracing.own import Own
+from exprc.tracing.recording import Recording, Unrecordable
+from exprc.tracing.tape import Tape
+from exprc.tracing.values import STAND_INS, Constant, Lazy, is_array, name_of, real, settled
+from exprc.tracing.work import Work
+
+
+class Reason(NamedTuple):
+    """Why a call is not at the level above, and where."""
+
+    text: str
+    line: Line | None
+
+
+class Stop(BaseException):
+    """Ends a call that must change nothing, past the user's `except Exception`."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the function and its arguments settle before the call starts."""
+
+    engine: ComputeEngine | None
+    is_whole: bool = False  # `fullgraph`
+    always_compiles: bool = False
+    needs_kernels: bool = False  # it has tensors, Dask arrays or narrow floats, or takes a gradient
+    gives_tensors: bool = False
+    is_chunked: bool = False
+    has_foreign: bool = False
+    is_explaining: bool = False
+    integers: dict[str, Any] = field(default_factory=dict)
+
+
+class Tracer:
+    def __init__(self, options: Options, entry: types.FrameType) -> None:
+        self._options, self._entry, self._engine = options, entry, options.engine
+        self.gives_tensors, self.is_chunked, self.is_whole = options.gives_tensors, options.is_chunked, options.is_whole
+        self.is_explaining, self.needs_kernels = options.is_explaining, options.needs_kernels
+        self.own, self.costs, self.tape = Own(), Costs(), Tape(self)
+        self.work, self.effects = Work(self), Effects(self)
+        self.recording: Recording | None = Recording(self, options.integers)
+        self.originals = self.recording.originals
+        self.reason: Reason | None = None  # why it cannot be replayed
+        self.plain_reason: Reason | None = None  # why it went on plain
+        self.is_turning_plain = self.is_stopped = False
+        self.refusal: ExprcError | None = None
+        self.protected = 0  # how many `try` and `with` statements it is inside
+        self.attempt: Any = None  # the array operation that is being added
+        self.outside_cells: dict[
+            int, tuple[types.CellType, Any, int]
+        ] = {}  # each with its function, and its place there
+        self.host_steps: list[tuple[str, Line | None]] = []
+        self.reports: list[Report] = []
+        self._tensors: dict[int, tuple[Expr, Tensor]] = {}  # of layers' parameters
+        self._generators: dict[int, tuple[Any, Any]] = {}
+
+    def line(self) -> Line | None:
+        return frames.users_line(self._entry)
+
+    # The engine
+
+    def engine(self) -> ComputeEngine:
+        return self._engine or shared_engine()
+
+    def meet(self, engine: ComputeEngine) -> None:
+        """The call reads a tensor of this engine."""
+        self._engine, self.needs_kernels = self._engine or engine, True
+
+    def recipe(self) -> Callable[[], ComputeEngine] | None:
+        return self._options.engine and self._options.engine._recipe()
+
+    def has_no_data(self) -> bool:
+        return not self.engine()._backend.has_data
+
+    def may_use_numpy(self) -> bool:
+        """Whether NumPy may do work that kernels could, because it is cheaper."""
+        if self.is_turning_plain and not self.is_explaining:
+            return True
+        return not self.is_explaining and self.may_be_plain()
+
+    def may_be_plain(self) -> bool:
+        if self.needs_kernels or self._options.always_compiles or self.is_whole or plan_observers:
+            return False
+        return self.engine().device() is Device.CPU and not self.engine()._backend.store.strict
+
+    def is_foreign(self, value: Any) -> bool:
+        """Whether it is another library's array that the call may fuse."""
+        return (self._options.has_foreign and libraries.library_of(value) is not None) or self.is_chunked_array(value)
+
+    def is_chunked_array(self, value: Any) -> bool:
+        return self.is_chunked and foreign.is_chunked(value)
+
+    def takes_for_array(self, value: Any) -> bool:
+        return is_array(value) or self.is_foreign(value)
+
+    # Recording
+
+    def stop_recording(self, why: str) -> None:
+        if self.recording is None:
+            return
+        self.recording, self.reason = None, Reason(why, self.line())
+        if self.is_whole and not self.is_explaining:
+            where = f" at {self.reason.line}" if self.reason.line else ""
+            self.refusal = ArgumentError(
+                "not-replayable", f"with fullgraph=True the whole function must replay, but{where} {why}."
+            )
+            self._stop()
+
+    def abandon_recording(self) -> None:
+        """The call is about to raise, so there is nothing to replay."""
+        if self.protected:
+            self.stop_recording("it raises an exception inside `try` or `with`")
+        self.recording = None
+
+    @contextmanager
+    def recorded(self) -> Iterator[Recording]:
+        """The block adds to the recording, which ends if that cannot be done. Without one, the block is cut short."""
+        try:
+            yield self.recording or cast(Recording, _NOTHING)
+        except Unrecordable as failure:
+            why = failure.args[0]
+        else:
+            return
+        self.stop_recording(why)
+
+    def observe(self, value: Any, source: str, *parts: Any) -> Any:
+        """What the code sees for a value from outside. A replay reads it from `source`, formatted with the parts."""
+        if (recording := self.recording) is None:
+            return value
+        try:
+            return recording.read(value, source.format(*map(recording.name, parts)))
+        except Unrecordable as failure:
+            why = failure.args[0]
+        self.stop_recording(why)
+        return value
+
+    def expect(self, condition: str, *parts: Any) -> None:
+        if self.recording:
+            with self.recorded() as recording:
+                recording.require(condition.format(*map(recording.name, parts)))
+
+    def expect_same(self, value: Any) -> None:
+        """Require this very object, without keeping it alive."""
+        try:
+            self.expect("{} is {}()", value, Constant(weakref.ref(value)))
+        except TypeError:
+            self.stop_recording(f"it depends on the identity of a {type(value).__name__}")
+
+    def check_known(self, value: Any) -> None:
+        if self.recording and not self.recording.known(value):
+            with self.recorded() as recording:
+                recording.name(value)
+
+    def note_host_step(self, function: Any) -> None:
+        if self.is_explaining:
+            self.host_steps.append((name_of(function), self.line()))
+
+    def stand_in_for(self, generator: Any) -> Any:
+        """A copy that `explain` draws from."""
+        import copy
+
+        return self._generators.setdefault(id(generator), (generator, copy.deepcopy(generator)))[1]
+
+    # Refusing
+
+    def refuse(self, error: ExprcError) -> NoReturn:
+        """Raise an error that the undecorated function would not. It ends the call even if the user's code catches it."""
+        self.refusal, self.recording = self.refusal or error, None
+        raise error
+
+    def refuse_to_lose_gradient(self, why: str) -> NoReturn:
+        self.refuse(
+            DTypeError(
+                "gradient-lost",
+                f"a gradient is being taken through this value, and would be lost: {why}. "
+                "If it should be a constant, pass it through exprc.stop_gradient.",
+            )
+        )
+
+    def refuse_without_data(self, why: str) -> NoReturn:
+        where = "a Dask array has no values until it is computed" if self.is_chunked else "a scan has no data"
+        self.refuse(DTypeError("data-dependent", f"{why}, and {where}."))
+
+    def refuse_library(self) -> NoReturn:
+        self.refuse(
+            DTypeError(
+                "unsupported-array",
+                "this needs an operation of the array's own library, which cannot follow a layer or a gradient. "
+                "Pass np.asarray of the array.",
+            )
+        )
+
+    def _stop(self) -> NoReturn:
+        self.is_stopped = True
+        raise Stop
+
+    # Values
+
+    def real(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in STAND_INS or kind is slice or issubclass(kind, tuple):
+            return self.originals[id(value)][0] if id(value) in self.originals else real(value)
+        return value
+
+    def value_of(self, value: Any, why: str, only_looks: bool = False) -> Any:
+        """What NumPy would have for an array or a number. Code that `only_looks` at it can lose no gradient."""
+        value = settled(value)
+        if type(value) is TracedNumber:
+            return revealed(value)
+        if not (is_array(value) or self.is_chunked_array(value)):
+            return value
+        if (
+            type(value) is Lazy
+            and isinstance(value._expr, Expr)
+            and value._expr._is_constant()
+            and not value._expr.ndim
+        ):
+            return constants.value_of(value._expr._node)[()]
+        self.stop_recording(why)
+        self.check_has_values([value], why, only_looks)
+        if not open_marks.get() or type(value) is not Lazy:
+            self.work.flush()
+        value = self.work.shadows.get(id(value := real(value)), (value, value))[1]
+        if type(value) is Tensor:
+            return np.asarray(value)[()]
+        return self.work.peek(self._lifted(value)) if type(value) is Lazy or isinstance(value, Expr) else value
+
+    def _lifted(self, array: Any) -> Any:
+        try:
+            return lifted(self, array)
+        except Outdated:
+            self.stop_recording("it uses an array after writing to another that overlaps it")
+            self.work.flush()
+            return lifted(self, settled(array))
+
+    def check_has_values(self, arrays: Sequence[Any], why: str, only_looks: bool = False) -> None:
+        """Refuse to compute what a gradient passes through, and what has no data."""
+        if not (self.is_chunked or open_marks.get() or self.has_no_data()):
+            return
+        exprs = [x._expr if type(x) is Lazy else x for x in arrays if type(x) is Lazy or isinstance(x, Expr)]
+        nodes = [part._node for x in exprs for part in ([x] if isinstance(x, Expr) else [x._values, x._mask])]
+        if self.has_no_data() and (
+            any(type(x) is Tensor for x in arrays) or not all(map(constants.is_constant, nodes))
+        ):
+            self.refuse_without_data(why)
+        if self.is_chunked and (any(map(foreign.is_chunked, arrays)) or any(map(launching.is_chunked, nodes))):
+            self.refuse_without_data(why)
+        if not (without_value if only_looks else with_history)(nodes).isdisjoint(nodes):
+            self.refuse_to_lose_gradient(why)
+
+    def make_readable(self, arrays: Sequence[Any], why: str) -> None:
+        """Make these arrays real and up to date, for NumPy's code that only reads them."""
+        self.check_has_values(arrays, why)
+        if self.work.memories.written or any(type(settled(x)) is Lazy for x in arrays):
+            self.work.flush(arrays)
+
+    # Unseen code
+
+    def barrier(self, why: str, *operands: Any) -> None:
+        """Finish all that is pending, and put real arrays wherever unseen code could look."""
+        self.stop_recording(why)
+        if self.is_explaining or self.is_stopped:
+            self._stop()
+        given, stored = self.own.arrays_in(operands), self.own.arrays_in(self.effects.values())
+        self.check_has_values(given, why)
+        if open_marks.get():
+            self.check_has_values(stored, f"it is stored outside the function, and then {why}")
+        self.costs.spent += costs.BARRIER
+        self.work.flush(given + stored, is_exposed=True)
+        self.make_real()
+        frames.make_variables_real(self._entry)
+
+    def make_real(self) -> None:
+        self.own.make_real()
+        self.effects.apply()
+        self._tensors.clear()
+        if not self.needs_kernels:  # otherwise they may still hold lazy arrays
+            self.own.release()
+
+    def suspend(self, why: str, *operands: Any) -> None:
+        self.barrier(why, *operands)
+        active.set(None)
+
+    def resume(self) -> None:
+        if self.plain_reason is None and floating_point.raises() and self._may_follow_errstate():
+            self.plain_reason = Reason("np.errstate asks for floating-point errors", self.line())
+        if self.plain_reason is None and self._entry is not None:
+            active.set(self)
+
+    def run_unseen(self, why: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.suspend(why, function, *args, *kwargs.values())
+        try:
+            return self.real(function)(*map(self.real, args), **{name: self.real(x) for name, x in kwargs.items()})
+        finally:
+            self.resume()
+
+    # Turning plain
+
+    def _may_follow_errstate(self) -> bool:
+        return not (self.gives_tensors or self.is_chunked or open_marks.get() or self.has_no_data())
+
+    def follow_errstate(self) -> None:
+        if floating_point.raises() and self._may_follow_errstate():
+            self.turn_plain("np.errstate asks for floating-point errors, which only NumPy's own loops report")
+
+    def turn_plain(self, why: str) -> None:
+        """Run the rest of the call on real arrays."""
+        self.stop_recording(why)
+        self.plain_reason, self.is_turning_plain = Reason(why, self.line()), self.work.can_redo
+        self.suspend(why)
+
+    def count_trip(self) -> None:
+        self.costs.trips += 1
+        self.costs.spent += costs.TRIP
+        self.keep_within_budget(may_turn=True)
+
+    def keep_within_budget(self, may_turn: bool = False) -> None:
+        """A call turns plain only at the start of a trip or a call, and never inside an operation."""
+        account = self.costs
+        is_over = account.is_too_long_to_record() if self.recording else account.is_losing()
+        if not is_over or self.is_whole:
+            return
+        if self.may_be_plain():
+            if may_turn:
+                self.stop_recording("a loop is too long to unroll")
+                if account.is_losing():
+                    self.turn_plain("tracing it costs more than fusion saves")
+        elif (account.operations > costs.MAX_PENDING or account.trips > 50 * costs.MAX_TRIPS) and not open_marks.get():
+            account.trips = 0
+            self.stop_recording("a loop is too long to unroll")
+            self.work.flush() if self.is_explaining else self.barrier("a loop is too long to unroll")
+
+    def close(self) -> None:
+        """Let go of the user's objects. A generator that outlives the call finds no tracer, and runs as it is."""
+        vars(self).update(_entry=None, own=Own(), outside_cells={}, _tensors={}, _generators={}, originals={})
+        vars(self).update(recording=None, work=None, effects=None, attempt=None)
+
+    # What the hooks and expressions call
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        return attributes.read(self, owner, name)
+
+    def store_item(self, container: Any, key: Any, value: Any) -> None:
+        containers.store_item(self, container, key, value)
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if active.get() is not self:  # it has turned plain
+            return real(function)(*real(args), **{name: real(x) for name, x in kwargs.items()})
+        return calls.prepare(self, function, args, kwargs)()
+
+    def parameter(self, owner: Expr) -> Expr:
+        if id(owner) not in self._tensors:
+            self._tensors[id(owner)] = owner, self.attribute(owner, "_tensor")
+        expr: Expr = lifted(self, self._tensors[id(owner)][1])
+        return expr
+
+    def note_write(self, base: Expr) -> None:
+        self.work.memories.note_write(base)
+        self.attempt.journal.append((base, base._node))
+
+    def write_count(self, owner: Expr) -> int:
+        return self.work.memories.write_counts[id(cast(Any, owner)._tensor)]
+
+    def require(self, holds: Callable[[], Expr], error: ExprcError, checked_by: Node | None) -> None:
+        if self.attempt is not None:
+            self.attempt.requirements.append(Requirement(holds, error, checked_by))
+
+    def call_back(self, function: Callable[..., Any], *arrays: Expr) -> Any:
+        def expression(value: Any) -> Any:
+            if type(value) is list:
+                return [*map(expression, value)]
+            return self._lifted(value) if self.takes_for_array(value := settled(value)) else value
+
+        return expression(self.call(function, *[self.work.new_lazy(x, is_dsl=True, is_dense=True) for x in arrays]))
+
+    def engine_so_far(self) -> ComputeEngine | None:
+        return self._engine if self.gives_tensors or self._tensors else None
+
+
+class _Nothing:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Unrecordable("")
+
+
+_NOTHING = _Nothing()

@@ -1,0 +1,184 @@
+"""What the variables of a traced function hold: real objects, and stand-ins for those that are not computed yet."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.array.expr import Expr
+from exprc.array.numbers import TracedNumber
+from exprc.engines.tensor import Tensor
+from exprc.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from exprc.tracing.operations import Origin
+
+MISSING: Any = object()
+
+
+class Lazy:
+    """An array or a NumPy scalar that has not been computed.
+
+    Only hooks look at one, and it is replaced wherever unseen code could find it. One that still outlives its
+    computation, say on the stack of a suspended generator, passes everything on to its value.
+    """
+
+    __slots__ = ("__weakref__", "_expr", "_is_dense", "_is_dsl", "_library", "_number", "_origin", "_value")
+
+    def __init__(self, expr: Any, number: int, *, is_dsl: bool, is_dense: bool, library: Any = None) -> None:
+        self._expr = expr  # an `Expr`, or a `Selection`
+        self._number = number
+        self._is_dsl = is_dsl  # undecorated, the function would have an expression here
+        self._is_dense = is_dense  # it stands for something that has no views and no memory order, such as a tensor
+        self._library = library  # another library's array whose type and labels it has
+        self._origin: Origin | None = None  # for a view, the operation that takes it
+        self._value: Any = None
+
+    def _computed(self) -> Any:
+        if self._value is None:
+            raise ArgumentError(
+                "traced-value",
+                "code that exprc cannot see into uses an array that has no values: a gradient is being taken "
+                "through it, or it is a Dask array. Pass it through exprc.stop_gradient, or use it outside.",
+            )
+        return real(self._value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._computed(), name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self._computed(), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        self._computed()
+        return getattr(ufunc, method)(*real(inputs), **{name: real(x) for name, x in options.items()})
+
+    def __repr__(self) -> str:
+        return repr(self._expr if self._value is None else self._computed())
+
+
+def _passed_on(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    if is_reflected:
+        return lambda self, other: function(other, self._computed())
+    return lambda self, *others: function(self._computed(), *real(others))
+
+
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
+    setattr(Lazy, f"__r{_name}__", _passed_on(getattr(operator, f"__{_name}__"), is_reflected=True))
+    for _method in (f"__{_name}__", f"__i{_name}__"):
+        setattr(Lazy, _method, _passed_on(getattr(operator, _method)))
+for _name in "lt le gt ge eq ne neg pos abs invert index getitem setitem contains".split():  # noqa: SIM905
+    setattr(Lazy, f"__{_name}__", _passed_on(getattr(operator, f"__{_name}__")))
+for _builtin in (bool, int, float, complex, len, iter, str, format, round, hash):
+    setattr(Lazy, f"__{_builtin.__name__}__", _passed_on(_builtin))
+
+
+@dataclass(frozen=True)
+class Method:
+    """Calls the method of this name on its first argument, be that an expression or a real array."""
+
+    __name__: str
+
+    def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(owner, self.__name__)(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Property:
+    """Reads the attribute of this name."""
+
+    __name__: str
+
+    def __call__(self, owner: Any) -> Any:
+        return getattr(owner, self.__name__)
+
+
+class BoundMethod:
+    """A method of an array or of a traced number."""
+
+    __slots__ = ("name", "owner")
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner = owner
+        self.name = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(real(self.owner), self.name)(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """In the source of a guard, it stands for a function that is the same on every call."""
+
+    function: Any
+
+
+STAND_INS = frozenset((Lazy, TracedNumber, BoundMethod))
+
+
+def settled(value: Any) -> Any:
+    """The value of a lazy array that has been computed since. Anything else is given back as it is."""
+    return value._value if type(value) is Lazy and value._value is not None else value
+
+
+def real(value: Any) -> Any:
+    """What the undecorated function would have here, as far as that is computed. Lists and the like are left alone."""
+    kind = type(value)
+    if kind is Lazy:
+        return value if value._value is None else real(value._value)
+    if kind is TracedNumber:
+        return value._value
+    if kind is BoundMethod:
+        return getattr(owner, value.name, value) if type(owner := real(value.owner)) is not Lazy else value
+    if kind is slice and not STAND_INS.isdisjoint(map(type, bounds := (value.start, value.stop, value.step))):
+        return slice(*map(real, bounds))
+    if issubclass(kind, tuple):
+        items = [*map(real, tuple.__iter__(value))]
+        return value if all(map(operator.is_, items, tuple.__iter__(value))) else tuple.__new__(kind, items)
+    return value
+
+
+def is_array(value: Any) -> bool:
+    """Whether the tracer takes it for an array. Subclasses have a meaning of their own, and so are not."""
+    kind = type(value)
+    return kind is Lazy or kind is np.ndarray or kind is Tensor or kind is np.memmap or issubclass(kind, Expr)
+
+
+_SIMPLE = frozenset(
+    (type(None), type(Ellipsis), type(NotImplemented), bool, int, float, complex, str, bytes, range, np.finfo, np.iinfo)
+)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it can never change, and nothing done with it runs a user's code. It may hold traced numbers."""
+    kind = type(value)
+    if kind in _SIMPLE or kind is TracedNumber:
+        return True
+    if kind is tuple or kind is frozenset:
+        return all(map(is_plain, value))
+    if kind is slice:
+        return is_plain((value.start, value.stop, value.step))
+    if issubclass(kind, np.generic | np.dtype):
+        return kind is not np.void and not is_heap_type(kind)
+    return kind is types.UnionType or (issubclass(kind, type) and not is_heap_type(value))
+
+
+def is_heap_type(kind: type) -> bool:
+    """Whether the class can be changed, as one that a `class` statement made can."""
+    immutable = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+    return not kind.__flags__ & immutable and kind.__module__ != "ml_dtypes"
+
+
+def name_of(function: Any) -> str:
+    """How a report names a callable."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, np.ufunc):
+        return f"{name_of(owner)}.{function.__name__}"
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None) or type(function).__name__
+    module = "numpy" if getattr(np, str(name), None) is function else str(getattr(function, "__module__", ""))
+    return f"np{module.removeprefix('numpy')}.{name}" if module.startswith("numpy") else str(name)

@@ -1,0 +1,28 @@
+"""Programs that were written with no thought for a compiler give plain Python's results under `jit`."""
+
+import numpy as np
+import pytest
+
+import exprc
+from bench import ordinary
+from bench.calls import CHECKED_CALLS, agree, leaves
+
+CASES = ordinary.cases("small")
+
+
+@pytest.mark.parametrize("always", [False, True], ids=["default", "always"])
+@pytest.mark.parametrize("name", CASES)
+def test_an_ordinary_program_gives_what_python_gives(name, always, monkeypatch):
+    if name in ordinary.NEED_SCIPY:
+        pytest.importorskip("scipy")
+    if always:
+        monkeypatch.setenv("EXPRC_JIT", "always")
+    else:
+        monkeypatch.delenv("EXPRC_JIT", raising=False)
+    function, make = CASES[name]
+    jitted = exprc.jit(function)
+
+    for seed in range(CHECKED_CALLS):  # each call has new values, which a wrong replay would miss
+        ours, theirs = make(np.random.default_rng(seed)), make(np.random.default_rng(seed))
+        actual, expected = (jitted(*ours), ours), (function(*theirs), theirs)
+        assert agree(list(leaves(actual)), list(leaves(expected))), f"call {seed + 1}: {actual} is not {expected}"
