@@ -117,7 +117,7 @@ def _of_value(read: Callable[[Any], Any]) -> Callable[[Expr], Any]:
 class Expr:
     """A formula for an array, with NumPy's operators and methods. Nothing runs until it is computed."""
 
-    __slots__ = ("_node",)
+    __slots__ = ("__weakref__", "_node")
     __hash__ = None  # type: ignore[assignment]
     __pandas_priority__ = 5000  # so that `series * x` comes to us
 

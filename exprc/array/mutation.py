@@ -160,7 +160,7 @@ def _strides_after(step: Node, strides: Any) -> tuple[int, ...] | None:
     if isinstance(step.operation, ir.Broadcast):
         return np.broadcast_to(ghost, step.shape).strides
     try:
-        return ghost.reshape(step.shape, copy=False).strides
+        return tuple(ghost.reshape(step.shape, copy=False).strides)
     except ValueError:
         return None
 

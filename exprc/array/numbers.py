@@ -46,7 +46,7 @@ def _method(function: Any, reveal: bool = False) -> Callable[..., Any]:
 
 
 class TracedNumber:
-    """It passes for a float or an integer. It is no subclass of one, because C code would then read its value unnoticed."""
+    """It passes for a float or an integer. If it were a subclass of one, C code would read its value unnoticed."""
 
     __slots__ = ("_is_data", "_leaf", "_name", "_tape", "_value")
 

@@ -88,7 +88,7 @@ def is_tracing() -> bool:
 @builds
 def engine_in_trace() -> ComputeEngine | None:
     tracer = active.get()
-    return tracer and tracer.engine_so_far()
+    return None if tracer is None else tracer.engine_so_far()
 
 
 def call_back(function: Callable[..., Any], *arrays: Expr) -> Any:

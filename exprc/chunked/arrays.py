@@ -172,7 +172,7 @@ class _Cutter:
         counted = Node(input_step(totals.shape, totals.dtype), (), totals.rechunk({last: -1}))
         zero = views.broadcast_to(promote_to(parameter(0), dtype), (*totals.shape[:-1], 1))
         earlier = views.concat([zero, views.take_run(counted, last, 0, totals.shape[-1] - 1)], last)
-        (offsets,) = chunked_results([make(node.operation, earlier, zero)], {}, self._recipe)
+        (offsets,) = chunked_results([make(node.operation, earlier, zero)], self._recipe)
         tasks = self._tasks(self._chunks[terms])
         labels = tasks.labels(range(node.ndim))
         own = [x if length > 1 else None for x, length in zip(labels, start.shape, strict=True)]

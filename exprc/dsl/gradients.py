@@ -23,7 +23,7 @@ from exprc.ir.build.grid import fit, own_shape, settled
 from exprc.ir.build.makers import full
 from exprc.ir.nodes import Node, make
 from exprc.tracing.jit import Jitted
-from exprc.tracing.libraries import keeps_library
+from exprc.tracing.pending.libraries import keeps_library
 
 
 def is_array(value: Any) -> bool:

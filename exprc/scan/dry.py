@@ -38,7 +38,10 @@ class _DryBackend(PlainBackend):
         """There is nowhere to put it."""
 
     def download(self, storage: _Phantom, index: tuple[int, ...] = ()) -> NDArray[Any]:
-        return np.zeros(storage.shape[len(index) :], storage.dtype)
+        """Made-up values for a host step: floats that make a matrix invertible, and indices that are in range."""
+        shape = storage.shape[len(index) :]
+        is_float = as_dtype(storage.dtype).kind == "f"
+        return np.asarray(np.random.default_rng(0).random(shape) if is_float else np.zeros(shape), storage.dtype)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
         """The program runs once, so that every call is planned."""

@@ -13,6 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from exprc import InitSpec, Spec, config, jit
 from exprc.array import trees
 from exprc.dsl import anchors
@@ -163,12 +165,13 @@ def _dry_run(anchor: Anchor, dtype: str) -> None:
     structure = trees.flatten((anchor.args, anchor.kwargs), values)
     lengths = sorted({length for value in values if isinstance(value, Spec) for length in value.shape if length > 1})
 
-    def given(value: Any, ones: Sequence[int]) -> Any:
+    def given(value: Any, ones: Sequence[int], as_array: bool = False) -> Any:
         if not isinstance(value, Spec):
             return value
         shape = tuple([1 if length in ones else length for length in value.shape])
         stored = dtype if value.dtype == "float32" else value.dtype
-        return engine.create_tensor(shape, dtype=stored, init=InitSpec.uninitialized())
+        tensor = engine.create_tensor(shape, dtype=stored, init=InitSpec.uninitialized())
+        return np.zeros(shape, tensor.dtype) if as_array else tensor
 
     token = default_engine.set(engine)
     try:
@@ -180,6 +183,10 @@ def _dry_run(anchor: Anchor, dtype: str) -> None:
                     jit(function, engine=engine)(*args, **kwargs)
                     if anchor.grad:
                         run_gradients(engine, function, args, kwargs)
+                # For NumPy's arrays a result may be a view or be laid out in another order, which takes other kernels.
+                args, kwargs = trees.unflatten(structure, iter([given(value, ones, True) for value in values]))
+                with _ignoring_errors(is_a_guess=True):
+                    jit(function, engine=engine)(*args, **kwargs)
     finally:
         default_engine.reset(token)
 

@@ -12,7 +12,7 @@ from exprc.array.live import Live
 from exprc.engines import foreign
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.tensor import Tensor
-from exprc.tracing import libraries
+from exprc.tracing.pending import libraries
 
 MAX_LOOKED_AT = 4096  # items of containers. Guards check all that the function really uses
 _BY_VALUE = (bool, int, str, type(None))
@@ -87,4 +87,4 @@ def _leaves(pending: list[Any]) -> Iterator[Any]:
 
 
 def _items(sequence: Any) -> Any:
-    return (tuple if isinstance(sequence, tuple) else list).__iter__(sequence)  # type: ignore[arg-type]
+    return (tuple if isinstance(sequence, tuple) else list).__iter__(sequence)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from exprc.tracing.values import MISSING
+from exprc.tracing.values import MISSING, Lazy
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -37,6 +37,9 @@ class Effects:
         self._spaces: dict[int, Space] = {}
 
     def add(self, space: Space, key: Any, function: Callable[..., Any], *operands: Any) -> None:
+        if self._tracer.plain_reason is not None:  # it has turned plain in the middle of an operation
+            function(*map(self._tracer.real, operands))
+            return
         self._tracer.check_known(space.owner)
         self.pending.append(store := Store(space, key, function, operands))
         self._latest[key][id(space.holder)] = store
@@ -81,6 +84,14 @@ class Effects:
         self._clear()
         for space, key, function, operands in kept:
             self.add(space, key, function, *operands)
+
+    def drop_uncomputed(self) -> bool:
+        """Forget the first store of an array that could not be computed, and all after it. True if there was one."""
+        for number, store in enumerate(self.pending):
+            if any(type(array) is Lazy for array in self._tracer.own.arrays_in(store.operands[-1:])):
+                self.drop_from(number)
+                return True
+        return False
 
     def apply(self) -> None:
         stores = self.pending

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any
+from typing import Any, cast
 
 from exprc import errors
 from exprc.errors import ArgumentError, BoundsError, DTypeError, ExprcError, ShapeError, brief
@@ -85,14 +85,14 @@ def _recognised(error: BaseException) -> ExprcError | None:
 def _coded(
     ours: type[ExprcError], theirs: type[BaseException], code: str, message: str, text: str, args: tuple[Any, ...]
 ) -> ExprcError:
-    kind = _both(ours, theirs)
+    kind = _both(cast(Any, ours), cast(Any, theirs))
     error = kind.__new__(kind, *args)
     vars(error).update(code=code, message=message, _recipe=(ours, theirs, code, message, text, args))
     return error
 
 
 @functools.cache
-def _both(ours: type[ExprcError], theirs: type[BaseException]) -> type[ExprcError]:
+def _both(ours: Any, theirs: Any) -> type[ExprcError]:
     members = {
         "__str__": lambda self: self._recipe[4],
         "__reduce__": lambda self: (_coded, self._recipe),

@@ -1,7 +1,7 @@
 """Whether `np.errstate` asks for something that only NumPy's own loops can do."""
 
 import numpy as np
-from numpy._core.umath import _extobj_contextvar  # type: ignore[attr-defined]
+from numpy._core.umath import _extobj_contextvar
 
 # It gives an object that is another whenever the settings are. `np.geterr` would take longer than a whole warm call.
 state = _extobj_contextvar.get

@@ -11,7 +11,11 @@ from typing import NamedTuple
 from exprc.tracing.values import real
 
 _TRACING = os.path.dirname(__file__) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+_LATE = "__exprc_late__"  # a global of the frame that `traceback_at` makes
 
 
 class Line(NamedTuple):
@@ -22,11 +26,20 @@ class Line(NamedTuple):
         return f"{self.code.co_filename}:{self.number}"
 
 
+def is_standard(file: str) -> bool:
+    """Whether the file is one of the standard library's."""
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" not in file
+
+
+def _is_users(file: str) -> bool:
+    return not (file.startswith(_PACKAGE) or is_standard(file))
+
+
 def users_line(entry: FrameType | None) -> Line | None:
-    """The innermost line outside exprc that was called from `entry`."""
+    """The innermost line of the user's that was called from `entry`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not entry:
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
+        if _is_users(frame.f_code.co_filename):
             return Line(frame.f_code, frame.f_lineno)
         frame = frame.f_back
     return None
@@ -55,7 +68,7 @@ def traceback_at(line: Line | None) -> TracebackType | None:
         return None
     code = compile("\n" * (line.number - 1) + "raise LookupError", line.code.co_filename, "exec")
     try:
-        exec(code.replace(co_name=line.code.co_name, co_qualname=line.code.co_qualname), {})
+        exec(code.replace(co_name=line.code.co_name, co_qualname=line.code.co_qualname), {_LATE: True})
     except LookupError as error:
         found = error.__traceback__ and error.__traceback__.tb_next
     return found and TracebackType(None, found.tb_frame, -1, line.number)
@@ -63,8 +76,10 @@ def traceback_at(line: Line | None) -> TracebackType | None:
 
 def without_tracing(traceback: TracebackType | None) -> TracebackType | None:
     """The traceback without exprc's frames below the user's last, and without the tracer's anywhere."""
-    entries = []
+    entries: list[TracebackType] = []
     while traceback is not None:
+        if _LATE in traceback.tb_frame.f_globals:  # the frames before it show where the error was found, not caused
+            entries.clear()
         if not traceback.tb_frame.f_code.co_filename.startswith(_TRACING):
             entries.append(traceback)
         traceback = traceback.tb_next

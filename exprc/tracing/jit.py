@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import sys
 import types
@@ -15,13 +16,13 @@ from exprc.config import always_compiles
 from exprc.engines import calling, foreign
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.runner import runner_of
-from exprc.errors import DTypeError
-from exprc.tracing import hooks, models  # noqa: F401  (the first, so that the modules which import each other load in order)
+from exprc.errors import DTypeError, ExprcError
 from exprc.tracing.arguments import Arguments, is_bare_buffer
 from exprc.tracing.costs import History
 from exprc.tracing.explanation import Explanation, HostStep
 from exprc.tracing.plain import call_plain
-from exprc.tracing.replay import MISSED, Replay
+from exprc.tracing.python import models
+from exprc.tracing.replaying.replay import MISSED, Replay
 from exprc.tracing.running import Outcome, trace
 from exprc.tracing.tracer import Options, Reason
 
@@ -36,6 +37,8 @@ class Jitted:
     # The latest replay is itself what a call runs, with no frame in between.
     __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
+    _engine: ComputeEngine | None
+    _fullgraph: bool
 
     def __init__(
         self,
@@ -115,6 +118,8 @@ class _Dispatcher:
         if history.plain_calls > 0 and not given.need_kernels:
             history.plain_calls -= 1
             return call_plain(self._function, args, kwargs, self._engine, given.has_foreign)
+        if self._is_whole:
+            self._refuse_unless_replayable(args, kwargs, given)
         outcome = trace(self._function, args, kwargs, self._options(given), self.dispatch)
         if self._would_be_quicker_plain(outcome, history):
             history.pause(outcome.tracer.costs)
@@ -123,6 +128,14 @@ class _Dispatcher:
             self._replays.keep(given.key, [outcome.replay, *self._replays.get(given.key, [])[: MAX_REPLAYS - 1]])
             self._enter_through(outcome.replay.entry)
         return outcome.result
+
+    def _refuse_unless_replayable(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Arguments) -> None:
+        """A dry run comes first, so that a refusal changes nothing. The function's own errors are left to the call."""
+        try:
+            trace(self._function, args, kwargs, self._options(given, is_explaining=True), self.dispatch)
+        except Exception as error:
+            if isinstance(error, ExprcError) and error.code == "not-replayable":
+                raise
 
     def _enter_through(self, entry: Callable[..., Any]) -> None:
         if (owner := self._owner()) is not None:
@@ -147,7 +160,9 @@ class _Dispatcher:
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         args, kwargs = _without_buffers(args, kwargs)
         given = Arguments(args, kwargs)
-        outcome = trace(self._function, args, kwargs, self._options(given, is_explaining=True), self.dispatch)
+        options = dataclasses.replace(self._options(given, is_explaining=True), is_whole=False, reports_kernels=True)
+        options = dataclasses.replace(options, always_compiles=self._always_compiles or self._is_whole)
+        outcome = trace(self._function, args, kwargs, options, self.dispatch)
         tracer, history = outcome.tracer, self._histories.get(given.size_class, History())
         if tracer.is_stopped:
             tracer.costs.saved += PASSES_AHEAD * given.elements
@@ -163,7 +178,7 @@ class _Dispatcher:
                     "plain",
                     reason._replace(text=f"{reason.text}, and reruns would cost more than fusion saves"),
                 )
-        reports = [] if level == "plain" else tracer.reports
+        reports = [] if level == "plain" else tracer.reports or []
         return Explanation(
             tuple([kernel for report in reports for kernel in report.kernels]),
             max([report.temporary_bytes for report in reports], default=0),

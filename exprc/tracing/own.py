@@ -7,7 +7,7 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from exprc.array.expr import Expr
@@ -28,14 +28,27 @@ class Own:
         # Lists and dicts take no weak reference. Each is dropped once nothing else holds it.
         self._objects: dict[int, Any] = {}
         self._weak: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.is_closed = False  # the call has turned plain, perhaps in the middle of an operation
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._objects or id(value) in self._weak
 
     def add(self, value: Made) -> Made:
+        if self.is_closed:
+            make_contents_real(value)
+            return value
         is_weak = type(value) in (types.FunctionType, types.GeneratorType)
         (self._weak if is_weak else self._objects)[id(value)] = value
         return value
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([*self._objects.values(), *self._weak.values()])
+
+    def rebuilt(self, value: Any, convert: Callable[[Any], Any]) -> Any:
+        """A new list or tuple of the same kind with each item converted. Anything else is given back as it is."""
+        if type(value) is list:
+            return self.add([*map(convert, value)])
+        return tuple.__new__(type(value), [*map(convert, value)]) if isinstance(value, tuple) else value
 
     def drop_unused(self) -> None:
         """Free the lazy arrays that only a dead container held, so that they are not computed."""
@@ -46,7 +59,7 @@ class Own:
                     del self._objects[key]
 
     def make_real(self) -> None:
-        for value in (*self._objects.values(), *self._weak.values()):
+        for value in self:
             make_contents_real(value)
 
     def release(self) -> None:

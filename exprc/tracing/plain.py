@@ -11,8 +11,8 @@ from exprc.array.expr import Expr
 from exprc.array.protocol import PlainCall, plain_call
 from exprc.engines.cpu import shared_engine
 from exprc.engines.engine import ComputeEngine
-from exprc.tracing import libraries
 from exprc.tracing.failures import with_code
+from exprc.tracing.pending import libraries
 
 MAX_DEPTH = 8  # of the containers in a result whose expressions are computed
 
@@ -32,12 +32,15 @@ def call_plain(
             raise
     finally:
         plain_call.reset(token)
-    raise coded
+    try:
+        raise coded
+    finally:
+        del coded  # its traceback holds this frame
 
 
 def as_arrays(result: Any, has_foreign: bool, depth: int = 0) -> Any:
     """Expressions are computed. If an argument was another library's array, such results become NumPy's."""
-    kind = type(result)
+    kind: Any = type(result)
     if kind is np.ndarray:
         return result
     if issubclass(kind, Expr):

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from exprc.array.differentiating import open_marks
 from exprc.array.expr import Expr
 from exprc.array.protocol import PlainCall, active, plain_call
-from exprc.tracing import operations, plain
+from exprc.tracing import plain
 from exprc.tracing.failures import with_code
 from exprc.tracing.frames import traceback_at, without_tracing
-from exprc.tracing.replay import Replay, compile_replay
+from exprc.tracing.pending import operations
+from exprc.tracing.replaying.replay import Replay, compile_replay
 from exprc.tracing.tracer import Options, Stop, Tracer
 from exprc.tracing.values import Lazy, Method, settled
 
@@ -89,6 +90,8 @@ def _finish(tracer: Tracer, results: list[Any], options: Options, fallback: Call
     if tracer.is_explaining:
         return Outcome(None, replay, tracer)
     tracer.make_real()
+    if tracer.refusal is not None:
+        raise tracer.refusal
     result = tracer.real(result)
     if options.has_foreign or tracer.plain_reason is not None:
         active.set(None)
@@ -131,5 +134,6 @@ def _wind_up(tracer: Tracer, error: BaseException) -> BaseException:
         except Exception as earlier:
             earlier.__context__, error = error.__context__, earlier
             tracer.work.flush_for_error()
+        tracer.effects.drop_uncomputed()
         tracer.make_real()
     return tracer.refusal or with_code(error)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, cast
 
@@ -25,18 +25,20 @@ from exprc.engines.report import Report
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ExprcError
 from exprc.ir.nodes import Node
-from exprc.tracing import attributes, calls, containers, costs, floating_point, frames, launching, libraries
-from exprc.tracing.checks import Requirement
+from exprc.tracing import costs, floating_point, frames
 from exprc.tracing.costs import Costs
 from exprc.tracing.effects import Effects
 from exprc.tracing.frames import Line
-from exprc.tracing.memory import Outdated
-from exprc.tracing.operands import lifted
 from exprc.tracing.own import Own
-from exprc.tracing.recording import Recording, Unrecordable
-from exprc.tracing.tape import Tape
-from exprc.tracing.values import STAND_INS, Constant, Lazy, is_array, name_of, real, settled
-from exprc.tracing.work import Work
+from exprc.tracing.pending import launching, libraries
+from exprc.tracing.pending.checks import Requirement
+from exprc.tracing.pending.memory import Outdated
+from exprc.tracing.pending.operands import lifted
+from exprc.tracing.pending.work import Work
+from exprc.tracing.python import attributes, calls, containers, iteration, operators
+from exprc.tracing.replaying.recording import Recording, Unrecordable
+from exprc.tracing.replaying.tape import Tape
+from exprc.tracing.values import STAND_INS, Constant, Lazy, is_array, mapped, name_of, real, settled
 
 
 class Reason(NamedTuple):
@@ -61,7 +63,8 @@ class Options:
     gives_tensors: bool = False
     is_chunked: bool = False
     has_foreign: bool = False
-    is_explaining: bool = False
+    is_explaining: bool = False  # it must change nothing
+    reports_kernels: bool = False
     integers: dict[str, Any] = field(default_factory=dict)
 
 
@@ -76,15 +79,16 @@ class Tracer:
         self.originals = self.recording.originals
         self.reason: Reason | None = None  # why it cannot be replayed
         self.plain_reason: Reason | None = None  # why it went on plain
-        self.is_turning_plain = self.is_stopped = False
+        self.is_stopped = self.has_run_unseen_code = False
         self.refusal: ExprcError | None = None
         self.protected = 0  # how many `try` and `with` statements it is inside
         self.attempt: Any = None  # the array operation that is being added
         self.outside_cells: dict[
             int, tuple[types.CellType, Any, int]
         ] = {}  # each with its function, and its place there
+        self.last_line: Line | None = None  # of an array operation
         self.host_steps: list[tuple[str, Line | None]] = []
-        self.reports: list[Report] = []
+        self.reports: list[Report] | None = [] if options.reports_kernels else None
         self._tensors: dict[int, tuple[Expr, Tensor]] = {}  # of layers' parameters
         self._generators: dict[int, tuple[Any, Any]] = {}
 
@@ -96,21 +100,22 @@ class Tracer:
     def engine(self) -> ComputeEngine:
         return self._engine or shared_engine()
 
+    def is_on_another_engine(self, array: Any) -> bool:
+        return type(array) is Tensor and self._engine not in (None, array.engine)
+
     def meet(self, engine: ComputeEngine) -> None:
         """The call reads a tensor of this engine."""
         self._engine, self.needs_kernels = self._engine or engine, True
 
     def recipe(self) -> Callable[[], ComputeEngine] | None:
-        return self._options.engine and self._options.engine._recipe()
+        return None if self._options.engine is None else self._options.engine._recipe()
 
     def has_no_data(self) -> bool:
         return not self.engine()._backend.has_data
 
     def may_use_numpy(self) -> bool:
         """Whether NumPy may do work that kernels could, because it is cheaper."""
-        if self.is_turning_plain and not self.is_explaining:
-            return True
-        return not self.is_explaining and self.may_be_plain()
+        return not self.is_explaining and (self.plain_reason is not None or self.may_be_plain())
 
     def may_be_plain(self) -> bool:
         if self.needs_kernels or self._options.always_compiles or self.is_whole or plan_observers:
@@ -132,8 +137,8 @@ class Tracer:
     def stop_recording(self, why: str) -> None:
         if self.recording is None:
             return
-        self.recording, self.reason = None, Reason(why, self.line())
-        if self.is_whole and not self.is_explaining:
+        self.recording, self.reason = None, Reason(why, self.line() or self.last_line)
+        if self.is_whole:
             where = f" at {self.reason.line}" if self.reason.line else ""
             self.refusal = ArgumentError(
                 "not-replayable", f"with fullgraph=True the whole function must replay, but{where} {why}."
@@ -146,16 +151,9 @@ class Tracer:
             self.stop_recording("it raises an exception inside `try` or `with`")
         self.recording = None
 
-    @contextmanager
-    def recorded(self) -> Iterator[Recording]:
+    def recorded(self) -> _Recorded:
         """The block adds to the recording, which ends if that cannot be done. Without one, the block is cut short."""
-        try:
-            yield self.recording or cast(Recording, _NOTHING)
-        except Unrecordable as failure:
-            why = failure.args[0]
-        else:
-            return
-        self.stop_recording(why)
+        return _Recorded(self)
 
     def observe(self, value: Any, source: str, *parts: Any) -> Any:
         """What the code sees for a value from outside. A replay reads it from `source`, formatted with the parts."""
@@ -186,19 +184,19 @@ class Tracer:
                 recording.name(value)
 
     def note_host_step(self, function: Any) -> None:
+        self.costs.spent += costs.OPERATION
+        self.costs.unrolled += 1
         if self.is_explaining:
             self.host_steps.append((name_of(function), self.line()))
 
     def stand_in_for(self, generator: Any) -> Any:
         """A copy that `explain` draws from."""
-        import copy
-
         return self._generators.setdefault(id(generator), (generator, copy.deepcopy(generator)))[1]
 
     # Refusing
 
     def refuse(self, error: ExprcError) -> NoReturn:
-        """Raise an error that the undecorated function would not. It ends the call even if the user's code catches it."""
+        """Raise an error that the undecorated function would not. It ends the call even if that catches it."""
         self.refusal, self.recording = self.refusal or error, None
         raise error
 
@@ -236,8 +234,8 @@ class Tracer:
             return self.originals[id(value)][0] if id(value) in self.originals else real(value)
         return value
 
-    def value_of(self, value: Any, why: str, only_looks: bool = False) -> Any:
-        """What NumPy would have for an array or a number. Code that `only_looks` at it can lose no gradient."""
+    def value_of(self, value: Any, why: str, only_looks: bool = False, any_will_do: bool = False) -> Any:
+        """What NumPy would have for an array or a number. See `check_has_values` for the options."""
         value = settled(value)
         if type(value) is TracedNumber:
             return revealed(value)
@@ -251,10 +249,10 @@ class Tracer:
         ):
             return constants.value_of(value._expr._node)[()]
         self.stop_recording(why)
-        self.check_has_values([value], why, only_looks)
+        self.check_has_values([value], why, only_looks, any_will_do)
         if not open_marks.get() or type(value) is not Lazy:
             self.work.flush()
-        value = self.work.shadows.get(id(value := real(value)), (value, value))[1]
+        value = self.work.present(value)
         if type(value) is Tensor:
             return np.asarray(value)[()]
         return self.work.peek(self._lifted(value)) if type(value) is Lazy or isinstance(value, Expr) else value
@@ -267,15 +265,19 @@ class Tracer:
             self.work.flush()
             return lifted(self, settled(array))
 
-    def check_has_values(self, arrays: Sequence[Any], why: str, only_looks: bool = False) -> None:
-        """Refuse to compute what a gradient passes through, and what has no data."""
+    def check_has_values(
+        self, arrays: Sequence[Any], why: str, only_looks: bool = False, any_will_do: bool = False
+    ) -> None:
+        """Refuse to compute what a gradient passes through, and what has no data.
+
+        Code that `only_looks` at the values loses no gradient. A host step takes the same course for any values.
+        """
         if not (self.is_chunked or open_marks.get() or self.has_no_data()):
             return
         exprs = [x._expr if type(x) is Lazy else x for x in arrays if type(x) is Lazy or isinstance(x, Expr)]
         nodes = [part._node for x in exprs for part in ([x] if isinstance(x, Expr) else [x._values, x._mask])]
-        if self.has_no_data() and (
-            any(type(x) is Tensor for x in arrays) or not all(map(constants.is_constant, nodes))
-        ):
+        is_made_up = self.has_no_data() and not any_will_do
+        if is_made_up and (any(type(x) is Tensor for x in arrays) or not all(map(constants.is_constant, nodes))):
             self.refuse_without_data(why)
         if self.is_chunked and (any(map(foreign.is_chunked, arrays)) or any(map(launching.is_chunked, nodes))):
             self.refuse_without_data(why)
@@ -284,7 +286,7 @@ class Tracer:
 
     def make_readable(self, arrays: Sequence[Any], why: str) -> None:
         """Make these arrays real and up to date, for NumPy's code that only reads them."""
-        self.check_has_values(arrays, why)
+        self.check_has_values(arrays, why, any_will_do=True)
         if self.work.memories.written or any(type(settled(x)) is Lazy for x in arrays):
             self.work.flush(arrays)
 
@@ -306,6 +308,10 @@ class Tracer:
 
     def make_real(self) -> None:
         self.own.make_real()
+        if self.effects.drop_uncomputed() and self.refusal is None:
+            self.refusal = ArgumentError(
+                "traced-value", "a gradient inside `backward` has no values, so it cannot be stored outside."
+            )
         self.effects.apply()
         self._tensors.clear()
         if not self.needs_kernels:  # otherwise they may still hold lazy arrays
@@ -313,11 +319,13 @@ class Tracer:
 
     def suspend(self, why: str, *operands: Any) -> None:
         self.barrier(why, *operands)
+        self.has_run_unseen_code = True
         active.set(None)
 
     def resume(self) -> None:
         if self.plain_reason is None and floating_point.raises() and self._may_follow_errstate():
             self.plain_reason = Reason("np.errstate asks for floating-point errors", self.line())
+            self.own.is_closed = True
         if self.plain_reason is None and self._entry is not None:
             active.set(self)
 
@@ -340,8 +348,9 @@ class Tracer:
     def turn_plain(self, why: str) -> None:
         """Run the rest of the call on real arrays."""
         self.stop_recording(why)
-        self.plain_reason, self.is_turning_plain = Reason(why, self.line()), self.work.can_redo
+        self.plain_reason = Reason(why, self.line())
         self.suspend(why)
+        self.own.is_closed = True
 
     def count_trip(self) -> None:
         self.costs.trips += 1
@@ -369,10 +378,25 @@ class Tracer:
         vars(self).update(_entry=None, own=Own(), outside_cells={}, _tensors={}, _generators={}, originals={})
         vars(self).update(recording=None, work=None, effects=None, attempt=None)
 
-    # What the hooks and expressions call
+    # What expressions call, and what the parts of the tracer ask of each other
 
     def attribute(self, owner: Any, name: str) -> Any:
         return attributes.read(self, owner, name)
+
+    def type_of(self, value: Any) -> Any:
+        return attributes.type_of(self, value)
+
+    def truth(self, value: Any) -> bool:
+        return operators.truth(self, value)
+
+    def iterate(self, iterable: Any, pattern: Any = None) -> Iterator[Any]:
+        return iteration.iterate(self, iterable, pattern)
+
+    def listed(self, iterable: Any) -> list[Any]:
+        return iteration.listed(self, iterable)
+
+    def prepare(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        return calls.prepare(self, function, args, kwargs)
 
     def store_item(self, container: Any, key: Any, value: Any) -> None:
         containers.store_item(self, container, key, value)
@@ -380,7 +404,7 @@ class Tracer:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if active.get() is not self:  # it has turned plain
             return real(function)(*real(args), **{name: real(x) for name, x in kwargs.items()})
-        return calls.prepare(self, function, args, kwargs)()
+        return self.prepare(function, args, kwargs)()
 
     def parameter(self, owner: Expr) -> Expr:
         if id(owner) not in self._tensors:
@@ -400,20 +424,27 @@ class Tracer:
             self.attempt.requirements.append(Requirement(holds, error, checked_by))
 
     def call_back(self, function: Callable[..., Any], *arrays: Expr) -> Any:
-        def expression(value: Any) -> Any:
-            if type(value) is list:
-                return [*map(expression, value)]
-            return self._lifted(value) if self.takes_for_array(value := settled(value)) else value
-
-        return expression(self.call(function, *[self.work.new_lazy(x, is_dsl=True, is_dense=True) for x in arrays]))
+        result = self.call(function, *[self.work.new_lazy(x, is_dsl=True, is_dense=True) for x in arrays])
+        expressions = mapped(lambda x: self._lifted(x) if self.takes_for_array(x) else x, mapped(settled, result))
+        if arrays:
+            self.work.forget_cotangents()
+        return expressions
 
     def engine_so_far(self) -> ComputeEngine | None:
         return self._engine if self.gives_tensors or self._tensors else None
 
 
-class _Nothing:
+class _Recorded:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def __enter__(self) -> Recording:
+        return self._tracer.recording or cast(Recording, self)
+
     def __getattr__(self, name: str) -> NoReturn:
-        raise Unrecordable("")
+        raise Unrecordable("nothing is being recorded")
 
-
-_NOTHING = _Nothing()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Unrecordable):
+            self._tracer.stop_recording(error.args[0])
+        return isinstance(error, Unrecordable)

@@ -16,7 +16,7 @@ from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from exprc.tracing.operations import Origin
+    from exprc.tracing.pending.operations import Origin
 
 MISSING: Any = object()
 
@@ -113,9 +113,16 @@ class BoundMethod:
 
 @dataclass(frozen=True)
 class Constant:
-    """In the source of a guard, it stands for a function that is the same on every call."""
+    """In a line of a replay, it stands for an object that is the same on every call."""
 
-    function: Any
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class LongList:
+    """An operand that is a long list of numbers from outside. It goes to NumPy whole, with no guard for each item."""
+
+    items: list[Any]
 
 
 STAND_INS = frozenset((Lazy, TracedNumber, BoundMethod))
@@ -141,6 +148,21 @@ def real(value: Any) -> Any:
         items = [*map(real, tuple.__iter__(value))]
         return value if all(map(operator.is_, items, tuple.__iter__(value))) else tuple.__new__(kind, items)
     return value
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """An operation's argument, with the function applied to all that its tuples, lists and slices hold."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([mapped(function, item) for item in value])
+    return slice(*mapped(function, (value.start, value.stop, value.step))) if kind is slice else function(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    """What `mapped` would apply a function to."""
+    found: list[Any] = []
+    mapped(found.append, value)
+    return found
 
 
 def is_array(value: Any) -> bool:

@@ -4,7 +4,7 @@ import __future__
 
 import ast
 from collections.abc import Iterable
-from types import CodeType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 _LITERALS = (int, float, complex, bool, str, bytes, type(None), type(Ellipsis))
@@ -46,8 +46,30 @@ def _disguised(node: ast.expr) -> ast.expr:
 
 def function_definition(name: str, parameters: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
     """A `def` without decorators or annotations. Python 3.12 gave it a field that 3.11 lacks."""
-    type_parameters: dict[str, Any] = dict.fromkeys({"type_params"} & {*ast.FunctionDef._fields}, [])
+    type_parameters: dict[str, Any] = {"type_params": []} if "type_params" in ast.FunctionDef._fields else {}
     return ast.FunctionDef(name, parameters, body, [], None, None, **type_parameters)
+
+
+def make_function(
+    code: CodeType,
+    cells: FunctionType,
+    defaults: tuple[Any, ...] | None,
+    kwdefaults: dict[str, Any] | None,
+    annotations: Any = None,
+    own_cells: dict[str, CellType] | None = None,
+) -> FunctionType:
+    """The function that a nested `def` or `lambda` makes, given a function `cells` that closes over the same names.
+
+    `own_cells` are the variables of inlined comprehensions, which have no name in the enclosing function.
+    """
+    by_name = dict(zip(cells.__code__.co_freevars, cells.__closure__ or (), strict=True)) | (own_cells or {})
+    function = FunctionType(code, cells.__globals__, None, defaults, tuple(by_name[x] for x in code.co_freevars))
+    function.__kwdefaults__ = kwdefaults
+    if isinstance(annotations, tuple):
+        function.__annotations__ = dict(zip(annotations[::2], annotations[1::2], strict=True))
+    elif annotations is not None:
+        setattr(function, "__annotate__", annotations)  # noqa: B010 (type checkers for 3.11 lack it)
+    return function
 
 
 def _in_scope(
@@ -63,7 +85,8 @@ def _in_scope(
 
 def _compiled(module: ast.Module, original: CodeType) -> CodeType:
     flags = original.co_flags & __future__.annotations.compiler_flag
-    return compile(module, original.co_filename, "exec", flags, dont_inherit=True)
+    code: CodeType = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
+    return code
 
 
 def _finished(code: CodeType, objects: dict[str, Any], prefix: str, true_prefix: str) -> CodeType:

@@ -22,11 +22,8 @@ from exprc.tracing.syntax.instructions import (
     constant,
     load,
     located,
-    make_function,
     slot,
 )
-
-__all__ = ["decompile", "make_function"]
 
 _BLOCK = ".block"
 _FRAME_READERS = {"locals", "vars", "dir", "eval", "exec"}

@@ -44,7 +44,7 @@ class ExpressionRewriter:
 
     def hook(self, where: ast.AST, name: str, *arguments: ast.expr) -> ast.Call:
         # Without a position of its own, the method's line would be taken for that of the call.
-        method = ast.Attribute(ast.Constant(self._hooks), name, ast.Load())
+        method = ast.Attribute(literal(self._hooks), name, ast.Load())
         if hasattr(where, "lineno"):
             start, column = where.lineno, where.col_offset  # type: ignore[attr-defined]
             vars(method).update(lineno=start, end_lineno=start, col_offset=column, end_col_offset=column)
@@ -255,15 +255,18 @@ class ExpressionRewriter:
     @contextmanager
     def _loops(self, node: Comprehension) -> Iterator[list[ast.comprehension]]:
         """Inside the block the comprehension's variables are local. Its first iterable lies outside their scope."""
-        outer, first = self._locals, node.generators[0]
+        loops: list[ast.comprehension] = node.generators
+        outer, first = self._locals, loops[0]
         iterables = [self.iterated(first.iter, first.target)]
-        names = [x for loop in node.generators for x in ast.walk(loop.target) if isinstance(x, ast.Name)]
+        names = [
+            x for x in ast.walk(ast.Tuple([loop.target for loop in loops], ast.Store())) if isinstance(x, ast.Name)
+        ]
         self._locals = outer | {self._mangled(x.id) for x in names if isinstance(x.ctx, ast.Store)}
-        iterables += [self.iterated(loop.iter, loop.target) for loop in node.generators[1:]]
-        if any(loop.is_async for loop in node.generators):
+        iterables += [self.iterated(loop.iter, loop.target) for loop in loops[1:]]
+        if any(each.is_async for each in loops):
             raise Unsupported("an asynchronous comprehension")
         yield [
             ast.comprehension(self.target(loop.target, ast.Store()), iterable, [*map(self.truth, loop.ifs)], 0)
-            for loop, iterable in zip(node.generators, iterables, strict=True)
+            for loop, iterable in zip(loops, iterables, strict=True)
         ]
         self._locals = outer

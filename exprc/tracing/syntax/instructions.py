@@ -8,10 +8,11 @@ import ast
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType
 from typing import Any, TypeVar
 
 from exprc.tracing.syntax.bytecode import NAME_STORES, VERSION, Instruction, Untranslatable, require, variables
+from exprc.tracing.syntax.compiling import make_function
 
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -28,28 +29,6 @@ _ORDERINGS = {"<": ast.Lt, "<=": ast.LtE, "==": ast.Eq, "!=": ast.NotEq, ">": as
 _COMPARISONS = {**_ORDERINGS, "is": ast.Is, "is not": ast.IsNot, "in": ast.In, "not in": ast.NotIn}
 _CONVERSIONS = (None, str, repr, ascii)
 _CONVERSION_CODES = (-1, ord("s"), ord("r"), ord("a"))
-
-
-def make_function(
-    code: CodeType,
-    cells: FunctionType,
-    defaults: tuple[Any, ...] | None,
-    kwdefaults: dict[str, Any] | None,
-    annotations: Any = None,
-    own_cells: dict[str, CellType] | None = None,
-) -> FunctionType:
-    """The function that a nested `def` or `lambda` makes, given a function `cells` that closes over the same names.
-
-    `own_cells` are the variables of inlined comprehensions, which have no name in the enclosing function.
-    """
-    by_name = dict(zip(cells.__code__.co_freevars, cells.__closure__ or (), strict=True)) | (own_cells or {})
-    function = FunctionType(code, cells.__globals__, None, defaults, tuple(by_name[x] for x in code.co_freevars))
-    function.__kwdefaults__ = kwdefaults
-    if isinstance(annotations, tuple):
-        function.__annotations__ = dict(zip(annotations[::2], annotations[1::2], strict=True))
-    elif annotations is not None:
-        setattr(function, "__annotate__", annotations)  # noqa: B010 (type checkers for 3.11 lack it)
-    return function
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,9 @@ def _bare(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> ast.FunctionDef
     parameters = ast.arguments(
         positional_only, positional, plain(given.vararg), keyword_only, no_defaults, plain(given.kwarg), []
     )
-    body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
+    body: list[ast.stmt] = (
+        node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node.body)]
+    )
     # Under its own name, a function that calls itself would find itself in the closure.
     definition = ast.copy_location(function_definition(".function", parameters, body), node)
     definition.lineno, definition.col_offset = code.co_firstlineno, 0

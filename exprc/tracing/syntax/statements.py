@@ -114,7 +114,7 @@ class StatementRewriter(ExpressionRewriter):
     _TryStar = _Try
 
     def _caught(self, handler: ast.ExceptHandler) -> ast.expr:
-        return self.hook(handler, "catching", self.optional(handler.type) or ast.Constant(BaseException))
+        return self.hook(handler, "catching", self.optional(handler.type) or literal(BaseException))
 
     def _Raise(self, node: ast.Raise) -> ast.stmt:
         error, cause = (x and self.hook(x, "raising", self.value(x)) for x in (node.exc, node.cause))
@@ -128,7 +128,8 @@ class StatementRewriter(ExpressionRewriter):
         decorators = [self.hook(x, "decorator", self.value(x)) for x in node.decorator_list]
         # The first decorator's line is the function's first line, by which its source is found.
         decorators.append(self.hook(node, "decorator", literal(None)))
-        return ast.FunctionDef(**vars(node) | {"args": self.parameters(node.args), "decorator_list": decorators})
+        fields: dict[str, Any] = vars(node) | {"args": self.parameters(node.args), "decorator_list": decorators}
+        return ast.FunctionDef(**fields)
 
     def _Import(self, node: ast.Import | ast.ImportFrom) -> ast.stmt:
         module, level = (node.module or "", node.level) if isinstance(node, ast.ImportFrom) else (None, 0)

@@ -11,7 +11,8 @@ import numpy as np
 
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber
-from exprc.tracing import attributes, containers, iteration, operations, unseen
+from exprc.tracing.pending import operations, unseen
+from exprc.tracing.python import attributes, containers, iteration
 from exprc.tracing.values import MISSING, Lazy, is_heap_type, is_plain, real, settled
 
 if TYPE_CHECKING:
@@ -25,25 +26,20 @@ class Operator(NamedTuple):
     without_store: str = ""  # for an augmented assignment, the name of the plain operator
 
 
-def _is_in(item: Any, container: Any) -> bool:
-    return item in container
-
-
-_ARITHMETIC = {
-    **{"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow"},
-    **{"MatMult": "matmul", "BitAnd": "and", "BitOr": "or", "BitXor": "xor", "LShift": "lshift", "RShift": "rshift"},
-}
+_ARITHMETIC = {"Add": "add", "Sub": "sub", "Mult": "mul", "Div": "truediv", "FloorDiv": "floordiv", "Mod": "mod"}
+_ARITHMETIC |= {"Pow": "pow", "MatMult": "matmul", "LShift": "lshift", "RShift": "rshift"}
+_ARITHMETIC |= {"BitAnd": "and", "BitOr": "or", "BitXor": "xor"}
 _COMPARISONS = {"Lt": "lt gt", "LtE": "le ge", "Gt": "gt lt", "GtE": "ge le", "Eq": "eq eq", "NotEq": "ne ne"}
 # By the names of the syntax tree's classes.
 BINARY: dict[str, Operator] = {
     **{name: Operator(getattr(operator, f"__{x}__"), f"__{x}__", f"__r{x}__") for name, x in _ARITHMETIC.items()},
     **{f"{name}=": Operator(getattr(operator, f"__i{x}__"), f"__i{x}__", "", name) for name, x in _ARITHMETIC.items()},
     **{name: Operator(getattr(operator, x[:2]), f"__{x[:2]}__", f"__{x[3:]}__") for name, x in _COMPARISONS.items()},
-    **{"Is": Operator(operator.is_), "IsNot": Operator(operator.is_not), "In": Operator(_is_in)},
-    **{
-        "NotIn": Operator(lambda item, container: item not in container),
-        "divmod": Operator(divmod, "__divmod__", "__rdivmod__"),
-    },
+    "Is": Operator(operator.is_),
+    "IsNot": Operator(operator.is_not),
+    "In": Operator(lambda item, container: item in container),
+    "NotIn": Operator(lambda item, container: item not in container),
+    "divmod": Operator(divmod, "__divmod__", "__rdivmod__"),
 }
 UNARY: dict[str, Callable[[Any], Any]] = {
     "USub": operator.neg,
@@ -71,7 +67,9 @@ def binary(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
         if all(is_array) or (is_plain(other) and not _is_sequence(other)):
             return operations.apply(tracer, this.function, *_as_floats(tracer, name, left, right))
         if _is_sequence(other) and not (this.without_store and other is left):
-            is_scalar = _is_scalar(left if is_array[0] else right) or isinstance(other, str | bytes)
+            is_scalar = _is_scalar(left if is_array[0] else right) or (
+                isinstance(other, str | bytes) and name not in _COMPARISONS
+            )
             if not is_scalar:  # which a sequence would take for a count
                 return operations.apply(tracer, this.function, left, right)
     if (result := _of_containers(tracer, name, left, right)) is not MISSING:
@@ -109,20 +107,28 @@ def _are_identical(tracer: Tracer, left: Any, right: Any) -> bool:
         if type(other) is np.bool_ and (_is_scalar(one) or type(one) is TracedNumber):  # there are only two of these
             return bool(tracer.value_of(one, "Python needs the value of an array", only_looks=True) is other)
     result = tracer.real(left) is tracer.real(right)
-    recording = tracer.recording
-    if recording and left is not right and type(real(left)) is type(real(right)):
-        if all(type(x) is TracedNumber or recording.known(x) for x in (left, right)):
-            tracer.expect("{} is {}" if result else "{} is not {}", left, right)
-        elif not any(x in tracer.own or type(x) is Lazy or is_plain(x) or isinstance(x, type) for x in (left, right)):
-            for operand in (left, right):
-                if recording.known(operand):
-                    tracer.expect("id({}) != {}", operand, id(right if operand is left else left))
+    recording, both = tracer.recording, (left, right)
+    if recording is None or type(real(left)) is not type(real(right)) or isinstance(left, type):
+        return result
+    is_outside = [type(x) is TracedNumber or recording.is_outside(x) for x in both]
+    if all(is_outside):
+        tracer.expect("{} is {}" if result else "{} is not {}", left, right)
+    elif all(map(is_plain, both)):
+        if isinstance(left, int | float | str | bytes | tuple) and type(left) is not bool and left == right:
+            tracer.stop_recording("it asks whether two equal values are one object")
+    elif any(is_outside):  # the other is new, or else a constant of the code
+        outside, other = both if is_outside[0] else both[::-1]
+        if not (type(other) is Lazy or other in tracer.own or recording.known(other)):
+            tracer.expect("id({}) != {}", outside, id(other))
     return result
 
 
 def are_equal(tracer: Tracer, item: Any, wanted: Any) -> bool:
     """As a container compares its items."""
-    return _are_identical(tracer, settled(item), settled(wanted)) or truth(tracer, binary(tracer, "Eq", item, wanted))
+    item, wanted = settled(item), settled(wanted)
+    if is_plain((item, wanted)):
+        return bool(tracer.tape.record(operator.contains, (item,), wanted))
+    return _are_identical(tracer, item, wanted) or truth(tracer, binary(tracer, "Eq", item, wanted))
 
 
 def _of_containers(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
@@ -220,7 +226,7 @@ def truth(tracer: Tracer, value: Any) -> bool:
     kind = type(value := settled(value))
     if kind is bool or value is None:
         return bool(value)
-    if is_plain(value) or issubclass(kind, tuple):
+    if is_plain(value) or kind is tuple:
         return bool(value)
     if tracer.takes_for_array(value):
         return bool(tracer.value_of(value, "it branches on an array's value", only_looks=True))
@@ -244,7 +250,7 @@ def showable(tracer: Tracer, value: Any) -> Any:
     """A copy to print, if printing it runs none of the user's code. A gradient loses nothing by that. Else MISSING."""
     kind = type(value := settled(value))
     if kind is TracedNumber or (tracer.takes_for_array(value) and not tracer.is_foreign(value)):
-        if kind is np.ndarray and value.dtype.hasobject or (kind is Lazy and value._library is not None):
+        if (kind is np.ndarray and value.dtype.hasobject) or (kind is Lazy and value._library is not None):
             return MISSING
         return tracer.value_of(value, "it prints an array's value", only_looks=True)
     if kind in (list, tuple):

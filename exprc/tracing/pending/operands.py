@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,14 +14,13 @@ from exprc.array.numbers import TracedNumber, revealed
 from exprc.engines import foreign
 from exprc.engines.tensor import Tensor
 from exprc.ir.nodes import Node, rewrite, signature, with_operands
-from exprc.tracing import containers
-from exprc.tracing.memory import Outdated
-from exprc.tracing.values import Constant, Lazy, is_array, is_plain, settled
+from exprc.tracing.pending.memory import Outdated
+from exprc.tracing.values import Constant, Lazy, LongList, is_array, is_plain, mapped, settled
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
-MAX_OPENED_NUMBERS = 16  # of an outside list. A longer one goes to NumPy whole, and needs no guard for each item
+MAX_OPENED_NUMBERS = 16  # of a list from outside
 
 
 class Operands:
@@ -29,6 +29,7 @@ class Operands:
         self.arrays: list[Any] = []  # lazy or real, and of any library
         self.long_lists: list[list[Any]] = []
         self.others: list[Any] = []  # what is neither an array nor plain
+        self.has_numbers = False  # that are traced
         self.args: tuple[Any, ...] = tuple([self._opened(x) for x in args])
         self.kwargs = {name: self._opened(x) for name, x in kwargs.items()}
         self.originals: dict[int, Any] = {}  # by the identity of an array's expression
@@ -42,9 +43,12 @@ class Operands:
             return slice(*self._opened((value.start, value.stop, value.step), depth + 1))
         elif kind is list and not self._opens_all and value not in self._tracer.own and self._is_long(value):
             self.long_lists.append(value)
+            return LongList(value)
         elif (kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields"))) and depth < 64:
-            items = [self._opened(item, depth + 1) for item in containers.items_of(self._tracer, value)]
+            items = [self._opened(item, depth + 1) for item in self._tracer.listed(value)]
             return items if kind is list else tuple(items)
+        elif kind is TracedNumber:
+            self.has_numbers = True
         elif not is_plain(value):
             self.others.append(value)
         return value
@@ -57,18 +61,21 @@ class Operands:
             rows = [item for row in rows for item in row]
         return all(kind in (int, float, bool) or issubclass(kind, np.number) for kind in kinds)
 
+    def converted(self, convert: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments and the keywords, with the function applied to each array and plain value."""
+
+        def each(value: Any) -> Any:
+            return value.items if type(value) is LongList else convert(settled(value))
+
+        return mapped(each, self.args), {name: mapped(each, value) for name, value in self.kwargs.items()}
+
     def expressions(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments with an expression for each array."""
         self.originals, self.exprs = {}, []
-        return self._lifted(self.args), {name: self._lifted(x) for name, x in self.kwargs.items()}
+        return self.converted(self._lifted)
 
     def _lifted(self, value: Any) -> Any:
-        kind = type(value := settled(value))
-        if kind is tuple or kind is list:
-            return kind([self._lifted(item) for item in value])
-        if kind is slice:
-            return slice(*self._lifted((value.start, value.stop, value.step)))
-        if kind is TracedNumber:
+        if type(value) is TracedNumber:
             is_parameter = isinstance(value._value, float | np.floating) or (
                 value._is_data and isinstance(value._value, np.generic)
             )
@@ -88,7 +95,7 @@ def lifted(tracer: Tracer, array: Any) -> Any:
     """The expression for a lazy or real array, as the pending work leaves it."""
     memories, kind = tracer.work.memories, type(array)
     if kind is Lazy:
-        if array._expr is None or array._number not in tracer.work:
+        if array not in tracer.work:
             array._computed()  # which raises
         memory = memories.of(mutation.base_of(array._expr)) if isinstance(array._expr, Expr) else None
         if memory is not None and memory.is_outdated:
@@ -101,10 +108,12 @@ def lifted(tracer: Tracer, array: Any) -> Any:
     if (expr := memories.find(array)) is not None:
         return expr
     tracer.check_known(array)
-    data = tracer.work.shadows.get(id(array), (array, array))[1]
+    data = tracer.work.present(array)
     if kind is Tensor:
         tracer.meet(array.engine)
-    elif kind is not np.ndarray and not foreign.is_chunked(array):
+    elif foreign.is_chunked(array):
+        foreign.as_array(array)  # for its error
+    elif kind is not np.ndarray:
         convert = np.asarray if kind is np.memmap else foreign.as_array
         data = tracer.observe(convert(data), "{}({})", Constant(convert), array)
     return memories.add(array, data)

@@ -60,7 +60,7 @@ class Memories:
         memory = self._by_owner.get(id(owner))
         if memory is not None and memory.is_outdated:
             raise Outdated
-        return memory and memory.expr
+        return None if memory is None else memory.expr
 
     def add(self, owner: Any, data: Any, expr: Expr | None = None) -> Expr:
         leaf, storage = _leaf(data), _storage(data)
@@ -87,7 +87,7 @@ class Memories:
                 other.is_outdated |= other is not memory and _overlap(memory.data, other.data)
 
     def start_again(self, kept: Iterable[tuple[Any, Any, Expr]] = ()) -> None:
-        """The pending work has run. `kept` has the owner, data and expression of each array that lazy views still show."""
+        """The pending work has run. `kept` has the owner, data and expression of each array that views still show."""
         self._by_owner, self._by_expr, self.written = {}, {}, []
         for owner, data, expr in kept:
             self.add(owner, data, expr)

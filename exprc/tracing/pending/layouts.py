@@ -1,7 +1,7 @@
 """The memory order that NumPy gives a result, and whether one without axes is a scalar.
 
-NumPy has a different rule for almost each function. So it is asked: the function is run on tiny arrays that are laid out
-as the real ones are.
+NumPy has a different rule for almost each function. So it is asked: the function is run on tiny arrays that are laid
+out as the real ones are.
 """
 
 from __future__ import annotations
@@ -17,8 +17,7 @@ from exprc.array.expr import Expr
 from exprc.ir import operations as ir
 from exprc.ir.build import views
 from exprc.ir.nodes import Node
-from exprc.tracing.tape import with_values
-from exprc.tracing.values import MISSING
+from exprc.tracing.values import MISSING, mapped, real
 
 _LENGTH = 4  # of a tiny array's axes. A second difference leaves two
 
@@ -58,7 +57,7 @@ def as_in_numpy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
         args = args[0], tuple(map(_in_range, args[1] if type(args[1]) is tuple else args[1:2]))
     try:
         with np.errstate(all="ignore"):
-            return function(*_tiny(args), **{name: _tiny(value) for name, value in kwargs.items()})
+            return function(*mapped(_tiny, args), **{name: mapped(_tiny, value) for name, value in kwargs.items()})
     except Exception:
         return MISSING
 
@@ -77,15 +76,13 @@ def _in_range(index: Any) -> Any:
     if type(index) is slice:
         return slice(None)
     if type(index) in (list, tuple, range):
-        return np.zeros([min(length, _LENGTH) for length in np.shape(_tiny(index))], int)
+        return np.zeros([min(length, _LENGTH) for length in np.shape(mapped(_tiny, index))], int)
     return 0 if isinstance(index, int | np.integer) else index
 
 
 def _tiny(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_tiny, value))
     if not isinstance(value, Expr):
-        return with_values(value)
+        return real(value)
     filler = 0 if value.dtype.kind in "iu" else 1  # an index in range, or a weight
     if mutation.is_number(value):
         return value.dtype.type(filler)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from exprc.array.protocol import active
-from exprc.tracing import attributes, containers
+from exprc.tracing.python import attributes, containers
 from exprc.tracing.syntax.expressions import STARRED
 from exprc.tracing.values import MISSING, Lazy, is_plain, real, settled
 
@@ -27,7 +27,7 @@ def iterate(tracer: Tracer | None, iterable: Any, pattern: Any = None) -> Iterat
     """With a pattern, each item is unpacked as a loop's target would."""
     iterable = settled(iterable)
     if tracer is None:
-        items = iter(real(iterable))
+        items = _by_next(iter(real(iterable)))  # a generator that holds it may be resumed under a tracer
         return items if pattern is None else (unpack(current(), item, pattern) for item in items)
     steps = _steps(tracer, iterable)
     return steps if pattern is None else tracer.own.add(unpack(current(), item, pattern) for item in steps)
@@ -35,17 +35,13 @@ def iterate(tracer: Tracer | None, iterable: Any, pattern: Any = None) -> Iterat
 
 def listed(tracer: Tracer, iterable: Any) -> list[Any]:
     """The call's own list of the items."""
-    is_sequence = type(iterable) in (list, tuple)
+    is_sequence = containers.base_of(tracer, iterable) in (list, tuple)
     return tracer.own.add(containers.items_of(tracer, iterable) if is_sequence else list(iterate(tracer, iterable)))
 
 
 def _steps(tracer: Tracer, iterable: Any) -> Iterator[Any]:
     kind = type(iterable)
-    if (
-        iterable in tracer.own
-        and hasattr(kind, "__next__")
-        and not attributes.special_method(tracer, iterable, "__next__")
-    ):
+    if iterable in tracer.own and hasattr(kind, "__next__") and not _has_seen_next(tracer, iterable):
         return cast(Iterator[Any], iterable)
     if tracer.takes_for_array(iterable):
         is_indexed = (
@@ -61,7 +57,7 @@ def _steps(tracer: Tracer, iterable: Any) -> Iterator[Any]:
         return tracer.own.add(_of_dict(iterable, containers.keys_of(tracer, iterable), "keys"))
     elif base in (list, deque):
         return tracer.own.add(_by_index(iterable))
-    elif base is tuple or is_plain(iterable) or (kind is np.ndindex and iterable in tracer.own):
+    elif base is tuple or is_plain(iterable):
         return tracer.own.add(_counted(iter(iterable if base is tuple else containers.as_key(tracer, iterable))))
     elif method := attributes.special_method(tracer, iterable, "__iter__"):
         iterator = tracer.call(method, iterable)
@@ -72,6 +68,11 @@ def _steps(tracer: Tracer, iterable: Any) -> Iterator[Any]:
             tracer.run_unseen(f"it iterates over a {attributes.type_of(tracer, iterable).__name__}", iter, iterable)
         )
     )
+
+
+def _has_seen_next(tracer: Tracer, iterator: Any) -> Any:
+    """Its `__next__`, if that is the user's code."""
+    return type(iterator) is not np.ndindex and attributes.special_method(tracer, iterator, "__next__")
 
 
 def _counted(items: Iterator[Any]) -> Iterator[Any]:
@@ -121,7 +122,7 @@ def following(tracer: Tracer | None, iterator: Any) -> Any:
         tracer.count_trip()
     if (tracer := current()) is None:
         return next(iterator, MISSING)
-    if method := attributes.special_method(tracer, iterator, "__next__"):
+    if method := _has_seen_next(tracer, iterator):
         try:
             return tracer.call(method, iterator)
         except StopIteration:

@@ -15,8 +15,8 @@ from exprc.engines.runner import Runner, runner_of, storages
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError
 from exprc.ir.nodes import Node, signature
-from exprc.tracing.memory import Memory
-from exprc.tracing.recording import Recording, Risk, Step
+from exprc.tracing.pending.memory import Memory
+from exprc.tracing.replaying.recording import Recording, Risk, Step
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -44,21 +44,36 @@ class Launch:
         self._destinations = [*[None] * len(new), *self._written]
         self._key = (tuple(self._destinations), tuple(literals), *description)
 
-    def explain(self) -> None:
+    def explain(self, may_fail: bool) -> None:
+        """Report the plan, and end the recording where running it would."""
+        risk = self._risk(may_fail)
+        self._sources(risk)
+        if self._written and self._tracer.recording:
+            self._tracer.recording.note_write()
+        self._report()
+
+    def _report(self) -> None:
+        if self._tracer.reports is None:
+            return
         arguments = [*map(self.runner.argument, self._values)]
         plan = self.runner.plan(self._roots, self._leaves, arguments, self._destinations)
         self._tracer.reports.append(report(plan, self.runner.backend))
 
-    def run(self, names: Sequence[str] = (), may_fail: bool = False) -> list[Any]:
-        """The new arrays, as storages. A replay has them in the variables `names`."""
-        if self._tracer.is_explaining:
-            self.explain()
-        sources: list[str] = []
-        risk = Risk.WRITES if self._written else Risk.MAY_FAIL if may_fail else Risk.NONE
+    def _risk(self, may_fail: bool) -> Risk:
+        return Risk.WRITES if self._written else Risk.MAY_FAIL if may_fail else Risk.NONE
+
+    def _sources(self, risk: Risk) -> list[str]:
         with self._tracer.recorded() as recording:
-            sources = [_source(recording, leaf) for leaf in self._leaves]
             if risk is Risk.MAY_FAIL:
                 recording.check_can_give_up()
+            return [_source(recording, leaf) for leaf in self._leaves]
+        return []
+
+    def run(self, names: Sequence[str] = (), may_fail: bool = False) -> list[Any]:
+        """The new arrays, as storages. A replay has them in the variables `names`."""
+        sources = self._sources(risk := self._risk(may_fail))
+        if self._tracer.is_explaining:
+            self._report()
         runner, values = self.runner, self._values
         program, arguments, result = runner.launch(self._key, self._roots, self._leaves, values, self._destinations)
         new = list(storages(runner.finish(result, values, arguments, self._written)))
@@ -87,7 +102,7 @@ class Launch:
             program = _converting(self.runner, program, self._written)
         result = names[0] if self._count == 1 else recording.variable("r")
         call = f"{result} = {recording.constant(program)}({', '.join(sources)})"
-        recording.steps.append(Step(call, risk, error=recording.constant(self.runner.backend.error)))
+        recording.add(Step(call, risk, error=recording.constant(self.runner.backend.error)))
         if self._count > 1:
             recording.steps.append(Step(f"{', '.join(names)} = {result}"))
         recording.readers += 1

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.numbers import TracedNumber
-from exprc.tracing.recording import Risk, Step
-from exprc.tracing.values import is_plain, real
+from exprc.tracing.replaying.recording import Risk, Step
+from exprc.tracing.values import is_plain, leaves, mapped, real
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -20,18 +20,12 @@ _KEEP_TYPES = (operator.add, operator.sub, operator.mul, operator.truediv, opera
 
 
 def numbers_in(value: Any) -> list[TracedNumber]:
-    kind = type(value)
-    if kind is slice:
-        return numbers_in((value.start, value.stop, value.step))
-    if kind is tuple or kind is list:
-        return [number for item in value for number in numbers_in(item)]
-    return [value] if kind is TracedNumber else []
+    return [leaf for leaf in leaves(value) if type(leaf) is TracedNumber]
 
 
 def with_values(value: Any) -> Any:
     """As `real`, also through the lists that an operation has copied."""
-    kind = type(value)
-    return kind(map(with_values, value)) if kind is tuple or kind is list else real(value)
+    return mapped(real, value)
 
 
 class Tape:

@@ -20,34 +20,25 @@ from exprc.engines import foreign
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ExprcError
 from exprc.ir import operations as ir
-from exprc.tracing import costs, host, layouts, libraries
-from exprc.tracing.checks import Requirement
+from exprc.tracing import costs
 from exprc.tracing.failures import LACKING
-from exprc.tracing.memory import Outdated
-from exprc.tracing.operands import Operands
-from exprc.tracing.redo import Operation, weakened
+from exprc.tracing.pending import host, layouts, libraries, purity, unseen
+from exprc.tracing.pending.checks import Requirement
+from exprc.tracing.pending.memory import Outdated
+from exprc.tracing.pending.operands import Operands
+from exprc.tracing.pending.redo import Operation, weakened
 from exprc.tracing.values import MISSING, Constant, Lazy, Method, Property, name_of
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
-DISPATCHED = type(np.sum)  # the type of NumPy's functions that take part in its protocol
 _PRODUCTS = {operator.matmul, np.matmul, np.dot, Method("dot")}  # which NumPy does as well as a kernel
 # Their formulas index with numbers that are in range by construction.
+_SEARCHING = ("searchsorted", "diagonal", "trace", "repeat")
 _IN_RANGE = {
-    *(
-        np.interp,
-        np.searchsorted,
-        np.diag,
-        np.diagonal,
-        np.trace,
-        np.pad,
-        np.repeat,
-        np.einsum,
-        np.convolve,
-        np.correlate,
-    ),
-    *(sliding_window_view, *map(Method, ("searchsorted", "diagonal", "trace", "repeat"))),
+    *(getattr(np, name) for name in (*_SEARCHING, "interp", "diag", "pad", "einsum", "convolve", "correlate")),
+    *map(Method, _SEARCHING),
+    sliding_window_view,
 }
 # Of arrays in C order, these give one in C order, and a scalar where it has no axes.
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin")
@@ -55,7 +46,15 @@ _PREDICTABLE = {*map(Method, _REDUCTIONS), *(getattr(np, name) for name in _REDU
 
 
 # Refusals that tiny arrays would meet too, unless NumPy takes more than exprc does.
-_ABOUT_KINDS = ("bad-axis", "bad-index", "bad-pad", "dtype-conflict", "not-an-integer", "outputs-overlap", "untraced-output")
+_ABOUT_KINDS = (
+    "bad-axis",
+    "bad-index",
+    "bad-pad",
+    "dtype-conflict",
+    "not-an-integer",
+    "outputs-overlap",
+    "untraced-output",
+)
 
 
 class Origin(NamedTuple):
@@ -69,13 +68,16 @@ class Origin(NamedTuple):
 
 def apply(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """One of NumPy's operations. Without a formula, it is a host step or a real call."""
-    operands = Operands(tracer, args, kwargs, opens_all=is_differentiating())
-    refusal = None
-    if not (operands.others or operands.long_lists) and (operands.arrays or function in MAKERS):
+    operands, refusal = Operands(tracer, args, kwargs, opens_all=is_differentiating()), None
+    if tracer.plain_reason is not None:  # it has turned plain in the middle of a built-in function
+        return tracer.call(function, *args, **kwargs)
+    is_conversion = function in MAKERS and any(map(tracer.is_on_another_engine, operands.arrays))
+    if not (operands.others or operands.long_lists or is_conversion) and (operands.arrays or function in MAKERS):
         result, refusal = _Attempt(tracer, function, operands, is_dsl=False).run()
         if result is not MISSING:
             return result
-    return host.call(tracer, function, operands, args, kwargs, refusal)
+    result = host.call(tracer, function, operands, refusal)
+    return unseen.call_on_host(tracer, function, args, kwargs, refusal) if result is MISSING else result
 
 
 def build(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -104,6 +106,9 @@ class _Attempt:
         )
         self._is_dense = self._is_dsl or has_no_views or tracer.gives_tensors
         self._library: Any = None
+        self._given: tuple[Any, ...] = ()  # the arguments as expressions
+        self._named: dict[str, Any] = {}
+        self._bases: set[int] = set()  # the identities of the arrays that a view among the results would show
         self._samples: list[Any] = []
         self.journal: list[tuple[Expr, Any]] = []  # each array that is written, with its node from before
         self.requirements: list[Requirement] = []
@@ -143,8 +148,9 @@ class _Attempt:
         tracer = self._tracer
         is_costly_to_ask = self._is_dense or is_differentiating() or tracer.is_explaining or tracer.is_whole
         if error.code in LACKING or not is_costly_to_ask:
-            return error
-        is_about_sizes = error.code not in _ABOUT_KINDS or not hasattr(self, "_given")
+            error.__context__ = None
+            return error.with_traceback(None)  # which would keep the operands alive
+        is_about_sizes = error.code not in _ABOUT_KINDS or not self._given
         if is_about_sizes or layouts.as_in_numpy(self._function, self._given, self._named) is MISSING:
             raise error
         return None
@@ -193,7 +199,7 @@ class _Attempt:
             result = NotImplemented  # a scalar
         elif function in MAKERS:
             result = MAKERS[function](*args, **kwargs)
-        elif type(function) is DISPATCHED and not any(isinstance(x, Partial) for x in self._operands.exprs):
+        elif type(function) is purity.DISPATCHED and not any(isinstance(x, Partial) for x in self._operands.exprs):
             result = dispatch.call_function(function, args, kwargs)
         elif self._builds or _is_answered_by_expressions(function, args):
             return function(*args, **kwargs)
@@ -208,38 +214,41 @@ class _Attempt:
         self._bases = {
             id(mutation.base_of(x)) for x in operands.exprs if id(x) in operands.originals and isinstance(x, Expr)
         }
+        first_lazy = work.next_number()
         given = self._for_user(result, ())
         made = [x for x in (result if type(result) in (tuple, list) else [result]) if isinstance(x, Expr | Partial)]
         if not (made or self.journal or self.requirements):
             return given
         line, effects = tracer.line(), len(tracer.effects.pending)
+        tracer.last_line = line
         is_checked = (tracer.protected or not self._is_dsl) and self._function not in _IN_RANGE
         requirements = [x for x in self.requirements if is_checked and not _holds_for_constants(x)]
-        args, kwargs = weakened(operands.args), {name: weakened(x) for name, x in operands.kwargs.items()}
+        args, kwargs = operands.converted(weakened)
         error = requirements[0].error if requirements else None
         work.operations.append(Operation(self._function, args, kwargs, weakened(given), line, effects, error))
         work.can_redo &= not self._is_dense
         tracer.needs_kernels |= self._is_dense or any(_is_narrow(x) for x in (*made, *operands.exprs))
-        self._count(made, given)
+        self._count(made)
         if requirements:
             before = {id(expr): node for expr, node in reversed(self.journal)}
             versions = [(x, before.get(id(x.expr), x.expr._node)) for x in work.memories.written]
-            work.requirements += [x._replace(line=line, effects=effects, versions=versions) for x in requirements]
+            work.requirements += [Requirement(*x[:3], line, effects, first_lazy, versions) for x in requirements]
         if requirements and tracer.protected:
-            self._verify_now(given)
+            self._verify_now()
         tracer.keep_within_budget()
+        if self._samples and type(self._samples[0]) in (bool, int) and not is_differentiating():
+            return tracer.value_of(given, f"{name_of(self._function)} gives one of Python's own numbers").item()
         return given
 
-    def _verify_now(self, given: Any) -> None:
+    def _verify_now(self) -> None:
         try:
             self._tracer.work.verify()
         except ExprcError:
             if not self._tracer.work.is_empty():  # the handler may go on with the arrays as they were
                 self._undo()
-                self._tracer.work.forget(self._tracer.own.arrays_in([given]))
             raise
 
-    def _count(self, made: list[Any], given: Any) -> None:
+    def _count(self, made: list[Any]) -> None:
         exprs = [x for x in (*made, *self._operands.exprs) if isinstance(x, Expr)]
         is_view = (
             bool(made)
@@ -265,7 +274,7 @@ class _Attempt:
         original = operands.originals.get(id(result))
         if original is not None:
             is_expression = original._is_dsl if type(original) is Lazy else isinstance(original, Expr)
-            if not self._builds or is_expression or libraries.keeps(self._function):
+            if not self._builds or is_expression or libraries.keeps(self._function) or isinstance(result, Partial):
                 return original
             result = mutation.view(result, result._node, result._node)
         is_view = self._is_view(result)
@@ -304,18 +313,16 @@ class _Attempt:
         function = self._function
         if function is operator.getitem:
             return False
-        is_operator = getattr(function, "__module__", None) == "_operator"
-        return is_operator or function in _PREDICTABLE or (isinstance(function, np.ufunc) and not self._named)
+        is_ufunc = type(function) is np.ufunc and not self._named
+        return is_ufunc or purity.is_operator(function) or function in _PREDICTABLE
 
 
 def _is_answered_by_expressions(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether calling it brings the operation to an expression's own methods."""
-    if type(function) in (Method, Property) or getattr(function, "__module__", None) == "_operator":
+    if type(function) in (Method, Property) or purity.is_operator(function):
         return True
-    is_ufunc = isinstance(function, np.ufunc) or isinstance(getattr(function, "__self__", None), np.ufunc)
-    return (is_ufunc or type(function) is DISPATCHED or function is divmod) and any(
-        isinstance(x, Expr | Partial) for x in args
-    )
+    is_dispatched = purity.ufunc_of(function) is not None or type(function) is purity.DISPATCHED
+    return is_dispatched and any(isinstance(x, Expr | Partial) for x in args)
 
 
 def _holds_for_constants(requirement: Requirement) -> bool:

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from exprc.array.protocol import plain_call
-from exprc.tracing import attributes, calls, containers, frames, iteration, operators, variables
-from exprc.tracing.iteration import current
+from exprc.tracing import frames
 from exprc.tracing.own import make_contents_real
+from exprc.tracing.python import attributes, containers, iteration, operators, variables
+from exprc.tracing.python.iteration import current
 from exprc.tracing.values import MISSING, is_plain, real, settled
 
 Made = TypeVar("Made")
@@ -184,7 +185,7 @@ def formatted(value: Any, conversion: str | None, specification: str) -> str:
 
 def prepare(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
     if tracer := current():
-        return calls.prepare(tracer, function, args, kwargs)
+        return tracer.prepare(function, args, kwargs)
     if not callable(function := real(function)):
         return function  # type: ignore[no-any-return]
     return functools.partial(function, *real(args), **{name: real(x) for name, x in kwargs.items()})

@@ -12,18 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.numbers import TracedNumber, revealed
-from exprc.tracing import attributes, iteration, operations, unseen
 from exprc.tracing.effects import WHOLE, Space
-from exprc.tracing.tape import numbers_in, with_values
+from exprc.tracing.pending import operations, purity, unseen
+from exprc.tracing.python import attributes
+from exprc.tracing.replaying.tape import numbers_in, with_values
 from exprc.tracing.values import MISSING, Lazy, is_heap_type, is_plain, real, settled
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
-_BASES: dict[type, type] = {
-    **{kind: kind for kind in (list, tuple, dict, set, deque)},
-    **{OrderedDict: dict, defaultdict: dict, frozenset: set},
-}
+_BASES: dict[type, type] = {kind: kind for kind in (list, tuple, dict, set, deque)}
+_BASES |= {OrderedDict: dict, defaultdict: dict, frozenset: set}
 _PROTOCOL = ("__getitem__", "__setitem__", "__iter__", "__len__", "__contains__")
 _LENGTH: Any = object()  # the key of a list's length, which only a change to the whole affects
 _VIEW_METHODS = {
@@ -102,7 +101,7 @@ def item(tracer: Tracer, container: Any, key: Any) -> Any:
     kind = type(container := settled(container))
     if kind is np.ndarray and _is_one_real_element(tracer, container, key):
         return container[key]
-    if tracer.takes_for_array(container) or kind.__module__ == "numpy.lib._index_tricks_impl":
+    if tracer.takes_for_array(container) or purity.is_index_maker(container):
         return operations.apply(tracer, operator.getitem, container, key)
     base = base_of(tracer, container)
     if base is dict:
@@ -124,7 +123,7 @@ def _is_one_real_element(tracer: Tracer, array: Any, key: Any) -> bool:
     return (
         is_current
         and len(indices) == array.ndim
-        and all(type(x) is int or isinstance(x, np.integer) and type(x) is not TracedNumber for x in indices)
+        and all(issubclass(type(x), int | np.integer) and type(x) is not bool for x in indices)
     )
 
 
@@ -186,7 +185,7 @@ def store_item(tracer: Tracer, container: Any, key: Any, value: Any) -> None:
     if base in (dict, list, deque):
         key = as_key(tracer, key)
         if container in tracer.own:
-            container[key] = iteration.listed(tracer, value) if type(key) is slice and base is list else value
+            container[key] = tracer.listed(value) if type(key) is slice and base is list else value
             return
         if base is dict or (isinstance(key, int | np.integer) and -(count := length(tracer, container)) <= key < count):
             hash(key)  # for its error
@@ -213,12 +212,10 @@ def contains(tracer: Tracer, container: Any, wanted: Any, are_equal: Any) -> boo
     base = None if tracer.takes_for_array(container) else base_of(tracer, container)
     if base in (dict, set) or (view and view[1] == "keys"):
         return has_key(tracer, view[0] if view else container, as_key(tracer, wanted))
-    if base or view or container in tracer.own and hasattr(type(container), "__next__"):
-        return any(map(are_equal, iteration.iterate(tracer, container)))
+    if base or view or (container in tracer.own and hasattr(type(container), "__next__")):
+        return any(map(are_equal, tracer.iterate(container)))
     if method := attributes.special_method(tracer, container, "__contains__"):
-        from exprc.tracing.operators import truth
-
-        return truth(tracer, tracer.call(method, container, wanted))
+        return tracer.truth(tracer.call(method, container, wanted))
     return bool(unseen.call_on_host(tracer, operator.contains, (container, wanted), {}))
 
 
@@ -234,9 +231,7 @@ def as_dict(tracer: Tracer, mapping: Any) -> dict[Any, Any]:
     if base_of(tracer, mapping) is dict:
         keys = keys_of(tracer, mapping)
     else:
-        keys = [
-            as_key(tracer, key) for key in iteration.iterate(tracer, tracer.call(tracer.attribute(mapping, "keys")))
-        ]
+        keys = [as_key(tracer, key) for key in tracer.iterate(tracer.call(tracer.attribute(mapping, "keys")))]
     return tracer.own.add({key: item(tracer, mapping, key) for key in keys})
 
 
@@ -270,7 +265,7 @@ def call_method(tracer: Tracer, container: Any, name: str, args: tuple[Any, ...]
         case "append", [value] if not is_own and base is not set:
             return tracer.effects.add(_space(container), WHOLE, base.append, container, value)  # type: ignore[attr-defined]
         case "extend", [values] if base is not set:
-            for value in iteration.listed(tracer, values):
+            for value in tracer.listed(values):
                 call_method(tracer, container, "append", (value,), {})
             return None
         case "copy", [] if type(container) is list:
@@ -280,7 +275,7 @@ def call_method(tracer: Tracer, container: Any, name: str, args: tuple[Any, ...]
         case (("pop" | "insert" | "add" | "discard"), [key, *rest]) if is_own:
             return getattr(base, name)(container, as_key(tracer, key), *rest)
         case "update", [values] if is_own:
-            return container.update([as_key(tracer, x) for x in iteration.listed(tracer, values)])
+            return container.update([as_key(tracer, x) for x in tracer.listed(values)])
     return MISSING
 
 
@@ -312,4 +307,4 @@ def pairs_of(tracer: Tracer, source: Any) -> list[tuple[Any, Any]]:
     """What `dict` would take from a mapping, or from pairs."""
     if hasattr(type(source), "keys"):
         return list(as_dict(tracer, source).items())
-    return [(as_key(tracer, key), value) for key, value in iteration.iterate(tracer, source, (None, None))]
+    return [(as_key(tracer, key), value) for key, value in tracer.iterate(source, (None, None))]

@@ -1,12 +1,12 @@
 """Does pending operations with NumPy itself.
 
-That is quicker than kernels where there is little to fuse. It also gives a failing operation NumPy's own exception, after
-exactly the writes that came before it, and gives another library's arrays their own type.
+That is quicker than kernels where there is little to fuse. It also gives a failing operation NumPy's own exception,
+after exactly the writes that came before it, and gives another library's arrays their own type.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from exprc.errors import ExprcError
 from exprc.tracing.failures import with_code
 from exprc.tracing.frames import Line, traceback_at
-from exprc.tracing.values import Lazy, real
+from exprc.tracing.values import Lazy, leaves, mapped, real
 
 
 class Result(NamedTuple):
@@ -28,9 +28,9 @@ class Operation(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: Any  # nested as the function's result is
-    line: Line | None
-    effects: int  # how many stores came before it
-    error: ExprcError | None  # that its values may cause
+    line: Line | None = None
+    effects: int = 0  # how many stores came before it
+    error: ExprcError | None = None  # that its values may cause
 
 
 class Failure(NamedTuple):
@@ -39,29 +39,11 @@ class Failure(NamedTuple):
 
 
 def weakened(value: Any) -> Any:
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind(map(weakened, value))
-    if kind is slice:
-        return slice(*weakened((value.start, value.stop, value.step)))
-    return Result(value._number) if kind is Lazy and value._value is None else real(value)
+    return mapped(lambda x: Result(x._number) if type(x) is Lazy and x._value is None else real(x), value)
 
 
 def _filled(value: Any, values: dict[int, Any]) -> Any:
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([_filled(item, values) for item in value])
-    if kind is slice:
-        return slice(*_filled((value.start, value.stop, value.step), values))
-    return values[value.number] if kind is Result else value
-
-
-def _numbers(value: Any) -> Iterator[int]:
-    if type(value) is Result:
-        yield value.number
-    elif type(value) in (tuple, list, slice):
-        for item in (value.start, value.stop, value.step) if type(value) is slice else value:
-            yield from _numbers(item)
+    return mapped(lambda x: values[x.number] if type(x) is Result else x, value)
 
 
 def _keep(results: Any, value: Any, values: dict[int, Any]) -> None:
@@ -74,7 +56,10 @@ def _keep(results: Any, value: Any, values: dict[int, Any]) -> None:
 
 def redo(operations: Sequence[Operation], alive: Mapping[int, Lazy]) -> Failure | None:
     """Give the lazy arrays their values, up to the first operation that fails."""
-    used = [[*_numbers((x.args, *x.kwargs.values(), x.results))] for x in operations]
+    used = [
+        [x.number for x in leaves((*each.args, *each.kwargs.values(), each.results)) if type(x) is Result]
+        for each in operations
+    ]
     last_use = {number: place for place, numbers in enumerate(used) for number in numbers}
     values: dict[int, Any] = {}
     failure = None

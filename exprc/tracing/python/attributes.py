@@ -12,10 +12,10 @@ import numpy as np
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.engines.tensor import Tensor
-from exprc.tracing import libraries, operations, unseen
 from exprc.tracing.effects import Space
 from exprc.tracing.own import instance_dict, slot_value
-from exprc.tracing.recording import attribute_of
+from exprc.tracing.pending import libraries, operations, purity, unseen
+from exprc.tracing.replaying.recording import attribute_of
 from exprc.tracing.values import (
     MISSING,
     BoundMethod,
@@ -65,6 +65,10 @@ def class_attribute(tracer: Tracer, kind: type, name: str) -> Any:
     if tracer.effects.pending and tracer.effects.stores_to_class(name):
         tracer.barrier("it uses a class that it has changed")
         return lookup(kind, name)
+    if len(kind.__mro__) == 2 and name not in vars(kind):  # the usual case, with a quicker guard
+        tracer.expect("len({}.__mro__) == 2", kind)
+        tracer.expect("{} not in {}.__dict__", name, kind)
+        return found
     return tracer.observe(found, "{}({}, {})", Constant(lookup), kind, name)
 
 
@@ -83,7 +87,7 @@ def bound_special(tracer: Tracer | None, value: Any, name: str) -> Any:
 
 
 def _source(name: str) -> str:
-    return attribute_of("{}", name.replace("{", "{{").replace("}", "}}"))
+    return attribute_of("{}", name)
 
 
 def part(tracer: Tracer, owner: Any, name: str) -> Any:
@@ -105,6 +109,8 @@ def read(tracer: Tracer, owner: Any, name: str) -> Any:
         and name[0] != "_"
     ):
         return _of_array(tracer, owner, name)
+    if purity.is_generator(owner) and callable(getattr(kind, name, None)):  # whose methods cannot be replaced
+        return getattr(owner, name)
     if kind is types.ModuleType:
         return _of_module(tracer, owner, name)
     if is_plain(owner):
@@ -148,6 +154,8 @@ def _of_array(tracer: Tracer, array: Any, name: str) -> Any:
                 else tracer.observe(getattr(array, name), _source(name), array)
             )
         return BoundMethod(array, name) if libraries.may_fuse(template, name) else _unseen(tracer, array, name)
+    if name == "__class__":
+        return type_of(tracer, array)
     if name in _ABOUT_LAYOUT:
         if kind is Lazy and isinstance(array._expr, Expr):
             return getattr(array._expr, name)
@@ -161,19 +169,12 @@ def _of_array(tracer: Tracer, array: Any, name: str) -> Any:
         return tracer.observe(array.engine, "{}._engine", array)
     if callable(getattr(Expr, name, None) if name[0] != "_" else None) or callable(getattr(np.ndarray, name, None)):
         return BoundMethod(array, name)
-    if name == "__class__":
-        return type_of(tracer, array)
     if kind is Lazy and not hasattr(type_of(tracer, array), name):
         raise AttributeError(f"'{type_of(tracer, array).__name__}' object has no attribute '{name}'")
-    if (
-        kind is np.ndarray
-        and not hasattr(np.ndarray, name)
-        or kind is Tensor
-        and not (hasattr(Tensor, name) or hasattr(np.ndarray, name))
-    ):
-        return getattr(array, name)  # which raises
     if kind is Tensor and hasattr(Tensor, name):
         return _unseen(tracer, array, name)
+    if kind in (np.ndarray, Tensor) and not hasattr(np.ndarray, name):
+        return getattr(array, name)  # which raises
     return unseen.call_on_host(tracer, Property(name), (array,), {})
 
 
@@ -295,7 +296,7 @@ def _of_instance(tracer: Tracer, owner: Any, name: str) -> Any:
 
 
 def generic(tracer: Tracer, owner: Any, name: str, is_direct: bool = False) -> Any:
-    """As `object.__getattribute__`. If `is_direct`, that is all that `owner.name` does, so a guard may say just that."""
+    """As `object.__getattribute__`. If `is_direct`, `owner.name` does no more, so a guard may say just that."""
     kind, is_own = (
         type(owner),
         owner in tracer.own or (issubclass(type(owner), tuple) and not type(owner).__dictoffset__),
@@ -317,8 +318,9 @@ def generic(tracer: Tracer, owner: Any, name: str, is_direct: bool = False) -> A
             value = found.__get__(owner)
             return tracer.own.add(value) if name == "__dict__" else value
         return attributes[name] if name in attributes else _from_class(tracer, owner, name)
-    if (stored := tracer.effects.read(_space(owner, found), name)) is not MISSING:
-        class_attribute(tracer, kind, name), class_attribute(tracer, kind, "__setattr__")
+    can_be_stored = kind.__dictoffset__ or sort is types.MemberDescriptorType
+    if can_be_stored and (stored := tracer.effects.read(_space(owner, found), name)) is not MISSING:
+        _expect_ordinary_store(tracer, kind, name)
         return stored
     is_pure = is_field or name in attributes or not _is_written_in_python(found)
     if is_pure and is_direct:
@@ -370,13 +372,19 @@ def store_generic(tracer: Tracer, owner: Any, name: str, value: Any, function: A
     elif type(lookup(sort, "__set__")) is types.FunctionType:
         descriptor = class_attribute(tracer, kind, name)
         tracer.call(special_method(tracer, descriptor, "__set__"), descriptor, owner, value)
-    elif is_own and (kind is types.FunctionType or _is_ordinary_place(kind, found)):
-        class_attribute(tracer, kind, name), class_attribute(tracer, kind, "__setattr__")
+    elif is_own and (kind in (types.FunctionType, types.CellType) or _is_ordinary_place(kind, found)):
+        _expect_ordinary_store(tracer, kind, name)
         function(owner, name, value)
     elif _is_ordinary_place(kind, found):
         tracer.effects.add(_space(owner, found), name, function, owner, name, value)
     else:
         tracer.run_unseen(f"it sets `{name}` of a {kind.__name__}", function, owner, name, value)
+
+
+def _expect_ordinary_store(tracer: Tracer, kind: type, name: str) -> None:
+    """The call reads back what it has stored, which holds only while the class puts no code in between."""
+    class_attribute(tracer, kind, name)
+    class_attribute(tracer, kind, "__setattr__")
 
 
 def _is_ordinary_place(kind: type, found: Any) -> bool:

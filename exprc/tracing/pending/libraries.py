@@ -1,4 +1,4 @@
-"""Arguments of pandas, xarray, PyTorch and JAX. What means the same as in NumPy is fused, and they do the rest themselves."""
+"""Arguments from pandas, xarray, PyTorch and JAX. What means the same in NumPy is fused, and they do the rest."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from exprc.array.numbers import TracedNumber
 from exprc.array.protocol import Function
 from exprc.engines import foreign
 from exprc.errors import ExprcError
-from exprc.tracing.values import Lazy, Method
+from exprc.tracing.values import Lazy, Method, real
 
 _LABELLED = ("pandas", "xarray")
 _ARITHMETIC = {operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.neg, operator.abs}
@@ -76,37 +75,42 @@ def template_of(value: Any) -> Any:
     return value._library if type(value) is Lazy else value if library_of(value) else None
 
 
-def means_the_same(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]
-) -> bool:
+def means_the_same(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]) -> bool:
     """`arrays` are the expressions for those of `args` that are arrays."""
     templates = [x for x in map(template_of, args) if x is not None]
-    if not templates or len({library_of(x) for x in templates}) > 1:
-        return False
-    library, dtypes = str(library_of(templates[0])), {x.dtype for x in arrays}
-    if len(dtypes) > 1 or dtypes.pop() not in (np.float32, np.float64):
+    dtypes = {array.dtype for array in arrays}
+    if len({library_of(x) for x in templates}) != 1 or len(dtypes) > 1 or dtypes.pop() not in (np.float32, np.float64):
         return False
     if type(function) is Method:
-        axes = [*args[1:], *(kwargs[name] for name in kwargs.keys() - {"keepdims"})]
-        is_understood = kwargs.keys() <= {"axis", "keepdims"} and len(axes) <= 1 and all(type(x) is int for x in axes)
-        return may_fuse(templates[0], function.__name__) and is_understood and bool(axes or not kwargs)
-    others = [x for x in args if template_of(x) is None]
-    numbers = [x._value if type(x) is TracedNumber else x for x in others]
-    if library in _LABELLED:  # which take NumPy's arrays by position
-        shape = templates[0].shape
-        are_numbers = all(isinstance(x, float | int | np.ndarray) or type(x) is Lazy for x in numbers)
-        fits = all(x.shape in (shape, ()) for x in arrays) and not any(
-            type(x) is np.float64 for x in numbers if arrays[0].dtype != np.float64
-        )
-        if not (are_numbers and fits and all(have_same_labels(templates[0], x) for x in templates[1:])):
+        return may_fuse(templates[0], function.__name__) and _is_over_plain_axes(args[1:], kwargs)
+    others = [real(x) for x in args if template_of(x) is None]
+    if is_labelled(templates[0]):
+        if not _line_up(templates, others, arrays):
             return False
-    elif not all(type(x) in (int, float) for x in numbers):
+    elif not all(type(x) in (int, float) for x in others):
         return False
     elif function is operator.matmul:
         return len(templates) == 2
-    is_ufunc = isinstance(function, np.ufunc) and function.signature is None and function.nout == 1
-    keeps_floats = is_ufunc and len(args) == function.nin and f"{'d' * function.nin}->d" in function.types  # type: ignore[attr-defined]
-    return not kwargs and (keeps_floats or function in _ARITHMETIC or function in _COMPARISONS)
+    if type(function) is np.ufunc:
+        gives_floats = function.signature is None and f"{'d' * function.nin}->d" in function.types
+        return gives_floats and len(args) == function.nin and not kwargs
+    return function in _ARITHMETIC or function in _COMPARISONS
+
+
+def _is_over_plain_axes(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    axes = [*args, *(kwargs[name] for name in kwargs.keys() - {"keepdims"})]
+    is_whole = not (axes or kwargs)
+    return is_whole or (kwargs.keys() <= {"axis", "keepdims"} and len(axes) == 1 and type(axes[0]) is int)
+
+
+def _line_up(templates: list[Any], others: list[Any], arrays: list[Any]) -> bool:
+    """Whether matching by position is matching by label. These libraries take NumPy's arrays by position."""
+    scalars = (int, float, arrays[0].dtype.type)  # a wider one would change NumPy's result, and not always theirs
+    return (
+        all(type(x) in (*scalars, np.ndarray, Lazy) for x in others)
+        and all(array.shape in (templates[0].shape, ()) for array in arrays)
+        and all(have_same_labels(templates[0], x) for x in templates[1:])
+    )
 
 
 def result_template(function: Callable[..., Any], args: Sequence[Any]) -> Any:

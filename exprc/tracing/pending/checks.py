@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from exprc.array.expr import Expr
+from exprc.engines.records import Device
 from exprc.errors import ExprcError
 from exprc.ir import operations as ir
 from exprc.ir.nodes import Node
 from exprc.tracing.frames import Line
-from exprc.tracing.launching import Launch
-from exprc.tracing.memory import Memory
+from exprc.tracing.pending.launching import Launch
+from exprc.tracing.pending.memory import Memory
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -27,13 +28,17 @@ class Requirement(NamedTuple):
     checked_by: Node | None
     line: Line | None = None
     effects: int = 0  # how many stores came before it
+    first_lazy: int = 0  # no lazy array before the one of this number depends on it
     versions: Sequence[tuple[Memory, Node]] = ()  # of the arrays that had been written by then
 
 
-def hold(tracer: Tracer, requirements: Sequence[Requirement]) -> bool:
+def hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool = False) -> bool:
     """Test them with a plan of their own, which writes nothing. A replay gives up where they do not hold."""
     every = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
     launch, name = Launch(tracer, [every._node]), tracer.recording.variable("r") if tracer.recording else ""
+    if only_plans:
+        launch.explain(may_fail=True)
+        return True
     try:
         result = bool(launch.to_user(launch.run([name], may_fail=True)[0], name, as_tensor=False))
     except ExprcError as error:  # one requirement is about what a failing operation gives
@@ -45,7 +50,18 @@ def hold(tracer: Tracer, requirements: Sequence[Requirement]) -> bool:
     return result
 
 
-def tested_by_kernels(requirements: Sequence[Requirement], roots: Sequence[Node]) -> bool:
+def need_own_plan(
+    tracer: Tracer, requirements: Sequence[Requirement], roots: Sequence[Node], written: Sequence[Memory]
+) -> bool:
+    """Otherwise the kernels for the roots find the error themselves, before anything has changed."""
+    if tracer.has_no_data():
+        return False
+    if tracer.engine().device() is not Device.CPU:  # which reports at its next wait, and a check is one
+        return bool(written or tracer.effects.pending or not tracer.gives_tensors)
+    return bool(written) or not _tested_by_kernels(requirements, roots)
+
+
+def _tested_by_kernels(requirements: Sequence[Requirement], roots: Sequence[Node]) -> bool:
     """Whether the kernels for the roots compute every element of each operation that could fail."""
     whole, pending = set(roots), list(roots)
     while pending:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +12,9 @@ from numpy.lib.array_utils import byte_bounds
 
 from exprc.engines.tensor import Tensor
 from exprc.tracing import floating_point
-from exprc.tracing.recording import Recording, Risk, Step, Unrecordable, layout_of
+from exprc.tracing.replaying.recording import Recording, Risk, Step, Unrecordable, layout_of, step_variables
 
 MISSED: Any = object()
-_STEP_VARIABLE = re.compile(r"\b[rs]\d+\b")
 _FEW_PAIRS = 64  # of arrays. More are sorted by address
 
 
@@ -42,7 +40,7 @@ def compile_replay(recording: Recording, result: str, fallback: Callable[..., An
     guards = [*recording.guards, *(("", condition) for condition in conditions)]
     checks = [f"{name} = {text}" if name else f"if not ({text}): break" for name, text in guards]
     failing = [n for n, step in enumerate(recording.steps) if step.risk is Risk.MAY_FAIL or step.check]
-    undoes = any(step.generator for step in recording.steps[: max(failing, default=0)])
+    undoes = any(step.generator for step in recording.steps[: max(failing, default=-1) + 1])
     ending = [*recording.ending, f"return {result}"]
     body = [
         "try:",
@@ -71,6 +69,7 @@ _BUILTINS = {
     x.__name__: x
     for x in (
         Exception,
+        bytes,
         dict,
         float,
         getattr,
@@ -97,7 +96,7 @@ def _indented(lines: Sequence[str]) -> list[str]:
 def _step_lines(steps: Sequence[Step], ending: Sequence[str], undoes: bool) -> Iterator[str]:
     """A result is deleted after its last use, so that a replay holds no more arrays than the function would."""
     texts = [*(f"{step.text} {step.check}" for step in steps), " ".join(ending)]
-    last_use = {name: number for number, text in enumerate(texts) for name in _STEP_VARIABLE.findall(text)}
+    last_use = {name: number for number, text in enumerate(texts) for name in step_variables(text)}
     has_changed = False  # anything that giving up would not undo
     for number, step in enumerate(steps):
         if step.generator and undoes:
@@ -115,9 +114,7 @@ def _step_lines(steps: Sequence[Step], ending: Sequence[str], undoes: bool) -> I
             yield f"if not ({step.check}): break"
         has_changed |= step.risk is Risk.WRITES or (step.risk is Risk.DRAWS and not undoes)
         is_followed_by_work = any(x.error or x.risk is not Risk.NONE for x in steps[number + 1 :])
-        if is_followed_by_work and (
-            dead := {x for x in _STEP_VARIABLE.findall(texts[number]) if last_use[x] == number}
-        ):
+        if is_followed_by_work and (dead := {x for x in step_variables(texts[number]) if last_use[x] == number}):
             yield f"del {', '.join(sorted(dead))}"
 
 
@@ -139,7 +136,8 @@ def _array_conditions(recording: Recording) -> Iterator[str]:
         if type(array) is Tensor:
             yield f"{constant(layout_of)}({name}) == {constant((shape, dtype, strides))}"
         else:
-            yield f"type({name}) is {constant(np.ndarray)} and {name}.dtype == {constant(dtype)}"
+            same = "is" if dtype.isbuiltin == 1 else "=="  # the launcher compares dtypes by identity
+            yield f"type({name}) is {constant(np.ndarray)} and {name}.dtype {same} {constant(dtype)}"
             yield f"{name}.shape == {constant(shape)} and {name}.strides == {constant(strides)}"
     written = [name for name, (array, _) in arrays.items() if any(_may_share(array, x) for x in recording.written)]
     if not checked.issuperset(written):

@@ -10,6 +10,7 @@ import enum
 import itertools
 import keyword
 import operator
+import re
 import types
 import weakref
 from collections import deque
@@ -22,16 +23,21 @@ from exprc.array.numbers import TracedNumber
 from exprc.engines.tensor import Tensor
 from exprc.tracing.effects import Space
 from exprc.tracing.own import instance_dict, slot_value, slots_of
-from exprc.tracing.values import MISSING, Constant, Lazy, Method, Property, is_heap_type, is_plain
+from exprc.tracing.values import MISSING, Constant, Lazy, LongList, Method, Property, is_heap_type, is_plain
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 MAX_OPENED = 1024  # items of a tuple, each of which gets a guard
 MAX_WATCHED = 1024  # integers whose last value a function remembers
+_STEP_VARIABLE = re.compile(r"(?<![\w.])[rs]\d+\b")  # the variables of guards start with other letters
 _OPERATORS: dict[Any, str] = {
-    **{operator.add: "{} + {}", operator.sub: "{} - {}", operator.mul: "{} * {}", operator.truediv: "{} / {}"},
-    **{operator.getitem: "{}[{}]", operator.setitem: "{}[{}] = {}"},
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.truediv: "{} / {}",
+    operator.getitem: "{}[{}]",
+    operator.setitem: "{}[{}] = {}",
 }
 
 
@@ -87,6 +93,7 @@ class Recording:
         self._conditions: set[str] = set()
         self._read: dict[str, Any] = {}  # what the code was given for each source
         self._known: dict[int, tuple[str, Callable[[], Any]]] = {}
+        self._has_written = False
         self._pinned: set[int] = set()
         # By the identity of each tuple that was rebuilt around traced numbers: the original, and that tuple.
         self.originals: dict[int, tuple[Any, Any]] = {}
@@ -112,13 +119,18 @@ class Recording:
         name, held = self._known.get(id(value), (None, None))
         return name if held and held() is value else None
 
+    def is_outside(self, value: Any) -> bool:
+        return (self.known(value) or "r")[0] not in "rs"
+
     def name(self, value: Any) -> str:
         """An expression for the value. A class is held weakly, because it may hold arrays."""
         kind = type(value)
         if kind is TracedNumber:
             return str(value._name)
         if kind is Constant:
-            return self.constant(value.function)
+            return self.constant(value.value)
+        if kind is LongList:
+            return self.name(value.items)
         if kind is Lazy:
             return f"s{value._number}" if value._value is None else self.name(value._value)
         if name := self.known(value):
@@ -158,12 +170,14 @@ class Recording:
 
     def require(self, condition: str) -> None:
         if condition not in self._conditions:
+            _check_is_about_outside(condition)
             self._conditions.add(condition)
             self.guards.append(("", condition))
 
     def read(self, value: Any, source: str) -> Any:
         """Guard a value that comes from outside, and give what the code sees for it."""
         if source not in self._read:
+            _check_is_about_outside(source)
             self.guards.append((name := self.variable("v"), source))
             self._read[source] = self._guarded(value, name, source)
         return self._read[source]
@@ -195,6 +209,14 @@ class Recording:
         else:
             self.require(self.same_as(name, value))
         return value
+
+    def read_globals(self, function: types.FunctionType) -> None:
+        """They need no guard if the function is the very one that was jitted, since they cannot be replaced."""
+        name, names = self.name(function), function.__globals__
+        if name not in self.constants:
+            self.read(names, f"{name}.__globals__")
+        elif not self.known(names):
+            self.remember(names, self.constant(names))
 
     def _varies(self, value: Any, source: str) -> bool:
         """An integer is taken for a constant, as a shape or an axis is, until it is seen with a second value."""
@@ -248,10 +270,14 @@ class Recording:
     def add(self, step: Step) -> None:
         if step.risk is Risk.MAY_FAIL or step.check:
             self.check_can_give_up()
+        self._has_written |= step.risk is Risk.WRITES
         self.steps.append(step)
 
+    def note_write(self) -> None:
+        self._has_written = True
+
     def check_can_give_up(self) -> None:
-        if any(step.risk is Risk.WRITES for step in self.steps):
+        if self._has_written:
             raise Unrecordable("it does something that can fail after it has written to an array")
 
     def made(self, value: Any, name: str) -> Any:
@@ -304,6 +330,16 @@ class Recording:
 _CALLED = (np.ufunc, type(np.sum))  # callables that hold nothing of the user's, and are guarded by identity at once
 
 
+def _check_is_about_outside(text: str) -> None:
+    """Guards come before all steps."""
+    if step_variables(text):
+        raise Unrecordable("it looks into an object that a host step has made")
+
+
+def step_variables(text: str) -> list[str]:
+    return _STEP_VARIABLE.findall(text)
+
+
 def _is_data(kind: type) -> bool:
     """Whether an object of this class is no more than its items or its attributes."""
     if issubclass(kind, tuple) or kind in (list, set, dict, types.SimpleNamespace) or kind.__name__ == "OrderedDict":
@@ -316,4 +352,4 @@ def _is_identifier(name: str) -> bool:
 
 
 def attribute_of(owner: str, name: str) -> str:
-    return f"{owner}.{name}" if _is_identifier(name) else f"getattr({owner}, {name!r})"
+    return f"{owner}.{name}" if _is_identifier(name) else f"getattr({owner}, bytes({tuple(name.encode())}).decode())"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -12,56 +13,49 @@ import numpy as np
 
 from exprc.array.protocol import Role, active, roles
 from exprc.errors import ExprcError
-from exprc.tracing import attributes, containers, hooks, host, models, operations, unseen
+from exprc.tracing.frames import is_standard
+from exprc.tracing.pending import operations, purity, unseen
+from exprc.tracing.python import attributes, builtins, containers, hooks, iterators, models, reflection  # noqa: F401  (two only register models)
 from exprc.tracing.syntax.twins import twin_of
 from exprc.tracing.values import MISSING, BoundMethod, Constant, Method, is_heap_type, is_plain, real, settled
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # Their functions are taken as a whole. Seeing into them would be right too, but slow and to no purpose.
-_OPAQUE_PACKAGES = frozenset(
-    "numpy scipy pandas xarray dask distributed torch jax jaxlib sklearn skimage matplotlib numba numexpr sympy "  # noqa: SIM905
-    "PIL cv2 h5py pyarrow polars tqdm rich IPython pytest _pytest ml_dtypes threadpoolctl".split()
+_OPAQUE_PACKAGES = _names(
+    "numpy scipy pandas xarray dask distributed torch jax jaxlib sklearn skimage matplotlib numba numexpr sympy PIL "
+    "cv2 h5py pyarrow polars tqdm rich IPython pytest _pytest ml_dtypes threadpoolctl"
 )
 # The parts of the standard library that hold the user's values or call the user's functions.
-_SEEN_LIBRARY = frozenset(
-    ("collections", "collections.abc", "_collections_abc", "contextlib", "dataclasses", "enum", "functools", "typing")
-)
-# exprc's own packages that run plans, or that make them. The others are written with expressions, and are seen.
+_SEEN_LIBRARY = _names("collections collections.abc _collections_abc contextlib dataclasses enum functools typing")
+# exprc's own modules that make and run plans. The others are written with expressions, and are seen.
 _BACK_END = tuple(
-    f"exprc.{x}"
-    for x in (
-        "aot",
-        "chunked",
-        "codegen",
-        "config",
-        "diagnostics",
-        "engines",
-        "errors",
-        "ir.",
-        "passes",
-        "tracing.",
-        "dsl.computing",
-        "dsl.gradcheck",
-        "array.expr",
-        "array.functions",
-        "array.numpy_api",
+    f"exprc.{name}"
+    for name in _names(
+        "aot chunked codegen config diagnostics engines errors ir. passes tracing. dsl.computing dsl.gradcheck "
+        "array.expr array.functions array.numpy_api"
     )
 )
 _ON_HOST = ("numpy", "scipy", "math", "cmath", "builtins")  # whose callables take a tensor for a NumPy array
+_NAMED = (types.FunctionType, types.BuiltinFunctionType, type)
+
+
+def _is_seen(function: types.FunctionType) -> bool:
+    return _is_in_seen_module(str(function.__globals__.get("__name__")), function.__code__.co_filename)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_seen(module: str, file: str) -> bool:
+def _is_in_seen_module(module: str, file: str) -> bool:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names and package != "__main__":
-        is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen "))  # a user's module may have the same name
-        return module in _SEEN_LIBRARY or not is_standard
+        return module in _SEEN_LIBRARY or not is_standard(file)  # a user's module may have the same name
     return package not in _OPAQUE_PACKAGES and not module.startswith(_BACK_END)
-
-
-_STANDARD_LIBRARY = functools.__file__.removesuffix("functools.py")
 
 
 def _giving(value: Any) -> Callable[[], Any]:
@@ -73,15 +67,16 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
     kind = type(function := settled(function))
     if kind is BoundMethod:
         return _giving(_call_method(tracer, function.owner, function.name, args, kwargs))
-    if kind is types.MethodType and host.generator_of(function) is None:
+    if purity.generator_of(function) is not None:
+        return _giving(_draw(tracer, function, args, kwargs))
+    if kind is types.MethodType:
         inner, instance = (attributes.part(tracer, function, name) for name in ("__func__", "__self__"))
         return prepare(tracer, inner, (instance, *args), kwargs)
     if (result := _known_call(tracer, function, args, kwargs)) is not MISSING:
         return _giving(result)
     if kind is types.FunctionType:
-        if _is_seen(str(function.__globals__.get("__name__")), function.__code__.co_filename):
-            if twin := _twin(tracer, function, len(args)):
-                return _entering(tracer, twin, args, kwargs)
+        if _is_seen(function) and (twin := _twin(tracer, function, len(args))):
+            return _entering(tracer, twin, args, kwargs)
     elif issubclass(kind, functools.partial) and not attributes.special_method(tracer, function, "__call__"):
         inner, first, named = (attributes.part(tracer, function, name) for name in ("func", "args", "keywords"))
         named = named if function in tracer.own else containers.as_dict(tracer, named)
@@ -103,28 +98,17 @@ def _unseen(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
     return unseen.prepare(tracer, function, args, kwargs)
 
 
-_NAMED = (types.FunctionType, types.BuiltinFunctionType, type)
-
-
 def _known_call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result, if the tracer knows what the function does without seeing into it. Otherwise MISSING."""
-    kind, recording = type(function), tracer.recording
-    if kind in (types.BuiltinMethodType, types.MethodWrapperType) and not isinstance(
-        function.__self__, types.ModuleType | type | None
-    ):
+    kind = type(function)
+    is_bound = kind in (types.BuiltinMethodType, types.MethodWrapperType)
+    if is_bound and not isinstance(function.__self__, types.ModuleType | type | None):
         return _builtin_method(tracer, function, args, kwargs)
-    role = roles.get(function) if kind is types.FunctionType else None
-    model = models.model_of(function)
-    if not (role or model or host.is_numpys(function)):
+    role, model = roles.get(function) if kind is types.FunctionType else None, models.model_of(function)
+    if not (role or model or purity.is_numpys(function)):
         return MISSING
-    if (
-        (generator := host.generator_of(function)) is not None
-        and kind is not types.FunctionType
-        and hasattr(function, "__self__")
-    ):
-        attributes.part(tracer, function, "__self__"), attributes.part(tracer, function, "__name__")
-    elif recording and (generator is None or not hasattr(function, "__self__")):
-        recording.pin(function)
+    if tracer.recording:
+        tracer.recording.pin(function)
     if model:
         return model(tracer, *args, **kwargs)
     if role is Role.BUILDS:
@@ -139,6 +123,16 @@ def _known_call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: di
     return operations.apply(tracer, function, *args, **kwargs)
 
 
+def _draw(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A method of one of NumPy's generators, or `np.random.seed`."""
+    if hasattr(function, "__self__"):
+        for name in ("__self__", "__name__"):
+            attributes.part(tracer, function, name)
+    elif tracer.recording:
+        tracer.recording.pin(function)
+    return operations.apply(tracer, function, *args, **kwargs)
+
+
 def _untraced(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     token = active.set(None)
     try:
@@ -149,7 +143,7 @@ def _untraced(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict
 
 def _builtin_method(tracer: Tracer, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     owner, name = (attributes.part(tracer, method, part) for part in ("__self__", "__name__"))
-    if type(owner) is np.ufunc or host.generator_of(method) is not None:
+    if type(owner) is np.ufunc:
         return operations.apply(tracer, method, *args, **kwargs)
     if type(method) is types.MethodWrapperType:
         model = models.model_of(getattr(method.__objclass__, name))
@@ -159,7 +153,7 @@ def _builtin_method(tracer: Tracer, method: Any, args: tuple[Any, ...], kwargs: 
     if type(owner) is types.GeneratorType and owner in tracer.own:
         return method(*args, **kwargs)
     if type(owner) in (list, tuple) and name in ("index", "count"):
-        return models.pure(Method(name))(tracer, owner, *args, **kwargs)
+        return builtins.pure(Method(name))(tracer, owner, *args, **kwargs)
     return containers.call_method(tracer, owner, name, args, kwargs)
 
 
@@ -168,7 +162,7 @@ def _call_method(tracer: Tracer, owner: Any, name: str, args: tuple[Any, ...], k
     owner = settled(owner)
     if tracer.takes_for_array(owner) or (isinstance(real(owner), np.generic) and name not in ("item", "is_integer")):
         return operations.apply(tracer, Method(name), owner, *args, **kwargs)
-    result = models.of_plain_value(tracer, owner, name, args, kwargs)
+    result = builtins.of_plain_value(tracer, owner, name, args, kwargs)
     return unseen.call_on_host(tracer, Method(name), (owner, *args), kwargs) if result is MISSING else result
 
 
@@ -180,7 +174,8 @@ def _twin(tracer: Tracer, function: types.FunctionType, given: int) -> types.Fun
     defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
     if function not in tracer.own:
         tracer.expect("{}.__code__ is {}", function, Constant(code))
-        tracer.observe(function.__globals__, "{}.__globals__", function)
+        with tracer.recorded() as recording:
+            recording.read_globals(function)
         for place, cell in enumerate(function.__closure__ or ()):
             tracer.outside_cells.setdefault(id(cell), (cell, function, place))
             if tracer.outside_cells[id(cell)][1] is not function:
@@ -202,10 +197,7 @@ def _entering(
     if active.get() is None:  # it has turned plain
         args, kwargs = real(args), {name: real(x) for name, x in kwargs.items()}
     call = functools.partial(twin, *args, **kwargs)
-    return _giving(tracer.own.add(call())) if twin.__code__.co_flags & _GENERATOR else call
-
-
-_GENERATOR = 0x20  # CO_GENERATOR
+    return _giving(tracer.own.add(call())) if twin.__code__.co_flags & inspect.CO_GENERATOR else call
 
 
 def _instance(tracer: Tracer, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -221,7 +213,7 @@ def _instance(tracer: Tracer, kind: type, args: tuple[Any, ...], kwargs: dict[st
     new, init = (attributes.class_attribute(tracer, kind, name) for name in ("__new__", "__init__"))
     has_own_init = type(init) is types.FunctionType
     for function in (getattr(new, "__func__", None), init if has_own_init else None):
-        if function and not _is_seen(str(function.__globals__.get("__name__")), function.__code__.co_filename):
+        if function and (type(function) is not types.FunctionType or not _is_seen(function)):
             return MISSING
     if not has_own_init and init is not vars(object)["__init__"]:
         return MISSING

@@ -62,9 +62,7 @@ def store_cell(tracer: Tracer | None, closing: types.FunctionType, value: Any) -
         return
     tracer.observe(cell, space.path, space.owner)
     tracer.effects.add(space, "cell_contents", setattr, cell, "cell_contents", value)
-    if (
-        tracer.reason is not None and not tracer.is_explaining
-    ):  # unseen code may have made the closure around our own cell
+    if tracer.has_run_unseen_code:  # which may have made this closure around a variable of a frame that is running
         tracer.barrier("it assigns to a variable of an outer function")
 
 

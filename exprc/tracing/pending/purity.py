@@ -1,0 +1,135 @@
+"""What is known about NumPy's callables: which only compute, which draw, and which give a shape that varies."""
+
+import operator
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+from exprc.tracing.values import Method
+
+DISPATCHED = type(np.sum)  # the type of NumPy's functions that take part in its protocol
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The functions that take part in NumPy's protocol only compute, but for these.
+_ACTING = _names(
+    "put place putmask copyto fill_diagonal put_along_axis save savez savez_compressed savetxt array2string "
+    "array_repr array_str shares_memory may_share_memory broadcast_arrays"
+)
+# Of its other functions and classes, these only compute.
+_COMPUTING = _names(
+    "array asarray asanyarray ascontiguousarray asfortranarray asarray_chkfinite zeros ones empty full arange eye "
+    "identity tri indices hanning hamming bartlett blackman kaiser triu_indices tril_indices diag_indices fftfreq "
+    "rfftfreq dtype finfo iinfo issubdtype isdtype promote_types broadcast_shapes default_rng"
+)
+_COMPUTING_METHODS = _names(
+    "all any argmax argmin argpartition argsort astype choose clip compress conj conjugate copy cumprod cumsum "
+    "diagonal dot flatten max mean min nonzero prod ravel repeat reshape round searchsorted squeeze std sum swapaxes "
+    "take trace transpose var view item tolist"
+)
+_NOT_DRAWS = _names("shuffle get_state set_state spawn")
+# What these give has a shape or a dtype that depends on the data, so a replay would seldom hold.
+_VARYING = _names(
+    "nonzero flatnonzero argwhere extract compress bincount trim_zeros unique unique_all unique_counts unique_inverse "
+    "unique_values intersect1d union1d setdiff1d setxor1d roots poly eig eigvals lstsq real_if_close"
+)
+_AUGMENTED = [name for name in operator.__all__ if name[0] == "i" and {name[1:], f"{name[1:]}_"} & {*operator.__all__}]
+_WRITING_OPERATORS = frozenset(getattr(operator, name) for name in ("setitem", "delitem", *_AUGMENTED))
+_NEVER_FAILING = (np.sort, np.argsort, np.cumprod, Method("argsort"))
+_INDEX_MAKERS = (np.r_, np.c_, np.mgrid, np.ogrid, np.s_, np.index_exp)
+
+# Their results follow from shapes and dtypes alone, which a replay has guarded.
+ABOUT_LAYOUT = frozenset((np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.result_type))
+TO_PYTHON = (Method("item"), Method("tolist"))
+
+
+def ufunc_of(function: Any) -> np.ufunc | None:
+    """The ufunc that the callable is, or is a method of."""
+    owner = function.__self__ if type(function) is types.BuiltinMethodType else function
+    return owner if type(owner) is np.ufunc else None
+
+
+def is_operator(function: Any) -> bool:
+    return type(function) is types.BuiltinFunctionType and (function.__module__ == "_operator" or function is divmod)
+
+
+def is_index_maker(value: Any) -> bool:
+    return any(value is maker for maker in _INDEX_MAKERS)
+
+
+def is_numpys(function: Any) -> bool:
+    """Whether it is one of NumPy's callables that may have a formula or be a host step."""
+    kind = type(function)
+    if kind is DISPATCHED or ufunc_of(function) or is_draw(function):
+        return True
+    if kind is type and issubclass(function, np.generic):
+        return True
+    is_named = kind in (types.BuiltinFunctionType, types.FunctionType, type) or function is np.dtype
+    if not (is_named and function.__name__ in _COMPUTING):
+        return False
+    return any(getattr(module, function.__name__, None) is function for module in (np, sys.modules.get("numpy.fft")))
+
+
+def _random() -> Any:
+    """`numpy.random`, unless it has not been imported, or another thread has only begun to import it."""
+    module = sys.modules.get("numpy.random")
+    return module if hasattr(module, "test") else None
+
+
+def is_generator(value: Any) -> bool:
+    random = _random()
+    return random is not None and type(value) in (random.Generator, random.RandomState)
+
+
+def global_generator() -> Any:
+    return _random().normal.__self__
+
+
+def generator_of(function: Any) -> Any:
+    """The random generator that the callable draws from or seeds, if it is one of NumPy's."""
+    if (random := _random()) is None:
+        return None
+    if function is random.seed:
+        return global_generator()
+    is_method = type(function) in (types.MethodType, types.BuiltinMethodType)
+    return function.__self__ if is_method and is_generator(function.__self__) else None
+
+
+def is_draw(function: Any) -> bool:
+    """Whether it may give another result each time, for the same arguments."""
+    random = _random()
+    return random is not None and (function is random.default_rng or generator_of(function) is not None)
+
+
+def only_computes(function: Any) -> bool:
+    """Whether it changes nothing but a generator's state and arrays that it is given as outputs."""
+    name = getattr(function, "__name__", "")
+    if generator_of(function) is not None:
+        return name not in _NOT_DRAWS and not name.startswith("_")
+    if type(function) is Method:
+        return name in _COMPUTING_METHODS
+    if ufunc := ufunc_of(function):  # one that `frompyfunc` made calls Python
+        return name != "at" and any("O" not in types for types in ufunc.types)
+    return function not in _WRITING_OPERATORS and name not in _ACTING
+
+
+def has_varying_shape(function: Any, arrays: list[Any], argument_count: int) -> bool:
+    name = getattr(function, "__name__", "")
+    if function is operator.getitem:
+        return any(index.dtype.kind == "b" for index in arrays[1:])
+    is_selecting = (name == "repeat" and len(arrays) > 1) or (name == "where" and argument_count == 1)
+    return bool(arrays) and (name in _VARYING or is_selecting)
+
+
+def cannot_fail(function: Any, arrays: list[Any], has_numbers: bool) -> bool:
+    """Whether it gives one shape and dtype, and raises nothing, for any values of the arrays and traced numbers."""
+    if function in _NEVER_FAILING:
+        return not has_numbers
+    has_integers = any(array.dtype.kind in "iu" for array in arrays[1:])  # which may be indices or exponents
+    is_elementwise = type(function) is np.ufunc or is_operator(function)
+    return is_elementwise and not has_integers and not (has_numbers and function is operator.getitem)

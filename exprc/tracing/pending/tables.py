@@ -1,0 +1,83 @@
+"""NumPy's operations on constants, such as `np.linalg.inv(np.eye(3))`. They run once, and a replay holds the result."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.array import constants, mutation
+from exprc.array.expr import Expr
+from exprc.engines.tensor import leaf_node
+from exprc.errors import ExprcError
+from exprc.tracing.pending.layouts import memory_order
+from exprc.tracing.pending.operands import Operands
+from exprc.tracing.pending.redo import Operation, weakened
+from exprc.tracing.values import Lazy, is_plain
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+MAX_INTERPRETED = 1 << 20  # elements of a constant formula. A larger one is left to kernels
+
+
+def is_constant(array: Any) -> bool:
+    is_formula = type(array) is Lazy and isinstance(array._expr, Expr)
+    return is_formula and math.prod(array._expr._node.shape) <= MAX_INTERPRETED and array._expr._is_constant()
+
+
+def value_of(operand: Any) -> Any:
+    """A constant's value, with the memory order that NumPy would have given it. It cannot be written to."""
+    if type(operand) is not Lazy:
+        return operand
+    expr = operand._expr
+    value, order = constants.value_of(expr._node), memory_order(expr)
+    if order:
+        value = np.ascontiguousarray(value.transpose(order)).transpose(np.argsort(order))
+        value.flags.writeable = False
+    return value[()] if mutation.is_number(expr) else value
+
+
+def arrays_in(result: Any) -> list[Any]:
+    if isinstance(result, tuple | list):
+        return [array for item in result for array in arrays_in(item)]
+    return [result] if isinstance(result, np.ndarray) else []
+
+
+def can_hold(result: Any) -> bool:
+    """Whether it is only plain values, and separate dense arrays that kernels can read. A view of an operand is not."""
+    arrays = arrays_in(result)
+    are_apart = not any(np.may_share_memory(x, y) for number, x in enumerate(arrays) for y in arrays[:number])
+    return are_apart and _is_table(result)
+
+
+def _is_table(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_table, value))
+    if type(value) is not np.ndarray:
+        return is_plain(value)
+    try:
+        leaf_node(value)
+    except ExprcError:
+        return False
+    return bool(value.flags.writeable and value.flags.forc and value.dtype.isnative)
+
+
+def held(tracer: Tracer, function: Any, operands: Operands, result: Any) -> Any:
+    """The result with lazy arrays for its tables, so that the function never gets the arrays that a replay holds."""
+    given = _lazily(tracer, result)
+    if arrays_in(result):
+        results = weakened(tuple(given) if isinstance(given, tuple) else given)
+        tracer.work.operations.append(Operation(function, *operands.converted(weakened), results))
+        tracer.costs.add_operation(1, weight=0)
+    return given
+
+
+def _lazily(tracer: Tracer, value: Any) -> Any:
+    if type(value) is not np.ndarray:
+        return tracer.own.rebuilt(value, functools.partial(_lazily, tracer))
+    table = mutation.Array(leaf_node(value), value.strides)
+    tracer.work.made_by_numpy.add(table._node)
+    return tracer.work.new_lazy(table, is_dsl=False, is_dense=tracer.gives_tensors)

@@ -1,0 +1,264 @@
+"""The operations that a call has made on lazy arrays, and has not yet run."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from exprc.array import constants, mutation
+from exprc.array.differentiating import open_marks, with_history, without_value
+from exprc.array.expr import Expr
+from exprc.engines.tensor import Tensor
+from exprc.errors import ExprcError
+from exprc.ir.nodes import Node
+from exprc.tracing import costs
+from exprc.tracing.frames import traceback_at
+from exprc.tracing.pending import checks, launching, outputs
+from exprc.tracing.pending.checks import Requirement
+from exprc.tracing.pending.launching import Launch
+from exprc.tracing.pending.memory import Memories, Memory, copy_leaves
+from exprc.tracing.pending.outputs import Fates, Output, nodes_of, parts_of
+from exprc.tracing.pending.redo import Operation, redo
+from exprc.tracing.values import Lazy, real
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+
+class Work:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._numbers = itertools.count()
+        self._alive: weakref.WeakValueDictionary[int, Lazy] = weakref.WeakValueDictionary()
+        self.memories = Memories()
+        self.operations: list[Operation] = []
+        self.requirements: list[Requirement] = []
+        self.made_by_numpy: set[Node] = set()
+        self.can_redo = True  # every pending operation means the same on real arrays
+        # `explain` writes nothing. This has each array that it would have written, and what that would now hold.
+        self._shadows: dict[int, tuple[Any, Any]] = {}
+
+    def new_lazy(self, expr: Any, *, is_dsl: bool, is_dense: bool, library: Any = None) -> Lazy:
+        number = next(self._numbers)
+        lazy = self._alive[number] = Lazy(expr, number, is_dsl=is_dsl, is_dense=is_dense, library=library)
+        return lazy
+
+    def __contains__(self, lazy: Lazy) -> bool:
+        return lazy._number in self._alive
+
+    def forget(self, lazies: Iterable[Lazy]) -> None:
+        """These need not, or cannot, be computed."""
+        for lazy in lazies:
+            self._alive.pop(lazy._number, None)
+
+    def forget_cotangents(self) -> None:
+        """A hand-written `backward` has ended. What it made of its gradient has a value only in the backward pass."""
+        alive = list(self._alive.values())
+        unknown = without_value(nodes_of(alive))
+        self.forget([lazy for lazy in alive if not unknown.isdisjoint(nodes_of([lazy]))])
+
+    def is_empty(self) -> bool:
+        return not (self.operations or self._alive or self.memories.written)
+
+    def present(self, value: Any) -> Any:
+        """The real value, with what `explain` would have written to it."""
+        value = real(value)
+        return self._shadows[id(value)][1] if id(value) in self._shadows else value
+
+    def peek(self, expr: Any) -> Any:
+        """The present value of an expression, on the host. Nothing else is computed, and nothing is written."""
+        self.verify()
+        launch = Launch(self._tracer, [*map(outputs.root_of, parts_of(expr))])
+        value = outputs.assembled(expr, [launch.to_user(storage, "", as_tensor=False) for storage in launch.run()])
+        return value[()] if mutation.is_number(expr) else value
+
+    # Errors
+
+    def verify(self) -> None:
+        """Raise now whatever the pending operations would raise because of their values."""
+        if self.requirements and not self._tracer.has_no_data():
+            if checks.hold(self._tracer, self.requirements):
+                self.requirements = []
+            else:
+                self._fail()
+
+    def _fail(self) -> None:
+        """A requirement does not hold, and nothing has been written. NumPy has the last word, if it can be asked."""
+        tracer = self._tracer
+        tracer.abandon_recording()
+        if self.can_redo and not tracer.is_explaining:
+            self._redo()
+            return
+        requirements, self.requirements = self.requirements, []
+        failed = next((x for x in requirements if not checks.hold(tracer, [x])), requirements[0])
+        earlier = dict(failed.versions)
+        for memory in self.memories.written:
+            memory.expr._node = earlier.get(memory, memory.leaf)
+        tracer.effects.drop_from(failed.effects)
+        self.forget([lazy for lazy in self._alive.values() if lazy._number >= failed.first_lazy])
+        self.can_redo = False
+        raise failed.error.with_traceback(traceback_at(failed.line))
+
+    def next_number(self) -> int:
+        return next(self._numbers)
+
+    def flush_for_error(self) -> None:
+        """The call is raising. Its writes are made, and no kernel is compiled for a variable that only it holds."""
+        tracer = self._tracer
+        if self.can_redo and tracer.may_use_numpy():
+            self._redo()
+            return
+        tracer.own.drop_unused()
+        reachable = tracer.own.arrays_in([*tracer.effects.values(), *tracer.own])
+        kept = {id(lazy) for lazy in outputs.with_parents([x for x in reachable if type(x) is Lazy])}
+        self.forget([lazy for lazy in self._alive.values() if id(lazy) not in kept])
+        self.flush(is_last=True)
+
+    # Running
+
+    def flush(self, wanted: Sequence[Any] = (), *, is_last: bool = False, is_exposed: bool = False) -> None:
+        """Make the pending writes, and compute each lazy array that is alive and need not stay lazy.
+
+        What is `wanted` is computed even if it had better stay. If `is_exposed`, unseen code runs next.
+        """
+        self._tracer.own.drop_unused()
+        if self.is_empty():
+            self.memories.start_again()
+            return
+        fates = Fates(self._tracer, list(self._alive.values()), wanted, is_last)
+        stored = sum(math.prod(node.shape) for node in nodes_of(fates.computed))
+        stored += sum(memory.expr.size for memory in self.memories.written)
+        if self._is_for_numpy(fates.computed, stored):
+            self._redo()
+        elif not self._launch(fates, stored, is_last, is_exposed):
+            self._fail()
+
+    def _is_for_numpy(self, computed: Sequence[Lazy], stored: int) -> bool:
+        tracer = self._tracer
+        if any(lazy._library is not None for lazy in computed):
+            tracer.stop_recording("it needs one of another library's arrays as that library would give it")
+            if not self.can_redo:
+                tracer.refuse_library()
+            return not tracer.is_explaining
+        if any(not isinstance(lazy._expr, Expr) for lazy in computed):
+            tracer.stop_recording("the shape of `x[mask]` depends on the data")
+            stored = tracer.costs.passes  # a kernel would compute the elements that the mask drops
+        is_cheaper = tracer.costs.saving(stored) < costs.LAUNCH or tracer.plain_reason is not None
+        return is_cheaper and self.can_redo and tracer.recording is None and tracer.may_use_numpy()
+
+    def _redo(self) -> None:
+        operations, alive = self.operations, dict(self._alive)
+        self._finish(alive.values())
+        self.memories.start_again()
+        if failure := redo(operations, alive):
+            self._tracer.effects.drop_from(failure.effects)
+            raise failure.error
+
+    def _finish(self, done: Iterable[Lazy]) -> None:
+        self.forget(done)
+        self.operations, self.requirements, self.made_by_numpy = [], [], set()
+        self.can_redo = not self._alive
+        self._tracer.costs.operations = self._tracer.costs.passes = 0
+
+    def _launch(self, fates: Fates, stored: int, is_last: bool, is_exposed: bool) -> bool:
+        """False if a requirement does not hold, and then nothing has been written."""
+        tracer, memories, bases = self._tracer, self.memories, fates.bases()
+        tracer.costs.add_launch(stored)
+        new = self._outputs(fates)
+        written = [memory for memory in memories.written if memory.is_written]
+        self._keep_valid(fates.staying, written, is_exposed)
+        for_kernels = self._cut_into_chunks(new, written, is_last) if tracer.is_chunked else new
+        if tracer.recording and self.made_by_numpy:
+            self._use_tables(for_kernels, written)
+        if not self._run(for_kernels, written, is_last):
+            return False
+        if tracer.is_explaining and is_last:
+            return True
+        kept = [(x.owner, x.data, x.expr) for base in bases.values() if (x := memories.of(base))]
+        kept += [(x.value, x.value, x.expr) for x in new if id(x.expr) in bases]
+        parts = iter(new)
+        for lazy in fates.computed:
+            values = [next(parts).value for _ in parts_of(lazy._expr)]
+            lazy._value, lazy._expr = outputs.assembled(lazy._expr, values), None
+        for lazy in fates.views:
+            outputs.take_view(tracer, lazy)
+        self._finish(fates.computed + fates.views)
+        memories.start_again([(owner, self.present(data), expr) for owner, data, expr in kept])
+        return True
+
+    def _outputs(self, fates: Fates) -> list[Output]:
+        """The parts of each array to compute, in order, and then the bases that only views hold."""
+        as_tensors = self._tracer.gives_tensors
+        new = [Output(x, lazy, f"s{lazy._number}", as_tensors) for lazy in fates.computed for x in parts_of(lazy._expr)]
+        for base in [mutation.base_of(lazy._expr) for lazy in fates.dense_views]:
+            if self.memories.of(base) is None and not any(output.expr is base for output in new):
+                new.append(Output(base, None, f"s{self.next_number()}", as_tensors))
+        return new
+
+    def _keep_valid(self, staying: Sequence[Lazy], written: Sequence[Memory], is_exposed: bool) -> None:
+        """A formula that stays pending must not see what is written next, by this launch or by unseen code."""
+        tracer, marks = self._tracer, open_marks.get()
+        if marks and is_exposed:
+            arrays = [memory.expr._node for memory in written if type(memory.data) is not Tensor]
+            if not with_history(arrays).isdisjoint(arrays):
+                tracer.refuse_to_lose_gradient("it is written to an array that code which exprc cannot see may read")
+        roots = [*nodes_of(staying), *(marks or ())]
+        changing = None if is_exposed else {id(memory.leaf.value) for memory in written}
+        for memory in written if roots else ():  # the leaf that a write goes to must stay the real array
+            memory.leaf = constants.Varying(memory.leaf.step, (), memory.leaf.value)
+        if copy_leaves(roots, changing):
+            tracer.stop_recording("it writes to an array that a pending formula reads")
+
+    def _use_tables(self, new: Sequence[Output], written: Sequence[Memory]) -> None:
+        roots = [*(output.root for output in new), *(memory.expr._node for memory in written)]
+        nodes = iter(constants.with_tables(roots, self.made_by_numpy))
+        for output in new:
+            output.root = next(nodes)
+        for memory in written:
+            memory.expr._node = next(nodes)
+
+    def _cut_into_chunks(self, new: Sequence[Output], written: Sequence[Memory], is_last: bool) -> list[Output]:
+        """Give Dask arrays to the outputs that depend on one. The rest are left."""
+        chunked = [output for output in new if output.is_chunked(is_last)]
+        if any(output.lazy is not None and output.lazy._expr is not output.expr for output in chunked):
+            self._tracer.refuse_without_data("the shape of `x[mask]` depends on the data")
+        arrays = launching.as_dask_arrays(self._tracer, [output.root for output in chunked], written)
+        for output, array in zip(chunked, arrays, strict=True):
+            output.value = array
+        self.requirements = [x for x in self.requirements if not launching.is_chunked(x.holds()._node)]
+        return [output for output in new if output not in chunked]
+
+    def _run(self, new: Sequence[Output], written: Sequence[Memory], is_last: bool) -> bool:
+        tracer, roots = self._tracer, [output.root for output in new]
+        only_plans = tracer.is_explaining and is_last
+        if self.requirements and checks.need_own_plan(tracer, self.requirements, roots, written):
+            if not checks.hold(tracer, self.requirements, only_plans):
+                return False
+            self.requirements = []
+        if not (roots or written):
+            return True
+        if only_plans:
+            Launch(tracer, roots, written, is_last).explain(may_fail=bool(self.requirements))
+            return True
+        shadowed, written = (written, []) if tracer.is_explaining else ([], written)
+        launch = Launch(tracer, [*roots, *(memory.expr._node for memory in shadowed)], written, is_last)
+        names = [*(output.name for output in new), *(f"s{self.next_number()}" for _ in shadowed)]
+        try:
+            storages = iter(launch.run(names, may_fail=bool(self.requirements)))
+        except ExprcError as error:
+            if error.code in checks.FAULTS and self.requirements and not checks.hold(tracer, self.requirements):
+                return False
+            self._finish(list(self._alive.values()))
+            self.memories.start_again()
+            tracer.refuse(error)
+        for output in new:
+            output.finish(tracer, launch.to_user(next(storages), output.name, tracer.gives_tensors))
+        for memory in shadowed:
+            array = launch.to_user(next(storages), "", as_tensor=type(memory.data) is Tensor)
+            self._shadows[id(memory.owner)] = memory.owner, array
+        if shadowed and tracer.recording:  # a replay would have written here
+            tracer.recording.note_write()
+        return True

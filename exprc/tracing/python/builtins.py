@@ -1,0 +1,189 @@
+"""Models of the built-in functions that compute, format, or make an object."""
+
+from __future__ import annotations
+
+import cmath
+import collections
+import functools
+import math
+import operator
+import types
+import typing
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.array.differentiating import is_differentiating
+from exprc.tracing.pending import libraries, operations
+from exprc.tracing.python import containers, iteration, operators
+from exprc.tracing.python.models import Model, models
+from exprc.tracing.syntax.compiling import make_function
+from exprc.tracing.values import MISSING, Lazy, Method, is_plain, name_of, settled
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+# Pure functions of plain values
+
+
+def _holds_numbers(tracer: Tracer, value: Any) -> bool:
+    """Whether it is an array whose conversion to a number runs only NumPy's code."""
+    is_objects = type(value) is np.ndarray and value.dtype.hasobject
+    return tracer.takes_for_array(value) and not is_objects and libraries.template_of(value) is None
+
+
+def pure(function: Any) -> Model:
+    def model(tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+        if any(map(tracer.takes_for_array, args := tuple(map(settled, args)))):
+            why = f"Python needs the value of an array for {name_of(function)}"
+            if not all(is_plain(x) or _holds_numbers(tracer, x) for x in (*args, *kwargs.values())):
+                return MISSING
+            values = [tracer.value_of(x, why, only_looks=function in (bool, int)) for x in args]
+            return function(*values, **{name: tracer.value_of(x, why) for name, x in kwargs.items()})
+        copies = [containers.plain_copy(tracer, x) for x in (*args, *kwargs.values())]
+        if any(x is MISSING for x in copies):
+            return MISSING
+        result = tracer.tape.compute(
+            function, tuple(copies[: len(args)]), dict(zip(kwargs, copies[len(args) :], strict=True))
+        )
+        return tracer.own.add(result) if type(result) in (list, set, dict) else result
+
+    return model
+
+
+for _function in (
+    *(int, float, complex, range, ord, chr, bin, hex, oct, bytes, operator.index),
+    *(x for module in (math, cmath) for x in vars(module).values() if type(x) is types.BuiltinFunctionType),
+):
+    models(_function)(pure(_function))
+
+
+@models(round)
+def _round(tracer: Tracer, /, number: Any, ndigits: Any = None) -> Any:
+    is_formula = type(number := settled(number)) is Lazy and number._library is None and ndigits is not None
+    if is_formula and (number._is_dense or tracer.type_of(number) is not np.ndarray):
+        return operations.apply(tracer, np.round, number, ndigits)
+    return pure(round)(tracer, number, ndigits)
+
+
+def of_plain_value(tracer: Tracer, owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A method of a string, a number or the like."""
+    if type(owner) is str and name == "join" and len(args) == 1:
+        args = (iteration.listed(tracer, args[0]),)
+        if (result := pure(Method(name))(tracer, owner, *args)) is MISSING:
+            return tracer.run_unseen("it joins what is not text", owner.join, *args)
+        return result
+    if type(owner) is str and name == "format":
+        shown = operators.showable(tracer, (args, tuple(kwargs.values())))
+        return shown if shown is MISSING else owner.format(*shown[0], **dict(zip(kwargs, shown[1], strict=True)))
+    return pure(Method(name))(tracer, owner, *args, **kwargs)
+
+
+@models(slice)
+def _slice(tracer: Tracer, *bounds: Any) -> Any:
+    return slice(*bounds)
+
+
+@models(typing.cast)
+def _cast(tracer: Tracer, typ: Any, val: Any) -> Any:
+    return val
+
+
+# Operators
+
+
+def _binary(name: str) -> Model:
+    return lambda tracer, left, right, /: operators.binary(tracer, name, left, right)
+
+
+for _name, _operator in operators.BINARY.items():
+    models(_operator.function, *[pow] * (_name == "Pow"))(_binary(_name))
+for _name, _function in operators.UNARY.items():
+    models(_function, *[abs] * (_name == "abs"))(
+        functools.partial(lambda name, tracer, x, /: operators.unary(tracer, name, x), _name)
+    )
+models(bool, operator.truth)(lambda tracer, value=False, /: operators.truth(tracer, value))
+models(operator.not_)(lambda tracer, value, /: not operators.truth(tracer, value))
+models(operator.getitem)(containers.item)
+models(operator.setitem)(containers.store_item)
+models(len)(containers.length)
+
+
+# Text
+
+
+def _text(function: Any) -> Model:
+    def model(tracer: Tracer, *args: Any) -> Any:
+        shown = operators.showable(tracer, args)
+        return shown if shown is MISSING else function(*shown)
+
+    return model
+
+
+for _function in (str, repr, ascii, format):
+    models(_function)(_text(_function))
+
+
+@models(print)
+def _print(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
+    """Under `grad` it prints copies, and so needs nothing else computed."""
+    if not is_differentiating():
+        return MISSING
+    if tracer.is_explaining:
+        tracer.barrier("it prints")
+    tracer.stop_recording("it prints")
+    shown = operators.showable(tracer, args)
+    return shown if shown is MISSING else print(*shown, **options)
+
+
+# Making objects
+
+models(object.__init__)(lambda tracer, instance, /: None)
+models(object)(lambda tracer, /: tracer.own.add(object()))
+models(tuple.__new__)(lambda tracer, kind, items, /: tuple.__new__(kind, iteration.listed(tracer, items)))
+models(tuple)(lambda tracer, items=(), /: items if type(items) is tuple else tuple(iteration.listed(tracer, items)))
+models(list)(lambda tracer, items=(), /: iteration.listed(tracer, items))
+models(collections.defaultdict)(lambda tracer, factory=None, /: tracer.own.add(collections.defaultdict(factory)))
+
+
+@models(object.__new__)
+def _new(tracer: Tracer, kind: Any, /) -> Any:
+    return MISSING if hasattr(kind, "__del__") else tracer.own.add(object.__new__(kind))
+
+
+@models(collections.deque)
+def _deque(tracer: Tracer, /, iterable: Any = (), maxlen: Any = None) -> Any:
+    return tracer.own.add(collections.deque(iteration.listed(tracer, iterable), containers.as_key(tracer, maxlen)))
+
+
+def _own(function: Any) -> Model:
+    return lambda tracer, /, *args, **kwargs: tracer.own.add(function(*args, **kwargs))
+
+
+for _function in (functools.partial, types.SimpleNamespace, types.CellType, make_function):
+    models(_function)(_own(_function))
+
+
+@models(np.errstate)
+def _errstate(tracer: Tracer, /, **settings: Any) -> Any:
+    return tracer.own.add(np.errstate(**settings)) if is_plain(tuple(settings.values())) else MISSING
+
+
+def _mapping(kind: Any) -> Model:
+    def model(tracer: Tracer, source: Any = (), /, **named: Any) -> Any:
+        return tracer.own.add(kind(containers.pairs_of(tracer, source), **named))
+
+    return model
+
+
+def _set(kind: Any) -> Model:
+    def model(tracer: Tracer, items: Any = (), /) -> Any:
+        return tracer.own.add(kind([containers.as_key(tracer, x) for x in iteration.listed(tracer, items)]))
+
+    return model
+
+
+for _function in (dict, collections.OrderedDict):
+    models(_function)(_mapping(_function))
+for _function in (set, frozenset):
+    models(_function)(_set(_function))

@@ -1,0 +1,191 @@
+"""Models of the built-in functions that take iterables. Each is the real one, on items and callbacks that are seen."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.tracing.python import attributes, containers, iteration, operators
+from exprc.tracing.python.models import Model, models
+from exprc.tracing.values import MISSING, Lazy, is_plain, real, settled
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+
+def callback(function: Any) -> Callable[..., Any]:
+    """For C code that calls it, whether or not the call is still being traced."""
+
+    def call(*args: Any) -> Any:
+        tracer = iteration.current()
+        return tracer.call(function, *args) if tracer else real(function)(*real(args))
+
+    return call
+
+
+def _test(function: Any) -> Callable[[Any], bool]:
+    def test(item: Any) -> bool:
+        outcome = item if function is None else callback(function)(item)
+        return operators.truth(tracer, outcome) if (tracer := iteration.current()) else bool(real(outcome))
+
+    return test
+
+
+def _iterator(function: Any, iterables: slice, first: Callable[[Any], Any] | None = None) -> Model:
+    """`iterables` picks those among the arguments. `first` converts a function that comes before them."""
+
+    def model(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
+        places = range(len(args))[iterables]
+        rest = [x for place, x in enumerate(args) if place not in places and not (first and place == 0)]
+        if not places or not is_plain((*rest, *options.values())):
+            return MISSING
+        given = [iteration.iterate(tracer, x) if place in places else x for place, x in enumerate(args)]
+        given = [x if place in places or first else containers.as_key(tracer, x) for place, x in enumerate(given)]
+        given[0] = first(args[0]) if first else given[0]
+        return tracer.own.add(function(*given, **{name: containers.as_key(tracer, x) for name, x in options.items()}))
+
+    return model
+
+
+_function: Any
+for _function in (zip, itertools.chain, itertools.product, itertools.zip_longest):
+    models(_function)(_iterator(_function, slice(None)))
+for _function in (
+    enumerate,
+    itertools.islice,
+    itertools.pairwise,
+    itertools.combinations,
+    itertools.permutations,
+    itertools.cycle,
+):
+    models(_function)(_iterator(_function, slice(1)))
+models(map)(_iterator(map, slice(1, None), callback))
+models(filter)(_iterator(filter, slice(1, 2), _test))
+
+
+@models(itertools.count)
+def _count(tracer: Tracer, /, *args: Any) -> Any:
+    return tracer.own.add(itertools.count(*containers.as_key(tracer, args))) if is_plain(args) else MISSING
+
+
+@models(itertools.repeat)
+def _repeat(tracer: Tracer, value: Any, /, *times: Any) -> Any:
+    return tracer.own.add(itertools.repeat(value, *containers.as_key(tracer, times)))
+
+
+@models(np.ndindex)
+def _ndindex(tracer: Tracer, /, *shape: Any) -> Any:
+    return tracer.own.add(np.ndindex(*containers.as_key(tracer, shape))) if is_plain(shape) else MISSING
+
+
+@models(iter)
+def _iter(tracer: Tracer, iterable: Any, /) -> Any:
+    is_iterator = hasattr(type(iterable), "__next__") and iterable not in tracer.own
+    return MISSING if is_iterator else iteration.iterate(tracer, iterable)
+
+
+@models(next)
+def _next(tracer: Tracer, iterator: Any, default: Any = MISSING, /) -> Any:
+    if iterator not in tracer.own and not attributes.special_method(tracer, iterator, "__next__"):
+        return MISSING
+    if type(iterator) is types.GeneratorType and default is MISSING:
+        return next(iterator)
+    if (item := iteration.following(tracer, iterator)) is MISSING and default is MISSING:
+        raise StopIteration
+    return default if item is MISSING else item
+
+
+@models(reversed)
+def _reversed(tracer: Tracer, sequence: Any, /) -> Any:
+    if type(sequence) is range:
+        return iteration.iterate(tracer, sequence[::-1])
+    if not (
+        containers.base_of(tracer, sequence)
+        or type(sequence) is str
+        or containers.dict_behind(tracer, sequence)
+        or type(settled(sequence)) in (np.ndarray, Lazy)
+    ):
+        return MISSING
+    return iteration.iterate(tracer, tuple(iteration.listed(tracer, sequence))[::-1])
+
+
+# Folding
+
+
+def _operate(name: str, left: Any, right: Any) -> Any:
+    """The call may turn plain between two items."""
+    tracer = iteration.current()
+    return (
+        operators.binary(tracer, name, left, right)
+        if tracer
+        else operators.BINARY[name].function(real(left), real(right))
+    )
+
+
+def _total(function: Any, name: str, identity: int) -> Model:
+    def model(tracer: Tracer, items: Any, /, start: Any = identity) -> Any:
+        values, numbers = iteration.iterate(tracer, items), []
+        for value in values:  # since Python 3.12, the real function adds floats more exactly than `+` does
+            numbers.append(value)
+            if not is_plain(settled(value)):
+                break
+        else:
+            if is_plain(start):
+                return tracer.tape.compute(function, ([*map(settled, numbers)],), {"start": start})
+        return functools.reduce(functools.partial(_operate, name), itertools.chain(numbers, values), start)
+
+    return model
+
+
+models(sum)(_total(sum, "Add", 0))
+models(math.prod)(_total(math.prod, "Mult", 1))
+models(math.fsum)(
+    lambda tracer, items, /: tracer.tape.compute(
+        math.fsum, ([containers.as_key(tracer, x) for x in iteration.listed(tracer, items)],), {}
+    )
+)
+models(any)(lambda tracer, items, /: any(map(_test(None), iteration.iterate(tracer, items))))
+models(all)(lambda tracer, items, /: all(map(_test(None), iteration.iterate(tracer, items))))
+models(functools.reduce)(
+    lambda tracer, function, items, /, *start: functools.reduce(
+        callback(function), iteration.iterate(tracer, items), *start
+    )
+)
+
+
+class _Ranked:
+    """An item's key, for the real `min`, `max` and `sorted` to compare."""
+
+    def __init__(self, key: Any) -> None:
+        self._key = key
+
+    def __lt__(self, other: _Ranked) -> bool:
+        return _test(None)(_operate("Lt", self._key, other._key))
+
+    def __gt__(self, other: _Ranked) -> bool:
+        return _test(None)(_operate("Gt", self._key, other._key))
+
+
+def _ordering(function: Any) -> Model:
+    def model(tracer: Tracer, first: Any, /, *others: Any, key: Any = None, **options: Any) -> Any:
+        if others and (function is sorted or options):
+            return MISSING
+        items = [*map(settled, [first, *others] if others else iteration.listed(tracer, first))]
+        if key is None and function is not sorted and items and is_plain(tuple(items)):
+            return tracer.tape.compute(function, (items,), {})
+        if "reverse" in options:
+            options["reverse"] = _test(None)(options["reverse"])
+        result = function(items, key=lambda item: _Ranked(item if key is None else callback(key)(item)), **options)
+        return tracer.own.add(result) if function is sorted else result
+
+    return model
+
+
+for _function in (min, max, sorted):
+    models(_function)(_ordering(_function))

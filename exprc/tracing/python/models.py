@@ -1,0 +1,52 @@
+"""What the tracer does for Python's built-in functions, which have no code to see into.
+
+A model takes the tracer and the call's arguments. For a call that must be real it gives MISSING, having done nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from exprc.tracing.values import MISSING
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+Model = Callable[..., Any]
+
+_models: dict[int, tuple[Any, Model]] = {}  # by the function's identity, since not every callable can be hashed
+_wrappers: list[type] = []
+
+
+def model_of(function: Any) -> Model | None:
+    entry = _models.get(id(function))
+    return entry and entry[1]
+
+
+def models(*functions: Any) -> Callable[[Model], Model]:
+    """A call that does not fit the model's own signature is left to the real function, which says what is wrong."""
+
+    def register(model: Model) -> Model:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return model(*args, **kwargs)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:
+                    raise
+                return MISSING
+
+        _models.update({id(function): (function, checked) for function in functions})
+        return model
+
+    return register
+
+
+def sees_through(kind: type) -> None:
+    """A call of one of this class's objects is a call of its `_function`. Making one changes nothing else."""
+    _wrappers.append(kind)
+    models(kind)(lambda tracer, *args, **kwargs: tracer.own.add(kind(*args, **kwargs)))
+
+
+def wrapped_function(tracer: Tracer, function: Any) -> Any:
+    return tracer.attribute(function, "_function") if type(function) in _wrappers else None

@@ -1,0 +1,132 @@
+"""Models of the built-in functions about types and attributes. They answer for a lazy array as for the real one."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.array.expr import Expr
+from exprc.engines.tensor import Tensor
+from exprc.tracing.python import attributes
+from exprc.tracing.python.models import models
+from exprc.tracing.values import MISSING, BoundMethod, Lazy, is_heap_type, real, settled
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+
+@models(type)
+def _type(tracer: Tracer, value: Any, /) -> Any:
+    return attributes.type_of(tracer, value)
+
+
+def _are_ordinary(classes: Any) -> bool:
+    """Whether testing for these classes runs none of the user's code."""
+    if isinstance(classes, tuple | types.UnionType):
+        return all(map(_are_ordinary, classes if isinstance(classes, tuple) else classes.__args__))
+    return type(classes) in (type, abc.ABCMeta, enum.EnumType) or (
+        isinstance(classes, type) and type(classes).__instancecheck__ is type.__instancecheck__
+    )
+
+
+@models(isinstance)
+def _isinstance(tracer: Tracer, value: Any, classes: Any, /) -> Any:
+    kind = attributes.type_of(tracer, value := settled(value))
+    if not _are_ordinary(classes) or attributes.lookup(kind, "__class__") is not vars(object)["__class__"]:
+        return MISSING
+    # Inside `jit`, a tensor and an expression have all that an array has.
+    is_expression = (type(value) is Lazy and value._is_dense) or type(value) is Tensor or tracer.is_chunked_array(value)
+    others = (
+        (np.ndarray, Expr) if is_expression and kind is not np.ndarray and not issubclass(kind, np.generic) else (Expr,)
+    )
+    return issubclass(kind, classes) or (is_expression and any(issubclass(x, classes) for x in others))
+
+
+@models(issubclass)
+def _issubclass(tracer: Tracer, kind: Any, classes: Any, /) -> Any:
+    return issubclass(kind, classes) if _are_ordinary(classes) and isinstance(kind, type) else MISSING
+
+
+@models(np.isscalar)
+def _isscalar(tracer: Tracer, element: Any) -> Any:
+    return (
+        issubclass(attributes.type_of(tracer, element), np.generic)
+        if type(settled(element)) is Lazy
+        else np.isscalar(real(element))
+    )
+
+
+@models(callable)
+def _callable(tracer: Tracer, value: Any, /) -> Any:
+    return (
+        type(value) is BoundMethod
+        or attributes.class_attribute(tracer, attributes.type_of(tracer, value), "__call__") is not MISSING
+    )
+
+
+@models(id)
+def _id(tracer: Tracer, value: Any, /) -> Any:
+    if not tracer.recording or not tracer.recording.known(value):
+        return id(value) if value in tracer.own and not tracer.recording else MISSING
+    tracer.expect("id({}) == {}", value, id(tracer.real(value)))
+    return id(tracer.real(value))
+
+
+@models(getattr)
+def _getattr(tracer: Tracer, owner: Any, name: Any, default: Any = MISSING, /) -> Any:
+    if type(name) is not str:
+        return MISSING
+    try:
+        return tracer.attribute(owner, name)
+    except AttributeError:
+        if default is MISSING:
+            raise
+        return default
+
+
+@models(hasattr)
+def _hasattr(tracer: Tracer, owner: Any, name: Any, /) -> Any:
+    if type(name) is not str:
+        return MISSING
+    owner = settled(owner)
+    if type(owner) is np.ndarray or (type(owner) is Lazy and not owner._is_dense and owner._library is None):
+        return hasattr(attributes.type_of(tracer, owner), name)
+    absent = object()
+    return _getattr(tracer, owner, name, absent) is not absent
+
+
+@models(setattr)
+def _setattr(tracer: Tracer, owner: Any, name: Any, value: Any, /) -> Any:
+    return attributes.store(tracer, owner, name, value) if type(name) is str else MISSING
+
+
+def _is_instance(value: Any) -> bool:
+    return is_heap_type(type(value)) and not isinstance(value, type | np.ndarray) and type(value) not in (Lazy, Tensor)
+
+
+@models(object.__setattr__)
+def _object_setattr(tracer: Tracer, owner: Any, name: Any, value: Any, /) -> Any:
+    return (
+        attributes.store_generic(tracer, owner, name, value) if _is_instance(owner) and type(name) is str else MISSING
+    )
+
+
+@models(object.__getattribute__)
+def _object_getattribute(tracer: Tracer, owner: Any, name: Any, /) -> Any:
+    return attributes.generic(tracer, owner, name) if _is_instance(owner) and type(name) is str else MISSING
+
+
+@models(vars)
+def _vars(tracer: Tracer, owner: Any, /) -> Any:
+    return (
+        tracer.attribute(owner, "__dict__") if type(owner).__dictoffset__ and not isinstance(owner, type) else MISSING
+    )
+
+
+@models(super)
+def _super(tracer: Tracer, start: Any, instance: Any, /) -> Any:
+    return super(start, instance)
