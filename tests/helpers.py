@@ -1,15 +1,21 @@
 """What many test files need."""
 
+import collections
+import copy
+import importlib
 import os
 import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from exprc import ExprcError, dsl
+from exprc import ExprcError, dsl, jit
+
+CALLS = 3  # after each change. The second may trace again, once it has seen which integers vary
 
 
 def floats(*shape, seed=0, dtype=np.float32):
@@ -75,3 +81,87 @@ def run_python(program, seconds=120, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+@contextmanager
+def python_runs():
+    """Lists each call that runs a jitted function's own Python, as "traced" or "plain". A replay adds nothing."""
+    module, runs = importlib.import_module("exprc.tracing.jit"), []
+    trace, call_plain = module.trace, module.call_plain
+
+    def counted_trace(*args):
+        runs.append("traced")
+        place, outcome = len(runs) - 1, trace(*args)
+        if outcome.tracer.plain_reason is not None:  # it turned plain on the way
+            runs[place] = "plain"
+        return outcome
+
+    def counted_plain(*args):
+        runs.append("plain")
+        return call_plain(*args)
+
+    with mock.patch.multiple(module, trace=counted_trace, call_plain=counted_plain):
+        yield runs
+
+
+def call_at(level, jitted, *arguments):
+    """The result of one more call, which `explain` must put at this level, and which must then run at it."""
+    explanation = jitted.explain(*arguments)
+    assert explanation.level == level, explanation
+    with python_runs() as runs:
+        result = jitted(*arguments)
+    assert runs[:1] == {"replay": [], "rerun": ["traced"], "plain": ["plain"]}[level], f"it ran as {runs}"
+    return result
+
+
+def assert_alike(actual, expected):
+    """Of the same types at every depth, and with the same values but for rounding."""
+    assert type(actual) is type(expected), f"{actual!r} is not of the type of {expected!r}"
+    match expected:
+        case np.ndarray() | np.generic() | float() if np.asarray(expected).dtype.kind in "fc":
+            np.testing.assert_allclose(actual, expected, 2e-5, 2e-5, strict=True)
+        case np.ndarray():
+            np.testing.assert_array_equal(actual, expected, strict=True)
+        case np.random.Generator():
+            assert actual.bit_generator.state == expected.bit_generator.state
+        case list() | tuple() | collections.deque():
+            for pair in zip(actual, expected, strict=True):
+                assert_alike(*pair)
+        case dict():
+            assert_alike(list(actual.items()), list(expected.items()))
+        case _ if actual is not expected and hasattr(expected, "__dict__"):
+            assert_alike(vars(actual), vars(expected))
+        case _:
+            assert actual is expected or actual == expected
+
+
+def assert_agrees(function, *arguments, **options):
+    """`assert_twins_agree` for a function whose state is all in its arguments."""
+    return assert_twins_agree(lambda: (function, *copy.deepcopy(arguments)), **options)
+
+
+def assert_twins_agree(build, *, level, engine=None, changes=(), host_steps=None):
+    """A jitted function has the results and the effects of the plain one over several calls, and runs at this level.
+
+    `build` gives a new function and its arguments, once for each side. Each of `changes` takes the arguments. Between
+    calls the elements of each array argument move round, so that a replay of old values shows. `host_steps` are the
+    last parts of their names.
+    """
+    (function, *ours), (plain, *theirs) = build(), build()
+    jitted = jit(function, engine=engine)
+    for change in (lambda *_: None, *changes):
+        change(*ours), change(*theirs)
+        for number in range(1, CALLS + 1):
+            result = call_at(level, jitted, *ours) if number == CALLS else jitted(*ours)
+            assert_alike((result, ours), (plain(*theirs), theirs))
+            for array in (*ours, *theirs):
+                if type(array) is np.ndarray and array.flags.writeable:
+                    array[...] = np.roll(array, 1)
+    if host_steps is not None:
+        assert [step.name.rpartition(".")[2] for step in jitted.explain(*ours).host_steps] == host_steps
+    return jitted
+
+
+def line_of(function, offset):
+    """How a report ends the place that is so many lines into a function."""
+    return f"{os.path.basename(function.__code__.co_filename)}:{function.__code__.co_firstlineno + offset}"
