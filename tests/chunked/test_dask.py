@@ -1,5 +1,6 @@
 """Jitted functions on Dask arrays."""
 
+import contextlib
 import os
 import signal
 import time
@@ -12,8 +13,8 @@ from distributed import Client, LocalCluster
 
 from bench.everyday import functions
 from exprc import ExprcError, grad, jit
-from tests.dsl.numpy_api.test_everyday_functions import several
-from tests.helpers import assert_close, floats, refused, softmax
+from tests.array.numpy_api.test_everyday_functions import several
+from tests.helpers import assert_close, call_at, floats, refused, softmax
 
 
 def assigned(a, b, v):
@@ -88,6 +89,35 @@ def test_what_cannot_be_lazy_is_refused():
     ):
         with refused(ExprcError, code):
             jit(function)(argument)
+
+
+@pytest.mark.parametrize(
+    "look",
+    [lambda y: bool(y.sum() > 0), lambda y: float(y[0]), lambda y: y.tolist(), lambda y: len(y[y > 0])],
+)
+def test_needing_a_value_is_refused_even_if_it_is_caught(look):
+    def catching(x):
+        with contextlib.suppress(Exception):
+            look(x * 2)
+        return x + 1
+
+    for function in (lambda x: look(x * 2), catching):
+        with refused(ExprcError, "data-dependent"):
+            jit(function)(da.ones(8, chunks=2))
+
+
+def test_outside_state_is_read_and_stored_on_every_call(monkeypatch):
+    def step(x, state):
+        state["calls"] += 1
+        state["latest"] = x * state["calls"] + np.sort(state["shift"])
+        return state["latest"].sum()
+
+    monkeypatch.delenv("EXPRC_JIT")
+    jitted, x, state = jit(step), floats(8), {"calls": 0, "shift": floats(8, seed=1)}
+    for calls in (1, 2, 3):
+        total = call_at("rerun", jitted, da.from_array(x, 3), state)
+        assert isinstance(total, da.Array) and isinstance(state["latest"], da.Array) and state["calls"] == calls
+        assert_close(state["latest"].compute(), x * calls + np.sort(state["shift"]))
 
 
 def test_a_cluster_reduces_more_than_it_can_hold_and_survives_a_killed_worker(tmp_path):

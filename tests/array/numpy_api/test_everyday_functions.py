@@ -12,14 +12,19 @@ def several(result):
     return result if isinstance(result, tuple) else (result,)
 
 
+def by_kernels(function, engine, *inputs):
+    """The results, none of which may come from NumPy itself."""
+    jitted = jit(function, engine=engine, fullgraph=True)
+    assert jitted.explain(*inputs).host_steps == ()
+    return several(jitted(*inputs))
+
+
 @pytest.mark.float64
 @pytest.mark.parametrize("function", functions.INPUTS, ids=lambda x: x.__name__)
 def test_a_function_runs_unchanged(engine, function):
     inputs = functions.inputs(function, small=True)
-    for actual, expected in zip(
-        several(jit(function, engine=engine)(*inputs)), several(function(*inputs)), strict=True
-    ):
-        assert actual.dtype == expected.dtype
+    for actual, expected in zip(by_kernels(function, engine, *inputs), several(function(*inputs)), strict=True):
+        assert type(actual) is type(expected) and actual.dtype == expected.dtype
         assert_close(actual, expected, 1e-5 if expected.dtype == np.float32 else 1e-11)
 
 
@@ -33,7 +38,7 @@ def by_products(a, b):
 )
 def test_nearest_neighbours_never_store_the_distances(function, width, most):
     engine, queries, points = CpuEngine(), floats(20_000, width), floats(20_000, width, seed=1)
-    found = several(jit(function, engine=engine)(queries, points))[0]
+    found = by_kernels(function, engine, queries, points)[0]
     assert engine.pool_stats().peak_bytes < most << 20
     some = slice(None, None, 401)
     assert_close(found[some], functions.nearest_neighbours(queries[some], points)[0], 0)
@@ -60,7 +65,5 @@ def test_tables_of_pairs_in_strips_and_unrolled(engine, monkeypatch, name, width
         return PAIRS[name](abs(a[:, None] - b).mean(-1))
 
     inputs = floats(71, width), floats(83, width)
-    for actual, expected in zip(
-        several(jit(function, engine=engine)(*inputs)), several(function(*inputs)), strict=True
-    ):
+    for actual, expected in zip(by_kernels(function, engine, *inputs), several(function(*inputs)), strict=True):
         assert_close(actual, expected, 1e-4)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from exprc import BoundsError, CpuEngine, DTypeError, ShapeError, jit
+from exprc import BoundsError, CpuEngine, ExprcError, ShapeError, jit
 from exprc.array.numpy_api.table import implementations
-from tests.helpers import assert_same, floats, refused
+from tests.helpers import assert_agrees, assert_same, floats
 from tests.ir.test_ops import is_subnormal, operands_for
 from tests.stacks import flushes_subnormals
 
@@ -148,6 +148,13 @@ def check_each(check, text):
     assert not failures, "\n".join(failures)
 
 
+def by_kernels(function, engine, *arguments):
+    """The result, no part of which may come from NumPy itself."""
+    jitted = jit(function, engine=engine, fullgraph=True)
+    assert jitted.explain(*arguments).host_steps == ()
+    return jitted(*arguments)
+
+
 def defined(body):
     scope = {"np": np, "sliding_window_view": sliding_window_view}
     exec(f"def function({', '.join(ARRAYS)}):\n    {body}", scope)
@@ -171,7 +178,11 @@ def in_numpy(function, *arguments):
 def test_functions_agree_with_numpy(engine, topic):
     def check(case):
         function = defined(f"return {case}")
-        compare(jit(function, engine=engine)(*ARRAYS.values()), in_numpy(function, *ARRAYS.values()))
+        if topic == "constants":  # which NumPy may make
+            actual = jit(function, engine=engine, fullgraph=True)(*ARRAYS.values())
+        else:
+            actual = by_kernels(function, engine, *ARRAYS.values())
+        compare(actual, in_numpy(function, *ARRAYS.values()))
 
     check_each(check, CASES[topic])
 
@@ -180,7 +191,7 @@ def test_writes_agree_with_numpy(engine):
     def check(case):
         function = defined(case.replace(" | ", "; "))
         ours, theirs = ([x.copy() for x in ARRAYS.values()] for _ in range(2))
-        jit(function, engine=engine)(*ours), in_numpy(function, *theirs)
+        by_kernels(function, engine, *ours), in_numpy(function, *theirs)
         compare(ours, theirs)
 
     check_each(check, STATEMENTS)
@@ -201,13 +212,13 @@ def test_functions_of_a_floats_parts_are_exact(engine, name, dtype):
             operands[1] = np.linspace(-2.3, 2.3, len(operands[0])).dot(np.finfo(dtype).maxexp).astype(np.int32)
         expected = np.array(ufunc(*operands), ndmin=2)
     if (name, dtype) == ("spacing", "float16"):
-        with refused(DTypeError, "unsupported-function"):
-            jit(ufunc)(*operands)
+        assert [step.name for step in jit(ufunc).explain(*operands).host_steps] == ["np.spacing"]
+        assert_same(in_numpy(jit(ufunc, engine=engine, fullgraph=True), *operands), expected[0])
         return
     counted = np.ones(len(operands[0]), bool)
     for x in (*operands, *expected, in_numpy(np.spacing, operands[0]) / 2) * flushes_subnormals(engine):
         counted &= ~is_subnormal(x)
-    assert_same(np.array(jit(ufunc, engine=engine)(*operands), ndmin=2)[:, counted], expected[:, counted])
+    assert_same(np.array(by_kernels(ufunc, engine, *operands), ndmin=2)[:, counted], expected[:, counted])
 
 
 def test_size_takes_several_axes_as_in_newer_numpy():
@@ -217,48 +228,54 @@ def test_size_takes_several_axes_as_in_newer_numpy():
 @pytest.mark.parametrize("exponent", [1.5, -0.5, -1.5])
 def test_half_powers_treat_special_values_as_pow_does(engine, exponent):
     x = np.float32([0, -0.0, np.inf, -np.inf, np.nan, -1, 4, 2.0**80, 2.0**-80])
-    assert_same(jit(lambda x: x**exponent, engine=engine)(x), in_numpy(np.power, x, np.full(9, exponent, "f")))
+    assert_same(by_kernels(lambda x: x**exponent, engine, x), in_numpy(np.power, x, np.full(9, exponent, "f")))
+
+
+WITHOUT_FORMULA = {
+    "replay": """
+        np.sort(a); np.asfortranarray(a); np.require(a=a, requirements="F"); np.asarray_chkfinite(a); a.cumprod()
+        np.linalg.norm(a, 2); a.astype(complex); a.ravel("K"); np.random.default_rng(0).normal(a)
+        np.array_equal([a, a], [a, a])
+    """,
+    "rerun": """
+        a[m]; len(a[m]); a[m] + a[m]; np.where(m); np.unique(i); 1 if a.sum() > 0 else 2; float(a.sum())
+        np.array_equal([a[m]], [a[m]]); np.asmatrix(a); a.sort(); f"{a.sum():.2f}"; np.array_equiv([v.sum()], 1)
+    """,
+}
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("level", WITHOUT_FORMULA)
+def test_what_has_no_formula_gives_numpys_result(engine, level):
+    def check(case):
+        assert_agrees(defined(f"return {case}"), *ARRAYS.values(), level=level, engine=engine)
+
+    check_each(check, WITHOUT_FORMULA[level])
 
 
 @pytest.mark.parametrize(
-    ("case", "error", "code", "advice"),
+    ("case", "error", "code"),
     [
-        ("a[m]", DTypeError, "data-dependent", "np.where"),
-        ("len(a[m])", DTypeError, "data-dependent", "mask.sum"),
-        ("a[m] + a[~m]", DTypeError, "data-dependent", "np.where"),
-        ("a[a > 0] + a[a > 1]", DTypeError, "data-dependent", "np.where"),
-        ("a[m] + v", DTypeError, "data-dependent", "np.where"),
-        ("np.where(m)", DTypeError, "data-dependent", "np.where"),
-        ("np.unique(i)", DTypeError, "data-dependent", "np.unique"),
-        ("1 if a.sum() > 0 else 2", DTypeError, "data-dependent", "np.where"),
-        ("float(a.sum())", DTypeError, "data-dependent", "astype"),
-        ("np.array_equal([a, a], [a, a])", DTypeError, "data-dependent", "np.stack"),
-        ("np.array_equiv([v.sum()], 1)", DTypeError, "data-dependent", "np.stack"),
-        ("np.array_equal([a[m]], [a[m]])", DTypeError, "data-dependent", "np.where"),
-        ("np.sort(a)", DTypeError, "unsupported-function", "np.sort"),
-        ("np.asfortranarray(a)", DTypeError, "unsupported-function", "np.asfortranarray"),
-        ("np.require(a=a, requirements='F')", DTypeError, "unsupported-function", "np.require"),
-        ("np.asarray_chkfinite(a)", DTypeError, "unsupported-function", "np.asarray_chkfinite"),
-        ("np.asmatrix(a)", DTypeError, "unsupported-function", "np.asmatrix"),
-        ("a.sort()", DTypeError, "unsupported-function", "sort"),
-        ("np.random.normal(a)", DTypeError, "data-dependent", "standard_normal"),
-        ("a.cumprod()", DTypeError, "unsupported-function", "np.cumprod"),
-        ("np.linalg.norm(a, 2)", DTypeError, "unsupported-function", "ord=2"),
-        ("a.astype(complex)", DTypeError, "unsupported-dtype", "Convert"),
-        ("a[m.T].sum()", BoundsError, "bad-index", "mask"),
-        ("np.einsum('ij,jk', a, a)", ShapeError, "shape-conflict", "6 and 4"),
-        ("np.einsum('ij->k', a)", ValueError, "bad-subscripts", "unknown"),
-        ("np.sum(a, 0, out=a)", ShapeError, "shape-conflict", "out="),
-        ("np.min(i.astype('u1'), initial=256)", OverflowError, "scalar-overflow", "256"),
-        ("a.ravel('K')", DTypeError, "unsupported-function", "order"),
-        ("f'{a.sum():.2f}'", DTypeError, "data-dependent", "return it"),
-        ("np.diagonal(s).fill(0)", ValueError, "read-only-output", "read-only"),
-        ("sliding_window_view(v, 7)", ShapeError, "bad-length", "windows"),
+        ("a[m] + a[~m]", ShapeError, "shape-conflict"),
+        ("a[a > 0] + a[a > 1]", ShapeError, "shape-conflict"),
+        ("a[m] + v", ShapeError, "shape-conflict"),
+        ("a[m.T].sum()", BoundsError, "bad-index"),
+        ("np.einsum('ij,jk', a, a)", ShapeError, "shape-conflict"),
+        ("np.einsum('ij->k', a)", ValueError, "bad-subscripts"),
+        ("np.sum(a, 0, out=a)", ShapeError, "shape-conflict"),
+        ("np.min(i.astype('u1'), initial=256)", OverflowError, "scalar-overflow"),
+        ("np.diagonal(s).fill(0)", ValueError, "read-only-output"),
+        ("sliding_window_view(v, 7)", ShapeError, "bad-length"),
     ],
 )
-def test_what_cannot_be_traced_says_what_to_write(case, error, code, advice):
-    with refused(error, code, advice):
-        jit(defined(f"return {case}"))(*ARRAYS.values())
+def test_a_mistake_has_its_code_and_numpys_type_and_text(case, error, code):
+    function = defined(f"return {case}")
+    with pytest.raises(Exception) as expected:
+        function(*ARRAYS.values())
+    with pytest.raises(error) as actual:
+        jit(function)(*ARRAYS.values())
+    assert isinstance(actual.value, expected.type) and str(actual.value) == str(expected.value)
+    assert isinstance(actual.value, ExprcError) and actual.value.code == code
 
 
 @pytest.mark.parametrize("case", ["a[a > 99].max()", "np.nanargmax(g, 0)"])
