@@ -31,7 +31,7 @@ def reshaped_later():
         ("bad-reduction", lambda: nn.mse_loss(X, X, reduction="all")),
         ("bad-state-dict", lambda: nn.Linear(2, 2).load_state_dict([])),
         ("leaf-changed", reshaped_later),
-        ("nesting-limit", lambda: exprc.jit(len)(nested(70))),
+        ("nesting-limit", lambda: exprc.grad(len)(nested(70))),
         ("no-forward", lambda: nn.Module()(X)),
         ("no-length", lambda: len(dsl.leaf(X).sum())),
         ("not-a-function", lambda: exprc.jit(CpuEngine())),

@@ -19,7 +19,7 @@ from exprc import (
 from exprc.array.expr import Expr
 from exprc.ir.build.elementwise import apply
 from exprc.ir.ops import OPS
-from tests.helpers import assert_close, assert_equal, floats, refused, softmax, value
+from tests.helpers import assert_close, assert_equal, floats, python_runs, refused, softmax, value
 
 IDS = np.array([[3, 0, 3], [1, 3, -1]])
 STARTS = np.array([[0, 0, 1, 0, 0, 1, 0, 0, 0, 1]])
@@ -180,21 +180,19 @@ def test_cheap_values_are_computed_again():
 
 
 def test_arrays_in_give_arrays_out_and_nothing_is_traced_twice(engine):
-    calls = []
-
     def loss(weights, x, scale):
-        calls.append(1)
         return ((x @ weights["w"] + weights["b"][0]) * scale).sum(), x.max()
 
     weights, x = {"w": floats(3, 2), "b": [floats(2)]}, floats(4, 3)
     function = value_and_grad(jit(loss, engine=engine), has_aux=True)
     for scale in (2.0, 3.0):
-        (total, extra), found = function(weights, x, scale)
+        with python_runs() as runs:
+            (total, extra), found = function(weights, x, scale)
+        assert len(runs) == (scale == 2.0)
         assert_close(total, (x @ weights["w"] + weights["b"][0]).sum() * scale)
         assert_close(found["w"], np.tile(x.sum(0)[:, None], 2) * scale)
         assert_equal(found["b"][0], np.full(2, 4 * scale, np.float32))
         assert extra == x.max()
-    assert len(calls) == 1
 
 
 def test_numbers_unused_arguments_and_one_array_twice():

@@ -7,7 +7,7 @@ import pytest
 
 import exprc
 from exprc import CpuEngine, DTypeError, config, nn
-from tests.helpers import assert_close, assert_equal, floats, refused
+from tests.helpers import assert_close, assert_equal, floats, python_runs, refused
 
 X, Y = floats(8, 5), floats(8, 3)
 IMAGES, IDS = floats(8, 1, 4, 4), np.arange(8 * 6).reshape(8, 6) % 5
@@ -216,11 +216,12 @@ def test_a_masked_nan_target_and_an_overflow_leave_no_trace(engine):
 
 
 def test_switching_modes_traces_each_once():
-    model, traces = nn.Dropout(), []
-    jitted = exprc.jit(lambda x: traces.append(1) or model(x))
-    for mode in (True, False) * 3:
-        assert (model.train(mode) and jitted(X) == X).all() != mode
-    assert len(traces) == 2
+    model = nn.Dropout()
+    jitted = exprc.jit(lambda x: model(x))
+    with python_runs() as runs:
+        for mode in (True, False) * 3:
+            assert (model.train(mode) and jitted(X) == X).all() != mode
+    assert len(runs) == 2
 
 
 @pytest.mark.parametrize(

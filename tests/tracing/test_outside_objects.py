@@ -1,4 +1,4 @@
-"""A plan follows the attributes and items that its function reads. The plain function gives the expected value."""
+"""A call follows the attributes and items that its function reads. The plain function gives the expected value."""
 
 import argparse
 import array
@@ -13,18 +13,19 @@ import pandas as pd
 import pytest
 
 from exprc import jit, nn
+from tests.helpers import call_at, python_runs
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
 
 
-def follows(function, *changes, arguments=()):
+def follows(function, *changes, arguments=(), level="replay"):
     jitted, before = jit(function), None
     for change in (lambda: None, *changes):
         change()
         expected = function(X, *arguments)
         assert before is None or not np.allclose(expected, before)
-        for _ in range(2):
-            np.testing.assert_allclose(jitted(X, *arguments), expected, rtol=1e-5, atol=1e-6)
+        for actual in (jitted(X, *arguments), call_at(level, jitted, X, *arguments)):
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
         before = expected
 
 
@@ -36,14 +37,13 @@ class Ridge:
     strength = 0.5
 
     def __init__(self):
-        self.w, self.bias, self.epoch, self.history, self.traces = np.float32([1, 2, 3]), 0.25, 0, [], []
+        self.w, self.bias, self.epoch, self.history = np.float32([1, 2, 3]), 0.25, 0, []
 
     @property
     def penalty(self):
         return self.strength * (self.w**2).sum()
 
     def predict(self, x):
-        self.traces.append(None)
         return x @ self.w + self.bias
 
     def __call__(self, x):
@@ -79,11 +79,12 @@ def test_a_model_is_read_as_it_is_now(form, monkeypatch):
 def test_what_the_function_ignores_or_reads_directly_costs_no_trace():
     model = Ridge()
     predict = jit(model.predict)
-    for _ in range(3):
-        model.next_epoch()
-        for x in (X, X[:2]):
-            np.testing.assert_allclose(predict(x), x @ model.w + model.bias, rtol=1e-5)
-    assert len(model.traces) == 2
+    with python_runs() as runs:
+        for _ in range(3):
+            model.next_epoch()
+            for x in (X, X[:2]):
+                np.testing.assert_allclose(predict(x), x @ model.w + model.bias, rtol=1e-5)
+    assert len(runs) == 2
 
 
 @dataclasses.dataclass(slots=True)
@@ -121,6 +122,7 @@ def test_items_of_a_dict(kind):
         lambda: terms["b"].fill(0.5),
         lambda: terms.update(c=0.5),
         lambda: terms.pop("a"),
+        level="rerun" if isinstance(terms, collections.ChainMap) else "replay",
     )
 
 
@@ -132,28 +134,43 @@ def test_layers_in_a_list(kind):
         lambda: layers.append((Ridge(), np.sin)),
         lambda: layers[0][0].next_epoch(),
         lambda: layers.__setitem__(0, (layers[0][0], np.cos)),
+        level="rerun" if kind is collections.UserList else "replay",
     )
 
 
 @pytest.mark.parametrize("kind", [dict, collections.UserDict])
 @pytest.mark.parametrize(
-    ("view_of", "total"),
+    ("view_of", "total", "replayed"),
     [
-        (types.MappingProxyType, lambda view: sum(view.values())),
-        (operator.methodcaller("values"), sum),
-        (operator.methodcaller("items"), lambda view: sum(value for _, value in view)),
-        (operator.attrgetter("get"), lambda get: get("a") + get("b", 0)),
+        (types.MappingProxyType, lambda view: sum(view.values()), None),
+        (operator.methodcaller("values"), sum, collections.UserDict),
+        (operator.methodcaller("items"), lambda view: sum(value for _, value in view), collections.UserDict),
     ],
 )
-def test_a_dict_behind_a_view_or_a_method(kind, view_of, total):
+def test_a_dict_behind_a_view(kind, view_of, total, replayed):
     terms = kind(a=1.0)
     view = view_of(terms)
-    follows(lambda x: x * total(view), lambda: terms.update(a=2.0), lambda: terms.update(b=1.0))
+    changes = lambda: terms.update(a=2.0), lambda: terms.update(b=1.0)
+    follows(lambda x: x * total(view), *changes, level="replay" if kind is replayed else "rerun")
+
+
+def test_a_bound_get():
+    get = (terms := {"a": 1.0}).get
+    follows(lambda x: x * (get("a") + get("b", 0)), lambda: terms.update(a=2.0), lambda: terms.update(b=1.0))
+
+
+def test_a_bound_get_that_catches_a_key_error_reruns_while_the_key_is_missing():
+    get = (terms := collections.UserDict(a=1.0)).get
+    jitted = jit(lambda x: x * (get("a") + get("b", 0)))
+    for level, change in (("rerun", {}), ("rerun", {"a": 2.0}), ("replay", {"b": 1.0})):
+        terms.update(change)
+        for actual in (jitted(X), call_at(level, jitted, X)):
+            np.testing.assert_allclose(actual, X * sum(terms.values()))
 
 
 @pytest.mark.parametrize("buffer", [array.array("d", [1]), bytearray([1]), memoryview(bytearray([1]))])
 def test_a_buffer(buffer):
-    follows(lambda x: x * buffer[0], functools.partial(operator.setitem, buffer, 0, 4))
+    follows(lambda x: x * buffer[0], functools.partial(operator.setitem, buffer, 0, 4), level="rerun")
 
 
 def test_an_object_in_a_frozen_set():
@@ -167,24 +184,24 @@ class Bare:
 
 @pytest.mark.parametrize("kind", [Bare, types.SimpleNamespace, argparse.Namespace])
 @pytest.mark.parametrize(
-    "total",
+    ("level", "total"),
     [
-        lambda holder: sum(vars(holder).values()),
-        lambda holder: sum(holder.__dict__.values()),
-        lambda holder: sum(getattr(holder, f"w{i}", 0.0) for i in range(3)),
-        lambda holder: sum(operator.attrgetter(f"w{i}")(holder) for i in range(3) if hasattr(holder, f"w{i}")),
+        ("replay", lambda holder: sum(vars(holder).values())),
+        ("replay", lambda holder: sum(holder.__dict__.values())),
+        ("replay", lambda holder: sum(getattr(holder, f"w{i}", 0.0) for i in range(3))),
+        ("rerun", lambda held: sum(operator.attrgetter(f"w{i}")(held) for i in range(3) if hasattr(held, f"w{i}"))),
     ],
 )
-def test_attributes_that_the_code_does_not_name(kind, total):
+def test_attributes_that_the_code_does_not_name(kind, level, total):
     holder = kind()
     holder.w0 = 1.0
     changes = setter(holder, "w0", 2.0), setter(holder, "w1", 3.0), functools.partial(delattr, holder, "w0")
-    follows(lambda x: x * total(holder), *changes)
+    follows(lambda x: x * total(holder), *changes, level=level)
 
 
 def test_the_fields_of_a_dataclass():
     holder = Slotted()
-    follows(lambda x: x * sum(dataclasses.astuple(holder)), setter(holder, "scale", 2.0))
+    follows(lambda x: x * sum(dataclasses.astuple(holder)), setter(holder, "scale", 2.0), level="rerun")
     holder.scale = np.float32([1, 2, 3])
     follows(lambda x: x * np.exp(holder.scale), lambda: holder.scale.fill(0.5))
 
@@ -201,7 +218,11 @@ def test_switches_and_callbacks():
 
 def test_a_table_in_an_attribute():
     holder = types.SimpleNamespace(table=pd.DataFrame({"gain": [1.0, 2.0, 3.0]}))
-    follows(lambda x: x * holder.table["gain"].to_numpy(), lambda: holder.table.__setitem__("gain", [4.0, 5.0, 6.0]))
+    follows(
+        lambda x: x * holder.table["gain"].to_numpy(),
+        lambda: holder.table.__setitem__("gain", [4.0, 5.0, 6.0]),
+        level="rerun",
+    )
 
 
 def test_a_layer_inside_one_of_ours(engine):
@@ -219,4 +240,4 @@ def test_a_layer_inside_one_of_ours(engine):
 
 def test_a_python_number_from_an_array_that_is_also_read_directly():
     model = Ridge()
-    follows(lambda x: x @ model.w + float(model.w.max()), model.next_epoch)
+    follows(lambda x: x @ model.w + float(model.w.max()), model.next_epoch, level="rerun")

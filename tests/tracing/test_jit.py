@@ -8,8 +8,20 @@ import numpy as np
 import pytest
 
 import exprc
-from exprc import DeviceError, DTypeError, Tensor, dsl
-from tests.helpers import assert_close, assert_equal, assert_same, floats, refused, value, whole
+from exprc import DeviceError, Tensor, dsl
+from tests.helpers import (
+    assert_agrees,
+    assert_alike,
+    assert_close,
+    assert_equal,
+    assert_same,
+    call_at,
+    floats,
+    python_runs,
+    refused,
+    value,
+    whole,
+)
 
 X = whole(6, 7)
 SCALE = 2.0
@@ -58,25 +70,25 @@ def test_arguments_and_results_may_nest(jit):
 )
 @pytest.mark.float64
 def test_numpy_functions_work_on_expressions(jit, function):
-    for actual, expected in zip(jit(function)(X), function(X), strict=True):
+    for actual, expected in zip(jit(function, fullgraph=True)(X), function(X), strict=True):
         assert_equal(actual, expected)
+    assert not jit(function).explain(X).host_steps
 
 
 @pytest.mark.parametrize(
     ("function", "name"),
     [
         (lambda x: np.sort(x), "np.sort"),
-        (lambda x: np.linalg.inv(x), "np.linalg.inv"),
-        (lambda x: np.gcd(x, x), "np.gcd"),
+        (lambda x: np.linalg.inv(x[:, :6]), "np.linalg.inv"),
+        (lambda x: np.gcd(x.astype(np.int32), 6), "np.gcd"),
         (lambda x: np.maximum.accumulate(x), "np.maximum.accumulate"),
-        (lambda x: np.add(x, x, order="F"), "order="),
-        (lambda x: np.reshape(x, -1, copy=False), "np.reshape"),
-        (lambda x: np.pad(x, 1, "median"), "median"),
+        (lambda x: np.add(x, x, order="F"), "np.add"),
+        (lambda x: np.pad(x, 1, "median"), "np.pad"),
     ],
 )
-def test_an_unsupported_function_names_itself(jit, function, name):
-    with refused(DTypeError, "unsupported-function", name):
-        jit(function)(X)
+def test_a_function_without_a_kernel_names_itself(engine, function, name):
+    jitted = assert_agrees(function, X, level="replay", engine=engine)
+    assert [step.name for step in jitted.explain(X).host_steps] == [name]
 
 
 def _shifted(x, y):
@@ -144,9 +156,9 @@ def test_one_array_passed_twice_is_one_array(jit):
         assert_equal(bump(x, y), y * 2)
         assert_equal(bump(x, x), x * 2)
     assert_equal(x, X + 4)
-    with refused(ValueError, "arguments-overlap"):
-        bump(x[1:], x[:-1])
-    assert_equal(x, X + 4)
+    result = call_at("rerun", bump, x[1:], x[:-1])
+    assert_equal(x, np.vstack([X[:1] + 4, X[1:] + 5]))
+    assert_equal(result, x[:-1] * 2)
     assert_equal(bump(x[:, 0], x[:, 1]), x[:, 1] * 2)
 
 
@@ -192,30 +204,35 @@ def _rebinds_item(state):
     state["w"] = state["w"] + 1
 
 
-def _rebinds_global(x):
-    global WEIGHTS
-    WEIGHTS = WEIGHTS + x[0]
-
-
 @pytest.mark.parametrize(
-    ("function", "argument", "code"),
+    ("function", "argument", "level"),
     [
-        (lambda x: x if x.sum() > 0 else -x, X, "data-dependent"),
-        (lambda x: float(x.sum()), X, "data-dependent"),
-        (_untraced_sum, X, "untraced-output"),
-        (_rebinds_item, {"w": X}, "container-changed"),
-        (_rebinds_global, X, "traced-value"),
-        (lambda x: dsl.compute(exprc.CpuEngine(), x), X, "traced-value"),
-        (lambda x: {x.ndim}, X, "bad-result"),
-        (lambda x: x, {1, 2}, "bad-argument"),
-        (lambda x: x, X.astype(complex), "unsupported-dtype"),
-        (lambda x: x, np.ma.ones(3), "unsupported-array"),
+        (lambda x: x if x.sum() > 0 else -x, X, "rerun"),
+        (lambda x: float(x.sum()), X, "rerun"),
+        (_untraced_sum, X, "rerun"),
+        (lambda x: np.reshape(x, -1, copy=False), X, "replay"),
+        (_rebinds_item, {"w": X}, "replay"),
+        (lambda x: np.array(dsl.compute(exprc.CpuEngine(), x)), X, "rerun"),
+        (lambda x: {x.ndim}, X, "replay"),
+        (lambda x: x, {1, 2}, "replay"),
+        (lambda x: x, X.astype(complex), "replay"),
+        (lambda x: x, np.ma.ones(3), "replay"),
+        (len, functools.reduce(lambda inner, _: [inner], range(70), X), "replay"),
     ],
 )
-def test_what_cannot_be_traced_is_refused(jit, function, argument, code):
-    with refused(exprc.ExprcError, code):
-        jit(function)(argument)
-    assert type(WEIGHTS) is np.ndarray
+def test_what_is_no_formula_gives_pythons_result(engine, function, argument, level):
+    assert_agrees(function, argument, level=level, engine=engine)
+
+
+def test_a_global_array_may_be_rebound(jit, monkeypatch):
+    @jit
+    def add(x):
+        global WEIGHTS
+        WEIGHTS = WEIGHTS + x[0]
+
+    monkeypatch.setitem(globals(), "WEIGHTS", WEIGHTS)
+    add(X), call_at("replay", add, X)
+    assert_alike(WEIGHTS, 1 + 2 * X[0])
 
 
 def test_tensors_of_two_engines_are_refused(engine, new_engine):
@@ -226,18 +243,16 @@ def test_tensors_of_two_engines_are_refused(engine, new_engine):
 
 
 def test_floats_are_run_time_values_with_pythons_arithmetic(engine, jit):
-    traces = []
-
     def step(x, rate, beta):
-        traces.append(isinstance(rate, float))
+        assert isinstance(rate, float)
         return x * (1 - beta) / (1 - beta**3) - rate
 
     jitted, x = jit(step), floats(100)
     jitted(x, 0.1, 0.9)
     compiles = engine.stats().compiles
     for rate, beta in ((0.3, 0.999), (-0.0, 0.5), (math.inf, 1e-9)):
-        assert_same(jitted(x, rate, beta), x * (1 - beta) / (1 - beta**3) - rate)
-    assert traces == [True] and engine.stats().compiles == compiles
+        assert_same(call_at("replay", jitted, x, rate, beta), x * (1 - beta) / (1 - beta**3) - rate)
+    assert engine.stats().compiles == compiles
 
 
 @pytest.mark.parametrize(
@@ -282,17 +297,12 @@ def test_python_errors_among_floats_still_happen(jit):
 
 @pytest.mark.float64
 def test_other_arguments_are_traced_by_value_and_type(jit):
-    traces = []
-
-    @jit
-    def add(x, k):
-        traces.append(k)
-        return x + (k or 0)
-
-    flags = np.array([True, False])
-    for k in (1, True, 1.0, 2, None, 1, True):
-        assert_same(add(flags, k), flags + (k or 0))
-    assert len(traces) == 5
+    add, flags = jit(lambda x, k: x + (k or 0)), np.array([True, False])
+    for calls in range(2):
+        with python_runs() as runs:
+            for k in (1, True, 1.0, 2, None, 1, True):
+                assert_same(add(flags, k), flags + (k or 0))
+        assert len(runs) == (0 if calls else 5)
 
 
 def test_every_layout_and_dtype_gets_its_own_plan(jit):
@@ -346,7 +356,7 @@ def test_a_captured_array_may_be_updated_or_indexed(jit):
     assert_equal(total, 3 * (X[1] + X[2]))
 
 
-def test_a_counter_that_the_function_advances_is_not_replayed(jit):
+def test_a_counter_that_the_function_advances_goes_on_counting(jit):
     step = 0
 
     @jit
@@ -356,6 +366,7 @@ def test_a_counter_that_the_function_advances_is_not_replayed(jit):
         return x * step
 
     assert [scaled(X)[0, 0] / X[0, 0] for _ in range(3)] == [1, 2, 3]
+    assert_equal(call_at("replay", scaled, X), X * 4)
 
 
 def test_jitted_functions_nest_and_work_as_methods(engine, jit):

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 import xarray as xr
 
-from exprc import CpuEngine, DTypeError, ExprcError, ShapeError, jit
-from tests.helpers import assert_close, assert_same, floats, refused, run_python
+from exprc import CpuEngine, jit
+from tests.helpers import assert_close, assert_same, call_at, floats, run_python
 
 
 @jit
@@ -65,11 +65,11 @@ def test_pandas_and_xarray_give_their_values():
     assert_same(doubled(labelled), floats(3, 2) * 2)
     for given, how in ((labelled, "forbidden"), (labelled.chunk(1), "allowed"), (labelled.chunk(1), "parallelized")):
         xr.testing.assert_equal(xr.apply_ufunc(doubled, given, dask=how), labelled * 2)
-    with refused(ExprcError, "read-only-output"):
-        add_into(1.0, frame)
+    add_into(1.0, frame)
+    assert_same(frame, floats(3, 2) + 1)
 
 
-def test_labels_that_would_be_matched_otherwise_are_refused():
+def test_labels_are_matched_as_their_library_does():
     series, square = pd.Series([1.0, 2]), xr.DataArray(floats(2, 2), {"x": [1, 2]}, ("x", "y"))
     for pair in (
         (series, series[::-1]),
@@ -79,26 +79,61 @@ def test_labels_that_would_be_matched_otherwise_are_refused():
         (square, square[:, 0]),
         (square[0], square[:, 0]),
     ):
-        with refused(ShapeError, "labels-differ"):
-            doubled(*pair)
+        for result in (doubled(*pair), call_at("rerun", doubled, *pair)):
+            assert type(result) is np.ndarray
+            assert_same(result, pair[0] * pair[1])
+
+
+GAPS = np.float32([[1, 8], [np.nan, 2], [4, 3], [9, 5]])
+LABELLED = {
+    "Series": lambda: pd.Series(GAPS[:, 0], [3, 2, 1, 0]),
+    "DataFrame": lambda: pd.DataFrame(GAPS, columns=["x", "y"]),
+    "DataArray": lambda: xr.DataArray(GAPS, dims=("time", "place")),
+}
+
+
+@pytest.mark.parametrize("kind", LABELLED)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * 2).std(),
+        lambda x: x - x.mean(),
+        lambda x: np.sum(x + 1),
+        lambda x: (x * 2).cumsum(),
+        lambda x: (x * 2).fillna(0) + 1,
+        lambda x: (x * 2)[1:] - x[:-1],
+    ],
+)
+def test_what_means_something_else_in_numpy_keeps_its_librarys_meaning(engine, kind, function):
+    jitted, x = jit(function, engine=engine), LABELLED[kind]()
+    for result in (jitted(x), call_at("rerun", jitted, x)):
+        assert isinstance(result, np.ndarray | np.generic)
+        assert_close(result, function(x))
+
+
+@pytest.mark.parametrize("kind", LABELLED)
+def test_what_means_the_same_in_numpy_is_fused(engine, kind):
+    jitted, x = jit(lambda x: np.tanh(x * 2) + x, engine=engine), LABELLED[kind]()
+    jitted(x)
+    assert_close(call_at("replay", jitted, x), np.tanh(x * 2) + x)
+    assert len(jitted.explain(x).kernels) == 1
 
 
 @pytest.mark.parametrize("kind", [pd.Series, xr.DataArray, lambda x: pd.DataFrame({"w": x, "name": list("abc")})])
-def test_a_captured_table_or_series_is_watched(kind):
-    weights, traces = kind(np.array([1.0, 2, 3])), set()
+def test_a_captured_table_or_series_is_read_on_every_call(kind):
+    weights = kind(np.array([1.0, 2, 3]))
 
     def column():
         return weights["w"] if isinstance(weights, pd.DataFrame) else weights
 
     def function(x):
-        traces.add(object())
         return x * column() / float(column().sum())
 
     compiled = jit(function)
-    compiled(np.ones(3)), traces.clear()
-    assert compiled(np.ones(3)).tolist() == [1 / 6, 2 / 6, 3 / 6] and not traces
+    assert type(compiled(np.ones(3))) is type(function(np.ones(3)))
+    assert_same(call_at("rerun", compiled, np.ones(3)), [1 / 6, 2 / 6, 3 / 6])
     weights.loc[(0, "w") if isinstance(weights, pd.DataFrame) else 0] = 5
-    assert compiled(np.ones(3)).tolist() == [0.5, 0.2, 0.3]
+    assert_same(compiled(np.ones(3)), [0.5, 0.2, 0.3])
 
 
 def test_a_series_may_be_the_left_operand():
@@ -115,14 +150,17 @@ class Duck:
     def __array__(self, *args, **kwargs):
         return np.ones(2)
 
+    def __mul__(self, factor):
+        return "quack" * factor
+
     __array_ufunc__ = None
 
 
 @pytest.mark.parametrize("array", [np.ma.array([1.0], mask=[True]), np.ones(2).view(WithUnit), Duck()], ids=type)
-def test_arrays_whose_meaning_would_be_lost_are_refused(array):
+def test_an_array_of_another_kind_keeps_its_meaning(array):
     doubled(np.ones(len(np.asarray(array))))
-    with refused(DTypeError, "unsupported-array"):
-        doubled(array)
+    for result in (doubled(array), call_at("replay" if type(array) is Duck else "rerun", doubled, array)):
+        assert repr(result) == repr(array * 2) and getattr(result, "unit", None) == getattr(array, "unit", None)
 
 
 def test_a_jitted_function_pickles():
