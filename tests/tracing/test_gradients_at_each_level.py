@@ -1,0 +1,107 @@
+"""Under `grad` a value may be compared or printed. What would lose its gradient in silence is refused."""
+
+import math
+import pickle
+import types
+
+import numpy as np
+import pytest
+
+from exprc import ExprcError, grad, jit, stop_gradient, value_and_grad
+from tests.helpers import assert_close, call_at, floats, refused
+
+X = floats(5)
+
+
+def test_a_branch_gives_the_gradient_of_the_side_that_is_taken(engine):
+    def loss(x):
+        y = x * 3
+        return (y * y).sum() if y.sum() > 0 else np.sin(y).sum()
+
+    slope = jit(grad(loss), engine=engine)
+    for _ in range(2):
+        assert_close(call_at("rerun", slope, abs(X)), 18 * abs(X))
+        assert_close(call_at("rerun", slope, -abs(X)), 3 * np.cos(3 * X))
+
+
+def test_a_loop_that_ends_on_the_data(engine):
+    def loss(x):
+        while abs(x).max() > 1:
+            x = x / 2
+        return x.sum()
+
+    slope = jit(grad(loss), engine=engine)
+    for peak, expected in ((0.5, 1), (3, 0.25), (7, 0.125)):
+        assert_close(call_at("rerun", slope, np.float32([peak, 0])), [expected] * 2)
+
+
+def test_a_printed_value_keeps_its_history(engine, capsys):
+    def loss(x):
+        y = x * 2
+        print(y, f"{y.max():.2f}")
+        return (y * y).sum()
+
+    value, slope = call_at("rerun", jit(value_and_grad(loss), engine=engine), X)
+    assert capsys.readouterr().out == f"{X * 2} {X.max() * 2:.2f}\n"
+    assert_close(value, 4 * (X * X).sum())
+    assert_close(slope, 8 * X)
+
+
+def test_stores_and_draws_replay(engine):
+    def loss(x, state):
+        state.calls += 1
+        state.noise = state.generator.random(5, np.float32)
+        return (x * state.noise).sum()
+
+    state, twin = types.SimpleNamespace(calls=0, generator=np.random.default_rng(0)), np.random.default_rng(0)
+    slope = jit(grad(loss), engine=engine)
+    for number in range(4):
+        assert_close(call_at("replay", slope, X, state) if number > 1 else slope(X, state), twin.random(5, np.float32))
+    assert state.calls == 4 and type(state.noise) is np.ndarray
+
+
+LOSING = {
+    "float": lambda y: float(y[0]),
+    "item": lambda y: y[0].item(),
+    "tolist": lambda y: y.tolist()[0],
+    "math": lambda y: math.sin(y[0]),
+    "unseen code": lambda y: pickle.loads(pickle.dumps(y))[0],
+    "inside a list": lambda y: pickle.loads(pickle.dumps([y]))[0][0],
+    "a host step": lambda y: np.median(y),
+}
+
+
+@pytest.mark.parametrize("name", LOSING)
+def test_losing_a_gradient_is_refused_even_if_it_is_caught(name):
+    def catching(x):
+        try:
+            factor = LOSING[name](x * 2)
+        except Exception:
+            factor = 1.0
+        return (x * factor).sum()
+
+    for loss in (lambda x: (x * LOSING[name](x * 2)).sum(), catching):
+        with refused(ExprcError, "gradient-lost", "stop_gradient"):
+            grad(loss)(X)
+
+
+@pytest.mark.parametrize("name", LOSING)
+def test_a_value_that_went_through_stop_gradient_may_go_anywhere(engine, name):
+    slope = jit(grad(lambda x: (x * LOSING[name](stop_gradient(x * 2))).sum()), engine=engine)
+    slope(X)
+    assert_close(call_at("rerun", slope, X + 1), np.full(5, LOSING[name]((X + 1) * 2)))
+
+
+def test_what_has_no_gradient_may_go_anywhere(engine):
+    def loss(x, data):
+        return (x * pickle.loads(pickle.dumps(data * 2))).sum() * int((x > 0).sum())
+
+    assert_close(call_at("rerun", jit(grad(loss), engine=engine), X, X + 1), (X + 1) * 2 * (X > 0).sum())
+
+
+def test_a_gradient_may_be_looked_at_afterwards(engine):
+    def clipped(x):
+        slope = grad(lambda x: (x * x).sum())(x)
+        return slope / max(float(np.linalg.norm(slope)), 1.0)
+
+    assert_close(call_at("rerun", jit(clipped, engine=engine), X * 9), X / np.linalg.norm(X))

@@ -1,0 +1,93 @@
+"""A function may branch on its data, or take a shape from it."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.helpers import assert_agrees, floats
+
+X = floats(4, 5)
+
+
+def negate(x):
+    x *= -1
+
+
+def halved_until_small(x):
+    steps = 0
+    while abs(x).max() > 0.3:
+        x, steps = x / 2, steps + 1
+    return x, steps
+
+
+def early_return(x):
+    for row in x:
+        if row.sum() > 0:
+            return row * 2
+    return None
+
+
+def writes_on_one_side(x):
+    if x[0, 0] > 0:
+        x[1] += 1
+    else:
+        x[2] -= 1
+
+
+def asserted(x):
+    assert np.isfinite(x * 2).all()
+    return x + 1
+
+
+BRANCHES = [
+    lambda x: x * 2 if x.sum() > 0 else x - 1,
+    lambda x: (x.mean() > 0 and x + 1) is False or x[0, 0] > 0,
+    lambda x: x * max(x[0, 0], x[1, 1]),
+    lambda x: x / math.hypot(x[0, 0], 1),
+    lambda x: ["low", "high"][int(x.sum() > 0)],
+    lambda x: sorted((x * 2)[0]),
+    lambda x: x.sum().item(),
+    halved_until_small,
+    early_return,
+    writes_on_one_side,
+    asserted,
+]
+SHAPES = [
+    lambda x: x[x > 0] * 2,
+    lambda x: len(x[x > 0]),
+    lambda x: x[x[:, 0] > 0].T + 1,
+    lambda x: np.where(x * 2 > 1),
+    lambda x: np.unique((x * 2).astype(np.int32), return_counts=True),
+    lambda x: np.bincount((x > 0).sum(1)) + 1,
+    lambda x: x[: (x[0] > 0).sum()] * 2,
+]
+
+
+@pytest.mark.parametrize("function", BRANCHES)
+def test_a_branch_follows_the_data(engine, function):
+    assert_agrees(function, X, level="rerun", engine=engine, changes=[negate])
+
+
+@pytest.mark.parametrize("function", SHAPES)
+def test_a_shape_follows_the_data(engine, function):
+    assert_agrees(function, X, level="rerun", engine=engine, changes=[negate, lambda x: x.fill(-1)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x > 0].sum(),
+        lambda x: x * 2 if x.ndim == 2 and len(x) > 3 and x.dtype == np.float32 else x,
+        lambda x: np.where(x.sum() > 0, x, -x),
+    ],
+)
+def test_what_needs_no_value_replays(engine, function):
+    assert_agrees(function, X, level="replay", engine=engine, changes=[negate], host_steps=[])
+
+
+def test_a_host_step_whose_shape_changes_traces_again(engine):
+    def padding(x):
+        return np.zeros((x > 0).sum(), np.float32) + x[0, 0]
+
+    assert_agrees(padding, X, level="replay", engine=engine, changes=[negate, lambda x: x.fill(-1), negate])
