@@ -1,12 +1,13 @@
+import functools
 import threading
 
 import numpy as np
 import pytest
 
-from exprc import ExprcError, LimitError, config, nn
+from exprc import ExprcError, LimitError, config, jit, nn
 from exprc.serving import Generator
 from exprc.serving.requests import Sampling
-from tests.helpers import assert_close, refused
+from tests.helpers import assert_close, python_runs, refused
 from tests.nn.checkpoints import Checkpoint
 from tests.serving.llamas import LlamaCheckpoint
 
@@ -40,6 +41,18 @@ def test_chunks_and_decoding_equal_the_formula_with_one_plan_for_each(engine, tm
     for plan in plans:
         forms = [launch.kernel.form.value for launch in plan.launches]
         assert (forms.count("fold"), forms.count("scatter")) == (2, 4) and plan.arena_bytes < 40_000
+
+
+@pytest.mark.parametrize(("family", "kv_dtype"), [("gpt2", "float32"), ("llama", "float16"), ("llama", "fp8")])
+def test_the_steps_replay(tmp_path, monkeypatch, family, kv_dtype):
+    (Checkpoint if family == "gpt2" else LlamaCheckpoint)(tmp_path)
+    monkeypatch.setattr("exprc.serving.steps.jit", functools.partial(jit, fullgraph=True))
+    generator = Generator(tmp_path, kv_dtype=kv_dtype)
+    first = tokens(generator, PROMPT, 3)
+    with python_runs() as runs:
+        tokens(generator, PROMPT[::-1], 5)
+        assert tokens(generator, PROMPT, 3) == first
+    assert runs == []
 
 
 def test_requests_that_crowd_a_small_pool_get_what_they_get_alone(engine, llama):
