@@ -61,7 +61,7 @@ stress:
 	$(MAKE) test ARGS='-m slow $(ARGS)'
 
 test-versions: build/python-3.11/.installed build/python-3.14/.installed
-	for folder in $(^D); do $$folder/bin/python -m pytest --numprocesses $(WORKERS) -k 'not gpu' $(or $(ARGS),tests/dsl tests/ir \
+	for folder in $(^D); do $$folder/bin/python -m pytest --numprocesses $(WORKERS) -k 'not gpu' $(or $(ARGS),tests/tracing tests/array tests/dsl tests/ir \
 	  tests/engines tests/chunked tests/passes --ignore tests/engines/gpu) || exit; done
 
 build/python-3.11/.installed: NUMPY = 'numpy==2.2.5'

@@ -49,6 +49,7 @@ _MESSAGES: tuple[tuple[type[Exception], str, type[ExprcError], str], ...] = (
         DTypeError,
         "dtype-conflict",
     ),
+    (RuntimeError, r"^Can't call numpy\(\) on Tensor", errors.SharingError, "needs-copy"),
     (TypeError, r"len\(\) of unsized object", DTypeError, "no-length"),
 )
 

@@ -15,7 +15,7 @@ from exprc.tracing.frames import traceback_at, without_tracing
 from exprc.tracing.pending import operations
 from exprc.tracing.replaying.replay import Replay, compile_replay
 from exprc.tracing.tracer import Options, Stop, Tracer
-from exprc.tracing.values import Lazy, Method, settled
+from exprc.tracing.values import Lazy, Method
 
 
 class Outcome(NamedTuple):
@@ -104,7 +104,7 @@ def _finish(tracer: Tracer, results: list[Any], options: Options, fallback: Call
 
 def _as_lazy_arrays(tracer: Tracer, result: Any, stored: set[int], depth: int = 0) -> Any:
     """In the result, an expression is computed, and another library's lazy array is computed as NumPy's."""
-    kind = type(result := settled(result))
+    kind = type(result)
     if issubclass(kind, Expr):
         return operations.apply(tracer, Method("copy"), result)
     if kind is Lazy and id(result) not in stored:

@@ -149,6 +149,7 @@ class Tracer:
         """The call is about to raise, so there is nothing to replay."""
         if self.protected:
             self.stop_recording("it raises an exception inside `try` or `with`")
+        self.reason = self.reason or Reason("NumPy takes an operation that exprc does not", self.line())
         self.recording = None
 
     def recorded(self) -> _Recorded:

@@ -28,7 +28,7 @@ class Lazy:
     computation, say on the stack of a suspended generator, passes everything on to its value.
     """
 
-    __slots__ = ("__weakref__", "_expr", "_is_dense", "_is_dsl", "_library", "_number", "_origin", "_value")
+    __slots__ = ("__weakref__", "_expr", "_is_dense", "_is_dsl", "_library", "_number", "_on_use", "_origin", "_value")
 
     def __init__(self, expr: Any, number: int, *, is_dsl: bool, is_dense: bool, library: Any = None) -> None:
         self._expr = expr  # an `Expr`, or a `Selection`
@@ -38,6 +38,8 @@ class Lazy:
         self._library = library  # another library's array whose type and labels it has
         self._origin: Origin | None = None  # for a view, the operation that takes it
         self._value: Any = None
+        # For one of Python's own numbers, which no formula can stand for: what computes it when it is used.
+        self._on_use: Callable[[Lazy], None] | None = None
 
     def _computed(self) -> Any:
         if self._value is None:
@@ -130,7 +132,11 @@ STAND_INS = frozenset((Lazy, TracedNumber, BoundMethod))
 
 def settled(value: Any) -> Any:
     """The value of a lazy array that has been computed since. Anything else is given back as it is."""
-    return value._value if type(value) is Lazy and value._value is not None else value
+    if type(value) is not Lazy:
+        return value
+    if value._on_use is not None and value._value is None:
+        value._on_use(value)
+    return value if value._value is None else value._value
 
 
 def real(value: Any) -> Any:

@@ -84,11 +84,16 @@ def test_what_cannot_be_lazy_is_refused():
     for code, function, argument in (
         ("read-only-output", lambda x: np.exp(x, out=x), x),
         ("unknown-chunks", np.exp, x[x > 0]),
-        ("unsupported-array", lambda y: y + x, np.ones(8)),
         ("unsupported-function", lambda x: np.put_along_axis(y := x * 2, np.arange(2), 1, 0) or y, x),
     ):
         with refused(ExprcError, code):
             jit(function)(argument)
+
+
+def test_a_captured_dask_array_does_its_own_work():
+    x = da.ones(8, chunks=2)
+    result = jit(lambda y: y * 2 + x)(np.ones(8))
+    assert isinstance(result, da.Array) and result.compute().tolist() == [3] * 8
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,8 @@ def test_what_needs_no_value_replays(engine, function):
     assert_agrees(function, X, level="replay", engine=engine, changes=[negate], host_steps=[])
 
 
-def test_a_host_step_whose_shape_changes_traces_again(engine):
+def test_a_length_may_come_from_the_data(engine):
     def padding(x):
         return np.zeros((x > 0).sum(), np.float32) + x[0, 0]
 
-    assert_agrees(padding, X, level="replay", engine=engine, changes=[negate, lambda x: x.fill(-1), negate])
+    assert_agrees(padding, X, level="rerun", engine=engine, changes=[negate, lambda x: x.fill(-1), negate])

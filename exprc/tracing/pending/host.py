@@ -90,7 +90,8 @@ def _on_arrays(tracer: Tracer, function: Any, operands: Operands) -> Any:
     result = _called(called, operands, lambda value: _read_only(present(value)))
     inputs = [array for array in map(present, operands.arrays) if isinstance(array, np.ndarray)]
     is_view = any(np.may_share_memory(x, y) or not x.size for x in tables.arrays_in(result) for y in inputs)
-    if is_view and generator is None:  # which must be one of the array itself
+    # A view must be one of the array itself, and `np.require` copies an array that cannot be written to.
+    if (is_view and generator is None) or function is np.require:
         result = _called(function, operands, present)
     return result if result is MISSING else _as_step(tracer, function, operands, result)
 

@@ -47,9 +47,9 @@ class Launch:
     def explain(self, may_fail: bool) -> None:
         """Report the plan, and end the recording where running it would."""
         risk = self._risk(may_fail)
-        self._sources(risk)
-        if self._written and self._tracer.recording:
-            self._tracer.recording.note_write()
+        sources = self._sources(risk)
+        if recording := self._tracer.recording:
+            self._note_arrays(recording, [*map(self.runner.argument, self._values)], sources)
         self._report()
 
     def _report(self) -> None:
@@ -91,9 +91,7 @@ class Launch:
         risk: Risk,
     ) -> None:
         values = self._values
-        is_taken = [type(x) is Tensor or x is y for x, y in zip(values, arguments, strict=True)]
-        if not recording.steps:
-            recording.checked = {source for source, taken in zip(sources, is_taken, strict=True) if taken}
+        is_taken = self._note_arrays(recording, arguments, sources)
         if all(is_taken):
             sources = [
                 f"{x}._storage" if type(value) is Tensor else x for x, value in zip(sources, values, strict=True)
@@ -102,11 +100,19 @@ class Launch:
             program = _converting(self.runner, program, self._written)
         result = names[0] if self._count == 1 else recording.variable("r")
         call = f"{result} = {recording.constant(program)}({', '.join(sources)})"
-        recording.add(Step(call, risk, error=recording.constant(self.runner.backend.error)))
+        recording.steps.append(Step(call, risk, error=recording.constant(self.runner.backend.error)))
         if self._count > 1:
             recording.steps.append(Step(f"{', '.join(names)} = {result}"))
+
+    def _note_arrays(self, recording: Recording, arguments: list[Any], sources: list[str]) -> list[bool]:
+        """Gives, for each argument, whether the program takes it as it is and so checks it."""
+        is_taken = [type(x) is Tensor or x is y for x, y in zip(self._values, arguments, strict=True)]
+        if not recording.steps:
+            recording.checked = {source for source, taken in zip(sources, is_taken, strict=True) if taken}
         recording.readers += 1
-        recording.written += [values[number] for number in self._written]
+        for number in self._written:
+            recording.note_write(self._values[number])
+        return is_taken
 
     def to_user(self, storage: Any, name: str, as_tensor: bool) -> Any:
         """A new array as a tensor, or else on the host."""

@@ -39,12 +39,12 @@ def _leaf(data: Any) -> Node:
     return Varying(input_step(data.shape, data.dtype), (), data)
 
 
-def _storage(data: Any) -> Any:
+def storage_of(data: Any) -> Any:
     return data._storage if type(data) is Tensor else data
 
 
-def _overlap(first: Any, second: Any) -> bool:
-    a, b = _storage(first), _storage(second)
+def overlap(first: Any, second: Any) -> bool:
+    a, b = storage_of(first), storage_of(second)
     are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
     return a is b or (are_arrays and np.may_share_memory(a, b) and host.shares_memory(a, b))
 
@@ -63,8 +63,8 @@ class Memories:
         return None if memory is None else memory.expr
 
     def add(self, owner: Any, data: Any, expr: Expr | None = None) -> Expr:
-        leaf, storage = _leaf(data), _storage(data)
-        if any(_overlap(data, other.data) for other in self.written):
+        leaf, storage = _leaf(data), storage_of(data)
+        if any(overlap(data, other.data) for other in self.written):
             raise Outdated
         if expr is None:
             expr = Array(leaf, storage.strides if isinstance(storage, np.ndarray) else None)
@@ -80,11 +80,11 @@ class Memories:
             return
         self.write_counts[id(memory.owner)] += 1
         if memory not in self.written:
-            if isinstance(storage := _storage(memory.data), np.ndarray):
+            if isinstance(storage := storage_of(memory.data), np.ndarray):
                 host.check_writable(storage)
             self.written.append(memory)
             for other in self._by_owner.values():
-                other.is_outdated |= other is not memory and _overlap(memory.data, other.data)
+                other.is_outdated |= other is not memory and overlap(memory.data, other.data)
 
     def start_again(self, kept: Iterable[tuple[Any, Any, Expr]] = ()) -> None:
         """The pending work has run. `kept` has the owner, data and expression of each array that views still show."""

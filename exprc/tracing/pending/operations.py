@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from exprc.tracing.failures import LACKING
 from exprc.tracing.pending import host, layouts, libraries, purity, unseen
 from exprc.tracing.pending.checks import Requirement
 from exprc.tracing.pending.memory import Outdated
-from exprc.tracing.pending.operands import Operands
+from exprc.tracing.pending.operands import Operands, lifted
 from exprc.tracing.pending.redo import Operation, weakened
 from exprc.tracing.values import MISSING, Constant, Lazy, Method, Property, name_of
 
@@ -126,16 +127,35 @@ class _Attempt:
             self._undo()
             tracer.stop_recording("it uses an array after writing to another that overlaps it")
             tracer.work.flush()
-            operands = self._operands
-            return (build if self._builds else apply)(tracer, self._function, *operands.args, **operands.kwargs), None
+            return self._again(self._operands.args, self._operands.kwargs), None
         except Exception as error:
-            if self._builds:
+            needs_integers = getattr(error, "code", "") == "not-an-integer" and any(
+                map(_is_integer, self._operands.exprs)
+            )
+            if self._builds and not needs_integers:
                 raise
             self._undo()
-            return MISSING, self._refusal(error)
+            if not needs_integers:
+                return MISSING, self._refusal(error)
+        else:
+            return self._added(result), None
         finally:
             tracer.attempt = outer
-        return self._added(result), None
+        args, kwargs = self._operands.converted(self._with_value)
+        return self._again(args, kwargs), None
+
+    def _with_value(self, operand: Any) -> Any:
+        """A length, an axis or a slice's bound cannot stay lazy."""
+        is_array = self._tracer.takes_for_array(operand) and libraries.template_of(operand) is None
+        if is_array and _is_integer(lifted(self._tracer, operand)):
+            return self._tracer.value_of(operand, "a shape depends on the data")[()]
+        return operand
+
+    def _again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Each list among the arguments is the operation's own copy."""
+        for value in (*args, *kwargs.values()):
+            _adopt(self._tracer, value)
+        return (build if self._builds else apply)(self._tracer, self._function, *args, **kwargs)
 
     def _undo(self) -> None:
         for expr, node in reversed(self.journal):
@@ -237,7 +257,9 @@ class _Attempt:
             self._verify_now()
         tracer.keep_within_budget()
         if self._samples and type(self._samples[0]) in (bool, int) and not is_differentiating():
-            return tracer.value_of(given, f"{name_of(self._function)} gives one of Python's own numbers").item()
+            given._on_use = functools.partial(
+                _compute, tracer, f"Python uses the number that {name_of(self._function)} gives"
+            )
         return given
 
     def _verify_now(self) -> None:
@@ -323,6 +345,24 @@ def _is_answered_by_expressions(function: Any, args: tuple[Any, ...]) -> bool:
         return True
     is_dispatched = purity.ufunc_of(function) is not None or type(function) is purity.DISPATCHED
     return is_dispatched and any(isinstance(x, Expr | Partial) for x in args)
+
+
+def _adopt(tracer: Tracer, value: Any) -> None:
+    if type(value) is list:
+        tracer.own.add(value)
+    if type(value) in (list, tuple):
+        for item in value:
+            _adopt(tracer, item)
+
+
+def _is_integer(expr: Any) -> bool:
+    return isinstance(expr, Expr) and not expr.ndim and expr._node.dtype.is_integer
+
+
+def _compute(tracer: Tracer, why: str, number: Lazy) -> None:
+    tracer.stop_recording(why)
+    tracer.check_has_values([number], why)
+    tracer.work.flush()
 
 
 def _holds_for_constants(requirement: Requirement) -> bool:

@@ -97,15 +97,15 @@ class Output:
         return launching.is_chunked(self.root) or (is_last and self.lazy is not None and self.lazy._is_dense)
 
     def finish(self, tracer: Tracer, array: Any) -> None:
-        suffix = ""
+        suffix, is_pythons = "", self.lazy is not None and self.lazy._on_use is not None
         if self._order:
             axes = tuple(map(self._order.index, range(len(self._order))))
             array, suffix = array.transpose(axes), f".transpose{axes}"
         elif mutation.is_number(self.expr) and not self._as_tensor:
-            array, suffix = array[()], "[()]"
+            array, suffix = (array.item(), ".item()") if is_pythons else (array[()], "[()]")
         if recording := tracer.recording:
             recording.steps += [Step(f"{self.name} = {self.name}{suffix}")] * bool(suffix)
-            array = recording.made(array, self.name)
+            array = array if is_pythons else recording.made(array, self.name)
         self.value = array
 
 

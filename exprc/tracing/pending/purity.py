@@ -23,9 +23,9 @@ _ACTING = _names(
 )
 # Of its other functions and classes, these only compute.
 _COMPUTING = _names(
-    "array asarray asanyarray ascontiguousarray asfortranarray asarray_chkfinite zeros ones empty full arange eye "
-    "identity tri indices hanning hamming bartlett blackman kaiser triu_indices tril_indices diag_indices fftfreq "
-    "rfftfreq dtype finfo iinfo issubdtype isdtype promote_types broadcast_shapes default_rng"
+    "array asarray asanyarray ascontiguousarray asfortranarray asarray_chkfinite require zeros ones empty full arange "
+    "eye identity tri indices hanning hamming bartlett blackman kaiser triu_indices tril_indices diag_indices "
+    "fftfreq rfftfreq dtype finfo iinfo issubdtype isdtype promote_types broadcast_shapes default_rng"
 )
 _COMPUTING_METHODS = _names(
     "all any argmax argmin argpartition argsort astype choose clip compress conj conjugate copy cumprod cumsum "

@@ -131,6 +131,8 @@ class Work:
         fates = Fates(self._tracer, list(self._alive.values()), wanted, is_last)
         stored = sum(math.prod(node.shape) for node in nodes_of(fates.computed))
         stored += sum(memory.expr.size for memory in self.memories.written)
+        if not is_last and any(lazy._on_use for lazy in fates.computed):
+            self._tracer.stop_recording("Python holds a number that comes from an array")
         if self._is_for_numpy(fates.computed, stored):
             self._redo()
         elif not self._launch(fates, stored, is_last, is_exposed):
@@ -256,9 +258,10 @@ class Work:
             tracer.refuse(error)
         for output in new:
             output.finish(tracer, launch.to_user(next(storages), output.name, tracer.gives_tensors))
-        for memory in shadowed:
-            array = launch.to_user(next(storages), "", as_tensor=type(memory.data) is Tensor)
+        for memory, name in zip(shadowed, names[len(new) :], strict=True):
+            array = launch.to_user(next(storages), name, as_tensor=type(memory.data) is Tensor)
             self._shadows[id(memory.owner)] = memory.owner, array
-        if shadowed and tracer.recording:  # a replay would have written here
-            tracer.recording.note_write()
+            if tracer.recording:  # a replay would have written here
+                tracer.recording.remember(array, name)
+                tracer.recording.note_write(memory.data)
         return True

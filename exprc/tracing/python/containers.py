@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.tracing.effects import WHOLE, Space
-from exprc.tracing.pending import operations, purity, unseen
+from exprc.tracing.pending import libraries, operations, purity, unseen
 from exprc.tracing.python import attributes
 from exprc.tracing.replaying.tape import numbers_in, with_values
 from exprc.tracing.values import MISSING, Lazy, is_heap_type, is_plain, real, settled
@@ -79,10 +80,16 @@ def as_key(tracer: Tracer, key: Any) -> Any:
     return tracer.real(key)
 
 
+def has_known_shape(tracer: Tracer, array: Any) -> bool:
+    """Whether the array has NumPy's length and rows, and its shape is known without computing it."""
+    is_selection = type(array) is Lazy and not isinstance(array._expr, Expr)
+    return not is_selection and libraries.template_of(array) is None
+
+
 def length(tracer: Tracer, container: Any) -> int:
     if tracer.takes_for_array(container := settled(container)):
-        is_known = type(container) is np.ndarray or (type(container) is Lazy and hasattr(container._expr, "_node"))
-        if is_known and (shape := tracer.attribute(container, "shape")) and shape[0] is not None:
+        shape = tracer.attribute(container, "shape") if has_known_shape(tracer, container) else ()
+        if shape and shape[0] is not None:
             return int(shape[0])
         return int(operations.apply(tracer, len, container))
     if view := dict_behind(tracer, container):

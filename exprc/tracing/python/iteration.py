@@ -13,7 +13,7 @@ import numpy as np
 from exprc.array.protocol import active
 from exprc.tracing.python import attributes, containers
 from exprc.tracing.syntax.expressions import STARRED
-from exprc.tracing.values import MISSING, Lazy, is_plain, real, settled
+from exprc.tracing.values import MISSING, is_plain, real, settled
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -44,12 +44,7 @@ def _steps(tracer: Tracer, iterable: Any) -> Iterator[Any]:
     if iterable in tracer.own and hasattr(kind, "__next__") and not _has_seen_next(tracer, iterable):
         return cast(Iterator[Any], iterable)
     if tracer.takes_for_array(iterable):
-        is_indexed = (
-            kind is np.ndarray
-            or (kind is Lazy and iterable._library is None and hasattr(iterable._expr, "_node"))
-            or (kind is not Lazy and not tracer.is_foreign(iterable))
-        )
-        if is_indexed and tracer.attribute(iterable, "ndim"):
+        if containers.has_known_shape(tracer, iterable) and tracer.attribute(iterable, "ndim"):
             return tracer.own.add(_by_index(iterable))
     elif view := containers.dict_behind(tracer, iterable):
         return tracer.own.add(_of_dict(view[0], containers.keys_of(tracer, view[0]), view[1]))

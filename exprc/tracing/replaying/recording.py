@@ -93,7 +93,6 @@ class Recording:
         self._conditions: set[str] = set()
         self._read: dict[str, Any] = {}  # what the code was given for each source
         self._known: dict[int, tuple[str, Callable[[], Any]]] = {}
-        self._has_written = False
         self._pinned: set[int] = set()
         # By the identity of each tuple that was rebuilt around traced numbers: the original, and that tuple.
         self.originals: dict[int, tuple[Any, Any]] = {}
@@ -270,14 +269,13 @@ class Recording:
     def add(self, step: Step) -> None:
         if step.risk is Risk.MAY_FAIL or step.check:
             self.check_can_give_up()
-        self._has_written |= step.risk is Risk.WRITES
         self.steps.append(step)
 
-    def note_write(self) -> None:
-        self._has_written = True
+    def note_write(self, array: Any) -> None:
+        self.written.append(array)
 
     def check_can_give_up(self) -> None:
-        if self._has_written:
+        if self.written:
             raise Unrecordable("it does something that can fail after it has written to an array")
 
     def made(self, value: Any, name: str) -> Any:

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from exprc.engines.tensor import Tensor
 from exprc.tracing import floating_point
+from exprc.tracing.pending.memory import overlap, storage_of
 from exprc.tracing.replaying.recording import Recording, Risk, Step, Unrecordable, layout_of, step_variables
 
 MISSED: Any = object()
@@ -140,30 +141,43 @@ def _array_conditions(recording: Recording) -> Iterator[str]:
             yield f"type({name}) is {constant(np.ndarray)} and {name}.dtype {same} {constant(dtype)}"
             yield f"{name}.shape == {constant(shape)} and {name}.strides == {constant(strides)}"
     written = [name for name, (array, _) in arrays.items() if any(_may_share(array, x) for x in recording.written)]
-    if not checked.issuperset(written):
-        others = [name for name in arrays if name not in written]
-        if not are_apart([arrays[x].array for x in written], [arrays[x].array for x in others]):
-            raise Unrecordable("it writes to an array that overlaps another")
-        yield f"{constant(are_apart)}([{', '.join(written)}], [{', '.join(others)}])"
-
-
-def _memory(array: Any) -> Any:
-    return array._storage if type(array) is Tensor else array
+    if checked.issuperset(written):
+        return
+    # A later program would refuse arrays that only interleave, so there they must lie wholly apart.
+    test = are_apart if recording.readers > 1 else share_nothing
+    if recording.readers == 1:
+        written = [name for name in written if any(overlap(arrays[name].array, x) for x in recording.written)]
+    others = [name for name in arrays if name not in written]
+    if not test([arrays[x].array for x in written], [arrays[x].array for x in others]):
+        raise Unrecordable("it writes to an array that overlaps another")
+    yield f"{constant(test)}([{', '.join(written)}], [{', '.join(others)}])"
 
 
 def _may_share(first: Any, second: Any) -> bool:
-    a, b = _memory(first), _memory(second)
+    a, b = storage_of(first), storage_of(second)
     return a is b or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b))
+
+
+def _are_writable(arrays: Sequence[Any]) -> bool:
+    return all(x.flags.writeable for x in map(storage_of, arrays) if isinstance(x, np.ndarray))
+
+
+def share_nothing(written: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Whether the first arrays can be written, and none has an element in common with any other."""
+    every = [*written, *others]
+    return are_apart(written, others) or (
+        _are_writable(written) and not any(overlap(x, y) for n, x in enumerate(written) for y in every[n + 1 :])
+    )
 
 
 def are_apart(written: Sequence[Any], others: Sequence[Any]) -> bool:
     """Whether the first arrays can be written, and each lies apart from all the rest."""
-    if not all(x.flags.writeable for x in map(_memory, written) if isinstance(x, np.ndarray)):
+    if not _are_writable(written):
         return False
     every = [*written, *others]
     if len(written) * len(every) <= _FEW_PAIRS:
         return not any(_may_share(x, y) for number, x in enumerate(written) for y in every[number + 1 :])
-    spans = [byte_bounds(x) if isinstance(x, np.ndarray) else (-id(x) - 1, -id(x)) for x in map(_memory, every)]
+    spans = [byte_bounds(x) if isinstance(x, np.ndarray) else (-id(x) - 1, -id(x)) for x in map(storage_of, every)]
     end_of_all = end_of_written = -np.inf
     for (start, end), number in sorted(zip(spans, range(len(every)), strict=True)):
         is_written = number < len(written)

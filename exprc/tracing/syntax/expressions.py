@@ -170,7 +170,7 @@ class ExpressionRewriter:
     def _Compare(self, node: ast.Compare) -> ast.expr:
         names = [literal(type(operator).__name__) for operator in node.ops]
         match node.ops, node.comparators:
-            case [ast.Is() | ast.IsNot()], [ast.Constant(None | True | False)]:
+            case [ast.Is() | ast.IsNot()], [ast.Constant(None)]:
                 return ast.Compare(self.value(node.left), node.ops, node.comparators)
             case [_], [right]:
                 return self.hook(node, "binary", names[0], self.value(node.left), self.value(right))
@@ -265,8 +265,8 @@ class ExpressionRewriter:
         iterables += [self.iterated(loop.iter, loop.target) for loop in loops[1:]]
         if any(each.is_async for each in loops):
             raise Unsupported("an asynchronous comprehension")
-        yield [
-            ast.comprehension(self.target(loop.target, ast.Store()), iterable, [*map(self.truth, loop.ifs)], 0)
-            for loop, iterable in zip(loops, iterables, strict=True)
-        ]
+        yield list(map(self._loop, loops, iterables))
         self._locals = outer
+
+    def _loop(self, loop: ast.comprehension, iterable: ast.expr) -> ast.comprehension:
+        return ast.comprehension(self.target(loop.target, ast.Store()), iterable, [*map(self.truth, loop.ifs)], 0)
