@@ -24,9 +24,7 @@ def page() -> str:
     rows["Ufuncs' methods"] = [*reductions, "add.accumulate", "add.at", "subtract.at", "outer"]
     rows["Makers"] = [function.__name__ for function in makers.MAKERS]
     shared = {name for name in vars(Expr) if hasattr(np.ndarray, name) and not name.startswith("_")}
-    rows["An array's members"] = list(
-        shared - {"nonzero", "argsort", "cumprod", "sort", "partition", "view", "tobytes", "flat"}
-    )
+    rows["An array's members"] = list(shared - {"item", "tolist"})  # which give Python's values
     rows["`scipy.special`"] = list(dispatch.SCIPY_OPS)
     lines = [f"| {title} | `{' '.join(sorted(names))}` |\n" for title, names in rows.items()]
     return "".join([PAGE.read_text("utf-8").partition(MARK)[0], MARK, "\n| Kind | Names |\n|---|---|\n", *lines])
