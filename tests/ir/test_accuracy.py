@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from exprc import CpuEngine, dsl, jit
-from exprc.codegen_cpu.targets import host_targets
 from exprc.array.numpy_api.elements import op
+from exprc.codegen_cpu.targets import host_targets
 from exprc.ir import composites
 from exprc.ir.ops import OPS
 from tests.codegen_cpu.vmath_harness import binary_samples, reference, ulp_errors, unary_samples
