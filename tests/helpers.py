@@ -89,10 +89,10 @@ def python_runs():
     module, runs = importlib.import_module("exprc.tracing.jit"), []
     trace, call_plain = module.trace, module.call_plain
 
-    def counted_trace(*args):
+    def counted_trace(tracer, *args):
         runs.append("traced")
-        place, outcome = len(runs) - 1, trace(*args)
-        if outcome.tracer.plain_reason is not None:  # it turned plain on the way
+        place, outcome = len(runs) - 1, trace(tracer, *args)
+        if tracer.plain_reason is not None:  # it turned plain on the way
             runs[place] = "plain"
         return outcome
 

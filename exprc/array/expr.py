@@ -215,6 +215,8 @@ class Expr:
     def __pow__(self, exponent: Any) -> Expr:
         if isinstance(exponent, Partial):
             return NotImplemented
+        if self._node.dtype is BOOL and self.ndim and type(exponent) is int and exponent == 2:
+            return self.astype((np.ones(1, bool) ** 2).dtype)  # NumPy's shortcut for a square has a type of its own
         return power(self, exponent)
 
     def __rpow__(self, base: Any) -> Expr:
@@ -245,7 +247,7 @@ class Expr:
         target = as_dtype(dtype)
         if not copy and target is self._node.dtype and not self._node.type.weak:
             return self
-        return Expr(elementwise.cast(self._tested() if target is BOOL else self._node, target))
+        return Expr(elementwise.cast(self._node if target.kind == "f" else self._tested(), target))
 
     def _tested(self) -> Node:
         return cast(Node, tested(self))

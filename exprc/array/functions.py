@@ -19,7 +19,7 @@ from exprc.ir.ops import COMPARISONS
 # The ops that test their operands, and so see a narrow float rounded to its own type.
 TESTS = frozenset(
     (*COMPARISONS, "isnan", "isinf", "isfinite", "sign", "logical_and", "logical_or", "logical_xor", "logical_not")
-)
+) | {"floor", "ceil", "trunc", "rint"}
 
 # Leaves
 

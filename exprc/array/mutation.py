@@ -168,7 +168,8 @@ def _strides_after(step: Node, strides: Any) -> tuple[int, ...] | None:
 def assign(target: Expr, subscript: Subscript, value: Any) -> None:
     base, path = _base_and_path(target)
     path += subscript.path
-    if isinstance(value, Expr) and _base_and_path(value)[0] is base and _base_and_path(value)[1] == path:
+    is_itself = isinstance(value, Expr) and _base_and_path(value)[0] is base and _base_and_path(value)[1] == path
+    if is_itself and not base._node.step.is_input:
         return  # the last step of `x[1:] += 1`, which has written through the view already
     if any(isinstance(step, ir.Broadcast) for step in cast(tuple[ir.Operation, ...], path)):
         raise ArgumentError("read-only-output", "a broadcast view is read-only.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from exprc.ir.nodes import Node
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Indices(NamedTuple):
+    node: Node
+    length: int  # of the axis that they index
 
 
 class Tracer(Protocol):
@@ -26,7 +31,9 @@ class Tracer(Protocol):
     def write_count(self, owner: Expr) -> int:
         """How often this call has written to a layer's parameter."""
 
-    def require(self, holds: Callable[[], Expr], error: ExprcError, checked_by: Node | None) -> None:
+    def require(
+        self, holds: Callable[[], Expr], error: ExprcError, checked_by: Node | None, indices: Indices | None
+    ) -> None:
         """NumPy raises here unless `holds()` is true everywhere. Computing all of `checked_by` tests that too."""
 
     def call_back(self, function: Callable[..., Any], *arrays: Expr) -> Any:
@@ -96,6 +103,8 @@ def call_back(function: Callable[..., Any], *arrays: Expr) -> Any:
     return function(*arrays) if tracer is None else tracer.call_back(function, *arrays)
 
 
-def require(holds: Callable[[], Expr], error: ExprcError, checked_by: Node | None = None) -> None:
+def require(
+    holds: Callable[[], Expr], error: ExprcError, checked_by: Node | None = None, indices: Indices | None = None
+) -> None:
     if tracer := active.get():
-        tracer.require(holds, error, checked_by)
+        tracer.require(holds, error, checked_by, indices)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from exprc.array.expr import Expr, holds_traced, node_of
-from exprc.array.protocol import is_tracing, require
+from exprc.array.protocol import Indices, is_tracing, require
 from exprc.engines.backend import fault_error
 from exprc.errors import ArgumentError
 from exprc.ir import operations as ir
@@ -26,11 +26,12 @@ def indices_in_range(source: Node, subscript: indexing.Subscript, result: Node) 
     for index, length in zip(subscript.indices, lengths, strict=False):
         least, greatest = index.dtype.limits
         if least < -length or greatest >= length:
-            _require_between(Expr(index), -length, length, result)
+            _require_in_range(Indices(index, length), result)
 
 
-def _require_between(index: Expr, least: int, end: int, result: Node) -> None:
-    require(lambda: (index >= least) & (index < end), fault_error(Fault.INDEX_OUT_OF_RANGE), result)
+def _require_in_range(indices: Indices, result: Node) -> None:
+    index, length = Expr(indices.node), indices.length
+    require(lambda: (index >= -length) & (index < length), fault_error(Fault.INDEX_OUT_OF_RANGE), result, indices)
 
 
 def exponents_not_negative(exponent: Operand, result: Node) -> None:

@@ -6,20 +6,31 @@ machine of docs/performance.md. The costs are those of the tracer there, rounded
 
 from dataclasses import dataclass
 
+from exprc.ir.nodes import Node
+from exprc.ir.operations import Elementwise
+
 CALL, OPERATION, TRIP, BARRIER, LAUNCH = 150_000, 40_000, 10_000, 30_000, 200_000
 PLAN, PLANNED_OPERATION = 3_000_000, 400_000
+GUARD, STORE = 40, 400  # a line of a replay
+PLAIN_TRIP, PLAIN_OPERATION, UNNOTICED = 100, 1000, 30_000  # of the undecorated function; a loss that nobody minds
 COSTLY_FUNCTION = 6  # passes that `exp` and the like are worth
+KERNEL_SPEEDUP, SELECTED = 2, 15  # of a pass in a kernel; what NumPy spends on each element that a mask selects
 
 MAX_LOSS = 4_000_000  # past this, a call that cannot be replayed goes on plain
 # Planning takes a fifth of a millisecond an operation, so a longer loop is not unrolled. Large arrays are worth a
 # longer wait, and each access to a single element tends to be a kernel of its own.
 MAX_UNROLLED, LARGE_ARRAY, LARGE_WEIGHT, ELEMENT_WEIGHT = 1000, 1 << 18, 0.25, 4
-MAX_TRIPS = 20_000
+MAX_TRIPS, MAX_GUARDS = 20_000, 10_000
 MAX_LAUNCHES = 16  # plans of one replay, each of which must be compiled
 MAX_PENDING = 20_000  # operations where plain is ruled out, which keeps a plan within the limit on nodes
 
 FREE_RECORDINGS = 8  # for one function and size, before their plans count as a cost of every call
 FIRST_PAUSE, LONGEST_PAUSE = 16, 1 << 16  # plain calls before the function is traced again
+
+
+def weight_of(node: Node) -> int:
+    """How many passes the operation is worth."""
+    return COSTLY_FUNCTION if isinstance(node.operation, Elementwise) and node.operation.op.cost > 10 else 1
 
 
 @dataclass
@@ -36,9 +47,11 @@ class Costs:
     passes: int = 0
     # Of all operations so far:
     unrolled: float = 0
+    in_numpy: int = 0
 
     def add_operation(self, elements: int, weight: int) -> None:
         self.spent += OPERATION
+        self.in_numpy += PLAIN_OPERATION + elements * weight
         self.operations += 1
         self.passes += elements * weight
         self.unrolled += ELEMENT_WEIGHT if elements == 0 else LARGE_WEIGHT if elements >= LARGE_ARRAY else 1
@@ -56,6 +69,10 @@ class Costs:
     def is_too_long_to_record(self) -> bool:
         return self.unrolled > MAX_UNROLLED or self.trips > MAX_TRIPS or self.launches > MAX_LAUNCHES
 
+    def is_worth(self, replay_cost: int) -> bool:
+        """Whether a replay that spends this much on guards and stores is about as quick as plain, or quicker."""
+        return replay_cost <= UNNOTICED + self.in_numpy + PLAIN_TRIP * self.trips
+
     def is_losing(self) -> bool:
         return self.spent - self.saved - self.passes > MAX_LOSS or self.operations > MAX_UNROLLED
 
@@ -64,7 +81,7 @@ class Costs:
 class History:
     """How tracing has gone for one function, on arguments of about one size."""
 
-    recordings: int = 0
+    recordings: int = 0  # with the calls that raised, since those were traced in vain too
     plain_calls: int = 0  # that are still to come
     _pause: int = FIRST_PAUSE
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+import types
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from exprc.array.protocol import active
 from exprc.tracing.values import MISSING, Lazy
 
 if TYPE_CHECKING:
@@ -27,6 +31,17 @@ class Store(NamedTuple):
     key: Any
     function: Callable[..., Any]  # which makes the store
     operands: tuple[Any, ...]  # the last is the value
+    increment: Any = None  # for a counter. It is added to what is there by then, so other threads' counts are kept
+
+
+@functools.lru_cache(maxsize=256)
+def _adder(name: str) -> Callable[[Any, Any], None]:
+    """CPython switches no thread within `owner.name += increment`, as it may between `getattr` and `setattr`."""
+
+    def add(owner: Any, increment: Any) -> None:
+        owner.name += increment
+
+    return types.FunctionType(add.__code__.replace(co_names=(name,)), {})
 
 
 class Effects:
@@ -35,15 +50,33 @@ class Effects:
         self.pending: list[Store] = []
         self._latest: dict[Any, dict[int, Store]] = defaultdict(dict)  # by key, then by the holder's identity
         self._spaces: dict[int, Space] = {}
+        self._unguarded: dict[Any, list[Space]] = defaultdict(list)  # by key: those not yet required to be distinct
+        self.exposes_own = False  # an object that the call has made, and may go on to change, waits to be stored
 
     def add(self, space: Space, key: Any, function: Callable[..., Any], *operands: Any) -> None:
         if self._tracer.plain_reason is not None:  # it has turned plain in the middle of an operation
             function(*map(self._tracer.real, operands))
             return
         self._tracer.check_known(space.owner)
-        self.pending.append(store := Store(space, key, function, operands))
-        self._latest[key][id(space.holder)] = store
-        self._spaces[id(space.holder)] = space
+        self.exposes_own |= self._tracer.own.is_reached_through(operands[-1])
+        self._append(Store(space, key, function, operands))
+
+    def _append(self, store: Store) -> None:
+        self.pending.append(store)
+        self._latest[store.key][id(store.space.holder)] = store
+        self._spaces[id(store.space.holder)] = store.space
+        self._unguarded[store.key].append(store.space)
+
+    def count(self, counter: tuple[Any, Any], new: Any, increment: Any) -> None:
+        """The code has just raised an attribute or an item to `new`. If that store waits, it is made by adding."""
+        if not self.pending or (store := self.pending[-1]).function not in (setattr, operator.setitem):
+            return
+        owner, key, value = store.operands
+        if owner is counter[0] and key == counter[1] and value is new and store.increment is None:
+            self.pending[-1] = store._replace(increment=increment)
+
+    def changes(self, holder: Any) -> bool:
+        return id(holder) in self._spaces
 
     def stores_to_class(self, name: str, besides: object = None) -> bool:
         """Whether a store waits that other objects could inherit."""
@@ -55,7 +88,9 @@ class Effects:
 
     def adds_to(self, mapping: Any) -> bool:
         """Whether a store waits that gives the dict a new key."""
-        if id(mapping) not in self._spaces:
+        if mapping not in self._tracer.own:
+            self._keep_apart(Space(mapping, mapping), WHOLE)
+        if not self.changes(mapping):
             return False
         return any(store.space.holder is mapping and store.key not in mapping for store in self.pending)
 
@@ -67,13 +102,17 @@ class Effects:
         if place in (self._spaces if key is WHOLE else self._latest.get(WHOLE, ())):
             self._tracer.barrier(f"it reads a {type(space.holder).__name__} that it has changed")
             return MISSING
+        self._keep_apart(space, key)
         same_key = self._latest.get(key, {})
-        if recording := self._tracer.recording:  # on another call, two of these may be one object
-            rivals = [*same_key.values(), *self._latest.get(WHOLE, {}).values()]
-            others = self._spaces.values() if key is WHOLE else [store.space for store in rivals]
-            self._tracer.check_known(space.owner)
-            recording.keep_apart(space, others)
         return same_key[place].operands[-1] if place in same_key else MISSING
+
+    def _keep_apart(self, space: Space, key: Any) -> None:
+        """On another call, the space that is read may be one of those that are stored to."""
+        keys = list(self._unguarded) if key is WHOLE else [key, WHOLE]
+        holders = self._spaces if key is WHOLE else (holder for each in keys for holder in self._latest.get(each, ()))
+        if self._tracer.recording and any(holder != id(space.holder) for holder in holders):
+            with self._tracer.recorded() as recording:
+                recording.keep_apart([space, *(other for each in keys for other in self._unguarded.pop(each, ()))])
 
     def values(self) -> list[Any]:
         return [store.operands[-1] for store in self.pending]
@@ -82,8 +121,8 @@ class Effects:
         """Forget the stores that came after an error."""
         kept = self.pending[:count]
         self._clear()
-        for space, key, function, operands in kept:
-            self.add(space, key, function, *operands)
+        for store in kept:
+            self._append(store)
 
     def drop_uncomputed(self) -> bool:
         """Forget the first store of an array that could not be computed, and all after it. True if there was one."""
@@ -96,10 +135,25 @@ class Effects:
     def apply(self) -> None:
         stores = self.pending
         self._clear()
-        for store in stores:
-            store.function(*map(self._tracer.real, store.operands))
+        self.exposes_own = False
+        token = active.set(None)  # a store may free an object that has a finaliser
+        try:
+            for store in stores:
+                self._make(store)
+        finally:
+            active.reset(token)
+
+    def _make(self, store: Store) -> None:
+        operands, increment = [*map(self._tracer.real, store.operands)], self._tracer.real(store.increment)
+        if increment is None:
+            store.function(*operands)
+        elif store.function is setattr:
+            _adder(operands[1])(operands[0], increment)
+        else:
+            operands[0][operands[1]] += increment
 
     def _clear(self) -> None:
         self.pending = []
         self._latest.clear()
         self._spaces.clear()
+        self._unguarded.clear()

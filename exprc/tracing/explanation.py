@@ -27,9 +27,11 @@ class Explanation(Report):
 
     def _notes(self) -> list[str]:
         where = f" at {self.line}" if self.line else ""
-        notes = [f"level: {self.level}" + f", because{where} {self.reason}" * bool(self.reason)]
-        notes += [f"host step: {name}" + f" at {line}" * bool(line) for name, line in self.host_steps]
-        return notes + ["The report ends at the first call that exprc cannot see into."] * (not self.is_complete)
+        notes = [f"level: {self.level}, because{where} {self.reason}" if self.reason else f"level: {self.level}"]
+        notes += [f"host step: {name} at {line}" if line else f"host step: {name}" for name, line in self.host_steps]
+        if not self.is_complete:
+            notes.append("The report ends at the first call that exprc cannot see into.")
+        return notes
 
     def __repr__(self) -> str:
         return "\n".join([*([super().__repr__()] if self.kernels else ["0 kernels"]), *self._notes()])

@@ -45,6 +45,14 @@ def users_line(entry: FrameType | None) -> Line | None:
     return None
 
 
+def is_stack_deep() -> bool:
+    try:
+        sys._getframe(sys.getrecursionlimit() // 2)
+    except ValueError:
+        return False
+    return True
+
+
 def make_variables_real(entry: FrameType | None) -> None:
     """Put real arrays in the frames that were called from `entry`, for `eval`, `locals` and a loop that turns plain."""
     frame: FrameType | None = sys._getframe(1)

@@ -17,14 +17,14 @@ from exprc.engines import calling, foreign
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.runner import runner_of
 from exprc.errors import DTypeError, ExprcError
-from exprc.tracing.arguments import Arguments, is_bare_buffer
+from exprc.tracing.arguments import GLANCE, THOROUGH, Arguments, is_bare_buffer
 from exprc.tracing.costs import History
 from exprc.tracing.explanation import Explanation, HostStep
 from exprc.tracing.plain import call_plain
 from exprc.tracing.python import models
 from exprc.tracing.replaying.replay import MISSED, Replay
-from exprc.tracing.running import Outcome, trace
-from exprc.tracing.tracer import Options, Reason
+from exprc.tracing.running import trace
+from exprc.tracing.tracer import Options, Reason, Tracer
 
 MAX_SIGNATURES = 256
 MAX_REPLAYS = 16  # for one signature, which differ in their guards
@@ -39,6 +39,7 @@ class Jitted:
     __call__: Callable[..., Any]
     _engine: ComputeEngine | None
     _fullgraph: bool
+    _binds: bool
 
     def __init__(
         self,
@@ -51,11 +52,12 @@ class Jitted:
         if isinstance(gradient_of, Jitted):
             engine, fullgraph = gradient_of._engine, gradient_of._fullgraph
         self._function, self._engine, self._fullgraph, self._gradient_of = function, engine, fullgraph, gradient_of
+        self._binds = _binds(gradient_of or function)
         self._dispatcher = dispatcher = _Dispatcher(self, function, engine, fullgraph, gradient_of is not None)
         self.__call__ = dispatcher.call
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        return _Method(self, instance) if instance is not None and self._binds else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         module: Any = sys.modules.get(self.__module__)
@@ -82,6 +84,15 @@ class Jitted:
         return self._dispatcher.explain(args, kwargs)
 
 
+def _binds(function: Callable[..., Any]) -> bool:
+    """Whether, as a class's attribute, it would take the instance as its first argument."""
+    if isinstance(function, Jitted):
+        return function._binds
+    return hasattr(type(function), "__get__") and not isinstance(
+        function, types.MethodType | staticmethod | functools.partial
+    )
+
+
 class _Dispatcher:
     """Takes each call that the latest replay does not."""
 
@@ -104,13 +115,13 @@ class _Dispatcher:
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: types.CodeType | None) -> Any:
         """`tried` is the code of a replay whose guards have just failed."""
-        given = Arguments(args, kwargs)
+        given = Arguments(args, kwargs, GLANCE)
         if given.has_expressions:  # so it is part of a larger one
             return self._function(*args, **kwargs)
         if given.has_bare_buffers:
             args, kwargs = _without_buffers(args, kwargs)
             return cast(Jitted, self._owner())(*args, **kwargs)
-        for replay in self._replays.get(given.key, ()):
+        for replay in self._replays.get(key := given.key, ()):
             if replay.entry.__code__ is not tried and (result := replay.attempt(*args, **kwargs)) is not MISSED:
                 self._enter_through(replay.entry)
                 return result
@@ -118,21 +129,32 @@ class _Dispatcher:
         if history.plain_calls > 0 and not given.need_kernels:
             history.plain_calls -= 1
             return call_plain(self._function, args, kwargs, self._engine, given.has_foreign)
+        given = given if given.is_complete else Arguments(args, kwargs, THOROUGH)
+        if given.has_expressions:
+            return self._function(*args, **kwargs)
         if self._is_whole:
             self._refuse_unless_replayable(args, kwargs, given)
-        outcome = trace(self._function, args, kwargs, self._options(given), self.dispatch)
-        if self._would_be_quicker_plain(outcome, history):
-            history.pause(outcome.tracer.costs)
-        if outcome.replay is not None:
-            history.recordings += 1
-            self._replays.keep(given.key, [outcome.replay, *self._replays.get(given.key, [])[: MAX_REPLAYS - 1]])
-            self._enter_through(outcome.replay.entry)
-        return outcome.result
+        tracer = Tracer(self._options(given))
+        try:
+            result, new = trace(tracer, self._function, args, kwargs, self.dispatch)
+        except Exception:
+            self._account_for(tracer, history, is_recorded=True)
+            raise
+        self._account_for(tracer, history, is_recorded=new is not None)
+        if new is not None:
+            self._replays.keep(key, [new, *self._replays.get(key, [])[: MAX_REPLAYS - 1]])
+            self._enter_through(new.entry)
+        return result
+
+    def _account_for(self, tracer: Tracer, history: History, is_recorded: bool) -> None:
+        if history.loses(tracer.costs, is_recorded) and tracer.may_be_plain():
+            history.pause(tracer.costs)
+        history.recordings += is_recorded
 
     def _refuse_unless_replayable(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Arguments) -> None:
         """A dry run comes first, so that a refusal changes nothing. The function's own errors are left to the call."""
         try:
-            trace(self._function, args, kwargs, self._options(given, is_explaining=True), self.dispatch)
+            trace(Tracer(self._options(given, is_explaining=True)), self._function, args, kwargs, self.dispatch)
         except Exception as error:
             if isinstance(error, ExprcError) and error.code == "not-replayable":
                 raise
@@ -154,30 +176,25 @@ class _Dispatcher:
             integers=dict(self._integers) if is_explaining else self._integers,
         )
 
-    def _would_be_quicker_plain(self, outcome: Outcome, history: History) -> bool:
-        return history.loses(outcome.tracer.costs, outcome.replay is not None) and outcome.tracer.may_be_plain()
-
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         args, kwargs = _without_buffers(args, kwargs)
-        given = Arguments(args, kwargs)
-        options = dataclasses.replace(self._options(given, is_explaining=True), is_whole=False, reports_kernels=True)
-        options = dataclasses.replace(options, always_compiles=self._always_compiles or self._is_whole)
-        outcome = trace(self._function, args, kwargs, options, self.dispatch)
-        tracer, history = outcome.tracer, self._histories.get(given.size_class, History())
+        options = dataclasses.replace(
+            self._options(given := Arguments(args, kwargs, THOROUGH), is_explaining=True),
+            is_whole=False,
+            reports_kernels=True,
+            always_compiles=self._always_compiles or self._is_whole,
+        )
+        tracer, history = Tracer(options), self._histories.get(Arguments(args, kwargs, GLANCE).size_class, History())
+        _, replay = trace(tracer, self._function, args, kwargs, self.dispatch)
         if tracer.is_stopped:
             tracer.costs.saved += PASSES_AHEAD * given.elements
-        is_paused = history.plain_calls > 0 and tracer.may_be_plain()
-        if outcome.replay is not None:
+        level, reason = "rerun", tracer.reason or Reason("", None)
+        if replay is not None:
             level, reason = "replay", Reason("", None)
         elif tracer.plain_reason is not None:
             level, reason = "plain", tracer.plain_reason
-        else:
-            level, reason = "rerun", tracer.reason or Reason("", None)
-            if is_paused or self._would_be_quicker_plain(outcome, history):
-                level, reason = (
-                    "plain",
-                    reason._replace(text=f"{reason.text}, and reruns would cost more than fusion saves"),
-                )
+        elif (history.plain_calls > 0 or history.loses(tracer.costs, False)) and tracer.may_be_plain():
+            level, reason = "plain", Reason(f"{reason.text}, and reruns would cost more than fusion saves", reason.line)
         reports = [] if level == "plain" else tracer.reports or []
         return Explanation(
             tuple([kernel for report in reports for kernel in report.kernels]),
@@ -213,6 +230,25 @@ class _Method(functools.partial[Any]):
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         return cast(Jitted, self.func).explain(*self.args, *args, **kwargs)
 
+    @property
+    def __self__(self) -> Any:
+        return self.args[0]
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        return self.func
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":  # `inspect.signature` would follow it, and so count `self`
+            raise AttributeError(name)
+        return getattr(self.func, name)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Method and self.func is other.func and self.__self__ is other.__self__
+
+    def __hash__(self) -> int:
+        return hash((self.func, id(self.__self__)))
+
 
 @overload
 def jit(fn: Callable[..., Any], *, engine: ComputeEngine | None = None, fullgraph: bool = False) -> Jitted: ...
@@ -240,6 +276,6 @@ models.sees_through(Jitted)
 models.models(jit)(lambda tracer, *args, **kwargs: tracer.own.add(jit(*args, **kwargs)))
 models.models(Jitted.__get__)(
     lambda tracer, jitted, instance, owner=None: (
-        jitted if instance is None else tracer.own.add(_Method(jitted, instance))
+        tracer.own.add(_Method(jitted, instance)) if instance is not None and jitted._binds else jitted
     )
 )

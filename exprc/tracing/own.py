@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import types
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from exprc.array.expr import Expr
-from exprc.tracing.values import MISSING, BoundMethod, Lazy, real
+from exprc.tracing.values import MISSING, BoundMethod, Lazy, real, with_items
 
 Made = TypeVar("Made")
 
@@ -28,6 +29,7 @@ class Own:
         # Lists and dicts take no weak reference. Each is dropped once nothing else holds it.
         self._objects: dict[int, Any] = {}
         self._weak: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._kept: list[types.FunctionType] = []
         self.is_closed = False  # the call has turned plain, perhaps in the middle of an operation
 
     def __contains__(self, value: object) -> bool:
@@ -48,15 +50,28 @@ class Own:
         """A new list or tuple of the same kind with each item converted. Anything else is given back as it is."""
         if type(value) is list:
             return self.add([*map(convert, value)])
-        return tuple.__new__(type(value), [*map(convert, value)]) if isinstance(value, tuple) else value
+        return with_items(value, [*map(convert, value)]) if isinstance(value, tuple) else value
 
     def drop_unused(self) -> None:
         """Free the lazy arrays that only a dead container held, so that they are not computed."""
-        count = None
-        while count != (count := len(self._objects)):
+        has_dropped = True
+        while has_dropped:
+            has_dropped = False
             for key in reversed(list(self._objects)):
                 if _references(self._objects, key) == _UNUSED:
                     del self._objects[key]
+                    has_dropped = True
+
+    def keep(self, function: types.FunctionType) -> None:
+        """The variables in its closure may be read after the call, so their arrays must be made real."""
+        self._kept.append(self.add(function))
+
+    def close_generators(self) -> None:
+        """Run their `finally` blocks now, while a call that must change nothing still holds their stores back."""
+        for value in self:
+            if type(value) is types.GeneratorType:
+                with contextlib.suppress(BaseException):
+                    value.close()
 
     def make_real(self) -> None:
         for value in self:
@@ -65,6 +80,10 @@ class Own:
     def release(self) -> None:
         """Unseen code may keep any container, so from now on each counts as outside state. Iterators stay hooked."""
         self._objects = {key: value for key, value in self._objects.items() if hasattr(type(value), "__next__")}
+
+    def is_reached_through(self, value: Any) -> bool:
+        """Whether the value is one of these objects, or a tuple that holds one."""
+        return any(map(self.is_reached_through, tuple.__iter__(value))) if isinstance(value, tuple) else value in self
 
     def arrays_in(self, values: Iterable[Any]) -> list[Any]:
         """The lazy arrays and the expressions that code can reach through these values."""

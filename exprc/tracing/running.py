@@ -14,36 +14,41 @@ from exprc.tracing.failures import with_code
 from exprc.tracing.frames import traceback_at, without_tracing
 from exprc.tracing.pending import operations
 from exprc.tracing.replaying.replay import Replay, compile_replay
-from exprc.tracing.tracer import Options, Stop, Tracer
-from exprc.tracing.values import Lazy, Method
+from exprc.tracing.tracer import Stop, Tracer
+from exprc.tracing.values import Lazy, Method, with_items
+
+_RETURNS_FOREIGN = "it returns one of another library's arrays as it is"
 
 
 class Outcome(NamedTuple):
     result: Any
     replay: Replay | None
-    tracer: Tracer
 
 
 def trace(
+    tracer: Tracer,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    options: Options,
     fallback: Callable[..., Any],
 ) -> Outcome:
     """`fallback` is what the replay calls where it does not hold."""
-    tracer = Tracer(options, sys._getframe())
+    tracer.entry = sys._getframe()
     tokens = active.set(tracer), plain_call.set(PlainCall(tracer.engine)), open_marks.set(None)
     try:
         try:
-            return _finish(tracer, _start(tracer, function, args, kwargs, options), options, fallback)
+            return _finish(tracer, _start(tracer, function, args, kwargs), fallback)
         except Stop:
             if tracer.refusal is None:
-                return Outcome(None, None, _explained(tracer))
+                if tracer.plain_reason is None:  # `explain` plans what was pending where it had to stop
+                    tracer.work.flush(is_last=True)
+                return Outcome(None, None)
             failure: BaseException = tracer.refusal.with_traceback(traceback_at(tracer.reason and tracer.reason.line))
         except BaseException as error:
             failure = _wind_up(tracer, error)
     finally:
+        if tracer.is_explaining:
+            tracer.close_generators()
         for token in tokens:
             token.var.reset(token)  # type: ignore[arg-type]
         tracer.close()
@@ -53,13 +58,15 @@ def trace(
         del failure  # its traceback holds this frame
 
 
-def _start(
-    tracer: Tracer, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
-) -> Any:
-    if options.is_chunked:
+def _start(tracer: Tracer, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result comes in a list, so that `_finish` can hold the only reference to it."""
+    if tracer.is_chunked:
         tracer.stop_recording("it is given Dask arrays, whose graph is built for each call")
     tracer.expect("len(args) == {}", len(args))
-    tracer.expect("tuple(kwargs) == {}", tuple(kwargs)) if kwargs else tracer.expect("not kwargs")
+    if kwargs:
+        tracer.expect("tuple(kwargs) == {}", tuple(kwargs))
+    else:
+        tracer.expect("not kwargs")
     given = [tracer.observe(value, f"args[{number}]") for number, value in enumerate(args)]
     named = {name: tracer.observe(value, "kwargs[{}]", name) for name, value in kwargs.items()}
     if tracer.recording:
@@ -68,38 +75,39 @@ def _start(
     return [tracer.call(function, *given, **named)]
 
 
-def _finish(tracer: Tracer, results: list[Any], options: Options, fallback: Callable[..., Any]) -> Outcome:
+def _finish(tracer: Tracer, results: list[Any], fallback: Callable[..., Any]) -> Outcome:
     if tracer.refusal is not None:  # which the user's code has caught
         raise tracer.refusal
     if tracer.is_stopped:
         raise Stop
-    result, text = results.pop(), ""
+    result, text, has_foreign = results.pop(), "", tracer.options.has_foreign
     if active.get() is tracer:
         result = _as_lazy_arrays(tracer, result, {id(x) for x in tracer.own.arrays_in(tracer.effects.values())})
         tracer.own.drop_unused()
-        if tracer.recording:
-            with tracer.recorded() as recording:
-                for store in tracer.effects.pending:
-                    recording.store(store.function, store.operands)
-                text = recording.built(result)
+        with tracer.recorded() as recording:
+            for store in tracer.effects.pending:
+                recording.store(store)
+            text = recording.built(result)
+            if not tracer.costs.is_worth(recording.cost()) and tracer.may_be_plain():
+                tracer.stop_recording("checking all that it reads would take longer than its own Python")
         tracer.work.flush(is_last=True)
     replay = None
     if tracer.recording:
         with tracer.recorded() as recording:
             replay = compile_replay(recording, text, fallback)
     if tracer.is_explaining:
-        return Outcome(None, replay, tracer)
+        return Outcome(None, replay)
     tracer.make_real()
     if tracer.refusal is not None:
         raise tracer.refusal
     result = tracer.real(result)
-    if options.has_foreign or tracer.plain_reason is not None:
+    if has_foreign or tracer.plain_reason is not None:
         active.set(None)
-        converted = plain.as_arrays(result, options.has_foreign)
+        converted = plain.as_arrays(result, has_foreign)
         if converted is not result:
-            tracer.stop_recording("it returns one of another library's arrays as it is")
+            tracer.stop_recording(_RETURNS_FOREIGN)
             result, replay = converted, None
-    return Outcome(result, replay, tracer)
+    return Outcome(result, replay)
 
 
 def _as_lazy_arrays(tracer: Tracer, result: Any, stored: set[int], depth: int = 0) -> Any:
@@ -109,20 +117,15 @@ def _as_lazy_arrays(tracer: Tracer, result: Any, stored: set[int], depth: int = 
         return operations.apply(tracer, Method("copy"), result)
     if kind is Lazy and id(result) not in stored:
         result._library = None
+    elif tracer.is_foreign(result):
+        tracer.stop_recording(_RETURNS_FOREIGN)
     elif depth < plain.MAX_DEPTH and issubclass(kind, tuple):
         items = [_as_lazy_arrays(tracer, item, stored, depth + 1) for item in result]
-        return result if all(new is old for new, old in zip(items, result, strict=True)) else tuple.__new__(kind, items)
+        return result if all(new is old for new, old in zip(items, result, strict=True)) else with_items(result, items)
     elif depth < plain.MAX_DEPTH and kind in (list, dict) and result in tracer.own:
         for key in list(result) if kind is dict else range(len(result)):
             result[key] = _as_lazy_arrays(tracer, result[key], stored, depth + 1)
     return result
-
-
-def _explained(tracer: Tracer) -> Tracer:
-    """Plan what was pending where `explain` had to stop."""
-    if tracer.plain_reason is None:
-        tracer.work.flush(is_last=True)
-    return tracer
 
 
 def _wind_up(tracer: Tracer, error: BaseException) -> BaseException:

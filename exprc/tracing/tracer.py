@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 
-from exprc.array import constants
+from exprc.array import constants, mutation
 from exprc.array.differentiating import open_marks, with_history, without_value
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
-from exprc.array.protocol import active
+from exprc.array.protocol import Indices, active
 from exprc.config import plan_observers
 from exprc.engines import foreign
 from exprc.engines.cpu import shared_engine
@@ -69,8 +69,10 @@ class Options:
 
 
 class Tracer:
-    def __init__(self, options: Options, entry: types.FrameType) -> None:
-        self._options, self._entry, self._engine = options, entry, options.engine
+    def __init__(self, options: Options) -> None:
+        self.options, self._engine = options, options.engine
+        self.entry: types.FrameType | None = None  # the frame that calls the function, while it runs
+        self.errstate_at_entry = floating_point.state()
         self.gives_tensors, self.is_chunked, self.is_whole = options.gives_tensors, options.is_chunked, options.is_whole
         self.is_explaining, self.needs_kernels = options.is_explaining, options.needs_kernels
         self.own, self.costs, self.tape = Own(), Costs(), Tape(self)
@@ -83,9 +85,8 @@ class Tracer:
         self.refusal: ExprcError | None = None
         self.protected = 0  # how many `try` and `with` statements it is inside
         self.attempt: Any = None  # the array operation that is being added
-        self.outside_cells: dict[
-            int, tuple[types.CellType, Any, int]
-        ] = {}  # each with its function, and its place there
+        # Each with its function, and its place in that closure.
+        self.outside_cells: dict[int, tuple[types.CellType, Any, int]] = {}
         self.last_line: Line | None = None  # of an array operation
         self.host_steps: list[tuple[str, Line | None]] = []
         self.reports: list[Report] | None = [] if options.reports_kernels else None
@@ -93,7 +94,7 @@ class Tracer:
         self._generators: dict[int, tuple[Any, Any]] = {}
 
     def line(self) -> Line | None:
-        return frames.users_line(self._entry)
+        return frames.users_line(self.entry)
 
     # The engine
 
@@ -108,7 +109,7 @@ class Tracer:
         self._engine, self.needs_kernels = self._engine or engine, True
 
     def recipe(self) -> Callable[[], ComputeEngine] | None:
-        return None if self._options.engine is None else self._options.engine._recipe()
+        return None if self.options.engine is None else self.options.engine._recipe()
 
     def has_no_data(self) -> bool:
         return not self.engine()._backend.has_data
@@ -118,16 +119,22 @@ class Tracer:
         return not self.is_explaining and (self.plain_reason is not None or self.may_be_plain())
 
     def may_be_plain(self) -> bool:
-        if self.needs_kernels or self._options.always_compiles or self.is_whole or plan_observers:
+        if self.needs_kernels or self.options.always_compiles or self.is_whole or plan_observers:
             return False
         return self.engine().device() is Device.CPU and not self.engine()._backend.store.strict
 
     def is_foreign(self, value: Any) -> bool:
         """Whether it is another library's array that the call may fuse."""
-        return (self._options.has_foreign and libraries.library_of(value) is not None) or self.is_chunked_array(value)
+        return (self.options.has_foreign and libraries.library_of(value) is not None) or self.is_chunked_array(value)
 
     def is_chunked_array(self, value: Any) -> bool:
         return self.is_chunked and foreign.is_chunked(value)
+
+    def stands_for_dask(self, value: Any) -> bool:
+        """Whether it is a Dask array, or a lazy one that will be. What has no formula is then left to Dask."""
+        if self.is_chunked and type(value) is Lazy and value._value is None:
+            return isinstance(value._expr, Expr) and launching.is_chunked(value._expr._node)
+        return self.is_chunked_array(real(value))
 
     def takes_for_array(self, value: Any) -> bool:
         return is_array(value) or self.is_foreign(value)
@@ -187,6 +194,7 @@ class Tracer:
     def note_host_step(self, function: Any) -> None:
         self.costs.spent += costs.OPERATION
         self.costs.unrolled += 1
+        self.costs.in_numpy += costs.PLAIN_OPERATION
         if self.is_explaining:
             self.host_steps.append((name_of(function), self.line()))
 
@@ -248,7 +256,8 @@ class Tracer:
             and value._expr._is_constant()
             and not value._expr.ndim
         ):
-            return constants.value_of(value._expr._node)[()]
+            constant = constants.value_of(value._expr._node)
+            return constant[()] if mutation.is_number(value._expr) else constant
         self.stop_recording(why)
         self.check_has_values([value], why, only_looks, any_will_do)
         if not open_marks.get() or type(value) is not Lazy:
@@ -299,13 +308,13 @@ class Tracer:
         if self.is_explaining or self.is_stopped:
             self._stop()
         given, stored = self.own.arrays_in(operands), self.own.arrays_in(self.effects.values())
-        self.check_has_values(given, why)
+        self.check_has_values([x for x in given if not self.stands_for_dask(x)], why)
         if open_marks.get():
             self.check_has_values(stored, f"it is stored outside the function, and then {why}")
         self.costs.spent += costs.BARRIER
         self.work.flush(given + stored, is_exposed=True)
         self.make_real()
-        frames.make_variables_real(self._entry)
+        frames.make_variables_real(self.entry)
 
     def make_real(self) -> None:
         self.own.make_real()
@@ -324,10 +333,10 @@ class Tracer:
         active.set(None)
 
     def resume(self) -> None:
-        if self.plain_reason is None and floating_point.raises() and self._may_follow_errstate():
+        if self.plain_reason is None and floating_point.raises() and self._can_be_plain():
             self.plain_reason = Reason("np.errstate asks for floating-point errors", self.line())
             self.own.is_closed = True
-        if self.plain_reason is None and self._entry is not None:
+        if self.plain_reason is None and self.entry is not None:
             active.set(self)
 
     def run_unseen(self, why: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -339,11 +348,12 @@ class Tracer:
 
     # Turning plain
 
-    def _may_follow_errstate(self) -> bool:
+    def _can_be_plain(self) -> bool:
+        """Whether plain would be right. `may_be_plain` asks whether it may be chosen for its cost."""
         return not (self.gives_tensors or self.is_chunked or open_marks.get() or self.has_no_data())
 
     def follow_errstate(self) -> None:
-        if floating_point.raises() and self._may_follow_errstate():
+        if floating_point.raises() and self._can_be_plain():
             self.turn_plain("np.errstate asks for floating-point errors, which only NumPy's own loops report")
 
     def turn_plain(self, why: str) -> None:
@@ -358,10 +368,17 @@ class Tracer:
         self.costs.spent += costs.TRIP
         self.keep_within_budget(may_turn=True)
 
+    def keep_stack_shallow(self) -> None:
+        """Hooks add frames, which must not bring a recursion to Python's limit."""
+        if self.plain_reason is None and frames.is_stack_deep() and self._can_be_plain() and not self.is_whole:
+            self.turn_plain("its recursion is too deep")
+
     def keep_within_budget(self, may_turn: bool = False) -> None:
         """A call turns plain only at the start of a trip or a call, and never inside an operation."""
         account = self.costs
         is_over = account.is_too_long_to_record() if self.recording else account.is_losing()
+        if may_turn and self.recording and len(self.recording.guards) > costs.MAX_GUARDS and self.may_be_plain():
+            self.stop_recording("it reads too many values to check them all")
         if not is_over or self.is_whole:
             return
         if self.may_be_plain():
@@ -372,11 +389,20 @@ class Tracer:
         elif (account.operations > costs.MAX_PENDING or account.trips > 50 * costs.MAX_TRIPS) and not open_marks.get():
             account.trips = 0
             self.stop_recording("a loop is too long to unroll")
-            self.work.flush() if self.is_explaining else self.barrier("a loop is too long to unroll")
+            if self.is_explaining:
+                self.work.flush()
+            else:
+                self.barrier("a loop is too long to unroll")
+
+    def close_generators(self) -> None:
+        """For a call that must change nothing. Nothing that they do is carried out, or reported."""
+        was_stopped, self.is_stopped, self.recording = self.is_stopped, True, None
+        self.own.close_generators()
+        self.is_stopped = was_stopped
 
     def close(self) -> None:
         """Let go of the user's objects. A generator that outlives the call finds no tracer, and runs as it is."""
-        vars(self).update(_entry=None, own=Own(), outside_cells={}, _tensors={}, _generators={}, originals={})
+        vars(self).update(entry=None, own=Own(), outside_cells={}, _tensors={}, _generators={}, originals={})
         vars(self).update(recording=None, work=None, effects=None, attempt=None)
 
     # What expressions call, and what the parts of the tracer ask of each other
@@ -420,9 +446,11 @@ class Tracer:
     def write_count(self, owner: Expr) -> int:
         return self.work.memories.write_counts[id(cast(Any, owner)._tensor)]
 
-    def require(self, holds: Callable[[], Expr], error: ExprcError, checked_by: Node | None) -> None:
+    def require(
+        self, holds: Callable[[], Expr], error: ExprcError, checked_by: Node | None, indices: Indices | None
+    ) -> None:
         if self.attempt is not None:
-            self.attempt.requirements.append(Requirement(holds, error, checked_by))
+            self.attempt.requirements.append(Requirement(holds, error, checked_by, indices))
 
     def call_back(self, function: Callable[..., Any], *arrays: Expr) -> Any:
         result = self.call(function, *[self.work.new_lazy(x, is_dsl=True, is_dense=True) for x in arrays])

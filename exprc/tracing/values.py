@@ -152,8 +152,16 @@ def real(value: Any) -> Any:
         return slice(*map(real, bounds))
     if issubclass(kind, tuple):
         items = [*map(real, tuple.__iter__(value))]
-        return value if all(map(operator.is_, items, tuple.__iter__(value))) else tuple.__new__(kind, items)
+        return value if all(map(operator.is_, items, tuple.__iter__(value))) else with_items(value, items)
     return value
+
+
+def with_items(original: tuple[Any, ...], items: list[Any]) -> Any:
+    """A tuple of the same class with other items. It shares the original's attributes."""
+    made = tuple.__new__(type(original), items)
+    if type(original).__dictoffset__:
+        object.__setattr__(made, "__dict__", object.__getattribute__(original, "__dict__"))
+    return made
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -200,6 +208,12 @@ def is_heap_type(kind: type) -> bool:
     """Whether the class can be changed, as one that a `class` statement made can."""
     immutable = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
     return not kind.__flags__ & immutable and kind.__module__ != "ml_dtypes"
+
+
+def type_name(kind: type) -> str:
+    """How Python's own messages name a class."""
+    is_qualified = not is_heap_type(kind) and kind.__module__ != "builtins"
+    return f"{kind.__module__}.{kind.__name__}" if is_qualified else kind.__name__
 
 
 def name_of(function: Any) -> str:

@@ -150,3 +150,18 @@ def test_a_cluster_reduces_more_than_it_can_hold_and_survives_a_killed_worker(tm
         assert not future.done()
         result = future.result(timeout=300)
     assert_close(result[::100], kurtosis(np.concatenate([chunk(n)[:, ::100].copy() for n in range(chunks)])), 1e-9)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.median(x * 2, axis=1) + 1,
+        lambda x: abs(np.fft.fft(x + 1, axis=1)),
+        lambda x: (x * 2).rechunk(2).map_blocks(np.sin) * len(x.chunks),
+    ],
+)
+def test_what_has_no_formula_is_left_to_dask(function):
+    x = da.from_array(floats(8, 4), (4, 4))
+    result = jit(function)(x)
+    assert isinstance(result, da.Array)
+    assert_close(result.compute(), function(x).compute())

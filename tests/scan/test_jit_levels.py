@@ -16,7 +16,7 @@ def by_default(monkeypatch):
     monkeypatch.delenv("EXPRC_JIT")
 
 
-@pytest.mark.parametrize("look", ["1 if y.sum() > 0 else 2", "float(y[0, 0])", "len(y[y > 0])", "np.sort(y)"])
+@pytest.mark.parametrize("look", ["1 if y.sum() > 0 else 2", "float(y[0, 0])", "len(y[y > 0])", "np.unique(y)"])
 def test_a_scan_refuses_to_give_a_value_even_if_that_is_caught(tmp_path, look):
     source = f"""
         @exprc.anchor(exprc.Spec((4, 8)))

@@ -186,3 +186,38 @@ def test_a_later_try_does_not_catch_an_earlier_bad_index(engine):
 )
 def test_pythons_own_errors_are_unchanged(function):
     assert_raises_as(raised(jit(function), X), raised(function, X))
+
+
+@pytest.mark.parametrize("shift", [lambda ids: ids, lambda ids: ids + 0], ids=["given", "computed"])
+def test_nothing_after_a_bad_index_is_drawn_or_appended(engine, shift):
+    def function(x, ids, state, rng):
+        state["log"] = log = ["before"]
+        y = x[shift(ids)]
+        log.append("after")
+        return y + rng.random()
+
+    jitted, ours, theirs = jit(function, engine=engine), ({}, np.random.default_rng(0)), ({}, np.random.default_rng(0))
+    for _ in range(2):
+        assert_alike(jitted(X, IDS, *ours), function(X, IDS, *theirs))
+    assert_raises_as(raised(jitted, X, IDS + 3, *ours), raised(function, X, IDS + 3, *theirs), "index-out-of-range")
+    assert_alike(ours, theirs)
+
+
+def assign_to_itself(x):
+    x[...] = x
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda x: np.array([x[0], 300], np.int8), OverflowError),
+        (lambda x: np.array([x[0] * np.nan, 1], int), ValueError),
+        (assign_to_itself, ValueError),
+    ],
+)
+def test_what_numpy_refuses_is_refused(function, error):
+    x = np.ones(2)
+    x.flags.writeable = False
+    for each in (function, jit(function)):
+        with pytest.raises(error):
+            each(x)

@@ -82,3 +82,32 @@ def test_a_host_step_that_fails_leaves_the_writes_before_it(engine):
     with pytest.raises(np.linalg.LinAlgError, match="Singular"):
         jitted(EYE * 0, marks)
     assert marks.tolist() == [3, 2]
+
+
+def test_a_step_that_once_gave_its_own_argument():
+    power = jit(lambda a, order: np.linalg.matrix_power(a, np.argsort(order)[0]))
+    for order, expected in (([1, 0, 2], 2), ([1, 0, 2], 2), ([2, 1, 0], 4), ([0, 1, 2], 1)):
+        assert power(np.array([[2.0]]), np.array(order)).item() == expected
+
+
+def test_the_time_is_no_constant():
+    assert jit(lambda: np.datetime64("now")).explain().level == "rerun"
+    assert jit(lambda: np.datetime64("2020-01-01")).explain().level == "replay"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_step_is_replayed_under_its_errstate():
+    @jit
+    def growth(x):
+        with np.errstate(over="ignore"):
+            return np.cumprod(x)
+
+    growth(x := np.full(2, 1e300))
+    assert call_at("replay", growth, x).tolist() == [1e300, np.inf]
+
+
+def test_a_large_table_is_made_on_each_call_and_not_kept():
+    def triangle(x):
+        return np.tri(len(x)) @ x
+
+    assert [len(jit(triangle).explain(np.ones(length)).host_steps) for length in (100, 1000)] == [0, 1]

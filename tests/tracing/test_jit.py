@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import math
 
 import numpy as np
@@ -418,3 +419,22 @@ def test_an_elementwise_result_or_a_join_keeps_fortran_order(engine):
         for x in (X, np.asfortranarray(X)) * 2:
             assert_equal(result := compiled(x), function(x))
             assert result.flags.f_contiguous == (follows and x.flags.f_contiguous)
+
+
+def test_a_jitted_method_is_like_any_other():
+    class Scaler:
+        gain = 2
+
+        def plain(self, x):
+            return x * self.gain
+
+        scale = exprc.jit(plain)
+
+    class Other:
+        borrowed = exprc.jit(Scaler().plain)
+
+    scaler = Scaler()
+    assert scaler.scale == scaler.scale != Scaler().scale and len({scaler.scale, scaler.scale}) == 1
+    assert (scaler.scale.__name__, scaler.scale.__self__) == ("plain", scaler)
+    assert inspect.signature(scaler.scale) == inspect.signature(scaler.plain)
+    assert Other().borrowed(np.ones(1)) == 2

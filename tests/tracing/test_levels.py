@@ -1,6 +1,7 @@
 """When a call runs plain, what `fullgraph` refuses, and what `explain` says."""
 
 import copy
+import gc
 import types
 
 import numpy as np
@@ -247,3 +248,24 @@ def test_a_gradient_never_runs_plain(by_default):
     slope = exprc.grad(lambda x: (x * x).sum() if x.sum() > 0 else x.sum())
     slope(abs(X))
     assert_close(call_at("rerun", slope, abs(X)), 2 * abs(X))
+
+
+def test_a_dry_run_does_not_finish_a_generator_for_real(capsys):
+    state = {"open": 0}
+
+    def batches(x):
+        state["open"] += 1
+        try:
+            yield x
+        finally:
+            state["open"] -= 1
+
+    def show(x):
+        for number, _ in enumerate(batches(x)):
+            print(number)
+
+    jit(show).explain(np.ones(2))
+    with refused(ExprcError, "not-replayable"):
+        jit(show, fullgraph=True)(np.ones(2))
+    gc.collect()
+    assert state == {"open": 0} and capsys.readouterr().out == ""

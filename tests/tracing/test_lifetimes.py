@@ -185,3 +185,10 @@ def test_many_calls_leave_the_memory_flat(level, calls):
     (blocks, resident), (later_blocks, later_resident) = run(5000), run(calls)
     assert later_blocks - blocks < 1000 and later_resident - resident < 2 << 20
     call_at(level, jitted, X, state, 0.5)
+
+
+def test_a_long_text_is_not_kept():
+    scale, text = jit(lambda x, text: x * len(text)), bytes(100_000)
+    references = sys.getrefcount(text)
+    assert scale(np.ones(1), text) == 100_000
+    assert sys.getrefcount(text) == references

@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.helpers import assert_agrees
+from exprc import jit
+from tests.helpers import assert_agrees, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 X = np.float16([300, 2, -400, 1e-4, 2048])
@@ -40,3 +41,12 @@ def test_a_branch_sees_the_overflow(engine):
         return "kept" if np.isfinite(x * x).all() else "skipped", float((x * x).max()), bool(x.min() * 0 + 1e-8)
 
     assert_agrees(guarded, X, level="rerun", engine=engine, changes=[lambda x: x.fill(3)])
+
+
+@pytest.mark.parametrize("whole", [lambda y: y.astype(np.uint8), np.floor, np.ceil, np.rint, np.trunc])
+def test_a_value_is_rounded_before_it_is_made_whole(engine, whole):
+    def brighten(image):  # NumPy takes the root of bytes in float16
+        return whole(np.sqrt(image) * 16)
+
+    image = np.arange(256, dtype=np.uint8)
+    assert_same(jit(brighten, engine=engine)(image), brighten(image))

@@ -156,3 +156,29 @@ def test_an_argument_may_be_a_captured_array(engine):
         return [add(x) for x in (other, other, total, total, total[::-1], total[:], other)], total
 
     assert_alike(run(jit(engine=engine)), run(lambda function: function))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: (x * 2).astype(">i2"), np.copy, lambda x: x[1:], lambda x: np.ones(3, ">f4"), lambda x: x + 1],
+)
+@pytest.mark.parametrize("dtype", ["<i2", ">i2"])
+def test_a_result_has_numpys_byte_order(function, dtype):
+    x = np.arange(3, dtype=dtype)
+    assert_agrees(lambda x: function(x), x, level="replay")
+    assert jit(function)(x).tobytes() == function(x).tobytes()
+
+
+def test_a_record_is_a_view_of_its_array():
+    def move(particles):
+        for particle in particles:
+            particle["place"] += particle["speed"]
+
+    assert_agrees(move, np.ones(3, [("place", "f8"), ("speed", "f8")]), level="rerun")
+
+
+def test_a_run_time_half_is_a_square_root():
+    x, root = np.array([-np.inf, -0.0, 4]), jit(lambda x, exponent: x**exponent)
+    with np.errstate(all="ignore"):
+        for exponent in (0.25, 0.5, 0.5, 0.75):
+            np.testing.assert_allclose(root(x, exponent), x**exponent)

@@ -2,12 +2,13 @@
 
 import collections
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from exprc import jit
-from tests.helpers import assert_agrees, assert_close, assert_twins_agree, call_at, floats
+from tests.helpers import assert_agrees, assert_close, assert_same, assert_twins_agree, call_at, floats
 
 X = floats(3, 4)
 LATEST, CALLS = None, 0
@@ -162,3 +163,50 @@ def test_a_guard_that_fails_after_a_store_does_not_repeat_it(engine):
     (state := new_state()).mode = "double"
     changes = [lambda x, state: setattr(state, "mode", "negate")]
     assert_agrees(step, X, state, level="replay", engine=engine, changes=changes)
+
+
+@pytest.mark.parametrize("is_branching", [False, True])
+def test_threads_lose_no_count(is_branching):
+    state, tally, total = types.SimpleNamespace(calls=0), {"calls": 0}, 0
+
+    @jit
+    def counting(x):
+        nonlocal total
+        state.calls += 1
+        tally["calls"] -= 1
+        total += 2
+        y = np.tanh(x)
+        return -y if is_branching and y.sum() < 0 else y
+
+    x = floats(100_000)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(counting, [x] * 200))
+    call_at("rerun" if is_branching else "replay", counting, x)
+    assert (state.calls, tally["calls"], total) == (201, -201, 402)
+
+
+def test_a_property_that_is_added_later_takes_the_store():
+    class State:
+        gain = 1.0
+
+    @jit
+    def scale(x, state):
+        state.wanted = 5.0
+        return x * state.gain
+
+    state, x = State(), floats(3)
+    scale(x, state), call_at("replay", scale, x, state)
+    State.wanted = property(None, lambda self, gain: setattr(self, "gain", gain))
+    assert_same(scale(x, state), x * 5)
+
+
+def test_an_array_that_is_restored_may_be_the_one_that_is_cleared():
+    @jit
+    def clear_and_restore(kept, cleared):
+        copy = kept.copy()
+        cleared[:] = 0
+        kept[:] = copy
+
+    clear_and_restore(np.ones(2), np.ones(2))
+    clear_and_restore(both := np.ones(2), both)
+    assert both.tolist() == [1, 1]

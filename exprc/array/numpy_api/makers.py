@@ -42,6 +42,8 @@ def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: i
     if not _holds_expression(object) or order not in (None, "C", "K") or copy not in (None, True):
         return NotImplemented
     x = object if isinstance(object, Expr) else _stacked(object)
+    if x is not object and dtype is not None and np.dtype(dtype).kind in "iu" and not np.can_cast(x.dtype, dtype):
+        return NotImplemented  # NumPy refuses a number that does not fit
     copy = copy or mutation.is_number(x)
     x = x.astype(x.dtype if dtype is None else dtype, copy=bool(copy) or (order == "C" and not mutation.is_dense(x)))
     return x if x.ndim >= ndmin else x[(None,) * (ndmin - x.ndim)]

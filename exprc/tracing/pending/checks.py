@@ -5,9 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from exprc.array.constants import Varying
 from exprc.array.expr import Expr
+from exprc.array.protocol import Indices
 from exprc.engines.records import Device
 from exprc.errors import ExprcError
 from exprc.ir import operations as ir
@@ -15,6 +19,7 @@ from exprc.ir.nodes import Node
 from exprc.tracing.frames import Line
 from exprc.tracing.pending.launching import Launch
 from exprc.tracing.pending.memory import Memory
+from exprc.tracing.replaying.recording import Step
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -26,6 +31,7 @@ class Requirement(NamedTuple):
     holds: Callable[[], Expr]
     error: ExprcError
     checked_by: Node | None
+    indices: Indices | None = None  # if it is that these are in range
     line: Line | None = None
     effects: int = 0  # how many stores came before it
     first_lazy: int = 0  # no lazy array before the one of this number depends on it
@@ -33,7 +39,12 @@ class Requirement(NamedTuple):
 
 
 def hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool = False) -> bool:
-    """Test them with a plan of their own, which writes nothing. A replay gives up where they do not hold."""
+    """Test them without writing anything. A replay gives up where they do not hold."""
+    in_memory = [x.indices for x in requirements if x.indices and _is_in_memory(x.indices.node)]
+    if not all(_test_on_host(tracer, indices) for indices in in_memory):
+        return False
+    if not (requirements := [x for x in requirements if x.indices not in in_memory]):
+        return True
     every = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
     launch, name = Launch(tracer, [every._node]), tracer.recording.variable("r") if tracer.recording else ""
     if only_plans:
@@ -48,6 +59,23 @@ def hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool =
     if recording := tracer.recording:
         recording.steps[-1] = recording.steps[-1]._replace(check=name)
     return result
+
+
+def _is_in_memory(indices: Node) -> bool:
+    return type(indices) is Varying and type(indices.value) is np.ndarray
+
+
+def _are_in_range(indices: Any, length: int) -> bool:
+    return not indices.size or (indices.min() >= -length and indices.max() < length)
+
+
+def _test_on_host(tracer: Tracer, indices: Indices) -> bool:
+    """This costs less than a launch, and a GPU is not waited for."""
+    with tracer.recorded() as recording:
+        name, source = recording.variable("r"), recording.name(indices.node.value)
+        recording.add(Step(f"{name} = {recording.constant(_are_in_range)}({source}, {indices.length})", check=name))
+        recording.readers += 1
+    return _are_in_range(indices.node.value, indices.length)
 
 
 def need_own_plan(

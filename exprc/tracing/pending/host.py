@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.errors import ExprcError
+from exprc.tracing import floating_point
 from exprc.tracing.failures import LACKING
 from exprc.tracing.pending import libraries, purity, tables, unseen
 from exprc.tracing.pending.operands import Operands
 from exprc.tracing.replaying.recording import Recording, Risk, Step, Unrecordable, layout_of
-from exprc.tracing.values import MISSING, Constant, Method, is_plain, mapped, name_of, real, settled
+from exprc.tracing.values import MISSING, Constant, Method, is_plain, leaves, mapped, name_of, real, settled
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -24,9 +25,14 @@ def call(tracer: Tracer, function: Any, operands: Operands, refusal: ExprcError 
     is_mistake = refusal is not None and refusal.code not in LACKING
     if is_mistake or not purity.only_computes(function) or operands.kwargs.get("out") is not None:
         return MISSING
+    if function in purity.TO_PYTHON or function is len or (tracer.has_no_data() and purity.selects(function)):
+        only_looks = function not in purity.TO_PYTHON
+        tracer.check_has_values(operands.arrays, f"it calls {name_of(function)}", only_looks)
     if not all(map(purity.is_index_maker, operands.others)) or not all(_is_numpys(tracer, x) for x in operands.arrays):
         return MISSING
-    is_repeatable = not (operands.long_lists or purity.is_draw(function))
+    if purity.generator_of(function) is not None:  # an error before the draw must leave the generator as it is
+        tracer.work.verify()
+    is_repeatable = not (operands.long_lists or purity.is_draw(function) or _reads_the_clock(operands))
     if is_repeatable and not (operands.arrays or operands.others):
         return _of_numbers(tracer, function, operands)
     if (
@@ -47,11 +53,17 @@ def call(tracer: Tracer, function: Any, operands: Operands, refusal: ExprcError 
     return _on_arrays(tracer, function, operands)
 
 
+def _reads_the_clock(operands: Operands) -> bool:
+    """As `np.datetime64("now")` does."""
+    texts = [x for x in leaves((*operands.args, *operands.kwargs.values())) if isinstance(x, str | bytes)]
+    return any(text.strip().lower() in ("now", "today", b"now", b"today") for text in texts)
+
+
 def _is_numpys(tracer: Tracer, array: Any) -> bool:
     """Whether NumPy's own code is all that would work on it."""
     if type(array) is np.ndarray:
         return not array.dtype.hasobject
-    return libraries.template_of(array) is None
+    return libraries.template_of(array) is None and not tracer.stands_for_dask(array)
 
 
 def _called(function: Any, operands: Operands, convert: Callable[[Any], Any]) -> Any:
@@ -90,6 +102,7 @@ def _on_arrays(tracer: Tracer, function: Any, operands: Operands) -> Any:
     result = _called(called, operands, lambda value: _read_only(present(value)))
     inputs = [array for array in map(present, operands.arrays) if isinstance(array, np.ndarray)]
     is_view = any(np.may_share_memory(x, y) or not x.size for x in tables.arrays_in(result) for y in inputs)
+    is_view |= isinstance(result, np.void)  # one record of an array
     # A view must be one of the array itself, and `np.require` copies an array that cannot be written to.
     if (is_view and generator is None) or function is np.require:
         result = _called(function, operands, present)
@@ -133,6 +146,8 @@ def _record(tracer: Tracer, recording: Recording, function: Any, operands: Opera
         text, source = recording.call(function, args, operands.kwargs), recording.constant(generator)
     else:
         raise Unrecordable("it draws from a generator that exprc cannot follow from call to call")
+    if floating_point.state() is not tracer.errstate_at_entry:
+        text = f"{recording.constant(np.errstate(**np.geterr()))}(lambda: {text})()"
     given = described.given(name, result)
     varies = operands.arrays or operands.has_numbers
     is_certain = not varies or purity.cannot_fail(function, [*map(real, operands.arrays)], operands.has_numbers)
@@ -160,6 +175,7 @@ class _Described:
             sources = (f"{source}[{number}]" for number in itertools.count())
             return self._tracer.own.rebuilt(value, lambda item: self.given(next(sources), item))
         if value is None or recording.known(value):
+            self.conditions.append(f"{source} is {recording.name(value)}")
             return value
         is_number = isinstance(value, int | float | np.number | np.bool_) and type(value) is not bool
         is_array = type(value) is np.ndarray and not value.dtype.hasobject
@@ -171,5 +187,6 @@ class _Described:
                 f"{recording.constant(layout_of)}({source}) == {recording.constant(layout_of(value))}"
             )
         name = source if source.isidentifier() else recording.variable("r")
-        self.parts += [Step(f"{name} = {source}")] * (name != source)
+        if name != source:
+            self.parts.append(Step(f"{name} = {source}"))
         return recording.made(value, name)

@@ -69,6 +69,13 @@ class Launch:
             return [_source(recording, leaf) for leaf in self._leaves]
         return []
 
+    def look(self) -> list[Any]:
+        """The new arrays, for the tracer's own use. A replay does not compute them, and no report lists them."""
+        _, arguments, result = self.runner.launch(
+            self._key, self._roots, self._leaves, self._values, self._destinations
+        )
+        return list(storages(self.runner.finish(result, self._values, arguments, self._written)))
+
     def run(self, names: Sequence[str] = (), may_fail: bool = False) -> list[Any]:
         """The new arrays, as storages. A replay has them in the variables `names`."""
         sources = self._sources(risk := self._risk(may_fail))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 MAX_OPENED_NUMBERS = 16  # of a list from outside
+_SWAPPED = ">" if np.little_endian else "<"
 
 
 class Operands:
@@ -60,6 +61,16 @@ class Operands:
         while (kinds := set(map(type, rows))) and kinds <= {list, tuple}:
             rows = [item for row in rows for item in row]
         return all(kind in (int, float, bool) or issubclass(kind, np.number) for kind in kinds)
+
+    def has_swapped_array(self) -> bool:
+        return any(type(x) is np.ndarray and not x.dtype.isnative for x in self.arrays)
+
+    def names_swapped_dtype(self) -> bool:
+        """Whether one of them is a dtype in the other byte order."""
+        values = (*self.args, *self.kwargs.values())
+        return any(
+            x.startswith(_SWAPPED) if type(x) is str else isinstance(x, np.dtype) and not x.isnative for x in values
+        )
 
     def converted(self, convert: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments and the keywords, with the function applied to each array and plain value."""

@@ -20,10 +20,9 @@ from exprc.array.numpy_api.table import unsupported
 from exprc.engines import foreign
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ExprcError
-from exprc.ir import operations as ir
 from exprc.tracing import costs
 from exprc.tracing.failures import LACKING
-from exprc.tracing.pending import host, layouts, libraries, purity, unseen
+from exprc.tracing.pending import host, layouts, libraries, masks, purity, unseen
 from exprc.tracing.pending.checks import Requirement
 from exprc.tracing.pending.memory import Outdated
 from exprc.tracing.pending.operands import Operands, lifted
@@ -44,7 +43,9 @@ _IN_RANGE = {
 # Of arrays in C order, these give one in C order, and a scalar where it has no axes.
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all", "argmax", "argmin")
 _PREDICTABLE = {*map(Method, _REDUCTIONS), *(getattr(np, name) for name in _REDUCTIONS)}
-
+# On booleans, NumPy stops at the first element that decides.
+_SEARCHES = ("any", "all", "argmax", "argmin")
+_ENDING_EARLY = {*map(Method, _SEARCHES), *(getattr(np, name) for name in _SEARCHES)}
 
 # Refusals that tiny arrays would meet too, unless NumPy takes more than exprc does.
 _ABOUT_KINDS = (
@@ -72,13 +73,31 @@ def apply(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs:
     operands, refusal = Operands(tracer, args, kwargs, opens_all=is_differentiating()), None
     if tracer.plain_reason is not None:  # it has turned plain in the middle of a built-in function
         return tracer.call(function, *args, **kwargs)
-    is_conversion = function in MAKERS and any(map(tracer.is_on_another_engine, operands.arrays))
-    if not (operands.others or operands.long_lists or is_conversion) and (operands.arrays or function in MAKERS):
+    if _may_have_formula(tracer, function, operands):
         result, refusal = _Attempt(tracer, function, operands, is_dsl=False).run()
         if result is not MISSING:
             return result
     result = host.call(tracer, function, operands, refusal)
     return unseen.call_on_host(tracer, function, args, kwargs, refusal) if result is MISSING else result
+
+
+def _may_have_formula(tracer: Tracer, function: Any, operands: Operands) -> bool:
+    if operands.others or operands.long_lists or not (operands.arrays or function in MAKERS):
+        return False
+    if function in MAKERS and any(map(tracer.is_on_another_engine, operands.arrays)):
+        return False
+    # Kernels write only this machine's byte order, as ufuncs do. Copies and views keep the order that they are given.
+    is_operator = purity.is_operator(function) and function is not operator.getitem
+    is_computed = is_operator or purity.ufunc_of(function) is not None or function in _PREDICTABLE
+    if operands.names_swapped_dtype() or (operands.has_swapped_array() and not is_computed):
+        return is_differentiating()
+    is_search = function in _ENDING_EARLY and len(operands.args) == 1 and not operands.kwargs
+    return not (is_search and _is_long_mask_in_memory(tracer, operands.args[0]))
+
+
+def _is_long_mask_in_memory(tracer: Tracer, array: Any) -> bool:
+    is_long_mask = type(array) is np.ndarray and array.dtype == bool and array.size >= costs.LARGE_ARRAY
+    return is_long_mask and not tracer.work.memories.written and tracer.may_be_plain()
 
 
 def build(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -252,8 +271,8 @@ class _Attempt:
         if requirements:
             before = {id(expr): node for expr, node in reversed(self.journal)}
             versions = [(x, before.get(id(x.expr), x.expr._node)) for x in work.memories.written]
-            work.requirements += [Requirement(*x[:3], line, effects, first_lazy, versions) for x in requirements]
-        if requirements and tracer.protected:
+            work.requirements += [Requirement(*x[:4], line, effects, first_lazy, versions) for x in requirements]
+        if requirements and (tracer.protected or tracer.effects.exposes_own):
             self._verify_now()
         tracer.keep_within_budget()
         if self._samples and type(self._samples[0]) in (bool, int) and not is_differentiating():
@@ -281,9 +300,9 @@ class _Attempt:
         if is_subscript:  # which touches only a part of its array
             exprs = [x for x in exprs if x is not self._given[0]]
         elements = max([math.prod(x._node.shape) for x in exprs], default=1)
-        operation = made[0]._node.operation if made and isinstance(made[0], Expr) else None
-        is_costly = isinstance(operation, ir.Elementwise) and operation.op.cost > 10
-        weight = 0 if is_view or self._function in _PRODUCTS else costs.COSTLY_FUNCTION if is_costly else 1
+        weight = costs.weight_of(made[0]._node) if made and isinstance(made[0], Expr) else 1
+        weight = 0 if is_view or self._function in _PRODUCTS else weight
+        self._tracer.work.masked += masks.masked_work(self._function, [*made, *self._operands.exprs])
         self._tracer.costs.add_operation(0 if is_subscript and elements == 1 else max(elements, 1), weight)
 
     def _for_user(self, result: Any, place: tuple[int, ...]) -> Any:

@@ -104,7 +104,8 @@ class Output:
         elif mutation.is_number(self.expr) and not self._as_tensor:
             array, suffix = (array.item(), ".item()") if is_pythons else (array[()], "[()]")
         if recording := tracer.recording:
-            recording.steps += [Step(f"{self.name} = {self.name}{suffix}")] * bool(suffix)
+            if suffix:
+                recording.steps.append(Step(f"{self.name} = {self.name}{suffix}"))
             array = array if is_pythons else recording.made(array, self.name)
         self.value = array
 

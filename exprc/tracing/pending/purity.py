@@ -12,29 +12,29 @@ from exprc.tracing.values import Method
 DISPATCHED = type(np.sum)  # the type of NumPy's functions that take part in its protocol
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # The functions that take part in NumPy's protocol only compute, but for these.
-_ACTING = _names(
+_ACTING = names(
     "put place putmask copyto fill_diagonal put_along_axis save savez savez_compressed savetxt array2string "
     "array_repr array_str shares_memory may_share_memory broadcast_arrays"
 )
 # Of its other functions and classes, these only compute.
-_COMPUTING = _names(
+_COMPUTING = names(
     "array asarray asanyarray ascontiguousarray asfortranarray asarray_chkfinite require zeros ones empty full arange "
     "eye identity tri indices hanning hamming bartlett blackman kaiser triu_indices tril_indices diag_indices "
     "fftfreq rfftfreq dtype finfo iinfo issubdtype isdtype promote_types broadcast_shapes default_rng"
 )
-_COMPUTING_METHODS = _names(
+_COMPUTING_METHODS = names(
     "all any argmax argmin argpartition argsort astype choose clip compress conj conjugate copy cumprod cumsum "
     "diagonal dot flatten max mean min nonzero prod ravel repeat reshape round searchsorted squeeze std sum swapaxes "
     "take trace transpose var view item tolist"
 )
-_NOT_DRAWS = _names("shuffle get_state set_state spawn")
+_NOT_DRAWS = names("shuffle get_state set_state spawn")
 # What these give has a shape or a dtype that depends on the data, so a replay would seldom hold.
-_VARYING = _names(
+_VARYING = names(
     "nonzero flatnonzero argwhere extract compress bincount trim_zeros unique unique_all unique_counts unique_inverse "
     "unique_values intersect1d union1d setdiff1d setxor1d roots poly eig eigvals lstsq real_if_close"
 )
@@ -52,6 +52,11 @@ def ufunc_of(function: Any) -> np.ufunc | None:
     """The ufunc that the callable is, or is a method of."""
     owner = function.__self__ if type(function) is types.BuiltinMethodType else function
     return owner if type(owner) is np.ufunc else None
+
+
+def calls_python(ufunc: np.ufunc) -> bool:
+    """Whether `frompyfunc` has made it."""
+    return ufunc.ntypes == 1 and "O" in ufunc.types[0]
 
 
 def is_operator(function: Any) -> bool:
@@ -113,9 +118,14 @@ def only_computes(function: Any) -> bool:
         return name not in _NOT_DRAWS and not name.startswith("_")
     if type(function) is Method:
         return name in _COMPUTING_METHODS
-    if ufunc := ufunc_of(function):  # one that `frompyfunc` made calls Python
-        return name != "at" and any("O" not in types for types in ufunc.types)
+    if ufunc := ufunc_of(function):
+        return name != "at" and not calls_python(ufunc)
     return function not in _WRITING_OPERATORS and name not in _ACTING
+
+
+def selects(function: Any) -> bool:
+    """Whether the shape of its result always depends on the data."""
+    return getattr(function, "__name__", "") in _VARYING
 
 
 def has_varying_shape(function: Any, arrays: list[Any], argument_count: int) -> bool:
@@ -123,7 +133,7 @@ def has_varying_shape(function: Any, arrays: list[Any], argument_count: int) -> 
     if function is operator.getitem:
         return any(index.dtype.kind == "b" for index in arrays[1:])
     is_selecting = (name == "repeat" and len(arrays) > 1) or (name == "where" and argument_count == 1)
-    return bool(arrays) and (name in _VARYING or is_selecting)
+    return bool(arrays) and (selects(function) or is_selecting)
 
 
 def cannot_fail(function: Any, arrays: list[Any], has_numbers: bool) -> bool:

@@ -20,6 +20,7 @@ from exprc.tracing.values import Lazy, is_plain
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
+MAX_HELD_BYTES = 4 << 20  # A larger table is made on each call, since a function keeps a replay for each shape
 MAX_INTERPRETED = 1 << 20  # elements of a constant formula. A larger one is left to kernels
 
 
@@ -50,7 +51,7 @@ def can_hold(result: Any) -> bool:
     """Whether it is only plain values, and separate dense arrays that kernels can read. A view of an operand is not."""
     arrays = arrays_in(result)
     are_apart = not any(np.may_share_memory(x, y) for number, x in enumerate(arrays) for y in arrays[:number])
-    return are_apart and _is_table(result)
+    return are_apart and sum(array.nbytes for array in arrays) <= MAX_HELD_BYTES and _is_table(result)
 
 
 def _is_table(value: Any) -> bool:

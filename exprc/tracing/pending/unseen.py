@@ -15,7 +15,7 @@ from exprc.engines.tensor import Tensor
 from exprc.errors import ExprcError
 from exprc.tracing.failures import LACKING, with_code
 from exprc.tracing.pending.operands import lifted
-from exprc.tracing.values import Lazy, is_array, name_of, real, settled
+from exprc.tracing.values import Lazy, is_array, name_of, real, settled, type_name
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -37,7 +37,7 @@ def _why(function: Any) -> str:
 def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
     """The callee is to be called by the user's frame, where `eval`, `logging` and `warnings` look for their caller."""
     if type(function) is Lazy or not callable(real(function)):
-        raise TypeError(f"'{tracer.type_of(function).__name__}' object is not callable")
+        raise TypeError(f"'{type_name(tracer.type_of(function))}' object is not callable")
     tracer.suspend(_why(function), function, *args, *kwargs.values())
     named = {name: tracer.real(value) for name, value in kwargs.items()}
     call = _Call(tracer.real(function), *map(tracer.real, args), **named)
@@ -97,7 +97,7 @@ class _Copies:
         if kind is tuple or (kind is list and value in tracer.own):
             items = [*map(self.converted, value)]
             return value if all(map(operator.is_, items, value)) else kind(items)
-        if not (is_array(value) or tracer.is_chunked_array(value)) or are_host_arrays(tracer, [value]):
+        if not is_array(value) or are_host_arrays(tracer, [value]) or tracer.stands_for_dask(value):
             return value
         copy = tracer.value_of(value, self._why).copy()
         self._copies.append((value, copy, copy.tobytes()))

@@ -16,7 +16,7 @@ from exprc.errors import ExprcError
 from exprc.ir.nodes import Node
 from exprc.tracing import costs
 from exprc.tracing.frames import traceback_at
-from exprc.tracing.pending import checks, launching, outputs
+from exprc.tracing.pending import checks, launching, masks, outputs
 from exprc.tracing.pending.checks import Requirement
 from exprc.tracing.pending.launching import Launch
 from exprc.tracing.pending.memory import Memories, Memory, copy_leaves
@@ -36,6 +36,7 @@ class Work:
         self.memories = Memories()
         self.operations: list[Operation] = []
         self.requirements: list[Requirement] = []
+        self.masked: list[masks.Masked] = []
         self.made_by_numpy: set[Node] = set()
         self.can_redo = True  # every pending operation means the same on real arrays
         # `explain` writes nothing. This has each array that it would have written, and what that would now hold.
@@ -148,6 +149,9 @@ class Work:
         if any(not isinstance(lazy._expr, Expr) for lazy in computed):
             tracer.stop_recording("the shape of `x[mask]` depends on the data")
             stored = tracer.costs.passes  # a kernel would compute the elements that the mask drops
+        if self.can_redo and tracer.may_be_plain() and masks.select_too_few(tracer, self.masked):
+            tracer.stop_recording("a mask selects few elements, and a kernel would compute them all")
+            tracer.costs.passes = 0  # so nothing counts as saved
         is_cheaper = tracer.costs.saving(stored) < costs.LAUNCH or tracer.plain_reason is not None
         return is_cheaper and self.can_redo and tracer.recording is None and tracer.may_use_numpy()
 
@@ -161,7 +165,7 @@ class Work:
 
     def _finish(self, done: Iterable[Lazy]) -> None:
         self.forget(done)
-        self.operations, self.requirements, self.made_by_numpy = [], [], set()
+        self.operations, self.requirements, self.masked, self.made_by_numpy = [], [], [], set()
         self.can_redo = not self._alive
         self._tracer.costs.operations = self._tracer.costs.passes = 0
 
@@ -171,6 +175,8 @@ class Work:
         tracer.costs.add_launch(stored)
         new = self._outputs(fates)
         written = [memory for memory in memories.written if memory.is_written]
+        if len(written) < len(memories.written):  # no program would check that array against the others
+            tracer.stop_recording("it writes an array's own values back into it")
         self._keep_valid(fates.staying, written, is_exposed)
         for_kernels = self._cut_into_chunks(new, written, is_last) if tracer.is_chunked else new
         if tracer.recording and self.made_by_numpy:

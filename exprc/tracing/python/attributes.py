@@ -26,6 +26,7 @@ from exprc.tracing.values import (
     is_plain,
     real,
     settled,
+    type_name,
 )
 
 if TYPE_CHECKING:
@@ -84,6 +85,11 @@ def bound_special(tracer: Tracer | None, value: Any, name: str) -> Any:
     if tracer is None:
         return found.__get__(value, kind) if hasattr(type(found := lookup(kind, name)), "__get__") else found
     return _bound(tracer, class_attribute(tracer, kind, name), value, kind)
+
+
+def _is_ordinary(method: Any, name: str) -> bool:
+    """Whether it is Python's usual method of this name, and not, say, `dict.__setitem__` as `__setattr__`."""
+    return getattr(method, "__objclass__", None) in _ORDINARY and method.__name__ == name
 
 
 def _source(name: str) -> str:
@@ -169,8 +175,10 @@ def _of_array(tracer: Tracer, array: Any, name: str) -> Any:
         return tracer.observe(array.engine, "{}._engine", array)
     if callable(getattr(Expr, name, None) if name[0] != "_" else None) or callable(getattr(np.ndarray, name, None)):
         return BoundMethod(array, name)
+    if tracer.stands_for_dask(array):
+        return _unseen(tracer, array, name)
     if kind is Lazy and not hasattr(type_of(tracer, array), name):
-        raise AttributeError(f"'{type_of(tracer, array).__name__}' object has no attribute '{name}'")
+        raise AttributeError(f"'{type_name(type_of(tracer, array))}' object has no attribute '{name}'")
     if kind is Tensor and hasattr(Tensor, name):
         return _unseen(tracer, array, name)
     if kind in (np.ndarray, Tensor) and not hasattr(np.ndarray, name):
@@ -283,7 +291,7 @@ def _space(owner: Any, found: Any) -> Space:
 def _of_instance(tracer: Tracer, owner: Any, name: str) -> Any:
     kind = type(owner)
     getter, fallback = lookup(kind, "__getattribute__"), lookup(kind, "__getattr__")
-    if type(getter) is not types.FunctionType and getattr(getter, "__objclass__", None) not in _ORDINARY:
+    if type(getter) is not types.FunctionType and not _is_ordinary(getter, "__getattribute__"):
         return _unseen(tracer, owner, name)
     try:
         if type(getter) is types.FunctionType:
@@ -320,7 +328,6 @@ def generic(tracer: Tracer, owner: Any, name: str, is_direct: bool = False) -> A
         return attributes[name] if name in attributes else _from_class(tracer, owner, name)
     can_be_stored = kind.__dictoffset__ or sort is types.MemberDescriptorType
     if can_be_stored and (stored := tracer.effects.read(_space(owner, found), name)) is not MISSING:
-        _expect_ordinary_store(tracer, kind, name)
         return stored
     is_pure = is_field or name in attributes or not _is_written_in_python(found)
     if is_pure and is_direct:
@@ -340,6 +347,14 @@ def _from_class(tracer: Tracer, owner: Any, name: str) -> Any:
     return _bound(tracer, found, owner, type(owner))
 
 
+def is_read_directly(owner: Any, name: str) -> bool:
+    """Whether reading the attribute runs no code."""
+    kind = type(owner)
+    found = lookup(owner if issubclass(kind, type) else kind, name)
+    has_hook = any(type(lookup(kind, hook)) is types.FunctionType for hook in ("__getattribute__", "__getattr__"))
+    return not has_hook and (type(found) is types.MemberDescriptorType or not hasattr(type(found), "__get__"))
+
+
 def store(tracer: Tracer, owner: Any, name: str, value: Any) -> None:
     kind = type(owner := settled(owner))
     setter = None if tracer.takes_for_array(owner) and not isinstance(owner, Expr) else lookup(kind, "__setattr__")
@@ -354,7 +369,7 @@ def store(tracer: Tracer, owner: Any, name: str, value: Any) -> None:
         and name[:2] != "__"
     ):
         tracer.effects.add(Space(owner, owner), name, setattr, owner, name, value)
-    elif getattr(setter, "__objclass__", None) in _ORDINARY and not is_plain(owner):
+    elif _is_ordinary(setter, "__setattr__") and not is_plain(owner):
         store_generic(tracer, owner, name, value, setattr)
     else:
         tracer.run_unseen(f"it sets `{name}` of a {type_of(tracer, owner).__name__}", setattr, owner, name, value)
@@ -376,13 +391,14 @@ def store_generic(tracer: Tracer, owner: Any, name: str, value: Any, function: A
         _expect_ordinary_store(tracer, kind, name)
         function(owner, name, value)
     elif _is_ordinary_place(kind, found):
+        _expect_ordinary_store(tracer, kind, name)
         tracer.effects.add(_space(owner, found), name, function, owner, name, value)
     else:
         tracer.run_unseen(f"it sets `{name}` of a {kind.__name__}", function, owner, name, value)
 
 
 def _expect_ordinary_store(tracer: Tracer, kind: type, name: str) -> None:
-    """The call reads back what it has stored, which holds only while the class puts no code in between."""
+    """A store is only a store while the class puts no code in between."""
     class_attribute(tracer, kind, name)
     class_attribute(tracer, kind, "__setattr__")
 

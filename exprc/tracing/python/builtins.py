@@ -96,12 +96,16 @@ def _binary(name: str) -> Model:
     return lambda tracer, left, right, /: operators.binary(tracer, name, left, right)
 
 
+def _unary(name: str) -> Model:
+    return lambda tracer, operand, /: operators.unary(tracer, name, operand)
+
+
 for _name, _operator in operators.BINARY.items():
-    models(_operator.function, *[pow] * (_name == "Pow"))(_binary(_name))
+    models(_operator.function)(_binary(_name))
 for _name, _function in operators.UNARY.items():
-    models(_function, *[abs] * (_name == "abs"))(
-        functools.partial(lambda name, tracer, x, /: operators.unary(tracer, name, x), _name)
-    )
+    models(_function)(_unary(_name))
+models(pow)(_binary("Pow"))
+models(abs)(_unary("abs"))
 models(bool, operator.truth)(lambda tracer, value=False, /: operators.truth(tracer, value))
 models(operator.not_)(lambda tracer, value, /: not operators.truth(tracer, value))
 models(operator.getitem)(containers.item)

@@ -23,21 +23,19 @@ if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # Their functions are taken as a whole. Seeing into them would be right too, but slow and to no purpose.
-_OPAQUE_PACKAGES = _names(
+_OPAQUE_PACKAGES = purity.names(
     "numpy scipy pandas xarray dask distributed torch jax jaxlib sklearn skimage matplotlib numba numexpr sympy PIL "
     "cv2 h5py pyarrow polars tqdm rich IPython pytest _pytest ml_dtypes threadpoolctl"
 )
 # The parts of the standard library that hold the user's values or call the user's functions.
-_SEEN_LIBRARY = _names("collections collections.abc _collections_abc contextlib dataclasses enum functools typing")
+_SEEN_LIBRARY = purity.names(
+    "collections collections.abc _collections_abc contextlib dataclasses enum functools typing"
+)
 # exprc's own modules that make and run plans. The others are written with expressions, and are seen.
 _BACK_END = tuple(
     f"exprc.{name}"
-    for name in _names(
+    for name in purity.names(
         "aot chunked codegen config diagnostics engines errors ir. passes tracing. dsl.computing dsl.gradcheck "
         "array.expr array.functions array.numpy_api"
     )
@@ -194,6 +192,7 @@ def _entering(
     tracer: Tracer, twin: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[[], Any]:
     tracer.count_trip()
+    tracer.keep_stack_shallow()
     if active.get() is None:  # it has turned plain
         args, kwargs = real(args), {name: real(x) for name, x in kwargs.items()}
     call = functools.partial(twin, *args, **kwargs)
@@ -203,7 +202,9 @@ def _entering(
 def _instance(tracer: Tracer, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What calling a class gives, or MISSING if C code would have to make it."""
     if issubclass(kind, BaseException) and (issubclass(kind, ExprcError) or _has_no_code(kind)):
-        return tracer.own.add(kind(*[hooks.exported(x) for x in args], **kwargs))
+        return tracer.own.add(
+            kind(*map(hooks.exported, args), **{name: hooks.exported(x) for name, x in kwargs.items()})
+        )
     if (
         not is_heap_type(kind)
         or type(kind).__call__ is not type.__call__

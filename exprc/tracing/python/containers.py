@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import gc
+import itertools
 import operator
-import types
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,11 +37,11 @@ def base_of(tracer: Tracer, container: Any) -> type | None:
     kind = type(container)
     if kind in _BASES:
         return _BASES[kind]
-    base = next((_BASES[x] for x in kind.__mro__ if x in _BASES), None)
-    if base is None or not all(is_heap_type(x) or x in _BASES or x is object for x in kind.__mro__):
+    built_in = next((x for x in kind.__mro__ if x in _BASES), None)
+    if built_in is None or not all(is_heap_type(x) or x in _BASES or x is object for x in kind.__mro__):
         return None
-    found = [attributes.class_attribute(tracer, kind, name) for name in _PROTOCOL]
-    return None if any(type(x) is types.FunctionType for x in found) else base
+    inherited = [attributes.class_attribute(tracer, kind, x) is attributes.lookup(built_in, x) for x in _PROTOCOL]
+    return _BASES[built_in] if all(inherited) else None
 
 
 def dict_behind(tracer: Tracer, view: Any) -> tuple[Any, str] | None:
@@ -65,6 +66,8 @@ def as_key(tracer: Tracer, key: Any) -> Any:
         return tuple([as_key(tracer, item) for item in key])
     if kind is slice:
         return slice(*as_key(tracer, (key.start, key.stop, key.step)))
+    if kind is TracedNumber and key._value != key._value:
+        tracer.stop_recording("it looks up a NaN, which is equal only to the very same object")
     if kind is Lazy or kind is TracedNumber or kind is np.ndarray:
         return tracer.value_of(key, "Python needs the value of an array")
     if is_plain(key) or issubclass(kind, type):
@@ -237,6 +240,8 @@ def as_dict(tracer: Tracer, mapping: Any) -> dict[Any, Any]:
     """The call's own dict with the same items."""
     if base_of(tracer, mapping) is dict:
         keys = keys_of(tracer, mapping)
+    elif isinstance(mapping, dict):  # where CPython passes some of a subclass's methods over
+        return tracer.own.add({**tracer.run_unseen(f"it copies a {type(mapping).__name__}", dict, mapping)})
     else:
         keys = [as_key(tracer, key) for key in tracer.iterate(tracer.call(tracer.attribute(mapping, "keys")))]
     return tracer.own.add({key: item(tracer, mapping, key) for key in keys})
@@ -272,7 +277,8 @@ def call_method(tracer: Tracer, container: Any, name: str, args: tuple[Any, ...]
         case "append", [value] if not is_own and base is not set:
             return tracer.effects.add(_space(container), WHOLE, base.append, container, value)  # type: ignore[attr-defined]
         case "extend", [values] if base is not set:
-            for value in tracer.listed(values):
+            is_sequence = base_of(tracer, values) in (list, tuple, deque)  # which may be the container itself
+            for value in tracer.listed(values) if is_sequence else tracer.iterate(values):
                 call_method(tracer, container, "append", (value,), {})
             return None
         case "copy", [] if type(container) is list:
@@ -282,14 +288,14 @@ def call_method(tracer: Tracer, container: Any, name: str, args: tuple[Any, ...]
         case (("pop" | "insert" | "add" | "discard"), [key, *rest]) if is_own:
             return getattr(base, name)(container, as_key(tracer, key), *rest)
         case "update", [values] if is_own:
-            return container.update([as_key(tracer, x) for x in tracer.listed(values)])
+            return container.update(as_key(tracer, x) for x in tracer.iterate(values))
     return MISSING
 
 
 def _dict_method(tracer: Tracer, mapping: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     match name, args:
         case "update", [] | [_]:
-            for key, value in [*(pairs_of(tracer, args[0]) if args else ()), *kwargs.items()]:
+            for key, value in itertools.chain(pairs_of(tracer, args[0]) if args else (), kwargs.items()):
                 store_item(tracer, mapping, key, value)
             return None
         case _ if kwargs:
@@ -310,8 +316,8 @@ def _dict_method(tracer: Tracer, mapping: Any, name: str, args: tuple[Any, ...],
     return MISSING
 
 
-def pairs_of(tracer: Tracer, source: Any) -> list[tuple[Any, Any]]:
-    """What `dict` would take from a mapping, or from pairs."""
+def pairs_of(tracer: Tracer, source: Any) -> Iterable[tuple[Any, Any]]:
+    """What `dict` would take from a mapping, or from pairs. Each pair is taken in its turn."""
     if hasattr(type(source), "keys"):
         return list(as_dict(tracer, source).items())
-    return [(as_key(tracer, key), value) for key, value in tracer.iterate(source, (None, None))]
+    return ((as_key(tracer, key), value) for key, value in tracer.iterate(source, (None, None)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import sys
 import types
@@ -19,6 +20,7 @@ from exprc.tracing.python.iteration import current
 from exprc.tracing.values import MISSING, is_plain, real, settled
 
 Made = TypeVar("Made")
+Counter = tuple[Any, Any]  # an object and a name or a key, where a number can be read again without running any code
 _CONVERSIONS = {"s": str, "r": repr, "a": ascii}
 
 
@@ -67,6 +69,9 @@ class Attributes:
         with unseen("`del`"):
             delattr(real(self._owner), name)
 
+    def counter(self, name: str) -> Counter | None:
+        return (self._owner, name) if attributes.is_read_directly(self._owner, name) else None
+
 
 class Items:
     def __init__(self, container: Any) -> None:
@@ -87,6 +92,13 @@ class Items:
         else:
             del real(self._container)[real(key)]
 
+    def counter(self, key: Any) -> Counter | None:
+        return (
+            (self._container, real(key))
+            if type(self._container) in (dict, list, collections.defaultdict, collections.Counter)
+            else None
+        )
+
 
 class Globals(Items):
     def __init__(self) -> None:
@@ -95,6 +107,9 @@ class Globals(Items):
 
     def __getitem__(self, name: str) -> Any:
         return variables.load_global(current(), self._frame, name)
+
+    def counter(self, name: str) -> Counter | None:
+        return None if name in self._frame.f_builtins else super().counter(name)
 
 
 class Cell:
@@ -111,6 +126,9 @@ class Cell:
         with unseen("`del`"):
             del variables.cell_of(self._closing).cell_contents
 
+    def counter(self, name: str) -> Counter | None:
+        return variables.cell_of(self._closing), "cell_contents"
+
 
 def assigned(place: Any, key: Any, value: Any) -> Any:
     place[key] = value
@@ -124,11 +142,14 @@ def read(place: Any, key: Any) -> tuple[Any, Any, Any]:
 
 def update(target: tuple[Any, Any, Any], name: str, value: Any) -> None:
     place, key, old = target
-    place[key] = binary(name, old, value)
+    place[key] = new = binary(name, old, value)
+    is_count = name in ("Add=", "Sub=") and {type(real(old)), type(real(value))} in ({int}, {float})
+    if is_count and (tracer := current()) and (counter := place.counter(key)):
+        tracer.effects.count(counter, new, value if name == "Add=" else unary("USub", value))
 
 
 def unpack(value: Any, patterns: tuple[Any, ...]) -> list[Any]:
-    return [iteration.unpack(current(), value, pattern) for pattern in patterns]
+    return [iteration.in_its_turn(value, pattern) for pattern in patterns]
 
 
 # Operating
@@ -191,6 +212,11 @@ def prepare(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
     return functools.partial(function, *real(args), **{name: real(x) for name, x in kwargs.items()})
 
 
+def preparer(function: Any) -> Callable[..., Any]:
+    """For `f(*items, key=value)`, where Python takes the items only after it has the keywords."""
+    return functools.partial(prepare, function)
+
+
 def _call(function: Any, *args: Any) -> Any:
     return prepare(function, *args)()
 
@@ -233,7 +259,7 @@ def exported(value: Any) -> Any:
         tracer.abandon_recording()
         if tracer.is_explaining or not tracer.own.arrays_in([value]):
             return value
-        if (shown := operators.showable(tracer, value)) is not MISSING:
+        if not tracer.own.is_reached_through(value) and (shown := operators.showable(tracer, value)) is not MISSING:
             return shown
         tracer.barrier("it raises an exception", value)
     return key(value) if is_plain(settled(value)) else real(value)
@@ -270,8 +296,8 @@ def yielded(value: Any) -> Any:
 def delegate(iterable: Any) -> Any:
     """For `yield from`, which also passes on what is sent and thrown."""
     tracer = current()
-    if tracer and hasattr(type(iterable), "send") and iterable not in tracer.own and not tracer.needs_kernels:
-        tracer.turn_plain("it delegates to a generator from outside")
+    if tracer is None or (hasattr(type(iterable), "__next__") and iterable not in tracer.own):
+        return iteration.Delegate(iterable if tracer else iter(real(iterable)))
     return iterate(iterable)
 
 
@@ -341,8 +367,11 @@ def raising(error: Any) -> Any:
 
 
 @contextmanager
-def unseen(what: str) -> Iterator[None]:
+def unseen(what: str, closing: types.FunctionType | None = None) -> Iterator[None]:
+    """`closing` closes over the variables that functions which the statement defines may read later."""
     tracer = current()
+    if tracer and closing:
+        tracer.own.keep(closing)
     if tracer:
         tracer.suspend(f"it has {what}, which exprc cannot see into")
     else:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from exprc.array.protocol import active
 from exprc.tracing.python import attributes, containers
 from exprc.tracing.syntax.expressions import STARRED
-from exprc.tracing.values import MISSING, is_plain, real, settled
+from exprc.tracing.values import MISSING, Lazy, is_plain, real, settled, type_name
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -44,16 +45,16 @@ def _steps(tracer: Tracer, iterable: Any) -> Iterator[Any]:
     if iterable in tracer.own and hasattr(kind, "__next__") and not _has_seen_next(tracer, iterable):
         return cast(Iterator[Any], iterable)
     if tracer.takes_for_array(iterable):
-        if containers.has_known_shape(tracer, iterable) and tracer.attribute(iterable, "ndim"):
-            return tracer.own.add(_by_index(iterable))
+        if _has_rows(tracer, iterable):
+            return tracer.own.add(_by_index(iterable, itertools.count()))
     elif view := containers.dict_behind(tracer, iterable):
         return tracer.own.add(_of_dict(view[0], containers.keys_of(tracer, view[0]), view[1]))
     elif (base := containers.base_of(tracer, iterable)) in (dict, set):
         return tracer.own.add(_of_dict(iterable, containers.keys_of(tracer, iterable), "keys"))
     elif base in (list, deque):
-        return tracer.own.add(_by_index(iterable))
+        return tracer.own.add(_by_index(iterable, itertools.count()))
     elif base is tuple or is_plain(iterable):
-        return tracer.own.add(_counted(iter(iterable if base is tuple else containers.as_key(tracer, iterable))))
+        return tracer.own.add(counted(iter(iterable if base is tuple else containers.as_key(tracer, iterable))))
     elif method := attributes.special_method(tracer, iterable, "__iter__"):
         iterator = tracer.call(method, iterable)
         is_own_generator = type(iterator) is types.GeneratorType and iterator in tracer.own
@@ -70,15 +71,17 @@ def _has_seen_next(tracer: Tracer, iterator: Any) -> Any:
     return type(iterator) is not np.ndindex and attributes.special_method(tracer, iterator, "__next__")
 
 
-def _counted(items: Iterator[Any]) -> Iterator[Any]:
+def counted(items: Iterator[Any]) -> Iterator[Any]:
+    """Each item is a trip. Outside the tracer, each is real."""
     for item in items:
         if tracer := current():
             tracer.count_trip()
         yield item if current() else real(item)
 
 
-def _by_index(sequence: Any) -> Iterator[Any]:
-    for index in itertools.count():
+def _by_index(sequence: Any, indices: Iterable[int]) -> Iterator[Any]:
+    """Each item is read in its turn, because the loop may change the sequence."""
+    for index in indices:
         if tracer := current():
             tracer.count_trip()
         if tracer := current():
@@ -91,8 +94,49 @@ def _by_index(sequence: Any) -> Iterator[Any]:
             return
 
 
+def backwards(tracer: Tracer, sequence: Any) -> Any:
+    """As `reversed`, or MISSING if that has to be a real call."""
+    kind = type(sequence := settled(sequence))
+    if method := attributes.special_method(tracer, sequence, "__reversed__"):
+        return tracer.call(method, sequence)
+    if kind in (range, str):
+        return iterate(tracer, sequence[::-1])
+    base = containers.base_of(tracer, sequence)
+    if view := (sequence, "keys") if base is dict else containers.dict_behind(tracer, sequence):
+        return tracer.own.add(_of_dict(view[0], containers.keys_of(tracer, view[0])[::-1], view[1]))
+    if base in (list, tuple, deque) or (kind in (np.ndarray, Lazy) and _has_rows(tracer, sequence)):
+        return tracer.own.add(_by_index(sequence, reversed(range(containers.length(tracer, sequence)))))
+    return MISSING
+
+
+def _has_rows(tracer: Tracer, array: Any) -> bool:
+    return containers.has_known_shape(tracer, array) and tracer.attribute(array, "ndim") > 0
+
+
+class Delegate:
+    """For `yield from` an iterator that is unseen code. The generator around it may be resumed under a tracer."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Delegate:
+        return self
+
+    def __next__(self) -> Any:
+        return self._call(next, self._iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        """`send`, `throw` and `close`, if the iterator has them."""
+        return functools.partial(self._call, getattr(self._iterator, name))
+
+    def _call(self, function: Any, *args: Any) -> Any:
+        if tracer := current():
+            return tracer.run_unseen(f"it delegates to a {type(self._iterator).__name__}", function, *args)
+        return function(*args)
+
+
 def _of_dict(mapping: Any, keys: list[Any], view: str) -> Iterator[Any]:
-    for key in _counted(iter(keys)):
+    for key in counted(iter(keys)):
         tracer = current()
         if view == "keys":
             yield key
@@ -135,7 +179,7 @@ def unpack(tracer: Tracer | None, value: Any, pattern: Any) -> Any:
         return real(value)  # Python's own unpacking does the rest
     is_ready = type(value) is tuple and len(value) == len(pattern)
     if not (is_ready or tracer is None or tracer.takes_for_array(value) or _is_iterable(value)):
-        raise TypeError(f"cannot unpack non-iterable {attributes.type_of(tracer, value).__name__} object")
+        raise TypeError(f"cannot unpack non-iterable {type_name(attributes.type_of(tracer, value))} object")
     items = iter(value) if is_ready else iterate(tracer, value)
     if STARRED in pattern:
         every, before = list(items), pattern.index(STARRED)
@@ -150,7 +194,23 @@ def unpack(tracer: Tracer | None, value: Any, pattern: Any) -> Any:
             raise ValueError(f"too many values to unpack (expected {len(pattern)})")
         if len(taken) < len(pattern):
             raise ValueError(f"not enough values to unpack (expected {len(pattern)}, got {len(taken)})")
-    return tuple([unpack(current(), item, inner) for item, inner in zip(taken, pattern, strict=True)])
+    return tuple([in_its_turn(item, inner) for item, inner in zip(taken, pattern, strict=True)])
+
+
+def in_its_turn(value: Any, pattern: Any) -> Any:
+    """As `unpack`, but not before Python reaches that target, since a store to an earlier one may change the value."""
+    return _Unpacking(value, pattern) if type(pattern) is tuple else unpack(current(), value, pattern)
+
+
+class _Unpacking:
+    def __init__(self, value: Any, pattern: tuple[Any, ...]) -> None:
+        self._value, self._pattern = value, pattern
+
+    def __iter__(self) -> Iterator[Any]:
+        unpacked = unpack(current(), self._value, self._pattern)
+        if not _is_iterable(unpacked):
+            raise TypeError(f"cannot unpack non-iterable {type_name(type(unpacked))} object")
+        return cast(Iterator[Any], iter(unpacked))
 
 
 def _is_iterable(value: Any) -> bool:

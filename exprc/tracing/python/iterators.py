@@ -6,14 +6,14 @@ import functools
 import itertools
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from exprc.tracing.python import attributes, containers, iteration, operators
 from exprc.tracing.python.models import Model, models
-from exprc.tracing.values import MISSING, Lazy, is_plain, real, settled
+from exprc.tracing.values import MISSING, is_plain, real, settled
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -48,22 +48,19 @@ def _iterator(function: Any, iterables: slice, first: Callable[[Any], Any] | Non
         given = [iteration.iterate(tracer, x) if place in places else x for place, x in enumerate(args)]
         given = [x if place in places or first else containers.as_key(tracer, x) for place, x in enumerate(given)]
         given[0] = first(args[0]) if first else given[0]
-        return tracer.own.add(function(*given, **{name: containers.as_key(tracer, x) for name, x in options.items()}))
+        made = function(*given, **{name: containers.as_key(tracer, x) for name, x in options.items()})
+        return tracer.own.add(iteration.counted(made) if function in _HOLDING else made)
 
     return model
 
 
+# These keep items for later, which may be lazy arrays that must come out real.
+_HOLDING = (itertools.product, itertools.pairwise, itertools.combinations, itertools.permutations, itertools.cycle)
+
 _function: Any
 for _function in (zip, itertools.chain, itertools.product, itertools.zip_longest):
     models(_function)(_iterator(_function, slice(None)))
-for _function in (
-    enumerate,
-    itertools.islice,
-    itertools.pairwise,
-    itertools.combinations,
-    itertools.permutations,
-    itertools.cycle,
-):
+for _function in (enumerate, itertools.islice, *_HOLDING[1:]):
     models(_function)(_iterator(_function, slice(1)))
 models(map)(_iterator(map, slice(1, None), callback))
 models(filter)(_iterator(filter, slice(1, 2), _test))
@@ -76,7 +73,7 @@ def _count(tracer: Tracer, /, *args: Any) -> Any:
 
 @models(itertools.repeat)
 def _repeat(tracer: Tracer, value: Any, /, *times: Any) -> Any:
-    return tracer.own.add(itertools.repeat(value, *containers.as_key(tracer, times)))
+    return tracer.own.add(iteration.counted(itertools.repeat(value, *containers.as_key(tracer, times))))
 
 
 @models(np.ndindex)
@@ -101,18 +98,7 @@ def _next(tracer: Tracer, iterator: Any, default: Any = MISSING, /) -> Any:
     return default if item is MISSING else item
 
 
-@models(reversed)
-def _reversed(tracer: Tracer, sequence: Any, /) -> Any:
-    if type(sequence) is range:
-        return iteration.iterate(tracer, sequence[::-1])
-    if not (
-        containers.base_of(tracer, sequence)
-        or type(sequence) is str
-        or containers.dict_behind(tracer, sequence)
-        or type(settled(sequence)) in (np.ndarray, Lazy)
-    ):
-        return MISSING
-    return iteration.iterate(tracer, tuple(iteration.listed(tracer, sequence))[::-1])
+models(reversed)(lambda tracer, sequence, /: iteration.backwards(tracer, sequence))
 
 
 # Folding
@@ -128,17 +114,22 @@ def _operate(name: str, left: Any, right: Any) -> Any:
     )
 
 
+def _leading_plain_values(items: Iterator[Any]) -> tuple[list[Any], Iterator[Any] | None]:
+    """Those that come first, and the rest, or None if there is no other. The rest are taken only in their turn."""
+    numbers: list[Any] = []
+    for item in items:
+        if not is_plain(item := settled(item)):
+            return numbers, itertools.chain([item], items)
+        numbers.append(item)
+    return numbers, None
+
+
 def _total(function: Any, name: str, identity: int) -> Model:
     def model(tracer: Tracer, items: Any, /, start: Any = identity) -> Any:
-        values, numbers = iteration.iterate(tracer, items), []
-        for value in values:  # since Python 3.12, the real function adds floats more exactly than `+` does
-            numbers.append(value)
-            if not is_plain(settled(value)):
-                break
-        else:
-            if is_plain(start):
-                return tracer.tape.compute(function, ([*map(settled, numbers)],), {"start": start})
-        return functools.reduce(functools.partial(_operate, name), itertools.chain(numbers, values), start)
+        numbers, rest = _leading_plain_values(iteration.iterate(tracer, items))
+        if rest is None and is_plain(start):  # since Python 3.12, the real function adds floats more exactly than `+`
+            return tracer.tape.compute(function, (numbers,), {"start": start})
+        return functools.reduce(functools.partial(_operate, name), itertools.chain(numbers, rest or ()), start)
 
     return model
 
@@ -176,9 +167,12 @@ def _ordering(function: Any) -> Model:
     def model(tracer: Tracer, first: Any, /, *others: Any, key: Any = None, **options: Any) -> Any:
         if others and (function is sorted or options):
             return MISSING
-        items = [*map(settled, [first, *others] if others else iteration.listed(tracer, first))]
-        if key is None and function is not sorted and items and is_plain(tuple(items)):
-            return tracer.tape.compute(function, (items,), {})
+        items: Any = map(settled, [first, *others] if others else iteration.iterate(tracer, first))
+        if key is None and function is not sorted:
+            numbers, rest = _leading_plain_values(items)
+            if numbers and rest is None:
+                return tracer.tape.compute(function, (numbers,), {})
+            items = itertools.chain(numbers, rest or ())
         if "reverse" in options:
             options["reverse"] = _test(None)(options["reverse"])
         result = function(items, key=lambda item: _Ranked(item if key is None else callback(key)(item)), **options)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from exprc.array.expr import Expr
-from exprc.array.numbers import TracedNumber
+from exprc.array.numbers import TracedNumber, revealed
 from exprc.tracing.pending import operations, unseen
 from exprc.tracing.python import attributes, containers, iteration
-from exprc.tracing.values import MISSING, Lazy, is_heap_type, is_plain, real, settled
+from exprc.tracing.values import MISSING, Lazy, is_heap_type, is_plain, real, settled, type_name
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -62,6 +62,8 @@ def binary(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
     is_array = tracer.takes_for_array(left), tracer.takes_for_array(right)
     if this.without_store and (is_plain(left) or type(left) is tuple or _is_scalar(left)):
         return binary(tracer, this.without_store, left, right)
+    if name in ("Pow", "Pow=") and is_array[0] and _is_a_half(right):
+        right = revealed(right)
     if any(is_array):
         other = right if is_array[0] else left
         if all(is_array) or (is_plain(other) and not _is_sequence(other)):
@@ -77,6 +79,12 @@ def binary(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
     if (result := _of_classes(tracer, name, left, right)) is not MISSING:
         return result
     return unseen.call_on_host(tracer, this.function, (left, right), {})
+
+
+def _is_a_half(exponent: Any) -> bool:
+    """NumPy's `**` then takes a square root, which differs from a power at -0 and at minus infinity."""
+    is_run_time_float = type(exponent) is TracedNumber and type(exponent._value) is float and not exponent._is_data
+    return is_run_time_float and bool(exponent == 0.5)
 
 
 def _is_sequence(value: Any) -> bool:
@@ -131,9 +139,14 @@ def are_equal(tracer: Tracer, item: Any, wanted: Any) -> bool:
     return _are_identical(tracer, item, wanted) or truth(tracer, binary(tracer, "Eq", item, wanted))
 
 
+def _adds_from_the_right(tracer: Tracer, value: Any) -> bool:
+    return attributes.class_attribute(tracer, attributes.type_of(tracer, value), "__radd__") is not MISSING
+
+
 def _of_containers(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
     kinds = type(left), type(right)
-    if name == "Add=" and kinds[0] is list:
+    # Python asks the right side to add before it extends a list.
+    if name == "Add=" and kinds[0] is list and not _adds_from_the_right(tracer, right):
         containers.call_method(tracer, left, "extend", (right,), {})
         return left
     if name == "Add" and kinds in ((list, list), (tuple, tuple)):
@@ -181,7 +194,7 @@ def _of_classes(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
     if name in ("Eq", "NotEq"):
         return _are_identical(tracer, left, right) == (name == "Eq")
     if any(methods):  # which must not run again
-        names = " and ".join(f"'{attributes.type_of(tracer, x).__name__}'" for x in (left, right))
+        names = " and ".join(f"'{type_name(attributes.type_of(tracer, x))}'" for x in (left, right))
         raise TypeError(f"unsupported operand type(s) for {this.method.strip('_')}: {names}")
     return MISSING
 
@@ -259,4 +272,4 @@ def showable(tracer: Tracer, value: Any) -> Any:
     if kind is dict and value in tracer.own:
         items = showable(tracer, tracer.own.add([*value.items()]))
         return items if items is MISSING else dict(items)
-    return containers.as_key(tracer, value) if is_plain(value) else value if kind is type else MISSING
+    return containers.as_key(tracer, value) if is_plain(value) else MISSING

@@ -13,7 +13,7 @@ from exprc.array.expr import Expr
 from exprc.engines.tensor import Tensor
 from exprc.tracing.python import attributes
 from exprc.tracing.python.models import models
-from exprc.tracing.values import MISSING, BoundMethod, Lazy, is_heap_type, real, settled
+from exprc.tracing.values import MISSING, BoundMethod, Constant, Lazy, is_heap_type, real, settled
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -24,10 +24,12 @@ def _type(tracer: Tracer, value: Any, /) -> Any:
     return attributes.type_of(tracer, value)
 
 
-def _are_ordinary(classes: Any) -> bool:
+def _are_ordinary(tracer: Tracer, classes: Any) -> bool:
     """Whether testing for these classes runs none of the user's code."""
     if isinstance(classes, tuple | types.UnionType):
-        return all(map(_are_ordinary, classes if isinstance(classes, tuple) else classes.__args__))
+        return all(_are_ordinary(tracer, x) for x in (classes if isinstance(classes, tuple) else classes.__args__))
+    if type(classes) is abc.ABCMeta:  # which may get new subclasses by `register`
+        tracer.expect("{}() == {}", Constant(abc.get_cache_token), abc.get_cache_token())
     return type(classes) in (type, abc.ABCMeta, enum.EnumType) or (
         isinstance(classes, type) and type(classes).__instancecheck__ is type.__instancecheck__
     )
@@ -36,7 +38,7 @@ def _are_ordinary(classes: Any) -> bool:
 @models(isinstance)
 def _isinstance(tracer: Tracer, value: Any, classes: Any, /) -> Any:
     kind = attributes.type_of(tracer, value := settled(value))
-    if not _are_ordinary(classes) or attributes.lookup(kind, "__class__") is not vars(object)["__class__"]:
+    if not _are_ordinary(tracer, classes) or attributes.lookup(kind, "__class__") is not vars(object)["__class__"]:
         return MISSING
     # Inside `jit`, a tensor and an expression have all that an array has.
     is_expression = (type(value) is Lazy and value._is_dense) or type(value) is Tensor or tracer.is_chunked_array(value)
@@ -48,7 +50,7 @@ def _isinstance(tracer: Tracer, value: Any, classes: Any, /) -> Any:
 
 @models(issubclass)
 def _issubclass(tracer: Tracer, kind: Any, classes: Any, /) -> Any:
-    return issubclass(kind, classes) if _are_ordinary(classes) and isinstance(kind, type) else MISSING
+    return issubclass(kind, classes) if _are_ordinary(tracer, classes) and isinstance(kind, type) else MISSING
 
 
 @models(np.isscalar)

@@ -20,6 +20,8 @@ def load_global(tracer: Tracer | None, frame: types.FrameType, name: str) -> Any
         return stored
     if name in names:
         return tracer.observe(names[name], "{}[{}]", names, name) if tracer else names[name]
+    if tracer and tracer.effects.changes(built_in):
+        tracer.barrier("it uses a built-in name after changing `builtins`")
     if name not in built_in:
         if tracer:
             tracer.abandon_recording()

@@ -21,14 +21,17 @@ import numpy as np
 
 from exprc.array.numbers import TracedNumber
 from exprc.engines.tensor import Tensor
-from exprc.tracing.effects import Space
+from exprc.tracing import costs
+from exprc.tracing.effects import Space, Store
 from exprc.tracing.own import instance_dict, slot_value, slots_of
-from exprc.tracing.values import MISSING, Constant, Lazy, LongList, Method, Property, is_heap_type, is_plain
+from exprc.tracing.pending.purity import calls_python
+from exprc.tracing.values import MISSING, Constant, Lazy, LongList, Method, Property, is_heap_type, is_plain, with_items
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 MAX_OPENED = 1024  # items of a tuple, each of which gets a guard
+MAX_TEXT = 4096
 MAX_WATCHED = 1024  # integers whose last value a function remembers
 _STEP_VARIABLE = re.compile(r"(?<![\w.])[rs]\d+\b")  # the variables of guards start with other letters
 _OPERATORS: dict[Any, str] = {
@@ -84,7 +87,7 @@ class Recording:
         self.ending: list[str] = []  # builds the results, and makes the stores
         self.constants: dict[str, Any] = {}
         self.arrays: dict[str, Outside] = {}
-        self.apart: dict[int, str] = {}  # the spaces that must be distinct objects
+        self.distinct_spaces: dict[int, str] = {}  # by the identity of each, its source
         self.written: list[Any] = []
         self.checked: set[str] = set()  # the arrays that the first step, a program, checks for itself
         self.readers = 0  # the steps that read arrays' elements
@@ -119,7 +122,8 @@ class Recording:
         return name if held and held() is value else None
 
     def is_outside(self, value: Any) -> bool:
-        return (self.known(value) or "r")[0] not in "rs"
+        name = self.known(value)
+        return name is not None and not step_variables(name)
 
     def name(self, value: Any) -> str:
         """An expression for the value. A class is held weakly, because it may hold arrays."""
@@ -194,6 +198,10 @@ class Recording:
             return value
         if kind is np.ndarray or kind is Tensor:
             self.arrays[name] = Outside(value, layout_of(value))
+        if kind is np.ufunc and calls_python(value):
+            raise Unrecordable("it uses a ufunc that calls Python")
+        if kind in (str, bytes) and len(value) > MAX_TEXT:
+            raise Unrecordable(f"it reads a {kind.__name__} of over {MAX_TEXT} items, which a guard would keep alive")
         if kind in _CALLED:
             self.require(f"{name} is {self.constant(value)}")
             self._pinned.add(id(value))
@@ -219,7 +227,7 @@ class Recording:
 
     def _varies(self, value: Any, source: str) -> bool:
         """An integer is taken for a constant, as a shape or an axis is, until it is seen with a second value."""
-        if not isinstance(value, int | np.integer) or len(self._integers) >= MAX_WATCHED:
+        if not _is_integer(value) or len(self._integers) >= MAX_WATCHED:
             return False
         if self._integers.setdefault(source, value) != value:
             self._integers[source] = None
@@ -227,7 +235,7 @@ class Recording:
 
     def same_as(self, name: str, value: Any) -> str:
         """The condition that a variable of the right type has this plain value."""
-        if type(value) in (bool, int, str, bytes) or isinstance(value, np.integer | np.bool_):
+        if type(value) in (str, bytes, np.bool_) or _is_integer(value):
             return f"{name} == {self.constant(value)}"
         if isinstance(value, np.dtype | np.finfo):
             return f"{name} is {self.constant(value)} or repr({name}) == {self.constant(repr(value))}"
@@ -241,11 +249,17 @@ class Recording:
         items = [*tuple.__iter__(value)]
         if len(items) > MAX_OPENED:
             raise Unrecordable(f"it reads a tuple of over {MAX_OPENED} items")
+        if hasattr(type(value), "n_sequence_fields"):  # a record from C code, whose fields are not all among its items
+            if not is_plain(tuple(items)):
+                raise Unrecordable(f"it reads a {type(value).__name__}")
+            self.require(f"{name} is {self.constant(value)}")
+            self.remember(value, name)
+            return value
         whole = name if type(value) is tuple else f"(*tuple.__iter__({name}),)"
         self.require(f"len({whole}) == {len(items)}")
         seen = [self.read(item, f"{whole}[{number}]") for number, item in enumerate(items)]
         if not all(map(operator.is_, seen, items)):
-            original, value = value, tuple.__new__(type(value), seen)
+            original, value = value, with_items(value, seen)
             self.originals[id(value)] = original, value
         elif is_plain(value):  # the same object may be a constant of the code as well
             return value
@@ -258,11 +272,10 @@ class Recording:
             self._pinned.add(id(function))
             self.require(f"{name} is {self.constant(function)}")
 
-    def keep_apart(self, space: Space, others: Iterable[Space]) -> None:
-        rivals = [other for other in others if other.holder is not space.holder]
-        for each in (space, *rivals) if rivals else ():
-            if id(each.holder) not in self.apart:
-                self.apart[id(each.holder)] = each.path.format(self.name(each.owner))
+    def keep_apart(self, spaces: Iterable[Space]) -> None:
+        for space in spaces:
+            if id(space.holder) not in self.distinct_spaces:
+                self.distinct_spaces[id(space.holder)] = space.path.format(self.name(space.owner))
 
     # Steps
 
@@ -292,7 +305,7 @@ class Recording:
         kind = type(value)
         if self.known(value) or not (issubclass(kind, tuple) or value in self._tracer.own):
             return self.name(value)
-        if id(value) in within or not _is_data(kind):
+        if id(value) in within or not _is_data(kind) or (issubclass(kind, tuple) and instance_dict(value)):
             raise Unrecordable(f"it gives out a {kind.__name__} that it has made")
 
         def listed(items: Iterable[Any]) -> str:
@@ -315,17 +328,28 @@ class Recording:
         self.remember(value, name)
         return name
 
-    def store(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> None:
-        *place, value = operands
-        if function is setattr and _is_identifier(place[1]):
-            self.ending.append(f"{self.name(place[0])}.{place[1]} = {self.built(value)}")
+    def store(self, store: Store) -> None:
+        *place, value = store.operands
+        names = [*map(self.name, place)]
+        assigned = f"= {self.built(value)}" if store.increment is None else f"+= {self.name(store.increment)}"
+        if store.function is setattr and _is_identifier(place[1]):
+            self.ending.append(f"{names[0]}.{place[1]} {assigned}")
+        elif store.function is operator.setitem:
+            self.ending.append(f"{names[0]}[{names[1]}] {assigned}")
         else:
-            names = [*map(self.name, place), self.built(value)]
-            text = _OPERATORS.get(function) or f"{self.constant(function)}({', '.join(['{}'] * len(names))})"
-            self.ending.append(text.format(*names))
+            self.ending.append(f"{self.constant(store.function)}({', '.join(names)}, {self.built(value)})")
+
+    def cost(self) -> int:
+        """What a replay spends outside its steps, in the unit of `costs`."""
+        return costs.GUARD * len(self.guards) + costs.STORE * (len(self.ending) + len(self.distinct_spaces))
 
 
 _CALLED = (np.ufunc, type(np.sum))  # callables that hold nothing of the user's, and are guarded by identity at once
+
+
+def _is_integer(value: Any) -> bool:
+    """NumPy derives `timedelta64` from its integers."""
+    return type(value) is not np.timedelta64 and isinstance(value, int | np.integer)
 
 
 def _check_is_about_outside(text: str) -> None:

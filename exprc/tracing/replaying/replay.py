@@ -34,10 +34,8 @@ def compile_replay(recording: Recording, result: str, fallback: Callable[..., An
         *_array_conditions(recording),
         f"{recording.constant(floating_point.state)}() is {quiet} or not {recording.constant(floating_point.raises)}()",
     ]
-    if len(recording.apart) > 1:
-        conditions.append(
-            f"len({{{', '.join(f'id({x})' for x in recording.apart.values())}}}) == {len(recording.apart)}"
-        )
+    if identities := [f"id({source})" for source in recording.distinct_spaces.values()]:
+        conditions.append(f"len({{{', '.join(identities)}}}) == {len(identities)}")
     guards = [*recording.guards, *(("", condition) for condition in conditions)]
     checks = [f"{name} = {text}" if name else f"if not ({text}): break" for name, text in guards]
     failing = [n for n, step in enumerate(recording.steps) if step.risk is Risk.MAY_FAIL or step.check]

@@ -60,7 +60,9 @@ class Tape:
                 if is_data:
                     recording.add(Step(f"{name} = {text}", Risk.MAY_FAIL, same_type))
                 else:
-                    recording.guards += [(name, text), *[("", same_type)] * bool(same_type)]
+                    recording.guards.append((name, text))
+                    if same_type:
+                        recording.require(same_type)
                 self._results[text] = TracedNumber(self, name, result, is_data)
             if is_number and not reveal:
                 return self._results[text]

@@ -81,7 +81,7 @@ class ExpressionRewriter:
             case ast.Subscript(container, key):
                 return self.hook(node, "Items", self.value(container)), self.value(key)
             case ast.Name(name) if self._mangled(name) in self._cells:
-                return self.hook(node, "Cell", self._closing_over(name)), literal(self._mangled(name))
+                return self.hook(node, "Cell", self.closing_over(name)), literal(self._mangled(name))
             case ast.Name(name):
                 return self.hook(node, "Globals"), literal(self._mangled(name))
         raise Unsupported(type(node).__name__)
@@ -107,9 +107,10 @@ class ExpressionRewriter:
     def iterated(self, iterable: ast.expr, target: ast.expr) -> ast.expr:
         return self.hook(iterable, "iterate", self.value(iterable), literal(self.pattern(target)))
 
-    def _closing_over(self, name: str) -> ast.expr:
-        """A function whose closure is the variable's cell."""
-        return ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Name(name, ast.Load()))
+    def closing_over(self, *names: str) -> ast.expr:
+        """A function whose closure is the cells of these variables."""
+        variables: list[ast.expr] = [ast.Name(name, ast.Load()) for name in names]
+        return ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Tuple(variables, ast.Load()))
 
     def parameters(self, given: ast.arguments) -> ast.arguments:
         """The parameters of a nested function, whose defaults are evaluated here."""
@@ -127,7 +128,7 @@ class ExpressionRewriter:
         if self._is_local(node.id) or node.id == "__debug__":
             return node
         if self._mangled(node.id) in self._cells:
-            return self.hook(node, "load_cell", self._closing_over(node.id))
+            return self.hook(node, "load_cell", self.closing_over(node.id))
         return self.hook(node, "load_global", literal(self._mangled(node.id)))
 
     def _NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
@@ -188,7 +189,11 @@ class ExpressionRewriter:
         is_bare_super = isinstance(node.func, ast.Name) and node.func.id == "super" and not (arguments or node.keywords)
         if is_bare_super and "__class__" in self._cells and self._parameters:
             arguments = [at(node, ast.Name(name, ast.Load())) for name in ("__class__", self._parameters[0])]
-        prepared = self.hook(node, "prepare", self.value(node.func), *map(self.value, arguments))
+        function, values = self.value(node.func), [*map(self.value, arguments)]
+        if node.keywords and len(arguments) == 1 and isinstance(arguments[0], ast.Starred):
+            prepared = at(node, ast.Call(self.hook(node, "preparer", function), values, []))
+        else:
+            prepared = self.hook(node, "prepare", function, *values)
         prepared.keywords = [
             ast.keyword(x.arg, self.value(x.value) if x.arg else self.hook(x, "mapping", self.value(x.value)))
             for x in node.keywords

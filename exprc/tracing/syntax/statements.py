@@ -39,7 +39,11 @@ class StatementRewriter(ExpressionRewriter):
         if scopes.yields([node]):
             raise Unsupported(f"a yield inside {type(node).__name__}")
         what = {ast.ClassDef: "a class definition", ast.Match: "a match statement"}.get(type(node), "this statement")
-        return ast.With([ast.withitem(self.hook(node, "unseen", literal(what)))], _without_declarations([node]))
+        functions = [x for x in ast.walk(node) if isinstance(x, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)]
+        names = {x.id for function in functions for x in ast.walk(function) if isinstance(x, ast.Name)}
+        closing = self.closing_over(*sorted(filter(self._is_local, names)))
+        manager = self.hook(node, "unseen", literal(what), closing)
+        return ast.With([ast.withitem(manager)], _without_declarations([node]))
 
     def _unchanged(self, node: ast.stmt) -> ast.stmt:
         return node
