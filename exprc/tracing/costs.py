@@ -1,22 +1,23 @@
 """Weighs what tracing costs against what fusion saves. It counts, and never reads a clock.
 
-The unit is one element's pass through one of NumPy's cheap operations, which took about half a nanosecond on the
+The unit is one float64's pass through one of NumPy's cheap operations, which took about half a nanosecond on the
 machine of docs/performance.md. The costs are those of the tracer there, rounded up.
 """
 
+import math
 from dataclasses import dataclass
 
 from exprc.ir.nodes import Node
 from exprc.ir.operations import Elementwise
 
-CALL, OPERATION, TRIP, BARRIER, LAUNCH = 150_000, 40_000, 10_000, 30_000, 200_000
+CALL, OPERATION, TRIP, BARRIER, LAUNCH = 300_000, 120_000, 10_000, 30_000, 300_000
 PLAN, PLANNED_OPERATION = 3_000_000, 400_000
 GUARD, STORE = 40, 400  # a line of a replay
 PLAIN_TRIP, PLAIN_OPERATION, UNNOTICED = 100, 1000, 30_000  # of the undecorated function; a loss that nobody minds
 COSTLY_FUNCTION = 6  # passes that `exp` and the like are worth
 KERNEL_SPEEDUP, SELECTED = 2, 15  # of a pass in a kernel; what NumPy spends on each element that a mask selects
 
-MAX_LOSS = 4_000_000  # past this, a call that cannot be replayed goes on plain
+MAX_LOSS = 10_000_000  # past this, a call that cannot be replayed goes on plain
 # Planning takes a fifth of a millisecond an operation, so a longer loop is not unrolled. Large arrays are worth a
 # longer wait, and each access to a single element tends to be a kernel of its own.
 MAX_UNROLLED, LARGE_ARRAY, LARGE_WEIGHT, ELEMENT_WEIGHT = 1000, 1 << 18, 0.25, 4
@@ -26,6 +27,11 @@ MAX_PENDING = 20_000  # operations where plain is ruled out, which keeps a plan 
 
 FREE_RECORDINGS = 8  # for one function and size, before their plans count as a cost of every call
 FIRST_PAUSE, LONGEST_PAUSE = 16, 1 << 16  # plain calls before the function is traced again
+
+
+def pass_over(node: Node) -> int:
+    """What reading or writing the array costs."""
+    return math.prod(node.shape) * node.dtype.size // 8
 
 
 def weight_of(node: Node) -> int:
@@ -49,16 +55,16 @@ class Costs:
     unrolled: float = 0
     in_numpy: int = 0
 
-    def add_operation(self, elements: int, weight: int) -> None:
+    def add_operation(self, elements: int, passes: int) -> None:
         self.spent += OPERATION
-        self.in_numpy += PLAIN_OPERATION + elements * weight
+        self.in_numpy += PLAIN_OPERATION + passes
         self.operations += 1
-        self.passes += elements * weight
+        self.passes += passes
         self.unrolled += ELEMENT_WEIGHT if elements == 0 else LARGE_WEIGHT if elements >= LARGE_ARRAY else 1
 
     def saving(self, stored: int) -> int:
-        """What kernels would save on the pending operations, if they stored so many elements."""
-        return max(self.passes - stored, 0)
+        """What kernels would save on the pending operations, if storing their results took so many passes."""
+        return max(self.passes - self.passes // KERNEL_SPEEDUP - stored, 0)
 
     def add_launch(self, stored: int) -> None:
         self.spent += LAUNCH

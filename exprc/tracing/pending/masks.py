@@ -28,17 +28,18 @@ def masked_work(function: Any, arrays: Sequence[Any]) -> list[Masked]:
     """`arrays` are an operation's results and then its operands, as expressions or selections."""
     selection: Any = next((x for x in arrays if isinstance(x, Partial)), None)
     if selection is not None:
-        return [Masked(selection._mask._node, selection._values.size * costs.weight_of(selection._values._node))]
+        values = selection._values._node
+        return [Masked(selection._mask._node, costs.pass_over(values) * costs.weight_of(values))]
     if function is operator.setitem:
         masks = [x for x in arrays[1:] if x.dtype == bool and x.ndim]
-        return [Masked(mask._node, arrays[0].size) for mask in masks[:1]]
+        return [Masked(mask._node, costs.pass_over(arrays[0]._node)) for mask in masks[:1]]
     return []
 
 
 def select_too_few(tracer: Tracer, pending: Sequence[Masked]) -> bool:
     """Whether kernels would take longer than NumPy. The masks are computed only where that could be so."""
     loss = sum(work.passes for work in pending) // costs.KERNEL_SPEEDUP - tracer.costs.passes
-    if loss < costs.LAUNCH:
+    if loss < 3 * costs.UNNOTICED:
         return False
     masks = list({work.mask: None for work in pending})
     try:

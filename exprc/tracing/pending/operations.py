@@ -302,8 +302,9 @@ class _Attempt:
         elements = max([math.prod(x._node.shape) for x in exprs], default=1)
         weight = costs.weight_of(made[0]._node) if made and isinstance(made[0], Expr) else 1
         weight = 0 if is_view or self._function in _PRODUCTS else weight
+        passes = weight * max([costs.pass_over(x._node) for x in exprs], default=0)
         self._tracer.work.masked += masks.masked_work(self._function, [*made, *self._operands.exprs])
-        self._tracer.costs.add_operation(0 if is_subscript and elements == 1 else max(elements, 1), weight)
+        self._tracer.costs.add_operation(0 if is_subscript and elements == 1 else max(elements, 1), passes)
 
     def _for_user(self, result: Any, place: tuple[int, ...]) -> Any:
         tracer, operands, kind = self._tracer, self._operands, type(result)

@@ -72,7 +72,7 @@ def held(tracer: Tracer, function: Any, operands: Operands, result: Any) -> Any:
     if arrays_in(result):
         results = weakened(tuple(given) if isinstance(given, tuple) else given)
         tracer.work.operations.append(Operation(function, *operands.converted(weakened), results))
-        tracer.costs.add_operation(1, weight=0)
+        tracer.costs.add_operation(1, passes=0)
     return given
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -130,8 +129,7 @@ class Work:
             self.memories.start_again()
             return
         fates = Fates(self._tracer, list(self._alive.values()), wanted, is_last)
-        stored = sum(math.prod(node.shape) for node in nodes_of(fates.computed))
-        stored += sum(memory.expr.size for memory in self.memories.written)
+        stored = sum(map(costs.pass_over, [*nodes_of(fates.computed), *(x.leaf for x in self.memories.written)]))
         if not is_last and any(lazy._on_use for lazy in fates.computed):
             self._tracer.stop_recording("Python holds a number that comes from an array")
         if self._is_for_numpy(fates.computed, stored):
