@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from exprc.tracing.pending.memory import overlap, storage_of
 from exprc.tracing.replaying.recording import Recording, Risk, Step, Unrecordable, layout_of, step_variables
 
 MISSED: Any = object()
+_GUARD_VARIABLE = re.compile(r"(?<![\w.])[vk]\d+\b")
 _FEW_PAIRS = 64  # of arrays. More are sorted by address
 
 
@@ -37,17 +39,11 @@ def compile_replay(recording: Recording, result: str, fallback: Callable[..., An
     if identities := [f"id({source})" for source in recording.distinct_spaces.values()]:
         conditions.append(f"len({{{', '.join(identities)}}}) == {len(identities)}")
     guards = [*recording.guards, *(("", condition) for condition in conditions)]
-    checks = [f"{name} = {text}" if name else f"if not ({text}): break" for name, text in guards]
     failing = [n for n, step in enumerate(recording.steps) if step.risk is Risk.MAY_FAIL or step.check]
     undoes = any(step.generator for step in recording.steps[: max(failing, default=-1) + 1])
     ending = [*recording.ending, f"return {result}"]
-    body = [
-        "try:",
-        *_indented(checks),
-        "except Exception: break",
-        *_step_lines(recording.steps, ending, undoes),
-        *ending,
-    ]
+    work = [*_step_lines(recording.steps, ending, undoes), *ending]
+    body = ["try:", *_indented(_guard_lines(guards, work)), "except Exception: break", *work]
     lines = [
         "def replay(*args, **kwargs):",
         *_indented(["undo = []"] if undoes else []),
@@ -90,6 +86,31 @@ _BUILTINS = {
 
 def _indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
+
+
+def _guard_lines(guards: Sequence[tuple[str, str]], work: Sequence[str]) -> list[str]:
+    """A model has thousands of guards, which run with cold caches. So they use as few variables as they can.
+
+    A value that only the next line needs gets none, and the variable of one that is no longer needed is used again.
+    """
+    needed_later = set(_GUARD_VARIABLE.findall("\n".join(work)))
+    uses = [_GUARD_VARIABLE.findall(text) for _, text in guards]
+    last_use = {name: number for number, names in enumerate(uses) for name in names}
+    lines, free, written_as = [], list[str](), dict[str, str]()
+    for number, (name, original) in enumerate(guards):
+        text = _GUARD_VARIABLE.sub(lambda found: written_as[found[0]], original)
+        ended = [written_as[x] for x in dict.fromkeys(uses[number]) if last_use[x] == number and x not in needed_later]
+        free += filter(str.isidentifier, ended)
+        if not name:
+            lines.append(f"if not ({text}): break")
+            continue
+        is_for_next_test = last_use.get(name) == number + 1 and not guards[number + 1][0]
+        if is_for_next_test and uses[number + 1].count(name) == 1 and name not in needed_later:
+            written_as[name] = f"({text})"
+        else:
+            written_as[name] = free.pop() if free and name not in needed_later else name
+            lines.append(f"{written_as[name]} = {text}")
+    return lines
 
 
 def _step_lines(steps: Sequence[Step], ending: Sequence[str], undoes: bool) -> Iterator[str]:
