@@ -54,10 +54,11 @@ _MESSAGES: tuple[tuple[type[Exception], str, type[ExprcError], str], ...] = (
 )
 
 
-def with_code(error: BaseException, refusal: ExprcError | None = None) -> BaseException:
+def with_code(error: BaseException, refusal: ExprcError | None = None, may_be_handled: bool = False) -> BaseException:
     """An exception of NumPy's type and text that is also an `ExprcError`, or else the error as it is.
 
-    `refusal` is what exprc had to say about the same operation.
+    `refusal` is what exprc had to say about the same operation. If the function's own handlers may see the exception,
+    it is of no built-in class that NumPy's is not, so that the same one takes it.
     """
     if isinstance(error, ExprcError) or type(error).__module__.partition(".")[0] not in ("builtins", "numpy"):
         return error
@@ -65,7 +66,9 @@ def with_code(error: BaseException, refusal: ExprcError | None = None) -> BaseEx
         refusal = _recognised(error)
     if refusal is None:
         return error
-    coded = _coded(type(refusal), type(error), refusal.code, refusal.message, str(error), error.args)
+    built_in = [base for base in type(refusal).__mro__ if base.__module__ == "builtins"]
+    ours = ExprcError if may_be_handled and not all(isinstance(error, base) for base in built_in) else type(refusal)
+    coded = _coded(ours, type(error), refusal.code, refusal.message, str(error), error.args)
     vars(coded).update(vars(error))
     for name in getattr(type(error), "__slots__", ()):
         setattr(coded, name, getattr(error, name))

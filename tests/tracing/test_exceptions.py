@@ -221,3 +221,13 @@ def test_what_numpy_refuses_is_refused(function, error):
     for each in (function, jit(function)):
         with pytest.raises(error):
             each(x)
+
+
+def test_a_handler_takes_only_what_it_would_take_from_numpy(engine):
+    def largest(x):
+        try:
+            return x[x > 100].max()
+        except IndexError:
+            return 0
+
+    assert_raises_as(raised(jit(largest, engine=engine), X), raised(largest, X), "empty-reduction")

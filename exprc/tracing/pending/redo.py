@@ -54,7 +54,7 @@ def _keep(results: Any, value: Any, values: dict[int, Any]) -> None:
             _keep(*pair, values)
 
 
-def redo(operations: Sequence[Operation], alive: Mapping[int, Lazy]) -> Failure | None:
+def redo(operations: Sequence[Operation], alive: Mapping[int, Lazy], may_be_handled: bool) -> Failure | None:
     """Give the lazy arrays their values, up to the first operation that fails."""
     used = [
         [x.number for x in leaves((*each.args, *each.kwargs.values(), each.results)) if type(x) is Result]
@@ -69,7 +69,7 @@ def redo(operations: Sequence[Operation], alive: Mapping[int, Lazy]) -> Failure 
             try:
                 _keep(operation.results, operation.function(*_filled(operation.args, values), **kwargs), values)
             except Exception as error:
-                coded = with_code(error, operation.error)
+                coded = with_code(error, operation.error, may_be_handled)
                 failure = Failure(coded.with_traceback(traceback_at(operation.line)), operation.effects)
                 break
             for number in used[place]:

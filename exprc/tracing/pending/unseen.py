@@ -77,7 +77,7 @@ def call_on_host(
     try:
         return copies.finish(tracer.run_unseen(_why(function), function, *given, **named))
     except Exception as error:
-        if (coded := with_code(error, refusal)) is error:
+        if (coded := with_code(error, refusal, may_be_handled=tracer.protected > 0)) is error:
             raise
     try:
         raise coded

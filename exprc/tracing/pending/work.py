@@ -157,7 +157,7 @@ class Work:
         operations, alive = self.operations, dict(self._alive)
         self._finish(alive.values())
         self.memories.start_again()
-        if failure := redo(operations, alive):
+        if failure := redo(operations, alive, may_be_handled=self._tracer.protected > 0):
             self._tracer.effects.drop_from(failure.effects)
             raise failure.error
 
