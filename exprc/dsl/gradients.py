@@ -114,7 +114,9 @@ def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, with_va
         gradient = nested[0] if is_one else nested
         return (value, gradient) if with_value else (gradient, value[1]) if has_aux else gradient
 
-    return Jitted(differentiated, None, False, gradient_of=fn)
+    jitted = Jitted(differentiated, None, False, gradient_of=fn)
+    jitted._remake = functools.partial(_differentiated, fn, argnums, has_aux, with_value)
+    return jitted
 
 
 def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Jitted:

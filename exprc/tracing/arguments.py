@@ -25,10 +25,11 @@ _UNREMARKABLE = frozenset((*_BY_VALUE, float, complex, np.float64, np.float32, n
 
 class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], budget: int) -> None:
-        self.has_tensors = self.has_expressions = self.has_narrow_floats = self.is_chunked = self.has_foreign = False
+        self.has_tensors = self.has_expressions = self.has_narrow_floats = self.has_foreign = False
         self._has_others = False
         self.has_bare_buffers = False  # among the arguments themselves
         self.is_complete = True  # nothing was passed over for want of budget
+        self.chunked: set[int] = set()  # the identities of the Dask arrays
         self.elements = 0
         self.engine: ComputeEngine | None = None  # of the tensors
         described: list[Any] = [*kwargs]
@@ -79,13 +80,14 @@ class Arguments:
         elif hasattr(kind, "__array__") or hasattr(kind, "__dlpack__"):
             self._has_others = True
             is_foreign = libraries.library_of(value) is not None
-            self.is_chunked |= foreign.is_chunked(value)
+            if foreign.is_chunked(value):
+                self.chunked.add(id(value))
             self.has_foreign |= is_foreign
             self.elements += int(np.prod(value.shape)) if is_foreign or issubclass(kind, np.ndarray) else 0
 
     @property
     def need_kernels(self) -> bool:
-        return self.has_tensors or self.is_chunked or self.has_narrow_floats
+        return self.has_tensors or bool(self.chunked) or self.has_narrow_floats
 
 
 def is_bare_buffer(value: Any) -> bool:

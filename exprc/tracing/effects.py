@@ -51,6 +51,7 @@ class Effects:
         self._latest: dict[Any, dict[int, Store]] = defaultdict(dict)  # by key, then by the holder's identity
         self._spaces: dict[int, Space] = {}
         self._unguarded: dict[Any, list[Space]] = defaultdict(list)  # by key: those not yet required to be distinct
+        self.serial = 0  # it grows with each store, and whenever unseen code may run
         self.exposes_own = False  # an object that the call has made, and may go on to change, waits to be stored
 
     def add(self, space: Space, key: Any, function: Callable[..., Any], *operands: Any) -> None:
@@ -62,6 +63,7 @@ class Effects:
         self._append(Store(space, key, function, operands))
 
     def _append(self, store: Store) -> None:
+        self.serial += 1
         self.pending.append(store)
         self._latest[store.key][id(store.space.holder)] = store
         self._spaces[id(store.space.holder)] = store.space
@@ -103,8 +105,12 @@ class Effects:
             self._tracer.barrier(f"it reads a {type(space.holder).__name__} that it has changed")
             return MISSING
         self._keep_apart(space, key)
-        same_key = self._latest.get(key, {})
-        return same_key[place].operands[-1] if place in same_key else MISSING
+        if (store := self._latest.get(key, {}).get(place)) is None:
+            return MISSING
+        if store.space.owner is not space.owner:  # two ways to one dict, which may part on another call
+            with self._tracer.recorded() as recording:
+                recording.keep_apart([store.space, space])
+        return store.operands[-1]
 
     def _keep_apart(self, space: Space, key: Any) -> None:
         """On another call, the space that is read may be one of those that are stored to."""
@@ -135,6 +141,7 @@ class Effects:
     def apply(self) -> None:
         stores = self.pending
         self._clear()
+        self.serial += 1
         self.exposes_own = False
         token = active.set(None)  # a store may free an object that has a finaliser
         try:

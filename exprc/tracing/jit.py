@@ -40,6 +40,7 @@ class Jitted:
     _engine: ComputeEngine | None
     _fullgraph: bool
     _binds: bool
+    _remake: Callable[[], Jitted] | None = None  # for a gradient, whose function is a closure that pickle cannot take
 
     def __init__(
         self,
@@ -60,9 +61,12 @@ class Jitted:
         return _Method(self, instance) if instance is not None and self._binds else self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._remake is not None:
+            return self._remake, ()
         module: Any = sys.modules.get(self.__module__)
         name = getattr(self, "__qualname__", "")
-        has_its_name = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module) is self
+        named = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
+        has_its_name = getattr(named, "__func__", named) is self  # a class method comes bound
         function = self._by_name if has_its_name and type(self._function) is types.FunctionType else self._function
         return _unpickled, (function, self._engine and self._engine._recipe(), self._fullgraph)
 
@@ -170,7 +174,7 @@ class _Dispatcher:
             always_compiles=self._always_compiles,
             needs_kernels=given.need_kernels or self._differentiates,
             gives_tensors=given.has_tensors,
-            is_chunked=given.is_chunked,
+            chunked_arguments=frozenset(given.chunked),
             has_foreign=given.has_foreign,
             is_explaining=is_explaining,
             integers=dict(self._integers) if is_explaining else self._integers,
@@ -235,11 +239,15 @@ class _Method(functools.partial[Any]):
         return self.args[0]
 
     @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        return self.func.__doc__
+
+    @property
     def __func__(self) -> Callable[..., Any]:
         return self.func
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__wrapped__":  # `inspect.signature` would follow it, and so count `self`
+        if name.startswith("__") and name not in functools.WRAPPER_ASSIGNMENTS:  # it would not know of the instance
             raise AttributeError(name)
         return getattr(self.func, name)
 

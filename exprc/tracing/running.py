@@ -72,7 +72,12 @@ def _start(tracer: Tracer, function: Callable[..., Any], args: tuple[Any, ...], 
     if tracer.recording:
         tracer.recording.remember(function, tracer.recording.constant(function))
     tracer.follow_errstate()
-    return [tracer.call(function, *given, **named)]
+    try:
+        return [tracer.call(function, *given, **named)]
+    except Exception:
+        if tracer.is_stopped:  # a `finally` block has failed on variables that the function did not get to set
+            raise Stop from None
+        raise
 
 
 def _finish(tracer: Tracer, results: list[Any], fallback: Callable[..., Any]) -> Outcome:

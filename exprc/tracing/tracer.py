@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -38,7 +39,7 @@ from exprc.tracing.pending.work import Work
 from exprc.tracing.python import attributes, calls, containers, iteration, operators
 from exprc.tracing.replaying.recording import Recording, Unrecordable
 from exprc.tracing.replaying.tape import Tape
-from exprc.tracing.values import STAND_INS, Constant, Lazy, is_array, mapped, name_of, real, settled
+from exprc.tracing.values import Constant, Lazy, is_array, mapped, name_of, real, settled
 
 
 class Reason(NamedTuple):
@@ -61,7 +62,7 @@ class Options:
     always_compiles: bool = False
     needs_kernels: bool = False  # it has tensors, Dask arrays or narrow floats, or takes a gradient
     gives_tensors: bool = False
-    is_chunked: bool = False
+    chunked_arguments: frozenset[int] = frozenset()  # the identities of the Dask arrays among them
     has_foreign: bool = False
     is_explaining: bool = False  # it must change nothing
     reports_kernels: bool = False
@@ -73,7 +74,8 @@ class Tracer:
         self.options, self._engine = options, options.engine
         self.entry: types.FrameType | None = None  # the frame that calls the function, while it runs
         self.errstate_at_entry = floating_point.state()
-        self.gives_tensors, self.is_chunked, self.is_whole = options.gives_tensors, options.is_chunked, options.is_whole
+        self.gives_tensors, self.is_whole = options.gives_tensors, options.is_whole
+        self.is_chunked = bool(options.chunked_arguments)
         self.is_explaining, self.needs_kernels = options.is_explaining, options.needs_kernels
         self.own, self.costs, self.tape = Own(), Costs(), Tape(self)
         self.work, self.effects = Work(self), Effects(self)
@@ -239,9 +241,12 @@ class Tracer:
 
     def real(self, value: Any) -> Any:
         kind = type(value)
-        if kind in STAND_INS or kind is slice or issubclass(kind, tuple):
-            return self.originals[id(value)][0] if id(value) in self.originals else real(value)
-        return value
+        if id(value) in self.originals:
+            return self.originals[id(value)][0]
+        if kind is tuple and self.originals:
+            items = tuple(map(self.real, value))
+            return value if all(map(operator.is_, items, value)) else items
+        return real(value)
 
     def value_of(self, value: Any, why: str, only_looks: bool = False, any_will_do: bool = False) -> Any:
         """What NumPy would have for an array or a number. See `check_has_values` for the options."""

@@ -152,11 +152,17 @@ def test_a_cluster_reduces_more_than_it_can_hold_and_survives_a_killed_worker(tm
     assert_close(result[::100], kurtosis(np.concatenate([chunk(n)[:, ::100].copy() for n in range(chunks)])), 1e-9)
 
 
+def centred(y):
+    y -= np.median(y, axis=1)[:, None]
+    return y
+
+
 @pytest.mark.parametrize(
     "function",
     [
         lambda x: np.median(x * 2, axis=1) + 1,
         lambda x: abs(np.fft.fft(x + 1, axis=1)),
+        lambda x: centred(x * 2),
         lambda x: (x * 2).rechunk(2).map_blocks(np.sin) * len(x.chunks),
     ],
 )

@@ -20,7 +20,7 @@ def main() -> int:
     parser.add_argument("--float32", action="store_true", help="take the programs that the tests give to a GPU")
     options = parser.parse_args()
 
-    engine, totals, start = exprc.CpuEngine(), collections.Counter(), time.perf_counter()
+    engine, totals, start = exprc.CpuEngine(), collections.Counter(differ=0), time.perf_counter()
     for seed in range(options.first, options.first + options.count):
         program = generate(seed, options.float32)
         if options.count == 1:

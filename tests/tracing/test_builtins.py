@@ -1,6 +1,7 @@
 """Python's built-in functions and containers do under the tracer exactly what they do without it."""
 
 import abc
+import collections
 import itertools
 import sys
 import time
@@ -239,3 +240,13 @@ def test_a_recursion_through_a_built_in_goes_as_deep_as_in_python():
         return sum(depth(n - 1) for _ in [0]) + 1 if n else 0
 
     assert_same(jit(lambda x: x * depth(200))(X), X * 200)
+
+
+def test_a_deque_must_not_change_while_it_is_iterated():
+    @jit
+    def grow(queue):
+        for item in queue:
+            queue.append(item)
+
+    with pytest.raises(RuntimeError, match="deque mutated during iteration"):
+        grow(collections.deque([1]))

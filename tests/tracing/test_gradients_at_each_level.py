@@ -105,3 +105,29 @@ def test_a_gradient_may_be_looked_at_afterwards(engine):
         return slope / max(float(np.linalg.norm(slope)), 1.0)
 
     assert_close(call_at("rerun", jit(clipped, engine=engine), X * 9), X / np.linalg.norm(X))
+
+
+def test_a_gradient_through_a_real_array_is_never_dropped(engine):
+    def loss(w, x, rng, reads_the_host):
+        noise = rng.uniform(2, 2, 3)
+        noise *= w
+        return (noise * (np.median(x) if reads_the_host else 1)).sum()
+
+    gradient, arguments = grad(jit(loss, engine=engine)), (np.ones(3), np.ones(3), np.random.default_rng(0))
+    assert_close(gradient(*arguments, False), np.full(3, 2.0))
+    with refused(ExprcError, "gradient-lost"):
+        gradient(*arguments, True)
+
+
+def test_a_length_and_a_formatted_value_lose_no_gradient(capsys):
+    def loss(w, x):
+        chosen = (w * x)[x > 0]
+        print("%.1f" % chosen.sum())  # noqa: UP031
+        return chosen.sum() / len(chosen)
+
+    assert_close(grad(loss)(np.ones(3), np.arange(3.0)), [0, 0.5, 1])
+    assert capsys.readouterr().out == "3.0\n"
+
+
+def test_a_gradient_pickles():
+    assert_close(pickle.loads(pickle.dumps(grad(np.sum)))(np.zeros(2)), [1, 1])

@@ -1,6 +1,7 @@
 """A jitted function does what the plain one does, and traces only when it must."""
 
 import collections
+import copy
 import functools
 import inspect
 import math
@@ -438,3 +439,7 @@ def test_a_jitted_method_is_like_any_other():
     assert (scaler.scale.__name__, scaler.scale.__self__) == ("plain", scaler)
     assert inspect.signature(scaler.scale) == inspect.signature(scaler.plain)
     assert Other().borrowed(np.ones(1)) == 2
+    scaler.step = scaler.scale
+    twin = copy.deepcopy(scaler)
+    twin.gain = 3
+    assert (scaler.step(np.ones(1)), twin.step(np.ones(1))) == (2, 3)

@@ -269,3 +269,14 @@ def test_a_dry_run_does_not_finish_a_generator_for_real(capsys):
         jit(show, fullgraph=True)(np.ones(2))
     gc.collect()
     assert state == {"open": 0} and capsys.readouterr().out == ""
+
+
+def test_explain_ends_quietly_where_a_finally_block_misses_a_variable():
+    def function(x):
+        try:
+            y = np.array(x.tolist())
+        finally:
+            z = y + 1
+        return z
+
+    assert not jit(function).explain(np.ones(2)).is_complete

@@ -182,3 +182,19 @@ def test_a_run_time_half_is_a_square_root():
     with np.errstate(all="ignore"):
         for exponent in (0.25, 0.5, 0.5, 0.75):
             np.testing.assert_allclose(root(x, exponent), x**exponent)
+
+
+@pytest.mark.parametrize("length", [20, 300])
+def test_a_large_temporary_gives_the_result_its_order(length):
+    def function(x):
+        kept = np.ones(x.shape, order="F")
+        return np.ones(x.shape, order="F") + x, x * (kept * 2), x - kept * 2, kept + x, kept
+
+    x = floats(length, length, dtype=np.float64)
+    for ours, theirs in zip(jit(function)(x), function(x), strict=True):
+        assert_alike((ours, ours.strides), (theirs, theirs.strides))
+
+
+def test_a_tuple_argument_comes_back_as_itself():
+    pair = (np.ones(2), 3.0)
+    assert jit(lambda pair: (pair, pair[0] * pair[1]))(pair)[0] is pair

@@ -210,3 +210,34 @@ def test_an_array_that_is_restored_may_be_the_one_that_is_cleared():
     clear_and_restore(np.ones(2), np.ones(2))
     clear_and_restore(both := np.ones(2), both)
     assert both.tolist() == [1, 1]
+
+
+def test_a_count_whose_right_side_changes_it():
+    def advance(parser):
+        parser.place += 1
+        return 2
+
+    def parse(parser, x):
+        parser.place += advance(parser)
+        return x * parser.place
+
+    assert_agrees(parse, types.SimpleNamespace(place=0), floats(3), level="replay")
+
+
+def test_threads_lose_no_count_without_source():
+    exec("def counting(state, x):\n state.calls += 1\n return x * 2", names := {})
+    state, x, counting = types.SimpleNamespace(calls=0), floats(100_000), jit(names["counting"])
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(counting, [state] * 400, [x] * 400))
+    assert state.calls == 400
+
+
+def test_two_ways_to_one_dict_may_part():
+    @jit
+    def scale(x, owner, table):
+        owner.gain = 9.0
+        return x * table["gain"]
+
+    owner, x = types.SimpleNamespace(gain=1.0), floats(3)
+    assert_same(scale(x, owner, vars(owner)), x * 9)
+    assert_same(scale(x, owner, {"gain": 1.0}), x)

@@ -25,7 +25,7 @@ def call(tracer: Tracer, function: Any, operands: Operands, refusal: ExprcError 
     is_mistake = refusal is not None and refusal.code not in LACKING
     if is_mistake or not purity.only_computes(function) or operands.kwargs.get("out") is not None:
         return MISSING
-    if function in purity.TO_PYTHON or function is len or (tracer.has_no_data() and purity.selects(function)):
+    if function in (*purity.TO_PYTHON, *purity.ABOUT_SHAPE) or (tracer.has_no_data() and purity.selects(function)):
         only_looks = function not in purity.TO_PYTHON
         tracer.check_has_values(operands.arrays, f"it calls {name_of(function)}", only_looks)
     if not all(map(purity.is_index_maker, operands.others)) or not all(_is_numpys(tracer, x) for x in operands.arrays):
@@ -114,7 +114,10 @@ def _on_copies(tracer: Tracer, function: Any, operands: Operands) -> Any:
     if purity.generator_of(function) is not None:
         return MISSING
     why = f"it calls {name_of(function)}, which has no kernel, on a tensor or an expression"
-    result = _called(function, operands, lambda value: _read_only(real(tracer.value_of(value, why, any_will_do=True))))
+    only_looks = function in purity.ABOUT_SHAPE
+    result = _called(
+        function, operands, lambda x: _read_only(real(tracer.value_of(x, why, only_looks, any_will_do=True)))
+    )
     if result is MISSING or not all(array.flags.writeable for array in tables.arrays_in(result)):
         return MISSING
     tracer.note_host_step(function)

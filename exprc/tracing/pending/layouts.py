@@ -22,7 +22,7 @@ from exprc.tracing.values import MISSING, mapped, real
 _LENGTH = 4  # of a tiny array's axes. A second difference leaves two
 
 
-def _order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
     """The axes from the slowest to the fastest, or None for C order."""
     long = [axis for axis, length in enumerate(shape) if length > 1]
     ordered = iter(sorted(long, key=lambda axis: -abs(strides[axis])))
@@ -32,7 +32,7 @@ def _order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] |
 
 def memory_order(expr: Expr) -> tuple[int, ...] | None:
     strides = getattr(expr, "_strides", None)
-    return _order_of(expr._node.shape, strides) if strides else None
+    return order_of(expr._node.shape, strides) if strides else None
 
 
 def turned(result: Node, order: tuple[int, ...]) -> Node:
@@ -68,7 +68,7 @@ def like(result: Expr, sample: Any) -> Expr:
         return Expr(result._node)
     fits = isinstance(sample, np.ndarray) and sample.ndim == result.ndim
     if fits and all(tiny > 1 or length <= 1 for tiny, length in zip(sample.shape, result.shape, strict=True)):
-        return laid_out(result, _order_of(result.shape, sample.strides))
+        return laid_out(result, order_of(result.shape, sample.strides))
     return laid_out(result, memory_order(result))
 
 

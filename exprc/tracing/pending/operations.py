@@ -86,6 +86,8 @@ def _may_have_formula(tracer: Tracer, function: Any, operands: Operands) -> bool
         return False
     if function in MAKERS and any(map(tracer.is_on_another_engine, operands.arrays)):
         return False
+    if purity.writes(function) and tracer.is_chunked_array(target := operands.args[0]):
+        return id(target) in tracer.options.chunked_arguments  # which is refused. One that Dask has made is left to it
     # Kernels write only this machine's byte order, as ufuncs do. Copies and views keep the order that they are given.
     is_operator = purity.is_operator(function) and function is not operator.getitem
     is_computed = is_operator or purity.ufunc_of(function) is not None or function in _PREDICTABLE

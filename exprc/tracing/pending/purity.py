@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from exprc.tracing.values import Method
+from exprc.tracing.values import Method, Property
 
 DISPATCHED = type(np.sum)  # the type of NumPy's functions that take part in its protocol
 
@@ -45,6 +45,7 @@ _INDEX_MAKERS = (np.r_, np.c_, np.mgrid, np.ogrid, np.s_, np.index_exp)
 
 # Their results follow from shapes and dtypes alone, which a replay has guarded.
 ABOUT_LAYOUT = frozenset((np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.result_type))
+ABOUT_SHAPE = (len, Property("shape"), Property("size"))  # which are asked of NumPy only for `x[mask]`
 TO_PYTHON = (Method("item"), Method("tolist"))
 
 
@@ -111,6 +112,11 @@ def is_draw(function: Any) -> bool:
     return random is not None and (function is random.default_rng or generator_of(function) is not None)
 
 
+def writes(function: Any) -> bool:
+    """Whether it is an operator that writes to its first operand."""
+    return function in _WRITING_OPERATORS
+
+
 def only_computes(function: Any) -> bool:
     """Whether it changes nothing but a generator's state and arrays that it is given as outputs."""
     name = getattr(function, "__name__", "")
@@ -120,7 +126,7 @@ def only_computes(function: Any) -> bool:
         return name in _COMPUTING_METHODS
     if ufunc := ufunc_of(function):
         return name != "at" and not calls_python(ufunc)
-    return function not in _WRITING_OPERATORS and name not in _ACTING
+    return not writes(function) and name not in _ACTING
 
 
 def selects(function: Any) -> bool:

@@ -207,10 +207,11 @@ class Work:
     def _keep_valid(self, staying: Sequence[Lazy], written: Sequence[Memory], is_exposed: bool) -> None:
         """A formula that stays pending must not see what is written next, by this launch or by unseen code."""
         tracer, marks = self._tracer, open_marks.get()
-        if marks and is_exposed:
-            arrays = [memory.expr._node for memory in written if type(memory.data) is not Tensor]
-            if not with_history(arrays).isdisjoint(arrays):
-                tracer.refuse_to_lose_gradient("it is written to an array that code which exprc cannot see may read")
+        if marks and not with_history(arrays := [memory.expr._node for memory in written]).isdisjoint(arrays):
+            tracer.refuse_to_lose_gradient(
+                "it is written into an array from outside or from NumPy, which must now get its values. "
+                "Write `a = a * w` for `a *= w`"
+            )
         roots = [*nodes_of(staying), *(marks or ())]
         changing = None if is_exposed else {id(memory.leaf.value) for memory in written}
         for memory in written if roots else ():  # the leaf that a write goes to must stay the real array

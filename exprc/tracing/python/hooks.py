@@ -15,12 +15,14 @@ import numpy as np
 from exprc.array.protocol import plain_call
 from exprc.tracing import frames
 from exprc.tracing.own import make_contents_real
+from exprc.tracing.pending import elision
 from exprc.tracing.python import attributes, containers, iteration, operators, variables
 from exprc.tracing.python.iteration import current
 from exprc.tracing.values import MISSING, is_plain, real, settled
 
 Made = TypeVar("Made")
 Counter = tuple[Any, Any]  # an object and a name or a key, where a number can be read again without running any code
+_ALONE = (lambda value: sys.getrefcount(value))([])
 _CONVERSIONS = {"s": str, "r": repr, "a": ascii}
 
 
@@ -135,15 +137,21 @@ def assigned(place: Any, key: Any, value: Any) -> Any:
     return value
 
 
-def read(place: Any, key: Any) -> tuple[Any, Any, Any]:
+def read(place: Any, key: Any) -> tuple[Any, ...]:
     """The first half of an augmented assignment, which comes before its right side."""
-    return place, key, place[key]
+    return place, key, place[key], _moment()
 
 
-def update(target: tuple[Any, Any, Any], name: str, value: Any) -> None:
-    place, key, old = target
-    place[key] = new = binary(name, old, value)
+def _moment() -> object:
+    """It stays the same as long as the call changes nothing outside."""
+    return (tracer, tracer.effects.serial) if (tracer := current()) else object()
+
+
+def update(target: tuple[Any, ...], name: str, value: Any) -> None:
+    place, key, old, moment = target
     is_count = name in ("Add=", "Sub=") and {type(real(old)), type(real(value))} in ({int}, {float})
+    is_count = is_count and moment == _moment()  # otherwise the right side may have changed the number
+    place[key] = new = binary(name, old, value)
     if is_count and (tracer := current()) and (counter := place.counter(key)):
         tracer.effects.count(counter, new, value if name == "Add=" else unary("USub", value))
 
@@ -162,6 +170,20 @@ def binary(name: str, left: Any, right: Any) -> Any:
         if tracer
         else operators.BINARY[name].function(real(left), real(right))
     )
+
+
+def arithmetic(name: str, are_nameless: tuple[bool, bool], left: Any, right: Any) -> Any:
+    """As `binary`, where an operand may be a temporary. It is one if nothing but this frame holds it."""
+    is_left, is_right = (
+        are_nameless[0] and sys.getrefcount(left) == _ALONE,
+        are_nameless[1] and sys.getrefcount(right) == _ALONE,
+    )
+    if current():
+        if is_left and elision.reuses(name, left, right):
+            return binary(f"{name}=", left, right)
+        if is_right and name in elision.COMMUTING and elision.reuses(name, right, left):
+            return binary(f"{name}=", right, left)
+    return binary(name, left, right)
 
 
 def unary(name: str, operand: Any) -> Any:

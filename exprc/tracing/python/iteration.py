@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -81,17 +82,17 @@ def counted(items: Iterator[Any]) -> Iterator[Any]:
 
 def _by_index(sequence: Any, indices: Iterable[int]) -> Iterator[Any]:
     """Each item is read in its turn, because the loop may change the sequence."""
+    first_length = None
     for index in indices:
         if tracer := current():
             tracer.count_trip()
-        if tracer := current():
-            if index >= containers.length(tracer, sequence):
-                return
-            yield containers.item(tracer, sequence, index)
-        elif index < len(sequence := real(sequence)):
-            yield real(sequence[index])
-        else:
+        length = containers.length(tracer, sequence) if (tracer := current()) else len(real(sequence))
+        first_length = length if first_length is None else first_length
+        if length != first_length and issubclass(type(sequence), deque):
+            raise RuntimeError("deque mutated during iteration")
+        if index >= length:
             return
+        yield containers.item(tracer, sequence, index) if tracer else real(real(sequence)[index])
 
 
 def backwards(tracer: Tracer, sequence: Any) -> Any:
@@ -191,7 +192,9 @@ def unpack(tracer: Tracer | None, value: Any, pattern: Any) -> Any:
     else:
         taken = list(itertools.islice(items, len(pattern) + 1))
         if len(taken) > len(pattern):
-            raise ValueError(f"too many values to unpack (expected {len(pattern)})")
+            is_counted = sys.version_info >= (3, 14) and type(value) in (tuple, list, dict)
+            got = f", got {len(value)}" if is_counted else ""
+            raise ValueError(f"too many values to unpack (expected {len(pattern)}{got})")
         if len(taken) < len(pattern):
             raise ValueError(f"not enough values to unpack (expected {len(pattern)}, got {len(taken)})")
     return tuple([in_its_turn(item, inner) for item, inner in zip(taken, pattern, strict=True)])

@@ -59,6 +59,8 @@ def binary(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
         )
     if name in ("In", "NotIn"):
         return containers.contains(tracer, right, left, lambda item: are_equal(tracer, item, left)) == (name == "In")
+    if name == "Mod" and type(left) is str and (shown := showable(tracer, right)) is not MISSING:
+        return left % shown
     is_array = tracer.takes_for_array(left), tracer.takes_for_array(right)
     if this.without_store and (is_plain(left) or type(left) is tuple or _is_scalar(left)):
         return binary(tracer, this.without_store, left, right)

@@ -273,9 +273,11 @@ class Recording:
             self.require(f"{name} is {self.constant(function)}")
 
     def keep_apart(self, spaces: Iterable[Space]) -> None:
+        """Require that those which are distinct objects now stay so, and that those which are one stay one."""
         for space in spaces:
-            if id(space.holder) not in self.distinct_spaces:
-                self.distinct_spaces[id(space.holder)] = space.path.format(self.name(space.owner))
+            source = space.path.format(self.name(space.owner))
+            if (first := self.distinct_spaces.setdefault(id(space.holder), source)) != source:
+                self.require(f"{source} is {first}")
 
     # Steps
 

@@ -149,7 +149,13 @@ class ExpressionRewriter:
         return ast.Starred(self.hook(node, "iterate", self.value(node.value)), ast.Load())
 
     def _BinOp(self, node: ast.BinOp) -> ast.expr:
-        return self.hook(node, "binary", literal(type(node.op).__name__), self.value(node.left), self.value(node.right))
+        name, operands = literal(type(node.op).__name__), (node.left, node.right)
+        are_nameless = tuple(
+            [isinstance(x, ast.BinOp | ast.UnaryOp | ast.Call | ast.Compare | ast.Subscript) for x in operands]
+        )
+        if any(are_nameless):
+            return self.hook(node, "arithmetic", name, literal(are_nameless), *map(self.value, operands))
+        return self.hook(node, "binary", name, *map(self.value, operands))
 
     def _UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         if isinstance(node.op, ast.Not):

@@ -139,6 +139,14 @@ def _keywords(node: ast.expr) -> list[ast.keyword]:
     return [ast.keyword(None, node)]
 
 
+def _is_same_place(first: ast.expr, second: ast.Attribute | ast.Subscript) -> bool:
+    """Whether both are one attribute or item of the same temporary, which holds no matter what runs in between."""
+    is_of_temporary = isinstance(second.value, ast.Name) and second.value.id.startswith(".t")
+    key = second.slice if isinstance(second, ast.Subscript) else constant(None)
+    has_fixed_key = isinstance(key, ast.Constant) or (isinstance(key, ast.Name) and key.id.startswith(".t"))
+    return is_of_temporary and has_fixed_key and ast.unparse(first) == ast.unparse(second)
+
+
 class Stack:
     """The operand stack within one basic block, and the statements written so far."""
 
@@ -334,12 +342,12 @@ class Translator(Stack):
         arg = instruction.arg
         match instruction.name:
             case "STORE_ATTR":
-                self.write(ast.Assign([ast.Attribute(self.pop(), instruction.value, ast.Store())], self.pop()))
+                self._store(ast.Attribute(self.pop(), instruction.value, ast.Store()), self.pop())
             case "DELETE_ATTR":
                 self.write(ast.Delete([ast.Attribute(self.pop(), instruction.value, ast.Del())]))
             case "STORE_SUBSCR":
                 value, owner, key = self.pop_many(3)
-                self.write(ast.Assign([ast.Subscript(owner, key, ast.Store())], value))
+                self._store(ast.Subscript(owner, key, ast.Store()), value)
             case "DELETE_SUBSCR":
                 owner, key = self.pop_many(2)
                 self.write(ast.Delete([ast.Subscript(owner, key, ast.Del())]))
@@ -369,6 +377,18 @@ class Translator(Stack):
             case _:
                 return False
         return True
+
+    def _store(self, place: ast.Attribute | ast.Subscript, value: ast.expr) -> None:
+        """If this ends `place += right`, that becomes one statement again, so that the tracer sees a counter."""
+        match self.statements[-2:], value:
+            case [ast.Assign([ast.Name(first)], read), ast.AugAssign(ast.Name(second)) as update], ast.Name(third):
+                is_temporary = first == second == third and first in self.assigned - self._read()
+                if is_temporary and _is_same_place(read, place):
+                    self.assigned.remove(first)
+                    whole = ast.AugAssign(ast.copy_location(place, read), update.op, update.value)
+                    self.statements[-2:] = [ast.fix_missing_locations(ast.copy_location(whole, update))]
+                    return
+        self.write(ast.Assign([place], value))
 
     def _in_place(self, operator: ast.operator) -> None:
         left, right = self.pop_many(2)
