@@ -5,6 +5,7 @@ import dataclasses
 import io
 import random
 import re
+import resource
 import textwrap
 import warnings
 from dataclasses import dataclass
@@ -101,6 +102,18 @@ def _state_names(code: str) -> set[str]:
     """Returns the words of `code` that may name a part of the outside state."""
     common = {"np", "model", "self", "lambda", "array", "None", "not", "x"}
     return set(re.findall(r"[A-Za-z]+", code)) - common
+
+
+@contextlib.contextmanager
+def _bounded_memory():
+    """A statement may broadcast a long row against a long column. That must raise, and not fill the machine."""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (2 << 30), limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
 class _Generator:
@@ -206,7 +219,7 @@ class _Generator:
         exec(_PRELUDE_CODE, names)
         exec(code, names)
         try:
-            with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"), _bounded_memory():
                 names["entry"](*names["arguments"])
         except Exception:
             return False

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import operator
+import sys
 import types
 
 import numpy as np
@@ -160,7 +161,7 @@ def test_a_bound_get():
 
 
 def test_a_bound_get_that_catches_a_key_error_reruns_while_the_key_is_missing():
-    get = (terms := collections.UserDict(a=1.0)).get
+    get = types.MethodType(collections.abc.Mapping.get, terms := collections.UserDict(a=1.0))
     jitted = jit(lambda x: x * (get("a") + get("b", 0)))
     for level, change in (("rerun", {}), ("rerun", {"a": 2.0}), ("replay", {"b": 1.0})):
         terms.update(change)
@@ -201,7 +202,8 @@ def test_attributes_that_the_code_does_not_name(kind, level, total):
 
 def test_the_fields_of_a_dataclass():
     holder = Slotted()
-    follows(lambda x: x * sum(dataclasses.astuple(holder)), setter(holder, "scale", 2.0), level="rerun")
+    level = "rerun" if sys.version_info < (3, 12) else "replay"  # before that, `astuple` passed a float to `deepcopy`
+    follows(lambda x: x * sum(dataclasses.astuple(holder)), setter(holder, "scale", 2.0), level=level)
     holder.scale = np.float32([1, 2, 3])
     follows(lambda x: x * np.exp(holder.scale), lambda: holder.scale.fill(0.5))
 

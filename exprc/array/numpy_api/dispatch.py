@@ -35,6 +35,7 @@ _TOTALS: dict[Any, int] = {
     np.trace: 4,
     np.einsum: sys.maxsize,
 }
+_OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(np.int8(0), 0).dtype == np.int8  # as it does from NumPy 2.6
 _RUNNING_SUM = np.add, "accumulate"
 _SELECTING = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.bincount)
 
@@ -86,8 +87,10 @@ def _ufunc_method(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options
         del options["dtype"]
     if method in ("__call__", "outer"):
         if method == "outer":
-            left, right = (expr_of(x).astype(expr_of(x).dtype) if node_of(x).type.weak else expr_of(x) for x in inputs)
-            inputs = left[(..., *[None] * right.ndim)], right
+            left, right = map(expr_of, inputs)
+            if not _OUTER_KEEPS_NUMBERS_WEAK:
+                left, right = (x.astype(x.dtype) if x._node.type.weak else x for x in (left, right))
+            inputs = left[(..., *[None] * right.ndim)] if left.ndim else left, right
         return _elementwise(name, ufunc, inputs, outs, **options)
     if method == "at" and ufunc in (np.add, np.subtract):
         target, key, steps = inputs
