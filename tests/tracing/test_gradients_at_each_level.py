@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 
-from exprc import ExprcError, grad, jit, stop_gradient, value_and_grad
+from exprc import ExprcError, grad, jit, nn, stop_gradient, value_and_grad
 from tests.helpers import assert_close, call_at, floats, refused
 
 X = floats(5)
@@ -131,3 +131,15 @@ def test_a_length_and_a_formatted_value_lose_no_gradient(capsys):
 
 def test_a_gradient_pickles():
     assert_close(pickle.loads(pickle.dumps(grad(np.sum)))(np.zeros(2)), [1, 1])
+
+
+def test_running_statistics_are_no_obstacle_to_a_branch(engine):
+    def loss(layer, x):
+        y = layer(x)
+        return (y * x).sum() if y.max() > 0 else y.sum()
+
+    x = floats(8, 4)
+    branching, straight = (nn.BatchNorm(4, engine=engine) for _ in range(2))
+    expected = grad(lambda layer, x: (layer(x) * x).sum())(straight, x)
+    assert_close(grad(loss)(branching, x)["weight"], np.asarray(expected["weight"]))
+    assert_close(branching.running_mean.data, 0.1 * x.mean(0))

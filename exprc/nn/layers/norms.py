@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine, InitSpec, dsl
+from exprc import ComputeEngine, InitSpec, dsl, stop_gradient
 from exprc.dsl import Expr
 from exprc.errors import ArgumentError, ShapeError
 from exprc.nn import formulas
@@ -106,7 +106,7 @@ class BatchNorm(Module):
         mean = x.mean(axes)
         variance = ((x - mean[channels]) ** 2).mean(axes)
         batch = (self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))
-        changes = [(old, (1 - self.momentum) * old + self.momentum * new) for old, new in batch]
+        changes = [(old, (1 - self.momentum) * old + self.momentum * stop_gradient(new)) for old, new in batch]
         if self._profile and self._profile.needs_loss_scaling:  # a step that overflows is skipped
             changes = [(old, dsl.select(dsl.isfinite(new), new, old)) for old, new in changes]
         update(*changes, (self.num_batches_tracked, self.num_batches_tracked + 1))
