@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from exprc.engines.engine import ComputeEngine
 
 MAX_GRAPHS = 1024
+# A replay holds its own program, which goes with the function. The engine keeps the latest few as well, so that a
+# function which is made anew for each call, as in `grad(loss)(x)`, is not planned each time.
+MAX_REPLAYED_GRAPHS = 32
 MAX_LAYOUTS = 16  # programs for one graph, which differ in their arguments' strides or overlap
 
 
@@ -33,6 +36,7 @@ class Runner:
         self._settings = settings
         self._plans_by_size = not settings.strict
         self._programs: BoundedCache[tuple[Any, ...], list[Program]] = BoundedCache(MAX_GRAPHS)
+        self._replayed_programs: BoundedCache[tuple[Any, ...], list[Program]] = BoundedCache(MAX_REPLAYED_GRAPHS)
 
     def compute(self, roots: Sequence[Node], outs: Sequence[Node] = ()) -> Any:
         """Gives what a `Program` does. With `outs`, one input node for each root, the roots are written there."""
@@ -67,6 +71,7 @@ class Runner:
         leaves: Sequence[Node],
         values: Sequence[Any],
         destinations: Sequence[int | None],
+        for_replay: bool = False,
     ) -> tuple[Program, list[Any], Any]:
         """Run the program for `key` that takes these values, loading one if need be.
 
@@ -74,13 +79,14 @@ class Runner:
         """
         arguments = [self.argument(value) for value in values]
         self.check_writable(values, [number for number in destinations if number is not None])
-        known = self._programs.get(key, [])
+        programs = self._replayed_programs if for_replay else self._programs
+        known = programs.get(key, [])
         for program in known:
             if (result := program(*arguments)).__class__ is not int or result:
                 return program, arguments, result
         check_size(len(leaves))
         program = self.load(roots, leaves, arguments, destinations)
-        self._programs.keep(key, [program, *known[: MAX_LAYOUTS - 1]])
+        programs.keep(key, [program, *known[: MAX_LAYOUTS - 1]])
         return program, arguments, program(*arguments)
 
     def argument(self, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """A jitted function keeps nothing of the user's alive, and serves many calls and many threads."""
 
+import functools
 import gc
 import os
 import pickle
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 from exprc import ExprcError, jit
+from exprc.engines.runner import MAX_REPLAYED_GRAPHS, runner_of
 from tests.helpers import assert_alike, assert_close, call_at, floats, refused
 
 X = floats(3, 4)
@@ -107,6 +109,35 @@ def test_an_argument_dies_without_the_cycle_collector(level, function):
             assert reference() is None
     finally:
         gc.enable()
+
+
+@pytest.fixture
+def programs(engine, monkeypatch):
+    """Weak references to the programs that the engine loads."""
+    load, references = runner_of(engine).load, []
+
+    def watched_load(*arguments):
+        references.append(weakref.ref(program := functools.partial(load(*arguments))))
+        return program
+
+    monkeypatch.setattr(runner_of(engine), "load", watched_load)
+    return references
+
+
+def test_a_dropped_functions_program_goes_unless_it_is_among_the_latest(engine, programs):
+    kept = jit(lambda x: x * 3 + 0.125, engine=engine)
+    kept(X)
+    for size in range(2, 12 + MAX_REPLAYED_GRAPHS):
+        jit(lambda x: x * 3 + 0.375, engine=engine)(floats(size))
+    gc.collect()
+    assert [x() is not None for x in programs] == [True] + [False] * 10 + [True] * MAX_REPLAYED_GRAPHS
+    assert_close(call_at("replay", kept, X), X * 3 + 0.125)
+
+
+def test_a_function_that_is_made_anew_for_each_call_is_planned_once(engine, programs):
+    for _ in range(3):
+        assert_close(jit(lambda x: x * 3 + 0.625, engine=engine)(X), X * 3 + 0.625)
+    assert len(programs) == 1
 
 
 def test_a_call_that_raised_keeps_nothing():

@@ -33,7 +33,7 @@ class Launch:
         self._roots = [*new, *(memory.expr._node for memory in written)]
         description, leaves = signature([*self._roots, *(memory.leaf for memory in written)])
         # Literals become constants of a plan only if that will be replayed. Otherwise a new one must not plan again.
-        keeps_literals = is_last and tracer.recording is not None
+        self._is_for_replay = keeps_literals = is_last and tracer.recording is not None
         self._leaves = [x for x in leaves if x.step.is_input or isinstance(x, Varying) or not keeps_literals]
         literals = [
             repr(x.value) if keeps_literals and not (x.step.is_input or isinstance(x, Varying)) else "" for x in leaves
@@ -71,22 +71,24 @@ class Launch:
 
     def look(self) -> list[Any]:
         """The new arrays, for the tracer's own use. A replay does not compute them, and no report lists them."""
-        _, arguments, result = self.runner.launch(
-            self._key, self._roots, self._leaves, self._values, self._destinations
-        )
-        return list(storages(self.runner.finish(result, self._values, arguments, self._written)))
+        return self._launch()[2]
 
     def run(self, names: Sequence[str] = (), may_fail: bool = False) -> list[Any]:
         """The new arrays, as storages. A replay has them in the variables `names`."""
         sources = self._sources(risk := self._risk(may_fail))
         if self._tracer.is_explaining:
             self._report()
-        runner, values = self.runner, self._values
-        program, arguments, result = runner.launch(self._key, self._roots, self._leaves, values, self._destinations)
-        new = list(storages(runner.finish(result, values, arguments, self._written)))
+        program, arguments, new = self._launch()
         if self._tracer.recording:
             self._record(self._tracer.recording, program, arguments, sources, names, risk)
         return new
+
+    def _launch(self) -> tuple[Program, list[Any], list[Any]]:
+        """Gives the program, its arguments and the new arrays."""
+        program, arguments, result = self.runner.launch(
+            self._key, self._roots, self._leaves, self._values, self._destinations, self._is_for_replay
+        )
+        return program, arguments, list(storages(self.runner.finish(result, self._values, arguments, self._written)))
 
     def _record(
         self,
