@@ -109,12 +109,12 @@ def test_a_gradient_may_be_looked_at_afterwards(engine):
 
 def test_a_gradient_through_a_real_array_is_never_dropped(engine):
     def loss(w, x, rng, reads_the_host):
-        noise = rng.uniform(2, 2, 3)
+        noise = rng.random(3, np.float32)
         noise *= w
         return (noise * (np.median(x) if reads_the_host else 1)).sum()
 
-    gradient, arguments = grad(jit(loss, engine=engine)), (np.ones(3), np.ones(3), np.random.default_rng(0))
-    assert_close(gradient(*arguments, False), np.full(3, 2.0))
+    gradient, arguments = grad(jit(loss, engine=engine)), (floats(3), floats(3), np.random.default_rng(0))
+    assert_close(gradient(*arguments, False), np.random.default_rng(0).random(3, np.float32))
     with refused(ExprcError, "gradient-lost"):
         gradient(*arguments, True)
 

@@ -197,7 +197,7 @@ def test_bad_writes_are_refused(jit):
 
 
 def _untraced_sum(x):
-    total = np.frombuffer(bytearray(x.size * 8)).reshape(x.shape)
+    total = np.frombuffer(bytearray(x.nbytes), x.dtype).reshape(x.shape)
     total += x[0]
     return total
 
