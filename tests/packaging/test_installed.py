@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,11 @@ class Installation:
     def strictly(self, *arguments, **options):
         return self.run(*arguments, NN_STRICT_CLOSED_WORLD="1", **options)
 
+    def strict_outputs(self, commands):
+        """They run side by side, since a driver builds its pipelines on one core."""
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda command: self.strictly(*command).stdout, commands))
+
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
@@ -81,8 +87,8 @@ def test_generation_compiles_nothing_on_any_engine(request, source, tokens):
     installed = request.getfixturevalue(source)
     arguments = ["generate", "distilbert/distilgpt2", PROMPTS[tokens], "--max-new-tokens", "3"]
     expected = subprocess.check_output([sys.executable, "-m", "exprc", *arguments], text=True)
-    for options in ENGINES.values():
-        assert installed.strictly("exprc", *arguments, *options).stdout == expected
+    commands = [["exprc", *arguments, *options] for options in ENGINES.values()]
+    assert installed.strict_outputs(commands) == [expected] * len(commands)
     assert not list(installed.folder.glob("cache/*"))
 
 
@@ -96,16 +102,17 @@ def test_float16_generation_takes_the_storage_tier(from_wheel):
 @pytest.mark.parametrize("engine", ["CpuEngine()", "GpuEngine()", "GpuEngine(runtime='kompute')"])
 def test_every_layer_and_primitive_runs_from_the_registry(from_wheel, engine):
     program = f"""
+import sys
 import exprc
 from exprc.scan import catalogue
 catalogue.WIDTH = 24  # not the scan's
 engine = exprc.{engine}
 for place, run, _ in catalogue.entries():
-    for dtype in ("float32", "float16"):
-        run(engine, dtype)
+    run(engine, sys.argv[1])
 print(engine.stats().compiles, engine.stats().disk_hits, engine.stats().registry_hits > 50)
 """
-    assert from_wheel.strictly("python", "-c", program).stdout == "0 0 True\n"
+    commands = [["python", "-c", program, dtype] for dtype in ("float32", "float16")]
+    assert from_wheel.strict_outputs(commands) == ["0 0 True\n"] * 2
 
 
 def test_the_example_package_ships_its_layer(wheel, from_wheel):
