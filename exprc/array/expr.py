@@ -16,7 +16,7 @@ from exprc.array.numbers import TracedNumber
 from exprc.array.numpy_api.table import unsupported
 from exprc.array.protocol import is_tracing, plain_call
 from exprc.engines.tensor import Tensor, leaf_node
-from exprc.errors import ArgumentError, DTypeError
+from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir.build import elementwise, indexing, reductions, scans, views
 from exprc.ir.build.arguments import integers
 from exprc.ir.build.elementwise import Operand, apply
@@ -266,6 +266,8 @@ class Expr:
         return self.round(decimals)
 
     def fill(self, value: Any) -> None:
+        if node_of(value).shape:
+            raise ShapeError("shape-conflict", "fill takes one number. Write x[...] = values to assign an array.")
         self[...] = value
 
     @_with_options

@@ -159,12 +159,26 @@ def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Expr:
     return (x * y).sum(-1, (x * y).dtype)
 
 
+def _matrices(x: Any) -> Expr:
+    if strong(x).ndim < 2:
+        raise ShapeError("shape-conflict", f"a matrix needs two axes, and this has shape {strong(x).shape}.")
+    return strong(x)
+
+
 implements(np.matmul)(lambda x1, x2: expr_of(x1) @ x2)
-implements(np.matvec)(lambda x1, x2: (strong(x1) @ strong(x2)[..., None])[..., 0])
-implements(np.vecmat)(lambda x1, x2: (strong(x1)[..., None, :] @ x2)[..., 0, :])
+implements(np.matvec)(lambda x1, x2: (_matrices(x1) @ strong(x2)[..., None])[..., 0])
+implements(np.vecmat)(lambda x1, x2: (strong(x1)[..., None, :] @ _matrices(x2))[..., 0, :])
 implements(np.vdot)(lambda a, b: _vecdot(strong(a).ravel(), strong(b).ravel()))
 implements(np.outer)(lambda a, b: strong(a).ravel()[:, None] * strong(b).ravel())
-implements(np.linalg.multi_dot)(lambda arrays: functools.reduce(_dot, arrays))
+
+
+@implements(np.linalg.multi_dot)
+def _multi_dot(arrays: Any) -> Expr:
+    ranks = [strong(x).ndim for x in arrays]
+    is_chain = len(ranks) > 2 and {ranks[0], ranks[-1]} <= {1, 2} and set(ranks[1:-1]) == {2}
+    if not (len(ranks) == 2 or is_chain):
+        raise ShapeError("shape-conflict", f"np.linalg.multi_dot takes a chain of matrices, and got ranks {ranks}.")
+    return functools.reduce(_dot, map(strong, arrays))
 
 
 @implements(np.kron)

@@ -35,6 +35,8 @@ _TOTALS: dict[Any, int] = {
     np.trace: 4,
     np.einsum: sys.maxsize,
 }
+# These broadcast their result to `out`, as ufuncs do. Any other function's must have its shape.
+_BROADCASTING = (np.clip, np.round, np.around, np.fix, np.isposinf, np.isneginf, np.outer)
 _OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(np.int8(0), 0).dtype == np.int8  # as it does from NumPy 2.6
 _RUNNING_SUM = np.add, "accumulate"
 _SELECTING = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.bincount)
@@ -56,9 +58,9 @@ def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
 
 def _for_output(name: str, function: Any, args: tuple[Any, ...], /, out: Any = None, **options: Any) -> Any:
     """What the function would write to `out`."""
-    if out is None or function not in _TOTALS:
+    if out is None or function in _BROADCASTING:
         return call(name, implementations()[function], args, options)
-    if len(args) <= _TOTALS[function] and options.get("dtype") is None:
+    if function in _TOTALS and len(args) <= _TOTALS[function] and options.get("dtype") is None:
         terms = args[1:] if function is np.einsum else args[:1] or [options["a"]]
         common = promote([node_of(x).type for x in (*terms, writable(out))])
         if function not in (np.mean, np.nanmean) or node_of(terms[0]).dtype.kind == "f":
@@ -106,6 +108,8 @@ def _ufunc_method(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options
     function = REDUCTIONS.get(ufunc) if method == "reduce" else np.cumsum if (ufunc, method) == _RUNNING_SUM else None
     if function is None:
         raise unsupported(name)
+    if method == "accumulate" and options.get("axis", 0) is None and expr_of(inputs[0]).ndim > 1:
+        raise unsupported(f"{name} over several axes")
     result = _for_output(name, function, (expr_of(inputs[0]),), outs[0], **{"axis": 0} | options)
     return result if outs[0] is None else into(outs[0], result)
 
@@ -135,7 +139,8 @@ def _elementwise(
     finished = []
     for result, out in zip(results if ufunc.nout > 1 else [results], outs, strict=True):
         if out is not None and casting == "same_kind":
-            elementwise.check_same_kind(result._node, writable(out)._node.dtype)
+            typed = elementwise.promote_to(result._node, result._node.dtype)  # even if all inputs are Python's numbers
+            elementwise.check_same_kind(typed, writable(out)._node.dtype)
         if out is not None and result.dtype != writable(out).dtype:
             result = result.astype(out.dtype)
         if where is not True:

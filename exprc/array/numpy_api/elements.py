@@ -14,8 +14,8 @@ from exprc.array.functions import expr_of
 from exprc.array.numbers import TracedNumber
 from exprc.array.numpy_api.dispatch import into
 from exprc.array.numpy_api.table import implements, shape_depends_on_data, unsupported
-from exprc.errors import ArgumentError, DTypeError
-from exprc.ir.build.elementwise import apply, promote_to
+from exprc.errors import ArgumentError, DTypeError, ShapeError
+from exprc.ir.build.elementwise import apply, check_fits, promote_to
 from exprc.ir.dtypes import FLOAT64, INT32, as_dtype
 from exprc.ir.ops import promote, rule_of
 
@@ -53,7 +53,10 @@ def _ufunc(*ufuncs: np.ufunc) -> Callable[[Callable[..., Any]], Callable[..., An
             except TypeError:
                 names = " and ".join(node.dtype.name for node in nodes)
                 raise DTypeError("dtype-conflict", f"{ufuncs[0].__name__} is not defined for {names}.") from None
-            return formula(*[Expr(promote_to(node, dtype)) for node, dtype in zip(nodes, dtypes, strict=False)])
+            typed = list(zip(nodes, dtypes, strict=False))
+            for node, dtype in typed:
+                check_fits(node, dtype)
+            return formula(*[Expr(promote_to(node, dtype)) for node, dtype in typed])
 
         implements(*ufuncs)(converting)
         return formula
@@ -168,11 +171,15 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min:
 
 @implements(np.nan_to_num)
 def _nan_to_num(x: Expr, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
+    if isinstance(copy, str):
+        raise unsupported(f"np.nan_to_num with copy={copy!r}", "Write True or False.")
     result = x.copy()
     if holds_floats(x):
         largest = float(_limits(x).max)
         for special, filler, default in ((f.isnan(x), nan, 0), (x == np.inf, posinf, 1), (x == -np.inf, neginf, -1)):
             result = f.select(special, as_type(default * largest if filler is None else filler, x.dtype), result)
+        if result.shape != x.shape:
+            raise ShapeError("shape-conflict", f"what replaces NaN and infinities does not broadcast to {x.shape}.")
     if not copy:
         x[...] = result
     return result if copy else x

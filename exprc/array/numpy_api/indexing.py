@@ -11,7 +11,7 @@ from exprc.array.numpy_api.dispatch import into, writable
 from exprc.array.numpy_api.elements import holds_floats, strong
 from exprc.array.numpy_api.shapes import along, moveaxis
 from exprc.array.numpy_api.table import implements, unsupported
-from exprc.errors import ArgumentError, ShapeError
+from exprc.errors import ArgumentError, BoundsError, ShapeError
 from exprc.ir.build.arguments import axis_of
 from exprc.ir.build.elementwise import check_same_kind
 
@@ -28,6 +28,8 @@ def _take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise")
 
 
 def _lined_up(x: Expr, indices: Any, axis: int) -> tuple[Expr, ...]:
+    if strong(indices).dtype == bool:  # which a subscript would take for a mask
+        raise BoundsError("bad-index", "indices along an axis must be integers, and these are booleans.")
     if strong(indices).ndim != x.ndim:
         raise ShapeError(
             "shape-conflict", f"indices of shape {strong(indices).shape} need the {x.ndim} axes of {x.shape}."
@@ -66,6 +68,8 @@ def _putmask(a: Any, mask: Any, values: Any) -> None:
 
 
 def _below_diagonal(shape: tuple[int, ...], k: int) -> Expr:
+    if f.expr_of(k).ndim:
+        raise unsupported("a triangle with several offsets")
     rows, columns = (shape * 2)[-2:]
     return f.arange(rows)[:, None] + k >= f.arange(columns)
 

@@ -102,15 +102,16 @@ def _slide(signal: Expr, taps: Expr, mode: str) -> Expr:
 
 
 def _lines(*given: Any) -> list[Expr]:
-    lines = [strong(x) if strong(x).ndim else strong(x)[None] for x in given]
-    if any(x.ndim > 1 or not x.size for x in lines):
+    lines = [strong(x) for x in given]
+    if any(x.ndim != 1 or not x.size for x in lines):
         raise ShapeError("bad-length", f"expected one axis that is not empty, and got {[x.shape for x in lines]}.")
     return lines
 
 
 @implements(np.convolve)
 def _convolve(a: Any, v: Any, mode: str = "full") -> Expr:
-    signal, taps = sorted(_lines(a, v), key=len, reverse=True)
+    lines = _lines(*[x if x.ndim else x[None] for x in map(strong, (a, v))])
+    signal, taps = sorted(lines, key=len, reverse=True)
     return _slide(signal, taps[::-1], mode)
 
 

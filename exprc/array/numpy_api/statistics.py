@@ -182,7 +182,9 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
 @implements(np.cov)
 def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Expr:
     parts = [as_type(x, np.float64) for x in (m, y) if x is not None]
-    rows = [x.reshape(1, -1) if x.ndim < 2 else x if rowvar else x.T for x in parts]
+    if not rowvar:
+        parts = [x.T for x in parts]
+    rows = [x.reshape(1, -1) if x.ndim < 2 else x for x in parts]
     x = f.concat(rows) if len(rows) > 1 else rows[0]
     centred = x - x.mean(1, keepdims=True)
     freedom = x.shape[1] - (int(not bias) if ddof is None else ddof)

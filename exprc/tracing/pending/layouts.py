@@ -1,7 +1,7 @@
 """The memory order that NumPy gives a result, and whether one without axes is a scalar.
 
-NumPy has a different rule for almost each function. So it is asked: the function is run on tiny arrays that are laid
-out as the real ones are.
+NumPy has a different rule for almost each function, as it has for what it refuses. So it is asked: the function is run
+on tiny arrays that are laid out as the real ones are.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from exprc.ir.nodes import Node
 from exprc.tracing.values import MISSING, mapped, real
 
 _LENGTH = 4  # of a tiny array's axes. A second difference leaves two
+_FREEDOM = ("ddof", "correction")  # of which NumPy would warn that tiny arrays have too few elements
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] | None:
@@ -51,13 +52,21 @@ def laid_out(result: Expr, order: tuple[int, ...] | None) -> Expr:
     return mutation.Array(result._node, tuple(strides) if order else None)
 
 
-def as_in_numpy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What the function gives for tiny operands, or MISSING if it fails."""
+def as_in_numpy(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    raises: tuple[type[Exception], ...] = (),
+) -> Any:
+    """What the function gives for tiny operands, or MISSING if it fails with an error that is not among `raises`."""
     if function is operator.getitem:
         args = args[0], tuple(map(_in_range, args[1] if type(args[1]) is tuple else args[1:2]))
+    kwargs = {name: value for name, value in kwargs.items() if name not in _FREEDOM}
     try:
         with np.errstate(all="ignore"):
             return function(*mapped(_tiny, args), **{name: mapped(_tiny, value) for name, value in kwargs.items()})
+    except raises:
+        raise
     except Exception:
         return MISSING
 
@@ -85,7 +94,8 @@ def _tiny(value: Any) -> Any:
         return real(value)
     filler = 0 if value.dtype.kind in "iu" else 1  # an index in range, or a weight
     if mutation.is_number(value):
-        return value.dtype.type(filler)
+        number = value.dtype.type(filler)
+        return number.item() if value._node.type.weak else number
     shape, strides = value.shape, mutation.strides_of(value)
     tiny, tiny_strides = [min(length, _LENGTH) for length in shape], [0] * len(shape)
     reach = tiny_reach = value.itemsize

@@ -57,6 +57,7 @@ _ABOUT_KINDS = (
     "outputs-overlap",
     "untraced-output",
 )
+_KIND_ERRORS = (TypeError, AttributeError)  # NumPy's own refusals that depend on no size and no value
 
 
 class Origin(NamedTuple):
@@ -144,6 +145,7 @@ class _Attempt:
                 return MISSING, None
             self._given, self._named = self._operands.expressions()
             result = self._formula(self._given, self._named)
+            self._check_kinds_with_numpy()
         except Outdated:
             self._undo()
             tracer.stop_recording("it uses an array after writing to another that overlaps it")
@@ -249,6 +251,18 @@ class _Attempt:
         if result is NotImplemented:
             raise unsupported(name_of(function))
         return result
+
+    def _check_kinds_with_numpy(self) -> None:
+        """A function's formula may take more than NumPy does, so NumPy is asked with tiny arrays.
+
+        It has no say where it lacks the dtype or the array, and a ufunc's call follows its type rules already.
+        """
+        function, exprs = self._function, self._operands.exprs
+        is_ufuncs_method = type(function) is not np.ufunc and purity.ufunc_of(function) is not None
+        is_named = is_ufuncs_method or (type(function) in (purity.DISPATCHED, Method) and function not in MAKERS)
+        is_numpys = not self._is_dense and all(isinstance(x, Expr) and not _is_narrow(x) for x in exprs)
+        if is_named and is_numpys:
+            self._samples = [layouts.as_in_numpy(function, self._given, self._named, raises=_KIND_ERRORS)]
 
     def _added(self, result: Any) -> Any:
         tracer, work, operands = self._tracer, self._tracer.work, self._operands
