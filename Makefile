@@ -9,7 +9,7 @@ MESA = $(CURDIR)/build/mesa
 CORE_TESTS = tests/codegen_spirv tests/ir tests/engines tests/passes tests/random_expressions
 INSTALL = bash tools/install_debian_packages.sh
 
-.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress kompute lint bench bench-calls bench-gpu
+.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress vulkan kompute lint bench bench-calls bench-gpu
 .DELETE_ON_ERROR:
 
 help:
@@ -31,8 +31,7 @@ help:
 demo: .venv/.installed
 	@$(FAIR) .venv/bin/exprc demo
 
-test: .venv/.installed-dev
-	@$(INSTALL) libvulkan1 mesa-vulkan-drivers vulkan-validationlayers spirv-tools
+test: .venv/.installed-dev vulkan
 	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 test-stacks: kompute
@@ -77,6 +76,9 @@ test-aarch64: build/aarch64/python
 build/aarch64/python: tools/build_aarch64_python.sh | .venv/bin/pip
 	@$(INSTALL) qemu-user
 	bash $< $(@D) .venv/bin/python
+
+vulkan:
+	@$(INSTALL) libvulkan1 mesa-vulkan-drivers vulkan-validationlayers spirv-tools
 
 kompute: .venv/.installed-kompute
 

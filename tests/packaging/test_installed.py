@@ -1,5 +1,6 @@
 """exprc as users get it: built, installed outside the checkout, and run strictly with an empty cache."""
 
+import functools
 import importlib.util
 import os
 import shutil
@@ -54,6 +55,11 @@ class Installation:
             return list(pool.map(lambda command: self.strictly(*command).stdout, commands))
 
 
+@functools.cache
+def output_of_the_checkout(*arguments):
+    return subprocess.check_output([sys.executable, "-m", "exprc", *arguments], text=True)
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
@@ -86,7 +92,7 @@ def test_the_wheel_is_for_this_platform_and_leaves_the_checkout_alone(wheel, fro
 def test_generation_compiles_nothing_on_any_engine(request, source, tokens):
     installed = request.getfixturevalue(source)
     arguments = ["generate", "distilbert/distilgpt2", PROMPTS[tokens], "--max-new-tokens", "3"]
-    expected = subprocess.check_output([sys.executable, "-m", "exprc", *arguments], text=True)
+    expected = output_of_the_checkout(*arguments)
     commands = [["exprc", *arguments, *options] for options in ENGINES.values()]
     assert installed.strict_outputs(commands) == [expected] * len(commands)
     assert not list(installed.folder.glob("cache/*"))
