@@ -6,10 +6,13 @@ WORKERS ?= auto
 FAIR = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 MESA = $(CURDIR)/build/mesa
 # glslc takes a process for each shader. These tests have every op and kernel form.
-CORE_TESTS = tests/codegen_spirv tests/ir tests/engines tests/passes tests/random_expressions
+GLSLC_TESTS = tests/codegen_spirv tests/ir/test_ops.py::test_an_op_agrees_with_numpy tests/engines/test_scans.py \
+  tests/passes/test_attention.py::test_each_variant_is_one_fold
+# Most tests run a shader once, so lavapipe's optimiser would cost more than it saves. The long runs keep it.
+LAVAPIPE ?= GALLIVM_PERF=nopt
 INSTALL = bash tools/install_debian_packages.sh
 
-.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress vulkan kompute lint bench bench-calls bench-gpu
+.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress stress-stacks vulkan kompute lint bench bench-calls bench-gpu
 .DELETE_ON_ERROR:
 
 help:
@@ -22,6 +25,7 @@ help:
 	@echo "make test-versions  run the CPU tests on the oldest and the newest Python and NumPy that we declare"
 	@echo "make test-aarch64   run the CPU's kernel tests under qemu"
 	@echo "make stress       the long runs: random programs, every float32, fuzzed files, threads and memory"
+	@echo "make stress-stacks  every GPU test on Kompute and with glslc, and the wheel's long runs"
 	@echo "make kompute      build Kompute and pyshaderc from source, into .venv"
 	@echo "make lint         ruff, mypy and import-linter"
 	@echo "make bench        install the peers and print the benchmark table (ARGS=--help lists the options)"
@@ -32,18 +36,18 @@ demo: .venv/.installed
 	@$(FAIR) .venv/bin/exprc demo
 
 test: .venv/.installed-dev vulkan
-	.venv/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+	$(LAVAPIPE) .venv/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
 
 test-stacks: kompute
 	@$(INSTALL) glslc
 	$(MAKE) test ARGS='--engines kompute $(ARGS)'
-	$(MAKE) test ARGS='--engines glslc $(or $(ARGS),$(CORE_TESTS))'
+	$(MAKE) test ARGS='--engines glslc $(or $(ARGS),$(GLSLC_TESTS))'
 
 test-torch: .venv-bench/.installed
 	.venv-bench/bin/python -m pytest -m torch tests/against_torch $(ARGS)
 
 test-wheel: kompute
-	$(MAKE) test WORKERS=0 ARGS='-m packaging $(ARGS)'
+	$(MAKE) test WORKERS=0 ARGS='-m "packaging and not slow" $(ARGS)'
 
 test-new-mesa: .venv/.installed-dev build/mesa/.installed
 	PATH="$(MESA)/bin:$$PATH" VK_LAYER_PATH=$(MESA)/share/vulkan/explicit_layer.d LD_LIBRARY_PATH=$(MESA)/lib \
@@ -57,7 +61,12 @@ build/mesa/.installed:
 	@touch $@
 
 stress:
-	$(MAKE) test ARGS='-m slow $(ARGS)'
+	$(MAKE) test LAVAPIPE= ARGS='-m "slow and not packaging" $(ARGS)'
+
+stress-stacks: kompute
+	@$(INSTALL) glslc
+	$(MAKE) test LAVAPIPE= ARGS='--engines kompute,glslc -m "slow_on or not slow" $(ARGS)'
+	$(MAKE) test LAVAPIPE= WORKERS=0 ARGS='-m "packaging and slow" $(ARGS)'
 
 test-versions: build/python-3.11/.installed build/python-3.14/.installed
 	for folder in $(^D); do $$folder/bin/python -m pytest --numprocesses $(WORKERS) -k 'not gpu' $(or $(ARGS),tests/tracing tests/array tests/dsl tests/ir \

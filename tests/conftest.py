@@ -14,6 +14,7 @@ from exprc.scan import jobs
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
 DEFAULT_ENGINES = "cpu,gpu"
+ENGINE_PARAMETERS = ("backend_name", "stack_name", "target_name")
 
 os.environ["EXPRC_CACHE_MB"] = "0"  # so that no test is served by another run, or by another shader compiler
 os.environ["EXPRC_JIT"] = "always"  # so that tiny arrays reach the compiler
@@ -43,9 +44,18 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(f"{fixture}_name", names)
 
 
+def _engines_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return {parameters[name] for name in ENGINE_PARAMETERS if name in parameters}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` looks at the marks
 def pytest_collection_modifyitems(config, items):
     if "cpu" not in _engines(config):
-        items[:] = [item for item in items if {"backend_name", "stack_name", "target_name"} & {*item.fixturenames}]
+        items[:] = filter(_engines_of, items)
+    for item in items:
+        if any(_engines_of(item) & {*mark.args} for mark in item.iter_markers("slow_on")):
+            item.add_marker("slow")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -24,6 +24,10 @@ STACKS = {
 }
 MISSING = ("no-loader", "no-device", "no-compiler", "no-runtime", "no-validation-layer")
 
+# A software device takes up to a second to build each pipeline, and minutes to run a real model.
+slow_on_gpus = pytest.mark.slow_on(*STACKS)
+slow_on_other_stacks = pytest.mark.slow_on("glslc", "kompute")
+
 validation_messages = []
 
 

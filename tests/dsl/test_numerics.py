@@ -17,6 +17,7 @@ from tests.helpers import (
     value,
     whole,
 )
+from tests.stacks import slow_on_other_stacks
 
 nan, inf = np.nan, np.inf
 
@@ -304,6 +305,7 @@ def test_a_chain_five_thousand_deep(engine):
     ],
     ids=["doubling", "stencil", "rolling", "reducing"],
 )
+@slow_on_other_stacks
 def test_a_hundred_reuses_do_not_multiply(engine, step):
     expected = floats(150)
     expr = dsl.leaf(expected)

@@ -9,7 +9,7 @@ import pytest
 
 import exprc
 from exprc import dsl, nn
-from tests.stacks import new_gpu_engine
+from tests.stacks import new_gpu_engine, slow_on_other_stacks
 
 NAME = "distilbert/distilgpt2"
 
@@ -23,6 +23,7 @@ def load(engine):
         raise
 
 
+@slow_on_other_stacks
 def test_the_top_logits_are_those_of_transformers(engine):
     model = load(engine)
     logits = np.asarray(dsl.compute(engine, model(dsl.leaf(np.array([[464, 3139, 286, 4881, 318]])))))
@@ -32,8 +33,9 @@ def test_the_top_logits_are_those_of_transformers(engine):
     np.testing.assert_allclose(logits[0, -1, top], [-57.382, -57.741, -58.241], atol=1e-3)
 
 
-@pytest.mark.parametrize("options", [[], ["--gpu"]], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("options", [[], pytest.param(["--gpu"], marks=pytest.mark.slow)], ids=["cpu", "gpu"])
 def test_the_continuation_is_that_of_transformers(options):
+    """`make test-wheel` has the first tokens on every stack."""
     load(new_gpu_engine() if options else exprc.CpuEngine())
     command = [sys.executable, "-m", "exprc", "generate", NAME, "The capital of France is", "--max-new-tokens", "20"]
     environment = os.environ | {"EXPRC_DEBUG": "validate"}

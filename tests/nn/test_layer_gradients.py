@@ -6,6 +6,7 @@ import pytest
 import exprc
 from exprc import CpuEngine, ExprcError, dsl, gradcheck, nn
 from tests.helpers import assert_close, floats, refused, value
+from tests.stacks import slow_on_other_stacks
 
 SEQUENCES, IMAGES, IDS = floats(3, 5, 8), floats(3, 2, 6, 4), np.arange(15).reshape(3, 5) % 7
 PADDING = np.arange(5) >= np.array([[5], [3], [4]])
@@ -86,7 +87,11 @@ def test_layers_in_float64(name):
     assert gradcheck(engine, build(engine=engine, dtype=np.float64), *in_float64(inputs))
 
 
-@pytest.mark.parametrize("name", CASES)
+def has_attention(name):
+    return name.endswith(("Attention", "ViT", "GPT"))
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[slow_on_other_stacks] * has_attention(x)) for x in CASES])
 def test_layers_in_float32(engine, name):
     build, *inputs = CASES[name]
     assert gradcheck(engine, build(engine=engine, dtype=np.float32), *inputs)

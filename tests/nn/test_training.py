@@ -8,6 +8,7 @@ import pytest
 import exprc
 from exprc import CpuEngine, DTypeError, config, nn
 from tests.helpers import assert_close, assert_equal, floats, python_runs, refused
+from tests.stacks import slow_on_gpus, slow_on_other_stacks
 
 X, Y = floats(8, 5), floats(8, 3)
 IMAGES, IDS = floats(8, 1, 4, 4), np.arange(8 * 6).reshape(8, 6) % 5
@@ -18,6 +19,7 @@ MODELS = {
     "GPT": (lambda engine: nn.GPT(5, 6, 8, 1, 2, 0.1, engine=engine), IDS, (IDS + 1) % 5),
     "LinearGPT": (lambda engine: nn.LinearGPT(5, 8, 1, 2, engine=engine), IDS, (IDS + 1) % 5),
 }
+PROFILES = ("float32", "float16", "master_weights", "all_float16", "bfloat16")
 
 
 def arrays(model):
@@ -33,8 +35,15 @@ def linear(engine):
     return model, arrays(model)[0].astype(np.float64)
 
 
-@pytest.mark.parametrize("profile", ["float32", "float16", "master_weights", "all_float16", "bfloat16"])
-@pytest.mark.parametrize("name", MODELS)
+def training_case(name, profile):
+    """A transformer has many shaders, so outside the stress runs each meets a GPU in one profile, on one stack."""
+    gpu_profiles = {"ViT": "float16", "GPT": "master_weights", "LinearGPT": "bfloat16"}
+    if name not in gpu_profiles:
+        return pytest.param(name, profile)
+    return pytest.param(name, profile, marks=slow_on_other_stacks if profile == gpu_profiles[name] else slow_on_gpus)
+
+
+@pytest.mark.parametrize(("name", "profile"), [training_case(name, profile) for name in MODELS for profile in PROFILES])
 def test_every_models_loss_falls(engine, name, profile):
     build, *batch = MODELS[name]
     model = build(engine).set_precision(precision := getattr(nn.PrecisionProfile, profile)())

@@ -19,6 +19,10 @@ pytestmark = pytest.mark.packaging
 ROOT = Path(__file__).resolve().parents[2]
 ENGINES = {"cpu": [], "gpu": ["--gpu"], "kompute": ["--runtime", "kompute"]}
 PROMPTS = {1: "The", 200: "The" + " the" * 199}
+LLAMA_TEXTS = {
+    2: " the capital\n",
+    20: " the capital of the country.\n\nThe capital of France is the capital of the country.\n\n",
+}
 
 
 class Installation:
@@ -87,13 +91,21 @@ def test_the_wheel_is_for_this_platform_and_leaves_the_checkout_alone(wheel, fro
     from_wheel.run("scan-exprs", "--check", "--out", from_wheel.registry)
 
 
-@pytest.mark.parametrize("tokens", PROMPTS)
-@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
-def test_generation_compiles_nothing_on_any_engine(request, source, tokens):
+@pytest.mark.parametrize(
+    ("source", "tokens", "engines"),
+    [
+        ("from_wheel", 1, [*ENGINES]),
+        ("from_wheel", 200, ["cpu"]),
+        pytest.param("from_wheel", 200, ["gpu", "kompute"], marks=pytest.mark.slow),
+        *(pytest.param("from_git", tokens, [*ENGINES], marks=pytest.mark.slow) for tokens in PROMPTS),
+    ],
+    ids=str,
+)
+def test_generation_compiles_nothing_on_any_engine(request, source, tokens, engines):
     installed = request.getfixturevalue(source)
     arguments = ["generate", "distilbert/distilgpt2", PROMPTS[tokens], "--max-new-tokens", "3"]
     expected = output_of_the_checkout(*arguments)
-    commands = [["exprc", *arguments, *options] for options in ENGINES.values()]
+    commands = [["exprc", *arguments, *ENGINES[engine]] for engine in engines]
     assert installed.strict_outputs(commands) == [expected] * len(commands)
     assert not list(installed.folder.glob("cache/*"))
 
@@ -134,11 +146,13 @@ def test_the_example_package_ships_its_layer(wheel, from_wheel):
     )
 
 
-@pytest.mark.parametrize("engine", ["cpu", "gpu"])
-def test_llama_runs_strictly_in_its_stored_type(from_wheel, engine):
-    arguments = ["generate", "HuggingFaceTB/SmolLM2-135M", "The capital of France is", "--max-new-tokens", "20"]
+@pytest.mark.parametrize(
+    ("engine", "tokens"), [("cpu", 20), ("gpu", 2), pytest.param("gpu", 20, marks=pytest.mark.slow)]
+)
+def test_llama_runs_strictly_in_its_stored_type(from_wheel, engine, tokens):
+    arguments = ["generate", "HuggingFaceTB/SmolLM2-135M", "The capital of France is", "--max-new-tokens", str(tokens)]
     done = from_wheel.strictly("exprc", *arguments, *ENGINES[engine], NN_PREC_TRACE="1")
-    assert done.stdout == " the capital of the country.\n\nThe capital of France is the capital of the country.\n\n"
+    assert done.stdout == LLAMA_TEXTS[tokens]
     assert "bf16" in done.stderr and "[miss]" not in done.stderr
 
 

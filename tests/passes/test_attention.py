@@ -9,7 +9,7 @@ from exprc.codegen_spirv.profiles import Limits
 from tests.helpers import assert_close, floats, softmax, value
 from tests.random_expressions.guarded_engine import GuardedEngine
 from tests.scan.registry_folders import scanned
-from tests.stacks import STACKS, new_gpu_engine
+from tests.stacks import STACKS, new_gpu_engine, slow_on_gpus
 
 inf = np.inf
 
@@ -203,8 +203,9 @@ def test_explain_says_why_there_is_no_fold(engine, why):
     assert_close(value(engine, expr), UNFUSED[why](q.astype("d") @ k.T, v), 2e-5)
 
 
-def test_memory_is_linear_at_16384_tokens(engine):
-    tensors = [engine.from_matrix(x) for x in operands(16384, 16384, 8, 8, leading=())]
+@pytest.mark.parametrize("tokens", [5120, pytest.param(16384, marks=slow_on_gpus)])  # scores of 100 MiB and 1 GiB
+def test_memory_is_linear_in_the_tokens(engine, tokens):
+    tensors = [engine.from_matrix(x) for x in operands(tokens, tokens, 8, 8, leading=())]
     result = np.asarray(dsl.compute(engine, attend(SCORES["window"], *map(dsl.leaf, tensors))))
     assert engine.pool_stats().peak_bytes - 4 * result.nbytes < 64 << 20
     assert_close(result[-50:], attend(SCORES["window"], *(np.asarray(x)[-99:] for x in tensors))[-50:], 2e-5)

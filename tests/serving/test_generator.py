@@ -10,6 +10,7 @@ from exprc.serving.requests import Sampling
 from tests.helpers import assert_close, python_runs, refused
 from tests.nn.checkpoints import Checkpoint
 from tests.serving.llamas import LlamaCheckpoint
+from tests.stacks import slow_on_gpus
 
 PROMPT = [5, 80, 200]
 
@@ -55,6 +56,7 @@ def test_the_steps_replay(tmp_path, monkeypatch, family, kv_dtype):
     assert runs == []
 
 
+@slow_on_gpus
 def test_requests_that_crowd_a_small_pool_get_what_they_get_alone(engine, llama):
     model, random = nn.load_pretrained(llama.folder, engine=engine), np.random.default_rng(1)
     asked = [

@@ -11,6 +11,7 @@ from exprc import ExprcError, nn
 from exprc.serving import Generator
 from tests.helpers import assert_close, refused, value
 from tests.serving.llamas import LlamaCheckpoint
+from tests.stacks import slow_on_gpus
 
 IDS = np.arange(18).reshape(2, 9) * 13
 TOKENS = [260, 3575, 282, 260, 1798, 30, 198, 198, 504, 3575, 282, 4649, 314, 260, 3575, 282, 260, 1798, 30, 198]
@@ -77,6 +78,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, changes, code, nam
         nn.load_pretrained(tmp_path)
 
 
+@slow_on_gpus
 def test_smollm2_gives_the_tokens_of_transformers(engine):
     try:
         generator = Generator("HuggingFaceTB/SmolLM2-135M", engine=engine, cache_tokens=32)
@@ -84,7 +86,7 @@ def test_smollm2_gives_the_tokens_of_transformers(engine):
         if error.code in ("offline", "download-failed") and not os.environ.get("CI"):
             pytest.skip(error.message)
         raise
-    count = 20 if engine.device() is exprc.Device.CPU else 3  # `make test-wheel` has all 20 on each engine
+    count = 20 if engine.device() is exprc.Device.CPU else 3  # the wheel's tests have all 20 on each engine
     request = generator.submit("The capital of France is", count)
     generator.run()
     assert request.tokens == TOKENS[:count]

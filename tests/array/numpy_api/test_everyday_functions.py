@@ -36,8 +36,9 @@ def by_products(a, b):
     ("function", "width", "most"),
     [(functions.nearest_neighbours, 3, 1), (functions.nearest_neighbours, 40, 64), (by_products, 40, 64)],
 )
-def test_nearest_neighbours_never_store_the_distances(function, width, most):
-    engine, queries, points = CpuEngine(), floats(20_000, width), floats(20_000, width, seed=1)
+@pytest.mark.parametrize("count", [6000, pytest.param(20_000, marks=pytest.mark.slow)])  # 137 MiB and 1.5 GiB of them
+def test_nearest_neighbours_never_store_the_distances(function, width, most, count):
+    engine, queries, points = CpuEngine(), floats(count, width), floats(count, width, seed=1)
     found = by_kernels(function, engine, queries, points)[0]
     assert engine.pool_stats().peak_bytes < most << 20
     some = slice(None, None, 401)
