@@ -20,6 +20,7 @@ from exprc.array.expr import Expr
 from exprc.ir.build.elementwise import apply
 from exprc.ir.ops import OPS
 from tests.helpers import assert_close, assert_equal, floats, python_runs, refused, softmax, value
+from tests.stacks import slow_on_other_stacks
 
 IDS = np.array([[3, 0, 3], [1, 3, -1]])
 STARTS = np.array([[0, 0, 1, 0, 0, 1, 0, 0, 0, 1]])
@@ -127,7 +128,12 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.float64] * (x == "casts")) for x in FORMULAS])
+def marks_of(name):
+    is_long = name in ("two products", "learned scores", "second order of attention", "self-attention", "soft-capping")
+    return [pytest.mark.float64] * (name == "casts") + [slow_on_other_stacks] * is_long
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in FORMULAS])
 def test_formulas(engine, name):
     function, *shapes = FORMULAS[name]
     check(engine, function, *(floats(*shape, seed=seed) for seed, shape in enumerate(shapes)))

@@ -119,18 +119,18 @@ def test_float16_generation_takes_the_storage_tier(from_wheel):
 
 @pytest.mark.parametrize("engine", ["CpuEngine()", "GpuEngine()", "GpuEngine(runtime='kompute')"])
 def test_every_layer_and_primitive_runs_from_the_registry(from_wheel, engine):
+    """Both dtypes run in one process, which builds the pipelines that they share once."""
     program = f"""
-import sys
 import exprc
 from exprc.scan import catalogue
 catalogue.WIDTH = 24  # not the scan's
 engine = exprc.{engine}
-for place, run, _ in catalogue.entries():
-    run(engine, sys.argv[1])
-print(engine.stats().compiles, engine.stats().disk_hits, engine.stats().registry_hits > 50)
+for dtype in ("float32", "float16"):
+    for place, run, _ in catalogue.entries():
+        run(engine, dtype)
+    print(engine.stats().compiles, engine.stats().disk_hits, engine.stats().registry_hits > 50)
 """
-    commands = [["python", "-c", program, dtype] for dtype in ("float32", "float16")]
-    assert from_wheel.strict_outputs(commands) == ["0 0 True\n"] * 2
+    assert from_wheel.strictly("python", "-c", program).stdout == "0 0 True\n" * 2
 
 
 def test_the_example_package_ships_its_layer(wheel, from_wheel):
@@ -161,7 +161,9 @@ def test_the_examples_train_strictly(from_wheel, options):
     assert "accuracy" in from_wheel.strictly("python", ROOT / "examples/digits.py", "--steps", "3", *options).stdout
 
 
-@pytest.mark.parametrize("options", [["--f16"], ["--linear", "--gpu", "--batch", "2"]], ids=str)
+@pytest.mark.parametrize(
+    "options", [["--f16"], pytest.param(["--linear", "--gpu", "--batch", "2"], marks=pytest.mark.slow)], ids=str
+)
 def test_the_character_models_train_strictly(from_wheel, options):
     arguments = [ROOT / "examples/char_gpt.py", ROOT / "README.md", "--steps", "2", "--sample", "2", *options]
     assert from_wheel.strictly("python", *arguments).stdout.startswith("# exprc")

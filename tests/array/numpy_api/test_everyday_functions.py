@@ -33,11 +33,15 @@ def by_products(a, b):
 
 
 @pytest.mark.parametrize(
-    ("function", "width", "most"),
-    [(functions.nearest_neighbours, 3, 1), (functions.nearest_neighbours, 40, 64), (by_products, 40, 64)],
+    ("function", "count", "width", "most"),
+    [
+        (functions.nearest_neighbours, 20_000, 3, 1),
+        (functions.nearest_neighbours, 6000, 40, 64),  # its distances would take 137 MiB
+        pytest.param(functions.nearest_neighbours, 20_000, 40, 64, marks=pytest.mark.slow),
+        (by_products, 20_000, 40, 64),
+    ],
 )
-@pytest.mark.parametrize("count", [6000, pytest.param(20_000, marks=pytest.mark.slow)])  # 137 MiB and 1.5 GiB of them
-def test_nearest_neighbours_never_store_the_distances(function, width, most, count):
+def test_nearest_neighbours_never_store_the_distances(function, count, width, most):
     engine, queries, points = CpuEngine(), floats(count, width), floats(count, width, seed=1)
     found = by_kernels(function, engine, queries, points)[0]
     assert engine.pool_stats().peak_bytes < most << 20
