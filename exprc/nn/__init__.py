@@ -12,7 +12,7 @@ from exprc.nn.models import CNN, GPT, MLP, LinearGPT, ViT
 from exprc.nn.module import Module
 from exprc.nn.optimizer import clip_by_norm
 from exprc.nn.optimizers import SGD, Adam, AdamW, Muon
-from exprc.nn.parameter import Parameter
+from exprc.nn.parameter import Buffer, Parameter
 from exprc.nn.precision import PrecisionProfile
 from exprc.nn.pretrained.loading import load_pretrained
 from exprc.nn.training import train_step
@@ -28,6 +28,7 @@ __all__ = [
     "AdamW",
     "BatchNorm",
     "BitLinear",
+    "Buffer",
     "CausalAttention",
     "Conv2d",
     "CrossAttention",

@@ -18,6 +18,7 @@ from exprc.errors import ArgumentError, DTypeError, ExprcError, ShapeError, brie
 from exprc.nn.kinds import is_float
 from exprc.nn.module import Module, check_tied, listed
 from exprc.nn.optimizer import Optimizer, checked_option
+from exprc.nn.parameter import RandomCounter
 from exprc.nn.training import FIRST_SCALE
 
 FORMAT = 1
@@ -118,9 +119,7 @@ def _model_names(model: Module) -> list[tuple[Live, list[str]]]:
     """A shared parameter has several names, and is stored under the first."""
     found: dict[int, tuple[Live, list[str]]] = {}
     for name, state in model._state().items():
-        found.setdefault(id(state), (state, []))[1].append(
-            name if getattr(state, "persistent", True) else _RANDOM + name
-        )
+        found.setdefault(id(state), (state, []))[1].append(_RANDOM + name if isinstance(state, RandomCounter) else name)
     return list(found.values())
 
 

@@ -14,7 +14,7 @@ from exprc.array.protocol import reads
 from exprc.dsl.gradients import call_with_backward
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.nn.kinds import is_float
-from exprc.nn.parameter import Name, Parameter
+from exprc.nn.parameter import Name, Parameter, RandomCounter
 from exprc.nn.precision import PrecisionProfile, rounded
 
 
@@ -29,10 +29,14 @@ class Module:
     _precision: PrecisionProfile | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(vars(self).get(name), Live) and not (value is None or isinstance(value, Live | Module)):
+        held = vars(self).get(name)
+        if isinstance(held, Live) and value is held:  # after `self.count += 1`. A store would cost a step its replay
+            return
+        if isinstance(held, Live) and not (value is None or isinstance(value, Live | Module)):
             raise DTypeError(
                 "not-a-parameter",
-                f"this would take {name} out of the module. Assign an nn.Parameter, or use load_state_dict.",
+                f"this would take {name} out of the module. Assign an nn.Parameter or an nn.Buffer. To change its "
+                f"values, use load_state_dict, or `{name}[...] = value` in a jitted function.",
             )
         super().__setattr__(name, value)
 
@@ -61,8 +65,8 @@ class Module:
         return list({id(x): x for _, x in _members(self) if isinstance(x, Parameter)}.values())
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The own tensors of parameters and running statistics, not copies, by their dotted names."""
-        return {name: x.data for name, x in _members(self) if isinstance(x, Live) and getattr(x, "persistent", True)}
+        """The own tensors of parameters and buffers, not copies, by their dotted names."""
+        return {name: x.data for name, x in self._state().items() if not isinstance(x, RandomCounter)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy tensors or arrays into the parameters' existing memory. After an error, nothing has changed."""
@@ -156,7 +160,7 @@ def _members(value: Any, path: tuple[str, ...] = (), within: tuple[int, ...] = (
 
 
 def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:
-    data = value.data if isinstance(value, Parameter) else value
+    data = value.data if isinstance(value, Live) else value
     if not isinstance(data, Tensor | np.ndarray | np.generic):
         raise DTypeError("not-an-array", f"{name} must be a tensor or a NumPy array, not {type(data).__name__}.")
     if data.shape != target.shape:
@@ -169,7 +173,7 @@ def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:
 
 def check_tied(given: list[tuple[str, Any]]) -> None:
     """Of the names and values that are to be loaded into one tensor."""
-    values = [x.data if isinstance(x, Parameter) else x for _, x in given]
+    values = [x.data if isinstance(x, Live) else x for _, x in given]
     for (name, _), value in zip(given[1:], values[1:], strict=True):
         if value is not values[0] and not np.array_equal(value, values[0], equal_nan=True):
             raise ArgumentError("unexpected-weight", f"the model ties {name} to {given[0][0]}, but they differ.")

@@ -1,4 +1,4 @@
-"""`Parameter`, and how layers create theirs."""
+"""`Parameter` and `Buffer`, and how layers create theirs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,17 +27,7 @@ class Parameter(Live):
     _optimizer_dtype: np.dtype[Any] | None = None  # from a precision profile
 
     def __init__(self, data: Tensor | dsl.Expr | ArrayLike, *, engine: ComputeEngine | None = None) -> None:
-        if isinstance(data, Tensor):
-            if engine is not None and data.engine is not engine:
-                raise DeviceError("wrong-engine", f"the tensor belongs to {data.engine!r}, and not to engine=.")
-            tensor = data
-        elif isinstance(data, dsl.Expr):
-            tensor = dsl.compute(engine_or_shared(engine), data)
-        else:
-            # Python's floats have no width of their own, and a float64 parameter would widen all that it meets.
-            is_weak = not hasattr(data, "dtype") and dsl.leaf(data).dtype.kind == "f"
-            tensor = engine_or_shared(engine).from_matrix(data, np.float32 if is_weak else None)
-        super().__init__(tensor)
+        super().__init__(_own_tensor(data, engine))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad":  # PyTorch's switch, which would be kept and ignored
@@ -63,17 +53,43 @@ class Name(str):
 
 
 class Buffer(Live):
-    """State that no gradient changes. One that is not `persistent` is in checkpoints, and not in `state_dict`."""
+    """State that a module owns and no optimizer trains, such as a random projection or a running statistic.
 
-    def __init__(self, tensor: Tensor, persistent: bool = True) -> None:
-        super().__init__(tensor)
-        self.persistent = persistent
+    It is made, read and saved as a `Parameter` is. A jitted function changes it with `buffer[...] = value`.
+    """
+
+    def __init__(self, data: Tensor | dsl.Expr | ArrayLike, *, engine: ComputeEngine | None = None) -> None:
+        super().__init__(_own_tensor(data, engine))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            raise ArgumentError("bad-option", "a buffer is never trained. For a tensor that is, use nn.Parameter.")
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        return f"Buffer(shape={self.shape}, dtype={self.dtype})"
+
+
+class RandomCounter(Buffer):
+    """Where a layer's draws have got to. Checkpoints hold it, and `state_dict`, whose keys are PyTorch's, does not."""
+
+
+def _own_tensor(data: Tensor | dsl.Expr | ArrayLike, engine: ComputeEngine | None) -> Tensor:
+    if isinstance(data, Tensor):
+        if engine is not None and data.engine is not engine:
+            raise DeviceError("wrong-engine", f"the tensor belongs to {data.engine!r}, and not to engine=.")
+        return data
+    if isinstance(data, dsl.Expr):
+        return dsl.compute(engine_or_shared(engine), data)
+    # Python's floats have no width of their own, and a float64 parameter would widen all that it meets.
+    is_weak = not hasattr(data, "dtype") and dsl.leaf(data).dtype.kind == "f"
+    return engine_or_shared(engine).from_matrix(data, np.float32 if is_weak else None)
 
 
 def new_buffer(
     shape: tuple[int, ...], value: float, dtype: DTypeLike, engine: ComputeEngine | None, persistent: bool = True
 ) -> Buffer:
-    return Buffer(engine_or_shared(engine).from_matrix(np.full(shape, value, dtype)), persistent)
+    return (Buffer if persistent else RandomCounter)(np.full(shape, value, dtype), engine=engine)
 
 
 def update(*changes: tuple[Buffer, Any]) -> None:
