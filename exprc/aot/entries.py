@@ -92,14 +92,14 @@ def read(folder: Path, name: str) -> Artifact | None:
 
 def write_atomically(path: Path, contents: bytes, mode: int) -> None:
     """A reader finds the old file or the new one. The checksum covers a crash that loses unflushed blocks."""
-    import tempfile  # slow to import, and most runs write nothing
-
-    descriptor, unfinished = tempfile.mkstemp(UNFINISHED, f"{path.name}.", path.parent)
+    # `tempfile` would take a lock, which a forked child could find held.
+    unfinished = path.with_name(f"{path.name}.{os.urandom(8).hex()}{UNFINISHED}")
+    file = open(unfinished, "xb", opener=functools.partial(os.open, mode=mode))  # noqa: SIM115
     try:
-        with os.fdopen(descriptor, "wb") as file:
+        with file:
             file.write(contents)
         os.chmod(unfinished, mode)
         os.replace(unfinished, path)
     except BaseException:
-        Path(unfinished).unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
         raise

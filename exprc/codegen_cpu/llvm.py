@@ -3,21 +3,14 @@
 import ctypes
 import functools
 import itertools
-import os
-import sys
-import threading
 from collections.abc import Sequence
 from typing import Any
 
+from exprc import forks
 from exprc.codegen_cpu.targets import Target, is_native
 from exprc.errors import InternalError
 
-# LLVM's context and target machines are not thread-safe. `fork` waits, so that no child inherits a held lock.
-compiler_lock = threading.RLock()
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=compiler_lock.acquire, after_in_parent=compiler_lock.release, after_in_child=compiler_lock.release
-    )
+compiler_lock = forks.new_lock()  # LLVM's context and target machines are not thread-safe
 
 _library_numbers = itertools.count()
 

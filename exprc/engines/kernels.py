@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from exprc import forks
 from exprc.caches import cached_property
 from exprc.engines.signatures import Argument, dtype_set, read_signature
 from exprc.errors import ArgumentError, DTypeError
@@ -138,6 +139,7 @@ def _load_entry_points() -> None:
 
     for point in metadata.entry_points(group=ENTRY_POINTS):
         try:
+            forks.wait_for_imports_of(point.module)
             point.load()
         except Exception as error:
             warnings.warn(f"the kernels of {point.value} are left out: {type(error).__name__}: {error}", stacklevel=2)

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine, nn
+from exprc import ComputeEngine, forks, nn
 from exprc.caches import cached_property
 from exprc.errors import ArgumentError, BoundsError, DeviceError, DTypeError, ExprcError, LimitError
 from exprc.nn.pretrained.configuration import generation_stop_tokens
@@ -64,8 +63,9 @@ class Generator:
         self._cache = PagedCache(loaded._engine, self._config, ceil_div(room, block_size), block_size, dtype)
         self._stepper, self._scheduler = Stepper(loaded, self._cache), Scheduler(self._cache, max_batch)
         self._stop_tokens = self._config.stop_tokens.union(generation_stop_tokens(self._source) if self._source else ())
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
         self._cancelling: set[object] = set()  # callers that wait for the lock, which is not fair
+        forks.repair_in_child(self, lambda generator: generator._cancelling.clear())
 
     @property
     def total_blocks(self) -> int:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import struct
-import sysconfig
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -55,7 +55,7 @@ class Runtime:
         return cls._only
 
     def __init__(self, code: bytes) -> None:
-        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        if "t" in sys.abiflags:  # `sysconfig` would take a lock, which a forked child could find held
             raise DeviceError("unsupported-platform", "the CPU engine needs a Python that is built with the GIL.")
         symbols = ("launch", "imports", "pool", "release_idle", "reset_threads", "thread_limit")
         self._library = library = Library(code, symbols)

@@ -3,11 +3,11 @@
 import atexit
 import contextlib
 import os
-import threading
 import weakref
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
+from exprc import forks
 from exprc.engines.gpu.runtime import Runtime
 from exprc.errors import DeviceError
 
@@ -34,7 +34,7 @@ class Guard:
     """Whoever calls the driver holds `lock`, which raises once that would crash or hang."""
 
     def __init__(self) -> None:
-        self.lock: AbstractContextManager[Any] = threading.RLock()
+        self.lock: AbstractContextManager[Any] = forks.new_lock()
 
     def refuse_after_fork(self) -> None:
         _guards.setdefault(self, None)

@@ -1,12 +1,12 @@
 """A logical device with its queue and pipelines. All engines of a process that use the same GPU share one."""
 
 import os
-import threading
 import weakref
 from typing import Any
 
 import numpy as np
 
+from exprc import forks
 from exprc.aot.shader_jobs import LoadedShader
 from exprc.aot.store import MAX_KERNELS
 from exprc.caches import BoundedCache
@@ -62,7 +62,7 @@ class VulkanDevice:
             pEnabledFeatures=ffi.new("VkPhysicalDeviceFeatures *", {"shaderFloat64": adapter.profile.float64}),
         )
         self.queue = out("VkQueue", lib.vkGetDeviceQueue, self.handle, self.family, 0)
-        self.queue_lock = threading.RLock()  # the garbage collector may close an engine while it is held
+        self.queue_lock = forks.new_lock()  # the garbage collector may close an engine while it is held
         self.is_lost = False
         self.begin_label, self.end_label = (
             instance.function(f"vkCmd{word}DebugUtilsLabelEXT") if instance.has_labels else lambda *_: None
@@ -71,7 +71,7 @@ class VulkanDevice:
         self._driver_cache = create("PipelineCache", self.handle)
         self._pipelines: BoundedCache[LoadedShader, Pipeline] = BoundedCache(MAX_KERNELS)
         self._layouts: dict[int, tuple[Any, Any]] = {}  # by the number of bindings
-        self._pipeline_lock = threading.Lock()
+        self._pipeline_lock = forks.new_lock()
 
     def memory_type(self, allowed: int, needed: int, wanted: int = 0) -> int:
         """Vulkan lists a type before those with more properties or less speed, and always has one with `needed`."""
@@ -124,7 +124,7 @@ class VulkanDevice:
 
 
 _devices: dict[tuple[Instance, int], VulkanDevice] = {}
-_lock = threading.Lock()
+_lock = forks.new_lock()
 
 
 def open_device(instance: Instance, adapter: Adapter) -> VulkanDevice:

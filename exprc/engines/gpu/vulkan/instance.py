@@ -154,6 +154,6 @@ _guard = Guard()
 def open_instance(validated: bool = False) -> Instance:
     with _guard.lock:
         if validated not in _instances:
+            _guard.refuse_after_fork()  # first, because another thread may fork while the driver starts
             _instances[validated] = Instance(validated)
-            _guard.refuse_after_fork()
         return _instances[validated]

@@ -1,0 +1,118 @@
+"""Keeps exprc working in the child of a process that forks while its other threads are at work.
+
+A child has only the thread that forked, so what the others held stays held. Every lock of exprc's comes from
+`new_lock`, and is simply free in the child. Two things cannot be left half done, and `fork` waits for them: a call
+into LLVM, and the import of a module that the child may need. Neither Python nor llvmlite has a public way to wait for
+those, so this module uses their private locks.
+"""
+
+import _imp
+import contextlib
+import importlib._bootstrap
+import itertools
+import logging
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+Owner = TypeVar("Owner")
+
+# What exprc imports besides the standard library. A program's own import is not waited for, as it may never end.
+PACKAGES = {"exprc", "numpy", "ml_dtypes", "platformdirs", "threadpoolctl", "dask"}
+PACKAGES |= {"llvmlite", "vulkan", "kp", "pyshaderc"}
+PACKAGES |= {"safetensors", "tokenizers", "huggingface_hub"}
+# Far longer than any such import. It ends the wait for one that needs a lock which the forking thread holds.
+LONGEST_WAIT_SECONDS = 60
+SECONDS_BETWEEN_TRIES = 0.001
+
+_plugins: set[str] = set()
+_repairs: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+_module_locks: dict[str, Any] = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
+_forking = threading.local()  # `held` is what this thread holds across its fork
+
+
+def new_lock() -> AbstractContextManager[Any]:
+    """A re-entrant lock that a child finds free. What it guards must be usable if its holder stops at any line."""
+    lock = threading.RLock()
+    repair_in_child(lock, _take_from_lost_thread)
+    return lock
+
+
+def repair_in_child(owner: Owner, repair: Callable[[Owner], None]) -> None:
+    """Have every child call `repair(owner)`, for as long as `owner` lives."""
+    _repairs[owner] = repair
+
+
+def wait_for_imports_of(module: str) -> None:
+    """For a module of another package that exprc is about to import, such as an entry point's."""
+    _plugins.update(itertools.accumulate(module.split("."), "{}.{}".format))
+
+
+def _take_from_lost_thread(lock: Any) -> None:
+    if lock.acquire(blocking=False):  # it is free, or this thread's own
+        lock.release()
+    else:
+        lock._at_fork_reinit()
+
+
+def _is_needed(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in PACKAGES or package in sys.stdlib_module_names or module in _plugins
+
+
+def _importers() -> dict[str, int | None]:
+    """The thread that is importing each needed module. It is None just before and after the import itself."""
+    locks = {module: reference() for module, reference in _module_locks.copy().items() if _is_needed(module)}
+    return {module: lock.owner for module, lock in locks.items() if lock}
+
+
+def _libraries_locks() -> list[Any]:
+    """`logging` takes its lock after us. Its holder may need to import, and so must be done before we stop that."""
+    llvm = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
+    return [logging._lock, *([] if llvm is None else [llvm._lock._lock])]  # type: ignore[attr-defined]
+
+
+def _try_to_hold_others_out() -> contextlib.ExitStack | None:
+    """Takes everything or nothing, and never waits with a lock in hand, so no order of locks can deadlock."""
+    with contextlib.ExitStack() as held:
+        _imp.acquire_lock()  # no import can begin without it
+        held.callback(_imp.release_lock)
+        if set(_importers().values()) - {None, threading.get_ident()}:
+            return None
+        for lock in _libraries_locks():
+            if not lock.acquire(blocking=False):
+                return None
+            held.callback(lock.release)
+        return held.pop_all()
+
+
+def _before_fork() -> None:
+    deadline = time.monotonic() + LONGEST_WAIT_SECONDS
+    while (held := _try_to_hold_others_out()) is None and time.monotonic() < deadline:
+        time.sleep(SECONDS_BETWEEN_TRIES)
+    _forking.held = held
+
+
+def _let_others_in() -> None:
+    if held := vars(_forking).pop("held", None):  # there is none if Ctrl-C ended the wait
+        held.close()
+
+
+def _in_child() -> None:
+    with contextlib.suppress(RuntimeError):  # `logging` has freed its own lock already
+        _let_others_in()
+    for module, thread in _importers().items():
+        if thread != threading.get_ident():  # another thread was about to import it
+            _module_locks.pop(module, None)
+    for owner, repair in list(_repairs.items()):
+        repair(owner)
+
+
+if hasattr(os, "register_at_fork"):
+    # The latest hook runs first. So we wait before `logging` takes its lock, which many imports need.
+    os.register_at_fork(before=_before_fork, after_in_parent=_let_others_in, after_in_child=_in_child)
