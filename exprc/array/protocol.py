@@ -36,6 +36,9 @@ class Tracer(Protocol):
     ) -> None:
         """NumPy raises here unless `holds()` is true everywhere. Computing all of `checked_by` tests that too."""
 
+    def trusts_indices(self) -> bool:
+        """Whether the formula that is being built makes its own indices, which are always in range."""
+
     def call_back(self, function: Callable[..., Any], *arrays: Expr) -> Any:
         """Call code that the tracer must see. It takes and gives expressions."""
 
@@ -64,6 +67,7 @@ class Role(enum.Enum):
     BUILDS = enum.auto()
     READS = enum.auto()
     PREPARES = enum.auto()
+    FOLLOWS = enum.auto()
 
 
 roles: dict[object, Role] = {}
@@ -87,6 +91,18 @@ def prepares(function: Function) -> Function:
     return function
 
 
+def follows(function: Function) -> Function:
+    """Mark a function that looks at what the call writes, and gives nothing. It runs last, in a replay too."""
+    roles[function] = Role.FOLLOWS
+    return function
+
+
+def never_plain(function: Function) -> Function:
+    """Mark a function to be jitted whose assignments are right only as one plan, because they read the old values."""
+    vars(function)["_is_never_plain"] = True
+    return function
+
+
 @builds
 def is_tracing() -> bool:
     return active.get() is not None
@@ -96,6 +112,11 @@ def is_tracing() -> bool:
 def engine_in_trace() -> ComputeEngine | None:
     tracer = active.get()
     return None if tracer is None else tracer.engine_so_far()
+
+
+def trusts_indices() -> bool:
+    tracer = active.get()
+    return tracer is not None and tracer.trusts_indices()
 
 
 def call_back(function: Callable[..., Any], *arrays: Expr) -> Any:

@@ -1,7 +1,9 @@
 """What every optimizer shares: groups of parameters, their options, and state."""
 
 import abc
+import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,17 +11,18 @@ import numpy as np
 
 from exprc import dsl, jit
 from exprc.array.live import Live
-from exprc.array.protocol import is_tracing, prepares, reads
+from exprc.array.protocol import follows, is_tracing, never_plain, prepares, reads
 from exprc.diagnostics import report_memory
 from exprc.dsl import Expr
-from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from exprc.errors import ArgumentError, DeviceError, DTypeError, ExprcError, ShapeError
+from exprc.nn.clipping import clipping_factors, scaled
+from exprc.nn.finite import everywhere
 from exprc.nn.parameter import Buffer, Name, Parameter, new_buffer
+from exprc.nn.rounding import dithered, is_narrow, remainder_of, restored, wide
 
 Options: TypeAlias = dict[str, Any]
 
-
-def wide(x: Any) -> Expr:
-    return dsl.leaf(x) if x.dtype.itemsize >= 4 else dsl.leaf(x) * np.float32(1)  # a promotion, which does not round
+MAX_SKIPPED_IN_A_ROW = 300
 
 
 def clip_by_norm(gradients: Sequence[Any] | Mapping[str, Any], max_norm: float) -> Any:
@@ -27,9 +30,9 @@ def clip_by_norm(gradients: Sequence[Any] | Mapping[str, Any], max_norm: float) 
     if not max_norm > 0:
         raise ArgumentError("bad-option", f"the norm to clip to must be above 0, not {max_norm}.")
     given = [*map(wide, gradients.values() if isinstance(gradients, Mapping) else gradients)]
-    scale = dsl.min(max_norm / (dsl.sqrt(sum((x * x).sum() for x in given)) + 1e-6), 1.0)
-    scaled = [x * scale for x in given]
-    return dict(zip(gradients, scaled, strict=True)) if isinstance(gradients, Mapping) else scaled
+    factors = clipping_factors(given, max_norm)
+    clipped = [scaled(x, factors) for x in given]
+    return dict(zip(gradients, clipped, strict=True)) if isinstance(gradients, Mapping) else clipped
 
 
 def _listed(params: Any) -> list[Any]:
@@ -62,10 +65,15 @@ class Optimizer(abc.ABC):
         self._state: dict[tuple[int | None, str], Buffer] = {}  # by a parameter's place, or None, and a name
         self._first_values: dict[tuple[int | None, str], float] = {}
         self._steps = self._buffer(None, "step", 0, np.int32)
+        self._skipped = self._buffer(None, "skipped_steps", 0, np.int32)
+        self._skipped_in_a_row = self._buffer(None, "skipped_in_a_row", 0, np.int32)
+        self._most_skipped_in_a_row = 0  # what that count can have reached since the host last read it
         for number, options in enumerate(self._each(self._options())):
             for name in self._state_names(self._parameters[number], options):
                 self._buffer(number, name)
-        self._jitted = jit(self._apply, engine=self._engine)
+            if is_narrow(self._parameters[number]):
+                self._buffer(number, "remainder")
+        self._jitted = jit(self._take, engine=self._engine)
         report_memory("optimizer-created", self._engine.pool_stats())
 
     @property
@@ -78,8 +86,16 @@ class Optimizer(abc.ABC):
         for group in self.param_groups:
             group["lr"] = value
 
-    def step(self, gradients: Sequence[Any] | Mapping[str, Any]) -> None:
-        """Takes the dict that `exprc.grad` gives for a module, or a list in the order of the parameters."""
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps have changed nothing, because they were not finite. Checkpoints keep it."""
+        return int(np.asarray(self._skipped.data))
+
+    def step(self, gradients: Sequence[Any] | Mapping[str, Any], loss: Any = None) -> None:
+        """Takes the dict that `exprc.grad` gives for a module, or a list in the order of the parameters.
+
+        The step is skipped unless the gradients are finite, and the `loss` too if it is given.
+        """
         if isinstance(gradients, Mapping):
             found = {id(name.parameter): gradient for name, gradient in gradients.items() if isinstance(name, Name)}
             if any(id(parameter) not in found for parameter in self._parameters):
@@ -93,10 +109,11 @@ class Optimizer(abc.ABC):
                 "shape-conflict", f"step needs {len(self._parameters)} gradients, of the parameters' shapes."
             )
         if is_tracing():
-            self._apply(self._options(), given)
+            self._take(self._options(), given, loss)
             return
         is_lazy = any(isinstance(x, Expr) for x in given)
-        self._jitted(self._options(), dsl.compute(self._engine, tuple(given)) if is_lazy else given)
+        loss = dsl.compute(self._engine, loss) if isinstance(loss, Expr) else loss
+        self._jitted(self._options(), dsl.compute(self._engine, tuple(given)) if is_lazy else given, loss)
 
     @reads
     def _options(self) -> list[Options]:
@@ -123,21 +140,81 @@ class Optimizer(abc.ABC):
             self._first_values[number, name] = value
             self._state[number, name] = new_buffer(shape, value, dtype, self._engine)
 
-    def _apply(self, options: Sequence[Options], gradients: Sequence[Any], only_if: Expr | None = None) -> None:
+    @never_plain
+    def _take(self, options: Sequence[Options], gradients: Sequence[Any], loss: Any) -> None:
+        """`step`, while tracing."""
+        gradients, is_sound = [*map(wide, gradients)], dsl.leaf(True) if loss is None else dsl.isfinite(loss).all()
+        is_sound = self._can_take(options, gradients, (), is_sound)
+        self._apply(options, gradients, (), is_sound)
+        self._count(is_sound)
+
+    def _can_take(
+        self, options: Sequence[Options], gradients: Sequence[Expr], factors: Sequence[Any], is_sound: Expr
+    ) -> Expr:
+        """Whether `is_sound`, and an update by the gradients times all the factors would store only finite values."""
+        tests = [
+            self._fits(number, scaled(gradients[number], factors), each)
+            for number, each in enumerate(self._each(options))
+        ]
+        return everywhere(tests, is_sound)
+
+    def _fits(self, number: int, gradient: Expr, options: Options) -> Expr:
+        """For each element of a parameter, whether its update is finite. A subclass may know a cheaper test."""
+        tests = [dsl.isfinite(x.astype(to.dtype)) for to, x in self._changes(number, gradient, options)]
+        return functools.reduce(operator.and_, tests)
+
+    def _apply(
+        self, options: Sequence[Options], gradients: Sequence[Expr], factors: Sequence[Any], only_if: Expr
+    ) -> None:
         """While tracing."""
-        changes: list[tuple[Live, Expr]] = [(self._steps, steps := self._steps + 1)]
-        for number, (parameter, gradient, each) in enumerate(
-            zip(self._parameters, gradients, self._each(options), strict=True)
-        ):
-            buffers = {name: self._buffer(number, name) for name in self._state_names(parameter, each)}
-            state, weight = {name: wide(buffer) for name, buffer in buffers.items()}, wide(parameter)
-            updated = self._updated(
-                weight, wide(gradient).astype(weight.dtype), state, each, steps.astype(weight.dtype)
-            )
-            changes += [(parameter, updated), *((buffers[name], value) for name, value in state.items())]
-        values = [value if only_if is None else dsl.select(only_if, value, target) for target, value in changes]
+        # With a factor of its own the update shares no value with `_can_take`, so only the gradients are stored.
+        factors = (only_if.astype(np.float32), *factors)
+        changes: list[tuple[Live, Expr]] = [(self._steps, self._steps + 1)]
+        for number, each in enumerate(self._each(options)):
+            # Each value comes after those that it is made of, which lets them share a kernel.
+            *state, (parameter, weight) = self._changes(number, scaled(gradients[number], factors), each)
+            changes += [(buffer, dithered(x, buffer.dtype, self._steps)) for buffer, x in state]
+            changes.append((parameter, weight.astype(parameter.dtype)))
+            if is_narrow(parameter):
+                remainder = self._buffer(number, "remainder")
+                lost = remainder_of(weight, parameter.dtype, remainder.dtype)
+                changes.append((remainder, dithered(lost, remainder.dtype, self._steps)))
+        values = [dsl.select(only_if, value, target) for target, value in changes]
         for (target, _), value in zip(changes, values, strict=True):
             target[...] = value
+
+    def _changes(self, number: int, gradient: Expr, options: Options) -> list[tuple[Live, Expr]]:
+        """A parameter's state and then itself, each with its new value, which is not yet rounded."""
+        parameter = self._parameters[number]
+        buffers = {name: self._buffer(number, name) for name in self._state_names(parameter, options)}
+        state = {name: wide(buffer) for name, buffer in buffers.items()}
+        weight = restored(parameter, self._buffer(number, "remainder")) if is_narrow(parameter) else wide(parameter)
+        steps = (self._steps + 1).astype(weight.dtype)
+        updated = self._updated(weight, gradient.astype(weight.dtype), state, options, steps)
+        return [*((buffers[name], value) for name, value in state.items()), (parameter, updated)]
+
+    def _count(self, is_sound: Expr) -> None:
+        """While tracing, at the end of each step."""
+        self._skipped[...] = self._skipped + ~is_sound
+        self._skipped_in_a_row[...] = dsl.select(is_sound, 0, self._skipped_in_a_row + 1)
+        self._check_progress()
+
+    @follows
+    def _check_progress(self) -> None:
+        """Reading the count waits for a GPU, so it is read only when it could have reached the limit."""
+        self._most_skipped_in_a_row += 1
+        if self._most_skipped_in_a_row < MAX_SKIPPED_IN_A_ROW:
+            return
+        self._most_skipped_in_a_row = count = int(np.asarray(self._skipped_in_a_row.data))
+        if count >= MAX_SKIPPED_IN_A_ROW:
+            raise ExprcError(
+                "not-finite",
+                f"the last {count} training steps were skipped, because the loss, a gradient or a running statistic "
+                "was NaN, infinite or too large to store. They changed nothing. Look for NaN or infinity in the "
+                "batches, and for a mask that leaves no item. If the batches are sound, the weights have diverged: "
+                "load a checkpoint, and lower the learning rate or set clip_norm. EXPRC_DEBUG=nan names the first "
+                "operation that makes a NaN.",
+            )
 
     @abc.abstractmethod
     def _state_names(self, parameter: Parameter, options: Options) -> Sequence[str]: ...

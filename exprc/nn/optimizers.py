@@ -8,8 +8,10 @@ import numpy as np
 
 from exprc import dsl
 from exprc.dsl import Expr
+from exprc.nn.clipping import norm_in_units
 from exprc.nn.optimizer import Optimizer, Options
 from exprc.nn.parameter import Parameter
+from exprc.nn.rounding import is_narrow, wide
 
 
 class SGD(Optimizer):
@@ -56,6 +58,13 @@ class Adam(Optimizer):
         return (
             ("exp_avg_ratio", "exp_avg_root") if parameter._optimizer_dtype == np.float16 else ("exp_avg", "exp_avg_sq")
         )
+
+    def _fits(self, number: int, gradient: Expr, options: Options) -> Expr:
+        """The moments are means of the gradient and of its square, and a step is about as long as the rate."""
+        parameter = self._parameters[number]
+        if any(is_narrow(self._buffer(number, name)) for name in self._state_names(parameter, options)):
+            return super()._fits(number, gradient, options)
+        return abs(gradient) < (2.0**511 if wide(parameter).dtype == np.float64 else 2.0**63)
 
     def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
         rate, decay, (first, second) = options["lr"], options["weight_decay"], options["betas"]
@@ -121,12 +130,19 @@ class Muon(AdamW):
         is_matrix = parameter.ndim >= 2 and options["use_muon"]
         return ["momentum_buffer"] if is_matrix else super()._state_names(parameter, options)
 
+    def _fits(self, number: int, gradient: Expr, options: Options) -> Expr:
+        """A matrix's step has a bounded length, so only its momentum can overflow."""
+        if "momentum_buffer" not in self._state_names(self._parameters[number], options):
+            return super()._fits(number, gradient, options)
+        velocity = self._buffer(number, "momentum_buffer")
+        return dsl.isfinite(_blended(wide(velocity), gradient, options["momentum"]).astype(velocity.dtype))
+
     def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
         if "momentum_buffer" not in state:
             return super()._updated(weight, gradient, state, options, steps)
         rate, momentum, rows = options["lr"], options["momentum"], weight.shape[0]
-        velocity = state["momentum_buffer"] = momentum * state["momentum_buffer"] + (1 - momentum) * gradient
-        direction = momentum * velocity + (1 - momentum) * gradient if options["nesterov"] else velocity
+        velocity = state["momentum_buffer"] = _blended(state["momentum_buffer"], gradient, momentum)
+        direction = _blended(velocity, gradient, momentum) if options["nesterov"] else velocity
         matrix = direction.reshape(rows, columns := math.prod(weight.shape[1:]))
         step = _orthogonal(matrix.T if rows > columns else matrix, options["ns_steps"], options["eps"])
         step = (step.T if rows > columns else step).reshape(weight.shape)
@@ -134,9 +150,14 @@ class Muon(AdamW):
         return kept - dsl.rparam(rate * math.sqrt(max(rows / max(columns, 1), 1))) * step
 
 
+def _blended(mean: Expr, new: Expr, momentum: float) -> Expr:
+    return momentum * mean + (1 - momentum) * new
+
+
 def _orthogonal(x: Expr, steps: int, eps: float) -> Expr:
     """By the Newton-Schulz iteration of Jordan et al., "Muon" (2024), which takes singular values to near 1."""
-    x = x / dsl.max(dsl.sqrt((x * x).sum()), eps)
+    norm, per_unit = norm_in_units([x])
+    x = x * per_unit / dsl.max(norm, eps)
     for _ in range(steps):
         gram = x @ x.T
         x = 3.4445 * x + (-4.775 * gram + 2.0315 * (gram @ gram)) @ x

@@ -110,6 +110,7 @@ class _Dispatcher:
     ) -> None:
         self._owner, self._function, self._engine = weakref.ref(owner), function, engine
         self._is_whole, self._differentiates, self._always_compiles = is_whole, differentiates, always_compiles()
+        self._is_never_plain = getattr(function, "_is_never_plain", False) is True
         self._replays: BoundedCache[Hashable, list[Replay]] = BoundedCache(MAX_SIGNATURES)
         self._histories: dict[Hashable, History] = {}
         self._integers: dict[str, Any] = {}
@@ -173,6 +174,7 @@ class _Dispatcher:
             is_whole=self._is_whole,
             always_compiles=self._always_compiles,
             needs_kernels=given.need_kernels or self._differentiates,
+            is_never_plain=self._is_never_plain,
             gives_tensors=given.has_tensors,
             chunked_arguments=frozenset(given.chunked),
             has_foreign=given.has_foreign,

@@ -93,6 +93,7 @@ def _finish(tracer: Tracer, results: list[Any], fallback: Callable[..., Any]) ->
             for store in tracer.effects.pending:
                 recording.store(store)
             text = recording.built(result)
+            recording.ending += [recording.call(*follower) for follower in tracer.followers]
             if not tracer.costs.is_worth(recording.cost()) and tracer.may_be_plain():
                 tracer.stop_recording("checking all that it reads would take longer than its own Python")
         tracer.work.flush(is_last=True)
@@ -106,8 +107,10 @@ def _finish(tracer: Tracer, results: list[Any], fallback: Callable[..., Any]) ->
     if tracer.refusal is not None:
         raise tracer.refusal
     result = tracer.real(result)
+    active.set(None)
+    for function, args, kwargs in tracer.followers:
+        function(*map(tracer.real, args), **{name: tracer.real(x) for name, x in kwargs.items()})
     if has_foreign or tracer.plain_reason is not None:
-        active.set(None)
         converted = plain.as_arrays(result, has_foreign)
         if converted is not result:
             tracer.stop_recording(_RETURNS_FOREIGN)

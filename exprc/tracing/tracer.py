@@ -61,6 +61,7 @@ class Options:
     is_whole: bool = False  # `fullgraph`
     always_compiles: bool = False
     needs_kernels: bool = False  # it has tensors, Dask arrays or narrow floats, or takes a gradient
+    is_never_plain: bool = False
     gives_tensors: bool = False
     chunked_arguments: frozenset[int] = frozenset()  # the identities of the Dask arrays among them
     has_foreign: bool = False
@@ -92,6 +93,9 @@ class Tracer:
         self.last_line: Line | None = None  # of an array operation
         self.host_steps: list[tuple[str, Line | None]] = []
         self.reports: list[Report] | None = [] if options.reports_kernels else None
+        self.followers: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # the calls to make at the end
+        # For each open `with_old_values`: by identity, a parameter or buffer that has been assigned, and its old value.
+        self.journals: list[dict[int, tuple[Expr, Lazy]]] = []
         self._tensors: dict[int, tuple[Expr, Tensor]] = {}  # of layers' parameters
         self._generators: dict[int, tuple[Any, Any]] = {}
 
@@ -355,6 +359,8 @@ class Tracer:
 
     def _can_be_plain(self) -> bool:
         """Whether plain would be right. `may_be_plain` asks whether it may be chosen for its cost."""
+        if self.options.is_never_plain:
+            return False
         return not (self.gives_tensors or self.is_chunked or open_marks.get() or self.has_no_data())
 
     def follow_errstate(self) -> None:
@@ -408,7 +414,7 @@ class Tracer:
     def close(self) -> None:
         """Let go of the user's objects. A generator that outlives the call finds no tracer, and runs as it is."""
         vars(self).update(entry=None, own=Own(), outside_cells={}, _tensors={}, _generators={}, originals={})
-        vars(self).update(recording=None, work=None, effects=None, attempt=None)
+        vars(self).update(recording=None, work=None, effects=None, attempt=None, followers=[])
 
     # What expressions call, and what the parts of the tracer ask of each other
 
@@ -447,6 +453,11 @@ class Tracer:
     def note_write(self, base: Expr) -> None:
         self.work.memories.note_write(base)
         self.attempt.journal.append((base, base._node))
+        if self.journals and (memory := self.work.memories.of(base)):
+            for owner in [owner for owner, tensor in self._tensors.values() if tensor is memory.owner]:
+                old = self.work.new_lazy(mutation.Array(base._node), is_dsl=True, is_dense=True)
+                for journal in self.journals:
+                    journal.setdefault(id(owner), (owner, old))
 
     def write_count(self, owner: Expr) -> int:
         return self.work.memories.write_counts[id(cast(Any, owner)._tensor)]
@@ -456,6 +467,9 @@ class Tracer:
     ) -> None:
         if self.attempt is not None:
             self.attempt.requirements.append(Requirement(holds, error, checked_by, indices))
+
+    def trusts_indices(self) -> bool:
+        return self.attempt is not None and self.attempt.stays_in_range()
 
     def call_back(self, function: Callable[..., Any], *arrays: Expr) -> Any:
         result = self.call(function, *[self.work.new_lazy(x, is_dsl=True, is_dense=True) for x in arrays])

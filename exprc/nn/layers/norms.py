@@ -11,10 +11,12 @@ from exprc import ComputeEngine, InitSpec, dsl, stop_gradient
 from exprc.dsl import Expr
 from exprc.errors import ArgumentError, ShapeError
 from exprc.nn import formulas
+from exprc.nn.finite import everywhere
 from exprc.nn.kinds import dtype_of
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module
 from exprc.nn.parameter import new_buffer, new_parameter, update
+from exprc.tracing.journal import is_journaled
 
 
 class LayerNorm(Module):
@@ -107,9 +109,12 @@ class BatchNorm(Module):
         variance = ((x - mean[channels]) ** 2).mean(axes)
         batch = (self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))
         changes = [(old, (1 - self.momentum) * old + self.momentum * stop_gradient(new)) for old, new in batch]
-        if self._profile and self._profile.needs_loss_scaling:  # a step that overflows is skipped
-            changes = [(old, dsl.select(dsl.isfinite(new), new, old)) for old, new in changes]
-        update(*changes, (self.num_batches_tracked, self.num_batches_tracked + 1))
+        count_change = self.num_batches_tracked, self.num_batches_tracked + 1
+        if is_journaled():  # by a training step, which takes all of a bad batch's changes back
+            update(*changes, count_change)
+        else:
+            is_finite = everywhere([dsl.isfinite(new) for _, new in changes], dsl.leaf(True))
+            update(*[(old, dsl.select(is_finite, new, old)) for old, new in (*changes, count_change)])
         return mean, variance
 
 

@@ -113,6 +113,8 @@ def _known_call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: di
         return operations.build(tracer, function, *args, **kwargs)
     if role is Role.PREPARES:
         return _untraced(tracer, function, args, kwargs)
+    if role is Role.FOLLOWS:
+        return tracer.followers.append((function, args, kwargs))
     if role is Role.READS:
         if tracer.effects.pending or any(x in tracer.own for x in args):
             tracer.barrier("it looks through a layer or an optimizer after storing to outside state")

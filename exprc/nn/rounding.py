@@ -1,0 +1,53 @@
+"""How an optimizer keeps values in 16 bits without losing the small changes that it makes to them."""
+
+from typing import Any
+
+import numpy as np
+
+from exprc import dsl
+from exprc.dsl import Expr
+
+# In float16 most remainders would be subnormal. Times this, that of the largest float16 still fits.
+_FLOAT16_GAIN = 2.0**11
+_LARGEST_FLOAT16 = 65504.0
+_GOLDEN_STEP = 40503  # 2**16 over the golden ratio, whose multiples spread the most evenly
+
+
+def is_narrow(x: Any) -> bool:
+    return bool(x.dtype.itemsize < 4)
+
+
+def wide(x: Any) -> Expr:
+    return dsl.leaf(x) * np.float32(1) if is_narrow(x) else dsl.leaf(x)  # a promotion, which does not round
+
+
+def remainder_of(weight: Expr, rounded_to: np.dtype[Any], kept_in: np.dtype[Any]) -> Expr:
+    """What rounding the weight loses, as `restored` takes it."""
+    lost = weight - wide(weight.astype(rounded_to))
+    return (lost * _FLOAT16_GAIN).clip(-_LARGEST_FLOAT16, _LARGEST_FLOAT16) if kept_in == np.float16 else lost
+
+
+def restored(parameter: Expr, remainder: Expr) -> Expr:
+    """The weight from before it was rounded.
+
+    A remainder that would not round away belongs to a weight that the user has since overwritten, and is dropped.
+    """
+    weight, lost = wide(parameter), wide(remainder) * (1 / _FLOAT16_GAIN if remainder.dtype == np.float16 else 1)
+    # A narrow remainder is rounded too, perhaps up to a tie, which is no sign of that.
+    tested = weight + (lost * (1 - 2**-8) if is_narrow(remainder) else lost)
+    return weight + dsl.select(tested.astype(parameter.dtype) == parameter, lost, 0)
+
+
+def dithered(x: Expr, dtype: np.dtype[Any], steps: Expr) -> Expr:
+    """`x` as one of its two neighbours in a narrow type, the nearer more often, so that it is right on average.
+
+    Always taking the nearer would stall a moving average, whose change in one step is below that type's precision. The
+    choice follows from the count of steps, so a run can be repeated and resumed.
+    """
+    if dtype.itemsize >= 4:
+        return x
+    threshold = (((steps & 0xFFFF).astype(np.uint32) * _GOLDEN_STEP) & 0xFFFF).astype(np.float32) * 2.0**-16
+    nearer = x.astype(dtype)
+    error = x - wide(nearer)
+    other: Any = np.nextafter(nearer, dsl.select(error > 0, np.inf, -np.inf).astype(dtype))
+    return dsl.select(abs(error) > threshold * abs(wide(other) - wide(nearer)), other, nearer)
