@@ -25,7 +25,7 @@ Owner = TypeVar("Owner")
 # What exprc imports besides the standard library. A program's own import is not waited for, as it may never end.
 PACKAGES = {"exprc", "numpy", "ml_dtypes", "platformdirs", "threadpoolctl", "dask"}
 PACKAGES |= {"llvmlite", "vulkan", "kp", "pyshaderc"}
-PACKAGES |= {"safetensors", "tokenizers", "huggingface_hub"}
+PACKAGES |= {"safetensors", "tokenizers", "huggingface_hub", "chardet"}
 # Far longer than any such import. It ends the wait for one that needs a lock which the forking thread holds.
 LONGEST_WAIT_SECONDS = 60
 SECONDS_BETWEEN_TRIES = 0.001
