@@ -19,6 +19,7 @@ plan_observers: list[Callable[[Any], None]] = []
 @dataclass(frozen=True)
 class Settings:
     threads: int | None
+    openmp_threads: int | None
     cpu_target: str | None
     vulkan_device: str | None
     debug: frozenset[str]
@@ -42,6 +43,7 @@ def read_settings(strict: bool | None = None, precision: str | None = None) -> S
     megabytes = _count("EXPRC_CACHE_MB", least=0)
     return Settings(
         threads=_count("EXPRC_NUM_THREADS"),
+        openmp_threads=_openmp_threads(),
         cpu_target=_text("EXPRC_CPU_TARGET") or None,
         vulkan_device=_text("NN_VULKAN_DEVICE") or None,
         debug=_debug_topics(),
@@ -110,6 +112,15 @@ def _count(name: str, least: int = 1) -> int | None:
     if text and not (text.isdecimal() and int(text) >= least):
         raise ArgumentError("bad-environment", f"{name} is {text!r}; it must be a whole number from {least} up.")
     return int(text) if text else None
+
+
+def _openmp_threads() -> int | None:
+    """OMP_NUM_THREADS has a count for each level of nesting. It is set for other programs too, so none is refused."""
+    try:
+        outermost = int(_text("OMP_NUM_THREADS").partition(",")[0])
+    except ValueError:
+        return None
+    return outermost if outermost > 0 else None
 
 
 def _switch(name: str) -> bool:

@@ -49,10 +49,13 @@ def _cpu() -> dict[str, str]:
         if error.code != "unsupported-platform":
             raise
         return {"CPU target": f"none: {error.message}"}
+    settings = read_settings()
+    follows_openmp = settings.openmp_threads and not settings.threads
+    origin = "from OMP_NUM_THREADS; override" if follows_openmp else "set"
     return {
         "CPU target": f"{engine.target} (set with EXPRC_CPU_TARGET)",
         "Runnable targets": ", ".join(target.name for target in host_targets()),
-        "Threads": f"{engine.threads}, on {usable_cpus()} usable CPUs (set with EXPRC_NUM_THREADS)",
+        "Threads": f"{engine.threads}, on {usable_cpus()} usable CPUs ({origin} with EXPRC_NUM_THREADS)",
     }
 
 

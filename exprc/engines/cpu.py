@@ -35,8 +35,9 @@ from exprc.ir.types import Shape, dense_strides
 class CpuEngine(ComputeEngine):
     """Runs expressions as vectorised, threaded machine code.
 
-    `threads` defaults to EXPRC_NUM_THREADS, else the CPUs that this process may use. `target` is "x86-64-v2",
-    "x86-64-v3", "x86-64-v4" or "aarch64", and defaults to EXPRC_CPU_TARGET, else the best that this CPU runs.
+    `threads` defaults to EXPRC_NUM_THREADS, else OMP_NUM_THREADS, else the CPUs that this process may use. `target` is
+    "x86-64-v2", "x86-64-v3", "x86-64-v4" or "aarch64", and defaults to EXPRC_CPU_TARGET, else the best that this CPU
+    runs.
 
     A `strict` engine runs only kernels from registries; the default is NN_STRICT_CLOSED_WORLD. `precision="native"`
     allows float16 arithmetic, which no CPU target has.
@@ -112,6 +113,7 @@ class _CpuBackend(Backend):
     def __init__(self, target: Target, threads: int, settings: Settings) -> None:
         self.store = KernelStore(settings)
         self.loader = Loader(self.store, target, threads, "time" in settings.debug)
+        thread_control.count_in(self.loader)
 
     def allocate(self, shape: Shape, dtype: DType) -> NDArray[Any]:
         empty = Plan(Call((), (None,)), (), (Layout(dtype, shape, dense_strides(shape)),), (), (), 0, ())

@@ -1,14 +1,32 @@
-"""Lets threadpoolctl see and limit the CPU engines' threads."""
+"""How many threads a CPU engine has by default, and how threadpoolctl sees and limits them."""
+
+import weakref
 
 import threadpoolctl
 
+from exprc import config
 from exprc.codegen_cpu.runtime.native import Runtime
 from exprc.codegen_cpu.runtime.threads import MAX_THREADS
-from exprc.config import Settings, read_settings, usable_cpus
+from exprc.engines.cpu_program import Loader
+
+_loaders: weakref.WeakKeyDictionary[Loader, None] = weakref.WeakKeyDictionary()  # one for each engine that lives
 
 
-def default_threads(settings: Settings) -> int:
-    return settings.threads or min(usable_cpus(), MAX_THREADS)
+def default_threads(settings: config.Settings) -> int:
+    return settings.threads or min(settings.openmp_threads or config.usable_cpus(), MAX_THREADS)
+
+
+def count_in(loader: Loader) -> None:
+    """Have threadpoolctl report this engine's threads."""
+    _loaders[loader] = None
+
+
+class _Unlimited(int):
+    """The number of threads while no limit is set.
+
+    threadpoolctl ends a limit by setting the number that it read before. Only its type tells that from a new limit
+    of the same number, which must also hold for a larger engine that is made later.
+    """
 
 
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
@@ -18,13 +36,15 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
     filename_prefixes = ("_multiarray_umath",)
 
     def get_num_threads(self) -> int:
-        return default_threads(read_settings()) if Runtime.thread_limit == MAX_THREADS else Runtime.thread_limit
+        """The limit, or else the most threads that any engine uses, a default one included."""
+        if Runtime.thread_limit is not None:
+            return Runtime.thread_limit
+        loaders = [reference() for reference in _loaders.keyrefs()]  # a copy, as another thread may be adding one
+        counts = [loader.threads for loader in loaders if loader]
+        return _Unlimited(max([default_threads(config.read_settings()), *counts]))
 
     def set_num_threads(self, num_threads: int) -> None:
-        """The default lifts the limit, because that is how the end of a `with` block restores it."""
-        Runtime.limit_threads(
-            MAX_THREADS if num_threads == default_threads(read_settings()) else max(min(num_threads, MAX_THREADS), 1)
-        )
+        Runtime.limit_threads(None if isinstance(num_threads, _Unlimited) else max(min(num_threads, MAX_THREADS), 1))
 
     def get_version(self) -> None:
         """It would be that library's."""

@@ -20,6 +20,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_settings_come_from_arguments_then_the_environment(monkeypatch):
     baseline, best = host_targets()[0].name, host_targets()[-1].name
     monkeypatch.delenv("EXPRC_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("EXPRC_CPU_TARGET", raising=False)
     assert (CpuEngine().threads, CpuEngine().target, CpuEngine().device()) == (usable_cpus(), best, Device.CPU)
     monkeypatch.setenv("EXPRC_NUM_THREADS", " 3 ")

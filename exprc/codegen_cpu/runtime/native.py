@@ -39,14 +39,14 @@ def runtime_source(target: Target) -> str:
 class Runtime:
     _only: ClassVar["Runtime | None"] = None
 
-    thread_limit: ClassVar[int] = MAX_THREADS
+    thread_limit: ClassVar[int | None] = None
 
     @classmethod
-    def limit_threads(cls, count: int) -> None:
-        """For every engine, from the next kernel on."""
+    def limit_threads(cls, count: int | None) -> None:
+        """For every engine, from the next kernel on. None lifts the limit."""
         cls.thread_limit = count
         if cls._only:
-            cls._only._thread_limit.value = count
+            cls._only._thread_limit.value = count or MAX_THREADS
 
     @classmethod
     def of_process(cls, code: bytes) -> "Runtime":
@@ -62,7 +62,7 @@ class Runtime:
         ctypes.memmove(library.address("imports"), struct.pack(f"{IMPORTS.words}Q", *_imports()), 8 * IMPORTS.words)
         self._pool = (ctypes.c_int64 * POOL.words).from_address(library.address("pool"))
         self._thread_limit = ctypes.c_int64.from_address(library.address("thread_limit"))
-        self._thread_limit.value = self.thread_limit
+        self._thread_limit.value = self.thread_limit or MAX_THREADS
         self._method = _MethodDefinition(b"launch", library.address("launch"), _METH_FASTCALL, None)
         self._new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
             ("PyCFunction_NewEx", ctypes.pythonapi)

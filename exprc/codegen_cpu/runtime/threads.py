@@ -51,6 +51,10 @@ def _globals(function: Function) -> tuple[Fields, Fields]:
     return _JOB.at(function.symbol("job")), _STATE.at(function.symbol("state"))
 
 
+def _limit(function: Function) -> Fields:
+    return _LIMIT.at(function.symbol("thread_limit"))
+
+
 def _pthread(function: Function, name: str, *symbols: str | None) -> None:
     arguments = [function.symbol(symbol) if symbol else function.constant(POINTER, 0) for symbol in symbols]
     function.call(I32, f"pthread_{name}", *arguments)
@@ -95,8 +99,9 @@ def _write_worker(function: Function) -> None:
     with function.repeat(seen) as forever:
         forever(thread > 0)
         spins = Variable(thread.like(0))
+        is_wanted = thread < _observe(_limit(function), "most")  # one that a limit leaves out must not spin
         with function.repeat(spins) as proceed_if:
-            proceed_if(nothing_new() & (spins.value < SPINS_BEFORE_SLEEP))
+            proceed_if(is_wanted & nothing_new() & (spins.value < SPINS_BEFORE_SLEEP))
             _spin(function, spins)
         with function.when(nothing_new()):
             _pthread(function, "mutex_lock", "mutex")
@@ -117,7 +122,7 @@ def _write_worker(function: Function) -> None:
 def _write_run_step(function: Function) -> None:
     record, arguments, frame, scratch = function.parameters
     step, (job, state) = STEP.at(record), _globals(function)
-    tasks, threads = step["tasks"], smaller(step["threads"], _LIMIT.at(function.symbol("thread_limit"))["most"])
+    tasks, threads = step["tasks"], smaller(step["threads"], _limit(function)["most"])
     # A caller that finds the pool taken by another works alone.
     with function.when(threads > 1), function.when(_atomic("xchg", state, "busy", 1).equals(0)):
         _start_workers(function, state, threads - 1)
