@@ -43,7 +43,7 @@ def anchor(*args: Any, grad: bool = False, **kwargs: Any) -> Callable[[Target], 
     """Declare a call of a function, a layer, or a layer's class or method, which is given back unchanged.
 
     Each array is a `Spec`, and other arguments are passed as they are. Several anchors declare several branches.
-    With `grad`, its gradients are declared too.
+    With `grad`, its gradients are declared too. The layers that the call uses are scanned in training and eval mode.
     """
     if len(args) == 1 and callable(args[0]) and not kwargs:
         raise DTypeError("bad-anchor", "anchor needs the arguments first, as in @exprc.anchor(exprc.Spec((8, 64))).")

@@ -7,6 +7,7 @@ import inspect
 import itertools
 import sys
 import traceback
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from exprc.errors import RegistryError
 from exprc.ir.dtypes import as_dtype
 from exprc.ir.plan import Launch, Plan
 from exprc.passes.widening import widened
+from exprc.scan import modes
 from exprc.scan.backward import run_gradients
 from exprc.scan.dry import DryEngine
 
@@ -93,12 +95,12 @@ def _scan_source(findings: Findings, source: str, dtypes: Sequence[str]) -> None
     _imported_anchors.extend(declared)
     own = [x for x in _imported_anchors if _owner(x).__module__.partition(".")[0] == module.__name__.partition(".")[0]]
     for anchor in {id(x): x for x in (*declared, *own)}.values():
-        place = f"{_owner(anchor).__module__}.{_owner(anchor).__qualname__}"
+        place = _place(anchor)
         for dtype in dict.fromkeys([*dtypes, *NARROW]):
             is_asked = dtype in dtypes
             activity = f"tracing {place}" + f" in {dtype}" * (dtype != "float32")
             with findings.watching(place, not is_asked), _blaming(activity), _ignoring_errors(not is_asked):
-                _dry_run(anchor, dtype)
+                _dry_run(anchor, dtype, is_asked)
     if not (colon or declared or own):
         raise RegistryError(
             "nothing-to-scan",
@@ -114,6 +116,10 @@ _imported_anchors: list[Anchor] = []
 
 def _owner(anchor: Anchor) -> Any:
     return anchor.target if hasattr(anchor.target, "__qualname__") else type(anchor.target)
+
+
+def _place(anchor: Anchor) -> str:
+    return f"{_owner(anchor).__module__}.{_owner(anchor).__qualname__}"
 
 
 @contextlib.contextmanager
@@ -159,9 +165,29 @@ def _imported(where: str) -> ModuleType:
     return module
 
 
-def _dry_run(anchor: Anchor, dtype: str) -> None:
-    """`dtype` stands in for float32. A length of 1 can change where kernels are cut, so each is also tried at 1."""
-    engine, values = DryEngine(), list[Any]()
+def _dry_run(anchor: Anchor, dtype: str, is_asked: bool) -> None:
+    """In the mode that its layers are in, and then in the others. `dtype` stands in for float32."""
+    engine = DryEngine()
+    token = default_engine.set(engine)
+    try:
+        function = _callable(anchor.target, {"engine": engine, "dtype": as_dtype(dtype).numpy})
+        _trace(anchor, function, engine, dtype)
+        models = modes.models_within_reach(function, anchor.args, anchor.kwargs)  # after a call, which may build one
+        with modes.keeping_modes(models):
+            for mode in modes.other_modes(models):
+                try:
+                    _trace(anchor, function, engine, dtype)
+                except Exception as error:  # a layer may take other arguments in this mode, which another anchor gives
+                    if is_asked:
+                        why = f"{type(error).__name__}: {error}"
+                        warnings.warn(f"an anchor of {_place(anchor)} is left out in {mode} mode: {why}", stacklevel=1)
+    finally:
+        default_engine.reset(token)
+
+
+def _trace(anchor: Anchor, function: Any, engine: DryEngine, dtype: str) -> None:
+    """A length of 1 can change where kernels are cut, so each is also tried at 1."""
+    values = list[Any]()
     structure = trees.flatten((anchor.args, anchor.kwargs), values)
     lengths = sorted({length for value in values if isinstance(value, Spec) for length in value.shape if length > 1})
 
@@ -173,22 +199,17 @@ def _dry_run(anchor: Anchor, dtype: str) -> None:
         tensor = engine.create_tensor(shape, dtype=stored, init=InitSpec.uninitialized())
         return np.zeros(shape, tensor.dtype) if as_array else tensor
 
-    token = default_engine.set(engine)
-    try:
-        function = _callable(anchor.target, {"engine": engine, "dtype": as_dtype(dtype).numpy})
-        for count in range(len(lengths) + 1 if len(lengths) <= MOST_LENGTHS_TRIED else 2):
-            for ones in itertools.combinations(lengths, count):
-                args, kwargs = trees.unflatten(structure, iter([given(value, ones) for value in values]))
-                with _ignoring_errors(bool(ones)):
-                    jit(function, engine=engine)(*args, **kwargs)
-                    if anchor.grad:
-                        run_gradients(engine, function, args, kwargs)
-                # For NumPy's arrays a result may be a view or be laid out in another order, which takes other kernels.
-                args, kwargs = trees.unflatten(structure, iter([given(value, ones, True) for value in values]))
-                with _ignoring_errors(is_a_guess=True):
-                    jit(function, engine=engine)(*args, **kwargs)
-    finally:
-        default_engine.reset(token)
+    for count in range(len(lengths) + 1 if len(lengths) <= MOST_LENGTHS_TRIED else 2):
+        for ones in itertools.combinations(lengths, count):
+            args, kwargs = trees.unflatten(structure, iter([given(value, ones) for value in values]))
+            with _ignoring_errors(bool(ones)):
+                jit(function, engine=engine)(*args, **kwargs)
+                if anchor.grad:
+                    run_gradients(engine, function, args, kwargs)
+            # For NumPy's arrays a result may be a view or be laid out in another order, which takes other kernels.
+            args, kwargs = trees.unflatten(structure, iter([given(value, ones, True) for value in values]))
+            with _ignoring_errors(is_a_guess=True):
+                jit(function, engine=engine)(*args, **kwargs)
 
 
 def _callable(target: Any, offered: dict[str, Any]) -> Any:
