@@ -10,6 +10,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from exprc.chunked.declared import Declared, checked, rechunked
 from exprc.chunked.formula import Formula, Line, Recipe
 from exprc.chunked.tasks import Chunks, Tasks
 from exprc.errors import DTypeError
@@ -27,7 +28,7 @@ def chunked_results(roots: Sequence[Node], recipe: Recipe) -> list[Any]:
     """A lazy array for each root. The leaves hold arrays, Dask's or not, and numbers."""
     results = prepare(roots)
     cutter = _Cutter(topological(results), recipe)
-    return [cutter.computed(root, root.dtype) for root in results]
+    return [cutter.result(root) for root in results]
 
 
 def _refined(length: int, cuts: Sequence[Chunks]) -> Chunks:
@@ -64,7 +65,12 @@ class _Cutter:
                 else:
                     costly.add(node)
 
-    def computed(self, node: Node, dtype: DType) -> Any:
+    def result(self, node: Node) -> Any:
+        """One that no kernel makes is checked too, because `np.floor` of declared integers has left no node."""
+        array = self._computed(node, node.dtype)
+        return checked(array) if node.step.is_input or isinstance(node.operation, ir.Slice) else array
+
+    def _computed(self, node: Node, dtype: DType) -> Any:
         if node in self._arrays and self._arrays[node].dtype == dtype.numpy:
             return self._arrays[node]
         grid = self._chunks[node]
@@ -84,11 +90,11 @@ class _Cutter:
 
     def _stored(self, node: Node, must: bool) -> Any:
         if must and node not in self._arrays:
-            self._arrays[node] = self.computed(node, node.dtype.arithmetic)
+            self._arrays[node] = self._computed(node, node.dtype.arithmetic)
         return self._arrays.get(node)
 
     def _wide(self, node: Node) -> Any:
-        return self.computed(node, node.dtype.arithmetic)
+        return self._computed(node, node.dtype.arithmetic)
 
     def _along(self, node: Node, axis: int) -> Chunks:
         pairs = zip(node.operands, operand_axes(node, axis) or (), strict=False)
@@ -120,11 +126,11 @@ class _Cutter:
             case ir.Slice(parts):
                 return self._wide(operands[0])[_key(parts)]
             case ir.Concat(axis):
-                return da.concatenate([self._wide(piece) for piece in operands], axis)
+                return da.concatenate([checked(self._wide(piece)) for piece in operands], axis)
             case ir.Reshape(shape):
-                return _reshaped(self._wide(operands[0]), shape)
+                return _reshaped(checked(self._wide(operands[0])), shape)
             case ir.Scatter((ir.Slice(parts),), False):
-                return _assigned(self._wide(operands[0]), parts, self._wide(operands[1]))
+                return _assigned(checked(self._wide(operands[0])), parts, checked(self._wide(operands[1])))
             case ir.Scatter():
                 raise _refusal("an assignment through anything but one plain subscript")
         return None  # a gather, a fold or another scan, whose tasks take those axes whole
@@ -159,7 +165,8 @@ class _Cutter:
         dtype, axes = as_dtype(partials.dtype), tuple(range(rank, partials.ndim))
         lines = Line(ir.Input((), dtype), blocks=(0,)), Line(ir.Reduce(op, axes), (0,))
         kept = Line(ir.Rearrange((*range(rank), *[None] * len(axes))), (1,))
-        combine, finish = (Formula(each, dtype, self._recipe) for each in ((*lines, kept), lines))
+        declared = Declared(partials.dtype, (None,) * partials.ndim)
+        combine, finish = (Formula(each, dtype, self._recipe, (declared,)) for each in ((*lines, kept), lines))
         meta = np.empty((0,) * rank, dtype.numpy)
         return da.reduction(
             partials, _unchanged, finish, axes, False, dtype.numpy, combine=combine, name="exprc-merge", meta=meta
@@ -208,7 +215,7 @@ def _assigned(base: Any, parts: Sequence[tuple[int, int, int] | int | None], val
 
 
 def _without_empty_chunks(array: Any) -> Any:
-    return array.rechunk(tuple([_refined(sum(chunks), [chunks]) for chunks in array.chunks]))
+    return rechunked(array, tuple([_refined(sum(chunks), [chunks]) for chunks in array.chunks]))
 
 
 def _reshaped(array: Any, shape: tuple[int, ...]) -> Any:

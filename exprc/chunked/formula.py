@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from exprc.chunked.declared import Declared, plain_chunk
 from exprc.engines.cpu import CpuEngine
 from exprc.engines.engine import ComputeEngine, reopened
 from exprc.engines.tensor import leaf_node
@@ -32,8 +33,10 @@ class Formula:
     lines: tuple[Line, ...]  # the last is the result
     dtype: DType
     recipe: Recipe
+    declared: tuple[Declared, ...]  # for each of the task's arguments
 
-    def __call__(self, *blocks: Any, **_: Any) -> Any:
+    def __call__(self, *chunks: Any, **_: Any) -> Any:
+        blocks = [each.conformed(plain_chunk(chunk)) for each, chunk in zip(self.declared, chunks, strict=True)]
         # Dask runs a task on each core.
         engine = self.recipe() if self.recipe else reopened(CpuEngine, 1)
         nodes: list[Node] = []
@@ -47,7 +50,7 @@ class Formula:
 def _node(line: Line, operands: list[Node], blocks: list[Any]) -> Node:
     match line.operation:
         case ir.Input(_, dtype):
-            return promote_to(leaf_node(np.asanyarray(blocks[0])), dtype)
+            return promote_to(leaf_node(blocks[0]), dtype)
         case ir.Parameter():
             return Node(checked_step(line.operation), (), line.number)
         case ir.Index(_, weak) if blocks[0] is not None:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 
+from exprc.chunked.declared import Declared, checked, rechunked
 from exprc.chunked.formula import Formula, Line, Recipe
 from exprc.ir import operations as ir
 from exprc.ir.dtypes import DType
@@ -19,6 +20,7 @@ Chunks: TypeAlias = tuple[int, ...]  # the lengths along one axis
 # For each axis of a node: the axis of the grid of tasks that it moves with, or None if a task takes all of it.
 Labels: TypeAlias = tuple[int | None, ...]
 _Key: TypeAlias = tuple[Node, Labels]
+_FOR_ANY_SHAPE = (ir.Input, ir.Parameter, ir.Elementwise, ir.Cast, ir.Rearrange)
 
 
 class Tasks:
@@ -55,16 +57,27 @@ class Tasks:
             if len(self._grid[axis]) > 1:
                 self._places_along(axis)
         moved = {label for _, labels in self._arguments for label in labels}
+        arguments = self._arguments
+        if shrunk or self._places:  # a count or an index then relies on each chunk's own declared lengths
+            arguments = [(checked(array), labels) for array, labels in arguments]
         return da.blockwise(
-            Formula(tuple(self._lines), dtype, self._recipe),
+            Formula(tuple(self._lines), dtype, self._recipe, self._declarations()),
             axes,
-            *itertools.chain(*self._arguments),
+            *itertools.chain(*arguments),
             token="exprc",
             adjust_chunks={axis: (1,) * len(self._grid[axis]) if axis in shrunk else self._grid[axis] for axis in axes},
             new_axes={axis: self._grid[axis] for axis in axes if axis not in moved},
             align_arrays=False,
             concatenate=True,
             meta=np.empty((0,) * len(axes), dtype.numpy),
+        )
+
+    def _declarations(self) -> tuple[Declared, ...]:
+        """What every task can check for itself: each argument's dtype, and the lengths of the axes it takes whole."""
+        has_any_shape = all(isinstance(line.operation, _FOR_ANY_SHAPE) for line in self._lines)
+        return tuple(
+            Declared(array.dtype, tuple([None if has_any_shape or len(x) > 1 else x[0] for x in array.chunks]))
+            for array, _ in self._arguments
         )
 
     def _argument(self, array: Any, labels: Labels) -> int:
@@ -81,8 +94,8 @@ class Tasks:
         node, labels = key
         cut = [operand_axes(node, axis) for axis, label in enumerate(labels) if label is not None]
         if (array := self._stored(node, None in cut)) is not None:
-            chunks = tuple([-1 if label is None else self._grid[label] for label in labels])
-            return self.read(array.rechunk(chunks), labels, node.dtype)
+            chunks = tuple([(n,) if x is None else self._grid[x] for n, x in zip(array.shape, labels, strict=True)])
+            return self.read(rechunked(array, chunks), labels, node.dtype)
         operands = []
         for number, operand in enumerate(node.operands):
             moved = {axes[number]: x for axes, x in zip(cut, [x for x in labels if x is not None], strict=True) if axes}

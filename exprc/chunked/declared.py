@@ -1,0 +1,76 @@
+"""Holds chunks to what their Dask array declares.
+
+Dask takes a declared dtype and shape on trust, and kernels are planned from them before any chunk exists.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exprc.engines.tensor import plain_array
+from exprc.errors import DTypeError, ShapeError
+
+
+class Declared(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]  # None where nothing relies on the length
+
+    def conformed(self, chunk: Any) -> Any:
+        """The chunk in the declared dtype, and still of its own type."""
+        chunk = chunk if isinstance(getattr(chunk, "dtype", None), np.dtype) else plain_chunk(chunk)
+        lengths = zip(self.shape, chunk.shape, strict=False)
+        if len(chunk.shape) != len(self.shape) or any(wanted not in (None, length) for wanted, length in lengths):
+            wanted = ", ".join("any" if length is None else str(length) for length in self.shape)
+            raise ShapeError(
+                "chunk-shape",
+                f"a Dask array has a chunk of shape {chunk.shape} where it declares ({wanted}). Give the true chunks= "
+                "to the map_blocks that made it, or call compute_chunk_sizes() on it.",
+            )
+        if chunk.dtype == self.dtype:
+            return chunk
+        if not _holds(self.dtype, chunk):
+            raise DTypeError(
+                "chunk-dtype",
+                f"a Dask array that declares {self.dtype} has a chunk of {chunk.dtype}. Give dtype='{chunk.dtype}' to "
+                f"the map_blocks or from_delayed that made it, or convert chunks there with astype('{self.dtype}').",
+            )
+        return chunk.astype(self.dtype)
+
+
+def _holds(dtype: np.dtype[Any], chunk: Any) -> bool:
+    """A narrower type is refused even for values that fit, because what is computed from them may not."""
+    if 0 in chunk.shape:
+        return True
+    if not np.can_cast(chunk.dtype, dtype):
+        return False
+    # NumPy calls it safe to round a 64-bit integer to float64.
+    return not (chunk.dtype.kind in "iu" and dtype.kind == "f") or max(-int(chunk.min()), int(chunk.max())) <= 2**53
+
+
+def plain_chunk(chunk: Any) -> NDArray[Any]:
+    """The chunk for a kernel, unless it would lose its meaning there."""
+    try:
+        array = plain_array(chunk)
+    except DTypeError:
+        array = None
+    if array is None or (array.dtype == object and not isinstance(chunk, np.ndarray)):
+        raise DTypeError(
+            "unsupported-array",
+            f"a Dask array has a chunk that is a {type(chunk).__name__}, which would lose its meaning in a kernel. "
+            "Turn its chunks into plain NumPy arrays with map_blocks, or use it outside exprc.jit.",
+        )
+    return array
+
+
+def checked(array: Any) -> Any:
+    """The Dask array with a check of each chunk. Dask's `rechunk` would cast and cut a wrong one in silence."""
+    return array.map_blocks(_checked_chunk, dtype=array.dtype, meta=array._meta, token="exprc-check")
+
+
+def _checked_chunk(chunk: Any, block_info: Any = None) -> Any:
+    return Declared(block_info[None]["dtype"], block_info[None]["chunk-shape"]).conformed(chunk)
+
+
+def rechunked(array: Any, chunks: tuple[tuple[int, ...], ...]) -> Any:
+    return array if array.chunks == chunks else checked(array).rechunk(chunks)
