@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from exprc.array.expr import Expr
 from exprc.array.protocol import PlainCall, plain_call
@@ -46,7 +47,8 @@ def as_arrays(result: Any, has_foreign: bool, depth: int = 0) -> Any:
     if issubclass(kind, Expr):
         return np.asarray(result)[()]
     if has_foreign and libraries.library_of(result):
-        return array[()] if type(array := libraries.to_numpy(result)) is np.ndarray else array
+        array = libraries.to_numpy(result)
+        return _with_exact_integers(array, result)[()] if type(array) is np.ndarray else array
     if depth == MAX_DEPTH or not (kind is list or kind is dict or issubclass(kind, tuple)):
         return result
     items = list(result.values() if kind is dict else result)
@@ -58,3 +60,14 @@ def as_arrays(result: Any, has_foreign: bool, depth: int = 0) -> Any:
     if kind is dict:
         return dict(zip(result, converted, strict=True))
     return kind._make(converted) if hasattr(kind, "_make") else kind(converted)
+
+
+def _with_exact_integers(array: NDArray[Any], source: Any) -> NDArray[Any]:
+    """pandas makes floats of integers that stand beside floats or gaps. If that rounds one, this gives objects."""
+    if libraries.library_of(source) != "pandas" or array.dtype.kind not in "fc":
+        return array
+    dtypes = source.dtypes if source.ndim == 2 else [source.dtype]
+    if all(dtype.kind == "f" for dtype in dtypes) or not (is_large := abs(array) >= 2**53).any():
+        return array
+    exact: NDArray[Any] = source.astype(object).to_numpy(copy=True)
+    return array if (exact[is_large] == array[is_large].astype(object)).all() else exact

@@ -136,6 +136,20 @@ def test_a_captured_table_or_series_is_read_on_every_call(kind):
     assert_same(compiled(np.ones(3)), [0.5, 0.2, 0.3])
 
 
+@pytest.mark.parametrize(
+    ("labelled", "expected"),
+    [
+        (pd.DataFrame({"id": [2**60 + 1, 3], "price": [0.5, 1.5]}), np.array([[2**60 + 1, 0.5], [3, 1.5]], object)),
+        (pd.DataFrame({"a": np.uint64([2**63 + 1]), "b": [-1]}), np.array([[2**63 + 1, -1]], object)),
+        (pd.Series([-(2**60) - 1, None], dtype="Int64"), np.array([-(2**60) - 1, pd.NA], object)),
+        (pd.DataFrame({"id": [2**60, 3], "price": [0.5, 1e300]}), np.array([[2.0**60, 0.5], [3, 1e300]])),
+    ],
+)
+def test_a_result_keeps_every_digit_of_its_integers(labelled, expected):
+    result = jit(lambda x: x * 1)(labelled)
+    assert result.dtype == expected.dtype and result.tolist() == expected.tolist()
+
+
 def test_a_series_may_be_the_left_operand():
     series = pd.Series([1.0, 2])
     assert jit(lambda x: series - x)(np.ones(2)).tolist() == [0, 1]
