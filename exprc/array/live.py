@@ -14,7 +14,7 @@ from exprc.errors import ArgumentError
 from exprc.ir import operations as ir
 from exprc.ir.build import indexing
 from exprc.ir.build.elementwise import check_same_kind
-from exprc.ir.nodes import Node, make
+from exprc.ir.nodes import Node, make, topological
 
 # For each parameter that a gradient is taken for: the tracer, its version at the start, and its mark.
 _variables: ContextVar[Mapping[int, tuple[Tracer | None, int, Node]]] = ContextVar(
@@ -31,9 +31,9 @@ class Live(Expr):
         self._tensor = tensor
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Live":
-        twin = object.__new__(type(self))
+        twin = memo[id(self)] = object.__new__(type(self))
         twin._tensor = copy.deepcopy(self._tensor, memo)
-        getattr(twin, "__dict__", {}).update(getattr(self, "__dict__", {}))
+        getattr(twin, "__dict__", {}).update(copy.deepcopy(getattr(self, "__dict__", {}), memo))
         return twin
 
     @property
@@ -90,3 +90,8 @@ def as_variables(lives: Sequence[Live]) -> Iterator[None]:
         yield
     finally:
         _variables.reset(token)
+
+
+def tensors_in(expr: Expr) -> list[Tensor]:
+    """The tensors that a formula reads."""
+    return [node.value for node in topological([expr._node]) if isinstance(node.value, Tensor)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -14,12 +14,13 @@ from exprc.array.protocol import reads
 from exprc.dsl.gradients import call_with_backward
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.nn.kinds import is_float
+from exprc.nn.members import Holder, members, modules
 from exprc.nn.parameter import Name, Parameter, RandomCounter
 from exprc.nn.precision import PrecisionProfile, rounded
 
 
-class Module:
-    """Subclass it, keep parameters and modules in attributes (or in their lists and dicts), and define `forward`.
+class Module(Holder):
+    """Subclass it, keep parameters, buffers and modules in attributes (or in objects there), and define `forward`.
 
     It may also define `backward(gradient, *inputs)`, which gives a gradient or None for each input and then for each of
     `parameters()`.
@@ -62,7 +63,7 @@ class Module:
 
     @reads
     def _parameter_list(self) -> list[Parameter]:
-        return list({id(x): x for _, x in _members(self) if isinstance(x, Parameter)}.values())
+        return list({id(x): x for x in self._state().values() if isinstance(x, Parameter)}.values())
 
     def state_dict(self) -> dict[str, Tensor]:
         """The own tensors of parameters and buffers, not copies, by their dotted names."""
@@ -90,9 +91,8 @@ class Module:
             dsl.compute_into(engine, values, tensors)
 
     def train(self, mode: bool = True) -> Self:
-        for _, member in _members(self):
-            if isinstance(member, Module):
-                member.training = mode
+        for module in self._modules():
+            module.training = mode
         return self
 
     def eval(self) -> Self:
@@ -104,13 +104,13 @@ class Module:
             raise DTypeError(
                 "bad-precision", f"expected a profile such as nn.PrecisionProfile.float16(), not {profile!r}."
             )
-        for _, member in _members(self):
-            if isinstance(member, Module):
-                member._precision = profile
-            elif isinstance(member, Parameter) and is_float(member.dtype):
-                member._optimizer_dtype = profile.optimizer
-                if member.dtype != profile.param:
-                    member._tensor = member.data.engine.clone(member.data, dtype=profile.param)
+        for module in self._modules():
+            module._precision = profile
+        for parameter in self.parameters():
+            if is_float(parameter.dtype):
+                parameter._optimizer_dtype = profile.optimizer
+                if parameter.dtype != profile.param:
+                    parameter._tensor = parameter.data.engine.clone(parameter.data, dtype=profile.param)
         return self
 
     @property
@@ -120,43 +120,23 @@ class Module:
     def _stable(self, x: dsl.Expr) -> dsl.Expr:
         return x if (profile := self._profile) is None else rounded(x, profile.stable)
 
+    @reads
     def _modules(self) -> list[Module]:
-        return [x for _, x in _members(self) if isinstance(x, Module)]
+        return modules(self)
 
+    @reads
     def _state(self) -> dict[str, Live]:
         """Parameters and buffers, a shared one under each of its names."""
-        return {name: x for name, x in _members(self) if isinstance(x, Live)}
+        return {member.name: member.value for member in members(self) if isinstance(member.value, Live)}
 
     @reads
     def _variables(self) -> dict[str, Parameter]:
         """What `grad` and `gradcheck` differentiate: each parameter, under its first name."""
-        first = {id(x): name for name, x in reversed(self._state().items())}
-        return {
-            Name(name, x): x for name, x in self._state().items() if isinstance(x, Parameter) and first[id(x)] == name
-        }
-
-    def _attributes(self) -> Mapping[str, Any]:
-        return vars(self)
-
-
-def _members(value: Any, path: tuple[str, ...] = (), within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The modules and parameters under `value`, in the order that they were assigned."""
-    if id(value) in within:  # a reference back to an owner
-        return
-    if isinstance(value, Module | Live):
-        yield ".".join(path), value
-    items: Iterable[tuple[Any, Any]]
-    match value:
-        case Module():
-            items = value._attributes().items()
-        case dict():
-            items = value.items()
-        case list() | tuple():
-            items = enumerate(value)
-        case _:
-            items = ()
-    for key, item in items:
-        yield from _members(item, (*path, str(key)), (*within, id(value)))
+        first: dict[int, Name] = {}
+        for name, value, _ in members(self, is_whole=True):
+            if isinstance(value, Parameter) and id(value) not in first:
+                first[id(value)] = Name(name, value)
+        return {name: name.parameter for name in first.values()}
 
 
 def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:

@@ -1,5 +1,6 @@
 """`Parameter` and `Buffer`, and how layers create theirs."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ from exprc.errors import ArgumentError, DeviceError, DTypeError
 from exprc.nn.kinds import dtype_of, is_float
 
 _initialising = ContextVar("initialising", default=True)
+_parameters_of: "weakref.WeakKeyDictionary[Tensor, weakref.ref[Parameter]]" = weakref.WeakKeyDictionary()
 
 
 class Parameter(Live):
@@ -28,6 +30,7 @@ class Parameter(Live):
 
     def __init__(self, data: Tensor | dsl.Expr | ArrayLike, *, engine: ComputeEngine | None = None) -> None:
         super().__init__(_own_tensor(data, engine))
+        _parameters_of[self.data] = weakref.ref(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad":  # PyTorch's switch, which would be kept and ignored
@@ -36,6 +39,12 @@ class Parameter(Live):
 
     def __repr__(self) -> str:
         return f"Parameter(shape={self.shape}, dtype={self.dtype})"
+
+
+def is_abandoned(tensor: Tensor) -> bool:
+    """Whether it was made a parameter that no longer exists."""
+    parameter = _parameters_of.get(tensor)
+    return parameter is not None and parameter() is None
 
 
 class Name(str):
@@ -80,7 +89,8 @@ def _own_tensor(data: Tensor | dsl.Expr | ArrayLike, engine: ComputeEngine | Non
             raise DeviceError("wrong-engine", f"the tensor belongs to {data.engine!r}, and not to engine=.")
         return data
     if isinstance(data, dsl.Expr):
-        return dsl.compute(engine_or_shared(engine), data)
+        computed: Tensor = dsl.compute(engine_or_shared(engine), data)
+        return computed
     # Python's floats have no width of their own, and a float64 parameter would widen all that it meets.
     is_weak = not hasattr(data, "dtype") and dsl.leaf(data).dtype.kind == "f"
     return engine_or_shared(engine).from_matrix(data, np.float32 if is_weak else None)

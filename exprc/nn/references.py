@@ -1,0 +1,123 @@
+"""What any Python object refers to, found without running the object's own code.
+
+A reference is *named* if every run of the program finds it at the same place: an attribute, a key or an index. The
+rest, such as the items of a set or the variables of a closure, are whatever else the garbage collector sees.
+"""
+
+import dis
+import enum
+import functools
+import gc
+import logging
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import CodeType, FrameType, FunctionType, MappingProxyType, MemberDescriptorType, ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+References: TypeAlias = Iterable[tuple[Any, Any]]  # each is a key or a description, and what it leads to
+
+_VALUES = (int, float, str, type(None), bool, complex, bytes)
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+# The last ones belong to the whole program, and every model in the process could be reached from them.
+_DEAD_ENDS: tuple[type, ...] = (
+    *(*_VALUES, np.dtype, np.number, np.bool_, range, enum.Enum, weakref.ref, *weakref.ProxyTypes),
+    *(ModuleType, FrameType, CodeType, logging.Logger),
+)
+_SHALLOW = 4  # levels of containers, which is enough for a tokenizer's tables. It also ends a cycle
+
+
+def leads_nowhere(value: Any) -> bool:
+    """Containers of numbers and text are tested a whole level at a time, so a vocabulary costs little."""
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject
+    if type(value) not in _CONTAINERS:
+        return issubclass(type(value), _DEAD_ENDS)
+    level = [value]
+    for _ in range(_SHALLOW):
+        kinds = {*map(type, level := gc.get_referents(*level))}.difference(_VALUES)
+        if not kinds or kinds.difference(_CONTAINERS):
+            return not kinds
+    return False
+
+
+def is_exprcs(kind: type) -> bool:
+    return str(kind.__module__).startswith("exprc.")
+
+
+def named(value: Any) -> References:
+    kind = type(value)
+    if issubclass(kind, type | FunctionType):
+        return []
+    return [*_items(value), *attributes(value).items()]
+
+
+def unnamed(value: Any) -> References:
+    """It may repeat the named ones."""
+    kind = type(value)
+    if kind is FunctionType:
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        return [*variables_of(value), *vars(value).items(), *(("<a default>", x) for x in defaults)]
+    if issubclass(kind, type):
+        return [(name, x) for name, x in class_attributes(value) if not hasattr(type(x), "__get__")]
+    place = "<a key>" if issubclass(kind, dict) else f"<in a {kind.__name__}>"
+    return [("__class__", kind), *((place, x) for x in gc.get_referents(value))]
+
+
+def _items(value: Any) -> References:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict.items(value)
+    if kind is MappingProxyType:
+        return [*value.items()]
+    if issubclass(kind, np.ndarray):
+        return enumerate(np.asarray(value).ravel().tolist()) if value.dtype.hasobject else []
+    for sequence in (list, tuple, deque):
+        if issubclass(kind, sequence):
+            return enumerate(sequence.__iter__(value))
+    return []
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and its slots. The fields of a partial or of a bound method are slots."""
+    found = {}
+    for name, slot in _slots(type(value)):
+        with suppress(AttributeError):  # it is empty
+            found[name] = slot.__get__(value)
+    if type(value).__dictoffset__:
+        with suppress(AttributeError):
+            found.update(object.__getattribute__(value, "__dict__"))
+    return found
+
+
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    fields = [field for base in kind.__mro__[:-1] for field in vars(base).items()]
+    return [(name, x) for name, x in fields if type(x) is MemberDescriptorType and name != "__dict__"]
+
+
+def class_attributes(kind: type) -> Iterator[tuple[str, Any]]:
+    """Those that its author wrote, methods included."""
+    for base in kind.__mro__:
+        if base.__module__ != "builtins" and not is_exprcs(base):
+            yield from [(name, x) for name, x in vars(base).items() if name == "__call__" or name[:2] != "__"]
+
+
+def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The variables from outside that it uses. Functions of other files are left out, and so are whole libraries."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            yield f"<the variable {name}>", cell.cell_contents
+    for name in _global_names(function.__code__):
+        value = function.__globals__.get(name)
+        if type(value) is not FunctionType or value.__globals__ is function.__globals__:
+            yield f"<the global {name}>", value
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    own = [x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
+    inner = [name for x in code.co_consts if isinstance(x, CodeType) for name in _global_names(x)]
+    return tuple(dict.fromkeys(own + inner))
