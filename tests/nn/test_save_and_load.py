@@ -84,7 +84,8 @@ def test_tied_weights_take_only_equal_values(tmp_path):
 def test_format_1_opens_whole():
     model, optimizer = run(CpuEngine(), "master_weights")
     nn.load(path := Path(__file__).parent / "formats/1.safetensors", model, optimizer)
-    assert sorted(contents(model, optimizer)[0]) == sorted(array.tobytes() for array in load_file(path).values())
+    stored, skipped_counts = [array.tobytes() for array in load_file(path).values()], [bytes(4)] * 2
+    assert sorted(contents(model, optimizer)[0]) == sorted(stored + skipped_counts)
     assert optimizer.lr == 0.02 and np.isfinite(stepper(model, optimizer)(X, LABELS))
 
 
@@ -133,7 +134,7 @@ def test_a_wrong_file_is_named_and_changes_nothing(tmp_path, monkeypatch):
         with refused(ExprcError, code, message):
             nn.load(path, *target)
     with monkeypatch.context() as patch:
-        patch.setattr("exprc.nn.checkpoints.FORMAT", 2)
+        patch.setattr("exprc.nn.checkpoints.FORMAT", 3)
         nn.save(path, *run(engine))
     for where, code in ((path, "newer-format"), (tmp_path, "unreadable-file"), (tmp_path / "none", "unreadable-file")):
         with refused(ExprcError, code):
@@ -161,3 +162,16 @@ def test_loading_resets_state_that_was_made_since(tmp_path):
         step(X * 1e6, LABELS)
     nn.load(tmp_path / "start", *pair)
     assert_same([step(X, LABELS) for _ in range(4)], first)
+
+
+def test_a_row_of_skipped_steps_goes_on_in_a_resumed_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("exprc.nn.optimizer.MAX_SKIPPED_IN_A_ROW", 3)
+    model, bad = nn.Linear(4, 1, bias=False), [np.full((1, 4), np.nan, np.float32)]
+    first, second = (nn.SGD(model.parameters()) for _ in range(2))
+    for _ in range(2):
+        first.step(bad)
+    nn.save(tmp_path / "run", model, first)
+    nn.load(tmp_path / "run", model, second)
+    assert second.skipped_steps == 2
+    with refused(ExprcError, "not-finite"):
+        second.step(bad)
