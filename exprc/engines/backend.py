@@ -22,6 +22,7 @@ Storage: TypeAlias = Any
 
 # A loaded plan. It takes storages and Python numbers, and gives None, one new storage or a tuple of them.
 # Or it gives an int: 0 if it was not made for such arguments and did nothing, else a code for `Backend.error`.
+# After a `Fault`, the arguments are as they were.
 Program: TypeAlias = Callable[..., Any]
 
 
@@ -74,14 +75,18 @@ class Backend(abc.ABC):
         return fault_error(code)
 
     def run_shader(
-        self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Storage, bool]]
+        self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Storage, bool]], result: Storage
     ) -> None:
-        """A hand-written one. Each array comes with whether it is written."""
+        """A hand-written one. Each array comes with whether it is written. `result` is a new one, or None."""
         raise DeviceError(
             "needs-gpu", f"{name} is a shader, which only GpuEngine runs. Register it with backend='gpu'."
         )
 
-    # A backend whose programs have finished when they return needs no batches.
+    # A backend whose programs have finished when they return has no late errors, and needs no batches.
+
+    def confirm(self, storage: Storage) -> None:
+        """Raise what reading the array would, if the program that made it has failed."""
+        return
 
     def begin_batch(self) -> None:
         return

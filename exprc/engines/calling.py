@@ -127,8 +127,9 @@ def _run_shader(engine: ComputeEngine, chosen: Implementation, shader: Shader, t
     if chosen._form != "tensor":
         raise DeviceError("bad-kernel", f"{chosen.name} returns a Shader, so its arrays must be annotated as Tensor.")
     result = None if shader.result is None else engine._allocate(shader.result.shape, as_dtype(shader.result.dtype))
-    bound = [(tensor._storage, is_written) for tensor, is_written in tensors + [(result, True)] * (result is not None)]
-    engine._backend.run_shader(chosen.name, shader.source, shader.groups, shader.constants, bound)
+    bound = [(tensor._storage, is_written) for tensor, is_written in tensors]
+    new = None if result is None else result._storage
+    engine._backend.run_shader(chosen.name, shader.source, shader.groups, shader.constants, bound, new)
     return result
 
 

@@ -87,6 +87,7 @@ class Gather(Record):
     """Operands: a source, then one array of indices for each of its axes from `axis` on."""
 
     axis: int
+    in_range: bool = False  # whatever the data, so that no plan need check the indices
 
 
 class Reduce(Record):
@@ -154,6 +155,7 @@ class Mark(Record):
     - "constant": no gradient passes it
     - "cotangent": stands for the gradient at its operand, in the formulas of a `Custom`
     - "saved": a backward pass starts from here, and does not compute the operand again
+    - "check": the planner computes it before any write in place, only for its fault
     - "unset": every element is overwritten before it is read, so it need not be stored
     """
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from exprc.ir.dtypes import DType
 from exprc.ir.kernel import Kernel
+from exprc.ir.nodes import Node
 from exprc.ir.types import Shape
 
 
@@ -62,6 +63,13 @@ class Launch(NamedTuple):
     reason: str  # why the kernel ends where it does
 
 
+class Bound(NamedTuple):
+    """What some integers must be: indices of an axis of this `length` or, with None, exponents from 0 up."""
+
+    values: Node
+    length: int | None
+
+
 @dataclass(frozen=True)
 class Plan:
     call: Call
@@ -71,6 +79,11 @@ class Plan:
     temporaries: tuple[int, ...]  # the offset of each in one arena, in bytes
     arena_bytes: int
     launches: tuple[Launch, ...]
+    # All that it can fail on, or None if only its kernels can tell. A leaf's value is a number, as in `Launch.scalars`.
+    bounds: tuple[Bound, ...] | None = ()
+    # If it writes in place, every fault has shown once these temporaries are stored, and no argument is before that.
+    checks: frozenset[Buffer] = frozenset()
+    replaced: frozenset[int] = frozenset()  # the destinations whose old elements it neither reads nor keeps
 
 
 def unit_loop(addresses: int) -> Loop:

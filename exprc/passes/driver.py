@@ -1,15 +1,18 @@
 """From a graph to a plan: the passes, in order."""
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
 from exprc.ir import operations as ir
 from exprc.ir.nodes import Node, check_size, leaf_identity, topological
-from exprc.ir.plan import Call, Plan
+from exprc.ir.plan import Call, Launch, Plan
 from exprc.passes import storage
 from exprc.passes.axes import name_axes
+from exprc.passes.checks import CHECK, check_of, checks_first, find_bounds, for_host
 from exprc.passes.epilogues import sink_reshapes
-from exprc.passes.lower import lower
+from exprc.passes.lower import Lowered, Memory, lower
 from exprc.passes.memory import consumers_first, pack_temporaries
 from exprc.passes.pairs import in_strips, unroll_short_sums
 from exprc.passes.partition import partition
@@ -43,6 +46,39 @@ def make_plan(
         return numbers[leaf_identity(leaf)]
 
     results = prepare(roots)
+    bounds = find_bounds(results)
+    destinations = {number for number in call.destinations if number is not None}
+    checks = [check_of(bound) for bound in bounds] if destinations else []
+    # From here on, a check is one more result.
+    checked_call = dataclasses.replace(call, destinations=(*[None] * len(checks), *call.destinations))
+    launches, memory, results = _cut([*checks, *results], checked_call, argument_of, by_size, paged)
+    sizes = {at.number: x.nbytes for at, x in memory.values() if at.space == "temporary"}
+    temporary_bytes = tuple([sizes[number] for number in range(len(sizes))])
+    stored_checks = frozenset([memory[node].buffer for node in results[: len(checks)]])
+    launches = launches if call.overlaps else consumers_first(launches, temporary_bytes)
+    launches = tuple(itertools.chain(*checks_first(launches, stored_checks))) if checks else launches
+    offsets, arena_bytes = pack_temporaries(launches, temporary_bytes)
+    new = [memory[node].layout for node in results if memory[node].buffer.space == "result"]
+    host_bounds = for_host(bounds, argument_of)
+    replaced = frozenset(destinations - {argument_of(node) for node in memory if node.step.is_input})
+    return Plan(
+        call,
+        tuple(constants),
+        tuple(new),
+        temporary_bytes,
+        offsets,
+        arena_bytes,
+        launches,
+        host_bounds,
+        stored_checks,
+        replaced,
+    )
+
+
+def _cut(
+    results: list[Node], call: Call, argument_of: storage.ArgumentOf, by_size: bool, paged: bool
+) -> tuple[tuple[Launch, ...], dict[Node, Memory], list[Node]]:
+    """The launches, each stored node's memory, and the results as they have been rewritten to make those safe."""
     order = topological(results) if by_size else []
     is_large = any(math.prod(node.shape) >= SMALLEST_REWRITTEN for node in order)
     for rewritten in [without_empty_gathers, *[unroll_short_sums, *[shorten_searches] * (not paged)] * is_large]:
@@ -66,17 +102,21 @@ def make_plan(
         lowered = [lower(group, names, memory, argument_of) for group in groups]
         lowered = lowered if call.overlaps else storage.readers_first(lowered, memory)
         safer = storage.remove_hazards(results, lowered, memory, call)
+        if safer is None and (early := _written_before_checks(results, lowered, memory)):
+            safer = storage.written_last(results, early, call)
         if safer is None:
-            break
+            launches = [each.launch for each in lowered if any(x.node.operation != _UNSET for x in each.writes)]
+            return tuple(launches), memory, results
         results = safer
 
-    sizes = {at.number: x.nbytes for at, x in memory.values() if at.space == "temporary"}
-    temporary_bytes = tuple([sizes[number] for number in range(len(sizes))])
-    launches = tuple([each.launch for each in lowered if any(x.node.operation != _UNSET for x in each.writes)])
-    launches = launches if call.overlaps else consumers_first(launches, temporary_bytes)
-    offsets, arena_bytes = pack_temporaries(launches, temporary_bytes)
-    new = [memory[node].layout for node in results if memory[node].buffer.space == "result"]
-    return Plan(call, tuple(constants), tuple(new), temporary_bytes, offsets, arena_bytes, launches)
+
+def _written_before_checks(results: Sequence[Node], lowered: Sequence[Lowered], memory: dict[Node, Memory]) -> set[int]:
+    """The destinations that would change before the checks are done, as when indices come from a new value."""
+    if not (checks := {memory[node].buffer for node in results if node.operation == CHECK}):
+        return set()
+    first, _ = checks_first([each.launch for each in lowered], checks)
+    written = [launch.buffers[number] for launch in first for number in launch.kernel.stored]
+    return {buffer.number for buffer in written if buffer.space == "argument"}
 
 
 def prepare(roots: Sequence[Node]) -> list[Node]:

@@ -29,11 +29,8 @@ def ordered(earlier: Sequence[Collection[int]], is_urgent: Callable[[int], bool]
     return order
 
 
-def consumers_first(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[Launch, ...]:
-    """Runs a launch as soon as it can if that frees more memory than it takes, as a weight's gradient does.
-
-    Needs buffers that do not overlap, and keeps the order of every two launches of which one writes the other's.
-    """
+def dependencies(launches: Sequence[Launch]) -> list[set[int]]:
+    """For each launch, the nearest earlier ones that write a buffer of its own, or that use one which it writes."""
     earlier: list[set[int]] = [set() for _ in launches]
     touched: dict[Buffer, list[int]] = defaultdict(list)  # since its last write, that included
     writers: dict[Buffer, int] = {}
@@ -43,6 +40,14 @@ def consumers_first(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[L
             earlier[number].update(touched.pop(buffer, []) if buffer in written else {writers.get(buffer, -1)} - {-1})
             touched[buffer].append(number)
         writers |= dict.fromkeys(written, number)
+    return earlier
+
+
+def consumers_first(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[Launch, ...]:
+    """Runs a launch as soon as it can if that frees more memory than it takes, as a weight's gradient does.
+
+    Needs buffers that do not overlap, and keeps the order of every two launches of which one writes the other's.
+    """
     readers = Counter([buffer for launch in launches for buffer in {launch.buffers[n] for n in launch.kernel.loaded}])
 
     def frees(launch: Launch) -> bool:
@@ -52,7 +57,8 @@ def consumers_first(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[L
         )
         return sum(sizes[x.number] / readers[x] for x in read) > sum(sizes[x.number] for x in written)
 
-    return tuple([launches[number] for number in ordered(earlier, lambda number: frees(launches[number]))])
+    order = ordered(dependencies(launches), lambda number: frees(launches[number]))
+    return tuple([launches[number] for number in order])
 
 
 def pack_temporaries(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[tuple[int, ...], int]:

@@ -7,13 +7,14 @@ launches then show a read that would see the wrong version, a `Copy` goes in and
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from exprc.ir import operations as ir
 from exprc.ir.kernel import Form
 from exprc.ir.nodes import Node, make, rewrite, topological, with_operands
 from exprc.ir.plan import Buffer, Call, Layout
 from exprc.ir.types import dense_strides
+from exprc.passes.checks import CHECK
 from exprc.passes.groups import Group
 from exprc.passes.lower import Access, Lowered, Memory
 from exprc.passes.memory import ordered
@@ -92,6 +93,8 @@ def assign_memory(
     memory = {node: argument(argument_of(node)) for node in order if node.step.is_input}
     new_results = temporaries = 0
     for node, destination in zip(results, call.destinations, strict=True):
+        if node.operation == CHECK:  # nobody reads it, so it is a temporary
+            continue
         fresh = Memory(Buffer("result", new_results), Layout(node.dtype, node.shape, dense_strides(node.shape)))
         memory[node] = fresh if destination is None else argument(destination)
         new_results += destination is None
@@ -138,11 +141,14 @@ def remove_hazards(
             staged.add(number)
         else:
             copies[writer] = 0
-    if not copies and not staged:
-        return None
+    return written_last(_with_copies(results, copies), staged, call) if copies or staged else None
+
+
+def written_last(results: Sequence[Node], staged: Container[int], call: Call) -> list[Node]:
+    """The results for the destinations in `staged` are stored elsewhere first, and then copied there."""
     return [
         _copy(result if _is_stored_anyway(result) else _copy(result)) if destination in staged else result
-        for result, destination in zip(_with_copies(results, copies), call.destinations, strict=True)
+        for result, destination in zip(results, call.destinations, strict=True)
     ]
 
 

@@ -67,6 +67,9 @@ def test_layers_jit_and_writes(custom):
     assert_equal(tensor, x)
     with refused(BoundsError, "index-out-of-range"):
         dsl.compute(custom, dsl.leaf(x)[np.array([4])])
+    with refused(BoundsError, "index-out-of-range"):
+        dsl.compute_into(custom, dsl.scatter(tensor, np.array([0, 4]), -x[:2]), tensor)
+    assert_equal(tensor, x)
 
 
 def test_the_example_runs():

@@ -186,7 +186,9 @@ class _Launcher:
             with function.when(plan["interruptible"].differs(0), looked):
                 self._look_for_signals(looked, saved, frame, results)
             arguments = plan.start.offset(step["arguments"], I64)
-            function.call_void("run_step", step.start, arguments, frame, frame.offset(plan["scratch_start"]))
+            # A plan's checks come first, so stopping at a fault leaves its destinations as they were.
+            with function.when(function.load(I64, frame.offset(FAULT_WORD, I64)).equals(0)):
+                function.call_void("run_step", step.start, arguments, frame, frame.offset(plan["scratch_start"]))
             self._note_time(number + 1)
         with function.when(releases):
             function.call_void("PyEval_RestoreThread", function.load(POINTER, saved))

@@ -1,9 +1,8 @@
-"""The GPU's backend: one lock around a runtime and its memory, batches, and the errors that surface at a wait."""
+"""The GPU's backend: one lock around a runtime, its memory and the outcomes of its runs, and batches."""
 
 import dataclasses
 import itertools
-import threading
-import weakref
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from exprc.engines.backend import Backend, Program
 from exprc.engines.gpu import hand_written
 from exprc.engines.gpu.lifetime import Guard
 from exprc.engines.gpu.memory import GpuArray, GpuPoolStats, Memory
+from exprc.engines.gpu.outcomes import Outcomes
 from exprc.engines.gpu.program import GpuProgram
 from exprc.engines.gpu.runtime import Runtime
 from exprc.engines.records import Device
@@ -30,6 +30,7 @@ from exprc.ir.dtypes import FLOAT16, DType, as_dtype
 from exprc.ir.kernel import Kernel
 from exprc.ir.plan import Buffer, Launch, Layout, Plan
 from exprc.ir.types import Shape, dense_strides
+from exprc.passes.checks import LARGEST_FOR_HOST
 
 
 class GpuBackend(Backend):
@@ -50,9 +51,7 @@ class GpuBackend(Backend):
         self.guard.close_with(self, runtime)
         self.open_batches = 0
         self.launch_count = 0
-        # The threads that have run a plan which can fault since the last wait, and the faults they have yet to see.
-        self.suspects: set[threading.Thread] = set()
-        self._unreported: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
+        self.outcomes = Outcomes(runtime)
 
     def allocate(self, shape: Shape, dtype: DType) -> GpuArray:
         with self.guard.lock:
@@ -65,7 +64,12 @@ class GpuBackend(Backend):
 
     def upload(self, storage: GpuArray, array: NDArray[Any], index: tuple[int, ...] = ()) -> None:
         with self.guard.lock:
+            storage.known = None
             self.memory.write(storage, _element(storage, index), array)
+            if array.size == math.prod(storage.shape):
+                storage.outcome = None
+                if storage.dtype.kind in "biu" and array.size <= LARGEST_FOR_HOST:  # it may serve as indices
+                    storage.known = np.array(array, storage.dtype).reshape(storage.shape)
             if not self.open_batches:
                 self.runtime.submit()
 
@@ -75,7 +79,8 @@ class GpuBackend(Backend):
         with self.guard.lock:
             self.memory.pages_of(storage)
             values = self.memory.read(storage, _element(storage, index), storage.shape[len(index) :])
-            self.wait()
+            self.runtime.wait()
+            self.confirm(storage)
             return values
 
     def layout(self, storage: GpuArray) -> Layout:
@@ -95,8 +100,10 @@ class GpuBackend(Backend):
         with self.guard.lock:
             return GpuProgram(self, plan, arguments).run
 
-    def run_shader(self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Any, bool]]) -> None:
-        hand_written.run_shader(self, name, source, groups, constants, arrays)
+    def run_shader(
+        self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Any, bool]], result: Any
+    ) -> None:
+        hand_written.run_shader(self, name, source, groups, constants, arrays, result)
 
     def sources(self, plan: Plan) -> list[str]:
         """A launch that takes several shaders has them one after another."""
@@ -143,15 +150,12 @@ class GpuBackend(Backend):
                 raise ArgumentError("no-batch", "end_batch has no begin_batch before it.")
             self.open_batches -= 1
             if not self.open_batches:
-                self.wait()
+                self.runtime.wait()
 
-    def wait(self) -> None:
-        self.runtime.wait()
-        if fault := self.runtime.take_fault():  # it may be any suspect's, so none may take its results for good
-            self._unreported.update(dict.fromkeys(self.suspects, fault))
-        self.suspects.clear()
-        if fault := self._unreported.pop(threading.current_thread(), fault):
-            raise self.error(fault)
+    def confirm(self, storage: GpuArray) -> None:
+        if storage.outcome is not None:
+            with self.guard.lock:
+                self.outcomes.confirm([storage.outcome])
 
     def launches(self) -> int:
         return self.launch_count

@@ -21,9 +21,16 @@ if TYPE_CHECKING:
 
 
 def run_shader(
-    backend: GpuBackend, name: str, source: str, groups: Any, constants: Any, arrays: Sequence[tuple[GpuArray, bool]]
+    backend: GpuBackend,
+    name: str,
+    source: str,
+    groups: Any,
+    constants: Any,
+    given: Sequence[tuple[GpuArray, bool]],
+    result: GpuArray | None,
 ) -> None:
-    """Each array comes with whether the shader writes it."""
+    """Each given array comes with whether the shader writes it."""
+    arrays = [*given] if result is None else [*given, (result, True)]
     counts, pushed = _group_counts(name, groups), _pushed_words(name, constants)
     if any(len(storage.pages) > 1 for storage, _ in arrays) or len(arrays) > backend.limits.bindings:
         raise LimitError(
@@ -35,12 +42,19 @@ def run_shader(
         raise RegistryMissError("registry-miss", f"strict mode compiles nothing, and {name} is a hand-written shader.")
     if not stays_within_bindings(shader.spirv, len(arrays)):  # a driver would crash on one that is not there
         raise ArgumentError("bad-kernel", f"{name}: its shader may use only bindings 0 to {len(arrays) - 1} of set 0.")
-    if not all(counts):
-        return
     slots = range(FAULT_SLOT + 1, FAULT_SLOT + 1 + len(arrays))
     written = [slot for slot, (_, is_written) in zip(slots, arrays, strict=True) if is_written]
     step, runtime = BoundDispatch(shader, name, pushed, counts, tuple(slots), tuple(written)), backend.runtime
     with backend.guard.lock:
+        outcomes, outputs = [x.outcome for x, _ in given], [x for x, is_written in given if is_written]
+        if outputs:  # a failed output counts too, because nothing says how much of it the shader overwrites
+            backend.outcomes.confirm(outcomes)
+        if result is not None:
+            result.outcome = backend.outcomes.of_run(outcomes)
+        if not all(counts):
+            return
+        for output in outputs:
+            output.known = None
         runtime.run(runtime.prepare([step])([runtime.fault] * slots.start + [x.pages[0] for x, _ in arrays]))
         backend.launch_count += 1
         if not backend.open_batches:

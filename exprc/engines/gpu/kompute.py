@@ -16,7 +16,7 @@ from exprc.codegen_spirv.compilers import BUILD_FROM_SOURCE
 from exprc.codegen_spirv.profiles import Profile
 from exprc.engines.gpu.adapters import Adapter
 from exprc.engines.gpu.pool import ALIGNMENT, Block
-from exprc.engines.gpu.runtime import FAULT_SLOT, BoundDispatch, Bytes, Recorder, Runtime
+from exprc.engines.gpu.runtime import BoundDispatch, Bytes, FaultReport, Recorder, Runtime
 from exprc.errors import DeviceError
 
 
@@ -53,9 +53,7 @@ class KomputeRuntime(Runtime):
         self._kp = _import_kompute()
         self._manager = self._kp.Manager(adapter.index)
         self._sequence = self._manager.sequence()
-        self._may_have_faulted = False
         self.fault = Block(self.new_slab(ALIGNMENT), 0, ALIGNMENT)
-        self._clear_fault()
 
     def _evaluate(self, operation: Any) -> None:
         self.submissions += 1
@@ -91,7 +89,6 @@ class KomputeRuntime(Runtime):
 
     def run(self, recording: list[tuple[BoundDispatch, Any]]) -> None:
         for step, algorithm in recording:
-            self._may_have_faulted |= FAULT_SLOT in step.written
             self._evaluate(self._kp.OpAlgoDispatch(algorithm, step.pushed))
 
     def time(self, step: BoundDispatch, blocks: Sequence[Block]) -> float:
@@ -106,16 +103,13 @@ class KomputeRuntime(Runtime):
     def wait(self) -> None:
         """Everything has run."""
 
-    def take_fault(self) -> int:
-        word = np.zeros(1, np.uint32)
-        if self._may_have_faulted:
-            self.read(self.fault, 0, word.view(np.uint8))
-            self._clear_fault()
-        return int(word[0])
-
-    def _clear_fault(self) -> None:
+    def clear_fault(self) -> None:
         self.write(self.fault, 0, np.zeros(ALIGNMENT, np.uint8))
-        self._may_have_faulted = False
+
+    def report_fault(self) -> FaultReport:
+        word = np.zeros(1, np.uint32)
+        self.read(self.fault, 0, word.view(np.uint8))
+        return FaultReport(int(word[0]))
 
     def trim(self) -> None:
         """Kompute pools nothing."""

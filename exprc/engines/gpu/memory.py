@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from exprc.engines.gpu.outcomes import Outcome
 from exprc.engines.gpu.pool import Block, Pool, Slab
 from exprc.engines.gpu.runtime import Bytes, Runtime, out_of_memory
 from exprc.engines.records import PoolStats
@@ -21,7 +22,7 @@ MAX_IDLE_BYTES = 1 << 29
 class GpuArray:
     """A dense array in pages, or a NumPy array (`host`) that gets its pages when a plan first needs them."""
 
-    __slots__ = ("_dropped", "dtype", "host", "pages", "shape", "signature")
+    __slots__ = ("_dropped", "dtype", "host", "known", "outcome", "pages", "shape", "signature")
 
     def __init__(
         self,
@@ -36,6 +37,8 @@ class GpuArray:
         self.shape = shape
         self.dtype = dtype
         self.host = host
+        self.known = host  # its elements, while the host has them too
+        self.outcome: Outcome | None = None  # of the run that made it, if that may have failed
         # What a program checks. A trace depends on a host array's strides, which decide what is a view.
         self.signature = shape, dtype, None if host is None else host.strides
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import marshal
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,11 @@ from exprc.aot.shader_jobs import LoadedShader
 from exprc.caches import BoundedCache
 from exprc.codegen_spirv.dispatches import Dispatch, array_sizes
 from exprc.diagnostics import say
+from exprc.engines.gpu.host_check import HostCheck
 from exprc.engines.gpu.memory import GpuArray
 from exprc.engines.gpu.parameters import Parameters
 from exprc.engines.gpu.pool import Block
-from exprc.engines.gpu.runtime import FAULT_SLOT, PARAMETER_SLOT, BoundDispatch
+from exprc.engines.gpu.runtime import FAULT_SLOT, PARAMETER_SLOT, BoundDispatch, FaultReport
 from exprc.engines.gpu.slots import assign_slots
 from exprc.errors import LimitError
 from exprc.ir.plan import Buffer, Launch, Layout, Plan
@@ -42,6 +43,7 @@ class GpuProgram:
 
         sizes = array_sizes(plan)
         launches = [(x.kernel.key, backend.shaders(x, sizes)) for x in _without_aliases(plan, arguments)]
+        checking = max((n + 1 for n, x in enumerate(plan.launches) if not plan.checks.isdisjoint(x.buffers)), default=0)
         self._launch_count = sum(bool(dispatches) for _, dispatches in launches)
         lasting = [Buffer("argument", number) for number in self._arrays]
         lasting += [Buffer("result", number) for number in range(len(plan.results))]
@@ -49,13 +51,13 @@ class GpuProgram:
             lasting, [x for _, each in launches for x, _ in each], lambda x: memory.page_sizes(sizes[x])
         )
         self._parameters = Parameters(plan)
-        self._steps = [self._step(key, *each, slots) for key, dispatches in launches for each in dispatches]
-        self._may_fault = any(FAULT_SLOT in step.written for step in self._steps)
-        self._writes_host = any(arguments[number].host is not None for number in self._written)
-        self._record = backend.runtime.prepare(self._steps)
-        self._recordings: BoundedCache[tuple[Block, ...], Any] = BoundedCache(
-            max(RECORDINGS, RECORDED_DISPATCHES // max(len(self._steps), 1))
+        steps = [[self._step(key, *each, slots) for each in dispatches] for key, dispatches in launches]
+        self._checks, self._work = (
+            _Part(backend, [*itertools.chain(*x)]) for x in (steps[:checking], steps[checking:])
         )
+        self._can_fail = plan.bounds != ()
+        self._host_check, self._constants = HostCheck(plan.bounds) if plan.bounds else None, plan.constants
+        self._read = [number for number in self._arrays if number not in plan.replaced]
         if (words := self._parameters.words) * 4 > memory.page_bytes:
             raise LimitError("device-limit", f"a plan's {words:,} words of parameters do not fit one binding.")
         self._table = memory.new_table(words)
@@ -87,14 +89,13 @@ class GpuProgram:
         ):
             return 0
         backend = self._backend
-        memory, runtime = backend.memory, backend.runtime
+        memory = backend.memory
         with backend.guard.lock:
-            if self._writes_host and backend.suspects:
-                backend.wait()  # an earlier plan's fault must not come between this one and its copying back
-            if self._may_fault:
-                backend.suspects.add(threading.current_thread())
+            doubts = [outcome for number in self._read if (outcome := arguments[number].outcome) is not None]
+            if doubts and self._written:
+                backend.outcomes.confirm(doubts)
             memory.collect()
-            blocks = [self._table.pages[0], runtime.fault]
+            blocks = [self._table.pages[0], backend.runtime.fault]
             for number in self._arrays:
                 blocks += arguments[number].pages or memory.pages_of(arguments[number])
             results = []
@@ -106,30 +107,67 @@ class GpuProgram:
                 self._table_holds = None
                 memory.write(self._table, 0, self._parameters.pack(arguments))
                 self._table_holds = scalars
-            if self._transient_sizes:
-                self._run_with_temporaries(blocks)
-            else:
-                self._run_on(tuple(blocks))
+            may_fail = self._can_fail and not self._passes_on_host(arguments)
+            report, temporaries = None, list[Block]()
+            try:
+                if self._transient_sizes:
+                    memory.acquire(memory.transient, self._transient_sizes, temporaries)
+                if not self._written:
+                    report = self._work.run((*blocks, *temporaries), reports=may_fail)
+                elif fault := self._run_in_place((*blocks, *temporaries), arguments, may_fail):
+                    return fault
+            finally:
+                memory.transient.release(reversed(temporaries), backend.runtime.epoch)
+            if report or doubts:
+                outcome = backend.outcomes.of_run(doubts, report)
+                for array in results:
+                    array.outcome = outcome
             backend.launch_count += self._launch_count
             if not backend.open_batches:
-                runtime.submit()
+                backend.runtime.submit()
         return results[0] if len(results) == 1 else tuple(results) or None
 
-    def _run_with_temporaries(self, blocks: list[Block]) -> None:
-        memory, temporaries = self._backend.memory, list[Block]()
-        try:
-            memory.acquire(memory.transient, self._transient_sizes, temporaries)
-            self._run_on((*blocks, *temporaries))
-        finally:
-            memory.transient.release(reversed(temporaries), self._backend.runtime.epoch)
+    def _passes_on_host(self, arguments: Sequence[Any]) -> bool:
+        if self._host_check is None:
+            return False
+        return self._host_check.passes([*(x.known if type(x) is GpuArray else x for x in arguments), *self._constants])
 
-    def _run_on(self, blocks: tuple[Block, ...]) -> None:
-        runtime = self._backend.runtime
-        if self._backend.timed:
+    def _run_in_place(self, blocks: tuple[Block, ...], arguments: Sequence[Any], may_fail: bool) -> int:
+        """Gives the fault, if there is one. A write leaves no result that could carry it, so the caller must hear."""
+        if report := self._checks.run(blocks, reports=may_fail):
+            self._backend.runtime.wait()
+            if report.fault:
+                return report.fault
+        for number in self._written:
+            arguments[number].known = None
+        self._work.run(blocks)
+        for number in self._written:
+            arguments[number].outcome = None
+        return 0
+
+
+class _Part:
+    """Steps that are submitted together."""
+
+    def __init__(self, backend: GpuBackend, steps: Sequence[BoundDispatch]) -> None:
+        self._runtime, self._timed, self._steps = backend.runtime, backend.timed, steps
+        self._record = backend.runtime.prepare(steps) if steps else None
+        self._recordings: BoundedCache[tuple[Block, ...], Any] = BoundedCache(
+            max(RECORDINGS, RECORDED_DISPATCHES // max(len(steps), 1))
+        )
+
+    def run(self, blocks: tuple[Block, ...], reports: bool = False) -> FaultReport | None:
+        runtime = self._runtime
+        if self._record is None:
+            return None
+        if reports:
+            runtime.clear_fault()
+        if self._timed:
             for step in self._steps:
                 say("time", f"key={step.label} {runtime.time(step, blocks) * 1e6:.1f} µs")
-        elif self._steps:
+        else:
             runtime.run(self._recordings.get(blocks) or self._recordings.keep(blocks, self._record(blocks)))
+        return runtime.report_fault() if reports else None
 
 
 def _signatures(arguments: Sequence[Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,6 +31,13 @@ class BoundDispatch(NamedTuple):
     written: tuple[int, ...]  # slots
 
 
+@dataclass(slots=True)
+class FaultReport:
+    """The `Fault` of some work, or 0. It is None until that work has finished."""
+
+    fault: int | None = None
+
+
 # Gives a recording of some steps, from the block in each slot.
 Recorder: TypeAlias = Callable[[Sequence[Block]], Any]
 
@@ -39,7 +47,7 @@ class Runtime(abc.ABC):
     adapter: Adapter
     profile: Profile
     divides_slabs: bool  # a binding may be a part of a slab
-    fault: Block
+    fault: Block  # its first word is where shaders write a `Fault`
 
     # Work is grouped in epochs, which finish in order. These are the latest that has work, and that has finished.
     epoch = finished_epoch = 0
@@ -76,8 +84,12 @@ class Runtime(abc.ABC):
         """Submit, and wait for all work."""
 
     @abc.abstractmethod
-    def take_fault(self) -> int:
-        """After a wait: the `Fault` of any step since the last call, or 0."""
+    def clear_fault(self) -> None:
+        """It takes effect in order with the other work, as does the next."""
+
+    @abc.abstractmethod
+    def report_fault(self) -> FaultReport:
+        """For the work since `clear_fault`. This does not wait, and the report is filled in by the end of a wait."""
 
     @abc.abstractmethod
     def trim(self) -> None:

@@ -21,6 +21,11 @@ class Subscript(NamedTuple):
     path: Path
     indices: tuple[Node, ...] = ()
 
+    def known_in_range(self) -> "Subscript":
+        """For indices that exprc has itself made so that they cannot be out of range."""
+        path = [ir.Gather(view.axis, in_range=True) if isinstance(view, ir.Gather) else view for view in self.path]
+        return Subscript(tuple(path), self.indices)
+
 
 def parse(shape: Shape, key: Sequence[Any]) -> Subscript:
     """`key` holds integers, slices, None, Ellipsis and nodes of indices."""

@@ -18,6 +18,8 @@ from exprc.ir.types import OPEN, Grid, Shape, describe
 
 _NO_GRID = Grid(OPEN, OPEN, pending=True)
 
+ROWS_IN_RANGE = ir.Gather(0, in_range=True)
+
 
 def require(condition: bool, primitive: str, name: str, operand: Node, needs: str) -> None:
     if not condition:
@@ -94,7 +96,7 @@ def rotate_half(t: Node, n: Any) -> Node:
     require(n % 2 == 0 and t.shape[0] % n == 0, "rotate_half", "t", t, f"rows in groups of an even n, not {n}")
     r = indices(t.shape[0])
     first_half = apply("less", apply("fmod", r, n), n // 2)
-    partner = make(ir.Gather(0), t, apply("add", r, apply("where", first_half, n // 2, -(n // 2))))
+    partner = make(ROWS_IN_RANGE, t, apply("add", r, apply("where", first_half, n // 2, -(n // 2))))
     return apply("where", expand_dims(first_half, 1), apply("negative", partner), partner)
 
 
@@ -105,7 +107,7 @@ def row_access(t: Node, offset: Any, m: Any, primitive: str = "row_access") -> N
 
 
 def _row_access(grid: Grid, t: Node, offset: int, m: int, primitive: str) -> Node:
-    return make(ir.Gather(0), _columns(grid, primitive, "t", t), apply("add", apply("fmod", _rows(grid), m), offset))
+    return make(ROWS_IN_RANGE, _columns(grid, primitive, "t", t), apply("add", apply("fmod", _rows(grid), m), offset))
 
 
 def _columns(grid: Grid, primitive: str, name: str, operand: Node) -> Node:
@@ -130,7 +132,7 @@ def row_gather(t: Node, labels: Node) -> Node:
     require(labels.shape == (1, t.shape[1]), "row_gather", "labels", labels, f"(1, {t.shape[1]})")
     require(t.shape[0] > 0, "row_gather", "t", t, "at least one row")
     valid, rows = rows_in_range("row_gather", "labels", labels, t.shape[0])
-    picked = make(ir.Gather(0), t, rows, indices(t.shape[1]))
+    picked = make(ROWS_IN_RANGE, t, rows, indices(t.shape[1]))
     return _on_grid(_row_gather, (1, OPEN), apply("where", valid, picked, False))
 
 
@@ -145,7 +147,7 @@ def batch_mod(t: Node, m: Any) -> Node:
 
 
 def _batch_mod(grid: Grid, vector: Node, m: int) -> Node:
-    return make(ir.Gather(0), vector, apply("fmod", _batch(grid), m))
+    return make(ROWS_IN_RANGE, vector, apply("fmod", _batch(grid), m))
 
 
 def batch_col(t: Node, n: Any) -> Node:
@@ -156,7 +158,7 @@ def _batch_col(grid: Grid, vector: Node, n: int) -> Node:
     last_batch = (known(grid.rows, -2) - 1) // grid.block if grid.block else 0
     needed = last_batch * n + known(grid.cols, -1)
     require(vector.shape[0] >= needed, "batch_col", "t", vector, f"at least {needed} elements")
-    return make(ir.Gather(0), vector, apply("add", apply("multiply", _batch(grid), n), _col(grid)))
+    return make(ROWS_IN_RANGE, vector, apply("add", apply("multiply", _batch(grid), n), _col(grid)))
 
 
 # Reductions

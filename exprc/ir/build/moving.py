@@ -9,7 +9,7 @@ from exprc.ir.build.arguments import at_least
 from exprc.ir.build.elementwise import apply, check_same_kind, parameter, promote_to
 from exprc.ir.build.grid import settled
 from exprc.ir.build.makers import full, indices
-from exprc.ir.build.matrices import matrix, require, rows_in_range
+from exprc.ir.build.matrices import ROWS_IN_RANGE, matrix, require, rows_in_range
 from exprc.ir.build.views import expand_dims, on_axis, rearrange, reshape, take_run
 from exprc.ir.nodes import Node, make
 
@@ -39,7 +39,7 @@ def gather_rows(table: Node, labels: Node) -> Node:
     valid, rows = rows_in_range("gather_rows", "indices", reshape(labels, -1), table.shape[0])
     if not table.shape[0]:
         return full((rows.shape[0], table.shape[1]), parameter(0), table.dtype)
-    return apply("where", expand_dims(valid, 1), make(ir.Gather(0), table, rows), False)
+    return apply("where", expand_dims(valid, 1), make(ROWS_IN_RANGE, table, rows), False)
 
 
 def scatter_add_rows(dst: Node, labels: Node, grad: Node) -> Node:
@@ -54,7 +54,7 @@ def scatter_add_rows(dst: Node, labels: Node, grad: Node) -> Node:
     # A skipped row adds -0.0 to row 0, which changes no number, and not even the sign of a zero.
     nothing = promote_to(parameter(-0.0 if grad.dtype.kind == "f" else 0), grad.dtype)
     steps = apply("where", expand_dims(valid, 1), grad, nothing)
-    return indexing.write(dst, indexing.parse(dst.shape, [rows]), steps, accumulate=True)
+    return indexing.write(dst, indexing.parse(dst.shape, [rows]).known_in_range(), steps, accumulate=True)
 
 
 def rearrange_3d(x: Node, M: Any, B: Any, N: Any, inverse: bool) -> Node:
@@ -118,7 +118,7 @@ def _inside(place: Node, length: int) -> Node:
 def _picked(source: Node, places: list[Node], valid: list[Node]) -> Node:
     """(C, k, k, rows, columns, B), from `places` along the axes of `source` after its first; 0 unless `valid`."""
     everywhere = expand_dims(apply("logical_and", *valid), 4)
-    return apply("where", everywhere, make(ir.Gather(1), source, *places), False)
+    return apply("where", everywhere, make(ir.Gather(1, in_range=True), source, *places), False)
 
 
 def im2col(x: Node, geometry: Convolution) -> Node:

@@ -40,13 +40,12 @@ class Requirement(NamedTuple):
 
 def hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool = False) -> bool:
     """Test them without writing anything. A replay gives up where they do not hold."""
-    in_memory = [x.indices for x in requirements if x.indices and _is_in_memory(x.indices.node)]
+    in_memory = on_host(requirements)
     if not all(_test_on_host(tracer, indices) for indices in in_memory):
         return False
     if not (requirements := [x for x in requirements if x.indices not in in_memory]):
         return True
-    every = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
-    launch, name = Launch(tracer, [every._node]), tracer.recording.variable("r") if tracer.recording else ""
+    launch, name = _test_of(tracer, requirements), tracer.recording.variable("r") if tracer.recording else ""
     if only_plans:
         launch.explain(may_fail=True)
         return True
@@ -59,6 +58,22 @@ def hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool =
     if recording := tracer.recording:
         recording.steps[-1] = recording.steps[-1]._replace(check=name)
     return result
+
+
+def _test_of(tracer: Tracer, requirements: Sequence[Requirement]) -> Launch:
+    every = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
+    return Launch(tracer, [every._node])
+
+
+def show_to_scan(tracer: Tracer, requirements: Sequence[Requirement]) -> None:
+    """Plan what `hold` may run, so that strict mode has it: a test of all, and after a failure one of each."""
+    for tested in [requirements, *([x] for x in requirements)]:
+        _test_of(tracer, tested).look()
+
+
+def on_host(requirements: Sequence[Requirement]) -> list[Indices]:
+    """The indices that `hold` tests without a kernel."""
+    return [x.indices for x in requirements if x.indices and _is_in_memory(x.indices.node)]
 
 
 def _is_in_memory(indices: Node) -> bool:
@@ -78,29 +93,37 @@ def _test_on_host(tracer: Tracer, indices: Indices) -> bool:
     return _are_in_range(indices.node.value, indices.length)
 
 
-def need_own_plan(
+def need_own_test(
     tracer: Tracer, requirements: Sequence[Requirement], roots: Sequence[Node], written: Sequence[Memory]
 ) -> bool:
     """Otherwise the kernels for the roots find the error themselves, before anything has changed."""
-    if tracer.has_no_data():
-        return False
-    if tracer.engine().device() is not Device.CPU:  # which reports at its next wait, and a check is one
-        return bool(written or tracer.effects.pending or not tracer.gives_tensors)
-    return bool(written) or not _tested_by_kernels(requirements, roots)
+    if written:  # the plan then checks all the indices and exponents that it has, before it writes
+        planned = [*roots, *(memory.expr._node for memory in written)]
+        return len(on_host(requirements)) == len(requirements) or not _are_among(requirements, planned, _planned)
+    if tracer.engine().device() is not Device.CPU:  # whose error would wait until a result is read
+        return bool(tracer.effects.pending or not tracer.gives_tensors)
+    return not _are_among(requirements, roots, _wholly_read)
 
 
-def _tested_by_kernels(requirements: Sequence[Requirement], roots: Sequence[Node]) -> bool:
-    """Whether the kernels for the roots compute every element of each operation that could fail."""
-    whole, pending = set(roots), list(roots)
+def _are_among(
+    requirements: Sequence[Requirement], roots: Sequence[Node], operands_of: Callable[[Node], Sequence[Node]]
+) -> bool:
+    """Whether each operation that could fail is reached from the roots."""
+    reached, pending = set(roots), list(roots)
     while pending:
-        node = pending.pop()
-        operands = [x for x in _wholly_read(node) if x not in whole]
-        whole.update(operands)
+        operands = [x for x in operands_of(pending.pop()) if x not in reached]
+        reached.update(operands)
         pending += operands
-    return all(x.checked_by in whole and 0 not in x.checked_by.shape for x in requirements)
+    return all(x.checked_by in reached and 0 not in x.checked_by.shape for x in requirements)
+
+
+def _planned(node: Node) -> Sequence[Node]:
+    """The operands that are sure to be in the plan. A backward pass keeps only what it needs."""
+    return () if isinstance(node.operation, ir.Gradient | ir.Custom | ir.OnGrid) else node.operands
 
 
 def _wholly_read(node: Node) -> Sequence[Node]:
+    """The operands of which a kernel computes every element, and so tests every index."""
     match node.operation:
         case _ if 0 in node.shape:
             return ()

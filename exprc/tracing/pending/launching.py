@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from exprc.array.constants import Varying
 from exprc.array.numbers import TracedNumber
+from exprc.array.protocol import Indices
 from exprc.engines import foreign
 from exprc.engines.backend import Program
 from exprc.engines.records import Device
@@ -15,22 +16,28 @@ from exprc.engines.runner import Runner, runner_of, storages
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError
 from exprc.ir.nodes import Node, signature
+from exprc.passes.checks import trusting
 from exprc.tracing.pending.memory import Memory
-from exprc.tracing.replaying.recording import Recording, Risk, Step
+from exprc.tracing.replaying.recording import FAILING, Recording, Risk, Step
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 
 class Launch:
-    """A plan for some new arrays, and for the writes to some real ones."""
+    """A plan for some new arrays, and for the writes to some real ones. The `tested` indices are in range."""
 
     def __init__(
-        self, tracer: Tracer, new: Sequence[Node], written: Sequence[Memory] = (), is_last: bool = False
+        self,
+        tracer: Tracer,
+        new: Sequence[Node],
+        written: Sequence[Memory] = (),
+        is_last: bool = False,
+        tested: Sequence[Indices] = (),
     ) -> None:
         self._tracer, self._count = tracer, len(new)
         self.runner = runner_of(tracer.engine())
-        self._roots = [*new, *(memory.expr._node for memory in written)]
+        self._roots = trusting([*new, *(memory.expr._node for memory in written)], set(tested))
         description, leaves = signature([*self._roots, *(memory.leaf for memory in written)])
         # Literals become constants of a plan only if that will be replayed. Otherwise a new one must not plan again.
         self._is_for_replay = keeps_literals = is_last and tracer.recording is not None
@@ -60,11 +67,13 @@ class Launch:
         self._tracer.reports.append(report(plan, self.runner.backend))
 
     def _risk(self, may_fail: bool) -> Risk:
-        return Risk.WRITES if self._written else Risk.MAY_FAIL if may_fail else Risk.NONE
+        if self._written:
+            return Risk.FAILS_OR_WRITES if may_fail else Risk.WRITES
+        return Risk.MAY_FAIL if may_fail else Risk.NONE
 
     def _sources(self, risk: Risk) -> list[str]:
         with self._tracer.recorded() as recording:
-            if risk is Risk.MAY_FAIL:
+            if risk in FAILING:
                 recording.check_can_give_up()
             return [_source(recording, leaf) for leaf in self._leaves]
         return []
@@ -122,6 +131,13 @@ class Launch:
         for number in self._written:
             recording.note_write(self._values[number])
         return is_taken
+
+    def confirm(self, storage: Any, name: str) -> None:
+        """Raise now the error that a GPU would leave with this new array, and so with all of the launch's."""
+        backend, recording = self.runner.backend, self._tracer.recording
+        if recording and backend.device is Device.GPU:
+            recording.steps.append(Step(f"{recording.constant(backend.confirm)}({name})"))
+        backend.confirm(storage)
 
     def to_user(self, storage: Any, name: str, as_tensor: bool) -> Any:
         """A new array as a tensor, or else on the host."""

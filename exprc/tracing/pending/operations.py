@@ -167,6 +167,9 @@ class _Attempt:
         args, kwargs = self._operands.converted(self._with_value)
         return self._again(args, kwargs), None
 
+    def stays_in_range(self) -> bool:
+        return self._function in _IN_RANGE
+
     def _with_value(self, operand: Any) -> Any:
         """A length, an axis or a slice's bound cannot stay lazy."""
         is_array = self._tracer.takes_for_array(operand) and libraries.template_of(operand) is None
@@ -276,7 +279,7 @@ class _Attempt:
             return given
         line, effects = tracer.line(), len(tracer.effects.pending)
         tracer.last_line = line
-        is_checked = (tracer.protected or not self._is_dsl) and self._function not in _IN_RANGE
+        is_checked = (tracer.protected or not self._is_dsl) and not self.stays_in_range()
         requirements = [x for x in self.requirements if is_checked and not _holds_for_constants(x)]
         args, kwargs = operands.converted(weakened)
         error = requirements[0].error if requirements else None

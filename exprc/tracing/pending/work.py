@@ -79,11 +79,13 @@ class Work:
 
     def verify(self) -> None:
         """Raise now whatever the pending operations would raise because of their values."""
-        if self.requirements and not self._tracer.has_no_data():
-            if checks.hold(self._tracer, self.requirements):
-                self.requirements = []
-            else:
-                self._fail()
+        if not self.requirements:
+            return
+        if self._tracer.has_no_data():
+            checks.show_to_scan(self._tracer, self.requirements)
+        elif not checks.hold(self._tracer, self.requirements):
+            self._fail()
+        self.requirements = []
 
     def _fail(self) -> None:
         """A requirement does not hold, and nothing has been written. NumPy has the last word, if it can be asked."""
@@ -240,27 +242,33 @@ class Work:
 
     def _run(self, new: Sequence[Output], written: Sequence[Memory], is_last: bool) -> bool:
         tracer, roots = self._tracer, [output.root for output in new]
-        only_plans = tracer.is_explaining and is_last
-        if self.requirements and checks.need_own_plan(tracer, self.requirements, roots, written):
+        only_plans, tested = tracer.is_explaining and is_last, []
+        if tracer.has_no_data():
+            self.verify()
+        if self.requirements and checks.need_own_test(tracer, self.requirements, roots, written):
             if not checks.hold(tracer, self.requirements, only_plans):
                 return False
-            self.requirements = []
+            tested, self.requirements = checks.on_host(self.requirements), []
         if not (roots or written):
             return True
         if only_plans:
-            Launch(tracer, roots, written, is_last).explain(may_fail=bool(self.requirements))
+            Launch(tracer, roots, written, is_last, tested).explain(may_fail=bool(self.requirements))
             return True
         shadowed, written = (written, []) if tracer.is_explaining else ([], written)
-        launch = Launch(tracer, [*roots, *(memory.expr._node for memory in shadowed)], written, is_last)
+        launch = Launch(tracer, [*roots, *(memory.expr._node for memory in shadowed)], written, is_last, tested)
         names = [*(output.name for output in new), *(f"s{self.next_number()}" for _ in shadowed)]
         try:
-            storages = iter(launch.run(names, may_fail=bool(self.requirements)))
+            made = launch.run(names, may_fail=bool(self.requirements))
+            if made and (tracer.effects.pending or not (is_last and tracer.gives_tensors)):
+                launch.confirm(made[0], names[0])  # the function has more to do than to return these tensors
         except ExprcError as error:
             if error.code in checks.FAULTS and self.requirements and not checks.hold(tracer, self.requirements):
                 return False
             self._finish(list(self._alive.values()))
             self.memories.start_again()
+            tracer.effects.drop_from(0)  # none of the writes was made, and the stores may count on them
             tracer.refuse(error)
+        storages = iter(made)
         for output in new:
             output.finish(tracer, launch.to_user(next(storages), output.name, tracer.gives_tensors))
         for memory, name in zip(shadowed, names[len(new) :], strict=True):

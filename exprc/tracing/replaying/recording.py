@@ -55,6 +55,10 @@ class Risk(enum.Enum):
     MAY_FAIL = enum.auto()
     DRAWS = enum.auto()  # which can be undone
     WRITES = enum.auto()
+    FAILS_OR_WRITES = enum.auto()  # a failure comes before its first write
+
+
+FAILING = (Risk.MAY_FAIL, Risk.FAILS_OR_WRITES)  # a replay gives up where such a step fails
 
 
 class Step(NamedTuple):

@@ -14,7 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 from exprc.engines.tensor import Tensor
 from exprc.tracing import floating_point
 from exprc.tracing.pending.memory import overlap, storage_of
-from exprc.tracing.replaying.recording import Recording, Risk, Step, Unrecordable, layout_of, step_variables
+from exprc.tracing.replaying.recording import FAILING, Recording, Risk, Step, Unrecordable, layout_of, step_variables
 
 MISSED: Any = object()
 _GUARD_VARIABLE = re.compile(r"(?<![\w.])[vk]\d+\b")
@@ -39,7 +39,7 @@ def compile_replay(recording: Recording, result: str, fallback: Callable[..., An
     if identities := [f"id({source})" for source in recording.distinct_spaces.values()]:
         conditions.append(f"len({{{', '.join(identities)}}}) == {len(identities)}")
     guards = [*recording.guards, *(("", condition) for condition in conditions)]
-    failing = [n for n, step in enumerate(recording.steps) if step.risk is Risk.MAY_FAIL or step.check]
+    failing = [n for n, step in enumerate(recording.steps) if step.risk in FAILING or step.check]
     undoes = any(step.generator for step in recording.steps[: max(failing, default=-1) + 1])
     ending = [*recording.ending, f"return {result}"]
     work = [*_step_lines(recording.steps, ending, undoes), *ending]
@@ -123,7 +123,7 @@ def _step_lines(steps: Sequence[Step], ending: Sequence[str], undoes: bool) -> I
             yield f"undo.append(saved_state({step.generator}))"
         if step.error:
             status = step.text.partition(" = ")[0]
-            gives_up = f"if not {status}: break" if step.risk is not Risk.MAY_FAIL else "break"
+            gives_up = "break" if step.risk in FAILING else f"if not {status}: break"
             yield from (step.text, f"if type({status}) is int:", *_indented([] if has_changed else [gives_up]))
             yield f"    raise {step.error}({status})"
         elif step.risk is Risk.MAY_FAIL or step.check:
@@ -132,7 +132,7 @@ def _step_lines(steps: Sequence[Step], ending: Sequence[str], undoes: bool) -> I
             yield step.text
         if step.check:
             yield f"if not ({step.check}): break"
-        has_changed |= step.risk is Risk.WRITES or (step.risk is Risk.DRAWS and not undoes)
+        has_changed |= step.risk in (Risk.WRITES, Risk.FAILS_OR_WRITES) or (step.risk is Risk.DRAWS and not undoes)
         is_followed_by_work = any(x.error or x.risk is not Risk.NONE for x in steps[number + 1 :])
         if is_followed_by_work and (dead := {x for x in step_variables(texts[number]) if last_use[x] == number}):
             yield f"del {', '.join(sorted(dead))}"

@@ -2,13 +2,12 @@
 
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import exprc
-from exprc import BoundsError, DeviceError, dsl
+from exprc import DeviceError, dsl
 from exprc.engines.gpu.hazards import Footprint, place_barriers
 from tests.helpers import assert_close, assert_equal, floats, refused, run_python, softmax, value, whole
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
@@ -154,14 +153,6 @@ def test_a_plan_for_two_tensors_is_not_replayed_on_one(gpu):
     assert_equal(np.asarray(b)[1:], whole(5000)[:-1])
 
 
-def test_a_bad_index_is_raised_once_at_the_next_wait(gpu):
-    x = gpu.from_matrix(whole(4))
-    with refused(BoundsError, "index-out-of-range"), gpu.batch():
-        dsl.compute(gpu, dsl.leaf(x)[np.array([4])])
-        later = dsl.compute(gpu, dsl.leaf(x) + 1)
-    assert_equal(later, whole(4) + 1)
-
-
 def test_a_batch_must_be_open_to_end(gpu):
     with refused(ValueError, "no-batch"):
         gpu.end_batch()
@@ -262,29 +253,6 @@ def test_each_dispatch_is_labelled_with_its_key(vulkan, monkeypatch):
     expr = softmax(dsl.leaf(floats(9, 9)) @ floats(9, 9))
     dsl.compute(vulkan, expr)
     assert labels == [kernel.key for kernel in dsl.explain(vulkan, expr).kernels]
-
-
-def test_a_thread_hears_of_its_bad_index_even_if_another_waits_first(gpu):
-    x = gpu.from_matrix(whole(4))
-    bad = dsl.compute(gpu, dsl.leaf(x)[np.array([4])])
-    with ThreadPoolExecutor(1) as other, refused(BoundsError, "index-out-of-range"):
-        other.submit(np.asarray, x).result()
-    with refused(BoundsError, "index-out-of-range"):
-        np.asarray(bad)
-    assert_equal(x, whole(4))
-
-
-def test_an_earlier_fault_does_not_half_apply_a_call(gpu):
-    @exprc.jit
-    def bump(array, tensor):
-        array += 1
-        tensor += 1
-
-    array, tensor = whole(4), gpu.from_matrix(whole(4))
-    dsl.compute(gpu, dsl.leaf(tensor)[np.array([4])])
-    with refused(BoundsError, "index-out-of-range"):
-        bump(array, tensor)
-    assert_equal(np.stack([array, np.asarray(tensor)]), np.stack([whole(4)] * 2))
 
 
 def test_tensors_can_be_read_while_the_process_ends(gpu, stack_name):

@@ -7,13 +7,13 @@ import contextlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from exprc.engines.gpu.hazards import Footprint, empty_footprint
 from exprc.engines.gpu.pool import ALIGNMENT, Block, Pool
-from exprc.engines.gpu.runtime import BoundDispatch, Bytes, Recorder, Runtime
+from exprc.engines.gpu.runtime import BoundDispatch, Bytes, FaultReport, Recorder, Runtime
 from exprc.engines.gpu.vulkan.api import NULL, array, check, create, ffi, lib, struct, vk
 from exprc.engines.gpu.vulkan.device import VulkanDevice
 from exprc.engines.gpu.vulkan.recording import CommandPool, Recording
@@ -26,7 +26,15 @@ EPOCH_RECORDINGS = 64
 EPOCH_BYTES = 1 << 25  # of staging memory, which is also the most that one copy moves
 EPOCHS_IN_FLIGHT = 3  # with more, the host waits, so that memory is bounded however far it runs ahead
 MAX_STAGING_BYTES = 1 << 28
+FAULT_BYTES = 4
 WAIT_NANOSECONDS = 10**8  # between looks for Ctrl-C
+
+
+class _FaultCopy(NamedTuple):
+    """Recorded once. Every run binds the same word for its fault, so that a loop can replay its recordings."""
+
+    recording: Recording
+    target: Block
 
 
 @dataclass
@@ -35,6 +43,7 @@ class _Epoch:
     recordings: list[Recording] = field(default_factory=list)
     staging: list[Block] = field(default_factory=list)
     staged_bytes: int = 0
+    reports: list[tuple[FaultReport, _FaultCopy]] = field(default_factory=list)
     fence: Any = NULL
 
 
@@ -46,11 +55,13 @@ class VulkanRuntime(Runtime):
         self._device, self.adapter, self.profile = device, device.adapter, device.adapter.profile
         self._slabs: set[VulkanSlab] = set()
         self._staging = Pool(lambda size: VulkanSlab(device, size, self._slabs, mapped=True))
-        # Shaders write a fault straight to the host's memory, so that looking for one costs no copy.
-        self.fault = self._staging.acquire(ALIGNMENT)
-        self._fault_word = _mapped(self.fault, 4).view(np.uint32)
-        self._fault_word[0] = 0
         self._commands = CommandPool(device)
+        self.fault = self._staging.acquire(ALIGNMENT)
+        self._clearing = self._commands.begin()
+        lib.vkCmdFillBuffer(self._clearing.commands, self.fault.slab.buffer, self.fault.offset, FAULT_BYTES, 0)
+        self._clearing.entry = Footprint({self.fault}, {self.fault})
+        self._clearing.end()
+        self._idle_fault_copies: list[_FaultCopy] = []
         self._barrier = self._commands.begin()
         self._barrier.barrier()
         self._barrier.end()
@@ -80,11 +91,7 @@ class VulkanRuntime(Runtime):
         for start in range(0, out.size, EPOCH_BYTES):
             piece = out[start : start + EPOCH_BYTES]
             staged = self._stage(piece.size)
-            recording = self._copy(block, offset + start, staged, 0, piece.size)
-            recording.entry = Footprint({block}, set())
-            recording.show_to_host()
-            recording.end()
-            self.run(recording)
+            self.run(self._copy_to_host(block, offset + start, staged, piece.size))
             self.wait()
             piece[:] = _mapped(staged, piece.size)
 
@@ -104,6 +111,27 @@ class VulkanRuntime(Runtime):
         region = ffi.new("VkBufferCopy *", (source.offset + start, target.offset + offset, size))
         lib.vkCmdCopyBuffer(recording.commands, source.slab.buffer, target.slab.buffer, 1, region)
         return recording
+
+    def _copy_to_host(self, source: Block, start: int, staged: Block, size: int) -> Recording:
+        recording = self._copy(source, start, staged, 0, size)
+        recording.entry = Footprint({source}, set())
+        recording.show_to_host()
+        recording.end()
+        return recording
+
+    # Faults
+
+    def clear_fault(self) -> None:
+        self.run(self._clearing)
+
+    def report_fault(self) -> FaultReport:
+        if not self._idle_fault_copies:
+            target = self._staging.acquire(FAULT_BYTES)
+            self._idle_fault_copies.append(_FaultCopy(self._copy_to_host(self.fault, 0, target, FAULT_BYTES), target))
+        report, copy = FaultReport(), self._idle_fault_copies.pop()
+        self.run(copy.recording)
+        self._current.reports.append((report, copy))
+        return report
 
     # Dispatches
 
@@ -176,7 +204,10 @@ class VulkanRuntime(Runtime):
             while (result := lib.vkWaitForFences(device, 1, fences, True, WAIT_NANOSECONDS)) == vk.VK_TIMEOUT:
                 pass
             self._check(result)
+            for report, copy in self._in_flight[0].reports:  # before the epoch is gone, in case of Ctrl-C
+                report.fault = int(_mapped(copy.target, FAULT_BYTES).view(np.uint32)[0])
             finished = self._in_flight.popleft()
+            self._idle_fault_copies += [copy for _, copy in finished.reports]
             self.finished_epoch = finished.number
             self._staging.release(finished.staging)
             check(lib.vkResetFences(device, 1, fences))
@@ -191,11 +222,10 @@ class VulkanRuntime(Runtime):
             self._end_epoch()
         self._retire(0)
 
-    def take_fault(self) -> int:
-        fault, self._fault_word[0] = int(self._fault_word[0]), 0
-        return fault
-
     def trim(self) -> None:
+        copies, self._idle_fault_copies = self._idle_fault_copies, []
+        self._staging.release([copy.target for copy in copies])
+        del copies  # so that the command pool frees their recordings
         self._staging.trim()
         self._commands.trim()
 

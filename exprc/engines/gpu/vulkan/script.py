@@ -23,7 +23,6 @@ class Script:
         self._labels = [struct("DebugUtilsLabelEXT", pLabelName=array("char", step.label.encode())) for step in steps]
         self._pushed = [step.pushed.tobytes() for step in steps]
         self._touched = [{*step.slots} - {FAULT_SLOT} | {*step.written} for step in steps]
-        self._may_fault = any(FAULT_SLOT in step.written for step in steps)
 
         # A row is a VkDescriptorBufferInfo. One write covers all the bindings of a set.
         self._slots = np.array([slot for step in steps for slot in step.slots], np.intp)
@@ -64,8 +63,6 @@ class Script:
             device.end_label(commands)
         if timestamps:
             lib.vkCmdWriteTimestamp(commands, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps, 1)
-        if self._may_fault:
-            recording.show_to_host()
         recording.end()
         return recording
 
