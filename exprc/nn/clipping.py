@@ -12,7 +12,7 @@ from exprc.dsl import Expr
 def clipping_factors(gradients: Sequence[Expr], max_norm: Any) -> tuple[Expr, Expr]:
     """What brings their norm to at most `max_norm`. There are two factors, because their product may underflow."""
     norm, per_unit = norm_in_units(gradients)
-    return per_unit, dsl.min(max_norm / (norm + 1e-6), 1 / per_unit)
+    return per_unit, dsl.min(max_norm / (norm + 1e-6 * per_unit), 1 / per_unit)
 
 
 def scaled(x: Expr, factors: Sequence[Any]) -> Expr:
@@ -23,10 +23,12 @@ def scaled(x: Expr, factors: Sequence[Any]) -> Expr:
 
 def norm_in_units(arrays: Sequence[Expr]) -> tuple[Expr, Expr]:
     """The norm of all the arrays times a factor, and that factor, which is 1 unless the plain sum overflows."""
+    dtype = np.result_type(np.float32, *[x.dtype for x in arrays])
+    arrays = [x.astype(dtype) for x in arrays]
     # The factor brings the largest float to where 2**32 squares can be summed. Values that are not `large` are
     # nothing beside a sum that overflows, and their squares would underflow, which is slow on some CPUs.
-    factor, large = (2.0**-544, 2.0**64) if any(x.dtype == np.float64 for x in arrays) else (2.0**-80, 2.0**32)
+    factor, large = (2.0**-544, 2.0**64) if dtype == np.float64 else (2.0**-80, 2.0**32)
     plain = dsl.leaf(sum((x * x).sum() for x in arrays))
     shrunk = sum((dsl.select(abs(x) > large, x * factor, 0) ** 2).sum() for x in arrays)
     overflows = dsl.isinf(plain)
-    return dsl.sqrt(dsl.select(overflows, shrunk, plain)), dsl.select(overflows, factor, dsl.ones((), plain.dtype))
+    return dsl.sqrt(dsl.select(overflows, shrunk, plain)), dsl.select(overflows, factor, dsl.ones((), dtype))

@@ -14,9 +14,9 @@ from exprc.array.live import Live
 from exprc.array.protocol import follows, is_tracing, never_plain, prepares, reads
 from exprc.diagnostics import report_memory
 from exprc.dsl import Expr
+from exprc.dsl.finite import everywhere
 from exprc.errors import ArgumentError, DeviceError, DTypeError, ExprcError, ShapeError
 from exprc.nn.clipping import clipping_factors, scaled
-from exprc.nn.finite import everywhere
 from exprc.nn.parameter import Buffer, Name, Parameter, new_buffer
 from exprc.nn.rounding import dithered, is_narrow, remainder_of, restored, wide
 
@@ -143,8 +143,9 @@ class Optimizer(abc.ABC):
     @never_plain
     def _take(self, options: Sequence[Options], gradients: Sequence[Any], loss: Any) -> None:
         """`step`, while tracing."""
-        gradients, is_sound = [*map(wide, gradients)], dsl.leaf(True) if loss is None else dsl.isfinite(loss).all()
-        is_sound = self._can_take(options, gradients, (), is_sound)
+        pairs = zip(gradients, self._parameters, strict=True)
+        gradients = [wide(gradient).astype(wide(parameter).dtype) for gradient, parameter in pairs]
+        is_sound = self._can_take(options, gradients, (), dsl.leaf(True) if loss is None else dsl.isfinite(loss).all())
         self._apply(options, gradients, (), is_sound)
         self._count(is_sound)
 
@@ -169,18 +170,24 @@ class Optimizer(abc.ABC):
         """While tracing."""
         # With a factor of its own the update shares no value with `_can_take`, so only the gradients are stored.
         factors = (only_if.astype(np.float32), *factors)
-        changes: list[tuple[Live, Expr]] = [(self._steps, self._steps + 1)]
+        changes: list[tuple[Live, Expr]] = []
+
+        def change(target: Live, value: Expr) -> Expr:
+            changes.append((target, chosen := dsl.select(only_if, value, target)))
+            return chosen
+
+        change(self._steps, self._steps + 1)
         for number, each in enumerate(self._each(options)):
             # Each value comes after those that it is made of, which lets them share a kernel.
             *state, (parameter, weight) = self._changes(number, scaled(gradients[number], factors), each)
-            changes += [(buffer, dithered(x, buffer.dtype, self._steps)) for buffer, x in state]
-            changes.append((parameter, weight.astype(parameter.dtype)))
+            for buffer, value in state:
+                change(buffer, dithered(value, buffer.dtype, self._steps))
+            weight = change(parameter, weight)
             if is_narrow(parameter):
                 remainder = self._buffer(number, "remainder")
                 lost = remainder_of(weight, parameter.dtype, remainder.dtype)
-                changes.append((remainder, dithered(lost, remainder.dtype, self._steps)))
-        values = [dsl.select(only_if, value, target) for target, value in changes]
-        for (target, _), value in zip(changes, values, strict=True):
+                change(remainder, dithered(lost, remainder.dtype, self._steps))
+        for target, value in changes:
             target[...] = value
 
     def _changes(self, number: int, gradient: Expr, options: Options) -> list[tuple[Live, Expr]]:

@@ -157,7 +157,7 @@ def _blended(mean: Expr, new: Expr, momentum: float) -> Expr:
 def _orthogonal(x: Expr, steps: int, eps: float) -> Expr:
     """By the Newton-Schulz iteration of Jordan et al., "Muon" (2024), which takes singular values to near 1."""
     norm, per_unit = norm_in_units([x])
-    x = x * per_unit / dsl.max(norm, eps)
+    x = x * per_unit / dsl.max(norm, eps * per_unit)
     for _ in range(steps):
         gram = x @ x.T
         x = 3.4445 * x + (-4.775 * gram + 2.0315 * (gram @ gram)) @ x

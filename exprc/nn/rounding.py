@@ -46,8 +46,10 @@ def dithered(x: Expr, dtype: np.dtype[Any], steps: Expr) -> Expr:
     """
     if dtype.itemsize >= 4:
         return x
-    threshold = (((steps & 0xFFFF).astype(np.uint32) * _GOLDEN_STEP) & 0xFFFF).astype(np.float32) * 2.0**-16
-    nearer = x.astype(dtype)
-    error = x - wide(nearer)
-    other: Any = np.nextafter(nearer, dsl.select(error > 0, np.inf, -np.inf).astype(dtype))
-    return dsl.select(abs(error) > threshold * abs(wide(other) - wide(nearer)), other, nearer)
+    threshold = ((steps.astype(np.uint32) * _GOLDEN_STEP + 2**15) & 0xFFFF).astype(np.float32) * 2.0**-16
+    nearer = wide(x.astype(dtype))
+    # From 5/8 to 5/4 of the gap to a neighbour, which is then the nearest. nextafter would cost far more.
+    epsilon, smallest = (2.0**-10, 2.0**-24) if dtype == np.float16 else (2.0**-7, 2.0**-133)
+    stride = dsl.max(abs(nearer) * (epsilon * 5 / 8), smallest)
+    farther = wide((nearer + dsl.select(x > nearer, stride, -stride)).astype(dtype))
+    return dsl.select(abs(x - nearer) > threshold * abs(farther - nearer), farther, nearer)

@@ -8,10 +8,10 @@ import numpy as np
 from exprc import dsl, jit
 from exprc.array.protocol import never_plain
 from exprc.dsl import Expr
+from exprc.dsl.finite import everywhere, stay_finite, take_back
 from exprc.dsl.gradients import with_gradients
 from exprc.errors import ArgumentError, DTypeError
 from exprc.nn.clipping import clipping_factors
-from exprc.nn.finite import everywhere, stay_finite, take_back
 from exprc.nn.layers.checks import size
 from exprc.nn.module import Module
 from exprc.nn.optimizer import Optimizer
@@ -115,7 +115,7 @@ def _rescale(optimizer: Optimizer, scale: Expr, gradients: list[Expr], updates: 
     size of the next finite gradients tells the two apart, and a scale that has fallen for nothing climbs back at once.
     """
     streak = optimizer._buffer(None, "steps_at_scale", 0, np.int32)
-    recovers = everywhere([abs(x) < SMALL / scale for x in gradients], updates & (scale < FIRST_SCALE))
+    recovers = everywhere([abs(x * scale) < SMALL for x in gradients], updates & (scale < FIRST_SCALE))
     grows = updates & (streak + 1 >= GROWTH_INTERVAL)
     raised = dsl.select(recovers, dsl.min(scale * RECOVERY, FIRST_SCALE), dsl.select(grows, scale * 2, scale))
     scale[...] = dsl.select(overflows, scale / 2, raised).clip(1 / LARGEST_SCALE, LARGEST_SCALE)

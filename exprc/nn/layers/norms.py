@@ -9,9 +9,9 @@ from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, InitSpec, dsl, stop_gradient
 from exprc.dsl import Expr
+from exprc.dsl.finite import everywhere
 from exprc.errors import ArgumentError, ShapeError
 from exprc.nn import formulas
-from exprc.nn.finite import everywhere
 from exprc.nn.kinds import dtype_of
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from exprc import dsl
+import numpy as np
+
+from exprc.array.expr import Expr
+from exprc.array.functions import select
 from exprc.array.live import Live
-from exprc.dsl import Expr
-from exprc.nn.kinds import is_float
 
 Assigned: TypeAlias = Sequence[tuple[Live, Expr]]  # each with its value from before, as `with_old_values` gives them
 
@@ -18,15 +19,16 @@ def everywhere(tests: Sequence[Expr], so_far: Expr) -> Expr:
     holds them for a model of any depth. The last comes first, as a backward pass gives its gradients.
     """
     for test in reversed(tests):
-        so_far = (test & so_far).all()
+        if test.size:  # all of nothing would be true, whatever came before
+            so_far = (test & so_far).all()
     return so_far
 
 
 def stay_finite(assigned: Assigned) -> list[Expr]:
     """Tests for `everywhere`. An element that was not finite before, as a running maximum starts, may stay so."""
-    return [dsl.isfinite(new) | (new == old) | dsl.isnan(old) for new, old in assigned if is_float(new.dtype)]
+    return [np.isfinite(new) | (new == old) | np.isnan(old) for new, old in assigned if new.dtype.kind not in "biu"]
 
 
 def take_back(assigned: Assigned, unless: Expr) -> None:
     for target, old in assigned:
-        target[...] = dsl.select(unless, target, old)
+        target[...] = select(unless, target, old)
