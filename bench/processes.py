@@ -24,10 +24,12 @@ class ContenderError(Exception):
 class Process:
     """A `bench.worker` that is stopped between requests, because idle thread pools spin."""
 
-    def __init__(self, name: str, options: Options, cache: Path | None = None) -> None:
+    def __init__(self, name: str, options: Options, cache: Path | None = None, root: Path = ROOT) -> None:
+        """The worker imports `bench` and `exprc` from `root`."""
         self.name = name
         self._options = options
         self._cache = cache
+        self._root = root
         self._child: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
@@ -42,7 +44,7 @@ class Process:
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-m", "bench.worker", str(theirs.fileno())],
-                cwd=ROOT,
+                cwd=self._root,
                 env=worker_environment(self._options.threads, self._options.target, self._cache),
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,  # standard output is for the tables

@@ -37,12 +37,12 @@ class Worker:
 
     def prepare_program(self, module: str, arguments: tuple[object, ...], calls: int) -> list[object]:
         build = importlib.import_module(module).build
-        self._imported_bytes = _resident_bytes("VmRSS")
+        self._imported_bytes = resident_bytes("VmRSS")
         self._call = Call(build(*arguments), ())
         return [self._call.function() for _ in range(calls)]
 
     def peak_bytes(self) -> int:
-        return _resident_bytes("VmHWM") - self._imported_bytes
+        return resident_bytes("VmHWM") - self._imported_bytes
 
     def time(self) -> float:
         assert self._call is not None
@@ -52,7 +52,7 @@ class Worker:
         return self._contender.compiles()
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     """0 where there is no /proc."""
     status = Path("/proc/self/status")
     found = re.search(rf"{field}:\s*(\d+)", status.read_text() if status.exists() else "")

@@ -7,7 +7,11 @@ from exprc import CpuEngine, nn
 
 
 def build(threads: int, target: str | None) -> Callable[[], float]:
-    engine, batch = CpuEngine(threads, target), training.batch()
+    return step_on(CpuEngine(threads, target))
+
+
+def step_on(engine: CpuEngine) -> Callable[[], float]:
+    batch = training.batch()
     model = nn.GPT(training.VOCABULARY, training.TIME, training.WIDTH, training.LAYERS, training.HEADS, engine=engine)
     tensors = model.state_dict()
     for name, array in training.weights():
