@@ -22,11 +22,10 @@ References: TypeAlias = Iterable[tuple[Any, Any]]  # each is a key or a descript
 
 _VALUES = (int, float, str, type(None), bool, complex, bytes)
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
-# The last ones belong to the whole program, and every model in the process could be reached from them.
-_DEAD_ENDS: tuple[type, ...] = (
-    *(*_VALUES, np.dtype, np.number, np.bool_, range, enum.Enum, weakref.ref, *weakref.ProxyTypes),
-    *(ModuleType, FrameType, CodeType, logging.Logger),
-)
+# These belong to the whole program, and every model in the process could be reached from them.
+_PROGRAM_WIDE = (ModuleType, FrameType, CodeType, logging.Logger)
+_WEAK = (weakref.ReferenceType, weakref.ProxyType, weakref.CallableProxyType)
+_DEAD_ENDS: tuple[type, ...] = (*_VALUES, np.dtype, np.number, np.bool_, range, enum.Enum, *_WEAK, *_PROGRAM_WIDE)
 _SHALLOW = 4  # levels of containers, which is enough for a tokenizer's tables. It also ends a cycle
 
 
