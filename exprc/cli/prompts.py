@@ -6,8 +6,19 @@ import sys
 from pathlib import Path
 
 from exprc.errors import ArgumentError, LimitError, unreadable
+from exprc.nn.pretrained.extra import require
+from exprc.sizes import ceil_div
 
 MAX_FILE_BYTES = 1 << 26
+
+# With a second code page of one byte a character to choose from, chardet takes short Western text for that one.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1252", "cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
+)
+_ASCII_LINES = re.compile(rb"^[\x01-\x7f]*(?:\n|\Z)", re.MULTILINE)
+_SHORTEST_WIDE_SAMPLE = 16  # chardet needs so many bytes to see UTF-16 or -32 without a mark, so fewer are repeated
+_LEAST_CONFIDENCE = 0.001  # "naïve" gets a little more, and Russian or Greek read as Windows-1252 mostly less
 
 
 def one_line(text: str) -> str:
@@ -17,7 +28,7 @@ def one_line(text: str) -> str:
     return re.sub("[\x85\u2028\u2029]", lambda match: json.dumps(match[0])[1:-1], json.dumps(text, ensure_ascii=False))
 
 
-def read_prompts(path: Path) -> dict[str, str]:
+def read_prompts(path: Path, encoding: str | None = None) -> dict[str, str]:
     """By where each is. Blank lines are left out."""
     try:
         with path.open("rb") as file:
@@ -26,16 +37,37 @@ def read_prompts(path: Path) -> dict[str, str]:
         raise unreadable(path, error) from error
     if len(data) > MAX_FILE_BYTES:
         raise LimitError("file-limit", f"{path} is past the limit of {MAX_FILE_BYTES >> 20} MB.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        if json.detect_encoding(data) != "utf-8":
-            raise ArgumentError("bad-text", f"{path} has bytes that are not Unicode. Save it as UTF-8.") from None
-        print(f"{path} is not Unicode, so it is read as Windows-1252.", file=sys.stderr)
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise ArgumentError("bad-text", f"{path} is not a text file.")
+    text = _decoded(path, data, encoding)
     lines = (line.lstrip("\ufeff") for line in re.split("\r\n|\r|\n", text))  # joined files each keep their mark
     if not (found := {f"{path}, line {number}: ": line for number, line in enumerate(lines, 1) if line.strip()}):
         raise ArgumentError("empty-prompt", f"{path} has no prompts.")
     return found
+
+
+def _decoded(path: Path, data: bytes, given: str | None) -> str:
+    advice = "Save it as UTF-8, or name its encoding with --encoding."
+    if (encoding := given or _detected(data)) is None:
+        raise ArgumentError("bad-text", f"{path} is not text, or its encoding cannot be told. {advice}")
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise ArgumentError("bad-option", f"there is no encoding {encoding!r}. Try one like cp1250.") from None
+    except UnicodeError as error:
+        raise ArgumentError("bad-text", f"{path} cannot be read as {encoding} ({error}). {advice}") from None
+    if "\0" in text:
+        raise ArgumentError("bad-text", f"{path} is not text: read as {encoding}, it has null characters. {advice}")
+    if not (given or encoding.startswith(("utf", "ascii"))):
+        print(f"{path} is not Unicode, and is read as {encoding}. If that is wrong, use --encoding.", file=sys.stderr)
+    return text
+
+
+def _detected(data: bytes) -> str | None:
+    sample = _ASCII_LINES.sub(b"", data)  # they say nothing of the encoding, and would outweigh the lines that do
+    guess = require("chardet").detect(
+        sample * ceil_div(_SHORTEST_WIDE_SAMPLE, len(sample)) if b"\0" in sample else sample,
+        max_bytes=MAX_FILE_BYTES,
+        include_encodings=_ENCODINGS,
+        no_match_encoding="cp932",  # Shift-JIS, which chardet does not recognise in text that is all kana
+        compat_names=False,
+    )
+    return guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else None

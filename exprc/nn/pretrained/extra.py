@@ -5,7 +5,7 @@ from typing import Any
 
 from exprc.errors import ExprcError
 
-PACKAGES = ("huggingface_hub", "tokenizers")
+PACKAGES = ("chardet", "huggingface_hub", "tokenizers")
 INSTALL_COMMAND = "pip install 'exprc[models]'"
 
 
