@@ -1,9 +1,10 @@
 """`exprc generate`."""
 
+import json
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,10 +15,12 @@ from exprc.nn.pretrained.decoder import DecoderConfig
 from exprc.nn.pretrained.loading import load_model
 from exprc.nn.pretrained.source import locate
 from exprc.nn.pretrained.tokenizer import Tokenizer
+from exprc.nn.pretrained.tokenizer_files import TOKENIZER_SETTINGS
 from exprc.serving import Generator, Request
 from exprc.serving.cache import cache_dtype
 from exprc.serving.generator import MOST_DEFAULT_TOKENS
 from exprc.serving.requests import Sampling, check_prompt, slots_needed
+from exprc.serving.settings import request_settings, stored_settings
 from exprc.serving.steps import MEASURED_TOKENS
 
 MAX_BATCH = 8
@@ -31,11 +34,25 @@ def generate(
         Path | None,
         typer.Option(metavar="FILE", help="A prompt a line, in place of PROMPT. Prints a JSON string a line."),
     ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="E", help="The encoding of FILE, such as cp1250. By default it is detected.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=0, metavar="N", help="Stop after this many tokens.")] = 50,
     temperature: Annotated[float, typer.Option(metavar="T", help="Above 0, sample and do not take the likeliest.")] = 0,
     top_k: Annotated[int, typer.Option(metavar="K", help="Sample among the K likeliest; 0 for all.")] = 0,
     top_p: Annotated[float, typer.Option(metavar="P", help="Sample among the likeliest that add up to P.")] = 1,
     seed: Annotated[int | None, typer.Option(metavar="S", help="Sample the same each time.")] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(metavar="R", help="Above 1, avoid tokens that came before. By default the model's.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="NAME=JSON",
+            help="Replace a setting of generation_config.json or tokenizer_config.json. May be repeated.",
+        ),
+    ] = None,
     gpu: Annotated[bool, typer.Option("--gpu", help="Run on a Vulkan device.")] = False,
     device: Annotated[
         str | None, typer.Option(metavar="D", help="That device's index, or a part of its name. Implies --gpu.")
@@ -51,22 +68,28 @@ def generate(
     """Continue a prompt with a GPT-2 or Llama model. Only the continuation goes to stdout."""
     if (prompt is None) == (prompts is None):
         raise typer.BadParameter("give either PROMPT or --prompts FILE.")
+    if encoding is not None and prompts is None:
+        raise typer.BadParameter("--encoding is that of the file of --prompts.")
+    settings = dict(map(_setting, assignments or ()))
+    settings |= {} if repetition_penalty is None else {"repetition_penalty": repetition_penalty}
+    tokenizer_settings = {name: settings.pop(name) for name in TOKENIZER_SETTINGS if name in settings}
     sampling, stored = (
         Sampling(temperature, top_k, top_p, seed),
         cache_dtype(kv_dtype or ("float16" if f16 else "float32")),
     )
-    texts = {"": prompt or ""} if prompts is None else read_prompts(prompts)
+    texts = {"": prompt or ""} if prompts is None else read_prompts(prompts, encoding)
     on_gpu = gpu or device is not None or runtime is not None
     engine, source = GpuEngine(device, runtime) if on_gpu else CpuEngine(), locate(model)
-    config, tokenizer = read_config(source), Tokenizer(source)
+    config, tokenizer = read_config(source), Tokenizer(source, tokenizer_settings)
     # Before the weights, which may be a long download.
+    request_settings(stored_settings(source, config), settings, config.vocabulary)
     encoded = [_encoded(config, tokenizer, place, text) for place, text in texts.items()]
     needs = sorted((slots_needed(config, ids, max_new_tokens) for ids in encoded), reverse=True)[:MAX_BATCH]
     room = max(needs[0], MEASURED_TOKENS, min(sum(needs) + SLACK * (len(needs) - 1), MOST_DEFAULT_TOKENS))
     loaded = load_model(source, config, engine, "float16" if f16 else None)
     generator = Generator(loaded, kv_dtype=stored, cache_tokens=room, max_batch=MAX_BATCH)
     generator._tokenizer = tokenizer
-    requests = [generator.submit(ids, max_new_tokens, **vars(sampling)) for ids in encoded]
+    requests = [generator.submit(ids, max_new_tokens, **vars(sampling), **settings) for ids in encoded]
     start = time.perf_counter()
     for request in requests:
         pieces = tokenizer.continuation(request.prompt, generator._tokens(request))
@@ -74,6 +97,17 @@ def generate(
             print(piece, end="", flush=True)
         print(flush=True)
     _report(requests, time.perf_counter() - start, max_new_tokens, config.context)
+
+
+def _setting(assignment: str) -> tuple[str, Any]:
+    name, _, value = assignment.partition("=")
+    try:
+        return name, json.loads(value)
+    except (ValueError, RecursionError):
+        examples = """num_beams=1, add_bos_token=true or 'stop_strings=["."]'"""
+        raise typer.BadParameter(
+            f"--set takes a name and a value in JSON, as in {examples}, not {assignment}."
+        ) from None
 
 
 def _encoded(config: DecoderConfig, tokenizer: Tokenizer, place: str, text: str) -> list[int]:

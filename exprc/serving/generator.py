@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,12 +12,12 @@ from numpy.typing import DTypeLike
 from exprc import ComputeEngine, forks, nn
 from exprc.caches import cached_property
 from exprc.errors import ArgumentError, BoundsError, DeviceError, DTypeError, ExprcError, LimitError
-from exprc.nn.pretrained.configuration import generation_stop_tokens
 from exprc.nn.pretrained.decoder import Decoder
 from exprc.nn.pretrained.tokenizer import Tokenizer
 from exprc.serving.cache import PagedCache, cache_dtype
 from exprc.serving.requests import Request, Sampling, check_prompt, is_sequence, slots_needed, token_ids, whole_number
 from exprc.serving.scheduler import Scheduler
+from exprc.serving.settings import request_settings, stored_settings
 from exprc.serving.steps import Feed, Stepper
 from exprc.sizes import ceil_div
 
@@ -31,6 +31,7 @@ class Generator:
 
     Up to `max_batch` requests decode together, and others wait. The cache has room for `cache_tokens` in all, in blocks
     of `block_size`, as float32, float16 or "fp8". A prompt is read `prefill_chunk` tokens at a time.
+    `tokenizer_settings` replace those of the model's tokenizer_config.json.
     """
 
     def __init__(
@@ -43,12 +44,15 @@ class Generator:
         max_batch: int = 8,
         block_size: int = 16,
         prefill_chunk: int = 128,
+        tokenizer_settings: Mapping[str, Any] | None = None,
     ) -> None:
         dtype, self._chunk = cache_dtype(kv_dtype), whole_number("prefill_chunk", prefill_chunk, 1)
         max_batch, block_size = whole_number("max_batch", max_batch, 1), whole_number("block_size", block_size, 1)
         room = None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1)
         if block_size.bit_count() != 1:
             raise ArgumentError("bad-option", f"block_size must be a power of two, not {block_size}.")
+        if not isinstance(tokenizer_settings, Mapping | None):
+            raise DTypeError("bad-argument", f"tokenizer_settings must be a dict, not {tokenizer_settings!r}.")
         loaded = model if isinstance(model, nn.Module) else nn.load_pretrained(model, engine=engine)
         if not isinstance(loaded, Decoder):
             raise DTypeError(
@@ -62,7 +66,8 @@ class Generator:
             raise LimitError("cache-limit", f"cache_tokens is past the limit of {MOST_TOKENS:,}.")
         self._cache = PagedCache(loaded._engine, self._config, ceil_div(room, block_size), block_size, dtype)
         self._stepper, self._scheduler = Stepper(loaded, self._cache), Scheduler(self._cache, max_batch)
-        self._stop_tokens = self._config.stop_tokens.union(generation_stop_tokens(self._source) if self._source else ())
+        self._stored_settings = stored_settings(self._source, self._config)
+        self._tokenizer_settings = dict(tokenizer_settings or {})
         self._lock = forks.new_lock()
         self._cancelling: set[object] = set()  # callers that wait for the lock, which is not fair
         forks.repair_in_child(self, lambda generator: generator._cancelling.clear())
@@ -94,8 +99,13 @@ class Generator:
         top_p: float = 1.0,
         seed: int | None = None,
         stop_tokens: Iterable[int] | None = None,
+        **settings: Any,
     ) -> Request:
-        """Queue text or token ids. A temperature of 0 is greedy. `stop_tokens` replace the model's own."""
+        """Queue text or token ids. A temperature of 0 is greedy. `stop_tokens` replace the model's own.
+
+        `settings`, such as `repetition_penalty`, replace those of the model's generation_config.json, and None turns
+        one off.
+        """
         ids = (
             self._tokenizer.encode(prompt)
             if isinstance(prompt, str)
@@ -108,10 +118,15 @@ class Generator:
                 "cache-limit",
                 f"the request may need {needed} tokens of cache, which has {room}. Raise cache_tokens.",
             )
-        stops = self._stop_tokens if stop_tokens is None else frozenset(token_ids("stop_tokens", stop_tokens))
-        if stop_tokens is not None and not all(0 <= token < self._config.vocabulary for token in stops):
-            raise BoundsError("token-out-of-range", f"stop_tokens must be from 0 to {self._config.vocabulary - 1}.")
-        request = Request(ids, count, Sampling(temperature, top_k, top_p, seed), stops, self._text, self._cancel)
+        if stop_tokens is not None:
+            settings["eos_token_id"] = stops = token_ids("stop_tokens", stop_tokens)
+            if not all(0 <= token < self._config.vocabulary for token in stops):
+                raise BoundsError("token-out-of-range", f"stop_tokens must be from 0 to {self._config.vocabulary - 1}.")
+        chosen = request_settings(self._stored_settings, settings, self._config.vocabulary)
+        if chosen.stop_strings:
+            _ = self._tokenizer  # a missing one is this call's error, and not that of a step
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        request = Request(ids, count, sampling, chosen, self._text, self._has_stop_string, self._cancel)
         self._scheduler.waiting.extend([] if request.done else [request])  # which is atomic, so no step is waited for
         return request
 
@@ -205,10 +220,14 @@ class Generator:
         is_whole = request.done
         return "".join(self._tokenizer.continuation(request.prompt, list(request.tokens), is_whole))
 
+    def _has_stop_string(self, request: Request) -> bool:
+        strings = request._settings.stop_strings
+        return bool(strings) and self._tokenizer.completes(request.prompt + request.tokens, strings)
+
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         assert self._source is not None
-        return Tokenizer(self._source)
+        return Tokenizer(self._source, self._tokenizer_settings)
 
 
 def _raise_errors(requests: Iterable[Request]) -> None:

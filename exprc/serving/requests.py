@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from exprc.errors import ArgumentError, BoundsError, DTypeError, ExprcError, LimitError
 from exprc.nn.pretrained.decoder import DecoderConfig
+from exprc.serving.penalties import penalised
+from exprc.serving.settings import Settings
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -69,10 +71,6 @@ class Sampling:
     def choose(self, logits: NDArray[np.float32], draw: float) -> int:
         """`draw` is uniform in [0, 1). Temperature comes first, then top-k, then top-p, as in transformers."""
         best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
-            raise ExprcError(
-                "not-finite", "the logits are NaN or infinite. The weights or the cache may need a wider dtype."
-            )
         if not self.temperature:
             return best
         with np.errstate(over="ignore"):
@@ -98,14 +96,15 @@ class Request:
         prompt: list[int],
         max_new_tokens: int,
         sampling: Sampling,
-        stop_tokens: frozenset[int],
+        settings: Settings,
         spell: Callable[["Request"], str],
+        has_stop_string: Callable[["Request"], bool],
         cancel: Callable[["Request"], None],
     ) -> None:
         self.prompt, self.tokens = prompt, list[int]()
         self.finish_reason: str | None = None if max_new_tokens else "length"
-        self._max_new_tokens, self._sampling, self._stop_tokens = max_new_tokens, sampling, stop_tokens
-        self._spell, self._cancel = spell, cancel
+        self._max_new_tokens, self._sampling, self._settings = max_new_tokens, sampling, settings
+        self._spell, self._has_stop_string, self._cancel = spell, has_stop_string, cancel
         self._entropy = np.random.SeedSequence(sampling.seed).entropy
         self._error: ExprcError | None = None
         self._blocks: list[int] = []
@@ -139,10 +138,13 @@ class Request:
         seeds = (
             np.random.SeedSequence(self._entropy, spawn_key=(len(self.tokens),)) if self._sampling.temperature else None
         )
-        token = self._sampling.choose(logits, np.random.default_rng(seeds).random() if seeds else 0)
-        if token in self._stop_tokens:
+        scores = penalised(logits, self._settings, self.prompt, self.tokens, self._max_new_tokens)
+        token = self._sampling.choose(scores, np.random.default_rng(seeds).random() if seeds else 0)
+        if token in self._settings.stop_tokens:
             self.finish_reason = "stop"
             return
         self.tokens.append(token)
-        if len(self.tokens) == self._max_new_tokens or self._length > context:
+        if self._has_stop_string(self):
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self._max_new_tokens or self._length > context:
             self.finish_reason = "length" if len(self.tokens) == self._max_new_tokens else "context"

@@ -1,13 +1,7 @@
 """Reads config.json, and refuses by name what we do not implement. Defaults are those of transformers."""
 
-from __future__ import annotations
-
-import json
 import math
 import re
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from exprc import dsl
 from exprc.errors import ExprcError
@@ -15,6 +9,7 @@ from exprc.nn import formulas
 from exprc.nn.pretrained.decoder import DecoderConfig
 from exprc.nn.pretrained.gpt2 import GPT2Config
 from exprc.nn.pretrained.llama import LlamaConfig
+from exprc.nn.pretrained.options import Options
 from exprc.nn.pretrained.source import CONFIG_FILE, Source, read_json
 
 ACTIVATIONS: dict[str, formulas.Activation] = {
@@ -45,18 +40,12 @@ _LLAMAS = ("llama", "mistral", "qwen2")
 
 def read_config(source: Source) -> DecoderConfig:
     path = source.get(CONFIG_FILE)
-    options = _Options(path, read_json(path))
+    options = Options(path, read_json(path))
     _check_architecture(options)
     return _llama(options) if options.values.get("model_type") in _LLAMAS else _gpt2(options)
 
 
-def generation_stop_tokens(source: Source) -> frozenset[int]:
-    """Models that are tuned for chat list more here than config.json does."""
-    path = source.find("generation_config.json")
-    return _Options(path, read_json(path)).tokens("eos_token_id", None) if path else frozenset()
-
-
-def _llama(options: _Options) -> LlamaConfig:
+def _llama(options: Options) -> LlamaConfig:
     kind, width, heads = (
         options.values["model_type"],
         options.count("hidden_size", None),
@@ -82,7 +71,7 @@ def _llama(options: _Options) -> LlamaConfig:
         heads=heads,
         kv_heads=kv_heads,
         head_width=head_width,
-        activation=options.activation("hidden_act", "silu"),
+        activation=_activation(options, "hidden_act", "silu"),
         norm_epsilon=options.number("rms_norm_eps", 1e-6),
         ties_embeddings=options.switch("tie_word_embeddings", False),
         stop_tokens=options.tokens("eos_token_id", None if kind == "qwen2" else 2),
@@ -92,14 +81,14 @@ def _llama(options: _Options) -> LlamaConfig:
     )
 
 
-def _frequencies(options: _Options, head_width: int) -> tuple[float, ...]:
+def _frequencies(options: Options, head_width: int) -> tuple[float, ...]:
     name = "rope_scaling" if options.values.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := options.values.get(name) or {}, dict) or any(
         isinstance(x, dict) for x in given.values()
     ):
         raise options.invalid(name, given, "an object of options, or null")
     newer = options.values.get("rope_parameters")  # which holds rope_theta, also beside a rope_scaling
-    rope = _Options(options.path, options.values | (newer if isinstance(newer, dict) else {}) | given)
+    rope = Options(options.path, options.values | (newer if isinstance(newer, dict) else {}) | given)
     if rope.values.get("partial_rotary_factor") not in (None, 1):
         raise rope.unsupported("partial_rotary_factor")
     plain = [rope.positive("rope_theta", 10000) ** (-pair / head_width) for pair in range(0, head_width, 2)]
@@ -121,7 +110,7 @@ def _frequencies(options: _Options, head_width: int) -> tuple[float, ...]:
     raise rope.unsupported(key, "It has default, linear and llama3.")
 
 
-def _gpt2(options: _Options) -> GPT2Config:
+def _gpt2(options: Options) -> GPT2Config:
     width = options.count("n_embd", 768, alias="hidden_size")
     heads = options.count("n_head", 12, alias="num_attention_heads")
     if width % heads:
@@ -135,7 +124,7 @@ def _gpt2(options: _Options) -> GPT2Config:
         heads=heads,
         kv_heads=heads,
         head_width=width // heads,
-        activation=options.activation("activation_function", "gelu_new"),
+        activation=_activation(options, "activation_function", "gelu_new"),
         norm_epsilon=options.number("layer_norm_epsilon", 1e-5),
         scales_by_head_width=options.switch("scale_attn_weights", True),
         scales_by_depth=options.switch("scale_attn_by_inverse_layer_idx", False),
@@ -144,61 +133,14 @@ def _gpt2(options: _Options) -> GPT2Config:
     )
 
 
-@dataclass(frozen=True)
-class _Options:
-    path: Path
-    values: dict[str, Any]
-
-    def count(self, name: str, default: int | None, alias: str = "") -> int:
-        name = alias if alias in self.values else name
-        value: Any = self.values.get(name, default)
-        if not (_is_whole(value) and value > 0):
-            raise self.invalid(name, value, "a whole number from 1 up")
-        return int(value)
-
-    def optional_count(self, name: str) -> int | None:
-        return None if self.values.get(name) is None else self.count(name, None)
-
-    def positive(self, name: str, default: float | None = None) -> float:
-        value: Any = self.values.get(name, default)
-        if type(value) not in (int, float) or not 1e-38 < value < 1e38:
-            raise self.invalid(name, value, "a number above 0")
-        return float(value)
-
-    def number(self, name: str, default: float) -> float:
-        value = self.values.get(name, default)
-        if type(value) not in (int, float) or not 0 <= value < 1e38:
-            raise self.invalid(name, value, "a number from 0 up")
-        return float(value)
-
-    def switch(self, name: str, default: bool) -> bool:
-        value = self.values.get(name, default)
-        if value not in (True, False):
-            raise self.invalid(name, value, "true or false")
-        return bool(value)
-
-    def tokens(self, name: str, default: int | None) -> frozenset[int]:
-        value = self.values.get(name, default)
-        ids = [] if value is None else value if isinstance(value, list) else [value]
-        if not all(map(_is_whole, ids)):
-            raise self.invalid(name, value, "a token id, a list of them, or null")
-        return frozenset(map(int, ids))
-
-    def activation(self, name: str, default: str) -> formulas.Activation:
-        value = self.values.get(name, default)
-        if not isinstance(value, str) or value not in ACTIVATIONS:
-            raise self.unsupported(name, f"It has {', '.join(ACTIVATIONS)}.")
-        return ACTIVATIONS[value]
-
-    def invalid(self, name: str, value: Any, wanted: str) -> ExprcError:
-        return ExprcError("bad-config", f"{name} is {_spelled(value)} in {self.path}; it must be {wanted}.")
-
-    def unsupported(self, name: str, advice: str = "") -> ExprcError:
-        setting = f"{name} = {_spelled(self.values[name])}"
-        return ExprcError("unsupported-model", f"exprc does not implement {setting}, in {self.path}. {advice}".strip())
+def _activation(options: Options, name: str, default: str) -> formulas.Activation:
+    value = options.values.get(name, default)
+    if not isinstance(value, str) or value not in ACTIVATIONS:
+        raise options.unsupported(name, f"It has {', '.join(ACTIVATIONS)}.")
+    return ACTIVATIONS[value]
 
 
-def _check_architecture(options: _Options) -> None:
+def _check_architecture(options: Options) -> None:
     values = options.values
     if "model_type" not in values and "n_embd" not in values:  # the earliest GPT-2 checkpoints name no type
         raise ExprcError("bad-config", f'{options.path} has no model_type. For GPT-2 it is "gpt2".')
@@ -211,12 +153,3 @@ def _check_architecture(options: _Options) -> None:
             raise options.unsupported(name)
     if values.get("is_causal") is False:
         raise options.unsupported("is_causal")
-
-
-def _is_whole(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value) and value.is_integer())
-
-
-def _spelled(value: Any, most: int = 60) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= most else text[:most] + "…"

@@ -1,37 +1,45 @@
 """Text to token ids and back."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from exprc.errors import ArgumentError, brief
+from exprc.errors import ArgumentError, ExprcError, brief
+from exprc.nn.pretrained.added_tokens import named_token
 from exprc.nn.pretrained.extra import require
-from exprc.nn.pretrained.source import Source, corrupt, read_json, read_text
+from exprc.nn.pretrained.options import Options, spelled
+from exprc.nn.pretrained.source import Source, corrupt
+from exprc.nn.pretrained.tokenizer_files import ENDS, describe_tokenizer, way_past
 
-_END_OF_TEXT = "<|endoftext|>"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to, until the rest arrive
 
 
 class Tokenizer:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, settings: Mapping[str, Any] | None = None) -> None:
+        """`settings` replace those of tokenizer_config.json."""
         tokenizers = require("tokenizers")
-        path, description = _description(source)
-        # A tokenizer saved during training may pad or cut its input, which would change a prompt in silence.
-        description |= {"padding": None, "truncation": None}
+        path, description, options = describe_tokenizer(source, settings or {})
         try:
             tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
             self._codec = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step since 1.0
         except Exception as error:  # the library raises the base class
             raise corrupt(path, brief(error)) from error
+        self._ends = self._chosen_ends(options) if any(map(options.is_set, ENDS)) else None
 
     def encode(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError("bad-text", f"the prompt is not valid UTF-8 at character {error.start + 1}.") from None
-        return list(self._codec.encode(text).ids)
+        if self._ends is None:
+            return list(self._codec.encode(text).ids)
+        return [*self._ends[0], *self._codec.encode(text, add_special_tokens=False).ids, *self._ends[1]]
+
+    def completes(self, history: Sequence[int], strings: Iterable[str]) -> bool:
+        """Whether the last token's text is, or holds, the end of one of the strings."""
+        text, new = self._decode(history), "".join(self.continuation(history[:-1], history[-1:]))
+        return bool(new) and any(string in text[1 - len(new) - len(string) :] for string in strings)
 
     def continuation(self, prompt: Sequence[int], tokens: Iterable[int], is_whole: bool = True) -> Iterator[str]:
         """The text of `tokens` as they arrive, in pieces that never split a character.
@@ -61,44 +69,32 @@ class Tokenizer:
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._codec.decode(list(ids), skip_special_tokens=False))
 
+    def _chosen_ends(self, options: Options) -> list[list[int]]:
+        """The ids that go before every prompt, and those that go after it.
 
-def _description(source: Source) -> tuple[Path, dict[str, Any]]:
-    if path := source.find("tokenizer.json"):
-        return path, read_json(path)
-    if (path := source.find("vocab.json")) and (merges := source.find("merges.txt")):
-        return path, _byte_pairs(source, read_json(path), _merges(merges))
-    raise source.missing("tokenizer.json", "It needs that, or vocab.json and merges.txt.")
+        Where tokenizer_config.json and tokenizer.json disagree on them, transformers 4 obeys the first for Llama, and
+        transformers 5 the second. Which of them the model was trained with cannot be told, so the caller has to say.
+        """
+        ends = self._stored_ends()
+        for side, name in enumerate(ENDS):
+            wanted, token = options.optional_switch(name), named_token(options, name.removeprefix("add_"))
+            if wanted is None or wanted == bool(ends[side]):
+                continue
+            if wanted and token is None:  # there is nothing to add
+                if name in options.overridden:
+                    raise options.invalid(name, wanted, f"false, since {options.path} names no such token")
+            elif name in options.overridden:
+                ends[side] = [self._codec.token_to_id(token)] if wanted else []
+            else:
+                raise ExprcError(
+                    "bad-config",
+                    f"{name} is {spelled(wanted)} in {options.path}, but tokenizer.json says the opposite. "
+                    f"To say which is right, {way_past(name, wanted)}.",
+                )
+        return ends
 
-
-def _merges(path: Path) -> list[list[str]]:
-    lines = read_text(path).splitlines()
-    pairs = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
-    if odd := next((pair for pair in pairs if len(pair) != 2), None):
-        raise corrupt(path, f"{' '.join(odd)!r} is not a pair of tokens")
-    return pairs
-
-
-def _byte_pairs(source: Source, vocabulary: dict[str, Any], merges: list[list[str]]) -> dict[str, Any]:
-    """What tokenizer.json would hold for GPT-2's older files. Unlike the library's classes, that format is stable."""
-    added, options, config = (
-        read_json(path) if (path := source.find(file)) else {}
-        for file in ("added_tokens.json", "tokenizer_config.json", "config.json")
-    )
-    kind = options.get("tokenizer_class") or config.get("model_type")  # Qwen2 splits text in its own way
-    if kind not in (None, "gpt2", "llama", "mistral", "GPT2Tokenizer", "GPT2TokenizerFast") or options.get(
-        "add_bos_token"
-    ):
-        raise source.missing("tokenizer.json", "vocab.json and merges.txt describe only GPT-2's plain tokenizer.")
-    added |= {token["content"]: int(number) for number, token in options.get("added_tokens_decoder", {}).items()}
-    whole = ({_END_OF_TEXT: vocabulary[_END_OF_TEXT]} if _END_OF_TEXT in vocabulary else {}) | added
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    byte_level = {"type": "ByteLevel", "add_prefix_space": bool(options.get("add_prefix_space")), "trim_offsets": True}
-    return {
-        "version": "1.0",
-        "added_tokens": [{"id": number, "content": text, **flags} for text, number in whole.items()],
-        "normalizer": None,
-        "pre_tokenizer": byte_level,
-        "post_processor": None,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocabulary | added, "merges": merges},
-    }
+    def _stored_ends(self) -> list[list[int]]:
+        """What tokenizer.json puts around a text. It has several ways to say so, hence the trial."""
+        whole, bare = (list(self._codec.encode("a", add_special_tokens=adds).ids) for adds in (True, False))
+        start = next(start for start in range(len(whole), -1, -1) if whole[start : start + len(bare)] == bare)
+        return [whole[:start], whole[start + len(bare) :]]
