@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
-from exprc.array.expr import Expr, node_of
 from exprc.array.protocol import builds
 from exprc.ir import operations as ir
 from exprc.ir.build.elementwise import apply, promote_to
-from exprc.ir.nodes import Node, make, topological
-from exprc.ir.ops import promote
+from exprc.ir.nodes import Node, topological
 
 _CONSTANT, _COTANGENT = ir.Mark("constant"), ir.Mark("cotangent")
 
@@ -50,12 +47,8 @@ def with_history(roots: Sequence[Node]) -> set[Node]:
     return found | without_value(roots)
 
 
-def only_where(mask: Any, x: Any, among: Sequence[Any] = ()) -> Any:
-    """`x`, for a formula that is computed everywhere and used under `mask`. Elsewhere its slope may be NaN.
-
-    `among` are all of the formula's operands, which give a Python float its type.
-    """
-    if not (is_differentiating() and isinstance(x, Expr) and x._node.dtype.kind == "f"):
-        return x
-    node = promote_to(x._node, promote([node_of(y).type for y in (x, *among)])) if x._node.type.weak else x._node
-    return Expr(apply("where", node_of(mask), node, make(_CONSTANT, node)))
+def flat_at_zero(length: Node) -> Node:
+    """For a norm, which has a corner at 0. Of the slopes there, 0 is the one that leaves a minimum alone."""
+    if not is_differentiating():
+        return length
+    return apply("where", apply("equal", promote_to(length, length.dtype.arithmetic), 0.0), 0.0, length)

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from exprc.array import constants
+from exprc.array.differentiating import flat_at_zero
 from exprc.array.numbers import TracedNumber
 from exprc.array.numpy_api.table import unsupported
-from exprc.array.protocol import is_tracing, plain_call
+from exprc.array.protocol import is_tracing, plain_call, trusts_indices
 from exprc.engines.tensor import Tensor, leaf_node
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir.build import elementwise, indexing, reductions, scans, views
@@ -301,7 +302,7 @@ class Expr:
     def std(
         self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
     ) -> Expr:
-        return Expr(apply("sqrt", self.var(axis, dtype, ddof=ddof, keepdims=keepdims)._node))
+        return Expr(flat_at_zero(apply("sqrt", self.var(axis, dtype, ddof=ddof, keepdims=keepdims)._node)))
 
     @_with_options
     def max(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
@@ -383,7 +384,7 @@ class Expr:
             return cast(Expr, constants.value_of(number)[()]) if is_known else Expr(number)
         if not subscript.indices:
             return self._view(indexing.read, subscript)
-        picked = indexing.read(self._node, subscript)
+        picked = indexing.read(self._node, subscript.known_in_range() if trusts_indices() else subscript)
         requirements.indices_in_range(self._node, subscript, picked)
         parts = key if isinstance(key, tuple) else (key,)
         indices = [part for part, item in zip(parts, items, strict=True) if isinstance(item, Node)]

@@ -30,6 +30,16 @@ def _power(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return g * f.where(f.equal(b, 0.0), 0.0, b * f.power(a, b - 1.0)), g * f.where(is_flat, 0.0, y * f.log(a))
 
 
+def _over_length(f: Any, length: Any, x: Any) -> Any:
+    """0 at the origin, where a length has a corner."""
+    return x / f.where(f.equal(length, 0.0), 1.0, length)
+
+
+def _arctan2(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple[Any, ...]:
+    length = f.hypot(a, b)
+    return tuple([_over_length(f, length, g * _over_length(f, length, x)) for x in (b, -a)])
+
+
 DERIVATIVES: dict[str, Derivative] = {
     "add": lambda f, g, y, a, b: (g, g),
     "subtract": lambda f, g, y, a, b: (g, -g),
@@ -60,13 +70,13 @@ DERIVATIVES: dict[str, Derivative] = {
     "arcsin": lambda f, g, y, x: (g * f.rsqrt((1.0 - x) * (x + 1.0)),),
     "arccos": lambda f, g, y, x: (-g * f.rsqrt((1.0 - x) * (x + 1.0)),),
     "arctan": lambda f, g, y, x: (g / (x * x + 1.0),),
-    "arctan2": lambda f, g, y, a, b: tuple([g * (x / f.hypot(a, b)) / f.hypot(a, b) for x in (b, -a)]),
+    "arctan2": _arctan2,
     "sinh": lambda f, g, y, x: (g * f.cosh(x),),
     "cosh": lambda f, g, y, x: (g * f.sinh(x),),
     "arcsinh": lambda f, g, y, x: (g / f.hypot(x, 1.0),),
     "arccosh": lambda f, g, y, x: (g * f.rsqrt(x - 1.0) * f.rsqrt(x + 1.0),),
     "arctanh": lambda f, g, y, x: (g / ((1.0 - x) * (x + 1.0)),),
-    "hypot": lambda f, g, y, a, b: (g * (a / y), g * (b / y)),
+    "hypot": lambda f, g, y, a, b: (g * _over_length(f, y, a), g * _over_length(f, y, b)),
     "cbrt": lambda f, g, y, x: (g / (3.0 * y * y),),
     "erf": lambda f, g, y, x: (g * f.exp(-(x * x)) * (2 / math.sqrt(math.pi)),),
     "sigmoid": lambda f, g, y, x: (g * y * (1.0 - y),),

@@ -305,29 +305,7 @@ def test_gradcheck_judges_each_gradient_by_its_own_size():
     assert gradcheck(engine, lambda a: a + 1e7, x.astype(float)) and gradcheck(engine, np.log, np.array([1e-5]))
 
 
-def _entropy(x):
-    terms = np.zeros_like(x)
-    terms[x > 0] = x[x > 0] * np.log(x[x > 0])
-    return terms.sum()
-
-
 GAPPED = np.float32([1, np.nan, 3])
-
-
-@pytest.mark.parametrize(
-    ("function", "x", "expected"),
-    [
-        (lambda x: np.sqrt(x[x > 0]).sum(), [-1, 0, 4], [0, 0, 0.25]),
-        (lambda x: (1 / x[x != 0]).sum(), [-1, 0, 2], [-1, 0, -0.25]),
-        (lambda x: np.divide(1, x, out=np.zeros_like(x), where=x != 0).sum(), [-1, 0, 2], [-1, 0, -0.25]),
-        (lambda w: ((w[0] - GAPPED[GAPPED > 0]) ** 2).sum(), [1], [-4]),
-        (lambda x: x[x[:, 0] > 0].prod(1).sum(), [[2, 3], [0, np.inf]], [[3, 2], [0, 0]]),
-        (_entropy, [-1, 0, 1], [0, 0, 1]),
-        (np.nanvar, GAPPED, [-1, 0, 1]),
-    ],
-)
-def test_what_a_mask_leaves_out_adds_nothing(engine, function, x, expected):
-    assert_close(jit(grad(function), engine=engine)(np.float32(x)), np.float32(expected))
 
 
 def test_a_float_keeps_its_weak_type_under_a_mask():

@@ -12,11 +12,13 @@ import numpy as np
 
 from exprc.array import functions as f
 from exprc.array import mutation
+from exprc.array.differentiating import flat_at_zero
 from exprc.array.expr import Expr
 from exprc.array.functions import expr_of
 from exprc.array.numpy_api.elements import as_type, inexact, strong
 from exprc.array.numpy_api.indexing import diagonal
 from exprc.array.numpy_api.shapes import moveaxis
+from exprc.array.numpy_api.statistics import root
 from exprc.array.numpy_api.table import implements, unsupported
 from exprc.errors import ArgumentError, ShapeError
 from exprc.ir.build.arguments import axes_of, integer
@@ -202,7 +204,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     value = inexact(x)
     axes = tuple(range(value.ndim)) if axis is None else axes_of(axis, value.ndim)
     if (ord is None and (axis is None or len(axes) < 3)) or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        return f.sqrt((value * value).sum(axes, keepdims=keepdims))
+        return root((value * value).sum(axes, keepdims=keepdims))
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):
         sums = abs(value).sum(axes[abs(ord) != 1], keepdims=True)
         return (sums.max if ord > 0 else sums.min)(axes, keepdims=keepdims)
@@ -212,4 +214,6 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
         return (abs(value).max if ord > 0 else abs(value).min)(axes, keepdims=keepdims)
     if ord == 0:
         return (value != 0).sum(axes, value.dtype, keepdims=keepdims)
-    return (abs(value) ** float(ord)).sum(axes, keepdims=keepdims) ** (1 / float(ord))
+    powers = abs(value) ** float(ord)
+    powers = Expr(flat_at_zero(powers._node)) if 0 < ord < 1 else powers  # each has a corner of its own
+    return Expr(flat_at_zero((powers.sum(axes, keepdims=keepdims) ** (1 / float(ord)))._node))

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from exprc.array import functions, mutation, requirements
-from exprc.array.differentiating import only_where
 from exprc.array.expr import Expr, Partial, node_of, operand_of, tested
 from exprc.array.functions import expr_of
 from exprc.array.numpy_api.table import implementations, shape_depends_on_data, unsupported
@@ -131,8 +130,6 @@ def _elementwise(
         for operand in inputs if casting == "same_kind" else ():
             elementwise.check_same_kind(node_of(operand), as_dtype(dtype))
         inputs = tuple([x if k and ufunc is np.ldexp else expr_of(x).astype(dtype) for k, x in enumerate(inputs)])
-    if where is not True:
-        inputs = tuple([only_where(where, x, inputs) for x in inputs])
     results = _apply(name, ufunc, inputs, options)
     if where is True and all(out is None for out in outs):
         return results

@@ -11,7 +11,6 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from exprc.array import constants
 from exprc.array import functions as f
-from exprc.array.differentiating import only_where
 from exprc.array.expr import Expr, Partial, node_of
 from exprc.array.numpy_api import statistics
 from exprc.array.numpy_api.shapes import moveaxis
@@ -105,11 +104,7 @@ class Selection(NDArrayOperatorsMixin, Partial):
         return f.expr_of(operand).reshape(shape[extra:])
 
     def _map(self, function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Selection:
-        def operand(x: Any) -> Any:
-            whole = self._whole(x)
-            return whole if isinstance(x, Selection) else only_where(self._spread_mask(), whole, [self._values])
-
-        values = function(*map(operand, args), **{name: operand(x) for name, x in options.items()})
+        values = function(*map(self._whole, args), **{name: self._whole(x) for name, x in options.items()})
         if not isinstance(values, Expr):
             self._refuse()
         return Selection(values, self._mask, self._at + values.ndim - self._values.ndim)
@@ -132,7 +127,7 @@ class Selection(NDArrayOperatorsMixin, Partial):
         if function is np.count_nonzero:
             return (self != 0).sum(*args[1:], **kwargs)
         if function is np.linalg.norm and len(args) == 1 and "ord" not in kwargs:
-            return np.sqrt(np.square(self * 1.0).sum(**kwargs))
+            return statistics.root(np.square(self * 1.0).sum(**kwargs))
         if function not in _ELEMENTWISE or "out" in kwargs:
             self._refuse()
         return self._map(function, args, kwargs)
@@ -177,7 +172,7 @@ def select(x: Expr, items: list[Any]) -> Selection | Expr:
     found, key = _masked(x, items), _as_indices(items)
     if key is not None:
         return x[key]
-    return Selection(only_where(found._spread_mask(), found._values.copy()), found._mask, found._at)
+    return Selection(found._values.copy(), found._mask, found._at)
 
 
 def assign(x: Expr, items: list[Any], value: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from exprc.array import functions as f
+from exprc.array.differentiating import flat_at_zero
 from exprc.array.expr import Expr, node_of
 from exprc.array.functions import expr_of
 from exprc.array.numpy_api.elements import as_type, holds_floats, inexact, strong
@@ -113,8 +114,13 @@ def variance(
     return squares / f.max(as_type(_count(x, where, axis, keepdims), x.dtype) - as_type(ddof, x.dtype), 0)
 
 
+def root(squares: Expr) -> Expr:
+    """The square root that ends a norm or a deviation."""
+    return Expr(flat_at_zero(f.sqrt(squares)._node))
+
+
 def _rooted(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    return functools.wraps(function)(lambda *args, **kwargs: f.sqrt(function(*args, **kwargs)))
+    return functools.wraps(function)(lambda *args, **kwargs: root(function(*args, **kwargs)))
 
 
 def _skipping_nan(function: Callable[..., Expr]) -> Callable[..., Expr]:

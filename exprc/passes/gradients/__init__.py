@@ -15,7 +15,7 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
         if isinstance(node.operation, ir.Gradient):
             backward, variable = operands
             if backward not in found:
-                found[backward] = gradients(backward.operands[0], None, backward.operands[1:])
+                found[backward] = gradients(backward.operands[0], backward.operands[1:])
             return found[backward][variable]
         return with_operands(node, operands)
 

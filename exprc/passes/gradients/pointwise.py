@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from exprc.ir import operations as ir
-from exprc.ir.build.elementwise import apply, promote_to
+from exprc.ir.build.elementwise import apply, parameter, promote_to
+from exprc.ir.dtypes import BOOL
 from exprc.ir.nodes import Node
+from exprc.passes.axes import Names
+from exprc.passes.gradients.usage import Usage
+
+_EXTREMES = ("maximum", "minimum", "fmax", "fmin")
+# These pass a gradient on without multiplying it, so a 0 stays 0.
+_WITHOUT_SLOPE = ("add", "subtract", "negative", "positive", "where", *_EXTREMES)
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[_Symbol, Any], _Symbol]:
@@ -34,11 +41,46 @@ class _Ops:
         return lambda *operands: _applied(op, *operands)
 
 
-def pointwise_gradients(node: Node, gradient: Node, result: Node, operands: Sequence[Node]) -> list[Node | None]:
-    """For each operand of an elementwise op or a cast, before any sum over a broadcast. Rounding passes it on."""
+def pointwise_gradients(
+    node: Node, gradient: Node, usage: Usage, result: Node, operands: Sequence[Node]
+) -> list[Node | None]:
+    """For each operand of an elementwise op or a cast, before any sum over a broadcast. Rounding passes it on.
+
+    `gradient` is 0 outside `usage`, and so are these.
+    """
     if not isinstance(node.operation, ir.Elementwise):
         return [gradient]
+    op = node.operation.op
     given = [promote_to(x, dtype.arithmetic) for x, dtype in zip(operands, node.step.operand_dtypes, strict=True)]
+    if op.name == "multiply":  # the gradient stays a product, which a weighted scan is recognised by
+        given = [*map(usage.masked, given)]
     values = (promote_to(x, node.dtype.arithmetic) for x in (gradient, result))
-    found = node.operation.op.derivative(_Ops(), *map(_Symbol, (*values, *given)))
-    return [symbol and symbol.node for symbol in found]
+    found = [symbol and symbol.node for symbol in op.derivative(_Ops(), *map(_Symbol, (*values, *given)))]
+    return found if op.name in ("multiply", *_WITHOUT_SLOPE) else [x and usage.masked(x) for x in found]
+
+
+def pointwise_usages(node: Node, usage: Usage, operands: Sequence[Node], names: Mapping[Node, Names]) -> list[Usage]:
+    """For each operand, before any sum over a broadcast. `operands` have the values of the node's own."""
+    name = node.operation.op.name if isinstance(node.operation, ir.Elementwise) else None
+    if name == "where":
+        holds, axes = operands[0], names[node.operands[0]]
+        return [usage, usage.only(holds, axes), usage.only(apply("logical_not", holds), axes)]
+    if name in _EXTREMES:
+        shares = pointwise_gradients(node, parameter(1.0), usage.everywhere(node.shape), node, operands)
+        return [usage.only(share, names[node]) if share else usage for share in shares]
+    if name == "multiply":
+        pairs = zip(node.operands[::-1], operands[::-1], operands, strict=True)
+        # A NaN or an infinity gets past a factor of False.
+        return [
+            usage.only(apply("logical_or", factor, apply("logical_not", apply("isfinite", x))), names[node])
+            if _is_mask(other)
+            else usage
+            for other, factor, x in pairs
+        ]
+    return [usage] * len(operands)
+
+
+def _is_mask(node: Node) -> bool:
+    while isinstance(node.operation, ir.Cast | ir.View) and node.dtype is not BOOL:
+        (node,) = node.operands
+    return node.dtype is BOOL

@@ -9,6 +9,15 @@ from exprc.ir.build.elementwise import apply, parameter, promote_to
 from exprc.ir.build.makers import full
 from exprc.ir.build.views import rearrange
 from exprc.ir.nodes import Node, make
+from exprc.passes.gradients.usage import Usage
+
+
+class Flow(NamedTuple):
+    """What a rule gives to an operand. The gradient is 0 outside the usage, and both may still be broadcast."""
+
+    operand: Node
+    gradient: Node | None
+    usage: Usage
 
 
 class Share(NamedTuple):
