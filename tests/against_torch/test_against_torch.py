@@ -87,6 +87,41 @@ def test_attention(torch, engine, name):
     compare(torch, engine, ours, theirs, inputs, lambda *x: theirs(x[0], x[-2], x[-2], x[-1], attn_mask=mask)[0])
 
 
+@pytest.mark.parametrize("name", ["SelfAttention", "CausalAttention", "CrossAttention"])
+def test_attention_of_queries_that_see_no_key(torch, name):
+    engine = exprc.CpuEngine()
+    theirs = torch.nn.MultiheadAttention(8, 2, batch_first=True)
+    options = {"attn_mask": torch.ones(5, 5, dtype=bool).triu(1)} if name == "CausalAttention" else {}
+    inputs = [*[floats(3, 2, 8)] * (name == "CrossAttention"), SEQUENCES, np.arange(5) < np.array([[0], [2], [5]])]
+    ours = getattr(nn, name)(8, 2, engine=engine)
+
+    def call(*x):  # with the weights, PyTorch gives NaN
+        return theirs(x[0], x[-2], x[-2], x[-1], need_weights=False, **options)[0]
+
+    compare(torch, engine, ours, theirs, inputs, call)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda lib, x: lib.linalg.norm(x, axis=1).sum() + lib.linalg.norm(x[0]),
+        lambda lib, x: lib.linalg.norm(x, 3, 1).sum() + lib.linalg.norm(x, 0.5, 1).sum(),
+        lambda lib, x: lib.std(x, axis=1, correction=1).sum(),
+        lambda lib, x: lib.arctan2(x[0], x[2]).sum(),
+        lambda lib, x: lib.where(x > 0, lib.sqrt(x), 0).sum(),
+        lambda lib, x: lib.where(x > 0, lib.log(x) * 2, 0)[1:].sum(),
+        lambda lib, x: lib.nanmean((x[3] - lib.log(x[2] - 0.5)) ** 2),
+        lambda lib, x: lib.nansum(lib.sqrt(x[2:] + 0.5) @ x.T),
+    ],
+)
+def test_gradients_at_corners_and_of_dropped_elements(torch, engine, formula):
+    x = np.float32([[0, 0, 0], [2, 2, 2], [-1, 0, 4], [1, 2, 3]])
+    formula(torch, tensor := torch.tensor(x, requires_grad=True)).backward()
+    found, is_finite = exprc.jit(exprc.grad(lambda x: formula(np, x)), engine=engine)(x), tensor.grad.isfinite().numpy()
+    assert is_finite.sum() >= 6
+    assert_close(found[is_finite], tensor.grad.numpy()[is_finite])
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize(
     ("name", "target", "options"),

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from exprc import BoundsError, LimitError, ShapeError, dsl, jit, nn
+from exprc import BoundsError, LimitError, ShapeError, dsl, grad, jit, nn
+from tests.dsl.dropped_elements import by_differences
 from tests.helpers import assert_close, assert_equal, floats, refused, softmax, value
+from tests.stacks import slow_on_gpus
 
 X = floats(2, 7, 24)
 
@@ -42,6 +44,40 @@ def test_causal_attention_with_grouped_heads(engine, positions):
 
     assert_close(value(engine, layer(X)), [by_head(weights, x, mix) for x in X])
     assert [kernel.form for kernel in dsl.explain(engine, layer(X)).kernels].count("fold") == 1
+
+
+@pytest.mark.parametrize("kind", [bool, pytest.param(float, marks=slow_on_gpus)])
+def test_a_query_that_sees_no_key_gives_zeros(engine, kind):
+    def loss(layer, x, mask):
+        return ((output := layer(x, mask)) ** 2).sum(), output
+
+    layer, is_padding = nn.CausalAttention(8, 1, bias=False, engine=engine), np.arange(7) < 3
+    x, mask = floats(7, 8), is_padding if kind is bool else np.where(is_padding, -np.inf, 0).astype(np.float32)
+    weights = weights_of(layer)
+
+    def unpadded(projection):
+        q, k, v = np.split(x[3:] @ projection.T, 3, -1)
+        return softmax(np.where(np.tri(4), q @ k.T / 8**0.5, -np.inf)) @ v @ weights["out_proj.weight"].T
+
+    gradients, output = jit(grad(loss, has_aux=True), engine=engine)(layer, x, mask)
+    assert_close(output, np.pad(unpadded(weights["in_proj_weight"]), [(3, 0), (0, 0)]))
+    expected = by_differences(lambda w: (unpadded(w) ** 2).sum(), [weights["in_proj_weight"]], 0)
+    assert_close(gradients["in_proj_weight"], expected, 1e-4)
+    assert [kernel.form for kernel in dsl.explain(engine, layer(x, mask)).kernels].count("fold") == 1
+
+
+def test_nan_in_padding_reaches_no_weight():
+    def loss(model, x):
+        return nn.mse_loss(model[2](model[1](model[0](x), is_padding)), np.ones_like(x), ~is_padding[..., None])
+
+    model = [nn.LayerNorm(24), nn.CausalAttention(24, 6, positions=nn.RotaryPositions()), nn.FeedForward(24)]
+    is_padding, padded = np.array([np.arange(7) < 2, np.arange(7) > 4]), X.copy()
+    padded[is_padding] = np.nan
+    function = grad(lambda module, x: loss(model, x))
+    clean, found = (function(nn.Sequential(*model), x) for x in (X, padded))
+    for name, gradient in found.items():
+        assert np.isfinite(gradient).all()
+        assert_close(gradient, np.asarray(clean[name]))
 
 
 def test_linear_attention_with_documents_and_in_steps(engine):

@@ -88,6 +88,7 @@ class SelfAttention(_Projections):
 
     `positions` is a `RotaryPositions` or an `ALiBi`. `key_padding_mask`, (…, keys), is true at keys to ignore.
     `attn_mask`, (queries, keys) or (…, queries, keys) for each sample, is true at pairs to ignore, or floats to add.
+    A query that sees no key attends to nothing, and so mixes no value.
     """
 
     _is_causal = False
@@ -127,7 +128,11 @@ class SelfAttention(_Projections):
             scores = _masked(scores, dsl.leaf(key_padding_mask)[..., None, None, None, :])
         if self._is_causal:
             scores = _masked(scores, distances(*scores.shape[-2:]) < 0)
-        return self._output(formulas.softmax(self._stable(scores)) @ values)
+        scores = self._stable(scores)
+        mixed = formulas.softmax(scores) @ values
+        if attn_mask is not None or key_padding_mask is not None:  # only these can hide every key from a query
+            mixed = dsl.select(scores.max(-1, keepdims=True) == -math.inf, 0, mixed)
+        return self._output(mixed)
 
 
 def _masked(scores: Expr, mask: Expr) -> Expr:
