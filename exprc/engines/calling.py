@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -87,13 +88,12 @@ def call(engine: ComputeEngine, name: str, impl: str | None, args: tuple[Any, ..
     bound = inspect.BoundArguments(inspect.signature(chosen._function), given)
     result = function(*bound.args, **bound.kwargs)
     if isinstance(result, Shader):
-        tensors = [(given[argument.name], argument.role == "output") for argument in named]
-        return _run_shader(engine, chosen, result, tensors)
+        return _run_shader(engine, chosen, result, [(given[x.name], x.role == "output") for x in named])
     if chosen._form == "array" and result is not None:
-        owned: list[Tensor] = []
-        for array in result if isinstance(result, tuple) else [result]:
-            owned.append(_tensor_of(engine, array, [*given.values(), *(tensor._storage for tensor in owned)]))
-        return tuple(owned) if isinstance(result, tuple) else owned[0]
+        is_tuple, arrays = isinstance(result, tuple), list(result) if isinstance(result, tuple) else [result]
+        del result  # so that any other reference to an array is the function's, or an argument's
+        tensors = tuple([_tensor_of(engine, arrays, number) for number in range(len(arrays))])
+        return tensors if is_tuple else tensors[0]
     return result
 
 
@@ -115,12 +115,29 @@ def _converted(engine: ComputeEngine, chosen: Implementation, argument: Argument
     return engine.from_matrix(storage)
 
 
-def _tensor_of(engine: ComputeEngine, result: Any, others: list[Any]) -> Tensor:
-    """Without a copy, unless it would share an argument's or another result's memory or be read-only."""
-    array = plain_array(result)
-    is_own = array.flags.writeable and array.flags.c_contiguous
-    is_own = is_own and not any(np.may_share_memory(array, x) for x in others if isinstance(x, np.ndarray))
-    return Tensor(engine, engine._backend.adopt(array)) if is_own else engine.from_matrix(array)
+def _references(values: list[Any], number: int) -> int:
+    return sys.getrefcount(values[number])
+
+
+_ONLY_THE_LIST = _references([[]], 0)
+
+
+def _has_memory_to_itself(arrays: list[Any], number: int) -> bool:
+    """Whether nothing but the list leads to an array's memory."""
+    if type(arrays[number]) is not np.ndarray or _references(arrays, number) > _ONLY_THE_LIST:
+        return False
+    if arrays[number].flags.owndata:
+        return True
+    bases = [arrays[number].base]  # the view holds it too
+    return type(bases[0]) is np.ndarray and bases[0].flags.owndata and _references(bases, 0) == _ONLY_THE_LIST + 1
+
+
+def _tensor_of(engine: ComputeEngine, results: list[Any], number: int) -> Tensor:
+    """Without a copy, unless the memory is shared, as with an argument or a buffer that the kernel keeps."""
+    is_own, array = _has_memory_to_itself(results, number), plain_array(results[number])
+    if is_own and array.flags.writeable and array.flags.c_contiguous:
+        return Tensor(engine, engine._backend.adopt(array))
+    return engine.from_matrix(array)
 
 
 def _run_shader(engine: ComputeEngine, chosen: Implementation, shader: Shader, tensors: list[tuple[Any, bool]]) -> Any:

@@ -141,6 +141,33 @@ def test_a_package_adds_kernels_by_entry_point(tmp_path):
     assert done.stdout == "[1.]\n" and "the kernels of not_there are left out" in done.stderr
 
 
+@pytest.mark.parametrize("given", [lambda x: x, lambda x: x[:], lambda x: (x.reshape(X.shape), x)])
+def test_a_kernel_may_return_a_buffer_that_it_keeps(given):
+    scratch = np.empty_like(X)
+
+    @register_kernel("negate")
+    def negate(x: np.ndarray):
+        return given(np.negative(x, out=scratch))
+
+    first = CpuEngine().call("negate", X)
+    CpuEngine().call("negate", Y)
+    for tensor in first if isinstance(first, tuple) else [first]:
+        assert_same(tensor, -X)
+
+
+@pytest.mark.parametrize("given", [lambda x: x, lambda x: x.ravel()])
+def test_a_kernels_new_array_is_not_copied(given):
+    addresses = []
+
+    @register_kernel("negate")
+    def negate(x: np.ndarray):
+        result = given(-x)
+        addresses.append(result.ctypes.data)
+        return result
+
+    assert [np.asarray(CpuEngine().call("negate", X)).ctypes.data] == addresses
+
+
 def test_bad_calls(engine):
     runpy.run_path(EXAMPLE)
     with refused(ValueError, "no-kernel", "There are abs_diff, accumulate"):

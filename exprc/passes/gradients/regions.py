@@ -23,7 +23,6 @@ from exprc.ir.types import Shape
 from exprc.passes.axes import Names
 from exprc.passes.gradients.saving import saved
 
-
 _STORED = ir.Copy()
 
 
