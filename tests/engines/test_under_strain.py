@@ -73,6 +73,27 @@ def test_threads_that_make_the_first_calls_of_a_process_at_once(seed):
     """)
 
 
+def test_tracing_while_a_finalizer_has_interrupted_another_threads_parse(tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / f"{name}.py").write_text(f"def {name}(x):\n    return x + 1\n" + "pass\n" * 2000)
+    run_python(f"""
+        import gc, sys, threading, numpy as np, exprc
+        sys.path.append({str(tmp_path)!r})
+        from first import first
+        from second import second
+        results = []
+        other = threading.Thread(target=lambda: results.append(exprc.jit(second)(np.ones(2)).tolist()))
+        def collecting(*_):
+            if other.ident is None and sys._getframe(1).f_code.co_name == "parse":
+                other.start(), other.join(0.5)
+        gc.callbacks.append(collecting)
+        assert exprc.jit(first)(np.ones(2)).tolist() == [2, 2]
+        other.ident or other.start()  # later Pythons collect no garbage in a parse
+        other.join()
+        assert results == [[2, 2]]
+    """)
+
+
 def test_forking_while_other_threads_run_and_compile():
     run_python("""
         import os, signal, threading, numpy as np, exprc

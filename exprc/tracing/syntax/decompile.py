@@ -24,6 +24,7 @@ from exprc.tracing.syntax.instructions import (
     located,
     slot,
 )
+from exprc.tracing.syntax.source import parse
 
 _BLOCK = ".block"
 _FRAME_READERS = {"locals", "vars", "dir", "eval", "exec"}
@@ -58,7 +59,7 @@ def _definition(code: CodeType) -> ast.FunctionDef:
     parameters = _parameters(code)
     if unreachable := _lost_with_dead_code(code, parameters, body, global_names):
         declarations.append(ast.If(constant(False), unreachable, []))
-    definition = ast.parse("def function(): pass").body[0]  # it has whichever fields this version needs
+    definition = parse("def function(): pass").body[0]  # it has whichever fields this version needs
     assert isinstance(definition, ast.FunctionDef)
     position = {"lineno": code.co_firstlineno, "end_lineno": code.co_firstlineno, "col_offset": 0, "end_col_offset": 0}
     vars(definition).update(position, name=".function", args=located(parameters, position))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
+from exprc import forks
 from exprc.tracing.syntax.compiling import compile_function, function_definition
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -18,6 +19,7 @@ _MEANINGFUL_FIELDS = (
     *("co_code", "co_exceptiontable", "co_names", "co_varnames", "co_freevars", "co_cellvars"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount"),
 )
+_parser_lock = forks.new_lock()
 
 
 class Source(NamedTuple):
@@ -54,11 +56,17 @@ def find_source(code: CodeType, namespace: dict[str, Any]) -> Source | None:
     return None
 
 
+def parse(text: str) -> ast.Module:
+    """Python 3.11 raises SystemError if one thread parses while a finalizer has interrupted another's parse."""
+    with _parser_lock:
+        return ast.parse(text)
+
+
 @functools.lru_cache(maxsize=16)
 def _parsed(text: str) -> _File:
     file = _File()
     try:
-        pending: list[tuple[ast.AST, str | None, bool]] = [(ast.parse(text), None, True)]
+        pending: list[tuple[ast.AST, str | None, bool]] = [(parse(text), None, True)]
     except (SyntaxError, ValueError):
         return file
     while pending:
