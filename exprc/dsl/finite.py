@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from exprc.array.expr import Expr
-from exprc.array.functions import select
+from exprc.array.functions import isfinite, isnan, select
 from exprc.array.live import Live
 
 Assigned: TypeAlias = Sequence[tuple[Live, Expr]]  # each with its value from before, as `with_old_values` gives them
@@ -26,7 +24,7 @@ def everywhere(tests: Sequence[Expr], so_far: Expr) -> Expr:
 
 def stay_finite(assigned: Assigned) -> list[Expr]:
     """Tests for `everywhere`. An element that was not finite before, as a running maximum starts, may stay so."""
-    return [np.isfinite(new) | (new == old) | np.isnan(old) for new, old in assigned if new.dtype.kind not in "biu"]
+    return [isfinite(new) | (new == old) | isnan(old) for new, old in assigned if new.dtype.kind not in "biu"]
 
 
 def take_back(assigned: Assigned, unless: Expr) -> None:

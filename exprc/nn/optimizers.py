@@ -73,17 +73,27 @@ class Adam(Optimizer):
         else:
             gradient = gradient + decay * weight
         if is_relative := "exp_avg_root" in state:
-            mean, square = state["exp_avg_ratio"] * state["exp_avg_root"], state["exp_avg_root"] ** 2
+            root = _unpacked(state["exp_avg_root"])
+            mean, square = state["exp_avg_ratio"] * root, root**2
         else:
             mean, square = state["exp_avg"], state["exp_avg_sq"]
         mean, square = first * mean + (1 - first) * gradient, second * square + (1 - second) * gradient**2
         root = dsl.sqrt(square)
         if is_relative:
-            state.update(exp_avg_ratio=dsl.select(root > 0, mean / root, 0).clip(-6e4, 6e4), exp_avg_root=root)
+            state.update(exp_avg_ratio=dsl.select(root > 0, mean / root, 0).clip(-6e4, 6e4), exp_avg_root=_packed(root))
         else:
             state.update(exp_avg=mean, exp_avg_sq=square)
         scale = root * dsl.rsqrt(_unbiased(second, steps)) + options["eps"]
         return dsl.leaf(weight - dsl.rparam(rate) / _unbiased(first, steps) * mean / scale)
+
+
+def _packed(root: Expr) -> Expr:
+    """A root has no use for its sign. So one that float16 would make subnormal is stored magnified, and negative."""
+    return dsl.select(root < 2.0**-14, root * -(2.0**24), root)
+
+
+def _unpacked(stored: Expr) -> Expr:
+    return dsl.select(stored < 0, stored * -(2.0**-24), abs(stored))
 
 
 def _unbiased(beta: float, steps: Expr) -> Expr:

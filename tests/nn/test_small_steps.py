@@ -45,12 +45,12 @@ def test_small_steps_and_weight_decay_add_up(engine, profile):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_adams_moments_do_not_stall_in_16_bits(dtype):
+def test_adams_moments_neither_stall_nor_underflow_in_16_bits(dtype):
     """The gradients fall to a quarter, which the second moment follows by a thousandth a step."""
     model = weights(None, "float32").set_precision(nn.PrecisionProfile(optimizer=dtype))
     optimizer, expected, mean, square = nn.Adam(model.parameters(), 1e-3), START.astype(np.float64), 0, 0
     for count in range(1, 3001):
-        gradient = np.array([1, 0.7, 1e-3, 1e-5], np.float32) / (1 if count < 1500 else 4)
+        gradient = np.array([0.7, 1e-4, 1e-6, 1e-8], np.float32) / (1 if count < 1500 else 4)
         optimizer.step([gradient])
         mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient.astype(np.float64) ** 2
         expected -= 1e-3 * mean / (1 - 0.9**count) / (np.sqrt(square / (1 - 0.999**count)) + 1e-8)
