@@ -1,11 +1,12 @@
 """How a step finds out, on the device, that it is not finite, and takes back what its forward pass has assigned."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from exprc.array.expr import Expr
 from exprc.array.functions import isfinite, isnan, select
 from exprc.array.live import Live
+from exprc.tracing.journal import is_journaled, with_old_values
 
 Assigned: TypeAlias = Sequence[tuple[Live, Expr]]  # each with its value from before, as `with_old_values` gives them
 
@@ -25,6 +26,20 @@ def everywhere(tests: Sequence[Expr], so_far: Expr) -> Expr:
 def stay_finite(assigned: Assigned) -> list[Expr]:
     """Tests for `everywhere`. An element that was not finite before, as a running maximum starts, may stay so."""
     return [isfinite(new) | (new == old) | isnan(old) for new, old in assigned if new.dtype.kind not in "biu"]
+
+
+def kept_if_finite(differentiate: Callable[[], tuple[Any, list[Expr]]], has_aux: bool) -> tuple[Any, list[Expr]]:
+    """A value and its gradients. Unless all are finite, what the forward pass has assigned is taken back.
+
+    An optimizer in a loop of the user's own skips such gradients, but it comes too late for the running statistics.
+    """
+    if is_journaled():  # the enclosing step decides
+        return differentiate()
+    (value, gradients), assigned = with_old_values(differentiate)
+    if assigned:
+        tests = [isfinite(gradient) for gradient in gradients] + stay_finite(assigned)
+        take_back(assigned, unless=everywhere(tests, isfinite(value[0] if has_aux else value).all()))
+    return value, gradients
 
 
 def take_back(assigned: Assigned, unless: Expr) -> None:

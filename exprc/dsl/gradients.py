@@ -14,6 +14,7 @@ from exprc.array.differentiating import differentiating, is_differentiating
 from exprc.array.expr import Expr, node_of
 from exprc.array.live import Live, as_variables
 from exprc.array.protocol import builds, call_back
+from exprc.dsl.finite import kept_if_finite
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir import operations as ir
@@ -109,7 +110,12 @@ def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, with_va
         variables = [_variable(leaf) for leaf in leaves]
         for place, marked in zip(places, trees.unflatten(structure, iter(variables)), strict=True):
             given[place] = args[place] if hasattr(args[place], "_variables") else marked
-        value, found = with_gradients(lambda: fn(*given, **kwargs), variables, has_aux)
+
+        def call() -> tuple[Any, list[Expr]]:
+            return with_gradients(lambda: fn(*given, **kwargs), variables, has_aux)
+
+        is_for_module = any(hasattr(args[place], "_variables") for place in places)
+        value, found = kept_if_finite(call, has_aux) if is_for_module else call()
         nested = trees.unflatten(structure, iter(found))
         gradient = nested[0] if is_one else nested
         return (value, gradient) if with_value else (gradient, value[1]) if has_aux else gradient
@@ -151,17 +157,20 @@ def call_with_backward(
     output = forward(*(x.copy() if number in floats else x for number, x in enumerate(given)), **kwargs)
     if not (isinstance(output, Expr | np.generic) or is_array(output)):
         raise DTypeError("bad-backward", f"{name} has a backward, so it must return one expression.")
-    numbers = [*floats, *range(len(args), len(args) + len(parameters))]
+    count = len(args)
+    numbers = [*floats, *range(count, count + len(parameters))]
 
     def gradients(cotangent: Expr) -> list[Any]:
         found = backward(cotangent, *given, **kwargs)
         found = found if isinstance(found, tuple | list) else [found]
-        if len(found) != len(args) + len(parameters):
-            what = f"{len(args)} arguments" + f" and then {len(parameters)} parameters" * bool(parameters)
+        if len(found) != count + len(parameters):
+            what = f"{count} arguments" + f" and then {len(parameters)} parameters" * bool(parameters)
             raise ArgumentError("bad-backward", f"the backward of {name} gives {len(found)} gradients, for {what}.")
         return [found[number] for number in numbers]
 
-    return _with_backward(name, output, inputs, numbers, gradients)
+    result = _with_backward(name, output, inputs, numbers, gradients)
+    given.clear()  # the tracer keeps `gradients`, and would compute each array that it holds as a result of the call
+    return result
 
 
 def _is_float(value: Any) -> bool:

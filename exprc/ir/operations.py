@@ -155,6 +155,7 @@ class Mark(Record):
     - "constant": no gradient passes it
     - "cotangent": stands for the gradient at its operand, in the formulas of a `Custom`
     - "saved": a backward pass starts from here, and does not compute the operand again
+    - "usage": says which elements a backward pass uses, and is stored so that kernels only have to read it
     - "check": the planner computes it before any write in place, only for its fault
     - "unset": every element is overwritten before it is read, so it need not be stored
     """
@@ -164,6 +165,8 @@ class Mark(Record):
 
 class Custom(Record):
     """Its first operand, with hand-written gradients. Then come a "cotangent", the inputs, and a gradient for each."""
+
+    by_sample: bool = False  # along the first axis, a gradient of 0 is known to give gradients of 0
 
 
 class Backward(Record):

@@ -17,7 +17,6 @@ from exprc.ir.nodes import Node, make, use_counts
 from exprc.ir.ops import COSTLY
 from exprc.passes.addressing import is_window
 from exprc.passes.axes import Names
-from exprc.passes.checks import CHECK
 from exprc.passes.groups import Group, Output, Point
 from exprc.passes.softmax_products import why_not_folded
 
@@ -31,9 +30,13 @@ MAX_EVALUATIONS = 400
 RESHAPE_EVALUATIONS = 20  # its divisions chain, and Mesa takes 5 s over a chain of 30
 MAX_TOTALS = 12  # a general shader has a binding for each, and lavapipe has 32 in all
 MAX_JOIN_READS = 3  # a padded image under a 3×3 filter is faster stored
-# How many of the latest kernels a stored node tries to share its loops with. Checks do not count.
+# How many of the latest kernels a stored node tries to share its loops with. Those kept apart do not count.
 SIBLINGS_TRIED = 4
-_CHECKS = "it checks indices or exponents before anything is written"
+# By the kind of mark: the reasons for small kernels that share their loops with nothing.
+_APART = {
+    "check": "it checks indices or exponents before anything is written",
+    "usage": "it finds the elements that a gradient must leave out",
+}
 _EXPANDING = (ir.Elementwise, ir.Cast, ir.Rearrange, ir.Broadcast)
 
 
@@ -132,8 +135,8 @@ class _Partitioner:
             self._scatter(node, node.operation)
         elif isinstance(node.operation, ir.Copy):
             self._start(node, "memory is written that is also read").takes_outputs = False
-        elif node.operation == CHECK:
-            self._start(node, _CHECKS).takes_outputs = False
+        elif isinstance(node.operation, ir.Mark) and node.operation.kind in _APART:
+            self._start(node, _APART[node.operation.kind]).takes_outputs = False
         elif reason := self.required.get(node) or self._why_stored(node, demands):
             if any(demand.packed for demand in demands) and (objection := why_not_folded(node, self.uses)):
                 reason = f"this softmax cannot be folded into its product: {objection}"
@@ -191,7 +194,7 @@ class _Partitioner:
         cone = self.cones[node]
         if not cone.has_product or cone.reduced_rows is not None or cone.row_scores:
             later = itertools.takewhile(lambda x: x.number > earliest, reversed(self.groups))
-            for group in itertools.islice((x for x in later if x.reason != _CHECKS), SIBLINGS_TRIED):
+            for group in itertools.islice((x for x in later if x.reason not in _APART.values()), SIBLINGS_TRIED):
                 point = group.find_loops(self.names[node], node.shape, list(range(len(group.loops))))
                 if point is not None and self._may_share(group, node) and self._joins(group, node, point):
                     group.outputs.append(Output(node, node, node, point))

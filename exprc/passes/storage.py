@@ -21,6 +21,8 @@ from exprc.passes.memory import ordered
 
 ArgumentOf = Callable[[Node], int]
 
+_AVERAGE, _LOG_MASS = ir.Fold("average"), ir.Fold("log_mass")
+
 
 def _copy(node: Node) -> Node:
     return make(ir.Copy(), node)
@@ -73,11 +75,14 @@ def running_order(results: Sequence[Node], call: Call) -> list[Node]:
 
 
 def _with_folds_together(order: list[Node]) -> list[Node]:
-    """A log-sum-exp that a backward pass reads much later still comes from the kernel of its softmax."""
+    """A log-sum-exp that a backward pass reads much later, or sooner, still comes from the kernel of its softmax."""
     per_row: dict[Node, list[Node]] = defaultdict(list)
     for node in order:
         if isinstance(node.operation, ir.Fold) and node.operation.is_per_row:
             per_row[node.operands[0]].append(node)
+    averages = {node.operands[0]: node for node in order if node.operation == _AVERAGE}
+    if early := {node: averages.get(node.operands[0], node) for node in order if node.operation == _LOG_MASS}:
+        order = topological([*(early.get(node, node) for node in order), *order])
     groups = [(*per_row.pop(x.operands[0], ()), x) if isinstance(x.operation, ir.Fold) else (x,) for x in order]
     return list(dict.fromkeys([node for group in groups for node in group]))
 

@@ -176,6 +176,11 @@ def test_backward_passes_are_linear_in_memory(mix):
     assert value_and_grad(loss, (0, 1)).explain(x, floats(32, 96)).temporary_bytes < 14 * x.nbytes
 
 
+def test_the_scores_are_not_stored_when_the_values_gradient_comes_first():
+    x = np.zeros((4096, 8), np.float32)
+    assert grad(lambda v, q: attend(q, q, v).sum(), (0, 1)).explain(x, x.copy()).temporary_bytes < 14 * x.nbytes
+
+
 def test_cheap_values_are_computed_again():
     def loss(x, first, second):
         hidden = x @ first

@@ -66,6 +66,19 @@ def test_a_query_that_sees_no_key_gives_zeros(engine, kind):
     assert [kernel.form for kernel in dsl.explain(engine, layer(x, mask)).kernels].count("fold") == 1
 
 
+def test_nan_in_a_masked_image_reaches_no_weight():
+    def loss(model, x, mask):
+        return nn.cross_entropy(model(x), np.zeros(len(x), int), mask)
+
+    layers = nn.Conv2d(1, 2, 2), nn.Conv2d(2, 2, 2), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2, 3)
+    model, x, mask = nn.Sequential(*layers), floats(3, 1, 4, 4), np.array([True, False, True])
+    clean = grad(loss)(model, x, mask)
+    x[1] = np.nan
+    for name, gradient in grad(loss)(model, x, mask).items():
+        assert np.isfinite(gradient).all() and np.any(gradient)
+        assert_close(gradient, np.asarray(clean[name]))
+
+
 def test_nan_in_padding_reaches_no_weight():
     def loss(model, x):
         return nn.mse_loss(model[2](model[1](model[0](x), is_padding)), np.ones_like(x), ~is_padding[..., None])

@@ -116,6 +116,16 @@ def test_a_loop_of_ones_own_skips_every_parameter_for_one_bad_number(engine):
     assert_close(model.weight.data, weight - 0.1 * np.sign(gradients[0]))  # with a first step's bias correction
 
 
+@slow_on_gpus
+def test_a_loop_of_ones_own_leaves_the_statistics_and_the_draws_alone(engine):
+    optimizer = nn.SGD((model := network(engine)).parameters(), 0.1)
+    gradient, before = exprc.grad(lambda model, x, y: nn.mse_loss(model(x), y)), contents(model, optimizer)
+    optimizer.step(gradient(model, X, spoiled(Y)))
+    assert contents(model, optimizer) == before and optimizer.skipped_steps == 1
+    gradient(model, X, Y)
+    assert_close(model[1].running_mean.data, 0.1 * (X @ np.asarray(model[0].weight.data).T).mean(0))
+
+
 def test_a_parameter_without_elements_hides_nothing():
     empty, full = nn.Parameter(np.zeros(0, np.float32)), nn.Parameter([1.0])
     nn.SGD([empty, full]).step([np.zeros(0, np.float32), np.full(1, np.nan, np.float32)])

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, InitSpec, custom_grad, dsl
 from exprc.dsl import Expr
+from exprc.dsl.promises import by_sample, gather_in_range
 from exprc.errors import ShapeError
 from exprc.nn.layers.checks import floats, pair, size
 from exprc.nn.module import Module
@@ -51,7 +52,7 @@ def _crossed(down: tuple[Expr, Expr], across: tuple[Expr, Expr]) -> tuple[Expr, 
 def _windows(x: Expr, *, down: _Sliding, across: _Sliding, outside: float) -> Expr:
     """(batch, channels, kernel rows, kernel columns, rows, columns)"""
     rows, columns, inside = _crossed(down.pixels(), across.pixels())
-    return dsl.select(inside, x[:, :, rows, columns], outside)
+    return dsl.select(inside, gather_in_range(x, 2, rows, columns), outside)
 
 
 @_windows.backward
@@ -59,7 +60,7 @@ def _(gradient: Expr, x: Expr, *, down: _Sliding, across: _Sliding, outside: flo
     """Each pixel sums the windows that cover it, where the gather's own gradient would be a scatter in order."""
     rows, columns, covers = _crossed(down.windows(), across.windows())
     places = dsl.arange(down.kernel)[:, None, None, None], dsl.arange(across.kernel)[:, None, None]
-    return dsl.select(covers, gradient[:, :, *places, rows, columns], 0).sum((2, 3))
+    return dsl.select(covers, gather_in_range(gradient, 2, *places, rows, columns), 0).sum((2, 3))
 
 
 class _Windowed(Module):
@@ -74,8 +75,7 @@ class _Windowed(Module):
             raise ShapeError(
                 "shape-conflict", f"images of shape {x.shape} are smaller than a window of {self.kernel_size}."
             )
-        windows: Expr = _windows(x, down=down, across=across, outside=outside)
-        return windows
+        return by_sample(_windows(x, down=down, across=across, outside=outside))
 
 
 class Conv2d(_Windowed):
@@ -124,8 +124,7 @@ class MaxPool2d(_Windowed):
         super().__init__(kernel_size, kernel_size if stride is None else stride, padding, dilation)
 
     def forward(self, x: Any) -> Expr:
-        greatest: Expr = _greatest(self._windows(floats(x, None), None, -math.inf))
-        return greatest
+        return by_sample(_greatest(self._windows(floats(x, None), None, -math.inf)))
 
 
 @custom_grad

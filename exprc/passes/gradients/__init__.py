@@ -6,9 +6,11 @@ from exprc.ir import operations as ir
 from exprc.ir.nodes import Node, rewrite, with_operands
 from exprc.passes.gradients.sweep import gradients
 
+_FOR_THE_PLANNER = (ir.Mark("saved"), ir.Mark("usage"))
+
 
 def differentiate(roots: Sequence[Node]) -> list[Node]:
-    """Needs a simplified graph whose folds and weighted scans are recognised. Leaves only the marks "saved"."""
+    """Needs a simplified graph whose folds and weighted scans are recognised. Leaves only the marks for the planner."""
     found: dict[Node, dict[Node, Node]] = {}
 
     def expanded(node: Node, operands: tuple[Node, ...]) -> Node:
@@ -20,7 +22,7 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
         return with_operands(node, operands)
 
     def unmarked(node: Node, operands: tuple[Node, ...]) -> Node:
-        is_done = isinstance(node.operation, ir.Mark | ir.Custom) and node.operation != ir.Mark("saved")
+        is_done = isinstance(node.operation, ir.Mark | ir.Custom) and node.operation not in _FOR_THE_PLANNER
         return operands[0] if is_done else with_operands(node, operands)
 
     return rewrite(rewrite(roots, expanded), unmarked)

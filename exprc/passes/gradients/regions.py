@@ -23,7 +23,7 @@ from exprc.ir.types import Shape
 from exprc.passes.axes import Names
 from exprc.passes.gradients.saving import saved
 
-_STORED = ir.Copy()
+_STORED = ir.Mark("usage")
 
 
 class Condition(NamedTuple):
@@ -117,8 +117,8 @@ class Region:
                 return self.moved(source.shape, places)
             case ir.Slice(parts):
                 return self._beneath_slice(source.shape, parts)
-            case ir.Gather(axis):
-                return self._beneath_gather(source.shape, axis, view.operands[1:])
+            case ir.Gather() as gather:
+                return self._beneath_gather(source.shape, gather, view.operands[1:])
         return self.reshaped(source.shape)
 
     def run(self, axis: int, start: int, count: int) -> Region:
@@ -166,8 +166,8 @@ class Region:
         spans = [Condition(run, (k,)) for k, run in runs.items() if k not in bounded]
         return Region(shape, (*conditions, *spans), self.known)
 
-    def _beneath_gather(self, shape: Shape, axis: int, places: Sequence[Node]) -> Region:
-        rank, picked = len(self.shape), max(each.ndim for each in places)
+    def _beneath_gather(self, shape: Shape, gather: ir.Gather, places: Sequence[Node]) -> Region:
+        axis, rank, picked = gather.axis, len(self.shape), max(each.ndim for each in places)
         gathered = range(axis - rank, axis + picked - rank)
         touched, others = self._split(gathered)
 
@@ -180,7 +180,8 @@ class Region:
         votes = broadcast_to(cast(_laid_out(array, spanned, window), INT32), [self.shape[k] for k in window])
         axes = (*map(in_source, before), *range(axis - len(shape), axis + len(places) - len(shape)), *after)
         nowhere = full([shape[k] for k in axes], parameter(0), INT32)
-        counts = make(ir.Scatter((ir.Gather(len(before)),), accumulate=True), nowhere, votes, *places)
+        scatter = ir.Scatter((ir.Gather(len(before), gather.in_range),), accumulate=True)
+        counts = make(scatter, nowhere, votes, *places)
         moved = [Condition(each.holds, tuple(map(in_source, each.axes))) for each in others]
         return Region(shape, (*moved, Condition(cast(counts, BOOL), axes)), self.known)
 

@@ -150,7 +150,9 @@ def custom_flows(node: Node, gradient: Node, usage: Usage, names: Mapping[Node, 
         new[each] = value
     for operand, formula in zip(inputs, formulas, strict=True):
         value, reached = new.get(formula, formula), usage.everywhere(operand.shape)
-        if formula in aligned and not usage.is_everywhere:
+        if node.operation == ir.Custom(by_sample=True):
+            reached = usage.moved(operand.shape, {-node.ndim: -operand.ndim})
+        elif formula in aligned and not usage.is_everywhere:
             reached = usage if formula in multiples else union([usage, reached.only(value, names[node])])
         yield Flow(operand, value, reached)
 

@@ -1,0 +1,20 @@
+"""What one of exprc's own layers knows of its formula, and the planner cannot see."""
+
+from exprc.array.expr import Expr, node_of
+from exprc.array.protocol import builds
+from exprc.ir import operations as ir
+from exprc.ir.build.grid import settled
+from exprc.ir.nodes import make
+
+
+@builds
+def gather_in_range(x: Expr, axis: int, *indices: Expr) -> Expr:
+    """`x` indexed from `axis` on. The indices are in range whatever the data, so no plan checks them first."""
+    return Expr(make(ir.Gather(axis, in_range=True), *[settled(node_of(each)) for each in (x, *indices)]))
+
+
+@builds
+def by_sample(result: Expr) -> Expr:
+    """For the result of a `custom_grad` function whose gradient for a sample is linear in that sample's alone."""
+    node = result._node
+    return Expr(make(ir.Custom(by_sample=True), *node.operands)) if isinstance(node.operation, ir.Custom) else result
