@@ -3,14 +3,13 @@
 A child has only the thread that forked, so what the others held stays held. Every lock of exprc's comes from
 `new_lock`, and is simply free in the child. Two things cannot be left half done, and `fork` waits for them: a call
 into LLVM, and the import of a module that the child may need. Neither Python nor llvmlite has a public way to wait for
-those, so this module uses their private locks.
+those, so this module looks at their private locks.
 """
 
-import _imp
 import contextlib
 import importlib._bootstrap
 import itertools
-import logging
+import logging  # noqa: F401, for the order of the hooks below
 import os
 import sys
 import threading
@@ -72,16 +71,13 @@ def _importers() -> dict[str, int | None]:
 
 
 def _libraries_locks() -> list[Any]:
-    """`logging` takes its lock after us. Its holder may need to import, and so must be done before we stop that."""
     llvm = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
-    return [logging._lock, *([] if llvm is None else [llvm._lock._lock])]  # type: ignore[attr-defined]
+    return [] if llvm is None else [llvm._lock._lock]
 
 
 def _try_to_hold_others_out() -> contextlib.ExitStack | None:
-    """Takes everything or nothing, and never waits with a lock in hand, so no order of locks can deadlock."""
+    """Holds only LLVM's lock. Other libraries' hooks run next, and may wait for a thread that imports or logs."""
     with contextlib.ExitStack() as held:
-        _imp.acquire_lock()  # no import can begin without it
-        held.callback(_imp.release_lock)
         if set(_importers().values()) - {None, threading.get_ident()}:
             return None
         for lock in _libraries_locks():
@@ -104,13 +100,24 @@ def _let_others_in() -> None:
 
 
 def _in_child() -> None:
-    with contextlib.suppress(RuntimeError):  # `logging` has freed its own lock already
-        _let_others_in()
-    for module, thread in _importers().items():
-        if thread != threading.get_ident():  # another thread was about to import it
-            _module_locks.pop(module, None)
+    _let_others_in()
+    lost = {module for module, thread in _importers().items() if thread != threading.get_ident()}
+    for module in lost:
+        _module_locks.pop(module, None)
     for owner, repair in list(_repairs.items()):
         repair(owner)
+    for module in reversed([name for name in sys.modules if name in lost]):
+        _finish_import(module)
+
+
+def _finish_import(name: str) -> None:
+    """For one that another thread began after the wait had ended. The innermost must come first."""
+    module = sys.modules[name]
+    if getattr(module.__spec__, "_initializing", False):
+        importlib.reload(module)
+    package, _, attribute = name.rpartition(".")
+    if package in sys.modules:
+        vars(sys.modules[package]).setdefault(attribute, module)
 
 
 if hasattr(os, "register_at_fork"):

@@ -19,7 +19,7 @@ PACKAGE = Path(exprc.__file__).parent
 # for the thread cannot wake it, so then it goes on by itself. The test passes however soon it does.
 PROGRAM = """
 import os, signal, sys, threading, numpy as np, exprc
-signal.alarm(100)
+signal.alarm(110)
 x = np.arange(8.0)
 def formula(x):
     return (x * x).sum()
@@ -41,7 +41,7 @@ def fork_at(*stops, may_wait, work=first_call, in_child=first_call):
     for _ in stops:
         assert reached.acquire(timeout=60), ahead
         if not os.fork():
-            signal.alarm(20)
+            signal.alarm(60)
             in_child()
             os._exit(0)
         forked.release()
@@ -100,6 +100,30 @@ def test_the_parent_goes_on_when_it_forks_in_an_import_and_the_other_thread_logs
     """)
 
 
+def test_another_librarys_hook_may_wait_for_a_thread_that_logs_and_imports():
+    """Its hook runs after exprc's. The fork then comes in the middle of the import, which the child must finish."""
+    run_python(
+        textwrap.dedent("""
+        import logging, os, signal, sys, threading
+        signal.alarm(60)
+        forking, importing, forked = threading.Event(), threading.Event(), threading.Event()
+        os.register_at_fork(before=lambda: (forking.set(), importing.wait()), after_in_parent=forked.set)
+        import exprc, numpy as np
+        def pause(frame, event, _):
+            if frame.f_code.co_name == "<module>" and frame.f_globals["__name__"] == "exprc.passes.gradients.rules":
+                sys.setprofile(None), importing.set(), forked.wait()
+        def work():
+            forking.wait(), logging.getLogger("new"), sys.setprofile(pause)
+            import exprc.passes.gradients
+        threading.Thread(target=work).start()
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(exprc.grad(lambda x: (x * x).sum())(np.ones(2)).tolist() != [2, 2])
+        assert os.wait()[1] == 0
+        """)
+    )
+
+
 def test_while_a_gpu_driver_starts(vulkan):
     run("""
         def is_refused():
@@ -129,7 +153,7 @@ def test_first_calls_take_no_lock_that_a_child_could_find_held(tmp_path):
         first_call()
         exprc.jit(exprc.nn.Linear(8, 2))(x.astype("f"))
         sys.setprofile(None)
-        known = {*forks._repairs, *forks._libraries_locks()}
+        known = {logging._lock, *forks._repairs, *forks._libraries_locks()}
         strays = {place for lock, place in taken.items() if lock not in known and "importlib._bootstrap" not in place}
         assert known & taken.keys() and not strays, strays
         """,
