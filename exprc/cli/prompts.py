@@ -7,18 +7,16 @@ from pathlib import Path
 
 from exprc.errors import ArgumentError, LimitError, unreadable
 from exprc.nn.pretrained.extra import require
-from exprc.sizes import ceil_div
 
 MAX_FILE_BYTES = 1 << 26
 
 # With a second code page of one byte a character to choose from, chardet takes short Western text for that one.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1252", "cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
+    *("cp1252", "cp932", "euc_jis_2004", "gb18030", "big5hkscs", "euc_kr"),
 )
 _ASCII_LINES = re.compile(rb"^[\x01-\x7f]*(?:\n|\Z)", re.MULTILINE)
-_SHORTEST_WIDE_SAMPLE = 16  # chardet needs so many bytes to see UTF-16 or -32 without a mark, so fewer are repeated
-_LEAST_CONFIDENCE = 0.001  # "naïve" gets a little more, and Russian or Greek read as Windows-1252 mostly less
+_FOREIGN_WORD = re.compile(rb"[\xc0-\xff]{6}")  # no Western word has six accented letters in a row
 
 
 def one_line(text: str) -> str:
@@ -46,8 +44,7 @@ def read_prompts(path: Path, encoding: str | None = None) -> dict[str, str]:
 
 def _decoded(path: Path, data: bytes, given: str | None) -> str:
     advice = "Save it as UTF-8, or name its encoding with --encoding."
-    if (encoding := given or _detected(data)) is None:
-        raise ArgumentError("bad-text", f"{path} is not text, or its encoding cannot be told. {advice}")
+    encoding = given or _detected(data)
     try:
         text = data.decode(encoding)
     except LookupError:
@@ -56,18 +53,19 @@ def _decoded(path: Path, data: bytes, given: str | None) -> str:
         raise ArgumentError("bad-text", f"{path} cannot be read as {encoding} ({error}). {advice}") from None
     if "\0" in text:
         raise ArgumentError("bad-text", f"{path} is not text: read as {encoding}, it has null characters. {advice}")
+    if not given and encoding == "cp1252" and _FOREIGN_WORD.search(data):
+        raise ArgumentError("bad-text", f"{path} seems to be in the code page of another alphabet. {advice}")
     if not (given or encoding.startswith(("utf", "ascii"))):
         print(f"{path} is not Unicode, and is read as {encoding}. If that is wrong, use --encoding.", file=sys.stderr)
     return text
 
 
-def _detected(data: bytes) -> str | None:
-    sample = _ASCII_LINES.sub(b"", data)  # they say nothing of the encoding, and would outweigh the lines that do
+def _detected(data: bytes) -> str:
     guess = require("chardet").detect(
-        sample * ceil_div(_SHORTEST_WIDE_SAMPLE, len(sample)) if b"\0" in sample else sample,
+        _ASCII_LINES.sub(b"", data),  # they say nothing of the encoding, and would outweigh the lines that do
         max_bytes=MAX_FILE_BYTES,
         include_encodings=_ENCODINGS,
         no_match_encoding="cp932",  # Shift-JIS, which chardet does not recognise in text that is all kana
         compat_names=False,
     )
-    return guess["encoding"] if guess["confidence"] >= _LEAST_CONFIDENCE else None
+    return guess["encoding"] or json.detect_encoding(data)  # it takes "%PDF", or a word in UTF-16, for binary data

@@ -17,6 +17,10 @@ WESTERN = [
     "ação",
     "Lo stream è già chiuso",
     "a",
+    "Convert 20°C to °F",
+    "5 ± 2 µm",
+    "3 × 4 ÷ 2 =",
+    "ÜBER",
     "A ½ cup\n two words",
 ]
 JAPANESE = [
@@ -41,7 +45,18 @@ def prompts(folder, data, *encoding):
     [
         ("cp932", JAPANESE),
         ("cp1252", WESTERN),
-        ("utf-8", ["\x1b[31mred\x1b[0m", "GIF89a is", "a+AGE-b", "<meta charset='shift_jis'> é", "😀", *JAPANESE]),
+        (
+            "utf-8",
+            [
+                "\x1b[31mred\x1b[0m",
+                "GIF89a is",
+                "%PDF-1.7 — why?",
+                "a+AGE-b",
+                "<meta charset='shift_jis'> é",
+                "😀",
+                *JAPANESE,
+            ],
+        ),
         *((encoding, [*WESTERN, "日本の首都は\nOnce upon"]) for encoding in UNICODE),
         ("euc-jp", ["日本の首都は"]),
         ("gbk", ["中国的首都是"]),
