@@ -32,8 +32,8 @@ class Declared(NamedTuple):
         if not _holds(self.dtype, chunk):
             raise DTypeError(
                 "chunk-dtype",
-                f"a Dask array that declares {self.dtype} has a chunk of {chunk.dtype}. Give dtype='{chunk.dtype}' to "
-                f"the map_blocks or from_delayed that made it, or convert chunks there with astype('{self.dtype}').",
+                f"a Dask array that declares {self.dtype} has a chunk of {chunk.dtype}. Declare the true dtype where "
+                f"it is made, or afterwards with x.map_blocks(np.asarray, dtype='{chunk.dtype}').",
             )
         return chunk.astype(self.dtype)
 
@@ -65,7 +65,7 @@ def plain_chunk(chunk: Any) -> NDArray[Any]:
 
 def checked(array: Any) -> Any:
     """The Dask array with a check of each chunk. Dask's `rechunk` would cast and cut a wrong one in silence."""
-    return array.map_blocks(_checked_chunk, dtype=array.dtype, meta=array._meta, token="exprc-check")
+    return array.map_blocks(_checked_chunk, dtype=array.dtype, meta=array._meta)
 
 
 def _checked_chunk(chunk: Any, block_info: Any = None) -> Any:

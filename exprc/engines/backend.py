@@ -1,7 +1,7 @@
 """What a device must supply. Everything that reaches it has been checked."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,6 +44,12 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def download(self, storage: Storage, index: tuple[int, ...] = ()) -> NDArray[Any]:
         """The elements on the host, which may be the storage's own memory."""
+
+    def pieces(self, storage: Storage, length: int) -> Iterator[NDArray[Any]]:
+        """The elements in C order, `length` at a time, for a reader that must not hold a copy of them all."""
+        flat = self.download(storage).reshape(-1)
+        for start in range(0, flat.size, length):
+            yield flat[start : start + length]
 
     @abc.abstractmethod
     def layout(self, storage: Storage) -> Layout: ...

@@ -21,7 +21,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exprc import Tensor
-from exprc.engines.pieces import pieces_of
 from exprc.errors import DTypeError, ExprcError, brief, unreadable
 from exprc.nn.module import listed
 
@@ -35,6 +34,14 @@ _NUMPY_NAMES = {
     "F8_E4M3": "float8_e4m3fn",
 }
 _CODES = {name: code for code, name in _NUMPY_NAMES.items()}
+# A GPU stages each copy in a pooled block of its size class, and keeps that block. Up to here they add up to little.
+PIECE_BYTES = 1 << 20
+
+
+def pieces_of(tensor: Tensor) -> Iterator[bytes]:
+    """Each is a copy, so its checksum holds even if the tensor changes."""
+    for piece in tensor.engine._backend.pieces(tensor._storage, PIECE_BYTES // tensor.dtype.itemsize):
+        yield piece.tobytes()
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], description: dict[str, Any]) -> None:

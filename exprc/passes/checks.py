@@ -19,9 +19,9 @@ from exprc.passes.addressing import is_window
 from exprc.passes.memory import dependencies
 
 CHECK = ir.Mark("check")
-# NumPy goes over this many elements in about a millisecond. Past that, it is better to ask the device.
-LARGEST_FOR_HOST = 1 << 18
-# Every device gives NumPy's bits for these, as it does for all arithmetic on integers.
+# NumPy goes over this many elements, of all the steps together, in about a millisecond. Past that, ask the device.
+LARGEST_FOR_HOST = 1 << 20
+# A device gives NumPy's results for these on floats that are made of integers and bools, as a loss's weights are.
 _EXACT_ON_FLOATS = ("add", "subtract", "multiply", "where")
 
 
@@ -95,7 +95,8 @@ def checks_first(launches: Sequence[Launch], checks: Collection[Buffer]) -> tupl
 def for_host(bounds: Sequence[Bound], argument_of: Callable[[Node], int]) -> tuple[Bound, ...] | None:
     """The bounds with each leaf's value replaced by its number, if NumPy can test them quickly and exactly."""
     roots = [bound.values for bound in bounds]
-    if not all(map(_suits_host, topological(roots))):
+    order = topological(roots)
+    if sum(math.prod(node.shape) for node in order) > LARGEST_FOR_HOST or not all(map(_suits_host, order)):
         return None
 
     def without_data(node: Node, operands: tuple[Node, ...]) -> Node:
@@ -105,7 +106,7 @@ def for_host(bounds: Sequence[Bound], argument_of: Callable[[Node], int]) -> tup
 
 
 def _suits_host(node: Node) -> bool:
-    if math.prod(node.shape) > LARGEST_FOR_HOST or isinstance(node.operation, ir.Contract | ir.Scan):
+    if isinstance(node.operation, ir.Contract | ir.Scan):
         return False
     if node.dtype.kind != "f":
         return True

@@ -9,6 +9,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from exprc.nn import Module
+from exprc.tracing.jit import Jitted
 
 MOST_MODELS_MIXED = 3  # whose modes are tried in every combination, as for a student and a teacher
 
@@ -33,6 +34,8 @@ def _referents(value: Any) -> list[Any]:
     """Of a Python module only what a function names counts, or the walk would cover the whole process."""
     if issubclass(type(value), ModuleType | FrameType):
         return []
+    if type(value) is Jitted:  # its replays lead to whole namespaces
+        return [value._function]
     if type(value) is not FunctionType:
         return gc.get_referents(value)
     found = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]

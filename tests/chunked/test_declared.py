@@ -47,7 +47,7 @@ def declaring(dtype, change):
 @pytest.mark.parametrize("path", PATHS)
 def test_chunks_that_the_declared_dtype_cannot_hold_are_refused(path, change):
     result = jit(PATHS[path])(declaring(np.int32, change))
-    with refused(DTypeError, "chunk-dtype", "declares int32 has a chunk of float64. Give dtype='float64'"):
+    with refused(DTypeError, "chunk-dtype", "declares int32 has a chunk of float64.*dtype='float64'"):
         result.compute()
 
 

@@ -60,6 +60,14 @@ def test_two_models_are_scanned_in_different_modes_and_keep_their_own(tmp_path):
     assert modes == [True, False, False, False]
 
 
+def test_a_function_that_has_run_finds_only_the_models_that_it_names(tmp_path):
+    text = (
+        "import numpy; a, b, spare = Outer(), Outer(), [Outer(), Outer()]; f = exprc.jit(lambda x: a(x) + b(-x)); "
+        "f(numpy.ones(8, 'f')); exprc.anchor(SPEC)(f)"
+    )
+    assert "absolute+sqrt" in kernels_found(tmp_path, text)[0]
+
+
 def test_a_mode_that_the_call_does_not_suit_is_left_out_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="is left out in eval mode: ZeroDivisionError"):
         kernels, _ = kernels_found(tmp_path, "a = Outer(); exprc.anchor(SPEC)(lambda x: a(x) * (1 / a.training))")

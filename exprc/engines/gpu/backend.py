@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,8 @@ from exprc.ir.dtypes import FLOAT16, DType, as_dtype
 from exprc.ir.kernel import Kernel
 from exprc.ir.plan import Buffer, Launch, Layout, Plan
 from exprc.ir.types import Shape, dense_strides
-from exprc.passes.checks import LARGEST_FOR_HOST
+
+LARGEST_KNOWN = 1 << 18  # elements of an upload that the host keeps a copy of, to check it as indices
 
 
 class GpuBackend(Backend):
@@ -68,7 +69,7 @@ class GpuBackend(Backend):
             self.memory.write(storage, _element(storage, index), array)
             if array.size == math.prod(storage.shape):
                 storage.outcome = None
-                if storage.dtype.kind in "biu" and array.size <= LARGEST_FOR_HOST:  # it may serve as indices
+                if _may_be_indices(storage.dtype) and array.size <= LARGEST_KNOWN:
                     storage.known = np.array(array, storage.dtype).reshape(storage.shape)
             if not self.open_batches:
                 self.runtime.submit()
@@ -82,6 +83,13 @@ class GpuBackend(Backend):
             self.runtime.wait()
             self.confirm(storage)
             return values
+
+    def pieces(self, storage: GpuArray, length: int) -> Iterator[NDArray[Any]]:
+        self.confirm(storage)
+        for start in range(0, size := math.prod(storage.shape), length):
+            with self.guard.lock:
+                piece = self.memory.read(storage, start, (min(length, size - start),))
+            yield piece
 
     def layout(self, storage: GpuArray) -> Layout:
         return Layout(as_dtype(storage.dtype), storage.shape, dense_strides(storage.shape))
@@ -171,3 +179,8 @@ class GpuBackend(Backend):
 
 def _element(array: GpuArray, index: tuple[int, ...]) -> int:
     return sum(number * stride for number, stride in zip(index, dense_strides(array.shape), strict=False))
+
+
+def _may_be_indices(dtype: np.dtype[Any]) -> bool:
+    """Or a mask of them. Bytes are more often images, which would fill the host's memory for nothing."""
+    return dtype.kind == "b" or (dtype.kind in "iu" and dtype.itemsize > 1)

@@ -66,8 +66,12 @@ def _test_of(tracer: Tracer, requirements: Sequence[Requirement]) -> Launch:
 
 
 def show_to_scan(tracer: Tracer, requirements: Sequence[Requirement]) -> None:
-    """Plan what `hold` may run, so that strict mode has it: a test of all, and after a failure one of each."""
-    for tested in [requirements, *([x] for x in requirements)]:
+    """Plan what `hold` may run, so that strict mode has it.
+
+    That is a test of all, or of those that the host cannot test when given NumPy arrays, and after a failure of each.
+    """
+    computed = [x for x in requirements if not (x.indices and x.indices.node.step.is_input)]
+    for tested in filter(None, [requirements, computed, *([x] for x in requirements)]):
         _test_of(tracer, tested).look()
 
 
