@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,10 +16,11 @@ from exprc.nn import checkpoint_file
 from exprc.nn.checkpoint_file import StoredFile
 from exprc.nn.kinds import is_float
 from exprc.nn.layers.norms import BatchNorm
-from exprc.nn.members import Member, members
+from exprc.nn.members import members
 from exprc.nn.module import Module, check_tied, listed
 from exprc.nn.optimizer import Optimizer, Options, checked_option
 from exprc.nn.parameter import Buffer, RandomCounter
+from exprc.nn.search import Member
 from exprc.nn.training import FIRST_SCALE
 
 FORMAT = 2
@@ -59,13 +61,16 @@ def load(
     """
     path = _checked_path(path, model, optimizer)
     found = members(model)
-    held = _held(found)
     with checkpoint_file.opened(path) as file:
         if (stored_format := file.description.get("format", FORMAT)) > FORMAT:
             raise ExprcError(
                 "newer-format", f"{path} has format {stored_format}, and this exprc reads up to {FORMAT}. Upgrade it."
             )
         file.check_sums()
+        if stored_format == 1:
+            known = {member.name for member in found}
+            found += [member for member in _format_1_members(model) if member.name not in known]
+        held = _held(found)
         sources = _weights(file, held)
         absent = [x for x in held if id(x.tensor) not in sources and not isinstance(x.tensor, RandomCounter)]
         if not allow_missing:
@@ -102,7 +107,7 @@ class _Held:
 
 def _held(found: list[Member]) -> list[_Held]:
     held: dict[int, _Held] = {}
-    for name, value, _ in found:
+    for name, value, *_ in found:
         if isinstance(value, Live):
             prefix = _RANDOM if isinstance(value, RandomCounter) else ""
             held.setdefault(id(value), _Held(value)).names.append(prefix + name)
@@ -135,12 +140,22 @@ def _check_absent(path: Path, absent: list[_Held], excused: set[str]) -> None:
         )
 
 
+def _format_1_members(value: Any, way: tuple[str, ...] = (), within: tuple[int, ...] = ()) -> Iterator[Member]:
+    """Its names passed through weak proxies, and had each key as `str` gives it."""
+    if isinstance(value, Module | Live):
+        yield Member(".".join(way), value, True)
+    if id(value) not in within and isinstance(value, Module | dict | list | tuple):
+        inner = value._attributes() if isinstance(value, Module) else value
+        for key, item in inner.items() if isinstance(inner, Mapping) else enumerate(inner):
+            yield from _format_1_members(item, (*way, str(key)), (*within, id(value)))
+
+
 def _beyond_format_1(found: list[Member]) -> set[str]:
     """The names that format 1 had no place for. It held only direct members, and no buffers but BatchNorm's."""
     norms = {member.name for member in found if isinstance(member.value, BatchNorm)}
     return {
         name
-        for name, value, is_direct in found
+        for name, value, is_direct, _ in found
         if not is_direct or (isinstance(value, Buffer) and name.rpartition(".")[0] not in norms)
     }
 

@@ -10,13 +10,15 @@ import numpy as np
 
 from exprc import Tensor, dsl
 from exprc.array.live import Live
-from exprc.array.protocol import reads
+from exprc.array.protocol import is_tracing, reads
 from exprc.dsl.gradients import call_with_backward
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.nn.kinds import is_float
-from exprc.nn.members import Holder, members, modules
+from exprc.nn.members import members, modules
 from exprc.nn.parameter import Name, Parameter, RandomCounter
 from exprc.nn.precision import PrecisionProfile, rounded
+from exprc.nn.rebinding import note_attribute, note_members
+from exprc.nn.search import Holder
 
 
 class Module(Holder):
@@ -39,6 +41,8 @@ class Module(Holder):
                 f"this would take {name} out of the module. Assign an nn.Parameter or an nn.Buffer. To change its "
                 f"values, use load_state_dict, or `{name}[...] = value` in a jitted function.",
             )
+        if not is_tracing():
+            note_attribute(self, name, held, value)
         super().__setattr__(name, value)
 
     @property
@@ -47,12 +51,13 @@ class Module(Holder):
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training = bool(mode)
+        object.__setattr__(self, "_training", bool(mode))  # a module may be a frozen dataclass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise ArgumentError("no-forward", f"{type(self).__name__} does not define forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        note_members(self)
         if (backward := getattr(self, "backward", None)) is None:
             return self.forward(*args, **kwargs)
         return call_with_backward(type(self).__name__, self.forward, backward, args, kwargs, [*self.parameters()])
@@ -92,7 +97,7 @@ class Module(Holder):
 
     def train(self, mode: bool = True) -> Self:
         for module in self._modules():
-            module.training = mode
+            object.__setattr__(module, "training", mode)
         return self
 
     def eval(self) -> Self:
@@ -105,7 +110,7 @@ class Module(Holder):
                 "bad-precision", f"expected a profile such as nn.PrecisionProfile.float16(), not {profile!r}."
             )
         for module in self._modules():
-            module._precision = profile
+            object.__setattr__(module, "_precision", profile)
         for parameter in self.parameters():
             if is_float(parameter.dtype):
                 parameter._optimizer_dtype = profile.optimizer
@@ -133,7 +138,7 @@ class Module(Holder):
     def _variables(self) -> dict[str, Parameter]:
         """What `grad` and `gradcheck` differentiate: each parameter, under its first name."""
         first: dict[int, Name] = {}
-        for name, value, _ in members(self, is_whole=True):
+        for name, value, *_ in members(self, is_whole=True):
             if isinstance(value, Parameter) and id(value) not in first:
                 first[id(value)] = Name(name, value)
         return {name: name.parameter for name in first.values()}

@@ -14,6 +14,7 @@ from exprc.array.live import Live
 from exprc.array.protocol import is_tracing
 from exprc.engines.cpu import shared_engine
 from exprc.errors import ArgumentError, DeviceError, DTypeError
+from exprc.nn import history
 from exprc.nn.kinds import dtype_of, is_float
 
 _initialising = ContextVar("initialising", default=True)
@@ -42,9 +43,9 @@ class Parameter(Live):
 
 
 def is_abandoned(tensor: Tensor) -> bool:
-    """Whether it was made a parameter that no longer exists."""
+    """Whether it was made a parameter that no longer exists, and that no module had before replacing it."""
     parameter = _parameters_of.get(tensor)
-    return parameter is not None and parameter() is None
+    return parameter is not None and parameter() is None and not history.was_a_member(tensor)
 
 
 class Name(str):
@@ -84,6 +85,7 @@ class RandomCounter(Buffer):
 
 
 def _own_tensor(data: Tensor | dsl.Expr | ArrayLike, engine: ComputeEngine | None) -> Tensor:
+    history.up_to_date.clear()
     if isinstance(data, Tensor):
         if engine is not None and data.engine is not engine:
             raise DeviceError("wrong-engine", f"the tensor belongs to {data.engine!r}, and not to engine=.")

@@ -58,8 +58,7 @@ def unnamed(value: Any) -> References:
     """It may repeat the named ones."""
     kind = type(value)
     if kind is FunctionType:
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return [*variables_of(value), *vars(value).items(), *(("<a default>", x) for x in defaults)]
+        return [*captured_by(value), *globals_of(value), *vars(value).items()]
     if issubclass(kind, type):
         return [(name, x) for name, x in class_attributes(value) if not hasattr(type(x), "__get__")]
     place = "<a key>" if issubclass(kind, dict) else f"<in a {kind.__name__}>"
@@ -97,6 +96,27 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
     return [(name, x) for name, x in fields if type(x) is MemberDescriptorType and name != "__dict__"]
 
 
+def key_text(key: Any, position: int) -> str:
+    """A text that is the same in every run, which an address and the order of a set are not."""
+    if type(key) is str:
+        return key
+    text = str(key)
+    return str(position) if " at 0x" in text else _with_sorted_sets(text, key)
+
+
+def _with_sorted_sets(text: str, value: Any) -> str:
+    pending, seen = [value] if "{" in text else [], dict[int, Any]()
+    while pending:
+        if id(inner := pending.pop()) in seen or issubclass(type(inner), _DEAD_ENDS):
+            continue
+        seen[id(inner)] = inner
+        if not issubclass(type(inner), set | frozenset):
+            pending += [x for _, x in named(inner)]
+        elif (shown := "{" + ", ".join(map(repr, inner)) + "}") in text:
+            text = text.replace(shown, "{" + ", ".join(sorted(_with_sorted_sets(repr(x), x) for x in inner)) + "}")
+    return text
+
+
 def class_attributes(kind: type) -> Iterator[tuple[str, Any]]:
     """Those that its author wrote, methods included."""
     for base in kind.__mro__:
@@ -104,11 +124,33 @@ def class_attributes(kind: type) -> Iterator[tuple[str, Any]]:
             yield from [(name, x) for name, x in vars(base).items() if name == "__call__" or name[:2] != "__"]
 
 
-def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """The variables from outside that it uses. Functions of other files are left out, and so are whole libraries."""
+def functions_of(method: Any) -> list[FunctionType]:
+    """The Python functions that a class attribute runs, through a property and through decorators."""
+    found: list[FunctionType] = []
+    pending, seen = [method], set[int]()
+    while pending:
+        if id(value := pending.pop()) in seen or not (callable(value) or hasattr(type(value), "__get__")):
+            continue
+        seen.add(id(value))
+        if type(value) is FunctionType:
+            found.append(value)
+            pending += [x for _, x in captured_by(value) if type(x) is FunctionType]
+        if not issubclass(type(value), type):
+            pending += [x for name, x in attributes(value).items() if name in ("__wrapped__", "fget", "func")]
+    return found
+
+
+def captured_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The variables of its closure, and its defaults."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet
             yield f"<the variable {name}>", cell.cell_contents
+    for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        yield "<a default>", value
+
+
+def globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Those that it uses. Functions of other files are left out, and so are whole libraries."""
     for name in _global_names(function.__code__):
         value = function.__globals__.get(name)
         if type(value) is not FunctionType or value.__globals__ is function.__globals__:

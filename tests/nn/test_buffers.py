@@ -1,8 +1,10 @@
 """A buffer is saved and assigned as a parameter is, and is never trained."""
 
 import copy
+import types
 
 import numpy as np
+import pytest
 
 import exprc
 from exprc import nn
@@ -70,3 +72,68 @@ def test_a_buffer_is_not_lost_or_trained_in_silence():
     with refused(exprc.DTypeError, "not-a-parameter"):
         nn.SGD([model.mean])
     assert np.asarray(model.state_dict()["mean"]).tolist() == [0, 0, 0]
+
+
+class Averaging(nn.Module):
+    """Rebinds what it should assign into."""
+
+    def __init__(self, stats, key):
+        self.stats, self.key = stats, key
+
+    def forward(self, x):
+        if isinstance(self.stats, types.SimpleNamespace):
+            self.stats.mean = 0.9 * self.stats.mean + 0.1 * x.mean(0)
+        else:
+            self.stats[self.key] = 0.9 * self.stats[self.key] + 0.1 * x.mean(0)
+        return x
+
+
+HOLDERS = {
+    "object": lambda x: Averaging(types.SimpleNamespace(mean=x), "mean"),
+    "dict": lambda x: Averaging({"mean": x}, "mean"),
+    "list": lambda x: Averaging([x], 0),
+}
+
+
+@pytest.mark.parametrize("run", [lambda m: m(X), lambda m: m.forward(X), lambda m: exprc.jit(m)(X)])
+@pytest.mark.parametrize("kind", [nn.Buffer, nn.Parameter])
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_rebinding_inside_another_object_is_refused(tmp_path, hold, kind, run):
+    run(layer := hold(kind(X[0])))
+    model = nn.Sequential(layer)
+    for use in (model.state_dict, lambda: nn.save(tmp_path / "run", model)):
+        with refused(exprc.DTypeError, "not-a-parameter", f"Sequential.0.stats.{layer.key} was a parameter or buffer"):
+            use()
+    assert not (tmp_path / "run").exists()
+
+
+def test_rebinding_is_refused_in_a_copy_in_a_dict_filled_later_and_through_a_new_dict():
+    filled, rebuilt = Averaging({}, "mean"), HOLDERS["dict"](nn.Buffer(X[0]))
+    filled.stats["mean"] = nn.Buffer(X[0])
+    for model in (twin := copy.deepcopy(filled), filled):
+        exprc.jit(model)(X)
+    rebuilt.stats = {"mean": 0.5}
+    for model in (filled, twin, rebuilt):
+        with refused(exprc.DTypeError, "not-a-parameter", "stats.mean"):
+            model.state_dict()
+
+
+def test_a_buffer_inside_another_object_may_be_replaced_moved_or_deleted():
+    model = Averaging({name: nn.Buffer(0) for name in "abc"} | {"list": [nn.Buffer(0), X, nn.Buffer(0), X]}, None)
+    assert len(model.state_dict()) == 5
+    model.stats["a"], model.stats["b"] = nn.Buffer(1), None
+    del model.stats["c"], model.stats["list"][0]
+    assert list(model.state_dict()) == ["stats.a", "stats.list.1"]
+    model.stats["list"].insert(0, X)
+    assert list(model.state_dict()) == ["stats.a", "stats.list.2"]
+    del model.stats
+    model.stats = {"a": X}
+    assert not model.state_dict()
+
+
+def test_a_layer_may_be_replaced_by_one_with_constants():
+    model = nn.Sequential(HOLDERS["dict"](nn.Buffer(0)))
+    model.head = HOLDERS["dict"](nn.Buffer(0))
+    assert len(model.state_dict()) == 2
+    model.head = HOLDERS["dict"](X)
+    assert list(model.state_dict()) == ["0.stats.mean"]

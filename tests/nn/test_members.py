@@ -17,10 +17,12 @@ from safetensors.numpy import load_file
 
 import exprc
 from exprc import nn
+from exprc.nn import checkpoint_file
 from tests.helpers import assert_close, assert_same, call_at, floats, refused
 
 X, Y = floats(8, 3), floats(8, 3) * 2
 GAIN = nn.Parameter([1.0, 2.0, 3.0])
+TEACHER = nn.Linear(3, 3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +63,27 @@ def queued(item):
 def on_a_buffer(item):
     (buffer := nn.Buffer(0)).item = item
     return buffer
+
+
+def in_a_method(layer, decorate=lambda method: method, base=nn.Module):
+    class Residual(base):
+        @decorate
+        def forward(self, x):
+            return x + layer(x)
+
+    return Residual()
+
+
+def in_a_default(layer):
+    class Residual(nn.Module):
+        def forward(self, x, inner=layer):
+            return x + inner(x)
+
+    return Residual()
+
+
+def decorated(method):
+    return lambda *args: method(*args)
 
 
 def chained(item):
@@ -109,6 +132,12 @@ UNNAMED = {
     "global": (lambda layer: eval("lambda x: layer(x)", {"layer": layer}), "<the global layer>"),
     "class attribute": (lambda x: type("Shared", (nn.Module,), {"item": x})(), "__class__.item"),
     "class attribute of an object": (lambda x: type("Shared", (), {"item": x})(), "__class__.item"),
+    "closure of a method": (in_a_method, "__class__.forward.<the variable layer>"),
+    "of a decorated method": (lambda x: in_a_method(x, decorated), "__class__.forward.<the variable layer>"),
+    "of a jitted method": (lambda x: in_a_method(x, exprc.jit), "__class__.forward.<the variable layer>"),
+    "of a property": (lambda x: in_a_method(x, property), "__class__.forward.<the variable layer>"),
+    "of an object's method": (lambda x: in_a_method(x, base=object), "__class__.forward.<the variable layer>"),
+    "default of a method": (in_a_default, "__class__.forward.<a default>"),
     "iterator": (itertools.repeat, "<in a repeat>"),
 }
 
@@ -226,14 +255,101 @@ def test_a_trainers_other_models_are_not_taken_for_the_models_own():
     assert len([*model.parameters()]) == 2
 
 
-def test_a_method_may_call_another_model():
-    teacher = Net()
-
+def test_a_method_may_call_another_model_by_a_global_name():
     class Student(Net):
+        @decorated
         def forward(self, x):
-            return self.first(x) - teacher(x)
+            return self.first(x) - TEACHER(x)
 
-    assert list(Student().eval().state_dict()) == ["first.weight", "first.bias"] and teacher.training
+    assert list(Student().eval().state_dict()) == ["first.weight", "first.bias"] and TEACHER.training
+
+
+def test_a_parts_method_may_capture_a_layer_of_its_model(tmp_path):
+    model = Net()
+    model.held = Net(in_a_method(model.first))
+    nn.save(tmp_path / "run", model.held)
+    assert load_file(tmp_path / "run").keys() == {"first.weight", "first.bias"}
+
+
+def test_a_kept_output_outlives_the_layer_that_made_it():
+    class Keeping(Net):
+        def forward(self, x):
+            self.last = self.held[0](self.first(x))
+            return self.last
+
+    model = Keeping([nn.Linear(3, 3)])
+    for _ in range(2):
+        model(X)
+        model.first, model.held[0] = nn.Linear(3, 3), nn.Linear(3, 3)
+    assert list(model.state_dict()) == ["held.0.weight", "held.0.bias", "first.weight", "first.bias"]
+    with refused(exprc.ExprcError, "hidden-parameter", "Net.held is a formula"):
+        Net(nn.Linear(3, 3)(X)).parameters()
+
+
+def test_the_advice_for_a_trainers_callback_works():
+    class Trainer:
+        def log(self):
+            return "logged"
+
+    trainer = Trainer()
+    trainer.model, trainer.critic = Net(trainer.log), Net()
+    with refused(exprc.ExprcError, "hidden-parameter", "weakref.WeakMethod"):
+        trainer.model.parameters()
+    trainer.model.held = weakref.WeakMethod(trainer.log)
+    assert len([*trainer.model.parameters()]) == 2 and trainer.model.held()() == "logged"
+
+
+def test_a_part_is_saved_alone_though_a_shared_context_refers_to_its_model(tmp_path):
+    context = types.SimpleNamespace()
+    context.model = nn.Sequential(part := Net(context), Net(context))
+    nn.save(tmp_path / "run", part)
+    assert load_file(tmp_path / "run").keys() == {"first.weight", "first.bias"}
+    assert list(exprc.grad(lambda part: part(X).sum())(part)) == ["first.weight", "first.bias"]
+
+
+def test_a_layer_that_refers_to_its_owner_is_not_taken_for_a_parent(tmp_path):
+    model = Net(Record(layer := nn.Linear(3, 3)))
+    layer.owner = model
+    with refused(exprc.ExprcError, "hidden-parameter"):
+        nn.save(tmp_path / "run", model)
+
+
+def test_a_parent_is_owned_unless_it_is_behind_a_weak_proxy():
+    model = Net(child := Net())
+    child.held = weakref.proxy(model)
+    assert list(child.eval().state_dict()) == ["first.weight", "first.bias"] and model.first.training
+    child.held = model
+    assert "held.first.weight" in child.eval().state_dict() and not model.first.training
+
+
+def test_format_1_keeps_its_names_through_proxies_and_sets(tmp_path):
+    key = frozenset({2, 10})
+    model = Net({"child": (child := Net()), key: nn.Parameter([0.0])})
+    child.held = weakref.proxy(model)
+    shapes = {"weight": (3, 3), "bias": (3,)}
+    stored = {f"held.child.{way}.{x}": floats(*shapes[x]) for way in ("held.first", "first") for x in shapes}
+    stored[f"held.{key}"] = np.float32([7])
+    checkpoint_file.write(tmp_path / "run", {name: nn.Buffer(x).data for name, x in stored.items()}, {"format": 1})
+    nn.load(tmp_path / "run", model)
+    assert_same(model.first.weight.data, stored["held.child.held.first.weight"])
+    assert float(model.held[key].data) == 7
+
+
+def test_a_frozen_dataclass_follows_the_mode_and_the_precision():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(nn.Module):
+        layer: nn.Module
+
+    model = Frozen(nn.Linear(3, 3)).eval().set_precision(nn.PrecisionProfile.float16())
+    assert not model.training and not model.layer.training and model.layer.weight.dtype == np.float16
+
+
+def test_a_set_in_a_key_is_named_in_sorted_order():
+    letters, shown = frozenset("abcdefgh"), "frozenset({'a', 'b', 'c', 'd', 'e', 'f', 'g', 'h'})"
+    keys = {letters: shown, (1, letters): f"(1, {shown})", Record(letters): f"Record(item={shown})"}
+    keys[frozenset([letters, "z"])] = f"frozenset({{'z', {shown}}})"
+    model = Net({key: nn.Buffer(0) for key in keys})
+    assert list(model.state_dict())[:4] == [f"held.{text}" for text in keys.values()]
 
 
 def test_a_layer_without_tensors_needs_no_name_and_follows_the_mode():
