@@ -29,23 +29,14 @@ class Declared(NamedTuple):
             )
         if chunk.dtype == self.dtype:
             return chunk
-        if not _holds(self.dtype, chunk):
+        # Dask computes in the chunk's dtype, so even widening it changes results, such as `~` of a bool.
+        if 0 not in chunk.shape and not np.can_cast(chunk.dtype, self.dtype, "equiv"):
             raise DTypeError(
                 "chunk-dtype",
                 f"a Dask array that declares {self.dtype} has a chunk of {chunk.dtype}. Declare the true dtype where "
                 f"it is made, or afterwards with x.map_blocks(np.asarray, dtype='{chunk.dtype}').",
             )
         return chunk.astype(self.dtype)
-
-
-def _holds(dtype: np.dtype[Any], chunk: Any) -> bool:
-    """A narrower type is refused even for values that fit, because what is computed from them may not."""
-    if 0 in chunk.shape:
-        return True
-    if not np.can_cast(chunk.dtype, dtype):
-        return False
-    # NumPy calls it safe to round a 64-bit integer to float64.
-    return not (chunk.dtype.kind in "iu" and dtype.kind == "f") or max(-int(chunk.min()), int(chunk.max())) <= 2**53
 
 
 def plain_chunk(chunk: Any) -> NDArray[Any]:

@@ -60,10 +60,16 @@ def test_no_digit_and_no_range_is_given_up(dtype, change):
         jit(PATHS["elementwise"])(declaring(dtype, change)).compute()
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_chunks_that_the_declared_dtype_holds_are_widened(path):
-    x = declaring(np.float64, lambda b: b / 2 if b[0, 0] else b)
-    assert_same(jit(PATHS[path])(x).compute(), PATHS[path](np.concatenate([WHOLE[:3], WHOLE[3:] / 2])))
+@pytest.mark.parametrize(("declared", "true"), [("i4", "?"), ("i8", "i1"), ("f8", "f4"), ("f4", "u1")])
+def test_chunks_that_are_narrower_than_declared_are_refused(declared, true):
+    with refused(DTypeError, "chunk-dtype", f"declares {np.dtype(declared)} has a chunk of {np.dtype(true)}"):
+        jit(PATHS["elementwise"])(declaring(declared, lambda b: b.astype(true))).compute()
+
+
+def test_byte_order_and_the_dtype_of_an_empty_chunk_do_not_count():
+    double = jit(PATHS["elementwise"])
+    assert_same(double(declaring(np.int32, lambda b: b.astype(">i4"))).compute(), WHOLE * 2)
+    assert_same(double(declaring(np.int32, lambda b: b if b[0, 0] else np.empty((0, 4)))).compute(), WHOLE[3:] * 2)
 
 
 @pytest.mark.parametrize("function", [lambda x: x.mean(), lambda x: x.var(0), lambda x: x[[4, 0]], np.argmax, np.triu])
@@ -102,3 +108,10 @@ def test_chunks_that_would_lose_their_meaning_are_refused(change):
     for function in (lambda x: x * 2, lambda x: x.sum()):
         with refused(DTypeError, "unsupported-array", "a Dask array has a chunk that is a"):
             jit(function)(x).compute()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "u1"])
+def test_dasks_own_functions_declare_what_they_give(dtype):
+    x, whole = da.from_array(WHOLE.astype(dtype), (3, 4)), WHOLE.astype(dtype)
+    for function in (lambda x: x.sum(0), lambda x: x.cumsum(0), lambda x: np.concatenate([x, x > 2]), np.triu):
+        assert_same(jit(PATHS["elementwise"])(function(x)).compute(), function(whole) * 2)
