@@ -9,6 +9,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from exprc.nn import Module
+from exprc.nn.references import functions_of
 from exprc.tracing.jit import Jitted
 
 MOST_MODELS_MIXED = 3  # whose modes are tried in every combination, as for a student and a teacher
@@ -65,7 +66,34 @@ def other_modes(models: Sequence[Module]) -> Iterator[str]:
         for model, mode in zip(models, choice, strict=True):
             model.train(mode)  # which a layer may override
         if _modes(models) != given:
-            yield " and ".join(dict.fromkeys("training" if mode else "eval" for mode in choice))
+            yield " and ".join(dict.fromkeys(map(_mode_name, choice)))
+    yield from _one_class_against_the_rest(models)
+
+
+def _one_class_against_the_rest(models: Sequence[Module]) -> Iterator[str]:
+    """As in training with frozen BatchNorm layers, or sampling with Dropout left on."""
+    layers = [layer for model in models for layer in model._modules()]
+    kinds = [kind for kind in dict.fromkeys(map(type, layers)) if _reads_mode(kind)]
+    readers = [layer for layer in layers if type(layer) in kinds]
+    tried = {(mode,) * len(readers) for mode in (True, False)}
+    for kind, mode in itertools.product(kinds, (True, False)):
+        for model in models:
+            model.train(mode)
+        for layer in readers:
+            if type(layer) is kind:
+                layer.train(not mode)
+        if (mixture := tuple([layer.training for layer in readers])) not in tried:
+            tried.add(mixture)
+            yield f"{kind.__name__}'s {_mode_name(not mode)}"
+
+
+def _reads_mode(kind: type) -> bool:
+    methods = [x for base in kind.__mro__ if base is not Module for x in vars(base).values()]
+    return any("training" in _names(function.__code__) for x in methods for function in functions_of(x))
+
+
+def _mode_name(is_training: bool) -> str:
+    return "training" if is_training else "eval"
 
 
 @contextlib.contextmanager

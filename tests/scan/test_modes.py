@@ -60,6 +60,16 @@ def test_two_models_are_scanned_in_different_modes_and_keep_their_own(tmp_path):
     assert modes == [True, False, False, False]
 
 
+def test_each_class_of_layer_is_scanned_in_the_opposite_mode_to_the_rest(tmp_path):
+    text = (
+        "a = Outer(); a.parts.append(type('Other', (Moody,), {})()); "
+        "exprc.anchor(SPEC)(lambda x: a(x) + a.parts[1](-x))"
+    )
+    kernels, module = kernels_found(tmp_path, text)
+    assert kernels == {"sqrt", "absolute", "absolute+sqrt"}
+    assert all(layer.training for layer in module.a.parts)
+
+
 def test_a_function_that_has_run_finds_only_the_models_that_it_names(tmp_path):
     text = (
         "import numpy; a, b, spare = Outer(), Outer(), [Outer(), Outer()]; f = exprc.jit(lambda x: a(x) + b(-x)); "
