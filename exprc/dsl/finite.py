@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from exprc.array.expr import Expr
-from exprc.array.functions import isfinite, isnan, select
+from exprc.array.functions import isfinite, select
 from exprc.array.live import Live
 from exprc.tracing.journal import is_journaled, with_old_values
 
@@ -23,11 +23,6 @@ def everywhere(tests: Sequence[Expr], so_far: Expr) -> Expr:
     return so_far
 
 
-def stay_finite(assigned: Assigned) -> list[Expr]:
-    """Tests for `everywhere`. An element that was not finite before, as a running maximum starts, may stay so."""
-    return [isfinite(new) | (new == old) | isnan(old) for new, old in assigned if new.dtype.kind not in "biu"]
-
-
 def kept_if_finite(differentiate: Callable[[], tuple[Any, list[Expr]]], has_aux: bool) -> tuple[Any, list[Expr]]:
     """A value and its gradients. Unless all are finite, what the forward pass has assigned is taken back.
 
@@ -37,7 +32,7 @@ def kept_if_finite(differentiate: Callable[[], tuple[Any, list[Expr]]], has_aux:
         return differentiate()
     (value, gradients), assigned = with_old_values(differentiate)
     if assigned:
-        tests = [isfinite(gradient) for gradient in gradients] + stay_finite(assigned)
+        tests = [isfinite(gradient) for gradient in gradients]
         take_back(assigned, unless=everywhere(tests, isfinite(value[0] if has_aux else value).all()))
     return value, gradients
 

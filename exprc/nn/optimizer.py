@@ -160,9 +160,13 @@ class Optimizer(abc.ABC):
         return everywhere(tests, is_sound)
 
     def _fits(self, number: int, gradient: Expr, options: Options) -> Expr:
-        """For each element of a parameter, whether its update is finite. A subclass may know a cheaper test."""
-        tests = [dsl.isfinite(x.astype(to.dtype)) for to, x in self._changes(number, gradient, options)]
-        return functools.reduce(operator.and_, tests)
+        """For each element of a parameter, whether its update is finite. A subclass may know a cheaper test.
+
+        A weight that is not finite already, such as the score of a forbidden transition, may stay so.
+        """
+        *state, (parameter, weight) = self._changes(number, gradient, options)
+        fits = dsl.select(dsl.isfinite(parameter), dsl.isfinite(weight.astype(parameter.dtype)), dsl.isfinite(gradient))
+        return functools.reduce(operator.and_, [dsl.isfinite(x.astype(to.dtype)) for to, x in state], fits)
 
     def _apply(
         self, options: Sequence[Options], gradients: Sequence[Expr], factors: Sequence[Any], only_if: Expr
@@ -216,7 +220,7 @@ class Optimizer(abc.ABC):
         if count >= MAX_SKIPPED_IN_A_ROW:
             raise ExprcError(
                 "not-finite",
-                f"the last {count} training steps were skipped, because the loss, a gradient or a running statistic "
+                f"the last {count} training steps were skipped, because the loss, a gradient or an update "
                 "was NaN, infinite or too large to store. They changed nothing. Look for NaN or infinity in the "
                 "batches, and for a mask that leaves no item. If the batches are sound, the weights have diverged: "
                 "load a checkpoint, and lower the learning rate or set clip_norm. EXPRC_DEBUG=nan names the first "

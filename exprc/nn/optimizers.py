@@ -13,6 +13,8 @@ from exprc.nn.optimizer import Optimizer, Options
 from exprc.nn.parameter import Parameter
 from exprc.nn.rounding import is_narrow, wide
 
+_LARGEST_SINGULAR_VALUE = 1.21  # that `_orthogonal` gives: its polynomial peaks at 1.2024
+
 
 class SGD(Optimizer):
     def __init__(
@@ -32,12 +34,17 @@ class SGD(Optimizer):
         return ["momentum_buffer"] if options["momentum"] else []
 
     def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
-        gradient = gradient + options["weight_decay"] * weight
+        gradient = _with_decay(gradient, weight, options["weight_decay"])
         if state:
             blended = options["momentum"] * state["momentum_buffer"] + (1 - options["dampening"]) * gradient
             velocity = state["momentum_buffer"] = dsl.select(steps == 1, gradient, blended)
             gradient = gradient + options["momentum"] * velocity if options["nesterov"] else velocity
         return weight - dsl.rparam(options["lr"]) * gradient
+
+
+def _with_decay(gradient: Expr, weight: Expr, decay: float) -> Expr:
+    """A weight that is not finite has no decay, which would be NaN even at a rate of 0."""
+    return gradient + decay * dsl.select(dsl.isfinite(weight), weight, 0)
 
 
 class Adam(Optimizer):
@@ -60,9 +67,13 @@ class Adam(Optimizer):
         )
 
     def _fits(self, number: int, gradient: Expr, options: Options) -> Expr:
-        """The moments are means of the gradient and of its square, and a step is about as long as the rate."""
+        """The moments are means of the gradient and of its square, and a step is about as long as the rate.
+
+        So only what is stored in 16 bits needs the whole test, and of the weights only float16 has so short a range.
+        """
         parameter = self._parameters[number]
-        if any(is_narrow(self._buffer(number, name)) for name in self._state_names(parameter, options)):
+        has_narrow_state = any(is_narrow(self._buffer(number, name)) for name in self._state_names(parameter, options))
+        if has_narrow_state or parameter.dtype == np.float16:
             return super()._fits(number, gradient, options)
         return abs(gradient) < (2.0**511 if wide(parameter).dtype == np.float64 else 2.0**63)
 
@@ -71,7 +82,7 @@ class Adam(Optimizer):
         if self._decouples_decay:
             weight = weight * (1 - rate * decay)
         else:
-            gradient = gradient + decay * weight
+            gradient = _with_decay(gradient, weight, decay)
         if is_relative := "exp_avg_root" in state:
             root = _unpacked(state["exp_avg_root"])
             mean, square = state["exp_avg_ratio"] * root, root**2
@@ -141,11 +152,17 @@ class Muon(AdamW):
         return ["momentum_buffer"] if is_matrix else super()._state_names(parameter, options)
 
     def _fits(self, number: int, gradient: Expr, options: Options) -> Expr:
-        """A matrix's step has a bounded length, so only its momentum can overflow."""
-        if "momentum_buffer" not in self._state_names(self._parameters[number], options):
+        """A matrix's step has a bounded length, so it can be tested without being computed."""
+        parameter = self._parameters[number]
+        if "momentum_buffer" not in self._state_names(parameter, options):
             return super()._fits(number, gradient, options)
         velocity = self._buffer(number, "momentum_buffer")
-        return dsl.isfinite(_blended(wide(velocity), gradient, options["momentum"]).astype(velocity.dtype))
+        fits = dsl.isfinite(_blended(wide(velocity), gradient, options["momentum"]).astype(velocity.dtype))
+        if parameter.dtype != np.float16:
+            return fits
+        kept = abs(wide(parameter) * (1 - options["lr"] * options["weight_decay"]))
+        farthest = kept + dsl.rparam(_matrix_rate(options["lr"], parameter.shape) * _LARGEST_SINGULAR_VALUE)
+        return fits & (dsl.isfinite(farthest.astype(np.float16)) | ~dsl.isfinite(parameter))
 
     def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
         if "momentum_buffer" not in state:
@@ -157,7 +174,11 @@ class Muon(AdamW):
         step = _orthogonal(matrix.T if rows > columns else matrix, options["ns_steps"], options["eps"])
         step = (step.T if rows > columns else step).reshape(weight.shape)
         kept: Expr = weight * (1 - rate * options["weight_decay"])
-        return kept - dsl.rparam(rate * math.sqrt(max(rows / max(columns, 1), 1))) * step
+        return kept - dsl.rparam(_matrix_rate(rate, weight.shape)) * step
+
+
+def _matrix_rate(rate: float, shape: tuple[int, ...]) -> float:
+    return rate * math.sqrt(max(shape[0] / max(math.prod(shape[1:]), 1), 1))
 
 
 def _blended(mean: Expr, new: Expr, momentum: float) -> Expr:

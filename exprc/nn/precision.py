@@ -1,17 +1,24 @@
-"""Which dtype each part of training uses."""
+"""Which dtype each part of training uses, and products that round to it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import custom_grad
+from exprc import custom_grad, dsl
+from exprc.array.differentiating import with_history
+from exprc.array.protocol import Tracer, active, builds, call_back
 from exprc.dsl import Expr
 from exprc.errors import DTypeError
 from exprc.nn.kinds import dtype_of, is_float
+from exprc.nn.rounding import wide
+
+_gauge: ContextVar[tuple[Tracer | None, Expr] | None] = ContextVar("gauge", default=None)
 
 
 @dataclass(frozen=True, init=False)
@@ -70,11 +77,42 @@ def rounded(x: Expr, dtype: np.dtype[Any]) -> Expr:
     return x if x.dtype == dtype and dtype.itemsize >= 4 else x.astype(dtype)
 
 
-_with_rounded_gradient = custom_grad(lambda x: x, lambda gradient, x: gradient.astype(x.dtype))
+@builds
+def gauged(forward: Callable[[], Any], gauge: Expr) -> Any:
+    """Call `forward`, with its float16 products made to report how large the gradients are that they round.
+
+    The backward pass can give nothing out but gradients. So the report is the gradient of `gauge`, a variable with no
+    other use: the sum, over the products, of the largest finite element before rounding.
+    """
+    token = _gauge.set((active.get(), gauge))
+    try:
+        return call_back(forward)
+    finally:
+        _gauge.reset(token)
+
+
+@builds
+def _gauge_for(result: Expr) -> Expr | None:
+    """None for a product that no gradient passes through, where a gauge would make the backward pass longer."""
+    if (current := _gauge.get()) is None or current[0] is not active.get():
+        return None
+    return dsl.leaf(current[1]) if result.size and result._node in with_history([result._node]) else None
+
+
+def _rounded_gradient(gradient: Expr, x: Expr, gauge: Expr | None) -> tuple[Expr, Expr | None]:
+    if gauge is None:
+        return gradient.astype(x.dtype), None
+    size = abs(wide(gradient))
+    return gradient.astype(x.dtype), dsl.select(dsl.isfinite(size), size, 0).max()
+
+
+_with_rounded_gradient = custom_grad(lambda x, gauge: x, _rounded_gradient)
 
 
 def product(left: Expr, right: Expr, profile: PrecisionProfile | None) -> Expr:
     if profile is None:
         return left @ right
     result = rounded(left, profile.compute) @ rounded(right, profile.compute)
-    return _with_rounded_gradient(result) if profile.compute.itemsize < 4 else result
+    if profile.compute.itemsize >= 4:
+        return result
+    return dsl.leaf(_with_rounded_gradient(result, _gauge_for(result) if profile.needs_loss_scaling else None))

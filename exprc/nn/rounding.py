@@ -9,7 +9,7 @@ from exprc.dsl import Expr
 
 # In float16 most remainders would be subnormal. Times this, that of the largest float16 still fits.
 _FLOAT16_GAIN = 2.0**11
-_LARGEST_FLOAT16 = 65504.0
+LARGEST_FLOAT16 = 65504.0
 _GOLDEN_STEP = 40503  # 2**16 over the golden ratio, whose multiples spread the most evenly
 
 
@@ -23,8 +23,8 @@ def wide(x: Any) -> Expr:
 
 def remainder_of(weight: Expr, rounded_to: np.dtype[Any], kept_in: np.dtype[Any]) -> Expr:
     """What rounding the weight loses, as `restored` takes it."""
-    lost = weight - wide(weight.astype(rounded_to))
-    return (lost * _FLOAT16_GAIN).clip(-_LARGEST_FLOAT16, _LARGEST_FLOAT16) if kept_in == np.float16 else lost
+    lost = dsl.select(dsl.isfinite(weight), weight - wide(weight.astype(rounded_to)), 0)
+    return (lost * _FLOAT16_GAIN).clip(-LARGEST_FLOAT16, LARGEST_FLOAT16) if kept_in == np.float16 else lost
 
 
 def restored(parameter: Expr, remainder: Expr) -> Expr:

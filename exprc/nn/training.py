@@ -1,27 +1,30 @@
 """One step of training as one plan: forward, backward and update."""
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from exprc import dsl, jit
+from exprc import dsl, jit, stop_gradient
 from exprc.array.protocol import never_plain
 from exprc.dsl import Expr
-from exprc.dsl.finite import everywhere, stay_finite, take_back
+from exprc.dsl.finite import take_back
 from exprc.dsl.gradients import with_gradients
 from exprc.errors import ArgumentError, DTypeError
 from exprc.nn.clipping import clipping_factors
 from exprc.nn.layers.checks import size
-from exprc.nn.module import Module
+from exprc.nn.module import Module, listed
 from exprc.nn.optimizer import Optimizer
-from exprc.nn.rounding import wide
-from exprc.tracing.journal import with_old_values
+from exprc.nn.precision import gauged
+from exprc.nn.rounding import LARGEST_FLOAT16, wide
+from exprc.tracing.journal import check_unknown, with_old_values
 
 FIRST_SCALE, LARGEST_SCALE = 2.0**12, 2.0**24
 GROWTH_INTERVAL = 2000  # updates without an overflow, after which the loss scale doubles
-# A scale under the first is needlessly low while every scaled gradient is below SMALL, a 4,096th of float16's range.
-SMALL, RECOVERY = 16.0, 16.0
+# At the first scale, a mean over 4,096 items has a peak of about 1. A safe peak can grow 64-fold before it overflows.
+SMALL_PEAK, SAFE_PEAK = 1.0, 2.0**10
 
 
 def train_step(
@@ -40,12 +43,14 @@ def train_step(
     """
     if not (isinstance(model, Module) and callable(loss) and isinstance(optimizer, Optimizer)):
         raise DTypeError("bad-argument", "train_step takes a module, a loss function and an optimizer, in that order.")
-    if set(map(id, model.parameters())).isdisjoint(map(id, optimizer._parameters)):
+    if set(map(id, model._variables().values())).isdisjoint(map(id, optimizer._parameters)):
         raise ArgumentError("bad-option", "the optimizer has none of this model's parameters.")
     if clip_norm is not None and not clip_norm > 0:
         raise ArgumentError("bad-option", f"clip_norm must be above 0, not {clip_norm}.")
     size("accumulate", accumulate, 1)
     modules = model._modules()
+    known = weakref.WeakValueDictionary({id(x): x for x in (*model._state().values(), *optimizer._parameters)})
+    refuse_gained = functools.partial(_refuse_gained, model)
 
     @never_plain
     def step(*batch: Any) -> Expr:
@@ -54,29 +59,50 @@ def train_step(
         *inputs, target = batch
         is_scaled = any(module._profile and module._profile.needs_loss_scaling for module in modules)
         scale = optimizer._buffer(None, "loss_scale", FIRST_SCALE, np.float32) if is_scaled else None
+        options = optimizer._options()
+
+        def forward() -> Any:
+            return loss(model(*inputs), *(target if isinstance(target, tuple) else (target,)))
 
         def objective() -> tuple[Expr, Expr]:
-            value = loss(model(*inputs), *(target if isinstance(target, tuple) else (target,)))
-            return value if scale is None else value * scale, value
+            value = forward() if scale is None else gauged(forward, gauge=scale)
+            return value if scale is None else value * stop_gradient(scale), value
 
-        ((_, value), gradients), assigned = with_old_values(
-            lambda: with_gradients(objective, optimizer._parameters, has_aux=True)
-        )
+        def both_passes() -> tuple[Any, list[Expr]]:
+            variables = optimizer._parameters if scale is None else [*optimizer._parameters, scale]
+            result = with_gradients(objective, variables, has_aux=True)
+            check_unknown(known, refuse_gained)
+            return result
+
+        ((_, value), found), assigned = with_old_values(both_passes)
+        gradients = found[: len(optimizer._parameters)]
         gradients = [wide(x) if scale is None else x * (1 / scale) for x in gradients]
         accumulation = _Accumulation(optimizer, gradients, accumulate)
-        totals, factors, options = accumulation.totals, accumulation.factors(clip_norm), optimizer._options()
+        totals, factors = accumulation.totals, accumulation.factors(clip_norm)
 
-        is_forward_sound = everywhere(stay_finite(assigned), dsl.isfinite(value).all())
+        is_forward_sound = dsl.isfinite(value).all()
         is_sound = optimizer._can_take(options, totals, factors, is_forward_sound)
         updates = accumulation.keep(is_sound)
         optimizer._apply(options, totals, factors, updates)
         take_back(assigned, unless=is_sound)
         if scale is not None:
-            _rescale(optimizer, scale, totals, updates, overflows=is_forward_sound & ~is_sound)
+            _rescale(optimizer, scale, found[-1], updates, backward_fails=is_forward_sound & ~is_sound)
         optimizer._count(is_sound)
         return dsl.leaf(value)
 
     return jit(step, engine=optimizer._engine)
+
+
+def _refuse_gained(model: Module, new: list[Any]) -> None:
+    """Of what the loss uses, and neither the model nor the optimizer had when the step was made."""
+    identities = set(map(id, new))
+    if gained := [name for name, parameter in model._variables().items() if id(parameter) in identities]:
+        raise ArgumentError(
+            "untrained-parameter",
+            f"the model has gained {listed(gained)} since this training step was made, so the optimizer would never "
+            "train that. Make the layer in __init__, or call the model once, before you make the optimizer and the "
+            "step. If it is meant to be frozen, make only the step again.",
+        )
 
 
 class _Accumulation:
@@ -108,15 +134,18 @@ class _Accumulation:
         return is_due
 
 
-def _rescale(optimizer: Optimizer, scale: Expr, gradients: list[Expr], updates: Expr, overflows: Expr) -> None:
-    """The scale acts only on the backward pass, so a forward pass that fails leaves it alone.
+def _rescale(optimizer: Optimizer, scale: Expr, peak: Expr, updates: Expr, backward_fails: Expr) -> None:
+    """Keeps `peak`, the size of the scaled gradients that the products round, within the range of float16.
 
-    A backward pass that fails looks the same whether the scale or the batch is at fault, so it halves the scale. The
-    size of the next finite gradients tells the two apart, and a scale that has fallen for nothing climbs back at once.
+    A backward pass can fail for its batch as well as for the scale, so the scale may fall for nothing. That does no
+    harm until the peak is small, and the peak then tells how far the scale can go back up without an overflow.
     """
     streak = optimizer._buffer(None, "steps_at_scale", 0, np.int32)
-    recovers = everywhere([abs(x * scale) < SMALL for x in gradients], updates & (scale < FIRST_SCALE))
+    # A scale that magnifies nothing is not to blame, and need fall further only for an overflow that has been seen.
+    falls = backward_fails & ((scale > 1) | (peak > LARGEST_FLOAT16))
+    recovers = updates & (scale < FIRST_SCALE) & (peak > 0) & (peak < SMALL_PEAK)
     grows = updates & (streak + 1 >= GROWTH_INTERVAL)
-    raised = dsl.select(recovers, dsl.min(scale * RECOVERY, FIRST_SCALE), dsl.select(grows, scale * 2, scale))
-    scale[...] = dsl.select(overflows, scale / 2, raised).clip(1 / LARGEST_SCALE, LARGEST_SCALE)
-    streak[...] = dsl.select(overflows | recovers | grows, 0, streak + updates)
+    recovered = dsl.min(scale * dsl.exp2(dsl.floor(dsl.log2(SAFE_PEAK / peak))), FIRST_SCALE)
+    raised = dsl.select(recovers, recovered, dsl.select(grows, scale * 2, scale))
+    scale[...] = dsl.select(falls, scale / 2, raised).clip(1 / LARGEST_SCALE, LARGEST_SCALE)
+    streak[...] = dsl.select(falls | recovers | grows, 0, streak + updates)

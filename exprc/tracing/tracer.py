@@ -33,6 +33,7 @@ from exprc.tracing.frames import Line
 from exprc.tracing.own import Own
 from exprc.tracing.pending import launching, libraries
 from exprc.tracing.pending.checks import Requirement
+from exprc.tracing.pending.journals import Journals
 from exprc.tracing.pending.memory import Outdated
 from exprc.tracing.pending.operands import lifted
 from exprc.tracing.pending.work import Work
@@ -94,8 +95,7 @@ class Tracer:
         self.host_steps: list[tuple[str, Line | None]] = []
         self.reports: list[Report] | None = [] if options.reports_kernels else None
         self.followers: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # the calls to make at the end
-        # For each open `with_old_values`: by identity, a parameter or buffer that has been assigned, and its old value.
-        self.journals: list[dict[int, tuple[Expr, Lazy]]] = []
+        self.journals = Journals(self)
         self._tensors: dict[int, tuple[Expr, Tensor]] = {}  # of layers' parameters
         self._generators: dict[int, tuple[Any, Any]] = {}
 
@@ -414,7 +414,7 @@ class Tracer:
     def close(self) -> None:
         """Let go of the user's objects. A generator that outlives the call finds no tracer, and runs as it is."""
         vars(self).update(entry=None, own=Own(), outside_cells={}, _tensors={}, _generators={}, originals={})
-        vars(self).update(recording=None, work=None, effects=None, attempt=None, followers=[])
+        vars(self).update(recording=None, work=None, effects=None, attempt=None, followers=[], journals=None)
 
     # What expressions call, and what the parts of the tracer ask of each other
 
@@ -447,17 +447,17 @@ class Tracer:
     def parameter(self, owner: Expr) -> Expr:
         if id(owner) not in self._tensors:
             self._tensors[id(owner)] = owner, self.attribute(owner, "_tensor")
+        for journal in self.journals.open:
+            journal.used[id(owner)] = owner
         expr: Expr = lifted(self, self._tensors[id(owner)][1])
         return expr
 
     def note_write(self, base: Expr) -> None:
         self.work.memories.note_write(base)
         self.attempt.journal.append((base, base._node))
-        if self.journals and (memory := self.work.memories.of(base)):
+        if self.journals.open and (memory := self.work.memories.of(base)):
             for owner in [owner for owner, tensor in self._tensors.values() if tensor is memory.owner]:
-                old = self.work.new_lazy(mutation.Array(base._node), is_dsl=True, is_dense=True)
-                for journal in self.journals:
-                    journal.setdefault(id(owner), (owner, old))
+                self.journals.note_write(owner, memory.owner, base._node)
 
     def write_count(self, owner: Expr) -> int:
         return self.work.memories.write_counts[id(cast(Any, owner)._tensor)]

@@ -61,14 +61,60 @@ def test_a_run_with_bad_batches_equals_the_run_without(new_engine, kind, profile
 
 
 @slow_on_gpus
-def test_a_finite_loss_is_returned_though_its_gradient_or_a_statistic_is_not(engine):
+def test_a_finite_loss_is_returned_though_its_gradient_is_not(engine):
     model = network(engine)
     optimizer = nn.SGD(model.parameters(), 1)
     step = nn.train_step(model, lambda y, factor: np.sqrt(np.abs(y * factor).sum()) + 7, optimizer)
     before = contents(model, optimizer)
     assert step(X, np.float32(0)) == 7  # the root's slope is infinite
-    assert step(X * np.float32(1e25), np.float32(1)) >= 7  # the variance overflows
-    assert contents(model, optimizer) == before and optimizer.skipped_steps == 2
+    assert contents(model, optimizer) == before and optimizer.skipped_steps == 1
+
+
+def test_batch_norm_keeps_its_statistics_in_a_good_step_whose_variance_overflows():
+    layer = nn.BatchNorm(3)
+    step = nn.train_step(layer, lambda y, _: y.sum(), optimizer := nn.SGD(layer.parameters(), 1))
+    step(Y * np.float32(1e25), Y)
+    assert_close([layer.running_mean.data, layer.running_var.data, layer.bias.data], [[0] * 3, [1] * 3, [-8] * 3])
+    assert optimizer.skipped_steps == 0
+
+
+@pytest.mark.parametrize("way", ["train_step", "grad"])
+def test_a_good_step_may_store_what_is_not_finite_in_a_buffer(way):
+    (model, weight), last, x = linear(), nn.Buffer(X * 0), spoiled(spoiled(X)[::-1], -np.inf)
+
+    def remembering(x):
+        last[...] = x
+        return np.where(np.isfinite(x), x, 0)
+
+    whole, optimizer = nn.Sequential(remembering, model), nn.SGD(model.parameters(), 1)
+    whole.last = last
+    if way == "grad":
+        optimizer.step(exprc.grad(lambda whole, x: whole(x).sum())(whole, x))
+    else:
+        nn.train_step(whole, lambda y, _: y.sum(), optimizer)(x, Y)
+    assert_equal(last.data, x)
+    assert_close(model.weight.data, weight - np.where(np.isfinite(x), x, 0).sum(0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("decay", [0, 0.1])
+@pytest.mark.parametrize("kind", [WITH_MOMENTUM, nn.Adam, nn.AdamW], ids=["SGD", "Adam", "AdamW"])
+def test_an_infinite_weight_stays_and_the_others_train(kind, decay, dtype):
+    parameter = nn.Parameter(np.array([1, -np.inf], dtype))
+    (optimizer := kind([parameter], 0.25, weight_decay=decay)).step([np.array([2, 0], np.float32)])
+    expected = {nn.Adam: 0.75, nn.AdamW: 0.75 - decay / 4}.get(kind, 0.5 - decay / 4)
+    assert_close(np.asarray(parameter.data, np.float64), [expected, -np.inf], 1e-3)
+    assert all(np.isfinite(np.asarray(x.data)).all() for x in optimizer._state.values())
+    optimizer.step([np.array([2, np.inf], np.float32)])
+    assert optimizer.skipped_steps == 1
+
+
+@pytest.mark.parametrize("kind", [nn.SGD, nn.Adam, nn.Muon])
+def test_a_step_that_would_overflow_a_float16_weight_is_skipped(kind):
+    parameter = nn.Parameter(weight := np.full((1, 1), 6e4, np.float16))
+    (optimizer := kind([parameter], 2e4, weight_decay=0)).step([np.full((1, 1), -1, np.float32)])
+    assert_equal(parameter.data, weight)
+    assert optimizer.skipped_steps == 1
 
 
 class Peak(nn.Module):

@@ -14,7 +14,7 @@ from exprc.dsl import Expr
 from exprc.errors import ArgumentError, BoundsError, DTypeError
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module
-from exprc.nn.parameter import engine_or_shared, new_buffer, new_parameter, update
+from exprc.nn.parameter import RandomCounter, engine_or_shared, new_parameter, update
 from exprc.nn.precision import product
 
 
@@ -118,7 +118,7 @@ class Dropout(Module):
             raise ArgumentError("bad-probability", f"p must be from 0 to 1, not {p}.")
         self.p = float(p)
         draw = engine_or_shared(engine).create_tensor(1, init=InitSpec.uniform(0, 1))
-        self._seed = new_buffer((), int(float(draw) * 2**24) << 38, np.int64, engine, persistent=False)
+        self._seed = RandomCounter(np.array(int(float(draw) * 2**24) << 38, np.int64), engine=engine)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dropout":
         """A copy has draws of its own."""

@@ -16,7 +16,6 @@ from exprc.nn.kinds import dtype_of
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module
 from exprc.nn.parameter import new_buffer, new_parameter, update
-from exprc.tracing.journal import is_journaled
 
 
 class LayerNorm(Module):
@@ -109,12 +108,9 @@ class BatchNorm(Module):
         variance = ((x - mean[channels]) ** 2).mean(axes)
         batch = (self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))
         changes = [(old, (1 - self.momentum) * old + self.momentum * stop_gradient(new)) for old, new in batch]
-        count_change = self.num_batches_tracked, self.num_batches_tracked + 1
-        if is_journaled():  # by a training step, which takes all of a bad batch's changes back
-            update(*changes, count_change)
-        else:
-            is_finite = everywhere([dsl.isfinite(new) for _, new in changes], dsl.leaf(True))
-            update(*[(old, dsl.select(is_finite, new, old)) for old, new in (*changes, count_change)])
+        is_finite = everywhere([dsl.isfinite(new) for _, new in changes], dsl.leaf(True))
+        changes.append((self.num_batches_tracked, self.num_batches_tracked + 1))
+        update(*[(old, dsl.select(is_finite, new, old)) for old, new in changes])
         return mean, variance
 
 

@@ -102,6 +102,7 @@ class Work:
         tracer.effects.drop_from(failed.effects)
         self.forget([lazy for lazy in self._alive.values() if lazy._number >= failed.first_lazy])
         self.can_redo = False
+        tracer.journals.note_failure(failed.first_lazy)
         raise failed.error.with_traceback(traceback_at(failed.line))
 
     def next_number(self) -> int:
@@ -177,6 +178,8 @@ class Work:
         written = [memory for memory in memories.written if memory.is_written]
         if len(written) < len(memories.written):  # no program would check that array against the others
             tracer.stop_recording("it writes an array's own values back into it")
+        if written and tracer.journals.have_assigned():  # a replay could not put that back after an error
+            tracer.stop_recording("it needs a value in the middle of a forward pass that has assigned to a buffer")
         self._keep_valid(fates.staying, written, is_exposed)
         for_kernels = self._cut_into_chunks(new, written, is_last) if tracer.is_chunked else new
         if tracer.recording and self.made_by_numpy:
@@ -185,6 +188,7 @@ class Work:
             return False
         if tracer.is_explaining and is_last:
             return True
+        tracer.journals.note_success()
         kept = [(x.owner, x.data, x.expr) for base in bases.values() if (x := memories.of(base))]
         kept += [(x.value, x.value, x.expr) for x in new if id(x.expr) in bases]
         parts = iter(new)
@@ -259,7 +263,9 @@ class Work:
         names = [*(output.name for output in new), *(f"s{self.next_number()}" for _ in shadowed)]
         try:
             made = launch.run(names, may_fail=bool(self.requirements))
-            if made and (tracer.effects.pending or not (is_last and tracer.gives_tensors)):
+            if made and (
+                tracer.effects.pending or tracer.journals.need_outcome() or not (is_last and tracer.gives_tensors)
+            ):
                 launch.confirm(made[0], names[0])  # the function has more to do than to return these tensors
         except ExprcError as error:
             if error.code in checks.FAULTS and self.requirements and not checks.hold(tracer, self.requirements):
@@ -267,6 +273,7 @@ class Work:
             self._finish(list(self._alive.values()))
             self.memories.start_again()
             tracer.effects.drop_from(0)  # none of the writes was made, and the stores may count on them
+            tracer.journals.note_failure()
             tracer.refuse(error)
         storages = iter(made)
         for output in new:

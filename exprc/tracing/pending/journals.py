@@ -1,0 +1,86 @@
+"""Puts back what a journaled function has assigned, if the function raises or its pending work fails."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from exprc.array import mutation
+from exprc.array.expr import Expr
+from exprc.engines.tensor import Tensor
+from exprc.ir.nodes import Node
+from exprc.tracing.pending.operands import lifted
+from exprc.tracing.values import Lazy
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+
+class Assignment(NamedTuple):
+    owner: Expr  # a parameter or a buffer
+    tensor: Tensor
+    old: Lazy
+
+
+@dataclass
+class Journal:
+    """The parameters and buffers that a function has used, and its first assignment to each, by their identities."""
+
+    used: dict[int, Expr] = field(default_factory=dict)
+    assigned: dict[int, Assignment] = field(default_factory=dict)
+
+
+class _Undo(NamedTuple):
+    """It holds no lazy array, which the last launch would have to compute."""
+
+    tensor: Tensor
+    old: Node | Tensor  # a formula if the assignment is pending, and a copy if it has been made
+    span: range  # the numbers of the lazy arrays from the assignment to the function's end
+
+
+class Journals:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.open: list[Journal] = []
+        self._undos: list[_Undo] = []  # for the functions that have ended, and whose work can still fail
+
+    def note_write(self, owner: Expr, tensor: Tensor, before: Node) -> None:
+        old = self._tracer.work.new_lazy(mutation.Array(before), is_dsl=True, is_dense=True)
+        for journal in self.open:
+            journal.assigned.setdefault(id(owner), Assignment(owner, tensor, old))
+
+    def close(self, has_raised: bool) -> None:
+        work, undos = self._tracer.work, []
+        end = work.next_number()
+        for _, tensor, old in self.open.pop().assigned.values():
+            if old._value is not None or old in work:  # or else a failure has dropped the assignment
+                undos.append(
+                    _Undo(tensor, old._expr._node if old._value is None else old._value, range(old._number, end))
+                )
+        self._undos += undos
+        if has_raised:
+            self._write(undos)
+
+    def have_assigned(self) -> bool:
+        """Whether a function that is still running has."""
+        return any(journal.assigned for journal in self.open)
+
+    def need_outcome(self) -> bool:
+        """Whether a failure of the pending work would leave something to put back."""
+        return any(not isinstance(undo.old, Node) for undo in self._undos)
+
+    def note_success(self) -> None:
+        self._undos = []
+
+    def note_failure(self, first_lost: int = 0) -> None:
+        """The pending work from that lazy array's number on has been dropped, and with it the end of some functions."""
+        self._undos = [x for x in self._undos if x.span.start < first_lost or not isinstance(x.old, Node)]
+        self._write([undo for undo in self._undos if undo.span.stop > first_lost])
+
+    def _write(self, undos: list[_Undo]) -> None:
+        work = self._tracer.work
+        for tensor, old, _ in reversed(undos):
+            self._tracer.abandon_recording()
+            work.memories.note_write(target := lifted(self._tracer, tensor))
+            target._node = old if isinstance(old, Node) else lifted(self._tracer, old)._node
+            work.can_redo = False
