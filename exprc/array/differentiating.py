@@ -47,8 +47,13 @@ def with_history(roots: Sequence[Node]) -> set[Node]:
     return found | without_value(roots)
 
 
+def norm_root(squares: Node) -> Node:
+    """Outside a gradient it is a plain `sqrt`, which other engines know by name."""
+    return apply("norm_root" if is_differentiating() else "sqrt", squares)
+
+
 def flat_at_zero(length: Node) -> Node:
-    """For a norm, which has a corner at 0. Of the slopes there, 0 is the one that leaves a minimum alone."""
+    """For a norm of any order, which has a corner at 0. Of the slopes there, 0 leaves a minimum alone."""
     if not is_differentiating():
         return length
     return apply("where", apply("equal", promote_to(length, length.dtype.arithmetic), 0.0), 0.0, length)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from exprc.array import constants
-from exprc.array.differentiating import flat_at_zero
+from exprc.array.differentiating import norm_root
 from exprc.array.numbers import TracedNumber
 from exprc.array.numpy_api.table import unsupported
 from exprc.array.protocol import is_tracing, plain_call, trusts_indices
@@ -302,7 +302,7 @@ class Expr:
     def std(
         self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
     ) -> Expr:
-        return Expr(flat_at_zero(apply("sqrt", self.var(axis, dtype, ddof=ddof, keepdims=keepdims)._node)))
+        return Expr(norm_root(self.var(axis, dtype, ddof=ddof, keepdims=keepdims)._node))
 
     @_with_options
     def max(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:

@@ -14,7 +14,7 @@ def gather_in_range(x: Expr, axis: int, *indices: Expr) -> Expr:
 
 
 @builds
-def by_sample(result: Expr) -> Expr:
-    """For the result of a `custom_grad` function whose gradient for a sample is linear in that sample's alone."""
+def only_moves(result: Expr) -> Expr:
+    """For a `custom_grad` function of images. Its backward moves gradients within a channel, and selects them or 0."""
     node = result._node
-    return Expr(make(ir.Custom(by_sample=True), *node.operands)) if isinstance(node.operation, ir.Custom) else result
+    return Expr(make(ir.Custom(only_moves=True), *node.operands)) if isinstance(node.operation, ir.Custom) else result

@@ -55,6 +55,7 @@ DERIVATIVES: dict[str, Derivative] = {
     "square": lambda f, g, y, x: (g * (x + x),),
     "reciprocal": lambda f, g, y, x: (-g * y * y,),
     "sqrt": lambda f, g, y, x: (g / (y + y),),
+    "norm_root": lambda f, g, y, x: (f.where(f.equal(y, 0.0), 0.0, g / (y + y)),),
     "rsqrt": lambda f, g, y, x: (-0.5 * g * y * y * y,),
     "exp": lambda f, g, y, x: (g * y,),
     "exp2": lambda f, g, y, x: (g * y * math.log(2),),

@@ -166,7 +166,7 @@ class Mark(Record):
 class Custom(Record):
     """Its first operand, with hand-written gradients. Then come a "cotangent", the inputs, and a gradient for each."""
 
-    by_sample: bool = False  # along the first axis, a gradient of 0 is known to give gradients of 0
+    only_moves: bool = False  # the formulas only move, choose and add gradients, and leave the first two axes alone
 
 
 class Backward(Record):

@@ -150,6 +150,8 @@ _ROWS = (
     _ufunc("square", lambda make, dtype, x: make("multiply", x, x)),
     Op("reciprocal", 1, rule_of(np.reciprocal), _reciprocal, expand.reciprocal, cost=5),
     _ufunc("sqrt", cost=5, domain=(0, 1e6)),
+    # The square root that ends a norm. It differs only in its derivative, which is 0 at the norm's corner.
+    Op("norm_root", 1, rule_of(np.sqrt), np.sqrt, lambda make, dtype, x: make("sqrt", x), cost=5, domain=(0, 1e6)),
     Op(
         "rsqrt",
         1,

@@ -39,6 +39,8 @@ def entropy(p):
 
 
 ROOT = custom_grad(np.sqrt, lambda gradient, x: 0.5 * gradient / np.sqrt(x))
+CLIPPED = custom_grad(lambda x: x, lambda gradient, x: np.where(x > 2, 0, gradient))
+PULLED = custom_grad(lambda x: x, lambda gradient, x: gradient + x)
 DECAYING = custom_grad(lambda x: x, lambda gradient, x: gradient + 0.5)
 
 
@@ -56,6 +58,9 @@ DECAYING = custom_grad(lambda x: x, lambda gradient, x: gradient + 0.5)
         (lambda x: np.maximum(np.log(x), -100).sum(), [0, 2], [0, 0.5]),
         (lambda x: np.log(x).max(), [0, 2], [0, 0.5]),
         (lambda x: (np.sqrt(x) * (x > 0)).sum(), [0, 4], [0, 0.25]),
+        (lambda x: np.sqrt(x * (x > 0)).sum(), [-1, 4], [0, 0.25]),
+        (lambda w: np.nansum(CLIPPED(w * GAPPED)), [1, 1, 1], [1, 0, 0]),
+        (lambda x: grad(lambda y: np.where(y > 0, PULLED(np.sin(y)), 0).sum())(x)[0], [0, 1], [1, 0]),
         (lambda x: np.where(x.sum() > 0, np.sqrt(x.sum()) * x, 0).sum(), [-1, -2], [0, 0]),
         (lambda x: np.sqrt(x[x > 0]).sum(), [-1, 0, 4], [0, 0, 0.25]),
         (lambda x: (1 / x[x != 0]).sum(), [-1, 0, 2], [-1, 0, -0.25]),
@@ -116,3 +121,27 @@ def test_a_key_that_a_large_number_masks_adds_nothing():
     k[~KEEP] = NAN
     for found, wanted in zip(grad(loss, (0, 1))(q, k), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-7)
+
+
+def test_a_table_of_distances_is_not_stored():
+    points = np.zeros((2000, 8), np.float32)
+    distances = grad(lambda a, b: np.linalg.norm(a[:, None] - b, axis=-1).sum())
+    assert distances.explain(points, points.copy()).temporary_bytes < 10 * points.nbytes
+
+
+def diffused(u, rate):
+    for _ in range(3):
+        u = u.copy()
+        u[1:-1, 1:-1] += rate * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
+    return (u**2).sum()
+
+
+def leaky(w, x):
+    return (np.where((y := x @ w) > 0, y, 0.1 * y) ** 2).sum()
+
+
+@pytest.mark.parametrize(("function", "most"), [(diffused, 30), (leaky, 5)])
+def test_a_formula_that_drops_nothing_needs_no_kernel_to_find_that_out(function, most):
+    x = np.zeros((64, 64), np.float32)
+    kernels = grad(function, (0, 1)).explain(x, x[:1, :1].copy() if function is diffused else x.copy()).kernels
+    assert len(kernels) <= most

@@ -66,15 +66,18 @@ def test_a_query_that_sees_no_key_gives_zeros(engine, kind):
     assert [kernel.form for kernel in dsl.explain(engine, layer(x, mask)).kernels].count("fold") == 1
 
 
-def test_nan_in_a_masked_image_reaches_no_weight():
-    def loss(model, x, mask):
-        return nn.cross_entropy(model(x), np.zeros(len(x), int), mask)
+@slow_on_gpus
+def test_a_missing_pixel_reaches_no_weight(engine):
+    def loss(model, x):
+        return nn.mse_loss(model(x), np.zeros(is_kept.shape, np.float32), is_kept)
 
-    layers = nn.Conv2d(1, 2, 2), nn.Conv2d(2, 2, 2), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2, 3)
-    model, x, mask = nn.Sequential(*layers), floats(3, 1, 4, 4), np.array([True, False, True])
-    clean = grad(loss)(model, x, mask)
-    x[1] = np.nan
-    for name, gradient in grad(loss)(model, x, mask).items():
+    layers = nn.Conv2d(1, 2, 2, engine=engine), nn.Conv2d(2, 2, 2, engine=engine), nn.MaxPool2d(2)
+    model, x, is_kept = nn.Sequential(*layers), floats(2, 1, 6, 6), np.ones((2, 2, 2, 2), bool)
+    is_kept[1, :, 0, 0] = False
+    function = jit(grad(loss), engine=engine)
+    clean = function(model, x)
+    x[1, 0, 1, 1] = np.nan
+    for name, gradient in function(model, x).items():
         assert np.isfinite(gradient).all() and np.any(gradient)
         assert_close(gradient, np.asarray(clean[name]))
 

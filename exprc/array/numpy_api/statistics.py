@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from exprc.array import functions as f
-from exprc.array.differentiating import flat_at_zero
+from exprc.array.differentiating import norm_root
 from exprc.array.expr import Expr, node_of
 from exprc.array.functions import expr_of
 from exprc.array.numpy_api.elements import as_type, holds_floats, inexact, strong
@@ -116,7 +116,7 @@ def variance(
 
 def root(squares: Expr) -> Expr:
     """The square root that ends a norm or a deviation."""
-    return Expr(flat_at_zero(f.sqrt(squares)._node))
+    return Expr(norm_root(node_of(squares)))
 
 
 def _rooted(function: Callable[..., Expr]) -> Callable[..., Expr]:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine, InitSpec, custom_grad, dsl
 from exprc.dsl import Expr
-from exprc.dsl.promises import by_sample, gather_in_range
+from exprc.dsl.promises import gather_in_range, only_moves
 from exprc.errors import ShapeError
 from exprc.nn.layers.checks import floats, pair, size
 from exprc.nn.module import Module
@@ -75,7 +75,7 @@ class _Windowed(Module):
             raise ShapeError(
                 "shape-conflict", f"images of shape {x.shape} are smaller than a window of {self.kernel_size}."
             )
-        return by_sample(_windows(x, down=down, across=across, outside=outside))
+        return only_moves(_windows(x, down=down, across=across, outside=outside))
 
 
 class Conv2d(_Windowed):
@@ -124,7 +124,7 @@ class MaxPool2d(_Windowed):
         super().__init__(kernel_size, kernel_size if stride is None else stride, padding, dilation)
 
     def forward(self, x: Any) -> Expr:
-        return by_sample(_greatest(self._windows(floats(x, None), None, -math.inf)))
+        return only_moves(_greatest(self._windows(floats(x, None), None, -math.inf)))
 
 
 @custom_grad

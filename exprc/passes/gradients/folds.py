@@ -16,7 +16,7 @@ from exprc.ir.build.views import expand_dims, swapaxes
 from exprc.ir.nodes import Node, make, topological, with_operands
 from exprc.ir.types import Shape
 from exprc.passes.axes import Names
-from exprc.passes.gradients.pointwise import pointwise_gradients, pointwise_usages
+from exprc.passes.gradients.pointwise import pointwise_flows
 from exprc.passes.gradients.saving import Forward, saved
 from exprc.passes.gradients.shares import Flow, added
 from exprc.passes.gradients.usage import Usage, union
@@ -100,9 +100,8 @@ class Attention:
         usages = defaultdict(list, {self.scores: [self.everywhere]})
         for node in reversed(self.tile):
             if node in factors and not isinstance(node.operation, ir.Contract):
-                usage, operands = union(usages[node]), [*map(value, node.operands)]
-                found = pointwise_gradients(node, added(factors.pop(node)), usage, copies[node], operands)
-                for flow in map(Flow, node.operands, found, pointwise_usages(node, usage, operands, self.names)):
+                usage, values = union(usages[node]), [*map(value, (node, *node.operands))]
+                for flow in pointwise_flows(node, added(factors.pop(node)), usage, values, self.names):
                     if flow.gradient is not None and flow.operand in self.active:
                         factors[flow.operand].append(promote_to(flow.gradient, self.dtype))
                         usages[flow.operand].append(flow.usage)
@@ -143,7 +142,7 @@ class Attention:
             op = node.operation.op.name if isinstance(node.operation, ir.Elementwise) else None
             match op, node.operands:
                 case "where", (holds, first, second) if holds not in found:
-                    _, chosen, other = pointwise_usages(node, self.everywhere, [again(holds)], self.names)
+                    chosen, other = self.everywhere.branches(again(holds), self.names[holds])
                     found[node] = union([chosen & of(first), other & of(second)])
                 case "add", (first, second):
                     found[node] = of(first) & of(second)
@@ -165,9 +164,10 @@ class Attention:
         for node in reversed(self.tile):
             if node in found and not isinstance(node.operation, ir.Contract):
                 usage, first = union(found.pop(node)), node.operands[0]
-                is_choice = node.operation is ir.ELEMENTWISE["where"] and first not in self.tile
-                usages = pointwise_usages(node, usage, [self.forward.again(first)], self.names) if is_choice else []
-                for operand, each in zip(node.operands, usages or [usage] * len(node.operands), strict=True):
+                usages = [usage] * len(node.operands)
+                if node.operation is ir.ELEMENTWISE["where"] and first not in self.tile:
+                    usages[1:] = usage.branches(self.forward.again(first), self.names[first])
+                for operand, each in zip(node.operands, usages, strict=True):
                     found[operand].append(each)
         return {node: union(usages) for node, usages in found.items()}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from exprc.ir import operations as ir
@@ -10,6 +10,7 @@ from exprc.ir.build.elementwise import apply, parameter, promote_to
 from exprc.ir.dtypes import BOOL
 from exprc.ir.nodes import Node
 from exprc.passes.axes import Names
+from exprc.passes.gradients.shares import Flow
 from exprc.passes.gradients.usage import Usage
 
 _EXTREMES = ("maximum", "minimum", "fmax", "fmin")
@@ -41,13 +42,19 @@ class _Ops:
         return lambda *operands: _applied(op, *operands)
 
 
-def pointwise_gradients(
-    node: Node, gradient: Node, usage: Usage, result: Node, operands: Sequence[Node]
-) -> list[Node | None]:
-    """For each operand of an elementwise op or a cast, before any sum over a broadcast. Rounding passes it on.
+def pointwise_flows(
+    node: Node, gradient: Node, usage: Usage, values: Sequence[Node], names: Mapping[Node, Names]
+) -> Iterator[Flow]:
+    """For an elementwise op or a cast, before any sum over a broadcast. `values` are its own and its operands'."""
+    result, *operands = values
+    found = _gradients(node, gradient, usage, result, operands)
+    for operand, share, used in zip(node.operands, found, _usages(node, usage, operands, names), strict=True):
+        is_masked_product = node.operation is ir.ELEMENTWISE["multiply"] and used is not usage
+        yield Flow(operand, used.masked(share) if share and is_masked_product else share, used)
 
-    `gradient` is 0 outside `usage`, and so are these.
-    """
+
+def _gradients(node: Node, gradient: Node, usage: Usage, result: Node, operands: Sequence[Node]) -> list[Node | None]:
+    """`gradient` is 0 outside `usage`, and so are these. Rounding passes it on."""
     if not isinstance(node.operation, ir.Elementwise):
         return [gradient]
     op = node.operation.op
@@ -59,14 +66,12 @@ def pointwise_gradients(
     return found if op.name in ("multiply", *_WITHOUT_SLOPE) else [x and usage.masked(x) for x in found]
 
 
-def pointwise_usages(node: Node, usage: Usage, operands: Sequence[Node], names: Mapping[Node, Names]) -> list[Usage]:
-    """For each operand, before any sum over a broadcast. `operands` have the values of the node's own."""
+def _usages(node: Node, usage: Usage, operands: Sequence[Node], names: Mapping[Node, Names]) -> list[Usage]:
     name = node.operation.op.name if isinstance(node.operation, ir.Elementwise) else None
     if name == "where":
-        holds, axes = operands[0], names[node.operands[0]]
-        return [usage, usage.only(holds, axes), usage.only(apply("logical_not", holds), axes)]
+        return [usage, *usage.branches(operands[0], names[node.operands[0]])]
     if name in _EXTREMES:
-        shares = pointwise_gradients(node, parameter(1.0), usage.everywhere(node.shape), node, operands)
+        shares = _gradients(node, parameter(1.0), usage.everywhere(node.shape), node, operands)
         return [usage.only(share, names[node]) if share else usage for share in shares]
     if name == "multiply":
         pairs = zip(node.operands[::-1], operands[::-1], operands, strict=True)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from exprc.ir import operations as ir
 from exprc.ir.build.elementwise import apply, cast, parameter, promote_to
 from exprc.ir.build.makers import full, indices
 from exprc.ir.build.reductions import extreme
-from exprc.ir.build.views import broadcast_to, rearrange, reshape, take_run
+from exprc.ir.build.views import broadcast_to, pad, rearrange, reshape, take_run
 from exprc.ir.dtypes import BOOL, INT32, INT64
 from exprc.ir.nodes import Node, make
 from exprc.ir.types import Shape
@@ -24,6 +23,7 @@ from exprc.passes.axes import Names
 from exprc.passes.gradients.saving import saved
 
 _STORED = ir.Mark("usage")
+_MOST_ALIKE = 8  # conditions on the same axes that stay apart. A loop adds one with each trip
 
 
 class Condition(NamedTuple):
@@ -50,10 +50,14 @@ class Region:
         return any(isinstance(each.holds, range) for each in self.conditions)
 
     @property
+    def is_empty(self) -> bool:
+        return any(each.holds == range(0) for each in self.conditions)
+
+    @property
     def is_stored(self) -> bool:
         """Whether its flags take no work: it is one stored array, or only places."""
         arrays = [each.holds for each in self.conditions if isinstance(each.holds, Node)]
-        return not arrays or (len(arrays) == 1 and arrays[0].operation == _STORED)
+        return not arrays or (len(arrays) == 1 and isinstance(arrays[0].operation, ir.Mark))
 
     def flags(self) -> Node:
         """Bools that broadcast to the shape."""
@@ -64,12 +68,8 @@ class Region:
     def stored(self) -> Region:
         if self.is_stored:
             return self
-
-        def merged() -> Condition:
-            array, axes = self._conjunction(self.conditions)
-            return Condition(make(_STORED, array), axes)
-
-        return self._with([self._once(("and", self.conditions), merged)])
+        merged = self._merged(self.conditions)
+        return self._with([self._once(merged, lambda: Condition(make(_STORED, self._array(merged)), merged.axes))])
 
     def only(self, holds: Node, names: Names | None) -> Region:
         full_length = [k for k in range(-holds.ndim, 0) if holds.shape[k] == self.shape[k]]
@@ -77,8 +77,20 @@ class Region:
         squeezed = rearrange(cast(holds, BOOL), [k + holds.ndim for k in axes])
         return self._with([*self.conditions, Condition(squeezed, axes)])
 
+    def branches(self, holds: Node, names: Names) -> tuple[Region, Region]:
+        """Where `holds`, and where it does not. `either` knows that the two make a whole."""
+        (condition,) = self._with([]).only(holds, names).conditions
+        opposite = Condition(apply("logical_not", self._array(condition)), condition.axes)
+        self.known["not", condition.holds] = opposite
+        return self._with([*self.conditions, condition]), self._with([*self.conditions, opposite])
+
     def __and__(self, other: Region) -> Region:
-        return self._with([*self.conditions, *other.conditions])
+        both = self._with([*self.conditions, *other.conditions])
+        for axes in dict.fromkeys(each.axes for each in other.conditions):
+            alike = tuple([each for each in both.conditions if each.axes == axes][:-1])
+            if len(alike) >= _MOST_ALIKE:
+                both = both._with([both._merged(alike), *(each for each in both.conditions if each not in alike)])
+        return both
 
     def without_scalars(self, but: Collection[Condition]) -> Region:
         return self._with([each for each in self.conditions if each.axes or each in but])
@@ -125,11 +137,16 @@ class Region:
         """The part in `count` places along an axis."""
         shape = tuple([count if k == axis else self.shape[k] for k in range(-len(self.shape), 0)])
         touched, others = self._split([axis])
-        cut = [Condition(take_run(self._array(x), x.axes.index(axis), start, count), x.axes) for x in touched]
-        return Region(shape, (*others, *cut), self.known)
+
+        def cut(each: Condition) -> Node | range:
+            if isinstance(each.holds, range) and each.holds.step == 1:
+                return range(max(each.holds.start - start, 0), min(each.holds.stop - start, count))
+            return take_run(self._array(each), each.axes.index(axis), start, count)
+
+        return Region(shape, (*others, *(Condition(cut(each), each.axes) for each in touched)), self.known)
 
     def reshaped(self, shape: Shape) -> Region:
-        if not (self.conditions and math.prod(shape)):
+        if not self.conditions or 0 in shape:
             return Region(shape, (), self.known)
         groups, conditions = _matching_axes(self.shape, shape), []
         for each in self.conditions:
@@ -159,8 +176,7 @@ class Region:
                 first, step = run.start + holds.start * run.step, holds.step * run.step
                 holds = _places((first, step, len(holds)))
             elif isinstance(holds, Node) and not runs.keys().isdisjoint(axes):
-                nowhere = full([shape[k] for k in axes], parameter(False), BOOL)
-                holds = make(ir.Scatter((ir.Slice(tuple([parts[k] for k in axes])),)), nowhere, holds)
+                holds = _placed(holds, [shape[k] for k in axes], [runs.get(k) for k in axes])
             conditions.append(Condition(holds, axes))
         bounded = {k for each in conditions for k in each.axes}
         spans = [Condition(run, (k,)) for k, run in runs.items() if k not in bounded]
@@ -189,7 +205,9 @@ class Region:
         """Whether that shows without data, as when a row's elements are read both singly and through their sum."""
         spanned = {k for each in self.conditions if each not in other.conditions for k in each.axes}
         lines = other.any_along([k for k in range(-len(self.shape), 0) if k not in spanned])
-        return all(each in other.conditions or each in lines.conditions for each in self.conditions)
+        return all(
+            each in lines.conditions or any(_implies(x, each) for x in other.conditions) for each in self.conditions
+        )
 
     def _with(self, conditions: Iterable[Condition]) -> Region:
         return replace(self, conditions=tuple(dict.fromkeys(conditions)))
@@ -203,6 +221,9 @@ class Region:
         if (key, self.shape) not in self.known:
             self.known[key, self.shape] = build()
         return self.known[key, self.shape]
+
+    def _merged(self, conditions: tuple[Condition, ...]) -> Condition:
+        return self._once(("and", conditions), lambda: Condition(*self._conjunction(conditions)))
 
     def _conjunction(self, conditions: Sequence[Condition]) -> tuple[Node, tuple[int, ...]]:
         axes = tuple(sorted({k for each in conditions for k in each.axes}))
@@ -219,7 +240,9 @@ def either(regions: Sequence[Region], is_stored: bool) -> Region:
     first = regions[0]
     common = [each for each in first.conditions if all(each in other.conditions for other in regions)]
     rests = [tuple([each for each in region.conditions if each not in common]) for region in regions]
-    if not all(rests):
+    alone = [rest[0] for rest in rests if len(rest) == 1]
+    opposites = [Condition(x.holds, each.axes) for each in alone if (x := first.known.get(("not", each.holds)))]
+    if not all(rests) or any(each in alone for each in opposites):
         return first._with(common)
 
     def merged() -> Condition:
@@ -231,30 +254,25 @@ def either(regions: Sequence[Region], is_stored: bool) -> Region:
     return first._with([*common, first._once(("or", is_stored, *rests), merged)])
 
 
-def with_runs_joined(regions: Sequence[Region]) -> list[Region]:
-    """Those that differ only in a run of places are merged where the runs touch, as the pieces of a split do."""
-    others, runs = [], defaultdict(list)
-    for region in regions:
-        last = region.conditions[-1] if region.conditions else None
-        if last and isinstance(last.holds, range) and last.holds.step == 1:
-            runs[region.conditions[:-1], last.axes].append((last.holds.start, last.holds.stop))
-        else:
-            others.append(region)
-    for (rest, axes), bounds in runs.items():
-        joined: list[range] = []
-        for start, stop in sorted(bounds):
-            if joined and start <= joined[-1].stop:
-                joined[-1] = range(joined[-1].start, max(stop, joined[-1].stop))
-            else:
-                joined.append(range(start, stop))
-        is_whole = len(bounds) > 1 and joined == [range(regions[0].shape[axes[0]])]
-        others += [regions[0]._with(rest if is_whole else [*rest, Condition(run, axes)]) for run in joined]
-    return others
+def _implies(first: Condition, second: Condition) -> bool:
+    match first.holds, second.holds:
+        case range(step=1) as inner, range(step=1) as outer if first.axes == second.axes:
+            return outer.start <= inner.start and inner.stop <= outer.stop
+    return first == second
 
 
 def _places(part: tuple[int, int, int] | int) -> range:
     start, step, count = (part, 1, 1) if isinstance(part, int) else part
     return range(start, start + step * count, step)
+
+
+def _placed(flags: Node, shape: Sequence[int], runs: Sequence[range | None]) -> Node:
+    """At these places along each axis of an array that is false elsewhere. Padding takes no kernel of its own."""
+    if all(run is None or run.step == 1 for run in runs):
+        widths = [(0, 0) if run is None else (run.start, n - run.stop) for run, n in zip(runs, shape, strict=True)]
+        return pad(flags, widths, parameter(False))
+    parts = tuple([None if run is None else (run.start, run.step, len(run)) for run in runs])
+    return make(ir.Scatter((ir.Slice(parts),)), full(shape, parameter(False), BOOL), flags)
 
 
 def _is_among(places: range, length: int) -> Node:

@@ -1,7 +1,7 @@
-"""The gradients of reductions, matrix products, scans, writes and hand-written rules."""
+"""The gradients of reductions, matrix products, scans and writes."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,11 +13,11 @@ from exprc.ir.build.reductions import accumulate, matmul
 from exprc.ir.build.scans import scan, shifted_resets
 from exprc.ir.build.views import broadcast_to, expand_dims, rearrange, reshape, swapaxes
 from exprc.ir.dtypes import BOOL, INT32, INT64
-from exprc.ir.nodes import Node, topological, with_operands
+from exprc.ir.nodes import Node
 from exprc.passes.axes import Names
 from exprc.passes.gradients.saving import Forward, saved
 from exprc.passes.gradients.shares import Flow
-from exprc.passes.gradients.usage import Usage, union
+from exprc.passes.gradients.usage import Usage
 
 
 def reduction_flow(node: Node, gradient: Node, usage: Usage, forward: Forward, names: Mapping[Node, Names]) -> Flow:
@@ -121,50 +121,10 @@ def scatter_flows(node: Node, gradient: Node, usage: Usage) -> Iterator[Flow]:
     view = window
     for _ in subscript.path:
         written, view = written.beneath(view), view.operands[0]
-    of_base = usage.only(apply("logical_not", written.flags()))
-    yield Flow(base, indexing.write(gradient, subscript, parameter(0)), of_base)
+    yield Flow(base, indexing.write(gradient, subscript, parameter(0)), usage.without(written))
     if places:  # where an index repeats, only the last value is written
         turns = reshape(indices(math.prod(value.shape)), value.shape)
         last = indexing.read(indexing.write(full(base.shape, parameter(0), INT64), subscript, turns), subscript)
         is_last = apply("equal", last, turns)
         window, of_value = apply("where", is_last, window, 0.0), of_value.only(is_last)
     yield Flow(value, window, of_value)
-
-
-def custom_flows(node: Node, gradient: Node, usage: Usage, names: Mapping[Node, Names]) -> Iterator[Flow]:
-    """The usage holds for as long as the formulas work on the gradient element by element.
-
-    They may add terms of their own, such as a decay, which a dropped element keeps.
-    """
-    output, cotangent, *rest = node.operands
-    inputs, formulas = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-    new = {cotangent: promote_to(gradient, cotangent.dtype)}
-    aligned, multiples = {cotangent}, {cotangent}
-    for each in topological(formulas, without=[output, cotangent, *inputs]):
-        value = with_operands(each, tuple([new.get(operand, operand) for operand in each.operands]))
-        if isinstance(each.operation, ir.Pointwise) and each.shape == node.shape and aligned & set(each.operands):
-            aligned.add(each)
-            if _is_multiple(each, multiples):
-                multiples.add(each)
-                value = usage.masked(value) if len(each.operands) > 1 else value
-        new[each] = value
-    for operand, formula in zip(inputs, formulas, strict=True):
-        value, reached = new.get(formula, formula), usage.everywhere(operand.shape)
-        if node.operation == ir.Custom(by_sample=True):
-            reached = usage.moved(operand.shape, {-node.ndim: -operand.ndim})
-        elif formula in aligned and not usage.is_everywhere:
-            reached = usage if formula in multiples else union([usage, reached.only(value, names[node])])
-        yield Flow(operand, value, reached)
-
-
-def _is_multiple(node: Node, multiples: Container[Node]) -> bool:
-    """Of the gradient, so that it should be 0 wherever that is."""
-    given = [operand in multiples for operand in node.operands]
-    match node.operation.op.name if isinstance(node.operation, ir.Elementwise) else "cast":
-        case "multiply":
-            return any(given)
-        case "cast" | "negative" | "divide":
-            return given[0] and node.dtype.kind == "f"
-        case "add" | "subtract":
-            return all(given)
-    return False

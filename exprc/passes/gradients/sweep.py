@@ -11,9 +11,10 @@ from exprc.ir.build.reductions import accumulate
 from exprc.ir.build.views import broadcast_to, expand_dims, take_run
 from exprc.ir.nodes import Node, make, topological
 from exprc.passes.axes import name_axes
+from exprc.passes.gradients.custom import custom_flows
 from exprc.passes.gradients.folds import Attention, written_out
-from exprc.passes.gradients.pointwise import pointwise_gradients, pointwise_usages
-from exprc.passes.gradients.rules import custom_flows, product_flows, reduction_flow, scan_flows, scatter_flows
+from exprc.passes.gradients.pointwise import pointwise_flows
+from exprc.passes.gradients.rules import product_flows, reduction_flow, scan_flows, scatter_flows
 from exprc.passes.gradients.saving import Forward
 from exprc.passes.gradients.shares import Flow, Share, beneath, total, zeros_like
 from exprc.passes.gradients.usage import Usage, union
@@ -108,9 +109,7 @@ class _Sweep:
         again, operands = self.forward.again, node.operands
         match node.operation:
             case ir.Elementwise() | ir.Cast():
-                values = [*map(again, operands)]
-                found = pointwise_gradients(node, gradient, usage, again(node), values)
-                yield from map(Flow, operands, found, pointwise_usages(node, usage, values, self.names))
+                yield from pointwise_flows(node, gradient, usage, [*map(again, (node, *operands))], self.names)
             case ir.Broadcast() | ir.Mark():
                 yield Flow(operands[0], gradient, usage)
             case ir.Concat(axis):
@@ -135,6 +134,6 @@ class _Sweep:
             case ir.Scatter():
                 yield from scatter_flows(node, gradient, usage)
             case ir.Custom():
-                yield from custom_flows(node, gradient, usage, self.names)
+                yield from custom_flows(node, gradient, usage)
             case other:
                 raise InternalError("unknown-operation", f"no gradient for {other}.")

@@ -11,13 +11,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from exprc.ir.build.elementwise import apply
 from exprc.ir.nodes import Node
 from exprc.ir.types import Shape
 from exprc.passes.axes import Names
-from exprc.passes.gradients.regions import Region, either, with_runs_joined
+from exprc.passes.gradients import boxes
+from exprc.passes.gradients.regions import Region, either
 
 # The pieces of a split stay apart up to this many, since a product may find them whole again without a kernel.
 _MAX_REGIONS = 4
@@ -54,6 +55,16 @@ class Usage:
     def only(self, holds: Node, names: Names | None = None) -> Usage:
         """Narrowed to where `holds`. The names of its axes tell which were added, also where ours have length 1."""
         return self & self.everywhere(self.shape)._each(lambda region: region.only(holds, names))
+
+    def branches(self, holds: Node, names: Names) -> tuple[Usage, Usage]:
+        """Where `holds`, and where it does not."""
+        first, second = self.everywhere(self.shape).regions[0].branches(holds, names)
+        return self & Usage((first,)), self & Usage((second,))
+
+    def without(self, other: Usage) -> Usage:
+        if len(other.regions) == 1 and (rest := boxes.outside(other.regions[0])):
+            return self & _of(rest)
+        return self.only(apply("logical_not", other.flags()))
 
     def __and__(self, other: Usage) -> Usage:
         return _of([first & second for first in self.regions for second in other.regions])
@@ -108,8 +119,11 @@ def _of(regions: list[Region]) -> Usage:
     """With as few regions as can be shown without data."""
     if len(regions) == 1:
         return Usage((regions[0],))
+    regions = boxes.with_runs_joined([region for region in regions if not region.is_empty] or regions[:1])
+    if boxes.cover_all(regions):
+        return Usage((replace(regions[0], conditions=()),))
     widest: list[Region] = []
-    for region in sorted(with_runs_joined(regions), key=lambda each: (len(each.axes), len(each.conditions))):
+    for region in sorted(regions, key=lambda each: (len(each.axes), len(each.conditions))):
         if not any(other.includes(region) for other in widest[:_MAX_REGIONS]):  # a loop can make thousands
             widest.append(region)
     if len(widest) == 1 or (len(widest) <= _MAX_REGIONS and any(region.has_places for region in widest)):
