@@ -100,7 +100,7 @@ def test_a_scale_that_is_too_high_falls_and_stays_down(engine):
 
 
 @pytest.mark.parametrize("profile", ["master_weights", "float16"])
-@pytest.mark.parametrize(("size", "slope"), [(1e-4, 100.0), (1e-4, 1e6), (10.0, 4e4)])
+@pytest.mark.parametrize(("size", "slope"), [(1e-5, 100.0), (1e-5, 1e6), (10.0, 4e4)])
 def test_an_overflow_settles_whatever_size_the_weights_gradients_have(profile, size, slope):
     model = nn.Linear(5, 3, bias=False).set_precision(getattr(nn.PrecisionProfile, profile)())
     step = nn.train_step(model, with_slope, optimizer := nn.SGD(model.parameters(), 1e-9))
