@@ -98,10 +98,8 @@ def _own_tensor(data: Tensor | dsl.Expr | ArrayLike, engine: ComputeEngine | Non
     return engine_or_shared(engine).from_matrix(data, np.float32 if is_weak else None)
 
 
-def new_buffer(
-    shape: tuple[int, ...], value: float, dtype: DTypeLike, engine: ComputeEngine | None, persistent: bool = True
-) -> Buffer:
-    return (Buffer if persistent else RandomCounter)(np.full(shape, value, dtype), engine=engine)
+def new_buffer(shape: tuple[int, ...], value: float, dtype: DTypeLike, engine: ComputeEngine | None) -> Buffer:
+    return Buffer(np.full(shape, value, dtype), engine=engine)
 
 
 def update(*changes: tuple[Buffer, Any]) -> None:

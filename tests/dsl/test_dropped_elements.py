@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from exprc import custom_grad, grad, jit
+from exprc import custom_grad, grad, jit, nn
 from tests.dsl.dropped_elements import KEEP, LOSSES, by_differences, inputs
 from tests.helpers import assert_close, assert_equal, softmax
 from tests.stacks import slow_on_gpus
@@ -145,3 +145,37 @@ def test_a_formula_that_drops_nothing_needs_no_kernel_to_find_that_out(function,
     x = np.zeros((64, 64), np.float32)
     kernels = grad(function, (0, 1)).explain(x, x[:1, :1].copy() if function is diffused else x.copy()).kernels
     assert len(kernels) <= most
+
+
+def assigned_back(w, x, keep):
+    y, z = x @ w, np.ones_like(x)
+    z[keep] = (rows := y[keep]) / len(rows)
+    return (z**2).sum()
+
+
+def flipped_in_place(w, x, keep):
+    rows = (x * w[0])[keep]
+    rows.T[0] *= -2
+    return (rows**3).sum()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda w, x, keep: ((x[keep] @ w - np.sqrt(x)[keep]) ** 2).mean(),
+        lambda w, x, keep: np.dot(y := np.log(x @ w[0])[keep], y),
+        lambda w, x, keep: np.cumsum((x @ w).T[:, keep], 1)[0, -1] * len(x[keep]),
+        flipped_in_place,
+        assigned_back,
+    ],
+)
+def test_selected_rows_work_where_their_shape_is_needed(loss):
+    function, (w, x) = grad(loss), inputs()
+    for keep in (KEEP, np.arange(len(x)) > 1):
+        expected = by_differences(lambda w, keep=keep: loss(w, x, keep), [w], 0)
+        np.testing.assert_allclose(function(w, np.where(keep[:, None], x, NAN), keep), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_a_loss_takes_selected_items(engine):
+    function = jit(grad(lambda p, y: nn.mse_loss(p[y > 0], y[y > 0])), engine=engine)
+    assert_close(function(np.float32([2, 2, 2]), GAPPED), np.float32([1, 0, -1]))

@@ -1,4 +1,4 @@
-"""A kernel computes every element under a mask, and NumPy only those that it selects. This weighs the two."""
+"""A kernel computes every element under a mask, and NumPy only those that it selects. This chooses between the two."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from exprc.array.expr import Expr, Partial
 from exprc.errors import ExprcError
 from exprc.ir.nodes import Node
 from exprc.tracing import costs
 from exprc.tracing.pending.launching import Launch
+from exprc.tracing.values import Lazy
 
 if TYPE_CHECKING:
+    from exprc.tracing.pending.operands import Operands
     from exprc.tracing.tracer import Tracer
 
 
@@ -50,3 +54,43 @@ def select_too_few(tracer: Tracer, pending: Sequence[Masked]) -> bool:
         selected = int(counts[mask])
         loss -= selected * costs.SELECTED + passes * selected // max(math.prod(mask.shape), 1)
     return loss > costs.UNNOTICED
+
+
+def are_among(tracer: Tracer, function: Any, operands: Operands) -> bool:
+    """Whether an operation has a mask that `by_places` would replace."""
+    return bool(_selections(operands)) or any(_is_mask(tracer, item) for item in _key(tracer, function, operands))
+
+
+def by_places(tracer: Tracer, function: Any, operands: Operands) -> tuple[Any, ...]:
+    """The arguments with `np.nonzero(mask)` for each mask, which is computed. Selections get a shape that way."""
+
+    def places(mask: Any) -> tuple[Any, ...]:
+        return np.nonzero(tracer.value_of(mask, "it needs the shape of x[mask], which depends on the data"))
+
+    for lazy in _selections(operands):
+        selection = lazy._expr
+        mask = tracer.work.new_lazy(selection._mask.copy(), is_dsl=True, is_dense=True)
+        lazy._expr = selection._values[(*[slice(None)] * selection._at, *places(mask))]
+    if not (key := _key(tracer, function, operands)):
+        return operands.args
+    array, _, *value = operands.args
+    return array, tuple([x for item in key for x in (places(item) if _is_mask(tracer, item) else [item])]), *value
+
+
+def _selections(operands: Operands) -> list[Lazy]:
+    """Each `x[mask]` that has no view, and is none."""
+    lazies = {id(x): x for x in operands.arrays if type(x) is Lazy and isinstance(x._expr, Partial)}
+    return [lazy for lazy in lazies.values() if not lazy._expr._is_shared]
+
+
+def _key(tracer: Tracer, function: Any, operands: Operands) -> tuple[Any, ...]:
+    """A subscript's items, if it has one array. Only then has a mask's shape been checked."""
+    if function is not operator.getitem and function is not operator.setitem:
+        return ()
+    items = key if type(key := operands.args[1]) is tuple else (key,)
+    return items if sum(tracer.takes_for_array(item) or type(item) is list for item in items) == 1 else ()
+
+
+def _is_mask(tracer: Tracer, item: Any) -> bool:
+    array = item._expr if type(item) is Lazy else item
+    return bool(tracer.takes_for_array(item) and array.dtype == bool and array.ndim)

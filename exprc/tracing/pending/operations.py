@@ -155,15 +155,22 @@ class _Attempt:
             needs_integers = getattr(error, "code", "") == "not-an-integer" and any(
                 map(_is_integer, self._operands.exprs)
             )
-            if self._builds and not needs_integers:
+            # Under a gradient NumPy cannot take the operation over.
+            is_lacking = isinstance(error, AttributeError) or getattr(error, "code", "") in LACKING
+            needs_places = (
+                is_lacking and is_differentiating() and masks.are_among(tracer, self._function, self._operands)
+            )
+            if self._builds and not (needs_integers or needs_places):
                 raise
             self._undo()
-            if not needs_integers:
+            if not (needs_integers or needs_places):
                 return MISSING, self._refusal(error)
         else:
             return self._added(result), None
         finally:
             tracer.attempt = outer
+        if needs_places:
+            return self._again(masks.by_places(tracer, self._function, self._operands), self._operands.kwargs), None
         args, kwargs = self._operands.converted(self._with_value)
         return self._again(args, kwargs), None
 
