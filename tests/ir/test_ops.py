@@ -92,6 +92,7 @@ def as_float(x):
 FORMULAS = {
     "quotient": quotient,
     "reciprocal": lambda x: np.reciprocal(x) if x.dtype.kind == "f" else np.reciprocal(x | (x == 0)) * (x != 0),
+    "norm_root": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": lambda x: np.vectorize(math.erf, "d")(x).astype(as_float(x).dtype),
     "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x.astype(np.longdouble))).astype(as_float(x).dtype),
