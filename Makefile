@@ -6,8 +6,8 @@ WORKERS ?= auto
 FAIR = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 MESA = $(CURDIR)/build/mesa
 # glslc takes a process for each shader. These tests have every op and kernel form.
-GLSLC_TESTS = tests/codegen_spirv tests/ir/test_ops.py::test_an_op_agrees_with_numpy tests/engines/test_scans.py \
-  tests/passes/test_attention.py::test_each_variant_is_one_fold
+GLSLC_TESTS = tests/codegen_spirv tests/ir/graph/test_ops.py::test_an_op_agrees_with_numpy tests/engines/primitives/test_scans.py \
+  tests/passes/rewrites/test_attention.py::test_each_variant_is_one_attention_kernel
 # Most tests run a shader once, so lavapipe's optimiser would cost more than it saves. The long runs keep it.
 LAVAPIPE ?= GALLIVM_PERF=nopt
 INSTALL = bash tools/install_debian_packages.sh
@@ -70,7 +70,7 @@ stress-stacks: kompute
 
 test-versions: build/python-3.11/.installed build/python-3.14/.installed
 	for folder in $(^D); do $$folder/bin/python -m pytest --numprocesses $(WORKERS) -k 'not gpu' $(or $(ARGS),tests/tracing tests/array tests/dsl tests/ir \
-	  tests/engines tests/chunked tests/passes --ignore tests/engines/gpu) || exit; done
+	  tests/engines tests/interop tests/passes --ignore tests/engines/gpu) || exit; done
 
 build/python-3.11/.installed: NUMPY = 'numpy==2.2.5'
 build/python-%/.installed: pyproject.toml
@@ -80,7 +80,7 @@ build/python-%/.installed: pyproject.toml
 
 test-aarch64: build/aarch64/python
 	$< -m pytest -k 'not gpu' $(or $(ARGS),tests/codegen_cpu tests/ir tests/random_expressions tests/dsl/test_numerics.py \
-	  tests/dsl/test_narrow_floats.py tests/passes/test_attention.py tests/engines/test_scans.py)
+	  tests/dsl/test_narrow_floats.py tests/passes/rewrites/test_attention.py tests/engines/primitives/test_scans.py)
 
 build/aarch64/python: tools/build_aarch64_python.sh | .venv/bin/pip
 	@$(INSTALL) qemu-user

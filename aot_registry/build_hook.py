@@ -9,7 +9,7 @@ _HERE = Path(__file__).parent
 
 
 def get_build_hook() -> Any:
-    hook = runpy.run_path(str(_HERE.parent / "exprc/scan/hatch.py"))["RegistryHook"]
+    hook = runpy.run_path(str(_HERE.parent / "exprc/precompile/hatch.py"))["RegistryHook"]
     return type(
         "BuiltInRegistryHook", (hook,), {"config": tomllib.loads((_HERE / "scan_list.toml").read_text("utf-8"))}
     )

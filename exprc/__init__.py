@@ -4,16 +4,15 @@ import importlib as _importlib
 import typing as _typing
 
 from exprc import dsl
-from exprc.aot.registries import load_registry
 from exprc.dsl.anchors import Spec, anchor
 from exprc.dsl.gradients import custom_grad, grad, stop_gradient, value_and_grad
-from exprc.engines.calling import Shader
-from exprc.engines.cpu import CpuEngine
+from exprc.engines.cpu.engine import CpuEngine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.gpu.engine import GpuEngine
-from exprc.engines.kernels import kernels, register_kernel
+from exprc.engines.primitives.calling import Shader
+from exprc.engines.primitives.signatures import Out
+from exprc.engines.primitives.table import kernels, register_kernel
 from exprc.engines.records import Device, InitSpec
-from exprc.engines.signatures import Out
 from exprc.engines.tensor import Tensor
 from exprc.errors import (
     BoundsError,
@@ -25,6 +24,7 @@ from exprc.errors import (
     RegistryMissError,
     ShapeError,
 )
+from exprc.store.registries import load_registry
 from exprc.tracing.jit import jit
 
 __all__ = [
@@ -66,14 +66,14 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from exprc import nn, serving
     from exprc.dsl.gradcheck import gradcheck
-    from exprc.engines.custom import CustomEngine
-    from exprc.engines.custom_steps import Step
+    from exprc.engines.custom.engine import CustomEngine
+    from exprc.engines.custom.steps import Step
     from exprc.engines.opening import open_engine
 else:
     _HOMES = {
         "gradcheck": "dsl.gradcheck",
-        "CustomEngine": "engines.custom",
-        "Step": "engines.custom_steps",
+        "CustomEngine": "engines.custom.engine",
+        "Step": "engines.custom.steps",
         "open_engine": "engines.opening",
     }
 

@@ -5,12 +5,12 @@ import ml_dtypes  # noqa: F401  (it teaches NumPy the names of its types)
 import pytest
 
 from exprc import CpuEngine, DeviceError
-from exprc.aot import registries, store
-from exprc.aot.cpu_jobs import cpu_job
-from exprc.caches import BoundedCache
 from exprc.codegen_cpu.targets import TARGETS, host_targets
 from exprc.codegen_spirv.dispatches import Dispatcher
-from exprc.scan import jobs
+from exprc.precompile import jobs
+from exprc.store import kernel_store, registries
+from exprc.store.cpu_jobs import cpu_job
+from exprc.support.caches import BoundedCache
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
 DEFAULT_ENGINES = "cpu,gpu"
@@ -88,7 +88,7 @@ def new_process(monkeypatch):
     """Forgets the code and the registries that this process has loaded, now and whenever it is called."""
 
     def forget():
-        monkeypatch.setattr(store, "_loaded", BoundedCache(store.MAX_KERNELS))
+        monkeypatch.setattr(kernel_store, "_loaded", BoundedCache(kernel_store.MAX_KERNELS))
         monkeypatch.setattr(registries, "_loaded", {})
         registries._found.cache_clear()
 
@@ -129,7 +129,7 @@ def only_general(monkeypatch):
     """Makes an engine take general variants, each of which must be one that a scan builds from the kernel alone."""
 
     def restrict(engine):
-        monkeypatch.setattr("exprc.engines.cpu_program.cpu_job", lambda *given: cpu_job(*given[:3], general=True))
+        monkeypatch.setattr("exprc.engines.cpu.executable.cpu_job", lambda *given: cpu_job(*given[:3], general=True))
         monkeypatch.setattr("exprc.engines.gpu.backend.Dispatcher", lambda *given: Dispatcher(*given[:3], True))
         backend, get, names = engine._backend, engine._backend.store.get, set()
         targets = [TARGETS[engine.target]] if hasattr(engine, "target") else []

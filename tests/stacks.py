@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from exprc import DeviceError, GpuEngine, dsl
-from exprc.codegen_spirv import cooperative
-from exprc.codegen_spirv.compilers import COMPILERS
-from exprc.codegen_spirv.profiles import FLOAT64_SHARED_BYTES
+from exprc.codegen_spirv.compilers.selection import COMPILERS
+from exprc.codegen_spirv.limits.profiles import FLOAT64_SHARED_BYTES
+from exprc.codegen_spirv.matmul import cooperative
 from exprc.engines.gpu import opening
 
 STACKS = {

@@ -1,4 +1,4 @@
-"""Writes exprc/approximations/coefficients.py, and prints the error of each fit.
+"""Writes exprc/support/approximations/coefficients.py, and prints the error of each fit.
 
 Run `python tools/fit_polynomials.py` from the repository's root. It needs mpmath and ruff.
 """
@@ -13,7 +13,7 @@ import mpmath
 import numpy as np
 from mpmath import cos, coth, erf, erfc, exp, expm1, log, mpf, pi, sin, sqrt
 
-OUTPUT = Path(__file__).parent.parent / "exprc/approximations/coefficients.py"
+OUTPUT = Path(__file__).parent.parent / "exprc/support/approximations/coefficients.py"
 HEADER = '''"""Written by tools/fit_polynomials.py: change that script, not this file.
 
 A polynomial lists its constant term first. A dictionary is keyed by the float's width in bits.

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from exprc.array.expr import Expr
-from exprc.array.numpy_api import dispatch, makers
+from exprc.array.numpy_api import creation, dispatch
 from exprc.array.numpy_api.table import implementations
-from exprc.ir.ops import OPS
+from exprc.ir.graph.op_table import OPS
 
 PAGE = Path(__file__).parent.parent / "docs/numpy.md"
 MARK = "<!-- Written by tools/write_coverage.py -->\n"
@@ -22,7 +22,7 @@ def page() -> str:
         rows[kind].append(function.__name__)
     reductions = [f"{ufunc.__name__}.reduce" for ufunc in dispatch.REDUCTIONS]
     rows["Ufuncs' methods"] = [*reductions, "add.accumulate", "add.at", "subtract.at", "outer"]
-    rows["Makers"] = [function.__name__ for function in makers.MAKERS]
+    rows["Makers"] = [function.__name__ for function in creation.MAKERS]
     shared = {name for name in vars(Expr) if hasattr(np.ndarray, name) and not name.startswith("_")}
     rows["An array's members"] = list(shared - {"item", "tolist"})  # which give Python's values
     rows["`scipy.special`"] = list(dispatch.SCIPY_OPS)

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from exprc.array.protocol import is_tracing
 from exprc.engines.tensor import leaf_node
-from exprc.ir import operations as ir
-from exprc.ir.interpreter import interpret
-from exprc.ir.nodes import Node, rewrite, topological, with_operands
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.interpreter import interpret
+from exprc.ir.graph.nodes import Node, rewrite, topological, with_operands
 
 MAX_TABLE = 1 << 16  # elements. Up to this, a formula of constants is worked out once and not in each kernel
-_UNRESOLVED = (ir.Mark, ir.Custom, ir.Backward, ir.Gradient, ir.OnGrid, ir.Settle, ir.WithGrid)
+_UNRESOLVED = (ir.Mark, ir.CustomGradient, ir.Backward, ir.Gradient, ir.OnGrid, ir.ResolveGrid, ir.WithGrid)
 
 
 class Varying(Node):

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from exprc.array.protocol import builds
-from exprc.ir import operations as ir
-from exprc.ir.build.elementwise import apply, promote_to
-from exprc.ir.nodes import Node, topological
+from exprc.ir.builders.elementwise import apply, promote_to
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node, topological
 
 _CONSTANT, _COTANGENT = ir.Mark("constant"), ir.Mark("cotangent")
 

@@ -18,14 +18,14 @@ from exprc.array.numpy_api.table import unsupported
 from exprc.array.protocol import is_tracing, plain_call, trusts_indices
 from exprc.engines.tensor import Tensor, leaf_node
 from exprc.errors import ArgumentError, DTypeError, ShapeError
-from exprc.ir.build import elementwise, indexing, reductions, scans, views
-from exprc.ir.build.arguments import integers
-from exprc.ir.build.elementwise import Operand, apply
-from exprc.ir.build.grid import fit, own_shape, settled, widened_shape
-from exprc.ir.dtypes import BOOL, DType, as_dtype
-from exprc.ir.nodes import Node, checked_step, signature
-from exprc.ir.operations import ELEMENTWISE
-from exprc.ir.types import OPEN, describe
+from exprc.ir.builders import elementwise, indexing, reductions, scans, views
+from exprc.ir.builders.arguments import integers
+from exprc.ir.builders.elementwise import Operand, apply
+from exprc.ir.builders.grid import fit, own_shape, resolve_grid, widened_shape
+from exprc.ir.graph.dtypes import BOOL, DType, as_dtype
+from exprc.ir.graph.nodes import Node, signature, type_operation
+from exprc.ir.graph.operations import ELEMENTWISE
+from exprc.ir.graph.types import OPEN, describe
 
 Axis = int | tuple[int, ...] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -40,7 +40,7 @@ def node_of(value: Any) -> Node:
     if isinstance(value, Expr):
         return value._node
     if type(value) is TracedNumber:
-        return value.parameter()
+        return value.scalar()
     if isinstance(value, list | tuple) and holds_traced(value):
         return views.stack([node_of(item) for item in value])
     return leaf_node(value)
@@ -72,9 +72,9 @@ def _binary(name: str) -> tuple[Callable[[Expr, Any], Expr], ...]:
     def forward(self: Expr, other: Any) -> Expr:
         if isinstance(other, Expr):  # the usual case, kept short: building counts toward `compute`'s latency
             a, b = self._node, other._node
-            first, second = a.step.type, b.step.type
+            first, second = a.typed.type, b.typed.type
             if not (first.weak or second.weak):
-                return Expr(Node(checked_step(operation, first, second), (a, b)))
+                return Expr(Node(type_operation(operation, first, second), (a, b)))
         return NotImplemented if isinstance(other, Partial) else Expr(apply(name, self._node, operand_of(other)))
 
     return forward, lambda self, other: Expr(apply(name, operand_of(other), self._node)), _in_place(forward)
@@ -333,7 +333,7 @@ class Expr:
     # Views
 
     def _view(self, build: Callable[..., Node], *details: Any) -> Expr:
-        source = settled(self._node)
+        source = resolve_grid(self._node)
         return mutation.view(self, source, build(source, *details))
 
     def reshape(self, *shape: Any, order: str = "C") -> Expr:

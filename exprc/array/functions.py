@@ -9,12 +9,12 @@ from numpy.typing import DTypeLike
 from exprc.array.expr import Expr, node_of, operand_of, optional_dtype, power, subscript_items, tested
 from exprc.array.numbers import TracedNumber
 from exprc.engines.tensor import Tensor
-from exprc.ir.build import indexing, makers, views
-from exprc.ir.build.elementwise import apply, check_same_kind, input_step, parameter
-from exprc.ir.build.grid import own_shape
-from exprc.ir.dtypes import as_dtype
-from exprc.ir.nodes import Node
-from exprc.ir.ops import COMPARISONS
+from exprc.ir.builders import creation, indexing, views
+from exprc.ir.builders.elementwise import apply, check_same_kind, scalar, typed_input
+from exprc.ir.builders.grid import own_shape
+from exprc.ir.graph.dtypes import as_dtype
+from exprc.ir.graph.nodes import Node
+from exprc.ir.graph.op_table import COMPARISONS
 
 # The ops that test their operands, and so see a narrow float rounded to its own type.
 TESTS = frozenset(
@@ -29,7 +29,7 @@ def leaf(tensor_or_array: Any) -> Expr:
     kind = type(tensor_or_array)
     if kind is np.ndarray or kind is Tensor:  # the usual case, kept short
         data = tensor_or_array if kind is np.ndarray else tensor_or_array._storage
-        return Expr(Node(input_step(data.shape, data.dtype), (), tensor_or_array))
+        return Expr(Node(typed_input(data.shape, data.dtype), (), tensor_or_array))
     return expr_of(tensor_or_array)
 
 
@@ -41,7 +41,7 @@ def rparam(value: Any) -> Expr:
     """A number that arrives at launch, so that a new value compiles nothing. It takes the type of what it meets."""
     if type(value) is TracedNumber:
         return Expr(node_of(value.as_python_float()))
-    return Expr(parameter(value.item() if isinstance(value, np.generic) else value))
+    return Expr(scalar(value.item() if isinstance(value, np.generic) else value))
 
 
 # Makers
@@ -49,7 +49,7 @@ def rparam(value: Any) -> Expr:
 
 def full(shape: Any, fill_value: Any, dtype: DTypeLike | None = None) -> Expr:
     value = node_of(fill_value)
-    return Expr(makers.full(shape, value, optional_dtype(dtype) or value.dtype))
+    return Expr(creation.full(shape, value, optional_dtype(dtype) or value.dtype))
 
 
 def zeros(shape: Any, dtype: DTypeLike = np.float64) -> Expr:
@@ -62,20 +62,20 @@ def ones(shape: Any, dtype: DTypeLike = np.float64) -> Expr:
 
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> Expr:
     if stop is None and step == 1 and isinstance(start, int | np.integer) and isinstance(step, int):
-        return Expr(makers.indices(int(start) if start > 0 else 0)).astype(np.int64 if dtype is None else dtype)
+        return Expr(creation.indices(int(start) if start > 0 else 0)).astype(np.int64 if dtype is None else dtype)
     bounds = (0, start, step) if stop is None else (start, stop, step)
     first, last, stride = (int(x) if isinstance(x, int | np.integer) else float(x) for x in bounds)
-    return Expr(makers.arange(first, last, stride, optional_dtype(dtype)))
+    return Expr(creation.arange(first, last, stride, optional_dtype(dtype)))
 
 
 def uniform(shape: Any, seed: Any, dtype: DTypeLike = np.float32) -> Expr:
     """Random numbers in [0, 1). Each depends only on the seed and on its flat index."""
-    return Expr(makers.uniform(shape, node_of(seed), as_dtype(dtype)))
+    return Expr(creation.uniform(shape, node_of(seed), as_dtype(dtype)))
 
 
 def normal(shape: Any, seed: Any, dtype: DTypeLike = np.float32) -> Expr:
     """Random numbers with mean 0 and variance 1. Each depends only on the seed and on its flat index."""
-    return Expr(makers.normal(shape, node_of(seed), as_dtype(dtype)))
+    return Expr(creation.normal(shape, node_of(seed), as_dtype(dtype)))
 
 
 # Elementwise

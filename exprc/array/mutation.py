@@ -15,13 +15,13 @@ from exprc.array import requirements
 from exprc.array.expr import Expr, node_of
 from exprc.array.protocol import active, is_tracing
 from exprc.errors import ArgumentError, ShapeError
-from exprc.ir import operations as ir
-from exprc.ir.build import indexing
-from exprc.ir.build.elementwise import check_same_kind
-from exprc.ir.build.grid import own_shape, settled
-from exprc.ir.build.indexing import Path, Subscript
-from exprc.ir.nodes import Node
-from exprc.ir.types import dense_strides
+from exprc.ir.builders import indexing
+from exprc.ir.builders.elementwise import check_same_kind
+from exprc.ir.builders.grid import own_shape, resolve_grid
+from exprc.ir.builders.indexing import Path, Subscript
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node
+from exprc.ir.graph.types import dense_strides
 
 
 class Array(Expr):
@@ -169,11 +169,11 @@ def assign(target: Expr, subscript: Subscript, value: Any) -> None:
     base, path = _base_and_path(target)
     path += subscript.path
     is_itself = isinstance(value, Expr) and _base_and_path(value)[0] is base and _base_and_path(value)[1] == path
-    if is_itself and not base._node.step.is_input:
+    if is_itself and not base._node.typed.is_input:
         return  # the last step of `x[1:] += 1`, which has written through the view already
     if any(isinstance(step, ir.Broadcast) for step in cast(tuple[ir.Operation, ...], path)):
         raise ArgumentError("read-only-output", "a broadcast view is read-only.")
-    tracer, before = active.get(), settled(base._node)
+    tracer, before = active.get(), resolve_grid(base._node)
     assert tracer is not None
     written = indexing.write(before, Subscript(path, subscript.indices), node_of(value))
     requirements.indices_in_range(before, Subscript(path, subscript.indices), written)

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from exprc.array.constants import Varying
-from exprc.ir.build.elementwise import parameter
-from exprc.ir.nodes import Node
+from exprc.ir.builders.elementwise import scalar
+from exprc.ir.graph.nodes import Node
 
 
 class Tape(Protocol):
@@ -64,9 +64,9 @@ class TracedNumber:
     def as_python_float(self) -> Any:
         return self if type(self._value) is float else self._tape.record(float, self)
 
-    def parameter(self) -> Node:
+    def scalar(self) -> Node:
         if self._leaf is None:
-            self._leaf = Varying(parameter(self._value).step, (), self)
+            self._leaf = Varying(scalar(self._value).typed, (), self)
         return self._leaf
 
     __add__, __radd__ = _binary(operator.add)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from exprc.array.expr import Expr
     from exprc.engines.engine import ComputeEngine
     from exprc.errors import ExprcError
-    from exprc.ir.nodes import Node
+    from exprc.ir.graph.nodes import Node
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

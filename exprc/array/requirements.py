@@ -10,11 +10,11 @@ from exprc.array.expr import Expr, holds_traced, node_of
 from exprc.array.protocol import Indices, is_tracing, require
 from exprc.engines.backend import fault_error
 from exprc.errors import ArgumentError
-from exprc.ir import operations as ir
-from exprc.ir.build import indexing
-from exprc.ir.build.elementwise import Operand, promote_to
-from exprc.ir.kernel import Fault
-from exprc.ir.nodes import Node
+from exprc.ir.builders import indexing
+from exprc.ir.builders.elementwise import Operand, promote_to
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node
+from exprc.ir.kernel.kernel import Fault
 
 
 def indices_in_range(source: Node, subscript: indexing.Subscript, result: Node) -> None:

@@ -2,9 +2,9 @@
 
 import typer
 
-from exprc.aot.disk_cache import DiskCache, disk_cache
 from exprc.config import read_settings
 from exprc.errors import ExprcError
+from exprc.store.disk_cache import DiskCache, disk_cache
 
 app = typer.Typer(help="The disk cache of compiled kernels.", no_args_is_help=True)
 

@@ -5,17 +5,17 @@ from importlib import metadata
 from rich.table import Table
 
 from exprc import CpuEngine, DeviceError
-from exprc.aot.manifest import read_manifest
-from exprc.aot.registries import Registry, registries
 from exprc.cli.cache import describe_cache
 from exprc.cli.output import plain_console
 from exprc.codegen_cpu.targets import host_targets
-from exprc.codegen_spirv.compilers import BUILD_FROM_SOURCE, COMPILERS
+from exprc.codegen_spirv.compilers.selection import BUILD_FROM_SOURCE, COMPILERS
 from exprc.config import read_settings, usable_cpus
 from exprc.engines.gpu import kompute
 from exprc.engines.gpu.adapters import choose_adapter
 from exprc.errors import RegistryError
 from exprc.nn.pretrained.extra import INSTALL_COMMAND, PACKAGES
+from exprc.store.manifest import read_manifest
+from exprc.store.registries import Registry, registries
 
 _NO_REGISTRY = "none; a wheel has one built in, and scan-exprs builds one for EXPRC_REGISTRY"
 

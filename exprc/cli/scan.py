@@ -29,7 +29,7 @@ def scan_exprs(
     check: Annotated[bool, typer.Option("--check", help="Write nothing, and fail if the registry is stale.")] = False,
 ) -> None:
     """Build a registry of compiled kernels, so that a program never waits for a compiler."""
-    from exprc.scan import building
+    from exprc.precompile import building
 
     scan = building.Scan(sources or (), target or (), dtype or ())
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

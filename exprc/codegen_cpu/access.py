@@ -1,7 +1,7 @@
 """Vector loads and stores, for each way that addresses run along the lanes. A lane that is off is never touched."""
 
-from exprc.codegen_cpu.builder import Function, Variable
-from exprc.codegen_cpu.values import BOOL, I32, I64, POINTER, U64, Type, Value, any_lane, intrinsic
+from exprc.codegen_cpu.llvm.builder import Function, Variable
+from exprc.codegen_cpu.llvm.values import BOOL, I32, I64, POINTER, U64, Type, Value, any_lane, intrinsic
 
 COPIED_FROM_LANES = 16  # with fewer, a branch for each lane is as quick
 

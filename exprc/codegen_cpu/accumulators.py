@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from exprc.codegen_cpu.llvm.values import Value, multiply_add
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type, spell
-from exprc.codegen_cpu.values import Value, multiply_add
 from exprc.codegen_cpu.writer import KernelWriter
-from exprc.ir.ops import identity
+from exprc.ir.graph.op_table import identity
 
 
 class Total(NamedTuple):
@@ -28,7 +28,7 @@ class Accumulator:
         self.compensated = self.op == "add" and self.type.kind == "f"
         self._identity = identity(self.op, instruction.dtype)
         term = writer.kernel.body[instruction.operands[0]]
-        fuses = instruction.op == "fold" and self.op == "add" and term.op == "multiply"
+        fuses = instruction.op == "reduce" and self.op == "add" and term.op == "multiply"
         self.operands = term.operands if fuses else instruction.operands
 
     def start(self, lanes: int) -> Value:

@@ -6,13 +6,13 @@ The larger forms are imported when they are first met, which lets a program with
 from typing import NamedTuple
 
 from exprc.codegen_cpu.map import schedule_map
-from exprc.codegen_cpu.reduce import schedule_reduce
+from exprc.codegen_cpu.reduce.schedule import schedule_reduce
 from exprc.codegen_cpu.schedule import Name, Schedule, Variant
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import KernelWriter
-from exprc.ir.kernel import Form, Kernel
-from exprc.ir.plan import Launch
-from exprc.ir.verify import verify
+from exprc.ir.kernel.kernel import Form, Kernel
+from exprc.ir.kernel.launch import Launch
+from exprc.ir.kernel.verify import verify
 
 
 class Source(NamedTuple):
@@ -24,19 +24,19 @@ def schedule(launch: Launch, target: Target, threads: int, general: bool = False
     """Needs a specialised launch. No variant depends on `threads`, and the `general` one on the kernel alone."""
     if launch.kernel.form in (Form.MAP, Form.SCATTER):
         return schedule_map(launch, target, general)
-    if launch.kernel.form is Form.FOLD:
-        from exprc.codegen_cpu.fold import schedule_fold
+    if launch.kernel.form is Form.ATTENTION:
+        from exprc.codegen_cpu.attention.schedule import schedule_attention
 
-        return schedule_fold(launch, target, threads, general)
+        return schedule_attention(launch, target, threads, general)
     if launch.kernel.form is Form.SCAN:
-        from exprc.codegen_cpu.scan import schedule_scan
+        from exprc.codegen_cpu.scan.schedule import schedule_scan
 
         return schedule_scan(launch, target, general)
     if launch.kernel.form is Form.REDUCE or general:
         return schedule_reduce(launch, target, general)
-    from exprc.codegen_cpu.contract import schedule_contract
+    from exprc.codegen_cpu.matmul.schedule import schedule_matmul
 
-    return schedule_contract(launch, target, threads)
+    return schedule_matmul(launch, target, threads)
 
 
 def generate(kernel: Kernel, variant: Variant, target: Target) -> Source:

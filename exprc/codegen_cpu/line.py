@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from exprc.codegen_cpu.llvm.values import I64, Value
 from exprc.codegen_cpu.schedule import Stride
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
-from exprc.codegen_cpu.values import I64, Value
 from exprc.codegen_cpu.writer import MAX_LANES, KernelWriter, VectorAxis
-from exprc.ir.kernel import Form, Store, operands_of
+from exprc.ir.kernel.kernel import Form, Store, operands_of
 
 # A shorter line does not earn back the masked step that aligns it.
 ALIGNED_FROM_VECTORS = 8

@@ -19,10 +19,10 @@ from exprc.codegen_cpu.schedule import (
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import KernelWriter, Lines, VectorAxis
-from exprc.ir.kernel import Form
-from exprc.ir.nests import merged, without
-from exprc.ir.plan import Launch, points
-from exprc.sizes import ceil_div, round_up
+from exprc.ir.kernel.kernel import Form
+from exprc.ir.kernel.launch import Launch, points
+from exprc.ir.kernel.loop_nests import merged, without
+from exprc.support.sizes import ceil_div, round_up
 
 LINE_COST = 6  # instructions to start a line
 # A strided operand touches a cache line per element. Tiles this narrow find it still cached for the next line.

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from exprc.codegen_cpu.targets import Target
-from exprc.ir.kernel import Kernel
-from exprc.ir.plan import Loop, unit_loop
-from exprc.sizes import ceil_div, round_up
+from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.launch import Loop, unit_loop
+from exprc.support.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
     from exprc.codegen_cpu.writer import KernelWriter

@@ -9,12 +9,12 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from exprc.codegen_cpu import access
+from exprc.codegen_cpu.llvm.values import I64, Operand, Value, any_lane
 from exprc.codegen_cpu.schedule import Stride
 from exprc.codegen_cpu.spelling import convert, from_memory, memory_type, register_type, spell, to_memory
-from exprc.codegen_cpu.values import I64, Operand, Value, any_lane
 from exprc.codegen_cpu.writer import FAULT_WORD, KernelWriter, Offsets, VectorAxis
-from exprc.ir.dtypes import DType
-from exprc.ir.kernel import Instruction, Store, operands_of
+from exprc.ir.graph.dtypes import DType
+from exprc.ir.kernel.kernel import Instruction, Store, operands_of
 
 CACHE_LINE = 64
 

@@ -7,8 +7,8 @@ import functools
 import operator
 from collections.abc import Callable
 
-from exprc.codegen_cpu.builder import Variable
-from exprc.codegen_cpu.values import (
+from exprc.codegen_cpu.llvm.builder import Variable
+from exprc.codegen_cpu.llvm.values import (
     BOOL,
     F32,
     F64,
@@ -22,7 +22,7 @@ from exprc.codegen_cpu.values import (
     smaller,
     unify,
 )
-from exprc.ir.dtypes import DType
+from exprc.ir.graph.dtypes import DType
 
 
 @functools.cache
@@ -36,17 +36,17 @@ def memory_type(dtype: DType) -> Type:
 
 def from_memory(stored: Value, dtype: DType) -> Value:
     if dtype.is_narrow:
-        from exprc.codegen_cpu import vmath
+        from exprc.codegen_cpu import math
 
-        return vmath.from_narrow(stored, dtype)
+        return math.from_narrow(stored, dtype)
     return stored.differs(0) if dtype.kind == "b" else stored
 
 
 def to_memory(value: Value, dtype: DType) -> Value:
     if dtype.is_narrow:
-        from exprc.codegen_cpu import vmath
+        from exprc.codegen_cpu import math
 
-        return vmath.to_narrow(value, dtype)
+        return math.to_narrow(value, dtype)
     return value.to(U8) if dtype.kind == "b" else value
 
 
@@ -78,14 +78,14 @@ def _from_int64(x: Value, result: Type) -> Value:
 
 
 def spell(op: str, operands: list[Value]) -> Value:
-    from exprc.codegen_cpu import vmath
+    from exprc.codegen_cpu import math
 
     if op == "where":
         return operands[0].select(*operands[1:])
     operands = unify(*operands)
-    if op not in vmath.FUNCTIONS and (op != "power" or operands[0].type.kind != "f"):
+    if op not in math.FUNCTIONS and (op != "power" or operands[0].type.kind != "f"):
         return _SPELLINGS[op](*operands)
-    function = vmath.FUNCTIONS["pow" if op == "power" else op]
+    function = math.FUNCTIONS["pow" if op == "power" else op]
     if operands[0].type.lanes > 1:
         return function(*operands)
     # One lane of the same code, so that a value has the same bits wherever it is computed.

@@ -2,28 +2,29 @@
 
 from collections.abc import Callable
 
-from exprc.ir.kernel import Form
-from exprc.ir.plan import Buffer, Launch, Plan
-from exprc.passes.memory import with_launches
+from exprc.ir.kernel.kernel import Form
+from exprc.ir.kernel.launch import Buffer, Launch
+from exprc.ir.program import Plan
+from exprc.passes.memory.arena import with_launches
 
 
 def split(launch: Launch, new_buffer: Callable[[int], Buffer], strict: bool) -> list[Launch]:
-    if launch.kernel.form is Form.CONTRACT and not strict:  # a registry holds no stages of a product for the CPU
-        from exprc.codegen_cpu.contract import depth_chunks
+    if launch.kernel.form is Form.MATMUL and not strict:  # a registry holds no stages of a product for the CPU
+        from exprc.codegen_cpu.matmul.schedule import depth_chunks
 
         if (chunks := depth_chunks(launch)) > 1:
-            from exprc.ir.stages import staged
+            from exprc.ir.kernel.stages import staged
 
             return list(staged(launch, chunks, new_buffer))
-    if launch.kernel.form is Form.FOLD:
-        from exprc.codegen_cpu.fold import key_chunks
-        from exprc.ir.folds import split_keys
+    if launch.kernel.form is Form.ATTENTION:
+        from exprc.codegen_cpu.attention.schedule import key_chunks
+        from exprc.ir.kernel.attention import split_keys
 
         if (chunks := key_chunks(launch)) > 1:
             return list(split_keys(launch, chunks, new_buffer))
     if launch.kernel.form is Form.SCAN:
-        from exprc.codegen_cpu.scan import step_span
-        from exprc.ir.scans import split_steps
+        from exprc.codegen_cpu.scan.schedule import step_span
+        from exprc.ir.kernel.scan import split_steps
 
         if span := step_span(launch):
             return list(split_steps(launch, span, new_buffer))

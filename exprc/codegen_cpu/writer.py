@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from exprc.codegen_cpu.access import first_lanes
-from exprc.codegen_cpu.builder import Module, Variable
+from exprc.codegen_cpu.llvm.builder import Module, Variable
+from exprc.codegen_cpu.llvm.values import I64, POINTER, U64, Operand, Type, Value, smaller
 from exprc.codegen_cpu.schedule import Name, Stride, Strides, memory_addresses
 from exprc.codegen_cpu.targets import Target
-from exprc.codegen_cpu.values import I64, POINTER, U64, Operand, Type, Value, smaller
-from exprc.ir.kernel import Kernel
+from exprc.ir.kernel.kernel import Kernel
 
 ENTRY = "run"
 FAULT_WORD = 0  # of the frame

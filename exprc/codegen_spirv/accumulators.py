@@ -1,10 +1,10 @@
 """Accumulation: by each invocation, with compensation for a float sum, and then across its team."""
 
-from exprc.codegen_spirv.profiles import GROUP_SIZE
-from exprc.codegen_spirv.scope import Scope
-from exprc.codegen_spirv.spelling import glsl_type, literal, spell, suffix, vector_type
-from exprc.codegen_spirv.writer import LOCAL, ShaderWriter
-from exprc.ir.ops import identity
+from exprc.codegen_spirv.glsl.scope import Scope
+from exprc.codegen_spirv.glsl.spelling import glsl_type, literal, spell, suffix, vector_type
+from exprc.codegen_spirv.glsl.writer import LOCAL, ShaderWriter
+from exprc.codegen_spirv.limits.profiles import GROUP_SIZE
+from exprc.ir.graph.op_table import identity
 
 _SUBGROUP_OPS = {"add": "subgroupAdd", "multiply": "subgroupMul", "maximum": "subgroupMax", "minimum": "subgroupMin"}
 

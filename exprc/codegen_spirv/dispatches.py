@@ -4,24 +4,25 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from exprc.codegen_spirv import reach
-from exprc.codegen_spirv.contract import schedule_contract
-from exprc.codegen_spirv.fold import schedule_fold
+from exprc.codegen_spirv.attention import schedule_attention
+from exprc.codegen_spirv.limits import ranges
+from exprc.codegen_spirv.limits.pieces import halves, packed
+from exprc.codegen_spirv.limits.profiles import MAX_GROUPS, Limits, Profile
+from exprc.codegen_spirv.limits.ranges import Window
 from exprc.codegen_spirv.map import schedule_map
-from exprc.codegen_spirv.pieces import halves, packed
-from exprc.codegen_spirv.profiles import MAX_GROUPS, Limits, Profile
-from exprc.codegen_spirv.reach import Window
+from exprc.codegen_spirv.matmul.gemm import schedule_matmul
 from exprc.codegen_spirv.reduce import schedule_reduce
 from exprc.codegen_spirv.scan import schedule_scan
 from exprc.codegen_spirv.schedule import GENERAL_DEPTH, GENERAL_SERIAL_DEPTH, Binding, Schedule, Variant
 from exprc.errors import LimitError
-from exprc.ir.folds import split_keys
-from exprc.ir.kernel import Form
-from exprc.ir.nests import merged, specialised
-from exprc.ir.plan import Buffer, Launch, Layout, Loop, Plan, points
-from exprc.ir.scans import split_steps
-from exprc.ir.stages import staged
-from exprc.sizes import ceil_div
+from exprc.ir.kernel.attention import split_keys
+from exprc.ir.kernel.kernel import Form
+from exprc.ir.kernel.launch import Buffer, Launch, Loop, points
+from exprc.ir.kernel.loop_nests import merged, specialised
+from exprc.ir.kernel.scan import split_steps
+from exprc.ir.kernel.stages import staged
+from exprc.ir.program import Layout, Plan
+from exprc.support.sizes import ceil_div
 
 MAX_COUNT = 2**31  # of a dispatch's independent points or of its sweep, which leaves 32-bit counters room
 MAX_DISPATCHES = 1 << 14  # for one launch
@@ -88,18 +89,18 @@ class Dispatcher:
                 yield from self._fitted(self._short_enough(launch, chunks))
 
     def _schedule(self, launch: Launch, windows: list[Window]) -> Schedule:
-        if launch.kernel.form is Form.FOLD:
-            return schedule_fold(launch, self._general)
+        if launch.kernel.form is Form.ATTENTION:
+            return schedule_attention(launch, self._general)
         if launch.kernel.form is Form.SCAN:
             return schedule_scan(launch, self._general)
         if not _sweeps(launch):
             return schedule_map(launch, windows, self._limits, self._general)
         if launch.kernel.form is Form.REDUCE or self._general:
             return schedule_reduce(launch, windows, self._general)
-        return schedule_contract(launch, windows, self._profile.matrix)
+        return schedule_matmul(launch, windows, self._profile.matrix)
 
     def _windows(self, launch: Launch) -> list[Window]:
-        return reach.windows(launch, self.sizes, self._limits, self._general)
+        return ranges.windows(launch, self.sizes, self._limits, self._general)
 
     def _shallower(self, launch: Launch) -> Iterable[Launch] | None:
         """The same work in fewer loops, if it has more than a general variant has room for."""
@@ -107,16 +108,16 @@ class Dispatcher:
         if len(merged(loop for nest in independent for loop in launch.nests[nest])) > GENERAL_DEPTH:
             lengths = {(n, level): x.length for n in independent for level, x in enumerate(launch.nests[n])}
             return halves(launch, *min((at for at in lengths if lengths[at] > 1), key=lengths.__getitem__))
-        if launch.kernel.form not in (Form.MAP, Form.FOLD, Form.SCAN):
+        if launch.kernel.form not in (Form.MAP, Form.ATTENTION, Form.SCAN):
             serial = merged(launch.nests[-1]) if _sweeps(launch) else merged(launch.nests[0], reorder=False)
             if len(serial) > GENERAL_SERIAL_DEPTH:
                 return self._shorter(launch, serial[0].length)
         return None
 
     def _is_within_reach(self, launch: Launch) -> bool:
-        outer = launch.nests[:3] if launch.kernel.form is Form.FOLD else launch.nests[:-1]
+        outer = launch.nests[:3] if launch.kernel.form is Form.ATTENTION else launch.nests[:-1]
         counts = (points(*outer), points(launch.nests[-1]))
-        return max(counts) <= MAX_COUNT and reach.is_within_reach(
+        return max(counts) <= MAX_COUNT and ranges.is_within_reach(
             launch, self._windows(launch), self._limits, self._general
         )
 
@@ -133,7 +134,7 @@ class Dispatcher:
 
     def _shorter(self, launch: Launch, chunks: int) -> Iterable[Launch]:
         """The same work with fewer steps for each invocation."""
-        if launch.kernel.form is Form.FOLD and points(launch.nests[-1]) > 1:
+        if launch.kernel.form is Form.ATTENTION and points(launch.nests[-1]) > 1:
             return split_keys(launch, chunks, self._new_buffer)
         if launch.kernel.form is Form.SCAN and (steps := points(launch.nests[1])) > 2:
             return split_steps(launch, max(ceil_div(steps, chunks), 2), self._new_buffer)
@@ -158,7 +159,7 @@ class Dispatcher:
 
     def _packed(self, launch: Launch, windows: list[Window]) -> list[Launch]:
         """`windows` are those of one element."""
-        pages, room = sum(len(window.pages) for window in windows), reach.array_bindings(self._limits)
+        pages, room = sum(len(window.pages) for window in windows), ranges.array_bindings(self._limits)
         small = [window for window in windows if self.sizes[window.buffer] <= self._limits.page_bytes]
         launches = packed(launch, small, pages - room, self.sizes, self._new_buffer, self._limits.page_bytes)
         if len(launches) == 1:
@@ -169,20 +170,24 @@ class Dispatcher:
         return launches
 
     def _dispatch(self, launch: Launch, windows: list[Window], schedule: Schedule) -> Dispatch:
-        limits, short, offsets = self._limits, () if self._general else reach.short_values(launch), list(launch.offsets)
+        limits, short, offsets = (
+            self._limits,
+            () if self._general else ranges.short_values(launch),
+            list(launch.offsets),
+        )
         wide = {f"size{number}": size for number, size in enumerate(launch.sizes)}
         for window in windows:
             for access in window.accesses:
                 offsets[access.address] -= window.pages.start * limits.page_bytes // window.dtype.size
         for number in launch.kernel.live:
             if (instruction := launch.kernel.body[number]).op == "position" and number not in short:
-                least = wide[f"base{instruction.detail}"] = reach.extent(launch, instruction.detail)[0]
+                least = wide[f"base{instruction.detail}"] = ranges.extent(launch, instruction.detail)[0]
                 offsets[instruction.detail] -= least
         arguments = schedule.arguments | wide | {f"{name}_high": value >> 32 for name, value in wide.items()}
         arguments |= {f"offset{address}": offset for address, offset in enumerate(offsets)}
         arguments |= {"zero": 0, "page_bits": limits.page_bytes.bit_length() - 1}
         bindings = [
-            Binding(x.accesses, reach.bound_pages(launch.kernel, x, self._general), x in schedule.vectors)
+            Binding(x.accesses, ranges.bound_pages(launch.kernel, x, self._general), x in schedule.vectors)
             for x in windows
         ]
         down = ceil_div(schedule.groups, MAX_GROUPS)
@@ -191,14 +196,14 @@ class Dispatcher:
 
 
 def _sweeps(launch: Launch) -> bool:
-    return launch.kernel.form in (Form.REDUCE, Form.CONTRACT)
+    return launch.kernel.form in (Form.REDUCE, Form.MATMUL)
 
 
 def _independent_nests(launch: Launch) -> range:
     nests = range(len(launch.nests))
     if launch.kernel.form is Form.SCAN:
         return nests[:1]
-    return nests[:3] if launch.kernel.form is Form.FOLD else nests[:-1] if _sweeps(launch) else nests[-1:]
+    return nests[:3] if launch.kernel.form is Form.ATTENTION else nests[:-1] if _sweeps(launch) else nests[-1:]
 
 
 def _has_no_turns(launch: Launch) -> bool:

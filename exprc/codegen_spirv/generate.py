@@ -1,14 +1,14 @@
 """From a kernel and a variant to GLSL."""
 
-from exprc.codegen_spirv.cooperative import CooperativeTraversal
-from exprc.codegen_spirv.profiles import Profile
+from exprc.codegen_spirv.glsl.writer import ShaderWriter, Source
+from exprc.codegen_spirv.limits.profiles import Profile
+from exprc.codegen_spirv.matmul.cooperative import CooperativeTraversal
 from exprc.codegen_spirv.reduce import ReduceTraversal
 from exprc.codegen_spirv.scalars import prepared_values
 from exprc.codegen_spirv.schedule import Variant
-from exprc.codegen_spirv.writer import ShaderWriter, Source
-from exprc.ir.dtypes import FLOAT64
-from exprc.ir.kernel import Kernel, operands_of
-from exprc.ir.verify import verify
+from exprc.ir.graph.dtypes import FLOAT64
+from exprc.ir.kernel.kernel import Kernel, operands_of
+from exprc.ir.kernel.verify import verify
 
 
 def profile_for(kernel: Kernel, variant: Variant, device: Profile) -> Profile:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from exprc.codegen_spirv.profiles import GROUP_SIZE, Limits
-from exprc.codegen_spirv.reach import Window
+from exprc.codegen_spirv.glsl.scope import Scope
+from exprc.codegen_spirv.glsl.writer import GROUP, LOCAL, ShaderWriter
+from exprc.codegen_spirv.limits.profiles import GROUP_SIZE, Limits
+from exprc.codegen_spirv.limits.ranges import Window
 from exprc.codegen_spirv.schedule import (
     GENERAL_DEPTH,
     GENERAL_SERIAL_DEPTH,
@@ -16,12 +18,10 @@ from exprc.codegen_spirv.schedule import (
     point_steps,
     vector_windows,
 )
-from exprc.codegen_spirv.scope import Scope
-from exprc.codegen_spirv.writer import GROUP, LOCAL, ShaderWriter
-from exprc.ir.kernel import Form, operands_of
-from exprc.ir.nests import merged
-from exprc.ir.plan import Launch, points
-from exprc.sizes import ceil_div
+from exprc.ir.kernel.kernel import Form, operands_of
+from exprc.ir.kernel.launch import Launch, points
+from exprc.ir.kernel.loop_nests import merged
+from exprc.support.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ in fours in a panel, so that it reads them as vectors.
 
 from itertools import product
 
-from exprc.codegen_spirv.profiles import GROUP_SIZE
+from exprc.codegen_spirv.glsl.spelling import glsl_type
+from exprc.codegen_spirv.glsl.writer import Addresses, ShaderWriter
+from exprc.codegen_spirv.limits.profiles import GROUP_SIZE
 from exprc.codegen_spirv.schedule import LANES
-from exprc.codegen_spirv.spelling import glsl_type
 from exprc.codegen_spirv.tiles import each_element
-from exprc.codegen_spirv.writer import Addresses, ShaderWriter
-from exprc.ir.contractions import Part
+from exprc.ir.kernel.matmul import Part
 
 # A workgroup's invocations, as a grid over the tile.
 ACROSS = 16

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exprc.codegen_spirv.accumulators import Accumulator
-from exprc.codegen_spirv.profiles import GROUP_SIZE
-from exprc.codegen_spirv.reach import Window
+from exprc.codegen_spirv.glsl.scope import Scope
+from exprc.codegen_spirv.glsl.writer import GROUP, LOCAL, Addresses, ShaderWriter
+from exprc.codegen_spirv.limits.profiles import GROUP_SIZE
+from exprc.codegen_spirv.limits.ranges import Window
 from exprc.codegen_spirv.schedule import (
     FULL_OCCUPANCY,
     GENERAL_DEPTH,
@@ -23,12 +25,10 @@ from exprc.codegen_spirv.schedule import (
     scattered,
     vector_windows,
 )
-from exprc.codegen_spirv.scope import Scope
-from exprc.codegen_spirv.writer import GROUP, LOCAL, Addresses, ShaderWriter
-from exprc.ir.kernel import Store, operands_of
-from exprc.ir.nests import merged
-from exprc.ir.plan import Launch, points
-from exprc.sizes import ceil_div, power_of_two_from
+from exprc.ir.kernel.kernel import Store, operands_of
+from exprc.ir.kernel.launch import Launch, points
+from exprc.ir.kernel.loop_nests import merged
+from exprc.support.sizes import ceil_div, power_of_two_from
 
 COALESCED_WIDTH = 32  # invocations whose loads make one transaction
 # A sweep of more steps than this is worth two more dispatches, if the device has room for its chunks.

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from exprc.ir.dtypes import BOOL, FLOAT64, INT32
-from exprc.ir.interpreter import convert
-from exprc.ir.kernel import Kernel, operands_of
-from exprc.ir.ops import OPS
+from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT32
+from exprc.ir.graph.interpreter import convert
+from exprc.ir.graph.op_table import OPS
+from exprc.ir.kernel.kernel import Kernel, operands_of
 
 
 @functools.lru_cache(maxsize=1 << 10)

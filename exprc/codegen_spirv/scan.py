@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from exprc.codegen_spirv.profiles import GROUP_SIZE
+from exprc.codegen_spirv.glsl.scope import Scope
+from exprc.codegen_spirv.glsl.spelling import glsl_type, literal, spell, suffix, vector_type
+from exprc.codegen_spirv.glsl.writer import GROUP, LOCAL, Addresses, ShaderWriter
+from exprc.codegen_spirv.limits.profiles import GROUP_SIZE
 from exprc.codegen_spirv.schedule import (
     FULL_OCCUPANCY,
     GENERAL_DEPTH,
@@ -12,13 +15,10 @@ from exprc.codegen_spirv.schedule import (
     padded,
     point_steps,
 )
-from exprc.codegen_spirv.scope import Scope
-from exprc.codegen_spirv.spelling import glsl_type, literal, spell, suffix, vector_type
-from exprc.codegen_spirv.writer import GROUP, LOCAL, Addresses, ShaderWriter
-from exprc.ir.nests import merged
-from exprc.ir.plan import Launch, points
-from exprc.ir.scans import MAX_STATE, PLAIN_STEPS, scan_loops, scan_parts
-from exprc.sizes import ceil_div
+from exprc.ir.kernel.launch import Launch, points
+from exprc.ir.kernel.loop_nests import merged
+from exprc.ir.kernel.scan import MAX_STATE, PLAIN_STEPS, scan_loops, scan_parts
+from exprc.support.sizes import ceil_div
 
 SMALL_STATE = 32
 LEAST_SPAN = 128  # steps that repay two more dispatches

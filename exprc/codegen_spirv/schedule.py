@@ -7,14 +7,14 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from exprc.codegen_spirv.reach import Access, Window, accesses
-from exprc.codegen_spirv.spelling import loop_steps
-from exprc.ir.kernel import Kernel
-from exprc.ir.nests import without
-from exprc.ir.plan import Launch, Loop, unit_loop
+from exprc.codegen_spirv.glsl.spelling import loop_steps
+from exprc.codegen_spirv.limits.ranges import Access, Window, accesses
+from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.launch import Launch, Loop, unit_loop
+from exprc.ir.kernel.loop_nests import without
 
 if TYPE_CHECKING:
-    from exprc.codegen_spirv.writer import ShaderWriter
+    from exprc.codegen_spirv.glsl.writer import ShaderWriter
 
 LANES = 4
 # The loops that a general variant has room for: independent ones, and those of a sweep or in order.

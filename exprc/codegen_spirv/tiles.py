@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from exprc.codegen_spirv.profiles import GROUP_SIZE
-from exprc.codegen_spirv.scope import Scope
-from exprc.codegen_spirv.spelling import glsl_type, literal
-from exprc.codegen_spirv.writer import GROUP, LOCAL, Addresses, ShaderWriter
-from exprc.ir.contractions import Part, parts_of
-from exprc.ir.kernel import Kernel
+from exprc.codegen_spirv.glsl.scope import Scope
+from exprc.codegen_spirv.glsl.spelling import glsl_type, literal
+from exprc.codegen_spirv.glsl.writer import GROUP, LOCAL, Addresses, ShaderWriter
+from exprc.codegen_spirv.limits.profiles import GROUP_SIZE
+from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.matmul import Part, parts_of
 
 
 def operands_in_order(kernel: Kernel, swapped: bool) -> list[Part]:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from exprc.errors import DTypeError
-from exprc.ir.build.arguments import shape_of
-from exprc.ir.dtypes import as_dtype
+from exprc.ir.builders.arguments import shape_of
+from exprc.ir.graph.dtypes import as_dtype
 
 Target = TypeVar("Target")
 

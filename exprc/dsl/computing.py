@@ -9,12 +9,12 @@ from exprc.engines.report import Report, report
 from exprc.engines.runner import runner_of, storages
 from exprc.engines.tensor import Tensor, destination_node
 from exprc.errors import ArgumentError
-from exprc.ir.build.arguments import shape_of
-from exprc.ir.build.elementwise import cast, check_fits, check_same_kind
-from exprc.ir.build.grid import fit, own_shape, widened_shape
-from exprc.ir.dtypes import as_dtype
-from exprc.ir.nodes import Node, signature
-from exprc.ir.types import Shape
+from exprc.ir.builders.arguments import shape_of
+from exprc.ir.builders.elementwise import cast, check_fits, check_same_kind
+from exprc.ir.builders.grid import fit, own_shape, widened_shape
+from exprc.ir.graph.dtypes import as_dtype
+from exprc.ir.graph.nodes import Node, signature
+from exprc.ir.graph.types import Shape
 
 Out = TypeVar("Out")
 
@@ -24,7 +24,7 @@ def compute(engine: ComputeEngine, expr: Any, *shape: Any, dtype: Any = None) ->
 
     The shape is inferred unless given. `dtype` converts as `astype` does, and may be a tuple too.
     """
-    if type(expr) is Expr and not shape and dtype is None and expr._node.step.type.grid is None:  # kept short
+    if type(expr) is Expr and not shape and dtype is None and expr._node.typed.type.grid is None:  # kept short
         return Tensor(engine, runner_of(engine).compute((expr._node,)))
     return _new_tensors(engine, expr, _roots(expr, shape, dtype, _widened))
 

@@ -5,10 +5,12 @@ from typing import Any, TypeAlias
 
 from exprc.array.expr import Expr
 from exprc.array.functions import isfinite, select
-from exprc.array.live import Live
+from exprc.array.tensor_ref import TensorRef
 from exprc.tracing.journal import is_journaled, with_old_values
 
-Assigned: TypeAlias = Sequence[tuple[Live, Expr]]  # each with its value from before, as `with_old_values` gives them
+Assigned: TypeAlias = Sequence[
+    tuple[TensorRef, Expr]
+]  # each with its value from before, as `with_old_values` gives them
 
 
 def everywhere(tests: Sequence[Expr], so_far: Expr) -> Expr:

@@ -11,17 +11,17 @@ from exprc.array import trees
 from exprc.array.expr import Expr, node_of
 from exprc.dsl.computing import compute
 from exprc.dsl.gradients import is_array, with_gradients
-from exprc.engines.cpu import CpuEngine
+from exprc.engines.cpu.engine import CpuEngine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.runner import runner_of
 from exprc.engines.tensor import leaf_node
 from exprc.errors import ArgumentError, ExprcError
-from exprc.ir import operations as ir
-from exprc.ir.build.elementwise import parameter
-from exprc.ir.build.grid import settled
-from exprc.ir.dtypes import FLOAT64
-from exprc.ir.nodes import Node, make, rewrite, topological, with_operands
-from exprc.passes.settle import settle
+from exprc.ir.builders.elementwise import scalar
+from exprc.ir.builders.grid import resolve_grid
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.dtypes import FLOAT64
+from exprc.ir.graph.nodes import Node, make, rewrite, topological, with_operands
+from exprc.passes.rewrites.grid_views import lower_grid_views
 
 STEP, FINE_STEP = 1e-6, 1e-9  # the second, for a function that bends within the first
 MOST_ELEMENTS = 128  # of an array that are checked one by one. A random direction covers the rest
@@ -47,7 +47,7 @@ def gradcheck(
 
     def objective() -> Any:
         trees.flatten(layer_or_fn(*trees.unflatten(structure, iter(given))), outputs := list[Any]())
-        floats = [settled(node) for node in map(node_of, outputs) if node.dtype.kind == "f"]
+        floats = [resolve_grid(node) for node in map(node_of, outputs) if node.dtype.kind == "f"]
         terms = [Expr(x) * np.array(random.standard_normal(x.shape), x.dtype.arithmetic.numpy) for x in floats]
         return sum(x.sum() for x in terms), sum(abs(x).sum() for x in terms)
 
@@ -74,21 +74,21 @@ class _Reference:
         self.engine, self.copies = CpuEngine(threads=1, strict=False), dict[int, NDArray[Any]]()
         sizes = [node.dtype.size for node in topological([root]) if node.dtype.kind == "f"]
         self.tolerance = TOLERANCES[min(sizes)]
-        self.root, magnitude = rewrite(settle([root, magnitude]), self._widened)
+        self.root, magnitude = rewrite(lower_grid_views([root, magnitude]), self._widened)
         self.magnitude = float(compute(self.engine, Expr(magnitude)))
 
     def _widened(self, node: Node, operands: Sequence[Node]) -> Node:
         is_float = node.dtype.kind == "f"
-        if node.step.is_input:
+        if node.typed.is_input:
             copy = np.array(node.value, np.float64 if is_float else None)
             return leaf_node(self.copies.setdefault(id(node.value), copy))
-        if isinstance(node.operation, ir.Parameter) and is_float:
-            return parameter(np.float64(node.value))
+        if isinstance(node.operation, ir.Scalar) and is_float:
+            return scalar(np.float64(node.value))
         if isinstance(node.operation, ir.Cast) and is_float:
             return make(ir.Cast(FLOAT64, False), *operands)
         if node.operation == ir.Mark("constant"):
             return leaf_node(compute(self.engine, Expr(operands[0])))
-        if isinstance(node.operation, ir.Custom):
+        if isinstance(node.operation, ir.CustomGradient):
             return operands[0]
         return with_operands(node, tuple(operands))
 

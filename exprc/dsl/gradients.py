@@ -12,19 +12,19 @@ import numpy as np
 from exprc.array import trees
 from exprc.array.differentiating import differentiating, is_differentiating
 from exprc.array.expr import Expr, node_of
-from exprc.array.live import Live, as_variables
 from exprc.array.protocol import builds, call_back
+from exprc.array.tensor_ref import TensorRef, as_variables
 from exprc.dsl.finite import kept_if_finite
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ShapeError
-from exprc.ir import operations as ir
-from exprc.ir.build.arguments import integers
-from exprc.ir.build.elementwise import parameter, promote_to
-from exprc.ir.build.grid import fit, own_shape, settled
-from exprc.ir.build.makers import full
-from exprc.ir.nodes import Node, make
+from exprc.ir.builders.arguments import integers
+from exprc.ir.builders.creation import full
+from exprc.ir.builders.elementwise import promote_to, scalar
+from exprc.ir.builders.grid import fit, own_shape, resolve_grid
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node, make
+from exprc.tracing.host_calls.libraries import keeps_library
 from exprc.tracing.jit import Jitted
-from exprc.tracing.pending.libraries import keeps_library
 
 
 def is_array(value: Any) -> bool:
@@ -44,15 +44,15 @@ def stop_gradient(x: Any) -> Any:
 @builds
 def _variable(value: Any) -> Expr:
     """A layer's parameter is its own variable, because the layer reads it and not the function's argument."""
-    node = settled(node_of(value))
+    node = resolve_grid(node_of(value))
     if node.dtype.kind != "f":
         raise DTypeError("not-differentiable", f"there is no gradient with respect to {node.dtype}. Use a float type.")
-    return value if isinstance(value, Live) else Expr(make(ir.Mark("variable"), node))
+    return value if isinstance(value, TensorRef) else Expr(make(ir.Mark("variable"), node))
 
 
 @builds
 def _differentiate(function: Callable[[], Any], variables: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
-    with as_variables([variable for variable in variables if isinstance(variable, Live)]):
+    with as_variables([variable for variable in variables if isinstance(variable, TensorRef)]):
         marks = [variable._node for variable in variables]
         with differentiating(marks):
             value = _scalar(node_of(call_back(function)))
@@ -103,7 +103,7 @@ def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, with_va
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= x < len(args) for x in places) or len({x % len(args) for x in places}) < len(places):
             raise ArgumentError("bad-argnums", f"argnums is {argnums}, and there are {len(args)} positional arguments.")
-        given = [x.copy() if isinstance(x, Live) else x for x in args]
+        given = [x.copy() if isinstance(x, TensorRef) else x for x in args]
         named = [args[x]._variables() if hasattr(args[x], "_variables") else args[x] for x in places]
         leaves: list[Any] = []
         structure = trees.flatten(tuple(named), leaves)
@@ -185,27 +185,27 @@ def _holds_floats(value: Any) -> bool:
 
 @builds
 def _marked(value: Any) -> Expr:
-    return Expr(make(ir.Mark("variable"), settled(node_of(value))))
+    return Expr(make(ir.Mark("variable"), resolve_grid(node_of(value))))
 
 
 @builds
 def _with_backward(
     name: str, output: Any, inputs: Sequence[Expr], numbers: Sequence[int], gradients: Callable[[Expr], list[Any]]
 ) -> Expr:
-    result, nodes = settled(node_of(output)), [x._node for x in inputs]
+    result, nodes = resolve_grid(node_of(output)), [x._node for x in inputs]
     cotangent = make(ir.Mark("cotangent"), result)
     with differentiating([cotangent]):
         found = call_back(gradients, Expr(cotangent))
     formulas = []
     for number, node, gradient in zip(numbers, nodes, found, strict=True):
-        formula = full(node.shape, parameter(0), node.dtype) if gradient is None else settled(node_of(gradient))
+        formula = full(node.shape, scalar(0), node.dtype) if gradient is None else resolve_grid(node_of(gradient))
         if formula.shape != node.shape:
             raise ShapeError(
                 "bad-backward",
                 f"gradient {number} from the backward of {name} has shape {formula.shape}, not {node.shape}.",
             )
         formulas.append(promote_to(formula, node.dtype))
-    return Expr(make(ir.Custom(), result, cotangent, *nodes, *formulas))
+    return Expr(make(ir.CustomGradient(), result, cotangent, *nodes, *formulas))
 
 
 class CustomGradient:

@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 
 from exprc.array.expr import Expr, node_of
 from exprc.dsl.matrices import stored
-from exprc.ir.build import scans
+from exprc.ir.builders import scans
 
 
 def scan_prefix_outer(

@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.store import KernelStore
 from exprc.config import Settings
-from exprc.engines import host
+from exprc.engines import host_arrays
 from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, BoundsError, DeviceError, ExprcError, InternalError
-from exprc.ir.dtypes import DType, as_dtype
-from exprc.ir.kernel import Fault, Kernel
-from exprc.ir.plan import Layout, Plan
-from exprc.ir.types import Shape, dense_strides
+from exprc.ir.graph.dtypes import DType, as_dtype
+from exprc.ir.graph.types import Shape, dense_strides
+from exprc.ir.kernel.kernel import Fault, Kernel
+from exprc.ir.program import Layout, Plan
+from exprc.store.kernel_store import KernelStore
 
 # A backend's own handle to an array, with NumPy's `shape` and `dtype`.
 Storage: TypeAlias = Any
@@ -23,7 +23,7 @@ Storage: TypeAlias = Any
 # A loaded plan. It takes storages and Python numbers, and gives None, one new storage or a tuple of them.
 # Or it gives an int: 0 if it was not made for such arguments and did nothing, else a code for `Backend.error`.
 # After a `Fault`, the arguments are as they were.
-Program: TypeAlias = Callable[..., Any]
+Executable: TypeAlias = Callable[..., Any]
 
 
 class Backend(abc.ABC):
@@ -62,7 +62,7 @@ class Backend(abc.ABC):
         """Bytes from the first's start to the second's if they share an element, else None."""
 
     @abc.abstractmethod
-    def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
+    def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
         """A program for the plan, which accepts whatever is laid out and overlaps as `arguments` do."""
 
     @abc.abstractmethod
@@ -133,12 +133,12 @@ class PlainBackend(Backend):
 
     def check_writable(self, storage: Storage) -> None:
         if isinstance(storage, np.ndarray):
-            host.check_writable(storage)
+            host_arrays.check_writable(storage)
 
     def distance(self, first: Storage, second: Storage) -> int | None:
         return 0 if first is second else None
 
-    def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
+    def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
         raise InternalError("no-plans", "this backend runs no plan.")
 
     def sources(self, plan: Plan) -> list[str]:

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from exprc.diagnostics import say
-from exprc.engines.backend import Backend, Program
+from exprc.engines.backend import Backend, Executable
 from exprc.engines.report import report
-from exprc.ir import operations as ir
-from exprc.ir.interpreter import evaluate_all
-from exprc.ir.nodes import Node, leaf_identity, topological
-from exprc.ir.plan import Plan
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.interpreter import evaluate_all
+from exprc.ir.graph.nodes import Node, leaf_identity, topological
+from exprc.ir.program import Plan
 from exprc.passes.driver import prepare
+from exprc.support.diagnostics import say
 
 _NAMES: dict[type, str] = {
-    ir.Contract: "matmul",
-    ir.Fold: "softmax",
+    ir.Matmul: "matmul",
+    ir.Attention: "softmax",
     ir.Scan: "cumsum",
     ir.Scatter: "scatter_add",
     ir.Cast: "astype",
@@ -24,13 +24,13 @@ _NAMES: dict[type, str] = {
 
 
 def instrumented(
-    program: Program,
+    program: Executable,
     topics: frozenset[str],
     backend: Backend,
     plan: Plan,
     roots: Sequence[Node],
     leaves: Sequence[Node],
-) -> Program:
+) -> Executable:
     if "plan" in topics:
         say("plan", f"\n{report(plan, backend)}")
     for kernel in report(plan, backend).kernels if "source" in topics else ():
@@ -45,7 +45,7 @@ def instrumented(
     def run(*arguments: Any) -> Any:
         try:  # before the program has checked them, and before it overwrites any
             before = {
-                node: x if not node.step.is_input else np.array(backend.download(x)) for node, x in given(arguments)
+                node: x if not node.typed.is_input else np.array(backend.download(x)) for node, x in given(arguments)
             }
         except (TypeError, IndexError):
             return 0

@@ -12,21 +12,21 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from exprc.config import Settings
-from exprc.diagnostics import report_memory
-from exprc.engines import calling
 from exprc.engines.backend import Backend
-from exprc.engines.primitives import Primitives
+from exprc.engines.primitives import calling
+from exprc.engines.primitives.methods import Primitives
 from exprc.engines.records import Device, InitSpec, PoolStats, Stats
 from exprc.engines.runner import Runner, storages
 from exprc.engines.tensor import Tensor, destination_node, leaf_node, plain_array
 from exprc.errors import BoundsError, DeviceError, DTypeError, ShapeError
-from exprc.ir.build import makers
-from exprc.ir.build.arguments import integers, shape_of
-from exprc.ir.build.elementwise import apply, cast, check_fits, input_step, parameter
-from exprc.ir.build.indexing import checked_place
-from exprc.ir.dtypes import DType, as_dtype
-from exprc.ir.nodes import Node
-from exprc.ir.types import Shape
+from exprc.ir.builders import creation
+from exprc.ir.builders.arguments import integers, shape_of
+from exprc.ir.builders.elementwise import apply, cast, check_fits, scalar, typed_input
+from exprc.ir.builders.indexing import checked_place
+from exprc.ir.graph.dtypes import DType, as_dtype
+from exprc.ir.graph.nodes import Node
+from exprc.ir.graph.types import Shape
+from exprc.support.diagnostics import report_memory
 
 _ZERO = InitSpec.zero()
 _SEED_STEP = 0x9E3779B97F4A7C15  # odd, with well-mixed bits: nearby seeds and counts give unrelated keys
@@ -76,12 +76,12 @@ class ComputeEngine(Primitives):
         lengths, element = shape_of(shape), as_dtype(dtype)
         if not isinstance(init, InitSpec):
             raise DTypeError("bad-init", f"init must be an InitSpec, such as InitSpec.constant(1), not {init!r}.")
-        seed = parameter((init._seed * _SEED_STEP + next(self._created)) * _SEED_STEP % 2**63)
+        seed = scalar((init._seed * _SEED_STEP + next(self._created)) * _SEED_STEP % 2**63)
         match init._kind, init._numbers:
             case "constant", (value,):
-                return self._new(makers.full(lengths, parameter(value), element))
+                return self._new(creation.full(lengths, scalar(value), element))
             case "uniform" | "normal" as kind, (offset, scale):
-                draws = (makers.uniform if kind == "uniform" else makers.normal)(lengths, seed, element)
+                draws = (creation.uniform if kind == "uniform" else creation.normal)(lengths, seed, element)
                 return self._new(apply("add", apply("multiply", draws, scale), offset))
         return self._allocate(lengths, element)
 
@@ -136,7 +136,7 @@ class ComputeEngine(Primitives):
         """The value is `value=`, or else the last positional argument."""
         if value is None and index:
             value, index = index[-1], index[:-1]
-        storage, place, number = self._storage(tensor), _place(tensor, index), parameter(value)
+        storage, place, number = self._storage(tensor), _place(tensor, index), scalar(value)
         check_fits(number, as_dtype(tensor.dtype))
         self._backend.check_writable(storage)
         converted = self._new(number, tensor.dtype)._storage
@@ -176,7 +176,7 @@ class ComputeEngine(Primitives):
         return self._runner.argument(tensor)
 
     def _allocate(self, shape: Shape, dtype: DType) -> Tensor:
-        return Tensor(self, self._backend.allocate(input_step(shape, dtype).type.shape, dtype))
+        return Tensor(self, self._backend.allocate(typed_input(shape, dtype).type.shape, dtype))
 
     def _new(self, node: Node, dtype: DTypeLike | None = None) -> Tensor:
         return Tensor(self, self._runner.compute([node if dtype is None else cast(node, as_dtype(dtype))]))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from exprc import forks
-from exprc.engines.cpu import CpuEngine
+from exprc.engines.cpu.engine import CpuEngine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.gpu.engine import GpuEngine
 from exprc.errors import DeviceError
+from exprc.support import forks
 
 ENTRY_POINTS = "exprc.engines"
 

@@ -8,12 +8,12 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from exprc.diagnostics import say
-from exprc.engines.backend import Backend, Program
-from exprc.ir.dtypes import FLOAT16, DType
-from exprc.ir.kernel import Form, Kernel
-from exprc.ir.plan import Plan
-from exprc.passes.widening import widen, widened
+from exprc.engines.backend import Backend, Executable
+from exprc.ir.graph.dtypes import FLOAT16, DType
+from exprc.ir.kernel.kernel import Form, Kernel
+from exprc.ir.program import Plan
+from exprc.passes.lowering.widening import widen, widened
+from exprc.support.diagnostics import say
 
 _SHORT_NAMES = {"bool": "bool", "bfloat16": "bf16", "float8_e4m3fn": "f8"}
 
@@ -61,7 +61,7 @@ def _choose(asked: Kernel, backend: Backend, native: bool) -> Choice:
     return Choice(asked, *last, misses)
 
 
-def traced(program: Program, choices: list[Choice], origins: dict[str, str]) -> Program:
+def traced(program: Executable, choices: list[Choice], origins: dict[str, str]) -> Executable:
     """`origins` says where each kernel's code came from."""
     lines = []
     for asked, tier, kernel, misses in choices:

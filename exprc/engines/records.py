@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from exprc.errors import ArgumentError
-from exprc.ir.build.arguments import integer
+from exprc.ir.builders.arguments import integer
 
 
 class Device(enum.Enum):

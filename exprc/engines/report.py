@@ -6,10 +6,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from exprc.engines.backend import Backend
-from exprc.ir.kernel import Kernel
-from exprc.ir.ops import OPS
-from exprc.ir.plan import Launch, Plan, points
-from exprc.ir.printing import REDUCTION_NAMES
+from exprc.ir.graph.op_table import OPS
+from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.launch import Launch, points
+from exprc.ir.kernel.printing import REDUCTION_NAMES
+from exprc.ir.program import Plan
 
 _HEADINGS = ("#", "key", "form", "loops", "computes", "ends because")
 
@@ -73,9 +74,9 @@ def _ops(kernel: Kernel, most: int = 6) -> str:
     names = {"mass": "softmax", "weighted": "matmul", "product": "matmul", "scan": "cumsum", **REDUCTION_NAMES}
     used = [kernel.body[number] for number in values]
     counts = Counter(
-        x.op if x.op in OPS else names[x.detail if x.op == "fold" else x.op]
+        x.op if x.op in OPS else names[x.detail if x.op == "reduce" else x.op]
         for x in used
-        if x.op in (*OPS, "fold", *names)
+        if x.op in (*OPS, "reduce", *names)
     )
     listed = [name if count == 1 else f"{count} {name}" for name, count in counts.items()]
     return ", ".join(listed[:most] + ["…"] * (len(listed) > most)) or "a copy"

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exprc.caches import BoundedCache
 from exprc.config import Settings, plan_observers
-from exprc.engines.backend import Backend, Program
+from exprc.engines.backend import Backend, Executable
 from exprc.engines.debugging import instrumented
 from exprc.engines.precision import choose_tiers, traced
 from exprc.engines.records import Device
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from exprc.ir.nodes import Node, check_size, signature
-from exprc.ir.plan import Call, Layout, Plan
+from exprc.ir.graph.nodes import Node, check_size, signature
+from exprc.ir.program import Call, Layout, Plan
 from exprc.passes.driver import make_plan
+from exprc.support.caches import BoundedCache
 
 if TYPE_CHECKING:
     from exprc.engines.engine import ComputeEngine
@@ -35,11 +35,11 @@ class Runner:
         self.backend = backend
         self._settings = settings
         self._plans_by_size = not settings.strict
-        self._programs: BoundedCache[tuple[Any, ...], list[Program]] = BoundedCache(MAX_GRAPHS)
-        self._replayed_programs: BoundedCache[tuple[Any, ...], list[Program]] = BoundedCache(MAX_REPLAYED_GRAPHS)
+        self._programs: BoundedCache[tuple[Any, ...], list[Executable]] = BoundedCache(MAX_GRAPHS)
+        self._replayed_programs: BoundedCache[tuple[Any, ...], list[Executable]] = BoundedCache(MAX_REPLAYED_GRAPHS)
 
     def compute(self, roots: Sequence[Node], outs: Sequence[Node] = ()) -> Any:
-        """Gives what a `Program` does. With `outs`, one input node for each root, the roots are written there."""
+        """Gives what a `Executable` does. With `outs`, one input node for each root, the roots are written there."""
         description, leaves = signature([*roots, *outs] if outs else roots)
         key, engine = (len(outs), *description), self.engine
         values = [
@@ -72,7 +72,7 @@ class Runner:
         values: Sequence[Any],
         destinations: Sequence[int | None],
         for_replay: bool = False,
-    ) -> tuple[Program, list[Any], Any]:
+    ) -> tuple[Executable, list[Any], Any]:
         """Run the program for `key` that takes these values, loading one if need be.
 
         This gives the program, its arguments and its result, which is yet to be passed to `finish`.
@@ -151,7 +151,7 @@ class Runner:
         )
 
     def _described(self, leaf: Node, argument: Any) -> Any:
-        if not leaf.step.is_input:
+        if not leaf.typed.is_input:
             return leaf.dtype.widest
         layout = self.backend.layout(argument)
         if (layout.shape, layout.dtype) != (leaf.shape, leaf.dtype):
@@ -166,7 +166,7 @@ class Runner:
         leaves: Sequence[Node],
         arguments: Sequence[Any],
         destinations: Sequence[int | None],
-    ) -> Program:
+    ) -> Executable:
         plan = self.plan(roots, leaves, arguments, destinations)
         for observer in plan_observers:
             observer(plan)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.engines import foreign
 from exprc.errors import ArgumentError, DTypeError, ShapeError, SharingError
-from exprc.ir.build.elementwise import input_step, parameter
-from exprc.ir.nodes import Node
+from exprc.interop import foreign
+from exprc.ir.builders.elementwise import scalar, typed_input
+from exprc.ir.graph.nodes import Node
 
 if TYPE_CHECKING:
     from exprc.engines.backend import Storage
@@ -100,9 +100,9 @@ def destination_node(out: Any) -> Node:
 def leaf_node(value: Any) -> Node:
     """A tensor or array, which is read when it is computed, or a number, which is a run-time parameter."""
     if isinstance(value, int | float | np.generic):
-        return parameter(value)
+        return scalar(value)
     data = value if isinstance(value, Tensor) else plain_array(value)
     if data.dtype == object:
         what = "an array of Python objects" if foreign.is_array_like(value) else type(value).__name__
         raise DTypeError("not-an-array", f"expected a tensor, an array of numbers or a number, not {what}.")
-    return Node(input_step(data.shape, data.dtype), (), data)
+    return Node(typed_input(data.shape, data.dtype), (), data)

@@ -1,6 +1,6 @@
 """Layers, models and training, written in the DSL. Layouts, arguments and `state_dict` keys are PyTorch's."""
 
-from exprc.nn.checkpoints import load, save
+from exprc.nn.checkpoints.saving import load, save
 from exprc.nn.layers.activations import GELU, FeedForward, ReLU, SiLU, Softmax, SquaredReLUGLU, SwiGLU
 from exprc.nn.layers.attention import CausalAttention, CrossAttention, LinearAttention, SelfAttention
 from exprc.nn.layers.basic import BitLinear, Dropout, Embedding, Flatten, Linear, Sequential
@@ -10,8 +10,8 @@ from exprc.nn.layers.positions import ALiBi, LearnedPositions, RotaryPositions, 
 from exprc.nn.losses import cross_entropy, mse_loss
 from exprc.nn.models import CNN, GPT, MLP, LinearGPT, ViT
 from exprc.nn.module import Module
-from exprc.nn.optimizer import clip_by_norm
-from exprc.nn.optimizers import SGD, Adam, AdamW, Muon
+from exprc.nn.optimizers.algorithms import SGD, Adam, AdamW, Muon
+from exprc.nn.optimizers.optimizer import clip_by_norm
 from exprc.nn.parameter import Buffer, Parameter
 from exprc.nn.precision import PrecisionProfile
 from exprc.nn.pretrained.loading import load_pretrained

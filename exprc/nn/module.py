@@ -9,16 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from exprc import Tensor, dsl
-from exprc.array.live import Live
 from exprc.array.protocol import is_tracing, reads
+from exprc.array.tensor_ref import TensorRef
 from exprc.dsl.gradients import call_with_backward
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.nn.kinds import is_float
-from exprc.nn.members import members, modules
+from exprc.nn.members.collecting import members, modules
+from exprc.nn.members.rebinding import note_attribute, note_members
+from exprc.nn.members.search import Holder
 from exprc.nn.parameter import Name, Parameter, RandomCounter
 from exprc.nn.precision import PrecisionProfile, rounded
-from exprc.nn.rebinding import note_attribute, note_members
-from exprc.nn.search import Holder
 
 
 class Module(Holder):
@@ -33,9 +33,11 @@ class Module(Holder):
 
     def __setattr__(self, name: str, value: Any) -> None:
         held = vars(self).get(name)
-        if isinstance(held, Live) and value is held:  # after `self.count += 1`. A store would cost a step its replay
+        if (
+            isinstance(held, TensorRef) and value is held
+        ):  # after `self.count += 1`. A store would cost a step its replay
             return
-        if isinstance(held, Live) and not (value is None or isinstance(value, Live | Module)):
+        if isinstance(held, TensorRef) and not (value is None or isinstance(value, TensorRef | Module)):
             raise DTypeError(
                 "not-a-parameter",
                 f"this would take {name} out of the module. Assign an nn.Parameter or an nn.Buffer. To change its "
@@ -130,9 +132,9 @@ class Module(Holder):
         return modules(self)
 
     @reads
-    def _state(self) -> dict[str, Live]:
+    def _state(self) -> dict[str, TensorRef]:
         """Parameters and buffers, a shared one under each of its names."""
-        return {member.name: member.value for member in members(self) if isinstance(member.value, Live)}
+        return {member.name: member.value for member in members(self) if isinstance(member.value, TensorRef)}
 
     @reads
     def _variables(self) -> dict[str, Parameter]:
@@ -145,7 +147,7 @@ class Module(Holder):
 
 
 def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:
-    data = value.data if isinstance(value, Live) else value
+    data = value.data if isinstance(value, TensorRef) else value
     if not isinstance(data, Tensor | np.ndarray | np.generic):
         raise DTypeError("not-an-array", f"{name} must be a tensor or a NumPy array, not {type(data).__name__}.")
     if data.shape != target.shape:
@@ -158,7 +160,7 @@ def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:
 
 def check_tied(given: list[tuple[str, Any]]) -> None:
     """Of the names and values that are to be loaded into one tensor."""
-    values = [x.data if isinstance(x, Live) else x for _, x in given]
+    values = [x.data if isinstance(x, TensorRef) else x for _, x in given]
     for (name, _), value in zip(given[1:], values[1:], strict=True):
         if value is not values[0] and not np.array_equal(value, values[0], equal_nan=True):
             raise ArgumentError("unexpected-weight", f"the model ties {name} to {given[0][0]}, but they differ.")

@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from exprc import ComputeEngine, InitSpec, Tensor, dsl
-from exprc.array.live import Live
 from exprc.array.protocol import is_tracing
-from exprc.engines.cpu import shared_engine
+from exprc.array.tensor_ref import TensorRef
+from exprc.engines.cpu.engine import shared_engine
 from exprc.errors import ArgumentError, DeviceError, DTypeError
-from exprc.nn import history
 from exprc.nn.kinds import dtype_of, is_float
+from exprc.nn.members import history
 
 _initialising = ContextVar("initialising", default=True)
 _parameters_of: "weakref.WeakKeyDictionary[Tensor, weakref.ref[Parameter]]" = weakref.WeakKeyDictionary()
 
 
-class Parameter(Live):
+class Parameter(TensorRef):
     """A tensor that a module owns. It stands in formulas as an expression, and is read each time that one runs.
 
     A tensor is used as it is. An array is copied to `engine`, and an expression is computed there.
@@ -62,7 +62,7 @@ class Name(str):
         return str, (str(self),)
 
 
-class Buffer(Live):
+class Buffer(TensorRef):
     """State that a module owns and no optimizer trains, such as a random projection or a running statistic.
 
     It is made, read and saved as a `Parameter` is. A jitted function changes it with `buffer[...] = value`.

@@ -13,12 +13,12 @@ from exprc.dsl import Expr
 from exprc.dsl.finite import take_back
 from exprc.dsl.gradients import with_gradients
 from exprc.errors import ArgumentError, DTypeError
-from exprc.nn.clipping import clipping_factors
 from exprc.nn.layers.checks import size
 from exprc.nn.module import Module, listed
-from exprc.nn.optimizer import Optimizer
+from exprc.nn.optimizers.clipping import clipping_factors
+from exprc.nn.optimizers.optimizer import Optimizer
+from exprc.nn.optimizers.rounding import LARGEST_FLOAT16, wide
 from exprc.nn.precision import gauged
-from exprc.nn.rounding import LARGEST_FLOAT16, wide
 from exprc.tracing.journal import check_unknown, with_old_values
 
 FIRST_SCALE, LARGEST_SCALE = 2.0**12, 2.0**24

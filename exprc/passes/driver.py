@@ -5,23 +5,24 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from exprc.ir import operations as ir
-from exprc.ir.nodes import Node, check_size, leaf_identity, topological
-from exprc.ir.plan import Call, Launch, Plan
-from exprc.passes import storage
-from exprc.passes.axes import name_axes
-from exprc.passes.checks import CHECK, check_of, checks_first, find_bounds, for_host
-from exprc.passes.epilogues import sink_reshapes
-from exprc.passes.lower import Lowered, Memory, lower
-from exprc.passes.memory import consumers_first, pack_temporaries
-from exprc.passes.pairs import in_strips, unroll_short_sums
-from exprc.passes.partition import partition
-from exprc.passes.settle import settle
-from exprc.passes.shortcuts import join_piece_by_piece, shorten_searches, without_empty_gathers
-from exprc.passes.simplify import simplify
-from exprc.passes.softmax_products import fold_softmax_products
-from exprc.passes.state_scans import weigh_scans
-from exprc.passes.weak_floats import narrow_weak_floats
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node, check_size, leaf_identity, topological
+from exprc.ir.kernel.launch import Launch
+from exprc.ir.program import Call, Plan
+from exprc.passes.fusion.axis_names import name_axes
+from exprc.passes.fusion.partition import partition
+from exprc.passes.lowering.lower import Lowered, Memory, lower
+from exprc.passes.memory import storage
+from exprc.passes.memory.arena import consumers_first, pack_temporaries
+from exprc.passes.memory.checks import CHECK, check_of, checks_first, find_bounds, for_host
+from exprc.passes.rewrites.argmax import join_piece_by_piece, shorten_searches, without_empty_gathers
+from exprc.passes.rewrites.attention import recognise_attention
+from exprc.passes.rewrites.epilogues import sink_reshapes
+from exprc.passes.rewrites.grid_views import lower_grid_views
+from exprc.passes.rewrites.pairwise_tables import in_strips, unroll_short_sums
+from exprc.passes.rewrites.simplify import simplify
+from exprc.passes.rewrites.state_scans import weigh_scans
+from exprc.passes.rewrites.weak_floats import narrow_weak_floats
 
 SMALLEST_REWRITTEN = 8192  # elements of the largest node
 MAX_REWRITES = 3  # a strip of one table may need all of a reduction of another, and a piece may be a join
@@ -60,7 +61,7 @@ def make_plan(
     offsets, arena_bytes = pack_temporaries(launches, temporary_bytes)
     new = [memory[node].layout for node in results if memory[node].buffer.space == "result"]
     host_bounds = for_host(bounds, argument_of)
-    replaced = frozenset(destinations - {argument_of(node) for node in memory if node.step.is_input})
+    replaced = frozenset(destinations - {argument_of(node) for node in memory if node.typed.is_input})
     return Plan(
         call,
         tuple(constants),
@@ -91,7 +92,7 @@ def _cut(
         if separated != results:
             results, order = separated, storage.running_order(separated, call)
         names = name_axes(order)
-        read = {argument_of(node) for node in order if node.step.is_input}
+        read = {argument_of(node) for node in order if node.typed.is_input}
         groups = partition(
             order, results, names, {x for x, to in zip(results, call.destinations, strict=True) if to in read}
         )
@@ -124,15 +125,17 @@ def prepare(roots: Sequence[Node]) -> list[Node]:
     nodes = topological(roots)
     check_size(len(nodes))
     kinds = {type(node.operation) for node in nodes}
-    results = simplify(narrow_weak_floats(settle(roots)) if ir.Settle in kinds or ir.WithGrid in kinds else roots)
-    if ir.Contract in kinds and ir.Reduce in kinds:
-        results = fold_softmax_products(results)
+    results = simplify(
+        narrow_weak_floats(lower_grid_views(roots)) if ir.ResolveGrid in kinds or ir.WithGrid in kinds else roots
+    )
+    if ir.Matmul in kinds and ir.Reduce in kinds:
+        results = recognise_attention(results)
     if ir.Scan in kinds and ir.Reduce in kinds:
         results = simplify(weigh_scans(results))
-    if not kinds.isdisjoint((ir.Mark, ir.Custom, ir.Backward)):
+    if not kinds.isdisjoint((ir.Mark, ir.CustomGradient, ir.Backward)):
         from exprc.passes.gradients import differentiate  # late, so that other programs start sooner
 
         results = simplify(differentiate(results))
         results = simplify(weigh_scans(results)) if ir.Scan in kinds else results
         kinds.add(ir.Reshape)
-    return sink_reshapes(results) if ir.Contract in kinds and ir.Reshape in kinds else results
+    return sink_reshapes(results) if ir.Matmul in kinds and ir.Reshape in kinds else results

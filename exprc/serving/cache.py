@@ -10,7 +10,7 @@ from exprc.dsl import Expr
 from exprc.errors import DTypeError
 from exprc.nn.kinds import dtype_of
 from exprc.nn.pretrained.decoder import DecoderConfig, Remember
-from exprc.sizes import ceil_div
+from exprc.support.sizes import ceil_div
 
 SPARE_BLOCK = 0  # takes the writes of padding, and fills the unused part of a table
 FLOAT8_STEP, FLOAT8_LIMIT = 2.0**-9, 448

@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine, forks, nn
-from exprc.caches import cached_property
+from exprc import ComputeEngine, nn
 from exprc.errors import ArgumentError, BoundsError, DeviceError, DTypeError, ExprcError, LimitError
 from exprc.nn.pretrained.decoder import Decoder
 from exprc.nn.pretrained.tokenizer import Tokenizer
@@ -19,7 +18,9 @@ from exprc.serving.requests import Request, Sampling, check_prompt, is_sequence,
 from exprc.serving.scheduler import Scheduler
 from exprc.serving.settings import request_settings, stored_settings
 from exprc.serving.steps import Feed, Stepper
-from exprc.sizes import ceil_div
+from exprc.support import forks
+from exprc.support.caches import cached_property
+from exprc.support.sizes import ceil_div
 
 Prompt: TypeAlias = str | Sequence[int]
 MOST_DEFAULT_TOKENS = 8192

@@ -10,7 +10,7 @@ from exprc import jit
 from exprc.dsl import Expr
 from exprc.nn.pretrained.decoder import Decoder, Pass
 from exprc.serving.cache import SPARE_BLOCK, PagedCache
-from exprc.sizes import power_of_two_from
+from exprc.support.sizes import power_of_two_from
 
 SHORTEST_CHUNK = 8
 MEASURED_TOKENS = 64  # for the scales of a float8 cache

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from exprc.array.expr import Expr
-from exprc.array.live import Live
-from exprc.engines import foreign
+from exprc.array.tensor_ref import TensorRef
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.tensor import Tensor
-from exprc.tracing.pending import libraries
-from exprc.tracing.replaying.recording import MAX_TEXT
+from exprc.interop import foreign
+from exprc.tracing.host_calls import libraries
+from exprc.tracing.replay.recording import MAX_TEXT
 
 # How many items of containers are looked at: before any call, and before a trace. Guards check all that is really used.
 GLANCE, THOROUGH = 96, 1 << 16
@@ -76,7 +76,7 @@ class Arguments:
         elif kind is Tensor:
             self.has_tensors, self.engine = True, value.engine
         elif issubclass(kind, Expr):
-            self.has_expressions |= not issubclass(kind, Live)
+            self.has_expressions |= not issubclass(kind, TensorRef)
         elif hasattr(kind, "__array__") or hasattr(kind, "__dlpack__"):
             self._has_others = True
             is_foreign = libraries.library_of(value) is not None

@@ -7,8 +7,8 @@ machine of docs/performance.md. The costs are those of the tracer there, rounded
 import math
 from dataclasses import dataclass
 
-from exprc.ir.nodes import Node
-from exprc.ir.operations import Elementwise
+from exprc.ir.graph.nodes import Node
+from exprc.ir.graph.operations import Elementwise
 
 CALL, OPERATION, TRIP, BARRIER, LAUNCH = 300_000, 120_000, 10_000, 30_000, 300_000
 PLAN, PLANNED_OPERATION = 3_000_000, 400_000

@@ -11,18 +11,19 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, cast, overload
 
-from exprc.caches import BoundedCache, cached_property
 from exprc.config import always_compiles
-from exprc.engines import calling, foreign
 from exprc.engines.engine import ComputeEngine
+from exprc.engines.primitives import calling
 from exprc.engines.runner import runner_of
 from exprc.errors import DTypeError, ExprcError
+from exprc.interop import foreign
+from exprc.support.caches import BoundedCache, cached_property
 from exprc.tracing.arguments import GLANCE, THOROUGH, Arguments, is_bare_buffer
 from exprc.tracing.costs import History
 from exprc.tracing.explanation import Explanation, HostStep
 from exprc.tracing.plain import call_plain
 from exprc.tracing.python import models
-from exprc.tracing.replaying.replay import MISSED, Replay
+from exprc.tracing.replay.compiling import MISSED, Replay
 from exprc.tracing.running import trace
 from exprc.tracing.tracer import Options, Reason, Tracer
 

@@ -13,7 +13,7 @@ from exprc.tracing import plain
 from exprc.tracing.failures import with_code
 from exprc.tracing.frames import traceback_at, without_tracing
 from exprc.tracing.pending import operations
-from exprc.tracing.replaying.replay import Replay, compile_replay
+from exprc.tracing.replay.compiling import Replay, compile_replay
 from exprc.tracing.tracer import Stop, Tracer
 from exprc.tracing.values import Lazy, Method, with_items
 

@@ -18,28 +18,29 @@ from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.array.protocol import Indices, active
 from exprc.config import plan_observers
-from exprc.engines import foreign
-from exprc.engines.cpu import shared_engine
+from exprc.engines.cpu.engine import shared_engine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.records import Device
 from exprc.engines.report import Report
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ExprcError
-from exprc.ir.nodes import Node
+from exprc.interop import foreign
+from exprc.ir.graph.nodes import Node
 from exprc.tracing import costs, floating_point, frames
 from exprc.tracing.costs import Costs
 from exprc.tracing.effects import Effects
 from exprc.tracing.frames import Line
+from exprc.tracing.host_calls import libraries
 from exprc.tracing.own import Own
-from exprc.tracing.pending import launching, libraries
+from exprc.tracing.pending import launching
 from exprc.tracing.pending.checks import Requirement
 from exprc.tracing.pending.journals import Journals
 from exprc.tracing.pending.memory import Outdated
 from exprc.tracing.pending.operands import lifted
 from exprc.tracing.pending.work import Work
 from exprc.tracing.python import attributes, calls, containers, iteration, operators
-from exprc.tracing.replaying.recording import Recording, Unrecordable
-from exprc.tracing.replaying.tape import Tape
+from exprc.tracing.replay.recording import Recording, Unrecordable
+from exprc.tracing.replay.tape import Tape
 from exprc.tracing.values import Constant, Lazy, is_array, mapped, name_of, real, settled
 
 

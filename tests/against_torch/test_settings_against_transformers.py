@@ -8,7 +8,7 @@ import pytest
 from exprc.nn.pretrained.source import locate
 from exprc.nn.pretrained.tokenizer import Tokenizer
 from exprc.serving import Generator
-from tests.nn.tokenizer_folders import FLAGS, byte_pairs, sentence_pieces, write_json
+from tests.nn.pretrained.tokenizer_folders import FLAGS, byte_pairs, sentence_pieces, write_json
 from tests.serving.llamas import LlamaCheckpoint
 
 pytestmark = pytest.mark.torch

@@ -9,7 +9,7 @@ import pytest
 
 import exprc
 from exprc.cli import demo, demo_layers
-from tests.nn.checkpoints import Checkpoint
+from tests.nn.pretrained.checkpoints import Checkpoint
 
 COMMAND = [sys.executable, "-m", "exprc"]
 WITHOUT_EXTRAS = [

@@ -7,18 +7,18 @@ import pytest
 from llvmlite import binding
 
 from exprc import CpuEngine, dsl
-from exprc.codegen_cpu.gemm import GemmVariant
 from exprc.codegen_cpu.generate import generate, schedule
-from exprc.codegen_cpu.llvm import compile_object
+from exprc.codegen_cpu.llvm.compiler import compile_object
 from exprc.codegen_cpu.map import MapVariant
-from exprc.codegen_cpu.reduce_columns import ColumnsVariant
-from exprc.codegen_cpu.reduce_rows import RowsVariant
+from exprc.codegen_cpu.matmul.gemm import GemmVariant
+from exprc.codegen_cpu.matmul.gemv import GemvVariant
+from exprc.codegen_cpu.matmul.small_gemm import SmallGemmVariant
+from exprc.codegen_cpu.reduce.columns import ColumnsVariant
+from exprc.codegen_cpu.reduce.rows import RowsVariant
 from exprc.codegen_cpu.runtime.native import runtime_source
-from exprc.codegen_cpu.slim import SlimVariant
 from exprc.codegen_cpu.targets import TARGETS, host_targets
-from exprc.codegen_cpu.thin import ThinVariant
-from exprc.ir.nests import specialised
-from exprc.ir.nodes import signature
+from exprc.ir.graph.nodes import signature
+from exprc.ir.kernel.loop_nests import specialised
 from tests.random_expressions.checks import assert_same
 from tests.random_expressions.guarded_engine import GuardedEngine
 from tests.random_expressions.memory import Layout, Placed
@@ -54,15 +54,15 @@ CASES = {
     "gemm int64": (lambda a, b: a.T @ b, [(200, 13), (200, 31)], "i8", GemmVariant, {}),
     "gemv rows": (lambda a, b: a @ b, [(31, 9027), (9027,)], "f4", RowsVariant, {}),
     "gemv columns": (lambda a, b: a @ b, [(8771,), (8771, 305)], "f4", ColumnsVariant, {}),
-    "thin dots": (lambda a, b: a @ b, [(131, 1027), (1027,)], "f4", ThinVariant, {"swapped": True, "tile_rows": 1}),
-    "thin dots in tiles": (lambda a, b: a @ b.T + 1, [(13, 97), (333, 97)], "f8", ThinVariant, {"swapped": False}),
-    "thin columns": (lambda a, b: a @ b, [(771,), (771, 2305)], "f4", ThinVariant, {"one_row": True}),
-    "thin columns, short": (lambda a, b: a @ (b + 1), [(3, 1, 37), (3, 37, 33)], "f8", ThinVariant, {"one_row": True}),
-    "thin columns, rows": (lambda a, b: a @ b, [(3, 771), (771, 2305)], "f4", ThinVariant, {"tile_rows": 0}),
-    "slim": (lambda a, b, c: a @ b.T + c, [(5003, 3), (7, 3), (7,)], "f4", SlimVariant, {"swapped": False}),
-    "slim swapped": (lambda a, b: (a @ b).T, [(3, 5), (5, 4099)], "f8", SlimVariant, {"swapped": True}),
-    "slim batches": (lambda a, b: a @ b, [(3, 701, 5, 6), (701, 6, 8)], "i4", SlimVariant, {}),
-    "slim narrow": (lambda a, b: a @ b, [(1031, 2, 2), (1031, 2, 2)], "f2", SlimVariant, {}),
+    "thin dots": (lambda a, b: a @ b, [(131, 1027), (1027,)], "f4", GemvVariant, {"swapped": True, "tile_rows": 1}),
+    "thin dots in tiles": (lambda a, b: a @ b.T + 1, [(13, 97), (333, 97)], "f8", GemvVariant, {"swapped": False}),
+    "thin columns": (lambda a, b: a @ b, [(771,), (771, 2305)], "f4", GemvVariant, {"one_row": True}),
+    "thin columns, short": (lambda a, b: a @ (b + 1), [(3, 1, 37), (3, 37, 33)], "f8", GemvVariant, {"one_row": True}),
+    "thin columns, rows": (lambda a, b: a @ b, [(3, 771), (771, 2305)], "f4", GemvVariant, {"tile_rows": 0}),
+    "slim": (lambda a, b, c: a @ b.T + c, [(5003, 3), (7, 3), (7,)], "f4", SmallGemmVariant, {"swapped": False}),
+    "slim swapped": (lambda a, b: (a @ b).T, [(3, 5), (5, 4099)], "f8", SmallGemmVariant, {"swapped": True}),
+    "slim batches": (lambda a, b: a @ b, [(3, 701, 5, 6), (701, 6, 8)], "i4", SmallGemmVariant, {}),
+    "slim narrow": (lambda a, b: a @ b, [(1031, 2, 2), (1031, 2, 2)], "f2", SmallGemmVariant, {}),
 }
 cases = pytest.mark.parametrize("name", CASES)
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from exprc import dsl
-from exprc.aot.shader_jobs import ShaderJob
-from exprc.codegen_spirv.contract import GemmTraversal
 from exprc.codegen_spirv.dispatches import Dispatcher, array_sizes
-from exprc.codegen_spirv.profiles import Profile
+from exprc.codegen_spirv.limits.profiles import Profile
+from exprc.codegen_spirv.matmul.gemm import GemmTraversal
 from exprc.codegen_spirv.reduce import ReduceTraversal
-from exprc.ir.nodes import signature
+from exprc.ir.graph.nodes import signature
+from exprc.store.shader_jobs import ShaderJob
 from tests.helpers import assert_equal, value, whole
 from tests.stacks import new_gpu_engine
 

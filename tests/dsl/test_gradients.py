@@ -17,8 +17,8 @@ from exprc import (
     value_and_grad,
 )
 from exprc.array.expr import Expr
-from exprc.ir.build.elementwise import apply
-from exprc.ir.ops import OPS
+from exprc.ir.builders.elementwise import apply
+from exprc.ir.graph.op_table import OPS
 from tests.helpers import assert_close, assert_equal, floats, python_runs, refused, softmax, value
 from tests.stacks import slow_on_other_stacks
 

@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from exprc import BoundsError, dsl, jit, nn
-from exprc.scan.sources import find_launches
+from exprc.precompile.sources import find_launches
 from tests.helpers import assert_equal, floats, refused, whole
-from tests.scan.registry_folders import write_source
+from tests.precompile.registry_folders import write_source
 
 TABLE, START = whole(5, 3, seed=1), whole(4, 3, seed=2)
 GOOD, BAD = np.int64([0, 4, -5, 2]), np.int64([0, 4, 5, 2])

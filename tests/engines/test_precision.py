@@ -9,9 +9,9 @@ import pytest
 import exprc
 from exprc import RegistryMissError, dsl
 from tests.helpers import assert_close, assert_equal, assert_same, floats, refused, softmax, value, whole
+from tests.precompile.registry_folders import scanned
 from tests.random_expressions import checks
 from tests.random_expressions.test_random_programs import PURE_MIXES, for_programs
-from tests.scan.registry_folders import scanned
 from tests.stacks import new_gpu_engine
 
 A, B, C = (floats(7, 33, seed=seed, dtype=np.float16) for seed in range(3))

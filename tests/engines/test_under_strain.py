@@ -207,7 +207,8 @@ def test_memory_is_flat_over_a_hundred_thousand_shapes():
 def test_kernels_load_where_free_pages_lie_gigabytes_apart():
     run_python("""
         import ctypes, mmap, numpy
-        from exprc.codegen_cpu import llvm, targets
+        from exprc.codegen_cpu import targets
+        from exprc.codegen_cpu.llvm import compiler as llvm
         source = "define double @f(double %x) {\\n%y = fadd double %x, 1.25\\nret double %y\\n}"
         code = llvm.compile_object(source, targets.host_targets()[0])
         loaded, large = [llvm.Library(code, ["f"])], mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, 1)

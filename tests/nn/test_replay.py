@@ -7,7 +7,7 @@ import pytest
 
 from exprc import CpuEngine, jit, nn
 from tests.helpers import assert_close, call_at, floats, value
-from tests.nn.test_layer_gradients import CASES, LOSSES
+from tests.nn.layers.test_layer_gradients import CASES, LOSSES
 from tests.nn.test_training import MODELS
 
 X, Y = floats(8, 5), floats(8, 3)

@@ -122,7 +122,7 @@ def test_every_layer_and_primitive_runs_from_the_registry(from_wheel, engine):
     """Both dtypes run in one process, which builds the pipelines that they share once."""
     program = f"""
 import exprc
-from exprc.scan import catalogue
+from exprc.precompile import catalogue
 catalogue.WIDTH = 24  # not the scan's
 engine = exprc.{engine}
 for dtype in ("float32", "float16"):

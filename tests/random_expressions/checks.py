@@ -4,7 +4,7 @@ import numpy as np
 
 import exprc
 from exprc import dsl
-from exprc.ir.interpreter import interpret
+from exprc.ir.graph.interpreter import interpret
 from tests.random_expressions.memory import Placed, random_layout
 
 

@@ -10,12 +10,12 @@ import struct
 import numpy as np
 
 from exprc import CpuEngine
-from exprc.aot.cpu_jobs import CpuJob
 from exprc.codegen_cpu.generate import schedule
 from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import TARGETS
-from exprc.ir.nests import specialised
-from exprc.sizes import round_up
+from exprc.ir.kernel.loop_nests import specialised
+from exprc.store.cpu_jobs import CpuJob
+from exprc.support.sizes import round_up
 from tests.random_expressions.memory import SENTINEL, guarded, guarded_bytes
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)

@@ -12,7 +12,7 @@ from random import Random
 import numpy as np
 
 from exprc import dsl
-from exprc.ir.dtypes import NUMPYS_OWN
+from exprc.ir.graph.dtypes import NUMPYS_OWN
 from tests.random_expressions.memory import Placed, random_layout
 
 DTYPES = [dtype.name for dtype in NUMPYS_OWN] + ["float32"] * 10 + ["float64", "int32", "int64"] * 2

@@ -84,10 +84,10 @@ def test_rewrites_for_large_arrays_agree_with_numpy(engine, backend_name, monkey
         ("MAX_STRIPS", 3),
         ("STRIP", 64),
     ):
-        monkeypatch.setattr(f"exprc.passes.pairs.{constant}", value)
+        monkeypatch.setattr(f"exprc.passes.rewrites.pairwise_tables.{constant}", value)
     shortcuts = {"BLOCK": 2, "FEWEST_BLOCKS": 2, "SHORTEST_SEARCH": 1, "LARGE_JOIN": 1, "SHORTEST_RUN": 1}
     for constant, value in shortcuts.items():
-        monkeypatch.setattr(f"exprc.passes.shortcuts.{constant}", value)
+        monkeypatch.setattr(f"exprc.passes.rewrites.argmax.{constant}", value)
     monkeypatch.setattr("exprc.passes.driver.SMALLEST_REWRITTEN", 1)
     for_programs(30 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), backend_name)
 
@@ -95,7 +95,7 @@ def test_rewrites_for_large_arrays_agree_with_numpy(engine, backend_name, monkey
 @scales
 def test_products_cut_along_their_depth_agree_with_numpy(monkeypatch, scale):
     for constant, value in {"DEEP": 2, "CHUNK_DEPTH": 1, "SMALLEST_TILED": 4, "SMALLEST_DEEP_TILED": 4}.items():
-        monkeypatch.setattr(f"exprc.codegen_cpu.contract.{constant}", value)
+        monkeypatch.setattr(f"exprc.codegen_cpu.matmul.schedule.{constant}", value)
     engine = exprc.CpuEngine()
     for_programs(30 * scale, ["products"], lambda program: checks.check_compute_into(program, engine), "deep")
     for_programs(4 * scale, None, lambda program: program.check_gradient(engine), "deep")

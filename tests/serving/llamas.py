@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.helpers import softmax
-from tests.nn.checkpoints import Checkpoint
+from tests.nn.pretrained.checkpoints import Checkpoint
 
 CONFIG = {
     "model_type": "llama",

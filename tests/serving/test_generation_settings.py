@@ -11,7 +11,7 @@ from exprc.cli import app
 from exprc.serving import Generator
 from exprc.serving.steps import Stepper
 from tests.helpers import refused
-from tests.nn.tokenizer_folders import sentence_pieces, write_json
+from tests.nn.pretrained.tokenizer_folders import sentence_pieces, write_json
 from tests.serving.llamas import LlamaCheckpoint
 
 A, B, C, D, E = b"abcde"

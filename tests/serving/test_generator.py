@@ -8,7 +8,7 @@ from exprc import ExprcError, LimitError, config, jit, nn
 from exprc.serving import Generator
 from exprc.serving.requests import Sampling
 from tests.helpers import assert_close, python_runs, refused
-from tests.nn.checkpoints import Checkpoint
+from tests.nn.pretrained.checkpoints import Checkpoint
 from tests.serving.llamas import LlamaCheckpoint
 from tests.stacks import slow_on_gpus
 
@@ -41,7 +41,7 @@ def test_chunks_and_decoding_equal_the_formula_with_one_plan_for_each(engine, tm
     assert len(set(expected)) > 5 and tokens(generator, prompt, 20) == expected and len(plans) == 2
     for plan in plans:
         forms = [launch.kernel.form.value for launch in plan.launches]
-        assert (forms.count("fold"), forms.count("scatter")) == (2, 4) and plan.arena_bytes < 40_000
+        assert (forms.count("attention"), forms.count("scatter")) == (2, 4) and plan.arena_bytes < 40_000
 
 
 @pytest.mark.parametrize(("family", "kv_dtype"), [("gpt2", "float32"), ("llama", "float16"), ("llama", "fp8")])

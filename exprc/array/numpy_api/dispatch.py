@@ -13,9 +13,9 @@ from exprc.array.functions import expr_of
 from exprc.array.numpy_api.table import implementations, shape_depends_on_data, unsupported
 from exprc.array.protocol import is_tracing
 from exprc.errors import ArgumentError, ShapeError
-from exprc.ir.build import elementwise, indexing
-from exprc.ir.dtypes import as_dtype
-from exprc.ir.ops import OPS, promote
+from exprc.ir.builders import elementwise, indexing
+from exprc.ir.graph.dtypes import as_dtype
+from exprc.ir.graph.op_table import OPS, promote
 
 SCIPY_OPS = {"erf": "erf", "expit": "sigmoid"}
 REDUCTIONS: dict[Any, Callable[..., Any]] = {

@@ -15,9 +15,9 @@ from exprc.array.numbers import TracedNumber
 from exprc.array.numpy_api.dispatch import into
 from exprc.array.numpy_api.table import implements, shape_depends_on_data, unsupported
 from exprc.errors import ArgumentError, DTypeError, ShapeError
-from exprc.ir.build.elementwise import apply, check_fits, promote_to
-from exprc.ir.dtypes import FLOAT64, INT32, as_dtype
-from exprc.ir.ops import promote, rule_of
+from exprc.ir.builders.elementwise import apply, check_fits, promote_to
+from exprc.ir.graph.dtypes import FLOAT64, INT32, as_dtype
+from exprc.ir.graph.op_table import promote, rule_of
 
 
 def as_type(x: Any, dtype: Any) -> Expr:

@@ -12,8 +12,8 @@ from exprc.array.numpy_api.elements import holds_floats, strong
 from exprc.array.numpy_api.shapes import along, moveaxis
 from exprc.array.numpy_api.table import implements, unsupported
 from exprc.errors import ArgumentError, BoundsError, ShapeError
-from exprc.ir.build.arguments import axis_of
-from exprc.ir.build.elementwise import check_same_kind
+from exprc.ir.builders.arguments import axis_of
+from exprc.ir.builders.elementwise import check_same_kind
 
 
 @implements(np.take)

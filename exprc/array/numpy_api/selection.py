@@ -16,10 +16,10 @@ from exprc.array.numpy_api import statistics
 from exprc.array.numpy_api.shapes import moveaxis
 from exprc.array.numpy_api.table import shape_depends_on_data
 from exprc.errors import BoundsError
-from exprc.ir.build import indexing
-from exprc.ir.build.arguments import axes_of
-from exprc.ir.build.elementwise import check_same_kind
-from exprc.ir.nodes import Node, leaf_identity, signature
+from exprc.ir.builders import indexing
+from exprc.ir.builders.arguments import axes_of
+from exprc.ir.builders.elementwise import check_same_kind
+from exprc.ir.graph.nodes import Node, leaf_identity, signature
 
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "any", "all", "max", "min")
 _ALIASES = {"amax": "max", "amin": "min"}

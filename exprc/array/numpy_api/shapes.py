@@ -13,8 +13,8 @@ from exprc.array.functions import expr_of
 from exprc.array.numpy_api.elements import as_type, strong
 from exprc.array.numpy_api.table import implements, shape_depends_on_data, unsupported
 from exprc.errors import ShapeError
-from exprc.ir.build import views
-from exprc.ir.build.arguments import at_least, axes_of, axis_of, integer, integers
+from exprc.ir.builders import views
+from exprc.ir.builders.arguments import at_least, axes_of, axis_of, integer, integers
 
 implements(np.reshape)(lambda a, shape, order="C": a.reshape(shape, order=order))
 implements(np.ravel)(Expr.ravel)

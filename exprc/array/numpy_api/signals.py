@@ -15,7 +15,7 @@ from exprc.array.numpy_api.indexing import searchsorted
 from exprc.array.numpy_api.shapes import along, moveaxis
 from exprc.array.numpy_api.table import implements, unsupported
 from exprc.errors import ArgumentError, ShapeError
-from exprc.ir.build.arguments import at_least, axes_of, axis_of, integers
+from exprc.ir.builders.arguments import at_least, axes_of, axis_of, integers
 
 
 def _run(x: Expr, axis: int, start: int | None, stop: int | None = None) -> Expr:

@@ -15,10 +15,10 @@ from exprc.array.numpy_api.elements import as_type, holds_floats, inexact, stron
 from exprc.array.numpy_api.table import implements
 from exprc.array.protocol import require
 from exprc.errors import ArgumentError, EmptyError, ShapeError, ZeroWeightsError
-from exprc.ir.build import indexing
-from exprc.ir.build.arguments import axes_of
-from exprc.ir.build.elementwise import check_fits
-from exprc.ir.ops import identity
+from exprc.ir.builders import indexing
+from exprc.ir.builders.arguments import axes_of
+from exprc.ir.builders.elementwise import check_fits
+from exprc.ir.graph.op_table import identity
 
 
 def filled(a: Any, where: Any, filler: Any) -> Expr:

@@ -6,7 +6,8 @@ It raises only what a signal's handler does.
 
 import enum
 
-from exprc.codegen_cpu.builder import Function, Module, Variable
+from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
+from exprc.codegen_cpu.llvm.values import F64, I32, I64, POINTER, Value
 from exprc.codegen_cpu.runtime.pool import array_data
 from exprc.codegen_cpu.runtime.records import (
     ARENA_WORD,
@@ -22,7 +23,6 @@ from exprc.codegen_cpu.runtime.records import (
     Fields,
     Record,
 )
-from exprc.codegen_cpu.values import F64, I32, I64, POINTER, Value
 from exprc.codegen_cpu.writer import FAULT_WORD
 
 

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from exprc.codegen_cpu.builder import Module
-from exprc.codegen_cpu.llvm import Library, keep_forever
+from exprc.codegen_cpu.llvm.builder import Module
+from exprc.codegen_cpu.llvm.compiler import Library, keep_forever
 from exprc.codegen_cpu.runtime.launcher import write_launcher
 from exprc.codegen_cpu.runtime.pool import POOL, write_pool
 from exprc.codegen_cpu.runtime.records import IMPORTS

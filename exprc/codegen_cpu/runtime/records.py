@@ -6,8 +6,8 @@ import enum
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from exprc.codegen_cpu.builder import Function, Module, Variable
-from exprc.codegen_cpu.values import I64, POINTER, Operand, Value
+from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
+from exprc.codegen_cpu.llvm.values import I64, POINTER, Operand, Value
 
 
 class Record:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from exprc.codegen_spirv.profiles import Limits, Profile
+from exprc.codegen_spirv.limits.profiles import Limits, Profile
 from exprc.errors import DeviceError
 
 KINDS = ("discrete", "integrated", "virtual", "software", "other")  # in order of preference

@@ -9,27 +9,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.shader_jobs import LoadedShader, general_job, shader_job
-from exprc.aot.store import KernelStore
-from exprc.codegen_spirv.compilers import Compiler
+from exprc.codegen_spirv.compilers.selection import Compiler
 from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher, array_sizes
 from exprc.codegen_spirv.generate import generate
-from exprc.codegen_spirv.profiles import Profile
+from exprc.codegen_spirv.limits.profiles import Profile
 from exprc.config import Settings
-from exprc.engines import host
-from exprc.engines.backend import Backend, Program
+from exprc.engines import host_arrays
+from exprc.engines.backend import Backend, Executable
 from exprc.engines.gpu import hand_written
+from exprc.engines.gpu.executable import GpuExecutable
 from exprc.engines.gpu.lifetime import Guard
-from exprc.engines.gpu.memory import GpuArray, GpuPoolStats, Memory
+from exprc.engines.gpu.memory.arrays import GpuArray, GpuPoolStats, Memory
 from exprc.engines.gpu.outcomes import Outcomes
-from exprc.engines.gpu.program import GpuProgram
 from exprc.engines.gpu.runtime import Runtime
 from exprc.engines.records import Device
 from exprc.errors import ArgumentError
-from exprc.ir.dtypes import FLOAT16, DType, as_dtype
-from exprc.ir.kernel import Kernel
-from exprc.ir.plan import Buffer, Launch, Layout, Plan
-from exprc.ir.types import Shape, dense_strides
+from exprc.ir.graph.dtypes import FLOAT16, DType, as_dtype
+from exprc.ir.graph.types import Shape, dense_strides
+from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.launch import Buffer, Launch
+from exprc.ir.program import Layout, Plan
+from exprc.store.kernel_store import KernelStore
+from exprc.store.shader_jobs import LoadedShader, general_job, shader_job
 
 LARGEST_KNOWN = 1 << 18  # elements of an upload that the host keeps a copy of, to check it as indices
 
@@ -96,17 +97,17 @@ class GpuBackend(Backend):
 
     def check_writable(self, storage: GpuArray | NDArray[Any]) -> None:
         if isinstance(storage, np.ndarray):
-            host.check_writable(storage)
+            host_arrays.check_writable(storage)
 
     def distance(self, first: GpuArray, second: GpuArray) -> int | None:
         """The copies of two NumPy arrays lie apart, but they are written back to where the arrays are."""
         if first.host is None or second.host is None:
             return 0 if first is second else None
-        return host.distance(first.host, second.host)
+        return host_arrays.distance(first.host, second.host)
 
-    def load(self, plan: Plan, arguments: Sequence[Any]) -> Program:
+    def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
         with self.guard.lock:
-            return GpuProgram(self, plan, arguments).run
+            return GpuExecutable(self, plan, arguments).run
 
     def run_shader(
         self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Any, bool]], result: Any

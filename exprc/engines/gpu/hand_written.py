@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exprc.aot.shader_jobs import SourceJob
-from exprc.codegen_spirv.patches import stays_within_bindings
-from exprc.codegen_spirv.profiles import MAX_GROUPS, PUSHED_WORDS
-from exprc.engines.gpu.memory import GpuArray
+from exprc.codegen_spirv.compilers.patches import stays_within_bindings
+from exprc.codegen_spirv.limits.profiles import MAX_GROUPS, PUSHED_WORDS
+from exprc.engines.gpu.memory.arrays import GpuArray
 from exprc.engines.gpu.runtime import FAULT_SLOT, BoundDispatch
 from exprc.errors import ArgumentError, LimitError, RegistryMissError
+from exprc.store.shader_jobs import SourceJob
 
 if TYPE_CHECKING:
     from exprc.engines.gpu.backend import GpuBackend

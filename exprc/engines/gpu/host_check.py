@@ -5,9 +5,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from exprc.ir.interpreter import evaluate_all
-from exprc.ir.nodes import topological
-from exprc.ir.plan import Bound
+from exprc.ir.graph.interpreter import evaluate_all
+from exprc.ir.graph.nodes import topological
+from exprc.ir.program import Bound
 
 
 class HostCheck:

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from exprc.codegen_spirv.compilers import BUILD_FROM_SOURCE
-from exprc.codegen_spirv.profiles import Profile
+from exprc.codegen_spirv.compilers.selection import BUILD_FROM_SOURCE
+from exprc.codegen_spirv.limits.profiles import Profile
 from exprc.engines.gpu.adapters import Adapter
-from exprc.engines.gpu.pool import ALIGNMENT, Block
+from exprc.engines.gpu.memory.pool import ALIGNMENT, Block
 from exprc.engines.gpu.runtime import BoundDispatch, Bytes, FaultReport, Recorder, Runtime
 from exprc.errors import DeviceError
 

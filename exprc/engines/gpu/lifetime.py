@@ -7,9 +7,9 @@ import weakref
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
-from exprc import forks
 from exprc.engines.gpu.runtime import Runtime
 from exprc.errors import DeviceError
+from exprc.support import forks
 
 _FORKED = (
     "Vulkan cannot be used in a process that was forked after its parent had used it. "

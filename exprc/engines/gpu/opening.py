@@ -1,6 +1,6 @@
 """From `GpuEngine`'s arguments to a backend. A runtime is imported only when it is asked for."""
 
-from exprc.codegen_spirv.compilers import choose_compiler
+from exprc.codegen_spirv.compilers.selection import choose_compiler
 from exprc.config import Settings
 from exprc.engines.gpu.adapters import choose_adapter
 from exprc.engines.gpu.backend import GpuBackend

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exprc.codegen_spirv.scalars import Scalars, scalars_of
-from exprc.ir.plan import Launch, Plan
+from exprc.ir.kernel.launch import Launch
+from exprc.ir.program import Plan
 
 
 class Parameters:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.aot.shader_jobs import LoadedShader
-from exprc.codegen_spirv.profiles import Profile
+from exprc.codegen_spirv.limits.profiles import Profile
 from exprc.engines.gpu.adapters import Adapter
-from exprc.engines.gpu.pool import Block, Slab
+from exprc.engines.gpu.memory.pool import Block, Slab
 from exprc.errors import OutOfMemoryError
+from exprc.store.shader_jobs import LoadedShader
 
 Bytes: TypeAlias = NDArray[np.uint8]
 

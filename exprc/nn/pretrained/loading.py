@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from exprc import ComputeEngine
-from exprc.array.live import Live
-from exprc.diagnostics import report_memory
+from exprc.array.tensor_ref import TensorRef
 from exprc.errors import DTypeError, ExprcError, ShapeError
 from exprc.nn.kinds import dtype_of
 from exprc.nn.module import Module, listed
@@ -21,6 +20,7 @@ from exprc.nn.pretrained.gpt2 import GPT2, GPT2Config
 from exprc.nn.pretrained.llama import Llama, LlamaConfig
 from exprc.nn.pretrained.source import Source, locate
 from exprc.nn.pretrained.weights import FLOAT_TYPES, StoredWeight, stored_weights
+from exprc.support.diagnostics import report_memory
 
 _BODIES = ("transformer.", "model.")
 _LAYER = re.compile(r"(?:transformer\.h|model\.layers)\.(\d+)\.")
@@ -93,7 +93,7 @@ def _model_name(stored_name: str) -> str:
     return stored_name
 
 
-def _matched(source: Source, model: Module, stored: dict[str, StoredWeight]) -> list[tuple[Live, StoredWeight]]:
+def _matched(source: Source, model: Module, stored: dict[str, StoredWeight]) -> list[tuple[TensorRef, StoredWeight]]:
     """Each of the model's parameters with what fills it. A tied one may be stored under either of its names."""
     tensors = model._state()
     found = {id(x): (x, stored[name]) for name, x in reversed(tensors.items()) if name in stored}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from exprc.ir import operations as ir
-from exprc.ir.nodes import Node, rewrite, with_operands
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node, rewrite, with_operands
 from exprc.passes.gradients.sweep import gradients
 
 _FOR_THE_PLANNER = (ir.Mark("saved"), ir.Mark("usage"))
@@ -22,7 +22,7 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
         return with_operands(node, operands)
 
     def unmarked(node: Node, operands: tuple[Node, ...]) -> Node:
-        is_done = isinstance(node.operation, ir.Mark | ir.Custom) and node.operation not in _FOR_THE_PLANNER
+        is_done = isinstance(node.operation, ir.Mark | ir.CustomGradient) and node.operation not in _FOR_THE_PLANNER
         return operands[0] if is_done else with_operands(node, operands)
 
     return rewrite(rewrite(roots, expanded), unmarked)

@@ -2,11 +2,11 @@
 
 from collections.abc import Container, Iterator, Sequence
 
-from exprc.ir import operations as ir
-from exprc.ir.build.elementwise import cast, promote_to
-from exprc.ir.build.views import broadcast_to
-from exprc.ir.dtypes import BOOL
-from exprc.ir.nodes import Node, topological, with_operands
+from exprc.ir.builders.elementwise import cast, promote_to
+from exprc.ir.builders.views import broadcast_to
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.dtypes import BOOL
+from exprc.ir.graph.nodes import Node, topological, with_operands
 from exprc.passes.gradients.saving import saved
 from exprc.passes.gradients.shares import Flow
 from exprc.passes.gradients.usage import Usage, union
@@ -31,7 +31,7 @@ def custom_flows(node: Node, gradient: Node, usage: Usage) -> Iterator[Flow]:
             usages = [multiples[x] for x in each.operands if x in multiples]
             multiples[each] = union([*usages, *(usage.everywhere(node.shape).only(x) for x in numbers)])
             new[each] = multiples[each].masked(new[each]) if len(each.operands) == 2 else new[each]
-    if node.operation == ir.Custom(only_moves=True):
+    if node.operation == ir.CustomGradient(only_moves=True):
         multiples = _moved_usages(node, order, inputs, formulas, usage)
     for operand, formula in zip(inputs, formulas, strict=True):
         yield Flow(operand, new.get(formula, formula), multiples.get(formula) or usage.everywhere(operand.shape))
@@ -51,7 +51,7 @@ def _is_multiple(node: Node, multiples: Container[Node]) -> bool:
             return all(given)
         case "where":
             return any(given[1:]) and all(
-                x in multiples or isinstance(x.operation, ir.Parameter) for x in node.operands[1:]
+                x in multiples or isinstance(x.operation, ir.Scalar) for x in node.operands[1:]
             )
     return False
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from exprc.ir import operations as ir
-from exprc.ir.build.elementwise import apply, parameter, promote_to
-from exprc.ir.dtypes import BOOL
-from exprc.ir.nodes import Node
-from exprc.passes.axes import Names
+from exprc.ir.builders.elementwise import apply, promote_to, scalar
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.dtypes import BOOL
+from exprc.ir.graph.nodes import Node
+from exprc.passes.fusion.axis_names import Names
 from exprc.passes.gradients.shares import Flow
 from exprc.passes.gradients.usage import Usage
 
@@ -58,7 +58,7 @@ def _gradients(node: Node, gradient: Node, usage: Usage, result: Node, operands:
     if not isinstance(node.operation, ir.Elementwise):
         return [gradient]
     op = node.operation.op
-    given = [promote_to(x, dtype.arithmetic) for x, dtype in zip(operands, node.step.operand_dtypes, strict=True)]
+    given = [promote_to(x, dtype.arithmetic) for x, dtype in zip(operands, node.typed.operand_dtypes, strict=True)]
     if op.name == "multiply":  # the gradient stays a product, which a weighted scan is recognised by
         given = [*map(usage.masked, given)]
     values = (promote_to(x, node.dtype.arithmetic) for x in (gradient, result))
@@ -71,7 +71,7 @@ def _usages(node: Node, usage: Usage, operands: Sequence[Node], names: Mapping[N
     if name == "where":
         return [usage, *usage.branches(operands[0], names[node.operands[0]])]
     if name in _EXTREMES:
-        shares = _gradients(node, parameter(1.0), usage.everywhere(node.shape), node, operands)
+        shares = _gradients(node, scalar(1.0), usage.everywhere(node.shape), node, operands)
         return [usage.only(share, names[node]) if share else usage for share in shares]
     if name == "multiply":
         pairs = zip(node.operands[::-1], operands[::-1], operands, strict=True)

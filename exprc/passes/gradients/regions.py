@@ -11,15 +11,15 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from exprc.ir import operations as ir
-from exprc.ir.build.elementwise import apply, cast, parameter, promote_to
-from exprc.ir.build.makers import full, indices
-from exprc.ir.build.reductions import extreme
-from exprc.ir.build.views import broadcast_to, pad, rearrange, reshape, take_run
-from exprc.ir.dtypes import BOOL, INT32, INT64
-from exprc.ir.nodes import Node, make
-from exprc.ir.types import Shape
-from exprc.passes.axes import Names
+from exprc.ir.builders.creation import full, indices
+from exprc.ir.builders.elementwise import apply, cast, promote_to, scalar
+from exprc.ir.builders.reductions import extreme
+from exprc.ir.builders.views import broadcast_to, pad, rearrange, reshape, take_run
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.dtypes import BOOL, INT32, INT64
+from exprc.ir.graph.nodes import Node, make
+from exprc.ir.graph.types import Shape
+from exprc.passes.fusion.axis_names import Names
 from exprc.passes.gradients.saving import saved
 
 _STORED = ir.Mark("usage")
@@ -63,7 +63,7 @@ class Region:
         """Bools that broadcast to the shape."""
         rank = len(self.shape)
         terms = [_laid_out(self._array(each), each.axes, range(-rank, 0)) for each in self.conditions]
-        return _joined("logical_and", terms) if terms else parameter(True)
+        return _joined("logical_and", terms) if terms else scalar(True)
 
     def stored(self) -> Region:
         if self.is_stored:
@@ -105,7 +105,7 @@ class Region:
             array, spanned = self._conjunction(touched)
             kept = tuple([k for k in spanned if k not in axes])
             if 0 in array.shape:
-                return Condition(full([self.shape[k] for k in kept], parameter(False), BOOL), kept)
+                return Condition(full([self.shape[k] for k in kept], scalar(False), BOOL), kept)
             lines = extreme("maximum", array, [n for n, k in enumerate(spanned) if k in axes], False)
             return Condition(saved(lines), kept)  # so that a product can mask its operand as it reads it
 
@@ -190,12 +190,12 @@ class Region:
         def in_source(k: int) -> int:
             return k + rank - len(shape) if k < gathered.start else k
 
-        array, spanned = self._conjunction(touched) if touched else (parameter(True), ())
+        array, spanned = self._conjunction(touched) if touched else (scalar(True), ())
         before, after = [k for k in spanned if k < gathered.start], [k for k in spanned if k >= gathered.stop]
         window = [*before, *gathered, *after]
         votes = broadcast_to(cast(_laid_out(array, spanned, window), INT32), [self.shape[k] for k in window])
         axes = (*map(in_source, before), *range(axis - len(shape), axis + len(places) - len(shape)), *after)
-        nowhere = full([shape[k] for k in axes], parameter(0), INT32)
+        nowhere = full([shape[k] for k in axes], scalar(0), INT32)
         scatter = ir.Scatter((ir.Gather(len(before), gather.in_range),), accumulate=True)
         counts = make(scatter, nowhere, votes, *places)
         moved = [Condition(each.holds, tuple(map(in_source, each.axes))) for each in others]
@@ -270,15 +270,15 @@ def _placed(flags: Node, shape: Sequence[int], runs: Sequence[range | None]) -> 
     """At these places along each axis of an array that is false elsewhere. Padding takes no kernel of its own."""
     if all(run is None or run.step == 1 for run in runs):
         widths = [(0, 0) if run is None else (run.start, n - run.stop) for run, n in zip(runs, shape, strict=True)]
-        return pad(flags, widths, parameter(False))
+        return pad(flags, widths, scalar(False))
     parts = tuple([None if run is None else (run.start, run.step, len(run)) for run in runs])
-    return make(ir.Scatter((ir.Slice(parts),)), full(shape, parameter(False), BOOL), flags)
+    return make(ir.Scatter((ir.Slice(parts),)), full(shape, scalar(False), BOOL), flags)
 
 
 def _is_among(places: range, length: int) -> Node:
     dtype = INT32 if length < 2**31 else INT64
     rising = places if places.step > 0 else places[::-1]
-    start, stop, step = (cast(parameter(x), dtype) for x in (rising.start, min(rising.stop, length), rising.step))
+    start, stop, step = (cast(scalar(x), dtype) for x in (rising.start, min(rising.stop, length), rising.step))
     place = promote_to(indices(length), dtype)
     tests = [apply("greater_equal", place, start), apply("less", place, stop)]
     if rising.step > 1:

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from exprc.ir import operations as ir
-from exprc.ir.build import indexing
-from exprc.ir.build.elementwise import apply, cast, parameter, promote_to
-from exprc.ir.build.makers import full, indices
-from exprc.ir.build.reductions import accumulate, matmul
-from exprc.ir.build.scans import scan, shifted_resets
-from exprc.ir.build.views import broadcast_to, expand_dims, rearrange, reshape, swapaxes
-from exprc.ir.dtypes import BOOL, INT32, INT64
-from exprc.ir.nodes import Node
-from exprc.passes.axes import Names
+from exprc.ir.builders import indexing
+from exprc.ir.builders.creation import full, indices
+from exprc.ir.builders.elementwise import apply, cast, promote_to, scalar
+from exprc.ir.builders.reductions import accumulate, matmul
+from exprc.ir.builders.scans import scan, shifted_resets
+from exprc.ir.builders.views import broadcast_to, expand_dims, rearrange, reshape, swapaxes
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.dtypes import BOOL, INT32, INT64
+from exprc.ir.graph.nodes import Node
+from exprc.passes.fusion.axis_names import Names
 from exprc.passes.gradients.saving import Forward, saved
 from exprc.passes.gradients.shares import Flow
 from exprc.passes.gradients.usage import Usage
@@ -121,10 +121,10 @@ def scatter_flows(node: Node, gradient: Node, usage: Usage) -> Iterator[Flow]:
     view = window
     for _ in subscript.path:
         written, view = written.beneath(view), view.operands[0]
-    yield Flow(base, indexing.write(gradient, subscript, parameter(0)), usage.without(written))
+    yield Flow(base, indexing.write(gradient, subscript, scalar(0)), usage.without(written))
     if places:  # where an index repeats, only the last value is written
         turns = reshape(indices(math.prod(value.shape)), value.shape)
-        last = indexing.read(indexing.write(full(base.shape, parameter(0), INT64), subscript, turns), subscript)
+        last = indexing.read(indexing.write(full(base.shape, scalar(0), INT64), subscript, turns), subscript)
         is_last = apply("equal", last, turns)
         window, of_value = apply("where", is_last, window, 0.0), of_value.only(is_last)
     yield Flow(value, window, of_value)

@@ -2,9 +2,9 @@
 
 from collections.abc import Generator, Sequence
 
-from exprc.ir import operations as ir
-from exprc.ir.nodes import Node, make, recurse, with_operands
-from exprc.passes.axes import Names
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node, make, recurse, with_operands
+from exprc.passes.fusion.axis_names import Names
 
 
 def saved(node: Node) -> Node:
@@ -34,7 +34,7 @@ class Forward:
                 continue
             self._accumulated.add(node)
             self._origins[node] = node
-            if isinstance(operation, ir.Mark | ir.Custom) and node.operands[0] in self._origins:
+            if isinstance(operation, ir.Mark | ir.CustomGradient) and node.operands[0] in self._origins:
                 self._origins[node] = self._origins[node.operands[0]]
             elif isinstance(operation, ir.View) and not reorders(node):
                 self._origins[node] = self._origins[sources[0]]
@@ -51,7 +51,7 @@ class Forward:
     def _visit(self, node: Node) -> Generator[Node, Node, Node]:
         if node not in self._accumulated:
             return node
-        if self._origins[node] is node or isinstance(node.operation, ir.Custom):
+        if self._origins[node] is node or isinstance(node.operation, ir.CustomGradient):
             return self._keep(node)
         operands = []
         for operand in node.operands:

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from exprc.ir import operations as ir
-from exprc.ir.build.elementwise import apply, parameter, promote_to
-from exprc.ir.build.makers import full
-from exprc.ir.build.views import rearrange
-from exprc.ir.nodes import Node, make
+from exprc.ir.builders.creation import full
+from exprc.ir.builders.elementwise import apply, promote_to, scalar
+from exprc.ir.builders.views import rearrange
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node, make
 from exprc.passes.gradients.usage import Usage
 
 
@@ -36,7 +36,7 @@ def added(terms: Sequence[Node]) -> Node:
 
 
 def zeros_like(node: Node) -> Node:
-    return full(node.shape, parameter(0), node.dtype.arithmetic)
+    return full(node.shape, scalar(0), node.dtype.arithmetic)
 
 
 def beneath(view: Node, shares: Sequence[Share]) -> list[Share]:

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from exprc.errors import ArgumentError, InternalError
-from exprc.ir import operations as ir
-from exprc.ir.build.elementwise import parameter, promote_to
-from exprc.ir.build.makers import full
-from exprc.ir.build.reductions import accumulate
-from exprc.ir.build.views import broadcast_to, expand_dims, take_run
-from exprc.ir.nodes import Node, make, topological
-from exprc.passes.axes import name_axes
+from exprc.ir.builders.creation import full
+from exprc.ir.builders.elementwise import promote_to, scalar
+from exprc.ir.builders.reductions import accumulate
+from exprc.ir.builders.views import broadcast_to, expand_dims, take_run
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node, make, topological
+from exprc.passes.fusion.axis_names import name_axes
+from exprc.passes.gradients.attention import Attention, written_out
 from exprc.passes.gradients.custom import custom_flows
-from exprc.passes.gradients.folds import Attention, written_out
 from exprc.passes.gradients.pointwise import pointwise_flows
 from exprc.passes.gradients.rules import product_flows, reduction_flow, scan_flows, scatter_flows
 from exprc.passes.gradients.saving import Forward
@@ -22,7 +22,7 @@ from exprc.passes.gradients.usage import Usage, union
 
 def gradients(output: Node, variables: Sequence[Node]) -> dict[Node, Node]:
     """Of one number. Gradients are float32 or wider until a result is stored."""
-    seed = full(output.shape, parameter(1), output.dtype.arithmetic)
+    seed = full(output.shape, scalar(1), output.dtype.arithmetic)
     found = _Sweep(output, variables).run(seed, Usage.of_output(output.shape))
     return {x: promote_to(found[x][0] if x in found else zeros_like(x), x.dtype) for x in variables}
 
@@ -30,7 +30,7 @@ def gradients(output: Node, variables: Sequence[Node]) -> dict[Node, Node]:
 def _differentiable_operands(node: Node) -> Sequence[Node]:
     if node.dtype.kind != "f" or node.operation == ir.Mark("constant"):
         return ()
-    return _custom_inputs(node) if isinstance(node.operation, ir.Custom) else node.operands
+    return _custom_inputs(node) if isinstance(node.operation, ir.CustomGradient) else node.operands
 
 
 def _custom_inputs(node: Node) -> Sequence[Node]:
@@ -46,7 +46,7 @@ class _Sweep:
         for node in self.order:
             if not self.active.isdisjoint(_differentiable_operands(node)):
                 self.active.add(node)
-            if isinstance(node.operation, ir.Custom) and node.operands[0] in self.active:
+            if isinstance(node.operation, ir.CustomGradient) and node.operands[0] in self.active:
                 self._check_captures(node)
         self.shares: dict[Node, list[Share]] = defaultdict(list)
         self.usages: dict[Node, list[Usage]] = defaultdict(list)
@@ -120,11 +120,11 @@ class _Sweep:
                     start += count
             case ir.Reduce():
                 yield reduction_flow(node, gradient, usage, self.forward, self.names)
-            case ir.Contract():
+            case ir.Matmul():
                 yield from product_flows(operands, [*map(again, operands)], gradient, usage)
-            case ir.Fold("average"):
+            case ir.Attention("average"):
                 yield from Attention(node, gradient, usage, self.forward, self.active, self.names).flows()
-            case ir.Fold():
+            case ir.Attention():
                 marked = [make(ir.Mark("variable"), operand) for operand in operands]
                 reached = _Sweep(written_out(node.operation, *marked), marked).run(gradient, usage)
                 for variable, (share, usages) in reached.items():
@@ -133,7 +133,7 @@ class _Sweep:
                 yield from scan_flows(node, [*map(again, operands)], gradient, usage)
             case ir.Scatter():
                 yield from scatter_flows(node, gradient, usage)
-            case ir.Custom():
+            case ir.CustomGradient():
                 yield from custom_flows(node, gradient, usage)
             case other:
                 raise InternalError("unknown-operation", f"no gradient for {other}.")

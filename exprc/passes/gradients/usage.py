@@ -13,10 +13,10 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from exprc.ir.build.elementwise import apply
-from exprc.ir.nodes import Node
-from exprc.ir.types import Shape
-from exprc.passes.axes import Names
+from exprc.ir.builders.elementwise import apply
+from exprc.ir.graph.nodes import Node
+from exprc.ir.graph.types import Shape
+from exprc.passes.fusion.axis_names import Names
 from exprc.passes.gradients import boxes
 from exprc.passes.gradients.regions import Region, either
 

@@ -14,12 +14,12 @@ from exprc.array.expr import Expr
 from exprc.array.protocol import Indices
 from exprc.engines.records import Device
 from exprc.errors import ExprcError
-from exprc.ir import operations as ir
-from exprc.ir.nodes import Node
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node
 from exprc.tracing.frames import Line
 from exprc.tracing.pending.launching import Launch
 from exprc.tracing.pending.memory import Memory
-from exprc.tracing.replaying.recording import Step
+from exprc.tracing.replay.recording import Step
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -70,7 +70,7 @@ def show_to_scan(tracer: Tracer, requirements: Sequence[Requirement]) -> None:
 
     That is a test of all, or of those that the host cannot test when given NumPy arrays, and after a failure of each.
     """
-    computed = [x for x in requirements if not (x.indices and x.indices.node.step.is_input)]
+    computed = [x for x in requirements if not (x.indices and x.indices.node.typed.is_input)]
     for tested in filter(None, [requirements, computed, *([x] for x in requirements)]):
         _test_of(tracer, tested).look()
 
@@ -123,7 +123,7 @@ def _are_among(
 
 def _planned(node: Node) -> Sequence[Node]:
     """The operands that are sure to be in the plan. A backward pass keeps only what it needs."""
-    return () if isinstance(node.operation, ir.Gradient | ir.Custom | ir.OnGrid) else node.operands
+    return () if isinstance(node.operation, ir.Gradient | ir.CustomGradient | ir.OnGrid) else node.operands
 
 
 def _wholly_read(node: Node) -> Sequence[Node]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from exprc.array import mutation
 from exprc.array.expr import Expr
 from exprc.engines.tensor import Tensor
-from exprc.ir.nodes import Node
+from exprc.ir.graph.nodes import Node
 from exprc.tracing.pending.operands import lifted
 from exprc.tracing.values import Lazy
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 from exprc.array.constants import Varying
 from exprc.array.numbers import TracedNumber
 from exprc.array.protocol import Indices
-from exprc.engines import foreign
-from exprc.engines.backend import Program
+from exprc.engines.backend import Executable
 from exprc.engines.records import Device
 from exprc.engines.report import report
 from exprc.engines.runner import Runner, runner_of, storages
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError
-from exprc.ir.nodes import Node, signature
-from exprc.passes.checks import trusting
+from exprc.interop import foreign
+from exprc.ir.graph.nodes import Node, signature
+from exprc.passes.memory.checks import trusting
 from exprc.tracing.pending.memory import Memory
-from exprc.tracing.replaying.recording import FAILING, Recording, Risk, Step
+from exprc.tracing.replay.recording import FAILING, Recording, Risk, Step
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -41,9 +41,9 @@ class Launch:
         description, leaves = signature([*self._roots, *(memory.leaf for memory in written)])
         # Literals become constants of a plan only if that will be replayed. Otherwise a new one must not plan again.
         self._is_for_replay = keeps_literals = is_last and tracer.recording is not None
-        self._leaves = [x for x in leaves if x.step.is_input or isinstance(x, Varying) or not keeps_literals]
+        self._leaves = [x for x in leaves if x.typed.is_input or isinstance(x, Varying) or not keeps_literals]
         literals = [
-            repr(x.value) if keeps_literals and not (x.step.is_input or isinstance(x, Varying)) else "" for x in leaves
+            repr(x.value) if keeps_literals and not (x.typed.is_input or isinstance(x, Varying)) else "" for x in leaves
         ]
         self._values = [_argument(leaf) for leaf in self._leaves]
         places = {id(value): number for number, value in enumerate(self._values)}
@@ -92,7 +92,7 @@ class Launch:
             self._record(self._tracer.recording, program, arguments, sources, names, risk)
         return new
 
-    def _launch(self) -> tuple[Program, list[Any], list[Any]]:
+    def _launch(self) -> tuple[Executable, list[Any], list[Any]]:
         """Gives the program, its arguments and the new arrays."""
         program, arguments, result = self.runner.launch(
             self._key, self._roots, self._leaves, self._values, self._destinations, self._is_for_replay
@@ -102,7 +102,7 @@ class Launch:
     def _record(
         self,
         recording: Recording,
-        program: Program,
+        program: Executable,
         arguments: list[Any],
         sources: list[str],
         names: Sequence[str],
@@ -164,12 +164,12 @@ def _source(recording: Recording, leaf: Node) -> str:
     if not isinstance(leaf, Varying):
         return recording.constant(leaf.value)
     name = recording.name(leaf.value)
-    if leaf.step.is_input or type(leaf.value._value) in (int, float):
+    if leaf.typed.is_input or type(leaf.value._value) in (int, float):
         return name
     return f"{'float' if leaf.dtype.kind == 'f' else 'int'}({name})"
 
 
-def _converting(runner: Runner, program: Program, written: list[int]) -> Callable[..., Any]:
+def _converting(runner: Runner, program: Executable, written: list[int]) -> Callable[..., Any]:
     """The program, for arrays that the device must first copy or convert."""
 
     def run(*values: Any) -> Any:
@@ -186,7 +186,7 @@ def is_chunked(node: Node) -> bool:
 
 
 def as_dask_arrays(tracer: Tracer, roots: Sequence[Node], written: Sequence[Memory]) -> list[Any]:
-    from exprc.chunked.arrays import chunked_results
+    from exprc.interop.dask.arrays import chunked_results
 
     if any(is_chunked(memory.expr._node) for memory in written):
         raise ArgumentError(

@@ -14,9 +14,9 @@ import numpy as np
 
 from exprc.array import mutation
 from exprc.array.expr import Expr
-from exprc.ir import operations as ir
-from exprc.ir.build import views
-from exprc.ir.nodes import Node
+from exprc.ir.builders import views
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node
 from exprc.tracing.values import MISSING, mapped, real
 
 _LENGTH = 4  # of a tiny array's axes. A second difference leaves two

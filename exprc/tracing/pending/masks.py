@@ -11,7 +11,7 @@ import numpy as np
 
 from exprc.array.expr import Expr, Partial
 from exprc.errors import ExprcError
-from exprc.ir.nodes import Node
+from exprc.ir.graph.nodes import Node
 from exprc.tracing import costs
 from exprc.tracing.pending.launching import Launch
 from exprc.tracing.values import Lazy

@@ -12,10 +12,11 @@ import numpy as np
 from exprc.array.constants import Varying
 from exprc.array.expr import Expr
 from exprc.array.mutation import Array
-from exprc.engines import foreign, host
+from exprc.engines import host_arrays
 from exprc.engines.tensor import Tensor
-from exprc.ir.build.elementwise import input_step
-from exprc.ir.nodes import Node, topological
+from exprc.interop import foreign
+from exprc.ir.builders.elementwise import typed_input
+from exprc.ir.graph.nodes import Node, topological
 
 
 class Outdated(Exception):
@@ -36,7 +37,7 @@ class Memory:
 
 
 def _leaf(data: Any) -> Node:
-    return Varying(input_step(data.shape, data.dtype), (), data)
+    return Varying(typed_input(data.shape, data.dtype), (), data)
 
 
 def storage_of(data: Any) -> Any:
@@ -46,7 +47,7 @@ def storage_of(data: Any) -> Any:
 def overlap(first: Any, second: Any) -> bool:
     a, b = storage_of(first), storage_of(second)
     are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
-    return a is b or (are_arrays and np.may_share_memory(a, b) and host.shares_memory(a, b))
+    return a is b or (are_arrays and np.may_share_memory(a, b) and host_arrays.shares_memory(a, b))
 
 
 class Memories:
@@ -81,7 +82,7 @@ class Memories:
         self.write_counts[id(memory.owner)] += 1
         if memory not in self.written:
             if isinstance(storage := storage_of(memory.data), np.ndarray):
-                host.check_writable(storage)
+                host_arrays.check_writable(storage)
             self.written.append(memory)
             for other in self._by_owner.values():
                 other.is_outdated |= other is not memory and overlap(memory.data, other.data)
@@ -100,7 +101,7 @@ def copy_leaves(roots: Iterable[Node], only: set[int] | None) -> bool:
     """
     copies: dict[int, Any] = {}
     for node in topological(roots):
-        is_exposed = type(node) is Varying and node.step.is_input and not foreign.is_chunked(node.value)
+        is_exposed = type(node) is Varying and node.typed.is_input and not foreign.is_chunked(node.value)
         if is_exposed and (only is None or id(node.value) in only):
             if id(data := node.value) not in copies:
                 copies[id(data)] = data, data.__deepcopy__({})

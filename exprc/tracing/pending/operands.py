@@ -9,11 +9,11 @@ import numpy as np
 
 from exprc.array import mutation
 from exprc.array.expr import Expr
-from exprc.array.live import Live
 from exprc.array.numbers import TracedNumber, revealed
-from exprc.engines import foreign
+from exprc.array.tensor_ref import TensorRef
 from exprc.engines.tensor import Tensor
-from exprc.ir.nodes import Node, rewrite, signature, with_operands
+from exprc.interop import foreign
+from exprc.ir.graph.nodes import Node, rewrite, signature, with_operands
 from exprc.tracing.pending.memory import Outdated
 from exprc.tracing.values import Constant, Lazy, LongList, is_array, is_plain, mapped, settled
 
@@ -112,7 +112,7 @@ def lifted(tracer: Tracer, array: Any) -> Any:
         if memory is not None and memory.is_outdated:
             raise Outdated
         return array._expr
-    if issubclass(kind, Live):
+    if issubclass(kind, TensorRef):
         return array
     if issubclass(kind, Expr):
         return _captured(tracer, array)
@@ -131,7 +131,7 @@ def lifted(tracer: Tracer, array: Any) -> Any:
 
 
 def _leaves_of(expr: Expr) -> list[Any]:
-    return [leaf.value for leaf in signature([expr._node])[1] if leaf.step.is_input]
+    return [leaf.value for leaf in signature([expr._node])[1] if leaf.typed.is_input]
 
 
 def _captured(tracer: Tracer, expr: Expr) -> Expr:
@@ -141,6 +141,6 @@ def _captured(tracer: Tracer, expr: Expr) -> Expr:
     current = {id(array): lifted(tracer, array)._node for array in arrays}
 
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        return current[id(node.value)] if node.step.is_input else with_operands(node, operands)
+        return current[id(node.value)] if node.typed.is_input else with_operands(node, operands)
 
     return Expr(rewrite([expr._node], replace)[0])

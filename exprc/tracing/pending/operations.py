@@ -15,14 +15,15 @@ from exprc.array import constants, mutation
 from exprc.array.differentiating import is_differentiating
 from exprc.array.expr import Expr, Partial
 from exprc.array.numpy_api import dispatch
-from exprc.array.numpy_api.makers import MAKERS
+from exprc.array.numpy_api.creation import MAKERS
 from exprc.array.numpy_api.table import unsupported
-from exprc.engines import foreign
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ExprcError
+from exprc.interop import foreign
 from exprc.tracing import costs
 from exprc.tracing.failures import LACKING
-from exprc.tracing.pending import host, layouts, libraries, masks, purity, unseen
+from exprc.tracing.host_calls import host_steps, libraries, purity, unseen
+from exprc.tracing.pending import layouts, masks
 from exprc.tracing.pending.checks import Requirement
 from exprc.tracing.pending.memory import Outdated
 from exprc.tracing.pending.operands import Operands, lifted
@@ -78,7 +79,7 @@ def apply(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs:
         result, refusal = _Attempt(tracer, function, operands, is_dsl=False).run()
         if result is not MISSING:
             return result
-    result = host.call(tracer, function, operands, refusal)
+    result = host_steps.call(tracer, function, operands, refusal)
     return unseen.call_on_host(tracer, function, args, kwargs, refusal) if result is MISSING else result
 
 

@@ -11,10 +11,10 @@ from exprc.array import mutation
 from exprc.array.differentiating import open_marks, with_history
 from exprc.array.expr import Expr
 from exprc.engines.tensor import Tensor
-from exprc.ir.build.grid import fit, widened_shape
-from exprc.ir.nodes import Node
+from exprc.ir.builders.grid import fit, widened_shape
+from exprc.ir.graph.nodes import Node
 from exprc.tracing.pending import launching, layouts
-from exprc.tracing.replaying.recording import Step
+from exprc.tracing.replay.recording import Step
 from exprc.tracing.values import Lazy, leaves, mapped
 
 if TYPE_CHECKING:

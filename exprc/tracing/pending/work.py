@@ -12,7 +12,7 @@ from exprc.array.differentiating import open_marks, with_history, without_value
 from exprc.array.expr import Expr
 from exprc.engines.tensor import Tensor
 from exprc.errors import ExprcError
-from exprc.ir.nodes import Node
+from exprc.ir.graph.nodes import Node
 from exprc.tracing import costs
 from exprc.tracing.frames import traceback_at
 from exprc.tracing.pending import checks, launching, masks, outputs
@@ -221,7 +221,7 @@ class Work:
         roots = [*nodes_of(staying), *(marks or ())]
         changing = None if is_exposed else {id(memory.leaf.value) for memory in written}
         for memory in written if roots else ():  # the leaf that a write goes to must stay the real array
-            memory.leaf = constants.Varying(memory.leaf.step, (), memory.leaf.value)
+            memory.leaf = constants.Varying(memory.leaf.typed, (), memory.leaf.value)
         if copy_leaves(roots, changing):
             tracer.stop_recording("it writes to an array that a pending formula reads")
 

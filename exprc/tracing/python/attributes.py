@@ -13,9 +13,10 @@ from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.engines.tensor import Tensor
 from exprc.tracing.effects import Space
+from exprc.tracing.host_calls import libraries, purity, unseen
 from exprc.tracing.own import instance_dict, slot_value
-from exprc.tracing.pending import libraries, operations, purity, unseen
-from exprc.tracing.replaying.recording import attribute_of
+from exprc.tracing.pending import operations
+from exprc.tracing.replay.recording import attribute_of
 from exprc.tracing.values import (
     MISSING,
     BoundMethod,

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.differentiating import is_differentiating
-from exprc.tracing.pending import libraries, operations
+from exprc.tracing.host_calls import libraries
+from exprc.tracing.pending import operations
 from exprc.tracing.python import containers, iteration, operators
 from exprc.tracing.python.models import Model, models
 from exprc.tracing.syntax.compiling import make_function

@@ -14,7 +14,8 @@ import numpy as np
 from exprc.array.protocol import Role, active, roles
 from exprc.errors import ExprcError
 from exprc.tracing.frames import is_standard
-from exprc.tracing.pending import operations, purity, unseen
+from exprc.tracing.host_calls import purity, unseen
+from exprc.tracing.pending import operations
 from exprc.tracing.python import attributes, builtins, containers, hooks, iterators, models, reflection  # noqa: F401  (two only register models)
 from exprc.tracing.syntax.twins import twin_of
 from exprc.tracing.values import MISSING, BoundMethod, Constant, Method, is_heap_type, is_plain, real, settled
@@ -36,8 +37,8 @@ _SEEN_LIBRARY = purity.names(
 _BACK_END = tuple(
     f"exprc.{name}"
     for name in purity.names(
-        "aot chunked codegen config diagnostics engines errors ir. passes tracing. dsl.computing dsl.gradcheck "
-        "array.expr array.functions array.numpy_api"
+        "store interop codegen config support.diagnostics engines errors ir. passes tracing. dsl.computing "
+        "dsl.gradcheck array.expr array.functions array.numpy_api"
     )
 )
 _ON_HOST = ("numpy", "scipy", "math", "cmath", "builtins")  # whose callables take a tensor for a NumPy array

@@ -15,9 +15,10 @@ import numpy as np
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.tracing.effects import WHOLE, Space
-from exprc.tracing.pending import libraries, operations, purity, unseen
+from exprc.tracing.host_calls import libraries, purity, unseen
+from exprc.tracing.pending import operations
 from exprc.tracing.python import attributes
-from exprc.tracing.replaying.tape import numbers_in, with_values
+from exprc.tracing.replay.tape import numbers_in, with_values
 from exprc.tracing.values import MISSING, Lazy, is_heap_type, is_plain, real, settled
 
 if TYPE_CHECKING:

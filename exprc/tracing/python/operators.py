@@ -11,7 +11,8 @@ import numpy as np
 
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
-from exprc.tracing.pending import operations, unseen
+from exprc.tracing.host_calls import unseen
+from exprc.tracing.pending import operations
 from exprc.tracing.python import attributes, containers, iteration
 from exprc.tracing.values import MISSING, Lazy, is_heap_type, is_plain, real, settled, type_name
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from exprc import forks
+from exprc.support import forks
 from exprc.tracing.syntax.compiling import compile_function, function_definition
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)

@@ -4,7 +4,7 @@ import inspect
 from types import CodeType, ModuleType
 from typing import Any
 
-from exprc.caches import BoundedCache
+from exprc.support.caches import BoundedCache
 from exprc.tracing.syntax.compiling import compile_function
 from exprc.tracing.syntax.expressions import Unsupported
 from exprc.tracing.syntax.source import Source, find_source

@@ -63,7 +63,7 @@ PAIRS = {
 @pytest.mark.parametrize("width", [2, 50])
 def test_tables_of_pairs_in_strips_and_unrolled(engine, monkeypatch, name, width):
     for constant, value in (("SMALLEST_TABLE", 100), ("OUTER", 1), ("LARGEST_STORED", 10_000), ("STRIP", 9000)):
-        monkeypatch.setattr(f"exprc.passes.pairs.{constant}", value)
+        monkeypatch.setattr(f"exprc.passes.rewrites.pairwise_tables.{constant}", value)
     monkeypatch.setattr("exprc.passes.driver.SMALLEST_REWRITTEN", 1)
 
     def function(a, b):

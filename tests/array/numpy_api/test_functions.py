@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from exprc import BoundsError, CpuEngine, ExprcError, ShapeError, jit
 from exprc.array.numpy_api.table import implementations
 from tests.helpers import assert_agrees, assert_same, floats
-from tests.ir.test_ops import is_subnormal, operands_for
+from tests.ir.graph.test_ops import is_subnormal, operands_for
 from tests.stacks import flushes_subnormals
 
 GAPS = np.where(floats(4, 6, seed=2) > 0.4, np.nan, floats(4, 6, seed=3))

@@ -10,8 +10,8 @@ import pytest
 
 import exprc
 from exprc import BoundsError, Out, Shader, Spec, Tensor, dsl, nn, register_kernel
-from exprc.engines import kernels
 from exprc.engines.gpu.outcomes import Outcome
+from exprc.engines.primitives import table
 from tests.helpers import assert_equal, refused, whole
 
 X = whole(4)
@@ -134,7 +134,7 @@ def test_a_failed_weight_is_not_saved(gpu, tmp_path):
 
 
 def test_a_hand_written_shader_passes_the_error_on(gpu, monkeypatch):
-    monkeypatch.setattr(kernels, "_registered", dict(kernels._registered))
+    monkeypatch.setattr(table, "_registered", dict(table._registered))
 
     @register_kernel("copied")
     def copied(source: Tensor):

@@ -3,9 +3,9 @@
 import pytest
 
 from exprc import Device, DeviceError, GpuEngine
-from exprc.codegen_spirv import glslang
-from exprc.codegen_spirv.compilers import COMPILERS
-from exprc.codegen_spirv.profiles import Limits, Profile
+from exprc.codegen_spirv.compilers import glslang
+from exprc.codegen_spirv.compilers.selection import COMPILERS
+from exprc.codegen_spirv.limits.profiles import Limits, Profile
 from exprc.engines.gpu import kompute
 from exprc.engines.gpu.adapters import Adapter, choose_adapter
 from tests.helpers import refused, run_python

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from exprc import forks
-from exprc.aot.shader_jobs import LoadedShader
-from exprc.aot.store import MAX_KERNELS
-from exprc.caches import BoundedCache
-from exprc.codegen_spirv.profiles import PUSHED_WORDS
+from exprc.codegen_spirv.limits.profiles import PUSHED_WORDS
 from exprc.engines.gpu.adapters import Adapter
 from exprc.engines.gpu.vulkan.api import NULL, array, create, ffi, lib, out, strings, struct, vk
 from exprc.engines.gpu.vulkan.features import enabled_features
 from exprc.engines.gpu.vulkan.instance import Instance, compute_family
 from exprc.errors import InternalError
+from exprc.store.kernel_store import MAX_KERNELS
+from exprc.store.shader_jobs import LoadedShader
+from exprc.support import forks
+from exprc.support.caches import BoundedCache
 
 _REQUIRE_FULL_SUBGROUPS = 2  # a VkPipelineShaderStageCreateFlagBits that the `vulkan` package lacks
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from exprc.codegen_spirv import cooperative
-from exprc.codegen_spirv.profiles import FLOAT64_SHARED_BYTES, MatrixShape, Profile
+from exprc.codegen_spirv.limits.profiles import FLOAT64_SHARED_BYTES, MatrixShape, Profile
+from exprc.codegen_spirv.matmul import cooperative
 from exprc.engines.gpu.vulkan.api import NULL, array, check, ffi, lib, names, out, struct, vk
 
 PORTABILITY = "VK_KHR_portability_subset"  # a device that offers it needs it enabled

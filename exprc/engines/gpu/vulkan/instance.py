@@ -4,13 +4,13 @@ import functools
 import sys
 from typing import Any
 
-from exprc.codegen_spirv.profiles import Limits
-from exprc.diagnostics import say
+from exprc.codegen_spirv.limits.profiles import Limits
 from exprc.engines.gpu.adapters import GET_A_DRIVER, Adapter
 from exprc.engines.gpu.lifetime import Guard
 from exprc.engines.gpu.vulkan.api import NULL, array, check, ffi, lib, listed, names, out, strings, struct, text, vk
 from exprc.engines.gpu.vulkan.features import read_profile
 from exprc.errors import DeviceError
+from exprc.support.diagnostics import say
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 DEBUG_UTILS = "VK_EXT_debug_utils"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from exprc.engines.gpu.hazards import Footprint, empty_footprint
-from exprc.engines.gpu.pool import ALIGNMENT, Block, Pool
+from exprc.engines.gpu.memory.pool import ALIGNMENT, Block, Pool
 from exprc.engines.gpu.runtime import BoundDispatch, Bytes, FaultReport, Recorder, Runtime
 from exprc.engines.gpu.vulkan.api import NULL, array, check, create, ffi, lib, struct, vk
 from exprc.engines.gpu.vulkan.device import VulkanDevice

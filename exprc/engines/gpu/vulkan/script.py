@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from exprc.engines.gpu.hazards import Footprint, place_barriers
-from exprc.engines.gpu.pool import Block
+from exprc.engines.gpu.memory.pool import Block
 from exprc.engines.gpu.runtime import FAULT_SLOT, BoundDispatch
 from exprc.engines.gpu.vulkan.api import NULL, array, ffi, lib, struct, vk
 from exprc.engines.gpu.vulkan.device import VulkanDevice

@@ -1,0 +1,1 @@
+"""This package writes LLVM IR as text, and compiles it to object code."""

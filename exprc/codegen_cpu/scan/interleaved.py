@@ -1,0 +1,45 @@
+"""The scan form for a few lines whose elements alternate in memory, such as a walk's coordinates.
+
+Lanes would be mostly idle across the lines, and gathered along them. So one task adds an element at a time.
+"""
+
+from dataclasses import dataclass
+
+from exprc.codegen_cpu.accumulators import two_sum
+from exprc.codegen_cpu.llvm.builder import Variable
+from exprc.codegen_cpu.llvm.values import Value, smaller
+from exprc.codegen_cpu.scan.strips import GROUP
+from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.spelling import register_type
+from exprc.codegen_cpu.writer import Axis, KernelWriter
+from exprc.ir.kernel.scan import scan_parts
+
+
+@dataclass(frozen=True)
+class SerialScanVariant:
+    lines: int
+
+    def write(self, writer: KernelWriter) -> None:
+        function, kernel, parts = writer.function, writer.kernel, scan_parts(writer.kernel)
+        launch, across, steps = Scope.of_launch(writer), Axis(writer, "vector"), Axis(writer, "steps")
+        type = register_type(kernel.body[parts.number].dtype)
+        lines = [across.moved(launch.offsets, kernel.addresses, steps.length.like(n)) for n in range(self.lines)]
+        totals = [Variable(launch.at(line).get(parts.operands["start"].value)) for line in lines]
+        recents = [Variable(function.constant(type, 0)) for _ in lines]
+        swept = [address for address in kernel.addresses if kernel.swept[address]]
+
+        def advance(step: Value) -> None:
+            for line, total, recent in zip(lines, totals, recents, strict=True):
+                scope = launch.at(steps.moved(line, swept, step))
+                if resets := parts.operands.get("resets"):
+                    for part in (total, recent):
+                        part.value = scope.get(resets.value).select(function.constant(type, 0), part.value)
+                recent.value += scope.get(parts.operands["terms"].value)
+                scope.values[parts.number] = total.value + recent.value
+                scope.store(kernel.stores)
+
+        with function.count(0, steps.length, GROUP, carry=[*totals, *recents]) as first:
+            with function.count(first, smaller(first + GROUP, steps.length), carry=[*totals, *recents]) as done:
+                advance(steps.length - 1 - done if parts.reverse else done)
+            for total, recent in zip(totals, recents, strict=True) if type.kind == "f" else ():
+                total.value, recent.value = two_sum(total.value, recent.value)

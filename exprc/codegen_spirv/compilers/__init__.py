@@ -1,0 +1,1 @@
+"""The shader compilers turn GLSL into SPIR-V."""

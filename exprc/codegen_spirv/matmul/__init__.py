@@ -1,0 +1,1 @@
+"""This package schedules the matmul form and writes its GLSL."""

@@ -1,0 +1,1 @@
+"""The CPU engine runs plans as threaded machine code."""

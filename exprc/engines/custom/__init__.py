@@ -1,0 +1,1 @@
+"""Other packages add engines through the classes in here."""

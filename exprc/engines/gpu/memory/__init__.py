@@ -1,0 +1,1 @@
+"""This package manages the memory of a GPU engine."""

@@ -1,0 +1,1 @@
+"""This package lets exprc work on the arrays of other libraries."""

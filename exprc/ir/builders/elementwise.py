@@ -1,0 +1,146 @@
+"""Leaves, and the ops that work element by element."""
+
+import functools
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from exprc.errors import ArgumentError, DTypeError, ScalarOverflowError
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.dtypes import BOOL, FLOAT8, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, numpy_stand_in
+from exprc.ir.graph.nodes import Node, TypedOperation, make, type_operation
+from exprc.ir.graph.op_table import COMPARISONS
+from exprc.ir.graph.types import Shape
+
+Operand: TypeAlias = Node | float
+
+_FLOAT, _INT, _LARGE_INT = (type_operation(ir.Scalar(dtype, True)) for dtype in (FLOAT64, INT64, UINT64))
+_BOOL = type_operation(ir.Scalar(BOOL, False))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def typed_input(shape: Shape, dtype: Any) -> TypedOperation:
+    return type_operation(ir.Input(shape, as_dtype(dtype)))
+
+
+def scalar(value: Any) -> Node:
+    """A run-time scalar. A Python number takes the other operand's type, and a NumPy scalar keeps its own."""
+    if isinstance(value, np.generic):
+        dtype = as_dtype(value.dtype)
+        return Node(type_operation(ir.Scalar(dtype, False)), (), float(value) if dtype.kind == "f" else int(value))
+    if isinstance(value, float):
+        return Node(_FLOAT, (), float(value))
+    if not isinstance(value, int):
+        raise DTypeError("not-a-number", f"expected a real number, not {type(value).__name__}.")
+    if not -(2**63) <= value < 2**64:
+        raise ScalarOverflowError("scalar-overflow", "a Python integer does not fit in 64 bits. Write it as a float.")
+    return Node(_BOOL if isinstance(value, bool) else _INT if value < 2**63 else _LARGE_INT, (), int(value))
+
+
+def apply(name: str, *operands: Operand) -> Node:
+    nodes = [x if isinstance(x, Node) else scalar(_within_64_bits(name, x, operands)) for x in operands]
+    result = make(ir.ELEMENTWISE[name], *nodes)
+    for node, dtype in zip(nodes, result.typed.operand_dtypes, strict=True):
+        check_fits(node, dtype)
+    if name in COMPARISONS and (dtype := result.typed.operand_dtypes[0]).is_narrow:
+        return make(result.operation, *(_as_stored(x, dtype) if x.type.weak and not x.ndim else x for x in nodes))
+    return result
+
+
+def _as_stored(number: Node, dtype: DType) -> Node:
+    """So that `x == 0.1` finds the elements that were set to 0.1. What float8 would saturate stays beyond its range."""
+    if dtype is not FLOAT8:
+        return cast(number, dtype)
+    is_beyond = apply("greater", apply("absolute", promote_to(number, FLOAT32)), 448.0)
+    return apply("where", is_beyond, promote_to(number, dtype), cast(number, dtype))
+
+
+def _within_64_bits(name: str, number: float, operands: tuple[Operand, ...]) -> float:
+    """NumPy takes a huge Python integer wherever a float can stand in for it."""
+    if not isinstance(number, int) or -(2**63) <= number < 2**64:
+        return number
+    if name == "divide" or any(isinstance(x, Node) and x.dtype.kind == "f" for x in operands):
+        return float(number) if number.bit_length() < 1024 else number
+    return (math.inf if number > 0 else -math.inf) if name in COMPARISONS else number
+
+
+def check_fits(node: Node, dtype: DType) -> None:
+    """Refuse, as NumPy does, a Python integer that `dtype` cannot hold."""
+    if type(node.value) is int and node.type.weak and dtype.is_integer:
+        least, greatest = dtype.limits
+        if not least <= node.value <= greatest:
+            raise ScalarOverflowError(
+                "scalar-overflow",
+                f"the Python integer {node.value} does not fit {dtype}. Widen the array with astype.",
+            )
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    """`astype`: the value is rounded to `dtype`, even where that is only a storage type."""
+    exact = node.dtype is dtype and (dtype.arithmetic is dtype or node.typed.is_input)
+    return node if exact and not node.type.weak else make(ir.Cast(dtype, True), node)
+
+
+def promote_to(node: Node, dtype: DType) -> Node:
+    """An implicit conversion, which keeps the precision that arithmetic has."""
+    return node if node.dtype is dtype and not node.type.weak else make(ir.Cast(dtype, False), node)
+
+
+def check_same_kind(source: Node, dtype: DType) -> None:
+    """NumPy's rule for writing a result into an existing array."""
+    weak_integer = source.type.weak and source.dtype.is_integer and dtype is not BOOL
+    check_fits(source, dtype)
+    if not (weak_integer or np.can_cast(numpy_stand_in(source.dtype), numpy_stand_in(dtype), "same_kind")):
+        raise DTypeError(
+            "dtype-conflict", f"cannot write a {source.dtype} result into {dtype}. Convert it with astype first."
+        )
+
+
+def power(base: Operand, exponent: Operand) -> Node:
+    """A small literal exponent becomes multiplications or a root. It is the one value that may shape the code."""
+    general = apply("power", base, exponent)
+    if isinstance(exponent, Node) or not isinstance(base, Node):
+        return general
+    if exponent < 0 and general.dtype.is_integer:
+        raise ArgumentError("negative-power", "integers have no negative powers. Convert the base to a float.")
+    x = base if general.type.weak else promote_to(base, general.dtype)
+    if x.dtype is not general.dtype:
+        x = apply("multiply", x, 1.0)
+    match float(exponent):
+        case 1:
+            return apply("positive", x)
+        case 2:
+            return apply("square", x)
+        case 3:
+            return apply("multiply", apply("square", x), x)
+        case 0.5:
+            return apply("sqrt", x)
+        case -1:
+            return apply("reciprocal", x)
+        case 1.5 | -0.5 | -1.5:
+            size = apply("where", apply("equal", x, -math.inf), math.inf, apply("add", x, 0.0))  # as `pow` sees them
+            root = apply("sqrt" if exponent > 0 else "rsqrt", size)
+            return root if exponent == -0.5 else apply("multiply" if exponent > 0 else "divide", root, size)
+    return general
+
+
+def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
+    if x.dtype.is_integer:  # NumPy lets a Python integer bound lie outside the type
+        least, greatest = x.dtype.limits
+        low = max(low, least) if type(low) is int else low
+        high = min(high, greatest) if type(high) is int else high
+    # Ties go to the second operand, so `x` keeps the sign of a zero.
+    floored = x if low is None else apply("maximum", low, x)
+    return floored if high is None else apply("minimum", high, floored)
+
+
+def round_to_even(x: Node, decimals: int = 0) -> Node:
+    """By NumPy's method: scale, round to a whole number, and scale back."""
+    if x.dtype.is_integer and decimals >= 0:
+        return x
+    if decimals == 0:
+        return apply("rint", x)
+    there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
+    scale = 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
+    return promote_to(apply(back, apply("rint", apply(there, x, scale)), scale), x.dtype)

@@ -1,0 +1,91 @@
+"""NumPy's reductions and matrix product, over the IR's `Reduce` and `Contract`."""
+
+import math
+from typing import Any
+
+from exprc.errors import ShapeError
+from exprc.ir.builders.arguments import axes_of, axis_of
+from exprc.ir.builders.creation import indices
+from exprc.ir.builders.elementwise import apply, cast, promote_to
+from exprc.ir.builders.grid import resolve_grid
+from exprc.ir.builders.views import expand_dims, on_axis, rearrange, reshape
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from exprc.ir.graph.nodes import Node, make
+from exprc.ir.graph.op_table import OPS, promote
+
+
+def _axes(node: Node, axis: Any) -> tuple[int, ...]:
+    return tuple(range(node.ndim)) if axis is None else tuple(sorted(axes_of(axis, node.ndim)))
+
+
+def _fold(op: str, node: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
+    if node.dtype is BOOL:  # or and and are the greatest and least of bytes
+        as_bytes = "maximum" if op in ("add", "maximum") else "minimum"
+        return cast(_fold(as_bytes, cast(node, UINT8), axes, keepdims), BOOL)
+    folded = make(ir.Reduce(OPS[op], axes), node)
+    return expand_dims(folded, axes) if keepdims else folded
+
+
+def total_dtype(dtype: DType) -> DType:
+    """Sums and products of whole numbers widen to 64 bits, as in NumPy."""
+    return dtype if dtype.kind == "f" else dtype.widest
+
+
+def accumulate(op: str, node: Node, axis: Any, keepdims: bool, dtype: DType | None = None) -> Node:
+    """A sum (`op` is add) or a product (multiply)."""
+    dtype = dtype or total_dtype(node.dtype)
+    return _fold(op, promote_to(resolve_grid(node), dtype), _axes(node, axis), keepdims)
+
+
+def extreme(op: str, node: Node, axis: Any, keepdims: bool) -> Node:
+    """The maximum or minimum."""
+    node, axes = resolve_grid(node), _axes(node, axis)
+    if any(node.shape[k] == 0 for k in axes):
+        raise ShapeError("empty-reduction", f"there is no {op} of nothing: shape {node.shape}, axis {axis}.")
+    return _fold(op, node, axes, keepdims)
+
+
+def place_of_extreme(op: str, node: Node, axis: Any, keepdims: bool, counter: DType = INT64) -> Node:
+    """The first index of the maximum or minimum, or of a NaN. The dtype `counter` must hold the length."""
+    if axis is None:
+        place = place_of_extreme(op, reshape(node, -1), 0, False, counter)
+        return rearrange(place, [None] * node.ndim) if keepdims else place
+    node, along = resolve_grid(node), axis_of(axis, node.ndim)
+    found = apply("logical_or", apply("equal", node, extreme(op, node, along, True)), apply("isnan", node))
+    counts = promote_to(indices(node.shape[along]), counter)
+    places = on_axis(counts, along, node.ndim)
+    return promote_to(_fold("minimum", apply("where", found, places, node.shape[along]), (along,), keepdims), INT64)
+
+
+def mean(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof: float = 0) -> Node:
+    node = resolve_grid(node)
+    dtype = dtype or (node.dtype if node.dtype.kind == "f" else FLOAT64)
+    count = math.prod(node.shape[k] for k in _axes(node, axis))
+    total = accumulate("add", node, axis, keepdims, dtype)
+    return promote_to(apply("divide", total, float(max(count - ddof, 0))), dtype)
+
+
+def variance(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof: float = 0) -> Node:
+    """In two passes, which stays accurate far from zero."""
+    deviation = apply("subtract", resolve_grid(node), mean(node, axis, True, dtype))
+    return mean(apply("square", deviation), axis, keepdims, dtype, ddof)
+
+
+def matmul(left: Node, right: Node) -> Node:
+    left, right = resolve_grid(left), resolve_grid(right)
+    if not (left.ndim and right.ndim):
+        raise ShapeError("shape-conflict", f"cannot multiply matrices {left.shape} and {right.shape}. Use * to scale.")
+    dtype = promote([left.type, right.type])
+    # Narrow integers wrap to the same bits from int32, and a sum of ones in float32 never returns to zero.
+    working = FLOAT32 if dtype is BOOL else INT32 if dtype.is_integer and dtype.size < 4 else dtype
+    product = make(
+        ir.Matmul(),
+        promote_to(expand_dims(left, 0) if left.ndim == 1 else left, working),
+        promote_to(expand_dims(right, 1) if right.ndim == 1 else right, working),
+    )
+    added = {product.ndim - 2} if left.ndim == 1 else set()
+    added |= {product.ndim - 1} if right.ndim == 1 else set()
+    if added:
+        product = rearrange(product, [axis for axis in range(product.ndim) if axis not in added])
+    return promote_to(product, dtype)

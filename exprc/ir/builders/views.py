@@ -1,0 +1,133 @@
+"""Views, and the joins and pads that are index arithmetic too."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from exprc.errors import ShapeError
+from exprc.ir.builders.arguments import at_least, axes_of, axis_of, integers, shape_of
+from exprc.ir.builders.elementwise import cast, check_fits, promote_to, scalar
+from exprc.ir.builders.grid import resolve_grid
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.nodes import Node, make, type_operation
+from exprc.ir.graph.op_table import promote
+from exprc.ir.graph.types import Shape
+
+# A fused join tests every piece for every element. Past this many, writing each piece to its place is less work.
+MAX_FUSED_PIECES = 8
+
+
+def rearrange(node: Node, axes: Sequence[int | None]) -> Node:
+    return make(ir.Rearrange(tuple(axes)), resolve_grid(node))
+
+
+def transpose(node: Node, axes: Any = None) -> Node:
+    order = tuple(reversed(range(node.ndim))) if axes is None else axes_of(axes, node.ndim)
+    if len(order) != node.ndim:
+        raise ShapeError("bad-axis", f"transpose needs all {node.ndim} axes, and got {order}.")
+    return rearrange(node, order)
+
+
+def swapaxes(node: Node, first: Any, second: Any) -> Node:
+    order = list(range(node.ndim))
+    one, other = axis_of(first, node.ndim), axis_of(second, node.ndim)
+    order[one], order[other] = other, one
+    return rearrange(node, order)
+
+
+def expand_dims(node: Node, axes: Any) -> Node:
+    rank = node.ndim + len(integers(axes, "an axis"))
+    new, old = axes_of(axes, rank), iter(range(node.ndim))
+    return rearrange(node, [None if axis in new else next(old) for axis in range(rank)])
+
+
+def squeeze(node: Node, axes: Any = None) -> Node:
+    node = resolve_grid(node)
+    ones = [axis for axis, length in enumerate(node.shape) if length == 1]
+    dropped = ones if axes is None else axes_of(axes, node.ndim)
+    if not set(dropped) <= set(ones):
+        raise ShapeError("bad-axis", f"cannot squeeze axes {axes} of {node.shape}: their length is not 1.")
+    return rearrange(node, [axis for axis in range(node.ndim) if axis not in dropped])
+
+
+def reshape(node: Node, lengths: Any) -> Node:
+    node, shape = resolve_grid(node), integers(lengths, "a length")
+    given = math.prod(length for length in shape if length != -1)
+    if shape.count(-1) == 1 and given > 0 and math.prod(node.shape) % given == 0:
+        shape = tuple([math.prod(node.shape) // given if length == -1 else length for length in shape])
+    if any(length < 0 for length in shape):
+        raise ShapeError("bad-reshape", f"cannot reshape {node.shape} to {shape}.")
+    return make(ir.Reshape(shape), node)
+
+
+def broadcast_to(node: Node, lengths: Any) -> Node:
+    return make(ir.Broadcast(shape_of(lengths)), resolve_grid(node))
+
+
+def take_run(node: Node, axis: int, start: int, count: int) -> Node:
+    """`count` places along `axis` from `start`, which the caller knows to be in range."""
+    return make(_run(node.ndim, axis, start, count), resolve_grid(node))
+
+
+def _run(rank: int, axis: int, start: int, count: int) -> ir.Slice:
+    return ir.Slice(tuple([(start if count else 0, 1, count) if k == axis else None for k in range(rank)]))
+
+
+def on_axis(vector: Node, axis: int, rank: int) -> Node:
+    return rearrange(vector, [0 if each == axis else None for each in range(rank)])
+
+
+def concat(pieces: Sequence[Node], axis: Any = 0) -> Node:
+    if not pieces:
+        raise ShapeError("nothing-to-join", "there must be at least one array to join.")
+    if axis is None:
+        return concat([reshape(piece, -1) for piece in pieces])
+    dtype = promote([piece.type for piece in pieces])
+    pieces = [promote_to(resolve_grid(piece), dtype) for piece in pieces]
+    along = axis_of(axis, pieces[0].ndim)
+    step = type_operation(ir.Concat(along), *[piece.type for piece in pieces])
+    if len(pieces) <= MAX_FUSED_PIECES:
+        return Node(step, tuple(pieces))
+    return written_in_pieces(pieces, along)
+
+
+def written_in_pieces(pieces: Sequence[Node], axis: int) -> Node:
+    """Their join, as writes into an array."""
+    shape = _with(pieces[0].shape, axis, sum(piece.shape[axis] for piece in pieces))
+    joined, start = make(ir.Mark("unset"), broadcast_to(cast(scalar(0), pieces[0].dtype), shape)), 0
+    for piece in pieces:
+        joined = make(ir.Scatter((_run(piece.ndim, axis, start, piece.shape[axis]),)), joined, piece)
+        start += piece.shape[axis]
+    return joined
+
+
+def stack(pieces: Sequence[Node], axis: Any = 0) -> Node:
+    return concat([expand_dims(piece, axis) for piece in pieces], axis)
+
+
+def pad_widths(widths: Any, shape: Shape) -> list[tuple[int, ...]]:
+    """Before and after, for each axis."""
+    try:
+        pairs = np.broadcast_to(np.array(widths), (len(shape), 2)).tolist()
+    except ValueError:
+        raise ShapeError("bad-pad", f"pad widths {widths} are not (before, after) pairs for {shape}.") from None
+    return [tuple([at_least(0, width, "a pad width") for width in pair]) for pair in pairs]
+
+
+def pad(node: Node, widths: Any, value: Node) -> Node:
+    node = resolve_grid(node)
+    if value.ndim:
+        raise ShapeError("bad-pad", f"the value to pad with must be one number, not shape {value.shape}.")
+    check_fits(value, node.dtype)
+    filler = cast(value, node.dtype)
+    for axis, (before, after) in enumerate(pad_widths(widths, node.shape)):
+        if before or after:
+            sides = [broadcast_to(filler, _with(node.shape, axis, width)) for width in (before, after)]
+            node = concat([sides[0], node, sides[1]], axis)
+    return node
+
+
+def _with(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])

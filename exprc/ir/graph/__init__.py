@@ -1,0 +1,1 @@
+"""A graph says what to compute, as nodes over whole arrays."""

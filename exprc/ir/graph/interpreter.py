@@ -1,0 +1,134 @@
+"""What each node means, in NumPy: the oracle of the tests, and never a fallback.
+
+It also finds the op behind a NaN, and works out a traced function's constants.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exprc.errors import InternalError
+from exprc.ir.graph import operations as ir
+from exprc.ir.graph.dtypes import BFLOAT16, FLOAT8, DType
+from exprc.ir.graph.nodes import Node, topological
+from exprc.ir.graph.op_table import identity
+
+Array = NDArray[Any]
+
+
+def interpret(roots: Sequence[Node], leaves: dict[Node, Any] | None = None) -> list[Array]:
+    """The roots' values. Leaves give their own unless `leaves` has them. 2-D views must have been settled."""
+    values = dict(evaluate_all(roots, leaves or {}))
+    with np.errstate(all="ignore"):
+        return [convert(values[root], root.dtype) for root in roots]
+
+
+def evaluate_all(roots: Sequence[Node], leaves: dict[Node, Any]) -> Iterator[tuple[Node, Array]]:
+    values: dict[Node, Array] = {}
+    for node in topological(roots):
+        with np.errstate(all="ignore"):
+            if node.value is None:
+                value = evaluate(node, [values[operand] for operand in node.operands])
+            else:
+                value = leaves.get(node, node.value)
+            values[node] = np.asarray(value, node.dtype.arithmetic.numpy)
+        yield node, values[node]
+
+
+def evaluate(node: Node, operands: list[Array]) -> Any:
+    match node.operation:
+        case ir.Iota(length):
+            return np.arange(length)
+        case ir.Elementwise(op):
+            dtypes = node.typed.operand_dtypes
+            return op.meaning(*(convert(x, dtype.arithmetic) for x, dtype in zip(operands, dtypes, strict=True)))
+        case ir.Cast(dtype, rounds):
+            return convert(operands[0], dtype if rounds else dtype.arithmetic)
+        case ir.Concat(axis):
+            return np.concatenate(operands, axis)
+        case ir.Reduce(op, axes):
+            return op.meaning.reduce(operands[0], axes, initial=identity(op.name, node.dtype.arithmetic))  # type: ignore[attr-defined]
+        case ir.Matmul():
+            return operands[0] @ operands[1]
+        case ir.Attention(part):
+            return _fold(part, *operands)
+        case ir.Scan(reverse, roles):
+            return _scan(reverse, **dict(zip(roles, np.broadcast_arrays(*operands), strict=True)))
+        case ir.Scatter(path, accumulate):
+            base, value, *indices = operands
+            places = np.arange(base.size).reshape(base.shape)
+            for view in path:
+                places = _view(view, places, indices)
+            updated = base.flatten()
+            (np.add.at if accumulate else np.put)(updated, places.ravel(), value.ravel())
+            return updated.reshape(base.shape)
+        case ir.Copy() | ir.WithGrid() | ir.Mark():
+            return operands[0]
+    return _view(node.operation, operands[0], operands[1:])
+
+
+def _fold(part: str, scores: Array, values: Array | None = None, factors: Any = 1) -> Any:
+    peak = scores.max(-1)
+    weights = np.exp(scores if part == "expectation" else scores - peak[..., None])
+    if values is None:
+        return {"peak": peak, "mass": weights.sum(-1), "log_mass": np.log(weights.sum(-1))}[part]
+    terms = np.where(scores[..., None] == -np.inf, 0, (weights * factors)[..., None] * values[..., None, :, :])
+    return terms.sum(-2) / (weights.sum(-1)[..., None] if part == "average" else 1)
+
+
+def _scan(reverse: bool, terms: Array, start: Array, resets: Array | None = None, weights: Array | None = None) -> Any:
+    sums, state = np.empty(terms.shape, terms.dtype), None
+    for step in range(terms.shape[-1])[:: -1 if reverse else 1]:
+        state = start[..., step] if state is None else state
+        state = sums[..., step] = (state if resets is None else np.where(resets[..., step], 0, state)) + terms[
+            ..., step
+        ]
+    return sums if weights is None else (sums * weights).sum(-2)
+
+
+def _view(view: ir.Operation, source: Array, indices: Sequence[Array]) -> Any:
+    match view:
+        case ir.Rearrange(axes):
+            kept = [axis for axis in axes if axis is not None]
+            moved = source.transpose(kept + [axis for axis in range(source.ndim) if axis not in kept])
+            return moved.reshape([1 if axis is None else source.shape[axis] for axis in axes])
+        case ir.Slice(parts):
+            for axis, part in reversed(list(enumerate(parts))):
+                if part is not None:
+                    source = source.take(
+                        part if isinstance(part, int) else part[0] + part[1] * np.arange(part[2]), axis
+                    )
+            return source
+        case ir.Reshape(shape):
+            return source.reshape(shape)
+        case ir.Broadcast(shape):
+            return np.broadcast_to(source, shape)
+        case ir.Gather(axis):
+            key: Any = (*[slice(None)] * axis, *indices)
+            return source[key]
+    raise InternalError("unknown-operation", f"cannot interpret {view}.")
+
+
+def convert(x: Array, dtype: DType) -> Array:
+    """`astype`, with our choice where C leaves it undefined: floats saturate, and NaN becomes 0."""
+    if dtype in (BFLOAT16, FLOAT8):
+        limited = np.clip(x.astype(np.float64), -448, 448) if dtype is FLOAT8 else x
+        return _rounded_to_odd(limited).astype(dtype.numpy)
+    if x.dtype.kind != "f" or not dtype.is_integer:
+        return x.astype(dtype.numpy)
+    least, greatest = (np.array(limit, dtype.numpy) for limit in dtype.limits)
+    below, above = x <= float(least), x >= float(int(greatest) + 1)
+    inside = np.where(below | above | np.isnan(x), 0, x).astype(dtype.numpy)
+    return np.where(below, least, np.where(above, greatest, inside))
+
+
+def _rounded_to_odd(x: Array) -> Array:
+    """A float32 that rounds to a narrow type as `x` itself would. `ml_dtypes` rounds a float64 twice."""
+    near = np.asarray(x, np.float32)
+    if x.itemsize < 4 or x.dtype == np.float32:
+        return near
+    x = x.astype(np.longdouble)
+    towards_zero = np.where(np.abs(near) > np.abs(x), np.nextafter(near, np.float32(0)), near)
+    return np.asarray(towards_zero.view(np.uint32) | (np.abs(towards_zero) < np.abs(x))).view(np.float32)

@@ -1,0 +1,166 @@
+"""Graph nodes, and the walks over them.
+
+A node is a `TypedOperation` and operands. Steps are checked once and interned, so building a node costs a lookup,
+and the steps of a graph in walk order are its signature.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from exprc.errors import LimitError
+from exprc.ir.graph.dtypes import DType
+from exprc.ir.graph.inference import infer
+from exprc.ir.graph.operations import Input, Operation
+from exprc.ir.graph.types import Shape, TensorType
+
+MAX_NODES = 100_000
+
+Key = TypeVar("Key", bound=Hashable)
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class TypedOperation:
+    """An operation, checked against the types of its operands."""
+
+    operation: Operation
+    type: TensorType
+    operand_dtypes: tuple[DType, ...]
+    is_input: bool
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def type_operation(operation: Operation, *operands: TensorType) -> TypedOperation:
+    return TypedOperation(operation, *infer(operation, operands), isinstance(operation, Input))
+
+
+class Node:
+    """Immutable, and equal only to itself. A leaf's `value` is its array, tensor or number; plans keep no node."""
+
+    __slots__ = ("operands", "typed", "value")
+
+    def __init__(self, typed: TypedOperation, operands: tuple[Node, ...], value: Any = None) -> None:
+        self.typed = typed
+        self.operands = operands
+        self.value = value
+
+    @property
+    def operation(self) -> Operation:
+        return self.typed.operation
+
+    @property
+    def type(self) -> TensorType:
+        return self.typed.type
+
+    @property
+    def shape(self) -> Shape:
+        return self.typed.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.typed.type.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.typed.type.dtype
+
+
+def make(operation: Operation, *operands: Node) -> Node:
+    return Node(type_operation(operation, *[operand.typed.type for operand in operands]), operands)
+
+
+def signature(roots: Sequence[Node]) -> tuple[list[Any], list[Node]]:
+    """A description that is equal for graphs that differ only in their leaves' values, and those leaves.
+
+    Inputs that hold the same array count as one. This runs on every `compute`, so it is kept bare.
+    """
+    description: list[Any] = []
+    leaves = []
+    seen: dict[object, int] = {}
+    stack = list(roots)
+    while stack:
+        node = stack.pop()
+        identity = id(node.value) if node.typed.is_input else node
+        if identity in seen:
+            description.append(seen[identity])
+        else:
+            seen[identity] = len(description)
+            description.append(node.typed)
+            if node.value is None:
+                stack += node.operands
+            else:
+                leaves.append(node)
+    return description, leaves
+
+
+def leaf_identity(leaf: Node) -> object:
+    """What `signature` tells leaves apart by."""
+    return id(leaf.value) if leaf.typed.is_input else leaf
+
+
+def topological(roots: Iterable[Node], without: Iterable[Node] = ()) -> list[Node]:
+    """Every node that the roots reach, operands first, and the nodes of earlier roots before later ones.
+
+    The walk does not enter or list those in `without`.
+    """
+    order: list[Node] = []
+    seen = set(without)
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(root.operands))]
+        while stack:
+            node, remaining = stack[-1]
+            for operand in remaining:
+                if operand not in seen:
+                    seen.add(operand)
+                    stack.append((operand, iter(operand.operands)))
+                    break
+            else:
+                order.append(node)
+                stack.pop()
+    return order
+
+
+def use_counts(order: Iterable[Node], roots: Iterable[Node] = ()) -> Counter[Node]:
+    """How often each node is an operand or a root."""
+    return Counter([*roots, *[operand for node in order for operand in node.operands]])
+
+
+def rewrite(roots: Sequence[Node], replace: Callable[[Node, tuple[Node, ...]], Node]) -> list[Node]:
+    """Rebuild a graph from its leaves up. `replace` gets each old node and its new operands."""
+    new: dict[Node, Node] = {}
+    for node in topological(roots):
+        new[node] = replace(node, tuple([new[operand] for operand in node.operands]))
+    return [new[root] for root in roots]
+
+
+def with_operands(node: Node, operands: tuple[Node, ...]) -> Node:
+    return node if operands == node.operands else make(node.operation, *operands)
+
+
+def recurse(visit: Callable[[Key], Generator[Key, Result, Result]], start: Key, memo: dict[Key, Result]) -> Result:
+    """Memoised recursion that leaves Python's stack alone: `visit` yields a key to get the result for it."""
+    stack = [] if start in memo else [(start, visit(start))]
+    result: Any = None
+    while stack:
+        try:
+            wanted = stack[-1][1].send(result)
+        except StopIteration as finished:
+            result = memo[stack.pop()[0]] = finished.value
+            continue
+        result = memo.get(wanted)
+        if result is None:
+            stack.append((wanted, visit(wanted)))
+    return memo[start]
+
+
+def check_size(nodes: int) -> None:
+    if nodes > MAX_NODES:
+        raise LimitError("node-limit", f"the expression has over {MAX_NODES:,} nodes. Compute a part of it first.")

@@ -1,0 +1,230 @@
+"""The kinds of node. An operation says what a node does to its operands, and holds no data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from exprc.ir.graph.dtypes import DType
+from exprc.ir.graph.op_table import OPS, Op
+from exprc.ir.graph.record import Record
+from exprc.ir.graph.types import Grid, Shape
+
+
+class Input(Record):
+    shape: Shape
+    dtype: DType
+
+
+class Scalar(Record):
+    """A scalar whose value arrives at launch."""
+
+    dtype: DType
+    weak: bool
+
+
+class Iota(Record):
+    """The numbers from 0 to `length` - 1."""
+
+    length: int
+    weak: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise:
+    """One for each op, in `ELEMENTWISE`."""
+
+    op: Op
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _elementwise, (self.op.name,)
+
+
+ELEMENTWISE = {name: Elementwise(op) for name, op in OPS.items()}
+
+
+def _elementwise(name: str) -> Elementwise:
+    return ELEMENTWISE[name]
+
+
+class Cast(Record):
+    """Converts. Only a cast that `rounds` narrows a value to a storage type such as float16."""
+
+    dtype: DType
+    rounds: bool
+
+
+class Rearrange(Record):
+    """Axis k is the operand's axis `axes[k]`, or a new one of length 1. Axes left out have length 1."""
+
+    axes: tuple[int | None, ...]
+
+    def inverse(self, rank: int) -> tuple[int | None, ...]:
+        """The axes that lead back to an operand of this rank."""
+        return tuple([self.axes.index(axis) if axis in self.axes else None for axis in range(rank)])
+
+
+class Slice(Record):
+    """For each axis: None keeps all of it, an integer picks one place, and (start, step, count) takes a run."""
+
+    parts: tuple[tuple[int, int, int] | int | None, ...]
+
+
+class Reshape(Record):
+    shape: Shape
+
+
+class Broadcast(Record):
+    shape: Shape
+
+
+class Concat(Record):
+    axis: int
+
+
+class Gather(Record):
+    """Operands: a source, then one array of indices for each of its axes from `axis` on."""
+
+    axis: int
+    in_range: bool = False  # whatever the data, so that no plan need check the indices
+
+
+class Reduce(Record):
+    """Removes `axes` by folding with add, multiply, maximum or minimum."""
+
+    op: Op
+    axes: tuple[int, ...]
+
+
+class Matmul(Record):
+    """(…, M, K) times (…, K, N), with the leading axes broadcast."""
+
+
+class Attention(Record):
+    """Along the last axis of some scores, (…, M, N), with weights exp(score - peak).
+
+    The `part` is "peak", their maximum; "mass", the weights' sum; or "average", which is the weights times a second
+    operand, (…, N, D), over the mass. There, a score of -inf leaves its row of that operand out.
+
+    Gradients use two more: "log_mass" is the logarithm of the mass, and "expectation" is exp(scores), times a
+    third operand if there is one, times the second.
+    """
+
+    part: str
+
+    @property
+    def is_per_row(self) -> bool:
+        return self.part in ("peak", "mass", "log_mass")
+
+
+class Scan(Record):
+    """Running sums along the last axis. `roles` names the operands, which broadcast together and have one rank:
+
+    "terms"; "start", the sums before the first step; perhaps "resets", where a sum is dropped before the step's term
+    is added; and perhaps "weights". With those, the sums are a state that is never stored: the result is their
+    product with the weights, summed over the axis before the last.
+    """
+
+    reverse: bool  # from the last step to the first
+    roles: tuple[str, ...]
+
+    @property
+    def is_weighted(self) -> bool:
+        return "weights" in self.roles
+
+
+class Scatter(Record):
+    """A new version of the first operand, with the second written (or added) through the views in `path`.
+
+    Only the last view may be a gather. Its indices are the remaining operands, and it writes in their order.
+    """
+
+    path: tuple[Rearrange | Slice | Reshape | Gather, ...]
+    accumulate: bool = False
+
+
+class Copy(Record):
+    """Its operand, in memory of its own. The planner adds these where a write would spoil a read."""
+
+
+class Mark(Record):
+    """Its operand's value, in a node that is merged with no other. The `kind` is one of these:
+
+    - "variable": what a gradient is taken with respect to
+    - "constant": no gradient passes it
+    - "cotangent": stands for the gradient at its operand, in the formulas of a `CustomGradient`
+    - "saved": a backward pass starts from here, and does not compute the operand again
+    - "usage": says which elements a backward pass uses, and is stored so that kernels only have to read it
+    - "check": the planner computes it before any write in place, only for its fault
+    - "unset": every element is overwritten before it is read, so it need not be stored
+    """
+
+    kind: str
+
+
+class CustomGradient(Record):
+    """Its first operand, with hand-written gradients. Then come a "cotangent", the inputs, and a gradient for each."""
+
+    only_moves: bool = False  # the formulas only move, choose and add gradients, and leave the first two axes alone
+
+
+class Backward(Record):
+    """A backward pass from its first operand, one number, to the others. Only a `Gradient` reads it."""
+
+
+class Gradient(Record):
+    """What a `Backward` gives for the second operand."""
+
+
+class OnGrid(Record):
+    """A 2-D view that waits for the grid. `build(grid, *operands, *details)` then gives its ordinary nodes."""
+
+    build: Callable[..., Any]
+    details: tuple[int | str, ...]
+    shape: Shape
+    dtype: DType
+    weak: bool
+    grid: Grid
+    reduces: int | None = None  # the axis, -2 or -1, along which the operand has a grid of its own
+
+
+class ResolveGrid(Record):
+    """Its operand, with the 2-D views in it put on `grid`, and then broadcast to `shape`."""
+
+    shape: Shape
+    grid: Grid
+
+
+class WithGrid(Record):
+    """Its operand, contributing `grid`."""
+
+    grid: Grid
+
+
+Pointwise: TypeAlias = Elementwise | Cast
+View: TypeAlias = Rearrange | Slice | Reshape | Broadcast
+Accumulation: TypeAlias = Reduce | Matmul | Attention | Scan
+Operation: TypeAlias = (
+    Input
+    | Scalar
+    | Iota
+    | Elementwise
+    | Cast
+    | View
+    | Concat
+    | Gather
+    | Reduce
+    | Matmul
+    | Attention
+    | Scan
+    | Scatter
+    | Copy
+    | Mark
+    | CustomGradient
+    | Backward
+    | Gradient
+    | OnGrid
+    | ResolveGrid
+    | WithGrid
+)

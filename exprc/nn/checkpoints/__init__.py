@@ -1,0 +1,1 @@
+"""This package saves and loads the state of models and optimizers."""

@@ -1,0 +1,1 @@
+"""This package finds the modules, parameters and buffers that a module holds."""

@@ -1,0 +1,1 @@
+"""Optimizers update parameters from their gradients."""

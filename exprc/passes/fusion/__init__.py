@@ -1,0 +1,1 @@
+"""Fusion cuts a graph into groups of nodes, each of which becomes one kernel."""

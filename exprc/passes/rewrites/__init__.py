@@ -1,0 +1,1 @@
+"""A rewrite takes a graph and gives another that computes the same results."""

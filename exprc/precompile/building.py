@@ -1,0 +1,169 @@
+"""Writes a registry, or checks one against its sources."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from exprc.codegen_cpu.targets import TARGETS, Target, is_native
+from exprc.codegen_spirv.compilers.selection import choose_compiler
+from exprc.config import usable_cpus
+from exprc.errors import DeviceError, DTypeError, RegistryError
+from exprc.ir.graph.dtypes import FLOAT32, DType, as_dtype
+from exprc.ir.kernel.printing import formula
+from exprc.precompile.jobs import Wanted, wanted_code
+from exprc.precompile.sources import BUILT_IN, find_launches
+from exprc.store import entries, manifest
+from exprc.store.kernel_store import Job
+from exprc.store.manifest import Manifest, read_manifest
+
+DEFAULT_DTYPES = ("float32", "float16")
+MAX_WORKERS = 61  # Python's limit on Windows
+JOBS_AT_ONCE = 8  # for a worker
+
+
+@dataclass(frozen=True)
+class Scan:
+    sources: Sequence[str] = ()
+    targets: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+
+    @property
+    def arguments(self) -> list[str]:
+        """For the manifest, which may be published, and so holds no absolute path."""
+        sources = list(map(_without_root, self.sources))
+        options = [("--target", name) for name in self.targets] + [("--dtype", name) for name in self.dtypes]
+        return [*sources, *(word for option in options for word in option)]
+
+    def wanted(self) -> dict[str, Wanted]:
+        targets = [*map(_target, self.targets)] or [*filter(is_native, TARGETS.values())]
+        dtypes, compiler = [*map(_dtype, self.dtypes or DEFAULT_DTYPES)], choose_compiler(None).name
+        found = find_launches(self.sources or [BUILT_IN], [*dict.fromkeys(x.name for x in (FLOAT32, *dtypes))])
+        return wanted_code(found.launches, found.sparse, targets, dtypes, compiler)
+
+
+def _without_root(source: str) -> str:
+    path = Path(source)
+    if not path.is_absolute():
+        return source
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+
+
+def _target(name: str) -> Target:
+    if name not in TARGETS:
+        raise DeviceError("unknown-target", f"no CPU target is called {name!r}. Use one of {', '.join(TARGETS)}.")
+    return TARGETS[name]
+
+
+def _dtype(name: str) -> DType:
+    if (dtype := as_dtype(name)).arithmetic is not FLOAT32:
+        raise DTypeError(
+            "unsupported-dtype",
+            f"--dtype takes float32, float16, bfloat16 or float8_e4m3fn. For {dtype}, declare it in an anchor's Spec.",
+        )
+    return dtype
+
+
+def build(scan: Scan, folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> Manifest:
+    """Files that are already there and whole are kept. Until the manifest is replaced, the old registry still works."""
+    _check_is_ours(folder)
+    wanted = scan.wanted()
+    jobs = {job.name: job for each in wanted.values() for job in each.jobs}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        present = {name: entries.read_whole(folder, name) for name in jobs}
+        checksums = {name: entries.checksum_of(contents) for name, contents in present.items() if contents}
+        missing = sorted(jobs.keys() - checksums.keys())
+        for done, (name, contents) in enumerate(zip(missing, _built([jobs[x] for x in missing]), strict=True), 1):
+            if contents:
+                entries.write_atomically(folder / name, contents, 0o644)
+                checksums[name] = entries.checksum_of(contents)
+            progress(done, len(missing))
+        written = _manifest(scan, wanted, checksums)
+        entries.write_atomically(folder / manifest.FILE, written.encode(), 0o644)
+        for path in folder.iterdir():
+            if path.name not in checksums and _is_leftover(path.name):
+                path.unlink()
+    except OSError as error:
+        raise RegistryError("cannot-write", f"cannot write the registry {folder}: {error.strerror}.") from None
+    return written
+
+
+def _is_leftover(name: str) -> bool:
+    return bool(entries.NAME.match(name)) or (name.startswith(manifest.FILE) and name.endswith(entries.UNFINISHED))
+
+
+def _check_is_ours(folder: Path) -> None:
+    """Another program's manifest.json must not be overwritten."""
+    if folder.exists() and not folder.is_dir():
+        raise RegistryError("cannot-write", f"{folder} is not a folder.")
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    if manifest.FILE in names and not any(map(_is_leftover, names)):
+        try:
+            read_manifest(folder)
+        except RegistryError:
+            raise RegistryError(
+                "cannot-write", f"{folder} has a {manifest.FILE} that is not a registry's. Choose another folder."
+            ) from None
+
+
+def _built(jobs: Sequence[Job[Any]]) -> Iterator[bytes | None]:
+    workers = min(usable_cpus(), MAX_WORKERS, len(jobs) // (4 * JOBS_AT_ONCE))
+    if workers <= 1:
+        yield from map(_build_one, jobs)
+        return
+    # Ctrl-C is for the parent alone to handle.
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_IGN)
+    )
+    try:
+        yield from pool.map(_build_one, jobs, chunksize=JOBS_AT_ONCE)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _build_one(job: Job[Any]) -> bytes | None:
+    """None for float64 arithmetic on the baseline profile, which has none."""
+    try:
+        return entries.encode(job.name, job.build())
+    except DeviceError as error:
+        if error.code != "needs-float64":
+            raise
+    return None
+
+
+def _manifest(scan: Scan, wanted: Mapping[str, Wanted], checksums: Mapping[str, str]) -> Manifest:
+    kernels = {}
+    for key, each in sorted(wanted.items()):
+        targets = {job.name: job.target_name for job in each.jobs if job.name in checksums}
+        kernels[key] = {
+            "computes": formula(each.kernel) if each.kernel else "the thread pool, the memory pool and the launcher",
+            "arrays": " ".join(map(str, each.kernel.buffers if each.kernel else ())),
+            "found_in": sorted(each.places),
+            "files": {name: {"target": targets[name], "sha256": checksums[name]} for name in sorted(targets)},
+        }
+    return Manifest(entries.generator_fingerprint(), scan.arguments, kernels)
+
+
+def check(scan: Scan, folder: Path) -> Manifest:
+    """Raises unless building again would change nothing. It compiles only what the registry lacks."""
+    found = read_manifest(folder)
+    command = Manifest("", scan.arguments, {}).rebuild_command(folder)
+
+    def stale(reason: str) -> RegistryError:
+        return RegistryError("stale-registry", f"{folder} is stale: {reason}. Run: {command}")
+
+    if found.is_stale:
+        raise stale("another version of exprc built it")
+    if damaged := found.damaged_files(folder):
+        raise stale(f"{len(damaged)} of its files are missing or damaged, such as {damaged[0]}")
+    wanted, listed = scan.wanted(), found.checksums
+    for key, each in wanted.items():
+        if any(job.name not in listed and _build_one(job) for job in each.jobs):
+            raise stale(f"it lacks code for key={key} of {', '.join(sorted(each.places))}")
+    if unused := sorted(listed.keys() - {job.name for each in wanted.values() for job in each.jobs}):
+        raise stale(f"it has {len(unused)} files that nothing needs, such as {unused[0]}")
+    return found

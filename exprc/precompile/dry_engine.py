@@ -1,0 +1,74 @@
+"""An engine that plans and does nothing else: it has no data and no device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from exprc.config import read_settings
+from exprc.engines.backend import Executable, PlainBackend
+from exprc.engines.engine import ComputeEngine
+from exprc.engines.records import Device
+from exprc.engines.runner import Runner
+from exprc.engines.tensor import Tensor
+from exprc.ir.graph.dtypes import DType, as_dtype
+from exprc.ir.graph.types import Shape
+from exprc.ir.program import Plan
+
+
+@dataclass(frozen=True, eq=False)
+class _Phantom:
+    shape: Shape
+    dtype: np.dtype[Any]
+
+
+class _DryBackend(PlainBackend):
+    device = Device.OTHER
+    has_data = False
+
+    def allocate(self, shape: Shape, dtype: DType) -> _Phantom:
+        return _Phantom(shape, dtype.numpy)
+
+    def adopt(self, array: NDArray[Any]) -> _Phantom:
+        return self.allocate(array.shape, as_dtype(array.dtype))
+
+    def upload(self, storage: _Phantom, array: NDArray[Any], index: tuple[int, ...] = ()) -> None:
+        """There is nowhere to put it."""
+
+    def download(self, storage: _Phantom, index: tuple[int, ...] = ()) -> NDArray[Any]:
+        """Made-up values for a host step: floats that make a matrix invertible, and indices that are in range."""
+        shape = storage.shape[len(index) :]
+        is_float = as_dtype(storage.dtype).kind == "f"
+        return np.asarray(np.random.default_rng(0).random(shape) if is_float else np.zeros(shape), storage.dtype)
+
+    def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
+        """The program runs once, so that every call is planned."""
+        results = [tuple([self.allocate(layout.shape, layout.dtype) for layout in plan.results])]
+
+        def run(*_: Any) -> Any:
+            new = results.pop() if results else 0
+            return new if isinstance(new, int) else new[0] if len(new) == 1 else new or None
+
+        return run
+
+
+class _DryRunner(Runner):
+    """It takes any engine's tensors, and leaves NumPy arrays as they are."""
+
+    def argument(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.engine is not self.engine:
+            return _Phantom(value.shape, value.dtype)
+        return super().argument(value)
+
+    def finish(self, result: Any, values: Sequence[Any], arguments: Sequence[Any], destinations: Sequence[int]) -> Any:
+        return result
+
+
+class DryEngine(ComputeEngine):
+    def __init__(self) -> None:
+        settings = read_settings(strict=False)
+        super().__init__(_DryBackend(settings), settings)
+        self._runner = _DryRunner(self, self._backend, settings)
+        self._runner._plans_by_size = False

@@ -1,0 +1,112 @@
+"""Finds the layers that an anchored call can reach, and takes them through training and evaluation mode."""
+
+import contextlib
+import gc
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from exprc.nn import Module
+from exprc.nn.members.references import functions_of
+from exprc.tracing.jit import Jitted
+
+MOST_MODELS_MIXED = 3  # whose modes are tried in every combination, as for a student and a teacher
+
+
+def models_within_reach(*starts: Any) -> list[Module]:
+    """The layers that these objects are, hold or capture, without those that are part of another."""
+    seen, waiting = dict[int, Any](), list(starts)
+    while waiting:
+        if id(value := waiting.pop()) not in seen:
+            seen[id(value)] = value
+            waiting += _referents(value)
+    layers = [value for value in seen.values() if issubclass(type(value), Module)]
+    models, covered = [], set[int]()
+    for layer in sorted(layers, key=lambda layer: len(layer._modules()), reverse=True):
+        if id(layer) not in covered:
+            models.append(layer)
+            covered.update(map(id, layer._modules()))
+    return models
+
+
+def _referents(value: Any) -> list[Any]:
+    """Of a Python module only what a function names counts, or the walk would cover the whole process."""
+    if issubclass(type(value), ModuleType | FrameType):
+        return []
+    if type(value) is Jitted:  # its replays lead to whole namespaces
+        return [value._function]
+    if type(value) is not FunctionType:
+        return gc.get_referents(value)
+    found = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+    if str(value.__globals__.get("__name__")).partition(".")[0] == "exprc":
+        return found
+    names = sorted(_names(value.__code__))
+    # `sys.modules` is where an `import` inside the function looks.
+    namespaces: list[dict[str, Any]] = [value.__globals__, sys.modules]
+    for namespace in namespaces:
+        for named in [namespace[name] for name in names if name in namespace]:
+            found.append(named)
+            if type(named) is ModuleType and not any(vars(named) is known for known in namespaces):
+                namespaces.append(vars(named))
+    return found
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*[_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)])
+
+
+def other_modes(models: Sequence[Module]) -> Iterator[str]:
+    """Puts the models in each mode but the one they are in, and names it. Use it within `keeping_modes`."""
+    choices = itertools.product((True, False), repeat=len(models))
+    is_mixed = len(models) <= MOST_MODELS_MIXED
+    given = _modes(models)
+    for choice in choices if is_mixed else [(mode,) * len(models) for mode in (True, False)]:
+        for model, mode in zip(models, choice, strict=True):
+            model.train(mode)  # which a layer may override
+        if _modes(models) != given:
+            yield " and ".join(dict.fromkeys(map(_mode_name, choice)))
+    yield from _one_class_against_the_rest(models)
+
+
+def _one_class_against_the_rest(models: Sequence[Module]) -> Iterator[str]:
+    """As in training with frozen BatchNorm layers, or sampling with Dropout left on."""
+    layers = [layer for model in models for layer in model._modules()]
+    kinds = [kind for kind in dict.fromkeys(map(type, layers)) if _reads_mode(kind)]
+    readers = [layer for layer in layers if type(layer) in kinds]
+    tried = {(mode,) * len(readers) for mode in (True, False)}
+    for kind, mode in itertools.product(kinds, (True, False)):
+        for model in models:
+            model.train(mode)
+        for layer in readers:
+            if type(layer) is kind:
+                layer.train(not mode)
+        if (mixture := tuple([layer.training for layer in readers])) not in tried:
+            tried.add(mixture)
+            yield f"{kind.__name__}'s {_mode_name(not mode)}"
+
+
+def _reads_mode(kind: type) -> bool:
+    methods = [x for base in kind.__mro__ if base is not Module for x in vars(base).values()]
+    return any("training" in _names(function.__code__) for x in methods for function in functions_of(x))
+
+
+def _mode_name(is_training: bool) -> str:
+    return "training" if is_training else "eval"
+
+
+@contextlib.contextmanager
+def keeping_modes(models: Sequence[Module]) -> Iterator[None]:
+    """Afterwards each layer has the mode that it had, even where that is not its model's."""
+    layers = [(layer, layer.training) for model in models for layer in model._modules()]
+    try:
+        yield
+    finally:
+        for layer, mode in layers:  # a layer comes before its parts
+            if layer.training != mode:
+                layer.train(mode)
+
+
+def _modes(models: Sequence[Module]) -> list[bool]:
+    return [layer.training for model in models for layer in model._modules()]

@@ -1,0 +1,84 @@
+"""The CPU's code, as the store builds and loads it."""
+
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from exprc.codegen_cpu.generate import generate, schedule
+from exprc.codegen_cpu.llvm.compiler import Library, compile_object
+from exprc.codegen_cpu.runtime.native import Runtime, runtime_source
+from exprc.codegen_cpu.schedule import Name, Schedule, Variant
+from exprc.codegen_cpu.targets import TARGETS, Target, is_native
+from exprc.codegen_cpu.writer import ENTRY
+from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.launch import Launch
+from exprc.ir.kernel.loop_nests import specialised
+from exprc.store.entries import Artifact, entry_name
+from exprc.support.caches import cached_property
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    library: Library
+    argument_names: tuple[Name, ...]
+
+    @cached_property
+    def address(self) -> int:
+        return self.library.address(ENTRY)
+
+
+def _with_system(target: str) -> str:
+    """Object code for another architecture is built for Linux."""
+    return f"{target}-{sys.platform if is_native(TARGETS[target]) else 'linux'}"
+
+
+class CpuJob(NamedTuple):
+    kernel: Kernel
+    variant: Variant
+    target: str
+
+    @property
+    def target_name(self) -> str:
+        return _with_system(self.target)
+
+    @property
+    def name(self) -> str:
+        return entry_name(self.kernel.key, self.target_name, self.variant)
+
+    def build(self) -> Artifact:
+        source = generate(self.kernel, self.variant, TARGETS[self.target])
+        return Artifact(compile_object(source.text, TARGETS[self.target]), source.argument_names)
+
+    def load(self, artifact: Artifact) -> LoadedKernel:
+        return LoadedKernel(Library(artifact.code, [ENTRY]), tuple(map(tuple, artifact.arguments)))
+
+
+def cpu_job(launch: Launch, target: Target, threads: int, general: bool) -> tuple[CpuJob, Launch, Schedule]:
+    """The variant that a launch selects, or the general one, with the launch and the schedule to run it with."""
+    launch = specialised(launch, general)
+    scheduled = schedule(launch, target, threads, general)
+    return CpuJob(launch.kernel, scheduled.variant, target.name), launch, scheduled
+
+
+class RuntimeJob(NamedTuple):
+    """The thread pool, the memory pool and the launcher, for an architecture's oldest target."""
+
+    architecture: str
+
+    @property
+    def _target(self) -> Target:
+        return next(target for target in TARGETS.values() if target.architecture == self.architecture)
+
+    @property
+    def target_name(self) -> str:
+        return _with_system(self._target.name)
+
+    @property
+    def name(self) -> str:
+        return entry_name("runtime", self.target_name, None)
+
+    def build(self) -> Artifact:
+        return Artifact(compile_object(runtime_source(self._target), self._target), None)
+
+    def load(self, artifact: Artifact) -> Runtime:
+        return Runtime.of_process(artifact.code)

@@ -1,0 +1,74 @@
+"""A registry's `manifest.json`: what built it, and each kernel with its files' checksums and where it was found."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from exprc.errors import RegistryError
+from exprc.store import entries
+
+FILE = "manifest.json"
+MAX_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Manifest:
+    generator: str
+    scan: list[str]  # the arguments of `scan-exprs`, without --out
+    kernels: dict[str, Any]  # by key: "computes", "arrays", "found_in", and "files" with their "target" and "sha256"
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return {name: file["sha256"] for kernel in self.kernels.values() for name, file in kernel["files"].items()}
+
+    @property
+    def is_stale(self) -> bool:
+        return self.generator != entries.generator_fingerprint()
+
+    def rebuild_command(self, folder: Path) -> str:
+        return shlex.join(["scan-exprs", *self.scan, "--out", str(folder)])
+
+    def encode(self) -> bytes:
+        return (json.dumps({"format": entries.FORMAT, **vars(self)}, indent=1, ensure_ascii=False) + "\n").encode()
+
+    def damaged_files(self, folder: Path) -> list[str]:
+        return [
+            name
+            for name, checksum in self.checksums.items()
+            if (contents := entries.read_whole(folder, name)) is None or entries.checksum_of(contents) != checksum
+        ]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / FILE
+    try:
+        if not path.is_file():
+            raise RegistryError("no-registry", f"{folder} is not a registry: it has no {FILE}. scan-exprs builds one.")
+        with path.open("rb") as file:
+            fields = json.loads(file.read(MAX_BYTES))
+    except (OSError, ValueError, RecursionError) as error:
+        raise _damaged(path, str(error)) from None
+    if not (isinstance(fields, dict) and type(fields.get("format")) is int):
+        raise _damaged(path, "it has no format version")
+    if fields["format"] != entries.FORMAT:
+        raise RegistryError(
+            "registry-format",
+            f"{path} has format {fields['format']}, and this exprc reads format {entries.FORMAT}. "
+            "Upgrade exprc, or build the registry again with scan-exprs.",
+        )
+    try:
+        manifest = Manifest(fields["generator"], fields["scan"], fields["kernels"])
+        texts = [manifest.generator, *manifest.scan, *manifest.checksums.values()]
+    except (KeyError, TypeError, AttributeError):
+        raise _damaged(path, "a field is missing or is of the wrong kind") from None
+    if not (isinstance(manifest.scan, list) and all(isinstance(text, str) for text in texts)):
+        raise _damaged(path, "a field that must be text is not")
+    if strays := [name for name in manifest.checksums if not entries.NAME.fullmatch(name)]:
+        raise _damaged(path, f"{strays[0][:80]!r} is not the name of a kernel file inside the folder")
+    return manifest
+
+
+def _damaged(path: Path, reason: str) -> RegistryError:
+    return RegistryError("damaged-registry", f"{path} cannot be read: {reason}. Build it again with scan-exprs.")

@@ -1,0 +1,84 @@
+"""The registries of this process, in the order that they are searched."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from exprc.errors import DTypeError, RegistryError
+from exprc.store.manifest import Manifest, read_manifest
+
+BUILT_IN = Path(__file__).parent.parent / "_registry"  # a wheel has it, and an editable install does not
+ENTRY_POINTS = "exprc.registries"
+
+
+class Registry(NamedTuple):
+    folder: Path
+    rebuild_command: str | None  # None for the built-in one
+
+
+_loaded: dict[Path, Registry] = {}
+
+
+def load_registry(path: str | os.PathLike[str]) -> None:
+    """Add a folder that `scan-exprs` built, for all engines. If any of it is damaged, none of it is added.
+
+    A registry that another version of exprc built has no kernel for this one. It gives a warning that says how to
+    build it again.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError("not-a-path", f"load_registry takes a folder's path, not {type(path).__name__}.")
+    folder = Path(path).expanduser().absolute()
+    manifest = read_manifest(folder)
+    if damaged := manifest.damaged_files(folder):
+        raise RegistryError(
+            "damaged-registry",
+            f"{len(damaged)} of the files in {folder} are missing or damaged, such as {damaged[0]}. "
+            f"Run: {manifest.rebuild_command(folder)}",
+        )
+    _loaded[folder] = _opened(folder, manifest)
+
+
+def _opened(folder: Path, manifest: Manifest) -> Registry:
+    command = manifest.rebuild_command(folder)
+    if manifest.is_stale:
+        warnings.warn(f"the kernels in {folder} are for another version of exprc. Run: {command}", stacklevel=3)
+    return Registry(folder, command)
+
+
+@functools.lru_cache(maxsize=64)
+def _found(folder: Path) -> Registry | None:
+    """One that the program did not ask for itself. Its files are checked as they are read."""
+    try:
+        return _opened(folder, read_manifest(folder))
+    except RegistryError as error:
+        warnings.warn(f"a registry is left out: {error.message}", stacklevel=2)
+        return None
+
+
+@functools.cache
+def _installed() -> list[Path]:
+    """An entry point names a package, or a folder in one as `package:folder`. Neither is imported."""
+    from importlib import metadata  # slow, so it comes after the built-in registry
+
+    folders = []
+    for point in sorted(metadata.entry_points(group=ENTRY_POINTS), key=lambda point: point.value):
+        package, *inside = point.value.replace(":", ".").replace(" ", "").split(".")
+        spec = importlib.util.find_spec(package) if package.isidentifier() else None
+        places = [Path(root, *inside) for root in (spec and spec.submodule_search_locations) or ()]
+        folders += [place for place in places if place.is_dir()]  # an editable install has none
+    return folders
+
+
+def registries(named: Sequence[Path]) -> Iterator[Registry]:
+    """`named` are the folders of EXPRC_REGISTRY."""
+    yield from filter(None, map(_found, named))
+    yield from list(_loaded.values())
+    if BUILT_IN.is_dir():
+        yield Registry(BUILT_IN, None)
+    yield from filter(None, map(_found, _installed()))

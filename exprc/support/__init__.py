@@ -1,0 +1,1 @@
+"""These helpers know nothing of the compiler, so every layer may use them."""

@@ -1,0 +1,64 @@
+"""The math functions' worst errors through whole kernels. `make stress` tries every float32, and prints them."""
+
+import numpy as np
+import pytest
+
+from exprc import CpuEngine, dsl, jit
+from exprc.array.numpy_api.elements import op
+from exprc.codegen_cpu.targets import host_targets
+from exprc.ir.graph import composites
+from exprc.ir.graph.op_table import OPS
+from tests.codegen_cpu.math.harness import binary_samples, reference, ulp_errors, unary_samples
+from tests.ir.graph.test_ops import is_subnormal
+from tests.stacks import flushes_subnormals
+
+BLOCK = 1 << 16
+
+
+def worst_error(name, arguments, results, skipped=False):
+    if arguments[0].dtype == np.float64 and np.finfo(np.longdouble).nmant < 63:
+        pytest.skip("the float64 reference needs a long double that is wider")
+    errors = np.where(skipped, 0, ulp_errors(results, reference(name, *arguments)))
+    assert errors.max() <= 3, [x[errors.argmax()] for x in arguments]
+    return errors.max()
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.float64)])
+@pytest.mark.parametrize("name", [name for name in OPS if hasattr(composites, name)])
+def test_composite_functions_are_within_three_ulp(target_engine, name, dtype):
+    dtype = np.dtype(dtype).type
+    arguments = [unary_samples(dtype, 10_000)] if OPS[name].arity == 1 else [*binary_samples(dtype, 5000)]
+    if len(arguments) == 2:
+        arguments = np.hstack([arguments, np.random.default_rng(0).uniform(-2, 2, (2, 50_000)).astype(dtype)])
+    results = jit(getattr(np, name), engine=target_engine)(*arguments)
+    with np.errstate(over="ignore"):
+        met = [*arguments, reference(name, *arguments).astype(dtype)] * flushes_subnormals(target_engine)
+    worst_error(name, arguments, results, np.any([*map(is_subnormal, met)], 0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, x in OPS.items() if x.arity == 1 and not x.exact])
+def test_every_float32_is_within_three_ulp(name, record_property):
+    """The float64 function, which is tested apart, finds each block's worst argument. The reference then judges it."""
+
+    def suspicions(x, *results):
+        exact = op(name, x.astype(np.float64))
+        unit = dsl.exp2(-dsl.floor(dsl.log2(abs(exact).astype(np.float32).clip(2.0**-126, 2.0**126))))
+        return tuple([suspicion(result, exact, unit) for result in results])
+
+    def suspicion(result, exact, unit):
+        agrees = (result == exact.astype(np.float32)) & (np.signbit(result) == np.signbit(exact))
+        error = np.where(
+            agrees | np.isnan(result) & np.isnan(exact), 0, np.where(result == exact, 1, abs(result - exact) * unit)
+        )
+        return np.where(np.isnan(error), np.inf, error).astype(np.float32)
+
+    functions = [jit(lambda x: op(name, x), engine=CpuEngine(1, target.name)) for target in host_targets()]
+    judge = jit(suspicions, engine=CpuEngine(1))
+    bits, suspects = np.arange(BLOCK, dtype=np.uint32), []
+    for start in range(0, 2**32, BLOCK):
+        x = (bits + start).view(np.float32)
+        suspects += [x[errors.argmax()] for errors in judge(x, *[function(x) for function in functions])]
+    x = np.array(suspects)
+    worst = [f"{worst_error(name, [x], function(x)):.2f}" for function in functions]
+    record_property("figure", f"{name}: {', '.join(worst)} ULP on {', '.join(x.name for x in host_targets())}")

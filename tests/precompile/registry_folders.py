@@ -1,0 +1,31 @@
+"""Small registries, scanned from source that a test writes."""
+
+import itertools
+import textwrap
+
+from exprc.codegen_cpu.targets import host_targets
+from exprc.precompile.building import Scan, build
+
+SCALE = """
+    @exprc.anchor(exprc.Spec((4, 8)), 0.5)
+    def scale(x, factor):
+        return x * factor
+"""
+
+_numbers = itertools.count()
+
+
+def write_source(folder, text):
+    """A module with a name of its own."""
+    path = folder / f"layers_{next(_numbers)}.py"
+    path.write_text(f"import numpy as np\nimport exprc\nfrom exprc import dsl, nn\n{textwrap.dedent(text)}")
+    return path
+
+
+def quick_scan(*sources, dtypes=("float32",)):
+    return Scan([str(source) for source in sources], [host_targets()[-1].name], dtypes)
+
+
+def scanned(folder, text, dtypes=("float32",)):
+    build(quick_scan(write_source(folder, text), dtypes=dtypes), folder / "registry")
+    return folder / "registry"
