@@ -12,15 +12,16 @@ from exprc import CpuEngine, ExprcError, GpuEngine
 from exprc.cli.prompts import one_line, read_prompts
 from exprc.nn.pretrained.configuration import read_config
 from exprc.nn.pretrained.decoder import DecoderConfig
+from exprc.nn.pretrained.generation import request_settings, stored_settings
 from exprc.nn.pretrained.loading import load_model
 from exprc.nn.pretrained.source import locate
 from exprc.nn.pretrained.tokenizer import Tokenizer
 from exprc.nn.pretrained.tokenizer_files import TOKENIZER_SETTINGS
 from exprc.serving import Generator, Request
 from exprc.serving.cache import cache_dtype
+from exprc.serving.checks import check_prompt, slots_needed
 from exprc.serving.generator import MOST_DEFAULT_TOKENS
-from exprc.serving.requests import Sampling, check_prompt, slots_needed
-from exprc.serving.settings import request_settings, stored_settings
+from exprc.serving.sampling import Sampling
 from exprc.serving.steps import MEASURED_TOKENS
 
 MAX_BATCH = 8

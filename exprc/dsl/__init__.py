@@ -52,7 +52,8 @@ from exprc.array.functions import (
 )
 from exprc.array.protocol import builds as _builds
 from exprc.dsl.computing import compute, compute_into, compute_reduce, explain
-from exprc.dsl.matrices import (
+from exprc.dsl.data_movement import clone, col2im, gather_rows, im2col, outer_col, rearrange_3d, slice_rows
+from exprc.dsl.matrix_views import (
     batch,
     batch_col,
     batch_mod,
@@ -74,7 +75,6 @@ from exprc.dsl.matrices import (
     row_reduce_max,
     row_reduce_sum,
 )
-from exprc.dsl.moving import clone, col2im, gather_rows, im2col, outer_col, rearrange_3d, slice_rows
 from exprc.dsl.scans import scan_prefix_outer, scan_suffix_outer
 
 __all__ = [

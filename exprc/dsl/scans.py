@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from exprc.array.expr import Expr, node_of
-from exprc.dsl.matrices import stored
+from exprc.dsl.matrix_views import stored
 from exprc.ir.builders import scans
 
 

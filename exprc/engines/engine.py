@@ -129,6 +129,19 @@ class ComputeEngine(Primitives):
         self._backend.check_writable(storage)
         self._backend.upload(storage, source.reshape(tensor.shape))
 
+    def read_pieces(self, tensor: Tensor, length: int) -> Iterator[NDArray[Any]]:
+        """Yield the tensor's elements in C order, `length` at a time, so that the host need not hold them all.
+
+        A piece may be a view of the tensor's own memory.
+        """
+        if not (isinstance(length, int | np.integer) and length >= 1):
+            raise ShapeError("bad-length", f"read_pieces: length must be a whole number from 1 up, not {length!r}.")
+        return self._backend.pieces(self._storage(tensor), length)
+
+    def check_writable(self, tensor: Tensor) -> None:
+        """Raise the error that a write to the tensor would raise, as for one that borrows a read-only array."""
+        self._backend.check_writable(self._storage(tensor))
+
     def get_index(self, tensor: Tensor, *index: Any) -> Any:
         return self._backend.download(self._storage(tensor), _place(tensor, index))[()]
 
@@ -166,6 +179,10 @@ class ComputeEngine(Primitives):
 
     def pool_stats(self) -> PoolStats:
         return self._backend.pool_stats()
+
+    def report_memory(self, tag: str) -> None:
+        """Print `pool_stats()` after `tag` on stderr, if the environment asks for memory statistics."""
+        report_memory(tag, self.pool_stats())
 
     def release_idle_pool_blocks(self) -> None:
         self._backend.release_idle()

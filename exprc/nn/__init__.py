@@ -14,6 +14,7 @@ from exprc.nn.optimizers.algorithms import SGD, Adam, AdamW, Muon
 from exprc.nn.optimizers.optimizer import clip_by_norm
 from exprc.nn.parameter import Buffer, Parameter
 from exprc.nn.precision import PrecisionProfile
+from exprc.nn.pretrained.decoder import DecoderConfig
 from exprc.nn.pretrained.loading import load_pretrained
 from exprc.nn.training import train_step
 
@@ -32,6 +33,7 @@ __all__ = [
     "CausalAttention",
     "Conv2d",
     "CrossAttention",
+    "DecoderConfig",
     "Dropout",
     "Embedding",
     "FeedForward",

@@ -7,7 +7,7 @@ import numpy as np
 from exprc import dsl, stop_gradient
 from exprc.dsl import Expr
 from exprc.errors import ArgumentError, DTypeError, ShapeError
-from exprc.nn.kinds import is_float
+from exprc.nn.dtypes import is_float
 
 
 def mse_loss(input: Any, target: Any, mask: Any = None, *, reduction: str = "mean") -> Expr:

@@ -13,7 +13,7 @@ from exprc.array.protocol import is_tracing, reads
 from exprc.array.tensor_ref import TensorRef
 from exprc.dsl.gradients import call_with_backward
 from exprc.errors import ArgumentError, DTypeError, ShapeError
-from exprc.nn.kinds import is_float
+from exprc.nn.dtypes import is_float
 from exprc.nn.members.collecting import members, modules
 from exprc.nn.members.rebinding import note_attribute, note_members
 from exprc.nn.members.search import Holder

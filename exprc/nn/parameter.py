@@ -14,7 +14,7 @@ from exprc.array.protocol import is_tracing
 from exprc.array.tensor_ref import TensorRef
 from exprc.engines.cpu.engine import shared_engine
 from exprc.errors import ArgumentError, DeviceError, DTypeError
-from exprc.nn.kinds import dtype_of, is_float
+from exprc.nn.dtypes import dtype_of, is_float
 from exprc.nn.members import history
 
 _initialising = ContextVar("initialising", default=True)

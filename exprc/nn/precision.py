@@ -15,7 +15,7 @@ from exprc.array.differentiating import with_history
 from exprc.array.protocol import Tracer, active, builds, call_back
 from exprc.dsl import Expr
 from exprc.errors import DTypeError
-from exprc.nn.kinds import dtype_of, is_float
+from exprc.nn.dtypes import dtype_of, is_float
 from exprc.nn.optimizers.rounding import wide
 
 _gauge: ContextVar[tuple[Tracer | None, Expr] | None] = ContextVar("gauge", default=None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from exprc import ComputeEngine, Tensor, dsl, grad, jit, value_and_grad
 from exprc.array.protocol import builds
-from exprc.nn.kinds import is_float
+from exprc.nn.dtypes import is_float
 
 
 @builds

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from exprc import ComputeEngine, InitSpec, dsl, nn
 from exprc.dsl import Expr
 from exprc.errors import DTypeError
-from exprc.nn.kinds import dtype_of
+from exprc.nn.dtypes import dtype_of
 from exprc.nn.pretrained.decoder import DecoderConfig, Remember
 from exprc.support.sizes import ceil_div
 

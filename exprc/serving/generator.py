@@ -12,11 +12,13 @@ from numpy.typing import DTypeLike
 from exprc import ComputeEngine, nn
 from exprc.errors import ArgumentError, BoundsError, DeviceError, DTypeError, ExprcError, LimitError
 from exprc.nn.pretrained.decoder import Decoder
+from exprc.nn.pretrained.generation import request_settings, stored_settings
 from exprc.nn.pretrained.tokenizer import Tokenizer
 from exprc.serving.cache import PagedCache, cache_dtype
-from exprc.serving.requests import Request, Sampling, check_prompt, is_sequence, slots_needed, token_ids, whole_number
+from exprc.serving.checks import check_prompt, is_sequence, slots_needed, token_ids, whole_number
+from exprc.serving.requests import Request
+from exprc.serving.sampling import Sampling
 from exprc.serving.scheduler import Scheduler
-from exprc.serving.settings import request_settings, stored_settings
 from exprc.serving.steps import Feed, Stepper
 from exprc.support import forks
 from exprc.support.caches import cached_property

@@ -12,12 +12,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from exprc.errors import ExprcError
-from exprc.serving.settings import Settings
+from exprc.nn.pretrained.generation import GenerationSettings
 
 Logits: TypeAlias = NDArray[np.float32]
 
 
-def penalised(logits: Logits, settings: Settings, prompt: list[int], tokens: list[int], max_new_tokens: int) -> Logits:
+def penalised(
+    logits: Logits, settings: GenerationSettings, prompt: list[int], tokens: list[int], max_new_tokens: int
+) -> Logits:
     """`tokens` have followed `prompt` so far. A token that may not come next gets minus infinity."""
     if not (np.isfinite(logits.max()) or settings.remove_invalid_values):
         raise ExprcError(

@@ -1,88 +1,14 @@
 """A request, and how its tokens are chosen."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.errors import ArgumentError, BoundsError, DTypeError, ExprcError, LimitError
-from exprc.nn.pretrained.decoder import DecoderConfig
+from exprc.errors import ExprcError
+from exprc.nn.pretrained.generation import GenerationSettings
 from exprc.serving.penalties import penalised
-from exprc.serving.settings import Settings
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < least:
-        raise ArgumentError("bad-option", f"{name} must be a whole number from {least} up, not {value!r}.")
-    return int(value)
-
-
-def is_sequence(given: Any) -> bool:
-    return isinstance(given, Iterable) and not isinstance(given, str | bytes) and getattr(given, "ndim", 1) > 0
-
-
-def token_ids(name: str, given: Any) -> list[int]:
-    ids: list[Any] = list(given) if is_sequence(given) else [None]
-    if not all(isinstance(token, int | np.integer) for token in ids):
-        raise DTypeError("bad-ids", f"{name} must be a list of token ids.")
-    return [*map(int, ids)]
-
-
-def check_prompt(config: DecoderConfig, prompt: Sequence[int]) -> None:
-    if not prompt:
-        raise ArgumentError("empty-prompt", "the prompt has no tokens, and the model needs one to continue from.")
-    if len(prompt) > config.context:
-        raise LimitError(
-            "context-limit",
-            f"the prompt has {len(prompt)} tokens, past the model's context of {config.context}. Shorten it.",
-        )
-    for token in prompt:
-        if not 0 <= token < config.vocabulary:
-            raise BoundsError(
-                "token-out-of-range",
-                f"the prompt has token {token}, and the model's ids are 0 to {config.vocabulary - 1}. "
-                "Is the tokenizer this model's own?",
-            )
-
-
-def slots_needed(config: DecoderConfig, prompt: Sequence[int], max_new_tokens: int) -> int:
-    """The last token is never fed back, so it needs no position."""
-    return min(len(prompt) + max(max_new_tokens - 1, 0), config.context)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float
-    top_k: int
-    top_p: float
-    seed: int | None
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.temperature, int | float | np.number) and 0 <= self.temperature < math.inf):
-            raise ArgumentError("bad-option", f"temperature must be a number from 0 up, not {self.temperature!r}.")
-        if not (isinstance(self.top_p, int | float | np.number) and 0 < self.top_p <= 1):
-            raise ArgumentError("bad-option", f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
-        whole_number("top_k", self.top_k, 0)
-        whole_number("seed", 0 if self.seed is None else self.seed, 0)
-
-    def choose(self, logits: NDArray[np.float32], draw: float) -> int:
-        """`draw` is uniform in [0, 1). Temperature comes first, then top-k, then top-p, as in transformers."""
-        best = int(logits.argmax())
-        if not self.temperature:
-            return best
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits[best]) / self.temperature)
-        if 0 < self.top_k < len(logits):
-            weights[logits < np.partition(logits, -self.top_k)[-self.top_k]] = 0
-        if self.top_p < 1:
-            falling = np.sort(weights)[::-1]
-            sums = falling.cumsum()
-            weights[weights < falling[np.searchsorted(sums, self.top_p * sums[-1])]] = 0
-        sums = weights.cumsum()
-        return int(np.searchsorted(sums, draw * sums[-1], "right"))
+from exprc.serving.sampling import Sampling
 
 
 class Request:
@@ -96,7 +22,7 @@ class Request:
         prompt: list[int],
         max_new_tokens: int,
         sampling: Sampling,
-        settings: Settings,
+        settings: GenerationSettings,
         spell: Callable[["Request"], str],
         has_stop_string: Callable[["Request"], bool],
         cancel: Callable[["Request"], None],

@@ -6,7 +6,7 @@ import pytest
 
 from exprc import ExprcError, LimitError, config, jit, nn
 from exprc.serving import Generator
-from exprc.serving.requests import Sampling
+from exprc.serving.sampling import Sampling
 from tests.helpers import assert_close, python_runs, refused
 from tests.nn.pretrained.checkpoints import Checkpoint
 from tests.serving.llamas import LlamaCheckpoint

@@ -14,7 +14,7 @@ from exprc.array.tensor_ref import TensorRef
 from exprc.errors import ArgumentError, DTypeError, ExprcError, ShapeError
 from exprc.nn.checkpoints import tensor_file
 from exprc.nn.checkpoints.tensor_file import StoredFile
-from exprc.nn.kinds import is_float
+from exprc.nn.dtypes import is_float
 from exprc.nn.layers.norms import BatchNorm
 from exprc.nn.members.collecting import members
 from exprc.nn.members.search import Member

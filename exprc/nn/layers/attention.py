@@ -11,7 +11,7 @@ from exprc import ComputeEngine, InitSpec, dsl
 from exprc.dsl import Expr
 from exprc.errors import DTypeError, ShapeError
 from exprc.nn import formulas
-from exprc.nn.kinds import is_float
+from exprc.nn.dtypes import is_float
 from exprc.nn.layers.basic import Linear
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.layers.positions import ALiBi, RotaryPositions, distances

@@ -8,7 +8,7 @@ import numpy as np
 from exprc import dsl
 from exprc.dsl import Expr
 from exprc.errors import ShapeError
-from exprc.nn.kinds import is_float
+from exprc.nn.dtypes import is_float
 from exprc.nn.module import Module
 from exprc.nn.parameter import Parameter
 

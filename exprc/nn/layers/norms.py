@@ -12,7 +12,7 @@ from exprc.dsl import Expr
 from exprc.dsl.finite import everywhere
 from exprc.errors import ArgumentError, ShapeError
 from exprc.nn import formulas
-from exprc.nn.kinds import dtype_of
+from exprc.nn.dtypes import dtype_of
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module
 from exprc.nn.parameter import new_buffer, new_parameter, update

@@ -4,27 +4,29 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from exprc.nn.pretrained.options import Options
-from exprc.nn.pretrained.source import Source, corrupt, read_json
+from exprc.nn.pretrained.options import JsonOptions
+from exprc.nn.pretrained.source import ModelFiles, corrupt, read_json
 
 _NAMED = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _LISTS = ("extra_special_tokens", "additional_special_tokens")
 _DECODER = "added_tokens_decoder"
 
 
-def token_options(source: Source, options: Options, defaults: Mapping[str, str]) -> Options:
+def token_options(source: ModelFiles, options: JsonOptions, defaults: Mapping[str, str]) -> JsonOptions:
     """With the special tokens of the tokenizer's class, and those of the file that `added_tokens_decoder` replaced."""
     path = None if _DECODER in options.values else source.find("special_tokens_map.json")
     older = {name: value for name, value in (read_json(path) if path else {}).items() if name not in options.overridden}
     return dataclasses.replace(options, values={**defaults, **options.values, **older})
 
 
-def named_token(options: Options, name: str) -> str | None:
+def named_token(options: JsonOptions, name: str) -> str | None:
     value = options.values.get(name)
     return str(_token(options, name, value)["content"]) if value else None
 
 
-def add_tokens(description: dict[str, Any], source: Source, options: Options, resets_flags: bool) -> dict[str, Any]:
+def add_tokens(
+    description: dict[str, Any], source: ModelFiles, options: JsonOptions, resets_flags: bool
+) -> dict[str, Any]:
     """With the tokens that the other files add. One that is there already keeps its id, and takes their flags."""
     special = {token["content"]: token for token in _special_tokens(options)}
     tokens = {token["content"]: token for token in description["added_tokens"]}
@@ -57,7 +59,7 @@ def add_tokens(description: dict[str, Any], source: Source, options: Options, re
     return description | {"added_tokens": whole, "model": model}
 
 
-def _older_added_tokens(source: Source) -> dict[str, int]:
+def _older_added_tokens(source: ModelFiles) -> dict[str, int]:
     if not (path := source.find("added_tokens.json")):
         return {}
     ids = read_json(path)
@@ -66,14 +68,14 @@ def _older_added_tokens(source: Source) -> dict[str, int]:
     return ids
 
 
-def _listed_tokens(options: Options) -> dict[int, dict[str, Any]]:
+def _listed_tokens(options: JsonOptions) -> dict[int, dict[str, Any]]:
     listed = options.values.get(_DECODER) or {}
     if not (isinstance(listed, dict) and all(number.isdecimal() and len(number) < 10 for number in listed)):
         raise options.invalid(_DECODER, listed, "an object that gives a token for each id")
     return {int(number): _token(options, _DECODER, token) for number, token in listed.items()}
 
 
-def _special_tokens(options: Options) -> Iterator[dict[str, Any]]:
+def _special_tokens(options: JsonOptions) -> Iterator[dict[str, Any]]:
     """In the order in which new ones get their ids. Any setting whose name ends in _token may name one."""
     values = options.values
     own = [name for name, value in values.items() if name.endswith("_token") and isinstance(value, str | dict)]
@@ -85,7 +87,7 @@ def _special_tokens(options: Options) -> Iterator[dict[str, Any]]:
     return (_token(options, name, token, is_special=True) for name, token in found if token)
 
 
-def _token(options: Options, name: str, value: Any, is_special: bool = False) -> dict[str, Any]:
+def _token(options: JsonOptions, name: str, value: Any, is_special: bool = False) -> dict[str, Any]:
     """From its text, or from an object with that and some of its flags."""
     given = {"content": value} if isinstance(value, str) else value
     if not (isinstance(given, dict) and isinstance(given.get("content"), str)):

@@ -9,8 +9,8 @@ from exprc.nn import formulas
 from exprc.nn.pretrained.decoder import DecoderConfig
 from exprc.nn.pretrained.gpt2 import GPT2Config
 from exprc.nn.pretrained.llama import LlamaConfig
-from exprc.nn.pretrained.options import Options
-from exprc.nn.pretrained.source import CONFIG_FILE, Source, read_json
+from exprc.nn.pretrained.options import JsonOptions
+from exprc.nn.pretrained.source import CONFIG_FILE, ModelFiles, read_json
 
 ACTIVATIONS: dict[str, formulas.Activation] = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh"), formulas.gelu_tanh),
@@ -38,14 +38,14 @@ _UNSUPPORTED_OPTIONS = (
 _LLAMAS = ("llama", "mistral", "qwen2")
 
 
-def read_config(source: Source) -> DecoderConfig:
+def read_config(source: ModelFiles) -> DecoderConfig:
     path = source.get(CONFIG_FILE)
-    options = Options(path, read_json(path))
+    options = JsonOptions(path, read_json(path))
     _check_architecture(options)
     return _llama(options) if options.values.get("model_type") in _LLAMAS else _gpt2(options)
 
 
-def _llama(options: Options) -> LlamaConfig:
+def _llama(options: JsonOptions) -> LlamaConfig:
     kind, width, heads = (
         options.values["model_type"],
         options.count("hidden_size", None),
@@ -81,14 +81,14 @@ def _llama(options: Options) -> LlamaConfig:
     )
 
 
-def _frequencies(options: Options, head_width: int) -> tuple[float, ...]:
+def _frequencies(options: JsonOptions, head_width: int) -> tuple[float, ...]:
     name = "rope_scaling" if options.values.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := options.values.get(name) or {}, dict) or any(
         isinstance(x, dict) for x in given.values()
     ):
         raise options.invalid(name, given, "an object of options, or null")
     newer = options.values.get("rope_parameters")  # which holds rope_theta, also beside a rope_scaling
-    rope = Options(options.path, options.values | (newer if isinstance(newer, dict) else {}) | given)
+    rope = JsonOptions(options.path, options.values | (newer if isinstance(newer, dict) else {}) | given)
     if rope.values.get("partial_rotary_factor") not in (None, 1):
         raise rope.unsupported("partial_rotary_factor")
     plain = [rope.positive("rope_theta", 10000) ** (-pair / head_width) for pair in range(0, head_width, 2)]
@@ -110,7 +110,7 @@ def _frequencies(options: Options, head_width: int) -> tuple[float, ...]:
     raise rope.unsupported(key, "It has default, linear and llama3.")
 
 
-def _gpt2(options: Options) -> GPT2Config:
+def _gpt2(options: JsonOptions) -> GPT2Config:
     width = options.count("n_embd", 768, alias="hidden_size")
     heads = options.count("n_head", 12, alias="num_attention_heads")
     if width % heads:
@@ -133,14 +133,14 @@ def _gpt2(options: Options) -> GPT2Config:
     )
 
 
-def _activation(options: Options, name: str, default: str) -> formulas.Activation:
+def _activation(options: JsonOptions, name: str, default: str) -> formulas.Activation:
     value = options.values.get(name, default)
     if not isinstance(value, str) or value not in ACTIVATIONS:
         raise options.unsupported(name, f"It has {', '.join(ACTIVATIONS)}.")
     return ACTIVATIONS[value]
 
 
-def _check_architecture(options: Options) -> None:
+def _check_architecture(options: JsonOptions) -> None:
     values = options.values
     if "model_type" not in values and "n_embd" not in values:  # the earliest GPT-2 checkpoints name no type
         raise ExprcError("bad-config", f'{options.path} has no model_type. For GPT-2 it is "gpt2".')

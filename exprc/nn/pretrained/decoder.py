@@ -12,7 +12,7 @@ from exprc.errors import LimitError, ShapeError
 from exprc.nn.formulas import Activation, softmax
 from exprc.nn.module import Module
 from exprc.nn.parameter import Parameter, new_parameter
-from exprc.nn.pretrained.source import Source
+from exprc.nn.pretrained.source import ModelFiles
 
 # From a layer's number and its new keys and values to all that it attends over, by position.
 # Each is (batch, time, KV heads, features).
@@ -66,7 +66,7 @@ class Pass:
 class Decoder(Module, abc.ABC):
     """Maps token ids (batch, time) to float32 logits (batch, time, vocabulary)."""
 
-    _source: Source | None = None  # which has its tokenizer
+    _source: ModelFiles | None = None  # which has its tokenizer
 
     def __init__(self, config: DecoderConfig, engine: ComputeEngine) -> None:
         self._config, self._engine = config, engine

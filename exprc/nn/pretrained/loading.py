@@ -11,14 +11,14 @@ from numpy.typing import DTypeLike
 from exprc import ComputeEngine
 from exprc.array.tensor_ref import TensorRef
 from exprc.errors import DTypeError, ExprcError, ShapeError
-from exprc.nn.kinds import dtype_of
+from exprc.nn.dtypes import dtype_of
 from exprc.nn.module import Module, listed
 from exprc.nn.parameter import engine_or_shared, without_initialisation
 from exprc.nn.pretrained.configuration import read_config
 from exprc.nn.pretrained.decoder import Decoder, DecoderConfig
 from exprc.nn.pretrained.gpt2 import GPT2, GPT2Config
 from exprc.nn.pretrained.llama import Llama, LlamaConfig
-from exprc.nn.pretrained.source import Source, locate
+from exprc.nn.pretrained.source import ModelFiles, locate
 from exprc.nn.pretrained.weights import FLOAT_TYPES, StoredWeight, stored_weights
 from exprc.support.diagnostics import report_memory
 
@@ -46,7 +46,9 @@ def new_model(config: DecoderConfig, engine: ComputeEngine) -> Decoder:
     return GPT2(config, engine)
 
 
-def load_model(source: Source, config: DecoderConfig, engine: ComputeEngine, dtype: DTypeLike | None = None) -> Decoder:
+def load_model(
+    source: ModelFiles, config: DecoderConfig, engine: ComputeEngine, dtype: DTypeLike | None = None
+) -> Decoder:
     wanted = None if dtype is None else dtype_of(dtype).name
     if wanted not in (None, "float32", "float16", "bfloat16"):
         raise DTypeError("unsupported-dtype", f"a model's weights can be float32, float16 or bfloat16, not {wanted}.")
@@ -93,7 +95,9 @@ def _model_name(stored_name: str) -> str:
     return stored_name
 
 
-def _matched(source: Source, model: Module, stored: dict[str, StoredWeight]) -> list[tuple[TensorRef, StoredWeight]]:
+def _matched(
+    source: ModelFiles, model: Module, stored: dict[str, StoredWeight]
+) -> list[tuple[TensorRef, StoredWeight]]:
     """Each of the model's parameters with what fills it. A tied one may be stored under either of its names."""
     tensors = model._state()
     found = {id(x): (x, stored[name]) for name, x in reversed(tensors.items()) if name in stored}

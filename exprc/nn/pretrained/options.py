@@ -13,12 +13,12 @@ from exprc.errors import ArgumentError, ExprcError
 
 
 @dataclass(frozen=True)
-class Options:
+class JsonOptions:
     path: Path
     values: dict[str, Any]
     overridden: frozenset[str] = frozenset()  # the names whose values come from the caller, and not from the file
 
-    def overriding(self, given: Mapping[str, Any], known: Collection[str]) -> Options:
+    def overriding(self, given: Mapping[str, Any], known: Collection[str]) -> JsonOptions:
         """With the caller's values in place of the file's, as they would be spelled in it."""
         values = dict(self.values)
         for name, value in given.items():
@@ -30,7 +30,7 @@ class Options:
                 raise ArgumentError(
                     "bad-option", f"{name} must be made of numbers, text and lists, and is {value!r}."
                 ) from None
-        return Options(self.path, values, self.overridden.union(given))
+        return JsonOptions(self.path, values, self.overridden.union(given))
 
     def is_set(self, name: str) -> bool:
         return self.values.get(name) is not None

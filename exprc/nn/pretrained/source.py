@@ -12,7 +12,7 @@ from exprc.nn.pretrained.extra import require
 CONFIG_FILE = "config.json"
 
 
-class Source(ABC):
+class ModelFiles(ABC):
     name: str
 
     @abstractmethod
@@ -29,7 +29,7 @@ class Source(ABC):
         return path
 
 
-def locate(name_or_folder: str | os.PathLike[str]) -> Source:
+def locate(name_or_folder: str | os.PathLike[str]) -> ModelFiles:
     if not isinstance(name_or_folder, str | os.PathLike):
         raise DTypeError("bad-model-name", f"expected a model's name or folder, not {type(name_or_folder).__name__}.")
     name = os.fspath(name_or_folder)
@@ -43,7 +43,7 @@ def locate(name_or_folder: str | os.PathLike[str]) -> Source:
     return _Hub(name)
 
 
-class _Folder(Source):
+class _Folder(ModelFiles):
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -57,7 +57,7 @@ class _Folder(Source):
         return super().missing(what, advice)
 
 
-class _Hub(Source):
+class _Hub(ModelFiles):
     """Downloads each file when it is first asked for. The client shows its progress on stderr."""
 
     def __init__(self, name: str) -> None:

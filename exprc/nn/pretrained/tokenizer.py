@@ -7,8 +7,8 @@ from typing import Any
 from exprc.errors import ArgumentError, ExprcError, brief
 from exprc.nn.pretrained.added_tokens import named_token
 from exprc.nn.pretrained.extra import require
-from exprc.nn.pretrained.options import Options, spelled
-from exprc.nn.pretrained.source import Source, corrupt
+from exprc.nn.pretrained.options import JsonOptions, spelled
+from exprc.nn.pretrained.source import ModelFiles, corrupt
 from exprc.nn.pretrained.tokenizer_files import ENDS, describe_tokenizer, way_past
 
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
@@ -16,7 +16,7 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character
 
 
 class Tokenizer:
-    def __init__(self, source: Source, settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, source: ModelFiles, settings: Mapping[str, Any] | None = None) -> None:
         """`settings` replace those of tokenizer_config.json."""
         tokenizers = require("tokenizers")
         path, description, options = describe_tokenizer(source, settings or {})
@@ -69,7 +69,7 @@ class Tokenizer:
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._codec.decode(list(ids), skip_special_tokens=False))
 
-    def _chosen_ends(self, options: Options) -> list[list[int]]:
+    def _chosen_ends(self, options: JsonOptions) -> list[list[int]]:
         """The ids that go before every prompt, and those that go after it.
 
         Where tokenizer_config.json and tokenizer.json disagree on them, transformers 4 obeys the first for Llama, and

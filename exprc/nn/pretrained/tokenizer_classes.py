@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from exprc.nn.pretrained.options import Options
+from exprc.nn.pretrained.options import JsonOptions
 
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -15,12 +15,12 @@ _END_OF_TEXT = "<|endoftext|>"
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    parts: Callable[[Options], dict[str, Any]] | None  # None leaves tokenizer.json as it is
+    parts: Callable[[JsonOptions], dict[str, Any]] | None  # None leaves tokenizer.json as it is
     special_tokens: Mapping[str, str]  # unless the checkpoint names others
     is_byte_level: bool = True
     resets_flags: bool = False  # of the special tokens, such as lstrip
 
-    def rebuilt(self, description: dict[str, Any], options: Options) -> dict[str, Any]:
+    def rebuilt(self, description: dict[str, Any], options: JsonOptions) -> dict[str, Any]:
         """The vocabulary, the merges, the added tokens and what goes around a prompt are kept."""
         if self.parts is None:
             return description
@@ -29,35 +29,35 @@ class TokenizerClass:
         return description | self.parts(options) | {"model": model}
 
 
-def _bytes(options: Options, splits_words: bool = True) -> dict[str, Any]:
+def _bytes(options: JsonOptions, splits_words: bool = True) -> dict[str, Any]:
     adds_space = bool(options.optional_switch("add_prefix_space"))
     return {"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": True, "use_regex": splits_words}
 
 
-def _gpt2(options: Options) -> dict[str, Any]:
+def _gpt2(options: JsonOptions) -> dict[str, Any]:
     return {"normalizer": None, "pre_tokenizer": _bytes(options), "decoder": _bytes(options)}
 
 
-def _gpt_neox(options: Options) -> dict[str, Any]:
+def _gpt_neox(options: JsonOptions) -> dict[str, Any]:
     return _gpt2(options) | {"normalizer": {"type": "NFC"}}
 
 
-def _qwen2(options: Options) -> dict[str, Any]:
+def _qwen2(options: JsonOptions) -> dict[str, Any]:
     words = {"type": "Split", "pattern": {"Regex": _QWEN2_WORDS}, "behavior": "Isolated", "invert": False}
     steps = [words, _bytes(options, splits_words=False)]
     return _gpt_neox(options) | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
 
 
-def _llama(options: Options) -> dict[str, Any]:
+def _llama(options: JsonOptions) -> dict[str, Any]:
     """`legacy` puts a space after every added token too, and not only at the start."""
     return _sentence_pieces(options, "always" if options.optional_switch("legacy") else "first")
 
 
-def _code_llama(options: Options) -> dict[str, Any]:
+def _code_llama(options: JsonOptions) -> dict[str, Any]:
     return _sentence_pieces(options, "first")
 
 
-def _sentence_pieces(options: Options, where_spaces_go: str) -> dict[str, Any]:
+def _sentence_pieces(options: JsonOptions, where_spaces_go: str) -> dict[str, Any]:
     adds_space = options.optional_switch("add_prefix_space") is not False
     scheme = where_spaces_go if adds_space else "never"
     decoders: list[dict[str, Any]] = [

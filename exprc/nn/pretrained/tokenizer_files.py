@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from exprc.nn.pretrained.added_tokens import add_tokens, token_options
-from exprc.nn.pretrained.options import Options, spelled
-from exprc.nn.pretrained.source import CONFIG_FILE, Source, corrupt, read_json, read_text
+from exprc.nn.pretrained.options import JsonOptions, spelled
+from exprc.nn.pretrained.source import CONFIG_FILE, ModelFiles, corrupt, read_json, read_text
 from exprc.nn.pretrained.tokenizer_classes import AS_STORED, CLASSES, GPT2, QWEN2, TokenizerClass
 
 OPTIONS_FILE = "tokenizer_config.json"
@@ -20,7 +20,7 @@ _REFUSED = ("auto_map", "fast_tokenizer_files", "fix_mistral_regex")
 TOKENIZER_SETTINGS = ("tokenizer_class", *ENDS, "add_prefix_space", "legacy", "split_special_tokens", *_REFUSED)
 
 
-def describe_tokenizer(source: Source, given: Mapping[str, Any]) -> tuple[Path, dict[str, Any], Options]:
+def describe_tokenizer(source: ModelFiles, given: Mapping[str, Any]) -> tuple[Path, dict[str, Any], JsonOptions]:
     """The file that holds the vocabulary, the description, and the settings, with `given` in place of those stored."""
     options = _options(source, OPTIONS_FILE).overriding(given, TOKENIZER_SETTINGS)
     config = _options(source, CONFIG_FILE)
@@ -41,12 +41,12 @@ def way_past(name: str, value: Any) -> str:
     return f"give Generator tokenizer_settings={ {name: value} }, or use --set {name}={spelled(value)}"
 
 
-def _options(source: Source, file: str) -> Options:
+def _options(source: ModelFiles, file: str) -> JsonOptions:
     path = source.find(file)
-    return Options(path or Path(source.name, file), read_json(path) if path else {})
+    return JsonOptions(path or Path(source.name, file), read_json(path) if path else {})
 
 
-def _refuse_unsupported(options: Options, config: Options) -> None:
+def _refuse_unsupported(options: JsonOptions, config: JsonOptions) -> None:
     for name in _REFUSED:
         has_effect = name != "fix_mistral_regex" or config.values.get("model_type") == "mistral"
         if options.values.get(name) and has_effect:
@@ -68,14 +68,14 @@ def _checked(path: Path, description: dict[str, Any]) -> dict[str, Any]:
     return description | {"added_tokens": added}
 
 
-def _class_name(options: Options, config: Options) -> tuple[Options, str | None]:
+def _class_name(options: JsonOptions, config: JsonOptions) -> tuple[JsonOptions, str | None]:
     """Who names the class, and the name. Each class once had a slow and a fast form."""
     naming = options if options.is_set("tokenizer_class") else config
     name = naming.values.get("tokenizer_class")
     return naming, str(name).removesuffix("Fast") if name else None
 
 
-def _class_for(description: dict[str, Any], options: Options, config: Options) -> TokenizerClass:
+def _class_for(description: dict[str, Any], options: JsonOptions, config: JsonOptions) -> TokenizerClass:
     naming, name = _class_name(options, config)
     model_type = config.values.get("model_type", "gpt2")
     # For these two types transformers does not trust the checkpoint's word.
@@ -108,7 +108,7 @@ def _is_byte_level(step: Any) -> bool:
     return isinstance(step, list) and any(map(_is_byte_level, step))
 
 
-def _older_files(source: Source, options: Options, config: Options) -> tuple[Path, dict[str, Any]]:
+def _older_files(source: ModelFiles, options: JsonOptions, config: JsonOptions) -> tuple[Path, dict[str, Any]]:
     """GPT-2's vocab.json and merges.txt."""
     if not ((path := source.find("vocab.json")) and (merges := source.find("merges.txt"))):
         raise source.missing("tokenizer.json", "It needs that, or vocab.json and merges.txt.")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exprc.errors import DTypeError, ExprcError, brief, unreadable
-from exprc.nn.pretrained.source import Source, corrupt, read_json
+from exprc.nn.pretrained.source import ModelFiles, corrupt, read_json
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -42,11 +42,11 @@ class StoredWeight:
         return np.asarray(stored, dtype or FLOAT_TYPES[self.dtype])
 
 
-def stored_weights(source: Source) -> list[StoredWeight]:
+def stored_weights(source: ModelFiles) -> list[StoredWeight]:
     return [weight for path in _weight_files(source) for weight in _header(path)]
 
 
-def _weight_files(source: Source) -> list[Path]:
+def _weight_files(source: ModelFiles) -> list[Path]:
     if whole := source.find(WEIGHTS_FILE):
         return [whole]
     if index := source.find(INDEX_FILE):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from exprc.nn.pretrained.decoder import DecoderConfig
-from exprc.nn.pretrained.options import Options, is_whole
-from exprc.nn.pretrained.source import CONFIG_FILE, Source, read_json
+from exprc.nn.pretrained.options import JsonOptions, is_whole
+from exprc.nn.pretrained.source import CONFIG_FILE, ModelFiles, read_json
 
 GENERATION_FILE = "generation_config.json"
 
@@ -49,7 +49,7 @@ SETTINGS = (*FOLLOWED, *_REFUSED, "cache_implementation")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class GenerationSettings:
     """What holds for one request. transformers calls the prompt the encoder's input, even where there is no encoder."""
 
     repetition_penalty: float
@@ -70,24 +70,24 @@ class Settings:
     stop_strings: tuple[str, ...]
 
 
-def stored_settings(source: Source | None, config: DecoderConfig) -> Options:
+def stored_settings(source: ModelFiles | None, config: DecoderConfig) -> JsonOptions:
     """As in transformers, config.json's settings count only for a checkpoint without a generation_config.json."""
     # A file that does not mention the end token is not taken to mean that the model never stops.
     values: dict[str, Any] = {"eos_token_id": sorted(config.stop_tokens)}
     if source is None or not (path := source.find(GENERATION_FILE) or source.find(CONFIG_FILE)):
-        return Options(Path(GENERATION_FILE), values)
+        return JsonOptions(Path(GENERATION_FILE), values)
     values |= read_json(path)
     if values.get("force_bos_token_to_be_generated") and (path.name == CONFIG_FILE or values.get("_from_model_config")):
         values["forced_bos_token_id"] = values.get("bos_token_id")  # its earlier spelling
-    return Options(path, values)
+    return JsonOptions(path, values)
 
 
-def request_settings(stored: Options, given: Mapping[str, Any], vocabulary: int) -> Settings:
+def request_settings(stored: JsonOptions, given: Mapping[str, Any], vocabulary: int) -> GenerationSettings:
     """The stored settings, with those that the caller gave in their place. None turns one off."""
     options = stored.overriding(given, SETTINGS)
     _refuse_unsupported(options)
     stop_tokens = options.tokens("eos_token_id")
-    return Settings(
+    return GenerationSettings(
         repetition_penalty=_penalty(options, "repetition_penalty"),
         encoder_repetition_penalty=_penalty(options, "encoder_repetition_penalty"),
         no_repeat_ngram_size=options.optional_count("no_repeat_ngram_size", least=0) or 0,
@@ -107,7 +107,7 @@ def request_settings(stored: Options, given: Mapping[str, Any], vocabulary: int)
     )
 
 
-def _refuse_unsupported(options: Options) -> None:
+def _refuse_unsupported(options: JsonOptions) -> None:
     values = options.values
     refused = [name for name, neutral in _REFUSED.items() if values.get(name) not in (None, *neutral)]
     if "penalty_alpha" in refused and values.get("top_k") in (0, 1):  # which leaves contrastive search no choice
@@ -119,17 +119,17 @@ def _refuse_unsupported(options: Options) -> None:
         raise options.unsupported(name, f"To go without it, give the request {name}=None, or use --set {name}=null.")
 
 
-def _penalty(options: Options, name: str) -> float:
+def _penalty(options: JsonOptions, name: str) -> float:
     return options.positive(name) if options.is_set(name) else 1.0
 
 
-def _forced(options: Options, name: str, vocabulary: int) -> frozenset[int]:
+def _forced(options: JsonOptions, name: str, vocabulary: int) -> frozenset[int]:
     if (tokens := options.tokens(name)) and not _is_sequence(list(tokens), vocabulary):
         raise options.invalid(name, options.values[name], f"an id from 0 to {vocabulary - 1}, a list of them, or null")
     return tokens
 
 
-def _sequence_bias(options: Options, vocabulary: int) -> dict[tuple[int, ...], float]:
+def _sequence_bias(options: JsonOptions, vocabulary: int) -> dict[tuple[int, ...], float]:
     def is_pair(pair: Any) -> bool:
         match pair:
             case [ids, int() | float() as bias]:
@@ -142,7 +142,7 @@ def _sequence_bias(options: Options, vocabulary: int) -> dict[tuple[int, ...], f
     return {tuple(map(int, ids)): float(bias) for ids, bias in pairs}
 
 
-def _bad_words(options: Options, vocabulary: int, stop_tokens: frozenset[int]) -> tuple[tuple[int, ...], ...]:
+def _bad_words(options: JsonOptions, vocabulary: int, stop_tokens: frozenset[int]) -> tuple[tuple[int, ...], ...]:
     """A stop token is never a bad word by itself."""
     words = options.values["bad_words_ids"] if options.is_set("bad_words_ids") else []
     if not (isinstance(words, list) and all(_is_sequence(word, vocabulary) for word in words)):
@@ -150,7 +150,7 @@ def _bad_words(options: Options, vocabulary: int, stop_tokens: frozenset[int]) -
     return tuple([tuple(map(int, word)) for word in words if len(word) > 1 or word[0] not in stop_tokens])
 
 
-def _length_decay(options: Options) -> tuple[int, float] | None:
+def _length_decay(options: JsonOptions) -> tuple[int, float] | None:
     match value := options.values.get(name := "exponential_decay_length_penalty"):
         case None:
             return None
@@ -159,7 +159,7 @@ def _length_decay(options: Options) -> tuple[int, float] | None:
     raise options.invalid(name, value, "[start, factor]: a whole number, and a number from 0 up")
 
 
-def _stop_strings(options: Options) -> tuple[str, ...]:
+def _stop_strings(options: JsonOptions) -> tuple[str, ...]:
     value = options.values.get("stop_strings")
     strings = [] if value is None else value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) and text for text in strings):
