@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from exprc.codegen_cpu.line import finish_streaming, store_line
+from exprc.codegen_cpu.line_stores import finish_streaming, store_line
 from exprc.codegen_cpu.schedule import (
     Arguments,
     Schedule,
@@ -19,7 +19,6 @@ from exprc.codegen_cpu.schedule import (
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import KernelWriter, Lines, VectorAxis
-from exprc.ir.kernel.kernel import Form
 from exprc.ir.kernel.launch import Launch, points
 from exprc.ir.kernel.loop_nests import merged, without
 from exprc.support.sizes import ceil_div, round_up
@@ -43,8 +42,16 @@ class MapVariant:
         finish_streaming(writer)
 
 
-def schedule_map(launch: Launch, target: Target, general: bool) -> Schedule:
-    kernel, ordered = launch.kernel, launch.kernel.form is Form.SCATTER
+def schedule_map(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
+    return _schedule(launch, target, general, ordered=False)
+
+
+def schedule_scatter(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
+    return _schedule(launch, target, general, ordered=True)
+
+
+def _schedule(launch: Launch, target: Target, general: bool, ordered: bool) -> Schedule:
+    kernel = launch.kernel
     loops = merged(launch.nests[-1])
     vector = min(
         reversed(loops),

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel.kernel import Kernel
-from exprc.ir.kernel.launch import Loop, unit_loop
+from exprc.ir.kernel.launch import Buffer, Loop, unit_loop
 from exprc.support.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
     from exprc.codegen_cpu.writer import KernelWriter
 
 Name: TypeAlias = tuple[str | int, ...]
+NewBuffer: TypeAlias = Callable[[int], Buffer]  # from its size in bytes
 
 # A task is about this many additions of one element: a few microseconds, against 30 ns to claim it.
 TASK_WORK = 1 << 16

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
-from exprc.codegen_cpu import access
+from exprc.codegen_cpu import vector_memory
 from exprc.codegen_cpu.llvm.values import I64, Operand, Value, any_lane
 from exprc.codegen_cpu.schedule import Stride
 from exprc.codegen_cpu.spelling import convert, from_memory, memory_type, register_type, spell, to_memory
@@ -123,7 +123,7 @@ class Scope:
 
     def _lane_offsets(self, address: int) -> Value:
         with self.writer.function.at_entry():
-            return access.lane_offsets(self._stride(address), self.lanes)
+            return vector_memory.lane_offsets(self._stride(address), self.lanes)
 
     def pointer(self, buffer: int, address: int, displacement: int) -> tuple[Value, Stride]:
         """The first lane's pointer and how the others follow it, or else a pointer for each lane."""
@@ -139,7 +139,7 @@ class Scope:
     def _load(self, buffer: int, address: int, displacement: int, guard: int) -> Value:
         function, dtype = self.writer.function, self.writer.kernel.buffers[buffer]
         (pointer, stride), condition = self.pointer(buffer, address, displacement), self._guard(guard)
-        element, mask = memory_type(dtype), access.both(self.mask, condition)
+        element, mask = memory_type(dtype), vector_memory.both(self.mask, condition)
         vector = element.vector(self.lanes)
         if pointer.type.lanes > 1:
             stored = function.load(vector, pointer, mask)
@@ -150,13 +150,13 @@ class Scope:
         elif stride is Stride.UNIT:
             if condition is not None and mask is not None:  # a masked load from an unmapped page takes microcode
                 pointer = any_lane(mask).select(pointer, self.writer.frame)
-            stored = access.load_contiguous(vector, pointer, mask, often_full=self.mask is None)
+            stored = vector_memory.load_contiguous(vector, pointer, mask, often_full=self.mask is None)
             if self.ahead and mask is None and self.writer.kernel.swept[address]:
                 later = pointer.offset(self.ahead(address), element)
                 for line in range(0, vector.bytes, CACHE_LINE):
                     function.prefetch(later.offset(line), level=2)
         elif mask is None:
-            stored = access.load_strided(vector, pointer, self._stride(address))
+            stored = vector_memory.load_strided(vector, pointer, self._stride(address))
         else:
             stored = function.load(vector, pointer.offset(self._lane_offsets(address), element), mask)
         return from_memory(stored, dtype)
@@ -171,7 +171,7 @@ class Scope:
     def _store(self, store: Store, dtype: DType, streaming: Value | None) -> None:
         function, value = self.writer.function, to_memory(self.get(store.value), dtype)
         (pointer, stride), condition = self.pointer(*store[:2], store.displacement), self._guard(store.guard)
-        mask = access.both(self.mask, condition)
+        mask = vector_memory.both(self.mask, condition)
         if pointer.type.lanes == 1 and stride is Stride.UNIFORM:  # there is one point, or the axis has length 1
             value = value if value.type.lanes == 1 else value.lane(0)
             if condition is None or mask is None:
@@ -184,11 +184,11 @@ class Scope:
         if pointer.type.lanes > 1:
             function.store(value, pointer, mask)
         elif stride is Stride.ANY and mask is None:
-            access.store_strided(value, pointer, self._stride(store.address))
+            vector_memory.store_strided(value, pointer, self._stride(store.address))
         elif stride is Stride.ANY:
             function.store(value, pointer.offset(self._lane_offsets(store.address), memory_type(dtype)), mask)
         elif streaming is None or mask is not None:
-            access.store_contiguous(value, pointer, mask)
+            vector_memory.store_contiguous(value, pointer, mask)
         else:
             with function.when(streaming) as otherwise:
                 function.store_streaming(value, pointer)

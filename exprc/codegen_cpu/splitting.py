@@ -1,44 +1,35 @@
-"""Cuts a long serial loop into chunks, where a launch has too few independent points for the lanes and threads."""
+"""This module splits the launches that have too few independent points to fill the vector lanes and the threads.
 
-from collections.abc import Callable
+Such a launch has one long serial loop: the depth of a product, the keys of attention or the steps of a scan. It is
+replaced by launches that work on chunks of that loop side by side, and launches that combine the chunks' results.
+"""
 
-from exprc.ir.kernel.kernel import Form
+from exprc.codegen_cpu.forms import rules_for
+from exprc.codegen_cpu.schedule import NewBuffer
 from exprc.ir.kernel.launch import Buffer, Launch
 from exprc.ir.program import Plan
 from exprc.passes.memory.arena import with_launches
 
 
-def split(launch: Launch, new_buffer: Callable[[int], Buffer], strict: bool) -> list[Launch]:
-    if launch.kernel.form is Form.MATMUL and not strict:  # a registry holds no stages of a product for the CPU
-        from exprc.codegen_cpu.matmul.schedule import depth_chunks
+def split(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list[Launch]:
+    """Return the launches that do the work of `launch`, which is usually just itself.
 
-        if (chunks := depth_chunks(launch)) > 1:
-            from exprc.ir.kernel.stages import staged
-
-            return list(staged(launch, chunks, new_buffer))
-    if launch.kernel.form is Form.ATTENTION:
-        from exprc.codegen_cpu.attention.schedule import key_chunks
-        from exprc.ir.kernel.attention import split_keys
-
-        if (chunks := key_chunks(launch)) > 1:
-            return list(split_keys(launch, chunks, new_buffer))
-    if launch.kernel.form is Form.SCAN:
-        from exprc.codegen_cpu.scan.schedule import step_span
-        from exprc.ir.kernel.scan import split_steps
-
-        if span := step_span(launch):
-            return list(split_steps(launch, span, new_buffer))
-    return [launch]
+    `strict` says that their kernels must come from a registry of precompiled ones.
+    """
+    split_form = rules_for(launch.kernel.form).split
+    return split_form(launch, new_buffer, strict) if split_form else [launch]
 
 
 def with_splits(plan: Plan, strict: bool) -> tuple[Plan, list[list[Launch]]]:
-    """Also gives the pieces of each of the old launches."""
+    """Return the plan with its launches split, and the pieces that each of the original launches became."""
     sizes = list(plan.temporary_bytes)
 
     def new_buffer(size: int) -> Buffer:
         sizes.append(size)
         return Buffer("temporary", len(sizes) - 1)
 
-    pieces = [split(launch, new_buffer, strict) for launch in plan.launches]
-    launches = [piece for each in pieces for piece in each]
-    return plan if len(launches) == len(plan.launches) else with_launches(plan, launches, sizes), pieces
+    pieces_by_launch = [split(launch, new_buffer, strict) for launch in plan.launches]
+    launches = [piece for pieces in pieces_by_launch for piece in pieces]
+    if len(launches) != len(plan.launches):
+        plan = with_launches(plan, launches, sizes)
+    return plan, pieces_by_launch

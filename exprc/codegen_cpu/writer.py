@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
-from exprc.codegen_cpu.access import first_lanes
 from exprc.codegen_cpu.llvm.builder import Module, Variable
 from exprc.codegen_cpu.llvm.values import I64, POINTER, U64, Operand, Type, Value, smaller
 from exprc.codegen_cpu.schedule import Name, Stride, Strides, memory_addresses
 from exprc.codegen_cpu.targets import Target
+from exprc.codegen_cpu.vector_memory import first_lanes
 from exprc.ir.kernel.kernel import Kernel
 
 ENTRY = "run"
@@ -25,9 +25,10 @@ Offsets: TypeAlias = dict[int, Value]  # each address's value, in elements
 
 
 class KernelWriter:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, target: Target, max_unroll: int) -> None:
         self.kernel = kernel
         self.target = target
+        self.max_unroll = max_unroll
         self.module = Module(target)
         self.function = self.module.function(ENTRY, None, POINTER, POINTER, I64, POINTER)
         self._arguments, self.frame, self.task, self.scratch = self.function.parameters

@@ -4,10 +4,10 @@ from exprc.codegen_cpu.attention import decode, tiles
 from exprc.codegen_cpu.attention.decode import DecodeVariant
 from exprc.codegen_cpu.attention.tiles import AttentionTilesVariant
 from exprc.codegen_cpu.matmul.gemm import register_tile
-from exprc.codegen_cpu.schedule import Arguments, Schedule, Strides, Variant, classify
+from exprc.codegen_cpu.schedule import Arguments, NewBuffer, Schedule, Strides, Variant, classify
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import MAX_LANES
-from exprc.ir.kernel.attention import attention_loops, attention_parts
+from exprc.ir.kernel.attention import attention_loops, attention_parts, split_keys
 from exprc.ir.kernel.launch import Launch, Loop, points
 from exprc.ir.kernel.loop_nests import merged
 from exprc.ir.kernel.matmul import Part
@@ -24,11 +24,16 @@ def _tasks(launch: Launch) -> int:
     return points(launch.nests[0]) * (rows if rows <= FEW_ROWS else ceil_div(rows, TILE_ROWS))
 
 
-def key_chunks(launch: Launch) -> int:
+def _key_chunks(launch: Launch) -> int:
     if not points(*launch.nests[:3]):
         return 1
     enough = ENOUGH_TASKS if points(launch.nests[1]) <= FEW_ROWS else ENOUGH_TASKS // 2  # a tile's merge costs more
     return max(min(enough // _tasks(launch), points(launch.nests[-1]) // CHUNK_KEYS), 1)
+
+
+def split_attention(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list[Launch]:
+    chunks = _key_chunks(launch)
+    return list(split_keys(launch, chunks, new_buffer)) if chunks > 1 else [launch]
 
 
 def schedule_attention(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:

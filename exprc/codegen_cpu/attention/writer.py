@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Container
 
-from exprc.codegen_cpu.line import store_line
+from exprc.codegen_cpu.line_stores import store_line
 from exprc.codegen_cpu.llvm.values import I64, Operand, Value
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope

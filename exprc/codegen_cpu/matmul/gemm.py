@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from exprc.codegen_cpu.line import store_line
+from exprc.codegen_cpu.line_stores import store_line
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import Value, larger, multiply_add, smaller, transposed
 from exprc.codegen_cpu.schedule import Strides

@@ -8,7 +8,7 @@ import functools
 import itertools
 from dataclasses import dataclass
 
-from exprc.codegen_cpu.line import store_line
+from exprc.codegen_cpu.line_stores import store_line
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import I64, Operand, Value, multiply_add, smaller
 from exprc.codegen_cpu.schedule import Strides

@@ -8,6 +8,7 @@ from exprc.codegen_cpu.matmul.small_gemm import SmallGemmVariant
 from exprc.codegen_cpu.reduce.schedule import schedule_reduce
 from exprc.codegen_cpu.schedule import (
     Arguments,
+    NewBuffer,
     Schedule,
     classify,
     memory_addresses,
@@ -38,7 +39,7 @@ THIN_TASK_BYTES = 1 << 20  # of the large operand
 THIN_SUMS_BYTES = 24 << 10
 
 
-def depth_chunks(launch: Launch) -> int:
+def _depth_chunks(launch: Launch) -> int:
     """Into how many a deep product is cut. Tasks that shared its small result would each read an operand whole."""
     kernel, parts = launch.kernel, parts_of(launch.kernel)
     batch, rows, columns, depth = matrix_loops(launch)
@@ -50,13 +51,26 @@ def depth_chunks(launch: Launch) -> int:
     return min(depth.length // CHUNK_DEPTH, MAX_CHUNKS) if 0 < points(batch) * size <= LARGEST_CHUNKED else 1
 
 
-def schedule_matmul(launch: Launch, target: Target, threads: int) -> Schedule:
+def split_matmul(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list[Launch]:
+    chunks = 1 if strict else _depth_chunks(launch)  # a registry holds no stages of a product for the CPU
+    if chunks <= 1:
+        return [launch]
+    from exprc.ir.kernel.stages import staged
+
+    return list(staged(launch, chunks, new_buffer))
+
+
+def schedule_matmul(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
+    if general:
+        return schedule_reduce(launch, target, threads, general)
     kernel, parts = launch.kernel, parts_of(launch.kernel)
     batch, rows, columns, depth = matrix_loops(launch)
     if thin := _thin(launch, target, threads, batch, rows, columns, depth):
         return thin
     if min(rows.length, columns.length) <= 1:
-        return schedule_reduce(launch, target)  # each element of the larger operand is used once: a GEMV
+        return schedule_reduce(
+            launch, target, threads, general
+        )  # each element of the larger operand is used once: a GEMV
 
     stored = [store.address for store in kernel.stores]
     swapped = scattered(kernel, rows, stored) < scattered(kernel, columns, stored)
@@ -66,7 +80,7 @@ def schedule_matmul(launch: Launch, target: Target, threads: int) -> Schedule:
         return slim
     is_deep = points(batch) == 1 and depth.length >= DEEP  # one tile would be one task
     if rows.length * columns.length < (SMALLEST_DEEP_TILED if is_deep else SMALLEST_TILED):
-        return schedule_reduce(launch, target)
+        return schedule_reduce(launch, target, threads, general)
     variant = GemmVariant(
         swapped,
         _packing(kernel, left, depth, rows, on_tie=True),

@@ -5,12 +5,12 @@ Only that operand is packed. The left one is read where it lies, an element at a
 
 from dataclasses import dataclass
 
-from exprc.codegen_cpu.access import first_lanes
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import Value, multiply_add, smaller
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type
+from exprc.codegen_cpu.vector_memory import first_lanes
 from exprc.codegen_cpu.writer import Axis, KernelWriter, Lines, VectorAxis
 from exprc.ir.kernel.matmul import parts_of
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from exprc.codegen_cpu.accumulators import Accumulator, Total
-from exprc.codegen_cpu.line import finish_streaming, store_line
+from exprc.codegen_cpu.line_stores import finish_streaming, store_line
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import Value, smaller
 from exprc.codegen_cpu.schedule import Strides

@@ -32,7 +32,7 @@ STRIP_WIDTH = 2048  # columns whose totals stay in the first-level cache
 STRIP_POINTS = 1 << 17  # what several sweeps find again in the second-level cache
 
 
-def schedule_reduce(launch: Launch, target: Target, general: bool = False) -> Schedule:
+def schedule_reduce(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
     """Also takes the contractions that are too thin to tile, for which every nest but the last is kept."""
     kernel = launch.kernel
     kept, swept = merged(loop for nest in launch.nests[:-1] for loop in nest), merged(launch.nests[-1])

@@ -8,8 +8,8 @@ import enum
 
 from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
 from exprc.codegen_cpu.llvm.values import F64, I32, I64, POINTER, Value
-from exprc.codegen_cpu.runtime.pool import array_data
-from exprc.codegen_cpu.runtime.records import (
+from exprc.codegen_cpu.runtime.memory_pool import array_data
+from exprc.codegen_cpu.runtime.structs import (
     ARENA_WORD,
     ARGUMENT,
     COUNTERS,

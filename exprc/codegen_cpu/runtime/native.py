@@ -13,9 +13,9 @@ import numpy as np
 from exprc.codegen_cpu.llvm.builder import Module
 from exprc.codegen_cpu.llvm.compiler import Library, keep_forever
 from exprc.codegen_cpu.runtime.launcher import write_launcher
-from exprc.codegen_cpu.runtime.pool import POOL, write_pool
-from exprc.codegen_cpu.runtime.records import IMPORTS
-from exprc.codegen_cpu.runtime.threads import MAX_THREADS, write_thread_pool
+from exprc.codegen_cpu.runtime.memory_pool import POOL, write_pool
+from exprc.codegen_cpu.runtime.structs import IMPORTS
+from exprc.codegen_cpu.runtime.thread_pool import MAX_THREADS, write_thread_pool
 from exprc.codegen_cpu.targets import Target
 from exprc.errors import DeviceError
 

@@ -2,12 +2,21 @@
 
 from exprc.codegen_cpu.scan.interleaved import SerialScanVariant
 from exprc.codegen_cpu.scan.strips import BLOCK, Panel, ScanVariant, scan_lanes, scratch_elements
-from exprc.codegen_cpu.schedule import Arguments, Schedule, classify, point_cost, scattered, streams, task_points
+from exprc.codegen_cpu.schedule import (
+    Arguments,
+    NewBuffer,
+    Schedule,
+    classify,
+    point_cost,
+    scattered,
+    streams,
+    task_points,
+)
 from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
 from exprc.ir.kernel.loop_nests import merged, without
-from exprc.ir.kernel.scan import PLAIN_STEPS, scan_loops, scan_parts
+from exprc.ir.kernel.scan import PLAIN_STEPS, scan_loops, scan_parts, split_steps
 from exprc.support.sizes import ceil_div, round_up
 
 FEW_LINES = 16  # fewer leave lanes idle, so the steps are cut into chunks
@@ -27,7 +36,7 @@ def _serial_lines(launch: Launch) -> Loop | None:
     return loops[0] if is_cheap and scattered(kernel, steps, kernel.addresses) else None
 
 
-def step_span(launch: Launch) -> int | None:
+def _step_span(launch: Launch) -> int | None:
     """An odd number of cache lines, so that chunks which run side by side share no set."""
     if _serial_lines(launch):
         return None
@@ -38,7 +47,12 @@ def step_span(launch: Launch) -> int | None:
     return round_up(span - 16, 32) + 16 if span < steps else None
 
 
-def schedule_scan(launch: Launch, target: Target, general: bool) -> Schedule:
+def split_scan(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list[Launch]:
+    span = _step_span(launch)
+    return list(split_steps(launch, span, new_buffer)) if span else [launch]
+
+
+def schedule_scan(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
     kernel, parts, loops = launch.kernel, scan_parts(launch.kernel), merged(launch.nests[0])
     (steps, inner), size = scan_loops(launch), kernel.body[parts.number].dtype.size
     lanes, arguments = scan_lanes(target, size), Arguments()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from exprc.codegen_cpu.accumulators import Total, two_sum
-from exprc.codegen_cpu.line import finish_streaming, store_line
+from exprc.codegen_cpu.line_stores import finish_streaming, store_line
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import BOOL, I64, Operand, Value, any_lane, larger, multiply_add, smaller, transposed
 from exprc.codegen_cpu.schedule import Strides

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from exprc.codegen_cpu.generate import generate, schedule
 from exprc.codegen_cpu.runtime.launcher import Status
-from exprc.codegen_cpu.runtime.records import COUNTERS
-from exprc.codegen_cpu.runtime.threads import MAX_THREADS
+from exprc.codegen_cpu.runtime.structs import COUNTERS
+from exprc.codegen_cpu.runtime.thread_pool import MAX_THREADS
 from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import Target, choose_target
 from exprc.config import Settings, read_settings

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.codegen_cpu.runtime import records
+from exprc.codegen_cpu.runtime import structs
 from exprc.codegen_cpu.runtime.native import Runtime
-from exprc.codegen_cpu.runtime.records import ARENA_WORD, FIRST_ARGUMENT_WORD, ArgumentKind
+from exprc.codegen_cpu.runtime.structs import ARENA_WORD, FIRST_ARGUMENT_WORD, ArgumentKind
 from exprc.codegen_cpu.schedule import TASK_WORK, Name, Schedule
 from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import Target, host_targets
@@ -36,7 +36,7 @@ class Loader:
         self.target = target
         self.threads = threads
         self.timed = timed
-        self.counters = np.zeros(records.COUNTERS.words, np.int64)
+        self.counters = np.zeros(structs.COUNTERS.words, np.int64)
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -78,7 +78,7 @@ class Loader:
                 threads = max(min(self.threads, tasks, scheduled.work // WORK_PER_THREAD), 1)
                 scratch_bytes = max(scratch_bytes, threads * each_scratch)
                 steps.append(
-                    records.STEP.pack(
+                    structs.STEP.pack(
                         code=kernel.address, arguments=start, tasks=tasks, threads=threads, scratch_bytes=each_scratch
                     )
                 )
@@ -89,7 +89,7 @@ class Loader:
         arena_class, arena_capacity = size_class(scratch_start + scratch_bytes)
         times = np.zeros((len(steps) + 1, 2), np.int64) if self.timed else None
         written = {number for number in plan.call.destinations if number is not None}
-        header = records.PLAN.pack(
+        header = structs.PLAN.pack(
             **tables.table("argument", [_argument(tables, x, n in written) for n, x in enumerate(plan.call.arguments)]),
             **tables.table("overlap", _overlap_guards(plan, arguments, written)),
             **tables.table("constant", [[_bits(constant)] for constant in plan.constants]),
@@ -116,7 +116,7 @@ class _Tables:
         self.words: list[int] = []
 
     def add(self, words: Iterable[int]) -> int:
-        start = records.PLAN.words + len(self.words)
+        start = structs.PLAN.words + len(self.words)
         self.words += words
         return start
 
@@ -153,10 +153,10 @@ class _Frame:
 def _argument(tables: _Tables, argument: Layout | DType, written: bool) -> list[int]:
     if isinstance(argument, DType):
         kind = ArgumentKind.FLOAT if argument.kind == "f" else ArgumentKind.INTEGER
-        return records.ARGUMENT.pack(kind=kind, descriptor=0, rank=0, dimensions=0, written=0)
+        return structs.ARGUMENT.pack(kind=kind, descriptor=0, rank=0, dimensions=0, written=0)
     dtype, shape, strides = argument
     dimensions = tables.add([*shape, *(stride * dtype.size for stride in strides)])
-    return records.ARGUMENT.pack(
+    return structs.ARGUMENT.pack(
         kind=ArgumentKind.ARRAY, descriptor=id(dtype.numpy), rank=len(shape), dimensions=dimensions, written=written
     )
 
@@ -164,7 +164,7 @@ def _argument(tables: _Tables, argument: Layout | DType, written: bool) -> list[
 def _result(tables: _Tables, layout: Layout) -> list[int]:
     size = layout.nbytes
     number, capacity = size_class(size)
-    return records.RESULT.pack(
+    return structs.RESULT.pack(
         descriptor=id(layout.dtype.numpy),
         rank=len(layout.shape),
         dimensions=tables.add(layout.shape),
@@ -186,7 +186,7 @@ def _overlap_guards(plan: Plan, arguments: Sequence[Any], written: set[int]) -> 
             if within := least <= distance <= greatest:
                 least = greatest = distance
             guards.append(
-                records.OVERLAP.pack(first=first, second=second, least=least, greatest=greatest, within=within)
+                structs.OVERLAP.pack(first=first, second=second, least=least, greatest=greatest, within=within)
             )
     return guards
 

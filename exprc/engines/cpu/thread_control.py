@@ -6,7 +6,7 @@ import threadpoolctl
 
 from exprc import config
 from exprc.codegen_cpu.runtime.native import Runtime
-from exprc.codegen_cpu.runtime.threads import MAX_THREADS
+from exprc.codegen_cpu.runtime.thread_pool import MAX_THREADS
 from exprc.engines.cpu.executable import Loader
 
 _loaders: weakref.WeakKeyDictionary[Loader, None] = weakref.WeakKeyDictionary()  # one for each engine that lives

@@ -6,7 +6,7 @@ from exprc.codegen_cpu.llvm.values import I64, Value
 from exprc.codegen_cpu.schedule import Stride
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.writer import MAX_LANES, KernelWriter, VectorAxis
-from exprc.ir.kernel.kernel import Form, Store, operands_of
+from exprc.ir.kernel.kernel import Store, operands_of
 
 # A shorter line does not earn back the masked step that aligns it.
 ALIGNED_FROM_VECTORS = 8
@@ -18,8 +18,8 @@ NARROW_INTERLEAVED_COSTS = range(12, 200)  # with vectors narrower than a cache 
 def _interleaved(writer: KernelWriter, cost: int) -> int:
     if writer.target.vector_bytes >= CACHE_LINE:
         return 2 if cost in INTERLEAVED_COSTS else 1
-    if writer.kernel.form in (Form.MAP, Form.REDUCE) and cost in NARROW_INTERLEAVED_COSTS:
-        return 4
+    if writer.max_unroll > 2 and cost in NARROW_INTERLEAVED_COSTS:
+        return writer.max_unroll
     # Even for a cheap body: streaming half a cache line a step slows unaligned rows by half on Zen 3.
     return 2 if cost < INTERLEAVED_COSTS.stop else 1
 

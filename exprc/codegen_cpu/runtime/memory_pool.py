@@ -7,7 +7,7 @@ import sys
 
 from exprc.codegen_cpu.llvm.builder import Function, Module
 from exprc.codegen_cpu.llvm.values import I32, I64, POINTER, Value, larger
-from exprc.codegen_cpu.runtime.records import COUNTERS, Fields, Record
+from exprc.codegen_cpu.runtime.structs import COUNTERS, Fields, Record
 
 MAX_IDLE_BYTES = 512 << 20
 PAGE, HUGE_PAGE = 4096, 2 << 20

@@ -7,7 +7,7 @@ a worker that is asleep, slow to start or missing costs only its help.
 
 from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
 from exprc.codegen_cpu.llvm.values import I32, I64, POINTER, Value, smaller
-from exprc.codegen_cpu.runtime.records import STEP, Fields, Record
+from exprc.codegen_cpu.runtime.structs import STEP, Fields, Record
 
 MAX_THREADS = 256
 # About half a millisecond. It bridges the Python between two plans; waking a sleeper takes 10 to 30 µs.
