@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from exprc.array.expr import Expr
 from exprc.array.functions import isfinite, select
 from exprc.array.tensor_ref import TensorRef
-from exprc.tracing.journal import is_journaled, with_old_values
+from exprc.tracing.rollback import is_journaled, with_old_values
 
 Assigned: TypeAlias = Sequence[
     tuple[TensorRef, Expr]

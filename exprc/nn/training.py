@@ -19,7 +19,7 @@ from exprc.nn.optimizers.clipping import clipping_factors
 from exprc.nn.optimizers.optimizer import Optimizer
 from exprc.nn.optimizers.rounding import LARGEST_FLOAT16, wide
 from exprc.nn.precision import gauged
-from exprc.tracing.journal import check_unknown, with_old_values
+from exprc.tracing.rollback import check_unknown, with_old_values
 
 FIRST_SCALE, LARGEST_SCALE = 2.0**12, 2.0**24
 GROWTH_INTERVAL = 2000  # updates without an overflow, after which the loss scale doubles

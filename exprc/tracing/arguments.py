@@ -14,7 +14,7 @@ from exprc.engines.engine import ComputeEngine
 from exprc.engines.tensor import Tensor
 from exprc.interop import foreign
 from exprc.tracing.host_calls import libraries
-from exprc.tracing.replay.recording import MAX_TEXT
+from exprc.tracing.replay.guards import MAX_TEXT
 
 # How many items of containers are looked at: before any call, and before a trace. Guards check all that is really used.
 GLANCE, THOROUGH = 96, 1 << 16
@@ -23,7 +23,7 @@ _BY_VALUE = (bool, int, str, type(None))
 _UNREMARKABLE = frozenset((*_BY_VALUE, float, complex, np.float64, np.float32, np.int64))
 
 
-class Arguments:
+class ArgumentSummary:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], budget: int) -> None:
         self.has_tensors = self.has_expressions = self.has_narrow_floats = self.has_foreign = False
         self._has_others = False

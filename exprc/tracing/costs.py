@@ -84,7 +84,7 @@ class Costs:
 
 
 @dataclass
-class History:
+class TracingHistory:
     """How tracing has gone for one function, on arguments of about one size."""
 
     recordings: int = 0  # with the calls that raised, since those were traced in vain too

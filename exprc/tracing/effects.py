@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from exprc.array.protocol import active
-from exprc.tracing.values import MISSING, Lazy
+from exprc.tracing.values.introspection import MISSING
+from exprc.tracing.values.proxies import LazyArray
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 WHOLE: Any = object()  # the key of what reads or changes a container as a whole
 
 
-class Space(NamedTuple):
+class Namespace(NamedTuple):
     """Where values are kept by key: a dict, a list, a cell, a class, or an object with slots."""
 
     holder: Any
@@ -26,8 +27,8 @@ class Space(NamedTuple):
     path: str = "{}"  # from the owner to the holder
 
 
-class Store(NamedTuple):
-    space: Space
+class DeferredStore(NamedTuple):
+    space: Namespace
     key: Any
     function: Callable[..., Any]  # which makes the store
     operands: tuple[Any, ...]  # the last is the value
@@ -47,22 +48,22 @@ def _adder(name: str) -> Callable[[Any, Any], None]:
 class Effects:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self.pending: list[Store] = []
-        self._latest: dict[Any, dict[int, Store]] = defaultdict(dict)  # by key, then by the holder's identity
-        self._spaces: dict[int, Space] = {}
-        self._unguarded: dict[Any, list[Space]] = defaultdict(list)  # by key: those not yet required to be distinct
+        self.pending: list[DeferredStore] = []
+        self._latest: dict[Any, dict[int, DeferredStore]] = defaultdict(dict)  # by key, then by the holder's identity
+        self._spaces: dict[int, Namespace] = {}
+        self._unguarded: dict[Any, list[Namespace]] = defaultdict(list)  # by key: those not yet required to be distinct
         self.serial = 0  # it grows with each store, and whenever unseen code may run
         self.exposes_own = False  # an object that the call has made, and may go on to change, waits to be stored
 
-    def add(self, space: Space, key: Any, function: Callable[..., Any], *operands: Any) -> None:
+    def add(self, space: Namespace, key: Any, function: Callable[..., Any], *operands: Any) -> None:
         if self._tracer.plain_reason is not None:  # it has turned plain in the middle of an operation
             function(*map(self._tracer.real, operands))
             return
         self._tracer.check_known(space.owner)
         self.exposes_own |= self._tracer.own.is_reached_through(operands[-1])
-        self._append(Store(space, key, function, operands))
+        self._append(DeferredStore(space, key, function, operands))
 
-    def _append(self, store: Store) -> None:
+    def _append(self, store: DeferredStore) -> None:
         self.serial += 1
         self.pending.append(store)
         self._latest[store.key][id(store.space.holder)] = store
@@ -91,12 +92,12 @@ class Effects:
     def adds_to(self, mapping: Any) -> bool:
         """Whether a store waits that gives the dict a new key."""
         if mapping not in self._tracer.own:
-            self._keep_apart(Space(mapping, mapping), WHOLE)
+            self._keep_apart(Namespace(mapping, mapping), WHOLE)
         if not self.changes(mapping):
             return False
         return any(store.space.holder is mapping and store.key not in mapping for store in self.pending)
 
-    def read(self, space: Space, key: Any = WHOLE) -> Any:
+    def read(self, space: Namespace, key: Any = WHOLE) -> Any:
         """The value that waits to be stored there, or MISSING if the space itself may be read."""
         if not self.pending:
             return MISSING
@@ -112,7 +113,7 @@ class Effects:
                 recording.keep_apart([store.space, space])
         return store.operands[-1]
 
-    def _keep_apart(self, space: Space, key: Any) -> None:
+    def _keep_apart(self, space: Namespace, key: Any) -> None:
         """On another call, the space that is read may be one of those that are stored to."""
         keys = list(self._unguarded) if key is WHOLE else [key, WHOLE]
         holders = self._spaces if key is WHOLE else (holder for each in keys for holder in self._latest.get(each, ()))
@@ -133,7 +134,7 @@ class Effects:
     def drop_uncomputed(self) -> bool:
         """Forget the first store of an array that could not be computed, and all after it. True if there was one."""
         for number, store in enumerate(self.pending):
-            if any(type(array) is Lazy for array in self._tracer.own.arrays_in(store.operands[-1:])):
+            if any(type(array) is LazyArray for array in self._tracer.own.arrays_in(store.operands[-1:])):
                 self.drop_from(number)
                 return True
         return False
@@ -150,7 +151,7 @@ class Effects:
         finally:
             active.reset(token)
 
-    def _make(self, store: Store) -> None:
+    def _make(self, store: DeferredStore) -> None:
         operands, increment = [*map(self._tracer.real, store.operands)], self._tracer.real(store.increment)
         if increment is None:
             store.function(*operands)

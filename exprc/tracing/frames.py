@@ -8,7 +8,7 @@ import sys
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
-from exprc.tracing.values import real
+from exprc.tracing.values.proxies import to_real
 
 _TRACING = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -18,7 +18,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LATE = "__exprc_late__"  # a global of the frame that `traceback_at` makes
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     code: CodeType
     number: int
 
@@ -35,12 +35,12 @@ def _is_users(file: str) -> bool:
     return not (file.startswith(_PACKAGE) or is_standard(file))
 
 
-def users_line(entry: FrameType | None) -> Line | None:
+def users_line(entry: FrameType | None) -> SourceLine | None:
     """The innermost line of the user's that was called from `entry`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not entry:
         if _is_users(frame.f_code.co_filename):
-            return Line(frame.f_code, frame.f_lineno)
+            return SourceLine(frame.f_code, frame.f_lineno)
         frame = frame.f_back
     return None
 
@@ -64,13 +64,13 @@ def make_variables_real(entry: FrameType | None) -> None:
 
 def make_frame_real(frame: FrameType) -> None:
     variables = frame.f_locals
-    changes = {name: new for name, old in variables.items() if (new := real(old)) is not old}
+    changes = {name: new for name, old in variables.items() if (new := to_real(old)) is not old}
     variables.update(changes)
     if changes and sys.version_info < (3, 13):  # before that, `f_locals` was a copy
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
-def traceback_at(line: Line | None) -> TracebackType | None:
+def traceback_at(line: SourceLine | None) -> TracebackType | None:
     """A traceback of one frame, for an error that is found after its line has run."""
     if line is None:
         return None

@@ -18,14 +18,14 @@ from exprc.engines.runner import runner_of
 from exprc.errors import DTypeError, ExprcError
 from exprc.interop import foreign
 from exprc.support.caches import BoundedCache, cached_property
-from exprc.tracing.arguments import GLANCE, THOROUGH, Arguments, is_bare_buffer
-from exprc.tracing.costs import History
+from exprc.tracing.arguments import GLANCE, THOROUGH, ArgumentSummary, is_bare_buffer
+from exprc.tracing.costs import TracingHistory
 from exprc.tracing.explanation import Explanation, HostStep
 from exprc.tracing.plain import call_plain
 from exprc.tracing.python import models
-from exprc.tracing.replay.compiling import MISSED, Replay
-from exprc.tracing.running import trace
-from exprc.tracing.tracer import Options, Reason, Tracer
+from exprc.tracing.replay.codegen import MISSED, Replay
+from exprc.tracing.traced_call import trace
+from exprc.tracing.tracer import Reason, TraceOptions, Tracer
 
 MAX_SIGNATURES = 256
 MAX_REPLAYS = 16  # for one signature, which differ in their guards
@@ -113,7 +113,7 @@ class _Dispatcher:
         self._is_whole, self._differentiates, self._always_compiles = is_whole, differentiates, always_compiles()
         self._is_never_plain = getattr(function, "_is_never_plain", False) is True
         self._replays: BoundedCache[Hashable, list[Replay]] = BoundedCache(MAX_SIGNATURES)
-        self._histories: dict[Hashable, History] = {}
+        self._histories: dict[Hashable, TracingHistory] = {}
         self._integers: dict[str, Any] = {}
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +121,7 @@ class _Dispatcher:
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: types.CodeType | None) -> Any:
         """`tried` is the code of a replay whose guards have just failed."""
-        given = Arguments(args, kwargs, GLANCE)
+        given = ArgumentSummary(args, kwargs, GLANCE)
         if given.has_expressions:  # so it is part of a larger one
             return self._function(*args, **kwargs)
         if given.has_bare_buffers:
@@ -131,11 +131,13 @@ class _Dispatcher:
             if replay.entry.__code__ is not tried and (result := replay.attempt(*args, **kwargs)) is not MISSED:
                 self._enter_through(replay.entry)
                 return result
-        history = self._histories.get(given.size_class) or self._histories.setdefault(given.size_class, History())
+        history = self._histories.get(given.size_class) or self._histories.setdefault(
+            given.size_class, TracingHistory()
+        )
         if history.plain_calls > 0 and not given.need_kernels:
             history.plain_calls -= 1
             return call_plain(self._function, args, kwargs, self._engine, given.has_foreign)
-        given = given if given.is_complete else Arguments(args, kwargs, THOROUGH)
+        given = given if given.is_complete else ArgumentSummary(args, kwargs, THOROUGH)
         if given.has_expressions:
             return self._function(*args, **kwargs)
         if self._is_whole:
@@ -152,12 +154,12 @@ class _Dispatcher:
             self._enter_through(new.entry)
         return result
 
-    def _account_for(self, tracer: Tracer, history: History, is_recorded: bool) -> None:
+    def _account_for(self, tracer: Tracer, history: TracingHistory, is_recorded: bool) -> None:
         if history.loses(tracer.costs, is_recorded) and tracer.may_be_plain():
             history.pause(tracer.costs)
         history.recordings += is_recorded
 
-    def _refuse_unless_replayable(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Arguments) -> None:
+    def _refuse_unless_replayable(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: ArgumentSummary) -> None:
         """A dry run comes first, so that a refusal changes nothing. The function's own errors are left to the call."""
         try:
             trace(Tracer(self._options(given, is_explaining=True)), self._function, args, kwargs, self.dispatch)
@@ -169,8 +171,8 @@ class _Dispatcher:
         if (owner := self._owner()) is not None:
             owner.__call__ = entry
 
-    def _options(self, given: Arguments, is_explaining: bool = False) -> Options:
-        return Options(
+    def _options(self, given: ArgumentSummary, is_explaining: bool = False) -> TraceOptions:
+        return TraceOptions(
             self._engine or given.engine,
             is_whole=self._is_whole,
             always_compiles=self._always_compiles,
@@ -186,12 +188,15 @@ class _Dispatcher:
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         args, kwargs = _without_buffers(args, kwargs)
         options = dataclasses.replace(
-            self._options(given := Arguments(args, kwargs, THOROUGH), is_explaining=True),
+            self._options(given := ArgumentSummary(args, kwargs, THOROUGH), is_explaining=True),
             is_whole=False,
             reports_kernels=True,
             always_compiles=self._always_compiles or self._is_whole,
         )
-        tracer, history = Tracer(options), self._histories.get(Arguments(args, kwargs, GLANCE).size_class, History())
+        tracer, history = (
+            Tracer(options),
+            self._histories.get(ArgumentSummary(args, kwargs, GLANCE).size_class, TracingHistory()),
+        )
         _, replay = trace(tracer, self._function, args, kwargs, self.dispatch)
         if tracer.is_stopped:
             tracer.costs.saved += PASSES_AHEAD * given.elements

@@ -12,7 +12,7 @@ from exprc.array.expr import Expr
 from exprc.array.protocol import PlainCall, plain_call
 from exprc.engines.cpu.engine import shared_engine
 from exprc.engines.engine import ComputeEngine
-from exprc.tracing.failures import with_code
+from exprc.tracing.error_codes import with_code
 from exprc.tracing.host_calls import libraries
 
 MAX_DEPTH = 8  # of the containers in a result whose expressions are computed

@@ -26,37 +26,39 @@ from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ExprcError
 from exprc.interop import foreign
 from exprc.ir.graph.nodes import Node
-from exprc.tracing import costs, floating_point, frames
+from exprc.tracing import costs, errstate, frames
 from exprc.tracing.costs import Costs
 from exprc.tracing.effects import Effects
-from exprc.tracing.frames import Line
+from exprc.tracing.frames import SourceLine
 from exprc.tracing.host_calls import libraries
-from exprc.tracing.own import Own
 from exprc.tracing.pending import launching
-from exprc.tracing.pending.checks import Requirement
-from exprc.tracing.pending.journals import Journals
-from exprc.tracing.pending.memory import Outdated
-from exprc.tracing.pending.operands import lifted
-from exprc.tracing.pending.work import Work
+from exprc.tracing.pending.flush import PendingWork
+from exprc.tracing.pending.inputs import OverlapsPendingWrite
+from exprc.tracing.pending.operands import lift
+from exprc.tracing.pending.requirements import Requirement
 from exprc.tracing.python import attributes, calls, containers, iteration, operators
-from exprc.tracing.replay.recording import Recording, Unrecordable
-from exprc.tracing.replay.tape import Tape
-from exprc.tracing.values import Constant, Lazy, is_array, mapped, name_of, real, settled
+from exprc.tracing.replay.number_tape import NumberTape
+from exprc.tracing.replay.recording import Recording
+from exprc.tracing.replay.sources import Unrecordable
+from exprc.tracing.rollback import Journals
+from exprc.tracing.values.introspection import name_of
+from exprc.tracing.values.local_objects import LocalObjects
+from exprc.tracing.values.proxies import LazyArray, ReplayConstant, is_array, to_real, tree_map, unwrap_computed
 
 
 class Reason(NamedTuple):
     """Why a call is not at the level above, and where."""
 
     text: str
-    line: Line | None
+    line: SourceLine | None
 
 
-class Stop(BaseException):
+class StopTracing(BaseException):
     """Ends a call that must change nothing, past the user's `except Exception`."""
 
 
 @dataclass(frozen=True)
-class Options:
+class TraceOptions:
     """What the function and its arguments settle before the call starts."""
 
     engine: ComputeEngine | None
@@ -73,15 +75,15 @@ class Options:
 
 
 class Tracer:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: TraceOptions) -> None:
         self.options, self._engine = options, options.engine
         self.entry: types.FrameType | None = None  # the frame that calls the function, while it runs
-        self.errstate_at_entry = floating_point.state()
+        self.errstate_at_entry = errstate.current()
         self.gives_tensors, self.is_whole = options.gives_tensors, options.is_whole
         self.is_chunked = bool(options.chunked_arguments)
         self.is_explaining, self.needs_kernels = options.is_explaining, options.needs_kernels
-        self.own, self.costs, self.tape = Own(), Costs(), Tape(self)
-        self.work, self.effects = Work(self), Effects(self)
+        self.own, self.costs, self.tape = LocalObjects(), Costs(), NumberTape(self)
+        self.work, self.effects = PendingWork(self), Effects(self)
         self.recording: Recording | None = Recording(self, options.integers)
         self.originals = self.recording.originals
         self.reason: Reason | None = None  # why it cannot be replayed
@@ -92,15 +94,15 @@ class Tracer:
         self.attempt: Any = None  # the array operation that is being added
         # Each with its function, and its place in that closure.
         self.outside_cells: dict[int, tuple[types.CellType, Any, int]] = {}
-        self.last_line: Line | None = None  # of an array operation
-        self.host_steps: list[tuple[str, Line | None]] = []
+        self.last_line: SourceLine | None = None  # of an array operation
+        self.host_steps: list[tuple[str, SourceLine | None]] = []
         self.reports: list[Report] | None = [] if options.reports_kernels else None
         self.followers: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # the calls to make at the end
         self.journals = Journals(self)
         self._tensors: dict[int, tuple[Expr, Tensor]] = {}  # of layers' parameters
         self._generators: dict[int, tuple[Any, Any]] = {}
 
-    def line(self) -> Line | None:
+    def line(self) -> SourceLine | None:
         return frames.users_line(self.entry)
 
     # The engine
@@ -139,9 +141,9 @@ class Tracer:
 
     def stands_for_dask(self, value: Any) -> bool:
         """Whether it is a Dask array, or a lazy one that will be. What has no formula is then left to Dask."""
-        if self.is_chunked and type(value) is Lazy and value._value is None:
+        if self.is_chunked and type(value) is LazyArray and value._value is None:
             return isinstance(value._expr, Expr) and launching.is_chunked(value._expr._node)
-        return self.is_chunked_array(real(value))
+        return self.is_chunked_array(to_real(value))
 
     def takes_for_array(self, value: Any) -> bool:
         return is_array(value) or self.is_foreign(value)
@@ -189,7 +191,7 @@ class Tracer:
     def expect_same(self, value: Any) -> None:
         """Require this very object, without keeping it alive."""
         try:
-            self.expect("{} is {}()", value, Constant(weakref.ref(value)))
+            self.expect("{} is {}()", value, ReplayConstant(weakref.ref(value)))
         except TypeError:
             self.stop_recording(f"it depends on the identity of a {type(value).__name__}")
 
@@ -240,7 +242,7 @@ class Tracer:
 
     def _stop(self) -> NoReturn:
         self.is_stopped = True
-        raise Stop
+        raise StopTracing
 
     # Values
 
@@ -251,17 +253,17 @@ class Tracer:
         if kind is tuple and self.originals:
             items = tuple(map(self.real, value))
             return value if all(map(operator.is_, items, value)) else items
-        return real(value)
+        return to_real(value)
 
     def value_of(self, value: Any, why: str, only_looks: bool = False, any_will_do: bool = False) -> Any:
         """What NumPy would have for an array or a number. See `check_has_values` for the options."""
-        value = settled(value)
+        value = unwrap_computed(value)
         if type(value) is TracedNumber:
             return revealed(value)
         if not (is_array(value) or self.is_chunked_array(value)):
             return value
         if (
-            type(value) is Lazy
+            type(value) is LazyArray
             and isinstance(value._expr, Expr)
             and value._expr._is_constant()
             and not value._expr.ndim
@@ -270,20 +272,20 @@ class Tracer:
             return constant[()] if mutation.is_number(value._expr) else constant
         self.stop_recording(why)
         self.check_has_values([value], why, only_looks, any_will_do)
-        if not open_marks.get() or type(value) is not Lazy:
+        if not open_marks.get() or type(value) is not LazyArray:
             self.work.flush()
         value = self.work.present(value)
         if type(value) is Tensor:
             return np.asarray(value)[()]
-        return self.work.peek(self._lifted(value)) if type(value) is Lazy or isinstance(value, Expr) else value
+        return self.work.peek(self._lifted(value)) if type(value) is LazyArray or isinstance(value, Expr) else value
 
     def _lifted(self, array: Any) -> Any:
         try:
-            return lifted(self, array)
-        except Outdated:
+            return lift(self, array)
+        except OverlapsPendingWrite:
             self.stop_recording("it uses an array after writing to another that overlaps it")
             self.work.flush()
-            return lifted(self, settled(array))
+            return lift(self, unwrap_computed(array))
 
     def check_has_values(
         self, arrays: Sequence[Any], why: str, only_looks: bool = False, any_will_do: bool = False
@@ -294,7 +296,7 @@ class Tracer:
         """
         if not (self.is_chunked or open_marks.get() or self.has_no_data()):
             return
-        exprs = [x._expr if type(x) is Lazy else x for x in arrays if type(x) is Lazy or isinstance(x, Expr)]
+        exprs = [x._expr if type(x) is LazyArray else x for x in arrays if type(x) is LazyArray or isinstance(x, Expr)]
         nodes = [part._node for x in exprs for part in ([x] if isinstance(x, Expr) else [x._values, x._mask])]
         is_made_up = self.has_no_data() and not any_will_do
         if is_made_up and (any(type(x) is Tensor for x in arrays) or not all(map(constants.is_constant, nodes))):
@@ -307,7 +309,7 @@ class Tracer:
     def make_readable(self, arrays: Sequence[Any], why: str) -> None:
         """Make these arrays real and up to date, for NumPy's code that only reads them."""
         self.check_has_values(arrays, why, any_will_do=True)
-        if self.work.memories.written or any(type(settled(x)) is Lazy for x in arrays):
+        if self.work.memories.written or any(type(unwrap_computed(x)) is LazyArray for x in arrays):
             self.work.flush(arrays)
 
     # Unseen code
@@ -343,7 +345,7 @@ class Tracer:
         active.set(None)
 
     def resume(self) -> None:
-        if self.plain_reason is None and floating_point.raises() and self._can_be_plain():
+        if self.plain_reason is None and errstate.raises() and self._can_be_plain():
             self.plain_reason = Reason("np.errstate asks for floating-point errors", self.line())
             self.own.is_closed = True
         if self.plain_reason is None and self.entry is not None:
@@ -365,7 +367,7 @@ class Tracer:
         return not (self.gives_tensors or self.is_chunked or open_marks.get() or self.has_no_data())
 
     def follow_errstate(self) -> None:
-        if floating_point.raises() and self._can_be_plain():
+        if errstate.raises() and self._can_be_plain():
             self.turn_plain("np.errstate asks for floating-point errors, which only NumPy's own loops report")
 
     def turn_plain(self, why: str) -> None:
@@ -414,7 +416,7 @@ class Tracer:
 
     def close(self) -> None:
         """Let go of the user's objects. A generator that outlives the call finds no tracer, and runs as it is."""
-        vars(self).update(entry=None, own=Own(), outside_cells={}, _tensors={}, _generators={}, originals={})
+        vars(self).update(entry=None, own=LocalObjects(), outside_cells={}, _tensors={}, _generators={}, originals={})
         vars(self).update(recording=None, work=None, effects=None, attempt=None, followers=[], journals=None)
 
     # What expressions call, and what the parts of the tracer ask of each other
@@ -442,7 +444,7 @@ class Tracer:
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if active.get() is not self:  # it has turned plain
-            return real(function)(*real(args), **{name: real(x) for name, x in kwargs.items()})
+            return to_real(function)(*to_real(args), **{name: to_real(x) for name, x in kwargs.items()})
         return self.prepare(function, args, kwargs)()
 
     def parameter(self, owner: Expr) -> Expr:
@@ -450,7 +452,7 @@ class Tracer:
             self._tensors[id(owner)] = owner, self.attribute(owner, "_tensor")
         for journal in self.journals.open:
             journal.used[id(owner)] = owner
-        expr: Expr = lifted(self, self._tensors[id(owner)][1])
+        expr: Expr = lift(self, self._tensors[id(owner)][1])
         return expr
 
     def note_write(self, base: Expr) -> None:
@@ -474,7 +476,9 @@ class Tracer:
 
     def call_back(self, function: Callable[..., Any], *arrays: Expr) -> Any:
         result = self.call(function, *[self.work.new_lazy(x, is_dsl=True, is_dense=True) for x in arrays])
-        expressions = mapped(lambda x: self._lifted(x) if self.takes_for_array(x) else x, mapped(settled, result))
+        expressions = tree_map(
+            lambda x: self._lifted(x) if self.takes_for_array(x) else x, tree_map(unwrap_computed, result)
+        )
         if arrays:
             self.work.forget_cotangents()
         return expressions

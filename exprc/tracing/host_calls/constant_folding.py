@@ -12,10 +12,10 @@ from exprc.array import constants, mutation
 from exprc.array.expr import Expr
 from exprc.engines.tensor import leaf_node
 from exprc.errors import ExprcError
+from exprc.tracing.pending.eager import PendingOperation, with_placeholders
 from exprc.tracing.pending.layouts import memory_order
 from exprc.tracing.pending.operands import Operands
-from exprc.tracing.pending.redo import Operation, weakened
-from exprc.tracing.values import Lazy, is_plain
+from exprc.tracing.values.proxies import LazyArray, is_immutable
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -25,13 +25,13 @@ MAX_INTERPRETED = 1 << 20  # elements of a constant formula. A larger one is lef
 
 
 def is_constant(array: Any) -> bool:
-    is_formula = type(array) is Lazy and isinstance(array._expr, Expr)
+    is_formula = type(array) is LazyArray and isinstance(array._expr, Expr)
     return is_formula and math.prod(array._expr._node.shape) <= MAX_INTERPRETED and array._expr._is_constant()
 
 
 def value_of(operand: Any) -> Any:
     """A constant's value, with the memory order that NumPy would have given it. It cannot be written to."""
-    if type(operand) is not Lazy:
+    if type(operand) is not LazyArray:
         return operand
     expr = operand._expr
     value, order = constants.value_of(expr._node), memory_order(expr)
@@ -58,7 +58,7 @@ def _is_table(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_table, value))
     if type(value) is not np.ndarray:
-        return is_plain(value)
+        return is_immutable(value)
     try:
         leaf_node(value)
     except ExprcError:
@@ -70,8 +70,8 @@ def held(tracer: Tracer, function: Any, operands: Operands, result: Any) -> Any:
     """The result with lazy arrays for its tables, so that the function never gets the arrays that a replay holds."""
     given = _lazily(tracer, result)
     if arrays_in(result):
-        results = weakened(tuple(given) if isinstance(given, tuple) else given)
-        tracer.work.operations.append(Operation(function, *operands.converted(weakened), results))
+        results = with_placeholders(tuple(given) if isinstance(given, tuple) else given)
+        tracer.work.operations.append(PendingOperation(function, *operands.converted(with_placeholders), results))
         tracer.costs.add_operation(1, passes=0)
     return given
 

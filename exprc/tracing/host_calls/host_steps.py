@@ -9,12 +9,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.errors import ExprcError
-from exprc.tracing import floating_point
-from exprc.tracing.failures import LACKING
+from exprc.tracing import errstate
+from exprc.tracing.error_codes import UNSUPPORTED_CODES
 from exprc.tracing.host_calls import constant_folding, libraries, purity, unseen
 from exprc.tracing.pending.operands import Operands
-from exprc.tracing.replay.recording import Recording, Risk, Step, Unrecordable, layout_of
-from exprc.tracing.values import MISSING, Constant, Method, is_plain, leaves, mapped, name_of, real, settled
+from exprc.tracing.replay.guards import layout_of
+from exprc.tracing.replay.recording import Recording, ReplayStep, Risk
+from exprc.tracing.replay.sources import Unrecordable
+from exprc.tracing.values.introspection import MISSING, name_of
+from exprc.tracing.values.proxies import (
+    Method,
+    ReplayConstant,
+    is_immutable,
+    to_real,
+    tree_leaves,
+    tree_map,
+    unwrap_computed,
+)
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -22,7 +33,7 @@ if TYPE_CHECKING:
 
 def call(tracer: Tracer, function: Any, operands: Operands, refusal: ExprcError | None) -> Any:
     """The result of a host step, or MISSING if the call has to be a real one. `refusal` says why it has no formula."""
-    is_mistake = refusal is not None and refusal.code not in LACKING
+    is_mistake = refusal is not None and refusal.code not in UNSUPPORTED_CODES
     if is_mistake or not purity.only_computes(function) or operands.kwargs.get("out") is not None:
         return MISSING
     if function in (*purity.TO_PYTHON, *purity.ABOUT_SHAPE) or (tracer.has_no_data() and purity.selects(function)):
@@ -55,7 +66,7 @@ def call(tracer: Tracer, function: Any, operands: Operands, refusal: ExprcError 
 
 def _reads_the_clock(operands: Operands) -> bool:
     """As `np.datetime64("now")` does."""
-    texts = [x for x in leaves((*operands.args, *operands.kwargs.values())) if isinstance(x, str | bytes)]
+    texts = [x for x in tree_leaves((*operands.args, *operands.kwargs.values())) if isinstance(x, str | bytes)]
     return any(text.strip().lower() in ("now", "today", b"now", b"today") for text in texts)
 
 
@@ -77,9 +88,9 @@ def _called(function: Any, operands: Operands, convert: Callable[[Any], Any]) ->
 
 def _of_numbers(tracer: Tracer, function: Any, operands: Operands) -> Any:
     """An operation on no array gives a number, a constant table, or an array of traced numbers."""
-    if (result := _called(function, operands, real)) is MISSING:
+    if (result := _called(function, operands, to_real)) is MISSING:
         return result
-    if is_plain(result):
+    if is_immutable(result):
         return tracer.tape.compute(function, operands.args, operands.kwargs) if operands.has_numbers else result
     if tracer.recording and not operands.has_numbers and constant_folding.can_hold(result):
         return constant_folding.held(tracer, function, operands, result)
@@ -116,7 +127,7 @@ def _on_copies(tracer: Tracer, function: Any, operands: Operands) -> Any:
     why = f"it calls {name_of(function)}, which has no kernel, on a tensor or an expression"
     only_looks = function in purity.ABOUT_SHAPE
     result = _called(
-        function, operands, lambda x: _read_only(real(tracer.value_of(x, why, only_looks, any_will_do=True)))
+        function, operands, lambda x: _read_only(to_real(tracer.value_of(x, why, only_looks, any_will_do=True)))
     )
     if result is MISSING or not all(array.flags.writeable for array in constant_folding.arrays_in(result)):
         return MISSING
@@ -128,7 +139,7 @@ def _as_step(tracer: Tracer, function: Any, operands: Operands, result: Any) -> 
     if function in purity.ABOUT_LAYOUT and not operands.long_lists:
         return result
     tracer.note_host_step(function)
-    arrays = [*map(real, operands.arrays)]
+    arrays = [*map(to_real, operands.arrays)]
     if purity.has_varying_shape(function, arrays, len(operands.args)):
         tracer.stop_recording(f"the shape of what {name_of(function)} gives depends on the data")
     with tracer.recorded() as recording:
@@ -139,7 +150,7 @@ def _as_step(tracer: Tracer, function: Any, operands: Operands, result: Any) -> 
 def _record(tracer: Tracer, recording: Recording, function: Any, operands: Operands, result: Any) -> Any:
     described = _Described(tracer, recording, function)
     name, generator = recording.variable("r"), purity.generator_of(function)
-    args = mapped(lambda x: Constant(x) if purity.is_index_maker(x) else settled(x), operands.args)
+    args = tree_map(lambda x: ReplayConstant(x) if purity.is_index_maker(x) else unwrap_computed(x), operands.args)
     source = ""
     if generator is None:
         text = recording.call(function, args, operands.kwargs)
@@ -149,14 +160,14 @@ def _record(tracer: Tracer, recording: Recording, function: Any, operands: Opera
         text, source = recording.call(function, args, operands.kwargs), recording.constant(generator)
     else:
         raise Unrecordable("it draws from a generator that exprc cannot follow from call to call")
-    if floating_point.state() is not tracer.errstate_at_entry:
+    if errstate.current() is not tracer.errstate_at_entry:
         text = f"{recording.constant(np.errstate(**np.geterr()))}(lambda: {text})()"
     given = described.given(name, result)
     varies = operands.arrays or operands.has_numbers
-    is_certain = not varies or purity.cannot_fail(function, [*map(real, operands.arrays)], operands.has_numbers)
+    is_certain = not varies or purity.cannot_fail(function, [*map(to_real, operands.arrays)], operands.has_numbers)
     check = "" if is_certain and not operands.long_lists else " and ".join(described.conditions) or "True"
     risk = Risk.DRAWS if source else Risk.MAY_FAIL if check else Risk.NONE
-    recording.add(Step(f"{name} = {text}", risk, check, generator=source))
+    recording.add(ReplayStep(f"{name} = {text}", risk, check, generator=source))
     recording.steps += described.parts
     recording.readers += bool(operands.arrays)
     return given
@@ -168,7 +179,7 @@ class _Described:
     def __init__(self, tracer: Tracer, recording: Recording, function: Any) -> None:
         self._tracer, self._recording, self._function = tracer, recording, function
         self.conditions: list[str] = []
-        self.parts: list[Step] = []  # which give each item a variable
+        self.parts: list[ReplayStep] = []  # which give each item a variable
 
     def given(self, source: str, value: Any) -> Any:
         """What the code sees for the value."""
@@ -191,5 +202,5 @@ class _Described:
             )
         name = source if source.isidentifier() else recording.variable("r")
         if name != source:
-            self.parts.append(Step(f"{name} = {source}"))
+            self.parts.append(ReplayStep(f"{name} = {source}"))
         return recording.made(value, name)

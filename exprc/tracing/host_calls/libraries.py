@@ -11,7 +11,7 @@ import numpy as np
 from exprc.array.protocol import Function
 from exprc.errors import ExprcError
 from exprc.interop import foreign
-from exprc.tracing.values import Lazy, Method, real
+from exprc.tracing.values.proxies import LazyArray, Method, to_real
 
 _LABELLED = ("pandas", "xarray")
 _ARITHMETIC = {operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.neg, operator.abs}
@@ -72,7 +72,7 @@ def keeps(function: Any) -> bool:
 
 def template_of(value: Any) -> Any:
     """The real array whose library and labels the operand has, if any."""
-    return value._library if type(value) is Lazy else value if library_of(value) else None
+    return value._library if type(value) is LazyArray else value if library_of(value) else None
 
 
 def means_the_same(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]) -> bool:
@@ -83,7 +83,7 @@ def means_the_same(function: Any, args: Sequence[Any], kwargs: dict[str, Any], a
         return False
     if type(function) is Method:
         return may_fuse(templates[0], function.__name__) and _is_over_plain_axes(args[1:], kwargs)
-    others = [real(x) for x in args if template_of(x) is None]
+    others = [to_real(x) for x in args if template_of(x) is None]
     if is_labelled(templates[0]):
         if not _line_up(templates, others, arrays):
             return False
@@ -107,7 +107,7 @@ def _line_up(templates: list[Any], others: list[Any], arrays: list[Any]) -> bool
     """Whether matching by position is matching by label. These libraries take NumPy's arrays by position."""
     scalars = (int, float, arrays[0].dtype.type)  # a wider one would change NumPy's result, and not always theirs
     return (
-        all(type(x) in (*scalars, np.ndarray, Lazy) for x in others)
+        all(type(x) in (*scalars, np.ndarray, LazyArray) for x in others)
         and all(array.shape in (templates[0].shape, ()) for array in arrays)
         and all(have_same_labels(templates[0], x) for x in templates[1:])
     )

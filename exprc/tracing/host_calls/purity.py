@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from exprc.tracing.values import Method, Property
+from exprc.tracing.values.introspection import calls_python
+from exprc.tracing.values.proxies import Method, Property
 
 DISPATCHED = type(np.sum)  # the type of NumPy's functions that take part in its protocol
 
@@ -53,11 +54,6 @@ def ufunc_of(function: Any) -> np.ufunc | None:
     """The ufunc that the callable is, or is a method of."""
     owner = function.__self__ if type(function) is types.BuiltinMethodType else function
     return owner if type(owner) is np.ufunc else None
-
-
-def calls_python(ufunc: np.ufunc) -> bool:
-    """Whether `frompyfunc` has made it."""
-    return ufunc.ntypes == 1 and "O" in ufunc.types[0]
 
 
 def is_operator(function: Any) -> bool:

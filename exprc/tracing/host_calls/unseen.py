@@ -13,9 +13,10 @@ from exprc.array import mutation
 from exprc.array.expr import Expr
 from exprc.engines.tensor import Tensor
 from exprc.errors import ExprcError
-from exprc.tracing.failures import LACKING, with_code
-from exprc.tracing.pending.operands import lifted
-from exprc.tracing.values import Lazy, is_array, name_of, real, settled, type_name
+from exprc.tracing.error_codes import UNSUPPORTED_CODES, with_code
+from exprc.tracing.pending.operands import lift
+from exprc.tracing.values.introspection import name_of, type_name
+from exprc.tracing.values.proxies import LazyArray, is_array, to_real, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -36,7 +37,7 @@ def _why(function: Any) -> str:
 
 def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
     """The callee is to be called by the user's frame, where `eval`, `logging` and `warnings` look for their caller."""
-    if type(function) is Lazy or not callable(real(function)):
+    if type(function) is LazyArray or not callable(to_real(function)):
         raise TypeError(f"'{type_name(tracer.type_of(function))}' object is not callable")
     tracer.suspend(_why(function), function, *args, *kwargs.values())
     named = {name: tracer.real(value) for name, value in kwargs.items()}
@@ -48,8 +49,8 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
 def are_host_arrays(tracer: Tracer, arrays: Sequence[Any]) -> bool:
     """Whether each of these is, or will be, an array that NumPy can take."""
     return not any(
-        x._is_dense if type(x) is Lazy else type(x) is Tensor or isinstance(x, Expr) or tracer.is_chunked_array(x)
-        for x in map(settled, arrays)
+        x._is_dense if type(x) is LazyArray else type(x) is Tensor or isinstance(x, Expr) or tracer.is_chunked_array(x)
+        for x in map(unwrap_computed, arrays)
     )
 
 
@@ -60,7 +61,7 @@ def from_host(tracer: Tracer, result: Any) -> Any:
     if type(result) is not np.ndarray:
         return tracer.own.rebuilt(result, functools.partial(from_host, tracer))
     try:
-        node = lifted(tracer, result)._node
+        node = lift(tracer, result)._node
     except ExprcError:  # a dtype that no tensor has
         return result
     return tracer.work.new_lazy(mutation.Array(node), is_dsl=False, is_dense=True)
@@ -70,7 +71,7 @@ def call_on_host(
     tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: ExprcError | None = None
 ) -> Any:
     """Call what takes NumPy's arrays. `refusal` has the code for the exception that it is expected to raise."""
-    if refusal is not None and refusal.code not in LACKING:
+    if refusal is not None and refusal.code not in UNSUPPORTED_CODES:
         tracer.abandon_recording()
     copies = _Copies(tracer, _why(function))
     given, named = copies.converted(args), {name: copies.converted(value) for name, value in kwargs.items()}
@@ -93,7 +94,7 @@ class _Copies:
         self._copies: list[tuple[Any, Any, bytes]] = []
 
     def converted(self, value: Any) -> Any:
-        tracer, kind = self._tracer, type(value := settled(value))
+        tracer, kind = self._tracer, type(value := unwrap_computed(value))
         if kind is tuple or (kind is list and value in tracer.own):
             items = [*map(self.converted, value)]
             return value if all(map(operator.is_, items, value)) else kind(items)

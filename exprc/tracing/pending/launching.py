@@ -17,21 +17,21 @@ from exprc.errors import ArgumentError
 from exprc.interop import foreign
 from exprc.ir.graph.nodes import Node, signature
 from exprc.passes.memory.checks import trusting
-from exprc.tracing.pending.memory import Memory
-from exprc.tracing.replay.recording import FAILING, Recording, Risk, Step
+from exprc.tracing.pending.inputs import InputArray
+from exprc.tracing.replay.recording import FAILING, Recording, ReplayStep, Risk
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 
-class Launch:
+class GraphLaunch:
     """A plan for some new arrays, and for the writes to some real ones. The `tested` indices are in range."""
 
     def __init__(
         self,
         tracer: Tracer,
         new: Sequence[Node],
-        written: Sequence[Memory] = (),
+        written: Sequence[InputArray] = (),
         is_last: bool = False,
         tested: Sequence[Indices] = (),
     ) -> None:
@@ -118,9 +118,9 @@ class Launch:
             program = _converting(self.runner, program, self._written)
         result = names[0] if self._count == 1 else recording.variable("r")
         call = f"{result} = {recording.constant(program)}({', '.join(sources)})"
-        recording.steps.append(Step(call, risk, error=recording.constant(self.runner.backend.error)))
+        recording.steps.append(ReplayStep(call, risk, error=recording.constant(self.runner.backend.error)))
         if self._count > 1:
-            recording.steps.append(Step(f"{', '.join(names)} = {result}"))
+            recording.steps.append(ReplayStep(f"{', '.join(names)} = {result}"))
 
     def _note_arrays(self, recording: Recording, arguments: list[Any], sources: list[str]) -> list[bool]:
         """Gives, for each argument, whether the program takes it as it is and so checks it."""
@@ -136,7 +136,7 @@ class Launch:
         """Raise now the error that a GPU would leave with this new array, and so with all of the launch's."""
         backend, recording = self.runner.backend, self._tracer.recording
         if recording and backend.device is Device.GPU:
-            recording.steps.append(Step(f"{recording.constant(backend.confirm)}({name})"))
+            recording.steps.append(ReplayStep(f"{recording.constant(backend.confirm)}({name})"))
         backend.confirm(storage)
 
     def to_user(self, storage: Any, name: str, as_tensor: bool) -> Any:
@@ -145,12 +145,12 @@ class Launch:
         if as_tensor:
             if recording:
                 engine = recording.constant(self.runner.engine)
-                recording.steps.append(Step(f"{name} = {recording.constant(Tensor)}({engine}, {name})"))
+                recording.steps.append(ReplayStep(f"{name} = {recording.constant(Tensor)}({engine}, {name})"))
             return Tensor(self.runner.engine, storage)
         if backend.device is Device.CPU:
             return storage
         if recording:
-            recording.steps.append(Step(f"{name} = {recording.constant(backend.download)}({name})"))
+            recording.steps.append(ReplayStep(f"{name} = {recording.constant(backend.download)}({name})"))
         return backend.download(storage)
 
 
@@ -185,7 +185,7 @@ def is_chunked(node: Node) -> bool:
     return any(foreign.is_chunked(leaf.value) for leaf in signature([node])[1])
 
 
-def as_dask_arrays(tracer: Tracer, roots: Sequence[Node], written: Sequence[Memory]) -> list[Any]:
+def as_dask_arrays(tracer: Tracer, roots: Sequence[Node], written: Sequence[InputArray]) -> list[Any]:
     from exprc.interop.dask.arrays import chunked_results
 
     if any(is_chunked(memory.expr._node) for memory in written):

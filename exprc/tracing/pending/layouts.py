@@ -17,7 +17,8 @@ from exprc.array.expr import Expr
 from exprc.ir.builders import views
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node
-from exprc.tracing.values import MISSING, mapped, real
+from exprc.tracing.values.introspection import MISSING
+from exprc.tracing.values.proxies import to_real, tree_map
 
 _LENGTH = 4  # of a tiny array's axes. A second difference leaves two
 _FREEDOM = ("ddof", "correction")  # of which NumPy would warn that tiny arrays have too few elements
@@ -64,7 +65,7 @@ def as_in_numpy(
     kwargs = {name: value for name, value in kwargs.items() if name not in _FREEDOM}
     try:
         with np.errstate(all="ignore"):
-            return function(*mapped(_tiny, args), **{name: mapped(_tiny, value) for name, value in kwargs.items()})
+            return function(*tree_map(_tiny, args), **{name: tree_map(_tiny, value) for name, value in kwargs.items()})
     except raises:
         raise
     except Exception:
@@ -85,13 +86,13 @@ def _in_range(index: Any) -> Any:
     if type(index) is slice:
         return slice(None)
     if type(index) in (list, tuple, range):
-        return np.zeros([min(length, _LENGTH) for length in np.shape(mapped(_tiny, index))], int)
+        return np.zeros([min(length, _LENGTH) for length in np.shape(tree_map(_tiny, index))], int)
     return 0 if isinstance(index, int | np.integer) else index
 
 
 def _tiny(value: Any) -> Any:
     if not isinstance(value, Expr):
-        return real(value)
+        return to_real(value)
     filler = 0 if value.dtype.kind in "iu" else 1  # an index in range, or a weight
     if mutation.is_number(value):
         number = value.dtype.type(filler)

@@ -13,8 +13,8 @@ from exprc.array.expr import Expr, Partial
 from exprc.errors import ExprcError
 from exprc.ir.graph.nodes import Node
 from exprc.tracing import costs
-from exprc.tracing.pending.launching import Launch
-from exprc.tracing.values import Lazy
+from exprc.tracing.pending.launching import GraphLaunch
+from exprc.tracing.values.proxies import LazyArray
 
 if TYPE_CHECKING:
     from exprc.tracing.pending.operands import Operands
@@ -47,7 +47,7 @@ def select_too_few(tracer: Tracer, pending: Sequence[Masked]) -> bool:
         return False
     masks = list({work.mask: None for work in pending})
     try:
-        counts = dict(zip(masks, Launch(tracer, [Expr(mask).sum()._node for mask in masks]).look(), strict=True))
+        counts = dict(zip(masks, GraphLaunch(tracer, [Expr(mask).sum()._node for mask in masks]).look(), strict=True))
     except ExprcError:  # which the operations themselves will raise, in their turn
         return False
     for mask, passes in pending:
@@ -77,9 +77,9 @@ def by_places(tracer: Tracer, function: Any, operands: Operands) -> tuple[Any, .
     return array, tuple([x for item in key for x in (places(item) if _is_mask(tracer, item) else [item])]), *value
 
 
-def _selections(operands: Operands) -> list[Lazy]:
+def _selections(operands: Operands) -> list[LazyArray]:
     """Each `x[mask]` that has no view, and is none."""
-    lazies = {id(x): x for x in operands.arrays if type(x) is Lazy and isinstance(x._expr, Partial)}
+    lazies = {id(x): x for x in operands.arrays if type(x) is LazyArray and isinstance(x._expr, Partial)}
     return [lazy for lazy in lazies.values() if not lazy._expr._is_shared]
 
 
@@ -92,5 +92,5 @@ def _key(tracer: Tracer, function: Any, operands: Operands) -> tuple[Any, ...]:
 
 
 def _is_mask(tracer: Tracer, item: Any) -> bool:
-    array = item._expr if type(item) is Lazy else item
+    array = item._expr if type(item) is LazyArray else item
     return bool(tracer.takes_for_array(item) and array.dtype == bool and array.ndim)

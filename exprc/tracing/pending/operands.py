@@ -14,8 +14,16 @@ from exprc.array.tensor_ref import TensorRef
 from exprc.engines.tensor import Tensor
 from exprc.interop import foreign
 from exprc.ir.graph.nodes import Node, rewrite, signature, with_operands
-from exprc.tracing.pending.memory import Outdated
-from exprc.tracing.values import Constant, Lazy, LongList, is_array, is_plain, mapped, settled
+from exprc.tracing.pending.inputs import OverlapsPendingWrite
+from exprc.tracing.values.proxies import (
+    LazyArray,
+    LongList,
+    ReplayConstant,
+    is_array,
+    is_immutable,
+    tree_map,
+    unwrap_computed,
+)
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -37,7 +45,7 @@ class Operands:
         self.exprs: list[Any] = []
 
     def _opened(self, value: Any, depth: int = 0) -> Any:
-        kind = type(value := settled(value))
+        kind = type(value := unwrap_computed(value))
         if is_array(value) or self._tracer.is_foreign(value):
             self.arrays.append(value)
         elif kind is slice:
@@ -50,7 +58,7 @@ class Operands:
             return items if kind is list else tuple(items)
         elif kind is TracedNumber:
             self.has_numbers = True
-        elif not is_plain(value):
+        elif not is_immutable(value):
             self.others.append(value)
         return value
 
@@ -76,9 +84,9 @@ class Operands:
         """The arguments and the keywords, with the function applied to each array and plain value."""
 
         def each(value: Any) -> Any:
-            return value.items if type(value) is LongList else convert(settled(value))
+            return value.items if type(value) is LongList else convert(unwrap_computed(value))
 
-        return mapped(each, self.args), {name: mapped(each, value) for name, value in self.kwargs.items()}
+        return tree_map(each, self.args), {name: tree_map(each, value) for name, value in self.kwargs.items()}
 
     def expressions(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments with an expression for each array."""
@@ -93,7 +101,7 @@ class Operands:
             return value if is_parameter and self._tracer.recording else revealed(value)
         if not (is_array(value) or self._tracer.is_foreign(value)):
             return value
-        expr = lifted(self._tracer, value)
+        expr = lift(self._tracer, value)
         if isinstance(expr, Expr) and mutation.is_number(expr):
             expr = Expr(expr._node)  # a scalar has no views, and is never written to
         else:
@@ -102,15 +110,15 @@ class Operands:
         return expr
 
 
-def lifted(tracer: Tracer, array: Any) -> Any:
+def lift(tracer: Tracer, array: Any) -> Any:
     """The expression for a lazy or real array, as the pending work leaves it."""
     memories, kind = tracer.work.memories, type(array)
-    if kind is Lazy:
+    if kind is LazyArray:
         if array not in tracer.work:
             array._computed()  # which raises
         memory = memories.of(mutation.base_of(array._expr)) if isinstance(array._expr, Expr) else None
         if memory is not None and memory.is_outdated:
-            raise Outdated
+            raise OverlapsPendingWrite
         return array._expr
     if issubclass(kind, TensorRef):
         return array
@@ -126,7 +134,7 @@ def lifted(tracer: Tracer, array: Any) -> Any:
         foreign.as_array(array)  # for its error
     elif kind is not np.ndarray:
         convert = np.asarray if kind is np.memmap else foreign.as_array
-        data = tracer.observe(convert(data), "{}({})", Constant(convert), array)
+        data = tracer.observe(convert(data), "{}({})", ReplayConstant(convert), array)
     return memories.add(array, data)
 
 
@@ -137,8 +145,8 @@ def _leaves_of(expr: Expr) -> list[Any]:
 def _captured(tracer: Tracer, expr: Expr) -> Expr:
     """An expression that was built outside. It never changes, but its arrays' elements may."""
     tracer.expect_same(expr)
-    arrays = tracer.observe(tuple(_leaves_of(expr)), "(*{}({}),)", Constant(_leaves_of), expr)
-    current = {id(array): lifted(tracer, array)._node for array in arrays}
+    arrays = tracer.observe(tuple(_leaves_of(expr)), "(*{}({}),)", ReplayConstant(_leaves_of), expr)
+    current = {id(array): lift(tracer, array)._node for array in arrays}
 
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
         return current[id(node.value)] if node.typed.is_input else with_operands(node, operands)

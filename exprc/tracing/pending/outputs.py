@@ -14,8 +14,8 @@ from exprc.engines.tensor import Tensor
 from exprc.ir.builders.grid import fit, widened_shape
 from exprc.ir.graph.nodes import Node
 from exprc.tracing.pending import launching, layouts
-from exprc.tracing.replay.recording import Step
-from exprc.tracing.values import Lazy, leaves, mapped
+from exprc.tracing.replay.recording import ReplayStep
+from exprc.tracing.values.proxies import LazyArray, tree_leaves, tree_map
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -26,7 +26,7 @@ def parts_of(expr: Any) -> list[Expr]:
     return [expr] if isinstance(expr, Expr) else [expr._values, expr._mask]
 
 
-def nodes_of(lazies: Sequence[Lazy]) -> list[Node]:
+def nodes_of(lazies: Sequence[LazyArray]) -> list[Node]:
     return [part._node for lazy in lazies for part in parts_of(lazy._expr)]
 
 
@@ -44,22 +44,24 @@ def assembled(expr: Any, parts: Sequence[Any]) -> Any:
     return values.engine.from_matrix(chosen) if type(values) is Tensor else chosen
 
 
-def with_parents(lazies: Sequence[Lazy]) -> list[Lazy]:
+def with_parents(lazies: Sequence[LazyArray]) -> list[LazyArray]:
     """These lazy arrays, and those that they are views of."""
     found = list(lazies)
     for lazy in found:
-        found += [x for x in leaves(lazy._origin.args) if type(x) is Lazy] if lazy._origin else []
+        found += [x for x in tree_leaves(lazy._origin.args) if type(x) is LazyArray] if lazy._origin else []
     return found
 
 
 class Fates:
     """The lazy arrays that are alive, by what becomes of each."""
 
-    def __init__(self, tracer: Tracer, alive: Sequence[Lazy], wanted: Sequence[Any], is_last: bool) -> None:
-        self.computed: list[Lazy] = []
-        self.views: list[Lazy] = []  # which NumPy takes of the real arrays afterwards
-        self.dense_views: list[Lazy] = []  # which stay lazy, because a tensor has no views. Their bases become real
-        self.staying: list[Lazy] = []
+    def __init__(self, tracer: Tracer, alive: Sequence[LazyArray], wanted: Sequence[Any], is_last: bool) -> None:
+        self.computed: list[LazyArray] = []
+        self.views: list[LazyArray] = []  # which NumPy takes of the real arrays afterwards
+        self.dense_views: list[
+            LazyArray
+        ] = []  # which stay lazy, because a tensor has no views. Their bases become real
+        self.staying: list[LazyArray] = []
         tied = with_history(nodes_of(alive)) if open_marks.get() else set()
         wanted_ids = {id(array) for array in wanted}
         for lazy in alive:
@@ -81,10 +83,10 @@ class Fates:
         return {id(base): base for base in map(mutation.base_of, parts)}
 
 
-class Output:
+class OutputArray:
     """A new array. It is computed with its axes in the order in which NumPy would have laid them out."""
 
-    def __init__(self, expr: Expr, lazy: Lazy | None, name: str, as_tensor: bool) -> None:
+    def __init__(self, expr: Expr, lazy: LazyArray | None, name: str, as_tensor: bool) -> None:
         self.expr, self.lazy, self._as_tensor = expr, lazy, as_tensor
         self.name = name  # of its variable in the replay
         is_ordered = not as_tensor and lazy is not None and not lazy._is_dense and lazy._expr is expr
@@ -105,20 +107,20 @@ class Output:
             array, suffix = (array.item(), ".item()") if is_pythons else (array[()], "[()]")
         if recording := tracer.recording:
             if suffix:
-                recording.steps.append(Step(f"{self.name} = {self.name}{suffix}"))
+                recording.steps.append(ReplayStep(f"{self.name} = {self.name}{suffix}"))
             array = array if is_pythons else recording.made(array, self.name)
         self.value = array
 
 
-def take_view(tracer: Tracer, lazy: Lazy) -> None:
+def take_view(tracer: Tracer, lazy: LazyArray) -> None:
     """Give a view its value, by the call that took it, now on the real arrays."""
     origin, name = lazy._origin, f"s{lazy._number}"
     assert origin is not None
     with tracer.recorded() as recording:
         call = recording.call(origin.function, origin.args, origin.kwargs)
-        recording.steps.append(Step(f"{name} = {call}{''.join(f'[{number}]' for number in origin.place)}"))
-    kwargs = {key: mapped(tracer.work.present, value) for key, value in origin.kwargs.items()}
-    view = origin.function(*mapped(tracer.work.present, origin.args), **kwargs)
+        recording.steps.append(ReplayStep(f"{name} = {call}{''.join(f'[{number}]' for number in origin.place)}"))
+    kwargs = {key: tree_map(tracer.work.present, value) for key, value in origin.kwargs.items()}
+    view = origin.function(*tree_map(tracer.work.present, origin.args), **kwargs)
     for number in origin.place:
         view = view[number]
     lazy._value, lazy._origin, lazy._expr = view, None, None

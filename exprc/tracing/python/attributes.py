@@ -12,22 +12,19 @@ import numpy as np
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.engines.tensor import Tensor
-from exprc.tracing.effects import Space
+from exprc.tracing.array_calls import operations
+from exprc.tracing.effects import Namespace
 from exprc.tracing.host_calls import libraries, purity, unseen
-from exprc.tracing.own import instance_dict, slot_value
-from exprc.tracing.pending import operations
-from exprc.tracing.replay.recording import attribute_of
-from exprc.tracing.values import (
-    MISSING,
+from exprc.tracing.replay.sources import attribute_of
+from exprc.tracing.values.introspection import MISSING, instance_dict, is_heap_type, slot_value, type_name
+from exprc.tracing.values.proxies import (
     BoundMethod,
-    Constant,
-    Lazy,
+    LazyArray,
     Property,
-    is_heap_type,
-    is_plain,
-    real,
-    settled,
-    type_name,
+    ReplayConstant,
+    is_immutable,
+    to_real,
+    unwrap_computed,
 )
 
 if TYPE_CHECKING:
@@ -71,7 +68,7 @@ def class_attribute(tracer: Tracer, kind: type, name: str) -> Any:
         tracer.expect("len({}.__mro__) == 2", kind)
         tracer.expect("{} not in {}.__dict__", name, kind)
         return found
-    return tracer.observe(found, "{}({}, {})", Constant(lookup), kind, name)
+    return tracer.observe(found, "{}({}, {})", ReplayConstant(lookup), kind, name)
 
 
 def special_method(tracer: Tracer, value: Any, name: str) -> Any:
@@ -104,10 +101,10 @@ def part(tracer: Tracer, owner: Any, name: str) -> Any:
 
 
 def read(tracer: Tracer, owner: Any, name: str) -> Any:
-    kind = type(owner := settled(owner))
+    kind = type(owner := unwrap_computed(owner))
     if kind is TracedNumber:
         return _of_number(tracer, owner, name)
-    if kind is Lazy or kind is np.ndarray or kind is Tensor or kind is np.memmap or tracer.is_foreign(owner):
+    if kind is LazyArray or kind is np.ndarray or kind is Tensor or kind is np.memmap or tracer.is_foreign(owner):
         return _of_array(tracer, owner, name)
     if (
         issubclass(kind, Expr)
@@ -120,7 +117,7 @@ def read(tracer: Tracer, owner: Any, name: str) -> Any:
         return getattr(owner, name)
     if kind is types.ModuleType:
         return _of_module(tracer, owner, name)
-    if is_plain(owner):
+    if is_immutable(owner):
         return getattr(owner, name)
     if issubclass(kind, type):
         return _of_class(tracer, owner, name)
@@ -136,7 +133,7 @@ def read(tracer: Tracer, owner: Any, name: str) -> Any:
 
 
 def _unseen(tracer: Tracer, owner: Any, name: str) -> Any:
-    why = f"it reads `{name}` of a {type(real(owner)).__name__}, which exprc cannot see into"
+    why = f"it reads `{name}` of a {type(to_real(owner)).__name__}, which exprc cannot see into"
     return tracer.run_unseen(why, getattr, owner, name)
 
 
@@ -157,14 +154,14 @@ def _of_array(tracer: Tracer, array: Any, name: str) -> Any:
         if name == "ndim" or (name == "shape" and type(template.shape) is tuple):
             return (
                 getattr(array._expr, name)
-                if kind is Lazy
+                if kind is LazyArray
                 else tracer.observe(getattr(array, name), _source(name), array)
             )
         return BoundMethod(array, name) if libraries.may_fuse(template, name) else _unseen(tracer, array, name)
     if name == "__class__":
         return type_of(tracer, array)
     if name in _ABOUT_LAYOUT:
-        if kind is Lazy and isinstance(array._expr, Expr):
+        if kind is LazyArray and isinstance(array._expr, Expr):
             return getattr(array._expr, name)
         if kind is np.ndarray:  # whose layout is guarded
             tracer.check_known(array)
@@ -178,7 +175,7 @@ def _of_array(tracer: Tracer, array: Any, name: str) -> Any:
         return BoundMethod(array, name)
     if tracer.stands_for_dask(array):
         return _unseen(tracer, array, name)
-    if kind is Lazy and not hasattr(type_of(tracer, array), name):
+    if kind is LazyArray and not hasattr(type_of(tracer, array), name):
         raise AttributeError(f"'{type_name(type_of(tracer, array))}' object has no attribute '{name}'")
     if kind is Tensor and hasattr(Tensor, name):
         return _unseen(tracer, array, name)
@@ -189,8 +186,8 @@ def _of_array(tracer: Tracer, array: Any, name: str) -> Any:
 
 def type_of(tracer: Tracer, value: Any) -> Any:
     """The type that the value has in the undecorated function."""
-    kind = type(value := settled(value))
-    if kind is Lazy:
+    kind = type(value := unwrap_computed(value))
+    if kind is LazyArray:
         expr = value._expr
         if value._library is not None:
             return type(value._library)
@@ -202,7 +199,7 @@ def type_of(tracer: Tracer, value: Any) -> Any:
 
 def _of_module(tracer: Tracer, module: types.ModuleType, name: str) -> Any:
     names = vars(module)
-    if (stored := tracer.effects.read(Space(names, module, "{}.__dict__"), name)) is not MISSING:
+    if (stored := tracer.effects.read(Namespace(names, module, "{}.__dict__"), name)) is not MISSING:
         return stored
     # NumPy and SciPy import their parts on first use.
     is_pure = (
@@ -224,7 +221,7 @@ def _outside(tracer: Tracer, owner: Any, name: str) -> Any:
 def _of_class(tracer: Tracer, kind: type, name: str) -> Any:
     if tracer.effects.pending and tracer.effects.stores_to_class(name, besides=kind):
         tracer.barrier("it uses a class that it has changed")
-    stored = tracer.effects.read(Space(kind, kind), name)
+    stored = tracer.effects.read(Namespace(kind, kind), name)
     if stored is not MISSING and not hasattr(type(stored), "__get__"):
         return stored
     meta, found = type(kind), lookup(kind, name)
@@ -251,7 +248,9 @@ def _of_parent(tracer: Tracer, parent: Any, name: str) -> Any:
     kind, instance, start = parent.__self_class__, parent.__self__, parent.__thisclass__
     if tracer.effects.pending and tracer.effects.stores_to_class(name):
         tracer.barrier("it uses a class that it has changed")
-    found = tracer.observe(_inherited(kind, start, name), "{}({}, {}, {})", Constant(_inherited), kind, start, name)
+    found = tracer.observe(
+        _inherited(kind, start, name), "{}({}, {}, {})", ReplayConstant(_inherited), kind, start, name
+    )
     if found is MISSING:
         return getattr(parent, name)
     return _bound(tracer, found, None if instance is kind else instance, kind)
@@ -284,9 +283,9 @@ def _bound(tracer: Tracer, found: Any, instance: Any, kind: type) -> Any:
     return tracer.run_unseen(f"it reads through a {sort.__name__}", sort.__get__, found, instance, kind)
 
 
-def _space(owner: Any, found: Any) -> Space:
+def _space(owner: Any, found: Any) -> Namespace:
     is_slot = type(found) is types.MemberDescriptorType
-    return Space(owner, owner) if is_slot else Space(instance_dict(owner), owner, "{}.__dict__")
+    return Namespace(owner, owner) if is_slot else Namespace(instance_dict(owner), owner, "{}.__dict__")
 
 
 def _of_instance(tracer: Tracer, owner: Any, name: str) -> Any:
@@ -357,20 +356,20 @@ def is_read_directly(owner: Any, name: str) -> bool:
 
 
 def store(tracer: Tracer, owner: Any, name: str, value: Any) -> None:
-    kind = type(owner := settled(owner))
+    kind = type(owner := unwrap_computed(owner))
     setter = None if tracer.takes_for_array(owner) and not isinstance(owner, Expr) else lookup(kind, "__setattr__")
     if type(setter) is types.FunctionType:
         tracer.call(class_attribute(tracer, kind, "__setattr__"), owner, name, value)
     elif kind is types.ModuleType and not name.startswith("__"):
-        tracer.effects.add(Space(vars(owner), owner, "{}.__dict__"), name, setattr, owner, name, value)
+        tracer.effects.add(Namespace(vars(owner), owner, "{}.__dict__"), name, setattr, owner, name, value)
     elif (
         setter is vars(type)["__setattr__"]
         and is_heap_type(owner)
         and not hasattr(type(owner), name)
         and name[:2] != "__"
     ):
-        tracer.effects.add(Space(owner, owner), name, setattr, owner, name, value)
-    elif _is_ordinary(setter, "__setattr__") and not is_plain(owner):
+        tracer.effects.add(Namespace(owner, owner), name, setattr, owner, name, value)
+    elif _is_ordinary(setter, "__setattr__") and not is_immutable(owner):
         store_generic(tracer, owner, name, value, setattr)
     else:
         tracer.run_unseen(f"it sets `{name}` of a {type_of(tracer, owner).__name__}", setattr, owner, name, value)

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.differentiating import is_differentiating
+from exprc.tracing.array_calls import operations
 from exprc.tracing.host_calls import libraries
-from exprc.tracing.pending import operations
 from exprc.tracing.python import containers, iteration, operators
 from exprc.tracing.python.models import Model, models
 from exprc.tracing.syntax.compiling import make_function
-from exprc.tracing.values import MISSING, Lazy, Method, is_plain, name_of, settled
+from exprc.tracing.values.introspection import MISSING, name_of
+from exprc.tracing.values.proxies import LazyArray, Method, is_immutable, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -35,9 +36,9 @@ def _holds_numbers(tracer: Tracer, value: Any) -> bool:
 
 def pure(function: Any) -> Model:
     def model(tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-        if any(map(tracer.takes_for_array, args := tuple(map(settled, args)))):
+        if any(map(tracer.takes_for_array, args := tuple(map(unwrap_computed, args)))):
             why = f"Python needs the value of an array for {name_of(function)}"
-            if not all(is_plain(x) or _holds_numbers(tracer, x) for x in (*args, *kwargs.values())):
+            if not all(is_immutable(x) or _holds_numbers(tracer, x) for x in (*args, *kwargs.values())):
                 return MISSING
             values = [tracer.value_of(x, why, only_looks=function in (bool, int)) for x in args]
             return function(*values, **{name: tracer.value_of(x, why) for name, x in kwargs.items()})
@@ -61,7 +62,9 @@ for _function in (
 
 @models(round)
 def _round(tracer: Tracer, /, number: Any, ndigits: Any = None) -> Any:
-    is_formula = type(number := settled(number)) is Lazy and number._library is None and ndigits is not None
+    is_formula = (
+        type(number := unwrap_computed(number)) is LazyArray and number._library is None and ndigits is not None
+    )
     if is_formula and (number._is_dense or tracer.type_of(number) is not np.ndarray):
         return operations.apply(tracer, np.round, number, ndigits)
     return pure(round)(tracer, number, ndigits)
@@ -171,7 +174,7 @@ for _function in (functools.partial, types.SimpleNamespace, types.CellType, make
 
 @models(np.errstate)
 def _errstate(tracer: Tracer, /, **settings: Any) -> Any:
-    return tracer.own.add(np.errstate(**settings)) if is_plain(tuple(settings.values())) else MISSING
+    return tracer.own.add(np.errstate(**settings)) if is_immutable(tuple(settings.values())) else MISSING
 
 
 def _mapping(kind: Any) -> Model:

@@ -13,12 +13,13 @@ import numpy as np
 
 from exprc.array.protocol import Role, active, roles
 from exprc.errors import ExprcError
+from exprc.tracing.array_calls import operations
 from exprc.tracing.frames import is_standard
 from exprc.tracing.host_calls import purity, unseen
-from exprc.tracing.pending import operations
 from exprc.tracing.python import attributes, builtins, containers, hooks, iterators, models, reflection  # noqa: F401  (two only register models)
 from exprc.tracing.syntax.twins import twin_of
-from exprc.tracing.values import MISSING, BoundMethod, Constant, Method, is_heap_type, is_plain, real, settled
+from exprc.tracing.values.introspection import MISSING, is_heap_type
+from exprc.tracing.values.proxies import BoundMethod, Method, ReplayConstant, is_immutable, to_real, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -63,7 +64,7 @@ def _giving(value: Any) -> Callable[[], Any]:
 
 def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
     """What gives the call's result when the user's frame calls it with no arguments."""
-    kind = type(function := settled(function))
+    kind = type(function := unwrap_computed(function))
     if kind is BoundMethod:
         return _giving(_call_method(tracer, function.owner, function.name, args, kwargs))
     if purity.generator_of(function) is not None:
@@ -91,7 +92,7 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
 
 def _unseen(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
     package = str(getattr(function, "__module__", "")).partition(".")[0] if type(function) in _NAMED else ""
-    arrays = [x for x in (*args, *kwargs.values()) if tracer.takes_for_array(settled(x))]
+    arrays = [x for x in (*args, *kwargs.values()) if tracer.takes_for_array(unwrap_computed(x))]
     if package in _ON_HOST and not unseen.are_host_arrays(tracer, arrays + tracer.own.arrays_in(args)):
         return _giving(unseen.call_on_host(tracer, function, args, kwargs))
     return unseen.prepare(tracer, function, args, kwargs)
@@ -120,7 +121,7 @@ def _known_call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: di
         if tracer.effects.pending or any(x in tracer.own for x in args):
             tracer.barrier("it looks through a layer or an optimizer after storing to outside state")
         source = f"{{}}({', '.join(['{}'] * len(args))})"
-        return tracer.observe(_untraced(tracer, function, args, kwargs), source, Constant(function), *args)
+        return tracer.observe(_untraced(tracer, function, args, kwargs), source, ReplayConstant(function), *args)
     return operations.apply(tracer, function, *args, **kwargs)
 
 
@@ -137,7 +138,7 @@ def _draw(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str
 def _untraced(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     token = active.set(None)
     try:
-        return function(*real(args), **kwargs)
+        return function(*to_real(args), **kwargs)
     finally:
         active.reset(token)
 
@@ -149,7 +150,7 @@ def _builtin_method(tracer: Tracer, method: Any, args: tuple[Any, ...], kwargs: 
     if type(method) is types.MethodWrapperType:
         model = models.model_of(getattr(method.__objclass__, name))
         return model(tracer, owner, *args, **kwargs) if model else MISSING
-    if tracer.takes_for_array(owner) or (is_plain(owner) and type(owner) is not tuple):
+    if tracer.takes_for_array(owner) or (is_immutable(owner) and type(owner) is not tuple):
         return _call_method(tracer, owner, name, args, kwargs)
     if type(owner) is types.GeneratorType and owner in tracer.own:
         return method(*args, **kwargs)
@@ -160,8 +161,8 @@ def _builtin_method(tracer: Tracer, method: Any, args: tuple[Any, ...], kwargs: 
 
 def _call_method(tracer: Tracer, owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A method of an array or of a plain value."""
-    owner = settled(owner)
-    if tracer.takes_for_array(owner) or (isinstance(real(owner), np.generic) and name not in ("item", "is_integer")):
+    owner = unwrap_computed(owner)
+    if tracer.takes_for_array(owner) or (isinstance(to_real(owner), np.generic) and name not in ("item", "is_integer")):
         return operations.apply(tracer, Method(name), owner, *args, **kwargs)
     result = builtins.of_plain_value(tracer, owner, name, args, kwargs)
     return unseen.call_on_host(tracer, Method(name), (owner, *args), kwargs) if result is MISSING else result
@@ -174,7 +175,7 @@ def _twin(tracer: Tracer, function: types.FunctionType, given: int) -> types.Fun
         return None
     defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
     if function not in tracer.own:
-        tracer.expect("{}.__code__ is {}", function, Constant(code))
+        tracer.expect("{}.__code__ is {}", function, ReplayConstant(code))
         with tracer.recorded() as recording:
             recording.read_globals(function)
         for place, cell in enumerate(function.__closure__ or ()):
@@ -197,7 +198,7 @@ def _entering(
     tracer.count_trip()
     tracer.keep_stack_shallow()
     if active.get() is None:  # it has turned plain
-        args, kwargs = real(args), {name: real(x) for name, x in kwargs.items()}
+        args, kwargs = to_real(args), {name: to_real(x) for name, x in kwargs.items()}
     call = functools.partial(twin, *args, **kwargs)
     return _giving(tracer.own.add(call())) if twin.__code__.co_flags & inspect.CO_GENERATOR else call
 

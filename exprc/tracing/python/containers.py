@@ -14,12 +14,13 @@ import numpy as np
 
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
-from exprc.tracing.effects import WHOLE, Space
+from exprc.tracing.array_calls import operations
+from exprc.tracing.effects import WHOLE, Namespace
 from exprc.tracing.host_calls import libraries, purity, unseen
-from exprc.tracing.pending import operations
 from exprc.tracing.python import attributes
-from exprc.tracing.replay.tape import numbers_in, with_values
-from exprc.tracing.values import MISSING, Lazy, is_heap_type, is_plain, real, settled
+from exprc.tracing.replay.number_tape import numbers_in, tree_to_real
+from exprc.tracing.values.introspection import MISSING, is_heap_type
+from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -53,25 +54,25 @@ def dict_behind(tracer: Tracer, view: Any) -> tuple[Any, str] | None:
 
 
 def _is_own(tracer: Tracer, container: Any) -> bool:
-    return container in tracer.own or isinstance(container, tuple) or is_plain(container)
+    return container in tracer.own or isinstance(container, tuple) or is_immutable(container)
 
 
-def _space(container: Any) -> Space:
-    return Space(container, container)
+def _space(container: Any) -> Namespace:
+    return Namespace(container, container)
 
 
 def as_key(tracer: Tracer, key: Any) -> Any:
     """The value, for Python to hash or compare."""
-    kind = type(key := settled(key))
+    kind = type(key := unwrap_computed(key))
     if kind is tuple:
         return tuple([as_key(tracer, item) for item in key])
     if kind is slice:
         return slice(*as_key(tracer, (key.start, key.stop, key.step)))
     if kind is TracedNumber and key._value != key._value:
         tracer.stop_recording("it looks up a NaN, which is equal only to the very same object")
-    if kind is Lazy or kind is TracedNumber or kind is np.ndarray:
+    if kind is LazyArray or kind is TracedNumber or kind is np.ndarray:
         return tracer.value_of(key, "Python needs the value of an array")
-    if is_plain(key) or issubclass(kind, type):
+    if is_immutable(key) or issubclass(kind, type):
         return key
     hashing, equality = (attributes.class_attribute(tracer, kind, name) for name in ("__hash__", "__eq__"))
     if getattr(hashing, "__objclass__", None) in (str, int) and getattr(equality, "__objclass__", None) in (str, int):
@@ -86,30 +87,30 @@ def as_key(tracer: Tracer, key: Any) -> Any:
 
 def has_known_shape(tracer: Tracer, array: Any) -> bool:
     """Whether the array has NumPy's length and rows, and its shape is known without computing it."""
-    is_selection = type(array) is Lazy and not isinstance(array._expr, Expr)
+    is_selection = type(array) is LazyArray and not isinstance(array._expr, Expr)
     return not is_selection and libraries.template_of(array) is None
 
 
 def length(tracer: Tracer, container: Any) -> int:
-    if tracer.takes_for_array(container := settled(container)):
+    if tracer.takes_for_array(container := unwrap_computed(container)):
         shape = tracer.attribute(container, "shape") if has_known_shape(tracer, container) else ()
         if shape and shape[0] is not None:
             return int(shape[0])
         return int(operations.apply(tracer, len, container))
     if view := dict_behind(tracer, container):
         container = view[0]
-    if (base := base_of(tracer, container)) or is_plain(container):
+    if (base := base_of(tracer, container)) or is_immutable(container):
         if not _is_own(tracer, container):
             tracer.effects.read(_space(container), WHOLE if base is dict else _LENGTH)
             tracer.expect("len({}) == {}", container, len(container))
-        return len(real(container))
+        return len(to_real(container))
     if method := attributes.special_method(tracer, container, "__len__"):
         return operator.index(as_key(tracer, tracer.call(method, container)))
     return int(tracer.run_unseen(f"it takes the length of a {type(container).__name__}", len, container))
 
 
 def item(tracer: Tracer, container: Any, key: Any) -> Any:
-    kind = type(container := settled(container))
+    kind = type(container := unwrap_computed(container))
     if kind is np.ndarray and _is_one_real_element(tracer, container, key):
         return container[key]
     if tracer.takes_for_array(container) or purity.is_index_maker(container):
@@ -117,8 +118,8 @@ def item(tracer: Tracer, container: Any, key: Any) -> Any:
     base = base_of(tracer, container)
     if base is dict:
         return _value(tracer, container, as_key(tracer, key))
-    if base in (list, tuple, deque) or (is_plain(container) and not isinstance(container, type)):
-        if is_plain(key := as_key(tracer, key)):
+    if base in (list, tuple, deque) or (is_immutable(container) and not isinstance(container, type)):
+        if is_immutable(key := as_key(tracer, key)):
             return _at(tracer, revealed(container), key)
     elif method := attributes.special_method(tracer, container, "__getitem__"):
         return tracer.call(method, container, key)
@@ -189,7 +190,7 @@ def keys_of(tracer: Tracer, container: Any) -> list[Any]:
 
 
 def store_item(tracer: Tracer, container: Any, key: Any, value: Any) -> None:
-    if tracer.takes_for_array(container := settled(container)):
+    if tracer.takes_for_array(container := unwrap_computed(container)):
         operations.apply(tracer, operator.setitem, container, key, value)
         return
     base = base_of(tracer, container)
@@ -218,7 +219,7 @@ def delete_item(tracer: Tracer, container: Any, key: Any) -> None:
 
 def contains(tracer: Tracer, container: Any, wanted: Any, are_equal: Any) -> bool:
     """`are_equal` tells whether an item is the wanted one."""
-    container = settled(container)
+    container = unwrap_computed(container)
     view = dict_behind(tracer, container)
     base = None if tracer.takes_for_array(container) else base_of(tracer, container)
     if base in (dict, set) or (view and view[1] == "keys"):
@@ -250,20 +251,20 @@ def as_dict(tracer: Tracer, mapping: Any) -> dict[Any, Any]:
 
 def plain_copy(tracer: Tracer, value: Any, depth: int = 0) -> Any:
     """A copy that a pure function can take, if the value is nothing but plain values in containers. Else MISSING."""
-    kind = type(value := settled(value))
-    if is_plain(value):
+    kind = type(value := unwrap_computed(value))
+    if is_immutable(value):
         return value
     if depth > 16 or kind not in (list, tuple, dict, set):
         return MISSING
     if kind is set:
-        return set(keys) if is_plain(keys := tuple(keys_of(tracer, value))) else MISSING
+        return set(keys) if is_immutable(keys := tuple(keys_of(tracer, value))) else MISSING
     items = list(as_dict(tracer, value).items()) if kind is dict else items_of(tracer, value)
     copies = [plain_copy(tracer, x, depth + 1) for x in items]
     if any(x is MISSING for x in copies):
         return MISSING
     if kind is dict:
         tracer.tape.pin(numbers_in(copies))
-        return dict(map(with_values, copies))
+        return dict(map(tree_to_real, copies))
     return kind(copies)
 
 

@@ -14,11 +14,12 @@ import numpy as np
 
 from exprc.array.protocol import plain_call
 from exprc.tracing import frames
-from exprc.tracing.own import make_contents_real
-from exprc.tracing.pending import elision
+from exprc.tracing.array_calls import temporaries
 from exprc.tracing.python import attributes, containers, iteration, operators, variables
 from exprc.tracing.python.iteration import current
-from exprc.tracing.values import MISSING, is_plain, real, settled
+from exprc.tracing.values.introspection import MISSING
+from exprc.tracing.values.local_objects import make_contents_real
+from exprc.tracing.values.proxies import is_immutable, to_real, unwrap_computed
 
 Made = TypeVar("Made")
 Counter = tuple[Any, Any]  # an object and a name or a key, where a number can be read again without running any code
@@ -39,12 +40,12 @@ def load_cell(closing: types.FunctionType) -> Any:
 
 def attribute(owner: Any, name: str) -> Any:
     tracer = current()
-    return attributes.read(tracer, owner, name) if tracer else getattr(real(owner), name)
+    return attributes.read(tracer, owner, name) if tracer else getattr(to_real(owner), name)
 
 
 def item(container: Any, key: Any) -> Any:
     tracer = current()
-    return containers.item(tracer, container, key) if tracer else real(container)[real(key)]
+    return containers.item(tracer, container, key) if tracer else to_real(container)[to_real(key)]
 
 
 def imported(module: str | None, level: int, name: str, is_renamed: bool) -> Any:
@@ -65,11 +66,11 @@ class Attributes:
         if tracer := current():
             attributes.store(tracer, self._owner, name, value)
         else:
-            setattr(real(self._owner), name, real(value))
+            setattr(to_real(self._owner), name, to_real(value))
 
     def __delitem__(self, name: str) -> None:
         with unseen("`del`"):
-            delattr(real(self._owner), name)
+            delattr(to_real(self._owner), name)
 
     def counter(self, name: str) -> Counter | None:
         return (self._owner, name) if attributes.is_read_directly(self._owner, name) else None
@@ -86,17 +87,17 @@ class Items:
         if tracer := current():
             containers.store_item(tracer, self._container, key, value)
         else:
-            real(self._container)[real(key)] = real(value)
+            to_real(self._container)[to_real(key)] = to_real(value)
 
     def __delitem__(self, key: Any) -> None:
         if tracer := current():
             containers.delete_item(tracer, self._container, key)
         else:
-            del real(self._container)[real(key)]
+            del to_real(self._container)[to_real(key)]
 
     def counter(self, key: Any) -> Counter | None:
         return (
-            (self._container, real(key))
+            (self._container, to_real(key))
             if type(self._container) in (dict, list, collections.defaultdict, collections.Counter)
             else None
         )
@@ -149,7 +150,7 @@ def _moment() -> object:
 
 def update(target: tuple[Any, ...], name: str, value: Any) -> None:
     place, key, old, moment = target
-    is_count = name in ("Add=", "Sub=") and {type(real(old)), type(real(value))} in ({int}, {float})
+    is_count = name in ("Add=", "Sub=") and {type(to_real(old)), type(to_real(value))} in ({int}, {float})
     is_count = is_count and moment == _moment()  # otherwise the right side may have changed the number
     place[key] = new = binary(name, old, value)
     if is_count and (tracer := current()) and (counter := place.counter(key)):
@@ -168,7 +169,7 @@ def binary(name: str, left: Any, right: Any) -> Any:
     return (
         operators.binary(tracer, name, left, right)
         if tracer
-        else operators.BINARY[name].function(real(left), real(right))
+        else operators.BINARY[name].function(to_real(left), to_real(right))
     )
 
 
@@ -179,23 +180,23 @@ def arithmetic(name: str, are_nameless: tuple[bool, bool], left: Any, right: Any
         are_nameless[1] and sys.getrefcount(right) == _ALONE,
     )
     if current():
-        if is_left and elision.reuses(name, left, right):
+        if is_left and temporaries.is_reused(name, left, right):
             return binary(f"{name}=", left, right)
-        if is_right and name in elision.COMMUTING and elision.reuses(name, right, left):
+        if is_right and name in temporaries.COMMUTING and temporaries.is_reused(name, right, left):
             return binary(f"{name}=", right, left)
     return binary(name, left, right)
 
 
 def unary(name: str, operand: Any) -> Any:
     tracer = current()
-    return operators.unary(tracer, name, operand) if tracer else operators.UNARY[name](real(operand))
+    return operators.unary(tracer, name, operand) if tracer else operators.UNARY[name](to_real(operand))
 
 
 def truth(value: Any) -> bool:
     if value is True or value is False:
         return value
     tracer = current()
-    return operators.truth(tracer, value) if tracer else bool(real(value))
+    return operators.truth(tracer, value) if tracer else bool(to_real(value))
 
 
 def unless_true(value: Any) -> tuple[Any, ...]:
@@ -223,15 +224,15 @@ def formatted(value: Any, conversion: str | None, specification: str) -> str:
     convert = _CONVERSIONS.get(conversion or "")
     if tracer := current():
         return operators.formatted(tracer, value, convert, specification)
-    return format(convert(real(value)) if convert else real(value), specification)
+    return format(convert(to_real(value)) if convert else to_real(value), specification)
 
 
 def prepare(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
     if tracer := current():
         return tracer.prepare(function, args, kwargs)
-    if not callable(function := real(function)):
+    if not callable(function := to_real(function)):
         return function  # type: ignore[no-any-return]
-    return functools.partial(function, *real(args), **{name: real(x) for name, x in kwargs.items()})
+    return functools.partial(function, *to_real(args), **{name: to_real(x) for name, x in kwargs.items()})
 
 
 def preparer(function: Any) -> Callable[..., Any]:
@@ -263,7 +264,7 @@ def decorator(function: Any) -> Callable[[Any], Any]:
 
 def key(value: Any) -> Any:
     tracer = current()
-    return containers.as_key(tracer, value) if tracer else real(value)
+    return containers.as_key(tracer, value) if tracer else to_real(value)
 
 
 def make_set(items: tuple[Any, ...]) -> set[Any]:
@@ -272,19 +273,19 @@ def make_set(items: tuple[Any, ...]) -> set[Any]:
 
 def mapping(value: Any) -> Any:
     tracer = current()
-    return containers.as_dict(tracer, value) if tracer and hasattr(type(value), "keys") else real(value)
+    return containers.as_dict(tracer, value) if tracer and hasattr(type(value), "keys") else to_real(value)
 
 
 def exported(value: Any) -> Any:
     """The value, for an exception to hold."""
-    if (tracer := current()) and not is_plain(settled(value)):
+    if (tracer := current()) and not is_immutable(unwrap_computed(value)):
         tracer.abandon_recording()
         if tracer.is_explaining or not tracer.own.arrays_in([value]):
             return value
         if not tracer.own.is_reached_through(value) and (shown := operators.showable(tracer, value)) is not MISSING:
             return shown
         tracer.barrier("it raises an exception", value)
-    return key(value) if is_plain(settled(value)) else real(value)
+    return key(value) if is_immutable(unwrap_computed(value)) else to_real(value)
 
 
 # Loops and generators
@@ -312,14 +313,14 @@ def runs_plain() -> bool:
 
 
 def yielded(value: Any) -> Any:
-    return value if current() else real(value)
+    return value if current() else to_real(value)
 
 
 def delegate(iterable: Any) -> Any:
     """For `yield from`, which also passes on what is sent and thrown."""
     tracer = current()
     if tracer is None or (hasattr(type(iterable), "__next__") and iterable not in tracer.own):
-        return iteration.Delegate(iterable if tracer else iter(real(iterable)))
+        return iteration.Delegate(iterable if tracer else iter(to_real(iterable)))
     return iterate(iterable)
 
 
@@ -342,7 +343,7 @@ class Protected:
 
 class Context(Protected):
     def __init__(self, manager: Any, pattern: Any) -> None:
-        self._manager, self._pattern = real(manager), pattern
+        self._manager, self._pattern = to_real(manager), pattern
 
     def __enter__(self) -> Any:
         manager, tracer = self._manager, current()
@@ -385,7 +386,7 @@ def catching(kinds: Any) -> Any:
 
 def raising(error: Any) -> Any:
     is_class = isinstance(error, type) and issubclass(error, BaseException)
-    return _call(error) if is_class else real(error)
+    return _call(error) if is_class else to_real(error)
 
 
 @contextmanager

@@ -15,7 +15,8 @@ import numpy as np
 from exprc.array.protocol import active
 from exprc.tracing.python import attributes, containers
 from exprc.tracing.syntax.expressions import STARRED
-from exprc.tracing.values import MISSING, Lazy, is_plain, real, settled, type_name
+from exprc.tracing.values.introspection import MISSING, type_name
+from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -27,9 +28,9 @@ def current() -> Tracer | None:
 
 def iterate(tracer: Tracer | None, iterable: Any, pattern: Any = None) -> Iterator[Any]:
     """With a pattern, each item is unpacked as a loop's target would."""
-    iterable = settled(iterable)
+    iterable = unwrap_computed(iterable)
     if tracer is None:
-        items = _by_next(iter(real(iterable)))  # a generator that holds it may be resumed under a tracer
+        items = _by_next(iter(to_real(iterable)))  # a generator that holds it may be resumed under a tracer
         return items if pattern is None else (unpack(current(), item, pattern) for item in items)
     steps = _steps(tracer, iterable)
     return steps if pattern is None else tracer.own.add(unpack(current(), item, pattern) for item in steps)
@@ -54,7 +55,7 @@ def _steps(tracer: Tracer, iterable: Any) -> Iterator[Any]:
         return tracer.own.add(_of_dict(iterable, containers.keys_of(tracer, iterable), "keys"))
     elif base in (list, deque):
         return tracer.own.add(_by_index(iterable, itertools.count()))
-    elif base is tuple or is_plain(iterable):
+    elif base is tuple or is_immutable(iterable):
         return tracer.own.add(counted(iter(iterable if base is tuple else containers.as_key(tracer, iterable))))
     elif method := attributes.special_method(tracer, iterable, "__iter__"):
         iterator = tracer.call(method, iterable)
@@ -77,7 +78,7 @@ def counted(items: Iterator[Any]) -> Iterator[Any]:
     for item in items:
         if tracer := current():
             tracer.count_trip()
-        yield item if current() else real(item)
+        yield item if current() else to_real(item)
 
 
 def _by_index(sequence: Any, indices: Iterable[int]) -> Iterator[Any]:
@@ -86,18 +87,18 @@ def _by_index(sequence: Any, indices: Iterable[int]) -> Iterator[Any]:
     for index in indices:
         if tracer := current():
             tracer.count_trip()
-        length = containers.length(tracer, sequence) if (tracer := current()) else len(real(sequence))
+        length = containers.length(tracer, sequence) if (tracer := current()) else len(to_real(sequence))
         first_length = length if first_length is None else first_length
         if length != first_length and issubclass(type(sequence), deque):
             raise RuntimeError("deque mutated during iteration")
         if index >= length:
             return
-        yield containers.item(tracer, sequence, index) if tracer else real(real(sequence)[index])
+        yield containers.item(tracer, sequence, index) if tracer else to_real(to_real(sequence)[index])
 
 
 def backwards(tracer: Tracer, sequence: Any) -> Any:
     """As `reversed`, or MISSING if that has to be a real call."""
-    kind = type(sequence := settled(sequence))
+    kind = type(sequence := unwrap_computed(sequence))
     if method := attributes.special_method(tracer, sequence, "__reversed__"):
         return tracer.call(method, sequence)
     if kind in (range, str):
@@ -105,7 +106,7 @@ def backwards(tracer: Tracer, sequence: Any) -> Any:
     base = containers.base_of(tracer, sequence)
     if view := (sequence, "keys") if base is dict else containers.dict_behind(tracer, sequence):
         return tracer.own.add(_of_dict(view[0], containers.keys_of(tracer, view[0])[::-1], view[1]))
-    if base in (list, tuple, deque) or (kind in (np.ndarray, Lazy) and _has_rows(tracer, sequence)):
+    if base in (list, tuple, deque) or (kind in (np.ndarray, LazyArray) and _has_rows(tracer, sequence)):
         return tracer.own.add(_by_index(sequence, reversed(range(containers.length(tracer, sequence)))))
     return MISSING
 
@@ -142,7 +143,7 @@ def _of_dict(mapping: Any, keys: list[Any], view: str) -> Iterator[Any]:
         if view == "keys":
             yield key
         else:
-            value = containers.item(tracer, mapping, key) if tracer else real(mapping[key])
+            value = containers.item(tracer, mapping, key) if tracer else to_real(mapping[key])
             yield value if view == "values" else (key, value)
             del value
         tracer = current()
@@ -175,9 +176,9 @@ def following(tracer: Tracer | None, iterator: Any) -> Any:
 def unpack(tracer: Tracer | None, value: Any, pattern: Any) -> Any:
     """The value as nested tuples that fit the pattern. The target with a star gets a list."""
     if pattern is None or pattern == STARRED:
-        return value if tracer else real(value)
+        return value if tracer else to_real(value)
     if tracer is None and STARRED not in pattern and not any(pattern):
-        return real(value)  # Python's own unpacking does the rest
+        return to_real(value)  # Python's own unpacking does the rest
     is_ready = type(value) is tuple and len(value) == len(pattern)
     if not (is_ready or tracer is None or tracer.takes_for_array(value) or _is_iterable(value)):
         raise TypeError(f"cannot unpack non-iterable {type_name(attributes.type_of(tracer, value))} object")
@@ -187,7 +188,7 @@ def unpack(tracer: Tracer | None, value: Any, pattern: Any) -> Any:
         if len(every) < len(pattern) - 1:
             raise ValueError(f"not enough values to unpack (expected at least {len(pattern) - 1}, got {len(every)})")
         end = len(every) - (len(pattern) - 1 - before)
-        rest = tracer.own.add(every[before:end]) if tracer and current() else [*real(tuple(every[before:end]))]
+        rest = tracer.own.add(every[before:end]) if tracer and current() else [*to_real(tuple(every[before:end]))]
         taken = [*every[:before], rest, *every[end:]]
     else:
         taken = list(itertools.islice(items, len(pattern) + 1))
@@ -217,5 +218,5 @@ class _Unpacking:
 
 
 def _is_iterable(value: Any) -> bool:
-    kind = type(real(value))
+    kind = type(to_real(value))
     return hasattr(kind, "__iter__") or (hasattr(kind, "__getitem__") and not issubclass(kind, np.generic))

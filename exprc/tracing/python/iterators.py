@@ -13,7 +13,8 @@ import numpy as np
 
 from exprc.tracing.python import attributes, containers, iteration, operators
 from exprc.tracing.python.models import Model, models
-from exprc.tracing.values import MISSING, is_plain, real, settled
+from exprc.tracing.values.introspection import MISSING
+from exprc.tracing.values.proxies import is_immutable, to_real, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -24,7 +25,7 @@ def callback(function: Any) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         tracer = iteration.current()
-        return tracer.call(function, *args) if tracer else real(function)(*real(args))
+        return tracer.call(function, *args) if tracer else to_real(function)(*to_real(args))
 
     return call
 
@@ -32,7 +33,7 @@ def callback(function: Any) -> Callable[..., Any]:
 def _test(function: Any) -> Callable[[Any], bool]:
     def test(item: Any) -> bool:
         outcome = item if function is None else callback(function)(item)
-        return operators.truth(tracer, outcome) if (tracer := iteration.current()) else bool(real(outcome))
+        return operators.truth(tracer, outcome) if (tracer := iteration.current()) else bool(to_real(outcome))
 
     return test
 
@@ -43,7 +44,7 @@ def _iterator(function: Any, iterables: slice, first: Callable[[Any], Any] | Non
     def model(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
         places = range(len(args))[iterables]
         rest = [x for place, x in enumerate(args) if place not in places and not (first and place == 0)]
-        if not places or not is_plain((*rest, *options.values())):
+        if not places or not is_immutable((*rest, *options.values())):
             return MISSING
         given = [iteration.iterate(tracer, x) if place in places else x for place, x in enumerate(args)]
         given = [x if place in places or first else containers.as_key(tracer, x) for place, x in enumerate(given)]
@@ -68,7 +69,7 @@ models(filter)(_iterator(filter, slice(1, 2), _test))
 
 @models(itertools.count)
 def _count(tracer: Tracer, /, *args: Any) -> Any:
-    return tracer.own.add(itertools.count(*containers.as_key(tracer, args))) if is_plain(args) else MISSING
+    return tracer.own.add(itertools.count(*containers.as_key(tracer, args))) if is_immutable(args) else MISSING
 
 
 @models(itertools.repeat)
@@ -78,7 +79,7 @@ def _repeat(tracer: Tracer, value: Any, /, *times: Any) -> Any:
 
 @models(np.ndindex)
 def _ndindex(tracer: Tracer, /, *shape: Any) -> Any:
-    return tracer.own.add(np.ndindex(*containers.as_key(tracer, shape))) if is_plain(shape) else MISSING
+    return tracer.own.add(np.ndindex(*containers.as_key(tracer, shape))) if is_immutable(shape) else MISSING
 
 
 @models(iter)
@@ -110,7 +111,7 @@ def _operate(name: str, left: Any, right: Any) -> Any:
     return (
         operators.binary(tracer, name, left, right)
         if tracer
-        else operators.BINARY[name].function(real(left), real(right))
+        else operators.BINARY[name].function(to_real(left), to_real(right))
     )
 
 
@@ -118,7 +119,7 @@ def _leading_plain_values(items: Iterator[Any]) -> tuple[list[Any], Iterator[Any
     """Those that come first, and the rest, or None if there is no other. The rest are taken only in their turn."""
     numbers: list[Any] = []
     for item in items:
-        if not is_plain(item := settled(item)):
+        if not is_immutable(item := unwrap_computed(item)):
             return numbers, itertools.chain([item], items)
         numbers.append(item)
     return numbers, None
@@ -127,7 +128,9 @@ def _leading_plain_values(items: Iterator[Any]) -> tuple[list[Any], Iterator[Any
 def _total(function: Any, name: str, identity: int) -> Model:
     def model(tracer: Tracer, items: Any, /, start: Any = identity) -> Any:
         numbers, rest = _leading_plain_values(iteration.iterate(tracer, items))
-        if rest is None and is_plain(start):  # since Python 3.12, the real function adds floats more exactly than `+`
+        if rest is None and is_immutable(
+            start
+        ):  # since Python 3.12, the real function adds floats more exactly than `+`
             return tracer.tape.compute(function, (numbers,), {"start": start})
         return functools.reduce(functools.partial(_operate, name), itertools.chain(numbers, rest or ()), start)
 
@@ -167,7 +170,7 @@ def _ordering(function: Any) -> Model:
     def model(tracer: Tracer, first: Any, /, *others: Any, key: Any = None, **options: Any) -> Any:
         if others and (function is sorted or options):
             return MISSING
-        items: Any = map(settled, [first, *others] if others else iteration.iterate(tracer, first))
+        items: Any = map(unwrap_computed, [first, *others] if others else iteration.iterate(tracer, first))
         if key is None and function is not sorted:
             numbers, rest = _leading_plain_values(items)
             if numbers and rest is None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from exprc.tracing.values import MISSING
+from exprc.tracing.values.introspection import MISSING
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer

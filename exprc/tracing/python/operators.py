@@ -11,10 +11,11 @@ import numpy as np
 
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
+from exprc.tracing.array_calls import operations
 from exprc.tracing.host_calls import unseen
-from exprc.tracing.pending import operations
 from exprc.tracing.python import attributes, containers, iteration
-from exprc.tracing.values import MISSING, Lazy, is_heap_type, is_plain, real, settled, type_name
+from exprc.tracing.values.introspection import MISSING, is_heap_type, type_name
+from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -51,10 +52,10 @@ UNARY: dict[str, Callable[[Any], Any]] = {
 
 
 def binary(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
-    left, right, this = settled(left), settled(right), BINARY[name]
+    left, right, this = unwrap_computed(left), unwrap_computed(right), BINARY[name]
     if name in ("Is", "IsNot"):
         return _are_identical(tracer, left, right) == (name == "Is")
-    if is_plain(left) and is_plain(right):
+    if is_immutable(left) and is_immutable(right):
         return tracer.tape.record(
             BINARY[this.without_store].function if this.without_store else this.function, left, right
         )
@@ -63,13 +64,13 @@ def binary(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
     if name == "Mod" and type(left) is str and (shown := showable(tracer, right)) is not MISSING:
         return left % shown
     is_array = tracer.takes_for_array(left), tracer.takes_for_array(right)
-    if this.without_store and (is_plain(left) or type(left) is tuple or _is_scalar(left)):
+    if this.without_store and (is_immutable(left) or type(left) is tuple or _is_scalar(left)):
         return binary(tracer, this.without_store, left, right)
     if name in ("Pow", "Pow=") and is_array[0] and _is_a_half(right):
         right = revealed(right)
     if any(is_array):
         other = right if is_array[0] else left
-        if all(is_array) or (is_plain(other) and not _is_sequence(other)):
+        if all(is_array) or (is_immutable(other) and not _is_sequence(other)):
             return operations.apply(tracer, this.function, *_as_floats(tracer, name, left, right))
         if _is_sequence(other) and not (this.without_store and other is left):
             is_scalar = _is_scalar(left if is_array[0] else right) or (
@@ -95,7 +96,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _is_scalar(value: Any) -> bool:
-    return type(value) is Lazy and type(value._expr) is Expr and not value._expr.ndim
+    return type(value) is LazyArray and type(value._expr) is Expr and not value._expr.ndim
 
 
 def _as_floats(tracer: Tracer, name: str, left: Any, right: Any) -> tuple[Any, Any]:
@@ -103,7 +104,7 @@ def _as_floats(tracer: Tracer, name: str, left: Any, right: Any) -> tuple[Any, A
 
     def converted(number: Any, array: Any) -> Any:
         is_integer = type(number) is TracedNumber and type(number._value) is int and name.rstrip("=") != "Pow"
-        is_ours = type(array) is np.ndarray or (type(array) is Lazy and array._library is None)
+        is_ours = type(array) is np.ndarray or (type(array) is LazyArray and array._library is None)
         return (
             tracer.tape.record(float, number)
             if is_integer and is_ours and tracer.attribute(array, "dtype").kind == "f"
@@ -119,25 +120,25 @@ def _are_identical(tracer: Tracer, left: Any, right: Any) -> bool:
             return bool(tracer.value_of(one, "Python needs the value of an array", only_looks=True) is other)
     result = tracer.real(left) is tracer.real(right)
     recording, both = tracer.recording, (left, right)
-    if recording is None or type(real(left)) is not type(real(right)) or isinstance(left, type):
+    if recording is None or type(to_real(left)) is not type(to_real(right)) or isinstance(left, type):
         return result
     is_outside = [type(x) is TracedNumber or recording.is_outside(x) for x in both]
     if all(is_outside):
         tracer.expect("{} is {}" if result else "{} is not {}", left, right)
-    elif all(map(is_plain, both)):
+    elif all(map(is_immutable, both)):
         if isinstance(left, int | float | str | bytes | tuple) and type(left) is not bool and left == right:
             tracer.stop_recording("it asks whether two equal values are one object")
     elif any(is_outside):  # the other is new, or else a constant of the code
         outside, other = both if is_outside[0] else both[::-1]
-        if not (type(other) is Lazy or other in tracer.own or recording.known(other)):
+        if not (type(other) is LazyArray or other in tracer.own or recording.known(other)):
             tracer.expect("id({}) != {}", outside, id(other))
     return result
 
 
 def are_equal(tracer: Tracer, item: Any, wanted: Any) -> bool:
     """As a container compares its items."""
-    item, wanted = settled(item), settled(wanted)
-    if is_plain((item, wanted)):
+    item, wanted = unwrap_computed(item), unwrap_computed(wanted)
+    if is_immutable((item, wanted)):
         return bool(tracer.tape.record(operator.contains, (item,), wanted))
     return _are_identical(tracer, item, wanted) or truth(tracer, binary(tracer, "Eq", item, wanted))
 
@@ -157,7 +158,7 @@ def _of_containers(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
         return tracer.own.add(items) if kinds[0] is list else tuple(items)
     if name == "Mult" and (kinds[0] in (list, tuple)) != (kinds[1] in (list, tuple)):
         sequence, count = (left, right) if kinds[0] in (list, tuple) else (right, left)
-        if is_plain(count):
+        if is_immutable(count):
             items = containers.items_of(tracer, sequence) * containers.as_key(tracer, count)
             return tracer.own.add(items) if type(sequence) is list else tuple(items)
     if name == "BitOr" and kinds == (dict, dict):
@@ -208,7 +209,7 @@ def _method(tracer: Tracer, owner: Any, name: str, other: Any) -> Any:
         defers = attributes.class_attribute(tracer, type(other), "__array_ufunc__") is None
         is_reflected = name.startswith("__r") and attributes.special_method(tracer, other, f"__{name[3:]}")
         return None if defers or is_reflected else MISSING
-    found = attributes.class_attribute(tracer, type(real(owner)), name)
+    found = attributes.class_attribute(tracer, type(to_real(owner)), name)
     if type(found) is types.FunctionType:
         return found
     if (
@@ -216,11 +217,11 @@ def _method(tracer: Tracer, owner: Any, name: str, other: Any) -> Any:
         and found is vars(object)[name]
         and attributes.lookup(type(owner), "__eq__") is not vars(object)["__eq__"]
     ):
-        return None if is_plain(owner) else MISSING
+        return None if is_immutable(owner) else MISSING
     is_of_object = found is MISSING or getattr(found, "__objclass__", None) is object
-    is_unrelated = is_plain(owner) and all(is_heap_type(x) or x is object for x in type(other).__mro__)
+    is_unrelated = is_immutable(owner) and all(is_heap_type(x) or x is object for x in type(other).__mro__)
     declines = (
-        is_plain(owner)
+        is_immutable(owner)
         and type(owner) in (type(None), int, float, bool, TracedNumber)
         and not isinstance(other, int | float | complex)
     )
@@ -229,7 +230,7 @@ def _method(tracer: Tracer, owner: Any, name: str, other: Any) -> Any:
 
 def unary(tracer: Tracer, name: str, operand: Any) -> Any:
     function = UNARY[name]
-    if is_plain(operand := settled(operand)):
+    if is_immutable(operand := unwrap_computed(operand)):
         return tracer.tape.record(function, operand)
     if tracer.takes_for_array(operand):
         return operations.apply(tracer, function, operand)
@@ -239,10 +240,10 @@ def unary(tracer: Tracer, name: str, operand: Any) -> Any:
 
 
 def truth(tracer: Tracer, value: Any) -> bool:
-    kind = type(value := settled(value))
+    kind = type(value := unwrap_computed(value))
     if kind is bool or value is None:
         return bool(value)
-    if is_plain(value) or kind is tuple:
+    if is_immutable(value) or kind is tuple:
         return bool(value)
     if tracer.takes_for_array(value):
         return bool(tracer.value_of(value, "it branches on an array's value", only_looks=True))
@@ -264,9 +265,9 @@ def formatted(tracer: Tracer, value: Any, conversion: Callable[[Any], str] | Non
 
 def showable(tracer: Tracer, value: Any) -> Any:
     """A copy to print, if printing it runs none of the user's code. A gradient loses nothing by that. Else MISSING."""
-    kind = type(value := settled(value))
+    kind = type(value := unwrap_computed(value))
     if kind is TracedNumber or (tracer.takes_for_array(value) and not tracer.is_foreign(value)):
-        if (kind is np.ndarray and value.dtype.hasobject) or (kind is Lazy and value._library is not None):
+        if (kind is np.ndarray and value.dtype.hasobject) or (kind is LazyArray and value._library is not None):
             return MISSING
         return tracer.value_of(value, "it prints an array's value", only_looks=True)
     if kind in (list, tuple):
@@ -275,4 +276,4 @@ def showable(tracer: Tracer, value: Any) -> Any:
     if kind is dict and value in tracer.own:
         items = showable(tracer, tracer.own.add([*value.items()]))
         return items if items is MISSING else dict(items)
-    return containers.as_key(tracer, value) if is_plain(value) else MISSING
+    return containers.as_key(tracer, value) if is_immutable(value) else MISSING

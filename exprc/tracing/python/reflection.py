@@ -13,7 +13,8 @@ from exprc.array.expr import Expr
 from exprc.engines.tensor import Tensor
 from exprc.tracing.python import attributes
 from exprc.tracing.python.models import models
-from exprc.tracing.values import MISSING, BoundMethod, Constant, Lazy, is_heap_type, real, settled
+from exprc.tracing.values.introspection import MISSING, is_heap_type
+from exprc.tracing.values.proxies import BoundMethod, LazyArray, ReplayConstant, to_real, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -29,7 +30,7 @@ def _are_ordinary(tracer: Tracer, classes: Any) -> bool:
     if isinstance(classes, tuple | types.UnionType):
         return all(_are_ordinary(tracer, x) for x in (classes if isinstance(classes, tuple) else classes.__args__))
     if type(classes) is abc.ABCMeta:  # which may get new subclasses by `register`
-        tracer.expect("{}() == {}", Constant(abc.get_cache_token), abc.get_cache_token())
+        tracer.expect("{}() == {}", ReplayConstant(abc.get_cache_token), abc.get_cache_token())
     return type(classes) in (type, abc.ABCMeta, enum.EnumType) or (
         isinstance(classes, type) and type(classes).__instancecheck__ is type.__instancecheck__
     )
@@ -37,11 +38,13 @@ def _are_ordinary(tracer: Tracer, classes: Any) -> bool:
 
 @models(isinstance)
 def _isinstance(tracer: Tracer, value: Any, classes: Any, /) -> Any:
-    kind = attributes.type_of(tracer, value := settled(value))
+    kind = attributes.type_of(tracer, value := unwrap_computed(value))
     if not _are_ordinary(tracer, classes) or attributes.lookup(kind, "__class__") is not vars(object)["__class__"]:
         return MISSING
     # Inside `jit`, a tensor and an expression have all that an array has.
-    is_expression = (type(value) is Lazy and value._is_dense) or type(value) is Tensor or tracer.is_chunked_array(value)
+    is_expression = (
+        (type(value) is LazyArray and value._is_dense) or type(value) is Tensor or tracer.is_chunked_array(value)
+    )
     others = (
         (np.ndarray, Expr) if is_expression and kind is not np.ndarray and not issubclass(kind, np.generic) else (Expr,)
     )
@@ -57,8 +60,8 @@ def _issubclass(tracer: Tracer, kind: Any, classes: Any, /) -> Any:
 def _isscalar(tracer: Tracer, element: Any) -> Any:
     return (
         issubclass(attributes.type_of(tracer, element), np.generic)
-        if type(settled(element)) is Lazy
-        else np.isscalar(real(element))
+        if type(unwrap_computed(element)) is LazyArray
+        else np.isscalar(to_real(element))
     )
 
 
@@ -94,8 +97,8 @@ def _getattr(tracer: Tracer, owner: Any, name: Any, default: Any = MISSING, /) -
 def _hasattr(tracer: Tracer, owner: Any, name: Any, /) -> Any:
     if type(name) is not str:
         return MISSING
-    owner = settled(owner)
-    if type(owner) is np.ndarray or (type(owner) is Lazy and not owner._is_dense and owner._library is None):
+    owner = unwrap_computed(owner)
+    if type(owner) is np.ndarray or (type(owner) is LazyArray and not owner._is_dense and owner._library is None):
         return hasattr(attributes.type_of(tracer, owner), name)
     absent = object()
     return _getattr(tracer, owner, name, absent) is not absent
@@ -107,7 +110,11 @@ def _setattr(tracer: Tracer, owner: Any, name: Any, value: Any, /) -> Any:
 
 
 def _is_instance(value: Any) -> bool:
-    return is_heap_type(type(value)) and not isinstance(value, type | np.ndarray) and type(value) not in (Lazy, Tensor)
+    return (
+        is_heap_type(type(value))
+        and not isinstance(value, type | np.ndarray)
+        and type(value) not in (LazyArray, Tensor)
+    )
 
 
 @models(object.__setattr__)

@@ -6,9 +6,9 @@ import sys
 import types
 from typing import TYPE_CHECKING, Any
 
-from exprc.tracing.effects import Space
-from exprc.tracing.own import cell_value
-from exprc.tracing.values import MISSING, Constant, real
+from exprc.tracing.effects import Namespace
+from exprc.tracing.values.introspection import MISSING, cell_value
+from exprc.tracing.values.proxies import ReplayConstant, to_real
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def load_global(tracer: Tracer | None, frame: types.FrameType, name: str) -> Any:
     names, built_in = frame.f_globals, frame.f_builtins
-    if tracer and (stored := tracer.effects.read(Space(names, names), name)) is not MISSING:
+    if tracer and (stored := tracer.effects.read(Namespace(names, names), name)) is not MISSING:
         return stored
     if name in names:
         return tracer.observe(names[name], "{}[{}]", names, name) if tracer else names[name]
@@ -29,7 +29,7 @@ def load_global(tracer: Tracer | None, frame: types.FrameType, name: str) -> Any
     if tracer is None:
         return built_in[name]
     tracer.expect("{} not in {}", name, names)
-    return tracer.observe(built_in[name], "{}[{}]", Constant(built_in), name)
+    return tracer.observe(built_in[name], "{}[{}]", ReplayConstant(built_in), name)
 
 
 def cell_of(closing: types.FunctionType) -> types.CellType:
@@ -37,11 +37,11 @@ def cell_of(closing: types.FunctionType) -> types.CellType:
     return closing.__closure__[0]
 
 
-def _outside_space(tracer: Tracer | None, cell: types.CellType) -> Space | None:
+def _outside_space(tracer: Tracer | None, cell: types.CellType) -> Namespace | None:
     if tracer is None or id(cell) not in tracer.outside_cells:
         return None
     _, function, place = tracer.outside_cells[id(cell)]
-    return Space(cell, function, f"{{}}.__closure__[{place}]")
+    return Namespace(cell, function, f"{{}}.__closure__[{place}]")
 
 
 def load_cell(tracer: Tracer | None, closing: types.FunctionType) -> Any:
@@ -54,13 +54,13 @@ def load_cell(tracer: Tracer | None, closing: types.FunctionType) -> Any:
         return closing()  # which raises
     if tracer and space:
         return tracer.observe(value, f"{space.path}.cell_contents", space.owner)
-    return value if tracer else real(value)
+    return value if tracer else to_real(value)
 
 
 def store_cell(tracer: Tracer | None, closing: types.FunctionType, value: Any) -> None:
     space = _outside_space(tracer, cell := cell_of(closing))
     if tracer is None or space is None:
-        cell.cell_contents = value if tracer else real(value)
+        cell.cell_contents = value if tracer else to_real(value)
         return
     tracer.observe(cell, space.path, space.owner)
     tracer.effects.add(space, "cell_contents", setattr, cell, "cell_contents", value)
@@ -76,7 +76,7 @@ def imported(
     is_ready = type(loaded) is types.ModuleType and not getattr(loaded.__spec__, "_initializing", False)
     if tracer and is_ready and (module is None or name in vars(loaded)):
         key = module if module is not None else name if is_renamed else name.partition(".")[0]
-        found = tracer.observe(sys.modules[key], "{}[{}]", Constant(sys.modules), key)
+        found = tracer.observe(sys.modules[key], "{}[{}]", ReplayConstant(sys.modules), key)
         return found if module is None else tracer.attribute(found, name)
     arguments = frame.f_globals, module, level, name, is_renamed
     return tracer.run_unseen(f"it imports {name}", _import, *arguments) if tracer else _import(*arguments)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import enum
 import itertools
-import keyword
 import operator
 import re
 import types
@@ -22,16 +21,16 @@ import numpy as np
 from exprc.array.numbers import TracedNumber
 from exprc.engines.tensor import Tensor
 from exprc.tracing import costs
-from exprc.tracing.effects import Space, Store
-from exprc.tracing.host_calls.purity import calls_python
-from exprc.tracing.own import instance_dict, slot_value, slots_of
-from exprc.tracing.values import MISSING, Constant, Lazy, LongList, Method, Property, is_heap_type, is_plain, with_items
+from exprc.tracing.effects import DeferredStore, Namespace
+from exprc.tracing.replay.guards import MAX_TEXT, layout_of
+from exprc.tracing.replay.sources import Unrecordable, attribute_of, is_identifier
+from exprc.tracing.values.introspection import MISSING, calls_python, instance_dict, is_heap_type, slot_value, slots_of
+from exprc.tracing.values.proxies import LazyArray, LongList, Method, Property, ReplayConstant, is_immutable, with_items
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 MAX_OPENED = 1024  # items of a tuple, each of which gets a guard
-MAX_TEXT = 4096
 MAX_WATCHED = 1024  # integers whose last value a function remembers
 _STEP_VARIABLE = re.compile(r"(?<![\w.])[rs]\d+\b")  # the variables of guards start with other letters
 _OPERATORS: dict[Any, str] = {
@@ -42,10 +41,6 @@ _OPERATORS: dict[Any, str] = {
     operator.getitem: "{}[{}]",
     operator.setitem: "{}[{}] = {}",
 }
-
-
-class Unrecordable(Exception):
-    """The call does something that a replay could not check or repeat. The argument says what."""
 
 
 class Risk(enum.Enum):
@@ -61,7 +56,7 @@ class Risk(enum.Enum):
 FAILING = (Risk.MAY_FAIL, Risk.FAILS_OR_WRITES)  # a replay gives up where such a step fails
 
 
-class Step(NamedTuple):
+class ReplayStep(NamedTuple):
     text: str
     risk: Risk = Risk.NONE
     check: str = ""  # what must hold after it
@@ -76,18 +71,12 @@ class Outside(NamedTuple):
     layout: tuple[Any, ...]
 
 
-def layout_of(array: Any) -> tuple[Any, ...]:
-    if type(array) is Tensor:
-        return array.shape, array.dtype, getattr(array._storage, "strides", None)
-    return array.shape, array.dtype, array.strides
-
-
 class Recording:
     def __init__(self, tracer: Tracer, integers: dict[str, Any]) -> None:
         """`integers` has the value that each source had in earlier recordings, or None if that has varied."""
         self._tracer, self._integers = tracer, integers
         self.guards: list[tuple[str, str]] = []  # a variable and its source, or "" and a condition
-        self.steps: list[Step] = []
+        self.steps: list[ReplayStep] = []
         self.ending: list[str] = []  # builds the results, and makes the stores
         self.constants: dict[str, Any] = {}
         self.arrays: dict[str, Outside] = {}
@@ -134,11 +123,11 @@ class Recording:
         kind = type(value)
         if kind is TracedNumber:
             return str(value._name)
-        if kind is Constant:
+        if kind is ReplayConstant:
             return self.constant(value.value)
         if kind is LongList:
             return self.name(value.items)
-        if kind is Lazy:
+        if kind is LazyArray:
             return f"s{value._number}" if value._value is None else self.name(value._value)
         if name := self.known(value):
             return name
@@ -146,7 +135,7 @@ class Recording:
             return f"({''.join(f'{self.name(item)}, ' for item in value)})"
         if kind is slice:
             return f"slice{self.name((value.start, value.stop, value.step))}"
-        if is_plain(value) or value is MISSING:
+        if is_immutable(value) or value is MISSING:
             return self.constant(value)
         if issubclass(kind, type):
             self.guards.append((name := self.variable("k"), f"{self.constant(weakref.ref(value))}()"))
@@ -213,7 +202,7 @@ class Recording:
             self.require(f"type({name}) is {self.name(kind)}")
         if issubclass(kind, tuple):
             return self._opened(value, name)
-        if not is_plain(value):
+        if not is_immutable(value):
             self.remember(value, name)
         elif isinstance(value, float | np.floating) or self._varies(value, source):
             return TracedNumber(self._tracer.tape, name, value, is_data=False)
@@ -254,7 +243,7 @@ class Recording:
         if len(items) > MAX_OPENED:
             raise Unrecordable(f"it reads a tuple of over {MAX_OPENED} items")
         if hasattr(type(value), "n_sequence_fields"):  # a record from C code, whose fields are not all among its items
-            if not is_plain(tuple(items)):
+            if not is_immutable(tuple(items)):
                 raise Unrecordable(f"it reads a {type(value).__name__}")
             self.require(f"{name} is {self.constant(value)}")
             self.remember(value, name)
@@ -265,7 +254,7 @@ class Recording:
         if not all(map(operator.is_, seen, items)):
             original, value = value, with_items(value, seen)
             self.originals[id(value)] = original, value
-        elif is_plain(value):  # the same object may be a constant of the code as well
+        elif is_immutable(value):  # the same object may be a constant of the code as well
             return value
         self.remember(value, name)
         return value
@@ -276,7 +265,7 @@ class Recording:
             self._pinned.add(id(function))
             self.require(f"{name} is {self.constant(function)}")
 
-    def keep_apart(self, spaces: Iterable[Space]) -> None:
+    def keep_apart(self, spaces: Iterable[Namespace]) -> None:
         """Require that those which are distinct objects now stay so, and that those which are one stay one."""
         for space in spaces:
             source = space.path.format(self.name(space.owner))
@@ -285,7 +274,7 @@ class Recording:
 
     # Steps
 
-    def add(self, step: Step) -> None:
+    def add(self, step: ReplayStep) -> None:
         if step.risk is Risk.MAY_FAIL or step.check:
             self.check_can_give_up()
         self.steps.append(step)
@@ -299,7 +288,7 @@ class Recording:
 
     def made(self, value: Any, name: str) -> Any:
         """What the code sees for a step's result."""
-        if isinstance(value, int | float | np.number | np.bool_) and is_plain(value) and type(value) is not bool:
+        if isinstance(value, int | float | np.number | np.bool_) and is_immutable(value) and type(value) is not bool:
             return TracedNumber(self._tracer.tape, name, value, is_data=True)
         self.remember(value, name)
         return value
@@ -334,11 +323,11 @@ class Recording:
         self.remember(value, name)
         return name
 
-    def store(self, store: Store) -> None:
+    def store(self, store: DeferredStore) -> None:
         *place, value = store.operands
         names = [*map(self.name, place)]
         assigned = f"= {self.built(value)}" if store.increment is None else f"+= {self.name(store.increment)}"
-        if store.function is setattr and _is_identifier(place[1]):
+        if store.function is setattr and is_identifier(place[1]):
             self.ending.append(f"{names[0]}.{place[1]} {assigned}")
         elif store.function is operator.setitem:
             self.ending.append(f"{names[0]}[{names[1]}] {assigned}")
@@ -373,11 +362,3 @@ def _is_data(kind: type) -> bool:
     if issubclass(kind, tuple) or kind in (list, set, dict, types.SimpleNamespace) or kind.__name__ == "OrderedDict":
         return not is_heap_type(kind) or issubclass(kind, tuple)
     return not issubclass(kind, deque) and all(is_heap_type(base) or base is object for base in kind.__mro__)
-
-
-def _is_identifier(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name != "__debug__"
-
-
-def attribute_of(owner: str, name: str) -> str:
-    return f"{owner}.{name}" if _is_identifier(name) else f"getattr({owner}, bytes({tuple(name.encode())}).decode())"

@@ -12,23 +12,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from exprc.errors import ExprcError
-from exprc.tracing.failures import with_code
-from exprc.tracing.frames import Line, traceback_at
-from exprc.tracing.values import Lazy, leaves, mapped, real
+from exprc.tracing.error_codes import with_code
+from exprc.tracing.frames import SourceLine, traceback_at
+from exprc.tracing.values.proxies import LazyArray, to_real, tree_leaves, tree_map
 
 
-class Result(NamedTuple):
+class Placeholder(NamedTuple):
     """It stands for a lazy array without keeping that alive."""
 
     number: int
 
 
-class Operation(NamedTuple):
+class PendingOperation(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: Any  # nested as the function's result is
-    line: Line | None = None
+    line: SourceLine | None = None
     effects: int = 0  # how many stores came before it
     error: ExprcError | None = None  # that its values may cause
 
@@ -38,26 +38,30 @@ class Failure(NamedTuple):
     effects: int
 
 
-def weakened(value: Any) -> Any:
-    return mapped(lambda x: Result(x._number) if type(x) is Lazy and x._value is None else real(x), value)
+def with_placeholders(value: Any) -> Any:
+    return tree_map(
+        lambda x: Placeholder(x._number) if type(x) is LazyArray and x._value is None else to_real(x), value
+    )
 
 
 def _filled(value: Any, values: dict[int, Any]) -> Any:
-    return mapped(lambda x: values[x.number] if type(x) is Result else x, value)
+    return tree_map(lambda x: values[x.number] if type(x) is Placeholder else x, value)
 
 
 def _keep(results: Any, value: Any, values: dict[int, Any]) -> None:
-    if type(results) is Result:
+    if type(results) is Placeholder:
         values[results.number] = value
     elif type(results) in (tuple, list):
         for pair in zip(results, value, strict=True):
             _keep(*pair, values)
 
 
-def redo(operations: Sequence[Operation], alive: Mapping[int, Lazy], may_be_handled: bool) -> Failure | None:
+def run_eagerly(
+    operations: Sequence[PendingOperation], alive: Mapping[int, LazyArray], may_be_handled: bool
+) -> Failure | None:
     """Give the lazy arrays their values, up to the first operation that fails."""
     used = [
-        [x.number for x in leaves((*each.args, *each.kwargs.values(), each.results)) if type(x) is Result]
+        [x.number for x in tree_leaves((*each.args, *each.kwargs.values(), each.results)) if type(x) is Placeholder]
         for each in operations
     ]
     last_use = {number: place for place, numbers in enumerate(used) for number in numbers}

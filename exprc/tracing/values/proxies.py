@@ -14,14 +14,13 @@ from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError
+from exprc.tracing.values.introspection import is_heap_type
 
 if TYPE_CHECKING:
-    from exprc.tracing.pending.operations import Origin
-
-MISSING: Any = object()
+    from exprc.tracing.array_calls.operations import ViewOrigin
 
 
-class Lazy:
+class LazyArray:
     """An array or a NumPy scalar that has not been computed.
 
     Only hooks look at one, and it is replaced wherever unseen code could find it. One that still outlives its
@@ -36,10 +35,10 @@ class Lazy:
         self._is_dsl = is_dsl  # undecorated, the function would have an expression here
         self._is_dense = is_dense  # it stands for something that has no views and no memory order, such as a tensor
         self._library = library  # another library's array whose type and labels it has
-        self._origin: Origin | None = None  # for a view, the operation that takes it
+        self._origin: ViewOrigin | None = None  # for a view, the operation that takes it
         self._value: Any = None
         # For one of Python's own numbers, which no formula can stand for: what computes it when it is used.
-        self._on_use: Callable[[Lazy], None] | None = None
+        self._on_use: Callable[[LazyArray], None] | None = None
 
     def _computed(self) -> Any:
         if self._value is None:
@@ -48,7 +47,7 @@ class Lazy:
                 "code that exprc cannot see into uses an array that has no values: a gradient is being taken "
                 "through it, or it is a Dask array. Pass it through exprc.stop_gradient, or use it outside.",
             )
-        return real(self._value)
+        return to_real(self._value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._computed(), name)
@@ -58,7 +57,7 @@ class Lazy:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         self._computed()
-        return getattr(ufunc, method)(*real(inputs), **{name: real(x) for name, x in options.items()})
+        return getattr(ufunc, method)(*to_real(inputs), **{name: to_real(x) for name, x in options.items()})
 
     def __repr__(self) -> str:
         return repr(self._expr if self._value is None else self._computed())
@@ -67,17 +66,17 @@ class Lazy:
 def _passed_on(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
     if is_reflected:
         return lambda self, other: function(other, self._computed())
-    return lambda self, *others: function(self._computed(), *real(others))
+    return lambda self, *others: function(self._computed(), *to_real(others))
 
 
 for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
-    setattr(Lazy, f"__r{_name}__", _passed_on(getattr(operator, f"__{_name}__"), is_reflected=True))
+    setattr(LazyArray, f"__r{_name}__", _passed_on(getattr(operator, f"__{_name}__"), is_reflected=True))
     for _method in (f"__{_name}__", f"__i{_name}__"):
-        setattr(Lazy, _method, _passed_on(getattr(operator, _method)))
+        setattr(LazyArray, _method, _passed_on(getattr(operator, _method)))
 for _name in "lt le gt ge eq ne neg pos abs invert index getitem setitem contains".split():  # noqa: SIM905
-    setattr(Lazy, f"__{_name}__", _passed_on(getattr(operator, f"__{_name}__")))
+    setattr(LazyArray, f"__{_name}__", _passed_on(getattr(operator, f"__{_name}__")))
 for _builtin in (bool, int, float, complex, len, iter, str, format, round, hash):
-    setattr(Lazy, f"__{_builtin.__name__}__", _passed_on(_builtin))
+    setattr(LazyArray, f"__{_builtin.__name__}__", _passed_on(_builtin))
 
 
 @dataclass(frozen=True)
@@ -110,11 +109,11 @@ class BoundMethod:
         self.name = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(real(self.owner), self.name)(*args, **kwargs)
+        return getattr(to_real(self.owner), self.name)(*args, **kwargs)
 
 
 @dataclass(frozen=True)
-class Constant:
+class ReplayConstant:
     """In a line of a replay, it stands for an object that is the same on every call."""
 
     value: Any
@@ -127,31 +126,31 @@ class LongList:
     items: list[Any]
 
 
-STAND_INS = frozenset((Lazy, TracedNumber, BoundMethod))
+PROXY_TYPES = frozenset((LazyArray, TracedNumber, BoundMethod))
 
 
-def settled(value: Any) -> Any:
+def unwrap_computed(value: Any) -> Any:
     """The value of a lazy array that has been computed since. Anything else is given back as it is."""
-    if type(value) is not Lazy:
+    if type(value) is not LazyArray:
         return value
     if value._on_use is not None and value._value is None:
         value._on_use(value)
     return value if value._value is None else value._value
 
 
-def real(value: Any) -> Any:
+def to_real(value: Any) -> Any:
     """What the undecorated function would have here, as far as that is computed. Lists and the like are left alone."""
     kind = type(value)
-    if kind is Lazy:
-        return value if value._value is None else real(value._value)
+    if kind is LazyArray:
+        return value if value._value is None else to_real(value._value)
     if kind is TracedNumber:
         return value._value
     if kind is BoundMethod:
-        return getattr(owner, value.name, value) if type(owner := real(value.owner)) is not Lazy else value
-    if kind is slice and not STAND_INS.isdisjoint(map(type, bounds := (value.start, value.stop, value.step))):
-        return slice(*map(real, bounds))
+        return getattr(owner, value.name, value) if type(owner := to_real(value.owner)) is not LazyArray else value
+    if kind is slice and not PROXY_TYPES.isdisjoint(map(type, bounds := (value.start, value.stop, value.step))):
+        return slice(*map(to_real, bounds))
     if issubclass(kind, tuple):
-        items = [*map(real, tuple.__iter__(value))]
+        items = [*map(to_real, tuple.__iter__(value))]
         return value if all(map(operator.is_, items, tuple.__iter__(value))) else with_items(value, items)
     return value
 
@@ -164,25 +163,25 @@ def with_items(original: tuple[Any, ...], items: list[Any]) -> Any:
     return made
 
 
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+def tree_map(function: Callable[[Any], Any], value: Any) -> Any:
     """An operation's argument, with the function applied to all that its tuples, lists and slices hold."""
     kind = type(value)
     if kind is tuple or kind is list:
-        return kind([mapped(function, item) for item in value])
-    return slice(*mapped(function, (value.start, value.stop, value.step))) if kind is slice else function(value)
+        return kind([tree_map(function, item) for item in value])
+    return slice(*tree_map(function, (value.start, value.stop, value.step))) if kind is slice else function(value)
 
 
-def leaves(value: Any) -> list[Any]:
-    """What `mapped` would apply a function to."""
+def tree_leaves(value: Any) -> list[Any]:
+    """What `tree_map` would apply a function to."""
     found: list[Any] = []
-    mapped(found.append, value)
+    tree_map(found.append, value)
     return found
 
 
 def is_array(value: Any) -> bool:
     """Whether the tracer takes it for an array. Subclasses have a meaning of their own, and so are not."""
     kind = type(value)
-    return kind is Lazy or kind is np.ndarray or kind is Tensor or kind is np.memmap or issubclass(kind, Expr)
+    return kind is LazyArray or kind is np.ndarray or kind is Tensor or kind is np.memmap or issubclass(kind, Expr)
 
 
 _SIMPLE = frozenset(
@@ -190,37 +189,15 @@ _SIMPLE = frozenset(
 )
 
 
-def is_plain(value: Any) -> bool:
+def is_immutable(value: Any) -> bool:
     """Whether it can never change, and nothing done with it runs a user's code. It may hold traced numbers."""
     kind = type(value)
     if kind in _SIMPLE or kind is TracedNumber:
         return True
     if kind is tuple or kind is frozenset:
-        return all(map(is_plain, value))
+        return all(map(is_immutable, value))
     if kind is slice:
-        return is_plain((value.start, value.stop, value.step))
+        return is_immutable((value.start, value.stop, value.step))
     if issubclass(kind, np.generic | np.dtype):
         return kind is not np.void and not is_heap_type(kind)
     return kind is types.UnionType or (issubclass(kind, type) and not is_heap_type(value))
-
-
-def is_heap_type(kind: type) -> bool:
-    """Whether the class can be changed, as one that a `class` statement made can."""
-    immutable = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-    return not kind.__flags__ & immutable and kind.__module__ != "ml_dtypes"
-
-
-def type_name(kind: type) -> str:
-    """How Python's own messages name a class."""
-    is_qualified = not is_heap_type(kind) and kind.__module__ != "builtins"
-    return f"{kind.__module__}.{kind.__name__}" if is_qualified else kind.__name__
-
-
-def name_of(function: Any) -> str:
-    """How a report names a callable."""
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, np.ufunc):
-        return f"{name_of(owner)}.{function.__name__}"
-    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None) or type(function).__name__
-    module = "numpy" if getattr(np, str(name), None) is function else str(getattr(function, "__module__", ""))
-    return f"np{module.removeprefix('numpy')}.{name}" if module.startswith("numpy") else str(name)

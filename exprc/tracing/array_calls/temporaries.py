@@ -11,7 +11,7 @@ from exprc.array import mutation
 from exprc.array.differentiating import is_differentiating
 from exprc.array.expr import Expr
 from exprc.tracing.pending import layouts
-from exprc.tracing.values import Lazy, settled
+from exprc.tracing.values.proxies import LazyArray, unwrap_computed
 
 # From NumPy's temp_elide.c, which needs `backtrace` and so does nothing on Windows.
 _LEAST_BYTES = sys.maxsize if sys.platform == "win32" else 256 * 1024
@@ -19,9 +19,9 @@ COMMUTING = ("Add", "Mult", "BitAnd", "BitOr", "BitXor")
 _ELIDING = (*COMMUTING, "Sub", "Div", "FloorDiv", "Mod", "LShift", "RShift")
 
 
-def reuses(operator: str, temporary: Any, other: Any) -> bool:
+def is_reused(operator: str, temporary: Any, other: Any) -> bool:
     """Whether NumPy would do so, and that would show."""
-    if settled(temporary) is not temporary:  # others may hold its value
+    if unwrap_computed(temporary) is not temporary:  # others may hold its value
         return False
     first, second = _array(temporary), _array(other)
     if first is None or second is None or first.ndim < 2 or first.nbytes < _LEAST_BYTES or first.shape != second.shape:
@@ -36,7 +36,7 @@ def reuses(operator: str, temporary: Any, other: Any) -> bool:
 
 def _array(value: Any) -> Any:
     """The real array, or the expression that stands for one of NumPy's. Otherwise None."""
-    if type(value := settled(value)) is Lazy:
+    if type(value := unwrap_computed(value)) is LazyArray:
         return value._expr if isinstance(value._expr, Expr) and not value._is_dense and value._library is None else None
     return value if type(value) is np.ndarray else None
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.numbers import TracedNumber
-from exprc.tracing.replay.recording import Risk, Step
-from exprc.tracing.values import is_plain, leaves, mapped, real
+from exprc.tracing.replay.recording import ReplayStep, Risk
+from exprc.tracing.values.proxies import is_immutable, to_real, tree_leaves, tree_map
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -20,15 +20,15 @@ _KEEP_TYPES = (operator.add, operator.sub, operator.mul, operator.truediv, opera
 
 
 def numbers_in(value: Any) -> list[TracedNumber]:
-    return [leaf for leaf in leaves(value) if type(leaf) is TracedNumber]
+    return [leaf for leaf in tree_leaves(value) if type(leaf) is TracedNumber]
 
 
-def with_values(value: Any) -> Any:
-    """As `real`, also through the lists that an operation has copied."""
-    return mapped(real, value)
+def tree_to_real(value: Any) -> Any:
+    """As `to_real`, also through the lists that an operation has copied."""
+    return tree_map(to_real, value)
 
 
-class Tape:
+class NumberTape:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._results: dict[str, Any] = {}
@@ -38,7 +38,7 @@ class Tape:
 
     def compute(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reveal: bool = False) -> Any:
         """A number stays traced, unless it is to be revealed. Any other result must be the same for a replay."""
-        call = functools.partial(function, *with_values(args), **{x: with_values(y) for x, y in kwargs.items()})
+        call = functools.partial(function, *tree_to_real(args), **{x: tree_to_real(y) for x, y in kwargs.items()})
         numbers = numbers_in((args, *kwargs.values())) if self._tracer.recording else []
         try:
             result = call()
@@ -49,7 +49,7 @@ class Tape:
             return result
         is_data = any(number._is_data for number in numbers)
         is_number = isinstance(result, int | float | np.number) and type(result) is not bool
-        if not is_plain(result) or (is_data and (reveal or not is_number)):
+        if not is_immutable(result) or (is_data and (reveal or not is_number)):
             self.pin(numbers)
             return result
         with self._tracer.recorded() as recording:
@@ -58,7 +58,7 @@ class Tape:
                 name = recording.variable("r" if is_data else "v")
                 same_type = "" if function in _KEEP_TYPES else f"type({name}) is {recording.name(type(result))}"
                 if is_data:
-                    recording.add(Step(f"{name} = {text}", Risk.MAY_FAIL, same_type))
+                    recording.add(ReplayStep(f"{name} = {text}", Risk.MAY_FAIL, same_type))
                 else:
                     recording.guards.append((name, text))
                     if same_type:

@@ -15,25 +15,26 @@ from exprc.errors import ExprcError
 from exprc.ir.graph.nodes import Node
 from exprc.tracing import costs
 from exprc.tracing.frames import traceback_at
-from exprc.tracing.pending import checks, launching, masks, outputs
-from exprc.tracing.pending.checks import Requirement
-from exprc.tracing.pending.launching import Launch
-from exprc.tracing.pending.memory import Memories, Memory, copy_leaves
-from exprc.tracing.pending.outputs import Fates, Output, nodes_of, parts_of
-from exprc.tracing.pending.redo import Operation, redo
-from exprc.tracing.values import Lazy, real
+from exprc.tracing.pending import launching, masks, outputs
+from exprc.tracing.pending import requirements as checks
+from exprc.tracing.pending.eager import PendingOperation, run_eagerly
+from exprc.tracing.pending.inputs import InputArray, InputArrays, copy_leaves
+from exprc.tracing.pending.launching import GraphLaunch
+from exprc.tracing.pending.outputs import Fates, OutputArray, nodes_of, parts_of
+from exprc.tracing.pending.requirements import Requirement
+from exprc.tracing.values.proxies import LazyArray, to_real
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 
-class Work:
+class PendingWork:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._numbers = itertools.count()
-        self._alive: weakref.WeakValueDictionary[int, Lazy] = weakref.WeakValueDictionary()
-        self.memories = Memories()
-        self.operations: list[Operation] = []
+        self._alive: weakref.WeakValueDictionary[int, LazyArray] = weakref.WeakValueDictionary()
+        self.memories = InputArrays()
+        self.operations: list[PendingOperation] = []
         self.requirements: list[Requirement] = []
         self.masked: list[masks.Masked] = []
         self.made_by_numpy: set[Node] = set()
@@ -41,15 +42,15 @@ class Work:
         # `explain` writes nothing. This has each array that it would have written, and what that would now hold.
         self._shadows: dict[int, tuple[Any, Any]] = {}
 
-    def new_lazy(self, expr: Any, *, is_dsl: bool, is_dense: bool, library: Any = None) -> Lazy:
+    def new_lazy(self, expr: Any, *, is_dsl: bool, is_dense: bool, library: Any = None) -> LazyArray:
         number = next(self._numbers)
-        lazy = self._alive[number] = Lazy(expr, number, is_dsl=is_dsl, is_dense=is_dense, library=library)
+        lazy = self._alive[number] = LazyArray(expr, number, is_dsl=is_dsl, is_dense=is_dense, library=library)
         return lazy
 
-    def __contains__(self, lazy: Lazy) -> bool:
+    def __contains__(self, lazy: LazyArray) -> bool:
         return lazy._number in self._alive
 
-    def forget(self, lazies: Iterable[Lazy]) -> None:
+    def forget(self, lazies: Iterable[LazyArray]) -> None:
         """These need not, or cannot, be computed."""
         for lazy in lazies:
             self._alive.pop(lazy._number, None)
@@ -65,13 +66,13 @@ class Work:
 
     def present(self, value: Any) -> Any:
         """The real value, with what `explain` would have written to it."""
-        value = real(value)
+        value = to_real(value)
         return self._shadows[id(value)][1] if id(value) in self._shadows else value
 
     def peek(self, expr: Any) -> Any:
         """The present value of an expression, on the host. Nothing else is computed, and nothing is written."""
         self.verify()
-        launch = Launch(self._tracer, [*map(outputs.root_of, parts_of(expr))])
+        launch = GraphLaunch(self._tracer, [*map(outputs.root_of, parts_of(expr))])
         value = outputs.assembled(expr, [launch.to_user(storage, "", as_tensor=False) for storage in launch.run()])
         return value[()] if mutation.is_number(expr) else value
 
@@ -116,7 +117,7 @@ class Work:
             return
         tracer.own.drop_unused()
         reachable = tracer.own.arrays_in([*tracer.effects.values(), *tracer.own])
-        kept = {id(lazy) for lazy in outputs.with_parents([x for x in reachable if type(x) is Lazy])}
+        kept = {id(lazy) for lazy in outputs.with_parents([x for x in reachable if type(x) is LazyArray])}
         self.forget([lazy for lazy in self._alive.values() if id(lazy) not in kept])
         self.flush(is_last=True)
 
@@ -140,7 +141,7 @@ class Work:
         elif not self._launch(fates, stored, is_last, is_exposed):
             self._fail()
 
-    def _is_for_numpy(self, computed: Sequence[Lazy], stored: int) -> bool:
+    def _is_for_numpy(self, computed: Sequence[LazyArray], stored: int) -> bool:
         tracer = self._tracer
         if any(lazy._library is not None for lazy in computed):
             tracer.stop_recording("it needs one of another library's arrays as that library would give it")
@@ -160,11 +161,11 @@ class Work:
         operations, alive = self.operations, dict(self._alive)
         self._finish(alive.values())
         self.memories.start_again()
-        if failure := redo(operations, alive, may_be_handled=self._tracer.protected > 0):
+        if failure := run_eagerly(operations, alive, may_be_handled=self._tracer.protected > 0):
             self._tracer.effects.drop_from(failure.effects)
             raise failure.error
 
-    def _finish(self, done: Iterable[Lazy]) -> None:
+    def _finish(self, done: Iterable[LazyArray]) -> None:
         self.forget(done)
         self.operations, self.requirements, self.masked, self.made_by_numpy = [], [], [], set()
         self.can_redo = not self._alive
@@ -201,16 +202,20 @@ class Work:
         memories.start_again([(owner, self.present(data), expr) for owner, data, expr in kept])
         return True
 
-    def _outputs(self, fates: Fates) -> list[Output]:
+    def _outputs(self, fates: Fates) -> list[OutputArray]:
         """The parts of each array to compute, in order, and then the bases that only views hold."""
         as_tensors = self._tracer.gives_tensors
-        new = [Output(x, lazy, f"s{lazy._number}", as_tensors) for lazy in fates.computed for x in parts_of(lazy._expr)]
+        new = [
+            OutputArray(x, lazy, f"s{lazy._number}", as_tensors)
+            for lazy in fates.computed
+            for x in parts_of(lazy._expr)
+        ]
         for base in [mutation.base_of(lazy._expr) for lazy in fates.dense_views]:
             if self.memories.of(base) is None and not any(output.expr is base for output in new):
-                new.append(Output(base, None, f"s{self.next_number()}", as_tensors))
+                new.append(OutputArray(base, None, f"s{self.next_number()}", as_tensors))
         return new
 
-    def _keep_valid(self, staying: Sequence[Lazy], written: Sequence[Memory], is_exposed: bool) -> None:
+    def _keep_valid(self, staying: Sequence[LazyArray], written: Sequence[InputArray], is_exposed: bool) -> None:
         """A formula that stays pending must not see what is written next, by this launch or by unseen code."""
         tracer, marks = self._tracer, open_marks.get()
         if marks and not with_history(arrays := [memory.expr._node for memory in written]).isdisjoint(arrays):
@@ -225,7 +230,7 @@ class Work:
         if copy_leaves(roots, changing):
             tracer.stop_recording("it writes to an array that a pending formula reads")
 
-    def _use_tables(self, new: Sequence[Output], written: Sequence[Memory]) -> None:
+    def _use_tables(self, new: Sequence[OutputArray], written: Sequence[InputArray]) -> None:
         roots = [*(output.root for output in new), *(memory.expr._node for memory in written)]
         nodes = iter(constants.with_tables(roots, self.made_by_numpy))
         for output in new:
@@ -233,7 +238,9 @@ class Work:
         for memory in written:
             memory.expr._node = next(nodes)
 
-    def _cut_into_chunks(self, new: Sequence[Output], written: Sequence[Memory], is_last: bool) -> list[Output]:
+    def _cut_into_chunks(
+        self, new: Sequence[OutputArray], written: Sequence[InputArray], is_last: bool
+    ) -> list[OutputArray]:
         """Give Dask arrays to the outputs that depend on one. The rest are left."""
         chunked = [output for output in new if output.is_chunked(is_last)]
         if any(output.lazy is not None and output.lazy._expr is not output.expr for output in chunked):
@@ -244,7 +251,7 @@ class Work:
         self.requirements = [x for x in self.requirements if not launching.is_chunked(x.holds()._node)]
         return [output for output in new if output not in chunked]
 
-    def _run(self, new: Sequence[Output], written: Sequence[Memory], is_last: bool) -> bool:
+    def _run(self, new: Sequence[OutputArray], written: Sequence[InputArray], is_last: bool) -> bool:
         tracer, roots = self._tracer, [output.root for output in new]
         only_plans, tested = tracer.is_explaining and is_last, []
         if tracer.has_no_data():
@@ -256,10 +263,10 @@ class Work:
         if not (roots or written):
             return True
         if only_plans:
-            Launch(tracer, roots, written, is_last, tested).explain(may_fail=bool(self.requirements))
+            GraphLaunch(tracer, roots, written, is_last, tested).explain(may_fail=bool(self.requirements))
             return True
         shadowed, written = (written, []) if tracer.is_explaining else ([], written)
-        launch = Launch(tracer, [*roots, *(memory.expr._node for memory in shadowed)], written, is_last, tested)
+        launch = GraphLaunch(tracer, [*roots, *(memory.expr._node for memory in shadowed)], written, is_last, tested)
         names = [*(output.name for output in new), *(f"s{self.next_number()}" for _ in shadowed)]
         try:
             made = launch.run(names, may_fail=bool(self.requirements))

@@ -13,18 +13,18 @@ from exprc.array.constants import Varying
 from exprc.array.expr import Expr
 from exprc.array.mutation import Array
 from exprc.engines import host_arrays
-from exprc.engines.tensor import Tensor
 from exprc.interop import foreign
 from exprc.ir.builders.elementwise import typed_input
 from exprc.ir.graph.nodes import Node, topological
+from exprc.tracing.values.aliasing import overlap, storage_of
 
 
-class Outdated(Exception):
+class OverlapsPendingWrite(Exception):
     """An array is wanted that overlaps one with a pending write, which must therefore be made first."""
 
 
 @dataclass(eq=False)
-class Memory:
+class InputArray:
     owner: Any  # what the function holds
     data: Any  # the array, tensor or Dask array with its elements
     expr: Expr
@@ -40,40 +40,30 @@ def _leaf(data: Any) -> Node:
     return Varying(typed_input(data.shape, data.dtype), (), data)
 
 
-def storage_of(data: Any) -> Any:
-    return data._storage if type(data) is Tensor else data
-
-
-def overlap(first: Any, second: Any) -> bool:
-    a, b = storage_of(first), storage_of(second)
-    are_arrays = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
-    return a is b or (are_arrays and np.may_share_memory(a, b) and host_arrays.shares_memory(a, b))
-
-
-class Memories:
+class InputArrays:
     def __init__(self) -> None:
-        self._by_owner: dict[int, Memory] = {}
-        self._by_expr: dict[int, Memory] = {}
-        self.written: list[Memory] = []
+        self._by_owner: dict[int, InputArray] = {}
+        self._by_expr: dict[int, InputArray] = {}
+        self.written: list[InputArray] = []
         self.write_counts: Counter[int] = Counter()  # by the owner's identity, over the whole call
 
     def find(self, owner: Any) -> Expr | None:
         memory = self._by_owner.get(id(owner))
         if memory is not None and memory.is_outdated:
-            raise Outdated
+            raise OverlapsPendingWrite
         return None if memory is None else memory.expr
 
     def add(self, owner: Any, data: Any, expr: Expr | None = None) -> Expr:
         leaf, storage = _leaf(data), storage_of(data)
         if any(overlap(data, other.data) for other in self.written):
-            raise Outdated
+            raise OverlapsPendingWrite
         if expr is None:
             expr = Array(leaf, storage.strides if isinstance(storage, np.ndarray) else None)
         expr._node = leaf
-        self._by_owner[id(owner)] = self._by_expr[id(expr)] = Memory(owner, data, expr, leaf)
+        self._by_owner[id(owner)] = self._by_expr[id(expr)] = InputArray(owner, data, expr, leaf)
         return expr
 
-    def of(self, base: Expr) -> Memory | None:
+    def of(self, base: Expr) -> InputArray | None:
         return self._by_expr.get(id(base))
 
     def note_write(self, base: Expr) -> None:

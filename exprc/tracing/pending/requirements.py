@@ -16,10 +16,10 @@ from exprc.engines.records import Device
 from exprc.errors import ExprcError
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node
-from exprc.tracing.frames import Line
-from exprc.tracing.pending.launching import Launch
-from exprc.tracing.pending.memory import Memory
-from exprc.tracing.replay.recording import Step
+from exprc.tracing.frames import SourceLine
+from exprc.tracing.pending.inputs import InputArray
+from exprc.tracing.pending.launching import GraphLaunch
+from exprc.tracing.replay.recording import ReplayStep
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -32,10 +32,10 @@ class Requirement(NamedTuple):
     error: ExprcError
     checked_by: Node | None
     indices: Indices | None = None  # if it is that these are in range
-    line: Line | None = None
+    line: SourceLine | None = None
     effects: int = 0  # how many stores came before it
     first_lazy: int = 0  # no lazy array before the one of this number depends on it
-    versions: Sequence[tuple[Memory, Node]] = ()  # of the arrays that had been written by then
+    versions: Sequence[tuple[InputArray, Node]] = ()  # of the arrays that had been written by then
 
 
 def hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool = False) -> bool:
@@ -60,9 +60,9 @@ def hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool =
     return result
 
 
-def _test_of(tracer: Tracer, requirements: Sequence[Requirement]) -> Launch:
+def _test_of(tracer: Tracer, requirements: Sequence[Requirement]) -> GraphLaunch:
     every = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
-    return Launch(tracer, [every._node])
+    return GraphLaunch(tracer, [every._node])
 
 
 def show_to_scan(tracer: Tracer, requirements: Sequence[Requirement]) -> None:
@@ -92,13 +92,15 @@ def _test_on_host(tracer: Tracer, indices: Indices) -> bool:
     """This costs less than a launch, and a GPU is not waited for."""
     with tracer.recorded() as recording:
         name, source = recording.variable("r"), recording.name(indices.node.value)
-        recording.add(Step(f"{name} = {recording.constant(_are_in_range)}({source}, {indices.length})", check=name))
+        recording.add(
+            ReplayStep(f"{name} = {recording.constant(_are_in_range)}({source}, {indices.length})", check=name)
+        )
         recording.readers += 1
     return _are_in_range(indices.node.value, indices.length)
 
 
 def need_own_test(
-    tracer: Tracer, requirements: Sequence[Requirement], roots: Sequence[Node], written: Sequence[Memory]
+    tracer: Tracer, requirements: Sequence[Requirement], roots: Sequence[Node], written: Sequence[InputArray]
 ) -> bool:
     """Otherwise the kernels for the roots find the error themselves, before anything has changed."""
     if written:  # the plan then checks all the indices and exponents that it has, before it writes

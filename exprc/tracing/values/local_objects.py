@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from exprc.array.expr import Expr
-from exprc.tracing.values import MISSING, BoundMethod, Lazy, real, with_items
+from exprc.tracing.values.introspection import cell_value, instance_dict, slot_value, slots_of
+from exprc.tracing.values.proxies import BoundMethod, LazyArray, to_real, with_items
 
 Made = TypeVar("Made")
 
@@ -24,7 +25,7 @@ def _references(table: dict[int, Any], key: int) -> int:
 _UNUSED = _references({0: []}, 0)  # of an object that only the table holds
 
 
-class Own:
+class LocalObjects:
     def __init__(self) -> None:
         # Lists and dicts take no weak reference. Each is dropped once nothing else holds it.
         self._objects: dict[int, Any] = {}
@@ -91,7 +92,7 @@ class Own:
         while pending:
             value = pending.pop()
             kind = type(value)
-            if (kind is Lazy and value._value is None) or issubclass(kind, Expr):
+            if (kind is LazyArray and value._value is None) or issubclass(kind, Expr):
                 found.append(value)
             elif kind is BoundMethod or kind is types.MethodType:
                 pending.append(value.owner if kind is BoundMethod else value.__self__)
@@ -103,31 +104,6 @@ class Own:
                 seen.add(id(value))
                 pending += _contents(value)
         return found
-
-
-def slots_of(kind: type) -> list[types.MemberDescriptorType]:
-    classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [x for base in classes for x in vars(base).values() if type(x) is types.MemberDescriptorType]
-
-
-def slot_value(slot: types.MemberDescriptorType, owner: object) -> Any:
-    try:
-        return slot.__get__(owner)
-    except AttributeError:
-        return MISSING
-
-
-def cell_value(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
-def instance_dict(value: object) -> dict[str, Any]:
-    """The object's own attributes, found without running its code."""
-    attributes: dict[str, Any] = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
-    return attributes
 
 
 def _contents(value: Any) -> Iterator[Any]:
@@ -150,28 +126,28 @@ def make_contents_real(value: Any) -> None:
     kind = type(value)
     if kind is types.FunctionType:
         for cell in value.__closure__ or ():
-            if (new := real(old := cell_value(cell))) is not old:
+            if (new := to_real(old := cell_value(cell))) is not old:
                 cell.cell_contents = new
-        value.__defaults__ = real(value.__defaults__)
+        value.__defaults__ = to_real(value.__defaults__)
         _make_values_real(value.__kwdefaults__ or {})
     elif kind is functools.partial:
         _make_values_real(value.keywords)
-        value.__setstate__((real(value.func), real(value.args), value.keywords, value.__dict__))
+        value.__setstate__((to_real(value.func), to_real(value.args), value.keywords, value.__dict__))
     elif issubclass(kind, dict):
         _make_values_real(value)
     elif issubclass(kind, list | deque):
         base: Any = list if issubclass(kind, list) else deque
         for number, old in enumerate(list(base.__iter__(value))):
-            if (new := real(old)) is not old:
+            if (new := to_real(old)) is not old:
                 base.__setitem__(value, number, new)
     if kind is not list and kind is not dict:
         _make_values_real(instance_dict(value))
         for slot in slots_of(kind):
-            if (new := real(old := slot_value(slot, value))) is not old:
+            if (new := to_real(old := slot_value(slot, value))) is not old:
                 slot.__set__(value, new)
 
 
 def _make_values_real(mapping: dict[Any, Any]) -> None:
     for key, old in list(dict.items(mapping)):
-        if (new := real(old)) is not old:
+        if (new := to_real(old)) is not old:
             dict.__setitem__(mapping, key, new)

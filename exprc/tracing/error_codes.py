@@ -8,7 +8,7 @@ from exprc import errors
 from exprc.errors import ArgumentError, BoundsError, DTypeError, ExprcError, ShapeError, brief
 
 # The codes that say only that exprc has no kernel for something that NumPy may well do.
-LACKING = frozenset(
+UNSUPPORTED_CODES = frozenset(
     ("unsupported-function", "unsupported-dtype", "unsupported-array", "data-dependent", "not-an-array", "rank-limit")
 )
 
@@ -62,7 +62,7 @@ def with_code(error: BaseException, refusal: ExprcError | None = None, may_be_ha
     """
     if isinstance(error, ExprcError) or type(error).__module__.partition(".")[0] not in ("builtins", "numpy"):
         return error
-    if refusal is None or refusal.code in LACKING or not isinstance(error, Exception):
+    if refusal is None or refusal.code in UNSUPPORTED_CODES or not isinstance(error, Exception):
         refusal = _recognised(error)
     if refusal is None:
         return error

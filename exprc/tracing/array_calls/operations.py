@@ -21,14 +21,15 @@ from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ExprcError
 from exprc.interop import foreign
 from exprc.tracing import costs
-from exprc.tracing.failures import LACKING
+from exprc.tracing.error_codes import UNSUPPORTED_CODES
 from exprc.tracing.host_calls import host_steps, libraries, purity, unseen
 from exprc.tracing.pending import layouts, masks
-from exprc.tracing.pending.checks import Requirement
-from exprc.tracing.pending.memory import Outdated
-from exprc.tracing.pending.operands import Operands, lifted
-from exprc.tracing.pending.redo import Operation, weakened
-from exprc.tracing.values import MISSING, Constant, Lazy, Method, Property, name_of
+from exprc.tracing.pending.eager import PendingOperation, with_placeholders
+from exprc.tracing.pending.inputs import OverlapsPendingWrite
+from exprc.tracing.pending.operands import Operands, lift
+from exprc.tracing.pending.requirements import Requirement
+from exprc.tracing.values.introspection import MISSING, name_of
+from exprc.tracing.values.proxies import LazyArray, Method, Property, ReplayConstant
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -61,7 +62,7 @@ _ABOUT_KINDS = (
 _KIND_ERRORS = (TypeError, AttributeError)  # NumPy's own refusals that depend on no size and no value
 
 
-class Origin(NamedTuple):
+class ViewOrigin(NamedTuple):
     """The call that takes a view. It keeps the view's base alive."""
 
     function: Callable[..., Any]
@@ -124,9 +125,9 @@ class _Attempt:
     def __init__(self, tracer: Tracer, function: Any, operands: Operands, is_dsl: bool) -> None:
         self._tracer, self._function, self._operands, self._builds = tracer, function, operands, is_dsl
         arrays = operands.arrays
-        self._is_dsl = is_dsl or any(x._is_dsl if type(x) is Lazy else isinstance(x, Expr) for x in arrays)
+        self._is_dsl = is_dsl or any(x._is_dsl if type(x) is LazyArray else isinstance(x, Expr) for x in arrays)
         has_no_views = any(
-            x._is_dense if type(x) is Lazy else type(x) is Tensor or foreign.is_chunked(x) for x in arrays
+            x._is_dense if type(x) is LazyArray else type(x) is Tensor or foreign.is_chunked(x) for x in arrays
         )
         self._is_dense = self._is_dsl or has_no_views or tracer.gives_tensors
         self._library: Any = None
@@ -147,7 +148,7 @@ class _Attempt:
             self._given, self._named = self._operands.expressions()
             result = self._formula(self._given, self._named)
             self._check_kinds_with_numpy()
-        except Outdated:
+        except OverlapsPendingWrite:
             self._undo()
             tracer.stop_recording("it uses an array after writing to another that overlaps it")
             tracer.work.flush()
@@ -157,7 +158,7 @@ class _Attempt:
                 map(_is_integer, self._operands.exprs)
             )
             # Under a gradient NumPy cannot take the operation over.
-            is_lacking = isinstance(error, AttributeError) or getattr(error, "code", "") in LACKING
+            is_lacking = isinstance(error, AttributeError) or getattr(error, "code", "") in UNSUPPORTED_CODES
             needs_places = (
                 is_lacking and is_differentiating() and masks.are_among(tracer, self._function, self._operands)
             )
@@ -181,7 +182,7 @@ class _Attempt:
     def _with_value(self, operand: Any) -> Any:
         """A length, an axis or a slice's bound cannot stay lazy."""
         is_array = self._tracer.takes_for_array(operand) and libraries.template_of(operand) is None
-        if is_array and _is_integer(lifted(self._tracer, operand)):
+        if is_array and _is_integer(lift(self._tracer, operand)):
             return self._tracer.value_of(operand, "a shape depends on the data")[()]
         return operand
 
@@ -201,7 +202,7 @@ class _Attempt:
             return None
         tracer = self._tracer
         is_costly_to_ask = self._is_dense or is_differentiating() or tracer.is_explaining or tracer.is_whole
-        if error.code in LACKING or not is_costly_to_ask:
+        if error.code in UNSUPPORTED_CODES or not is_costly_to_ask:
             error.__context__ = None
             return error.with_traceback(None)  # which would keep the operands alive
         is_about_sizes = error.code not in _ABOUT_KINDS or not self._given
@@ -221,9 +222,9 @@ class _Attempt:
             self._library = templates[0] if libraries.keeps(self._function) else None
             return True
         for array in operands.arrays:
-            if type(array) is not Lazy and libraries.library_of(array):
+            if type(array) is not LazyArray and libraries.library_of(array):
                 is_shared = libraries.shared_array(array) is not None
-                tracer.expect(f"{{}}({{}}) is {'not ' * is_shared}None", Constant(libraries.shared_array), array)
+                tracer.expect(f"{{}}({{}}) is {'not ' * is_shared}None", ReplayConstant(libraries.shared_array), array)
                 if not is_shared:
                     return False
         operands.expressions()
@@ -236,7 +237,7 @@ class _Attempt:
     def _meets_expression(self) -> bool:
         arrays = self._operands.arrays
         return self._builds or any(
-            x._is_dsl and x._library is None if type(x) is Lazy else isinstance(x, Expr) for x in arrays
+            x._is_dsl and x._library is None if type(x) is LazyArray else isinstance(x, Expr) for x in arrays
         )
 
     def _expect_labels(self, templates: list[Any]) -> None:
@@ -245,7 +246,7 @@ class _Attempt:
             if other is not first and not libraries.have_same_labels(first, other):
                 self._tracer.stop_recording("it matches labelled arrays of different kinds")
             elif other is not first:
-                self._tracer.expect("{}({}, {})", Constant(libraries.have_same_labels), first, other)
+                self._tracer.expect("{}({}, {})", ReplayConstant(libraries.have_same_labels), first, other)
 
     def _formula(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = self._function
@@ -289,9 +290,11 @@ class _Attempt:
         tracer.last_line = line
         is_checked = (tracer.protected or not self._is_dsl) and not self.stays_in_range()
         requirements = [x for x in self.requirements if is_checked and not _holds_for_constants(x)]
-        args, kwargs = operands.converted(weakened)
+        args, kwargs = operands.converted(with_placeholders)
         error = requirements[0].error if requirements else None
-        work.operations.append(Operation(self._function, args, kwargs, weakened(given), line, effects, error))
+        work.operations.append(
+            PendingOperation(self._function, args, kwargs, with_placeholders(given), line, effects, error)
+        )
         work.can_redo &= not self._is_dense
         tracer.needs_kernels |= self._is_dense or any(_is_narrow(x) for x in (*made, *operands.exprs))
         self._count(made)
@@ -342,7 +345,7 @@ class _Attempt:
             return result
         original = operands.originals.get(id(result))
         if original is not None:
-            is_expression = original._is_dsl if type(original) is Lazy else isinstance(original, Expr)
+            is_expression = original._is_dsl if type(original) is LazyArray else isinstance(original, Expr)
             if not self._builds or is_expression or libraries.keeps(self._function) or isinstance(result, Partial):
                 return original
             result = mutation.view(result, result._node, result._node)
@@ -351,7 +354,7 @@ class _Attempt:
             result = self._new_array(result, place)
         lazy = tracer.work.new_lazy(result, is_dsl=self._is_dsl, is_dense=self._is_dense, library=self._library)
         if is_view and not self._is_dense:
-            lazy._origin = Origin(self._function, operands.args, operands.kwargs, place)
+            lazy._origin = ViewOrigin(self._function, operands.args, operands.kwargs, place)
         return lazy
 
     def _is_view(self, result: Any) -> bool:
@@ -406,7 +409,7 @@ def _is_integer(expr: Any) -> bool:
     return isinstance(expr, Expr) and not expr.ndim and expr._node.dtype.is_integer
 
 
-def _compute(tracer: Tracer, why: str, number: Lazy) -> None:
+def _compute(tracer: Tracer, why: str, number: LazyArray) -> None:
     tracer.stop_recording(why)
     tracer.check_has_values([number], why)
     tracer.work.flush()

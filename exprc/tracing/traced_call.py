@@ -10,17 +10,17 @@ from exprc.array.differentiating import open_marks
 from exprc.array.expr import Expr
 from exprc.array.protocol import PlainCall, active, plain_call
 from exprc.tracing import plain
-from exprc.tracing.failures import with_code
+from exprc.tracing.array_calls import operations
+from exprc.tracing.error_codes import with_code
 from exprc.tracing.frames import traceback_at, without_tracing
-from exprc.tracing.pending import operations
-from exprc.tracing.replay.compiling import Replay, compile_replay
-from exprc.tracing.tracer import Stop, Tracer
-from exprc.tracing.values import Lazy, Method, with_items
+from exprc.tracing.replay.codegen import Replay, compile_replay
+from exprc.tracing.tracer import StopTracing, Tracer
+from exprc.tracing.values.proxies import LazyArray, Method, with_items
 
 _RETURNS_FOREIGN = "it returns one of another library's arrays as it is"
 
 
-class Outcome(NamedTuple):
+class TraceResult(NamedTuple):
     result: Any
     replay: Replay | None
 
@@ -31,18 +31,18 @@ def trace(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     fallback: Callable[..., Any],
-) -> Outcome:
+) -> TraceResult:
     """`fallback` is what the replay calls where it does not hold."""
     tracer.entry = sys._getframe()
     tokens = active.set(tracer), plain_call.set(PlainCall(tracer.engine)), open_marks.set(None)
     try:
         try:
             return _finish(tracer, _start(tracer, function, args, kwargs), fallback)
-        except Stop:
+        except StopTracing:
             if tracer.refusal is None:
                 if tracer.plain_reason is None:  # `explain` plans what was pending where it had to stop
                     tracer.work.flush(is_last=True)
-                return Outcome(None, None)
+                return TraceResult(None, None)
             failure: BaseException = tracer.refusal.with_traceback(traceback_at(tracer.reason and tracer.reason.line))
         except BaseException as error:
             failure = _wind_up(tracer, error)
@@ -76,15 +76,15 @@ def _start(tracer: Tracer, function: Callable[..., Any], args: tuple[Any, ...], 
         return [tracer.call(function, *given, **named)]
     except Exception:
         if tracer.is_stopped:  # a `finally` block has failed on variables that the function did not get to set
-            raise Stop from None
+            raise StopTracing from None
         raise
 
 
-def _finish(tracer: Tracer, results: list[Any], fallback: Callable[..., Any]) -> Outcome:
+def _finish(tracer: Tracer, results: list[Any], fallback: Callable[..., Any]) -> TraceResult:
     if tracer.refusal is not None:  # which the user's code has caught
         raise tracer.refusal
     if tracer.is_stopped:
-        raise Stop
+        raise StopTracing
     result, text, has_foreign = results.pop(), "", tracer.options.has_foreign
     if active.get() is tracer:
         result = _as_lazy_arrays(tracer, result, {id(x) for x in tracer.own.arrays_in(tracer.effects.values())})
@@ -102,7 +102,7 @@ def _finish(tracer: Tracer, results: list[Any], fallback: Callable[..., Any]) ->
         with tracer.recorded() as recording:
             replay = compile_replay(recording, text, fallback)
     if tracer.is_explaining:
-        return Outcome(None, replay)
+        return TraceResult(None, replay)
     tracer.make_real()
     if tracer.refusal is not None:
         raise tracer.refusal
@@ -115,7 +115,7 @@ def _finish(tracer: Tracer, results: list[Any], fallback: Callable[..., Any]) ->
         if converted is not result:
             tracer.stop_recording(_RETURNS_FOREIGN)
             result, replay = converted, None
-    return Outcome(result, replay)
+    return TraceResult(result, replay)
 
 
 def _as_lazy_arrays(tracer: Tracer, result: Any, stored: set[int], depth: int = 0) -> Any:
@@ -123,7 +123,7 @@ def _as_lazy_arrays(tracer: Tracer, result: Any, stored: set[int], depth: int = 
     kind = type(result)
     if issubclass(kind, Expr):
         return operations.apply(tracer, Method("copy"), result)
-    if kind is Lazy and id(result) not in stored:
+    if kind is LazyArray and id(result) not in stored:
         result._library = None
     elif tracer.is_foreign(result):
         tracer.stop_recording(_RETURNS_FOREIGN)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy._core.umath import _extobj_contextvar
 
 # It gives an object that is another whenever the settings are. `np.geterr` would take longer than a whole warm call.
-state = _extobj_contextvar.get
+current = _extobj_contextvar.get
 
 
 def raises() -> bool:

@@ -9,16 +9,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from exprc.engines.tensor import Tensor
-from exprc.tracing import floating_point
-from exprc.tracing.pending.memory import overlap, storage_of
-from exprc.tracing.replay.recording import FAILING, Recording, Risk, Step, Unrecordable, layout_of, step_variables
+from exprc.tracing import errstate
+from exprc.tracing.replay.guards import layout_of
+from exprc.tracing.replay.recording import FAILING, Recording, ReplayStep, Risk, step_variables
+from exprc.tracing.replay.sources import Unrecordable
+from exprc.tracing.values.aliasing import (
+    are_apart,
+    may_overlap,
+    overlap,
+    share_nothing,
+)
 
 MISSED: Any = object()
 _GUARD_VARIABLE = re.compile(r"(?<![\w.])[vk]\d+\b")
-_FEW_PAIRS = 64  # of arrays. More are sorted by address
 
 
 class Replay(NamedTuple):
@@ -31,10 +36,10 @@ class Replay(NamedTuple):
 
 def compile_replay(recording: Recording, result: str, fallback: Callable[..., Any]) -> Replay:
     """`fallback` takes the arguments, the keywords, and the code of the replay that did not hold."""
-    quiet = recording.constant(floating_point.state())
+    quiet = recording.constant(errstate.current())
     conditions = [
         *_array_conditions(recording),
-        f"{recording.constant(floating_point.state)}() is {quiet} or not {recording.constant(floating_point.raises)}()",
+        f"{recording.constant(errstate.current)}() is {quiet} or not {recording.constant(errstate.raises)}()",
     ]
     if identities := [f"id({source})" for source in recording.distinct_spaces.values()]:
         conditions.append(f"len({{{', '.join(identities)}}}) == {len(identities)}")
@@ -113,7 +118,7 @@ def _guard_lines(guards: Sequence[tuple[str, str]], work: Sequence[str]) -> list
     return lines
 
 
-def _step_lines(steps: Sequence[Step], ending: Sequence[str], undoes: bool) -> Iterator[str]:
+def _step_lines(steps: Sequence[ReplayStep], ending: Sequence[str], undoes: bool) -> Iterator[str]:
     """A result is deleted after its last use, so that a replay holds no more arrays than the function would."""
     texts = [*(f"{step.text} {step.check}" for step in steps), " ".join(ending)]
     last_use = {name: number for number, text in enumerate(texts) for name in step_variables(text)}
@@ -159,7 +164,7 @@ def _array_conditions(recording: Recording) -> Iterator[str]:
             same = "is" if dtype.isbuiltin == 1 else "=="  # the launcher compares dtypes by identity
             yield f"type({name}) is {constant(np.ndarray)} and {name}.dtype {same} {constant(dtype)}"
             yield f"{name}.shape == {constant(shape)} and {name}.strides == {constant(strides)}"
-    written = [name for name, (array, _) in arrays.items() if any(_may_share(array, x) for x in recording.written)]
+    written = [name for name, (array, _) in arrays.items() if any(may_overlap(array, x) for x in recording.written)]
     if checked.issuperset(written):
         return
     # A later program would refuse arrays that only interleave, so there they must lie wholly apart.
@@ -170,37 +175,3 @@ def _array_conditions(recording: Recording) -> Iterator[str]:
     if not test([arrays[x].array for x in written], [arrays[x].array for x in others]):
         raise Unrecordable("it writes to an array that overlaps another")
     yield f"{constant(test)}([{', '.join(written)}], [{', '.join(others)}])"
-
-
-def _may_share(first: Any, second: Any) -> bool:
-    a, b = storage_of(first), storage_of(second)
-    return a is b or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b))
-
-
-def _are_writable(arrays: Sequence[Any]) -> bool:
-    return all(x.flags.writeable for x in map(storage_of, arrays) if isinstance(x, np.ndarray))
-
-
-def share_nothing(written: Sequence[Any], others: Sequence[Any]) -> bool:
-    """Whether the first arrays can be written, and none has an element in common with any other."""
-    every = [*written, *others]
-    return are_apart(written, others) or (
-        _are_writable(written) and not any(overlap(x, y) for n, x in enumerate(written) for y in every[n + 1 :])
-    )
-
-
-def are_apart(written: Sequence[Any], others: Sequence[Any]) -> bool:
-    """Whether the first arrays can be written, and each lies apart from all the rest."""
-    if not _are_writable(written):
-        return False
-    every = [*written, *others]
-    if len(written) * len(every) <= _FEW_PAIRS:
-        return not any(_may_share(x, y) for number, x in enumerate(written) for y in every[number + 1 :])
-    spans = [byte_bounds(x) if isinstance(x, np.ndarray) else (-id(x) - 1, -id(x)) for x in map(storage_of, every)]
-    end_of_all = end_of_written = -np.inf
-    for (start, end), number in sorted(zip(spans, range(len(every)), strict=True)):
-        is_written = number < len(written)
-        if start < (end_of_all if is_written else end_of_written):
-            return False
-        end_of_all, end_of_written = max(end_of_all, end), max(end_of_written, end if is_written else -np.inf)
-    return True

@@ -1,0 +1,1 @@
+"""Turns a call of an array operation into pending work."""
