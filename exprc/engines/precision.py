@@ -12,7 +12,7 @@ from exprc.engines.backend import Backend, Executable
 from exprc.ir.graph.dtypes import FLOAT16, DType
 from exprc.ir.kernel.kernel import Form, Kernel
 from exprc.ir.program import Plan
-from exprc.passes.lowering.widening import widen, widened
+from exprc.passes.widening import widen, widened
 from exprc.support.diagnostics import say
 
 _SHORT_NAMES = {"bool": "bool", "bfloat16": "bf16", "float8_e4m3fn": "f8"}

@@ -9,7 +9,7 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, check_size, leaf_identity, topological
 from exprc.ir.kernel.launch import Launch
 from exprc.ir.program import Call, Plan
-from exprc.passes.fusion.axis_names import name_axes
+from exprc.passes.axis_names import name_axes
 from exprc.passes.fusion.partition import partition
 from exprc.passes.lowering.lower import Lowered, Memory, lower
 from exprc.passes.memory import storage

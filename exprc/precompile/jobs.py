@@ -20,7 +20,7 @@ from exprc.ir.kernel.launch import Buffer, Launch, Loop
 from exprc.ir.kernel.loop_nests import one_point
 from exprc.ir.kernel.scan import split_steps
 from exprc.ir.kernel.stages import staged
-from exprc.passes.lowering.widening import is_conversion, widened
+from exprc.passes.widening import is_conversion, widened
 from exprc.precompile.probes import probes, retyped
 from exprc.store.cpu_jobs import RuntimeJob, cpu_job
 from exprc.store.kernel_store import Job

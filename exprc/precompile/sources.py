@@ -25,7 +25,7 @@ from exprc.errors import RegistryError
 from exprc.ir.graph.dtypes import as_dtype
 from exprc.ir.kernel.launch import Launch
 from exprc.ir.program import Plan
-from exprc.passes.lowering.widening import widened
+from exprc.passes.widening import widened
 from exprc.precompile import modes
 from exprc.precompile.backward import run_gradients
 from exprc.precompile.dry_engine import DryEngine

@@ -17,11 +17,11 @@ from exprc.interop.dask.tasks import Chunks, Tasks
 from exprc.ir.builders import views
 from exprc.ir.builders.elementwise import promote_to, scalar, typed_input
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.axes import operand_axes
 from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.nodes import Node, make, topological, use_counts
 from exprc.ir.graph.op_table import OPS, Op
 from exprc.passes.driver import prepare
-from exprc.passes.rewrites.slicing import operand_axes
 
 
 def chunked_results(roots: Sequence[Node], recipe: Recipe) -> list[Any]:

@@ -12,9 +12,9 @@ import numpy as np
 from exprc.interop.dask.declared import Declared, checked, rechunked
 from exprc.interop.dask.formula import Formula, Line, Recipe
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.axes import operand_axes
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.nodes import Node, recurse
-from exprc.passes.rewrites.slicing import operand_axes
 
 Chunks: TypeAlias = tuple[int, ...]  # the lengths along one axis
 # For each axis of a node: the axis of the grid of tasks that it moves with, or None if a task takes all of it.

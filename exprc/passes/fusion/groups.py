@@ -9,7 +9,7 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node
 from exprc.ir.graph.types import Shape
 from exprc.ir.kernel.kernel import Form
-from exprc.passes.fusion.axis_names import Names
+from exprc.passes.axis_names import Names
 
 # Where a node is evaluated. For each axis: the number of a loop, None for the constant 0, or a negative
 # number that stands for one particular piece of index arithmetic.

@@ -15,9 +15,9 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make, use_counts
 from exprc.ir.graph.op_table import COSTLY
 from exprc.ir.kernel.kernel import Form
-from exprc.passes.fusion.axis_names import Names
+from exprc.passes.axis_names import Names
 from exprc.passes.fusion.groups import Group, Output, Point
-from exprc.passes.lowering.addressing import is_window
+from exprc.passes.fusion.windows import is_window
 from exprc.passes.rewrites.attention import why_not_folded
 
 # Costs are in additions. Up to this, computing a value again beats a trip through memory.

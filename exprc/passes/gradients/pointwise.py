@@ -9,7 +9,7 @@ from exprc.ir.builders.elementwise import apply, promote_to, scalar
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL
 from exprc.ir.graph.nodes import Node
-from exprc.passes.fusion.axis_names import Names
+from exprc.passes.axis_names import Names
 from exprc.passes.gradients.shares import Flow
 from exprc.passes.gradients.usage import Usage
 

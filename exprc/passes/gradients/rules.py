@@ -14,7 +14,7 @@ from exprc.ir.builders.views import broadcast_to, expand_dims, rearrange, reshap
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, INT32, INT64
 from exprc.ir.graph.nodes import Node
-from exprc.passes.fusion.axis_names import Names
+from exprc.passes.axis_names import Names
 from exprc.passes.gradients.saving import Forward, saved
 from exprc.passes.gradients.shares import Flow
 from exprc.passes.gradients.usage import Usage

@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make, recurse, with_operands
-from exprc.passes.fusion.axis_names import Names
+from exprc.passes.axis_names import Names
 
 
 def saved(node: Node) -> Node:

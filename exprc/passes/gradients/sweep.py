@@ -10,7 +10,7 @@ from exprc.ir.builders.reductions import accumulate
 from exprc.ir.builders.views import broadcast_to, expand_dims, take_run
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make, topological
-from exprc.passes.fusion.axis_names import name_axes
+from exprc.passes.axis_names import name_axes
 from exprc.passes.gradients.attention import Attention, written_out
 from exprc.passes.gradients.custom import custom_flows
 from exprc.passes.gradients.pointwise import pointwise_flows

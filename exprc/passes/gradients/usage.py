@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from exprc.ir.builders.elementwise import apply
 from exprc.ir.graph.nodes import Node
 from exprc.ir.graph.types import Shape
-from exprc.passes.fusion.axis_names import Names
+from exprc.passes.axis_names import Names
 from exprc.passes.gradients import boxes
 from exprc.passes.gradients.regions import Region, either
 

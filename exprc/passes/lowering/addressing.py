@@ -98,20 +98,6 @@ def piece_places(body: Body, join: Node, axis: int, place: Place) -> tuple[list[
     return places, before_end
 
 
-def is_window(node: Node) -> bool:
-    """Whether it gathers at `arange(m)[:, None] + arange(n)`, and stays in range. That is a view."""
-    if not isinstance(node.operation, ir.Gather):
-        return False
-    source, index, *others = node.operands
-    if others or index.operation is not ir.ELEMENTWISE["add"] or index.ndim != 2:
-        return False
-    starts, steps = index.operands
-    are_counts = starts.operation == ir.Rearrange((0, None)) and all(
-        isinstance(x.operation, ir.Iota) for x in (starts.operands[0], steps)
-    )
-    return are_counts and sum(index.shape) - 1 <= source.shape[node.operation.axis]
-
-
 def window_place(window: Node, axis: int, place: Place) -> Place:
     return (*place[:axis], element(place[axis : axis + 2], window.operands[1].shape, (1, 1)), *place[axis + 2 :])
 

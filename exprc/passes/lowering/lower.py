@@ -10,8 +10,9 @@ from exprc.ir.graph.nodes import Node, recurse
 from exprc.ir.kernel.kernel import Fault, Form, Kernel, Store
 from exprc.ir.kernel.launch import Buffer, Launch, Loop
 from exprc.ir.program import Layout
-from exprc.passes.fusion.axis_names import Names
+from exprc.passes.axis_names import Names
 from exprc.passes.fusion.groups import Group, Output, Point
+from exprc.passes.fusion.windows import is_window
 from exprc.passes.lowering import addressing
 from exprc.passes.lowering.addressing import Place
 from exprc.passes.lowering.body import ZERO, Body, Index, Term, linear
@@ -189,7 +190,7 @@ class _Lowering:
                 return body.emit("scan", dtype, numbers, (reverse, roles))
             case ir.Concat(axis):
                 return (yield from self._concat(node, axis, place))
-            case ir.Gather(axis) if addressing.is_window(node):
+            case ir.Gather(axis) if is_window(node):
                 return (yield self._key(node.operands[0], addressing.window_place(node, axis, place)))
             case ir.Gather():
                 indices = []

@@ -16,7 +16,7 @@ from exprc.ir.graph.dtypes import INT32
 from exprc.ir.graph.nodes import Node, make, rewrite, topological, with_operands
 from exprc.ir.kernel.launch import Buffer, Launch
 from exprc.ir.program import Bound
-from exprc.passes.lowering.addressing import is_window
+from exprc.passes.fusion.windows import is_window
 from exprc.passes.memory.arena import dependencies
 
 CHECK = ir.Mark("check")

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 from exprc.ir.builders import views
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.axes import operand_axes
 from exprc.ir.graph.nodes import MAX_NODES, Node, make, rewrite, with_operands
 from exprc.passes.fusion.groups import Group
-from exprc.passes.rewrites.slicing import operand_axes, place_of, run_of
+from exprc.passes.rewrites.slicing import place_of, run_of
 from exprc.support.sizes import ceil_div
 
 OUTER = 16  # a table is at least this many times as large as any array that it is made of

@@ -1,65 +1,29 @@
-"""Which part of its operands a part of a node needs, and the graph that computes only that part."""
+"""Builds the graph that computes only a slice of a node.
+
+The slice is pushed toward the leaves as far as `operand_axes` allows, so that no node on the way is computed whole.
+"""
 
 from collections.abc import Generator
 from typing import TypeAlias
 
 from exprc.ir.builders.views import broadcast_to, rearrange, take_run
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.axes import operand_axes
 from exprc.ir.graph.nodes import Node, make, recurse
 
-_Key: TypeAlias = tuple[Node, int]
-
-
-def operand_axes(node: Node, axis: int) -> tuple[int | None, ...] | None:
-    """For each operand, the axis on which a run along `axis` of the node needs the same run, if any.
-
-    None if a run of the node is not the same operation on runs of its operands.
-    """
-    behind = node.ndim - axis
-
-    def lined_up(operand: Node, behind: int = behind) -> int | None:
-        own = operand.ndim - behind
-        return own if own >= 0 and operand.shape[own] == node.shape[axis] != 1 else None
-
-    match node.operation:
-        case ir.Elementwise() | ir.Cast() | ir.Broadcast() | ir.Mark() | ir.Copy() | ir.Iota():
-            return tuple(map(lined_up, node.operands))
-        case ir.Rearrange(axes):
-            return (axes[axis],)
-        case ir.Slice(parts):
-            kept = [k for k, part in enumerate(parts) if not isinstance(part, int)][axis]
-            return (kept,) if parts[kept] is None else None
-        case ir.Concat(along) if along != axis:
-            return (axis,) * len(node.operands)
-        case ir.Reduce(_, axes):
-            return ([k for k in range(node.operands[0].ndim) if k not in axes][axis],)
-        case ir.Gather(first):
-            source, *indices = node.operands
-            after = source.ndim - first - len(indices)
-            if axis < first or behind <= after:
-                return (axis if axis < first else source.ndim - behind, *[None] * len(indices))
-            return (None, *[lined_up(index, behind - after) for index in indices])
-        case ir.Attention() if node.operation.is_per_row:
-            return (axis,)
-        case ir.Matmul() | ir.Attention():
-            skipped = [behind == (2 if number == 1 else 1) for number in range(len(node.operands))]
-            return tuple([None if skips else lined_up(x) for x, skips in zip(node.operands, skipped, strict=True)])
-        case ir.Scan() if behind > 1:
-            return tuple([lined_up(x, behind + node.operation.is_weighted) for x in node.operands])
-    return None
+# A node, and the axis to slice it along.
+_Request: TypeAlias = tuple[Node, int]
 
 
 def run_of(node: Node, axis: int, start: int, count: int) -> Node:
-    """`count` places along `axis`, taken as near to the leaves as can be."""
+    """Return `count` consecutive indices of the node along `axis`, from `start` on."""
 
-    def visit(key: _Key) -> Generator[_Key, Node, Node]:
-        whole, along = key
+    def visit(request: _Request) -> Generator[_Request, Node, Node]:
+        whole, along = request
         axes = operand_axes(whole, along)
         if not axes or isinstance(whole.operation, ir.Mark):
             return take_run(whole, along, start, count)
-        operands = []
-        for operand, own in zip(whole.operands, axes, strict=True):
-            operands.append(operand if own is None else (yield operand, own))
+        operands = yield from _sliced_operands(whole, axes)
         if isinstance(whole.operation, ir.Broadcast):
             return broadcast_to(operands[0], (*whole.shape[:along], count, *whole.shape[along + 1 :]))
         return make(whole.operation, *operands)
@@ -68,17 +32,28 @@ def run_of(node: Node, axis: int, start: int, count: int) -> Node:
 
 
 def place_of(node: Node, axis: int, place: int) -> Node:
-    """One place along `axis`, which stays as one of length 1 by construction."""
+    """Return the node at the index `place` along `axis`. The axis stays, with length 1 by construction."""
 
-    def visit(key: _Key) -> Generator[_Key, Node, Node]:
-        whole, along = key
+    def visit(request: _Request) -> Generator[_Request, Node, Node]:
+        whole, along = request
         axes = operand_axes(whole, along)
         if not axes or not isinstance(whole.operation, ir.Pointwise | ir.Rearrange):
-            picked = make(ir.Slice(tuple([place if k == along else None for k in range(whole.ndim)])), whole)
-            return rearrange(picked, [None if k == along else k - (k > along) for k in range(whole.ndim)])
-        operands = []
-        for operand, own in zip(whole.operands, axes, strict=True):
-            operands.append(operand if own is None else (yield operand, own))
+            return _pick(whole, along, place)
+        operands = yield from _sliced_operands(whole, axes)
         return make(whole.operation, *operands)
 
     return recurse(visit, (node, axis), {})
+
+
+def _sliced_operands(node: Node, axes: tuple[int | None, ...]) -> Generator[_Request, Node, list[Node]]:
+    """Ask for the slice of each operand that has an axis in `axes`, and take the others whole."""
+    operands = []
+    for operand, axis in zip(node.operands, axes, strict=True):
+        operands.append(operand if axis is None else (yield operand, axis))
+    return operands
+
+
+def _pick(node: Node, axis: int, index: int) -> Node:
+    """Take one index along `axis` as a view, and put a new axis of length 1 in its place."""
+    picked = make(ir.Slice(tuple([index if k == axis else None for k in range(node.ndim)])), node)
+    return rearrange(picked, [*range(axis), None, *range(axis, picked.ndim)])
