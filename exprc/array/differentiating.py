@@ -9,6 +9,8 @@ from exprc.ir.builders.elementwise import apply, promote_to
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, topological
 
+__traceable__ = True  # jit sees into these functions, because traced code calls them
+
 _CONSTANT, _COTANGENT = ir.Mark("constant"), ir.Mark("cotangent")
 
 # The variables of each gradient whose function is running, and the cotangent of each running `backward`.

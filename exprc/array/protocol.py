@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+__traceable__ = True  # jit sees into these functions, because traced code calls them
+
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
     from exprc.engines.engine import ComputeEngine

@@ -16,6 +16,8 @@ from exprc.ir.builders.elementwise import check_same_kind
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make, topological
 
+__traceable__ = True  # jit sees into these functions, because traced code calls them
+
 # For each parameter that a gradient is taken for: the tracer, its version at the start, and its mark.
 _variables: ContextVar[Mapping[int, tuple[Tracer | None, int, Node]]] = ContextVar(
     "variables", default=MappingProxyType({})

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 from exprc.errors import LimitError
 
+__traceable__ = True  # jit sees into these functions, because traced code calls them
+
 MAX_DEPTH = 64
 
 # None for a leaf, else the container's type, a dict's keys, and the structure of each item. Hashable.

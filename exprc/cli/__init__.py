@@ -8,6 +8,8 @@ import typer
 import exprc
 from exprc.cli import cache, demo, devices, generate, scan
 
+__traceable__ = True  # jit sees into the functions of this package
+
 app = typer.Typer(
     help="A fused-expression JIT compiler.",
     no_args_is_help=True,

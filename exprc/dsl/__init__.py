@@ -77,6 +77,8 @@ from exprc.dsl.matrix_views import (
 )
 from exprc.dsl.scans import scan_prefix_outer, scan_suffix_outer
 
+__traceable__ = True  # jit sees into the functions of this package
+
 __all__ = [
     "Expr",
     "abs",

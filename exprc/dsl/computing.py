@@ -16,6 +16,8 @@ from exprc.ir.graph.dtypes import as_dtype
 from exprc.ir.graph.nodes import Node, signature
 from exprc.ir.graph.types import Shape
 
+__traceable__ = False  # these functions run plans, so jit calls them with real arrays
+
 Out = TypeVar("Out")
 
 

@@ -23,6 +23,8 @@ from exprc.ir.graph.dtypes import FLOAT64
 from exprc.ir.graph.nodes import Node, make, rewrite, topological, with_operands
 from exprc.passes.rewrites.grid_views import lower_grid_views
 
+__traceable__ = False  # these functions run plans, so jit calls them with real arrays
+
 STEP, FINE_STEP = 1e-6, 1e-9  # the second, for a function that bends within the first
 MOST_ELEMENTS = 128  # of an array that are checked one by one. A random direction covers the rest
 TOLERANCES = {8: 1e-5, 4: 1e-3, 2: 5e-2, 1: 0.5}  # by the bytes of the narrowest float

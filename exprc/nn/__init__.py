@@ -18,6 +18,8 @@ from exprc.nn.pretrained.decoder import DecoderConfig
 from exprc.nn.pretrained.loading import load_pretrained
 from exprc.nn.training import train_step
 
+__traceable__ = True  # jit sees into the functions of this package
+
 __all__ = [
     "CNN",
     "GELU",

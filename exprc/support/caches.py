@@ -4,6 +4,8 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+__traceable__ = True  # jit sees into these functions, because traced code calls them
+
 Key = TypeVar("Key")
 Item = TypeVar("Item")
 

@@ -19,6 +19,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+__traceable__ = True  # jit sees into these functions, because traced code calls them
+
 Owner = TypeVar("Owner")
 
 # What exprc imports besides the standard library. A program's own import is not waited for, as it may never end.

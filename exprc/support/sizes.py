@@ -1,5 +1,7 @@
 """Arithmetic on counts and byte sizes."""
 
+__traceable__ = True  # jit sees into these functions, because traced code calls them
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)

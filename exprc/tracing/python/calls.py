@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,9 +13,9 @@ import numpy as np
 from exprc.array.protocol import Role, active, roles
 from exprc.errors import ExprcError
 from exprc.tracing.array_calls import operations
-from exprc.tracing.frames import is_standard
 from exprc.tracing.host_calls import purity, unseen
 from exprc.tracing.python import attributes, builtins, containers, hooks, iterators, models, reflection  # noqa: F401  (two only register models)
+from exprc.tracing.python.visibility import is_seen
 from exprc.tracing.syntax.twins import twin_of
 from exprc.tracing.values.introspection import MISSING, is_heap_type
 from exprc.tracing.values.proxies import BoundMethod, Method, ReplayConstant, is_immutable, to_real, unwrap_computed
@@ -25,37 +24,8 @@ if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 
-# Their functions are taken as a whole. Seeing into them would be right too, but slow and to no purpose.
-_OPAQUE_PACKAGES = purity.names(
-    "numpy scipy pandas xarray dask distributed torch jax jaxlib sklearn skimage matplotlib numba numexpr sympy PIL "
-    "cv2 h5py pyarrow polars tqdm rich IPython pytest _pytest ml_dtypes threadpoolctl"
-)
-# The parts of the standard library that hold the user's values or call the user's functions.
-_SEEN_LIBRARY = purity.names(
-    "collections collections.abc _collections_abc contextlib dataclasses enum functools typing"
-)
-# exprc's own modules that make and run plans. The others are written with expressions, and are seen.
-_BACK_END = tuple(
-    f"exprc.{name}"
-    for name in purity.names(
-        "store interop codegen config support.diagnostics engines errors ir. passes tracing. dsl.computing "
-        "dsl.gradcheck array.expr array.functions array.numpy_api"
-    )
-)
 _ON_HOST = ("numpy", "scipy", "math", "cmath", "builtins")  # whose callables take a tensor for a NumPy array
 _NAMED = (types.FunctionType, types.BuiltinFunctionType, type)
-
-
-def _is_seen(function: types.FunctionType) -> bool:
-    return _is_in_seen_module(str(function.__globals__.get("__name__")), function.__code__.co_filename)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_in_seen_module(module: str, file: str) -> bool:
-    package = module.partition(".")[0]
-    if package in sys.stdlib_module_names and package != "__main__":
-        return module in _SEEN_LIBRARY or not is_standard(file)  # a user's module may have the same name
-    return package not in _OPAQUE_PACKAGES and not module.startswith(_BACK_END)
 
 
 def _giving(value: Any) -> Callable[[], Any]:
@@ -75,7 +45,7 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
     if (result := _known_call(tracer, function, args, kwargs)) is not MISSING:
         return _giving(result)
     if kind is types.FunctionType:
-        if _is_seen(function) and (twin := _twin(tracer, function, len(args))):
+        if is_seen(function) and (twin := _twin(tracer, function, len(args))):
             return _entering(tracer, twin, args, kwargs)
     elif issubclass(kind, functools.partial) and not attributes.special_method(tracer, function, "__call__"):
         inner, first, named = (attributes.part(tracer, function, name) for name in ("func", "args", "keywords"))
@@ -218,7 +188,7 @@ def _instance(tracer: Tracer, kind: type, args: tuple[Any, ...], kwargs: dict[st
     new, init = (attributes.class_attribute(tracer, kind, name) for name in ("__new__", "__init__"))
     has_own_init = type(init) is types.FunctionType
     for function in (getattr(new, "__func__", None), init if has_own_init else None):
-        if function and (type(function) is not types.FunctionType or not _is_seen(function)):
+        if function and (type(function) is not types.FunctionType or not is_seen(function)):
             return MISSING
     if not has_own_init and init is not vars(object)["__init__"]:
         return MISSING
