@@ -15,10 +15,12 @@ from exprc.passes.lowering.lower import Lowered, Memory, lower
 from exprc.passes.memory import storage
 from exprc.passes.memory.arena import consumers_first, pack_temporaries
 from exprc.passes.memory.checks import CHECK, check_of, checks_first, find_bounds, for_host
-from exprc.passes.rewrites.argmax import join_piece_by_piece, shorten_searches, without_empty_gathers
+from exprc.passes.rewrites.argmax import expand_arg_reductions
 from exprc.passes.rewrites.attention import recognise_attention
+from exprc.passes.rewrites.empty_gathers import remove_empty_gathers
 from exprc.passes.rewrites.epilogues import sink_reshapes
 from exprc.passes.rewrites.grid_views import lower_grid_views
+from exprc.passes.rewrites.joins import write_joins_in_pieces
 from exprc.passes.rewrites.pairwise_tables import in_strips, unroll_short_sums
 from exprc.passes.rewrites.simplify import simplify
 from exprc.passes.rewrites.state_scans import weigh_scans
@@ -46,13 +48,13 @@ def make_plan(
             constants.append(leaf.value)
         return numbers[leaf_identity(leaf)]
 
-    results = prepare(roots)
+    results = prepare(roots, by_size and not paged)
     bounds = find_bounds(results)
     destinations = {number for number in call.destinations if number is not None}
     checks = [check_of(bound) for bound in bounds] if destinations else []
     # From here on, a check is one more result.
     checked_call = dataclasses.replace(call, destinations=(*[None] * len(checks), *call.destinations))
-    launches, memory, results = _cut([*checks, *results], checked_call, argument_of, by_size, paged)
+    launches, memory, results = _cut([*checks, *results], checked_call, argument_of, by_size)
     sizes = {at.number: x.nbytes for at, x in memory.values() if at.space == "temporary"}
     temporary_bytes = tuple([sizes[number] for number in range(len(sizes))])
     stored_checks = frozenset([memory[node].buffer for node in results[: len(checks)]])
@@ -77,12 +79,12 @@ def make_plan(
 
 
 def _cut(
-    results: list[Node], call: Call, argument_of: storage.ArgumentOf, by_size: bool, paged: bool
+    results: list[Node], call: Call, argument_of: storage.ArgumentOf, by_size: bool
 ) -> tuple[tuple[Launch, ...], dict[Node, Memory], list[Node]]:
     """The launches, each stored node's memory, and the results as they have been rewritten to make those safe."""
     order = topological(results) if by_size else []
-    is_large = any(math.prod(node.shape) >= SMALLEST_REWRITTEN for node in order)
-    for rewritten in [without_empty_gathers, *[unroll_short_sums, *[shorten_searches] * (not paged)] * is_large]:
+    is_large = _has_large_node(order)
+    for rewritten in [remove_empty_gathers, *[unroll_short_sums] * is_large]:
         if (quicker := rewritten(results, order)) != results:
             order = topological(results := simplify(quicker))
     rewrites = MAX_REWRITES * is_large
@@ -96,7 +98,8 @@ def _cut(
         groups = partition(
             order, results, names, {x for x, to in zip(results, call.destinations, strict=True) if to in read}
         )
-        if rewrites and (better := in_strips(results, order, groups) or join_piece_by_piece(results, groups)):
+        stored = [output.node for group in groups for output in group.outputs]
+        if rewrites and (better := in_strips(results, order, groups) or write_joins_in_pieces(results, stored)):
             results, rewrites = better, rewrites - 1
             continue
         memory = storage.assign_memory(results, order, groups, call, argument_of)
@@ -120,14 +123,21 @@ def _written_before_checks(results: Sequence[Node], lowered: Sequence[Lowered], 
     return {buffer.number for buffer in written if buffer.space == "argument"}
 
 
-def prepare(roots: Sequence[Node]) -> list[Node]:
+def _has_large_node(nodes: Sequence[Node]) -> bool:
+    return any(math.prod(node.shape) >= SMALLEST_REWRITTEN for node in nodes)
+
+
+def prepare(roots: Sequence[Node], by_size: bool = False) -> list[Node]:
     """The passes that rewrite the graph. Each runs only if there is a node for it to work on."""
     nodes = topological(roots)
     check_size(len(nodes))
     kinds = {type(node.operation) for node in nodes}
-    results = simplify(
-        narrow_weak_floats(lower_grid_views(roots)) if ir.ResolveGrid in kinds or ir.WithGrid in kinds else roots
-    )
+    if ir.ResolveGrid in kinds or ir.WithGrid in kinds:
+        roots = narrow_weak_floats(lower_grid_views(roots))
+    if ir.ArgReduce in kinds:
+        roots = expand_arg_reductions(roots, by_size and _has_large_node(topological(roots)))
+        kinds.add(ir.Reduce)
+    results = simplify(roots)
     if ir.Matmul in kinds and ir.Reduce in kinds:
         results = recognise_attention(results)
     if ir.Scan in kinds and ir.Reduce in kinds:

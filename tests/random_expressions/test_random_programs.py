@@ -85,9 +85,10 @@ def test_rewrites_for_large_arrays_agree_with_numpy(engine, backend_name, monkey
         ("STRIP", 64),
     ):
         monkeypatch.setattr(f"exprc.passes.rewrites.pairwise_tables.{constant}", value)
-    shortcuts = {"BLOCK": 2, "FEWEST_BLOCKS": 2, "SHORTEST_SEARCH": 1, "LARGE_JOIN": 1, "SHORTEST_RUN": 1}
-    for constant, value in shortcuts.items():
+    for constant, value in {"BLOCK": 2, "FEWEST_BLOCKS": 2, "SHORTEST_SEARCH": 1}.items():
         monkeypatch.setattr(f"exprc.passes.rewrites.argmax.{constant}", value)
+    for constant in ("LARGE_JOIN", "SHORTEST_RUN"):
+        monkeypatch.setattr(f"exprc.passes.rewrites.joins.{constant}", 1)
     monkeypatch.setattr("exprc.passes.driver.SMALLEST_REWRITTEN", 1)
     for_programs(30 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), backend_name)
 

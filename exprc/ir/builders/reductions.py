@@ -5,12 +5,11 @@ from typing import Any
 
 from exprc.errors import ShapeError
 from exprc.ir.builders.arguments import axes_of, axis_of
-from exprc.ir.builders.creation import indices
-from exprc.ir.builders.elementwise import apply, cast, promote_to
+from exprc.ir.builders.elementwise import apply, cast, promote_to, scalar
 from exprc.ir.builders.grid import resolve_grid
-from exprc.ir.builders.views import expand_dims, on_axis, rearrange, reshape
+from exprc.ir.builders.views import expand_dims, rearrange, reshape
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from exprc.ir.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT8, DType
 from exprc.ir.graph.nodes import Node, make
 from exprc.ir.graph.op_table import OPS, promote
 
@@ -39,23 +38,26 @@ def accumulate(op: str, node: Node, axis: Any, keepdims: bool, dtype: DType | No
 
 
 def extreme(op: str, node: Node, axis: Any, keepdims: bool) -> Node:
-    """The maximum or minimum."""
+    """Return the maximum or minimum, as `op` says."""
     node, axes = resolve_grid(node), _axes(node, axis)
-    if any(node.shape[k] == 0 for k in axes):
-        raise ShapeError("empty-reduction", f"there is no {op} of nothing: shape {node.shape}, axis {axis}.")
+    _check_not_empty(op, node, axes, axis)
     return _fold(op, node, axes, keepdims)
 
 
-def place_of_extreme(op: str, node: Node, axis: Any, keepdims: bool, counter: DType = INT64) -> Node:
-    """The first index of the maximum or minimum, or of a NaN. The dtype `counter` must hold the length."""
+def place_of_extreme(op: str, node: Node, axis: Any, keepdims: bool) -> Node:
+    """Return the first index of a NaN, or else of the maximum or minimum, as `argmax` and `argmin` do."""
     if axis is None:
-        place = place_of_extreme(op, reshape(node, -1), 0, False, counter)
-        return rearrange(place, [None] * node.ndim) if keepdims else place
-    node, along = resolve_grid(node), axis_of(axis, node.ndim)
-    found = apply("logical_or", apply("equal", node, extreme(op, node, along, True)), apply("isnan", node))
-    counts = promote_to(indices(node.shape[along]), counter)
-    places = on_axis(counts, along, node.ndim)
-    return promote_to(_fold("minimum", apply("where", found, places, node.shape[along]), (along,), keepdims), INT64)
+        index = place_of_extreme(op, reshape(node, -1), 0, False)
+        return rearrange(index, [None] * node.ndim) if keepdims else index
+    node, axis = resolve_grid(node), axis_of(axis, node.ndim)
+    _check_not_empty(op, node, (axis,), axis)
+    index = make(ir.ArgReduce(OPS[op], axis), node, scalar(node.shape[axis]))
+    return expand_dims(index, axis) if keepdims else index
+
+
+def _check_not_empty(op: str, node: Node, axes: tuple[int, ...], given_axis: Any) -> None:
+    if any(node.shape[axis] == 0 for axis in axes):
+        raise ShapeError("empty-reduction", f"there is no {op} of nothing: shape {node.shape}, axis {given_axis}.")
 
 
 def mean(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof: float = 0) -> Node:

@@ -27,6 +27,8 @@ def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[Tens
     match operation:
         case ir.Cast(dtype):
             return tensor_type(first.shape, dtype, False, first.grid), ()
+        case ir.ArgReduce(_, axis):
+            return tensor_type(_without(first.shape, axis), INT64, False, None), ()
         case ir.Mark() | ir.CustomGradient() | ir.Backward():
             return first, ()
         case ir.Gradient():

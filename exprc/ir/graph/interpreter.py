@@ -50,6 +50,8 @@ def evaluate(node: Node, operands: list[Array]) -> Any:
             return np.concatenate(operands, axis)
         case ir.Reduce(op, axes):
             return op.meaning.reduce(operands[0], axes, initial=identity(op.name, node.dtype.arithmetic))  # type: ignore[attr-defined]
+        case ir.ArgReduce(op, axis):
+            return operands[0].argmax(axis) if op.name == "maximum" else operands[0].argmin(axis)
         case ir.Matmul():
             return operands[0] @ operands[1]
         case ir.Attention(part):

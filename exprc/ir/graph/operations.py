@@ -97,6 +97,17 @@ class Reduce(Record):
     axes: tuple[int, ...]
 
 
+class ArgReduce(Record):
+    """Removes `axis`, and gives the first index along it of a NaN, or else of the maximum or minimum.
+
+    The second operand is the axis's length as a scalar, which the expansion gives to elements that do not match.
+    The passes expand this operation before they do anything else with the graph's arithmetic.
+    """
+
+    op: Op
+    axis: int
+
+
 class Matmul(Record):
     """(…, M, K) times (…, K, N), with the leading axes broadcast."""
 
@@ -215,6 +226,7 @@ Operation: TypeAlias = (
     | Concat
     | Gather
     | Reduce
+    | ArgReduce
     | Matmul
     | Attention
     | Scan

@@ -1,121 +1,82 @@
-"""Quicker graphs for large arrays, and for empty ones. Like those of `pairs`, these rewrites look at sizes."""
+"""Expands `argmax` and `argmin` into ordinary reductions, so that no later pass needs to know of them.
 
-import math
+The plain form sweeps the axis twice: once for the extreme, and once for the least index that holds it. Two quicker
+forms apply along the last axis of an array that is already in memory. They are chosen by size, so their kernels are
+not those that a registry has for the same formula.
+"""
+
 from collections.abc import Sequence
 
 from exprc.ir.builders import reductions, views
-from exprc.ir.builders.creation import full, indices
-from exprc.ir.builders.elementwise import apply, scalar
+from exprc.ir.builders.creation import indices
+from exprc.ir.builders.elementwise import Operand, apply, promote_to
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.dtypes import INT32
+from exprc.ir.graph.dtypes import BOOL, INT32, INT64, DType
 from exprc.ir.graph.nodes import Node, make, rewrite, with_operands
-from exprc.ir.graph.op_table import OPS
-from exprc.passes.fusion.groups import Group
 
-BLOCK = 512  # of a long axis that is searched
+# An axis of at least FEWEST_BLOCKS blocks is searched by blocks. A longer block leaves fewer extremes to compare,
+# but more elements to read a second time.
+BLOCK = 512
 FEWEST_BLOCKS = 16
+# An axis shorter than this always gets the plain form.
 SHORTEST_SEARCH = 32
-LARGE_JOIN = 1 << 13  # elements
-SHORTEST_RUN = 64  # that a piece must have in one stretch of memory, or neighbouring pieces share cache lines
+
+_PASSES_VALUE_ON = (ir.Mark("variable"), ir.Mark("constant"))
 
 
-def shorten_searches(results: Sequence[Node], order: Sequence[Node]) -> list[Node]:
-    """For `argmax` and `argmin` along an input's last axis."""
-    found = {node: search for node in order if (search := _search(node))}
-    return (
-        rewrite(results, lambda x, new: _shortened(*found[x]) if x in found else with_operands(x, new))
-        if found
-        else list(results)
-    )
+def expand_arg_reductions(roots: Sequence[Node], by_size: bool) -> list[Node]:
+    """Needs a graph without grid views, and leaves no `ArgReduce`. Only `by_size` allows the quicker forms."""
+
+    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
+        if not isinstance(node.operation, ir.ArgReduce):
+            return with_operands(node, operands)
+        op, axis, (values, length) = node.operation.op.name, node.operation.axis, operands
+        if not (by_size and _suits_quicker_form(values, axis)):
+            return _in_two_sweeps(op, values, axis, length, INT64)
+        if values.shape[axis] < BLOCK * FEWEST_BLOCKS:
+            return _with_int32_indices(op, values)
+        return _by_blocks(op, values)
+
+    return rewrite(roots, replace)
 
 
-def _search(node: Node) -> tuple[str, Node] | None:
-    """The op and the array, if the node is what `place_of_extreme` builds of an input."""
-    if not isinstance(node.operation, ir.Reduce) or node.operation.axes != (node.ndim,):
-        return None
-    searched = _searched(node)
-    if searched is None or searched[1].shape[-1] < SHORTEST_SEARCH:
-        return None
-    source = searched[1]
-    while isinstance(source.operation, ir.View):
-        (source,) = source.operands
-    return searched if source.typed.is_input else None
+def _suits_quicker_form(values: Node, axis: int) -> bool:
+    is_long_last_axis = axis == values.ndim - 1 and values.shape[axis] >= SHORTEST_SEARCH
+    return is_long_last_axis and values.dtype is not BOOL and _is_view_of_input(values)
 
 
-def _searched(node: Node) -> tuple[str, Node] | None:
-    """The op and the operand that `place_of_extreme` made this simplified node of, if it did."""
-
-    def operands(x: Node, op: str) -> tuple[Node, ...]:
-        return x.operands if x.operation is ir.ELEMENTWISE[op] else ()
-
-    if not (isinstance(node.operation, ir.Reduce) and node.operation.op is OPS["minimum"]):
-        return None
-    match operands(node.operands[0], "where"):
-        case (found, places, beyond) if found.operation is ir.ELEMENTWISE["logical_or"]:
-            equal, is_nan = operands(found.operands[0], "equal"), operands(found.operands[1], "isnan")
-        case _:
-            return None
-    if not (equal and equal[:1] == is_nan and equal[1].operands):
-        return None
-    x, peak = equal[0], equal[1].operands[0]
-    counts = places.operands[0] if isinstance(places.operation, ir.Rearrange) else places
-    is_search = (
-        isinstance(peak.operation, ir.Reduce)
-        and (peak.operands, peak.operation.axes) == ((x,), node.operation.axes)
-        and peak.operation.op.name in ("maximum", "minimum")
-        and equal[1].shape == (*x.shape[:-1], 1)
-        and isinstance(counts.operation, ir.Iota)
-        and places.shape[-1] == counts.shape[0] == x.shape[-1]
-        and beyond.value == x.shape[-1]
-    )
-    return (peak.operation.op.name, x) if is_search else None  # type: ignore[union-attr]
+def _is_view_of_input(node: Node) -> bool:
+    while isinstance(node.operation, ir.View | ir.CustomGradient) or node.operation in _PASSES_VALUE_ON:
+        node = node.operands[0]
+    return node.typed.is_input
 
 
-def _shortened(op: str, x: Node) -> Node:
-    return _by_blocks(op, x) if x.shape[-1] >= BLOCK * FEWEST_BLOCKS else _counted_narrowly(op, x)
+def _in_two_sweeps(op: str, values: Node, axis: int, length: Operand, index_dtype: DType) -> Node:
+    """Return the least index that holds the extreme or a NaN. Every other element counts as the axis's length."""
+    is_extreme = apply("equal", values, reductions.extreme(op, values, axis, keepdims=True))
+    is_found = apply("logical_or", is_extreme, apply("isnan", values))
+    positions = views.on_axis(promote_to(indices(values.shape[axis]), index_dtype), axis, values.ndim)
+    first = reductions.extreme("minimum", apply("where", is_found, positions, length), axis, keepdims=False)
+    return promote_to(first, INT64)
 
 
-def _counted_narrowly(op: str, x: Node) -> Node:
-    """Twice as many places fit a vector, and every target has an instruction for the least of them."""
-    return reductions.place_of_extreme(op, x, -1, False, INT32)
+def _with_int32_indices(op: str, values: Node) -> Node:
+    """Search the last axis in int32: twice as many indices fit a vector, and every target has their minimum."""
+    return _in_two_sweeps(op, values, values.ndim - 1, values.shape[-1], INT32)
 
 
-def _by_blocks(op: str, x: Node) -> Node:
-    """Reads the array once, for each block's extreme, and then one block again."""
-    last, (count, rest) = x.ndim - 1, divmod(x.shape[-1], BLOCK)
-    blocks = views.reshape(views.take_run(x, last, 0, count * BLOCK), (*x.shape[:-1], count, BLOCK))
-    peaks = [reductions.extreme(op, blocks, -1, False)]
-    peaks += [reductions.extreme(op, views.take_run(x, last, count * BLOCK, rest), -1, True)] if rest else []
-    first = apply("multiply", reductions.place_of_extreme(op, views.concat(peaks, last), -1, True), BLOCK)
+def _by_blocks(op: str, values: Node) -> Node:
+    """Read the array once, for the extreme of each block of its last axis, and then search the winning block."""
+    last, length = values.ndim - 1, values.shape[-1]
+    count, remainder = divmod(length, BLOCK)
+    blocks = views.reshape(views.take_run(values, last, 0, count * BLOCK), (*values.shape[:-1], count, BLOCK))
+    pieces = [reductions.extreme(op, blocks, -1, keepdims=False)]
+    if remainder:
+        pieces.append(reductions.extreme(op, views.take_run(values, last, count * BLOCK, remainder), -1, keepdims=True))
+    extremes = views.concat(pieces, last)
+    winner = views.expand_dims(_in_two_sweeps(op, extremes, last, extremes.shape[last], INT64), last)
     # The last block reaches back into the one before it, which holds no extreme if it was passed over.
-    start = apply("minimum", first, x.shape[-1] - BLOCK)
-    rows = [views.on_axis(indices(n), axis, x.ndim) for axis, n in enumerate(x.shape[:-1])]
-    block = make(ir.Gather(0), x, *rows, apply("add", start, indices(BLOCK)))
-    return apply("add", views.squeeze(start, last), _counted_narrowly(op, block))
-
-
-def without_empty_gathers(results: Sequence[Node], order: Sequence[Node]) -> list[Node]:
-    """A kernel would move such a gather's check out of its empty loop, and find an index that is not there."""
-    empty = {x for x in order if isinstance(x.operation, ir.Gather) and any(0 in y.shape for y in x.operands[1:])}
-
-    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        return full(node.shape, scalar(0), node.dtype) if node in empty else with_operands(node, operands)
-
-    return rewrite(results, replace) if empty else list(results)
-
-
-def join_piece_by_piece(results: Sequence[Node], groups: Sequence[Group]) -> list[Node] | None:
-    """If these kernels would store a large join, testing every piece for each element, the results without that."""
-
-    def is_worth_it(node: Node) -> bool:
-        if not isinstance(node.operation, ir.Concat) or math.prod(node.shape) < LARGE_JOIN:
-            return False
-        return max(math.prod(piece.shape[node.operation.axis :]) for piece in node.operands) >= SHORTEST_RUN
-
-    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        if node in joins and isinstance(node.operation, ir.Concat):
-            return views.written_in_pieces(operands, node.operation.axis)
-        return with_operands(node, operands)
-
-    joins = {output.node for group in groups for output in group.outputs if is_worth_it(output.node)}
-    return rewrite(results, replace) if joins else None
+    start = apply("minimum", apply("multiply", winner, BLOCK), length - BLOCK)
+    rows = [views.on_axis(indices(n), axis, values.ndim) for axis, n in enumerate(values.shape[:-1])]
+    block = make(ir.Gather(0, in_range=True), values, *rows, apply("add", start, indices(BLOCK)))
+    return apply("add", views.squeeze(start, last), _with_int32_indices(op, block))

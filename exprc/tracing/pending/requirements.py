@@ -135,6 +135,6 @@ def _wholly_read(node: Node) -> Sequence[Node]:
             return ()
         case ir.Elementwise(op):
             return node.operands[:1] if op.name == "where" else node.operands
-        case ir.Cast() | ir.Rearrange() | ir.Reshape() | ir.Broadcast() | ir.Reduce():
+        case ir.Cast() | ir.Rearrange() | ir.Reshape() | ir.Broadcast() | ir.Reduce() | ir.ArgReduce():
             return node.operands
     return ()
