@@ -22,7 +22,7 @@ from exprc.tracing.arguments import GLANCE, THOROUGH, ArgumentSummary, is_bare_b
 from exprc.tracing.costs import TracingHistory
 from exprc.tracing.explanation import Explanation, HostStep
 from exprc.tracing.plain import call_plain
-from exprc.tracing.python import models
+from exprc.tracing.python.rules.registry import register_wrapper, rule_for
 from exprc.tracing.replay.codegen import MISSED, Replay
 from exprc.tracing.traced_call import trace
 from exprc.tracing.tracer import Reason, TraceOptions, Tracer
@@ -288,9 +288,9 @@ def jit(fn: Callable[..., Any] | None = None, *, engine: ComputeEngine | None = 
 
 
 calling.compile_function.append(jit)
-models.sees_through(Jitted)
-models.models(jit)(lambda tracer, *args, **kwargs: tracer.own.add(jit(*args, **kwargs)))
-models.models(Jitted.__get__)(
+register_wrapper(Jitted)
+rule_for(jit)(lambda tracer, *args, **kwargs: tracer.own.add(jit(*args, **kwargs)))
+rule_for(Jitted.__get__)(
     lambda tracer, jitted, instance, owner=None: (
         tracer.own.add(_Method(jitted, instance)) if instance is not None and jitted._binds else jitted
     )

@@ -12,7 +12,7 @@ from exprc.array.protocol import active
 from exprc.engines.tensor import Tensor
 from exprc.ir.graph.nodes import Node
 from exprc.tracing.pending.operands import lift
-from exprc.tracing.python import models
+from exprc.tracing.python.rules.registry import rule_for
 from exprc.tracing.values.proxies import LazyArray
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def with_old_values(function: Callable[[], Any]) -> tuple[Any, tuple[tuple[Any, 
     return function(), ()
 
 
-@models.models(with_old_values)
+@rule_for(with_old_values)
 def _with_old_values(tracer: Tracer, function: Any) -> Any:
     tracer.journals.open.append(journal := Journal())
     try:
@@ -115,7 +115,7 @@ def is_journaled() -> bool:
     return False
 
 
-models.models(is_journaled)(lambda tracer: bool(tracer.journals.open))
+rule_for(is_journaled)(lambda tracer: bool(tracer.journals.open))
 
 
 def check_unknown(known: MutableMapping[int, Any], check: Callable[[list[Any]], None]) -> None:
@@ -125,7 +125,7 @@ def check_unknown(known: MutableMapping[int, Any], check: Callable[[list[Any]], 
     """
 
 
-@models.models(check_unknown)
+@rule_for(check_unknown)
 def _check_unknown(tracer: Tracer, known: MutableMapping[int, Any], check: Callable[[list[Any]], None]) -> None:
     if not (unknown := {key: x for key, x in tracer.journals.open[-1].used.items() if key not in known}):
         return

@@ -14,9 +14,10 @@ from exprc.array.protocol import Role, active, roles
 from exprc.errors import ExprcError
 from exprc.tracing.array_calls import operations
 from exprc.tracing.host_calls import purity, unseen
-from exprc.tracing.python import attributes, builtins, containers, hooks, iterators, models, reflection  # noqa: F401  (two only register models)
+from exprc.tracing.python import attributes, containers, hooks
+from exprc.tracing.python.instrument.functions import twin_of
+from exprc.tracing.python.rules import iterables, objects, registry, values  # noqa: F401  (two only register rules)
 from exprc.tracing.python.visibility import is_seen
-from exprc.tracing.syntax.twins import twin_of
 from exprc.tracing.values.introspection import MISSING, is_heap_type
 from exprc.tracing.values.proxies import BoundMethod, Method, ReplayConstant, is_immutable, to_real, unwrap_computed
 
@@ -51,7 +52,7 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
         inner, first, named = (attributes.part(tracer, function, name) for name in ("func", "args", "keywords"))
         named = named if function in tracer.own else containers.as_dict(tracer, named)
         return prepare(tracer, inner, (*first, *args), named | kwargs)
-    elif inner := models.wrapped_function(tracer, function):
+    elif inner := registry.wrapped_function(tracer, function):
         return prepare(tracer, inner, args, kwargs)
     elif method := attributes.special_method(tracer, function, "__call__"):
         return prepare(tracer, method, (function, *args), kwargs)
@@ -74,7 +75,7 @@ def _known_call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: di
     is_bound = kind in (types.BuiltinMethodType, types.MethodWrapperType)
     if is_bound and not isinstance(function.__self__, types.ModuleType | type | None):
         return _builtin_method(tracer, function, args, kwargs)
-    role, model = roles.get(function) if kind is types.FunctionType else None, models.model_of(function)
+    role, model = roles.get(function) if kind is types.FunctionType else None, registry.find_rule(function)
     if not (role or model or purity.is_numpys(function)):
         return MISSING
     if tracer.recording:
@@ -118,14 +119,14 @@ def _builtin_method(tracer: Tracer, method: Any, args: tuple[Any, ...], kwargs: 
     if type(owner) is np.ufunc:
         return operations.apply(tracer, method, *args, **kwargs)
     if type(method) is types.MethodWrapperType:
-        model = models.model_of(getattr(method.__objclass__, name))
+        model = registry.find_rule(getattr(method.__objclass__, name))
         return model(tracer, owner, *args, **kwargs) if model else MISSING
     if tracer.takes_for_array(owner) or (is_immutable(owner) and type(owner) is not tuple):
         return _call_method(tracer, owner, name, args, kwargs)
     if type(owner) is types.GeneratorType and owner in tracer.own:
         return method(*args, **kwargs)
     if type(owner) in (list, tuple) and name in ("index", "count"):
-        return builtins.pure(Method(name))(tracer, owner, *args, **kwargs)
+        return values.pure(Method(name))(tracer, owner, *args, **kwargs)
     return containers.call_method(tracer, owner, name, args, kwargs)
 
 
@@ -134,7 +135,7 @@ def _call_method(tracer: Tracer, owner: Any, name: str, args: tuple[Any, ...], k
     owner = unwrap_computed(owner)
     if tracer.takes_for_array(owner) or (isinstance(to_real(owner), np.generic) and name not in ("item", "is_integer")):
         return operations.apply(tracer, Method(name), owner, *args, **kwargs)
-    result = builtins.of_plain_value(tracer, owner, name, args, kwargs)
+    result = values.of_plain_value(tracer, owner, name, args, kwargs)
     return unseen.call_on_host(tracer, Method(name), (owner, *args), kwargs) if result is MISSING else result
 
 

@@ -14,12 +14,14 @@ import numpy as np
 
 from exprc.array.protocol import active
 from exprc.tracing.python import attributes, containers
-from exprc.tracing.syntax.expressions import STARRED
 from exprc.tracing.values.introspection import MISSING, type_name
 from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
+
+
+STARRED = "*"
 
 
 def current() -> Tracer | None:

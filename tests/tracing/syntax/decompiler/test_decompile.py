@@ -13,7 +13,7 @@ from types import CodeType, FunctionType
 import pytest
 
 from exprc.tracing.syntax.compiling import compile_function
-from exprc.tracing.syntax.decompile import decompile
+from exprc.tracing.syntax.decompiler.definition import decompile
 
 FILE = "<program>"
 

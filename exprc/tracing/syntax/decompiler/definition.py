@@ -13,8 +13,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
-from exprc.tracing.syntax.bytecode import VERSION, Handler, Instruction, Untranslatable, read, require, variables
-from exprc.tracing.syntax.instructions import (
+from exprc.tracing.syntax.decompiler.bytecode import (
+    VERSION,
+    Handler,
+    Instruction,
+    Untranslatable,
+    read,
+    require,
+    variables,
+)
+from exprc.tracing.syntax.decompiler.instructions import (
     Marker,
     Shape,
     Translator,

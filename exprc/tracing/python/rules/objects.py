@@ -12,7 +12,7 @@ import numpy as np
 from exprc.array.expr import Expr
 from exprc.engines.tensor import Tensor
 from exprc.tracing.python import attributes
-from exprc.tracing.python.models import models
+from exprc.tracing.python.rules.registry import rule_for
 from exprc.tracing.values.introspection import MISSING, is_heap_type
 from exprc.tracing.values.proxies import BoundMethod, LazyArray, ReplayConstant, to_real, unwrap_computed
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 
-@models(type)
+@rule_for(type)
 def _type(tracer: Tracer, value: Any, /) -> Any:
     return attributes.type_of(tracer, value)
 
@@ -36,7 +36,7 @@ def _are_ordinary(tracer: Tracer, classes: Any) -> bool:
     )
 
 
-@models(isinstance)
+@rule_for(isinstance)
 def _isinstance(tracer: Tracer, value: Any, classes: Any, /) -> Any:
     kind = attributes.type_of(tracer, value := unwrap_computed(value))
     if not _are_ordinary(tracer, classes) or attributes.lookup(kind, "__class__") is not vars(object)["__class__"]:
@@ -51,12 +51,12 @@ def _isinstance(tracer: Tracer, value: Any, classes: Any, /) -> Any:
     return issubclass(kind, classes) or (is_expression and any(issubclass(x, classes) for x in others))
 
 
-@models(issubclass)
+@rule_for(issubclass)
 def _issubclass(tracer: Tracer, kind: Any, classes: Any, /) -> Any:
     return issubclass(kind, classes) if _are_ordinary(tracer, classes) and isinstance(kind, type) else MISSING
 
 
-@models(np.isscalar)
+@rule_for(np.isscalar)
 def _isscalar(tracer: Tracer, element: Any) -> Any:
     return (
         issubclass(attributes.type_of(tracer, element), np.generic)
@@ -65,7 +65,7 @@ def _isscalar(tracer: Tracer, element: Any) -> Any:
     )
 
 
-@models(callable)
+@rule_for(callable)
 def _callable(tracer: Tracer, value: Any, /) -> Any:
     return (
         type(value) is BoundMethod
@@ -73,7 +73,7 @@ def _callable(tracer: Tracer, value: Any, /) -> Any:
     )
 
 
-@models(id)
+@rule_for(id)
 def _id(tracer: Tracer, value: Any, /) -> Any:
     if not tracer.recording or not tracer.recording.known(value):
         return id(value) if value in tracer.own and not tracer.recording else MISSING
@@ -81,7 +81,7 @@ def _id(tracer: Tracer, value: Any, /) -> Any:
     return id(tracer.real(value))
 
 
-@models(getattr)
+@rule_for(getattr)
 def _getattr(tracer: Tracer, owner: Any, name: Any, default: Any = MISSING, /) -> Any:
     if type(name) is not str:
         return MISSING
@@ -93,7 +93,7 @@ def _getattr(tracer: Tracer, owner: Any, name: Any, default: Any = MISSING, /) -
         return default
 
 
-@models(hasattr)
+@rule_for(hasattr)
 def _hasattr(tracer: Tracer, owner: Any, name: Any, /) -> Any:
     if type(name) is not str:
         return MISSING
@@ -104,7 +104,7 @@ def _hasattr(tracer: Tracer, owner: Any, name: Any, /) -> Any:
     return _getattr(tracer, owner, name, absent) is not absent
 
 
-@models(setattr)
+@rule_for(setattr)
 def _setattr(tracer: Tracer, owner: Any, name: Any, value: Any, /) -> Any:
     return attributes.store(tracer, owner, name, value) if type(name) is str else MISSING
 
@@ -117,25 +117,25 @@ def _is_instance(value: Any) -> bool:
     )
 
 
-@models(object.__setattr__)
+@rule_for(object.__setattr__)
 def _object_setattr(tracer: Tracer, owner: Any, name: Any, value: Any, /) -> Any:
     return (
         attributes.store_generic(tracer, owner, name, value) if _is_instance(owner) and type(name) is str else MISSING
     )
 
 
-@models(object.__getattribute__)
+@rule_for(object.__getattribute__)
 def _object_getattribute(tracer: Tracer, owner: Any, name: Any, /) -> Any:
     return attributes.generic(tracer, owner, name) if _is_instance(owner) and type(name) is str else MISSING
 
 
-@models(vars)
+@rule_for(vars)
 def _vars(tracer: Tracer, owner: Any, /) -> Any:
     return (
         tracer.attribute(owner, "__dict__") if type(owner).__dictoffset__ and not isinstance(owner, type) else MISSING
     )
 
 
-@models(super)
+@rule_for(super)
 def _super(tracer: Tracer, start: Any, instance: Any, /) -> Any:
     return super(start, instance)

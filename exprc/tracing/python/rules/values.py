@@ -17,7 +17,7 @@ from exprc.array.differentiating import is_differentiating
 from exprc.tracing.array_calls import operations
 from exprc.tracing.host_calls import libraries
 from exprc.tracing.python import containers, iteration, operators
-from exprc.tracing.python.models import Model, models
+from exprc.tracing.python.rules.registry import Rule, rule_for
 from exprc.tracing.syntax.compiling import make_function
 from exprc.tracing.values.introspection import MISSING, name_of
 from exprc.tracing.values.proxies import LazyArray, Method, is_immutable, unwrap_computed
@@ -34,7 +34,7 @@ def _holds_numbers(tracer: Tracer, value: Any) -> bool:
     return tracer.takes_for_array(value) and not is_objects and libraries.template_of(value) is None
 
 
-def pure(function: Any) -> Model:
+def pure(function: Any) -> Rule:
     def model(tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
         if any(map(tracer.takes_for_array, args := tuple(map(unwrap_computed, args)))):
             why = f"Python needs the value of an array for {name_of(function)}"
@@ -57,10 +57,10 @@ for _function in (
     *(int, float, complex, range, ord, chr, bin, hex, oct, bytes, operator.index),
     *(x for module in (math, cmath) for x in vars(module).values() if type(x) is types.BuiltinFunctionType),
 ):
-    models(_function)(pure(_function))
+    rule_for(_function)(pure(_function))
 
 
-@models(round)
+@rule_for(round)
 def _round(tracer: Tracer, /, number: Any, ndigits: Any = None) -> Any:
     is_formula = (
         type(number := unwrap_computed(number)) is LazyArray and number._library is None and ndigits is not None
@@ -83,12 +83,12 @@ def of_plain_value(tracer: Tracer, owner: Any, name: str, args: tuple[Any, ...],
     return pure(Method(name))(tracer, owner, *args, **kwargs)
 
 
-@models(slice)
+@rule_for(slice)
 def _slice(tracer: Tracer, *bounds: Any) -> Any:
     return slice(*bounds)
 
 
-@models(typing.cast)
+@rule_for(typing.cast)
 def _cast(tracer: Tracer, typ: Any, val: Any) -> Any:
     return val
 
@@ -96,31 +96,31 @@ def _cast(tracer: Tracer, typ: Any, val: Any) -> Any:
 # Operators
 
 
-def _binary(name: str) -> Model:
+def _binary(name: str) -> Rule:
     return lambda tracer, left, right, /: operators.binary(tracer, name, left, right)
 
 
-def _unary(name: str) -> Model:
+def _unary(name: str) -> Rule:
     return lambda tracer, operand, /: operators.unary(tracer, name, operand)
 
 
 for _name, _operator in operators.BINARY.items():
-    models(_operator.function)(_binary(_name))
+    rule_for(_operator.function)(_binary(_name))
 for _name, _function in operators.UNARY.items():
-    models(_function)(_unary(_name))
-models(pow)(_binary("Pow"))
-models(abs)(_unary("abs"))
-models(bool, operator.truth)(lambda tracer, value=False, /: operators.truth(tracer, value))
-models(operator.not_)(lambda tracer, value, /: not operators.truth(tracer, value))
-models(operator.getitem)(containers.item)
-models(operator.setitem)(containers.store_item)
-models(len)(containers.length)
+    rule_for(_function)(_unary(_name))
+rule_for(pow)(_binary("Pow"))
+rule_for(abs)(_unary("abs"))
+rule_for(bool, operator.truth)(lambda tracer, value=False, /: operators.truth(tracer, value))
+rule_for(operator.not_)(lambda tracer, value, /: not operators.truth(tracer, value))
+rule_for(operator.getitem)(containers.item)
+rule_for(operator.setitem)(containers.store_item)
+rule_for(len)(containers.length)
 
 
 # Text
 
 
-def _text(function: Any) -> Model:
+def _text(function: Any) -> Rule:
     def model(tracer: Tracer, *args: Any) -> Any:
         shown = operators.showable(tracer, args)
         return shown if shown is MISSING else function(*shown)
@@ -129,10 +129,10 @@ def _text(function: Any) -> Model:
 
 
 for _function in (str, repr, ascii, format):
-    models(_function)(_text(_function))
+    rule_for(_function)(_text(_function))
 
 
-@models(print)
+@rule_for(print)
 def _print(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
     """Under `grad` it prints copies, and so needs nothing else computed."""
     if not is_differentiating():
@@ -146,45 +146,45 @@ def _print(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
 
 # Making objects
 
-models(object.__init__)(lambda tracer, instance, /: None)
-models(object)(lambda tracer, /: tracer.own.add(object()))
-models(tuple.__new__)(lambda tracer, kind, items, /: tuple.__new__(kind, iteration.listed(tracer, items)))
-models(tuple)(lambda tracer, items=(), /: items if type(items) is tuple else tuple(iteration.listed(tracer, items)))
-models(list)(lambda tracer, items=(), /: iteration.listed(tracer, items))
-models(collections.defaultdict)(lambda tracer, factory=None, /: tracer.own.add(collections.defaultdict(factory)))
+rule_for(object.__init__)(lambda tracer, instance, /: None)
+rule_for(object)(lambda tracer, /: tracer.own.add(object()))
+rule_for(tuple.__new__)(lambda tracer, kind, items, /: tuple.__new__(kind, iteration.listed(tracer, items)))
+rule_for(tuple)(lambda tracer, items=(), /: items if type(items) is tuple else tuple(iteration.listed(tracer, items)))
+rule_for(list)(lambda tracer, items=(), /: iteration.listed(tracer, items))
+rule_for(collections.defaultdict)(lambda tracer, factory=None, /: tracer.own.add(collections.defaultdict(factory)))
 
 
-@models(object.__new__)
+@rule_for(object.__new__)
 def _new(tracer: Tracer, kind: Any, /) -> Any:
     return MISSING if hasattr(kind, "__del__") else tracer.own.add(object.__new__(kind))
 
 
-@models(collections.deque)
+@rule_for(collections.deque)
 def _deque(tracer: Tracer, /, iterable: Any = (), maxlen: Any = None) -> Any:
     return tracer.own.add(collections.deque(iteration.listed(tracer, iterable), containers.as_key(tracer, maxlen)))
 
 
-def _own(function: Any) -> Model:
+def _own(function: Any) -> Rule:
     return lambda tracer, /, *args, **kwargs: tracer.own.add(function(*args, **kwargs))
 
 
 for _function in (functools.partial, types.SimpleNamespace, types.CellType, make_function):
-    models(_function)(_own(_function))
+    rule_for(_function)(_own(_function))
 
 
-@models(np.errstate)
+@rule_for(np.errstate)
 def _errstate(tracer: Tracer, /, **settings: Any) -> Any:
     return tracer.own.add(np.errstate(**settings)) if is_immutable(tuple(settings.values())) else MISSING
 
 
-def _mapping(kind: Any) -> Model:
+def _mapping(kind: Any) -> Rule:
     def model(tracer: Tracer, source: Any = (), /, **named: Any) -> Any:
         return tracer.own.add(kind(containers.pairs_of(tracer, source), **named))
 
     return model
 
 
-def _set(kind: Any) -> Model:
+def _set(kind: Any) -> Rule:
     def model(tracer: Tracer, items: Any = (), /) -> Any:
         return tracer.own.add(kind([containers.as_key(tracer, x) for x in iteration.listed(tracer, items)]))
 
@@ -192,6 +192,6 @@ def _set(kind: Any) -> Model:
 
 
 for _function in (dict, collections.OrderedDict):
-    models(_function)(_mapping(_function))
+    rule_for(_function)(_mapping(_function))
 for _function in (set, frozenset):
-    models(_function)(_set(_function))
+    rule_for(_function)(_set(_function))

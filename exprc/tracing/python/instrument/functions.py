@@ -5,10 +5,10 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from exprc.support.caches import BoundedCache
+from exprc.tracing.python.instrument.expressions import Unsupported
+from exprc.tracing.python.instrument.statements import StatementRewriter
 from exprc.tracing.syntax.compiling import compile_function
-from exprc.tracing.syntax.expressions import Unsupported
 from exprc.tracing.syntax.source import Source, find_source
-from exprc.tracing.syntax.statements import StatementRewriter
 
 MAX_TWINS = 4096
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -36,7 +36,7 @@ def _rewritten(code: CodeType, namespace: dict[str, Any], hooks: ModuleType) -> 
 
 
 def _from_bytecode(code: CodeType) -> Source:
-    from exprc.tracing.syntax.decompile import decompile  # late, so that programs with source start sooner
+    from exprc.tracing.syntax.decompiler.definition import decompile  # late, so that programs with source start sooner
 
     if (definition := decompile(code)) is None:
         raise Unsupported("bytecode without an exact translation")

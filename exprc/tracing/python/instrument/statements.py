@@ -4,9 +4,9 @@ import ast
 from types import CodeType, ModuleType
 from typing import Any
 
+from exprc.tracing.python.instrument.expressions import ExpressionRewriter, Unsupported, at, literal
 from exprc.tracing.syntax import scopes
 from exprc.tracing.syntax.compiling import function_definition
-from exprc.tracing.syntax.expressions import ExpressionRewriter, Unsupported, at, literal
 from exprc.tracing.syntax.source import Source
 
 _STORE = ast.Store()

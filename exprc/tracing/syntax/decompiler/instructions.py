@@ -11,8 +11,15 @@ from dataclasses import dataclass
 from types import CellType, CodeType
 from typing import Any, TypeVar
 
-from exprc.tracing.syntax.bytecode import NAME_STORES, VERSION, Instruction, Untranslatable, require, variables
 from exprc.tracing.syntax.compiling import make_function
+from exprc.tracing.syntax.decompiler.bytecode import (
+    NAME_STORES,
+    VERSION,
+    Instruction,
+    Untranslatable,
+    require,
+    variables,
+)
 
 Node = TypeVar("Node", bound=ast.AST)
 

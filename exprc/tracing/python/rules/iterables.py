@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.tracing.python import attributes, containers, iteration, operators
-from exprc.tracing.python.models import Model, models
+from exprc.tracing.python.rules.registry import Rule, rule_for
 from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import is_immutable, to_real, unwrap_computed
 
@@ -38,7 +38,7 @@ def _test(function: Any) -> Callable[[Any], bool]:
     return test
 
 
-def _iterator(function: Any, iterables: slice, first: Callable[[Any], Any] | None = None) -> Model:
+def _iterator(function: Any, iterables: slice, first: Callable[[Any], Any] | None = None) -> Rule:
     """`iterables` picks those among the arguments. `first` converts a function that comes before them."""
 
     def model(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
@@ -60,35 +60,35 @@ _HOLDING = (itertools.product, itertools.pairwise, itertools.combinations, itert
 
 _function: Any
 for _function in (zip, itertools.chain, itertools.product, itertools.zip_longest):
-    models(_function)(_iterator(_function, slice(None)))
+    rule_for(_function)(_iterator(_function, slice(None)))
 for _function in (enumerate, itertools.islice, *_HOLDING[1:]):
-    models(_function)(_iterator(_function, slice(1)))
-models(map)(_iterator(map, slice(1, None), callback))
-models(filter)(_iterator(filter, slice(1, 2), _test))
+    rule_for(_function)(_iterator(_function, slice(1)))
+rule_for(map)(_iterator(map, slice(1, None), callback))
+rule_for(filter)(_iterator(filter, slice(1, 2), _test))
 
 
-@models(itertools.count)
+@rule_for(itertools.count)
 def _count(tracer: Tracer, /, *args: Any) -> Any:
     return tracer.own.add(itertools.count(*containers.as_key(tracer, args))) if is_immutable(args) else MISSING
 
 
-@models(itertools.repeat)
+@rule_for(itertools.repeat)
 def _repeat(tracer: Tracer, value: Any, /, *times: Any) -> Any:
     return tracer.own.add(iteration.counted(itertools.repeat(value, *containers.as_key(tracer, times))))
 
 
-@models(np.ndindex)
+@rule_for(np.ndindex)
 def _ndindex(tracer: Tracer, /, *shape: Any) -> Any:
     return tracer.own.add(np.ndindex(*containers.as_key(tracer, shape))) if is_immutable(shape) else MISSING
 
 
-@models(iter)
+@rule_for(iter)
 def _iter(tracer: Tracer, iterable: Any, /) -> Any:
     is_iterator = hasattr(type(iterable), "__next__") and iterable not in tracer.own
     return MISSING if is_iterator else iteration.iterate(tracer, iterable)
 
 
-@models(next)
+@rule_for(next)
 def _next(tracer: Tracer, iterator: Any, default: Any = MISSING, /) -> Any:
     if iterator not in tracer.own and not attributes.special_method(tracer, iterator, "__next__"):
         return MISSING
@@ -99,7 +99,7 @@ def _next(tracer: Tracer, iterator: Any, default: Any = MISSING, /) -> Any:
     return default if item is MISSING else item
 
 
-models(reversed)(lambda tracer, sequence, /: iteration.backwards(tracer, sequence))
+rule_for(reversed)(lambda tracer, sequence, /: iteration.backwards(tracer, sequence))
 
 
 # Folding
@@ -125,7 +125,7 @@ def _leading_plain_values(items: Iterator[Any]) -> tuple[list[Any], Iterator[Any
     return numbers, None
 
 
-def _total(function: Any, name: str, identity: int) -> Model:
+def _total(function: Any, name: str, identity: int) -> Rule:
     def model(tracer: Tracer, items: Any, /, start: Any = identity) -> Any:
         numbers, rest = _leading_plain_values(iteration.iterate(tracer, items))
         if rest is None and is_immutable(
@@ -137,16 +137,16 @@ def _total(function: Any, name: str, identity: int) -> Model:
     return model
 
 
-models(sum)(_total(sum, "Add", 0))
-models(math.prod)(_total(math.prod, "Mult", 1))
-models(math.fsum)(
+rule_for(sum)(_total(sum, "Add", 0))
+rule_for(math.prod)(_total(math.prod, "Mult", 1))
+rule_for(math.fsum)(
     lambda tracer, items, /: tracer.tape.compute(
         math.fsum, ([containers.as_key(tracer, x) for x in iteration.listed(tracer, items)],), {}
     )
 )
-models(any)(lambda tracer, items, /: any(map(_test(None), iteration.iterate(tracer, items))))
-models(all)(lambda tracer, items, /: all(map(_test(None), iteration.iterate(tracer, items))))
-models(functools.reduce)(
+rule_for(any)(lambda tracer, items, /: any(map(_test(None), iteration.iterate(tracer, items))))
+rule_for(all)(lambda tracer, items, /: all(map(_test(None), iteration.iterate(tracer, items))))
+rule_for(functools.reduce)(
     lambda tracer, function, items, /, *start: functools.reduce(
         callback(function), iteration.iterate(tracer, items), *start
     )
@@ -166,7 +166,7 @@ class _Ranked:
         return _test(None)(_operate("Gt", self._key, other._key))
 
 
-def _ordering(function: Any) -> Model:
+def _ordering(function: Any) -> Rule:
     def model(tracer: Tracer, first: Any, /, *others: Any, key: Any = None, **options: Any) -> Any:
         if others and (function is sorted or options):
             return MISSING
@@ -185,4 +185,4 @@ def _ordering(function: Any) -> Model:
 
 
 for _function in (min, max, sorted):
-    models(_function)(_ordering(_function))
+    rule_for(_function)(_ordering(_function))

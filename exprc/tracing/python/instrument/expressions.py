@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
+from exprc.tracing.python.iteration import STARRED
 from exprc.tracing.syntax import scopes
 from exprc.tracing.syntax.source import Source
 
 Tree = TypeVar("Tree", bound=ast.AST)
 Comprehension = TypeVar("Comprehension", ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-
-STARRED = "*"  # in the pattern of a target that unpacks, where None is a single target and a tuple unpacks again
 
 
 class Unsupported(Exception):

@@ -13,21 +13,21 @@ from exprc.tracing.values.introspection import MISSING
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
-Model = Callable[..., Any]
+Rule = Callable[..., Any]
 
-_models: dict[int, tuple[Any, Model]] = {}  # by the function's identity, since not every callable can be hashed
+_models: dict[int, tuple[Any, Rule]] = {}  # by the function's identity, since not every callable can be hashed
 _wrappers: list[type] = []
 
 
-def model_of(function: Any) -> Model | None:
+def find_rule(function: Any) -> Rule | None:
     entry = _models.get(id(function))
     return entry and entry[1]
 
 
-def models(*functions: Any) -> Callable[[Model], Model]:
+def rule_for(*functions: Any) -> Callable[[Rule], Rule]:
     """A call that does not fit the model's own signature is left to the real function, which says what is wrong."""
 
-    def register(model: Model) -> Model:
+    def register(model: Rule) -> Rule:
         def checked(*args: Any, **kwargs: Any) -> Any:
             try:
                 return model(*args, **kwargs)
@@ -42,10 +42,10 @@ def models(*functions: Any) -> Callable[[Model], Model]:
     return register
 
 
-def sees_through(kind: type) -> None:
+def register_wrapper(kind: type) -> None:
     """A call of one of this class's objects is a call of its `_function`. Making one changes nothing else."""
     _wrappers.append(kind)
-    models(kind)(lambda tracer, *args, **kwargs: tracer.own.add(kind(*args, **kwargs)))
+    rule_for(kind)(lambda tracer, *args, **kwargs: tracer.own.add(kind(*args, **kwargs)))
 
 
 def wrapped_function(tracer: Tracer, function: Any) -> Any:
