@@ -7,7 +7,7 @@ import numpy as np
 from exprc.array.expr import Expr
 from exprc.array.numpy_api import creation, dispatch
 from exprc.array.numpy_api.table import implementations
-from exprc.ir.graph.op_table import OPS
+from exprc.ir.graph.elementwise.op_table import OPS
 
 PAGE = Path(__file__).parent.parent / "docs/numpy.md"
 MARK = "<!-- Written by tools/write_coverage.py -->\n"

@@ -25,7 +25,7 @@ from exprc.ir.builders.grid import fit, own_shape, resolve_grid, widened_shape
 from exprc.ir.graph.dtypes import BOOL, DType, as_dtype
 from exprc.ir.graph.nodes import Node, signature, type_operation
 from exprc.ir.graph.operations import ELEMENTWISE
-from exprc.ir.graph.types import OPEN, describe
+from exprc.ir.graph.tensor_types import OPEN, describe
 
 Axis = int | tuple[int, ...] | None
 Method = TypeVar("Method", bound=Callable[..., Any])

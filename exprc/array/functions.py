@@ -13,8 +13,8 @@ from exprc.ir.builders import creation, indexing, views
 from exprc.ir.builders.elementwise import apply, check_same_kind, scalar, typed_input
 from exprc.ir.builders.grid import own_shape
 from exprc.ir.graph.dtypes import as_dtype
+from exprc.ir.graph.elementwise.logic import COMPARISONS
 from exprc.ir.graph.nodes import Node
-from exprc.ir.graph.op_table import COMPARISONS
 
 # The ops that test their operands, and so see a narrow float rounded to its own type.
 TESTS = frozenset(

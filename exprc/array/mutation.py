@@ -21,7 +21,7 @@ from exprc.ir.builders.grid import own_shape, resolve_grid
 from exprc.ir.builders.indexing import Path, Subscript
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node
-from exprc.ir.graph.types import dense_strides
+from exprc.ir.graph.tensor_types import dense_strides
 
 
 class Array(Expr):

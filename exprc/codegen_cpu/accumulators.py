@@ -6,7 +6,7 @@ from exprc.codegen_cpu.llvm.values import Value, multiply_add
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type, spell
 from exprc.codegen_cpu.writer import KernelWriter
-from exprc.ir.graph.op_table import identity
+from exprc.ir.graph.elementwise.op_table import identity
 
 
 class Total(NamedTuple):

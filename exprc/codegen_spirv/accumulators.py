@@ -4,7 +4,7 @@ from exprc.codegen_spirv.glsl.scope import Scope
 from exprc.codegen_spirv.glsl.spelling import glsl_type, literal, spell, suffix, vector_type
 from exprc.codegen_spirv.glsl.writer import LOCAL, ShaderWriter
 from exprc.codegen_spirv.limits.profiles import GROUP_SIZE
-from exprc.ir.graph.op_table import identity
+from exprc.ir.graph.elementwise.op_table import identity
 
 _SUBGROUP_OPS = {"add": "subgroupAdd", "multiply": "subgroupMul", "maximum": "subgroupMax", "minimum": "subgroupMin"}
 

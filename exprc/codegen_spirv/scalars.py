@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT32
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.interpreter import convert
-from exprc.ir.graph.op_table import OPS
 from exprc.ir.kernel.kernel import Kernel, operands_of
 
 

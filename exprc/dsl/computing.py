@@ -14,7 +14,7 @@ from exprc.ir.builders.elementwise import cast, check_fits, check_same_kind
 from exprc.ir.builders.grid import fit, own_shape, widened_shape
 from exprc.ir.graph.dtypes import as_dtype
 from exprc.ir.graph.nodes import Node, signature
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 
 __traceable__ = False  # these functions run plans, so jit calls them with real arrays
 

@@ -12,7 +12,7 @@ from exprc.engines import host_arrays
 from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, BoundsError, DeviceError, ExprcError, InternalError
 from exprc.ir.graph.dtypes import DType, as_dtype
-from exprc.ir.graph.types import Shape, dense_strides
+from exprc.ir.graph.tensor_types import Shape, dense_strides
 from exprc.ir.kernel.kernel import Fault, Kernel
 from exprc.ir.program import Layout, Plan
 from exprc.store.kernel_store import KernelStore

@@ -25,7 +25,7 @@ from exprc.ir.builders.elementwise import apply, cast, check_fits, scalar, typed
 from exprc.ir.builders.indexing import checked_place
 from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.nodes import Node
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.support.diagnostics import report_memory
 
 _ZERO = InitSpec.zero()

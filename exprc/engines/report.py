@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from exprc.engines.backend import Backend
-from exprc.ir.graph.op_table import OPS
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, points
 from exprc.ir.kernel.printing import REDUCTION_NAMES

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.nodes import Node
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.ir.kernel.launch import Buffer, Launch
 
 

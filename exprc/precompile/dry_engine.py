@@ -14,7 +14,7 @@ from exprc.engines.records import Device
 from exprc.engines.runner import Runner
 from exprc.engines.tensor import Tensor
 from exprc.ir.graph.dtypes import DType, as_dtype
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.ir.program import Plan
 
 

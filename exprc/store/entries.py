@@ -25,7 +25,7 @@ _GENERATOR = (
     "codegen_cpu",
     "codegen_spirv",
     "ir/graph/dtypes.py",
-    "ir/graph/op_table.py",
+    "ir/graph/elementwise",
     "ir/kernel/attention.py",
     "ir/kernel/kernel.py",
     "ir/kernel/matmul.py",

@@ -18,7 +18,7 @@ from exprc import (
 )
 from exprc.array.expr import Expr
 from exprc.ir.builders.elementwise import apply
-from exprc.ir.graph.op_table import OPS
+from exprc.ir.graph.elementwise.op_table import OPS
 from tests.helpers import assert_close, assert_equal, floats, python_runs, refused, softmax, value
 from tests.stacks import slow_on_other_stacks
 

@@ -22,7 +22,7 @@ from exprc.array.numpy_api.statistics import root
 from exprc.array.numpy_api.table import implements, unsupported
 from exprc.errors import ArgumentError, ShapeError
 from exprc.ir.builders.arguments import axes_of, integer
-from exprc.ir.graph.op_table import promote
+from exprc.ir.graph.elementwise.dtype_rules import promote
 
 _SUBSCRIPTS = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 

@@ -15,7 +15,8 @@ from exprc.array.protocol import is_tracing
 from exprc.errors import ArgumentError, ShapeError
 from exprc.ir.builders import elementwise, indexing
 from exprc.ir.graph.dtypes import as_dtype
-from exprc.ir.graph.op_table import OPS, promote
+from exprc.ir.graph.elementwise.dtype_rules import promote
+from exprc.ir.graph.elementwise.op_table import OPS
 
 SCIPY_OPS = {"erf": "erf", "expit": "sigmoid"}
 REDUCTIONS: dict[Any, Callable[..., Any]] = {

@@ -17,7 +17,7 @@ from exprc.array.numpy_api.table import implements, shape_depends_on_data, unsup
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir.builders.elementwise import apply, check_fits, promote_to
 from exprc.ir.graph.dtypes import FLOAT64, INT32, as_dtype
-from exprc.ir.graph.op_table import promote, rule_of
+from exprc.ir.graph.elementwise.dtype_rules import promote, rule_of
 
 
 def as_type(x: Any, dtype: Any) -> Expr:

@@ -18,7 +18,7 @@ from exprc.errors import ArgumentError, EmptyError, ShapeError, ZeroWeightsError
 from exprc.ir.builders import indexing
 from exprc.ir.builders.arguments import axes_of
 from exprc.ir.builders.elementwise import check_fits
-from exprc.ir.graph.op_table import identity
+from exprc.ir.graph.elementwise.op_table import identity
 
 
 def filled(a: Any, where: Any, filler: Any) -> Expr:

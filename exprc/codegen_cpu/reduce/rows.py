@@ -13,7 +13,7 @@ from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.writer import KernelWriter, Lines, VectorAxis
-from exprc.ir.graph.op_table import COSTLY
+from exprc.ir.graph.elementwise.op import COSTLY
 from exprc.ir.kernel.kernel import Kernel, operands_of
 
 BLOCK_STEPS = 16  # terms that a lane adds plainly: as many as NumPy's pairwise sum does

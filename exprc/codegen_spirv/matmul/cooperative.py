@@ -11,7 +11,7 @@ from exprc.codegen_spirv.glsl.writer import LOCAL, ShaderWriter
 from exprc.codegen_spirv.limits.profiles import GROUP_SIZE, MatrixShape
 from exprc.codegen_spirv.tiles import each_element, finish_cell, locate_tile, operands_in_order
 from exprc.ir.graph.dtypes import FLOAT16, FLOAT32
-from exprc.ir.graph.op_table import OPS
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.matmul import Part
 from exprc.support.sizes import ceil_div

@@ -25,7 +25,7 @@ from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, LimitError, OutOfMemoryError
 from exprc.ir.builders.arguments import integer
 from exprc.ir.graph.dtypes import DType, as_dtype
-from exprc.ir.graph.types import Shape, dense_strides
+from exprc.ir.graph.tensor_types import Shape, dense_strides
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch
 from exprc.ir.kernel.loop_nests import one_point, specialised

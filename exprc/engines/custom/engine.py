@@ -19,7 +19,7 @@ from exprc.engines.runner import Runner
 from exprc.errors import DeviceError
 from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.nodes import Node, leaf_identity, topological
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.passes.driver import prepare
 
 

@@ -14,7 +14,7 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.interpreter import convert, evaluate
 from exprc.ir.graph.nodes import Node, leaf_identity, topological
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.ir.kernel.kernel import Fault
 from exprc.ir.kernel.printing import REDUCTION_NAMES
 

@@ -25,7 +25,7 @@ from exprc.engines.gpu.runtime import Runtime
 from exprc.engines.records import Device
 from exprc.errors import ArgumentError
 from exprc.ir.graph.dtypes import FLOAT16, DType, as_dtype
-from exprc.ir.graph.types import Shape, dense_strides
+from exprc.ir.graph.tensor_types import Shape, dense_strides
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Buffer, Launch
 from exprc.ir.program import Layout, Plan

@@ -19,8 +19,9 @@ from exprc.ir.builders.elementwise import promote_to, scalar, typed_input
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import operand_axes
 from exprc.ir.graph.dtypes import DType, as_dtype
+from exprc.ir.graph.elementwise.op import Op
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.nodes import Node, make, topological, use_counts
-from exprc.ir.graph.op_table import OPS, Op
 from exprc.passes.driver import prepare
 
 

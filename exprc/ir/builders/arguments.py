@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from exprc.errors import AxisError, DTypeError, ShapeError
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 
 
 def integer(value: Any, name: str) -> int:

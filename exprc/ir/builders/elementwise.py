@@ -9,9 +9,9 @@ import numpy as np
 from exprc.errors import ArgumentError, DTypeError, ScalarOverflowError
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, FLOAT8, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, numpy_stand_in
+from exprc.ir.graph.elementwise.logic import COMPARISONS
 from exprc.ir.graph.nodes import Node, TypedOperation, make, type_operation
-from exprc.ir.graph.op_table import COMPARISONS
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 
 Operand: TypeAlias = Node | float
 

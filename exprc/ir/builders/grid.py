@@ -4,7 +4,7 @@ from exprc.errors import ShapeError
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.inference import broadcasts_to, grid_of
 from exprc.ir.graph.nodes import Node, make
-from exprc.ir.graph.types import CONFLICT, OPEN, Grid, Shape, describe
+from exprc.ir.graph.tensor_types import CONFLICT, OPEN, Grid, Shape, describe
 
 _EXPLICIT = "Give the shape: dsl.compute(engine, expr, rows, cols)."
 

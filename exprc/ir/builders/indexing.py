@@ -10,7 +10,7 @@ from exprc.ir.builders.grid import fit, resolve_grid
 from exprc.ir.builders.views import rearrange
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 
 Path: TypeAlias = tuple[ir.Rearrange | ir.Slice | ir.Reshape | ir.Gather, ...]
 

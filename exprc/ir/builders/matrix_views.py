@@ -14,7 +14,7 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, INT64, DType
 from exprc.ir.graph.inference import grid_of
 from exprc.ir.graph.nodes import Node, make
-from exprc.ir.graph.types import OPEN, Grid, Shape, describe
+from exprc.ir.graph.tensor_types import OPEN, Grid, Shape, describe
 
 _NO_GRID = Grid(OPEN, OPEN, pending=True)
 

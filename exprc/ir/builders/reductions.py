@@ -10,8 +10,9 @@ from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.builders.views import expand_dims, rearrange, reshape
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT8, DType
+from exprc.ir.graph.elementwise.dtype_rules import promote
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.nodes import Node, make
-from exprc.ir.graph.op_table import OPS, promote
 
 
 def _axes(node: Node, axis: Any) -> tuple[int, ...]:

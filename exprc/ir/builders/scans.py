@@ -12,10 +12,10 @@ from exprc.ir.builders.matrix_views import matrix, require
 from exprc.ir.builders.views import broadcast_to, concat, expand_dims, pad, rearrange, reshape, swapaxes, take_run
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, INT64, DType
+from exprc.ir.graph.elementwise.dtype_rules import promote
 from exprc.ir.graph.inference import broadcasts_to
 from exprc.ir.graph.nodes import Node, make
-from exprc.ir.graph.op_table import promote
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.ir.kernel.scan import MAX_STATE
 
 

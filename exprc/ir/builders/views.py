@@ -11,9 +11,9 @@ from exprc.ir.builders.arguments import at_least, axes_of, axis_of, integers, sh
 from exprc.ir.builders.elementwise import cast, check_fits, promote_to, scalar
 from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.elementwise.dtype_rules import promote
 from exprc.ir.graph.nodes import Node, make, type_operation
-from exprc.ir.graph.op_table import promote
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 
 # A fused join tests every piece for every element. Past this many, writing each piece to its place is less work.
 MAX_FUSED_PIECES = 8

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from exprc.errors import DTypeError, InternalError, ShapeError
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import INT64, DType
-from exprc.ir.graph.op_table import Op
-from exprc.ir.graph.types import CONFLICT, OPEN, Grid, Shape, TensorType, describe, tensor_type
+from exprc.ir.graph.elementwise.op import Op
+from exprc.ir.graph.tensor_types import CONFLICT, OPEN, Grid, Shape, TensorType, describe, tensor_type
 
 
 def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[TensorType, tuple[DType, ...]]:
@@ -44,7 +44,7 @@ def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[Tens
 def _elementwise(op: Op, operands: Sequence[TensorType]) -> tuple[TensorType, tuple[DType, ...]]:
     shape = broadcast_shapes(op.name, [operand.shape for operand in operands])
     try:
-        *dtypes, result = op.rule(operands)
+        *dtypes, result = op.dtype_rule(operands)
     except TypeError:
         names = " and ".join(operand.dtype.name for operand in operands)
         raise DTypeError(

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from exprc.errors import InternalError
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BFLOAT16, FLOAT8, DType
+from exprc.ir.graph.elementwise.op_table import identity
 from exprc.ir.graph.nodes import Node, topological
-from exprc.ir.graph.op_table import identity
 
 Array = NDArray[Any]
 

@@ -16,7 +16,7 @@ from exprc.errors import LimitError
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.inference import infer
 from exprc.ir.graph.operations import Input, Operation
-from exprc.ir.graph.types import Shape, TensorType
+from exprc.ir.graph.tensor_types import Shape, TensorType
 
 MAX_NODES = 100_000
 

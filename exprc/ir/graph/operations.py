@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from exprc.ir.graph.dtypes import DType
-from exprc.ir.graph.op_table import OPS, Op
-from exprc.ir.graph.record import Record
-from exprc.ir.graph.types import Grid, Shape
+from exprc.ir.graph.elementwise.op import Op
+from exprc.ir.graph.elementwise.op_table import OPS
+from exprc.ir.graph.frozen_record import Record
+from exprc.ir.graph.tensor_types import Grid, Shape
 
 
 class Input(Record):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from exprc.ir.graph.dtypes import BOOL
-from exprc.ir.graph.types import dense_strides
+from exprc.ir.graph.tensor_types import dense_strides
 from exprc.ir.kernel.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store
 from exprc.ir.kernel.launch import Buffer, Launch, Loop, points, unit_loop
 from exprc.ir.kernel.matmul import Part

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from exprc.ir.graph.dtypes import BOOL, INT64, DType
-from exprc.ir.graph.op_table import OPS
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.support.caches import cached_property
 
 

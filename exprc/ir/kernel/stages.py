@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from exprc.ir.graph.dtypes import DType
-from exprc.ir.graph.types import dense_strides
+from exprc.ir.graph.tensor_types import dense_strides
 from exprc.ir.kernel.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store
 from exprc.ir.kernel.launch import Buffer, Launch, Loop, points
 from exprc.ir.kernel.loop_nests import merged

@@ -2,7 +2,8 @@
 
 from exprc.errors import InternalError
 from exprc.ir.graph.dtypes import BOOL
-from exprc.ir.graph.op_table import COMPARISONS, OPS
+from exprc.ir.graph.elementwise.logic import COMPARISONS
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.kernel.kernel import Form, Kernel
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.ir.kernel.kernel import Form
 from exprc.passes.axis_names import Names
 

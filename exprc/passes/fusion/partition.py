@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from exprc.ir.builders import indexing
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.elementwise.op import COSTLY
 from exprc.ir.graph.nodes import Node, make, use_counts
-from exprc.ir.graph.op_table import COSTLY
 from exprc.ir.kernel.kernel import Form
 from exprc.passes.axis_names import Names
 from exprc.passes.fusion.groups import Group, Output, Point

@@ -14,7 +14,7 @@ from exprc.ir.builders.reductions import accumulate, extreme, matmul
 from exprc.ir.builders.views import expand_dims, swapaxes
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make, topological, with_operands
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.passes.axis_names import Names
 from exprc.passes.gradients.pointwise import pointwise_flows
 from exprc.passes.gradients.saving import Forward, saved

@@ -18,7 +18,7 @@ from exprc.ir.builders.views import broadcast_to, pad, rearrange, reshape, take_
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, INT32, INT64
 from exprc.ir.graph.nodes import Node, make
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.passes.axis_names import Names
 from exprc.passes.gradients.saving import saved
 

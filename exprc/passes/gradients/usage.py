@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from exprc.ir.builders.elementwise import apply
 from exprc.ir.graph.nodes import Node
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 from exprc.passes.axis_names import Names
 from exprc.passes.gradients import boxes
 from exprc.passes.gradients.regions import Region, either

@@ -7,7 +7,7 @@ from exprc.errors import InternalError
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import INT64, UINT64
 from exprc.ir.graph.nodes import Node
-from exprc.ir.graph.types import Shape, dense_strides
+from exprc.ir.graph.tensor_types import Shape, dense_strides
 from exprc.ir.kernel.kernel import Fault
 from exprc.passes.lowering.body import ZERO, Body, Index, Term, linear
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from exprc.ir.graph import expansions
 from exprc.ir.graph.dtypes import BOOL, INT64, DType
-from exprc.ir.graph.op_table import COMPARISONS, OPS
+from exprc.ir.graph.elementwise.logic import COMPARISONS
+from exprc.ir.graph.elementwise.op import Term as ExpansionTerm
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.kernel.kernel import Instruction
 
 
@@ -65,7 +66,7 @@ class Body:
         instruction = Instruction(op, dtype, tuple(operands), detail)
         return Term(self.instructions.setdefault(instruction, len(self.instructions)), dtype)
 
-    def __call__(self, op: str, *operands: expansions.Term | float) -> Term:
+    def __call__(self, op: str, *operands: ExpansionTerm | float) -> Term:
         """An op of the op table, on operands that already have the dtypes it takes."""
         dtype = next(x.dtype for x in operands[op == "where" :] if isinstance(x, Term))
         terms = [x if isinstance(x, Term) else self.emit("literal", dtype, (), repr(x)) for x in operands]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Sequence
 
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make, rewrite, topological, with_operands
-from exprc.ir.graph.types import dense_strides
+from exprc.ir.graph.tensor_types import dense_strides
 from exprc.ir.kernel.kernel import Form
 from exprc.ir.kernel.launch import Buffer
 from exprc.ir.program import Call, Layout

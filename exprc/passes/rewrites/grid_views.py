@@ -6,7 +6,7 @@ from typing import TypeAlias
 from exprc.ir.builders.grid import fit, known
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, recurse, with_operands
-from exprc.ir.graph.types import OPEN, Grid
+from exprc.ir.graph.tensor_types import OPEN, Grid
 
 _Key: TypeAlias = tuple[Node, Grid | None]
 

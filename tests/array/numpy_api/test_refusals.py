@@ -9,7 +9,7 @@ import pytest
 from exprc import jit
 from exprc.array.numpy_api import dispatch
 from exprc.array.numpy_api.table import implementations
-from exprc.ir.graph.op_table import OPS
+from exprc.ir.graph.elementwise.op_table import OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -6,8 +6,7 @@ import pytest
 from exprc import CpuEngine, dsl, jit
 from exprc.array.numpy_api.elements import op
 from exprc.codegen_cpu.targets import host_targets
-from exprc.ir.graph import composites
-from exprc.ir.graph.op_table import OPS
+from exprc.ir.graph.elementwise.op_table import OPS
 from tests.codegen_cpu.math.harness import binary_samples, reference, ulp_errors, unary_samples
 from tests.ir.graph.test_ops import is_subnormal
 from tests.stacks import flushes_subnormals
@@ -24,7 +23,7 @@ def worst_error(name, arguments, results, skipped=False):
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.float64)])
-@pytest.mark.parametrize("name", [name for name in OPS if hasattr(composites, name)])
+@pytest.mark.parametrize("name", [name for name, x in OPS.items() if x.expansion and not x.exact])
 def test_composite_functions_are_within_three_ulp(target_engine, name, dtype):
     dtype = np.dtype(dtype).type
     arguments = [unary_samples(dtype, 10_000)] if OPS[name].arity == 1 else [*binary_samples(dtype, 5000)]

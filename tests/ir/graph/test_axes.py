@@ -7,9 +7,9 @@ from exprc.ir.builders.elementwise import typed_input
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import SAME_INDEX, AxisKind, axis_map, operand_axes
 from exprc.ir.graph.dtypes import FLOAT32
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.interpreter import interpret
 from exprc.ir.graph.nodes import Node, make
-from exprc.ir.graph.op_table import OPS
 
 RANDOM = np.random.default_rng(0)
 

@@ -11,9 +11,10 @@ from exprc.array.expr import Expr, operand_of
 from exprc.errors import DTypeError
 from exprc.ir.builders.elementwise import apply
 from exprc.ir.graph.dtypes import FLOAT64, NUMPYS_OWN
+from exprc.ir.graph.elementwise.logic import COMPARISONS
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.interpreter import interpret
 from exprc.ir.graph.nodes import topological
-from exprc.ir.graph.op_table import COMPARISONS, OPS
 from tests.random_expressions.memory import Placed
 from tests.stacks import flushes_subnormals, has_float64
 

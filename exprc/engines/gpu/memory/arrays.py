@@ -14,7 +14,7 @@ from exprc.engines.gpu.outcomes import Outcome
 from exprc.engines.gpu.runtime import Bytes, Runtime, out_of_memory
 from exprc.engines.records import PoolStats
 from exprc.errors import OutOfMemoryError
-from exprc.ir.graph.types import Shape
+from exprc.ir.graph.tensor_types import Shape
 
 MAX_IDLE_BYTES = 1 << 29
 
