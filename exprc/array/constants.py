@@ -1,13 +1,15 @@
-"""Expressions that depend on nothing outside a traced function, such as `np.arange(5) / 4`.
+"""Finds and evaluates the constants of a traced function, such as `np.arange(5) / 4`.
 
-They are the same on every call. So Python may ask for their values, and the function can still be replayed.
+A *constant* is an expression that depends on nothing outside the function, so it is the same on every call. Python may
+therefore ask for its values, and the call can still be replayed. A *table* is a constant that has been evaluated once
+into an array.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,58 +20,78 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.interpreter import interpret
 from exprc.ir.graph.nodes import Node, rewrite, topological, with_operands
 
-MAX_TABLE = 1 << 16  # elements. Up to this, a formula of constants is worked out once and not in each kernel
+# A constant of up to this many elements may become a table. A larger one stays a formula, which each kernel computes.
+MAX_TABLE = 1 << 16
+
+# These operations have no value until a pass has replaced them.
 _UNRESOLVED = (ir.Mark, ir.CustomGradient, ir.Backward, ir.Gradient, ir.OnGrid, ir.ResolveGrid, ir.WithGrid)
 
 
 class Varying(Node):
-    """A leaf whose array or number may be another on the next call."""
+    """A leaf of this class holds an array or number that may be different on the next call."""
 
     __slots__ = ()
 
 
-def _is_fixed(node: Node) -> bool:
+def _may_be_constant(node: Node) -> bool:
+    """Return whether the node is a constant, provided that its operands are."""
     return not isinstance(node, Varying) and not isinstance(node.operation, _UNRESOLVED)
 
 
 def is_constant(node: Node) -> bool:
+    """Return whether the node is a constant of the function that is being traced. Outside a trace, none is."""
     if not is_tracing():
         return False
     stack, seen = [node], {node}
     while stack:
-        if not _is_fixed(top := stack.pop()):
+        if not _may_be_constant(top := stack.pop()):
             return False
-        stack += [x for x in top.operands if x not in seen]
+        stack += [operand for operand in top.operands if operand not in seen]
         seen.update(top.operands)
     return True
 
 
 def value_of(node: Node) -> NDArray[Any]:
-    """The array is read-only, because a write to it would not reach the expression."""
+    """Evaluate a constant. The array is read-only, because a write to it would not reach the expression."""
     value = np.array(interpret([node])[0])
     value.flags.writeable = False
     return value
 
 
+class _Ingredients(NamedTuple):
+    """This says what a constant is made of, counting all the nodes below it."""
+
+    has_numpy_source: bool  # Some node came from a function such as `np.arange` or `np.zeros`.
+    has_float_arithmetic: bool
+
+
 def with_tables(roots: Sequence[Node], made_by_numpy: set[Node]) -> list[Node]:
-    """Each small float formula of NumPy's makers becomes its value, as it would have been without `jit`."""
-    fixed: dict[Node, tuple[bool, bool]] = {}  # whether it uses such a maker, and whether it does any arithmetic
-    wanted = set(roots)
+    """Replace small constants by tables, if they do float arithmetic on one of the nodes in `made_by_numpy`.
+
+    Without `jit`, NumPy would have computed those arrays too. Only the outermost small constants are replaced.
+    """
+    constants: dict[Node, _Ingredients] = {}
+    candidates = set(roots)
     for node in topological(roots):
-        if _is_fixed(node) and all(x in fixed for x in node.operands):
-            made = node in made_by_numpy or any(fixed[x][0] for x in node.operands)
-            computes = isinstance(node.operation, ir.Elementwise) and node.dtype.kind == "f"
-            fixed[node] = made, computes or any(fixed[x][1] for x in node.operands)
+        if _may_be_constant(node) and all(operand in constants for operand in node.operands):
+            operands = [constants[operand] for operand in node.operands]
+            is_float_arithmetic = isinstance(node.operation, ir.Elementwise) and node.dtype.kind == "f"
+            constants[node] = _Ingredients(
+                node in made_by_numpy or any(operand.has_numpy_source for operand in operands),
+                is_float_arithmetic or any(operand.has_float_arithmetic for operand in operands),
+            )
         else:
-            wanted.update(node.operands)
-    for node in reversed(fixed):
-        if node in wanted and math.prod(node.shape) > MAX_TABLE:
-            wanted.update(node.operands)
+            candidates.update(node.operands)
+    for node in reversed(constants):
+        if node in candidates and math.prod(node.shape) > MAX_TABLE:
+            candidates.update(node.operands)
+
+    def becomes_table(node: Node) -> bool:
+        if node not in candidates or node not in constants or node.type.weak or math.prod(node.shape) > MAX_TABLE:
+            return False
+        return constants[node].has_numpy_source and constants[node].has_float_arithmetic
 
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        is_small = math.prod(node.shape) <= MAX_TABLE and not node.type.weak
-        if node in wanted and is_small and fixed.get(node) == (True, True):
-            return leaf_node(value_of(node))
-        return with_operands(node, operands)
+        return leaf_node(value_of(node)) if becomes_table(node) else with_operands(node, operands)
 
     return rewrite(roots, replace)

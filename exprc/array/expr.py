@@ -1,4 +1,9 @@
-"""`Expr`: NumPy's array interface over a node."""
+"""Defines `Expr`, which is NumPy's array interface over a node of the graph, and its subclasses for arrays and views.
+
+Operators and the common methods call the IR's builders directly. NumPy's functions arrive through `__array_function__`
+and `__array_ufunc__`, and go to their formulas in `numpy_api`. The subclasses matter only while `jit` traces, when an
+expression may be written to. `mutation.py` explains how that works.
+"""
 
 from __future__ import annotations
 
@@ -11,18 +16,31 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc.array import constants
+from exprc.array import constants, mutation, requirements
+from exprc.array.builder import ExprBuilder
 from exprc.array.differentiating import norm_root
-from exprc.array.numbers import TracedNumber
-from exprc.array.numpy_api.table import unsupported
+from exprc.array.mutation import Strides
+from exprc.array.numpy_api import dispatch
+from exprc.array.numpy_api.refusals import unsupported
+from exprc.array.operands import (
+    ExprBase,
+    SelectionBase,
+    node_of,
+    operand_of,
+    optional_dtype,
+    rounded_node_of,
+    rounded_operand_of,
+    subscript_items,
+)
 from exprc.array.protocol import is_tracing, plain_call, trusts_indices
-from exprc.engines.tensor import Tensor, leaf_node
+from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir.builders import elementwise, indexing, reductions, scans, views
 from exprc.ir.builders.arguments import integers
-from exprc.ir.builders.elementwise import Operand, apply
+from exprc.ir.builders.elementwise import apply
 from exprc.ir.builders.grid import fit, own_shape, resolve_grid, widened_shape
-from exprc.ir.graph.dtypes import BOOL, DType, as_dtype
+from exprc.ir.builders.indexing import Path, Subscript
+from exprc.ir.graph.dtypes import BOOL, as_dtype
 from exprc.ir.graph.nodes import Node, signature, type_operation
 from exprc.ir.graph.operations import ELEMENTWISE
 from exprc.ir.graph.tensor_types import OPEN, describe
@@ -30,59 +48,35 @@ from exprc.ir.graph.tensor_types import OPEN, describe
 Axis = int | tuple[int, ...] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-
-class Partial:
-    """A part of an expression whose shape depends on the data. Its operators take precedence."""
-
-
-def node_of(value: Any) -> Node:
-    """For an expression, a tensor, anything that NumPy makes an array of, or a number."""
-    if isinstance(value, Expr):
-        return value._node
-    if type(value) is TracedNumber:
-        return value.scalar()
-    if isinstance(value, list | tuple) and holds_traced(value):
-        return views.stack([node_of(item) for item in value])
-    return leaf_node(value)
-
-
-def holds_traced(items: list[Any] | tuple[Any, ...]) -> bool:
-    return any(isinstance(x, Expr | TracedNumber) or (isinstance(x, list | tuple) and holds_traced(x)) for x in items)
-
-
-def operand_of(value: Any) -> Operand:
-    """Python numbers stay as they are, for the op to look at."""
-    return value if type(value) in (int, float, bool) else node_of(value)
-
-
-def tested(value: Any) -> Operand:
-    """The operand as a test sees it. A narrow float is computed in float32, and NumPy would have rounded it."""
-    node = operand_of(value)
-    return elementwise.cast(node, node.dtype) if isinstance(node, Node) and node.dtype.is_narrow else node
-
-
-def optional_dtype(dtype: DTypeLike | None) -> DType | None:
-    return None if dtype is None else as_dtype(dtype)
+# A method leaves a call with any of these keywords to the formula of NumPy's function.
+_FORMULA_KEYWORDS = ("out", "where", "initial", "correction")
 
 
 def _binary(name: str) -> tuple[Callable[[Expr, Any], Expr], ...]:
-    """The operator, its reflection and its in-place form."""
+    """Return the methods for an operator, for its reflection and for its in-place form."""
     operation = ELEMENTWISE[name]
 
     def forward(self: Expr, other: Any) -> Expr:
-        if isinstance(other, Expr):  # the usual case, kept short: building counts toward `compute`'s latency
+        if isinstance(other, Expr):  # The usual case is kept short, because building adds to `compute`'s latency.
             a, b = self._node, other._node
             first, second = a.typed.type, b.typed.type
             if not (first.weak or second.weak):
                 return Expr(Node(type_operation(operation, first, second), (a, b)))
-        return NotImplemented if isinstance(other, Partial) else Expr(apply(name, self._node, operand_of(other)))
+        if isinstance(other, SelectionBase):
+            return NotImplemented  # type: ignore[no-any-return]
+        return Expr(apply(name, self._node, operand_of(other)))
 
-    return forward, lambda self, other: Expr(apply(name, operand_of(other), self._node)), _in_place(forward)
+    def reflected(self: Expr, other: Any) -> Expr:
+        return Expr(apply(name, operand_of(other), self._node))
+
+    return forward, reflected, _in_place(forward)
 
 
 def _comparison(name: str) -> Callable[[Expr, Any], Expr]:
     def compare(self: Expr, other: Any) -> Expr:
-        return NotImplemented if isinstance(other, Partial) else Expr(apply(name, tested(self), tested(other)))
+        if isinstance(other, SelectionBase):
+            return NotImplemented  # type: ignore[no-any-return]
+        return Expr(apply(name, rounded_node_of(self), rounded_operand_of(other)))
 
     return compare
 
@@ -95,47 +89,69 @@ def _unary(name: str) -> Callable[[Expr], Expr]:
     return lambda self: Expr(apply(name, self._node))
 
 
-def _as_function(function: Any) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: dispatch.call_function(function, (self, *args), kwargs)
+def _formula_method(function: Any) -> Callable[..., Any]:
+    """Return a method that calls the formula of one of NumPy's functions."""
+    return lambda self, *args, **kwargs: dispatch.call_function(BUILDER, function, (self, *args), kwargs)
 
 
-def _with_options(method: Method) -> Method:
-    """The method also takes `out`, `where` and `initial`, as NumPy's function of its name does."""
+def _with_formula_keywords(method: Method) -> Method:
+    """Let a method also take `_FORMULA_KEYWORDS`, by calling NumPy's function of the same name when it gets one."""
 
     @functools.wraps(method)
     def call(self: Expr, *args: Any, **kwargs: Any) -> Any:
-        if kwargs and not kwargs.keys().isdisjoint(("out", "where", "initial", "correction")):
-            return dispatch.call_function(getattr(np, method.__name__), (self, *args), kwargs)
+        if kwargs and not kwargs.keys().isdisjoint(_FORMULA_KEYWORDS):
+            return dispatch.call_function(BUILDER, getattr(np, method.__name__), (self, *args), kwargs)
         return method(self, *args, **kwargs)
 
     return cast(Method, call)
 
 
-def _of_value(read: Callable[[Any], Any]) -> Callable[[Expr], Any]:
+def _value_method(read: Callable[[Any], Any]) -> Callable[[Expr], Any]:
+    """Return a method that applies `read` to the expression's values, if it can have any."""
     return lambda self: read(self.__array__())
 
 
-class Expr:
-    """A formula for an array, with NumPy's operators and methods. Nothing runs until it is computed."""
+class Expr(ExprBase):
+    """An expression describes an array, and has NumPy's operators and methods. Nothing runs until it is computed."""
 
-    __slots__ = ("__weakref__", "_node")
+    __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
-    __pandas_priority__ = 5000  # so that `series * x` comes to us
+    __pandas_priority__ = 5000  # This makes pandas leave `series * x` to the expression.
 
     def __init__(self, node: Node) -> None:
         self._node = node
 
+    # These methods are what `mutation.py` needs to know. Subclasses override some of them.
+
+    @staticmethod
+    def _from_node(node: Node) -> Expr:
+        return Expr(node)
+
+    def _is_number(self) -> bool:
+        """Return whether this stands for one of NumPy's scalars. An instance of a subclass is always an array."""
+        return type(self) is Expr and not self.ndim
+
+    def _viewed(self) -> Expr | None:
+        """Return the expression that this one is a view of, if there is one."""
+        return None
+
     def _target(self) -> Expr:
-        """What a write to this expression changes."""
+        """Return the expression whose node a write to this one replaces."""
         return self
 
+    def _base_and_path(self) -> tuple[Expr, Path]:
+        """Return the expression that a write goes to, and the view operations that lead from it to this one."""
+        return self._target(), ()
+
     def _updated_to(self, result: Expr) -> Expr:
-        """What `+=` gives outside a jitted function."""
+        """Return what `+=` gives outside a jitted function, where `result` is the sum."""
         return result
+
+    # Shape and dtype
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """An axis that nothing fixes yet is None."""
+        """The shape has None for an axis whose length nothing fixes yet."""
         return tuple([None if length == OPEN else length for length in self._node.shape])
 
     @property
@@ -164,12 +180,13 @@ class Expr:
         return own_shape(self._node)[0]
 
     def __iter__(self) -> Iterator[Expr]:
-        return (self[number] for number in range(len(self)))
+        return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
         return f"Expr(shape={describe(self._node.shape)}, dtype={self.dtype})"
 
-    # An expression has no values yet, unless it is a traced function's constant or a plain call meets it.
+    # Values. An expression has none, unless it is a constant of the function that is being traced, or unless a
+    # jitted function is running on real arrays (a plain call), which computes it on demand.
 
     def _is_constant(self) -> bool:
         return constants.is_constant(self._node)
@@ -187,11 +204,13 @@ class Expr:
                 "exprc.jit; or choose with dsl.select(cond, a, b) or np.where, and join conditions with & and |.",
             )
         root = fit(self._node, widened_shape(self._node))
-        owners = [leaf.value.engine for leaf in signature([root])[1] if isinstance(leaf.value, Tensor)]
-        return np.asarray((owners[0] if owners else call.engine())._new(root), dtype)
+        _, leaves = signature([root])
+        tensors = [leaf.value for leaf in leaves if isinstance(leaf.value, Tensor)]
+        engine = tensors[0].engine if tensors else call.engine()
+        return np.asarray(engine._new(root), dtype)
 
-    __float__, __int__, __index__ = _of_value(float), _of_value(int), _of_value(operator.index)
-    item, tolist = _of_value(np.ndarray.item), _of_value(np.ndarray.tolist)
+    __float__, __int__, __index__ = _value_method(float), _value_method(int), _value_method(operator.index)
+    item, tolist = _value_method(np.ndarray.item), _value_method(np.ndarray.tolist)
 
     def __format__(self, specification: str) -> str:
         return format(self.__array__(), specification) if specification else repr(self)
@@ -214,14 +233,14 @@ class Expr:
     __neg__, __pos__, __abs__, __invert__ = map(_unary, ("negative", "positive", "absolute", "invert"))
 
     def __pow__(self, exponent: Any) -> Expr:
-        if isinstance(exponent, Partial):
+        if isinstance(exponent, SelectionBase):
             return NotImplemented
         if self._node.dtype is BOOL and self.ndim and type(exponent) is int and exponent == 2:
-            return self.astype((np.ones(1, bool) ** 2).dtype)  # NumPy's shortcut for a square has a type of its own
-        return power(self, exponent)
+            return self.astype((np.ones(1, bool) ** 2).dtype)  # NumPy's shortcut for a square has its own dtype.
+        return BUILDER.power(self, exponent)
 
     def __rpow__(self, base: Any) -> Expr:
-        return power(base, self)
+        return BUILDER.power(base, self)
 
     def __matmul__(self, other: Any) -> Expr:
         return Expr(reductions.matmul(self._node, node_of(other)))
@@ -237,31 +256,30 @@ class Expr:
     def __rdivmod__(self, other: Any) -> tuple[Expr, Expr]:
         return other // self, other % self
 
+    # NumPy's functions, and methods that work element by element
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return dispatch.call_ufunc(ufunc, method, inputs, options)
+        return dispatch.call_ufunc(BUILDER, ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return dispatch.call_function(function, args, kwargs)
+        return dispatch.call_function(BUILDER, function, args, kwargs)
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Expr:
-        """Floats out of an integer type's range saturate, and NaN becomes 0."""
+        """Convert to `dtype`. Floats out of an integer type's range saturate, and NaN becomes 0."""
         target = as_dtype(dtype)
         if not copy and target is self._node.dtype and not self._node.type.weak:
             return self
-        return Expr(elementwise.cast(self._node if target.kind == "f" else self._tested(), target))
-
-    def _tested(self) -> Node:
-        return cast(Node, tested(self))
+        return Expr(elementwise.cast(self._node if target.kind == "f" else rounded_node_of(self), target))
 
     def copy(self, order: str = "C") -> Expr:
-        _is_fortran(order, "CFAK")
+        _check_order(order, ("C", "F", "A", "K"))
         return Expr(self._node)
 
     dot, take, repeat, trace, diagonal, searchsorted = map(
-        _as_function, (np.dot, np.take, np.repeat, np.trace, np.diagonal, np.searchsorted)
+        _formula_method, (np.dot, np.take, np.repeat, np.trace, np.diagonal, np.searchsorted)
     )
-    real, imag = property(_as_function(np.real)), property(_as_function(np.imag))
-    conj = conjugate = _as_function(np.real)
+    real, imag = property(_formula_method(np.real)), property(_formula_method(np.imag))
+    conj = conjugate = _formula_method(np.real)
 
     def __round__(self, decimals: int = 0) -> Expr:
         return self.round(decimals)
@@ -271,70 +289,79 @@ class Expr:
             raise ShapeError("shape-conflict", "fill takes one number. Write x[...] = values to assign an array.")
         self[...] = value
 
-    @_with_options
+    @_with_formula_keywords
     def clip(self, min: Any = None, max: Any = None) -> Expr:
-        return Expr(elementwise.clip(self._node, *(x if x is None else operand_of(x) for x in (min, max))))
+        lower, upper = (None if bound is None else operand_of(bound) for bound in (min, max))
+        return Expr(elementwise.clip(self._node, lower, upper))
 
     def round(self, decimals: int = 0) -> Expr:
         return Expr(elementwise.round_to_even(self._node, decimals))
 
     # Reductions
 
-    @_with_options
+    @_with_formula_keywords
     def sum(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.accumulate("add", self._node, axis, keepdims, optional_dtype(dtype)))
 
-    @_with_options
+    @_with_formula_keywords
     def prod(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.accumulate("multiply", self._node, axis, keepdims, optional_dtype(dtype)))
 
-    @_with_options
+    @_with_formula_keywords
     def mean(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.mean(self._node, axis, keepdims, optional_dtype(dtype)))
 
-    @_with_options
+    @_with_formula_keywords
     def var(
         self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
     ) -> Expr:
         return Expr(reductions.variance(self._node, axis, keepdims, optional_dtype(dtype), ddof))
 
-    @_with_options
+    @_with_formula_keywords
     def std(
         self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
     ) -> Expr:
         return Expr(norm_root(self.var(axis, dtype, ddof=ddof, keepdims=keepdims)._node))
 
-    @_with_options
+    @_with_formula_keywords
     def max(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.extreme("maximum", self._node, axis, keepdims))
 
-    @_with_options
+    @_with_formula_keywords
     def min(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
         return Expr(reductions.extreme("minimum", self._node, axis, keepdims))
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Expr:
-        return Expr(reductions.place_of_extreme("maximum", self._tested(), axis, keepdims))
+        return Expr(reductions.place_of_extreme("maximum", rounded_node_of(self), axis, keepdims))
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Expr:
-        return Expr(reductions.place_of_extreme("minimum", self._tested(), axis, keepdims))
+        return Expr(reductions.place_of_extreme("minimum", rounded_node_of(self), axis, keepdims))
 
-    @_with_options
+    @_with_formula_keywords
     def any(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
-        return Expr(reductions.accumulate("add", self._tested(), axis, keepdims, BOOL))
+        return Expr(reductions.accumulate("add", rounded_node_of(self), axis, keepdims, BOOL))
 
-    @_with_options
+    @_with_formula_keywords
     def all(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:
-        return Expr(reductions.accumulate("multiply", self._tested(), axis, keepdims, BOOL))
+        return Expr(reductions.accumulate("multiply", rounded_node_of(self), axis, keepdims, BOOL))
 
     def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None, *, resets: Any = None) -> Expr:
-        """Where `resets` holds, the sum starts again with that element."""
+        """Return the running sum. Where `resets` holds, the sum starts again with that element."""
         return Expr(scans.cumsum(self._node, axis, optional_dtype(dtype), None if resets is None else node_of(resets)))
 
     # Views
 
-    def _view(self, build: Callable[..., Node], *details: Any) -> Expr:
+    def _view(self, build_view: Callable[..., Node], *arguments: Any) -> Expr:
+        """Apply one of the IR's builders of views."""
         source = resolve_grid(self._node)
-        return mutation.view(self, source, build(source, *details))
+        return view_of(self, source, build_view(source, *arguments))
+
+    def _read_only_view(self, gather: Callable[[Expr], Expr], numpy_view: Callable[[Any], Any]) -> Expr:
+        """Return `gather(self)` as a read-only view. `numpy_view` takes the same view of a real array."""
+        gathered = gather(self)
+        if not is_tracing():
+            return gathered
+        return _GatheredView(self, gather, None, numpy_view(mutation.layout_stand_in(self)).strides)
 
     def reshape(self, *shape: Any, order: str = "C") -> Expr:
         if _is_fortran(order):
@@ -342,8 +369,8 @@ class Expr:
         return self._view(views.reshape, shape)
 
     def ravel(self, order: str = "C") -> Expr:
-        x = self.T if _is_fortran(order) else self
-        return x.reshape(-1) if mutation.is_dense(x) else x.flatten()
+        ordered = self.T if _is_fortran(order) else self
+        return ordered.reshape(-1) if mutation.is_dense(ordered) else ordered.flatten()
 
     def flatten(self, order: str = "C") -> Expr:
         return self.reshape(-1, order=order).copy()
@@ -368,28 +395,42 @@ class Expr:
     def broadcast_to(self, *shape: Any) -> Expr:
         return self._view(views.broadcast_to, shape)
 
-    def _subscript(self, key: Any) -> indexing.Subscript:
+    # Subscripts
+
+    def _subscript(self, key: Any) -> Subscript:
         return indexing.parse(own_shape(self._node), subscript_items(key))
 
     def __getitem__(self, key: Any) -> Expr:
         items = subscript_items(key)
-        if _has_mask(items):
-            from exprc.array.numpy_api import selection
+        if _has_traced_mask(items):
+            from exprc.array.numpy_api import selection  # It loads formulas, which `import exprc` must not do.
 
-            return cast(Expr, selection.select(self, items))
+            return cast(Expr, selection.read_masked(BUILDER, self, items))
         subscript = indexing.parse(own_shape(self._node), items)
         if len(items) == self.ndim and all(isinstance(item, int | np.integer) for item in items):
-            number = indexing.read(self._node, subscript)
-            is_known = is_tracing() and self.size <= constants.MAX_TABLE and constants.is_constant(number)
-            return cast(Expr, constants.value_of(number)[()]) if is_known else Expr(number)
+            return self._element(subscript)
         if not subscript.indices:
             return self._view(indexing.read, subscript)
-        picked = indexing.read(self._node, subscript.known_in_range() if trusts_indices() else subscript)
-        requirements.indices_in_range(self._node, subscript, picked)
-        parts = key if isinstance(key, tuple) else (key,)
-        indices = [part for part, item in zip(parts, items, strict=True) if isinstance(item, Node)]
-        is_view = picked.ndim and all(isinstance(x, Expr) and mutation.is_number(x) for x in indices)
-        return mutation.picked_view(self, subscript, tuple(items)) if is_view and self.size else Expr(picked)
+        gathered = indexing.read(self._node, subscript.known_in_range() if trusts_indices() else subscript)
+        requirements.indices_in_range(Expr, self._node, subscript, gathered)
+        if is_tracing() and gathered.ndim and _indices_are_numbers(key, items) and self.size:
+            return self._view_at_computed_indices(subscript, items)
+        return Expr(gathered)
+
+    def _element(self, subscript: Subscript) -> Expr:
+        """Return one element. That of a small constant is a real NumPy scalar, which Python can go on with."""
+        element = indexing.read(self._node, subscript)
+        is_known = is_tracing() and self.size <= constants.MAX_TABLE and constants.is_constant(element)
+        return cast(Expr, constants.value_of(element)[()]) if is_known else Expr(element)
+
+    def _view_at_computed_indices(self, subscript: Subscript, items: list[Any]) -> Expr:
+        """Return a view such as `x[x.argmax(), :]`, where some of the subscript's integers are expressions."""
+
+        def gather(source: Expr) -> Expr:
+            return Expr(indexing.read(source._node, subscript))
+
+        key_with_zeros = tuple([0 if isinstance(item, Node) else item for item in items])
+        return _GatheredView(self, gather, subscript, mutation.layout_stand_in(self)[key_with_zeros].strides)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not is_tracing():
@@ -397,42 +438,116 @@ class Expr:
                 "not-tracing",
                 "an expression can be assigned to only inside a jitted function. Use dsl.compute_into or dsl.scatter.",
             )
-        requirements.assignable(self, value)
-        if _has_mask(items := subscript_items(key)):
+        requirements.assigned_numbers_fit(Expr, value, self._node.dtype)
+        items = subscript_items(key)
+        if _has_traced_mask(items):
             from exprc.array.numpy_api import selection
 
-            selection.assign(self, items, value)
+            selection.assign_masked(BUILDER, self, items, value)
         else:
             mutation.assign(self, indexing.parse(own_shape(self._node), items), value)
 
 
-def power(base: Any, exponent: Any) -> Expr:
-    result = elementwise.power(operand_of(base), raised_to := operand_of(exponent))
-    requirements.exponents_not_negative(raised_to, result)
-    return Expr(result)
+class Array(Expr):
+    """An expression that stands for an `ndarray` with known strides. Even without axes, it can be written to."""
+
+    __slots__ = ("_strides",)
+
+    def __init__(self, node: Node, strides: Strides | None = None) -> None:
+        self._node = node
+        self._strides = strides  # None stands for C order.
 
 
-def _is_fortran(order: str, allowed: str = "CF") -> bool:
-    if order not in [*allowed]:
+class _View(Expr):
+    """A view reads its base through a path of view operations, and does so again after each write to the base."""
+
+    __slots__ = ("_base", "_base_node", "_cached_node", "_path", "_strides")
+
+    def __init__(self, base: Expr, path: Path, node: Node, strides: Strides) -> None:
+        self._base, self._path, self._strides = base, path, strides
+        self._base_node, self._cached_node = base._node, node
+
+    @property
+    def _node(self) -> Node:  # type: ignore[override]
+        if self._base._node is not self._base_node:
+            self._base_node = self._base._node
+            self._cached_node = indexing.read(self._base_node, Subscript(self._path))
+        return self._cached_node
+
+    def _viewed(self) -> Expr:
+        return self._base
+
+    def _base_and_path(self) -> tuple[Expr, Path]:
+        return self._base, self._path
+
+
+class _GatheredView(Expr):
+    """This is a view in NumPy, such as a diagonal, that is a gather in the graph.
+
+    It gathers again after each write to its parent. A write to it goes to `parent[subscript]`, and without a
+    subscript it is read-only.
+    """
+
+    __slots__ = ("_cached_node", "_gather", "_parent", "_parent_node", "_strides", "_write_subscript")
+
+    def __init__(
+        self, parent: Expr, gather: Callable[[Expr], Expr], subscript: Subscript | None, strides: Strides
+    ) -> None:
+        self._parent, self._gather, self._write_subscript, self._strides = parent, gather, subscript, strides
+        self._parent_node = parent._node
+        self._cached_node = gather(Expr(self._parent_node))._node
+
+    @property
+    def _node(self) -> Node:
+        if self._parent._node is not self._parent_node:
+            self._parent_node = self._parent._node
+            self._cached_node = self._gather(Expr(self._parent_node))._node
+        return self._cached_node
+
+    @_node.setter
+    def _node(self, node: Node) -> None:
+        if self._write_subscript is None:
+            raise ArgumentError("read-only-output", "this view is read-only. Assign to the array that it shows.")
+        mutation.assign(self._parent, self._write_subscript, Expr(node))
+
+    def _viewed(self) -> Expr:
+        return self._parent
+
+
+BUILDER = ExprBuilder(from_node=Expr, array_from_node=Array)
+
+
+def view_of(parent: Expr, source: Node, node: Node) -> Expr:
+    """Return the expression for `node`, which applies view operations to `source`, the parent's value.
+
+    It shares the parent's memory if a trace is running and NumPy would not have copied.
+    """
+    if not is_tracing():
+        return Expr(node)
+    layout = mutation.path_and_strides(source, mutation.strides_of(parent), node)
+    if layout is None:
+        return Expr(node)
+    path, strides = layout
+    base, parent_path = parent._base_and_path()
+    return _View(base, parent_path + path, node, strides)
+
+
+def _check_order(order: str, allowed: tuple[str, ...]) -> None:
+    if order not in allowed:
         raise unsupported(f"order={order!r}", "Write 'C' or 'F'.")
+
+
+def _is_fortran(order: str) -> bool:
+    _check_order(order, ("C", "F"))
     return order == "F"
 
 
-def _has_mask(items: list[Any]) -> bool:
-    return any(isinstance(x, Node) and x.dtype is BOOL for x in items) and is_tracing()
+def _has_traced_mask(items: list[Any]) -> bool:
+    """Return whether a subscript holds a boolean mask while `jit` traces, which is the only time that one works."""
+    return any(isinstance(item, Node) and item.dtype is BOOL for item in items) and is_tracing()
 
 
-def subscript_items(key: Any) -> list[Any]:
-    def item(part: Any) -> Any:
-        if isinstance(part, list | tuple | range) and len(part) == 0:
-            return node_of(np.zeros(0, np.int64))
-        is_array = isinstance(part, list | tuple | range) or (
-            hasattr(part, "shape") and not isinstance(part, np.generic)
-        )
-        return node_of(part) if is_array else part
-
-    return [item(part) for part in (key if isinstance(key, tuple) else (key,))]
-
-
-from exprc.array import mutation, requirements  # noqa: E402  (they subclass and build `Expr`)
-from exprc.array.numpy_api import dispatch  # noqa: E402
+def _indices_are_numbers(key: Any, items: list[Any]) -> bool:
+    """Return whether each computed index is a scalar. NumPy then takes a view, as it does for an integer."""
+    parts = key if isinstance(key, tuple) else (key,)
+    return all(mutation.is_number(part) for part, item in zip(parts, items, strict=True) if isinstance(item, Node))

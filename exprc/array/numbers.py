@@ -1,4 +1,8 @@
-"""Numbers under `jit` that stay run-time values. Python's arithmetic on them is recorded, and redone by a replay."""
+"""Defines `TracedNumber`, a Python or NumPy number that stays a run-time value under `jit`.
+
+Python's arithmetic on such a number is recorded, so that a replay can redo it with another value, and a kernel gets the
+number at launch. To *reveal* a number is to give Python its real value. The replay then holds only for that value.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,14 @@ from exprc.ir.builders.elementwise import scalar
 from exprc.ir.graph.nodes import Node
 
 
-class Tape(Protocol):
+class NumberRecorder(Protocol):
+    """This is the part of the tracer that records operations on traced numbers."""
+
     def record(self, function: Callable[..., Any], *operands: Any, reveal: bool = False) -> Any:
-        """A result that is a number stays traced. Any other is revealed, and a replay needs it to be the same."""
+        """Call the function and record the call. A result that is a number stays traced, unless `reveal` is set.
+
+        Any other result is revealed, and a replay needs it to be the same.
+        """
 
 
 def _is_number(value: Any) -> bool:
@@ -28,10 +37,13 @@ def _same(value: Any) -> Any:
 
 
 def revealed(value: Any) -> Any:
+    """Return the real value of a traced number, and anything else as it is."""
     return value._tape.record(_same, value, reveal=True) if type(value) is TracedNumber else value
 
 
 def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[[TracedNumber, Any], Any], ...]:
+    """Return the methods for an operator and for its reflection."""
+
     def forward(self: TracedNumber, other: Any) -> Any:
         return self._tape.record(function, self, other) if _is_number(other) else NotImplemented
 
@@ -41,20 +53,28 @@ def _binary(function: Callable[[Any, Any], Any]) -> tuple[Callable[[TracedNumber
     return forward, reflected
 
 
+def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[TracedNumber, Any], Any]:
+    forward, _ = _binary(function)
+    return forward
+
+
 def _method(function: Any, reveal: bool = False) -> Callable[..., Any]:
-    return lambda self, *details: self._tape.record(function, self, *details, reveal=reveal)
+    return lambda self, *arguments: self._tape.record(function, self, *arguments, reveal=reveal)
 
 
 class TracedNumber:
-    """It passes for a float or an integer. If it were a subclass of one, C code would read its value unnoticed."""
+    """A traced number passes for a float or an integer, even with `isinstance`.
+
+    It is no subclass of one, because C code would then read its value without the tracer noticing.
+    """
 
     __slots__ = ("_is_data", "_leaf", "_name", "_tape", "_value")
 
-    def __init__(self, tape: Tape, name: str, value: Any, is_data: bool) -> None:
+    def __init__(self, tape: NumberRecorder, name: str, value: Any, is_data: bool) -> None:
         self._tape = tape
-        self._name = name  # of its variable in the replay
+        self._name = name  # This names its variable in the replay's code.
         self._value = value
-        self._is_data = is_data  # whether it comes from an array's elements or from a random draw
+        self._is_data = is_data  # This is set if it comes from an array's elements or from a random draw.
         self._leaf: Node | None = None
 
     @property  # type: ignore[misc]
@@ -65,6 +85,7 @@ class TracedNumber:
         return self if type(self._value) is float else self._tape.record(float, self)
 
     def scalar(self) -> Node:
+        """Return the leaf by which a graph reads this number."""
         if self._leaf is None:
             self._leaf = Varying(scalar(self._value).typed, (), self)
         return self._leaf
@@ -77,11 +98,11 @@ class TracedNumber:
     __mod__, __rmod__ = _binary(operator.mod)
     __divmod__, __rdivmod__ = _binary(divmod)
     __pow__, __rpow__ = _binary(operator.pow)
-    __lt__, __le__, __gt__, __ge__ = (_binary(f)[0] for f in (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = _binary(operator.eq)[0], _binary(operator.ne)[0]
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __neg__, __pos__, __abs__, __round__ = map(_method, (operator.neg, operator.pos, abs, round))
     __bool__, __floor__, __ceil__, __trunc__ = map(_method, (bool, math.floor, math.ceil, math.trunc))
-    __float__, __int__, __index__ = (_method(f, reveal=True) for f in (float, int, operator.index))
+    __float__, __int__, __index__ = (_method(convert, reveal=True) for convert in (float, int, operator.index))
     __repr__, __str__, __format__ = map(_method, (repr, str, format))
 
     def __hash__(self) -> int:
@@ -89,6 +110,7 @@ class TracedNumber:
 
     def __getattr__(self, name: str) -> Any:
         is_public = hasattr(self._value, name) and not name.startswith("__")
+        # Any other name is looked up on a plain float, so that probing for an attribute reveals nothing.
         return getattr(revealed(self) if is_public else 0.0, name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -97,6 +119,7 @@ class TracedNumber:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__" and not options and all(map(_is_number, inputs)):
             return self._tape.record(ufunc, *inputs)
-        if any(hasattr(x, "_node") or hasattr(x, "_mask") for x in (*inputs, *options.get("out", ()))):
-            return NotImplemented  # the expression takes it from here
+        operands = (*inputs, *options.get("out", ()))
+        if any(hasattr(operand, "_node") or hasattr(operand, "_mask") for operand in operands):
+            return NotImplemented  # NumPy goes on to that operand, which is an expression or a masked selection.
         return getattr(ufunc, method)(*map(revealed, inputs), **options)

@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
-from exprc.array.expr import Expr, node_of
+from exprc.array.expr import Expr
+from exprc.array.operands import node_of
 from exprc.array.protocol import Tracer, active, is_tracing, plain_call
 from exprc.engines.tensor import Tensor, leaf_node
 from exprc.errors import ArgumentError

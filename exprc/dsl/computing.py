@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from exprc.array.expr import Expr, node_of
+from exprc.array.expr import Expr
+from exprc.array.operands import node_of
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.report import Report, report
 from exprc.engines.runner import runner_of, storages

@@ -4,7 +4,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from exprc.array.expr import Expr, node_of
+from exprc.array.expr import Expr
+from exprc.array.operands import node_of
 from exprc.dsl.matrix_views import stored
 from exprc.ir.builders import data_movement
 from exprc.ir.builders.grid import resolve_grid

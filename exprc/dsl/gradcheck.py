@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exprc.array import trees
-from exprc.array.expr import Expr, node_of
+from exprc.array.expr import Expr
+from exprc.array.operands import node_of
 from exprc.dsl.computing import compute
 from exprc.dsl.gradients import is_array, with_gradients
 from exprc.engines.cpu.engine import CpuEngine

@@ -11,7 +11,8 @@ import numpy as np
 
 from exprc.array import trees
 from exprc.array.differentiating import differentiating, is_differentiating
-from exprc.array.expr import Expr, node_of
+from exprc.array.expr import Expr
+from exprc.array.operands import node_of
 from exprc.array.protocol import builds, call_back
 from exprc.array.tensor_ref import TensorRef, as_variables
 from exprc.dsl.finite import kept_if_finite

@@ -4,7 +4,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from exprc.array.expr import Expr, node_of, optional_dtype
+from exprc.array.expr import Expr
+from exprc.array.operands import node_of, optional_dtype
 from exprc.ir.builders import matrix_views
 from exprc.ir.graph.nodes import Node
 

@@ -1,6 +1,7 @@
 """What one of exprc's own layers knows of its formula, and the planner cannot see."""
 
-from exprc.array.expr import Expr, node_of
+from exprc.array.expr import Expr
+from exprc.array.operands import node_of
 from exprc.array.protocol import builds
 from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.graph import operations as ir

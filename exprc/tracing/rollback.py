@@ -6,8 +6,7 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from exprc.array import mutation
-from exprc.array.expr import Expr
+from exprc.array.expr import Array, Expr
 from exprc.array.protocol import active
 from exprc.engines.tensor import Tensor
 from exprc.ir.graph.nodes import Node
@@ -48,7 +47,7 @@ class Journals:
         self._undos: list[_Undo] = []  # for the functions that have ended, and whose work can still fail
 
     def note_write(self, owner: Expr, tensor: Tensor, before: Node) -> None:
-        old = self._tracer.work.new_lazy(mutation.Array(before), is_dsl=True, is_dense=True)
+        old = self._tracer.work.new_lazy(Array(before), is_dsl=True, is_dense=True)
         for journal in self.open:
             journal.assigned.setdefault(id(owner), Assignment(owner, tensor, old))
 

@@ -1,24 +1,38 @@
-"""Answers NumPy's two protocols. A function that has no formula raises."""
+"""Answers NumPy's two protocols, `__array_function__` and `__array_ufunc__`, for expressions.
 
+This module finds a call's formula, and handles what all formulas share: `out=`, and a ufunc's methods and options.
+A ufunc that is a row of the op table needs no formula. Any other function that has none raises.
+"""
+
+from __future__ import annotations
+
+import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exprc.array import functions, mutation, requirements
-from exprc.array.expr import Expr, Partial, node_of, operand_of, tested
-from exprc.array.functions import expr_of
-from exprc.array.numpy_api.table import implementations, shape_depends_on_data, unsupported
-from exprc.array.protocol import is_tracing
-from exprc.errors import ArgumentError, ShapeError
-from exprc.ir.builders import elementwise, indexing
+from exprc.array import requirements
+from exprc.array.builder import ExprBuilder
+from exprc.array.mutation import check_writable, write_output
+from exprc.array.numpy_api.refusals import shape_depends_on_data, unsupported
+from exprc.array.numpy_api.table import Formula
+from exprc.array.operands import DISCONTINUOUS_OPS, SelectionBase, node_of, operand_of, rounded_operand_of
+from exprc.errors import ShapeError
+from exprc.ir.builders import indexing
+from exprc.ir.builders.elementwise import apply, check_same_kind, promote_to
 from exprc.ir.graph.dtypes import as_dtype
 from exprc.ir.graph.elementwise.dtype_rules import promote
 from exprc.ir.graph.elementwise.op_table import OPS
 
+if TYPE_CHECKING:
+    from exprc.array.expr import Expr
+
+# These ufuncs of `scipy.special` are rows of the op table.
 SCIPY_OPS = {"erf": "erf", "expit": "sigmoid"}
+# `ufunc.reduce` works for these ufuncs, by the formula of the function beside each.
 REDUCTIONS: dict[Any, Callable[..., Any]] = {
     np.add: np.sum,
     np.multiply: np.prod,
@@ -29,92 +43,147 @@ REDUCTIONS: dict[Any, Callable[..., Any]] = {
     np.logical_or: np.any,
     np.logical_and: np.all,
 }
-# These add up in a type that holds `out` too. Each has the place of `dtype` among its positional arguments.
-_TOTALS: dict[Any, int] = {
+# These functions accumulate in a type that holds `out` too. The number is the position of their argument `dtype`.
+_DTYPE_POSITIONS: dict[Any, int] = {
     **dict.fromkeys((np.sum, np.prod, np.cumsum, np.mean, np.nansum, np.nanprod, np.nancumsum, np.nanmean), 2),
     np.trace: 4,
     np.einsum: sys.maxsize,
 }
-# These broadcast their result to `out`, as ufuncs do. Any other function's must have its shape.
-_BROADCASTING = (np.clip, np.round, np.around, np.fix, np.isposinf, np.isneginf, np.outer)
-_OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(np.int8(0), 0).dtype == np.int8  # as it does from NumPy 2.6
-_RUNNING_SUM = np.add, "accumulate"
-_SELECTING = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.bincount)
+# These functions broadcast their result to `out`, as ufuncs do. Any other function's result must have its shape.
+_BROADCAST_TO_OUT = (np.clip, np.round, np.around, np.fix, np.isposinf, np.isneginf, np.outer)
+# These functions can have no formula, and their error says why.
+_SHAPED_BY_DATA = (np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.bincount)
+_OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(np.int8(0), 0).dtype == np.int8  # It does from NumPy 2.6.
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    if any(isinstance(x, Partial) for x in inputs):
-        return NotImplemented
-    return _ufunc_method(ufunc, method, inputs, dict(options))
+@functools.cache
+def all_formulas() -> dict[Any, Formula]:
+    """Return the formulas of all topics. They load on first use, so code with only ufuncs and methods starts sooner."""
+    from exprc.array.numpy_api import elementwise, indexing, linear_algebra, reductions, shapes, signals
+
+    return {
+        **elementwise.formulas,
+        **reductions.formulas,
+        **shapes.formulas,
+        **indexing.formulas,
+        **linear_algebra.formulas,
+        **signals.formulas,
+    }
 
 
-def call_function(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+# Functions
+
+
+def call_function(
+    build: ExprBuilder, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Return what `function(*args, **kwargs)` gives on expressions."""
     name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
-    if function not in implementations():
-        raise (shape_depends_on_data if function in _SELECTING else unsupported)(name)
-    result = _for_output(name, function, args, **kwargs)
-    return result if kwargs.get("out") is None else into(kwargs["out"], result)
+    if function not in all_formulas():
+        raise shape_depends_on_data(name) if function in _SHAPED_BY_DATA else unsupported(name)
+    options = dict(kwargs)
+    out = options.pop("out", None)
+    return _call_with_output(build, name, function, args, options, out)
 
 
-def _for_output(name: str, function: Any, args: tuple[Any, ...], /, out: Any = None, **options: Any) -> Any:
-    """What the function would write to `out`."""
-    if out is None or function in _BROADCASTING:
-        return call(name, implementations()[function], args, options)
-    if function in _TOTALS and len(args) <= _TOTALS[function] and options.get("dtype") is None:
-        terms = args[1:] if function is np.einsum else args[:1] or [options["a"]]
-        common = promote([node_of(x).type for x in (*terms, writable(out))])
-        if function not in (np.mean, np.nanmean) or node_of(terms[0]).dtype.kind == "f":
-            options["dtype"] = common.name
-    result = call(name, implementations()[function], args, options)
-    if result.shape != writable(out).shape:
+def _call_with_output(
+    build: ExprBuilder, name: str, function: Any, args: tuple[Any, ...], options: dict[str, Any], out: Any
+) -> Any:
+    """Call a function's formula, and write the result to `out` unless that is None. Errors call the function `name`."""
+    if out is None:
+        return _call_formula(build, name, function, args, options)
+    if function in _BROADCAST_TO_OUT:
+        return write_output(out, _call_formula(build, name, function, args, options))
+    result = _call_formula(build, name, function, args, options | _dtype_option(function, args, options, out))
+    if result.shape != check_writable(out).shape:
         raise ShapeError("shape-conflict", f"{name} gives shape {result.shape}, and out= has {out.shape}.")
-    return result
+    return write_output(out, result)
 
 
-def call(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _dtype_option(function: Any, args: tuple[Any, ...], options: dict[str, Any], out: Any) -> dict[str, str]:
+    """Return the option `dtype` that `out` implies for a sum or product, or no option if it implies none."""
+    if function not in _DTYPE_POSITIONS:
+        return {}
+    has_dtype = len(args) > _DTYPE_POSITIONS[function] or options.get("dtype") is not None
+    if has_dtype:
+        return {}
+    first_argument = args[0] if args else options["a"]
+    terms = args[1:] if function is np.einsum else (first_argument,)
+    common = promote([node_of(array).type for array in (*terms, check_writable(out))])
+    is_mean_of_integers = function in (np.mean, np.nanmean) and node_of(terms[0]).dtype.kind != "f"
+    return {} if is_mean_of_integers else {"dtype": common.name}
+
+
+def _call_formula(build: ExprBuilder, name: str, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Call a function's formula. Arguments that its signature does not take make the call unsupported."""
+    formula = all_formulas()[function]
     try:
-        return function(*args, **kwargs)
+        return formula(build, *args, **options)
     except TypeError:
         try:
-            inspect.signature(function).bind(*args, **kwargs)
+            inspect.signature(formula).bind(build, *args, **options)
         except TypeError as mismatch:
             raise unsupported(f"{name} with these arguments ({mismatch})") from None
         raise
 
 
-def _ufunc_method(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+# Ufuncs
+
+
+def call_ufunc(
+    build: ExprBuilder, ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Return what `ufunc.method(*inputs, **kwargs)` gives on expressions."""
+    if any(isinstance(operand, SelectionBase) for operand in inputs):
+        return NotImplemented
     name = f"np.{ufunc.__name__}.{method}".removesuffix(".__call__")
+    options = dict(kwargs)
     outs = options.pop("out", (None,) * ufunc.nout)
-    if options.get("dtype", ...) is None:
+    if "dtype" in options and options["dtype"] is None:
         del options["dtype"]
-    if method in ("__call__", "outer"):
-        if method == "outer":
-            left, right = map(expr_of, inputs)
-            if not _OUTER_KEEPS_NUMBERS_WEAK:
-                left, right = (x.astype(x.dtype) if x._node.type.weak else x for x in (left, right))
-            inputs = left[(..., *[None] * right.ndim)] if left.ndim else left, right
-        return _elementwise(name, ufunc, inputs, outs, **options)
-    if method == "at" and ufunc in (np.add, np.subtract):
-        target, key, steps = inputs
-        steps, dtype = expr_of(steps), writable(target)._node.dtype
-        elementwise.check_same_kind(steps._node, dtype)
-        if ufunc is np.subtract:  # converted first, because a negative may not fit the steps' own type
-            steps = -steps.astype(dtype.arithmetic.name)
-        subscript = target._subscript(key)
-        written = indexing.write(target._node, subscript, steps._node, accumulate=True)
-        requirements.indices_in_range(target._node, subscript, written)
-        into(target, Expr(written))
-        return None
-    function = REDUCTIONS.get(ufunc) if method == "reduce" else np.cumsum if (ufunc, method) == _RUNNING_SUM else None
-    if function is None:
-        raise unsupported(name)
-    if method == "accumulate" and options.get("axis", 0) is None and expr_of(inputs[0]).ndim > 1:
-        raise unsupported(f"{name} over several axes")
-    result = _for_output(name, function, (expr_of(inputs[0]),), outs[0], **{"axis": 0} | options)
-    return result if outs[0] is None else into(outs[0], result)
+    match method:
+        case "__call__":
+            return _call_elementwise(build, name, ufunc, inputs, outs, **options)
+        case "outer":
+            return _call_elementwise(build, name, ufunc, _outer_operands(build, *inputs), outs, **options)
+        case "at" if ufunc in (np.add, np.subtract):
+            _add_at(build, *inputs, negate=ufunc is np.subtract)
+            return None
+        case "reduce" if ufunc in REDUCTIONS:
+            function = REDUCTIONS[ufunc]
+        case "accumulate" if ufunc is np.add:
+            if options.get("axis", 0) is None and build.expr_of(inputs[0]).ndim > 1:
+                raise unsupported(f"{name} over several axes")
+            function = np.cumsum
+        case _:
+            raise unsupported(name)
+    return _call_with_output(build, name, function, (build.expr_of(inputs[0]),), {"axis": 0} | options, outs[0])
 
 
-def _elementwise(
+def _outer_operands(build: ExprBuilder, first: Any, second: Any) -> tuple[Expr, Expr]:
+    """Return two operands that broadcast to the result of `ufunc.outer`."""
+    left, right = build.expr_of(first), build.expr_of(second)
+    if not _OUTER_KEEPS_NUMBERS_WEAK:
+        left, right = (side.astype(side.dtype) if side._node.type.weak else side for side in (left, right))
+    if left.ndim:
+        left = left[(..., *[None] * right.ndim)]
+    return left, right
+
+
+def _add_at(build: ExprBuilder, target: Any, key: Any, values: Any, *, negate: bool) -> None:
+    """Do `np.add.at(target, key, values)`, or with `negate` do `np.subtract.at`."""
+    increments, dtype = build.expr_of(values), check_writable(target)._node.dtype
+    check_same_kind(increments._node, dtype)
+    if negate:  # The conversion comes first, because a negative number may not fit the values' own type.
+        increments = -increments.astype(dtype.arithmetic.name)
+    subscript = target._subscript(key)
+    written = indexing.write(target._node, subscript, increments._node, accumulate=True)
+    requirements.indices_in_range(build.from_node, target._node, subscript, written)
+    write_output(target, build.from_node(written))
+
+
+def _call_elementwise(
+    build: ExprBuilder,
     name: str,
     ufunc: np.ufunc,
     inputs: tuple[Any, ...],
@@ -124,51 +193,60 @@ def _elementwise(
     casting: str = "same_kind",
     **options: Any,
 ) -> Any:
+    """Call a ufunc with its standard options. Only a generalized ufunc, such as `np.vecdot`, may have others."""
     if casting not in ("same_kind", "unsafe") or (options and ufunc.signature is None):
         raise unsupported(f"{name} with {', '.join(options) or 'casting'}=")
-    is_test = "d" * ufunc.nin + "->?" in ufunc.types  # whose dtype=bool is about the result alone
-    if dtype is not None and not (is_test and np.dtype(dtype) == bool):
-        for operand in inputs if casting == "same_kind" else ():
-            elementwise.check_same_kind(node_of(operand), as_dtype(dtype))
-        inputs = tuple([x if k and ufunc is np.ldexp else expr_of(x).astype(dtype) for k, x in enumerate(inputs)])
-    results = _apply(name, ufunc, inputs, options)
+    if dtype is not None:
+        inputs = _convert_inputs(build, ufunc, inputs, dtype, casting)
+    results = _apply_ufunc(build, name, ufunc, inputs, options)
     if where is True and all(out is None for out in outs):
         return results
-    finished = []
-    for result, out in zip(results if ufunc.nout > 1 else [results], outs, strict=True):
-        if out is not None and casting == "same_kind":
-            typed = elementwise.promote_to(result._node, result._node.dtype)  # even if all inputs are Python's numbers
-            elementwise.check_same_kind(typed, writable(out)._node.dtype)
-        if out is not None and result.dtype != writable(out).dtype:
-            result = result.astype(out.dtype)
-        if where is not True:
-            result = functions.select(where, result, False if out is None else out)
-        finished.append(result if out is None else into(out, result))
-    return tuple(finished) if ufunc.nout > 1 else finished[0]
+    if ufunc.nout == 1:
+        return _finish_result(build, results, outs[0], where, casting)
+    return tuple(
+        [_finish_result(build, result, out, where, casting) for result, out in zip(results, outs, strict=True)]
+    )
 
 
-def _apply(name: str, ufunc: np.ufunc, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    own = ufunc.__name__
+def _convert_inputs(
+    build: ExprBuilder, ufunc: np.ufunc, inputs: tuple[Any, ...], dtype: Any, casting: str
+) -> tuple[Any, ...]:
+    """Convert a ufunc's inputs as its option `dtype` asks."""
+    is_predicate = "d" * ufunc.nin + "->?" in ufunc.types  # It has a loop from float64 to bool.
+    if is_predicate and np.dtype(dtype) == bool:
+        return inputs  # The option is about the result alone.
+    if casting == "same_kind":
+        for operand in inputs:
+            check_same_kind(node_of(operand), as_dtype(dtype))
+    if ufunc is np.ldexp:
+        fraction, exponent = inputs
+        return build.astype(fraction, dtype), exponent
+    return tuple([build.astype(operand, dtype) for operand in inputs])
+
+
+def _apply_ufunc(
+    build: ExprBuilder, name: str, ufunc: np.ufunc, inputs: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
+    op = ufunc.__name__
     if ufunc is np.power:
-        return functions.pow(*inputs)
-    if own in OPS and getattr(np, own, None) is ufunc:
-        return Expr(elementwise.apply(own, *map(tested if own in functions.TESTS else operand_of, inputs)))
-    if own in SCIPY_OPS and getattr(sys.modules.get("scipy.special"), own, None) is ufunc:
-        return Expr(elementwise.apply(SCIPY_OPS[own], node_of(inputs[0])))
-    if ufunc not in implementations():
+        return build.power(*inputs)
+    if op in OPS and getattr(np, op, None) is ufunc:
+        to_operand = rounded_operand_of if op in DISCONTINUOUS_OPS else operand_of
+        return build.from_node(apply(op, *map(to_operand, inputs)))
+    if op in SCIPY_OPS and getattr(sys.modules.get("scipy.special"), op, None) is ufunc:
+        return build.from_node(apply(SCIPY_OPS[op], node_of(inputs[0])))
+    if ufunc not in all_formulas():
         raise unsupported(name)
-    return call(name, implementations()[ufunc], inputs, options)
+    return _call_formula(build, name, ufunc, inputs, options)
 
 
-def writable(out: Any) -> Expr:
-    if not (isinstance(out, Expr) and is_tracing()) or mutation.is_number(out):
-        raise ArgumentError(
-            "untraced-output",
-            "an expression can be written into an array only inside a jitted function. Write `a = a + x` for "
-            "`a += x`, or use dsl.compute_into.",
-        )
-    return out
-
-
-def into(out: Any, result: Expr) -> Expr:
-    return mutation.update(writable(out), result)
+def _finish_result(build: ExprBuilder, result: Expr, out: Any, where: Any, casting: str) -> Expr:
+    """Apply the options `where` and `out` to one of a ufunc's results."""
+    if out is None:
+        return result if where is True else build.select(where, result, False)
+    if casting == "same_kind":
+        strong_result = promote_to(result._node, result._node.dtype)  # It is weak if all inputs are Python numbers.
+        check_same_kind(strong_result, check_writable(out)._node.dtype)
+    if result.dtype != check_writable(out).dtype:
+        result = result.astype(out.dtype)
+    return write_output(out, result if where is True else build.select(where, result, out))

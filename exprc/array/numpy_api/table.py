@@ -1,43 +1,20 @@
-"""Which of NumPy's functions work on expressions, and the errors for those that do not."""
+"""Defines the table in which each topic's module lists its formulas. `dispatch.all_formulas` merges the tables."""
 
-import functools
-import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from exprc.errors import DTypeError
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-TOPICS = ("elements", "statistics", "shapes", "indexing", "algebra", "signals")  # the modules that fill the table
-_implementations: dict[Any, Callable[..., Any]] = {}
+Formula = Callable[..., Any]  # It takes an `ExprBuilder`, and then the arguments of NumPy's function.
+Decorated = TypeVar("Decorated", bound=Formula)
 
 
-def implements(*functions: Any) -> Callable[[Function], Function]:
-    """Parameters have NumPy's names, and by position NumPy's order. `out=` is handled for them."""
+class FormulaTable(dict[Any, Formula]):
+    """The table maps each of NumPy's functions and ufuncs to its formula."""
 
-    def register(implementation: Function) -> Function:
-        _implementations.update(dict.fromkeys(functions, implementation))
-        return implementation
+    def implements(self, *functions: Any) -> Callable[[Decorated], Decorated]:
+        """Return a decorator that enters a formula for all of the given functions."""
 
-    return register
+        def enter(formula: Decorated) -> Decorated:
+            self.update(dict.fromkeys(functions, formula))
+            return formula
 
-
-@functools.cache
-def implementations() -> dict[Any, Callable[..., Any]]:
-    """Loaded on first use, so that code with ufuncs and methods alone starts sooner."""
-    for topic in TOPICS:
-        importlib.import_module(f"{__package__}.{topic}")
-    return _implementations
-
-
-def unsupported(what: str, instead: str = "Compute its arguments first, or call it inside exprc.jit.") -> DTypeError:
-    return DTypeError("unsupported-function", f"{what} does not work on expressions. {instead}")
-
-
-def shape_depends_on_data(what: str) -> DTypeError:
-    return DTypeError(
-        "data-dependent",
-        f"{what} has a shape that depends on the data. Keep the whole shape with np.where(mask, x, 0), count with "
-        "mask.sum(), or compute the array first.",
-    )
+        return enter

@@ -13,10 +13,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from exprc.array import constants, mutation
 from exprc.array.differentiating import is_differentiating
-from exprc.array.expr import Expr, Partial
+from exprc.array.expr import BUILDER, Array, Expr, view_of
 from exprc.array.numpy_api import dispatch
 from exprc.array.numpy_api.creation import MAKERS
-from exprc.array.numpy_api.table import unsupported
+from exprc.array.numpy_api.refusals import unsupported
+from exprc.array.operands import SelectionBase
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ExprcError
 from exprc.interop import foreign
@@ -253,9 +254,11 @@ class _Attempt:
         if function is operator.setitem and not self._is_dense and type(args[0]) is Expr and not args[0].ndim:
             result = NotImplemented  # a scalar
         elif function in MAKERS:
-            result = MAKERS[function](*args, **kwargs)
-        elif type(function) is purity.DISPATCHED and not any(isinstance(x, Partial) for x in self._operands.exprs):
-            result = dispatch.call_function(function, args, kwargs)
+            result = MAKERS[function](BUILDER, *args, **kwargs)
+        elif type(function) is purity.DISPATCHED and not any(
+            isinstance(x, SelectionBase) for x in self._operands.exprs
+        ):
+            result = dispatch.call_function(BUILDER, function, args, kwargs)
         elif self._builds or _is_answered_by_expressions(function, args):
             return function(*args, **kwargs)
         else:
@@ -283,7 +286,9 @@ class _Attempt:
         }
         first_lazy = work.next_number()
         given = self._for_user(result, ())
-        made = [x for x in (result if type(result) in (tuple, list) else [result]) if isinstance(x, Expr | Partial)]
+        made = [
+            x for x in (result if type(result) in (tuple, list) else [result]) if isinstance(x, Expr | SelectionBase)
+        ]
         if not (made or self.journal or self.requirements):
             return given
         line, effects = tracer.line(), len(tracer.effects.pending)
@@ -341,14 +346,19 @@ class _Attempt:
         if kind is tuple or kind is list:
             items = [self._for_user(item, (*place, number)) for number, item in enumerate(result)]
             return tuple(items) if kind is tuple else tracer.own.add(items)
-        if not isinstance(result, Expr | Partial):
+        if not isinstance(result, Expr | SelectionBase):
             return result
         original = operands.originals.get(id(result))
         if original is not None:
             is_expression = original._is_dsl if type(original) is LazyArray else isinstance(original, Expr)
-            if not self._builds or is_expression or libraries.keeps(self._function) or isinstance(result, Partial):
+            if (
+                not self._builds
+                or is_expression
+                or libraries.keeps(self._function)
+                or isinstance(result, SelectionBase)
+            ):
                 return original
-            result = mutation.view(result, result._node, result._node)
+            result = view_of(result, result._node, result._node)
         is_view = self._is_view(result)
         if not is_view and isinstance(result, Expr):
             result = self._new_array(result, place)
@@ -358,8 +368,8 @@ class _Attempt:
         return lazy
 
     def _is_view(self, result: Any) -> bool:
-        if isinstance(result, Partial):
-            return self._function is operator.getitem and isinstance(self._given[0], Partial)
+        if isinstance(result, SelectionBase):
+            return self._function is operator.getitem and isinstance(self._given[0], SelectionBase)
         return id(mutation.base_of(result)) in self._bases
 
     def _new_array(self, result: Expr, place: tuple[int, ...]) -> Expr:
@@ -368,9 +378,9 @@ class _Attempt:
             self._tracer.work.made_by_numpy.add(result._node)
         if self._is_dense:
             is_own_base = mutation.base_of(result) is result
-            return result if is_own_base and function not in MAKERS else mutation.Array(result._node)
+            return result if is_own_base and function not in MAKERS else Array(result._node)
         if function in MAKERS and not self._operands.exprs:
-            return result if type(result) is mutation.Array else mutation.Array(result._node)
+            return result if type(result) is Array else Array(result._node)
         if result.ndim == 1 or (self._is_predictable() and not any(map(_is_turned, self._operands.exprs))):
             return Expr(result._node)
         self._samples = self._samples or [layouts.as_in_numpy(function, self._given, self._named)]
@@ -378,7 +388,7 @@ class _Attempt:
         for number in place:
             sample = sample[number] if type(sample) in (tuple, list) and number < len(sample) else MISSING
         if sample is MISSING and not result.ndim and not mutation.is_number(result):
-            return mutation.Array(result._node)
+            return Array(result._node)
         return layouts.like(result, sample)
 
     def _is_predictable(self) -> bool:
@@ -394,7 +404,7 @@ def _is_answered_by_expressions(function: Any, args: tuple[Any, ...]) -> bool:
     if type(function) in (Method, Property) or purity.is_operator(function):
         return True
     is_dispatched = purity.ufunc_of(function) is not None or type(function) is purity.DISPATCHED
-    return is_dispatched and any(isinstance(x, Expr | Partial) for x in args)
+    return is_dispatched and any(isinstance(x, Expr | SelectionBase) for x in args)
 
 
 def _adopt(tracer: Tracer, value: Any) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array import constants, mutation
-from exprc.array.expr import Expr
+from exprc.array.expr import Array, Expr
 from exprc.engines.tensor import leaf_node
 from exprc.errors import ExprcError
 from exprc.tracing.pending.eager import PendingOperation, with_placeholders
@@ -79,6 +79,6 @@ def held(tracer: Tracer, function: Any, operands: Operands, result: Any) -> Any:
 def _lazily(tracer: Tracer, value: Any) -> Any:
     if type(value) is not np.ndarray:
         return tracer.own.rebuilt(value, functools.partial(_lazily, tracer))
-    table = mutation.Array(leaf_node(value), value.strides)
+    table = Array(leaf_node(value), value.strides)
     tracer.work.made_by_numpy.add(table._node)
     return tracer.work.new_lazy(table, is_dsl=False, is_dense=tracer.gives_tensors)

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exprc.array import mutation
-from exprc.array.expr import Expr
+from exprc.array.expr import Array, Expr
 from exprc.engines.tensor import Tensor
 from exprc.errors import ExprcError
 from exprc.tracing.error_codes import UNSUPPORTED_CODES, with_code
@@ -64,7 +63,7 @@ def from_host(tracer: Tracer, result: Any) -> Any:
         node = lift(tracer, result)._node
     except ExprcError:  # a dtype that no tensor has
         return result
-    return tracer.work.new_lazy(mutation.Array(node), is_dsl=False, is_dense=True)
+    return tracer.work.new_lazy(Array(node), is_dsl=False, is_dense=True)
 
 
 def call_on_host(

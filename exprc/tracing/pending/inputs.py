@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from exprc.array.constants import Varying
-from exprc.array.expr import Expr
-from exprc.array.mutation import Array
+from exprc.array.expr import Array, Expr
 from exprc.engines import host_arrays
 from exprc.interop import foreign
 from exprc.ir.builders.elementwise import typed_input

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from exprc.array import mutation
-from exprc.array.expr import Expr
+from exprc.array.expr import Array, Expr
 from exprc.ir.builders import views
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node
@@ -50,7 +50,7 @@ def laid_out(result: Expr, order: tuple[int, ...] | None) -> Expr:
     strides, stride = [0] * result.ndim, result.itemsize
     for axis in reversed(order or ()):
         strides[axis], stride = stride, stride * result.shape[axis]
-    return mutation.Array(result._node, tuple(strides) if order else None)
+    return Array(result._node, tuple(strides) if order else None)
 
 
 def as_in_numpy(

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from exprc.array.expr import Expr, Partial
+from exprc.array.expr import Expr
+from exprc.array.operands import SelectionBase
 from exprc.errors import ExprcError
 from exprc.ir.graph.nodes import Node
 from exprc.tracing import costs
@@ -30,7 +31,7 @@ class Masked(NamedTuple):
 
 def masked_work(function: Any, arrays: Sequence[Any]) -> list[Masked]:
     """`arrays` are an operation's results and then its operands, as expressions or selections."""
-    selection: Any = next((x for x in arrays if isinstance(x, Partial)), None)
+    selection: Any = next((x for x in arrays if isinstance(x, SelectionBase)), None)
     if selection is not None:
         values = selection._values._node
         return [Masked(selection._mask._node, costs.pass_over(values) * costs.weight_of(values))]
@@ -70,7 +71,7 @@ def by_places(tracer: Tracer, function: Any, operands: Operands) -> tuple[Any, .
     for lazy in _selections(operands):
         selection = lazy._expr
         mask = tracer.work.new_lazy(selection._mask.copy(), is_dsl=True, is_dense=True)
-        lazy._expr = selection._values[(*[slice(None)] * selection._at, *places(mask))]
+        lazy._expr = selection._values[(*[slice(None)] * selection._selected_axis, *places(mask))]
     if not (key := _key(tracer, function, operands)):
         return operands.args
     array, _, *value = operands.args
@@ -79,7 +80,7 @@ def by_places(tracer: Tracer, function: Any, operands: Operands) -> tuple[Any, .
 
 def _selections(operands: Operands) -> list[LazyArray]:
     """Each `x[mask]` that has no view, and is none."""
-    lazies = {id(x): x for x in operands.arrays if type(x) is LazyArray and isinstance(x._expr, Partial)}
+    lazies = {id(x): x for x in operands.arrays if type(x) is LazyArray and isinstance(x._expr, SelectionBase)}
     return [lazy for lazy in lazies.values() if not lazy._expr._is_shared]
 
 

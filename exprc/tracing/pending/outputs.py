@@ -39,7 +39,7 @@ def assembled(expr: Any, parts: Sequence[Any]) -> Any:
     if isinstance(expr, Expr):
         return parts[0]
     values, mask = parts
-    key: Any = (*[slice(None)] * expr._at, np.asarray(mask))
+    key: Any = (*[slice(None)] * expr._selected_axis, np.asarray(mask))
     chosen = np.asarray(values)[key]
     return values.engine.from_matrix(chosen) if type(values) is Tensor else chosen
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from exprc import BoundsError, CpuEngine, ExprcError, ShapeError, jit
-from exprc.array.numpy_api.table import implementations
+from exprc.array.numpy_api.dispatch import all_formulas
 from tests.helpers import assert_agrees, assert_same, floats
 from tests.ir.graph.test_ops import is_subnormal, operands_for
 from tests.stacks import flushes_subnormals
@@ -199,7 +199,7 @@ def test_writes_agree_with_numpy(engine):
 
 def test_every_covered_function_has_a_case():
     tested = set(re.findall(r"(\w+)\(", "".join([*CASES.values(), STATEMENTS])))
-    assert {function.__name__ for function in implementations()} - tested == set()
+    assert {function.__name__ for function in all_formulas()} - tested == set()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", pytest.param("float64", marks=pytest.mark.float64)])

@@ -8,7 +8,7 @@ import pytest
 
 from exprc import jit
 from exprc.array.numpy_api import dispatch
-from exprc.array.numpy_api.table import implementations
+from exprc.array.numpy_api.dispatch import all_formulas
 from exprc.ir.graph.elementwise.op_table import OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -22,7 +22,7 @@ def method(name):
     return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)
 
 
-KNOWN = [*implementations(), *(getattr(np, name) for name in OPS if isinstance(getattr(np, name, None), np.ufunc))]
+KNOWN = [*all_formulas(), *(getattr(np, name) for name in OPS if isinstance(getattr(np, name, None), np.ufunc))]
 UFUNCS = [function for function in KNOWN if isinstance(function, np.ufunc)]
 FUNCTIONS = {
     **{function.__name__: function for function in KNOWN if function not in UFUNCS},

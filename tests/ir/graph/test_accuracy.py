@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from exprc import CpuEngine, dsl, jit
-from exprc.array.numpy_api.elements import op
+from exprc.array.expr import BUILDER
 from exprc.codegen_cpu.targets import host_targets
 from exprc.ir.graph.elementwise.op_table import OPS
 from tests.codegen_cpu.math.harness import binary_samples, reference, ulp_errors, unary_samples
@@ -41,7 +41,7 @@ def test_every_float32_is_within_three_ulp(name, record_property):
     """The float64 function, which is tested apart, finds each block's worst argument. The reference then judges it."""
 
     def suspicions(x, *results):
-        exact = op(name, x.astype(np.float64))
+        exact = BUILDER.op(name, x.astype(np.float64))
         unit = dsl.exp2(-dsl.floor(dsl.log2(abs(exact).astype(np.float32).clip(2.0**-126, 2.0**126))))
         return tuple([suspicion(result, exact, unit) for result in results])
 
@@ -52,7 +52,7 @@ def test_every_float32_is_within_three_ulp(name, record_property):
         )
         return np.where(np.isnan(error), np.inf, error).astype(np.float32)
 
-    functions = [jit(lambda x: op(name, x), engine=CpuEngine(1, target.name)) for target in host_targets()]
+    functions = [jit(lambda x: BUILDER.op(name, x), engine=CpuEngine(1, target.name)) for target in host_targets()]
     judge = jit(suspicions, engine=CpuEngine(1))
     bits, suspects = np.arange(BLOCK, dtype=np.uint32), []
     for start in range(0, 2**32, BLOCK):

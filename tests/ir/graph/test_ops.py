@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from exprc import dsl
-from exprc.array.expr import Expr, operand_of
+from exprc.array.expr import Expr
+from exprc.array.operands import operand_of
 from exprc.errors import DTypeError
 from exprc.ir.builders.elementwise import apply
 from exprc.ir.graph.dtypes import FLOAT64, NUMPYS_OWN
