@@ -1,26 +1,33 @@
-"""Computes and stores one line of results, in aligned vectors that may bypass the cache."""
+"""This module emits the loop that computes and stores one line of results, with which most variants end.
+
+The loop aligns its vectors to the memory that it writes, so that large results can be stored with streaming stores,
+which bypass the cache.
+"""
 
 from collections.abc import Callable, Sequence
 
 from exprc.codegen_cpu.llvm.values import I64, Value
+from exprc.codegen_cpu.loops import MAX_LANES, VectorAxis
 from exprc.codegen_cpu.schedule import Stride
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
-from exprc.codegen_cpu.writer import MAX_LANES, KernelWriter, VectorAxis
+from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.kernel.kernel import Store, operands_of
 
-# A shorter line does not earn back the masked step that aligns it.
+# A line of fewer vectors than this does not earn back the masked step that aligns it.
 ALIGNED_FROM_VECTORS = 8
 # Bodies in this range of cost are limited by the latency of their own chains, so several vectors run interleaved.
 INTERLEAVED_COSTS = range(12, 120)
-NARROW_INTERLEAVED_COSTS = range(12, 200)  # with vectors narrower than a cache line: a fifth of GELU's time on Zen 3
+# This range serves where vectors are narrower than a cache line. It is worth a fifth of GELU's time on Zen 3.
+NARROW_INTERLEAVED_COSTS = range(12, 200)
 
 
-def _interleaved(writer: KernelWriter, cost: int) -> int:
+def _interleaved_registers(writer: KernelWriter, cost: int) -> int:
+    """Return how many vector registers of results one iteration computes, for a body of this cost."""
     if writer.target.vector_bytes >= CACHE_LINE:
         return 2 if cost in INTERLEAVED_COSTS else 1
     if writer.max_unroll > 2 and cost in NARROW_INTERLEAVED_COSTS:
         return writer.max_unroll
-    # Even for a cheap body: streaming half a cache line a step slows unaligned rows by half on Zen 3.
+    # Even a cheap body gets two, because streaming half a cache line a step slows unaligned rows by half on Zen 3.
     return 2 if cost < INTERLEAVED_COSTS.stop else 1
 
 
@@ -32,17 +39,22 @@ def store_line(
     stop: Value,
     seed: Callable[[Scope], None] = lambda scope: None,
     seeded: Sequence[int] = (),
-    most_lanes: int = MAX_LANES,
+    max_lanes: int = MAX_LANES,
 ) -> None:
-    """`seed` gives each vector's scope the values `seeded`, which the body then need not compute."""
+    """Emit the loop that computes and makes `stores` for the points from `start` to `stop` along `axis`.
+
+    `seed` gives each vector's scope the values of the instructions `seeded`, which the body then need not compute. That
+    is how a form passes in its sums. The schedule must set the argument "streaming", and a variant for which it can be
+    true must end with `finish_streaming`.
+    """
     writer, kernel = line.writer, line.writer.kernel
     roots = operands_of(stores)
     line.hoist(roots, axis.varying)
     needed = kernel.reached(roots, lambda number: number in seeded or number in line.values)
     cost = sum(kernel.body[number].cost for number in needed if number in axis.varying and number not in seeded)
-    lanes = min(axis.lanes([store.value for store in stores], _interleaved(writer, cost)), most_lanes)
+    lanes = min(axis.lanes([store.value for store in stores], _interleaved_registers(writer, cost)), max_lanes)
 
-    head: Value | None = None
+    head: Value | None = None  # So many elements come before the first contiguous store is aligned.
     streaming: list[Value | None] = []
     for store in stores:
         if axis.strides[store.address] is not Stride.UNIT or store.displacement in axis.varying:
@@ -54,12 +66,15 @@ def store_line(
         first = pointer.to(I64) + start * size
         if head is None:
             aligns = stop - start >= ALIGNED_FROM_VECTORS * lanes
-            if size < 4 and not writer.target.masks(8 * size):  # a masked step then costs more than it saves
+            if size < 4 and not writer.target.has_masked_access(8 * size):
+                # The masked step then costs more than it saves, unless it lets the stores bypass the cache.
                 aligns &= writer.argument("streaming").differs(0)
-            head = aligns.select((-first & alignment - 1) / size, 0)
-        with writer.function.when(writer.argument("streaming").differs(0)):  # the masked tail does not stream
+            head = aligns.select((-first & (alignment - 1)) / size, 0)
+        with writer.function.when(
+            writer.argument("streaming").differs(0)
+        ):  # The masked tail does not bypass the cache.
             writer.function.prefetch(pointer.offset((stop - 1) * size), level=3)
-        aligned = (first + head * size & alignment - 1).equals(0)
+        aligned = ((first + head * size) & (alignment - 1)).equals(0)
         streaming.append(writer.argument("streaming").differs(0) & aligned if lanes * size >= 16 else None)
 
     def body(index: Value, mask: Value | None) -> None:
@@ -71,7 +86,7 @@ def store_line(
 
 
 def finish_streaming(writer: KernelWriter) -> None:
-    """On x86, streaming stores are not ordered before the store that announces a task's end."""
+    """Emit a fence, because on x86 streaming stores are not ordered before the store that announces a task's end."""
     if writer.target.is_x86:
         with writer.function.when(writer.argument("streaming").differs(0)):
             writer.function.call_void("llvm.x86.sse.sfence")

@@ -1,4 +1,9 @@
-"""What the schedules of all forms share: variants, launch arguments, and the choice of the vector axis."""
+"""This module holds what the schedules of all forms share: variants, launch arguments and cost estimates.
+
+A schedule decides how one launch runs. It picks the vector axis, which is the loop that the lanes of a vector follow,
+and cuts the work into tasks, which are what threads claim. A point is one iteration of all the loops, and a line is all
+the points along the vector axis at one place in the other loops.
+"""
 
 from __future__ import annotations
 
@@ -16,37 +21,48 @@ from exprc.support.sizes import ceil_div, round_up
 if TYPE_CHECKING:
     from exprc.codegen_cpu.writer import KernelWriter
 
+# A Name identifies one launch argument. For example, ("rows", "length") is the length of the loop called "rows".
 Name: TypeAlias = tuple[str | int, ...]
-NewBuffer: TypeAlias = Callable[[int], Buffer]  # from its size in bytes
+# A NewBuffer adds a temporary of so many bytes to the plan, and returns it.
+NewBuffer: TypeAlias = Callable[[int], Buffer]
 
 # A task is about this many additions of one element: a few microseconds, against 30 ns to claim it.
 TASK_WORK = 1 << 16
+# A launch that would have more tasks than this gets larger ones instead.
 MAX_TASKS = 1 << 12
-TAIL_COST = 30  # instructions for a part of a vector of narrow elements, where the target has no mask for them
+# A partial vector of 8- or 16-bit elements costs about this many instructions where the target cannot mask them.
+TAIL_COST = 30
 # Results from this size on bypass the cache, which saves reading each line before it is overwritten.
 STREAMING_BYTES = 8 << 20
 
 
 class Stride(enum.IntEnum):
-    """How an address moves along the vector axis."""
+    """A Stride says how an address moves from one lane of a vector to the next."""
 
-    UNIFORM = 0
-    UNIT = 1
-    ANY = 2
+    UNIFORM = 0  # It is the same in every lane, so one scalar access serves them all.
+    UNIT = 1  # The lanes are neighbours in memory, so one vector access serves them all.
+    ANY = 2  # The stride is a launch argument, and each lane is accessed on its own.
 
 
-Strides: TypeAlias = tuple[Stride, ...]  # for each address
+# Strides has one entry for each of a kernel's addresses.
+Strides: TypeAlias = tuple[Stride, ...]
 
 
 class Variant(Protocol):
-    """Everything besides the kernel and the target that generated code depends on. Hashable."""
+    """A Variant is everything besides the kernel and the target that generated code depends on.
+
+    It must be hashable, and its `repr` must show all of it, because the store names the compiled code after that.
+    """
 
     def write(self, writer: KernelWriter) -> None: ...
 
 
 @dataclass
 class Arguments:
-    """The integers of a launch, by the names that the generated code asks for."""
+    """These are the integers of a launch, under the names by which the generated code asks for them.
+
+    A schedule may set more names than its code reads. The code receives only those that it reads, followed by `tables`.
+    """
 
     named: dict[Name, int] = field(default_factory=dict)
     tables: list[int] = field(default_factory=list)
@@ -55,21 +71,27 @@ class Arguments:
         for name, number in numbers.items():
             self.named[name,] = number
 
-    def axis(self, name: str, loop: Loop) -> None:
+    def set_axis(self, name: str, loop: Loop) -> None:
+        """Set the length and the strides that an `Axis` of this name reads."""
         self.named[name, "length"] = loop.length
         for address, stride in enumerate(loop.strides):
             self.named[name, address] = stride
 
-    def scratch(self, elements: dict[str, int], size: int) -> int:
-        """Lays out arrays of so many elements in a task's scratch, and gives its bytes."""
+    def lay_out_scratch(self, elements: dict[str, int], element_bytes: int) -> int:
+        """Place named arrays of so many elements in scratch, each on a new cache line, and return the total bytes."""
         start = 0
         for name, count in elements.items():
-            self.named["scratch", name], start = start, start + round_up(count * size, 64)
+            self.named["scratch", name] = start
+            start += round_up(count * element_bytes, 64)
         return start
 
-    def lines(self, name: str, loops: Sequence[Loop], addresses: int) -> None:
-        """Any number of loops, outermost first. The innermost is an axis, and the others go in a table."""
-        self.axis(name, loops[-1] if loops else unit_loop(addresses))
+    def set_lines(self, name: str, loops: Sequence[Loop], addresses: int) -> None:
+        """Set what a `Lines` of this name reads, from any number of loops with the outermost first.
+
+        The innermost loop is set as an axis. The others go in a table, so that the code does not depend on how many
+        there are.
+        """
+        self.set_axis(name, loops[-1] if loops else unit_loop(addresses))
         self.named[name, "depth"], self.named[name, "table"] = len(loops[:-1]), len(self.tables)
         for loop in reversed(loops[:-1]):
             self.tables += (loop.length, *loop.strides)
@@ -77,37 +99,45 @@ class Arguments:
 
 @dataclass
 class Schedule:
+    """A Schedule says which variant runs a launch, with which arguments, in how many tasks and with how much memory."""
+
     variant: Variant
     arguments: Arguments
-    phases: list[int]  # the number of tasks in each. A phase starts when the one before it has ended
-    work: int  # in additions of one element
-    scratch_bytes: int = 0  # for each thread
-    shared_bytes: int = 0  # for all tasks, across the phases
+    phases: list[int]  # Each entry is one phase's number of tasks. A phase starts when the one before it has ended.
+    work: int  # This estimate, in additions of one element, decides how many threads are worth using.
+    scratch_bytes: int = 0  # Each thread needs this much memory of its own.
+    shared_bytes: int = 0  # All tasks share this much memory, which carries results from one phase to the next.
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def point_cost(kernel: Kernel) -> int:
+    """Estimate the cost of computing and storing one point, in additions."""
     return sum(kernel.body[number].cost for number in kernel.live) + len(kernel.stores)
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def memory_addresses(kernel: Kernel) -> frozenset[int]:
+    """Return the addresses at which the kernel loads or stores. Any others serve only as positions."""
     loads = [number for number in kernel.live if kernel.body[number].op == "load"]
     return frozenset(kernel.addresses_of(loads, kernel.stores))
 
 
 def scattered(kernel: Kernel, loop: Loop, addresses: Iterable[int]) -> int:
-    """How many of these would be read or written lane by lane, if vectors ran along `loop`."""
+    """Count the `addresses` that would be read or written lane by lane if vectors ran along `loop`."""
     return sum(loop.strides[address] not in (0, 1) for address in memory_addresses(kernel).intersection(addresses))
 
 
 def task_points(total: int, cost: int) -> int:
-    """How many of `total` points, each of `cost`, make one task."""
+    """Return how many of `total` points make one task, if each costs `cost` additions."""
     return max(ceil_div(TASK_WORK, max(cost, 1)), ceil_div(total, MAX_TASKS))
 
 
-def classify(kernel: Kernel, loop: Loop, addresses: Iterable[int], general: bool = False) -> Strides:
-    """Addresses not listed count as uniform, so that they make no variants."""
+def stride_kinds(kernel: Kernel, loop: Loop, addresses: Iterable[int], general: bool = False) -> Strides:
+    """Return how each of the kernel's addresses moves if vectors run along `loop`.
+
+    Addresses that are not listed count as uniform, so that their strides make no extra variants. With `general`, each
+    listed one may have any stride.
+    """
     strides = [Stride.UNIFORM] * len(loop.strides)
     in_memory = memory_addresses(kernel)
     for address in addresses:
@@ -119,20 +149,23 @@ def classify(kernel: Kernel, loop: Loop, addresses: Iterable[int], general: bool
 
 
 def single_point(moving: Iterable[bool]) -> Loop:
-    """A loop of length 1 that selects the same variant as contiguous operands do."""
+    """Return a loop of length 1 that selects the same variant as if the `moving` addresses were contiguous."""
     return Loop(1, tuple(map(int, moving)))
 
 
 def vector_cost(kernel: Kernel, loop: Loop, addresses: Iterable[int], target: Target, per_line: int) -> float:
-    """Roughly the instructions for each point, if vectors run along `loop` and a line costs `per_line` to start."""
+    """Estimate the instructions for each point, if vectors run along `loop` and a line costs `per_line` to start."""
     length, lanes = max(loop.length, 1), target.vector_bytes // 4
-    vector = point_cost(kernel) + 2 * lanes * scattered(kernel, loop, addresses)
-    tail = TAIL_COST * sum(dtype.size < 4 and not target.masks(8 * dtype.size) for dtype in kernel.buffers)
-    return (ceil_div(length, lanes) * vector + per_line + tail) / length
+    per_vector = point_cost(kernel) + 2 * lanes * scattered(kernel, loop, addresses)
+    tail = TAIL_COST * sum(dtype.size < 4 and not target.has_masked_access(8 * dtype.size) for dtype in kernel.buffers)
+    return (ceil_div(length, lanes) * per_vector + per_line + tail) / length
 
 
-def streams(kernel: Kernel, buffers: Sequence[object], total: int) -> bool:
-    """Whether stores should bypass the cache. Not if the kernel reads what it writes: those lines are cached."""
+def should_stream(kernel: Kernel, buffers: Sequence[object], total: int) -> bool:
+    """Return whether a launch that stores `total` points should bypass the cache.
+
+    It should not if it reads a buffer that it writes, because those cache lines have been fetched already.
+    """
     written = total * max(kernel.buffers[store.buffer].size for store in kernel.stores)
     if written < STREAMING_BYTES:
         return False

@@ -1,4 +1,4 @@
-"""Evaluates a kernel's body at one place in its loops, for one point or for a vector of them."""
+"""This module emits a kernel's body at one place in its loops, for one point or for a vector of points."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from exprc.codegen_cpu import vector_memory
 from exprc.codegen_cpu.llvm.values import I64, Operand, Value, any_lane
+from exprc.codegen_cpu.loops import Offsets, VectorAxis
 from exprc.codegen_cpu.schedule import Stride
 from exprc.codegen_cpu.spelling import convert, from_memory, memory_type, register_type, spell, to_memory
-from exprc.codegen_cpu.writer import FAULT_WORD, KernelWriter, Offsets, VectorAxis
+from exprc.codegen_cpu.writer import FAULT_WORD, KernelWriter
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.kernel.kernel import Instruction, Store, operands_of
 
@@ -21,23 +22,27 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Scope:
-    """Remembers the values emitted so far. Code inside a loop or branch needs a scope of its own.
+    """A Scope is a place in a kernel's loops, together with the values that have been emitted for that place.
 
-    A value that is the same in every lane stays a scalar.
+    Values are emitted on demand, and once. Code inside a loop or branch needs a scope of its own, because what it emits
+    is not available afterwards. A value that is the same in every lane stays a scalar.
+
+    A scope never computes an accumulated instruction, such as a sum. The form's writer puts those in `values`.
     """
 
     writer: KernelWriter
     offsets: Offsets
-    values: dict[int, Value]
-    axis: VectorAxis | None = None
-    index: Value | None = None  # of the first lane, along the axis
+    values: dict[int, Value]  # These instructions have been emitted, or supplied by the form's writer.
+    axis: VectorAxis | None = None  # A scope for a single point has none.
+    index: Value | None = None  # This is the first lane's place along the axis.
     lanes: int = 1
-    mask: Value | None = None
-    ahead: Callable[[int], Operand] | None = None  # for a swept address, how many elements ahead to prefetch
+    mask: Value | None = None  # It says which lanes are active. Without one, all are.
+    # Given a swept address, this returns how many elements ahead of each load to prefetch.
+    prefetch_distance: Callable[[int], Operand] | None = None
 
     @staticmethod
     def of_launch(writer: KernelWriter) -> Scope:
-        """The outermost scope, with the values that are the same for the whole launch."""
+        """Return the outermost scope, and emit the values that are the same for the whole launch."""
         kernel = writer.kernel
         scope = Scope(writer, {address: writer.argument("offset", address) for address in kernel.addresses}, {})
         changing = kernel.depending_on(lambda n: kernel.is_accumulated(n) or kernel.body[n].address is not None)
@@ -47,16 +52,19 @@ class Scope:
         return scope
 
     def at(self, offsets: Offsets) -> Scope:
+        """Return an inner scope at these offsets, which starts with this scope's values."""
         return dataclasses.replace(self, offsets=offsets, values=dict(self.values))
 
     def vector(self, axis: VectorAxis, index: Value, lanes: int, mask: Value | None) -> Scope:
-        return Scope(self.writer, self.offsets, dict(self.values), axis, index, lanes, mask, self.ahead)
+        """Return an inner scope for the `lanes` points from `index` on along `axis`."""
+        return Scope(self.writer, self.offsets, dict(self.values), axis, index, lanes, mask, self.prefetch_distance)
 
     def prefetching(self, elements: Callable[[int], Operand]) -> Scope:
-        return dataclasses.replace(self, ahead=elements)
+        """Return this scope, but with contiguous loads of swept addresses prefetching `elements(address)` ahead."""
+        return dataclasses.replace(self, prefetch_distance=elements)
 
     def hoist(self, roots: Iterable[int], changing: Container[int]) -> None:
-        """Evaluate here whatever `roots` need that is not `changing` in the loop to come."""
+        """Emit here whatever `roots` need that is not `changing` in the loop to come."""
         for number in self._missing(roots):
             if number not in changing:
                 self.get(number)
@@ -67,15 +75,19 @@ class Scope:
         return [number for number in needed if number not in self.values]
 
     def get(self, number: int) -> Value:
+        """Return the value of an instruction, and emit whatever it needs that this scope lacks."""
         for missing in self._missing([number]):
             self.values[missing] = self._evaluate(self.writer.kernel.body[missing])
         return self.values[number]
 
-    def wide(self, number: int) -> Value:
+    def get_vector(self, number: int) -> Value:
+        """Return the value of an instruction with all of this scope's lanes, even if it is the same in each."""
         return self.get(number).splat(self.lanes)
 
     def _evaluate(self, instruction: Instruction) -> Value:
-        writer, (op, dtype, numbers, detail) = self.writer, instruction
+        """Emit one instruction whose operands have been emitted. `Instruction` says what each op means."""
+        writer = self.writer
+        op, dtype, numbers, detail = instruction
         operands, type = [self.values[number] for number in numbers], register_type(dtype)
         match op:
             case "literal":
@@ -111,6 +123,7 @@ class Scope:
     # Memory
 
     def _first_lane(self, address: int) -> tuple[Value, Stride]:
+        """Return an address's value in the first lane, and how it moves along the other lanes."""
         offset = self.offsets[address]
         if self.axis is None or self.index is None or self.axis.strides[address] is Stride.UNIFORM:
             return offset, Stride.UNIFORM
@@ -126,33 +139,39 @@ class Scope:
             return vector_memory.lane_offsets(self._stride(address), self.lanes)
 
     def pointer(self, buffer: int, address: int, displacement: int) -> tuple[Value, Stride]:
-        """The first lane's pointer and how the others follow it, or else a pointer for each lane."""
+        """Return the first lane's pointer, and how the other lanes follow it.
+
+        If the displacement differs between lanes, as in a gather, the result has a pointer for each lane.
+        """
         offset, stride = self._first_lane(address)
         offset += self.get(displacement)
         if offset.type.lanes > 1 and stride is not Stride.UNIFORM:
             offset += self._lane_offsets(address)
         return self.writer.buffer(buffer).offset(offset, memory_type(self.writer.kernel.buffers[buffer])), stride
 
-    def _guard(self, number: int) -> Value | None:
+    def _predicate(self, number: int) -> Value | None:
+        """Return the value of an `all` instruction, or None if it has no conditions and so always holds."""
         return self.get(number) if self.writer.kernel.body[number].operands else None
 
-    def _load(self, buffer: int, address: int, displacement: int, guard: int) -> Value:
+    def _load(self, buffer: int, address: int, displacement: int, predicate: int) -> Value:
+        """Emit the cheapest load for the way that the address moves. An inactive lane never causes a bad access."""
         function, dtype = self.writer.function, self.writer.kernel.buffers[buffer]
-        (pointer, stride), condition = self.pointer(buffer, address, displacement), self._guard(guard)
+        pointer, stride = self.pointer(buffer, address, displacement)
+        condition = self._predicate(predicate)
         element, mask = memory_type(dtype), vector_memory.both(self.mask, condition)
         vector = element.vector(self.lanes)
         if pointer.type.lanes > 1:
             stored = function.load(vector, pointer, mask)
         elif stride is Stride.UNIFORM:
-            if condition is not None and mask is not None:
+            if condition is not None and mask is not None:  # If no lane needs it, read the frame, which is safe.
                 pointer = any_lane(mask).select(pointer, self.writer.frame)
             stored = function.load(element, pointer)
         elif stride is Stride.UNIT:
-            if condition is not None and mask is not None:  # a masked load from an unmapped page takes microcode
+            if condition is not None and mask is not None:  # A masked load from an unmapped page takes microcode.
                 pointer = any_lane(mask).select(pointer, self.writer.frame)
             stored = vector_memory.load_contiguous(vector, pointer, mask, often_full=self.mask is None)
-            if self.ahead and mask is None and self.writer.kernel.swept[address]:
-                later = pointer.offset(self.ahead(address), element)
+            if self.prefetch_distance and mask is None and self.writer.kernel.swept[address]:
+                later = pointer.offset(self.prefetch_distance(address), element)
                 for line in range(0, vector.bytes, CACHE_LINE):
                     function.prefetch(later.offset(line), level=2)
         elif mask is None:
@@ -162,7 +181,11 @@ class Scope:
         return from_memory(stored, dtype)
 
     def store(self, stores: Sequence[Store], streaming: Sequence[Value | None] = ()) -> None:
-        """`streaming` has, for each store, a condition under which whole vectors bypass the cache."""
+        """Emit these stores, after all the loads that they need.
+
+        `streaming` has, for each store, a condition under which whole vectors bypass the cache, or None if they never
+        do.
+        """
         for number in operands_of(stores):
             self.get(number)
         for number, store in enumerate(stores):
@@ -170,9 +193,10 @@ class Scope:
 
     def _store(self, store: Store, dtype: DType, streaming: Value | None) -> None:
         function, value = self.writer.function, to_memory(self.get(store.value), dtype)
-        (pointer, stride), condition = self.pointer(*store[:2], store.displacement), self._guard(store.guard)
+        pointer, stride = self.pointer(store.buffer, store.address, store.displacement)
+        condition = self._predicate(store.guard)
         mask = vector_memory.both(self.mask, condition)
-        if pointer.type.lanes == 1 and stride is Stride.UNIFORM:  # there is one point, or the axis has length 1
+        if pointer.type.lanes == 1 and stride is Stride.UNIFORM:  # There is one point, or the axis has length 1.
             value = value if value.type.lanes == 1 else value.lane(0)
             if condition is None or mask is None:
                 function.store(value, pointer)

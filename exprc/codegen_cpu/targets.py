@@ -1,4 +1,4 @@
-"""The instruction sets that we generate code for, and which of them this host runs."""
+"""This module lists the instruction sets that code is generated for, and finds which of them this host runs."""
 
 import functools
 import platform
@@ -10,13 +10,15 @@ from exprc.errors import DeviceError
 
 @dataclass(frozen=True)
 class Target:
+    """A Target is an instruction set, with the facts about it that schedules and generated code depend on."""
+
     name: str
     architecture: str
-    vector_bytes: int
-    registers: int
+    vector_bytes: int  # One vector register holds this many bytes.
+    registers: int  # There are this many vector registers.
     has_fma: bool
     has_float16_conversion: bool
-    host_features: tuple[str, ...]  # what the host must have, in LLVM's spelling
+    host_features: tuple[str, ...]  # A CPU must have all of these, as LLVM spells them, to run the code.
 
     @property
     def is_x86(self) -> bool:
@@ -26,8 +28,8 @@ class Target:
     def has_avx512(self) -> bool:
         return "avx512f" in self.host_features
 
-    def masks(self, bits: int) -> bool:
-        """Whether it has masked loads and stores of elements so wide."""
+    def has_masked_access(self, bits: int) -> bool:
+        """Return whether it has masked loads and stores for elements of this many bits."""
         return self.has_avx512 or (self.vector_bytes == 32 and bits >= 32)
 
 
@@ -52,13 +54,13 @@ def _host_architecture() -> str:
 
 
 def is_native(target: Target) -> bool:
-    """Whether it is of this machine's architecture, even if this CPU lacks its instructions."""
+    """Return whether the target is of this machine's architecture, even if this CPU lacks its instructions."""
     return target.architecture == _host_architecture()
 
 
 @functools.cache
 def host_targets() -> tuple[Target, ...]:
-    """The targets that this machine runs, the best one last."""
+    """Return the targets that this machine runs, with the best one last."""
     candidates = list(filter(is_native, TARGETS.values()))
     if _host_architecture() != "x86_64":
         return tuple(candidates)
@@ -69,7 +71,10 @@ def host_targets() -> tuple[Target, ...]:
 
 
 def choose_target(name: str | None) -> Target:
-    """The target called `name`, or the best one here. Code for any other would kill the process."""
+    """Return the target called `name`, or with no name the best one here.
+
+    A target that this CPU cannot run is refused, because its code would kill the process.
+    """
     if sys.platform == "win32":
         raise DeviceError("unsupported-platform", "the CPU engine needs POSIX threads. On Windows, use WSL.")
     if name is not None and name not in TARGETS:

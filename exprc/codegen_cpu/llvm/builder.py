@@ -1,6 +1,6 @@
-"""Writes LLVM IR as text: modules, functions, memory access and structured control flow.
+"""This module writes LLVM IR as text: modules, functions, memory accesses and structured control flow.
 
-No IR pass runs afterwards, so the builder produces SSA itself: a `Variable` becomes phi nodes.
+No IR pass runs afterwards, so the builder produces SSA form itself: a `Variable` becomes phi nodes.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from exprc.errors import InternalError
 
 
 class Variable:
-    """A value that changes. A loop or branch that assigns it must list it as carried."""
+    """A Variable is a value that generated code can assign again. A loop or branch that assigns it must carry it."""
 
     def __init__(self, initial: Value) -> None:
         self._value = initial
@@ -32,26 +32,32 @@ class Variable:
 
 
 class Module:
+    """A Module collects functions and global declarations. Its `str` is the LLVM IR."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.functions: dict[str, Function] = {}
         self._globals: dict[str, str] = {}
 
     def function(self, name: str, result: Type | None, *parameters: Type, helper: bool = False) -> Function:
-        """A `helper` is private to the module, and stays out of line."""
+        """Add an empty function and return it. A `helper` is private to the module, and stays out of line."""
         self._globals.pop(name, None)
         self.functions[name] = Function(self, name, result, parameters, helper)
         return self.functions[name]
 
     def declare(self, name: str, definition: str) -> None:
+        """Add a line of IR at the top level, once for each name, unless the module defines a function of that name."""
         if name not in self.functions:
             self._globals[name] = definition
 
     def __str__(self) -> str:
+        # The metadata node !0 marks the stores of `Function.store_streaming`.
         return "\n".join([*map(str, self.functions.values()), *self._globals.values(), "!0 = !{i32 1}", ""])
 
 
 class Function:
+    """A Function is an LLVM function that is being written. Its methods append instructions to the current block."""
+
     def __init__(
         self, module: Module, name: str, result: Type | None, parameters: Sequence[Type], helper: bool
     ) -> None:
@@ -64,13 +70,14 @@ class Function:
         attributes = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
         # LLVM aligns spilled vectors only within the frame. One that straddles a page made GELU 1.8× as slow on Zen 3.
         attributes += f" alignstack({self.target.vector_bytes})"
-        self._header = f"define {'internal ' * helper}{signature} {attributes}"
+        linkage = "internal " if helper else ""
+        self._header = f"define {linkage}{signature} {attributes}"
         self._result = result
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._block = "entry"
         self._names = 0
-        self._carried: list[Sequence[Variable]] = []
+        self._carried: list[Sequence[Variable]] = []  # There is an entry for each open loop or branch.
 
     def __str__(self) -> str:
         end = "  unreachable" if self._result else "  ret void"
@@ -79,28 +86,30 @@ class Function:
     # Values
 
     def emit(self, type: Type, instruction: str) -> Value:
+        """Append an instruction that has a result, and return that result."""
         name = self._fresh("%v")
         self._lines.append(f"  {name} = {instruction}")
         return Value(self, type, name)
 
-    def do(self, instruction: str) -> None:
+    def emit_void(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
 
     def constant(self, type: Type, number: float) -> Value:
         return Value(self, type, type.literal(number))
 
     def sequence(self, element: Type, numbers: Sequence[float]) -> Value:
-        """A constant vector."""
+        """Return a constant vector with these numbers in its lanes."""
         lanes = ", ".join(f"{element.text} {element.literal(number)}" for number in numbers)
         return Value(self, element.vector(len(numbers)), f"<{lanes}>")
 
     def table(self, name: str, element: Type, numbers: Sequence[float]) -> Value:
-        """A pointer to a constant array, which the module holds once under `name`."""
+        """Return a pointer to a constant array, which the module holds once under `name`."""
         items = ", ".join(f"{element.text} {element.literal(number)}" for number in numbers)
         self.module.declare(name, f"@{name} = private constant [{len(numbers)} x {element.text}] [{items}], align 64")
         return self.symbol(name)
 
     def symbol(self, name: str) -> Value:
+        """Return a pointer to the function or global of this name."""
         return Value(self, POINTER, f"@{name}")
 
     def call(self, result: Type, callee: str | Value, *arguments: Value) -> Value:
@@ -108,7 +117,7 @@ class Function:
         return self.emit(result, self._call(result.text, callee, arguments))
 
     def call_void(self, callee: str | Value, *arguments: Value) -> None:
-        self.do(self._call("void", callee, arguments))
+        self.emit_void(self._call("void", callee, arguments))
 
     def _call(self, result: str, callee: str | Value, arguments: Sequence[Value]) -> str:
         if isinstance(callee, str):
@@ -126,8 +135,8 @@ class Function:
 
     # Memory
 
-    def stack(self, size: int) -> Value:
-        """A pointer to `size` bytes of this call's stack."""
+    def alloca(self, size: int) -> Value:
+        """Return a pointer to `size` bytes of this call's stack, aligned to a cache line."""
         name = self._fresh("%v")
         self._entry.append(f"  {name} = alloca [{size} x i8], align 64")
         return Value(self, POINTER, name)
@@ -141,20 +150,24 @@ class Function:
         return self.call(type, callee, pointer, *self._masking(type, mask), self.constant(type, 0))
 
     def store(self, value: Value, pointer: Value, mask: Value | None = None) -> None:
+        """Store at any alignment, to one address or a vector of them. Masked-off lanes are not written."""
         if mask is None and pointer.type.lanes == 1:
-            self.do(f"store {value}, {pointer}, align 1")
+            self.emit_void(f"store {value}, {pointer}, align 1")
             return
         name = "store" if pointer.type.lanes == 1 else "scatter"
         callee = f"llvm.masked.{name}.{value.type.suffix}.{pointer.type.suffix}"
         self.call_void(callee, value, pointer, *self._masking(value.type, mask))
 
     def _masking(self, type: Type, mask: Value | None) -> tuple[Value, Value]:
+        """Return the alignment and the mask that LLVM's masked intrinsics take."""
         everything = self.constant(Type("b", 1, type.lanes), 1)
         return self.constant(I32, 1), everything if mask is None else mask.splat(type.lanes)
 
     def store_streaming(self, value: Value, pointer: Value) -> None:
         """Store past the caches. The pointer must be aligned to the vector, or to a register if that is less."""
-        self.do(f"store {value}, {pointer}, align {min(value.type.bytes, self.target.vector_bytes)}, !nontemporal !0")
+        self.emit_void(
+            f"store {value}, {pointer}, align {min(value.type.bytes, self.target.vector_bytes)}, !nontemporal !0"
+        )
 
     def prefetch(self, pointer: Value, *, level: int = 1) -> None:
         """Ask for a cache line in cache `level`. Any address is safe."""
@@ -163,17 +176,21 @@ class Function:
 
     # Control flow
 
-    def give(self, value: Operand | None = None) -> None:
+    def ret(self, value: Operand | None = None) -> None:
         """Return from the function."""
         if self._result is None or value is None:
-            self.do("ret void")
+            self.emit_void("ret void")
         else:
-            self.do(f"ret {value if isinstance(value, Value) else self.constant(self._result, value)}")
+            self.emit_void(f"ret {value if isinstance(value, Value) else self.constant(self._result, value)}")
         self._start(self._fresh("dead"))
 
     @contextmanager
     def repeat(self, *carried: Variable) -> Iterator[Callable[[Value], None]]:
-        """Loop for as long as the condition holds that the body passes, once, to the function it is given."""
+        """Emit a loop around the code of the `with` block, which may assign the `carried` variables.
+
+        The block receives a function, and must call it once with a condition. The loop ends at that place when the
+        condition is false.
+        """
         head, done = self._fresh("loop"), self._fresh("done")
         entry, initial = self._block, [variable._value for variable in carried]
         self._jump(head)
@@ -186,7 +203,7 @@ class Function:
         def proceed_if(condition: Value) -> None:
             at_exit.extend(variable._value for variable in carried)
             body = self._fresh("body")
-            self.do(f"br {condition}, label %{body}, label %{done}")
+            self.emit_void(f"br {condition}, label %{body}, label %{done}")
             self._start(body)
 
         self._carried.append(carried)
@@ -200,10 +217,10 @@ class Function:
             variable._value = value
 
     @contextmanager
-    def count(
+    def for_range(
         self, start: Operand, stop: Operand, step: Operand = 1, *, carry: Sequence[Variable] = ()
     ) -> Iterator[Value]:
-        """`for index in range(start, stop, step)`, in 64 bits, with a positive step."""
+        """Emit `for index in range(start, stop, step)` with a 64-bit index and a positive step, and yield the index."""
         first = start if isinstance(start, Value) else self.constant(I64, start)
         with self.when(first < stop, *carry):
             index = Variable(first)
@@ -214,11 +231,15 @@ class Function:
 
     @contextmanager
     def when(self, condition: Value, *carried: Variable, rare: bool = False) -> Iterator[Callable[[], None]]:
-        """`if condition:`. Calling the function that this gives starts the `else` part."""
+        """Emit `if condition:` around the code of the `with` block, which may assign the `carried` variables.
+
+        The block receives a function, and calling that starts the `else` part. `rare` tells LLVM that the condition
+        seldom holds.
+        """
         then, other, join = self._fresh("then"), self._fresh("else"), self._fresh("join")
         if rare:
             self.module.declare("!1", '!1 = !{!"branch_weights", i32 1, i32 2000}')
-        self.do(f"br {condition}, label %{then}, label %{other}" + (", !prof !1" if rare else ""))
+        self.emit_void(f"br {condition}, label %{then}, label %{other}" + (", !prof !1" if rare else ""))
         self._start(then)
         before = [variable._value for variable in carried]
         first_arm: list[tuple[list[Value], str]] = []
@@ -235,7 +256,8 @@ class Function:
         self._carried.pop()
         if not first_arm:
             otherwise()
-        ((first_values, first_block),), second_block = first_arm, self._block
+        ((first_values, first_block),) = first_arm
+        second_block = self._block
         self._jump(join)
         self._start(join)
         for variable, first in zip(carried, first_values, strict=True):
@@ -243,7 +265,7 @@ class Function:
             variable._value = self.emit(first.type, f"phi {incoming}")
 
     def _jump(self, block: str) -> None:
-        self.do(f"br label %{block}")
+        self.emit_void(f"br label %{block}")
 
     def _start(self, block: str) -> None:
         self._lines.append(f"{block}:")
@@ -255,4 +277,5 @@ class Function:
 
 
 def _incoming(*edges: tuple[Value, str]) -> str:
+    """Return the operands of a phi node, from each value and the block that it comes from."""
     return f"{edges[0][0].type.text} " + ", ".join(f"[{value.name}, %{block}]" for value, block in edges)

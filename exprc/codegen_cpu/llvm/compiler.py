@@ -1,4 +1,7 @@
-"""Turns LLVM IR text into object code, and loads object code into this process."""
+"""This module turns LLVM IR text into object code, and loads object code into this process.
+
+It imports llvmlite on first use, so that importing exprc does not load LLVM.
+"""
 
 import ctypes
 import functools
@@ -10,13 +13,13 @@ from exprc.codegen_cpu.targets import Target, is_native
 from exprc.errors import InternalError
 from exprc.support import forks
 
-compiler_lock = forks.new_lock()  # LLVM's context and target machines are not thread-safe
+compiler_lock = forks.new_lock()  # LLVM's context and target machines are not thread-safe.
 
 _library_numbers = itertools.count()
 
 
 class Library:
-    """Loaded code. Its addresses are valid for as long as this object lives."""
+    """A Library is object code that has been loaded. Its addresses are valid for as long as this object lives."""
 
     def __init__(self, code: bytes, symbols: Sequence[str]) -> None:
         with compiler_lock:
@@ -36,11 +39,6 @@ def compile_object(source: str, target: Target) -> bytes:
     """Compile without IR passes: our IR is already vectorised and hoisted, and passes only cost time."""
     with compiler_lock:
         return bytes(_machine(target).emit_object(_parse(source, target)))
-
-
-def compile_assembly(source: str, target: Target) -> str:
-    with compiler_lock:
-        return str(_machine(target).emit_assembly(_parse(source, target)))
 
 
 def keep_forever(thing: object) -> None:

@@ -1,7 +1,7 @@
-"""Typed LLVM values with Python's operators. Each operation appends one instruction to its function.
+"""This module defines typed LLVM values, on which Python's operators append instructions to a function.
 
-A Python number takes the other operand's type, and a scalar that meets a vector is splat.
-No instruction carries a fast-math or no-wrap flag.
+A Python number takes the other operand's type, and a scalar that meets a vector is splat. No instruction carries a
+fast-math or no-wrap flag.
 """
 
 from __future__ import annotations
@@ -21,9 +21,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Type:
-    kind: str  # "i" signed, "u" unsigned, "f" float, "b" condition, "p" pointer
-    bits: int
-    lanes: int = 1  # 1 is a scalar
+    """A Type is a scalar or vector type. Unlike LLVM's own, it knows whether an integer is signed."""
+
+    kind: str  # It is "i" for signed, "u" for unsigned, "f" for a float, "b" for a condition or "p" for a pointer.
+    bits: int  # This is the width of one element.
+    lanes: int = 1  # A type with one lane is a scalar.
 
     @cached_property
     def text(self) -> str:
@@ -38,7 +40,7 @@ class Type:
 
     @cached_property
     def suffix(self) -> str:
-        """How the name of an overloaded intrinsic spells this type."""
+        """This is how the name of an overloaded intrinsic spells the type."""
         element = {"f": f"f{self.bits}", "p": "p0"}.get(self.kind, f"i{self.bits}")
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
@@ -53,11 +55,12 @@ class Type:
         return _type(kind, self.bits, self.lanes)
 
     def literal(self, number: float) -> str:
+        """Return the IR text of a constant with this number in every lane. An integer wraps to the type's width."""
         if self.lanes > 1:
             scalar = self.vector(1)
             return f"splat ({scalar.text} {scalar.literal(number)})"
         match self.kind:
-            case "f":  # LLVM spells every float as the bits of the equal double
+            case "f":  # LLVM spells every float as the bits of the equal double.
                 rounded = struct.unpack("f", struct.pack("f", number))[0] if self.bits == 32 else number
                 return "0x" + struct.pack(">d", rounded).hex()
             case "b":
@@ -75,10 +78,16 @@ I32, I64 = Type("i", 32), Type("i", 64)
 U8, U16, U32, U64 = (Type("u", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
 
+# An Operand is a generated value, or a Python number that becomes a constant of the type that it meets.
 Operand: TypeAlias = "Value | float"
 
 
 class Value:
+    """A Value is a constant, a parameter or an instruction's result. Its `str` is how an instruction names it.
+
+    Python's `==` and `!=` keep their usual meaning, so generated comparisons are written `equals` and `differs`.
+    """
+
     __slots__ = ("function", "name", "type")
 
     def __init__(self, function: Function, type: Type, name: str) -> None:
@@ -93,10 +102,11 @@ class Value:
         raise InternalError("value-as-bool", "a generated value has no truth while it is being generated.")
 
     def like(self, number: float) -> Value:
-        """A constant of this value's type."""
+        """Return a constant of this value's type."""
         return self.function.constant(self.type, number)
 
     def splat(self, lanes: int) -> Value:
+        """Return a vector with this scalar in every lane. A value that has so many lanes is returned as it is."""
         if self.type.lanes == lanes:
             return self
         wide = self.type.vector(lanes)
@@ -109,13 +119,13 @@ class Value:
         return self.function.emit(self.type.vector(1), f"extractelement {self}, i32 {index}")
 
     def shuffle(self, indices: Sequence[int], other: Value | None = None) -> Value:
-        """The chosen lanes of this vector followed by `other`."""
+        """Return the chosen lanes, numbered through this vector and then through `other`."""
         second = other if other is not None else f"{self.type.text} poison"
         mask = self.function.sequence(I32, indices)
         return self.function.emit(self.type.vector(len(indices)), f"shufflevector {self}, {second}, {mask}")
 
     def bitcast(self, type: Type) -> Value:
-        """The same bits. A scalar `type` as wide as our elements means a vector of it."""
+        """Return the same bits as another type. A `type` whose elements are as wide as ours takes our lane count."""
         if type.bits == self.type.bits:
             type = type.vector(self.type.lanes)
         if type.text == self.type.text:
@@ -141,12 +151,13 @@ class Value:
         return self.function.emit(result, f"{opcode} {self} to {result.text}")
 
     def offset(self, count: Operand, element: Type = U8) -> Value:
-        """This pointer moved by `count` elements, bytes by default. A vector count gives a vector of pointers."""
+        """Return this pointer moved by `count` elements, bytes by default. A vector count gives a pointer a lane."""
         index = count if isinstance(count, Value) else self.function.constant(I64, count)
         result = POINTER.vector(max(self.type.lanes, index.type.lanes))
         return self.function.emit(result, f"getelementptr {element.text}, {self}, {index}")
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
+        """Return `if_true` in the lanes where this condition holds, and `if_false` in the others."""
         first, second = unify(if_true, if_false)
         lanes = max(self.type.lanes, first.type.lanes)
         first, second = first.splat(lanes), second.splat(lanes)
@@ -156,7 +167,7 @@ class Value:
         return _compare("oeq", "eq", "eq", self, other)
 
     def differs(self, other: Operand) -> Value:
-        """`!=`: the one comparison that is true for NaN."""
+        """Emit `!=`, which is the one comparison that is true for NaN."""
         return _compare("une", "ne", "ne", self, other)
 
     def is_nan(self) -> Value:
@@ -187,14 +198,14 @@ class Value:
         return _binary("fmul", "mul", "mul", self, other)
 
     def __truediv__(self, other: Operand) -> Value:
-        """C's `/`: integers round toward zero, and must not divide by zero."""
+        """Divide as C does: integers round toward zero, and must not be divided by zero."""
         return _binary("fdiv", "sdiv", "udiv", self, other)
 
     def __rtruediv__(self, other: float) -> Value:
         return self.like(other) / self
 
     def __mod__(self, other: Operand) -> Value:
-        """C's `%`, for integers."""
+        """Take the remainder of integers as C does, with the sign of the dividend."""
         return _binary("", "srem", "urem", self, other)
 
     def __and__(self, other: Operand) -> Value:
@@ -223,43 +234,44 @@ class Value:
 
 
 def unify(*operands: Operand) -> list[Value]:
-    """The operands as values of one type."""
+    """Return the operands with one lane count. Python numbers take the type of the value with the most lanes."""
     widest = max((x for x in operands if isinstance(x, Value)), key=lambda value: value.type.lanes)
     return [x.splat(widest.type.lanes) if isinstance(x, Value) else widest.like(x) for x in operands]
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:
-    """Call an LLVM intrinsic whose operands and result all have one type: `sqrt`, `fabs`, `floor`, `smin`, …"""
+    """Call an LLVM intrinsic whose operands and result all have one type, such as `sqrt`, `fabs` or `floor`."""
     values = unify(*operands)
     result = values[0].type
     return values[0].function.call(result, f"llvm.{name}.{result.suffix}", *values)
 
 
 def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
-    """`a*b + c`, rounded once where the target has FMA and twice elsewhere."""
+    """Return `a*b + c`, which for floats is rounded once where the target has FMA and twice elsewhere."""
     x, y, z = unify(a, b, c)
     return intrinsic("fma", x, y, z) if x.type.kind == "f" and x.function.target.has_fma else x * y + z
 
 
 def smaller(a: Operand, b: Operand) -> Value:
-    """`a if a < b else b`, so `b` when either is NaN. One instruction on x86."""
+    """Return `a if a < b else b`, which is `b` when either is NaN. This is one instruction on x86."""
     x, y = unify(a, b)
     return (x < y).select(x, y)
 
 
 def larger(a: Operand, b: Operand) -> Value:
-    """`a if a > b else b`, so `b` when either is NaN. One instruction on x86."""
+    """Return `a if a > b else b`, which is `b` when either is NaN. This is one instruction on x86."""
     x, y = unify(a, b)
     return (x > y).select(x, y)
 
 
 def any_lane(condition: Value) -> Value:
+    """Return a scalar that says whether the condition holds in any lane."""
     lanes = condition.type.lanes
     return condition if lanes == 1 else condition.bitcast(Type("u", lanes)).differs(0)
 
 
 def transposed(square: list[Value]) -> list[Value]:
-    """By swapping off-diagonal blocks of half the size each round."""
+    """Transpose a square of vectors. Each round swaps off-diagonal blocks of half the size of the last round's."""
     size = len(square)
     step = size // 2
     while step:

@@ -1,38 +1,8 @@
-"""Vector math, emitted inline as LLVM IR.
+"""This package emits vector math functions, such as exp and sin, as inline LLVM IR.
 
-Each function takes float32 or float64 vectors of any power-of-two length, is within 3 ULP over the whole
-range on every target, and treats NaN, infinities and signed zeros as C99 does. A lane's result depends on
-the target, but never on the other lanes or on how many there are. The code may branch and loop.
+Each function takes float32 or float64 vectors of any power-of-two length, is within 3 ULP over the whole range on
+every target, and treats NaN, infinities and signed zeros as C99 does. A lane's result depends on the target, but
+never on the other lanes or on how many there are. The emitted code may branch and loop.
+
+`functions.py` lists the functions by name, and `narrow.py` converts to and from the floats of 8 and 16 bits.
 """
-
-from collections.abc import Callable
-
-from exprc.codegen_cpu.llvm.values import Value
-from exprc.codegen_cpu.math.error_function import erf
-from exprc.codegen_cpu.math.exponential import exp, exp2, expm1
-from exprc.codegen_cpu.math.logarithm import log, log1p, log2, log10
-from exprc.codegen_cpu.math.narrow import from_narrow, to_narrow
-from exprc.codegen_cpu.math.power import power
-from exprc.codegen_cpu.math.remainder import fmod
-from exprc.codegen_cpu.math.saturating import sigmoid, tanh
-from exprc.codegen_cpu.math.trigonometric import cos, sin, tan
-
-__all__ = ["FUNCTIONS", "from_narrow", "to_narrow"]
-
-FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "exp": exp,
-    "exp2": exp2,
-    "expm1": expm1,
-    "log": log,
-    "log2": log2,
-    "log10": log10,
-    "log1p": log1p,
-    "sin": sin,
-    "cos": cos,
-    "tan": tan,
-    "tanh": tanh,
-    "erf": erf,
-    "sigmoid": sigmoid,
-    "pow": power,
-    "fmod": fmod,
-}

@@ -44,7 +44,7 @@ def reduce_angle(x: Value) -> Angle:
     parts = [Variable(part) for part in (encoded, high, multiply_add(turns, -last, low))]
 
     with function.when(any_lane(absolute(x) >= limit), *parts, rare=True):
-        rows = function.stack(4 * x.type.bytes)
+        rows = function.alloca(4 * x.type.bytes)
         for row, value in enumerate([x, *(part.value for part in parts)]):
             function.store(value, rows.offset(row * x.type.bytes))
         callee = _large_angle_function(function.module, x.type.vector(1), limit)
@@ -61,7 +61,7 @@ def _large_angle_function(module: Module, element: Type, limit: float) -> str:
         return name
     function = module.function(name, None, POINTER, I64, helper=True)
     rows, lanes = function.parameters
-    with function.count(0, lanes) as lane:
+    with function.for_range(0, lanes) as lane:
         x = function.load(element, rows.offset(lane, element))
         with function.when((absolute(x) >= limit) & (absolute(x) < math.inf)):
             angle = _payne_hanek(x.to(F64))

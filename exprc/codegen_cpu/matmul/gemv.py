@@ -1,7 +1,8 @@
-"""The contract form where one operand has few lines, as in decoding. The other streams past once, and is not packed.
+"""This module writes the matmul form where one operand has only a few rows, as when a model decodes a token.
 
-Where its memory runs along the depth, a tile of dot products is held in registers. Where it runs along the columns, a
-few of its rows at a time are added to sums in scratch.
+That small operand is packed into scratch. The large one streams past once and is not packed, because memory sets the
+time. If its memory runs along the depth, a tile of dot products is held in registers. If it runs along the columns, a
+few of its rows at a time are scaled and added to sums in scratch. Either way, the epilogue reads the sums from there.
 """
 
 import functools
@@ -11,110 +12,131 @@ from dataclasses import dataclass
 from exprc.codegen_cpu.line_stores import store_line
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import I64, Operand, Value, multiply_add, smaller
+from exprc.codegen_cpu.loops import Axis, Lines, VectorAxis
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type
-from exprc.codegen_cpu.writer import Axis, KernelWriter, Lines, VectorAxis
+from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.kernel.matmul import Part, parts_of
 
-LEAD_ELEMENTS = 1024  # that prefetching stays ahead by, besides a tile
-ONE_ROW_BYTES = 128  # of a step. Fewer instructions for each cache line keep more lines on their way from memory
+# Where dot products prefetch in memory's order, they stay ahead by a tile and this many elements more.
+LEAD_ELEMENTS = 1024
+# With one row, an iteration covers this many bytes of columns. Fewer instructions for each cache line keep more lines
+# on their way from memory.
+ONE_ROW_BYTES = 128
 
 
 @dataclass(frozen=True)
 class GemvVariant:
-    swapped: bool  # the right operand is the thin one
-    tile_rows: int  # of a tile of dot products, or 0 where the large operand runs along the columns
-    one_row: bool  # it runs along the columns, and the thin operand has a single row
-    thin: Strides  # along the depth
-    large: Strides
-    epilogue: Strides  # along the columns
+    """This variant multiplies a few rows by a large matrix. A task takes a range of the columns."""
+
+    swapped: bool  # The right operand is the small one, so the transposed product is computed.
+    tile_rows: int  # A tile of dot products has this many rows. It is 0 if the large operand runs along the columns.
+    one_row: bool  # The large operand runs along the columns, and the small one has a single row.
+    small: Strides  # These run along the depth.
+    large: Strides  # These run along the depth for dot products, and otherwise along the columns.
+    epilogue: Strides  # These run along the columns.
 
     def write(self, writer: KernelWriter) -> None:
-        _Thin(writer, self).write()
+        _GemvWriter(writer, self).write()
 
 
-class _Thin:
+class _GemvWriter:
     def __init__(self, writer: KernelWriter, variant: GemvVariant) -> None:
         self.writer, self.function, self.variant = writer, writer.function, variant
         self.product, parts = writer.kernel.product, parts_of(writer.kernel)
-        operands = list(map(Part, writer.kernel.body[self.product].operands, parts))
-        (self.thin, self.large), self.epilogue = operands[:: -1 if variant.swapped else 1], parts.epilogue
+        left, right = map(Part, writer.kernel.body[self.product].operands, (parts.left, parts.right))
+        self.small, self.large = (right, left) if variant.swapped else (left, right)
+        self.epilogue = parts.epilogue
         self.type = register_type(writer.kernel.body[self.product].dtype)
         self.lanes = writer.target.vector_bytes // self.type.bytes
-        self.step = ONE_ROW_BYTES // self.type.bytes if variant.one_row else self.lanes  # along the columns
+        self.column_lanes = ONE_ROW_BYTES // self.type.bytes if variant.one_row else self.lanes
         self.vector, self.zero = self.type.vector(self.lanes), self.function.constant(I64, 0)
-        # Rows of the large operand that are added at once. Eight take a fifth longer than four on Zen 3.
+        # So many rows of the large operand are added at once. Eight take a fifth longer than four on Zen 3.
         self.streams = 8 if writer.target.has_avx512 else 4
         self.rows, self.columns, self.depth = (Axis(writer, name) for name in ("rows", "columns", "depth"))
-        launch, (across, batch) = Scope.of_launch(writer), writer.split_task("tiles_across")
+        launch = Scope.of_launch(writer)
+        across, batch = writer.task_coordinates("tiles_across")
         self.matrix = launch.at(Lines(writer, "batch", writer.kernel.addresses).locate(launch.offsets, batch)[0])
-        self.first, self.last = writer.block(across, "width", self.columns.length)
+        self.first, self.last = writer.block_range(across, "width", self.columns.length)
 
     def write(self) -> None:
-        with self.function.count(0, self.writer.argument("padded_rows")) as row:
-            self._pack(row)
-        (self._dots if self.variant.tile_rows else self._add_rows)()
+        with self.function.for_range(0, self.writer.argument("padded_rows")) as row:
+            self._pack_small_row(row)
+        if self.variant.tile_rows:
+            self._dot_products()
+        else:
+            self._add_scaled_rows()
         axis = VectorAxis(self.writer, "columns", self.variant.epilogue, results_vary=True)
-        with self.function.count(0, self.rows.length) as row:
+        with self.function.for_range(0, self.rows.length) as row:
 
             def seed(scope: Scope) -> None:
                 assert scope.index is not None
-                place = self._at("sums", row, scope.index - self.first)
+                place = self._scratch_at("sums", row, scope.index - self.first)
                 scope.values[self.product] = self.function.load(self.type.vector(scope.lanes), place)
 
             line = self._moved(self.rows, self.epilogue, row)
             store_line(line, axis, self.writer.kernel.stores, self.first, self.last, seed, [self.product])
 
-    def _at(self, name: str, row: Operand, place: Operand) -> Value:
+    def _scratch_at(self, name: str, row: Operand, place: Operand) -> Value:
+        """Return a pointer into the array "small" or "sums" of the scratch."""
         start = self.writer.scratch.offset(self.writer.argument("scratch", name))
         return start.offset(self.writer.argument(f"{name}_pitch") * row + place, self.type)
 
     def _moved(self, axis: Axis, addresses: list[int], steps: Value) -> Scope:
         return self.matrix.at(axis.moved(self.matrix.offsets, addresses, steps))
 
-    def _pack(self, row: Value) -> None:
-        axis = VectorAxis(self.writer, "depth", self.variant.thin)
-        line = self._moved(self.rows, self.thin.addresses, smaller(row, self.rows.length - 1))
-        line.hoist([self.thin.value], axis.varying)
+    def _pack_small_row(self, row: Value) -> None:
+        """Evaluate one row of the small operand into scratch. Rows that only fill up a tile repeat the last one."""
+        axis = VectorAxis(self.writer, "depth", self.variant.small)
+        line = self._moved(self.rows, self.small.addresses, smaller(row, self.rows.length - 1))
+        line.hoist([self.small.value], axis.varying)
 
         def store(k: Value, mask: Value | None) -> None:
-            self.function.store(_value(line.vector(axis, k, self.lanes, mask), self.thin), self._at("thin", row, k))
+            value = _masked_value(line.vector(axis, k, self.lanes, mask), self.small)
+            self.function.store(value, self._scratch_at("small", row, k))
 
         axis.each_vector(self.zero, axis.length, self.lanes, store)
 
-    def _lines(self, along: Axis, axis: VectorAxis, places: list[Value]) -> list[Scope]:
+    def _large_lines(self, along: Axis, axis: VectorAxis, places: list[Value]) -> list[Scope]:
+        """Return a scope for the large operand at each of these places, with what is fixed along `axis` hoisted."""
         lines = [self._moved(along, self.large.addresses, place) for place in places]
         for line in lines:
             line.hoist([self.large.value], axis.varying)
         return lines
 
-    def _ahead(self, width: int, number: int, k: Value, address: int) -> Value:
-        """From step `k` of a tile's line into the next tile. Lines that touch are fetched as one run of memory, in
-        its order, which is a sixth faster on Zen 5 than a run for each line."""
+    def _prefetch_distance(self, width: int, number: int, k: Value, address: int) -> Value:
+        """Return how far ahead to prefetch at step `k` of line `number` in a tile of `width` columns.
+
+        Lines that touch in memory are fetched as one run, in memory's order, which is a sixth faster on Zen 5 than a
+        run for each line. Other lines each fetch their counterpart two tiles later.
+        """
         stride = self.columns.stride(address)
         by_line = stride * (2 * width)
-        if self.variant.tile_rows > 2:  # arithmetic sets the time, and has no register to spare
+        if self.variant.tile_rows > 2:  # Arithmetic then sets the time, and has no register to spare.
             return by_line
         in_order = stride * (width - number) + k * (width - 1) + (number * self.lanes + LEAD_ELEMENTS)
         return stride.equals(self.depth.length).select(in_order, by_line)
 
-    def _dots(self) -> None:
-        function, height, axis = (
-            self.function,
-            self.variant.tile_rows,
-            VectorAxis(self.writer, "depth", self.variant.large),
-        )
+    def _dot_products(self) -> None:
+        """Compute the sums as tiles of dot products, with the lanes along the depth."""
+        function, height = self.function, self.variant.tile_rows
+        axis = VectorAxis(self.writer, "depth", self.variant.large)
         width = 4 if 8 * height <= self.writer.target.registers else 2
-        with function.count(self.first, self.last, width) as column, function.count(0, self.rows.length, height) as row:
-            lines = self._lines(self.columns, axis, [smaller(column + n, self.last - 1) for n in range(width)])
+        with (
+            function.for_range(self.first, self.last, width) as column,
+            function.for_range(0, self.rows.length, height) as row,
+        ):
+            lines = self._large_lines(self.columns, axis, [smaller(column + n, self.last - 1) for n in range(width)])
             totals = [Variable(function.constant(self.vector, 0)) for _ in range(height * width)]
-            thin = [self._at("thin", row + n, 0) for n in range(height)]
+            small = [self._scratch_at("small", row + n, 0) for n in range(height)]
 
             def body(k: Value, mask: Value | None) -> None:
-                ahead = [x.prefetching(functools.partial(self._ahead, width, n, k)) for n, x in enumerate(lines)]
-                large = [_value(line.vector(axis, k, self.lanes, mask), self.large) for line in ahead]
-                for n, start in enumerate(thin):
+                ahead = [
+                    x.prefetching(functools.partial(self._prefetch_distance, width, n, k)) for n, x in enumerate(lines)
+                ]
+                large = [_masked_value(line.vector(axis, k, self.lanes, mask), self.large) for line in ahead]
+                for n, start in enumerate(small):
                     vector = function.load(self.vector, start.offset(k, self.type))
                     for total, other in zip(totals[n * width :], large, strict=False):
                         total.value = multiply_add(vector, other, total.value)
@@ -122,26 +144,29 @@ class _Thin:
             axis.each_vector(self.zero, axis.length, self.lanes, body, totals)
             sums = _sums_of_lanes([total.value for total in totals])
             for n in range(height):
-                function.store(
-                    sums.shuffle(range(n * width, (n + 1) * width)), self._at("sums", row + n, column - self.first)
-                )
+                row_sums = sums.shuffle(range(n * width, (n + 1) * width))
+                function.store(row_sums, self._scratch_at("sums", row + n, column - self.first))
 
-    def _add_rows(self) -> None:
+    def _add_scaled_rows(self) -> None:
+        """Compute the sums by adding one scaled row of the large operand after another, with the lanes along them."""
         function = self.function
         with (
-            function.count(0, self.rows.length) as row,
-            function.count(0, self.last - self.first, self.step) as column,
+            function.for_range(0, self.rows.length) as row,
+            function.for_range(0, self.last - self.first, self.column_lanes) as column,
         ):
-            function.store(function.constant(self.type.vector(self.step), 0), self._at("sums", row, column))
+            function.store(
+                function.constant(self.type.vector(self.column_lanes), 0), self._scratch_at("sums", row, column)
+            )
         whole = self.depth.length & -self.streams
-        with function.count(0, whole, self.streams) as k:
-            self._add_some(k, self.streams)
-        with function.count(whole, self.depth.length) as k:
-            self._add_some(k, 1)
+        with function.for_range(0, whole, self.streams) as k:
+            self._add_large_rows(k, self.streams)
+        with function.for_range(whole, self.depth.length) as k:
+            self._add_large_rows(k, 1)
 
-    def _add_some(self, first: Value, count: int) -> None:
+    def _add_large_rows(self, first: Value, count: int) -> None:
+        """Add `count` rows of the large operand to each row of sums, each times its element of the small operand."""
         function, axis = self.function, VectorAxis(self.writer, "columns", self.variant.large)
-        lines = self._lines(self.depth, axis, [first + n for n in range(count)])
+        lines = self._large_lines(self.depth, axis, [first + n for n in range(count)])
         kernel = self.writer.kernel
         widens = any(kernel.body[n].dtype.size < self.type.bytes for n in kernel.reached([self.large.value]))
         # With little work for each line, the hardware follows eight streams best alone: a tenth faster on Zen 5.
@@ -149,9 +174,9 @@ class _Thin:
             lines = [line.prefetching(lambda address: self.depth.stride(address) * self.streams) for line in lines]
 
         def operands(row: Value) -> tuple[list[Value], Value]:
-            start = self._at("thin", row, first)
+            start = self._scratch_at("small", row, first)
             factors = [function.load(self.type, start.offset(n, self.type)) for n in range(count)]
-            return factors, self._at("sums", row, 0)
+            return factors, self._scratch_at("sums", row, 0)
 
         def add(large: list[Value], column: Value, factors: list[Value], sums: Value) -> None:
             total, place = large[0] * factors[0], sums.offset(column - self.first, self.type)
@@ -159,27 +184,32 @@ class _Thin:
                 total = multiply_add(vector, factor, total)
             function.store(function.load(total.type, place) + total, place)
 
+        # A single row's factors stay in registers across all the columns.
         held = operands(self.zero) if self.variant.one_row else None
 
         def body(column: Value, mask: Value | None) -> None:
-            large = [_value(line.vector(axis, column, self.step, mask), self.large) for line in lines]
+            large = [_masked_value(line.vector(axis, column, self.column_lanes, mask), self.large) for line in lines]
             if held:
                 add(large, column, *held)
                 return
-            with function.count(0, self.rows.length) as row:
+            with function.for_range(0, self.rows.length) as row:
                 add(large, column, *operands(row))
 
-        axis.each_vector(self.first, self.last, self.step, body)
+        axis.each_vector(self.first, self.last, self.column_lanes, body)
 
 
-def _value(scope: Scope, part: Part) -> Value:
-    value = scope.wide(part.value)
+def _masked_value(scope: Scope, part: Part) -> Value:
+    """Return an operand's vector with 0 in the inactive lanes, so that they add nothing to a sum."""
+    value = scope.get_vector(part.value)
     return value if scope.mask is None else scope.mask.select(value, 0)
 
 
 def _sums_of_lanes(vectors: list[Value]) -> Value:
-    """A lane for each vector, of a power of two. Halves of two vectors are added at once."""
-    span = vectors[0].type.lanes  # of one sum's lanes
+    """Return a vector whose lane n is the sum of all lanes of `vectors[n]`. Their number must be a power of two.
+
+    Each round adds the halves of two vectors at once.
+    """
+    span = vectors[0].type.lanes  # Each sum is still spread over this many lanes.
     while len(vectors) > 1 or span > 1:
         pairs = list(itertools.zip_longest(vectors[::2], vectors[1::2]))
         lanes = range(vectors[0].type.lanes * min(len(vectors), 2))

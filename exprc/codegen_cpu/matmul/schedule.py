@@ -1,58 +1,86 @@
-"""Schedules the contract form. Tiles change no bits, so they may follow the threads. Chunks follow sizes alone."""
+"""This module schedules the matmul form, which multiplies (rows × depth) by (depth × columns) for each of a batch.
+
+`schedule_matmul` takes the first of these that suits the launch:
+
+- `gemv.py`, if one operand has only a few rows or columns;
+- `small_gemm.py`, if the right operand is only a few vectors and there are many rows;
+- the reduce form's schedule, if the result is a vector or a tiny matrix, or the general variant is asked for;
+- `gemm.py`, which packs both operands, for all others.
+
+How the result is cut into tasks changes no bits, so it may depend on the number of threads. Cutting the depth into
+chunks does change them, so sizes alone decide that.
+"""
 
 import itertools
 
-from exprc.codegen_cpu.matmul.gemm import LEFT_ELEMENTS, GemmVariant, Packing, Tile, register_tile
+from exprc.codegen_cpu.loops import MAX_LANES
+from exprc.codegen_cpu.matmul.gemm import LEFT_ELEMENTS, GemmVariant, Packing
 from exprc.codegen_cpu.matmul.gemv import ONE_ROW_BYTES, GemvVariant
 from exprc.codegen_cpu.matmul.small_gemm import SmallGemmVariant
 from exprc.codegen_cpu.reduce.schedule import schedule_reduce
+from exprc.codegen_cpu.register_tile import Tile, register_tile
 from exprc.codegen_cpu.schedule import (
     Arguments,
     NewBuffer,
     Schedule,
-    classify,
     memory_addresses,
     point_cost,
     scattered,
+    stride_kinds,
     task_points,
 )
 from exprc.codegen_cpu.targets import Target
-from exprc.codegen_cpu.writer import MAX_LANES
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
 from exprc.ir.kernel.matmul import matrix_loops, parts_of
 from exprc.support.sizes import ceil_div, power_of_two_from, round_up
 
-BLOCK_BYTES = 2048  # of one line of a block of the swept axis
-RIGHT_BYTES = 512 << 10  # of the packed right operand
-SUMS_BYTES = 2 << 20  # of a tile's partial sums
-PACKING_ROWS, PACKING_COLUMNS = 12, 8  # packing a task's operands takes as long as so many more of each
-SMALLEST_TILED = 32  # elements of one result matrix
-DEEP, SMALLEST_DEEP_TILED = 8192, 257
-LARGEST_CHUNKED = 1 << 15  # elements of a result. Chunks make 64 × 64 up to twice as fast, and 256 × 256 little faster
-CHUNK_DEPTH, MAX_CHUNKS = 1024, 32  # at least and at most
-SLIM_DEPTH, SLIM_VECTORS, SLIM_LEFT_COST = 32, 2, 3  # at most
-SLIM_ROWS = 1024  # at least, in all the matrices. Below, it would only add variants
-THIN_ROWS, THIN_COLUMNS = 16, 32  # at most and at least
-THIN_DEPTHS = range(32, 8193)  # below, adding a dot product's lanes costs more than it; above, plain sums lose accuracy
-THIN_TASK_BYTES = 1 << 20  # of the large operand
-THIN_SUMS_BYTES = 24 << 10
+# These constants size the blocks and tasks of `GemmVariant`.
+BLOCK_BYTES = 2048  # The depth is cut into blocks in which one row of the left operand has at most this many bytes.
+RIGHT_BYTES = 512 << 10  # A task's packed block of the right operand is about this large at most.
+SUMS_BYTES = 2 << 20  # The partial sums that a task carries from block to block are about this large at most.
+PACKING_ROWS, PACKING_COLUMNS = 12, 8  # Packing a task's operands takes as long as so many more rows and columns.
+
+# These constants say when a product runs as a reduction, and when its depth is cut into chunks.
+SMALLEST_TILED = 32  # A result matrix of fewer elements is computed as a reduction.
+DEEP = 8192  # Past this depth, a product with a small result has too few tiles to give the threads work.
+SMALLEST_DEEP_TILED = 257  # This takes the place of `SMALLEST_TILED` for a product that is so deep.
+# A result of more elements is not cut. Chunks make 64 × 64 up to twice as fast, and 256 × 256 little faster.
+LARGEST_CHUNKED = 1 << 15
+CHUNK_DEPTH, MAX_CHUNKS = 1024, 32  # Each chunk is at least so deep, and there are at most so many.
+
+# These constants say which products `SmallGemmVariant` takes.
+SMALL_GEMM_MAX_DEPTH = 32
+SMALL_GEMM_MAX_VECTORS = 2  # The columns must fit in this many vector registers.
+SMALL_GEMM_MAX_LEFT_COST = 3  # The left operand must be cheap, because it is evaluated one element at a time.
+SMALL_GEMM_MIN_ROWS = 1024  # With fewer rows in all the matrices together, it would only add variants to compile.
+
+# These constants say which products `GemvVariant` takes, and size its tasks.
+GEMV_MAX_ROWS, GEMV_MIN_COLUMNS = 16, 32
+# Below this range, adding up a dot product's lanes costs more than the product. Above it, plain sums lose accuracy.
+GEMV_DEPTHS = range(32, 8193)
+GEMV_TASK_BYTES = 1 << 20  # A task of dot products reads about this much of the large operand at most.
+GEMV_SUMS_BYTES = 24 << 10  # A task that adds scaled rows has about this many bytes of sums at most.
 
 
 def _depth_chunks(launch: Launch) -> int:
-    """Into how many a deep product is cut. Tasks that shared its small result would each read an operand whole."""
+    """Return into how many chunks the depth is cut, which is 1 unless the product is deep and its result is small.
+
+    Tasks that shared out such a result instead would each read one operand whole.
+    """
     kernel, parts = launch.kernel, parts_of(launch.kernel)
     batch, rows, columns, depth = matrix_loops(launch)
     size = rows.length * columns.length
     if depth.length <= DEEP or min(rows.length, columns.length) <= 1 or size < SMALLEST_TILED:
         return 1
     if size < SMALLEST_DEEP_TILED and not scattered(kernel, depth, [*parts.left, *parts.right]):
-        return 1  # dot products are faster as a reduction, which has chunks of its own
+        return 1  # Dot products are faster as a reduction, which has chunks of its own.
     return min(depth.length // CHUNK_DEPTH, MAX_CHUNKS) if 0 < points(batch) * size <= LARGEST_CHUNKED else 1
 
 
 def split_matmul(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list[Launch]:
-    chunks = 1 if strict else _depth_chunks(launch)  # a registry holds no stages of a product for the CPU
+    """Return the launches that multiply chunks of the depth and then add their results, or else just `launch`."""
+    chunks = 1 if strict else _depth_chunks(launch)  # A registry holds no stages of a product for the CPU.
     if chunks <= 1:
         return [launch]
     from exprc.ir.kernel.stages import staged
@@ -61,119 +89,141 @@ def split_matmul(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list[La
 
 
 def schedule_matmul(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
+    """Choose among the variants by the shape of the product, as this module's docstring lists them."""
     if general:
         return schedule_reduce(launch, target, threads, general)
     kernel, parts = launch.kernel, parts_of(launch.kernel)
     batch, rows, columns, depth = matrix_loops(launch)
-    if thin := _thin(launch, target, threads, batch, rows, columns, depth):
-        return thin
+    if gemv := _schedule_gemv(launch, target, threads, batch, rows, columns, depth):
+        return gemv
     if min(rows.length, columns.length) <= 1:
-        return schedule_reduce(
-            launch, target, threads, general
-        )  # each element of the larger operand is used once: a GEMV
+        # Each element of the larger operand is used once, so packing it would gain nothing.
+        return schedule_reduce(launch, target, threads, general)
 
+    # The lanes of the result run along its columns. If it is stored the other way, compute the transposed product.
     stored = [store.address for store in kernel.stores]
     swapped = scattered(kernel, rows, stored) < scattered(kernel, columns, stored)
     left, right = (parts.right, parts.left) if swapped else (parts.left, parts.right)
     rows, columns = (columns, rows) if swapped else (rows, columns)
-    if slim := _slim(kernel, target, swapped, batch, rows, columns, depth):
-        return slim
-    is_deep = points(batch) == 1 and depth.length >= DEEP  # one tile would be one task
+    if small_gemm := _schedule_small_gemm(kernel, target, swapped, batch, rows, columns, depth):
+        return small_gemm
+    is_deep = points(batch) == 1 and depth.length >= DEEP  # A single tile would then be a single long task.
     if rows.length * columns.length < (SMALLEST_DEEP_TILED if is_deep else SMALLEST_TILED):
         return schedule_reduce(launch, target, threads, general)
     variant = GemmVariant(
         swapped,
-        _packing(kernel, left, depth, rows, on_tie=True),
-        _packing(kernel, right, depth, columns, on_tie=False),
-        classify(kernel, columns, parts.epilogue),
+        _choose_packing(kernel, left, depth, rows, on_tie=True),
+        _choose_packing(kernel, right, depth, columns, on_tie=False),
+        stride_kinds(kernel, columns, parts.epilogue),
     )
-    schedule = _tiled(kernel, target, threads, variant, points(batch), rows.length, columns.length, depth.length)
+    schedule = _schedule_gemm(
+        kernel, target, threads, variant, points(batch), rows.length, columns.length, depth.length
+    )
     _set_loops(schedule.arguments, kernel, batch, rows, columns, depth)
     return schedule
 
 
 def _set_loops(arguments: Arguments, kernel: Kernel, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop) -> None:
-    arguments.lines("batch", batch, len(kernel.swept))
+    arguments.set_lines("batch", batch, len(kernel.swept))
     for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
-        arguments.axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
+        arguments.set_axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
 
 
-def _thin(
+def _schedule_gemv(
     launch: Launch, target: Target, threads: int, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop
 ) -> Schedule | None:
-    kernel, parts, swapped = launch.kernel, parts_of(launch.kernel), columns.length < rows.length
-    thin, large = (parts.right, parts.left) if swapped else (parts.left, parts.right)
+    """Give each task a range of columns if the result has few rows or few columns, and otherwise return None.
+
+    The large operand must be contiguous along the depth or along the columns, because it is read where it lies.
+    """
+    kernel, parts = launch.kernel, parts_of(launch.kernel)
+    swapped = columns.length < rows.length
+    small, large = (parts.right, parts.left) if swapped else (parts.left, parts.right)
     rows, columns = (columns, rows) if swapped else (rows, columns)
+    if not (0 < rows.length <= GEMV_MAX_ROWS and columns.length >= GEMV_MIN_COLUMNS and depth.length in GEMV_DEPTHS):
+        return None
+    by_dot_products = not scattered(kernel, depth, large)
+    if not by_dot_products and scattered(kernel, columns, large):
+        return None
+    tile_rows = min(power_of_two_from(rows.length), target.registers // 4) if by_dot_products else 0
+    one_row = rows.length == 1 and not by_dot_products
+    variant = GemvVariant(
+        swapped,
+        tile_rows,
+        one_row,
+        stride_kinds(kernel, depth, small),
+        stride_kinds(kernel, depth if by_dot_products else columns, large),
+        stride_kinds(kernel, columns, parts.epilogue),
+    )
+
     size = kernel.body[kernel.product].dtype.size
-    if not (0 < rows.length <= THIN_ROWS and columns.length >= THIN_COLUMNS and depth.length in THIN_DEPTHS):
-        return None
-    has_dots = not scattered(kernel, depth, large)
-    if not has_dots and scattered(kernel, columns, large):
-        return None
-    tile_rows = min(power_of_two_from(rows.length), target.registers // 4) if has_dots else 0
-    along = classify(kernel, depth, thin), classify(kernel, depth if has_dots else columns, large)
-    padded_rows, elements = round_up(rows.length, max(tile_rows, 1)), columns.length * depth.length
-    across = (
-        ceil_div(elements * size, THIN_TASK_BYTES)
-        if has_dots
-        else ceil_div(columns.length * rows.length * size, THIN_SUMS_BYTES)
-    )
-    across = round_up(across * points(batch), threads) // points(batch) if points(batch) else 1
-    one_row = rows.length == 1 and not has_dots
+    matrices, large_elements = points(batch), columns.length * depth.length
+    if by_dot_products:
+        across = ceil_div(large_elements * size, GEMV_TASK_BYTES)
+    else:
+        across = ceil_div(columns.length * rows.length * size, GEMV_SUMS_BYTES)
+    across = round_up(across * matrices, threads) // matrices if matrices else 1  # This evens out the threads' shares.
     width = round_up(ceil_div(columns.length, across), ONE_ROW_BYTES // size if one_row else 16)
-    across, pitches = (
-        ceil_div(columns.length, width),
-        (round_up(depth.length, 32) + 16, round_up(width, 32) + MAX_LANES + 16),
-    )
+    across = ceil_div(columns.length, width)
+
+    padded_rows = round_up(rows.length, max(tile_rows, 1))
+    small_pitch, sums_pitch = round_up(depth.length, 32) + 16, round_up(width, 32) + MAX_LANES + 16
     arguments = Arguments()
     arguments.set(width=width, tiles_across=across, padded_rows=padded_rows, streaming=0)
-    arguments.set(thin_pitch=pitches[0], sums_pitch=pitches[1])
+    arguments.set(small_pitch=small_pitch, sums_pitch=sums_pitch)
     _set_loops(arguments, kernel, batch, rows, columns, depth)
-    scratch = arguments.scratch({"thin": padded_rows * pitches[0], "sums": padded_rows * pitches[1]}, size)
-    variant = GemvVariant(swapped, tile_rows, one_row, *along, classify(kernel, columns, parts.epilogue))
-    return Schedule(variant, arguments, [points(batch) * across], points(batch) * elements * (rows.length + 3), scratch)
+    scratch = arguments.lay_out_scratch({"small": padded_rows * small_pitch, "sums": padded_rows * sums_pitch}, size)
+    return Schedule(variant, arguments, [matrices * across], matrices * large_elements * (rows.length + 3), scratch)
 
 
-def _slim(
+def _schedule_small_gemm(
     kernel: Kernel, target: Target, swapped: bool, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop
 ) -> Schedule | None:
+    """Give each task `height` rows, or several whole matrices, if the right operand is tiny. Otherwise return None."""
     product, parts, count = kernel.body[kernel.product], parts_of(kernel), points(batch)
     lanes = target.vector_bytes // product.dtype.size
-    is_cheap = sum(kernel.body[n].cost for n in kernel.reached([product.operands[swapped]])) <= SLIM_LEFT_COST
-    fits = 0 < depth.length <= SLIM_DEPTH and columns.length <= SLIM_VECTORS * lanes
-    if not (fits and is_cheap and count * rows.length >= SLIM_ROWS):
+    left = product.operands[1 if swapped else 0]
+    is_cheap = sum(kernel.body[number].cost for number in kernel.reached([left])) <= SMALL_GEMM_MAX_LEFT_COST
+    fits = 0 < depth.length <= SMALL_GEMM_MAX_DEPTH and columns.length <= SMALL_GEMM_MAX_VECTORS * lanes
+    if not (fits and is_cheap and count * rows.length >= SMALL_GEMM_MIN_ROWS):
         return None
     lanes = min(lanes, max(power_of_two_from(columns.length), 4))
     cost = 8 * (depth.length + point_cost(kernel))
-    grain = round_up(task_points(count * rows.length, cost), 4)
-    height, matrices = min(grain, rows.length), max(grain // rows.length, 1)
+    rows_per_task = round_up(task_points(count * rows.length, cost), 4)
+    height, matrices = min(rows_per_task, rows.length), max(rows_per_task // rows.length, 1)
     arguments, down = Arguments(), ceil_div(rows.length, height)
     arguments.set(height=height, tiles_down=down, matrices=matrices, matrix_count=count)
     _set_loops(arguments, kernel, batch, rows, columns, depth)
-    right, epilogue = (classify(kernel, columns, x) for x in (parts.left if swapped else parts.right, parts.epilogue))
+    right = stride_kinds(kernel, columns, parts.left if swapped else parts.right)
+    variant = SmallGemmVariant(swapped, lanes, right, stride_kinds(kernel, columns, parts.epilogue))
     tasks, scratch = down * ceil_div(count, matrices), depth.length * target.vector_bytes
-    return Schedule(
-        SmallGemmVariant(swapped, lanes, right, epilogue), arguments, [tasks], count * rows.length * cost, scratch
-    )
+    return Schedule(variant, arguments, [tasks], count * rows.length * cost, scratch)
 
 
-def _packing(kernel: Kernel, addresses: list[int], depth: Loop, other: Loop, on_tie: bool) -> Packing:
+def _choose_packing(kernel: Kernel, addresses: list[int], depth: Loop, other: Loop, on_tie: bool) -> Packing:
+    """Choose the loop along which an operand is cheaper to evaluate. `on_tie` says whether the depth wins a tie."""
+
     def cost(loop: Loop) -> int:
-        """A position that moves along the lanes usually feeds a gather."""
+        # A position that moves along the lanes counts too, because it usually feeds a gather.
         computed = sum(loop.strides[a] != 0 for a in addresses if a not in memory_addresses(kernel))
         return 2 * scattered(kernel, loop, addresses) + computed
 
     along_depth = on_tie if cost(depth) == cost(other) else cost(depth) < cost(other)
-    return Packing(along_depth, classify(kernel, depth if along_depth else other, addresses))
+    return Packing(along_depth, stride_kinds(kernel, depth if along_depth else other, addresses))
+
+
+def _has_uneven_shares(tasks: int, threads: int) -> bool:
+    """Return whether the tasks do not divide among the threads, and are too few for the remainder not to matter."""
+    return tasks < 8 * threads and tasks % threads != 0
 
 
 def _task_shape(
     tile: Tile, threads: int, batch: int, rows: int, columns: int, down: int, across: int
 ) -> tuple[int, int]:
-    """The height and width of a task's part of the result, which has at least so many parts `down` and `across`."""
+    """Return the height and width of a task's part of the result, which has at least `down` by `across` such parts."""
     fewest = down, across
     # Every cut packs one operand again, so cut the longer side, and only until the threads have even shares.
-    while threads > 1 and (tasks := batch * down * across) < 8 * threads and tasks % threads:
+    while _has_uneven_shares(batch * down * across, threads):
         height, width = rows // (down + 1), columns // (across + 1)
         if width >= tile.columns and (width >= height or height < tile.rows):
             across += 1
@@ -189,14 +239,18 @@ def _task_shape(
         tasks = batch * ceil_div(rows, shape[0]) * ceil_div(columns, shape[1])
         return ceil_div(tasks, threads) * (shape[0] + PACKING_ROWS) * (shape[1] + PACKING_COLUMNS)
 
-    # Rounding to whole register tiles can make the shares uneven again.
+    # Rounding to whole register tiles can make the shares uneven again, so try the neighbouring counts too.
     near = [range(max(count - 1, least), count + 2) for count, least in zip((down, across), fewest, strict=True)]
     return min([shape(down, across), *itertools.starmap(shape, itertools.product(*near))], key=time)
 
 
-def _tiled(
+def _schedule_gemm(
     kernel: Kernel, target: Target, threads: int, variant: GemmVariant, batch: int, rows: int, columns: int, depth: int
 ) -> Schedule:
+    """Size the blocks of the depth and each task's part of the result for the caches, and lay out the scratch.
+
+    The scratch holds the left panels, then the right panels, and then the sums.
+    """
     size = kernel.body[kernel.product].dtype.size
     tile = register_tile(target, size)
     blocks = max(ceil_div(depth, BLOCK_BYTES // size), 1)
@@ -207,7 +261,7 @@ def _tiled(
     height, width = _task_shape(tile, threads, batch, rows, columns, down, across)
     down, across = ceil_div(rows, height), ceil_div(columns, width)
 
-    panel_depth, sums_pitch = block + 1, width + MAX_LANES + 16  # odd multiples of a cache line share no set
+    panel_depth, sums_pitch = block + 1, width + MAX_LANES + 16  # Odd multiples of a cache line share no cache set.
     right_start = LEFT_ELEMENTS * size
     sums_start = round_up(right_start + width * panel_depth * size, 64)
     arguments = Arguments()

@@ -73,8 +73,8 @@ class _Launcher:
                 only = self._first(results) if count else self.imports.pointer("none")
                 function.call_void("Py_IncRef", only)
                 function.call_void("Py_DecRef", results)
-                function.give(only)
-        function.give(results)
+                function.ret(only)
+        function.ret(results)
 
     def _first(self, results: Value) -> Value:
         return self.function.call(POINTER, "PyTuple_GetItem", results, self.count.like(0))
@@ -88,7 +88,7 @@ class _Launcher:
             for each in objects:
                 function.call_void("Py_DecRef", each)
             status = code if isinstance(code, Value) else function.constant(I64, code)
-            function.give(function.call(POINTER, "PyLong_FromLongLong", status))
+            function.ret(function.call(POINTER, "PyLong_FromLongLong", status))
 
     def _acquire(self, *size: Value) -> Value:
         return self.function.call(POINTER, "acquire", *size, self.plan.pointer("counters"))
@@ -120,7 +120,7 @@ class _Launcher:
             array["descr"].differs(expected["descriptor"]) | given_rank.differs(rank) | read_only, Status.MISMATCH
         )
         wanted = self.plan.start.offset(expected["dimensions"], I64)
-        with function.count(0, rank) as axis:
+        with function.for_range(0, rank) as axis:
             length, stride = (function.load(I64, array.pointer(x).offset(axis, I64)) for x in ("dimensions", "strides"))
             wanted_length, wanted_stride = (function.load(I64, wanted.offset(at, I64)) for at in (axis, rank + axis))
             self._fail_if(
@@ -177,7 +177,7 @@ class _Launcher:
     def _run(self, frame: Value, results: Value) -> None:
         function, plan = self.function, self.plan
         COUNTERS.at(array_data(plan.pointer("counters")))["launches"] += plan["kernel_count"]
-        saved, releases = function.stack(8), plan["releases_gil"].differs(0)
+        saved, releases = function.alloca(8), plan["releases_gil"].differs(0)
         with function.when(releases):
             function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
         self._note_time(self.count.like(0))
@@ -195,7 +195,7 @@ class _Launcher:
 
     def _look_for_signals(self, looked: Variable, saved: Value, frame: Value, results: Value) -> None:
         """Once in each tick of the clock, so that Ctrl-C need not wait for the end of a long plan."""
-        function, timespec = self.function, self.function.stack(16)
+        function, timespec = self.function, self.function.alloca(16)
         function.call(I32, "clock_gettime", self.imports["clock"].to(I32), timespec)
         seconds, nanoseconds = (function.load(I64, timespec.offset(word, I64)) for word in (0, 1))
         tick = (seconds * 10**9 + nanoseconds >> _TICK_BITS) + 1
@@ -204,7 +204,7 @@ class _Launcher:
             with function.when(function.call(I32, "PyErr_CheckSignals").differs(0), rare=True):
                 function.call_void("release", frame)
                 function.call_void("Py_DecRef", results)
-                function.give(0)
+                function.ret(0)
             function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
         looked.value = tick
 

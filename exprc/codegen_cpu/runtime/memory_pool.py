@@ -20,7 +20,7 @@ POOL = Record("idle_blocks idle_bytes free_lists", words=2 + _CLASSES)
 _HEADER = Record("allocation size_class capacity bytes next owner", words=8)  # just before a block's data
 
 
-def write_pool(module: Module) -> None:
+def write_memory_pool(module: Module) -> None:
     """Defines `acquire(class, capacity, bytes, counters)`, `release(data)` and `release_idle()`.
 
     `counters` is a NumPy array, which a block keeps alive so that it may outlive its engine.
@@ -45,7 +45,7 @@ def _free_list(function: Function, size_class: Value) -> Value:
 
 def _write_release_idle(function: Function) -> None:
     pool = POOL.at(function.symbol("pool"))
-    with function.count(0, _CLASSES) as number, function.repeat() as proceed_if:
+    with function.for_range(0, _CLASSES) as number, function.repeat() as proceed_if:
         data = function.load(POINTER, _free_list(function, number))
         proceed_if(data.differs(0))
         function.store(_header(data)["next"], _free_list(function, number))
@@ -66,7 +66,7 @@ def _write_acquire(function: Function) -> None:
         counters["live_bytes"] += size
         counters["total_bytes"] += size
         counters["peak_bytes"] = larger(counters["peak_bytes"], counters["live_bytes"])
-        function.give(data)
+        function.ret(data)
 
     idle = function.load(POINTER, free_list)
     with function.when(idle.differs(0)):
@@ -75,8 +75,8 @@ def _write_acquire(function: Function) -> None:
         pool["idle_bytes"] -= capacity
         hand_out(idle)
     lead = (capacity >= PAGE_ALIGNED_FROM).select(capacity.like(PAGE), 8 * _HEADER.words)
-    huge, result = capacity >= HUGE_PAGE, function.stack(8)
-    with function.count(0, 2):  # the second try has the idle blocks' memory
+    huge, result = capacity >= HUGE_PAGE, function.alloca(8)
+    with function.for_range(0, 2):  # the second try has the idle blocks' memory
         status = function.call(I32, "posix_memalign", result, huge.select(HUGE_PAGE, lead), lead + capacity)
         with function.when(status.equals(0)):
             allocation = function.load(POINTER, result)
@@ -87,7 +87,7 @@ def _write_acquire(function: Function) -> None:
             header["allocation"], header["size_class"], header["capacity"] = allocation, number, capacity
             hand_out(allocation.offset(lead))
         function.call_void("release_idle")
-    function.give(0)
+    function.ret(0)
 
 
 def _write_release(function: Function) -> None:
@@ -99,7 +99,7 @@ def _write_release(function: Function) -> None:
     function.call_void("Py_DecRef", header.pointer("owner"))
     with function.when(capacity > MAX_IDLE_BYTES):
         function.call_void("free", header.pointer("allocation"))
-        function.give()
+        function.ret()
     with function.when(pool["idle_bytes"] + capacity > MAX_IDLE_BYTES):
         function.call_void("release_idle")  # the sizes in use come back at once, and stale ones do not
     free_list = _free_list(function, header["size_class"])

@@ -13,7 +13,7 @@ import numpy as np
 from exprc.codegen_cpu.llvm.builder import Module
 from exprc.codegen_cpu.llvm.compiler import Library, keep_forever
 from exprc.codegen_cpu.runtime.launcher import write_launcher
-from exprc.codegen_cpu.runtime.memory_pool import POOL, write_pool
+from exprc.codegen_cpu.runtime.memory_pool import POOL, write_memory_pool
 from exprc.codegen_cpu.runtime.structs import IMPORTS
 from exprc.codegen_cpu.runtime.thread_pool import MAX_THREADS, write_thread_pool
 from exprc.codegen_cpu.targets import Target
@@ -31,7 +31,7 @@ class _MethodDefinition(ctypes.Structure):
 def runtime_source(target: Target) -> str:
     module = Module(target)
     write_thread_pool(module)
-    write_pool(module)
+    write_memory_pool(module)
     write_launcher(module)
     return str(module)
 

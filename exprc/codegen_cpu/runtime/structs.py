@@ -56,7 +56,7 @@ class Fields:
     def each(self, record: Record, name: str, *carry: Variable) -> Iterator[tuple[Value, Fields]]:
         """The `{name}_count` records at the part `{name}s`, numbered."""
         table = self.part(f"{name}s")
-        with self.function.count(0, self[f"{name}_count"], carry=carry) as number:
+        with self.function.for_range(0, self[f"{name}_count"], carry=carry) as number:
             yield number, record.at(table, number)
 
 

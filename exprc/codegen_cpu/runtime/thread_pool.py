@@ -81,7 +81,7 @@ def _write_work(function: Function) -> None:
     (thread,), (job, _) = function.parameters, _globals(function)
     code, arguments, frame = (job.pointer(name) for name in ("code", "arguments", "frame"))
     scratch, threads = job.pointer("scratch").offset(thread * job["scratch_bytes"]), job["threads"]
-    with function.count(thread, thread + threads) as turn:
+    with function.for_range(thread, thread + threads) as turn:
         share = _SHARE.at(function.symbol("shares"), (turn < threads).select(turn, turn - threads))
         with function.repeat() as proceed_if:
             task = _atomic("add", share, "next", 1)
@@ -116,7 +116,7 @@ def _write_worker(function: Function) -> None:
         with function.when((gate & _OPEN).differs(0)), function.when(thread < job["threads"]):
             function.call_void("work", thread)
         _atomic("sub", job, "gate", 1)
-    function.give(0)
+    function.ret(0)
 
 
 def _write_run_step(function: Function) -> None:
@@ -130,7 +130,7 @@ def _write_run_step(function: Function) -> None:
             job[name] = value
         job["scratch_bytes"], job["threads"] = step["scratch_bytes"], threads
         each, extra = tasks / threads, tasks % threads
-        with function.count(0, threads) as thread:
+        with function.for_range(0, threads) as thread:
             share = _SHARE.at(function.symbol("shares"), thread)
             share["next"], share["end"] = (number * each + smaller(number, extra) for number in (thread, thread + 1))
         _atomic("add", job, "gate", _NEXT_JOB + _OPEN)
@@ -145,14 +145,14 @@ def _write_run_step(function: Function) -> None:
             proceed_if((_observe(job, "gate") & _OPEN - 1).differs(0))
             _spin(function, spins)
         _atomic("xchg", state, "busy", 0)
-        function.give()
-    with function.count(0, tasks) as task:
+        function.ret()
+    with function.for_range(0, tasks) as task:
         function.call_void(step.pointer("code"), arguments, frame, task, scratch)
 
 
 def _start_workers(function: Function, state: Fields, wanted: Value) -> None:
-    handle, no_attributes = function.stack(8), function.constant(POINTER, 0)
-    with function.count(state["workers"], wanted) as number:
+    handle, no_attributes = function.alloca(8), function.constant(POINTER, 0)
+    with function.for_range(state["workers"], wanted) as number:
         thread = (number + 1).to(POINTER)
         function.call(I32, "pthread_create", handle, no_attributes, function.symbol("worker"), thread)
         state["workers"] = number + 1

@@ -115,7 +115,7 @@ class _CpuBackend(Backend):
     def __init__(self, target: Target, threads: int, settings: Settings) -> None:
         self.store = KernelStore(settings)
         self.loader = Loader(self.store, target, threads, "time" in settings.debug)
-        thread_control.count_in(self.loader)
+        thread_control.track_loader(self.loader)
 
     def allocate(self, shape: Shape, dtype: DType) -> NDArray[Any]:
         empty = Plan(Call((), (None,)), (), (Layout(dtype, shape, dense_strides(shape)),), (), (), 0, ())

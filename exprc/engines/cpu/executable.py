@@ -91,7 +91,7 @@ class Loader:
         written = {number for number in plan.call.destinations if number is not None}
         header = structs.PLAN.pack(
             **tables.table("argument", [_argument(tables, x, n in written) for n, x in enumerate(plan.call.arguments)]),
-            **tables.table("overlap", _overlap_guards(plan, arguments, written)),
+            **tables.table("overlap", _overlap_checks(plan, arguments, written)),
             **tables.table("constant", [[_bits(constant)] for constant in plan.constants]),
             **tables.table("result", [_result(tables, layout) for layout in plan.results]),
             **tables.table("step", steps),
@@ -174,7 +174,7 @@ def _result(tables: _Tables, layout: Layout) -> list[int]:
     )
 
 
-def _overlap_guards(plan: Plan, arguments: Sequence[Any], written: set[int]) -> list[list[int]]:
+def _overlap_checks(plan: Plan, arguments: Sequence[Any], written: set[int]) -> list[list[int]]:
     """Arrays that lie apart from a written one must stay apart, and the others must keep their distance."""
     spans = {n: _span(x) for n, x in enumerate(plan.call.arguments) if written and isinstance(x, Layout) and x.size}
     starts = {number: start_of(arguments[number]) for number in spans}

@@ -16,7 +16,7 @@ def default_threads(settings: config.Settings) -> int:
     return settings.threads or min(settings.openmp_threads or config.usable_cpus(), MAX_THREADS)
 
 
-def count_in(loader: Loader) -> None:
+def track_loader(loader: Loader) -> None:
     """Have threadpoolctl report this engine's threads."""
     _loaders[loader] = None
 

@@ -9,7 +9,7 @@ import mpmath
 import numpy as np
 
 from exprc.codegen_cpu.llvm.builder import Module
-from exprc.codegen_cpu.llvm.compiler import Library, compile_object
+from exprc.codegen_cpu.llvm.compiler import Library, _machine, _parse, compile_object, compiler_lock
 from exprc.codegen_cpu.llvm.values import I64, POINTER, Type, Value
 from exprc.codegen_cpu.targets import Target
 
@@ -24,10 +24,16 @@ def add_loop(module: Module, name: str, emit: Callable[..., Value], types: Seque
     """Define `name(count, output, *inputs)`, for a count that is a multiple of the lanes."""
     function = module.function(name, None, I64, POINTER, *[POINTER] * len(types))
     count, output, *inputs = function.parameters
-    with function.count(0, count, types[0].lanes) as index:
+    with function.for_range(0, count, types[0].lanes) as index:
         pairs = zip(types, inputs, strict=True)
         result = emit(*(function.load(type, start.offset(index, type.vector(1))) for type, start in pairs))
         function.store(result, output.offset(index, result.type.vector(1)))
+
+
+def compile_assembly(source: str, target: Target) -> str:
+    """Return the assembly text of the object code that `compile_object` makes."""
+    with compiler_lock:
+        return str(_machine(target).emit_assembly(_parse(source, target)))
 
 
 @functools.cache

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from exprc.codegen_cpu.llvm.builder import Module
-from exprc.codegen_cpu.llvm.compiler import compile_assembly
 from exprc.codegen_cpu.llvm.values import F32, F64, U16
-from exprc.codegen_cpu.math import FUNCTIONS, from_narrow, to_narrow
+from exprc.codegen_cpu.math.functions import FUNCTIONS
+from exprc.codegen_cpu.math.narrow import from_narrow, to_narrow
 from exprc.codegen_cpu.targets import TARGETS, host_targets
 from exprc.ir.graph.dtypes import FLOAT16
 from tests.codegen_cpu.math.harness import (
@@ -15,6 +15,7 @@ from tests.codegen_cpu.math.harness import (
     add_loop,
     any_floats,
     binary_samples,
+    compile_assembly,
     neighbours,
     reference,
     run,
