@@ -1,4 +1,4 @@
-"""`python -m exprc`."""
+"""This makes `python -m exprc` the same as the `exprc` command."""
 
 from exprc.cli import main
 

@@ -90,7 +90,7 @@ def new_process(monkeypatch):
     def forget():
         monkeypatch.setattr(kernel_store, "_loaded", BoundedCache(kernel_store.MAX_KERNELS))
         monkeypatch.setattr(registries, "_loaded", {})
-        registries._found.cache_clear()
+        registries._open_or_warn.cache_clear()
 
     forget()
     return forget

@@ -1,4 +1,4 @@
-"""The `exprc` command. Each subcommand has a file; this one lists them and reports their errors."""
+"""This package is the `exprc` command. Each subcommand has a file; this one lists them and reports their errors."""
 
 import io
 import sys
@@ -32,9 +32,12 @@ def scan_exprs() -> None:
 
 
 def _run(command: typer.Typer, name: str) -> None:
-    """Typer ends quietly on Ctrl-C, and on a closed pipe as long as commands flush what they print."""
+    """Run a command, and print an error of exprc's as one line under the name of its public class.
+
+    Typer ends quietly on Ctrl-C, and on a closed pipe as long as commands flush what they print.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="replace")  # A model may write characters that the terminal's encoding lacks.
     try:
         command(prog_name=name)
     except exprc.ExprcError as error:

@@ -1,4 +1,4 @@
-"""`exprc cache`."""
+"""The command `exprc cache` shows and clears the disk cache of compiled kernels."""
 
 import typer
 
@@ -16,8 +16,8 @@ def _cache() -> DiskCache:
 
 def describe_cache() -> str:
     cache = _cache()
-    if objection := cache.objection():
-        return f"{cache.folder}: not used, because {objection}"
+    if reason := cache.why_unusable():
+        return f"{cache.folder}: not used, because {reason}"
     files = cache.files()
     size = sum(status.st_size for _, status in files)
     return f"{cache.folder}: {len(files)} files, {size / 2**20:.1f} of {cache.max_bytes >> 20} MB"

@@ -1,4 +1,4 @@
-"""`exprc demo`."""
+"""The command `exprc demo` runs some layers on each engine, checks their results and times them against NumPy."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +14,8 @@ from exprc.cli import demo_layers
 from exprc.cli.output import plain_console
 
 CALLS = 7
-TOLERANCE = 2e-5  # of the largest value: well above float32's rounding over a row, and far below any wrong formula
+# This share of the largest value is well above float32's rounding over a row, and far below any wrong formula's error.
+TOLERANCE = 2e-5
 
 
 def demo() -> None:
@@ -35,15 +36,16 @@ def demo() -> None:
 
 def _show(console: Console, engine: ComputeEngine, timed: bool) -> None:
     table = Table("layer", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in ("float32 input", "kernels", *("NumPy ms", "exprc ms", "speed-up") * timed, "error"):
+    timings = ("NumPy ms", "exprc ms", "speed-up") if timed else ()
+    for heading in ("float32 input", "kernels", *timings, "error"):
         table.add_column(heading, justify="right")
     console.print(f"Compiling layers written in NumPy for {engine!r}\n")
     for layer in demo_layers.layers():
-        table.add_row(*_measured(engine, layer, timed))
+        table.add_row(*_table_row(engine, layer, timed))
     console.print(table, "")
 
 
-def _measured(engine: ComputeEngine, layer: demo_layers.Layer, timed: bool) -> tuple[str, ...]:
+def _table_row(engine: ComputeEngine, layer: demo_layers.Layer, timed: bool) -> tuple[str, ...]:
     compiled = jit(layer.formula, engine=engine)
     tensors = [engine.from_matrix(array) for array in layer.inputs]
     results = compiled(*tensors)
@@ -77,6 +79,6 @@ def _best_seconds(function: Callable[..., Any], arguments: Sequence[Any]) -> flo
 
 
 def _relative_error(results: Any, expected: Any) -> float:
-    """The worst over all outputs, or NaN if there is one."""
+    """Return the worst error of any output as a share of its largest value, or NaN if a result has one."""
     pairs = zip(results, expected, strict=True) if isinstance(expected, tuple) else [(results, expected)]
     return float(np.max([np.abs(np.asarray(got) - want).max() / np.abs(want).max() for got, want in pairs]))

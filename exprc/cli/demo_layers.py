@@ -1,4 +1,4 @@
-"""The layers that `exprc demo` runs. Each is plain NumPy code, which serves as the kernel and as its reference."""
+"""`exprc demo` runs these layers. Each is plain NumPy code, which serves as the kernel and as its reference."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-ROWS, WIDTH = 2048, 768  # two full contexts of GPT-2's activations
+ROWS, WIDTH = 2048, 768  # This is the size of GPT-2's activations for two full contexts.
 
 
 def gelu(x: Any) -> Any:
@@ -58,6 +58,6 @@ def layers() -> list[Layer]:
         Layer("LayerNorm", layer_norm, (x, scale, shift)),
         Layer("RoPE", rope, (x.reshape(-1, ROWS, 64), np.cos(angles), np.sin(angles))),
         Layer("AdamW step", adamw, (x, normal(ROWS, WIDTH), normal(ROWS, WIDTH), normal(ROWS, WIDTH) ** 2)),
-        # Last, because the threads of NumPy's BLAS spin on after a product and would slow whatever is timed next.
+        # This comes last, because NumPy's BLAS threads spin on after a product and would slow what is timed next.
         Layer("linear + GELU", linear_gelu, (x[:512], normal(WIDTH, WIDTH) / math.sqrt(WIDTH), shift)),
     ]

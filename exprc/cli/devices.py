@@ -1,4 +1,4 @@
-"""`exprc devices`."""
+"""The command `exprc devices` lists the CPU, the GPUs, the optional parts and the registries that exprc finds."""
 
 from importlib import metadata
 
@@ -22,15 +22,19 @@ _NO_REGISTRY = "none; a wheel has one built in, and scan-exprs builds one for EX
 
 def devices() -> None:
     """Show what exprc runs on here, and how to get what is missing."""
-    from llvmlite import binding  # slow to load, and other commands may end before they need it
+    from llvmlite import binding  # It is slow to load, and other commands may end before they need it.
 
     llvm = ".".join(map(str, binding.llvm_version_info))
+    compilers = {
+        name: _optional_part("shader compiler", compiler.is_available(), compiler.how_to_get)
+        for name, compiler in COMPILERS.items()
+    }
     rows = {
         "CPU": binding.get_host_cpu_name(),
         **_cpu(),
         "LLVM": f"{llvm} (llvmlite {metadata.version('llvmlite')})",
         **_gpus(),
-        **{name: _optional_part("shader compiler", x.is_available(), x.how_to_get) for name, x in COMPILERS.items()},
+        **compilers,
         "Kompute": _optional_part("runtime", kompute.is_available(), BUILD_FROM_SOURCE),
         "Registries": "\n".join(map(_registry, registries(read_settings().registries))) or _NO_REGISTRY,
         "Disk cache": describe_cache(),
@@ -84,7 +88,7 @@ def _registry(registry: Registry) -> str:
         manifest = read_manifest(registry.folder)
     except RegistryError as error:
         return error.message
-    stale = f"; stale, so run: {manifest.rebuild_command(registry.folder)}" * manifest.is_stale
+    stale = f"; stale, so run: {manifest.rebuild_command(registry.folder)}" if manifest.is_stale else ""
     return f"{registry.folder}: {len(manifest.kernels) - 1} kernels{stale}"
 
 

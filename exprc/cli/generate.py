@@ -1,4 +1,4 @@
-"""`exprc generate`."""
+"""The command `exprc generate` continues prompts with a pretrained language model."""
 
 import json
 import sys
@@ -25,7 +25,8 @@ from exprc.serving.sampling import Sampling
 from exprc.serving.steps import MEASURED_TOKENS
 
 MAX_BATCH = 8
-SLACK = 32  # tokens for each further request: a block that it leaves part empty, and one that is kept back
+# Each further request gets this many spare tokens: a block that it leaves part empty, and one that is kept back.
+SLACK = 32
 
 
 def generate(
@@ -72,21 +73,20 @@ def generate(
     if encoding is not None and prompts is None:
         raise typer.BadParameter("--encoding is that of the file of --prompts.")
     settings = dict(map(_setting, assignments or ()))
-    settings |= {} if repetition_penalty is None else {"repetition_penalty": repetition_penalty}
+    if repetition_penalty is not None:
+        settings["repetition_penalty"] = repetition_penalty
     tokenizer_settings = {name: settings.pop(name) for name in TOKENIZER_SETTINGS if name in settings}
-    sampling, stored = (
-        Sampling(temperature, top_k, top_p, seed),
-        cache_dtype(kv_dtype or ("float16" if f16 else "float32")),
-    )
+    sampling = Sampling(temperature, top_k, top_p, seed)
+    stored = cache_dtype(kv_dtype or ("float16" if f16 else "float32"))
     texts = {"": prompt or ""} if prompts is None else read_prompts(prompts, encoding)
     on_gpu = gpu or device is not None or runtime is not None
-    engine, source = GpuEngine(device, runtime) if on_gpu else CpuEngine(), locate(model)
+    engine = GpuEngine(device, runtime) if on_gpu else CpuEngine()
+    source = locate(model)
     config, tokenizer = read_config(source), Tokenizer(source, tokenizer_settings)
-    # Before the weights, which may be a long download.
+    # The settings and the prompts are checked before the weights are fetched, which may be a long download.
     request_settings(stored_settings(source, config), settings, config.vocabulary)
-    encoded = [_encoded(config, tokenizer, place, text) for place, text in texts.items()]
-    needs = sorted((slots_needed(config, ids, max_new_tokens) for ids in encoded), reverse=True)[:MAX_BATCH]
-    room = max(needs[0], MEASURED_TOKENS, min(sum(needs) + SLACK * (len(needs) - 1), MOST_DEFAULT_TOKENS))
+    encoded = [_encode(config, tokenizer, place, text) for place, text in texts.items()]
+    room = _cache_tokens([slots_needed(config, ids, max_new_tokens) for ids in encoded])
     loaded = load_model(source, config, engine, "float16" if f16 else None)
     generator = Generator(loaded, kv_dtype=stored, cache_tokens=room, max_batch=MAX_BATCH)
     generator._tokenizer = tokenizer
@@ -100,6 +100,13 @@ def generate(
     _report(requests, time.perf_counter() - start, max_new_tokens, config.context)
 
 
+def _cache_tokens(needs: list[int]) -> int:
+    """Size the KV cache for the largest batch of these requests. The longest one always fits, whatever the cap."""
+    batch = sorted(needs, reverse=True)[:MAX_BATCH]
+    together = sum(batch) + SLACK * (len(batch) - 1)
+    return max(batch[0], MEASURED_TOKENS, min(together, MOST_DEFAULT_TOKENS))
+
+
 def _setting(assignment: str) -> tuple[str, Any]:
     name, _, value = assignment.partition("=")
     try:
@@ -111,7 +118,8 @@ def _setting(assignment: str) -> tuple[str, Any]:
         ) from None
 
 
-def _encoded(config: DecoderConfig, tokenizer: Tokenizer, place: str, text: str) -> list[int]:
+def _encode(config: DecoderConfig, tokenizer: Tokenizer, place: str, text: str) -> list[int]:
+    """Return a prompt's token ids. An error starts with `place`, which says where the prompt came from."""
     try:
         check_prompt(config, ids := tokenizer.encode(text))
     except ExprcError as error:

@@ -1,4 +1,4 @@
-"""A file of prompts, and the lines that answer it."""
+"""Reads the file of `exprc generate --prompts`, and writes each answer as one line."""
 
 import json
 import re
@@ -16,18 +16,18 @@ _ENCODINGS = (
     *("cp1252", "cp932", "euc_jis_2004", "gb18030", "big5hkscs", "euc_kr"),
 )
 _ASCII_LINES = re.compile(rb"^[\x01-\x7f]*(?:\n|\Z)", re.MULTILINE)
-_FOREIGN_WORD = re.compile(rb"[\xc0-\xff]{6}")  # no Western word has six accented letters in a row
+_FOREIGN_WORD = re.compile(rb"[\xc0-\xff]{6}")  # No Western word has six accented letters in a row.
 
 
 def one_line(text: str) -> str:
-    """JSON leaves Unicode's own line breaks as they are."""
+    """Return the text as a JSON string on one line. JSON itself would leave Unicode's own line breaks unescaped."""
     if not (sys.stdout.encoding or "").lower().startswith("utf"):
         return json.dumps(text)
     return re.sub("[\x85\u2028\u2029]", lambda match: json.dumps(match[0])[1:-1], json.dumps(text, ensure_ascii=False))
 
 
 def read_prompts(path: Path, encoding: str | None = None) -> dict[str, str]:
-    """By where each is. Blank lines are left out."""
+    """Return the file's prompts, each under the words that locate it in a message. Blank lines are left out."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -36,8 +36,9 @@ def read_prompts(path: Path, encoding: str | None = None) -> dict[str, str]:
     if len(data) > MAX_FILE_BYTES:
         raise LimitError("file-limit", f"{path} is past the limit of {MAX_FILE_BYTES >> 20} MB.")
     text = _decoded(path, data, encoding)
-    lines = (line.lstrip("\ufeff") for line in re.split("\r\n|\r|\n", text))  # joined files each keep their mark
-    if not (found := {f"{path}, line {number}: ": line for number, line in enumerate(lines, 1) if line.strip()}):
+    lines = (line.lstrip("\ufeff") for line in re.split("\r\n|\r|\n", text))  # Joined files each keep their BOM.
+    found = {f"{path}, line {number}: ": line for number, line in enumerate(lines, 1) if line.strip()}
+    if not found:
         raise ArgumentError("empty-prompt", f"{path} has no prompts.")
     return found
 
@@ -62,10 +63,11 @@ def _decoded(path: Path, data: bytes, given: str | None) -> str:
 
 def _detected(data: bytes) -> str:
     guess = require("chardet").detect(
-        _ASCII_LINES.sub(b"", data),  # they say nothing of the encoding, and would outweigh the lines that do
+        _ASCII_LINES.sub(b"", data),  # They say nothing of the encoding, and would outweigh the lines that do.
         max_bytes=MAX_FILE_BYTES,
         include_encodings=_ENCODINGS,
-        no_match_encoding="cp932",  # Shift-JIS, which chardet does not recognise in text that is all kana
+        no_match_encoding="cp932",  # chardet does not recognise Shift-JIS in text that is all kana.
         compat_names=False,
     )
-    return guess["encoding"] or json.detect_encoding(data)  # it takes "%PDF", or a word in UTF-16, for binary data
+    # chardet names no encoding for what it takes to be binary data, such as "%PDF" or one word in UTF-16.
+    return guess["encoding"] or json.detect_encoding(data)

@@ -1,4 +1,4 @@
-"""`scan-exprs`."""
+"""The command `scan-exprs` builds or checks a registry, and shows its progress. `precompile/` does the work."""
 
 import contextlib
 import sys
@@ -31,17 +31,18 @@ def scan_exprs(
     """Build a registry of compiled kernels, so that a program never waits for a compiler."""
     from exprc.precompile import building
 
-    scan = building.Scan(sources or (), target or (), dtype or ())
+    recipe = building.Recipe(sources or (), target or (), dtype or ())
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    with bar, contextlib.redirect_stdout(sys.stderr):  # what scanned code prints is not our output
+    with bar, contextlib.redirect_stdout(sys.stderr):  # What the sources print is not our output.
         task = bar.add_task("Scanning", total=None)
 
         def show(done: int, total: int) -> None:
             bar.update(task, description="Compiling", completed=done, total=total)
-            if bar.disable and done * 10 // total > (done - 1) * 10 // total and total >= 100:
+            has_passed_a_tenth = done * 10 // total > (done - 1) * 10 // total
+            if bar.disable and has_passed_a_tenth and total >= 100:
                 print(f"compiled {done} of {total}", file=sys.stderr, flush=True)
 
-        manifest = building.check(scan, out) if check else building.build(scan, out, show)
+        manifest = building.check(recipe, out) if check else building.build(recipe, out, show)
     summary = f"{len(manifest.kernels) - 1} kernels in {len(manifest.checksums)} files"
     print(f"{out} is up to date: {summary}" if check else f"Wrote {out}: {summary}", flush=True)

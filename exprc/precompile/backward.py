@@ -1,4 +1,4 @@
-"""The gradients of a function or a layer that a scan declares."""
+"""Runs the gradients of a function or a layer, so that the kernels of its backward pass are found too."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,21 +10,30 @@ from exprc.nn.dtypes import is_float
 
 @builds
 def _weighted_sum(result: dsl.Expr, engine: ComputeEngine) -> dsl.Expr:
-    """Were the tensor made in traced code, that call would cut the plan in two, and its kernels would be others."""
+    """Reduce a result to one number, with weights that stand for the gradient from whatever would follow it.
+
+    The tracer does not look inside. If it saw the tensor being made, that call would cut the plan in two, and the
+    kernels would not be those of a real backward pass.
+    """
     return (result * dsl.leaf(engine.create_tensor(result.shape, dtype=result.dtype))).sum()
 
 
 def run_gradients(
     engine: ComputeEngine, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> None:
-    """For the first float array or the parameters, and for all together. A result of many numbers meets an array."""
-    floats = [1 + number for number, x in enumerate(args) if isinstance(x, Tensor) and is_float(x.dtype)]
-    places = (*[0] * bool(getattr(function, "_variables", dict)()), *floats)
+    """Differentiate for the parameters (or else the first float array) alone, and then for all of those together."""
+    # These are positions among the arguments of `loss`, where the function itself comes first.
+    positions = [1 + number for number, value in enumerate(args) if isinstance(value, Tensor) and is_float(value.dtype)]
+    has_parameters = bool(getattr(function, "_variables", dict)())
+    if has_parameters:
+        positions.insert(0, 0)
+    if not positions:
+        return
 
     def loss(function: Callable[..., Any], *args: Any) -> Any:
         result = function(*args, **kwargs)
         return _weighted_sum(result, engine) if result.ndim else result
 
-    for chosen in dict.fromkeys([places[:1], places] if places else []):
+    for chosen in dict.fromkeys([tuple(positions[:1]), tuple(positions)]):
         for differentiate in (grad, value_and_grad):
             jit(differentiate(loss, chosen), engine=engine)(function, *args)

@@ -22,26 +22,34 @@ from exprc.store.manifest import Manifest, read_manifest
 
 DEFAULT_DTYPES = ("float32", "float16")
 MAX_WORKERS = 61  # Python's limit on Windows
-JOBS_AT_ONCE = 8  # for a worker
+JOBS_AT_ONCE = 8  # A worker process takes this many jobs at a time.
 
 
 @dataclass(frozen=True)
-class Scan:
+class Recipe:
+    """What a registry is built from, as the arguments of `scan-exprs` give it. An empty field means the default."""
+
     sources: Sequence[str] = ()
     targets: Sequence[str] = ()
     dtypes: Sequence[str] = ()
 
     @property
     def arguments(self) -> list[str]:
-        """For the manifest, which may be published, and so holds no absolute path."""
-        sources = list(map(_without_root, self.sources))
-        options = [("--target", name) for name in self.targets] + [("--dtype", name) for name in self.dtypes]
-        return [*sources, *(word for option in options for word in option)]
+        """The command line for the manifest, which may be published, and so holds no absolute path."""
+        words = [_without_root(source) for source in self.sources]
+        for target in self.targets:
+            words += ["--target", target]
+        for dtype in self.dtypes:
+            words += ["--dtype", dtype]
+        return words
 
     def wanted(self) -> dict[str, Wanted]:
+        """Run the sources, and return the code that the registry must hold for each kernel, by the kernel's key."""
         targets = [*map(_target, self.targets)] or [*filter(is_native, TARGETS.values())]
-        dtypes, compiler = [*map(_dtype, self.dtypes or DEFAULT_DTYPES)], choose_compiler(None).name
-        found = find_launches(self.sources or [BUILT_IN], [*dict.fromkeys(x.name for x in (FLOAT32, *dtypes))])
+        dtypes = [_dtype(name) for name in self.dtypes or DEFAULT_DTYPES]
+        compiler = choose_compiler(None).name
+        traced_dtypes = list(dict.fromkeys(dtype.name for dtype in (FLOAT32, *dtypes)))
+        found = find_launches(self.sources or [BUILT_IN], traced_dtypes)
         return wanted_code(found.launches, found.sparse, targets, dtypes, compiler)
 
 
@@ -67,41 +75,50 @@ def _dtype(name: str) -> DType:
     return dtype
 
 
-def build(scan: Scan, folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> Manifest:
-    """Files that are already there and whole are kept. Until the manifest is replaced, the old registry still works."""
+def _jobs_by_name(wanted: Mapping[str, Wanted]) -> dict[str, Job[Any]]:
+    return {job.name: job for code in wanted.values() for job in code.jobs}
+
+
+def build(recipe: Recipe, folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> Manifest:
+    """Write a registry into the folder, keeping the files that are already there and whole.
+
+    The manifest is replaced last, so the old registry works until then, also if the build is interrupted.
+    """
     _check_is_ours(folder)
-    wanted = scan.wanted()
-    jobs = {job.name: job for each in wanted.values() for job in each.jobs}
+    wanted = recipe.wanted()
+    jobs = _jobs_by_name(wanted)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         present = {name: entries.read_whole(folder, name) for name in jobs}
         checksums = {name: entries.checksum_of(contents) for name, contents in present.items() if contents}
         missing = sorted(jobs.keys() - checksums.keys())
-        for done, (name, contents) in enumerate(zip(missing, _built([jobs[x] for x in missing]), strict=True), 1):
+        built = _build_all([jobs[name] for name in missing])
+        for done, (name, contents) in enumerate(zip(missing, built, strict=True), 1):
             if contents:
                 entries.write_atomically(folder / name, contents, 0o644)
                 checksums[name] = entries.checksum_of(contents)
             progress(done, len(missing))
-        written = _manifest(scan, wanted, checksums)
+        written = _manifest(recipe, wanted, checksums)
         entries.write_atomically(folder / manifest.FILE, written.encode(), 0o644)
         for path in folder.iterdir():
-            if path.name not in checksums and _is_leftover(path.name):
+            if path.name not in checksums and _is_from_a_build(path.name):
                 path.unlink()
     except OSError as error:
         raise RegistryError("cannot-write", f"cannot write the registry {folder}: {error.strerror}.") from None
     return written
 
 
-def _is_leftover(name: str) -> bool:
-    return bool(entries.NAME.match(name)) or (name.startswith(manifest.FILE) and name.endswith(entries.UNFINISHED))
+def _is_from_a_build(name: str) -> bool:
+    is_unfinished_manifest = name.startswith(manifest.FILE) and name.endswith(entries.UNFINISHED)
+    return is_unfinished_manifest or bool(entries.NAME.match(name))
 
 
 def _check_is_ours(folder: Path) -> None:
-    """Another program's manifest.json must not be overwritten."""
+    """Refuse a folder in which we would overwrite another program's manifest.json."""
     if folder.exists() and not folder.is_dir():
         raise RegistryError("cannot-write", f"{folder} is not a folder.")
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    if manifest.FILE in names and not any(map(_is_leftover, names)):
+    if manifest.FILE in names and not any(map(_is_from_a_build, names)):
         try:
             read_manifest(folder)
         except RegistryError:
@@ -110,7 +127,8 @@ def _check_is_ours(folder: Path) -> None:
             ) from None
 
 
-def _built(jobs: Sequence[Job[Any]]) -> Iterator[bytes | None]:
+def _build_all(jobs: Sequence[Job[Any]]) -> Iterator[bytes | None]:
+    """Yield each job's file in order. Worker processes share the work if there is enough to pay for their start."""
     workers = min(usable_cpus(), MAX_WORKERS, len(jobs) // (4 * JOBS_AT_ONCE))
     if workers <= 1:
         yield from map(_build_one, jobs)
@@ -126,7 +144,7 @@ def _built(jobs: Sequence[Job[Any]]) -> Iterator[bytes | None]:
 
 
 def _build_one(job: Job[Any]) -> bytes | None:
-    """None for float64 arithmetic on the baseline profile, which has none."""
+    """Return a job's file, or None for a shader that needs float64 on the baseline profile, which lacks it."""
     try:
         return entries.encode(job.name, job.build())
     except DeviceError as error:
@@ -135,23 +153,23 @@ def _build_one(job: Job[Any]) -> bytes | None:
     return None
 
 
-def _manifest(scan: Scan, wanted: Mapping[str, Wanted], checksums: Mapping[str, str]) -> Manifest:
+def _manifest(recipe: Recipe, wanted: Mapping[str, Wanted], checksums: Mapping[str, str]) -> Manifest:
     kernels = {}
-    for key, each in sorted(wanted.items()):
-        targets = {job.name: job.target_name for job in each.jobs if job.name in checksums}
+    for key, code in sorted(wanted.items()):
+        targets = {job.name: job.target_name for job in code.jobs if job.name in checksums}
         kernels[key] = {
-            "computes": formula(each.kernel) if each.kernel else "the thread pool, the memory pool and the launcher",
-            "arrays": " ".join(map(str, each.kernel.buffers if each.kernel else ())),
-            "found_in": sorted(each.places),
+            "computes": formula(code.kernel) if code.kernel else "the thread pool, the memory pool and the launcher",
+            "arrays": " ".join(map(str, code.kernel.buffers if code.kernel else ())),
+            "found_in": sorted(code.places),
             "files": {name: {"target": targets[name], "sha256": checksums[name]} for name in sorted(targets)},
         }
-    return Manifest(entries.generator_fingerprint(), scan.arguments, kernels)
+    return Manifest(entries.generator_fingerprint(), recipe.arguments, kernels)
 
 
-def check(scan: Scan, folder: Path) -> Manifest:
-    """Raises unless building again would change nothing. It compiles only what the registry lacks."""
+def check(recipe: Recipe, folder: Path) -> Manifest:
+    """Raise if building the registry again would change anything. This compiles only what the registry lacks."""
     found = read_manifest(folder)
-    command = Manifest("", scan.arguments, {}).rebuild_command(folder)
+    command = Manifest("", recipe.arguments, {}).rebuild_command(folder)
 
     def stale(reason: str) -> RegistryError:
         return RegistryError("stale-registry", f"{folder} is stale: {reason}. Run: {command}")
@@ -160,10 +178,10 @@ def check(scan: Scan, folder: Path) -> Manifest:
         raise stale("another version of exprc built it")
     if damaged := found.damaged_files(folder):
         raise stale(f"{len(damaged)} of its files are missing or damaged, such as {damaged[0]}")
-    wanted, listed = scan.wanted(), found.checksums
-    for key, each in wanted.items():
-        if any(job.name not in listed and _build_one(job) for job in each.jobs):
-            raise stale(f"it lacks code for key={key} of {', '.join(sorted(each.places))}")
-    if unused := sorted(listed.keys() - {job.name for each in wanted.values() for job in each.jobs}):
+    wanted, listed = recipe.wanted(), found.checksums
+    for key, code in wanted.items():
+        if any(job.name not in listed and _build_one(job) for job in code.jobs):
+            raise stale(f"it lacks code for key={key} of {', '.join(sorted(code.places))}")
+    if unused := sorted(listed.keys() - _jobs_by_name(wanted).keys()):
         raise stale(f"it has {len(unused)} files that nothing needs, such as {unused[0]}")
     return found

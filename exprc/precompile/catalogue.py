@@ -1,4 +1,4 @@
-"""What exprc's own registry covers: every layer, every model as a whole, and every primitive of an engine.
+"""The catalogue lists what exprc's own registry covers: every layer, every whole model, and every primitive.
 
 Each entry is run on an engine without data. Tests fail if a public layer or primitive is missing here.
 """
@@ -22,9 +22,15 @@ from exprc.serving import Generator
 
 
 class Entry(NamedTuple):
+    """Something to run, given an engine and a dtype, and the `place` that the manifest lists its kernels under.
+
+    There are too many kernels to build every variant of each. Those of an entry that `is_sparse` get only the variants
+    that were seen, and their general ones.
+    """
+
     place: str
-    run: Callable[[ComputeEngine, str], object]  # which also gets a dtype
-    is_sparse: bool = False  # as `wanted_code` means it. There are too many of these to build every variant
+    run: Callable[[ComputeEngine, str], object]
+    is_sparse: bool = False
 
 
 WIDTH = 64
@@ -38,29 +44,37 @@ _DECODER: dict[str, Any] = {
     "inner_width": 128,
     "heads": 4,
     "head_width": 16,
+    "norm_epsilon": 1e-5,
+    "ties_embeddings": True,
+    "stop_tokens": frozenset(),
+    "layers": 3,  # The first layer, the last one and those between fuse differently.
 }
-_DECODER |= {"norm_epsilon": 1e-5, "ties_embeddings": True, "stop_tokens": frozenset()}
-_DECODER |= {"layers": 3}  # the first, the last and those between fuse differently
 GPT2_CONFIG = GPT2Config(**_DECODER, kv_heads=4, activation=formulas.gelu_tanh)
 LLAMA_CONFIG = LlamaConfig(**_DECODER, kv_heads=2, activation=formulas.silu, frequencies=(1.0,) * 8)
 
-_WIDE = -1  # stands for WIDTH, which a test changes
+_WIDE = -1  # In a shape this stands for WIDTH, which a test changes to show that kernels do not depend on it.
 _VECTORS, _SEQUENCES = [(_WIDE,), (12, _WIDE), (2, 12, _WIDE)], [(12, _WIDE), (2, 12, _WIDE)]
 _IMAGES, _TOKENS = [(2, 4, 8, 8)], [(2, 12)]
 
 
 class Layers(NamedTuple):
-    build: Callable[..., list[Callable[..., Any]]]  # gets the keyword arguments `engine` and `dtype`
+    """Some layers of one class, and the shapes to call each with. `build` takes the keywords `engine` and `dtype`."""
+
+    build: Callable[..., list[Callable[..., Any]]]
     shapes: Sequence[tuple[int, ...]] = _VECTORS
     takes_ids: bool = False
 
 
 def _one(name: str, *arguments: Any, placed: bool = True) -> Callable[..., list[Callable[..., Any]]]:
+    """Return a `build` for the one layer `nn.<name>(*arguments)`. Unless `placed`, it takes no engine or dtype."""
     return lambda **place: [getattr(nn, name)(*map(_sized, arguments), **(place if placed else {}))]
 
 
 def _sized(size: Any) -> Any:
-    return [*map(_sized, size)] if isinstance(size, tuple) else WIDTH if size == _WIDE else size
+    """Put WIDTH in place of `_WIDE`, in a length or a shape."""
+    if isinstance(size, tuple):
+        return [_sized(length) for length in size]
+    return WIDTH if size == _WIDE else size
 
 
 def _attentions(kind: Any) -> Callable[..., list[Callable[..., Any]]]:
@@ -102,7 +116,7 @@ LAYERS = {
 }
 _WITH_EVERY_VARIANT = ("Linear", "Embedding", "LayerNorm", "GELU", "Sequential", "RMSNorm", "Softmax")
 
-# Each is run and trained as the examples do.
+# Each model is run and trained as the examples do it.
 MODELS = {
     "MLP": Layers(_one("MLP", (_WIDE, 32, 24, 10)), [(12, _WIDE)]),
     "CNN": Layers(_one("CNN", 8, 1, 10), [(12, 1, 8, 8)]),
@@ -111,7 +125,7 @@ MODELS = {
     "LinearGPT": Layers(_one("LinearGPT", 96, _WIDE, 3, 4), _TOKENS, takes_ids=True),
 }
 
-# Each gets an engine and two square tensors.
+# Each function calls a primitive in all of its forms. It gets an engine `e` and two square tensors.
 PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
     "matmul": lambda e, a, b: [e.matmul(a, b, *flags) for flags in _FLAGS],
     "batched_matmul": lambda e, a, b: [
@@ -163,15 +177,17 @@ PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
 
 def entries() -> Iterator[Entry]:
     for name, layers in LAYERS.items():
-        yield Entry(f"nn.{name}", functools.partial(_run_layers, layers, False), name not in _WITH_EVERY_VARIANT)
-        yield Entry(f"gradients of nn.{name}", functools.partial(_run_layers, layers, True), True)
+        forward = functools.partial(_run_layers, layers, backward=False)
+        backward = functools.partial(_run_layers, layers, backward=True)
+        yield Entry(f"nn.{name}", forward, is_sparse=name not in _WITH_EVERY_VARIANT)
+        yield Entry(f"gradients of nn.{name}", backward, is_sparse=True)
     for name, model in MODELS.items():
-        yield Entry(f"nn.{name}", functools.partial(_train, model), True)
+        yield Entry(f"nn.{name}", functools.partial(_train, model), is_sparse=True)
     yield Entry("GPT-2", functools.partial(_serve, GPT2_CONFIG))
     yield Entry("Llama", lambda engine, dtype: _serve(LLAMA_CONFIG, engine, dtype.replace("float32", "bfloat16")))
-    yield Entry("other decoders", _run_other_decoders, True)
+    yield Entry("other decoders", _run_other_decoders, is_sparse=True)
     for name, call in PRIMITIVES.items():
-        yield Entry(f"engine.{name}", functools.partial(_run_primitive, call), name.startswith("scan"))
+        yield Entry(f"engine.{name}", functools.partial(_run_primitive, call), is_sparse=name.startswith("scan"))
 
 
 def _inputs(layers: Layers, engine: ComputeEngine, dtype: str) -> Iterator[Tensor]:
@@ -179,7 +195,7 @@ def _inputs(layers: Layers, engine: ComputeEngine, dtype: str) -> Iterator[Tenso
         yield engine.create_tensor(_sized(shape), dtype=np.int64 if layers.takes_ids else dtype)
 
 
-def _run_layers(layers: Layers, backward: bool, engine: ComputeEngine, dtype: str) -> None:
+def _run_layers(layers: Layers, engine: ComputeEngine, dtype: str, backward: bool) -> None:
     for layer, x in itertools.product(layers.build(engine=engine, dtype=dtype), _inputs(layers, engine, dtype)):
         args = [x, _like(x, *x.shape)] if isinstance(layer, nn.CrossAttention) else [x]
         if backward:
@@ -190,7 +206,7 @@ def _run_layers(layers: Layers, backward: bool, engine: ComputeEngine, dtype: st
 
 
 def _train(models: Layers, engine: ComputeEngine, dtype: str) -> None:
-    if dtype == "float8_e4m3fn":  # no precision profile has it
+    if dtype == "float8_e4m3fn":  # No precision profile has this type.
         return
     (model,), (x,) = models.build(engine=engine, dtype="float32"), _inputs(models, engine, "float32")
     assert isinstance(model, nn.Module)
@@ -202,7 +218,7 @@ def _train(models: Layers, engine: ComputeEngine, dtype: str) -> None:
 
 
 def _serve(config: DecoderConfig, engine: ComputeEngine, dtype: str, kv_dtype: str = "") -> None:
-    """Lengths of 1 can change where kernels are cut, so they are scanned too."""
+    """Generate from a model. A length of 1 can change where kernels are cut, so one token and one prompt are tried."""
     model = new_model(dataclasses.replace(config, dtype=dtype), engine)
     generator = Generator(model, kv_dtype=kv_dtype or dtype.replace("bfloat16", "float32"), cache_tokens=256)
     for prompts in ([1], [12], [3, 3]):
@@ -237,5 +253,5 @@ def _prefix_scans(engine: ComputeEngine, a: Tensor) -> None:
 
 
 def _convolution() -> tuple[int, ...]:
-    """Of 3×3 windows over 2×2 images with WIDTH elements in all."""
+    """Return `im2col`'s arguments for 3×3 windows over 2×2 images that have WIDTH elements in all."""
     return WIDTH // 4, 2, 2, 3, 1, 1, 2, 2

@@ -1,4 +1,4 @@
-"""An engine that plans and does nothing else: it has no data and no device."""
+"""`DryEngine` plans and does nothing else. It has no data and no device, so a model of any size runs at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ from exprc.ir.program import Plan
 
 @dataclass(frozen=True, eq=False)
 class _Phantom:
+    """The storage of a tensor that has no elements behind it."""
+
     shape: Shape
     dtype: np.dtype[Any]
 
@@ -38,24 +40,28 @@ class _DryBackend(PlainBackend):
         """There is nowhere to put it."""
 
     def download(self, storage: _Phantom, index: tuple[int, ...] = ()) -> NDArray[Any]:
-        """Made-up values for a host step: floats that make a matrix invertible, and indices that are in range."""
+        """Make up values for a host step: floats that make a matrix invertible, and indices that are in range."""
         shape = storage.shape[len(index) :]
         is_float = as_dtype(storage.dtype).kind == "f"
         return np.asarray(np.random.default_rng(0).random(shape) if is_float else np.zeros(shape), storage.dtype)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
-        """The program runs once, so that every call is planned."""
-        results = [tuple([self.allocate(layout.shape, layout.dtype) for layout in plan.results])]
+        """Return an executable that accepts only its first call, so that every call is planned."""
+        results = tuple([self.allocate(layout.shape, layout.dtype) for layout in plan.results])
+        has_run = False
 
         def run(*_: Any) -> Any:
-            new = results.pop() if results else 0
-            return new if isinstance(new, int) else new[0] if len(new) == 1 else new or None
+            nonlocal has_run
+            if has_run:
+                return 0  # This says that the arguments are not those that it was planned for.
+            has_run = True
+            return results[0] if len(results) == 1 else results or None
 
         return run
 
 
 class _DryRunner(Runner):
-    """It takes any engine's tensors, and leaves NumPy arrays as they are."""
+    """This runner takes any engine's tensors, and never writes to a NumPy array."""
 
     def argument(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.engine is not self.engine:

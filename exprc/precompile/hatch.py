@@ -1,4 +1,7 @@
-"""A Hatch build hook that scans a package and ships the registry in its wheel. See docs/registry.md for its options."""
+"""This Hatch build hook runs `scan-exprs` on a package, and ships the registry in its wheel.
+
+docs/registry.md lists its options. The file imports nothing of exprc, because exprc's own build loads it too.
+"""
 
 import os
 import shutil
@@ -25,12 +28,13 @@ class RegistryHook(BuildHookInterface[Any]):
             raise ValueError(
                 'The exprc build hook needs `out`, the registry\'s place in the wheel: out = "pkg/registry"'
             )
-        options = [f"--{name}={value}" for name in ("target", "dtype") for value in self._list(f"{name}s")]
+        options = [f"--target={target}" for target in self._list("targets")]
+        options += [f"--dtype={dtype}" for dtype in self._list("dtypes")]
         earlier = _earlier_kernels()
         self._built = tempfile.mkdtemp()
-        for path in earlier:  # the scan keeps those that it would build, and removes the rest
+        for path in earlier:  # scan-exprs keeps those that it would build, and removes the rest.
             shutil.copy(path, self._built)
-        # In its own process, because a scan imports and runs the package.
+        # The command gets a process of its own, because it imports and runs the package.
         folders = [self.root, str(Path(self.root, "src")), *filter(None, [os.environ.get("PYTHONPATH")])]
         command = [
             sys.executable,
@@ -49,7 +53,7 @@ class RegistryHook(BuildHookInterface[Any]):
             raise RuntimeError("scan-exprs failed; its message is above.")
         build_data["force_include"][self._built] = self.config["out"]
         # The kernels suit any Python, and one system.
-        platform = next(x.platform for x in sys_tags() if not x.platform.startswith(("manylinux", "musllinux")))
+        platform = next(tag.platform for tag in sys_tags() if not tag.platform.startswith(("manylinux", "musllinux")))
         build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}
 
     def _list(self, name: str) -> list[str]:
@@ -64,9 +68,10 @@ class RegistryHook(BuildHookInterface[Any]):
 
 
 def _earlier_kernels() -> list[Path]:
+    """List the files of the registry in EXPRC_BUILD_FROM, which need not be compiled again."""
     if not (folder := os.environ.get("EXPRC_BUILD_FROM")):
         return []
-    if not (os.path.isabs(folder) and os.path.isdir(folder)):  # a build may run in a copy of the project
+    if not (os.path.isabs(folder) and os.path.isdir(folder)):  # A build may run in a copy of the project.
         raise ValueError(f"EXPRC_BUILD_FROM must be the absolute path of a registry's folder, not {folder!r}.")
     return list(Path(folder).glob("*.kernel"))
 

@@ -12,11 +12,12 @@ from exprc.nn import Module
 from exprc.nn.members.references import functions_of
 from exprc.tracing.jit import Jitted
 
-MOST_MODELS_MIXED = 3  # whose modes are tried in every combination, as for a student and a teacher
+# Up to this many models have their modes tried in every combination, as a student and a teacher need.
+MOST_MODELS_MIXED = 3
 
 
 def models_within_reach(*starts: Any) -> list[Module]:
-    """The layers that these objects are, hold or capture, without those that are part of another."""
+    """Return the layers that these objects are, hold or capture, without those that are part of another."""
     seen, waiting = dict[int, Any](), list(starts)
     while waiting:
         if id(value := waiting.pop()) not in seen:
@@ -32,10 +33,13 @@ def models_within_reach(*starts: Any) -> list[Module]:
 
 
 def _referents(value: Any) -> list[Any]:
-    """Of a Python module only what a function names counts, or the walk would cover the whole process."""
+    """Return the objects that a value refers to.
+
+    Of a Python module's contents, only those that a function names count, or the walk would cover the whole process.
+    """
     if issubclass(type(value), ModuleType | FrameType):
         return []
-    if type(value) is Jitted:  # its replays lead to whole namespaces
+    if type(value) is Jitted:  # Its replays would lead to whole namespaces.
         return [value._function]
     if type(value) is not FunctionType:
         return gc.get_referents(value)
@@ -58,20 +62,22 @@ def _names(code: CodeType) -> set[str]:
 
 
 def other_modes(models: Sequence[Module]) -> Iterator[str]:
-    """Puts the models in each mode but the one they are in, and names it. Use it within `keeping_modes`."""
-    choices = itertools.product((True, False), repeat=len(models))
-    is_mixed = len(models) <= MOST_MODELS_MIXED
+    """Put the models in each mode but the one they are in, and yield its name. Use this within `keeping_modes`."""
+    if len(models) <= MOST_MODELS_MIXED:
+        choices = list(itertools.product((True, False), repeat=len(models)))
+    else:
+        choices = [(True,) * len(models), (False,) * len(models)]
     given = _modes(models)
-    for choice in choices if is_mixed else [(mode,) * len(models) for mode in (True, False)]:
+    for choice in choices:
         for model, mode in zip(models, choice, strict=True):
-            model.train(mode)  # which a layer may override
+            model.train(mode)  # A layer may override this, so the outcome is looked at.
         if _modes(models) != given:
             yield " and ".join(dict.fromkeys(map(_mode_name, choice)))
     yield from _one_class_against_the_rest(models)
 
 
 def _one_class_against_the_rest(models: Sequence[Module]) -> Iterator[str]:
-    """As in training with frozen BatchNorm layers, or sampling with Dropout left on."""
+    """Put each class of layer in the other mode than the rest, as with a frozen BatchNorm or Dropout left on."""
     layers = [layer for model in models for layer in model._modules()]
     kinds = [kind for kind in dict.fromkeys(map(type, layers)) if _reads_mode(kind)]
     readers = [layer for layer in layers if type(layer) in kinds]
@@ -88,8 +94,14 @@ def _one_class_against_the_rest(models: Sequence[Module]) -> Iterator[str]:
 
 
 def _reads_mode(kind: type) -> bool:
-    methods = [x for base in kind.__mro__ if base is not Module for x in vars(base).values()]
-    return any("training" in _names(function.__code__) for x in methods for function in functions_of(x))
+    """Return whether any method of a layer's class names the attribute `training`."""
+    for base in kind.__mro__:
+        if base is Module:
+            continue
+        for attribute in vars(base).values():
+            if any("training" in _names(function.__code__) for function in functions_of(attribute)):
+                return True
+    return False
 
 
 def _mode_name(is_training: bool) -> str:
@@ -103,7 +115,7 @@ def keeping_modes(models: Sequence[Module]) -> Iterator[None]:
     try:
         yield
     finally:
-        for layer, mode in layers:  # a layer comes before its parts
+        for layer, mode in layers:  # A layer comes before its parts, whose modes it also sets.
             if layer.training != mode:
                 layer.train(mode)
 

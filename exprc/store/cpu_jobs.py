@@ -1,4 +1,4 @@
-"""The CPU's code, as the store builds and loads it."""
+"""These jobs tell the store how to name, build and load the CPU's code: its kernels and its native runtime."""
 
 import sys
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from exprc.support.caches import cached_property
 
 @dataclass(frozen=True)
 class LoadedKernel:
+    """A kernel's machine code in this process, with the names of the launch arguments that it takes, in order."""
+
     library: Library
     argument_names: tuple[Name, ...]
 
@@ -28,11 +30,13 @@ class LoadedKernel:
 
 
 def _with_system(target: str) -> str:
-    """Object code for another architecture is built for Linux."""
+    """Add the operating system to a target's name. Object code for another architecture is built for Linux."""
     return f"{target}-{sys.platform if is_native(TARGETS[target]) else 'linux'}"
 
 
 class CpuJob(NamedTuple):
+    """The job for one variant of a kernel on one instruction set."""
+
     kernel: Kernel
     variant: Variant
     target: str
@@ -54,14 +58,17 @@ class CpuJob(NamedTuple):
 
 
 def cpu_job(launch: Launch, target: Target, threads: int, general: bool) -> tuple[CpuJob, Launch, Schedule]:
-    """The variant that a launch selects, or the general one, with the launch and the schedule to run it with."""
+    """Schedule a launch. Return the job for its variant, and the launch and the schedule to run that code with.
+
+    With `general`, the variant is the one that serves every launch of the kernel.
+    """
     launch = specialised(launch, general)
     scheduled = schedule(launch, target, threads, general)
     return CpuJob(launch.kernel, scheduled.variant, target.name), launch, scheduled
 
 
 class RuntimeJob(NamedTuple):
-    """The thread pool, the memory pool and the launcher, for an architecture's oldest target."""
+    """The job for the thread pool, the memory pool and the launcher, built for an architecture's oldest target."""
 
     architecture: str
 

@@ -1,4 +1,7 @@
-"""Kernels that this user's earlier processes compiled. Any failure here costs speed only."""
+"""The disk cache keeps the kernels that this user's earlier processes have compiled.
+
+A failure to read or write it costs only speed, so none is reported.
+"""
 
 import contextlib
 import functools
@@ -10,25 +13,29 @@ from pathlib import Path
 from exprc.store import entries, manifest
 from exprc.support.caches import cached_property
 
-ABANDONED_SECONDS = 3600  # after which an unfinished file's writer is taken to have died
-WRITES_BETWEEN_LOOKS = 64  # at the folder's size, to which other processes add
+# The writer of an unfinished file that is this old is taken to have died.
+ABANDONED_SECONDS = 3600
+# Other processes add to the folder too, so its real size is measured again after this many writes.
+WRITES_BETWEEN_MEASUREMENTS = 64
 
 
 class DiskCache:
+    """A folder of kernel files that stays within `max_bytes`. Without a `folder`, it is the system's usual one."""
+
     def __init__(self, folder: Path | None, max_bytes: int) -> None:
-        self._given, self.max_bytes = folder, max_bytes
+        self._given_folder, self.max_bytes = folder, max_bytes
         self._bytes = self._writes = 0
 
     @cached_property
     def folder(self) -> Path:
-        if self._given:
-            return self._given
+        if self._given_folder:
+            return self._given_folder
         import platformdirs
 
         return platformdirs.user_cache_path("exprc", appauthor=False)
 
-    def objection(self) -> str | None:
-        """Why the folder is not used. Code is run from it, so nobody else may be able to write there."""
+    def why_unusable(self) -> str | None:
+        """Return the reason why the folder must not be used, or None if it may be."""
         if not self.max_bytes:
             return "EXPRC_CACHE_MB is 0"
         try:
@@ -41,7 +48,7 @@ class DiskCache:
             return "it is not a folder"
         if self.is_registry():
             return "it is a registry"
-        if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
+        if _others_can_write(status):  # We run code from this folder.
             return "other users can write to it"
         return None
 
@@ -49,53 +56,66 @@ class DiskCache:
         return os.path.exists(self.folder / manifest.FILE)
 
     def read(self, name: str) -> entries.Artifact | None:
-        if artifact := None if self.objection() else entries.read(self.folder, name):
+        if self.why_unusable():
+            return None
+        if artifact := entries.read(self.folder, name):
             with contextlib.suppress(OSError):
-                os.utime(self.folder / name)  # the least recently used go first
+                os.utime(self.folder / name)  # `_trim` removes the least recently used files first.
         return artifact
 
     def write(self, name: str, artifact: entries.Artifact) -> None:
         with contextlib.suppress(OSError):
             if self.max_bytes:
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            if self.objection():
+            if self.why_unusable():
                 return
             contents = entries.encode(name, artifact)
             entries.write_atomically(self.folder / name, contents, 0o600)
             self._bytes += len(contents)
-            if self._writes % WRITES_BETWEEN_LOOKS == 0 or self._bytes > self.max_bytes:
+            if self._writes % WRITES_BETWEEN_MEASUREMENTS == 0 or self._bytes > self.max_bytes:
                 self._trim()
             self._writes += 1
 
     def files(self) -> list[tuple[Path, os.stat_result]]:
-        """Ours only, oldest first: the folder may hold others."""
+        """List the cache's files, oldest first. The folder may hold other files too, which are left out."""
         found = []
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.folder) as listing:
             for file in listing:
-                finished = file.name.rsplit(".", 2)[0] if file.name.endswith(entries.UNFINISHED) else file.name
-                with contextlib.suppress(FileNotFoundError):  # another process has removed it
-                    found += [(Path(file.path), file.stat())] if entries.NAME.fullmatch(finished) else []
+                final_name = file.name.rsplit(".", 2)[0] if file.name.endswith(entries.UNFINISHED) else file.name
+                if entries.NAME.fullmatch(final_name):
+                    with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
+                        found.append((Path(file.path), file.stat()))
         return sorted(found, key=lambda pair: pair[1].st_mtime)
 
     def _trim(self) -> None:
-        """Once past the bound, to well under it, so that this is rare."""
+        """Remove abandoned files. A cache that is past its bound shrinks to well under it, so that this is rare."""
         files = self.files()
         self._bytes = sum(status.st_size for _, status in files)
         goal = self.max_bytes if self._bytes <= self.max_bytes else self.max_bytes * 3 // 4
         for path, status in files:
-            is_unfinished = path.name.endswith(entries.UNFINISHED)
-            if time.time() - status.st_mtime > ABANDONED_SECONDS if is_unfinished else self._bytes > goal:
+            if path.name.endswith(entries.UNFINISHED):
+                must_go = time.time() - status.st_mtime > ABANDONED_SECONDS
+            else:
+                must_go = self._bytes > goal
+            if must_go:
                 path.unlink(missing_ok=True)
                 self._bytes -= status.st_size
 
     def clear(self) -> int:
+        """Remove the cache's files, and return how many there were."""
         files = self.files()
         for path, _ in files:
             path.unlink(missing_ok=True)
         return len(files)
 
 
+def _others_can_write(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):
+        return False
+    return status.st_uid != os.geteuid() or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
 @functools.lru_cache(maxsize=16)
 def disk_cache(folder: Path | None, max_bytes: int) -> DiskCache:
-    """One for all of a process's engines, which so share its count of bytes."""
+    """Return the cache for this folder. All engines of a process share it, and so share its count of bytes."""
     return DiskCache(folder, max_bytes)

@@ -1,4 +1,4 @@
-"""The files that hold compiled kernels. Registries and the disk cache use the same ones.
+"""An entry is a file that holds one piece of compiled code. Registries and the disk cache use the same format.
 
 A file is a line with the format, a line with a SHA-256 of its name and the rest, and the rest. That is compressed with
 zlib: a line of JSON that names the code's arguments, and then the code.
@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 FORMAT = 1
 NAME = re.compile(r"[0-9a-z]+-[0-9a-f]{16}\.kernel")
-UNFINISHED = ".unfinished"  # ends the name of a file that is being written
+UNFINISHED = ".unfinished"  # This ends the name of a file that is still being written.
 MAX_BYTES = 1 << 26
 
 _FIRST_LINE = f"exprc kernel {FORMAT}\n".encode()
-_HEADER_BYTES = len(_FIRST_LINE) + 65
-# Generated code depends on these and on the kernel. A change to any other file leaves registries valid.
+_HEADER_BYTES = len(_FIRST_LINE) + 65  # The second line has 64 hexadecimal digits and a newline.
+# Generated code depends on these files and on the kernel. A change to any other file leaves registries valid.
 _GENERATOR = (
     "codegen_cpu",
     "codegen_spirv",
@@ -36,23 +36,34 @@ _GENERATOR = (
 
 
 class Artifact(NamedTuple):
+    """Object code or SPIR-V, with a description of its arguments in any form that JSON can hold."""
+
     code: bytes
-    arguments: Any  # as JSON has them
+    arguments: Any
 
 
 @functools.cache
 def generator_fingerprint() -> str:
+    """Return a digest of the code generators' source, which is the same with either kind of line ending."""
     package, digest = Path(__file__).parent.parent, hashlib.blake2b(digest_size=8)
     for part in _GENERATOR:
-        found = [os.path.join(folder, name) for folder, _, names in os.walk(package / part) for name in names]
-        for path in sorted(path for path in found or [str(package / part)] if path.endswith((".py", ".glsl"))):
+        for path in _source_files(str(package / part)):
             with open(path, "rb") as file:
                 digest.update(file.read().replace(b"\r\n", b"\n"))
     return digest.hexdigest()
 
 
+def _source_files(file_or_folder: str) -> list[str]:
+    if not os.path.isdir(file_or_folder):
+        return [file_or_folder]
+    paths: list[str] = []
+    for folder, _, names in os.walk(file_or_folder):
+        paths += [os.path.join(folder, name) for name in names if name.endswith((".py", ".glsl"))]
+    return sorted(paths)
+
+
 def entry_name(key: str, target: str, variant: object) -> str:
-    """An entry of another generator or target has another name, and so is never found."""
+    """Return an entry's file name. One of another generator or target has another name, and so is never found."""
     described = repr((generator_fingerprint(), target, variant))
     return f"{key}-{hashlib.blake2b(described.encode(), digest_size=8).hexdigest()}.kernel"
 
@@ -71,10 +82,12 @@ def checksum_of(contents: bytes) -> str:
 
 
 def read_whole(folder: Path, name: str) -> bytes | None:
-    """The file, unless it is missing, damaged, renamed, of another format, or a link out of the folder."""
+    """Return a file's bytes, unless it is missing, damaged, renamed, of another format, or a link out of the folder."""
     path = folder / name
     try:
-        if not path.is_file() or (path.is_symlink() and not path.resolve().is_relative_to(folder.resolve())):
+        if not path.is_file():
+            return None
+        if path.is_symlink() and not path.resolve().is_relative_to(folder.resolve()):
             return None
         with path.open("rb") as file:
             contents = file.read(MAX_BYTES)
@@ -91,7 +104,10 @@ def read(folder: Path, name: str) -> Artifact | None:
 
 
 def write_atomically(path: Path, contents: bytes, mode: int) -> None:
-    """A reader finds the old file or the new one. The checksum covers a crash that loses unflushed blocks."""
+    """Write a file so that a reader finds either the old one or the new one.
+
+    It is not flushed to the disk, because an entry's checksum reveals a crash that has lost some of its blocks.
+    """
     # `tempfile` would take a lock, which a forked child could find held.
     unfinished = path.with_name(f"{path.name}.{os.urandom(8).hex()}{UNFINISHED}")
     file = open(unfinished, "xb", opener=functools.partial(os.open, mode=mode))  # noqa: SIM115

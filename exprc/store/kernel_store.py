@@ -17,90 +17,120 @@ from exprc.store.entries import Artifact
 from exprc.store.registries import registries
 from exprc.support.caches import BoundedCache
 
-MAX_KERNELS = 4096  # a plan keeps its own kernels loaded after they leave the store
+MAX_KERNELS = 4096  # A loaded plan keeps its own kernels alive after they have left the store.
 
 Loaded = TypeVar("Loaded", covariant=True)
 
 
 class Job(Protocol[Loaded]):
-    """One piece of code, described fully enough to build it in any process. Hashable."""
+    """A job describes one piece of code fully enough to build it in any process. It must be hashable."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name of the file that holds the code, in a registry or in the disk cache."""
 
     @property
-    def target_name(self) -> str: ...
+    def target_name(self) -> str:
+        """What the code runs on, for messages and manifests."""
 
-    def build(self) -> Artifact: ...
+    def build(self) -> Artifact:
+        """Generate the code and compile it."""
 
-    def load(self, artifact: Artifact) -> Loaded: ...
+    def load(self, artifact: Artifact) -> Loaded:
+        """Make compiled code ready to run in this process."""
 
 
-# One for the process. With each piece of code, where it came from: "registry", "disk" or "jit".
+# All engines share the code that the process has loaded. Beside each piece is its origin: "registry", "disk" or "jit".
 _loaded: BoundedCache[Job[Any], tuple[Any, str]] = BoundedCache(MAX_KERNELS)
 
 
 class KernelStore:
-    """An engine's view of the process's store."""
+    """One engine's view of the process's store, which applies that engine's settings and keeps its statistics.
+
+    `counts` says, for each origin, how many kernels this engine was the first to need. `origins` maps a kernel's key to
+    the origin of the variant that was used last.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.strict = settings.strict
-        self.counts: Counter[str] = Counter()  # of what this engine was the first to need, by origin
-        self.origins: BoundedCache[str, str] = BoundedCache(MAX_KERNELS)  # of each key's latest variant
+        self.counts: Counter[str] = Counter()
+        self.origins: BoundedCache[str, str] = BoundedCache(MAX_KERNELS)
         self._folders = settings.registries
         self._cache = disk_cache(settings.cache_folder, settings.cache_bytes)
 
     def get(self, job: Job[Loaded], key: str | None) -> Loaded | None:
-        """None only in strict mode. Code that is no kernel has no `key`, and is not counted."""
+        """Return the job's loaded code, or None if the engine is strict and no registry has it.
+
+        Code that is not a kernel, such as the CPU's runtime, has no `key` and is not counted.
+        """
         found = self._in_memory(job)
         if found is None:
-            with compiler_lock:  # so that threads that need the same code wait for one compile
+            with compiler_lock:  # Threads that need the same code wait for one compile.
                 found = self._in_memory(job)
                 if found is None and (fetched := self._fetch(job)):
-                    found = _loaded.keep(job, (job.load(fetched[0]), fetched[1]))
-                    self.counts[fetched[1]] += key is not None
-        if found and key:
-            self.origins.keep(key, found[1])
-        return found[0] if found else None
+                    artifact, origin = fetched
+                    found = _loaded.keep(job, (job.load(artifact), origin))
+                    self.counts[origin] += key is not None
+        if found is None:
+            return None
+        code, origin = found
+        if key:
+            self.origins.keep(key, origin)
+        return code
 
     def _in_memory(self, job: Job[Loaded]) -> tuple[Loaded, str] | None:
+        """A strict engine does not take what another engine has compiled, or a miss would depend on what ran before."""
         found = _loaded.get(job)
-        return found if found and (found[1] == "registry" or not self.strict) else None
+        if found is None:
+            return None
+        _, origin = found
+        return found if origin == "registry" or not self.strict else None
 
     def _fetch(self, job: Job[Any]) -> tuple[Artifact, str] | None:
+        """Read or compile the job's code, and return it with its origin."""
         if artifact := self._from_registry(job):
             return artifact, "registry"
         if self.strict:
             return None
         if artifact := self._cache.read(job.name):
             return artifact, "disk"
-        self._cache.write(job.name, artifact := job.build())
+        artifact = job.build()
+        self._cache.write(job.name, artifact)
         return artifact, "jit"
 
     def is_registered(self, job: Job[Any]) -> bool:
-        return _loaded.get(job, (None, ""))[1] == "registry" or self._from_registry(job) is not None
+        """Return whether a registry has the job's code."""
+        _, origin = _loaded.get(job, (None, ""))
+        return origin == "registry" or self._from_registry(job) is not None
 
     def _from_registry(self, job: Job[Any]) -> Artifact | None:
         name = job.name
-        return next(filter(None, (entries.read(registry.folder, name) for registry in registries(self._folders))), None)
+        for registry in registries(self._folders):
+            if artifact := entries.read(registry.folder, name):
+                return artifact
+        return None
 
     def miss(self, kernel: Kernel | None, target_name: str) -> RegistryMissError:
-        """With no kernel, it is the CPU's runtime that is missing."""
-        commands = [registry.rebuild_command for registry in registries(self._folders) if registry.rebuild_command]
-        target = target_name.rpartition("-")[0]
-        if commands and "--target" in commands[0] and target in TARGETS and f"--target {target}" not in commands[0]:
-            commands[0] += f" --target {target}"
+        """Make the error for code that a strict engine lacks. Without a `kernel`, it is the CPU's runtime."""
         if kernel is None:
-            what, command = "key=runtime, the thread pool and launcher", "scan-exprs --out DIR"
+            what = "key=runtime, the thread pool and launcher"
+            new_registry = "scan-exprs --out DIR"
         else:
             arrays = ", ".join(f"x{number} {dtype}" for number, dtype in enumerate(kernel.buffers))
-            what, command = (
-                f"key={kernel.key}, which computes\n  {formula(kernel)}\nwith {arrays}",
-                "scan-exprs SOURCE --out DIR",
-            )
+            what = f"key={kernel.key}, which computes\n  {formula(kernel)}\nwith {arrays}"
+            new_registry = "scan-exprs SOURCE --out DIR"
+        advice = self._rebuild_command(target_name) or f"{new_registry}\nand then set EXPRC_REGISTRY=DIR."
         return RegistryMissError(
             "registry-miss",
             f"strict mode compiles nothing, and no registry has code for {target_name} for {what}.\n"
-            f"Scan the module that declares it with exprc.anchor, or a module:function that computes it:\n"
-            + (f"  {commands[0]}" if commands else f"  {command}\nand then set EXPRC_REGISTRY=DIR."),
+            f"Scan the module that declares it with exprc.anchor, or a module:function that computes it:\n  {advice}",
         )
+
+    def _rebuild_command(self, target_name: str) -> str | None:
+        """Return the command that builds the user's first registry again, so that it covers this target too."""
+        commands = [registry.rebuild_command for registry in registries(self._folders) if registry.rebuild_command]
+        if not commands:
+            return None
+        command, target = commands[0], target_name.rpartition("-")[0]
+        names_other_targets = "--target" in command and f"--target {target}" not in command
+        return f"{command} --target {target}" if target in TARGETS and names_other_targets else command

@@ -1,4 +1,4 @@
-"""A registry's `manifest.json`: what built it, and each kernel with its files' checksums and where it was found."""
+"""A registry's `manifest.json` records what built it, and lists each kernel with the checksums of its files."""
 
 import json
 import shlex
@@ -15,13 +15,25 @@ MAX_BYTES = 1 << 28
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of the file. The names of these fields are its keys, and so are part of the format.
+
+    `generator` is the fingerprint of the code generators that built the registry. `scan` holds the arguments of
+    `scan-exprs`, without --out. `kernels` maps each kernel's key to its "computes", "arrays", "found_in" and "files",
+    and each of those files has a "target" and a "sha256".
+    """
+
     generator: str
-    scan: list[str]  # the arguments of `scan-exprs`, without --out
-    kernels: dict[str, Any]  # by key: "computes", "arrays", "found_in", and "files" with their "target" and "sha256"
+    scan: list[str]
+    kernels: dict[str, Any]
 
     @property
     def checksums(self) -> dict[str, str]:
-        return {name: file["sha256"] for kernel in self.kernels.values() for name, file in kernel["files"].items()}
+        """The checksum of each file, by its name."""
+        checksums = {}
+        for kernel in self.kernels.values():
+            for name, file in kernel["files"].items():
+                checksums[name] = file["sha256"]
+        return checksums
 
     @property
     def is_stale(self) -> bool:
@@ -34,14 +46,17 @@ class Manifest:
         return (json.dumps({"format": entries.FORMAT, **vars(self)}, indent=1, ensure_ascii=False) + "\n").encode()
 
     def damaged_files(self, folder: Path) -> list[str]:
-        return [
-            name
-            for name, checksum in self.checksums.items()
-            if (contents := entries.read_whole(folder, name)) is None or entries.checksum_of(contents) != checksum
-        ]
+        """Name the listed files that are missing from the folder, or that differ from what was built."""
+        damaged = []
+        for name, checksum in self.checksums.items():
+            contents = entries.read_whole(folder, name)
+            if contents is None or entries.checksum_of(contents) != checksum:
+                damaged.append(name)
+        return damaged
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read a registry's manifest, or raise a `RegistryError` that says what is wrong with it."""
     path = folder / FILE
     try:
         if not path.is_file():

@@ -1,4 +1,4 @@
-"""The registries of this process, in the order that they are searched."""
+"""Finds the registries of this process. A registry is a folder of compiled kernels that `scan-exprs` has built."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from typing import NamedTuple
 from exprc.errors import DTypeError, RegistryError
 from exprc.store.manifest import Manifest, read_manifest
 
-BUILT_IN = Path(__file__).parent.parent / "_registry"  # a wheel has it, and an editable install does not
+BUILT_IN = Path(__file__).parent.parent / "_registry"  # A wheel has this folder, and an editable install does not.
 ENTRY_POINTS = "exprc.registries"
 
 
 class Registry(NamedTuple):
     folder: Path
-    rebuild_command: str | None  # None for the built-in one
+    rebuild_command: str | None  # The built-in registry has none.
 
 
 _loaded: dict[Path, Registry] = {}
@@ -41,10 +41,10 @@ def load_registry(path: str | os.PathLike[str]) -> None:
             f"{len(damaged)} of the files in {folder} are missing or damaged, such as {damaged[0]}. "
             f"Run: {manifest.rebuild_command(folder)}",
         )
-    _loaded[folder] = _opened(folder, manifest)
+    _loaded[folder] = _open(folder, manifest)
 
 
-def _opened(folder: Path, manifest: Manifest) -> Registry:
+def _open(folder: Path, manifest: Manifest) -> Registry:
     command = manifest.rebuild_command(folder)
     if manifest.is_stale:
         warnings.warn(f"the kernels in {folder} are for another version of exprc. Run: {command}", stacklevel=3)
@@ -52,33 +52,37 @@ def _opened(folder: Path, manifest: Manifest) -> Registry:
 
 
 @functools.lru_cache(maxsize=64)
-def _found(folder: Path) -> Registry | None:
-    """One that the program did not ask for itself. Its files are checked as they are read."""
+def _open_or_warn(folder: Path) -> Registry | None:
+    """Open a registry that the program did not ask for itself. Its files are checked only as they are read."""
     try:
-        return _opened(folder, read_manifest(folder))
+        return _open(folder, read_manifest(folder))
     except RegistryError as error:
         warnings.warn(f"a registry is left out: {error.message}", stacklevel=2)
         return None
 
 
 @functools.cache
-def _installed() -> list[Path]:
-    """An entry point names a package, or a folder in one as `package:folder`. Neither is imported."""
-    from importlib import metadata  # slow, so it comes after the built-in registry
+def _installed_folders() -> list[Path]:
+    """Find the registries that other packages ship, without importing those packages.
+
+    An entry point names a package, or a folder in one as `package:folder`.
+    """
+    from importlib import metadata  # This import is slow, which is why the built-in registry is searched first.
 
     folders = []
     for point in sorted(metadata.entry_points(group=ENTRY_POINTS), key=lambda point: point.value):
         package, *inside = point.value.replace(":", ".").replace(" ", "").split(".")
         spec = importlib.util.find_spec(package) if package.isidentifier() else None
-        places = [Path(root, *inside) for root in (spec and spec.submodule_search_locations) or ()]
-        folders += [place for place in places if place.is_dir()]  # an editable install has none
+        roots = spec.submodule_search_locations if spec else None
+        candidates = [Path(root, *inside) for root in roots or ()]
+        folders += [folder for folder in candidates if folder.is_dir()]  # An editable install has none.
     return folders
 
 
 def registries(named: Sequence[Path]) -> Iterator[Registry]:
-    """`named` are the folders of EXPRC_REGISTRY."""
-    yield from filter(None, map(_found, named))
+    """Yield the registries in the order that they are searched. `named` holds the folders of EXPRC_REGISTRY."""
+    yield from filter(None, map(_open_or_warn, named))
     yield from list(_loaded.values())
     if BUILT_IN.is_dir():
         yield Registry(BUILT_IN, None)
-    yield from filter(None, map(_found, _installed()))
+    yield from filter(None, map(_open_or_warn, _installed_folders()))

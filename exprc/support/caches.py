@@ -1,4 +1,4 @@
-"""Caches for many threads. They take no lock, so a forked child finds none held."""
+"""Many threads may share these caches. They take no lock, so a forked child cannot find one held."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ class BoundedCache(dict[Key, Item], Generic[Key, Item]):
     def keep(self, key: Key, item: Item) -> Item:
         self[key] = item
         while len(self) > self._bound:
-            with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # another thread got there first
+            with contextlib.suppress(KeyError, RuntimeError, StopIteration):  # Another thread got there first.
                 del self[next(iter(self))]
         return item
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property(functools.cached_property):
-        """Before Python 3.12, the standard one holds a lock for all instances while it computes."""
+        """This takes no lock. Before Python 3.12, the standard one holds one for all instances while it computes."""
 
         def __get__(self, instance: Any, owner: Any = None) -> Any:
             return self if instance is None else instance.__dict__.setdefault(self.attrname, self.func(instance))

@@ -1,4 +1,4 @@
-"""What the environment switches print."""
+"""Prints the lines that EXPRC_DEBUG and the other environment switches ask for, on standard error."""
 
 import sys
 

@@ -23,22 +23,23 @@ __traceable__ = True  # jit sees into these functions, because traced code calls
 
 Owner = TypeVar("Owner")
 
-# What exprc imports besides the standard library. A program's own import is not waited for, as it may never end.
+# A fork waits for imports of these packages and of the standard library, which are all that exprc imports. It does not
+# wait for a program's own import, as that may never end.
 PACKAGES = {"exprc", "numpy", "ml_dtypes", "platformdirs", "threadpoolctl", "dask"}
 PACKAGES |= {"llvmlite", "vulkan", "kp", "pyshaderc"}
 PACKAGES |= {"safetensors", "tokenizers", "huggingface_hub", "chardet"}
-# Far longer than any such import. It ends the wait for one that needs a lock which the forking thread holds.
+# No such import takes nearly this long. The limit ends the wait for one that needs a lock held by the forking thread.
 LONGEST_WAIT_SECONDS = 60
 SECONDS_BETWEEN_TRIES = 0.001
 
 _plugins: set[str] = set()
 _repairs: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 _module_locks: dict[str, Any] = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
-_forking = threading.local()  # `held` is what this thread holds across its fork
+_forking = threading.local()  # Its `held` releases the locks that this thread holds across its fork.
 
 
 def new_lock() -> AbstractContextManager[Any]:
-    """A re-entrant lock that a child finds free. What it guards must be usable if its holder stops at any line."""
+    """Make a re-entrant lock that a child finds free. What it guards must be usable if its holder stops at any line."""
     lock = threading.RLock()
     repair_in_child(lock, _take_from_lost_thread)
     return lock
@@ -50,12 +51,12 @@ def repair_in_child(owner: Owner, repair: Callable[[Owner], None]) -> None:
 
 
 def wait_for_imports_of(module: str) -> None:
-    """For a module of another package that exprc is about to import, such as an entry point's."""
+    """Have forks wait for this module and its parents too. Call it before importing another package's entry point."""
     _plugins.update(itertools.accumulate(module.split("."), "{}.{}".format))
 
 
 def _take_from_lost_thread(lock: Any) -> None:
-    if lock.acquire(blocking=False):  # it is free, or this thread's own
+    if lock.acquire(blocking=False):  # It is free, or this thread holds it.
         lock.release()
     else:
         lock._at_fork_reinit()
@@ -67,22 +68,25 @@ def _is_needed(module: str) -> bool:
 
 
 def _importers() -> dict[str, int | None]:
-    """The thread that is importing each needed module. It is None just before and after the import itself."""
+    """Map each needed module to the thread that imports it, which is None just before and after the import itself."""
     locks = {module: reference() for module, reference in _module_locks.copy().items() if _is_needed(module)}
     return {module: lock.owner for module, lock in locks.items() if lock}
 
 
-def _libraries_locks() -> list[Any]:
+def _llvm_locks() -> list[Any]:
     llvm = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
     return [] if llvm is None else [llvm._lock._lock]
 
 
 def _try_to_hold_others_out() -> contextlib.ExitStack | None:
-    """Holds only LLVM's lock. Other libraries' hooks run next, and may wait for a thread that imports or logs."""
+    """Take LLVM's lock, or return None if another thread is still in LLVM or in an import.
+
+    No other lock is held, because other libraries' hooks run next, and may wait for a thread that imports or logs.
+    """
     with contextlib.ExitStack() as held:
         if set(_importers().values()) - {None, threading.get_ident()}:
             return None
-        for lock in _libraries_locks():
+        for lock in _llvm_locks():
             if not lock.acquire(blocking=False):
                 return None
             held.callback(lock.release)
@@ -97,7 +101,7 @@ def _before_fork() -> None:
 
 
 def _let_others_in() -> None:
-    if held := vars(_forking).pop("held", None):  # there is none if Ctrl-C ended the wait
+    if held := vars(_forking).pop("held", None):  # There is none if Ctrl-C ended the wait.
         held.close()
 
 
@@ -113,7 +117,7 @@ def _in_child() -> None:
 
 
 def _finish_import(name: str) -> None:
-    """For one that another thread began after the wait had ended. The innermost must come first."""
+    """Complete an import that another thread began after the wait had ended. The innermost one must come first."""
     module = sys.modules[name]
     if getattr(module.__spec__, "_initializing", False):
         importlib.reload(module)

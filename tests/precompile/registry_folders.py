@@ -4,7 +4,7 @@ import itertools
 import textwrap
 
 from exprc.codegen_cpu.targets import host_targets
-from exprc.precompile.building import Scan, build
+from exprc.precompile.building import Recipe, build
 
 SCALE = """
     @exprc.anchor(exprc.Spec((4, 8)), 0.5)
@@ -23,7 +23,7 @@ def write_source(folder, text):
 
 
 def quick_scan(*sources, dtypes=("float32",)):
-    return Scan([str(source) for source in sources], [host_targets()[-1].name], dtypes)
+    return Recipe([str(source) for source in sources], [host_targets()[-1].name], dtypes)
 
 
 def scanned(folder, text, dtypes=("float32",)):

@@ -11,7 +11,7 @@ import pytest
 import exprc
 from exprc import ComputeEngine, ExprcError, RegistryMissError, dsl, nn
 from exprc.precompile import catalogue
-from exprc.precompile.building import Scan, build, check
+from exprc.precompile.building import Recipe, build, check
 from exprc.precompile.dry_engine import DryEngine
 from exprc.precompile.sources import find_launches
 from exprc.store.manifest import read_manifest
@@ -185,18 +185,18 @@ def test_a_bad_source_is_named_and_nothing_is_written(tmp_path, text, suffix, co
 
 def test_bad_arguments(tmp_path):
     for scan, code in [
-        (Scan(["no_such_module"]), "bad-source"),
-        (Scan(["gone.py"]), "bad-source"),
-        (Scan(["a b/c"]), "bad-source"),
-        (Scan(targets=["z80"]), "unknown-target"),
-        (Scan(dtypes=["int8"]), "unsupported-dtype"),
+        (Recipe(["no_such_module"]), "bad-source"),
+        (Recipe(["gone.py"]), "bad-source"),
+        (Recipe(["a b/c"]), "bad-source"),
+        (Recipe(targets=["z80"]), "unknown-target"),
+        (Recipe(dtypes=["int8"]), "unsupported-dtype"),
     ]:
         with refused(ExprcError, code):
             build(scan, tmp_path / "registry")
     (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
     for folder in (tmp_path, tmp_path / "manifest.json"):
         with refused(ExprcError, "cannot-write"):
-            build(Scan(), folder)
+            build(Recipe(), folder)
     assert (tmp_path / "manifest.json").read_text() == '{"name": "a web app"}'
 
 

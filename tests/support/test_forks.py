@@ -153,7 +153,7 @@ def test_first_calls_take_no_lock_that_a_child_could_find_held(tmp_path):
         first_call()
         exprc.jit(exprc.nn.Linear(8, 2))(x.astype("f"))
         sys.setprofile(None)
-        known = {logging._lock, *forks._repairs, *forks._libraries_locks()}
+        known = {logging._lock, *forks._repairs, *forks._llvm_locks()}
         strays = {place for lock, place in taken.items() if lock not in known and "importlib._bootstrap" not in place}
         assert known & taken.keys() and not strays, strays
         """,

@@ -1,1 +1,1 @@
-"""The polynomials and constants that the math functions of both code generators are built from."""
+"""The math functions of both code generators are built from these polynomials and constants."""

@@ -1,4 +1,4 @@
-"""Constants to more bits than any float has."""
+"""These constants have more bits than any float, because range reduction needs more than the result does."""
 
 import math
 from fractions import Fraction
@@ -9,7 +9,7 @@ LN2, LN10, PI = (Fraction(bits, 2**256) for bits in (LN2_BITS, LN10_BITS, PI_BIT
 
 
 def split_constant(constant: Fraction, *widths: int) -> list[float]:
-    """Positive floats with these numbers of significant bits, whose sum is close to `constant`."""
+    """Return positive floats with these numbers of significant bits, whose sum is close to `constant`."""
     pieces = []
     for width in widths:
         unit = Fraction(2) ** (math.frexp(constant)[1] - width)
