@@ -1,6 +1,9 @@
-"""A fused-expression JIT compiler: NumPy formulas and layer code as vectorised, threaded machine code."""
+"""exprc is a JIT compiler that runs NumPy formulas and layer code as fused, vectorised and threaded kernels.
 
-import importlib as _importlib
+`jit` compiles a function, and `grad` differentiates one. `dsl` builds expressions by hand, `nn` has layers and
+training, and `serving` generates text. An engine, `CpuEngine` or `GpuEngine`, holds tensors and runs the kernels.
+"""
+
 import typing as _typing
 
 from exprc import dsl
@@ -70,20 +73,25 @@ if _typing.TYPE_CHECKING:
     from exprc.engines.custom.steps import Step
     from exprc.engines.opening import open_engine
 else:
-    _HOMES = {
-        "gradcheck": "dsl.gradcheck",
-        "CustomEngine": "engines.custom.engine",
-        "Step": "engines.custom.steps",
-        "open_engine": "engines.opening",
-    }
 
     def __getattr__(name):
-        """These load on first use, so that other code does not pay for them."""
-        if name in ("nn", "serving"):
-            return _importlib.import_module(f"exprc.{name}")
-        if name in _HOMES:
-            return getattr(_importlib.import_module(f"exprc.{_HOMES[name]}"), name)
-        raise AttributeError(f"module 'exprc' has no attribute {name!r}")
+        """Import the larger parts on first use, so that a program which needs none of them does not wait for them."""
+        match name:
+            case "nn":
+                import exprc.nn as found  # `from exprc import nn` would call this function again
+            case "serving":
+                import exprc.serving as found
+            case "gradcheck":
+                from exprc.dsl.gradcheck import gradcheck as found
+            case "CustomEngine":
+                from exprc.engines.custom.engine import CustomEngine as found
+            case "Step":
+                from exprc.engines.custom.steps import Step as found
+            case "open_engine":
+                from exprc.engines.opening import open_engine as found
+            case _:
+                raise AttributeError(f"module 'exprc' has no attribute {name!r}")
+        return found
 
     def __dir__():
         return __all__

@@ -1,10 +1,10 @@
-"""Every error that exprc raises. Each has a stable `code` that programs may test."""
+"""This module defines every error that exprc raises. Each has a stable `code` that programs may test."""
 
 from os import PathLike
 
 
 class ExprcError(Exception):
-    """An error with a stable, kebab-case `code` and a `message` that says what to do."""
+    """This is the base of exprc's errors. Its kebab-case `code` is stable, and its `message` says what to do."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)
@@ -20,7 +20,7 @@ class ShapeError(ExprcError, ValueError):
 
 
 class DTypeError(ExprcError, TypeError):
-    """A dtype, or a kind of Python object, that the operation does not take."""
+    """The operation does not take this dtype, or this kind of Python object."""
 
 
 class BoundsError(ExprcError, IndexError):
@@ -40,22 +40,22 @@ class LimitError(ExprcError):
 
 
 class InternalError(ExprcError):
-    """A bug in exprc."""
+    """exprc has a bug."""
 
 
-# The classes below are private. They let callers catch the built-in that NumPy or Python would raise.
+# The root package does not export the classes below. Most let callers catch the built-in that NumPy or Python raises.
 
 
 class ArgumentError(ExprcError, ValueError):
-    """A value that the function does not take."""
+    """The function does not take this value."""
 
 
 class AxisError(ShapeError, IndexError):
-    """An axis that the array does not have."""
+    """The array does not have this axis."""
 
 
 class EmptyError(ShapeError, BoundsError):
-    """The maximum or minimum of a selection that turned out empty."""
+    """A maximum or a minimum was taken over a selection that turned out to be empty."""
 
 
 class ZeroWeightsError(ArgumentError, ZeroDivisionError):
@@ -63,7 +63,7 @@ class ZeroWeightsError(ArgumentError, ZeroDivisionError):
 
 
 class ScalarOverflowError(DTypeError, OverflowError):
-    """A Python integer that does not fit the array's type."""
+    """A Python integer does not fit the array's type."""
 
 
 class OutOfMemoryError(DeviceError, MemoryError):
@@ -71,7 +71,7 @@ class OutOfMemoryError(DeviceError, MemoryError):
 
 
 class SharingError(DeviceError, BufferError):
-    """Memory that another library cannot be given."""
+    """This memory cannot be given to another library."""
 
 
 class RegistryError(ExprcError):
@@ -79,9 +79,10 @@ class RegistryError(ExprcError):
 
 
 def brief(error: BaseException) -> str:
-    """Another library's complaint, on one line."""
+    """Return another library's error message, cut down to its first line."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def unreadable(path: PathLike[str], error: OSError) -> ExprcError:
+    """Return the error to raise for a file that the system could not open or read."""
     return ExprcError("unreadable-file", f"cannot read {path}: {error.strerror or brief(error)}.")

@@ -18,7 +18,7 @@ WINDOWS, LENGTH, FIRST = 8, 512, 16
 
 def predictions(generator: Generator, text: str) -> tuple[np.ndarray, np.ndarray]:
     """The log-probability of each true token, and the likeliest token."""
-    ids = np.reshape(generator._tokenizer.encode(text)[: WINDOWS * LENGTH], (WINDOWS, LENGTH))
+    ids = np.reshape(generator.tokenizer.encode(text)[: WINDOWS * LENGTH], (WINDOWS, LENGTH))
     tables, scores, choices = 1 + np.arange(generator.total_blocks).reshape(WINDOWS, -1), [], []
     for start, stop in zip((0, *range(FIRST, LENGTH)), range(FIRST, LENGTH), strict=False):
         logits = generator._stepper.logits([Feed(x[start:stop], start, y) for x, y in zip(ids, tables, strict=True)])

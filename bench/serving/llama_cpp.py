@@ -23,7 +23,7 @@ PROMPT = "The capital of France is"
 
 def convert(name: str, path: Path) -> None:
     model = nn.load_pretrained(name)
-    config, is_gpt2 = model._config, "gpt2" in name
+    config, is_gpt2 = model.config, "gpt2" in name
     writer = gguf.GGUFWriter(path, "gpt2" if is_gpt2 else "llama")
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.width)
@@ -42,7 +42,7 @@ def convert(name: str, path: Path) -> None:
     writer.add_add_bos_token(False)
     writer.add_eos_token_id(min(config.stop_tokens))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2 if is_gpt2 else gguf.MODEL_ARCH.LLAMA, config.layers)
-    for key, parameter in model._variables().items():
+    for key, parameter in model.__exprc_parameters__().items():
         array, stored = np.asarray(parameter.data), names.get_name(key, try_suffixes=(".weight", ".bias"))
         if ".c_" in key:
             array = array.T.copy()

@@ -12,7 +12,7 @@ from exprc import CpuEngine, ExprcError, GpuEngine
 from exprc.cli.prompts import one_line, read_prompts
 from exprc.nn.pretrained.configuration import read_config
 from exprc.nn.pretrained.decoder import DecoderConfig
-from exprc.nn.pretrained.generation import request_settings, stored_settings
+from exprc.nn.pretrained.generation import GenerationConfig
 from exprc.nn.pretrained.loading import load_model
 from exprc.nn.pretrained.source import locate
 from exprc.nn.pretrained.tokenizer import Tokenizer
@@ -84,7 +84,7 @@ def generate(
     source = locate(model)
     config, tokenizer = read_config(source), Tokenizer(source, tokenizer_settings)
     # The settings and the prompts are checked before the weights are fetched, which may be a long download.
-    request_settings(stored_settings(source, config), settings, config.vocabulary)
+    GenerationConfig(source, config.stop_tokens, config.vocabulary).for_request(settings)
     encoded = [_encode(config, tokenizer, place, text) for place, text in texts.items()]
     room = _cache_tokens([slots_needed(config, ids, max_new_tokens) for ids in encoded])
     loaded = load_model(source, config, engine, "float16" if f16 else None)

@@ -1,4 +1,8 @@
-"""The vocabulary of expressions. Building one checks shapes and dtypes; `compute` fuses and runs it."""
+"""This package has the vocabulary of expressions, and everything else that a layer is written with.
+
+Building an expression checks its shapes and dtypes, and `compute` fuses and runs it. `exprc.nn` and `exprc.serving` use
+no other part of the compiler, so your own layers can do whatever theirs do.
+"""
 
 from exprc.array.expr import Expr
 from exprc.array.functions import (
@@ -51,8 +55,14 @@ from exprc.array.functions import (
     zeros,
 )
 from exprc.array.protocol import builds as _builds
+from exprc.array.protocol import engine_in_trace, is_tracing, never_plain, untraced
+from exprc.array.tensor_ref import TensorRef, tensors_in
+from exprc.dsl.assignments import all_true, track_assignments
+from exprc.dsl.assumptions import gather_in_range, only_moves
 from exprc.dsl.computing import compute, compute_into, compute_reduce, explain
 from exprc.dsl.data_movement import clone, col2im, gather_rows, im2col, outer_col, rearrange_3d, slice_rows
+from exprc.dsl.gradient_rounding import measure_rounded_gradients, round_gradient
+from exprc.dsl.gradients import call_with_backward, custom_grad, stop_gradient, with_gradients
 from exprc.dsl.matrix_views import (
     batch,
     batch_col,
@@ -76,11 +86,17 @@ from exprc.dsl.matrix_views import (
     row_reduce_sum,
 )
 from exprc.dsl.scans import scan_prefix_outer, scan_suffix_outer
+from exprc.engines.cpu.engine import shared_engine
+from exprc.engines.engine import ComputeEngine
+from exprc.engines.records import InitSpec
+from exprc.engines.tensor import Tensor
+from exprc.support.forks import new_lock
+from exprc.tracing.jit import jit
 
 __traceable__ = True  # jit sees into the functions of this package
 
+# The vocabulary: each of these builds an expression from its arguments alone.
 __all__ = [
-    "Expr",
     "abs",
     "arange",
     "astype",
@@ -97,15 +113,11 @@ __all__ = [
     "col_broadcast",
     "col_reduce_max",
     "col_reduce_sum",
-    "compute",
-    "compute_into",
-    "compute_reduce",
     "concat",
     "cos",
     "erf",
     "exp",
     "exp2",
-    "explain",
     "expm1",
     "floor",
     "full",
@@ -162,6 +174,28 @@ __all__ = [
     "uniform",
     "zeros",
 ]
-
-for _name in {*__all__} - {"Expr", "compute", "compute_into", "compute_reduce", "explain"}:
+for _name in __all__:
     _builds(globals()[_name])
+
+__all__ += ["Expr", "compute", "compute_into", "compute_reduce", "explain"]
+# A layer can import these from here as well as from the root package.
+__all__ += ["ComputeEngine", "InitSpec", "Tensor", "custom_grad", "jit", "stop_gradient"]
+# These are for layers that keep state or write their own gradients, and for training steps.
+__all__ += [
+    "TensorRef",
+    "all_true",
+    "call_with_backward",
+    "engine_in_trace",
+    "gather_in_range",
+    "is_tracing",
+    "measure_rounded_gradients",
+    "never_plain",
+    "new_lock",
+    "only_moves",
+    "round_gradient",
+    "shared_engine",
+    "tensors_in",
+    "track_assignments",
+    "untraced",
+    "with_gradients",
+]

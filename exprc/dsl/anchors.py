@@ -1,4 +1,4 @@
-"""Anchors: how code tells `scan-exprs` what a function or a layer takes."""
+"""This module defines anchors, by which code tells `scan-exprs` what a function or a layer is called with."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Target = TypeVar("Target")
 
 @dataclass(frozen=True, init=False)
 class Spec:
-    """An array's shape and dtype. A registry that is scanned at one size serves all others."""
+    """A Spec is an array's shape and dtype. A registry that is built at one size serves all others."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -29,21 +29,24 @@ class Spec:
 
 
 class Anchor(NamedTuple):
+    """An Anchor is one declared call: its function or layer, its arguments, and whether its gradients are wanted."""
+
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     grad: bool
 
 
-# A scan adds a list here while it imports its sources. At other times, anchors are kept by nobody.
+# The precompiler adds a list here while it imports its sources. At other times, nothing keeps the anchors.
 collectors: list[list[Anchor]] = []
 
 
 def anchor(*args: Any, grad: bool = False, **kwargs: Any) -> Callable[[Target], Target]:
-    """Declare a call of a function, a layer, or a layer's class or method, which is given back unchanged.
+    """Return a decorator that declares a call of a function, a layer, or a layer's class or method.
 
-    Each array is a `Spec`, and other arguments are passed as they are. Several anchors declare several branches.
-    With `grad`, its gradients are declared too. The layers that the call uses are scanned in training and eval mode.
+    Each array is given as a `Spec`, and other arguments are passed as they are. Several anchors declare several
+    branches. With `grad`, the call's gradients are declared too. The layers that it uses are compiled in both training
+    and evaluation mode. The decorator returns its target unchanged.
     """
     if len(args) == 1 and callable(args[0]) and not kwargs:
         raise DTypeError("bad-anchor", "anchor needs the arguments first, as in @exprc.anchor(exprc.Spec((8, 64))).")

@@ -1,4 +1,4 @@
-"""Runs expressions, or explains how they would run."""
+"""This module runs expressions on an engine, or explains how they would run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -23,22 +23,23 @@ Out = TypeVar("Out")
 
 
 def compute(engine: ComputeEngine, expr: Any, *shape: Any, dtype: Any = None) -> Any:
-    """A new `Tensor` with the expression's value, or for a tuple of expressions a tuple that shares their work.
+    """Return a new `Tensor` with the expression's value. A tuple of expressions shares its work, and gives a tuple.
 
-    The shape is inferred unless given. `dtype` converts as `astype` does, and may be a tuple too.
+    The shape is inferred unless it is given. `dtype` converts as `astype` does, and may be a tuple too.
     """
-    if type(expr) is Expr and not shape and dtype is None and expr._node.typed.type.grid is None:  # kept short
+    # The usual call, with one expression that has no 2-D view, takes a short way for the sake of its latency.
+    if type(expr) is Expr and not shape and dtype is None and expr._node.typed.type.grid is None:
         return Tensor(engine, runner_of(engine).compute((expr._node,)))
     return _new_tensors(engine, expr, _roots(expr, shape, dtype, _widened))
 
 
 def compute_reduce(engine: ComputeEngine, expr: Any, *shape: Any, dtype: Any = None) -> Any:
-    """As `compute`, but reduced axes stay at length 1: `row_reduce_sum(x)` gives (rows, 1)."""
+    """Compute as `compute` does, but leave reduced axes at length 1, so that `row_reduce_sum(x)` gives (rows, 1)."""
     return _new_tensors(engine, expr, _roots(expr, shape, dtype, _reduced))
 
 
 def compute_into(engine: ComputeEngine, expr: Any, out: Out) -> Out:
-    """Write into a tensor or array, or a tuple of them, as if every input were read first. Returns `out`."""
+    """Write the value into a tensor or array, or a tuple of them, as if every input were read first. Return `out`."""
     nodes, targets = _nodes(expr), [destination_node(each) for each in _several(out)]
     _check_count(nodes, targets, "outputs")
     for node, target in zip(nodes, targets, strict=True):
@@ -49,7 +50,7 @@ def compute_into(engine: ComputeEngine, expr: Any, out: Out) -> Out:
 
 
 def explain(engine: ComputeEngine, expr: Any, *shape: Any, dtype: Any = None) -> Report:
-    """The kernels that `compute` would run. Nothing is run or compiled."""
+    """Return a report of the kernels that `compute` would run. Nothing is run or compiled."""
     runner, roots = runner_of(engine), _roots(expr, shape, dtype, _widened)
     leaves = signature(roots)[1]
     arguments = [runner.argument(leaf.value) for leaf in leaves]
@@ -70,6 +71,7 @@ def _check_count(nodes: Sequence[Node], others: Sequence[Any], what: str) -> Non
 
 
 def _roots(expr: Any, lengths: tuple[Any, ...], dtype: Any, shaped: Callable[[Node, Shape | None], Node]) -> list[Node]:
+    """Return the node of each result, converted to its dtype and then fitted by `shaped` to the requested shape."""
     nodes, shape = _nodes(expr), shape_of(lengths) if lengths else None
     dtypes = dtype if isinstance(dtype, tuple | list) else [dtype] * len(nodes)
     _check_count(nodes, dtypes, "dtypes")
@@ -84,10 +86,12 @@ def _converted(node: Node, dtype: Any) -> Node:
 
 
 def _widened(node: Node, shape: Shape | None) -> Node:
+    """Fit a result to `shape`, or else widen a row or column reduction to the grid of its operand."""
     return fit(node, widened_shape(node) if shape is None else shape, shape)
 
 
 def _reduced(node: Node, shape: Shape | None) -> Node:
+    """Fit a result to `shape`, except along the axes where its own length is 1."""
     if shape is None:
         return fit(node, own_shape(node))
     own = (None,) * len(shape) + node.shape

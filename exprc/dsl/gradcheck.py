@@ -1,7 +1,7 @@
-"""Compares gradients with finite differences."""
+"""This module has `gradcheck`, which compares gradients with finite differences."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,10 @@ from exprc.passes.rewrites.grid_views import lower_grid_views
 
 __traceable__ = False  # these functions run plans, so jit calls them with real arrays
 
-STEP, FINE_STEP = 1e-6, 1e-9  # the second, for a function that bends within the first
-MOST_ELEMENTS = 128  # of an array that are checked one by one. A random direction covers the rest
-TOLERANCES = {8: 1e-5, 4: 1e-3, 2: 5e-2, 1: 0.5}  # by the bytes of the narrowest float
+STEP = 1e-6
+FINE_STEP = 1e-9  # this is tried next, for a function that bends within STEP
+MOST_ELEMENTS = 128  # so many elements of an array are checked one by one, and a random direction covers the rest
+TOLERANCES = {8: 1e-5, 4: 1e-3, 2: 5e-2, 1: 0.5}  # the key is the size in bytes of the formula's narrowest float
 
 
 def gradcheck(
@@ -36,42 +37,57 @@ def gradcheck(
 ) -> bool:
     """Check the gradients that `engine` gives for the float arrays in `inputs`, and for a layer's parameters.
 
-    The differences are taken in float64 on the CPU, with what `stop_gradient` marks held still. Gives True, or raises
-    `gradient-mismatch` and names the element; without `raise_exception` it then gives False.
+    The finite differences are taken in float64 on the CPU, with what `stop_gradient` marks held still. Return True if
+    they agree. Otherwise raise `gradient-mismatch` and name the element, or return False without `raise_exception`.
     """
-    runner_of(engine)
-    random, values = np.random.default_rng(0), list[Any]()
+    runner_of(engine)  # this refuses anything but an engine
+    random = np.random.default_rng(0)
+    values: list[Any] = []
     structure = trees.flatten(inputs, values)
     given = [Expr(leaf_node(np.array(x))) if is_array(x) else x for x in values]
-    named = {f"input {n}": x for n, x in enumerate(given) if is_array(values[n]) and x._node.dtype.kind == "f"}
-    named |= getattr(layer_or_fn, "_variables", dict)()
-    if not named:
+    variables = {f"input {n}": x for n, x in enumerate(given) if is_array(values[n]) and x._node.dtype.kind == "f"}
+    variables |= getattr(layer_or_fn, "__exprc_parameters__", dict)()
+    if not variables:
         raise ArgumentError("nothing-to-check", "gradcheck needs a float array among the inputs, or a parameter.")
 
     def objective() -> Any:
-        trees.flatten(layer_or_fn(*trees.unflatten(structure, iter(given))), outputs := list[Any]())
+        """Return a sum of the outputs with random weights, and the sum of those terms' magnitudes."""
+        outputs: list[Any] = []
+        trees.flatten(layer_or_fn(*trees.unflatten(structure, iter(given))), outputs)
         floats = [resolve_grid(node) for node in map(node_of, outputs) if node.dtype.kind == "f"]
         terms = [Expr(x) * np.array(random.standard_normal(x.shape), x.dtype.arithmetic.numpy) for x in floats]
         return sum(x.sum() for x in terms), sum(abs(x).sum() for x in terms)
 
-    kept = [(x.data, np.array(x.data)) for x in getattr(layer_or_fn, "_state", dict)().values()]
-    (value, magnitude), gradients = with_gradients(objective, list(named.values()), has_aux=True)
-    for tensor, before in kept:  # such as running statistics
+    # The forward pass may change a layer's state, such as its running statistics, so that is put back.
+    state: dict[str, Any] = getattr(layer_or_fn, "__exprc_state__", dict)()
+    saved = [(x.data, np.array(x.data)) for x in state.values()]
+    (value, magnitude), formulas = with_gradients(objective, list(variables.values()), has_aux=True)
+    for tensor, before in saved:
         tensor.engine.write(tensor, before)
-    claimed = [np.asarray(x, np.float64) for x in compute(engine, tuple(gradients))]
+
+    gradients = [np.asarray(x, np.float64) for x in compute(engine, tuple(formulas))]
+    largest = max(abs(gradient).max(initial=0) for gradient in gradients)
     reference = _Reference(value._node, magnitude._node)
-    for (name, variable), gradient in zip(named.items(), claimed, strict=True):
-        if complaint := reference.disagreement(
-            variable._node, gradient, max(abs(x).max(initial=0) for x in claimed), random
-        ):
+    for (name, variable), gradient in zip(variables.items(), gradients, strict=True):
+        if complaint := reference.disagreement(variable._node, gradient, largest, random):
             if raise_exception:
                 raise ExprcError("gradient-mismatch", f"the gradient for {name} is wrong: {complaint}.")
             return False
     return True
 
 
+def _directions(shape: tuple[int, ...], random: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yield the directions to check, each after its description: single elements, and then a random one."""
+    size = math.prod(shape)
+    for index in sorted(random.permutation(size)[:MOST_ELEMENTS]):
+        direction = np.zeros(shape)
+        direction.flat[index] = 1
+        yield f"at {tuple(map(int, np.unravel_index(index, shape)))}", direction
+    yield "along a random direction", random.standard_normal(shape) / np.sqrt(max(size, 1))
+
+
 class _Reference:
-    """The same formula in float64, on copies of its arrays."""
+    """A _Reference evaluates the same formula in float64, on copies of its arrays that it is free to perturb."""
 
     def __init__(self, root: Node, magnitude: Node) -> None:
         self.engine, self.copies = CpuEngine(threads=1, strict=False), dict[int, NDArray[Any]]()
@@ -81,6 +97,7 @@ class _Reference:
         self.magnitude = float(compute(self.engine, Expr(magnitude)))
 
     def _widened(self, node: Node, operands: Sequence[Node]) -> Node:
+        """Return the node in float64. A constant is computed once, and a hand-written backward is dropped."""
         is_float = node.dtype.kind == "f"
         if node.typed.is_input:
             copy = np.array(node.value, np.float64 if is_float else None)
@@ -96,7 +113,7 @@ class _Reference:
         return with_operands(node, tuple(operands))
 
     def _slope(self, array: NDArray[Any], direction: NDArray[Any], step: float) -> tuple[float, float]:
-        """With a bound on what rounding has added to it."""
+        """Return the central difference along `direction`, and a bound on what rounding has added to it."""
         original, ends = array.copy(), []
         for sign in (1, -1):
             array[...] = original + sign * step * direction
@@ -105,32 +122,25 @@ class _Reference:
         return (ends[0] - ends[1]) / (2 * step), 2e-15 * self.magnitude / step
 
     def _agrees(self, actual: float, expected: float, noise: float, typical: float, largest: float) -> bool:
-        """A gradient that is truly 0 comes out as what rounding leaves of the largest."""
+        """Return whether a claimed slope is within the tolerance of a finite difference.
+
+        A gradient that is truly 0 comes out as what rounding leaves of the largest gradient, so that counts too.
+        """
         scale = typical if abs(expected) > noise else max(typical, 0.01 * largest)
         return abs(actual - expected) <= self.tolerance * (abs(expected) + scale) + noise
 
     def disagreement(
         self, variable: Node, gradient: NDArray[Any], largest: float, random: np.random.Generator
     ) -> str | None:
+        """Describe the first place where `gradient` differs from finite differences, or return None."""
         array = self.copies.get(id(variable.value), np.zeros(variable.shape))
         typical = float(np.sqrt(np.mean(gradient**2))) if gradient.size else 0
-        for flat in [*sorted(random.permutation(array.size)[:MOST_ELEMENTS]), None]:
-            direction = (
-                random.standard_normal(array.shape) / np.sqrt(max(array.size, 1))
-                if flat is None
-                else np.zeros(array.shape)
-            )
-            if flat is not None:
-                direction.flat[flat] = 1
+        for where, direction in _directions(array.shape, random):
             actual = float(np.sum(gradient * direction, where=direction != 0))
             expected, noise = self._slope(array, direction, STEP)
-            if not self._agrees(actual, expected, noise, typical, largest) and not math.isclose(
-                actual, self._slope(array, direction, FINE_STEP)[0], rel_tol=self.tolerance
-            ):
-                where = (
-                    "along a random direction"
-                    if flat is None
-                    else f"at {tuple(map(int, np.unravel_index(flat, array.shape)))}"
-                )
+            if self._agrees(actual, expected, noise, typical, largest):
+                continue
+            finer, _ = self._slope(array, direction, FINE_STEP)
+            if not math.isclose(actual, finer, rel_tol=self.tolerance):
                 return f"{where} it is {actual:.6g}, and finite differences give {expected:.6g}"
         return None

@@ -1,4 +1,7 @@
-"""The engine's state scans, on expressions. Operands are (B·H·dk, seq): a head's column t is its vector at step t."""
+"""This module has the engine's state scans, as expressions.
+
+Their operands have shape (B·H·dk, seq), where column t of a head's `dk` rows is its vector at step t.
+"""
 
 from typing import Any
 
@@ -25,14 +28,13 @@ def scan_prefix_outer(
     *,
     dtype: DTypeLike | None = None,
 ) -> Any:
-    """With A the running sum of k kᵀ and B that of v kᵀ: B p, A p, Bᵀ r, pᵀ A p and rᵀ B p, stacked.
+    """Return B p, A p, Bᵀ r, pᵀ A p and rᵀ B p, stacked, where A is the running sum of k kᵀ and B that of v kᵀ.
 
-    `return_state` gives a tuple of that and the final A and B.
+    With `return_state`, return a tuple of that and the final A and B.
     """
     optional = (None if x is None else node_of(x) for x in (a0, b0, boundary))
-    results = [
-        stored(x, dtype) for x in scans.scan_prefix_outer([*map(node_of, (k, v, p, r))], dk, heads, causal, *optional)
-    ]
+    nodes = scans.scan_prefix_outer([node_of(x) for x in (k, v, p, r)], dk, heads, causal, *optional)
+    results = [stored(node, dtype) for node in nodes]
     return tuple(results) if return_state else results[0]
 
 
@@ -47,6 +49,6 @@ def scan_suffix_outer(
     *,
     dtype: DTypeLike | None = None,
 ) -> Expr:
-    """With S the sum of the matrices in `d` from each step to its document's end: S x, S y and Sᵀ y, stacked."""
+    """Return S x, S y and Sᵀ y, stacked, where S sums the matrices in `d` from each step to its document's end."""
     starts = None if boundary is None else node_of(boundary)
     return stored(scans.scan_suffix_outer(node_of(d), node_of(x), node_of(y), dk, heads, causal, starts), dtype)

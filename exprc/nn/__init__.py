@@ -1,4 +1,7 @@
-"""Layers, models and training, written in the DSL. Layouts, arguments and `state_dict` keys are PyTorch's."""
+"""This package has layers, models and training. Its layouts, arguments and `state_dict` keys are PyTorch's.
+
+It is written with `exprc.dsl` alone.
+"""
 
 from exprc.nn.checkpoints.saving import load, save
 from exprc.nn.layers.activations import GELU, FeedForward, ReLU, SiLU, Softmax, SquaredReLUGLU, SwiGLU
@@ -11,11 +14,13 @@ from exprc.nn.losses import cross_entropy, mse_loss
 from exprc.nn.models import CNN, GPT, MLP, LinearGPT, ViT
 from exprc.nn.module import Module
 from exprc.nn.optimizers.algorithms import SGD, Adam, AdamW, Muon
-from exprc.nn.optimizers.optimizer import clip_by_norm
+from exprc.nn.optimizers.clipping import clip_by_norm
 from exprc.nn.parameter import Buffer, Parameter
 from exprc.nn.precision import PrecisionProfile
-from exprc.nn.pretrained.decoder import DecoderConfig
+from exprc.nn.pretrained.decoder import Decoder, DecoderConfig
+from exprc.nn.pretrained.generation import GenerationSettings
 from exprc.nn.pretrained.loading import load_pretrained
+from exprc.nn.pretrained.tokenizer import Tokenizer
 from exprc.nn.training import train_step
 
 __traceable__ = True  # jit sees into the functions of this package
@@ -35,11 +40,13 @@ __all__ = [
     "CausalAttention",
     "Conv2d",
     "CrossAttention",
+    "Decoder",
     "DecoderConfig",
     "Dropout",
     "Embedding",
     "FeedForward",
     "Flatten",
+    "GenerationSettings",
     "LayerNorm",
     "LearnedPositions",
     "Linear",
@@ -61,6 +68,7 @@ __all__ = [
     "Softmax",
     "SquaredReLUGLU",
     "SwiGLU",
+    "Tokenizer",
     "ViT",
     "clip_by_norm",
     "cross_entropy",

@@ -1,10 +1,10 @@
-"""The formulas that layers share."""
+"""This module has the formulas that several layers share."""
 
 import math
 from collections.abc import Callable
 
-from exprc import dsl, stop_gradient
-from exprc.dsl import Expr
+from exprc import dsl
+from exprc.dsl import Expr, stop_gradient
 
 Activation = Callable[[Expr], Expr]
 
@@ -35,7 +35,7 @@ def rms_norm(x: Expr, eps: float, axes: int | tuple[int, ...] = -1) -> Expr:
 
 
 def rotated(x: Expr, angles: Expr) -> Expr:
-    """Turns each pair of a feature in the first half of the last axis and its twin in the second."""
+    """Return `x` with each pair of features turned by its angle. Feature i pairs with i + n/2, along the last axis."""
     half = x.shape[-1] // 2
     first, second, cosine, sine = x[..., :half], x[..., half:], dsl.cos(angles), dsl.sin(angles)
     return dsl.concat([first * cosine - second * sine, second * cosine + first * sine], -1)

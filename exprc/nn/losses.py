@@ -1,17 +1,21 @@
-"""Losses. They are float32, or float64 for such inputs. `mask` gives each item a weight, and 0 leaves it out."""
+"""This module has the losses. They are float32, or float64 for such inputs."""
 
 from typing import Any
 
 import numpy as np
 
-from exprc import dsl, stop_gradient
-from exprc.dsl import Expr
+from exprc import dsl
+from exprc.dsl import Expr, stop_gradient
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.nn.dtypes import is_float
 
 
 def mse_loss(input: Any, target: Any, mask: Any = None, *, reduction: str = "mean") -> Expr:
-    """The squared difference of each pair of elements."""
+    """Return the mean of the squared differences between two arrays of one shape.
+
+    `mask` gives each element a weight, and 0 leaves it out. With a `reduction` of "sum" or "none", return the sum or
+    each element's loss in place of the mean.
+    """
     x, target = _wide(input), dsl.leaf(target)
     if x.shape != target.shape:  # broadcasting (n, 1) against (n,) would train on a wrong loss in silence
         raise ShapeError("shape-conflict", f"mse_loss: the input has shape {x.shape}, and the target {target.shape}.")
@@ -28,7 +32,12 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> Expr:
-    """For logits with the classes last. `target` has a class's index for each item, or a probability for each logit."""
+    """Return the mean cross-entropy of logits, whose last axis has the classes.
+
+    `target` has a class's index for each item, or a probability for each logit. `mask` gives each item a weight, and 0
+    leaves it out, as does an index of `ignore_index`. With a `reduction` of "sum" or "none", return the sum or each
+    item's loss in place of the mean.
+    """
     logits, target = _wide(input), dsl.leaf(target)
     is_dense = is_float(target.dtype)
     if not 0 <= label_smoothing <= 1:
@@ -42,7 +51,7 @@ def cross_entropy(
             f"probabilities of their own shape, not {target.dtype} of shape {target.shape}.",
         )
     shifted = logits - stop_gradient(logits.max(-1, keepdims=True))
-    surprises = dsl.log(dsl.exp(shifted).sum(-1, keepdims=True)) - shifted
+    surprises = dsl.log(dsl.exp(shifted).sum(-1, keepdims=True)) - shifted  # each is -log(probability)
     weights, classes = _weights(mask, logits[..., 0]), logits.shape[-1]
     if is_dense:
         losses = dsl.select(target == 0, 0, surprises) * target.astype(logits.dtype)
@@ -63,9 +72,11 @@ def _wide(value: Any) -> Expr:
 
 
 def _weights(mask: Any, items: Expr) -> Expr | None:
+    """Return the mask in the shape and dtype of `items`, or None if there is no mask."""
     if mask is None:
         return None
-    if (weights := dsl.leaf(mask)).ndim != items.ndim:
+    weights = dsl.leaf(mask)
+    if weights.ndim != items.ndim:
         raise ShapeError(
             "shape-conflict", f"the mask has shape {weights.shape}, and needs an axis for each of {items.shape}."
         )

@@ -1,4 +1,4 @@
-"""Small whole models. Each gives logits."""
+"""This module has small whole models. Each gives logits."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine
-from exprc.dsl import Expr
+from exprc.dsl import ComputeEngine, Expr
 from exprc.errors import ShapeError
 from exprc.nn.layers.activations import FeedForward, ReLU
 from exprc.nn.layers.attention import CausalAttention, LinearAttention, SelfAttention
@@ -21,7 +20,7 @@ from exprc.nn.module import Module
 
 
 class MLP(Sequential):
-    """Linear layers from each of `sizes` to the next, with ReLU between them."""
+    """An MLP has a linear layer from each of `sizes` to the next, with ReLU between them."""
 
     def __init__(
         self, sizes: Sequence[int], *, dtype: DTypeLike = np.float32, engine: ComputeEngine | None = None
@@ -30,12 +29,16 @@ class MLP(Sequential):
             raise ShapeError(
                 "bad-size", f"an MLP needs the sizes of its input, any hidden layers and its output, not {sizes!r}."
             )
-        linears = [Linear(*each, dtype=dtype, engine=engine) for each in itertools.pairwise(sizes)]
-        super().__init__(*[layer for linear in linears for layer in (ReLU(), linear)][1:])
+        layers: list[Module] = []
+        for before, after in itertools.pairwise(sizes):
+            if layers:
+                layers.append(ReLU())
+            layers.append(Linear(before, after, dtype=dtype, engine=engine))
+        super().__init__(*layers)
 
 
 class CNN(Sequential):
-    """For each of `channels` a 3×3 convolution, BatchNorm, ReLU and 2×2 pooling. Then a linear layer."""
+    """A CNN has a 3×3 convolution, BatchNorm, ReLU and 2×2 pooling for each of `channels`, and then a linear layer."""
 
     def __init__(
         self,
@@ -47,37 +50,40 @@ class CNN(Sequential):
         dtype: DTypeLike = np.float32,
         engine: ComputeEngine | None = None,
     ) -> None:
-        place: dict[str, Any] = {"dtype": dtype, "engine": engine}
+        options: dict[str, Any] = {"dtype": dtype, "engine": engine}
         layers, widths = list[Module](), (in_channels, *channels)
         for before, after in itertools.pairwise(widths):
             layers += [
-                Conv2d(before, after, 3, padding=1, bias=False, **place),
-                BatchNorm(after, **place),
+                Conv2d(before, after, 3, padding=1, bias=False, **options),
+                BatchNorm(after, **options),
                 ReLU(),
                 MaxPool2d(2),
             ]
         height, width = (length >> len(channels) for length in pair("image_size", image_size, 1 << len(channels)))
-        super().__init__(*layers, Flatten(), Linear(widths[-1] * height * width, num_classes, **place))
+        super().__init__(*layers, Flatten(), Linear(widths[-1] * height * width, num_classes, **options))
 
 
 class _Block(Module):
+    """A _Block is one layer of a transformer: attention and a feed-forward block, each after a norm."""
+
     def __init__(
-        self, attention: type[SelfAttention | LinearAttention], width: int, heads: int, dropout: float, **place: Any
+        self, attention: type[SelfAttention | LinearAttention], width: int, heads: int, dropout: float, **options: Any
     ) -> None:
-        self.norm1, self.attention = LayerNorm(width, **place), attention(width, heads, **place)
-        self.norm2, self.feed_forward = LayerNorm(width, **place), FeedForward(width, **place)
-        self.dropout = Dropout(dropout, engine=place["engine"])
+        self.norm1, self.attention = LayerNorm(width, **options), attention(width, heads, **options)
+        self.norm2, self.feed_forward = LayerNorm(width, **options), FeedForward(width, **options)
+        self.dropout = Dropout(dropout, engine=options["engine"])
 
     def forward(self, x: Expr) -> Expr:
-        return self._finish(x, self.attention(self.norm1(x)))
+        return self.after_attention(x, self.attention(self.norm1(x)))
 
-    def _finish(self, x: Expr, attended: Expr) -> Expr:
+    def after_attention(self, x: Expr, attended: Expr) -> Expr:
+        """Return the block's output, given its input and what its attention has made of that."""
         x = x + self.dropout.forward(attended)
         return x + self.dropout.forward(self.feed_forward.forward(self.norm2(x)))
 
 
 class ViT(Module):
-    """A transformer over an image's patches, which classifies their mean."""
+    """A ViT is a transformer over an image's patches, which classifies their mean."""
 
     def __init__(
         self,
@@ -93,12 +99,12 @@ class ViT(Module):
         dtype: DTypeLike = np.float32,
         engine: ComputeEngine | None = None,
     ) -> None:
-        place: dict[str, Any] = {"dtype": dtype, "engine": engine}
-        self.patches = PatchEmbedding(in_channels, width, patch_size, **place)
+        options: dict[str, Any] = {"dtype": dtype, "engine": engine}
+        self.patches = PatchEmbedding(in_channels, width, patch_size, **options)
         down, across = (length // patch_size for length in pair("image_size", image_size, patch_size))
-        self.positions = LearnedPositions(down * across, width, **place)
-        self.blocks = Sequential(*(_Block(SelfAttention, width, heads, dropout, **place) for _ in range(layers)))
-        self.norm, self.head = LayerNorm(width, **place), Linear(width, num_classes, **place)
+        self.positions = LearnedPositions(down * across, width, **options)
+        self.blocks = Sequential(*(_Block(SelfAttention, width, heads, dropout, **options) for _ in range(layers)))
+        self.norm, self.head = LayerNorm(width, **options), Linear(width, num_classes, **options)
 
     def forward(self, images: Any) -> Expr:
         return self.head.forward(self.norm(self.blocks(self.positions(self.patches(images)))).mean(-2))
@@ -106,15 +112,15 @@ class ViT(Module):
 
 class _LanguageModel(Module):
     def __init__(
-        self, attention: Any, vocab_size: int, width: int, layers: int, heads: int, dropout: float, **place: Any
+        self, attention: Any, vocab_size: int, width: int, layers: int, heads: int, dropout: float, **options: Any
     ) -> None:
-        self.tokens = Embedding(vocab_size, width, **place)
-        self.blocks = Sequential(*(_Block(attention, width, heads, dropout, **place) for _ in range(layers)))
-        self.norm, self.head = LayerNorm(width, **place), Linear(width, vocab_size, bias=False, **place)
+        self.tokens = Embedding(vocab_size, width, **options)
+        self.blocks = Sequential(*(_Block(attention, width, heads, dropout, **options) for _ in range(layers)))
+        self.norm, self.head = LayerNorm(width, **options), Linear(width, vocab_size, bias=False, **options)
 
 
 class GPT(_LanguageModel):
-    """From token ids (…, time) to each next token's logits, for a time of up to `context`."""
+    """A GPT maps token ids (…, time) to the logits of each next token, for a time of up to `context`."""
 
     def __init__(
         self,
@@ -138,7 +144,7 @@ class GPT(_LanguageModel):
 
 
 class LinearGPT(_LanguageModel):
-    """A GPT on `LinearAttention`, for any length."""
+    """A LinearGPT is a GPT with `LinearAttention`, which takes sequences of any length."""
 
     def __init__(
         self,
@@ -157,9 +163,11 @@ class LinearGPT(_LanguageModel):
         return self.head.forward(self.norm(self.blocks(self.tokens(ids))))
 
     def step(self, ids: Any, states: Sequence[Any] | None = None) -> tuple[Expr, list[Any]]:
-        """For decoding: the logits for the next tokens, and the states to pass with those after them."""
-        x, after = self.tokens(ids), list[Any]()
+        """Decode the next tokens. Return their logits, and the states to pass with the tokens after them."""
+        x = self.tokens(ids)
+        next_states = []
         for block, state in zip(self.blocks, states or [None] * len(self.blocks), strict=True):
-            attended, state = block.attention.step(block.norm1(x), state)
-            x, after = block._finish(x, attended), [*after, state]
-        return self.head.forward(self.norm(x)), after
+            attended, next_state = block.attention.step(block.norm1(x), state)
+            x = block.after_attention(x, attended)
+            next_states.append(next_state)
+        return self.head.forward(self.norm(x)), next_states

@@ -1,4 +1,7 @@
-"""`Module`: a function of expressions, with the parameters and modules that its attributes hold."""
+"""This module defines `Module`, the base class of layers, and the functions that list a module's tensors.
+
+Those are functions and not methods, so that they take no attribute names away from a user's subclass.
+"""
 
 from __future__ import annotations
 
@@ -8,34 +11,62 @@ from typing import Any, Self
 
 import numpy as np
 
-from exprc import Tensor, dsl
-from exprc.array.protocol import is_tracing, reads
-from exprc.array.tensor_ref import TensorRef
-from exprc.dsl.gradients import call_with_backward
+from exprc import dsl
+from exprc.dsl import Tensor, TensorRef, call_with_backward, is_tracing, untraced
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.nn.dtypes import is_float
-from exprc.nn.members.collecting import members, modules
+from exprc.nn.members.collecting import find_members, find_modules
 from exprc.nn.members.rebinding import note_attribute, note_members
 from exprc.nn.members.search import Holder
-from exprc.nn.parameter import Name, Parameter, RandomCounter
+from exprc.nn.parameter import Parameter, ParameterName, RandomCounter
 from exprc.nn.precision import PrecisionProfile, rounded
 
 
-class Module(Holder):
-    """Subclass it, keep parameters, buffers and modules in attributes (or in objects there), and define `forward`.
+@untraced("reads")
+def modules(root: Module) -> list[Module]:
+    """Return `root` and every module within it, each once."""
+    return find_modules(root)
 
-    It may also define `backward(gradient, *inputs)`, which gives a gradient or None for each input and then for each of
-    `parameters()`.
+
+@untraced("reads")
+def named_tensors(root: Module) -> dict[str, TensorRef]:
+    """Return the parameters and buffers by their dotted names. A shared one is there under each of its names."""
+    return {member.name: member.value for member in find_members(root) if isinstance(member.value, TensorRef)}
+
+
+@untraced("reads")
+def named_parameters(root: Module) -> dict[str, Parameter]:
+    """Return what `grad` and `gradcheck` differentiate: each parameter, under its first name."""
+    first_names: dict[int, ParameterName] = {}
+    for member in find_members(root, is_whole=True):
+        if isinstance(member.value, Parameter) and id(member.value) not in first_names:
+            first_names[id(member.value)] = ParameterName(member.name, member.value)
+    return {name: name.parameter for name in first_names.values()}
+
+
+@untraced("reads")
+def _distinct_parameters(root: Module) -> list[Parameter]:
+    return list({id(x): x for x in named_tensors(root).values() if isinstance(x, Parameter)}.values())
+
+
+class Module(Holder):
+    """A Module is a function of expressions, together with the parameters, buffers and modules that it holds.
+
+    Subclass it, keep those in attributes or in objects there, and define `forward`. A subclass may also define
+    `backward(gradient, *inputs)`, which returns a gradient or None for each input and then for each of `parameters()`.
     """
 
     _training = True
     _precision: PrecisionProfile | None = None
 
+    # By these, `grad` and `gradcheck` know a module, and find its tensors.
+    __exprc_parameters__ = named_parameters
+    __exprc_state__ = named_tensors
+
     def __setattr__(self, name: str, value: Any) -> None:
         held = vars(self).get(name)
-        if (
-            isinstance(held, TensorRef) and value is held
-        ):  # after `self.count += 1`. A store would cost a step its replay
+        # `self.count += 1` ends by assigning the buffer to its own attribute. That store would cost a step its replay.
+        if isinstance(held, TensorRef) and value is held:
             return
         if isinstance(held, TensorRef) and not (value is None or isinstance(value, TensorRef | Module)):
             raise DTypeError(
@@ -49,6 +80,7 @@ class Module(Holder):
 
     @property
     def training(self) -> bool:
+        """This is true in training mode, which a module starts in, and false in evaluation mode."""
         return self._training
 
     @training.setter
@@ -56,6 +88,7 @@ class Module(Holder):
         object.__setattr__(self, "_training", bool(mode))  # a module may be a frozen dataclass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the layer's formula for these inputs. Every subclass defines this."""
         raise ArgumentError("no-forward", f"{type(self).__name__} does not define forward.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,16 +98,12 @@ class Module(Holder):
         return call_with_backward(type(self).__name__, self.forward, backward, args, kwargs, [*self.parameters()])
 
     def parameters(self) -> Iterator[Parameter]:
-        """Each parameter once, even if several layers share it."""
-        return iter(self._parameter_list())
-
-    @reads
-    def _parameter_list(self) -> list[Parameter]:
-        return list({id(x): x for x in self._state().values() if isinstance(x, Parameter)}.values())
+        """Yield each parameter once, even if several layers share it."""
+        return iter(_distinct_parameters(self))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The own tensors of parameters and buffers, not copies, by their dotted names."""
-        return {name: x.data for name, x in self._state().items() if not isinstance(x, RandomCounter)}
+        """Return the tensors of the parameters and buffers by their dotted names. They are not copies."""
+        return {name: x.data for name, x in named_tensors(self).items() if not isinstance(x, RandomCounter)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy tensors or arrays into the parameters' existing memory. After an error, nothing has changed."""
@@ -92,17 +121,20 @@ class Module(Holder):
         for values_by_name in tied.values():
             check_tied(values_by_name)
         # One plan reads every input before it writes, which matters when the values are this module's own, swapped.
-        unshared = {id(target): (sources[name], target) for name, target in targets.items()}.values()
-        for engine in {target.engine for _, target in unshared}:
-            values, tensors = zip(*(pair for pair in unshared if pair[1].engine is engine), strict=True)
+        copies = {id(target): (sources[name], target) for name, target in targets.items()}.values()
+        for engine in {target.engine for _, target in copies}:
+            on_engine = [(source, target) for source, target in copies if target.engine is engine]
+            values, tensors = zip(*on_engine, strict=True)
             dsl.compute_into(engine, values, tensors)
 
     def train(self, mode: bool = True) -> Self:
-        for module in self._modules():
+        """Set `training` on this module and on every module within it, and return this module."""
+        for module in modules(self):
             object.__setattr__(module, "training", mode)
         return self
 
     def eval(self) -> Self:
+        """Switch this module and every module within it to evaluation mode, and return this module."""
         return self.train(False)
 
     def set_precision(self, profile: PrecisionProfile) -> Self:
@@ -111,42 +143,28 @@ class Module(Holder):
             raise DTypeError(
                 "bad-precision", f"expected a profile such as nn.PrecisionProfile.float16(), not {profile!r}."
             )
-        for module in self._modules():
+        for module in modules(self):
             object.__setattr__(module, "_precision", profile)
         for parameter in self.parameters():
             if is_float(parameter.dtype):
-                parameter._optimizer_dtype = profile.optimizer
+                parameter.optimizer_dtype = profile.optimizer
                 if parameter.dtype != profile.param:
-                    parameter._tensor = parameter.data.engine.clone(parameter.data, dtype=profile.param)
+                    parameter.replace_data(parameter.data.engine.clone(parameter.data, dtype=profile.param))
         return self
 
     @property
-    def _profile(self) -> PrecisionProfile | None:
+    def precision_profile(self) -> PrecisionProfile | None:
+        """This is the profile that `set_precision` has given to this module, or None."""
         return self._precision
 
     def _stable(self, x: dsl.Expr) -> dsl.Expr:
-        return x if (profile := self._profile) is None else rounded(x, profile.stable)
-
-    @reads
-    def _modules(self) -> list[Module]:
-        return modules(self)
-
-    @reads
-    def _state(self) -> dict[str, TensorRef]:
-        """Parameters and buffers, a shared one under each of its names."""
-        return {member.name: member.value for member in members(self) if isinstance(member.value, TensorRef)}
-
-    @reads
-    def _variables(self) -> dict[str, Parameter]:
-        """What `grad` and `gradcheck` differentiate: each parameter, under its first name."""
-        first: dict[int, Name] = {}
-        for name, value, *_ in members(self, is_whole=True):
-            if isinstance(value, Parameter) and id(value) not in first:
-                first[id(value)] = Name(name, value)
-        return {name: name.parameter for name in first.values()}
+        """Return the input of a norm or a softmax, rounded to the profile's `stable` type if there is a profile."""
+        profile = self.precision_profile
+        return x if profile is None else rounded(x, profile.stable)
 
 
 def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:
+    """Return an expression for a value of a state dict, after checking that it fits `target`."""
     data = value.data if isinstance(value, TensorRef) else value
     if not isinstance(data, Tensor | np.ndarray | np.generic):
         raise DTypeError("not-an-array", f"{name} must be a tensor or a NumPy array, not {type(data).__name__}.")
@@ -159,16 +177,18 @@ def _source(name: str, value: Any, target: Tensor) -> dsl.Expr:
 
 
 def check_tied(given: list[tuple[str, Any]]) -> None:
-    """Of the names and values that are to be loaded into one tensor."""
-    values = [x.data if isinstance(x, TensorRef) else x for _, x in given]
-    for (name, _), value in zip(given[1:], values[1:], strict=True):
-        if value is not values[0] and not np.array_equal(value, values[0], equal_nan=True):
-            raise ArgumentError("unexpected-weight", f"the model ties {name} to {given[0][0]}, but they differ.")
+    """Refuse these pairs of a name and a value, which are to be loaded into one tensor, unless the values are equal."""
+    (first_name, first), *others = [(name, x.data if isinstance(x, TensorRef) else x) for name, x in given]
+    for name, value in others:
+        if value is not first and not np.array_equal(value, first, equal_nan=True):
+            raise ArgumentError("unexpected-weight", f"the model ties {name} to {first_name}, but they differ.")
 
 
 def _for_casting(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return float32 for any float type, because NumPy's casting rules do not treat the narrow ones as floats."""
     return np.dtype(np.float32) if "float" in dtype.name else dtype
 
 
 def listed(names: list[str], most: int = 3) -> str:
+    """Return the first few names as text for an error message, with a count of the rest."""
     return ", ".join(map(str, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")

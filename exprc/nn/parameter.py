@@ -1,6 +1,5 @@
-"""`Parameter` and `Buffer`, and how layers create theirs."""
+"""This module defines `Parameter` and `Buffer`, and the functions with which layers create and update theirs."""
 
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,29 +8,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from exprc import ComputeEngine, InitSpec, Tensor, dsl
-from exprc.array.protocol import is_tracing
-from exprc.array.tensor_ref import TensorRef
-from exprc.engines.cpu.engine import shared_engine
+from exprc import dsl
+from exprc.dsl import ComputeEngine, InitSpec, Tensor, TensorRef, is_tracing, shared_engine
 from exprc.errors import ArgumentError, DeviceError, DTypeError
 from exprc.nn.dtypes import dtype_of, is_float
 from exprc.nn.members import history
 
 _initialising = ContextVar("initialising", default=True)
-_parameters_of: "weakref.WeakKeyDictionary[Tensor, weakref.ref[Parameter]]" = weakref.WeakKeyDictionary()
 
 
 class Parameter(TensorRef):
-    """A tensor that a module owns. It stands in formulas as an expression, and is read each time that one runs.
+    """A Parameter is a tensor that a module owns and an optimizer trains.
 
-    A tensor is used as it is. An array is copied to `engine`, and an expression is computed there.
+    It stands in formulas as an expression, and is read each time that one runs. If `data` is a tensor, it is used as it
+    is. An array is copied to `engine`, and an expression is computed there.
     """
 
-    _optimizer_dtype: np.dtype[Any] | None = None  # from a precision profile
+    optimizer_dtype: np.dtype[Any] | None = None  # the type of its optimizer's state, if a precision profile sets one
 
     def __init__(self, data: Tensor | dsl.Expr | ArrayLike, *, engine: ComputeEngine | None = None) -> None:
         super().__init__(_own_tensor(data, engine))
-        _parameters_of[self.data] = weakref.ref(self)
+        history.note_parameter(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad":  # PyTorch's switch, which would be kept and ignored
@@ -42,18 +39,12 @@ class Parameter(TensorRef):
         return f"Parameter(shape={self.shape}, dtype={self.dtype})"
 
 
-def is_abandoned(tensor: Tensor) -> bool:
-    """Whether it was made a parameter that no longer exists, and that no module had before replacing it."""
-    parameter = _parameters_of.get(tensor)
-    return parameter is not None and parameter() is None and not history.was_a_member(tensor)
-
-
-class Name(str):
-    """A key of a module's gradients. It tells an optimizer which parameter is meant."""
+class ParameterName(str):
+    """A ParameterName is a key of a module's gradients, which also tells an optimizer which parameter is meant."""
 
     parameter: Parameter
 
-    def __new__(cls, text: str, parameter: Parameter) -> "Name":
+    def __new__(cls, text: str, parameter: Parameter) -> "ParameterName":
         name = super().__new__(cls, text)
         name.parameter = parameter
         return name
@@ -63,7 +54,7 @@ class Name(str):
 
 
 class Buffer(TensorRef):
-    """State that a module owns and no optimizer trains, such as a random projection or a running statistic.
+    """A Buffer is state that a module owns and no optimizer trains, such as a random projection or a running mean.
 
     It is made, read and saved as a `Parameter` is. A jitted function changes it with `buffer[...] = value`.
     """
@@ -81,11 +72,15 @@ class Buffer(TensorRef):
 
 
 class RandomCounter(Buffer):
-    """Where a layer's draws have got to. Checkpoints hold it, and `state_dict`, whose keys are PyTorch's, does not."""
+    """A RandomCounter holds the position of a layer's random draws.
+
+    Checkpoints have it, but `state_dict` does not, because its keys are PyTorch's.
+    """
 
 
 def _own_tensor(data: Tensor | dsl.Expr | ArrayLike, engine: ComputeEngine | None) -> Tensor:
-    history.up_to_date.clear()
+    """Return the tensor for a new parameter or buffer."""
+    history.up_to_date.clear()  # any module may be about to gain it
     if isinstance(data, Tensor):
         if engine is not None and data.engine is not engine:
             raise DeviceError("wrong-engine", f"the tensor belongs to {data.engine!r}, and not to engine=.")
@@ -103,7 +98,7 @@ def new_buffer(shape: tuple[int, ...], value: float, dtype: DTypeLike, engine: C
 
 
 def update(*changes: tuple[Buffer, Any]) -> None:
-    """Part of the plan in a jitted function, and else done at once."""
+    """Give each buffer its new value: as a part of the plan in a jitted function, and elsewhere at once."""
     buffers, values = zip(*changes, strict=True)
     if not is_tracing():
         dsl.compute_into(buffers[0].data.engine, values, tuple([buffer.data for buffer in buffers]))
@@ -113,6 +108,7 @@ def update(*changes: tuple[Buffer, Any]) -> None:
 
 
 def engine_or_shared(engine: ComputeEngine | None) -> ComputeEngine:
+    """Return a layer's `engine=` argument after checking it, or the shared engine if it is None."""
     if engine is not None and not isinstance(engine, ComputeEngine):
         raise DTypeError("not-an-engine", f"expected an engine such as CpuEngine(), not {engine!r}.")
     return engine or shared_engine()
@@ -129,7 +125,7 @@ def new_parameter(
 
 @contextmanager
 def without_initialisation() -> Iterator[None]:
-    """Layers built in here leave their parameters' memory untouched, for a checkpoint to fill."""
+    """Have the layers that are built in this block leave their parameters' memory for a checkpoint to fill."""
     token = _initialising.set(False)
     try:
         yield

@@ -1,32 +1,24 @@
-"""Which dtype each part of training uses, and products that round to it."""
+"""This module defines which dtype each part of training uses, and the matrix product that rounds to it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import custom_grad, dsl
-from exprc.array.differentiating import with_history
-from exprc.array.protocol import Tracer, active, builds, call_back
-from exprc.dsl import Expr
+from exprc.dsl import Expr, round_gradient
 from exprc.errors import DTypeError
 from exprc.nn.dtypes import dtype_of, is_float
-from exprc.nn.optimizers.rounding import wide
-
-_gauge: ContextVar[tuple[Tracer | None, Expr] | None] = ContextVar("gauge", default=None)
 
 
 @dataclass(frozen=True, init=False)
 class PrecisionProfile:
-    """Sums and other arithmetic are at least float32 whatever these are.
+    """A PrecisionProfile names the dtypes of training. Sums and other arithmetic are at least float32 in any profile.
 
-    `param` stores the parameters. A product's operands are rounded to `compute`, forward and backward, and the input
-    of a norm or a softmax to `stable`. `optimizer` stores the optimizer's state.
+    `param` stores the parameters. A product's operands are rounded to `compute`, forward and backward, and the input of
+    a norm or a softmax to `stable`. `optimizer` stores the optimizer's state.
     """
 
     param: np.dtype[Any]
@@ -49,70 +41,45 @@ class PrecisionProfile:
 
     @classmethod
     def float32(cls) -> PrecisionProfile:
+        """Return the profile in which everything is float32."""
         return cls()
 
     @classmethod
     def float16(cls) -> PrecisionProfile:
+        """Return the profile with float16 parameters and products, and float32 for the rest."""
         return cls("float16", "float16")
 
     @classmethod
     def master_weights(cls) -> PrecisionProfile:
+        """Return the profile with float16 products, and float32 for the parameters and the rest."""
         return cls("float32", "float16")
 
     @classmethod
     def all_float16(cls) -> PrecisionProfile:
+        """Return the profile in which all four types are float16."""
         return cls("float16", "float16", "float16", "float16")
 
     @classmethod
     def bfloat16(cls) -> PrecisionProfile:
+        """Return the profile with bfloat16 parameters and products, and float32 for the rest."""
         return cls("bfloat16", "bfloat16")
 
     @property
     def needs_loss_scaling(self) -> bool:
-        """Small gradients would round to zero in float16. bfloat16 has the range of float32."""
+        """This is true for float16 products, which round small gradients to zero. bfloat16 has float32's range."""
         return self.compute == np.float16
 
 
 def rounded(x: Expr, dtype: np.dtype[Any]) -> Expr:
+    """Return `x` rounded to `dtype`. An `x` that is narrow already is rounded too, since it is computed in float32."""
     return x if x.dtype == dtype and dtype.itemsize >= 4 else x.astype(dtype)
 
 
-@builds
-def gauged(forward: Callable[[], Any], gauge: Expr) -> Any:
-    """Call `forward`, with its float16 products made to report how large the gradients are that they round.
-
-    The backward pass can give nothing out but gradients. So the report is the gradient of `gauge`, a variable with no
-    other use: the sum, over the products, of the largest finite element before rounding.
-    """
-    token = _gauge.set((active.get(), gauge))
-    try:
-        return call_back(forward)
-    finally:
-        _gauge.reset(token)
-
-
-@builds
-def _gauge_for(result: Expr) -> Expr | None:
-    """None for a product that no gradient passes through, where a gauge would make the backward pass longer."""
-    if (current := _gauge.get()) is None or current[0] is not active.get():
-        return None
-    return dsl.leaf(current[1]) if result.size and result._node in with_history([result._node]) else None
-
-
-def _rounded_gradient(gradient: Expr, x: Expr, gauge: Expr | None) -> tuple[Expr, Expr | None]:
-    if gauge is None:
-        return gradient.astype(x.dtype), None
-    size = abs(wide(gradient))
-    return gradient.astype(x.dtype), dsl.select(dsl.isfinite(size), size, 0).max()
-
-
-_with_rounded_gradient = custom_grad(lambda x, gauge: x, _rounded_gradient)
-
-
 def product(left: Expr, right: Expr, profile: PrecisionProfile | None) -> Expr:
+    """Return `left @ right`, with the operands and the result's gradient rounded to the profile's `compute` type."""
     if profile is None:
         return left @ right
     result = rounded(left, profile.compute) @ rounded(right, profile.compute)
     if profile.compute.itemsize >= 4:
         return result
-    return dsl.leaf(_with_rounded_gradient(result, _gauge_for(result) if profile.needs_loss_scaling else None))
+    return round_gradient(result, profile.needs_loss_scaling)

@@ -24,7 +24,7 @@ def run_gradients(
     """Differentiate for the parameters (or else the first float array) alone, and then for all of those together."""
     # These are positions among the arguments of `loss`, where the function itself comes first.
     positions = [1 + number for number, value in enumerate(args) if isinstance(value, Tensor) and is_float(value.dtype)]
-    has_parameters = bool(getattr(function, "_variables", dict)())
+    has_parameters = bool(getattr(function, "__exprc_parameters__", dict)())
     if has_parameters:
         positions.insert(0, 0)
     if not positions:

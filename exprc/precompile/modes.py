@@ -10,6 +10,7 @@ from typing import Any
 
 from exprc.nn import Module
 from exprc.nn.members.references import functions_of
+from exprc.nn.module import modules
 from exprc.tracing.jit import Jitted
 
 # Up to this many models have their modes tried in every combination, as a student and a teacher need.
@@ -25,10 +26,10 @@ def models_within_reach(*starts: Any) -> list[Module]:
             waiting += _referents(value)
     layers = [value for value in seen.values() if issubclass(type(value), Module)]
     models, covered = [], set[int]()
-    for layer in sorted(layers, key=lambda layer: len(layer._modules()), reverse=True):
+    for layer in sorted(layers, key=lambda layer: len(modules(layer)), reverse=True):
         if id(layer) not in covered:
             models.append(layer)
-            covered.update(map(id, layer._modules()))
+            covered.update(map(id, modules(layer)))
     return models
 
 
@@ -78,7 +79,7 @@ def other_modes(models: Sequence[Module]) -> Iterator[str]:
 
 def _one_class_against_the_rest(models: Sequence[Module]) -> Iterator[str]:
     """Put each class of layer in the other mode than the rest, as with a frozen BatchNorm or Dropout left on."""
-    layers = [layer for model in models for layer in model._modules()]
+    layers = [layer for model in models for layer in modules(model)]
     kinds = [kind for kind in dict.fromkeys(map(type, layers)) if _reads_mode(kind)]
     readers = [layer for layer in layers if type(layer) in kinds]
     tried = {(mode,) * len(readers) for mode in (True, False)}
@@ -111,7 +112,7 @@ def _mode_name(is_training: bool) -> str:
 @contextlib.contextmanager
 def keeping_modes(models: Sequence[Module]) -> Iterator[None]:
     """Afterwards each layer has the mode that it had, even where that is not its model's."""
-    layers = [(layer, layer.training) for model in models for layer in model._modules()]
+    layers = [(layer, layer.training) for model in models for layer in modules(model)]
     try:
         yield
     finally:
@@ -121,4 +122,4 @@ def keeping_modes(models: Sequence[Module]) -> Iterator[None]:
 
 
 def _modes(models: Sequence[Module]) -> list[bool]:
-    return [layer.training for model in models for layer in model._modules()]
+    return [layer.training for model in models for layer in modules(model)]

@@ -1,4 +1,7 @@
-"""Serves language models: a paged KV cache, continuous batching and sampling."""
+"""This package serves language models, with a paged KV cache, continuous batching and sampling.
+
+It is written with `exprc.dsl` and `exprc.nn` alone.
+"""
 
 from exprc.serving.generator import Generator
 from exprc.serving.requests import Request

@@ -1,4 +1,4 @@
-"""Checks the prompts and the numbers that a `Generator` is given, before any work is queued."""
+"""This module checks the prompts and the numbers that a `Generator` is given, before any work is queued."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Applies a request's settings to the logits of its next token, in transformers' order and arithmetic.
+"""This module applies a request's settings to the logits of its next token, in transformers' order and arithmetic.
 
 The result depends on the request's own tokens alone, and nothing is kept between steps. So neither the other requests
 of a batch nor a preemption can change it.
@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from exprc.errors import ExprcError
-from exprc.nn.pretrained.generation import GenerationSettings
+from exprc.nn import GenerationSettings
 
 Logits: TypeAlias = NDArray[np.float32]
 
@@ -20,7 +20,7 @@ Logits: TypeAlias = NDArray[np.float32]
 def penalised(
     logits: Logits, settings: GenerationSettings, prompt: list[int], tokens: list[int], max_new_tokens: int
 ) -> Logits:
-    """`tokens` have followed `prompt` so far. A token that may not come next gets minus infinity."""
+    """Return the scores of the token after `prompt` and `tokens`. One that may not come next gets minus infinity."""
     if not (np.isfinite(logits.max()) or settings.remove_invalid_values):
         raise ExprcError(
             "not-finite", "the logits are NaN or infinite. The weights or the cache may need a wider dtype."
@@ -51,7 +51,8 @@ def penalised(
         first_free_place = 1 if len(prompt) == 1 and settings.forced_first else 0
         if len(tokens) == first_free_place:
             _ban(scores, settings.begin_suppress_tokens)
-    if not (best := scores.max()) > -np.inf:
+    best = scores.max()
+    if not best > -np.inf:
         raise ExprcError(
             "no-token-allowed",
             f"the generation settings rule out every token after {len(tokens)} new ones. "
@@ -61,28 +62,32 @@ def penalised(
 
 
 def _has_begun(sequence: Sequence[int], history: list[int]) -> bool:
-    """Whether the history ends with all of the sequence but its last token."""
+    """Return whether the history ends with all of the sequence but its last token."""
     return len(sequence) == 1 or history[1 - len(sequence) :] == list(sequence[:-1])
 
 
 def _completing(earlier: list[int], history: list[int], size: int) -> list[int]:
-    """The tokens with which the history's last `size` would be a run that `earlier` has."""
+    """Return the tokens that would make the history end in a run of `size` tokens which `earlier` has."""
     if not 0 < size <= len(earlier):
         return []
     runs = sliding_window_view(np.array(earlier), size)
-    return list(runs[(runs[:, :-1] == history[len(history) + 1 - size :]).all(1), -1])
+    has_begun = (runs[:, :-1] == history[len(history) + 1 - size :]).all(1)
+    return list(runs[has_begun, -1])
 
 
 def _lower(scores: Logits, tokens: list[int], penalty: float) -> None:
-    """Once for each token, however often it came."""
+    """Lower each token's score by the penalty once, however often the token came."""
     if penalty != 1:
-        before = scores[ids := np.array(tokens)]
+        ids = np.array(tokens)
+        before = scores[ids]
         scores[ids] = np.where(before < 0, before * penalty, before / penalty)
 
 
 def _favour(scores: Logits, tokens: Collection[int], factor: float, steps: int) -> None:
+    """Raise each token's score by its magnitude times `factor ** steps - 1`, once `steps` is above 0."""
     for token in _present(scores, tokens):
-        if steps > 0 and np.isfinite(score := scores[token]) and score:
+        score = scores[token]
+        if steps > 0 and np.isfinite(score) and score:
             scores[token] += abs(score) * np.float32(np.float64(factor) ** steps - 1)
 
 
@@ -97,5 +102,5 @@ def _force(scores: Logits, tokens: Collection[int]) -> None:
 
 
 def _present(scores: Logits, tokens: Collection[int]) -> list[int]:
-    """Checkpoints list ids that their vocabulary lacks, as when it was cut down. Those can never come."""
+    """Return the tokens that are in the vocabulary. Checkpoints list others too, as when theirs was cut down."""
     return [token for token in tokens if 0 <= token < len(scores)]

@@ -1,4 +1,4 @@
-"""Chooses the next token from its logits, on the host: the likeliest one, or a random one by its probability."""
+"""This module chooses the next token from its logits, on the host: the likeliest, or one drawn by probability."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from exprc.serving.checks import whole_number
 
 @dataclass(frozen=True)
 class Sampling:
-    """A request's sampling options. A temperature of 0 is greedy, and a `top_k` of 0 or a `top_p` of 1 cuts nothing."""
+    """These are a request's sampling options. A temperature of 0 is greedy, and `top_k=0` or `top_p=1` cuts nothing."""
 
     temperature: float
     top_k: int

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 
+from exprc import nn
 from exprc.nn.pretrained.source import locate
 from exprc.nn.pretrained.tokenizer import Tokenizer
 from exprc.serving import Generator
@@ -78,7 +79,7 @@ def test_config_json_counts_only_without_a_generation_config(tmp_path):
     LlamaCheckpoint(tmp_path, repetition_penalty=1.5, eos_token_id=3)
     for files, expected in (({}, (1.5, {3})), ({"generation_config": {"eos_token_id": 4}}, (1, {4}))):
         theirs = transformers.AutoModelForCausalLM.from_pretrained(write_json(tmp_path, **files)).generation_config
-        ours = Generator(tmp_path).submit([1])._settings
+        ours = nn.load_pretrained(tmp_path).generation_config().for_request({})
         assert (ours.repetition_penalty, ours.stop_tokens) == expected
         assert (theirs.repetition_penalty or 1, {theirs.eos_token_id}) == expected
 

@@ -9,6 +9,7 @@ import pytest
 
 import exprc
 from exprc import ExprcError, nn
+from exprc.nn.module import named_tensors
 from tests.helpers import assert_close, floats, refused
 from tests.stacks import slow_on_gpus
 
@@ -17,7 +18,7 @@ TABLE = np.arange(3, dtype=np.float32)
 
 
 def state(model):
-    return {name: np.asarray(x.data).tobytes() for name, x in model._state().items()}
+    return {name: np.asarray(x.data).tobytes() for name, x in named_tensors(model).items()}
 
 
 def network(engine=None):

@@ -203,7 +203,7 @@ def test_bad_arguments(tmp_path):
 def test_the_catalogue_has_every_layer_and_primitive():
     """`make test-wheel` then runs the catalogue strictly, from the wheel's registry."""
     layers = {name for name in nn.__all__ if inspect.isclass(x := getattr(nn, name)) and issubclass(x, nn.Module)}
-    assert {*catalogue.LAYERS, *catalogue.MODELS} == layers - {"Module"}
+    assert {*catalogue.LAYERS, *catalogue.MODELS} == layers - {"Module", "Decoder"}
     without_kernels = {
         "borrow",
         "call",

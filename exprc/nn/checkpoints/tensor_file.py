@@ -1,11 +1,10 @@
-"""A safetensors file with a description and checksums, which is written and read one tensor at a time.
+"""This module writes and reads a safetensors file with a description and checksums, one tensor at a time.
 
 The safetensors library takes all tensors at once and reads through a mapping, whose pages stay resident. So it only
 checks the header here.
 """
 
 import contextlib
-import importlib
 import io
 import json
 import math
@@ -20,7 +19,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc import Tensor
+from exprc.dsl import Tensor
 from exprc.errors import DTypeError, ExprcError, brief, unreadable
 from exprc.nn.module import listed
 
@@ -39,17 +38,18 @@ PIECE_BYTES = 1 << 20
 
 
 def pieces_of(tensor: Tensor) -> Iterator[bytes]:
-    """Each is a copy, so its checksum holds even if the tensor changes."""
-    for piece in tensor.engine._backend.pieces(tensor._storage, PIECE_BYTES // tensor.dtype.itemsize):
+    """Yield the tensor's bytes in pieces. Each is a copy, so its checksum holds even if the tensor changes."""
+    for piece in tensor.engine.read_pieces(tensor, PIECE_BYTES // tensor.dtype.itemsize):
         yield piece.tobytes()
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], description: dict[str, Any]) -> None:
+    """Write the tensors and the description to `path`. An older file there stays until the new one is whole."""
     # With the widest type first, every tensor is aligned for readers that map the file.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     # The header comes first and holds the checksums, so it gets the room that the longest ones would need.
     room = len(_header(ordered, description, dict.fromkeys(ordered, 2**32 - 1))) + len(str(2**32 - 1))
-    room += -room % 8
+    room += -room % 8  # the tensors start at a multiple of 8 bytes
     with _replacing(path) as file:
         file.seek(_LENGTH_BYTES + room)
         checksums = {}
@@ -73,12 +73,13 @@ def _header(tensors: Mapping[str, Tensor], description: dict[str, Any], checksum
 
 
 def _first_checksum(tensor: Tensor | NDArray[Any]) -> int:
+    """Return the checksum of a tensor's dtype and shape, which that of its bytes goes on from."""
     return zlib.crc32(f"{tensor.dtype.name} {tensor.shape}".encode())
 
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once it is whole and on the disk."""
+    """Yield a new file, which takes the place of `path` once it is whole and on the disk."""
     path = Path(os.path.realpath(path))  # so that a link stays one
     unfinished = path.with_name(f".{uuid.uuid4().hex}.unfinished")
     try:
@@ -97,7 +98,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 class StoredFile:
-    """Open for reading. A file that takes its path in the meantime does not disturb that."""
+    """A StoredFile is a checkpoint that is open for reading, and is not disturbed if another takes its path."""
 
     def __init__(self, path: Path, file: io.BufferedReader) -> None:
         import safetensors
@@ -112,13 +113,14 @@ class StoredFile:
         self._entries: dict[str, Any] = json.loads(header)
         metadata = self._entries.pop(METADATA, None) or {}
         self.names = self._entries.keys()
-        self.description: dict[str, Any] = {}  # which another program's file lacks
+        self.description: dict[str, Any] = {}  # it stays empty for another program's file
         if not metadata.keys().isdisjoint(("exprc", "exprc.crc32")):
             if metadata.get("exprc.crc32") != str(zlib.crc32(metadata.get("exprc", "").encode())):
                 raise self._damaged("its description fails its checksum")
             self.description = json.loads(metadata["exprc"])
 
     def check_sums(self) -> None:
+        """Read every tensor once, and raise if one fails its checksum. Another program's file has none to check."""
         if self.description:
             if wrong := sorted(self.names ^ self.description["crc32"].keys()):
                 raise self._damaged(f"the checksum fails for {listed(wrong)}")
@@ -131,7 +133,8 @@ class StoredFile:
     def dtype(self, name: str) -> np.dtype[Any]:
         if (code := self._entries[name]["dtype"]) not in _NUMPY_NAMES:
             raise DTypeError("weight-dtype", f"{name} in {self.path} is {code}, which exprc has no type for.")
-        importlib.import_module("ml_dtypes")  # teaches NumPy the names of the narrow floats
+        import ml_dtypes  # noqa: F401, it teaches NumPy the names of the narrow floats
+
         return np.dtype(_NUMPY_NAMES[code])
 
     def read(self, name: str) -> NDArray[Any]:

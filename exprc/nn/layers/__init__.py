@@ -1,1 +1,1 @@
-"""The layers. Each takes an expression, a tensor or an array, and gives an expression."""
+"""This package has the layers. Each takes an expression, a tensor or an array, and returns an expression."""

@@ -1,4 +1,4 @@
-"""Activations, and the feed-forward block around one."""
+"""This module has the activations, and the feed-forward block around one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine
-from exprc.dsl import Expr
+from exprc.dsl import ComputeEngine, Expr
 from exprc.errors import ArgumentError, ShapeError
 from exprc.nn import formulas
 from exprc.nn.layers.basic import Linear
@@ -16,7 +15,7 @@ from exprc.nn.module import Module
 
 
 class GELU(Module):
-    """`x · Φ(x)`, exactly or with `approximate="tanh"`."""
+    """GELU gives `x · Φ(x)`, where Φ is the normal distribution function: exactly, or with `approximate="tanh"`."""
 
     def __init__(self, approximate: str = "none") -> None:
         if approximate not in ("none", "tanh"):
@@ -28,16 +27,22 @@ class GELU(Module):
 
 
 class ReLU(Module):
+    """ReLU gives `max(x, 0)`, with a gradient of 0 at 0."""
+
     def forward(self, x: Any) -> Expr:
         return formulas.relu(floats(x, None))
 
 
 class SiLU(Module):
+    """SiLU gives `x * sigmoid(x)`."""
+
     def forward(self, x: Any) -> Expr:
         return formulas.silu(floats(x, None))
 
 
 class Softmax(Module):
+    """Softmax gives `exp(x)`, scaled to sum to 1 along the axis `dim`."""
+
     def __init__(self, dim: int = -1) -> None:
         self.dim = dim
 
@@ -46,9 +51,10 @@ class Softmax(Module):
 
 
 class _Gated(Module):
-    """Takes a gate and values, or one array whose last axis holds the gate and then the values."""
+    """A gated activation takes a gate and values, or one array whose last axis holds the gate and then the values."""
 
-    _activation: Callable[[Expr], Expr]
+    def _activation(self, gate: Expr) -> Expr:
+        raise NotImplementedError
 
     def forward(self, gate: Any, values: Any = None) -> Expr:
         gate = floats(gate, None)
@@ -57,24 +63,27 @@ class _Gated(Module):
                 raise ShapeError(
                     "shape-conflict", f"{type(self).__name__} halves the last axis, and cannot halve {gate.shape}."
                 )
-            gate, values = gate[..., : gate.shape[-1] // 2], gate[..., gate.shape[-1] // 2 :]
-        return type(self)._activation(gate) * floats(values, None)
+            half = gate.shape[-1] // 2
+            gate, values = gate[..., :half], gate[..., half:]
+        return self._activation(gate) * floats(values, None)
 
 
 class SwiGLU(_Gated):
-    """`silu(gate) * values`, which are two arguments or the halves of the last axis."""
+    """SwiGLU gives `silu(gate) * values`. Those are two arguments, or the halves of one argument's last axis."""
 
-    _activation = staticmethod(formulas.silu)
+    def _activation(self, gate: Expr) -> Expr:
+        return formulas.silu(gate)
 
 
 class SquaredReLUGLU(_Gated):
-    """`relu(gate) ** 2 * values`, which are two arguments or the halves of the last axis."""
+    """SquaredReLUGLU gives `relu(gate) ** 2 * values`. Those are two arguments, or the halves of one's last axis."""
 
-    _activation = staticmethod(lambda x: formulas.relu(x) ** 2)
+    def _activation(self, gate: Expr) -> Expr:
+        return formulas.relu(gate) ** 2
 
 
 class FeedForward(Module):
-    """`linear2(activation(linear1(x)))`. By default it is four times as wide inside, and uses GELU."""
+    """FeedForward gives `linear2(activation(linear1(x)))`. By default it is four times as wide inside, with GELU."""
 
     def __init__(
         self,
@@ -87,7 +96,8 @@ class FeedForward(Module):
         engine: ComputeEngine | None = None,
     ) -> None:
         hidden_dim = 4 * size("dim", dim) if hidden_dim is None else size("hidden_dim", hidden_dim)
-        self.linear1 = Linear(dim, hidden_dim * (1 + isinstance(activation, _Gated)), bias, dtype=dtype, engine=engine)
+        first_width = 2 * hidden_dim if isinstance(activation, _Gated) else hidden_dim
+        self.linear1 = Linear(dim, first_width, bias, dtype=dtype, engine=engine)
         self.activation = GELU() if activation is None else activation
         self.linear2 = Linear(hidden_dim, dim, bias, dtype=dtype, engine=engine)
 

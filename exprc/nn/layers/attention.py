@@ -1,4 +1,8 @@
-"""Attention over sequences, which are (…, time, features)."""
+"""This module has the attention layers. Their sequences have shape (…, time, features).
+
+Inside them, each head's sequence is on the axes (…, KV heads, group, time, features), where a *group* is the query
+heads that share one head of keys and values. Keys and values have length 1 along the group.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,21 +11,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine, InitSpec, dsl
-from exprc.dsl import Expr
+from exprc import dsl
+from exprc.dsl import ComputeEngine, Expr, InitSpec
 from exprc.errors import DTypeError, ShapeError
 from exprc.nn import formulas
 from exprc.nn.dtypes import is_float
 from exprc.nn.layers.basic import Linear
 from exprc.nn.layers.checks import features, floats, size
-from exprc.nn.layers.positions import ALiBi, RotaryPositions, distances
+from exprc.nn.layers.positions import ALiBi, RotaryPositions, distances, with_alibi
 from exprc.nn.module import Module
 from exprc.nn.parameter import new_parameter
 from exprc.nn.precision import product
 
 
 class _Projections(Module):
-    """Named as in PyTorch's `MultiheadAttention`. `in_proj_weight` has the rows of the queries, keys and values."""
+    """This base class projects a sequence to heads, and the heads back to a sequence.
+
+    The weights are named as in PyTorch's `MultiheadAttention`. `in_proj_weight` has the rows of the queries, then those
+    of the keys, and then those of the values.
+    """
 
     def __init__(
         self,
@@ -49,46 +57,47 @@ class _Projections(Module):
             self.out_proj.bias.data.engine.zero(self.out_proj.bias.data)
 
     def _projected(self, x: Any, rows: slice) -> Expr:
+        """Return `x` projected by these rows of `in_proj_weight`."""
         x = features(self, x, (self.embed_dim,), self.in_proj_weight)
         if x.ndim < 2 or not x.shape[-2]:
             raise ShapeError(
                 "shape-conflict", f"attention takes shape (…, time, features) with time from 1 up, not {x.shape}."
             )
-        result = product(x, self.in_proj_weight[rows].T, self._profile)
+        result = product(x, self.in_proj_weight[rows].T, self.precision_profile)
         return result if self.in_proj_bias is None else result + self.in_proj_bias[rows]
 
     def _heads(self, x: Any, context: Any = None) -> tuple[Expr, Expr, Expr]:
-        """Queries as (…, KV heads, queries' heads for each, time, features); keys and values with 1 for the second."""
+        """Return the heads' queries from `x`, and their keys and values from `context`, or else from `x` too."""
         if context is None:
             whole = self._projected(x, slice(None))
-            queries, others = whole[..., : self.embed_dim], whole[..., self.embed_dim :]
+            queries, keys_and_values = whole[..., : self.embed_dim], whole[..., self.embed_dim :]
         else:
-            queries, others = (
-                self._projected(x, slice(self.embed_dim)),
-                self._projected(context, slice(self.embed_dim, None)),
-            )
-        queries = queries.reshape(
-            *queries.shape[:-1], self.num_kv_heads, self.num_heads // self.num_kv_heads, self.head_dim
-        )
-        others = others.reshape(*others.shape[:-1], 2, self.num_kv_heads, self.head_dim)
-        return _time_after(queries), _time_after(others[..., 0, :, None, :]), _time_after(others[..., 1, :, None, :])
+            queries = self._projected(x, slice(self.embed_dim))
+            keys_and_values = self._projected(context, slice(self.embed_dim, None))
+        group = self.num_heads // self.num_kv_heads
+        queries = queries.reshape(*queries.shape[:-1], self.num_kv_heads, group, self.head_dim)
+        keys_and_values = keys_and_values.reshape(*keys_and_values.shape[:-1], 2, self.num_kv_heads, self.head_dim)
+        keys, values = keys_and_values[..., 0, :, None, :], keys_and_values[..., 1, :, None, :]
+        return _heads_first(queries), _heads_first(keys), _heads_first(values)
 
     def _output(self, mixed: Expr) -> Expr:
+        """Join the heads' results into one sequence, and project it."""
         rank = mixed.ndim
         joined = mixed.transpose(*range(rank - 4), rank - 2, rank - 4, rank - 3, rank - 1)
         return self.out_proj.forward(joined.reshape(*joined.shape[:-3], self.embed_dim))
 
 
-def _time_after(x: Expr) -> Expr:
+def _heads_first(x: Expr) -> Expr:
+    """Move (…, time, KV heads, group, features) to (…, KV heads, group, time, features)."""
     return x.transpose(*range(x.ndim - 4), x.ndim - 3, x.ndim - 2, x.ndim - 4, x.ndim - 1)
 
 
 class SelfAttention(_Projections):
-    """Softmax attention. With fewer `num_kv_heads`, neighbouring heads share keys and values.
+    """SelfAttention is softmax attention. With fewer `num_kv_heads`, neighbouring heads share keys and values.
 
-    `positions` is a `RotaryPositions` or an `ALiBi`. `key_padding_mask`, (…, keys), is true at keys to ignore.
-    `attn_mask`, (queries, keys) or (…, queries, keys) for each sample, is true at pairs to ignore, or floats to add.
-    A query that sees no key attends to nothing, and so mixes no value.
+    `positions` is a `RotaryPositions` or an `ALiBi`. `key_padding_mask`, of shape (…, keys), is true at keys to ignore.
+    `attn_mask`, of shape (queries, keys) or (…, queries, keys) for each sample, is true at pairs to ignore, or has
+    floats to add. A query that sees no key attends to nothing, and so mixes no value.
     """
 
     _is_causal = False
@@ -119,9 +128,7 @@ class SelfAttention(_Projections):
             queries, keys = self.positions(queries), self.positions(keys)
         scores = queries @ keys.mT * self.head_dim**-0.5
         if isinstance(self.positions, ALiBi):
-            scores = self.positions._biased(
-                scores, dsl.arange(self.num_heads).reshape(scores.shape[-4:-2]), self.num_heads
-            )
+            scores = with_alibi(scores, dsl.arange(self.num_heads).reshape(scores.shape[-4:-2]), self.num_heads)
         if attn_mask is not None:
             scores = _masked(scores, dsl.leaf(attn_mask)[..., None, None, :, :])
         if key_padding_mask is not None:
@@ -136,6 +143,7 @@ class SelfAttention(_Projections):
 
 
 def _masked(scores: Expr, mask: Expr) -> Expr:
+    """Return the scores with a float mask added, or with minus infinity where a boolean mask is true."""
     if mask.dtype.kind in "iu":  # elsewhere a 1 often means the opposite
         raise DTypeError("dtype-conflict", f"a mask is true where to ignore, or floats to add, and not {mask.dtype}.")
     masked = scores + floats(mask, scores) if is_float(mask.dtype) else dsl.select(mask, -math.inf, scores)
@@ -145,20 +153,23 @@ def _masked(scores: Expr, mask: Expr) -> Expr:
 
 
 class CausalAttention(SelfAttention):
-    """Self-attention in which no position sees a later one."""
+    """CausalAttention is self-attention in which no position sees a later one."""
 
     _is_causal = True
 
 
 class CrossAttention(SelfAttention):
-    """Attention from `x` to the keys and values of `context`."""
+    """CrossAttention takes its queries from `x`, and its keys and values from `context`."""
 
     def forward(self, x: Any, context: Any, key_padding_mask: Any = None, attn_mask: Any = None) -> Expr:  # type: ignore[override]
         return self._attend(*self._heads(x, dsl.leaf(context)), key_padding_mask, attn_mask)
 
 
 class LinearAttention(_Projections):
-    """Causal attention in linear time: `Σ v (k·q) / (Σ k·q + 1e-4)`, with q and k after RMSNorm, RoPE and ReLU."""
+    """LinearAttention is causal attention in linear time.
+
+    It gives `Σ v (k·q) / (Σ k·q + 1e-4)`, where q and k have passed through RMSNorm, rotary positions and ReLU.
+    """
 
     def __init__(
         self,
@@ -174,7 +185,7 @@ class LinearAttention(_Projections):
         self.positions = RotaryPositions()
 
     def forward(self, x: Any, boundary: Any = None) -> Expr:
-        """`boundary`, (…, time), is non-zero where a document starts. Each is then treated as if it were alone."""
+        """Attend within each document, as if it were alone. `boundary`, (…, time), is non-zero where one starts."""
         starts = positions = None
         if boundary is not None:
             starts = dsl.leaf(boundary)[..., None, None, :] != 0
@@ -183,10 +194,15 @@ class LinearAttention(_Projections):
         return self._output(mixed / (weights + 1e-4))
 
     def step(self, x: Any, state: Sequence[Any] | None = None) -> tuple[Expr, tuple[Expr, Expr, Expr]]:
-        """For decoding: the output for the next positions, and the state to pass with those after them."""
+        """Decode the next positions. Return their output, and the state to pass with the positions after them.
+
+        The state is the sum of `k vᵀ` so far, the sum of `k`, and the count of positions.
+        """
         sums, key_sums, seen = (None, None, dsl.zeros((), np.int32)) if state is None else map(dsl.leaf, state)
         assert seen is not None
-        queries, keys, values = self._features(x, seen + dsl.arange(length := (1, 1, *np.shape(x))[-2], dtype=np.int32))
+        shape = np.shape(x)
+        length = shape[-2] if len(shape) >= 2 else 1  # `_features` refuses an input with fewer axes
+        queries, keys, values = self._features(x, seen + dsl.arange(length, dtype=np.int32))
         mixed, weights = _running(queries, keys, values, None)
         new_sums, new_key_sums = _wide(keys.mT @ values), _wide(keys.sum(-2, keepdims=True))
         if sums is not None and key_sums is not None:
@@ -195,11 +211,12 @@ class LinearAttention(_Projections):
         return self._output(mixed / (weights + 1e-4)), (new_sums, new_key_sums, seen + length)
 
     def _features(self, x: Any, positions: Expr | None) -> tuple[Expr, Expr, Expr]:
-        *both, values = self._heads(x)
-        queries, keys = (
-            formulas.relu(self.positions(formulas.rms_norm(self._stable(x), 1e-6), positions)) for x in both
-        )
-        return queries, keys, _wide(values)
+        """Return the heads' queries and keys after the feature map, and their values."""
+        queries, keys, values = self._heads(x)
+        return self._feature_map(queries, positions), self._feature_map(keys, positions), _wide(values)
+
+    def _feature_map(self, x: Expr, positions: Expr | None) -> Expr:
+        return formulas.relu(self.positions(formulas.rms_norm(self._stable(x), 1e-6), positions))
 
 
 def _wide(x: Expr) -> Expr:
@@ -207,7 +224,10 @@ def _wide(x: Expr) -> Expr:
 
 
 def _running(queries: Expr, keys: Expr, values: Expr, starts: Expr | None) -> tuple[Expr, Expr]:
-    """Each query's weighted sum of the values so far, and the sum of those weights."""
-    keys, resets = keys.broadcast_to(queries.shape), None if starts is None else starts[..., None]
-    states = (keys[..., None] * values[..., None, :]).cumsum(-3, resets=None if resets is None else resets[..., None])
-    return (states * queries[..., None]).sum(-2), (keys.cumsum(-2, resets=resets) * queries).sum(-1, keepdims=True)
+    """Return each query's weighted sum of the values so far, and the sum of those weights."""
+    keys = keys.broadcast_to(queries.shape)
+    key_resets = None if starts is None else starts[..., None]
+    state_resets = None if key_resets is None else key_resets[..., None]
+    states = (keys[..., None] * values[..., None, :]).cumsum(-3, resets=state_resets)
+    mixed = (states * queries[..., None]).sum(-2)
+    return mixed, (keys.cumsum(-2, resets=key_resets) * queries).sum(-1, keepdims=True)

@@ -1,4 +1,4 @@
-"""Layers that need no other."""
+"""This module has the layers that are built of no other layer."""
 
 import copy
 import math
@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine, InitSpec, dsl, stop_gradient
-from exprc.array.protocol import engine_in_trace, is_tracing, prepares
-from exprc.dsl import Expr
+from exprc import dsl
+from exprc.dsl import ComputeEngine, Expr, InitSpec, engine_in_trace, is_tracing, stop_gradient, untraced
 from exprc.errors import ArgumentError, BoundsError, DTypeError
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.module import Module
@@ -19,7 +18,7 @@ from exprc.nn.precision import product
 
 
 class Sequential(Module):
-    """Applies modules, or plain functions of an expression, one after another."""
+    """Sequential applies modules, or plain functions of an expression, one after another."""
 
     def __init__(self, *layers: Callable[[Any], Any]) -> None:
         for layer in layers:
@@ -45,13 +44,14 @@ class Sequential(Module):
             raise BoundsError("index-out-of-range", f"there is no layer {place} among {len(self)}.")
         return self._layers[place]
 
-    def _attributes(self) -> Mapping[str, Any]:
+    def held_attributes(self) -> Mapping[str, Any]:
+        """Return the attributes, with each layer under its number, as PyTorch names them."""
         numbered = {str(number): layer for number, layer in enumerate(self._layers)}
         return numbered | {name: value for name, value in vars(self).items() if name != "_layers"}
 
 
 class Linear(Module):
-    """`x @ weight.T + bias` along the last axis. `weight` is (out_features, in_features)."""
+    """Linear gives `x @ weight.T + bias` along the last axis. `weight` has shape (out_features, in_features)."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Linear(Module):
         self.bias = new_parameter((out_features,), init, engine, dtype) if bias else None
 
     def forward(self, x: Any) -> Expr:
-        result = product(features(self, x, (self.in_features,), self.weight), self._matrix().T, self._profile)
+        result = product(features(self, x, (self.in_features,), self.weight), self._matrix().T, self.precision_profile)
         return result if self.bias is None else result + self.bias
 
     def _matrix(self) -> Expr:
@@ -77,7 +77,10 @@ class Linear(Module):
 
 
 class BitLinear(Linear):
-    """A `Linear` whose weights act as -1, 0 or 1 times their mean magnitude. Gradients pass straight through that."""
+    """BitLinear is a `Linear` whose weights act as -1, 0 or 1 times their mean magnitude.
+
+    Gradients pass straight through that rounding.
+    """
 
     def _matrix(self) -> Expr:
         scale = dsl.max(abs(self.weight).mean(), 1e-5)
@@ -87,7 +90,10 @@ class BitLinear(Linear):
 
 
 class Embedding(Module):
-    """The rows of `weight` that integer ids name. An id outside the table, even a negative one, is a `BoundsError`."""
+    """Embedding gives the rows of `weight` that integer ids name.
+
+    An id outside the table, even a negative one, raises `BoundsError`.
+    """
 
     def __init__(
         self,
@@ -111,20 +117,19 @@ class Embedding(Module):
 
 
 class Dropout(Module):
-    """In training, zeroes each element with probability `p` and scales the others up. Each call draws afresh."""
+    """In training, Dropout zeroes each element with probability `p`, afresh on each call, and scales the rest up."""
 
     def __init__(self, p: float = 0.5, *, engine: ComputeEngine | None = None) -> None:
         if not 0 <= p <= 1:
             raise ArgumentError("bad-probability", f"p must be from 0 to 1, not {p}.")
         self.p = float(p)
-        draw = engine_or_shared(engine).create_tensor(1, init=InitSpec.uniform(0, 1))
-        self._seed = RandomCounter(np.array(int(float(draw) * 2**24) << 38, np.int64), engine=engine)
+        self._seed = _new_seed(engine)  # checkpoints store it under this name
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dropout":
-        """A copy has draws of its own."""
-        twin = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo), _seed=Dropout(engine=self._seed.data.engine)._seed)
-        return twin
+        """Return a copy that has draws of its own."""
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(vars(self), memo), _seed=_new_seed(self._seed.data.engine))
+        return duplicate
 
     def forward(self, x: Any) -> Expr:
         x = floats(x, None)
@@ -133,17 +138,24 @@ class Dropout(Module):
         self._move_seed(engine_in_trace())
         seed = self._seed.copy() if is_tracing() else int(np.asarray(self._seed.data))
         update((self._seed, self._seed + 1))
-        return dsl.select(dsl.uniform(x.shape, seed) < self.p, 0, x * (1 / (1 - self.p) if self.p < 1 else 0.0))
+        gain = 1 / (1 - self.p) if self.p < 1 else 0.0
+        return dsl.select(dsl.uniform(x.shape, seed) < self.p, 0, x * gain)
 
-    @prepares
+    @untraced("prepares")
     def _move_seed(self, engine: ComputeEngine | None) -> None:
-        """A layer without parameters needs no `engine=`, so its counter follows the tensors that it meets."""
+        """Move the counter to the input's engine, so that a layer without parameters needs no `engine=`."""
         if engine and engine is not self._seed.data.engine:
-            self._seed._tensor = engine.from_matrix(np.asarray(self._seed.data))
+            self._seed.replace_data(engine.from_matrix(np.asarray(self._seed.data)))
+
+
+def _new_seed(engine: ComputeEngine | None) -> RandomCounter:
+    """Return a counter with 24 random bits from the engine's generator, above 38 bits that count the calls."""
+    draw = engine_or_shared(engine).create_tensor(1, init=InitSpec.uniform(0, 1))
+    return RandomCounter(np.array(int(float(draw) * 2**24) << 38, np.int64), engine=engine)
 
 
 class Flatten(Module):
-    """Makes one axis of those from `start_dim` on."""
+    """Flatten makes one axis of all those from `start_dim` on."""
 
     def __init__(self, start_dim: int = 1) -> None:
         self.start_dim = start_dim

@@ -1,4 +1,4 @@
-"""Checks what layers are given."""
+"""This module checks the sizes and the inputs that layers are given."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,13 +14,17 @@ from exprc.nn.parameter import Parameter
 
 
 def size(name: str, value: int, least: int = 0) -> int:
+    """Return the argument `name` as an int, and refuse anything but a whole number from `least` up."""
     if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < least:
         raise ShapeError("bad-size", f"{name} must be a whole number from {least} up, not {value!r}.")
     return int(value)
 
 
 def floats(value: Any, weight: Expr | None) -> Expr:
-    """The input in a type that does not promote the layer to float64, as NumPy's rules would for int64 or float64."""
+    """Return the input as a float expression that suits `weight`.
+
+    It does not promote a float32 layer to float64, as NumPy's rules would for an int64 or float64 input.
+    """
     x = dsl.leaf(value)
     if weight is not None and weight.dtype == np.float64:
         return x.astype(np.float64)
@@ -30,6 +34,7 @@ def floats(value: Any, weight: Expr | None) -> Expr:
 
 
 def features(layer: Module, value: Any, last_axes: tuple[int, ...], weight: Parameter | None) -> Expr:
+    """Return the input as `floats` does, and refuse one whose shape does not end in `last_axes`."""
     x = floats(value, weight)
     if x.shape[max(x.ndim - len(last_axes), 0) :] != last_axes:
         wanted = ", ".join(map(str, ("…", *last_axes)))
@@ -38,7 +43,7 @@ def features(layer: Module, value: Any, last_axes: tuple[int, ...], weight: Para
 
 
 def pair(name: str, value: int | Sequence[int], least: int) -> tuple[int, int]:
-    """For an image's rows and columns."""
+    """Return a size for an image's rows and one for its columns, from one number or two."""
     both = value if isinstance(value, Sequence) else (value, value)
     if len(both) != 2:
         raise ShapeError("bad-size", f"{name} must be one number or two, not {value!r}.")

@@ -1,4 +1,4 @@
-"""Layers on images, which are (batch, channels, height, width)."""
+"""This module has the layers on images, which have shape (batch, channels, height, width)."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine, InitSpec, custom_grad, dsl
-from exprc.dsl import Expr
-from exprc.dsl.promises import gather_in_range, only_moves
+from exprc import dsl
+from exprc.dsl import ComputeEngine, Expr, InitSpec, custom_grad, gather_in_range, only_moves
 from exprc.errors import ShapeError
 from exprc.nn.layers.checks import floats, pair, size
 from exprc.nn.module import Module
@@ -18,7 +17,7 @@ from exprc.nn.precision import product
 
 
 class _Sliding(NamedTuple):
-    """How a window moves along one axis of an image."""
+    """A _Sliding describes how a window moves along one axis of an image, which has `length` pixels."""
 
     length: int
     kernel: int
@@ -27,43 +26,47 @@ class _Sliding(NamedTuple):
     dilation: int
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def window_count(self) -> int:
         return (self.length + 2 * self.padding - self.dilation * (self.kernel - 1) - 1) // self.stride + 1
 
     def pixels(self) -> tuple[Expr, Expr]:
-        """For each place in a window and each window: its pixel, and whether that is inside."""
-        places = dsl.arange(self.kernel)[:, None] * self.dilation + dsl.arange(self.count) * self.stride - self.padding
+        """Return the pixel at each place of each window, and whether it is inside the image, as (kernel, windows)."""
+        offsets = dsl.arange(self.kernel)[:, None] * self.dilation
+        places = offsets + dsl.arange(self.window_count) * self.stride - self.padding
         return places.clip(0, self.length - 1), (places >= 0) & (places < self.length)
 
     def windows(self) -> tuple[Expr, Expr]:
-        """For each place in a window and each pixel: the window that has it there, and whether there is one."""
+        """Return the window that has each pixel at each place, and whether there is one, as (kernel, pixels)."""
         starts = dsl.arange(self.length) + self.padding - dsl.arange(self.kernel)[:, None] * self.dilation
-        places = (starts // self.stride).clip(0, self.count - 1)
+        places = (starts // self.stride).clip(0, self.window_count - 1)
         return places, places * self.stride == starts
 
 
 def _crossed(down: tuple[Expr, Expr], across: tuple[Expr, Expr]) -> tuple[Expr, Expr, Expr]:
-    """On the axes (kernel row, kernel column, row, column)."""
-    (rows, has_row), (columns, has_column) = [x[:, None, :, None] for x in down], [x[:, None] for x in across]
+    """Return the rows, the columns and where both exist, on the axes (kernel row, kernel column, row, column)."""
+    rows, has_row = [x[:, None, :, None] for x in down]
+    columns, has_column = [x[:, None] for x in across]
     return rows, columns, has_row & has_column
 
 
 @custom_grad
 def _windows(x: Expr, *, down: _Sliding, across: _Sliding, outside: float) -> Expr:
-    """(batch, channels, kernel rows, kernel columns, rows, columns)"""
+    """Return the windows, as (batch, channels, kernel rows, kernel columns, rows, columns). Padding is `outside`."""
     rows, columns, inside = _crossed(down.pixels(), across.pixels())
     return dsl.select(inside, gather_in_range(x, 2, rows, columns), outside)
 
 
 @_windows.backward
 def _(gradient: Expr, x: Expr, *, down: _Sliding, across: _Sliding, outside: float) -> Expr:
-    """Each pixel sums the windows that cover it, where the gather's own gradient would be a scatter in order."""
+    """Have each pixel sum the windows that cover it, since the gather's own gradient would be a scatter in order."""
     rows, columns, covers = _crossed(down.windows(), across.windows())
     places = dsl.arange(down.kernel)[:, None, None, None], dsl.arange(across.kernel)[:, None, None]
     return dsl.select(covers, gather_in_range(gradient, 2, *places, rows, columns), 0).sum((2, 3))
 
 
 class _Windowed(Module):
+    """This is the base class of the layers that slide a window over images."""
+
     def __init__(self, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> None:
         self.kernel_size, self.stride = pair("kernel_size", kernel_size, 1), pair("stride", stride, 1)
         self.padding, self.dilation = pair("padding", padding, 0), pair("dilation", dilation, 1)
@@ -71,7 +74,7 @@ class _Windowed(Module):
     def _windows(self, x: Expr, channels: int | None, outside: float) -> Expr:
         _check_images(self, x, channels)
         down, across = map(_Sliding, x.shape[2:], self.kernel_size, self.stride, self.padding, self.dilation)
-        if min(down.count, across.count, *x.shape[2:]) < 1:
+        if min(down.window_count, across.window_count, *x.shape[2:]) < 1:
             raise ShapeError(
                 "shape-conflict", f"images of shape {x.shape} are smaller than a window of {self.kernel_size}."
             )
@@ -79,7 +82,10 @@ class _Windowed(Module):
 
 
 class Conv2d(_Windowed):
-    """`weight` is (out_channels, in_channels, rows, columns). The windows are stored only for a gradient."""
+    """Conv2d is a 2-D convolution, whose `weight` has shape (out_channels, in_channels, rows, columns).
+
+    It is a matrix product with the image's windows, which are stored only for a gradient.
+    """
 
     def __init__(
         self,
@@ -105,14 +111,17 @@ class Conv2d(_Windowed):
         windows = self._windows(floats(x, self.weight), self.in_channels, 0)
         batch, *depths, rows, columns = windows.shape
         matrix = self.weight.reshape(self.out_channels, math.prod(depths))
-        result = product(matrix, windows.reshape(batch, math.prod(depths), rows * columns), self._profile)
-        return (result if self.bias is None else result + self.bias[:, None]).reshape(
-            batch, self.out_channels, rows, columns
-        )
+        result = product(matrix, windows.reshape(batch, math.prod(depths), rows * columns), self.precision_profile)
+        if self.bias is not None:
+            result = result + self.bias[:, None]
+        return result.reshape(batch, self.out_channels, rows, columns)
 
 
 class MaxPool2d(_Windowed):
-    """The greatest of each window. The first of equals gets the gradient. `stride` defaults to `kernel_size`."""
+    """MaxPool2d gives the greatest element of each window. `stride` defaults to `kernel_size`.
+
+    Of equal elements, the first gets the gradient.
+    """
 
     def __init__(
         self,
@@ -134,6 +143,7 @@ def _greatest(windows: Expr) -> Expr:
 
 @_greatest.backward
 def _(gradient: Expr, windows: Expr) -> Expr:
+    """Give each window's gradient to the first of its greatest elements."""
     rows, columns = windows.shape[2:4]
     places = dsl.arange(rows * columns, dtype=np.int32).reshape(rows, columns, 1, 1)
     is_greatest = (windows == windows.max((2, 3), keepdims=True)) | dsl.isnan(windows)
@@ -142,7 +152,7 @@ def _(gradient: Expr, windows: Expr) -> Expr:
 
 
 class PatchEmbedding(Module):
-    """Projects each patch of an image, row by row, to give (batch, patches, embed_dim)."""
+    """PatchEmbedding projects each patch of an image, row by row, to give (batch, patches, embed_dim)."""
 
     def __init__(
         self,
@@ -163,7 +173,9 @@ class PatchEmbedding(Module):
             raise ShapeError("shape-conflict", f"patches of {down}×{across} do not tile an image of {height}×{width}.")
         split = x.reshape(batch, channels, height // down, down, width // across, across).transpose(0, 2, 4, 1, 3, 5)
         patches = split.reshape(batch, height // down * (width // across), channels * down * across)
-        return product(patches, self.proj.weight.reshape(-1, patches.shape[-1]).T, self._profile) + self.proj.bias
+        return (
+            product(patches, self.proj.weight.reshape(-1, patches.shape[-1]).T, self.precision_profile) + self.proj.bias
+        )
 
 
 def _check_images(layer: Module, x: Expr, channels: int | None) -> None:

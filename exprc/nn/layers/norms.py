@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""This module has the normalisation layers."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from exprc import ComputeEngine, InitSpec, dsl, stop_gradient
-from exprc.dsl import Expr
-from exprc.dsl.finite import everywhere
+from exprc import dsl
+from exprc.dsl import ComputeEngine, Expr, InitSpec, all_true, stop_gradient
 from exprc.errors import ArgumentError, ShapeError
 from exprc.nn import formulas
 from exprc.nn.dtypes import dtype_of
@@ -19,7 +18,7 @@ from exprc.nn.parameter import new_buffer, new_parameter, update
 
 
 class LayerNorm(Module):
-    """Normalises over the last axes, whose lengths are `normalized_shape`, then scales and shifts."""
+    """LayerNorm normalises over the last axes, whose lengths are `normalized_shape`, and then scales and shifts."""
 
     def __init__(
         self,
@@ -44,7 +43,10 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
-    """Divides by the root mean square over the last axes, then scales. `eps` defaults to the arithmetic's epsilon."""
+    """RMSNorm divides by the root mean square over the last axes, and then scales.
+
+    `eps` defaults to the machine epsilon of the arithmetic, which is float32 or float64.
+    """
 
     def __init__(
         self,
@@ -67,7 +69,11 @@ class RMSNorm(Module):
 
 
 class BatchNorm(Module):
-    """Normalises each channel of (batch, channels, …): in training by the batch, and else by running statistics."""
+    """BatchNorm normalises each channel of (batch, channels, …).
+
+    In training it uses the batch's statistics, and otherwise running ones, which it keeps as they are if the new ones
+    would not be finite.
+    """
 
     def __init__(
         self,
@@ -82,10 +88,12 @@ class BatchNorm(Module):
         if momentum is None:
             raise ArgumentError("bad-option", "momentum must be a number: there is no cumulative average.")
         self.num_features, self.eps, self.momentum = size("num_features", num_features), float(eps), float(momentum)
-        shape, wide = (num_features,), np.float64 if dtype_of(dtype) == np.float64 else np.float32
+        shape = (num_features,)
+        statistics_dtype = np.float64 if dtype_of(dtype) == np.float64 else np.float32
         self.weight = new_parameter(shape, InitSpec.constant(1), engine, dtype) if affine else None
         self.bias = new_parameter(shape, InitSpec.zero(), engine, dtype) if affine else None
-        self.running_mean, self.running_var = (new_buffer(shape, value, wide, engine) for value in (0, 1))
+        self.running_mean = new_buffer(shape, 0, statistics_dtype, engine)
+        self.running_var = new_buffer(shape, 1, statistics_dtype, engine)
         self.num_batches_tracked = new_buffer((), 0, np.int64, engine)
 
     def forward(self, x: Any) -> Expr:
@@ -94,13 +102,16 @@ class BatchNorm(Module):
             raise ShapeError(
                 "shape-conflict", f"this BatchNorm takes shape (batch, {self.num_features}, …), not {x.shape}."
             )
-        axes, channels = (0, *range(2, x.ndim)), (slice(None), *[None] * (x.ndim - 2))
+        axes = (0, *range(2, x.ndim))
+        channels = (slice(None), *[None] * (x.ndim - 2))  # this subscript lines a vector up with the channels of x
         mean, variance = self._measure(x, axes, channels) if self.training else (self.running_mean, self.running_var)
         weight, bias = (None if each is None else each[channels] for each in (self.weight, self.bias))
         return _affine((x - mean[channels]) * dsl.rsqrt(variance + self.eps)[channels], weight, bias)
 
     def _measure(self, x: Expr, axes: tuple[int, ...], channels: Any) -> tuple[Expr, Expr]:
-        if (count := math.prod(x.shape[axis] for axis in axes)) < 2:
+        """Return the batch's mean and variance for each channel, and move the running statistics towards them."""
+        count = math.prod(x.shape[axis] for axis in axes)
+        if count < 2:
             raise ShapeError(
                 "shape-conflict", f"in training, BatchNorm needs two or more values a channel, not {x.shape}."
             )
@@ -108,7 +119,7 @@ class BatchNorm(Module):
         variance = ((x - mean[channels]) ** 2).mean(axes)
         batch = (self.running_mean, mean), (self.running_var, variance * (count / (count - 1)))
         changes = [(old, (1 - self.momentum) * old + self.momentum * stop_gradient(new)) for old, new in batch]
-        is_finite = everywhere([dsl.isfinite(new) for _, new in changes], dsl.leaf(True))
+        is_finite = all_true([dsl.isfinite(new) for _, new in changes], dsl.leaf(True))
         changes.append((self.num_batches_tracked, self.num_batches_tracked + 1))
         update(*[(old, dsl.select(is_finite, new, old)) for old, new in changes])
         return mean, variance

@@ -1,4 +1,7 @@
-"""The members of a module, or an error if one of its tensors would be neither trained nor saved."""
+"""This module lists the members of a `Module`, and refuses one that has a tensor which would not be trained or saved.
+
+`search.py` defines what a member, a direct member and a stray are.
+"""
 
 from __future__ import annotations
 
@@ -9,36 +12,39 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
-from exprc.array.tensor_ref import TensorRef
+from exprc.dsl import TensorRef
 from exprc.errors import ArgumentError
 from exprc.nn.members.rebinding import refuse_rebound, remember
 from exprc.nn.members.search import UNSETTLED, Holder, InMethod, Member, Place, Search
 
 
-def members(root: Holder, is_whole: bool = False) -> list[Member]:
-    """All that has a name, with the direct members first, in the order that they were assigned.
+def find_members(root: Holder, is_whole: bool = False) -> list[Member]:
+    """Return every member that has a name. The direct ones come first, in the order in which they were assigned.
 
-    A part of a model may refer to what the rest of it holds. With `is_whole`, only its functions may.
+    A part of a model may refer to what the rest of the model holds. With `is_whole`, only its functions may.
     """
     search = Search(root)
     remember(root, search.found)
     refuse_rebound(root, search.found)
-    _refuse_tensors(root, search.strays(), is_whole)
+    _refuse_stray_tensors(root, search.strays(), is_whole)
     return _with_distinct_names(search.found)
 
 
-def modules(root: Holder) -> list[Any]:
-    """Each module once. A stray one that holds no tensor needs no name, and so is among them."""
+def find_modules(root: Holder) -> list[Any]:
+    """Return each module once. A stray one that holds no tensor needs no name, and so is among them."""
     search = Search(root)
     remember(root, search.found)
     strays = search.strays()
-    _refuse_tensors(root, strays, is_whole=False)
+    _refuse_stray_tensors(root, strays, is_whole=False)
     found = [member.value for member in search.found] + [place.value for place in _held_by_no_owner(root, strays)]
     return list({id(x): x for x in found if isinstance(x, Holder)}.values())
 
 
 def _with_distinct_names(found: list[Member]) -> list[Member]:
-    """Keys such as 1 and "1" give one name. The last direct tensor keeps it, and the others get a number after it."""
+    """Rename the tensors that share a name, as those under the keys 1 and "1" do.
+
+    The last direct tensor keeps the name, or else the first tensor does. The others get a number after it.
+    """
     if len({member.name for member in found}) == len(found):
         return found
     tensors = [member for member in found if isinstance(member.value, TensorRef)]
@@ -52,12 +58,15 @@ def _with_distinct_names(found: list[Member]) -> list[Member]:
     return distinct
 
 
-def _refuse_tensors(root: Holder, strays: list[Place], is_whole: bool) -> None:
+def _refuse_stray_tensors(root: Holder, strays: list[Place], is_whole: bool) -> None:
+    """Raise for a stray tensor, unless it is a member of a larger model that `root` is a part of."""
     tensors = [place for place in strays if not isinstance(place.value, Holder)]
-    if is_whole and (held := [x for x in tensors if not _is_behind_a_function(x)]):
-        parents = _held_by_parents(root, strays)
-        if lost := [x for x in held if id(x.value) not in parents]:
-            raise _refusal(root, lost[0])
+    outside_functions = [place for place in tensors if not _is_behind_a_function(place)] if is_whole else []
+    if outside_functions:
+        held_by_parents = _held_by_parents(root, strays)
+        for place in outside_functions:
+            if id(place.value) not in held_by_parents:
+                raise _refusal(root, place)
     if lost := _held_by_no_owner(root, tensors):
         raise _refusal(root, lost[0])
 
@@ -67,9 +76,10 @@ def _is_behind_a_function(place: Place) -> bool:
 
 
 def _held_by_parents(root: Holder, strays: list[Place]) -> set[int]:
-    """The members of each module that holds `root`, and that an object which both of them hold refers to.
+    """Return the identities of the members of each parent of `root`.
 
-    Without such a shared context, a parent cannot be told from a hidden layer that refers to its owner.
+    A parent is a module that holds `root`, and that an object which both of them hold refers to. Without such a shared
+    context, a parent cannot be told from a hidden layer that refers to its owner.
     """
     held: set[int] = set()
     for place in strays:
@@ -98,25 +108,32 @@ def _refusal(root: Holder, place: Place) -> ArgumentError:
     )
 
 
-# For a module's identity, the owner that last vouched for it. Only a guess, which saves a search of the whole heap.
+# This maps a module's identity to the last owner that held one of its strays. It is only a guess, which is checked
+# each time, and it saves a search of the whole heap.
 _likely_owners: weakref.WeakValueDictionary[int, Holder] = weakref.WeakValueDictionary()
 
 
 def _held_by_no_owner(root: Holder, strays: list[Place]) -> list[Place]:
-    """Leaves out what a module that holds `root` also holds: a block's lambda may use a weight of the next block."""
-    for owner in _possible_owners(root) if strays else ():
+    """Return the strays that no module which holds `root` has as members.
+
+    The others are harmless, as when a block's lambda uses a weight of the next block.
+    """
+    if not strays:
+        return strays
+    for owner in _possible_owners(root):
         held = set()
         with suppress(*UNSETTLED):
             held = {id(member.value) for member in Search(owner, barrier=root).found}
         if id(root) in held and any(id(place.value) in held for place in strays):
             _likely_owners[id(root)] = owner
-            if not (strays := [place for place in strays if id(place.value) not in held]):
+            strays = [place for place in strays if id(place.value) not in held]
+            if not strays:
                 break
     return strays
 
 
 def _possible_owners(root: Holder) -> Iterator[Holder]:
-    """A module does not know what holds it, so any in the process may."""
+    """Yield the likely owner, and then every module in the process, because a module does not know what holds it."""
     if (likely := _likely_owners.get(id(root))) is not None:
         yield likely
     yield from [x for x in gc.get_objects() if issubclass(type(x), Holder) and x is not root]

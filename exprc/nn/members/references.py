@@ -1,4 +1,4 @@
-"""What any Python object refers to, found without running the object's own code.
+"""This module finds what any Python object refers to, without running the object's own code.
 
 A reference is *named* if every run of the program finds it at the same place: an attribute, a key or an index. The
 rest, such as the items of a set or the variables of a closure, are whatever else the garbage collector sees.
@@ -26,28 +26,37 @@ _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _PROGRAM_WIDE = (ModuleType, FrameType, CodeType, logging.Logger)
 _WEAK = (weakref.ReferenceType, weakref.ProxyType, weakref.CallableProxyType)
 _DEAD_ENDS: tuple[type, ...] = (*_VALUES, np.dtype, np.number, np.bool_, range, enum.Enum, *_WEAK, *_PROGRAM_WIDE)
-_SHALLOW = 4  # levels of containers, which is enough for a tokenizer's tables. It also ends a cycle
+# So many levels of containers are enough for a tokenizer's tables. The bound also ends a cycle.
+_MOST_LEVELS = 4
 
 
 def leads_nowhere(value: Any) -> bool:
-    """Containers of numbers and text are tested a whole level at a time, so a vocabulary costs little."""
+    """Return whether the value is sure to lead to no member.
+
+    Containers of numbers and text are tested a whole level at a time, so that a vocabulary costs little.
+    """
     if type(value) is np.ndarray:
         return not value.dtype.hasobject
     if type(value) not in _CONTAINERS:
         return issubclass(type(value), _DEAD_ENDS)
     level = [value]
-    for _ in range(_SHALLOW):
-        kinds = {*map(type, level := gc.get_referents(*level))}.difference(_VALUES)
-        if not kinds or kinds.difference(_CONTAINERS):
-            return not kinds
+    for _ in range(_MOST_LEVELS):
+        level = gc.get_referents(*level)
+        kinds = set(map(type, level)).difference(_VALUES)
+        if not kinds:
+            return True
+        if kinds.difference(_CONTAINERS):
+            return False
     return False
 
 
 def is_exprcs(kind: type) -> bool:
+    """Return whether exprc itself defines the class."""
     return str(kind.__module__).startswith("exprc.")
 
 
 def named(value: Any) -> References:
+    """Return the value's items and attributes. Those of a class or a function count as unnamed."""
     kind = type(value)
     if issubclass(kind, type | FunctionType):
         return []
@@ -55,7 +64,7 @@ def named(value: Any) -> References:
 
 
 def unnamed(value: Any) -> References:
-    """It may repeat the named ones."""
+    """Return the value's other references, each with a description. They may repeat the named ones."""
     kind = type(value)
     if kind is FunctionType:
         return [*captured_by(value), *globals_of(value), *vars(value).items()]
@@ -80,7 +89,7 @@ def _items(value: Any) -> References:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and its slots. The fields of a partial or of a bound method are slots."""
+    """Return the attributes in the value's `__dict__` and slots. A partial and a bound method have slots."""
     found = {}
     for name, slot in _slots(type(value)):
         with suppress(AttributeError):  # it is empty
@@ -97,7 +106,7 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
 
 
 def key_text(key: Any, position: int) -> str:
-    """A text that is the same in every run, which an address and the order of a set are not."""
+    """Return the key as text that is the same in every run, which an address and the order of a set are not."""
     if type(key) is str:
         return key
     text = str(key)
@@ -105,31 +114,38 @@ def key_text(key: Any, position: int) -> str:
 
 
 def _with_sorted_sets(text: str, value: Any) -> str:
-    pending, seen = [value] if "{" in text else [], dict[int, Any]()
+    """Return `text`, which shows `value`, with the items of each set in it sorted."""
+    pending = [value] if "{" in text else []
+    seen: dict[int, Any] = {}
     while pending:
-        if id(inner := pending.pop()) in seen or issubclass(type(inner), _DEAD_ENDS):
+        inner = pending.pop()
+        if id(inner) in seen or issubclass(type(inner), _DEAD_ENDS):
             continue
         seen[id(inner)] = inner
         if not issubclass(type(inner), set | frozenset):
             pending += [x for _, x in named(inner)]
-        elif (shown := "{" + ", ".join(map(repr, inner)) + "}") in text:
-            text = text.replace(shown, "{" + ", ".join(sorted(_with_sorted_sets(repr(x), x) for x in inner)) + "}")
+            continue
+        shown = "{" + ", ".join(map(repr, inner)) + "}"
+        if shown in text:
+            items = sorted(_with_sorted_sets(repr(item), item) for item in inner)
+            text = text.replace(shown, "{" + ", ".join(items) + "}")
     return text
 
 
 def class_attributes(kind: type) -> Iterator[tuple[str, Any]]:
-    """Those that its author wrote, methods included."""
+    """Yield the attributes and methods that the user wrote in the class and its bases."""
     for base in kind.__mro__:
         if base.__module__ != "builtins" and not is_exprcs(base):
             yield from [(name, x) for name, x in vars(base).items() if name == "__call__" or name[:2] != "__"]
 
 
 def functions_of(method: Any) -> list[FunctionType]:
-    """The Python functions that a class attribute runs, through a property and through decorators."""
+    """Return the Python functions that a class attribute runs, through a property and through decorators."""
     found: list[FunctionType] = []
     pending, seen = [method], set[int]()
     while pending:
-        if id(value := pending.pop()) in seen or not (callable(value) or hasattr(type(value), "__get__")):
+        value = pending.pop()
+        if id(value) in seen or not (callable(value) or hasattr(type(value), "__get__")):
             continue
         seen.add(id(value))
         if type(value) is FunctionType:
@@ -141,7 +157,7 @@ def functions_of(method: Any) -> list[FunctionType]:
 
 
 def captured_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """The variables of its closure, and its defaults."""
+    """Yield the variables of the function's closure, and its defaults."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet
             yield f"<the variable {name}>", cell.cell_contents
@@ -150,7 +166,7 @@ def captured_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """Those that it uses. Functions of other files are left out, and so are whole libraries."""
+    """Yield the globals that the function uses. Functions of other files are left out, and so whole libraries are."""
     for name in _global_names(function.__code__):
         value = function.__globals__.get(name)
         if type(value) is not FunctionType or value.__globals__ is function.__globals__:

@@ -1,4 +1,4 @@
-"""Optimizers, with PyTorch's arguments and defaults. A change to one of their numbers compiles nothing."""
+"""This module has the update rules, with PyTorch's arguments and defaults. A change to a number compiles nothing."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,15 +8,17 @@ import numpy as np
 
 from exprc import dsl
 from exprc.dsl import Expr
-from exprc.nn.optimizers.clipping import norm_in_units
+from exprc.nn.dtypes import is_narrow, wide
+from exprc.nn.optimizers.clipping import scaled_norm
 from exprc.nn.optimizers.optimizer import Optimizer, Options
-from exprc.nn.optimizers.rounding import is_narrow, wide
 from exprc.nn.parameter import Parameter
 
-_LARGEST_SINGULAR_VALUE = 1.21  # that `_orthogonal` gives: its polynomial peaks at 1.2024
+_LARGEST_SINGULAR_VALUE = 1.21  # this bounds what `_orthogonal` gives, whose polynomial peaks at 1.2024
 
 
 class SGD(Optimizer):
+    """SGD is stochastic gradient descent, with optional momentum and weight decay."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -30,7 +32,7 @@ class SGD(Optimizer):
             params, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
         )
 
-    def _state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
+    def state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
         return ["momentum_buffer"] if options["momentum"] else []
 
     def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
@@ -43,11 +45,13 @@ class SGD(Optimizer):
 
 
 def _with_decay(gradient: Expr, weight: Expr, decay: float) -> Expr:
-    """A weight that is not finite has no decay, which would be NaN even at a rate of 0."""
+    """Return the gradient with weight decay added. An infinite weight gets none, which would be NaN even at rate 0."""
     return gradient + decay * dsl.select(dsl.isfinite(weight), weight, 0)
 
 
 class Adam(Optimizer):
+    """Adam scales each step by running means of the gradient and its square. Weight decay is added to the gradient."""
+
     _decouples_decay = False
 
     def __init__(
@@ -60,21 +64,25 @@ class Adam(Optimizer):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
-        """In float16 the moments would be subnormal or zero, so it keeps the second's root, and the first over that."""
-        return (
-            ("exp_avg_ratio", "exp_avg_root") if parameter._optimizer_dtype == np.float16 else ("exp_avg", "exp_avg_sq")
-        )
+    def state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
+        """Return the names of the two moments.
 
-    def _fits(self, number: int, gradient: Expr, options: Options) -> Expr:
-        """The moments are means of the gradient and of its square, and a step is about as long as the rate.
-
-        So only what is stored in 16 bits needs the whole test, and of the weights only float16 has so short a range.
+        In float16 they would be subnormal or zero, so there it keeps the root of the second, and the first over that.
         """
-        parameter = self._parameters[number]
-        has_narrow_state = any(is_narrow(self._buffer(number, name)) for name in self._state_names(parameter, options))
+        if parameter.optimizer_dtype == np.float16:
+            return "exp_avg_ratio", "exp_avg_root"
+        return "exp_avg", "exp_avg_sq"
+
+    def _stays_finite(self, number: int, gradient: Expr, options: Options) -> Expr:
+        """Test only that the gradient's square is finite, where that is enough.
+
+        The moments are means of the gradient and of its square, and a step is about as long as the rate. So only what
+        is stored in 16 bits needs the whole test, and of the weights only float16 has so short a range.
+        """
+        parameter = self.parameters[number]
+        has_narrow_state = any(is_narrow(self.buffer(number, name)) for name in self.state_names(parameter, options))
         if has_narrow_state or parameter.dtype == np.float16:
-            return super()._fits(number, gradient, options)
+            return super()._stays_finite(number, gradient, options)
         return abs(gradient) < (2.0**511 if wide(parameter).dtype == np.float64 else 2.0**63)
 
     def _updated(self, weight: Expr, gradient: Expr, state: dict[str, Expr], options: Options, steps: Expr) -> Expr:
@@ -83,12 +91,14 @@ class Adam(Optimizer):
             weight = weight * (1 - rate * decay)
         else:
             gradient = _with_decay(gradient, weight, decay)
-        if is_relative := "exp_avg_root" in state:
+        is_relative = "exp_avg_root" in state
+        if is_relative:
             root = _unpacked(state["exp_avg_root"])
             mean, square = state["exp_avg_ratio"] * root, root**2
         else:
             mean, square = state["exp_avg"], state["exp_avg_sq"]
-        mean, square = first * mean + (1 - first) * gradient, second * square + (1 - second) * gradient**2
+        mean = first * mean + (1 - first) * gradient
+        square = second * square + (1 - second) * gradient**2
         root = dsl.sqrt(square)
         if is_relative:
             state.update(exp_avg_ratio=dsl.select(root > 0, mean / root, 0).clip(-6e4, 6e4), exp_avg_root=_packed(root))
@@ -99,7 +109,10 @@ class Adam(Optimizer):
 
 
 def _packed(root: Expr) -> Expr:
-    """A root has no use for its sign. So one that float16 would make subnormal is stored magnified, and negative."""
+    """Return a root in the form that float16 stores.
+
+    A root has no use for its sign. So one that float16 would make subnormal is stored magnified, and negative.
+    """
     return dsl.select(root < 2.0**-14, root * -(2.0**24), root)
 
 
@@ -108,11 +121,13 @@ def _unpacked(stored: Expr) -> Expr:
 
 
 def _unbiased(beta: float, steps: Expr) -> Expr:
-    """`1 - beta ** steps`, without the error that rounding `beta` to float32 would leave in it."""
+    """Return `1 - beta ** steps`, without the error that rounding `beta` to float32 would leave in it."""
     return -dsl.expm1(steps * dsl.rparam(np.log(beta + 1e-300)))
 
 
 class AdamW(Adam):
+    """AdamW is Adam with a weight decay that shrinks the weights directly, and does not enter the moments."""
+
     _decouples_decay = True
 
     def __init__(
@@ -127,9 +142,10 @@ class AdamW(Adam):
 
 
 class Muon(AdamW):
-    """Steps along a matrix's momentum, made nearly orthogonal. A convolution's weight counts as (outputs, the rest).
+    """Muon steps along a matrix's momentum, made nearly orthogonal.
 
-    Parameters of fewer axes, and groups with `use_muon=False`, get AdamW with `betas`.
+    A convolution's weight counts as a matrix of (outputs, the rest). Parameters of fewer than two axes, and groups with
+    `use_muon=False`, get AdamW with `betas`.
     """
 
     def __init__(
@@ -147,16 +163,16 @@ class Muon(AdamW):
         options = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "use_muon": True}
         Optimizer.__init__(self, params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **options)
 
-    def _state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
+    def state_names(self, parameter: Parameter, options: Options) -> Sequence[str]:
         is_matrix = parameter.ndim >= 2 and options["use_muon"]
-        return ["momentum_buffer"] if is_matrix else super()._state_names(parameter, options)
+        return ["momentum_buffer"] if is_matrix else super().state_names(parameter, options)
 
-    def _fits(self, number: int, gradient: Expr, options: Options) -> Expr:
-        """A matrix's step has a bounded length, so it can be tested without being computed."""
-        parameter = self._parameters[number]
-        if "momentum_buffer" not in self._state_names(parameter, options):
-            return super()._fits(number, gradient, options)
-        velocity = self._buffer(number, "momentum_buffer")
+    def _stays_finite(self, number: int, gradient: Expr, options: Options) -> Expr:
+        """Test a matrix's step without computing it, which its bounded length allows."""
+        parameter = self.parameters[number]
+        if "momentum_buffer" not in self.state_names(parameter, options):
+            return super()._stays_finite(number, gradient, options)
+        velocity = self.buffer(number, "momentum_buffer")
         fits = dsl.isfinite(_blended(wide(velocity), gradient, options["momentum"]).astype(velocity.dtype))
         if parameter.dtype != np.float16:
             return fits
@@ -170,7 +186,8 @@ class Muon(AdamW):
         rate, momentum, rows = options["lr"], options["momentum"], weight.shape[0]
         velocity = state["momentum_buffer"] = _blended(state["momentum_buffer"], gradient, momentum)
         direction = _blended(velocity, gradient, momentum) if options["nesterov"] else velocity
-        matrix = direction.reshape(rows, columns := math.prod(weight.shape[1:]))
+        columns = math.prod(weight.shape[1:])
+        matrix = direction.reshape(rows, columns)
         step = _orthogonal(matrix.T if rows > columns else matrix, options["ns_steps"], options["eps"])
         step = (step.T if rows > columns else step).reshape(weight.shape)
         kept: Expr = weight * (1 - rate * options["weight_decay"])
@@ -178,6 +195,7 @@ class Muon(AdamW):
 
 
 def _matrix_rate(rate: float, shape: tuple[int, ...]) -> float:
+    """Return the learning rate, raised for a tall matrix by the root of its rows over its columns."""
     return rate * math.sqrt(max(shape[0] / max(math.prod(shape[1:]), 1), 1))
 
 
@@ -186,9 +204,9 @@ def _blended(mean: Expr, new: Expr, momentum: float) -> Expr:
 
 
 def _orthogonal(x: Expr, steps: int, eps: float) -> Expr:
-    """By the Newton-Schulz iteration of Jordan et al., "Muon" (2024), which takes singular values to near 1."""
-    norm, per_unit = norm_in_units([x])
-    x = x * per_unit / dsl.max(norm, eps * per_unit)
+    """Take the singular values to near 1, by the Newton-Schulz iteration of Jordan et al., "Muon" (2024)."""
+    norm, scale = scaled_norm([x])
+    x = x * scale / dsl.max(norm, eps * scale)
     for _ in range(steps):
         gram = x @ x.T
         x = 3.4445 * x + (-4.775 * gram + 2.0315 * (gram @ gram)) @ x

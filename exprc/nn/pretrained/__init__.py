@@ -1,1 +1,1 @@
-"""Reads checkpoints in the Hugging Face layout: a configuration, safetensors weights and a tokenizer."""
+"""This package reads checkpoints in the Hugging Face layout: a configuration, safetensors weights and a tokenizer."""

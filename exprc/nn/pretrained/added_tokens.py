@@ -1,4 +1,8 @@
-"""The tokens that stay whole wherever they stand in a text. A checkpoint lists them in up to four files."""
+"""This module gathers the *added tokens*, which stay whole wherever they stand in a text.
+
+A checkpoint lists them in up to four files: tokenizer.json, tokenizer_config.json, special_tokens_map.json and
+added_tokens.json.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -13,13 +17,18 @@ _DECODER = "added_tokens_decoder"
 
 
 def token_options(source: ModelFiles, options: JsonOptions, defaults: Mapping[str, str]) -> JsonOptions:
-    """With the special tokens of the tokenizer's class, and those of the file that `added_tokens_decoder` replaced."""
+    """Return the options with the special tokens of the tokenizer's class, and those of special_tokens_map.json.
+
+    That file counts only without `added_tokens_decoder`, which replaced it.
+    """
     path = None if _DECODER in options.values else source.find("special_tokens_map.json")
-    older = {name: value for name, value in (read_json(path) if path else {}).items() if name not in options.overridden}
+    stored = read_json(path) if path else {}
+    older = {name: value for name, value in stored.items() if name not in options.overridden}
     return dataclasses.replace(options, values={**defaults, **options.values, **older})
 
 
 def named_token(options: JsonOptions, name: str) -> str | None:
+    """Return the text of the token that an option such as `bos_token` names, or None."""
     value = options.values.get(name)
     return str(_token(options, name, value)["content"]) if value else None
 
@@ -27,7 +36,10 @@ def named_token(options: JsonOptions, name: str) -> str | None:
 def add_tokens(
     description: dict[str, Any], source: ModelFiles, options: JsonOptions, resets_flags: bool
 ) -> dict[str, Any]:
-    """With the tokens that the other files add. One that is there already keeps its id, and takes their flags."""
+    """Return the description of a tokenizer with the tokens that the other files add.
+
+    A token that is there already keeps its id, and takes their flags.
+    """
     special = {token["content"]: token for token in _special_tokens(options)}
     tokens = {token["content"]: token for token in description["added_tokens"]}
     stored = description["model"]["vocab"]
@@ -36,7 +48,8 @@ def add_tokens(
     taken = set(ids.values()) | set(range(len(stored)) if isinstance(stored, list) else ())
 
     def add(token: dict[str, Any], stated_id: int | None = None) -> None:
-        if (text := token["content"]) not in ids:
+        text = token["content"]
+        if text not in ids:
             ids[text] = max(taken, default=-1) + 1 if stated_id is None or stated_id in taken else stated_id
             taken.add(ids[text])
         tokens[text] = token | {"id": ids[text]}
@@ -76,19 +89,23 @@ def _listed_tokens(options: JsonOptions) -> dict[int, dict[str, Any]]:
 
 
 def _special_tokens(options: JsonOptions) -> Iterator[dict[str, Any]]:
-    """In the order in which new ones get their ids. Any setting whose name ends in _token may name one."""
+    """Yield the special tokens in the order in which new ones get their ids.
+
+    Any setting whose name ends in `_token` may name one.
+    """
     values = options.values
     own = [name for name, value in values.items() if name.endswith("_token") and isinstance(value, str | dict)]
     found = [(name, values.get(name)) for name in dict.fromkeys([*_NAMED, *own])]
     for name in _LISTS:
-        if not isinstance(listed := values.get(name) or [], list | dict):
+        listed = values.get(name) or []
+        if not isinstance(listed, list | dict):
             raise options.invalid(name, listed, "a list of tokens")
         found += [(name, token) for token in (listed.values() if isinstance(listed, dict) else listed)]
     return (_token(options, name, token, is_special=True) for name, token in found if token)
 
 
 def _token(options: JsonOptions, name: str, value: Any, is_special: bool = False) -> dict[str, Any]:
-    """From its text, or from an object with that and some of its flags."""
+    """Return a token with all of its flags, from its text, or from an object with that and some of the flags."""
     given = {"content": value} if isinstance(value, str) else value
     if not (isinstance(given, dict) and isinstance(given.get("content"), str)):
         raise options.invalid(name, value, 'a token: text, or an object with a "content"')

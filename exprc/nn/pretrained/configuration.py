@@ -1,4 +1,4 @@
-"""Reads config.json, and refuses by name what we do not implement. Defaults are those of transformers."""
+"""This module reads config.json, with the defaults of transformers, and refuses by name what exprc lacks."""
 
 import math
 import re
@@ -39,6 +39,7 @@ _LLAMAS = ("llama", "mistral", "qwen2")
 
 
 def read_config(source: ModelFiles) -> DecoderConfig:
+    """Return the configuration of the checkpoint's model, as a `LlamaConfig` or a `GPT2Config`."""
     path = source.get(CONFIG_FILE)
     options = JsonOptions(path, read_json(path))
     _check_architecture(options)
@@ -46,21 +47,23 @@ def read_config(source: ModelFiles) -> DecoderConfig:
 
 
 def _llama(options: JsonOptions) -> LlamaConfig:
-    kind, width, heads = (
-        options.values["model_type"],
-        options.count("hidden_size", None),
-        options.count("num_attention_heads", None),
-    )
+    kind = options.values["model_type"]
+    width, heads = options.count("hidden_size", None), options.count("num_attention_heads", None)
     kv_heads = options.optional_count("num_key_value_heads") or heads
     head_width = options.optional_count("head_dim") or width // heads
     if heads % kv_heads:
         raise options.invalid("num_key_value_heads", kv_heads, f"a divisor of num_attention_heads, {heads}")
     if head_width % 2 or not 0 < head_width <= 1 << 16:
         raise options.invalid("head_dim", head_width, "even, and from 2 to 65,536")
-    biased = {*"qkv"} if kind == "qwen2" else {*"qkvo" * (kind == "llama" and options.switch("attention_bias", False))}
+    biased = {"q", "k", "v"} if kind == "qwen2" else set()
+    if kind == "llama" and options.switch("attention_bias", False):
+        biased |= {"q", "k", "v", "o"}
+    if kind == "llama" and options.switch("mlp_bias", False):
+        biased.add("mlp")
     has_window = kind == "mistral" and options.values.get("sliding_window", 4096) is not None
-    kinds = options.values.get("layer_types") or []
-    if not isinstance(kinds, list) or any(x != f"{'sliding' if has_window else 'full'}_attention" for x in kinds):
+    layer_types = options.values.get("layer_types") or []
+    expected_type = "sliding_attention" if has_window else "full_attention"
+    if not isinstance(layer_types, list) or any(x != expected_type for x in layer_types):
         raise options.unsupported("layer_types", "Every layer must attend in the same way.")
     return LlamaConfig(
         vocabulary=options.count("vocab_size", None),
@@ -77,22 +80,23 @@ def _llama(options: JsonOptions) -> LlamaConfig:
         stop_tokens=options.tokens("eos_token_id", None if kind == "qwen2" else 2),
         window=options.count("sliding_window", 4096) if has_window else None,
         frequencies=_frequencies(options, head_width),
-        biased=frozenset(biased | ({"mlp"} if kind == "llama" and options.switch("mlp_bias", False) else set())),
+        biased=frozenset(biased),
     )
 
 
 def _frequencies(options: JsonOptions, head_width: int) -> tuple[float, ...]:
+    """Return the rotary frequency of each pair of a head's features, after any scaling that the file asks for."""
     name = "rope_scaling" if options.values.get("rope_scaling") else "rope_parameters"
-    if not isinstance(given := options.values.get(name) or {}, dict) or any(
-        isinstance(x, dict) for x in given.values()
-    ):
+    given = options.values.get(name) or {}
+    if not isinstance(given, dict) or any(isinstance(x, dict) for x in given.values()):
         raise options.invalid(name, given, "an object of options, or null")
     newer = options.values.get("rope_parameters")  # which holds rope_theta, also beside a rope_scaling
     rope = JsonOptions(options.path, options.values | (newer if isinstance(newer, dict) else {}) | given)
     if rope.values.get("partial_rotary_factor") not in (None, 1):
         raise rope.unsupported("partial_rotary_factor")
     plain = [rope.positive("rope_theta", 10000) ** (-pair / head_width) for pair in range(0, head_width, 2)]
-    match given.get(key := "rope_type" if "rope_type" in given else "type", "default"):
+    key = "rope_type" if "rope_type" in given else "type"
+    match given.get(key, "default"):
         case "default":
             return tuple(plain)
         case "linear":

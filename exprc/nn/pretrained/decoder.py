@@ -1,30 +1,33 @@
-"""What the pretrained language models share. They leave attention to their caller, who may keep a cache."""
+"""This module has what the pretrained language models share. Their caller may keep a cache of keys and values."""
 
 import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from exprc import ComputeEngine, InitSpec, dsl
-from exprc.dsl import Expr
+from exprc import dsl
+from exprc.dsl import ComputeEngine, Expr, InitSpec
 from exprc.errors import LimitError, ShapeError
 from exprc.nn.formulas import Activation, softmax
 from exprc.nn.module import Module
 from exprc.nn.parameter import Parameter, new_parameter
+from exprc.nn.pretrained.generation import GenerationConfig
 from exprc.nn.pretrained.source import ModelFiles
+from exprc.nn.pretrained.tokenizer import Tokenizer
 
-# From a layer's number and its new keys and values to all that it attends over, by position.
-# Each is (batch, time, KV heads, features).
+# This is the type of the argument `remember` of `Decoder.logits`.
 Remember: TypeAlias = Callable[[int, Expr, Expr], tuple[Expr, Expr]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
-    vocabulary: int
-    context: int
+    """A DecoderConfig has the sizes and options of a pretrained language model, as read from its config.json."""
+
+    vocabulary: int  # the number of token ids
+    context: int  # the most tokens that a sequence may have
     width: int
-    inner_width: int
+    inner_width: int  # the width inside the feed-forward blocks
     layers: int
     heads: int
     kv_heads: int
@@ -34,66 +37,88 @@ class DecoderConfig:
     ties_embeddings: bool
     stop_tokens: frozenset[int]
     window: int | None = None  # a position sees this many, itself included
-    dtype: str = "float32"  # of the weights
+    dtype: str = "float32"  # the type of the weights
 
 
 @dataclass(frozen=True)
-class Pass:
-    """What every layer of one forward pass needs."""
+class ForwardPass:
+    """A ForwardPass has what every layer needs of one call of `Decoder.logits`, whose arguments are its fields."""
 
     config: DecoderConfig
-    positions: Expr  # (batch or 1, time)
+    positions: Expr
     remember: Remember
-    last: Expr | None  # for each sequence, the one place whose logits are wanted
+    last: Expr | None
 
     def attend(self, layer: int, queries: Expr, keys: Expr, values: Expr, scale: float) -> Expr:
-        """Operands are (batch, time, heads, features), and the result is (batch, time, heads × features)."""
-        config, (batch, time, *_) = self.config, queries.shape
+        """Return causal attention as (batch, time, heads × features). Operands are (batch, time, heads, features)."""
+        config = self.config
+        batch, time = queries.shape[:2]
         keys, values = (x.swapaxes(1, 2)[:, :, None] for x in self.remember(layer, keys, values))
         grouped = queries.reshape(batch, time, config.kv_heads, config.heads // config.kv_heads, config.head_width)
         behind = self.positions[:, None, None, :, None] - dsl.arange(keys.shape[-2])
         visible = behind >= 0 if config.window is None else (behind >= 0) & (behind < config.window)
-        mixed = softmax(dsl.select(visible, grouped.transpose(0, 2, 3, 1, 4) @ keys.mT * scale, -math.inf)) @ values
+        scores = grouped.transpose(0, 2, 3, 1, 4) @ keys.mT * scale
+        mixed = softmax(dsl.select(visible, scores, -math.inf)) @ values
         return mixed.transpose(0, 3, 1, 2, 4).reshape(batch, time, config.heads * config.head_width)
 
     def wanted(self, layer: int, x: Expr) -> Expr:
-        """After the last attention, no other place affects the wanted ones."""
+        """Return the places of `x` that are still needed. After the last attention, only those in `last` are."""
         if self.last is None or layer < self.config.layers - 1:
             return x
         return x[dsl.arange(len(x)), self.last][:, None]
 
 
 class Decoder(Module, abc.ABC):
-    """Maps token ids (batch, time) to float32 logits (batch, time, vocabulary)."""
+    """A Decoder is a language model from `load_pretrained`, with its `config` and its `engine`.
 
-    _source: ModelFiles | None = None  # which has its tokenizer
+    It maps token ids (batch, time) to float32 logits (batch, time, vocabulary).
+    """
+
+    source: ModelFiles | None = None  # the files that it was loaded from
 
     def __init__(self, config: DecoderConfig, engine: ComputeEngine) -> None:
-        self._config, self._engine = config, engine
+        self.config, self.engine = config, engine
 
     def forward(self, input_ids: Any) -> Expr:
-        ids, context = dsl.leaf(input_ids), self._config.context
+        ids, context = dsl.leaf(input_ids), self.config.context
         if ids.ndim != 2 or not ids.shape[1]:
             raise ShapeError(
                 "bad-ids", f"the model takes ids of shape (batch, time) with time from 1 up, not {ids.shape}."
             )
         if ids.shape[1] > context:
             raise LimitError("context-limit", f"{ids.shape[1]} tokens are past the model's context of {context}.")
-        return self._logits(ids, Pass(self._config, dsl.arange(ids.shape[1])[None], lambda _, k, v: (k, v), None))
+        return self.logits(ids, dsl.arange(ids.shape[1])[None], lambda layer, keys, values: (keys, values))
+
+    def logits(self, ids: Expr, positions: Expr, remember: Remember, last: Expr | None = None) -> Expr:
+        """Return the logits for tokens that continue some sequences, whose earlier keys and values the caller keeps.
+
+        `positions` has shape (batch or 1, time). `remember(layer, keys, values)` takes a layer's new keys and values,
+        and returns all that the layer attends over, in the order of their positions. Each of those has shape
+        (batch, time, KV heads, features). With `last`, only that one place of each sequence gets logits.
+        """
+        return self._logits(ids, ForwardPass(self.config, positions, remember, last))
+
+    def tokenizer(self, settings: Mapping[str, Any] | None = None) -> Tokenizer:
+        """Read the model's tokenizer from its files. `settings` replace those of tokenizer_config.json."""
+        assert self.source is not None
+        return Tokenizer(self.source, settings)
+
+    def generation_config(self) -> GenerationConfig:
+        """Read the model's generation_config.json. The result's `for_request(settings)` gives `GenerationSettings`."""
+        return GenerationConfig(self.source, self.config.stop_tokens, self.config.vocabulary)
 
     @abc.abstractmethod
-    def _logits(self, ids: Expr, this: Pass) -> Expr: ...
+    def _logits(self, ids: Expr, forward_pass: ForwardPass) -> Expr: ...
 
     def _head(self, table: Parameter) -> "Head":
-        config = self._config
-        is_tied = config.ties_embeddings
-        return Head(
-            table if is_tied else new_parameter(table.shape, InitSpec.normal(0, 0.02), self._engine, config.dtype)
-        )
+        """Return the output layer, which shares the embedding `table` if the configuration ties them."""
+        if self.config.ties_embeddings:
+            return Head(table)
+        return Head(new_parameter(table.shape, InitSpec.normal(0, 0.02), self.engine, self.config.dtype))
 
 
 class Head(Module):
-    """Scores each row of a (vocabulary, width) table. Unlike `Linear`, it can share one without allocating its own."""
+    """A Head scores each row of a (vocabulary, width) table. Unlike `Linear`, it can share one and allocate none."""
 
     def __init__(self, weight: Parameter) -> None:
         self.weight = weight

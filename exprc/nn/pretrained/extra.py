@@ -1,4 +1,4 @@
-"""The packages of the `models` extra, which are imported only when a checkpoint needs them."""
+"""This module imports the packages of the `models` extra, when a checkpoint first needs them."""
 
 import importlib
 from typing import Any
@@ -10,6 +10,7 @@ INSTALL_COMMAND = "pip install 'exprc[models]'"
 
 
 def require(module: str) -> Any:
+    """Import and return a module of one of these packages, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

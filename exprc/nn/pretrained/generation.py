@@ -1,4 +1,7 @@
-"""Reads generation_config.json. Each setting that changes a greedy continuation is followed, or refused by name."""
+"""This module reads generation_config.json.
+
+Each setting that changes a greedy continuation is followed, or else refused by name.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from exprc.nn.pretrained.decoder import DecoderConfig
-from exprc.nn.pretrained.options import JsonOptions, is_whole
+from exprc.nn.pretrained.options import JsonOptions, as_list, is_whole
 from exprc.nn.pretrained.source import CONFIG_FILE, ModelFiles, read_json
 
 GENERATION_FILE = "generation_config.json"
@@ -32,7 +34,7 @@ FOLLOWED = (
     "eos_token_id",
     "stop_strings",
 )
-# With the values that change nothing, besides null.
+# Each of these is refused unless it is null, or has one of the values here, which change nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
     "num_beams": (1,),
     "penalty_alpha": (0,),
@@ -50,7 +52,10 @@ SETTINGS = (*FOLLOWED, *_REFUSED, "cache_implementation")
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationSettings:
-    """What holds for one request. transformers calls the prompt the encoder's input, even where there is no encoder."""
+    """These are the generation settings of one request, checked, with the caller's in place of the model's.
+
+    As in transformers, the prompt is called the encoder's input, even where there is no encoder.
+    """
 
     repetition_penalty: float
     encoder_repetition_penalty: float
@@ -60,31 +65,42 @@ class GenerationSettings:
     bad_words: tuple[tuple[int, ...], ...]
     suppress_tokens: frozenset[int]
     begin_suppress_tokens: frozenset[int]
-    min_length: int  # the prompt included
-    min_new_tokens: int | None  # which takes min_length's place
+    min_length: int  # this counts the prompt too
+    min_new_tokens: int | None  # if set, this takes the place of min_length
     length_decay: tuple[int, float] | None  # after so many tokens, a stop token gains by this factor with each further
-    forced_first: frozenset[int]  # after a prompt of one token
-    forced_last: frozenset[int]
+    forced_first: frozenset[int]  # the only tokens that may follow a prompt of one token, unless it is empty
+    forced_last: frozenset[int]  # likewise, for the last of max_new_tokens
     remove_invalid_values: bool
     stop_tokens: frozenset[int]
     stop_strings: tuple[str, ...]
 
 
-def stored_settings(source: ModelFiles | None, config: DecoderConfig) -> JsonOptions:
-    """As in transformers, config.json's settings count only for a checkpoint without a generation_config.json."""
+class GenerationConfig:
+    """A GenerationConfig has the settings that a model's files store. They are checked when a request uses them."""
+
+    def __init__(self, source: ModelFiles | None, stop_tokens: frozenset[int], vocabulary: int) -> None:
+        self._stored, self._vocabulary = _stored_options(source, stop_tokens), vocabulary
+
+    def for_request(self, settings: Mapping[str, Any]) -> GenerationSettings:
+        """Return the stored settings, with the caller's in their place. A value of None turns one off."""
+        return _checked_settings(self._stored.overriding(settings, SETTINGS), self._vocabulary)
+
+
+def _stored_options(source: ModelFiles | None, stop_tokens: frozenset[int]) -> JsonOptions:
+    """Read the stored settings. As in transformers, config.json counts only without a generation_config.json."""
     # A file that does not mention the end token is not taken to mean that the model never stops.
-    values: dict[str, Any] = {"eos_token_id": sorted(config.stop_tokens)}
-    if source is None or not (path := source.find(GENERATION_FILE) or source.find(CONFIG_FILE)):
+    values: dict[str, Any] = {"eos_token_id": sorted(stop_tokens)}
+    path = None if source is None else source.find(GENERATION_FILE) or source.find(CONFIG_FILE)
+    if path is None:
         return JsonOptions(Path(GENERATION_FILE), values)
     values |= read_json(path)
-    if values.get("force_bos_token_to_be_generated") and (path.name == CONFIG_FILE or values.get("_from_model_config")):
+    is_from_config = path.name == CONFIG_FILE or values.get("_from_model_config")
+    if is_from_config and values.get("force_bos_token_to_be_generated"):
         values["forced_bos_token_id"] = values.get("bos_token_id")  # its earlier spelling
     return JsonOptions(path, values)
 
 
-def request_settings(stored: JsonOptions, given: Mapping[str, Any], vocabulary: int) -> GenerationSettings:
-    """The stored settings, with those that the caller gave in their place. None turns one off."""
-    options = stored.overriding(given, SETTINGS)
+def _checked_settings(options: JsonOptions, vocabulary: int) -> GenerationSettings:
     _refuse_unsupported(options)
     stop_tokens = options.tokens("eos_token_id")
     return GenerationSettings(
@@ -124,7 +140,8 @@ def _penalty(options: JsonOptions, name: str) -> float:
 
 
 def _forced(options: JsonOptions, name: str, vocabulary: int) -> frozenset[int]:
-    if (tokens := options.tokens(name)) and not _is_sequence(list(tokens), vocabulary):
+    tokens = options.tokens(name)
+    if tokens and not _is_sequence(list(tokens), vocabulary):
         raise options.invalid(name, options.values[name], f"an id from 0 to {vocabulary - 1}, a list of them, or null")
     return tokens
 
@@ -143,7 +160,7 @@ def _sequence_bias(options: JsonOptions, vocabulary: int) -> dict[tuple[int, ...
 
 
 def _bad_words(options: JsonOptions, vocabulary: int, stop_tokens: frozenset[int]) -> tuple[tuple[int, ...], ...]:
-    """A stop token is never a bad word by itself."""
+    """Return the sequences of ids that may never come. A stop token is never a bad word by itself."""
     words = options.values["bad_words_ids"] if options.is_set("bad_words_ids") else []
     if not (isinstance(words, list) and all(_is_sequence(word, vocabulary) for word in words)):
         raise options.invalid("bad_words_ids", words, f"a list of lists of ids from 0 to {vocabulary - 1}")
@@ -151,7 +168,9 @@ def _bad_words(options: JsonOptions, vocabulary: int, stop_tokens: frozenset[int
 
 
 def _length_decay(options: JsonOptions) -> tuple[int, float] | None:
-    match value := options.values.get(name := "exponential_decay_length_penalty"):
+    name = "exponential_decay_length_penalty"
+    value = options.values.get(name)
+    match value:
         case None:
             return None
         case [start, int() | float() as factor] if is_whole(start) and abs(start) < 1 << 62 and 0 <= factor < 1e38:
@@ -161,11 +180,12 @@ def _length_decay(options: JsonOptions) -> tuple[int, float] | None:
 
 def _stop_strings(options: JsonOptions) -> tuple[str, ...]:
     value = options.values.get("stop_strings")
-    strings = [] if value is None else value if isinstance(value, list) else [value]
+    strings = as_list(value)
     if not all(isinstance(text, str) and text for text in strings):
         raise options.invalid("stop_strings", value, "text that is not empty, a list of such, or null")
     return tuple(strings)
 
 
 def _is_sequence(ids: Any, vocabulary: int) -> bool:
+    """Return whether `ids` is a list of at least one id, all within the vocabulary."""
     return isinstance(ids, list) and bool(ids) and all(is_whole(token) and 0 <= token < vocabulary for token in ids)

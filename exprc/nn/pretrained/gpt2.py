@@ -1,20 +1,21 @@
-"""GPT-2. Attribute names are those of its checkpoints, so that they are its `state_dict` keys too."""
+"""This module has GPT-2. Its attribute names are those of its checkpoints, and so are its `state_dict` keys."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from exprc import ComputeEngine, InitSpec
-from exprc.dsl import Expr
+from exprc.dsl import ComputeEngine, Expr, InitSpec
 from exprc.nn.layers.basic import Embedding
 from exprc.nn.layers.norms import LayerNorm
 from exprc.nn.module import Module
 from exprc.nn.parameter import new_parameter
-from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, Pass
+from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, ForwardPass
 
 
 @dataclass(frozen=True, kw_only=True)
 class GPT2Config(DecoderConfig):
+    """GPT-2 may divide its attention scores by the root of a head's width, and by the layer's number from 1."""
+
     scales_by_head_width: bool = True
     scales_by_depth: bool = False
 
@@ -25,11 +26,11 @@ class GPT2(Decoder):
         self.transformer = Transformer(config, engine)
         self.lm_head = self._head(self.transformer.wte.weight)
 
-    def _logits(self, ids: Expr, this: Pass) -> Expr:
+    def _logits(self, ids: Expr, forward_pass: ForwardPass) -> Expr:
         body = self.transformer
-        x = body.wte(ids).astype(np.float32) + body.wpe(this.positions)
+        x = body.wte(ids).astype(np.float32) + body.wpe(forward_pass.positions)
         for layer, block in enumerate(body.h):
-            x = this.wanted(layer, x + block.attn(block.ln_1(x), layer, this))
+            x = forward_pass.wanted(layer, x + block.attn(block.ln_1(x), layer, forward_pass))
             x = x + block.mlp(block.ln_2(x))
         return self.lm_head.forward(body.ln_f(x))
 
@@ -56,13 +57,13 @@ class Attention(Module):
         self.c_proj = Projection(config.width, config.width, config.dtype, engine)
         self._config = config
 
-    def forward(self, x: Expr, layer: int, this: Pass) -> Expr:
+    def forward(self, x: Expr, layer: int, forward_pass: ForwardPass) -> Expr:
         config = self._config
-        scale = (config.head_width**-0.5 if config.scales_by_head_width else 1.0) / (
-            layer + 1 if config.scales_by_depth else 1
-        )
+        scale = config.head_width**-0.5 if config.scales_by_head_width else 1.0
+        if config.scales_by_depth:
+            scale /= layer + 1
         parts = self.c_attn(x).reshape(*x.shape[:2], 3, config.heads, config.head_width)
-        return self.c_proj.forward(this.attend(layer, parts[:, :, 0], parts[:, :, 1], parts[:, :, 2], scale))
+        return self.c_proj.forward(forward_pass.attend(layer, parts[:, :, 0], parts[:, :, 1], parts[:, :, 2], scale))
 
 
 class FeedForward(Module):
@@ -76,7 +77,7 @@ class FeedForward(Module):
 
 
 class Projection(Module):
-    """A linear layer whose weight is (in, out), as GPT-2's checkpoints store it."""
+    """A Projection is a linear layer whose weight has shape (in, out), as GPT-2's checkpoints store it."""
 
     def __init__(self, in_features: int, out_features: int, dtype: str, engine: ComputeEngine) -> None:
         self.weight = new_parameter((in_features, out_features), InitSpec.normal(0, 0.02), engine, dtype)

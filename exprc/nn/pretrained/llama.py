@@ -1,23 +1,23 @@
-"""The Llama family. Attribute names are those of its checkpoints, so that they are its `state_dict` keys too."""
+"""This module has the Llama family. Its attribute names are those of its checkpoints, as are its `state_dict` keys."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from exprc import ComputeEngine, dsl
-from exprc.dsl import Expr
+from exprc import dsl
+from exprc.dsl import ComputeEngine, Expr
 from exprc.nn.formulas import rotated
 from exprc.nn.layers.basic import Embedding, Linear
 from exprc.nn.layers.norms import RMSNorm
 from exprc.nn.module import Module
-from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, Pass
+from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, ForwardPass
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaConfig(DecoderConfig):
-    frequencies: tuple[float, ...]  # of the rotary positions, in radians a position
-    biased: frozenset[str] = frozenset()  # the projections that have a bias
+    frequencies: tuple[float, ...]  # those of the rotary positions, in radians a position
+    biased: frozenset[str] = frozenset()  # the projections that have a bias, out of "q", "k", "v", "o" and "mlp"
 
 
 class Llama(Decoder):
@@ -27,11 +27,11 @@ class Llama(Decoder):
         self.lm_head = self._head(self.model.embed_tokens.weight)
         self._frequencies = engine.from_matrix(np.array(config.frequencies, np.float32))
 
-    def _logits(self, ids: Expr, this: Pass) -> Expr:
+    def _logits(self, ids: Expr, forward_pass: ForwardPass) -> Expr:
         x = self.model.embed_tokens(ids).astype(np.float32)
-        angles = this.positions.astype(np.float32)[:, :, None, None] * dsl.leaf(self._frequencies)
+        angles = forward_pass.positions.astype(np.float32)[:, :, None, None] * dsl.leaf(self._frequencies)
         for layer, block in enumerate(self.model.layers):
-            x = this.wanted(layer, x + block.self_attn(block.input_layernorm(x), angles, layer, this))
+            x = forward_pass.wanted(layer, x + block.self_attn(block.input_layernorm(x), angles, layer, forward_pass))
             x = x + block.mlp(block.post_attention_layernorm(x))
         return self.lm_head.forward(self.model.norm(x))
 
@@ -55,29 +55,28 @@ class Block(Module):
 
 class Attention(Module):
     def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
-        place: dict[str, Any] = {"dtype": config.dtype, "engine": engine}
+        options: dict[str, Any] = {"dtype": config.dtype, "engine": engine}
         self.q_proj, self.k_proj, self.v_proj = (
-            Linear(config.width, heads * config.head_width, name in config.biased, **place)
+            Linear(config.width, heads * config.head_width, name in config.biased, **options)
             for name, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads))
         )
-        self.o_proj = Linear(config.heads * config.head_width, config.width, "o" in config.biased, **place)
+        self.o_proj = Linear(config.heads * config.head_width, config.width, "o" in config.biased, **options)
 
-    def forward(self, x: Expr, angles: Expr, layer: int, this: Pass) -> Expr:
-        width = this.config.head_width
+    def forward(self, x: Expr, angles: Expr, layer: int, forward_pass: ForwardPass) -> Expr:
+        width = forward_pass.config.head_width
         queries, keys, values = (
             each(x).reshape(*x.shape[:2], each.out_features // width, width)
             for each in (self.q_proj, self.k_proj, self.v_proj)
         )
-        return self.o_proj.forward(
-            this.attend(layer, rotated(queries, angles), rotated(keys, angles), values, width**-0.5)
-        )
+        mixed = forward_pass.attend(layer, rotated(queries, angles), rotated(keys, angles), values, width**-0.5)
+        return self.o_proj.forward(mixed)
 
 
 class FeedForward(Module):
     def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
-        place: dict[str, Any] = {"bias": "mlp" in config.biased, "dtype": config.dtype, "engine": engine}
-        self.gate_proj, self.up_proj = (Linear(config.width, config.inner_width, **place) for _ in range(2))
-        self.down_proj = Linear(config.inner_width, config.width, **place)
+        options: dict[str, Any] = {"bias": "mlp" in config.biased, "dtype": config.dtype, "engine": engine}
+        self.gate_proj, self.up_proj = (Linear(config.width, config.inner_width, **options) for _ in range(2))
+        self.down_proj = Linear(config.inner_width, config.width, **options)
         self._activation = config.activation
 
     def forward(self, x: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""The options in one of a checkpoint's JSON files, read with their types checked and refused by name."""
+"""This module reads the options in one of a checkpoint's JSON files, and refuses a bad one by its name."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from exprc.errors import ArgumentError, ExprcError
 
 @dataclass(frozen=True)
 class JsonOptions:
+    """JsonOptions has the values of one file. Its readers return an option after checking its type and range."""
+
     path: Path
     values: dict[str, Any]
     overridden: frozenset[str] = frozenset()  # the names whose values come from the caller, and not from the file
 
     def overriding(self, given: Mapping[str, Any], known: Collection[str]) -> JsonOptions:
-        """With the caller's values in place of the file's, as they would be spelled in it."""
+        """Return these options with the caller's values in place of the file's, as the file would spell them."""
         values = dict(self.values)
         for name, value in given.items():
             if name not in known:
@@ -36,6 +38,7 @@ class JsonOptions:
         return self.values.get(name) is not None
 
     def count(self, name: str, default: int | None, alias: str = "", least: int = 1) -> int:
+        """Return a whole number from `least` up, which the file may call `alias`. With no default it is required."""
         name = alias if alias in self.values else name
         value: Any = self.values.get(name, default)
         if not (is_whole(value) and value >= least):
@@ -67,18 +70,21 @@ class JsonOptions:
         return self.switch(name, False) if self.is_set(name) else None
 
     def tokens(self, name: str, default: int | None = None) -> frozenset[int]:
+        """Return the token ids of an option that is one id, a list of them, or null."""
         value = self.values.get(name, default)
-        ids = [] if value is None else value if isinstance(value, list) else [value]
+        ids = as_list(value)
         if not all(map(is_whole, ids)):
             raise self.invalid(name, value, "a token id, a list of them, or null")
         return frozenset(map(int, ids))
 
     def invalid(self, name: str, value: Any, wanted: str) -> ExprcError:
+        """Return the error for a value that is not as `wanted`. It blames the caller or the file, whichever gave it."""
         if name in self.overridden:
             return ArgumentError("bad-option", f"{name} must be {wanted}, not {spelled(value)}.")
         return ExprcError("bad-config", f"{name} is {spelled(value)} in {self.path}; it must be {wanted}.")
 
     def unsupported(self, name: str, advice: str = "") -> ExprcError:
+        """Return the error for a value that exprc does not implement."""
         setting = f"{name} = {spelled(self.values[name])}"
         if name in self.overridden:
             return ArgumentError("bad-option", f"exprc does not implement {setting}.")
@@ -89,11 +95,19 @@ def is_whole(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value) and value.is_integer())
 
 
+def as_list(value: Any) -> list[Any]:
+    """Return the items of an option that is one item, a list of them, or null."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
 def spelled(value: Any, most: int = 60) -> str:
+    """Return the value as JSON for an error message, cut to `most` characters."""
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= most else text[:most] + "…"
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's arrays and numbers, sets and ranges, in JSON's types."""
+    """Convert a NumPy array or number, a set or a range to JSON's types."""
     return value.tolist() if hasattr(value, "tolist") else list(value)

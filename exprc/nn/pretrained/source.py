@@ -1,4 +1,4 @@
-"""Where a checkpoint's files come from: a folder, or the Hugging Face Hub through its download cache."""
+"""This module finds a checkpoint's files: in a folder, or on the Hugging Face Hub through its download cache."""
 
 import json
 import os
@@ -13,23 +13,27 @@ CONFIG_FILE = "config.json"
 
 
 class ModelFiles(ABC):
+    """ModelFiles gives the files of one checkpoint by their names. `name` is the folder or the model's name."""
+
     name: str
 
     @abstractmethod
     def find(self, file: str) -> Path | None:
-        """The file on this machine, or None if the checkpoint does not have it."""
+        """Return the file's path on this machine, or None if the checkpoint does not have it."""
 
     def missing(self, what: str, advice: str = "") -> ExprcError:
-        """The error for when `find` came back without something that is needed."""
+        """Return the error for a file that is needed, and that `find` did not find."""
         return ExprcError("missing-file", f"{self.name} has no {what}. {advice}".strip())
 
     def get(self, file: str) -> Path:
+        """Return the path of a file that the checkpoint must have."""
         if (path := self.find(file)) is None:
             raise self.missing(file)
         return path
 
 
 def locate(name_or_folder: str | os.PathLike[str]) -> ModelFiles:
+    """Return the files of a folder if it exists, and otherwise those of the Hub's model of that name."""
     if not isinstance(name_or_folder, str | os.PathLike):
         raise DTypeError("bad-model-name", f"expected a model's name or folder, not {type(name_or_folder).__name__}.")
     name = os.fspath(name_or_folder)
@@ -58,11 +62,11 @@ class _Folder(ModelFiles):
 
 
 class _Hub(ModelFiles):
-    """Downloads each file when it is first asked for. The client shows its progress on stderr."""
+    """A _Hub downloads each file when it is first asked for. The client shows its progress on stderr."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._unreachable: str | None = None  # why, once a look-up has had no answer
+        self._unreachable: str | None = None  # the reason, once a look-up has had no answer
 
     def find(self, file: str) -> Path | None:
         hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
@@ -73,12 +77,13 @@ class _Hub(ModelFiles):
                 "model-not-found", f"{self.name!r} is neither a folder nor a model name such as owner/model."
             ) from None
         except Exception as error:  # the client's transport, and so its exceptions, differ between its versions
-            cause = error.__cause__ or error if isinstance(error, errors.LocalEntryNotFoundError) else error
+            is_uncached = isinstance(error, errors.LocalEntryNotFoundError)
+            cause = (error.__cause__ or error) if is_uncached else error
             if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
                 return None
-            if not isinstance(error, errors.LocalEntryNotFoundError):
+            if not is_uncached:
                 raise ExprcError("download-failed", f"cannot download {file} of {self.name}: {brief(error)}") from error
-            # Not an error yet: the cache may hold another form of what is wanted, such as shards.
+            # This is not an error yet, because the cache may hold another form of what is wanted, such as shards.
             self._unreachable = self._unreachable or brief(cause)
             return None
 
@@ -103,7 +108,7 @@ def corrupt(path: Path, problem: object) -> ExprcError:
 
 
 def read_text(path: Path) -> str:
-    """In UTF-8, -16 or -32, with or without a byte-order mark, since editors save all of these."""
+    """Read UTF-8, -16 or -32, with or without a byte-order mark, since editors save all of these."""
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))

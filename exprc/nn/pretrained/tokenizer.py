@@ -1,4 +1,4 @@
-"""Text to token ids and back."""
+"""This module turns text into token ids and back, with the tokenizers library."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,53 +16,62 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character
 
 
 class Tokenizer:
+    """A Tokenizer turns a pretrained model's text into token ids and back. `Decoder.tokenizer` returns one."""
+
     def __init__(self, source: ModelFiles, settings: Mapping[str, Any] | None = None) -> None:
-        """`settings` replace those of tokenizer_config.json."""
+        """Read the checkpoint's tokenizer, with `settings` in place of those of tokenizer_config.json."""
         tokenizers = require("tokenizers")
         path, description, options = describe_tokenizer(source, settings or {})
         try:
             tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-            self._codec = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step since 1.0
+            self._codec = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # needed from 1.0 on
         except Exception as error:  # the library raises the base class
             raise corrupt(path, brief(error)) from error
         self._ends = self._chosen_ends(options) if any(map(options.is_set, ENDS)) else None
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of a prompt, with the special tokens that the model puts around one."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError("bad-text", f"the prompt is not valid UTF-8 at character {error.start + 1}.") from None
         if self._ends is None:
             return list(self._codec.encode(text).ids)
-        return [*self._ends[0], *self._codec.encode(text, add_special_tokens=False).ids, *self._ends[1]]
+        before, after = self._ends
+        return [*before, *self._codec.encode(text, add_special_tokens=False).ids, *after]
 
     def completes(self, history: Sequence[int], strings: Iterable[str]) -> bool:
-        """Whether the last token's text is, or holds, the end of one of the strings."""
+        """Return whether the text of the history's last token is, or holds, the end of one of the strings."""
         text, new = self._decode(history), "".join(self.continuation(history[:-1], history[-1:]))
         return bool(new) and any(string in text[1 - len(new) - len(string) :] for string in strings)
 
     def continuation(self, prompt: Sequence[int], tokens: Iterable[int], is_whole: bool = True) -> Iterator[str]:
-        """The text of `tokens` as they arrive, in pieces that never split a character.
+        """Yield the text of the `tokens` after `prompt` as they arrive, in pieces that never split a character.
 
-        If they are the whole of it, bytes that are left over at the end come as replacement characters.
+        With `is_whole`, no more tokens will come, and bytes that are left over come as replacement characters.
         """
+        # The prompt may end within a character. Its tokens from that character on wait with the new ones.
         ends = range(len(prompt), max(len(prompt) - _LONGEST_CHARACTER, -1), -1)
         clean = next((end for end in ends if not self._decode(prompt[:end]).endswith(_INCOMPLETE)), len(prompt))
         before, pending = list(prompt[:clean]), list(prompt[clean:])
         known = self._after(before, pending)  # the prompt's own text, of which new bytes may complete the end
-        is_held = False
+        held = ""
         for token in tokens:
             pending.append(token)
             text = self._after(before, pending)
-            piece = text[next((n for n, x in enumerate(known) if text[n : n + 1] != x), len(known)) :]
-            if not (is_held := not piece or piece.endswith(_INCOMPLETE)):
-                yield piece
-                before, pending, known = pending, [], ""
-        if is_whole and is_held and piece:
-            yield piece
+            first_new = next((place for place, x in enumerate(known) if text[place : place + 1] != x), len(known))
+            held = text[first_new:]
+            if held and not held.endswith(_INCOMPLETE):
+                yield held
+                before, pending, known, held = pending, [], "", ""
+        if is_whole and held:
+            yield held
 
     def _after(self, before: list[int], tokens: list[int]) -> str:
-        """A token's text can depend on what precedes it. Some decoders spoil that too, over one stray byte."""
+        """Return the text of `tokens`, which can depend on the tokens `before` them.
+
+        Some decoders spoil the earlier text too, over one stray byte. The tokens are then decoded alone.
+        """
         start, whole = self._decode(before), self._decode(before + tokens)
         return whole[len(start) :] if whole.startswith(start) else self._decode(tokens)
 
@@ -70,7 +79,7 @@ class Tokenizer:
         return str(self._codec.decode(list(ids), skip_special_tokens=False))
 
     def _chosen_ends(self, options: JsonOptions) -> list[list[int]]:
-        """The ids that go before every prompt, and those that go after it.
+        """Return the ids that go before every prompt, and those that go after it.
 
         Where tokenizer_config.json and tokenizer.json disagree on them, transformers 4 obeys the first for Llama, and
         transformers 5 the second. Which of them the model was trained with cannot be told, so the caller has to say.
@@ -94,7 +103,7 @@ class Tokenizer:
         return ends
 
     def _stored_ends(self) -> list[list[int]]:
-        """What tokenizer.json puts around a text. It has several ways to say so, hence the trial."""
+        """Return the ids that tokenizer.json puts around a text. It has several ways to say so, so this tries one."""
         whole, bare = (list(self._codec.encode("a", add_special_tokens=adds).ids) for adds in (True, False))
         start = next(start for start in range(len(whole), -1, -1) if whole[start : start + len(bare)] == bare)
         return [whole[:start], whole[start + len(bare) :]]

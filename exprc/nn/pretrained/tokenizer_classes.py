@@ -1,4 +1,4 @@
-"""How the tokenizer classes of transformers split text, as parts of a tokenizer.json."""
+"""This module describes how the tokenizer classes of transformers split text, as parts of a tokenizer.json."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,17 +15,23 @@ _END_OF_TEXT = "<|endoftext|>"
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    parts: Callable[[JsonOptions], dict[str, Any]] | None  # None leaves tokenizer.json as it is
-    special_tokens: Mapping[str, str]  # unless the checkpoint names others
+    """A TokenizerClass has what one class of transformers puts in place of a checkpoint's own tokenizer.json."""
+
+    parts: Callable[[JsonOptions], dict[str, Any]] | None  # it makes the steps; None keeps the file's own
+    special_tokens: Mapping[str, str]  # these apply unless the checkpoint names others
     is_byte_level: bool = True
-    resets_flags: bool = False  # of the special tokens, such as lstrip
+    resets_flags: bool = False  # whether the special tokens lose their stored flags, such as lstrip
 
     def rebuilt(self, description: dict[str, Any], options: JsonOptions) -> dict[str, Any]:
-        """The vocabulary, the merges, the added tokens and what goes around a prompt are kept."""
+        """Return the description with this class's steps.
+
+        The vocabulary, the merges, the added tokens and what goes around a prompt are kept.
+        """
         if self.parts is None:
             return description
         model = {"type": "BPE"} | {name: description["model"][name] for name in ("vocab", "merges")}
-        model |= {} if self.is_byte_level else {"fuse_unk": True, "byte_fallback": True}
+        if not self.is_byte_level:
+            model |= {"fuse_unk": True, "byte_fallback": True}
         return description | self.parts(options) | {"model": model}
 
 
@@ -49,7 +55,7 @@ def _qwen2(options: JsonOptions) -> dict[str, Any]:
 
 
 def _llama(options: JsonOptions) -> dict[str, Any]:
-    """`legacy` puts a space after every added token too, and not only at the start."""
+    """Return Llama's steps. With `legacy`, a space goes after every added token too, and not only at the start."""
     return _sentence_pieces(options, "always" if options.optional_switch("legacy") else "first")
 
 

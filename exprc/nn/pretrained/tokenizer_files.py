@@ -1,4 +1,4 @@
-"""Works out from a checkpoint's files which tokenizer it has, and describes that in the format of tokenizer.json.
+"""This module works out which tokenizer a checkpoint has, and describes it in the format of tokenizer.json.
 
 Unlike the classes of the tokenizers library, that format is stable. The rules are those of transformers 5: the class
 that tokenizer_config.json names keeps the file's vocabulary, and splits text in its own way.
@@ -21,7 +21,7 @@ TOKENIZER_SETTINGS = ("tokenizer_class", *ENDS, "add_prefix_space", "legacy", "s
 
 
 def describe_tokenizer(source: ModelFiles, given: Mapping[str, Any]) -> tuple[Path, dict[str, Any], JsonOptions]:
-    """The file that holds the vocabulary, the description, and the settings, with `given` in place of those stored."""
+    """Return the vocabulary's file, the description, and the settings, with `given` in place of the stored ones."""
     options = _options(source, OPTIONS_FILE).overriding(given, TOKENIZER_SETTINGS)
     config = _options(source, CONFIG_FILE)
     _refuse_unsupported(options, config)
@@ -38,6 +38,7 @@ def describe_tokenizer(source: ModelFiles, given: Mapping[str, Any]) -> tuple[Pa
 
 
 def way_past(name: str, value: Any) -> str:
+    """Return the part of an error message that says how to override a tokenizer setting."""
     return f"give Generator tokenizer_settings={ {name: value} }, or use --set {name}={spelled(value)}"
 
 
@@ -54,28 +55,31 @@ def _refuse_unsupported(options: JsonOptions, config: JsonOptions) -> None:
 
 
 def _checked(path: Path, description: dict[str, Any]) -> dict[str, Any]:
-    """As far as we read it ourselves. The library checks the rest."""
+    """Return the description, after checking the parts that exprc reads itself. The library checks the rest."""
     model, added = description.get("model"), description.get("added_tokens") or []
-    if not (isinstance(model, dict) and isinstance(vocabulary := model.get("vocab"), dict | list)):
+    vocabulary = model.get("vocab") if isinstance(model, dict) else None
+    if not isinstance(vocabulary, dict | list):
         raise corrupt(path, "it has no vocabulary")
     if isinstance(vocabulary, dict) and not all(type(number) is int for number in vocabulary.values()):
         raise corrupt(path, "a token's id is not a whole number")
-    if not isinstance(added, list) or not all(
-        isinstance(token, dict) and isinstance(token.get("content"), str) and type(token.get("id")) is int
-        for token in added
-    ):
+    if not (isinstance(added, list) and all(map(_has_content_and_id, added))):
         raise corrupt(path, "an added token lacks its content or its id")
     return description | {"added_tokens": added}
 
 
+def _has_content_and_id(token: Any) -> bool:
+    return isinstance(token, dict) and isinstance(token.get("content"), str) and type(token.get("id")) is int
+
+
 def _class_name(options: JsonOptions, config: JsonOptions) -> tuple[JsonOptions, str | None]:
-    """Who names the class, and the name. Each class once had a slow and a fast form."""
+    """Return the options that name the tokenizer's class, and the name, which is one for its slow and fast forms."""
     naming = options if options.is_set("tokenizer_class") else config
     name = naming.values.get("tokenizer_class")
     return naming, str(name).removesuffix("Fast") if name else None
 
 
 def _class_for(description: dict[str, Any], options: JsonOptions, config: JsonOptions) -> TokenizerClass:
+    """Return the class whose way of splitting text applies to this checkpoint."""
     naming, name = _class_name(options, config)
     model_type = config.values.get("model_type", "gpt2")
     # For these two types transformers does not trust the checkpoint's word.
@@ -96,25 +100,33 @@ def _class_for(description: dict[str, Any], options: JsonOptions, config: JsonOp
 
 
 def _has_own_steps(description: dict[str, Any]) -> bool:
-    """As SmolLM2's, which splits digits off. transformers 5 drops them, and so gives ids that it was not trained on."""
+    """Return whether the description splits text in several steps, as SmolLM2's does to split digits off.
+
+    transformers 5 drops them, and so gives ids that the model was not trained on.
+    """
     step = description.get("pre_tokenizer")
     return isinstance(step, dict) and step.get("type") == "Sequence"
 
 
 def _is_byte_level(step: Any) -> bool:
-    """Of a step of the description, which may be a sequence of steps."""
+    """Return whether a step of the description, which may be a sequence of steps, works on bytes."""
     if isinstance(step, dict):
         return step.get("type") == "ByteLevel" or any(map(_is_byte_level, step.values()))
     return isinstance(step, list) and any(map(_is_byte_level, step))
 
 
 def _older_files(source: ModelFiles, options: JsonOptions, config: JsonOptions) -> tuple[Path, dict[str, Any]]:
-    """GPT-2's vocab.json and merges.txt."""
-    if not ((path := source.find("vocab.json")) and (merges := source.find("merges.txt"))):
+    """Return the vocabulary's file and a description, from GPT-2's vocab.json and merges.txt."""
+    path = source.find("vocab.json")
+    merges = source.find("merges.txt") if path else None
+    if not (path and merges):
         raise source.missing("tokenizer.json", "It needs that, or vocab.json and merges.txt.")
-    name = _class_name(options, config)[1] or ("Qwen2Tokenizer" if config.values.get("model_type") == "qwen2" else None)
+    _, name = _class_name(options, config)
+    if not name:
+        name = "Qwen2Tokenizer" if config.values.get("model_type") == "qwen2" else "GPT2Tokenizer"
     others = [end for end in ENDS if options.optional_switch(end) and end not in options.overridden]
-    others += [] if name in (None, "GPT2Tokenizer") else [f"the tokenizer_class {name}"]
+    if name != "GPT2Tokenizer":
+        others.append(f"the tokenizer_class {name}")
     if others:
         advice = f"vocab.json and merges.txt describe only GPT-2's plain tokenizer, and not one with {others[0]}."
         raise source.missing("tokenizer.json", advice)

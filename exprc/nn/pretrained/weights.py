@@ -1,6 +1,5 @@
-"""Reads safetensors files, whole or sharded, one tensor at a time."""
+"""This module reads a pretrained model's safetensors files, whole or sharded, one tensor at a time."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,12 +14,13 @@ from exprc.nn.pretrained.source import ModelFiles, corrupt, read_json
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}  # and what they load as
+# This maps each stored type that can be read to the dtype that it loads as.
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float32"}
 
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """What a file's header says of one tensor."""
+    """A StoredWeight is what a file's header says of one tensor."""
 
     path: Path
     name: str
@@ -34,9 +34,10 @@ class StoredWeight:
             )
 
     def read(self, dtype: str | None) -> NDArray[Any]:
+        """Return the weight's values in `dtype`, or else in the dtype that its stored type loads as."""
         if self.dtype == "BF16":
-            importlib.import_module("ml_dtypes")  # teaches NumPy the type's name
-        # Opened for each tensor, because the pages of a mapped file stay resident until it is closed.
+            import ml_dtypes  # noqa: F401, it teaches NumPy the type's name
+        # The file is opened for each tensor, because the pages of a mapped file stay resident until it is closed.
         with _opened(self.path) as file:
             stored = file.get_tensor(self.name)
         return np.asarray(stored, dtype or FLOAT_TYPES[self.dtype])
@@ -57,6 +58,7 @@ def _weight_files(source: ModelFiles) -> list[Path]:
 
 
 def _shard_names(index: Path) -> list[str]:
+    """Return the files that an index names, and refuse a name that leads out of the model's folder."""
     places = read_json(index).get("weight_map")
     if not (isinstance(places, dict) and all(isinstance(shard, str) for shard in places.values())):
         raise corrupt(index, "it has no weight_map of names to files")

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from exprc import CpuEngine, ExprcError, nn
+from exprc.nn.module import named_tensors
 from tests.helpers import assert_close, assert_same, floats, refused
 
 X, LABELS = floats(6, 4), np.arange(6) % 3
@@ -26,7 +27,9 @@ def stepper(model, optimizer):
 
 
 def contents(model, optimizer):
-    return [np.asarray(x.data).tobytes() for x in (*model._state().values(), *optimizer._state.values())], optimizer.lr
+    return [
+        np.asarray(x.data).tobytes() for x in (*named_tensors(model).values(), *optimizer.state.values())
+    ], optimizer.lr
 
 
 @pytest.mark.parametrize(("profile", "kind"), [("float32", nn.Muon), ("all_float16", nn.Adam), ("bfloat16", nn.SGD)])

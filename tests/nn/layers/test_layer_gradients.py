@@ -77,7 +77,10 @@ def in_float64(inputs):
 
 def test_no_layer_is_left_out():
     classes = [getattr(nn, name) for name in nn.__all__]
-    assert set(CASES) == {x.__name__ for x in classes if isinstance(x, type) and issubclass(x, nn.Module)} - {"Module"}
+    assert set(CASES) == {x.__name__ for x in classes if isinstance(x, type) and issubclass(x, nn.Module)} - {
+        "Module",
+        "Decoder",
+    }
 
 
 @pytest.mark.parametrize("name", CASES)

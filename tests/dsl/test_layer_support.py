@@ -1,0 +1,63 @@
+"""What `dsl` offers to layers besides formulas works for a layer that a user writes."""
+
+import numpy as np
+import pytest
+
+import exprc
+from exprc import dsl, nn
+from tests.helpers import refused
+
+
+def test_the_root_package_and_dsl_share_their_names():
+    shared = set(exprc.__all__) & set(dsl.__all__)
+    assert shared and all(getattr(exprc, name) is getattr(dsl, name) for name in shared)
+
+
+def test_untraced_functions_run_as_their_roles_say_in_a_replay():
+    events, settings = [], {"gain": 2.0}
+    prepare = dsl.untraced("prepares")(lambda: events.append("prepares"))
+    follow = dsl.untraced("follows")(lambda: events.append("follows"))
+    gain = dsl.untraced("reads")(lambda: settings["gain"])
+
+    @exprc.jit(fullgraph=True)
+    def scaled(x):
+        follow()
+        prepare()
+        return x * gain()
+
+    x = np.ones(3, np.float32)
+    assert [scaled(x)[0], scaled(x)[0]] == [2, 2]
+    assert events == ["prepares", "follows", "follows"]
+    settings["gain"] = 3.0
+    assert scaled(x)[0] == 3
+    with refused(ValueError, "bad-option"):
+        dsl.untraced("writes")
+
+
+@pytest.mark.parametrize(("value", "expected"), [(1.0, 1.0), (np.nan, 0.0)])
+def test_a_step_can_take_an_assignment_back(value, expected):
+    total = nn.Buffer(np.zeros(2, np.float32))
+
+    @exprc.jit
+    @dsl.never_plain
+    def step(x):
+        def add():
+            total[...] = total + x
+            return dsl.all_true([dsl.isfinite(x)], dsl.leaf(True))
+
+        is_finite, assigned = dsl.track_assignments(add)
+        for buffer, old in assigned:
+            buffer[...] = dsl.select(is_finite, buffer, old)
+
+    step(np.full(2, value, np.float32))
+    assert np.asarray(total.data).tolist() == [expected] * 2
+
+
+def test_replaced_data_is_seen_by_a_jitted_function():
+    weight = nn.Parameter(np.ones(2, np.float32))
+    double = exprc.jit(lambda: weight * 2)
+    assert np.asarray(double()).tolist() == [2, 2]
+    weight.replace_data(weight.data.engine.from_matrix(np.full(2, 3, np.float32)))
+    assert np.asarray(double()).tolist() == [6, 6]
+    with refused(TypeError, "not-a-tensor"):
+        weight.replace_data(np.ones(2))
