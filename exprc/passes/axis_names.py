@@ -8,7 +8,7 @@ axes of the same name, so a formula gets the same kernels whether or not its mat
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from exprc.ir.graph.axes import SAME_INDEX, AxisKind, axis_map
+from exprc.ir.graph.axes import SAME_INDEX, AxisKind, IndexT, axis_map
 from exprc.ir.graph.nodes import Node
 
 # A name for each axis of a node. None marks an axis that has length 1 by construction, as one that `keepdims` leaves.
@@ -27,6 +27,13 @@ def name_axes(order: Sequence[Node]) -> dict[Node, Names]:
 def named_rank(names: Names) -> int:
     """Count the axes, leaving out those that have length 1 by construction."""
     return len(names) - names.count(None)
+
+
+def zero_unnamed(indices: tuple[IndexT, ...], names: Names, zero: IndexT) -> tuple[IndexT, ...]:
+    """Return the indices with `zero` along each unnamed axis, so that readers who differ only there share a value."""
+    if None not in names:
+        return indices
+    return tuple([zero if name is None else index for name, index in zip(names, indices, strict=True)])
 
 
 class _DisjointSets:

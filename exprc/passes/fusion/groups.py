@@ -1,58 +1,94 @@
-"""A group is a kernel in the making: its loops, and the nodes computed in them. This file says what is legal."""
+"""Says which fusions are legal. A Group is a kernel in the making: its loops, and the nodes that are computed in them.
+
+Elementwise work and views fit into any kernel. An *accumulation*, which is a reduction, a matrix product, an attention
+or a scan, needs loops of its own and decides the kernel's form, so a group may have to refuse it.
+
+Every reason that `explain` prints for such a refusal is written out in this file, so search for its words. It comes
+from `Group.try_accumulate`, or from one of the methods that follow it, under the test that failed. The reasons for
+fusions that are legal but not worth it are in `partition.py`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.axes import AxisKind, axis_map
 from exprc.ir.graph.nodes import Node
 from exprc.ir.graph.tensor_types import Shape
 from exprc.ir.kernel.kernel import Form
 from exprc.passes.axis_names import Names
 
-# Where a node is evaluated. For each axis: the number of a loop, None for the constant 0, or a negative
-# number that stands for one particular piece of index arithmetic.
+# A Point says where a node is evaluated. For each axis it has the number of a loop, None for the constant 0, or a
+# negative number that stands for one particular piece of index arithmetic.
 Point: TypeAlias = tuple[int | None, ...]
+
+MAX_SCORE_PRODUCTS = 2  # the attention form has a depth loop for each
 
 
 class Output(NamedTuple):
-    """At `point`, the kernel writes `value` to `window`, which is `node` or a view of it."""
+    """An Output stores `node`: at `point`, the kernel writes `value` to `target`, which is `node` or a view of it."""
 
     node: Node
-    window: Node
+    target: Node
     value: Node
     point: Point
 
 
+class GroupLoop(NamedTuple):
+    name: int | None  # of the axis that it runs along. It is None for a loop that nothing else may share
+    length: int
+
+
+class Scores(NamedTuple):
+    """The scores that an attention kernel weighs by. All the attention nodes of a kernel have the same ones."""
+
+    node: Node
+    row_point: Point  # the loops of the batch and of the queries
+
+
 @dataclass(eq=False)
 class Group:
-    number: int
-    reason: str
+    """A Group starts as a map with a loop for each axis of its first output, and an accumulation changes its form."""
+
+    number: int  # in the order of making, which is the reverse of the order of running
+    reason: str  # why its first output is stored
     form: Form = Form.MAP
-    loops: list[tuple[int | None, int]] = field(default_factory=list)  # each one's axis name and length
-    members: set[Node] = field(default_factory=set)
+    loops: list[GroupLoop] = field(default_factory=list)  # a loop's number is its index here
+    members: set[Node] = field(default_factory=set)  # the nodes that it computes. It loads any other
     outputs: list[Output] = field(default_factory=list)
-    evaluations: int = 0
+
+    # These give the loops their roles in the form.
+    swept: list[int] = field(default_factory=list)  # those accumulated over. A scatter takes them in order
+    kept_loops: frozenset[int] = frozenset()  # in the reduce form, those that index a reduction's result
+    trailing_loops: Point = ()  # the rows and the columns of a matmul or an attention, or the steps of a scan
+    reduction_loops: dict[Node, Point] = field(default_factory=dict)  # for each accumulation, of its reduced axes
+
+    # These are for the attention form.
+    scores: Scores | None = None
+    transposed: set[Node] = field(default_factory=set)  # the products whose rows are the keys, and not the queries
+
+    # These are the partitioner's, for its policy.
+    evaluations: int = 0  # an estimate of the kernel's length
     totals_combined: int = 0
     takes_outputs: bool = True
-    expected_rows: frozenset[int] | None = None  # the axis names that its first output's reductions keep
-    rows: frozenset[int] = frozenset()  # reduce: the loops that index a reduction's result
-    swept: list[int] = field(default_factory=list)  # the loops summed over; for a scatter, those taken in order
-    matrix: Point = ()  # contract and fold: the result's row loop and column loop; scan: the loop of its steps
-    scores: tuple[Node, Point] | None = None  # fold: what it weighs by, and the loops of all but its last axis
-    transposed: set[Node] = field(default_factory=set)  # fold: the products whose rows are its keys
-    inner_points: dict[Node, Point] = field(default_factory=dict)  # the loops for each accumulated node's lost axes
+    expected_kept_names: frozenset[int] | None = None  # the axis names that its first output's reductions keep
 
     def add_loops(self, names: Names, shape: Shape) -> Point:
+        """Add a loop for each named axis, and return the point that they make."""
         point: list[int | None] = []
         for name, length in zip(names, shape, strict=True):
-            point.append(None if name is None else len(self.loops))
-            self.loops += [] if name is None else [(name, length)]
+            if name is None:
+                point.append(None)
+            else:
+                point.append(len(self.loops))
+                self.loops.append(GroupLoop(name, length))
         return tuple(point)
 
     def find_loops(self, names: Names, shape: Shape, among: list[int]) -> Point | None:
-        """A different loop for each named axis, if there is one."""
+        """Return a point with a different loop for each named axis, or None if `among` has no such loops."""
         free, point = list(among), []
         for axis in zip(names, shape, strict=True):
             loop = next((loop for loop in free if self.loops[loop] == axis), None)
@@ -63,111 +99,179 @@ class Group:
             point.append(loop)
         return tuple(point)
 
-    def loops_at(self, point: Point, shape: Shape) -> frozenset[int] | None:
-        """The loops of `point`, if they visit each element of `shape` exactly once."""
-        loops = [loop for loop in point if loop is not None]
-        lengths = tuple([1 if loop is None else self.loops[loop][1] if loop >= 0 else -1 for loop in point])
-        return frozenset(loops) if lengths == shape and len(set(loops)) == len(loops) else None
+    def covering_loops(self, point: Point, shape: Shape) -> frozenset[int] | None:
+        """Return the loops of `point` if they visit each element of `shape` exactly once, and else None."""
+        loops: set[int] = set()
+        for loop, length in zip(point, shape, strict=True):
+            if loop is None:
+                if length != 1:
+                    return None
+            elif loop < 0 or loop in loops or self.loops[loop].length != length:
+                return None
+            else:
+                loops.add(loop)
+        return frozenset(loops)
 
-    def others(self, loops: frozenset[int]) -> list[int]:
+    def other_loops(self, loops: Container[int]) -> list[int]:
         return [loop for loop in range(len(self.loops)) if loop not in loops]
 
     def can_store_at(self, loops: frozenset[int]) -> bool:
-        """Whether the kernel has a place that runs once for each point of these loops."""
-        others = self.others(loops)
+        """Tell whether the kernel has a place that runs once for each point of these loops."""
+        others = self.other_loops(loops)
         return others == sorted(self.swept) or (not others and self.form is Form.REDUCE)
 
-    def keep_rows(self, rows: frozenset[int], swept: list[int]) -> None:
-        self.form, self.rows, self.swept = Form.REDUCE, rows, swept
+    def become_reduction(self, kept_loops: frozenset[int], swept: list[int]) -> None:
+        self.form, self.kept_loops, self.swept = Form.REDUCE, kept_loops, swept
 
-    def accumulate(self, node: Node, point: Point, names: dict[Node, Names]) -> str | None:
-        """Take in a reduction, product or scan at `point`, or else say why that cannot be."""
-        if isinstance(node.operation, ir.Attention):
-            return self._fold(node, not node.operation.is_per_row, point)
-        if self.form is Form.ATTENTION and isinstance(node.operation, ir.Matmul):
-            return self._score_product(node, point)
-        what = {ir.Matmul: "product", ir.Scan: "scan"}.get(type(node.operation), "reduction")
-        if self.form is not Form.MAP and (what, self.form) != ("reduction", Form.REDUCE):
-            return f"the {what} is read by a {self.form.value} kernel"
-        loops = self.loops_at(point, node.shape)
+    def nests(self) -> list[list[int]]:
+        """Return the loops, in the nests that `Form` lists."""
+        if self.form is Form.MAP:
+            return [self.other_loops(())]
+        trailing = [[] if loop is None else [loop] for loop in self.trailing_loops]
+        outer = self.other_loops(frozenset(self.swept).union(*trailing))
+        if self.form is Form.ATTENTION:
+            keys, *depths = self.swept
+            return [outer, *trailing, depths, [keys]]
+        if self.form is Form.SCATTER:
+            return [self.swept, outer]
+        return [outer, *trailing, self.swept]
+
+    def try_accumulate(self, node: Node, point: Point, names: dict[Node, Names]) -> str | None:
+        """Give an accumulation at `point` its loops and return None, or change nothing and return why that is illegal.
+
+        The axis map says which axes the node reduces. What is decided here is the role of each loop in the form.
+        """
+        operation = node.operation
+        if isinstance(operation, ir.Attention):
+            return self._try_attention(node, operation, point)
+        if self.form is Form.ATTENTION and isinstance(operation, ir.Matmul):
+            return self._try_score_product(node, point)
+        if not self._has_room_for(operation):
+            return _NO_ROOM[type(operation), self.form]
+        loops = self.covering_loops(point, node.shape)
         if loops is None:
-            return f"the {what} is read through a view or a broadcast"
-        if isinstance(node.operation, ir.Reduce):
-            return self._reduce(node, node.operation.axes, loops, names[node.operands[0]])
-        if self._repeat(self.others(loops)):
-            return f"the {what} is broadcast"
-        if isinstance(node.operation, ir.Scan):
-            self.form, self.matrix, inner = (
-                Form.SCAN,
-                point[-1:],
-                node.operands[0].shape[-2:-1] * node.operation.is_weighted,
-            )
-        else:
-            self.form, self.matrix, inner = Form.MATMUL, point[-2:], node.operands[0].shape[-1:]
-        self.swept = [len(self.loops)] * len(inner)
-        self.loops += [(None, length) for length in inner]
-        self.inner_points[node] = tuple(self.swept)
+            return _NOT_COVERED[type(operation)]
+        if isinstance(operation, ir.Reduce):
+            return self._try_reduction(node, loops, names[node.operands[0]])
+        is_scan = isinstance(operation, ir.Scan)
+        if self._would_repeat(self.other_loops(loops)):
+            return "the scan is broadcast" if is_scan else "the product is broadcast"
+        self.form = Form.SCAN if is_scan else Form.MATMUL
+        self.trailing_loops = point[-1:] if is_scan else point[-2:]
+        self._add_swept_loops(node)
         return None
 
-    def _fold(self, node: Node, is_average: bool, point: Point) -> str | None:
-        scores = node.operands[0], point[:-1] if is_average else point
-        loops = self.loops_at(point, node.shape)
-        if loops is None:
-            return "the fold is read through a view or a broadcast"
-        if self.form is Form.MAP and not self._repeat(self.others(loops)):
-            self.form, self.scores, self.swept = Form.ATTENTION, scores, [len(self.loops)]
-            self.matrix = point[-2:] if is_average else (point[-1], None)
-            self.loops.append((None, node.operands[0].shape[-1]))
-        elif is_average or scores != self.scores:
-            return (
-                "the fold is broadcast" if self.form is Form.MAP else f"the fold is read by a {self.form.value} kernel"
-            )
-        self.inner_points[node] = (self.swept[0],)
-        return None
-
-    def _score_product(self, node: Node, point: Point) -> str | None:
-        """Even one that is broadcast: computing it again costs less than storing it."""
-        is_viewed = any(loop is not None and loop < 0 for loop in point)
-        assert self.scores
-        if node.dtype.kind != "f" or node.dtype.size > self.scores[0].dtype.arithmetic.size:
-            return f"a fold of {self.scores[0].dtype} scores cannot compute a {node.dtype} product"
-        is_transposed = point[-2] == self.swept[0]
-        rows, keys = point[-2:][:: -1 if is_transposed else 1]
-        if len(self.swept) > 2 or rows not in (self.matrix[0], None) or keys != self.swept[0] or is_viewed:
-            return "a fold computes only two products, of its queries and keys"
-        self.inner_points[node] = (len(self.loops),)
-        self.transposed |= {node} if is_transposed else set()
-        self.swept.append(len(self.loops))
-        self.loops.append((None, node.operands[0].shape[-1]))
-        return None
-
-    def _reduce(self, node: Node, axes: tuple[int, ...], rows: frozenset[int], operand_names: Names) -> str | None:
+    def _try_reduction(self, node: Node, kept_loops: frozenset[int], operand_names: Names) -> str | None:
+        """Reductions share a kernel if they keep the same loops and sweep the same loops, as those of a softmax do."""
+        axes = axis_map(node).axes_of_kind(0, AxisKind.REDUCED)
         names = tuple([operand_names[axis] for axis in axes])
         shape = tuple([node.operands[0].shape[axis] for axis in axes])
         if self.form is Form.REDUCE:
-            inner = self.find_loops(names, shape, self.swept)
-            if rows != self.rows or inner is None or not set(self.swept).issubset(inner):
+            reduced = self.find_loops(names, shape, self.swept)
+            if reduced is None or not self._reduces_alike(kept_loops, reduced):
                 return "the reduction is read by one over other axes"
         else:
-            others = self.others(rows)
-            inner = self.find_loops(names, shape, others)
-            if self._repeat([loop for loop in others if loop not in (inner or ())]):
+            others = self.other_loops(kept_loops)
+            reduced = self.find_loops(names, shape, others)
+            neither_kept_nor_reduced = [loop for loop in others if loop not in (reduced or ())]
+            if self._would_repeat(neither_kept_nor_reduced):
                 return "the reduction is broadcast along other axes than it reduces"
-            inner = self.add_loops(names, shape) if inner is None else inner
-            self.keep_rows(rows, [loop for loop in inner if loop is not None])
-        self.inner_points[node] = inner
+            if reduced is None:
+                reduced = self.add_loops(names, shape)
+            self.become_reduction(kept_loops, [loop for loop in reduced if loop is not None])
+        self.reduction_loops[node] = reduced
         return None
 
-    def _repeat(self, loops: list[int]) -> bool:
-        """Whether these loops would do a whole reduction or product again."""
-        return any(self.loops[loop][1] != 1 for loop in loops)
+    def _try_attention(self, node: Node, attention: ir.Attention, point: Point) -> str | None:
+        """The first attention node makes the form. Only the peak or the mass of the same scores can join it."""
+        scores = Scores(node.operands[0], point if attention.is_per_row else point[:-1])
+        loops = self.covering_loops(point, node.shape)
+        if loops is None:
+            return _NOT_COVERED[ir.Attention]
+        if not self._has_room_for(attention):
+            is_of_the_same_rows = attention.is_per_row and scores == self.scores
+            if not is_of_the_same_rows:
+                return _NO_ROOM[ir.Attention, self.form]
+            self.reduction_loops[node] = (self.swept[0],)
+            return None
+        if self._would_repeat(self.other_loops(loops)):
+            return "the fold is broadcast"
+        self.form, self.scores = Form.ATTENTION, scores
+        self.trailing_loops = (point[-1], None) if attention.is_per_row else point[-2:]
+        self._add_swept_loops(node)
+        return None
 
-    def nests(self) -> list[list[int]]:
-        """The loops, in the nests that the form lists."""
-        if self.form is Form.MAP:
-            return [self.others(frozenset())]
-        matrix = [[] if loop is None else [loop] for loop in self.matrix]
-        outer = self.others(frozenset(self.swept).union(*matrix))
-        if self.form is Form.ATTENTION:
-            return [outer, *matrix, self.swept[1:], self.swept[:1]]
-        return [self.swept, outer] if self.form is Form.SCATTER else [outer, *matrix, self.swept]
+    def _try_score_product(self, node: Node, point: Point) -> str | None:
+        """Take in a product that the scores read, even a broadcast one: computing it again costs less than storing."""
+        assert self.scores
+        scores_dtype = self.scores.node.dtype
+        fits_the_scores = node.dtype.kind == "f" and node.dtype.size <= scores_dtype.arithmetic.size
+        if not fits_the_scores:
+            return f"a fold of {scores_dtype} scores cannot compute a {node.dtype} product"
+        keys, *depths = self.swept
+        if len(depths) >= MAX_SCORE_PRODUCTS or not self._pairs_queries_with_keys(point):
+            return "a fold computes only two products, of its queries and keys"
+        if point[-2] == keys:
+            self.transposed.add(node)
+        self._add_swept_loops(node)
+        return None
+
+    def _has_room_for(self, operation: ir.Operation) -> bool:
+        """A kernel has one form, and only reductions can be several in theirs."""
+        return self.form is Form.MAP or (self.form is Form.REDUCE and isinstance(operation, ir.Reduce))
+
+    def _would_repeat(self, loops: list[int]) -> bool:
+        """Tell whether these loops, which an accumulation does not vary with, would run all of it more than once."""
+        return any(self.loops[loop].length != 1 for loop in loops)
+
+    def _reduces_alike(self, kept_loops: frozenset[int], reduced: Point) -> bool:
+        """Tell whether a reduction with these loops keeps and sweeps the same ones as those that the kernel has."""
+        return kept_loops == self.kept_loops and set(self.swept).issubset(reduced)
+
+    def _pairs_queries_with_keys(self, point: Point) -> bool:
+        """Tell whether a product at `point` is read directly, with the queries and the keys as its last two axes."""
+        queries, keys = self.trailing_loops[0], self.swept[0]
+        rows, columns = point[-2:]
+        if rows == keys:
+            rows, columns = columns, rows
+        has_computed_index = any(loop is not None and loop < 0 for loop in point)
+        return rows in (queries, None) and columns == keys and not has_computed_index
+
+    def _add_swept_loops(self, node: Node) -> None:
+        """Give each axis that the node reduces a new loop, which no other node can find by name."""
+        shape, first = node.operands[0].shape, len(self.loops)
+        self.loops += [GroupLoop(None, shape[axis]) for axis in axis_map(node).axes_of_kind(0, AxisKind.REDUCED)]
+        added = range(first, len(self.loops))
+        self.swept += added
+        self.reduction_loops[node] = tuple(added)
+
+
+# These are the reasons where `Group.covering_loops` fails: the kernel would compute some elements twice, or none.
+_NOT_COVERED: dict[type, str] = {
+    ir.Reduce: "the reduction is read through a view or a broadcast",
+    ir.Matmul: "the product is read through a view or a broadcast",
+    ir.Attention: "the fold is read through a view or a broadcast",
+    ir.Scan: "the scan is read through a view or a broadcast",
+}
+
+# These are the reasons where `Group._has_room_for` fails. Each is written out, so that a search for it ends here.
+_NO_ROOM: dict[tuple[type, Form], str] = {
+    (ir.Reduce, Form.MATMUL): "the reduction is read by a matmul kernel",
+    (ir.Reduce, Form.ATTENTION): "the reduction is read by an attention kernel",
+    (ir.Reduce, Form.SCAN): "the reduction is read by a scan kernel",
+    (ir.Reduce, Form.SCATTER): "the reduction is read by a scatter kernel",
+    (ir.Matmul, Form.REDUCE): "the product is read by a reduce kernel",
+    (ir.Matmul, Form.MATMUL): "the product is read by a matmul kernel",
+    (ir.Matmul, Form.SCAN): "the product is read by a scan kernel",
+    (ir.Matmul, Form.SCATTER): "the product is read by a scatter kernel",
+    (ir.Attention, Form.REDUCE): "the fold is read by a reduce kernel",
+    (ir.Attention, Form.MATMUL): "the fold is read by a matmul kernel",
+    (ir.Attention, Form.ATTENTION): "the fold is read by an attention kernel",
+    (ir.Attention, Form.SCAN): "the fold is read by a scan kernel",
+    (ir.Attention, Form.SCATTER): "the fold is read by a scatter kernel",
+    (ir.Scan, Form.REDUCE): "the scan is read by a reduce kernel",
+    (ir.Scan, Form.MATMUL): "the scan is read by a matmul kernel",
+    (ir.Scan, Form.ATTENTION): "the scan is read by an attention kernel",
+    (ir.Scan, Form.SCAN): "the scan is read by a scan kernel",
+    (ir.Scan, Form.SCATTER): "the scan is read by a scatter kernel",
+}

@@ -1,76 +1,60 @@
-"""Cuts a graph into kernels. This file holds the policy, and `groups` what is legal.
+"""Cuts a graph into kernels. This file holds the policy: which nodes are stored, and by which kernel.
 
 Nodes are visited from the results toward the inputs. Each knows by then where its readers want it, and is
 either computed in all those places or stored once. A stored node goes into a kernel made no earlier than
 its readers' kernels, and kernels run in the reverse order of their making, so there can be no cycle.
+
+To find why a fusion was refused, search for the reason that `explain` prints for the kernel. It says why the kernel's
+first output is stored, and stands under the test that decided so, in one of these places:
+
+- `_Partitioner.place` and `_Partitioner._why_stored`, where fusing would be slower or the node must be in memory;
+- `Group.try_accumulate` in `groups.py`, where the reader's kernel cannot legally hold a reduction, product or scan;
+- `rewrites/attention.py`, for the second half of a reason about a softmax.
+
+Two stored nodes that could share loops and do not were kept apart by `_Partitioner._try_add_output`.
 """
 
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Container, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Container, Iterator, Sequence
 
 from exprc.ir.builders import indexing
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.axes import axis_map
 from exprc.ir.graph.elementwise.op import COSTLY
 from exprc.ir.graph.nodes import Node, make, use_counts
 from exprc.ir.kernel.kernel import Form
-from exprc.passes.axis_names import Names
+from exprc.passes.axis_names import Names, named_rank
+from exprc.passes.fusion.costs import RECOMPUTE_COST_WITHOUT_READS, estimate_costs, is_reshaped_transpose, name_set
+from exprc.passes.fusion.demands import Demand, Demands
 from exprc.passes.fusion.groups import Group, Output, Point
 from exprc.passes.fusion.windows import is_window
 from exprc.passes.rewrites.attention import why_not_folded
 
-# Costs are in additions. Up to this, computing a value again beats a trip through memory.
-RECOMPUTE_COST = 2 * COSTLY
-# The same for a value that reads no array. It covers the random makers.
-RECOMPUTE_COST_WITHOUT_READS = 1000
-READ_COST = 3
 # LLVM's time grows faster than a function's length, so only a bound keeps compiling linear in the graph.
 MAX_EVALUATIONS = 400
-RESHAPE_EVALUATIONS = 20  # its divisions chain, and Mesa takes 5 s over a chain of 30
-MAX_TOTALS = 12  # a general shader has a binding for each, and lavapipe has 32 in all
-MAX_JOIN_READS = 3  # a padded image under a 3×3 filter is faster stored
-# How many of the latest kernels a stored node tries to share its loops with. Those kept apart do not count.
+# A reshape counts as this many evaluations. Its divisions chain, and Mesa takes 5 s over a chain of 30.
+RESHAPE_EVALUATIONS = 20
+# A general shader has a binding for each total that it combines, and lavapipe has 32 in all.
+MAX_TOTALS = 12
+# A join that is read in more places is stored. A padded image under a 3×3 filter is faster that way.
+MAX_JOIN_READS = 3
+# A stored node tries to share its loops with this many of the latest kernels. Isolated ones do not count.
 SIBLINGS_TRIED = 4
-# By the kind of mark: the reasons for small kernels that share their loops with nothing.
-_APART = {
+
+# A mark of one of these kinds gets a small, isolated kernel, which shares its loops with nothing.
+_ISOLATED_MARKS = {
     "check": "it checks indices or exponents before anything is written",
     "usage": "it finds the elements that a gradient must leave out",
 }
-_EXPANDING = (ir.Elementwise, ir.Cast, ir.Rearrange, ir.Broadcast)
-
-
-class _Cone(NamedTuple):
-    """What computing a node from memory takes."""
-
-    cost: int
-    reads: bool
-    has_product: bool
-    reduced_rows: frozenset[int] | None  # the axis names that its nearest reduction keeps, if it has one
-    row_scores: Node | None = None  # those of a fold whose peak or mass it reads
-
-    @property
-    def accumulates(self) -> bool:
-        return self.has_product or self.reduced_rows is not None
-
-    @property
-    def is_cheap(self) -> bool:
-        limit = RECOMPUTE_COST if self.reads else RECOMPUTE_COST_WITHOUT_READS
-        return self.cost <= limit and not self.accumulates
-
-
-class _Demand(NamedTuple):
-    group: Group
-    point: Point
-    packed: bool  # as part of a matrix product's operand
 
 
 def partition(
     order: Sequence[Node], results: Collection[Node], names: dict[Node, Names], updates: Container[Node]
 ) -> list[Group]:
-    """Needs a simplified graph in topological order. Gives the groups in an order that they can run in.
+    """Return the graph's groups, in an order that they can run in. Every result is an output of one, or an input.
 
-    `updates` are the results that overwrite an array which the graph reads.
+    The graph must be simplified, and in topological order. `updates` are the results that overwrite an array which the
+    graph reads.
     """
     partitioner = _Partitioner(order, results, names, updates)
     for node in reversed(order):
@@ -82,250 +66,254 @@ class _Partitioner:
     def __init__(
         self, order: Sequence[Node], results: Collection[Node], names: dict[Node, Names], updates: Container[Node]
     ) -> None:
-        self.names, self.updates = names, updates
-        self.groups: list[Group] = []
-        self.required = dict.fromkeys(results, "it is a result")
-        self.demands: dict[Node, dict[_Demand, None]] = defaultdict(dict)
-        self.overwritten_in: dict[Node, int] = {}  # for the base of a scatter, the number of the scatter's group
+        self.names = names
+        self.updates = updates
         self.uses = use_counts(order)
-        self.arithmetic = itertools.count(-1, -1)
-        self.cones: dict[Node, _Cone] = {}
-        self.source_ranks: dict[Node, int] = {}  # the most axes of any array that a node is an elementwise function of
-        for node in order:
-            self.cones[node] = self._cone(node)
-            passes_on = isinstance(node.operation, _EXPANDING)
-            self.source_ranks[node] = (
-                max(map(self.source_ranks.__getitem__, node.operands)) if passes_on else self._rank(node)
-            )
+        self.estimates = estimate_costs(order, names)
+        self.demands = Demands(names)
+        self.groups: list[Group] = []
+        self.required = dict.fromkeys(results, "it is a result")  # the nodes that must be stored, and why
+        self.overwritten_in: dict[Node, int] = {}  # for the base of a scatter, the number of the scatter's group
 
-    def _cone(self, node: Node) -> _Cone:
-        match node.operation:
-            case ir.Input() | ir.Scatter() | ir.Copy() | ir.Mark():
-                return _Cone(READ_COST, True, False, None)
-            case ir.Scalar():
-                return _Cone(0, False, False, None)
-            case ir.Attention() if node.operation.is_per_row:
-                return _Cone(0, True, True, None, node.operands[0])
-            case ir.Matmul() | ir.Attention() | ir.Scan():
-                return _Cone(0, True, True, None)
-            case ir.Reduce():
-                return _Cone(0, True, False, self._named(node))
-        cost = node.operation.op.cost if isinstance(node.operation, ir.Elementwise) else 1
-        reads, has_product, rows, scores = False, False, None, None
-        for operand in node.operands:
-            cone = self.cones[operand]
-            cost, reads, has_product = cost + cone.cost, reads or cone.reads, has_product or cone.has_product
-            rows = cone.reduced_rows if rows is None else rows
-            scores = scores or cone.row_scores
-        return _Cone(min(cost, RECOMPUTE_COST_WITHOUT_READS + 1), reads, has_product, rows, scores)
-
-    def _rank(self, node: Node) -> int:
-        return sum(name is not None for name in self.names[node])
-
-    def _named(self, node: Node) -> frozenset[int]:
-        return frozenset([name for name in self.names[node] if name is not None])
+    # Whether to store a node.
 
     def place(self, node: Node) -> None:
-        demands = list(self.demands.pop(node, ()))
+        """Store the node, or compute it wherever it is read. All its readers must have been placed."""
+        demands, operation = self.demands.take(node), node.operation
         if node.typed.is_input:
             return
-        if is_window(node) and self.cones[node.operands[0]].cost > COSTLY:
+        if self._is_window_of_costly_source(node):
             self.required.setdefault(node.operands[0], "overlapping windows read it many times")
-        if isinstance(node.operation, ir.Scatter):
-            self._scatter(node, node.operation)
-        elif isinstance(node.operation, ir.Copy):
-            self._start(node, "memory is written that is also read").takes_outputs = False
-        elif isinstance(node.operation, ir.Mark) and node.operation.kind in _APART:
-            self._start(node, _APART[node.operation.kind]).takes_outputs = False
+        if isinstance(operation, ir.Scatter):
+            self.required.setdefault(node.operands[0], "a part of it is overwritten")
+            self._start_scatter(node, operation, "it writes into a part of an array")
+        elif isinstance(operation, ir.Copy):
+            self._start_alone(node, "memory is written that is also read")
+        elif isinstance(operation, ir.Mark) and operation.kind in _ISOLATED_MARKS:
+            self._start_alone(node, _ISOLATED_MARKS[operation.kind])
         elif reason := self.required.get(node) or self._why_stored(node, demands):
-            if any(demand.packed for demand in demands) and (objection := why_not_folded(node, self.uses)):
-                reason = f"this softmax cannot be folded into its product: {objection}"
-            self._store(node, demands, reason)
-        elif self._combines_totals(node) and any(x.group.totals_combined >= MAX_TOTALS for x in demands):
-            self._start(node, "the kernel that reads it is full").takes_outputs = False
+            self._store(node, demands, self._why_not_attention(node, demands) or reason)
+        elif self._would_bind_too_many_totals(node, demands):
+            self._start_alone(node, "the kernel that reads it is full")
         else:
             for demand in demands:
                 self._compute(node, demand)
 
-    def _combines_totals(self, node: Node) -> bool:
-        """As a step of the norm of a model's gradients does. Each total is an array to bind."""
-        if node.ndim or not isinstance(node.operation, ir.Elementwise):
-            return False
-        return sum(self.cones[operand].accumulates for operand in node.operands) > 1
-
-    def _why_stored(self, node: Node, demands: list[_Demand]) -> str | None:
-        cone, operation = self.cones[node], node.operation
-        if isinstance(operation, ir.Concat) and len(demands) > MAX_JOIN_READS:
+    def _why_stored(self, node: Node, demands: list[Demand]) -> str | None:
+        """Return why the node is stored, or None to fuse it. An accumulation that is fused gets its loops here."""
+        estimate, operation = self.estimates[node], node.operation
+        is_join_with_many_readers = isinstance(operation, ir.Concat) and len(demands) > MAX_JOIN_READS
+        if is_join_with_many_readers:
             return "each of its many readers would have to test every piece"
-        if cone.is_cheap or not demands:
+        if estimate.is_cheap or not demands:
             return None
-        if isinstance(operation, ir.Rearrange | ir.Slice | ir.Reshape | ir.Broadcast):
-            if cone.accumulates and self._reorders(node):
+        if isinstance(operation, ir.View):
+            if self._reorders_an_accumulation(node):
                 return "it is read in another order"
-            if len(demands) > 1 or cone.accumulates:
+            if len(demands) > 1 or estimate.accumulates:
                 return None  # what it views is smaller, or needed anyway
         if len(demands) > 1:
-            is_outer = (
-                self._rank(node) > self.source_ranks[node] and len(demands) * cone.cost <= RECOMPUTE_COST_WITHOUT_READS
-            )
-            if is_outer and all(demand.group.evaluations <= MAX_EVALUATIONS for demand in demands):
-                return None  # it is far larger than what it is made of
+            if self._is_worth_recomputing(node, demands):
+                return None
             return "it is read in several places, and costs too much to compute again"
-        ((group, point, packed),) = demands
-        if isinstance(operation, ir.Accumulation) and not (packed and group.form is Form.ATTENTION):
-            return group.accumulate(node, point, self.names)
-        if packed and cone.accumulates:
+        ((group, point, feeds_product),) = demands
+        is_attention_operand = feeds_product and group.form is Form.ATTENTION
+        if isinstance(operation, ir.Accumulation) and not is_attention_operand:
+            return group.try_accumulate(node, point, self.names)
+        would_accumulate_inside_product = feeds_product and estimate.accumulates
+        if would_accumulate_inside_product:
             return "a matrix product reads it many times"
-        return "the kernel that reads it is full" if group.evaluations > MAX_EVALUATIONS else None
+        if _is_full(group):
+            return "the kernel that reads it is full"
+        return None
 
-    def _reorders(self, node: Node) -> bool:
-        """Whether it reshapes a transpose that nothing else reads. Storing through both saves the reader a gather."""
-        if not (isinstance(node.operation, ir.Reshape) and isinstance(node.operands[0].operation, ir.Rearrange)):
+    def _why_not_attention(self, node: Node, demands: list[Demand]) -> str | None:
+        """Return a more useful reason for a stored softmax that a product reads: why the two are not one attention."""
+        if not any(demand.feeds_product for demand in demands):
+            return None
+        objection = why_not_folded(node, self.uses)
+        return objection and f"this softmax cannot be folded into its product: {objection}"
+
+    def _is_window_of_costly_source(self, node: Node) -> bool:
+        return is_window(node) and self.estimates[node.operands[0]].cost > COSTLY
+
+    def _reorders_an_accumulation(self, node: Node) -> bool:
+        """Tell whether the node reshapes a transpose of an accumulated value, and nothing else reads the transpose.
+
+        Storing the value through both views then saves the reader a gather.
+        """
+        return self.estimates[node].accumulates and is_reshaped_transpose(node) and self.uses[node.operands[0]] == 1
+
+    def _is_worth_recomputing(self, node: Node, demands: list[Demand]) -> bool:
+        """Tell whether a costly node is so much larger than its sources, as an outer product is, that it is fused."""
+        estimate = self.estimates[node]
+        return (
+            named_rank(self.names[node]) > estimate.source_rank
+            and len(demands) * estimate.cost <= RECOMPUTE_COST_WITHOUT_READS
+            and not any(_is_full(demand.group) for demand in demands)
+        )
+
+    def _would_bind_too_many_totals(self, node: Node, demands: list[Demand]) -> bool:
+        return self._combines_totals(node) and any(demand.group.totals_combined >= MAX_TOTALS for demand in demands)
+
+    def _combines_totals(self, node: Node) -> bool:
+        """Tell whether the node combines accumulated scalars, as a step of the norm of a model's gradients does.
+
+        Each such total is one more array for the kernel to bind.
+        """
+        if node.ndim or not isinstance(node.operation, ir.Elementwise):
             return False
-        return self.uses[node.operands[0]] == 1
+        return sum(self.estimates[operand].accumulates for operand in node.operands) > 1
 
-    def _store(self, node: Node, demands: list[_Demand], reason: str) -> None:
-        earliest = max([self.overwritten_in.get(node, -1), *(demand.group.number for demand in demands)])
-        own = [demand for demand in demands if demand.group.number == earliest]
-        if len(own) == 1 and not own[0].packed and self._joins(own[0].group, node, own[0].point):
-            own[0].group.outputs.append(Output(node, node, node, own[0].point))
-            self._compute(node, own[0])
-            return
-        cone = self.cones[node]
-        if not cone.has_product or cone.reduced_rows is not None or cone.row_scores:
-            later = itertools.takewhile(lambda x: x.number > earliest, reversed(self.groups))
-            for group in itertools.islice((x for x in later if x.reason not in _APART.values()), SIBLINGS_TRIED):
-                point = group.find_loops(self.names[node], node.shape, list(range(len(group.loops))))
-                if point is not None and self._may_share(group, node) and self._joins(group, node, point):
-                    group.outputs.append(Output(node, node, node, point))
-                    self._compute(node, _Demand(group, point, False))
+    # Which kernel stores it.
+
+    def _store(self, node: Node, demands: list[Demand], reason: str) -> None:
+        """Make the node an output of the first kernel that reads it, or of a sibling that runs sooner, or of a new one.
+
+        The reason is kept only for a new kernel.
+        """
+        first_reader = max([self.overwritten_in.get(node, -1), *(demand.group.number for demand in demands)])
+        in_first_reader = [demand for demand in demands if demand.group.number == first_reader]
+        if len(in_first_reader) == 1:
+            ((group, point, feeds_product),) = in_first_reader
+            if not feeds_product and self._try_add_output(group, node, point):
+                return
+        estimate = self.estimates[node]
+        is_epilogue = estimate.has_product and estimate.kept_names is None and not estimate.row_scores
+        if not is_epilogue:  # an epilogue starts the kernel that its product will shape
+            for group in self._siblings(first_reader):
+                found = group.find_loops(self.names[node], node.shape, list(range(len(group.loops))))
+                if found is None or self._is_unrelated_update(group, node):
+                    continue
+                if self._try_add_output(group, node, found):
                     return
         self._start(node, reason)
 
-    def _may_share(self, group: Group, node: Node) -> bool:
-        """Unrelated updates stay apart, so that each can run as soon as its array has been read for the last time."""
-        wanted = (demand.group for x in node.operands if x.ndim for demand in self.demands.get(x, ()))
-        return node not in self.updates or group in wanted
+    def _siblings(self, first_reader: int) -> Iterator[Group]:
+        """Return the latest few groups that run before the one with this number."""
+        sooner = itertools.takewhile(lambda group: group.number > first_reader, reversed(self.groups))
+        shared = (group for group in sooner if group.reason not in _ISOLATED_MARKS.values())
+        return itertools.islice(shared, SIBLINGS_TRIED)
 
-    def _joins(self, group: Group, node: Node, point: Point) -> bool:
-        """Make `node` computable as one more output of `group`, if that is legal and blocks no better fusion."""
-        cone, loops = self.cones[node], group.loops_at(point, node.shape)
-        if loops is None or not group.takes_outputs or group.evaluations > MAX_EVALUATIONS:
+    def _is_unrelated_update(self, group: Group, node: Node) -> bool:
+        """Tell whether the node is an update, and the group reads none of the arrays that are its operands.
+
+        Such updates stay apart, so that each can run as soon as its array has been read for the last time.
+        """
+        if node not in self.updates:
+            return False
+        arrays = [operand for operand in node.operands if operand.ndim]
+        return not any(demand.group is group for array in arrays for demand in self.demands.on(array))
+
+    def _try_add_output(self, group: Group, node: Node, point: Point) -> bool:
+        """Make the node one more output of the group, if that is legal and blocks no better fusion."""
+        loops = group.covering_loops(point, node.shape)
+        if loops is None or not group.takes_outputs or _is_full(group):
             return False
         if node not in self.required and any(output.node in self.updates for output in group.outputs):
             return False  # its other readers would have to wait for the update
-        if group.scores and group.scores == (cone.row_scores, point[: len(group.scores[1])]):
-            is_per_row = loops == frozenset(group.scores[1]) - {None} and all(length for _, length in group.loops)
-            return is_per_row and not (
-                isinstance(node.operation, ir.Attention) and group.accumulate(node, point, self.names)
-            )
-        if cone.reduced_rows is None:
-            wants_own_kernel = cone.has_product and (group.form is not Form.MAP or group.expected_rows is not None)
-            if wants_own_kernel or not group.can_store_at(loops):
-                return False
-            return not isinstance(node.operation, ir.Accumulation) or group.accumulate(node, point, self.names) is None
-        if group.form is Form.MATMUL or group.expected_rows not in (None, cone.reduced_rows):
+        if not self._try_fit_accumulations(group, node, point, loops):
             return False
-        if isinstance(node.operation, ir.Reduce):
-            return group.accumulate(node, point, self.names) is None
-        if group.form is Form.MAP and loops and group.others(loops) and cone.reduced_rows == self._named(node):
-            group.keep_rows(loops, group.others(loops))
+        group.outputs.append(Output(node, node, node, point))
+        self._compute(node, Demand(group, point))
+        return True
+
+    def _try_fit_accumulations(self, group: Group, node: Node, point: Point, loops: frozenset[int]) -> bool:
+        """Tell whether the group can store the node at these loops, and suits the accumulations that it reads.
+
+        If so, this gives the group the loops or the form that the node needs.
+        """
+        estimate, operation, scores = self.estimates[node], node.operation, group.scores
+        if scores and scores == (estimate.row_scores, point[: len(scores.row_point)]):
+            # The node reads the peak or the mass of the kernel's own scores. An empty loop would skip its store.
+            is_per_row = loops == frozenset(scores.row_point) - {None} and all(loop.length for loop in group.loops)
+            return is_per_row and (not isinstance(operation, ir.Attention) or self._accumulated(group, node, point))
+        if estimate.kept_names is None:
+            is_form_taken = group.form is not Form.MAP or group.expected_kept_names is not None
+            if (estimate.has_product and is_form_taken) or not group.can_store_at(loops):
+                return False
+            return not isinstance(operation, ir.Accumulation) or self._accumulated(group, node, point)
+        if group.form is Form.MATMUL or group.expected_kept_names not in (None, estimate.kept_names):
+            return False
+        if isinstance(operation, ir.Reduce):
+            return self._accumulated(group, node, point)
+        # A value for each row, such as a mean, makes a map into a reduction before its sum is visited.
+        if group.form is Form.MAP and loops and estimate.kept_names == name_set(self.names[node]):
+            swept = group.other_loops(loops)
+            if swept:
+                group.become_reduction(loops, swept)
         return group.can_store_at(loops)
 
+    def _accumulated(self, group: Group, node: Node, point: Point) -> bool:
+        """Offer the group an accumulation, and tell whether it took it."""
+        return group.try_accumulate(node, point, self.names) is None
+
+    # Making and filling groups.
+
     def _start(self, node: Node, reason: str) -> Group:
-        window, value = _peel(node)
+        """Start a kernel that stores the node."""
+        target, value = _move_views_to_store(node)
         group, point = self._new_group(value, reason)
-        group.outputs.append(Output(node, window, value, point))
+        group.outputs.append(Output(node, target, value, point))
         if value is not node:
-            self._demand(value, _Demand(group, point, False))
+            self.demands.add(value, group, point)
             return group
         if isinstance(node.operation, ir.Accumulation):
-            group.accumulate(node, point, self.names)
-        self._compute(node, _Demand(group, point, False))
+            group.try_accumulate(node, point, self.names)  # a new group has the node's own loops, so it cannot refuse
+        self._compute(node, Demand(group, point))
         return group
 
+    def _start_alone(self, node: Node, reason: str) -> None:
+        """Start a kernel that stores the node and nothing else."""
+        self._start(node, reason).takes_outputs = False
+
+    def _start_scatter(self, node: Node, scatter: ir.Scatter, reason: str) -> None:
+        """Start a kernel that loops over a scatter's value, and writes it through the scatter's views."""
+        base, value, *indices = node.operands
+        group, point = self._new_group(value, reason)
+        group.takes_outputs = False
+        self.overwritten_in[base] = group.number
+        target = indexing.read(node, indexing.Subscript(scatter.path, tuple(indices)))
+        group.outputs.append(Output(node, target, value, point))
+        self.demands.add(value, group, point)
+        if isinstance(target.operation, ir.Gather):
+            axes = axis_map(target)
+            index_loops = [point[axis] for axis in axes.axes_missing_from(0)]
+            group.form, group.swept = Form.SCATTER, [loop for loop in index_loops if loop is not None]
+            for number, index in enumerate(indices, 1):
+                self.demands.add(index, group, axes.index_operand(number, point, None))
+
     def _new_group(self, domain: Node, reason: str) -> tuple[Group, Point]:
-        group = Group(len(self.groups), reason, expected_rows=self.cones[domain].reduced_rows)
+        """Return a new group with a loop for each axis of `domain`, and the point that those loops make."""
+        group = Group(len(self.groups), reason, expected_kept_names=self.estimates[domain].kept_names)
         self.groups.append(group)
         return group, group.add_loops(self.names[domain], domain.shape)
 
-    def _scatter(self, node: Node, scatter: ir.Scatter) -> None:
-        base, value, *indices = node.operands
-        self.required.setdefault(base, "a part of it is overwritten")
-        group, point = self._new_group(value, "it writes into a part of an array")
-        group.takes_outputs, self.overwritten_in[base] = False, group.number
-        window = indexing.read(node, indexing.Subscript(scatter.path, tuple(indices)))
-        group.outputs.append(Output(node, window, value, point))
-        self._demand(value, _Demand(group, point, False))
-        if isinstance(last := scatter.path[-1], ir.Gather):
-            picked = point[last.axis :][: max(index.ndim for index in indices)]
-            group.form, group.swept = Form.SCATTER, [loop for loop in picked if loop is not None]
-            for index in indices:
-                self._demand(index, _Demand(group, picked, False))
-
-    def _compute(self, node: Node, demand: _Demand) -> None:
-        group, point, packed = demand
+    def _compute(self, node: Node, demand: Demand) -> None:
+        """Compute the node in the kernel that demands it, which then demands the node's operands."""
+        group = demand.group
         group.members.add(node)
         group.totals_combined += self._combines_totals(node)
         group.evaluations += RESHAPE_EVALUATIONS if isinstance(node.operation, ir.Reshape) else 1
-        packed = packed or isinstance(node.operation, ir.Matmul)
-        for number, place in enumerate(self._operand_points(node, group, point)):
-            is_values = isinstance(node.operation, ir.Attention) and number == 1
-            self._demand(node.operands[number], _Demand(group, place, packed or is_values))
-
-    def _demand(self, node: Node, demand: _Demand) -> None:
-        """The node's axes line up with the last of the demand's."""
-        names = self.names[node]
-        lined_up = zip(names, demand.point[len(demand.point) - len(names) :], strict=True)
-        point = tuple([None if name is None else place for name, place in lined_up])
-        self.demands[node][_Demand(demand.group, point, demand.packed)] = None
-
-    def _operand_points(self, node: Node, group: Group, point: Point) -> list[Point]:
-        def computed(count: int) -> Point:
-            return tuple(itertools.islice(self.arithmetic, count))
-
-        match node.operation:
-            case ir.Rearrange(axes):
-                places = dict(zip(axes, point, strict=True))
-                return [tuple(map(places.get, range(node.operands[0].ndim)))]
-            case ir.Slice(parts):
-                given = iter(point)
-                kept = [None if isinstance(part, int) else next(given) for part in parts]
-                return [
-                    tuple([at if part is None else next(self.arithmetic) for at, part in zip(kept, parts, strict=True)])
-                ]
-            case ir.Reshape():
-                return [computed(node.operands[0].ndim)]
-            case ir.Concat(axis):
-                return [(*point[:axis], *computed(1), *point[axis + 1 :]) for _ in node.operands]
-            case ir.Gather(axis):
-                _, *indices = node.operands
-                end = axis + max(index.ndim for index in indices)
-                return [(*point[:axis], *computed(len(indices)), *point[end:]), *[point[axis:end]] * len(indices)]
-            case ir.Reduce(_, axes):
-                outer, inner = iter(point), iter(group.inner_points[node])
-                return [tuple([next(inner if axis in axes else outer) for axis in range(node.operands[0].ndim)])]
-            case ir.Scan(_, roles):
-                state = (*point[:-1], *group.inner_points[node])
-                return [(*state, None if role == "start" else point[-1]) for role in roles]
-            case ir.Attention() if node.operation.is_per_row:
-                return [(*point, *group.inner_points[node])]
-            case ir.Matmul() | ir.Attention():
-                (swept,) = group.inner_points[node]
-                return [(*point[:-1], swept), (*point[:-2], swept, point[-1]), (*point[:-1], swept)][
-                    : len(node.operands)
-                ]
-        return [point] * len(node.operands)
+        if node.operands:
+            self.demands.add_operands(node, demand)
 
 
-def _peel(node: Node) -> tuple[Node, Node]:
-    """To store a reshape or transpose of a value, write the value through the inverse views."""
-    window = value = node
+def _is_full(group: Group) -> bool:
+    return group.evaluations > MAX_EVALUATIONS
+
+
+def _move_views_to_store(node: Node) -> tuple[Node, Node]:
+    """Return a view of the node and the value to write to it, such that this stores the node.
+
+    A reshape or a transpose of a value is stored by writing the value through the inverse views.
+    """
+    target = value = node
     while isinstance(value.operation, ir.Reshape | ir.Rearrange):
         view, (source,) = value.operation, value.operands
         if isinstance(view, ir.Rearrange):
-            window = make(ir.Rearrange(view.inverse(source.ndim)), window)
+            target = make(ir.Rearrange(view.inverse(source.ndim)), target)
         else:
-            window = make(ir.Reshape(source.shape), window)
+            target = make(ir.Reshape(source.shape), target)
         value = source
-    return window, value
+    return target, value

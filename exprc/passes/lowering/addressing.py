@@ -1,117 +1,155 @@
-"""Views as index arithmetic: from a place in a view to the place in its source."""
+"""The index arithmetic of views, joins and gathers: from a place in the result to the place in the source.
+
+The axis map says which of a source's axes take an index over as it is, and which need arithmetic. This file has only
+that arithmetic, which is the one thing about these operations that the map leaves out.
+"""
 
 import math
-from typing import TypeAlias
+from collections.abc import Iterable, Sequence
 
 from exprc.errors import InternalError
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.axes import AxisKind, AxisMap, axis_map
 from exprc.ir.graph.dtypes import INT64, UINT64
 from exprc.ir.graph.nodes import Node
 from exprc.ir.graph.tensor_types import Shape, dense_strides
 from exprc.ir.kernel.kernel import Fault
-from exprc.passes.lowering.body import ZERO, Body, Index, Term, linear
-
-# An index for each axis. Broadcasting passes indices down unchanged, so whatever gives meaning to an
-# axis of length 1 must ignore its index: see `unstretched`.
-Place: TypeAlias = tuple[Index, ...]
+from exprc.passes.lowering.builder import KernelBuilder, Value
+from exprc.passes.lowering.indices import ZERO, Index, Place, linear
 
 # Through a chain of reshapes, terms would pile up and their multiples would grow past 64 bits.
 MAX_TERMS = 6
 
 
-def unstretched(stride: int, length: int) -> int:
-    return 0 if length == 1 else stride
+def flat_index(place: Place, shape: Shape, strides: tuple[int, ...]) -> Index:
+    """Return the sum of each index times its stride. An axis of length 1 may be broadcast, so its index is ignored."""
+    return linear(zip(place, map(_broadcast_stride, strides, shape), strict=True))
 
 
-def element(place: Place, shape: Shape, strides: tuple[int, ...]) -> Index:
-    return linear(zip(place, map(unstretched, strides, shape), strict=True))
-
-
-def source_place(body: Body, view: Node, place: Place) -> Place:
-    source = view.operands[0]
+def view_source(builder: KernelBuilder, view: Node, place: Place) -> Place:
+    """Return the place in a view's source that `place` in the view reads."""
+    axes = axis_map(view)
+    computed: Iterable[Index]
     match view.operation:
-        case ir.Broadcast():
-            return place
-        case ir.Rearrange(axes):
-            moved = dict(zip(axes, place, strict=True))
-            return tuple([moved.get(axis, ZERO) for axis in range(source.ndim)])
+        case ir.Broadcast() | ir.Rearrange():
+            computed = ()
         case ir.Slice(parts):
-            given = iter(place)
-            return tuple([linear((), part) if isinstance(part, int) else _run(next(given), part) for part in parts])
+            computed = _sliced_indices(axes, parts, place)
         case ir.Reshape():
-            return _reshaped(body, place, view.shape, source.shape)
-    raise InternalError("unknown-operation", f"{view.operation} is not a view.")
+            computed = _reshaped(builder, place, view.shape, view.operands[0].shape)
+        case other:
+            raise InternalError("unknown-operation", f"{other} is not a view.")
+    return axes.index_operand(0, place, ZERO, computed)
 
 
-def _run(index: Index, part: tuple[int, int, int] | None) -> Index:
-    return index if part is None else linear([(index, unstretched(part[1], part[2]))], part[0])
+def piece_places(builder: KernelBuilder, join: Node, axis: int, place: Place) -> tuple[list[Place], list[Value]]:
+    """Return the place in each piece of a join and, for all but the last, whether `place` lies before its end.
 
-
-def _reshaped(body: Body, place: Place, shape: Shape, source: Shape) -> Place:
-    """With `q[j]` the flat index divided by the source's j-th dense stride, index j is `q[j] - length * q[j-1]`.
-
-    Where the memory behind two source axes is contiguous, their quotients then cancel in the address by themselves.
+    Each piece's place is meaningful only inside that piece, so nothing is read outside it.
     """
-    place = tuple([_folded(body, index) if len(index.terms) > MAX_TERMS else index for index in place])
-    quotients = [element(place, shape, dense_strides(shape))]
-    for axis in reversed(range(1, len(source))):
-        quotient = _quotient(body, place, shape, math.prod(source[axis:]))
-        # Across an axis of length 1 the two quotients are equal, and must be the same terms in order to cancel.
-        reused = source[axis] == 1
-        quotients.append(linear([(quotient, int(not reused)), (quotients[-1], int(reused))]))
-    lower = [ZERO, *reversed(quotients)]
-    return tuple([linear([(lower[axis + 1], 1), (lower[axis], -length)]) for axis, length in enumerate(source)])
-
-
-def _folded(body: Body, index: Index) -> Index:
-    """The same index with one term, which is 0 where all the old ones are."""
-    computed = any(index.terms.values())
-    affine = linear([(Index(index.loops, {}, index.offset, index.guards), int(not computed))])
-    return linear([(affine, 1), (Index({}, {body.value_of(index).number: 1}), int(computed))])
-
-
-def _quotient(body: Body, place: Place, shape: Shape, divisor: int) -> Index:
-    """The flat index of `place` divided by `divisor`. Only the axes that the divisor cuts through are divided."""
-    divisor = max(divisor, 1)
-    whole, divided = [], []
-    for length, stride in zip(shape, dense_strides(shape), strict=True):
-        above, below = stride % divisor == 0, divisor % max(stride * length, 1) == 0
-        whole.append(stride // divisor if above else 0)
-        divided.append(0 if above or below or length == 1 else stride)
-    rest = body("quotient", body.value_of(element(place, shape, tuple(divided))), body.size(divisor))
-    return linear([(element(place, shape, tuple(whole)), 1), (Index({}, {rest.number: 1}), int(any(divided)))])
-
-
-def piece_places(body: Body, join: Node, axis: int, place: Place) -> tuple[list[Place], list[Term]]:
-    """The place in each piece of a concat and, for all but the last, whether the place lies before its end."""
-    along = element(place[axis : axis + 1], join.shape[axis : axis + 1], (1,))
-    position, start = body.value_of(along), 0
+    axes, last = axis_map(join), len(join.operands) - 1
+    along = flat_index((place[axis],), (join.shape[axis],), (1,))
+    position, start = builder.value_of(along), 0
     places: list[Place] = []
-    before_end: list[Term] = []
+    before_end: list[Value] = []
     for number, piece in enumerate(join.operands):
-        inside = [body("invert", condition) for condition in before_end[-1:]]
-        if number < len(join.operands) - 1:
-            before_end.append(body("less", position, body.size(start + piece.shape[axis])))
-            inside.append(before_end[-1])
-        places.append((*place[:axis], linear([(along, 1)], -start).guarded(*inside), *place[axis + 1 :]))
+        inside = []
+        if number > 0:
+            inside.append(builder("invert", before_end[-1]).number)
+        if number < last:
+            before_end.append(builder("less", position, builder.size(start + piece.shape[axis])))
+            inside.append(before_end[-1].number)
+        in_piece = linear([(along, 1)], -start).only_where(*inside)
+        places.append(axes.index_operand(number, place, ZERO, [in_piece]))
         start += piece.shape[axis]
     return places, before_end
 
 
-def window_place(window: Node, axis: int, place: Place) -> Place:
-    return (*place[:axis], element(place[axis : axis + 2], window.operands[1].shape, (1, 1)), *place[axis + 2 :])
+def window_source(window: Node, place: Place) -> Place:
+    """Return the place in the source of a gather of sliding windows: the window's start plus the offset in it."""
+    axes = axis_map(window)
+    along = flat_index(axes.index_operand(1, place, ZERO), window.operands[1].shape, (1, 1))
+    return axes.index_operand(0, place, ZERO, [along])
 
 
-def picked_index(body: Body, value: Term, length: int, place: Place) -> tuple[Index, Term]:
-    """The index that a gather's `value` means, and its check. One out of range is a fault, and touches no memory."""
-    size, wide = body.size(length), body.convert(value, INT64)
-    if value.dtype.kind == "i":
-        wide = body("where", body("less", wide, 0), body("add", wide, size), wide)
-    inside = body("less", body.convert(wide, UINT64), body.convert(size, UINT64))
-    checked = require(body, inside, Fault.INDEX_OUT_OF_RANGE, place)
-    return Index({}, {wide.number: 1}).guarded(checked), checked
+def gather_source(
+    builder: KernelBuilder, gather: Node, place: Place, indices: Sequence[Value]
+) -> tuple[Place, list[Value]]:
+    """Return the place in a gather's source, given the values of its indices at `place`, and a check of each.
+
+    A negative index counts from the end. One that is out of range is a fault, and touches no memory.
+    """
+    axes, source = axis_map(gather), gather.operands[0]
+    among_indices = tuple([place[axis] for axis in axes.axes_missing_from(0)])
+    computed, checks = [], []
+    for axis, value in zip(axes.axes_of_kind(0, AxisKind.GATHERED), indices, strict=True):
+        length, index = builder.size(source.shape[axis]), builder.convert(value, INT64)
+        if value.dtype.kind == "i":
+            index = builder("where", builder("less", index, 0), builder("add", index, length), index)
+        is_inside = builder("less", builder.convert(index, UINT64), builder.convert(length, UINT64))
+        check = builder.require(is_inside, Fault.INDEX_OUT_OF_RANGE, among_indices)
+        computed.append(_as_index(index).only_where(check.number))
+        checks.append(check)
+    return axes.index_operand(0, place, ZERO, computed), checks
 
 
-def require(body: Body, condition: Term, fault: Fault, place: Place) -> Term:
-    guards = dict.fromkeys([guard for index in place for guard in index.guards])
-    return body.emit("require", condition.dtype, (condition.number, body.all(guards)), int(fault))
+def _broadcast_stride(stride: int, length: int) -> int:
+    return 0 if length == 1 else stride
+
+
+def _as_index(value: Value) -> Index:
+    return Index({}, {value.number: 1})
+
+
+def _either(first: Index, second: Index, takes_first: bool) -> Index:
+    """Choose between two indices. Both keep their entries, so a choice made by sizes does not change the kernel."""
+    return linear([(first, int(takes_first)), (second, int(not takes_first))])
+
+
+def _sliced_indices(axes: AxisMap, parts: Sequence[tuple[int, int, int] | int | None], place: Place) -> list[Index]:
+    """Return the source's index along each axis that a slice does not take whole."""
+    indices = []
+    for label, part in zip(axes.operands[0], parts, strict=True):
+        if isinstance(part, int):
+            indices.append(linear((), part))
+        elif part is not None:
+            assert label is not None
+            start, step, count = part
+            indices.append(linear([(place[label], _broadcast_stride(step, count))], start))
+    return indices
+
+
+def _reshaped(builder: KernelBuilder, place: Place, shape: Shape, source: Shape) -> Place:
+    """Return the place in an array of shape `source` that has the same flat index as `place` has in `shape`.
+
+    With `q[j]` the flat index divided by the source's j-th dense stride, index j is `q[j] - length * q[j-1]`. Where
+    the memory behind two source axes is contiguous, their quotients then cancel in the address by themselves.
+    """
+    place = tuple([_collapsed(builder, index) if len(index.terms) > MAX_TERMS else index for index in place])
+    quotients = [flat_index(place, shape, dense_strides(shape))]
+    for axis in reversed(range(1, len(source))):
+        quotient = _quotient(builder, place, shape, math.prod(source[axis:]))
+        # Across an axis of length 1 the two quotients are equal, and must be the same terms in order to cancel.
+        quotients.append(_either(quotient, quotients[-1], takes_first=source[axis] != 1))
+    quotients = [ZERO, *reversed(quotients)]
+    return tuple([linear([(quotients[j + 1], 1), (quotients[j], -length)]) for j, length in enumerate(source)])
+
+
+def _collapsed(builder: KernelBuilder, index: Index) -> Index:
+    """Return the same index with a single term, whose multiple is 0 if all the old ones are."""
+    without_terms = Index(index.loops, {}, index.offset, index.conditions)
+    return _either(without_terms, _as_index(builder.value_of(index)), takes_first=not any(index.terms.values()))
+
+
+def _quotient(builder: KernelBuilder, place: Place, shape: Shape, divisor: int) -> Index:
+    """Return the flat index of `place` divided by `divisor`. Only the axes that the divisor cuts through divide."""
+    divisor = max(divisor, 1)
+    exact_strides, divided_strides = [], []
+    for length, stride in zip(shape, dense_strides(shape), strict=True):
+        divides_exactly = stride % divisor == 0
+        is_all_remainder = divisor % max(stride * length, 1) == 0
+        exact_strides.append(stride // divisor if divides_exactly else 0)
+        divided_strides.append(0 if divides_exactly or is_all_remainder or length == 1 else stride)
+    dividend = builder.value_of(flat_index(place, shape, tuple(divided_strides)))
+    divided = _as_index(builder("quotient", dividend, builder.size(divisor)))
+    return linear([(flat_index(place, shape, tuple(exact_strides)), 1), (divided, int(any(divided_strides)))])
