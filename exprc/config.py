@@ -9,7 +9,7 @@ from typing import Any
 
 from exprc.errors import ArgumentError
 
-DEBUG_TOPICS = ("plan", "source", "time", "values", "nan", "validate")
+DEBUG_TOPICS = ("passes", "plan", "source", "time", "values", "nan", "validate")
 DEFAULT_CACHE_MB = 256
 
 # A scan adds one, to be shown every plan that is loaded. While there is any, no new engine is strict.

@@ -1,4 +1,8 @@
-"""EXPRC_DEBUG's `plan`, `source`, `values` and `nan`. Backends time their own kernels."""
+"""The topics `plan`, `source`, `values` and `nan` of `EXPRC_DEBUG`.
+
+The others are elsewhere: `passes/printing.py` prints the passes, each backend times its own kernels, and the Vulkan
+runtime turns on validation.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +15,11 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.interpreter import evaluate_all
 from exprc.ir.graph.nodes import Node, leaf_identity, topological
 from exprc.ir.program import Plan
-from exprc.passes.driver import prepare
+from exprc.passes.driver import run_graph_passes
 from exprc.support.diagnostics import say
 
-_NAMES: dict[type, str] = {
+# A message calls these operations by the name that the user wrote.
+_USER_NAMES: dict[type, str] = {
     ir.Matmul: "matmul",
     ir.Attention: "softmax",
     ir.Scan: "cumsum",
@@ -24,61 +29,70 @@ _NAMES: dict[type, str] = {
 
 
 def instrumented(
-    program: Executable,
+    executable: Executable,
     topics: frozenset[str],
     backend: Backend,
     plan: Plan,
     roots: Sequence[Node],
     leaves: Sequence[Node],
 ) -> Executable:
+    """Print the plan and its code, and return an executable that reports on each run, as far as `topics` ask."""
     if "plan" in topics:
         say("plan", f"\n{report(plan, backend)}")
-    for kernel in report(plan, backend).kernels if "source" in topics else ():
-        say("source", f"key={kernel.key}\n{kernel.source}")
-    graph = prepare(roots) if "nan" in topics else []
+    if "source" in topics:
+        for kernel in report(plan, backend).kernels:
+            say("source", f"key={kernel.key}\n{kernel.source}")
+    if topics.isdisjoint(("values", "nan")):
+        return executable
+    graph = run_graph_passes(roots) if "nan" in topics else []
     numbers = {leaf_identity(leaf): number for number, leaf in enumerate(leaves)}
     inputs = {node: numbers[leaf_identity(node)] for node in topological(graph) if leaf_identity(node) in numbers}
 
-    def given(arguments: Sequence[Any]) -> list[tuple[Node, Any]]:
-        return [(node, arguments[number]) for node, number in inputs.items()]
-
     def run(*arguments: Any) -> Any:
-        try:  # before the program has checked them, and before it overwrites any
+        try:  # The arrays are copied before the executable overwrites any, and so before it has checked them.
             before = {
-                node: x if not node.typed.is_input else np.array(backend.download(x)) for node, x in given(arguments)
+                node: np.array(backend.download(arguments[number])) if node.typed.is_input else arguments[number]
+                for node, number in inputs.items()
             }
         except (TypeError, IndexError):
-            return 0
-        result = program(*arguments)
-        if type(result) is int:
-            return result
-        _name_first_nan(graph, before)
-        new = iter(result if type(result) is tuple else (result,))
-        for number, destination in enumerate(plan.call.destinations if "values" in topics else ()):
-            say(
-                "values",
-                f"result {number}: {backend.download(next(new) if destination is None else arguments[destination])!r}",
-            )
+            return 0  # This is an executable's answer to arguments that it does not take.
+        result = executable(*arguments)
+        if type(result) is not int:
+            _name_first_nan(graph, before)
+            if "values" in topics:
+                _print_values(plan, backend, arguments, result)
         return result
 
-    return run if topics & {"values", "nan"} else program
+    return run
+
+
+def _print_values(plan: Plan, backend: Backend, arguments: Sequence[Any], result: Any) -> None:
+    new_arrays = iter(result if type(result) is tuple else (result,))
+    for number, destination in enumerate(plan.call.destinations):
+        array = next(new_arrays) if destination is None else arguments[destination]
+        say("values", f"result {number}: {backend.download(array)!r}")
 
 
 def _name_first_nan(graph: Sequence[Node], leaves: dict[Node, Any]) -> None:
-    """Fused kernels keep no intermediate values, so the interpreter goes over the graph again."""
+    """Print the first node that makes a NaN from operands without one.
+
+    Fused kernels keep no intermediate values, so the interpreter goes over the graph again.
+    """
     has_nan: set[Node] = set()
     for node, value in evaluate_all(graph, leaves):
         if node.dtype.kind != "f" or not np.isnan(value).any():
             continue
         has_nan.add(node)
         if node.operands and has_nan.isdisjoint(node.operands):
-            operation = node.operation
-            name = (
-                operation.op.name
-                if isinstance(operation, ir.Elementwise | ir.Reduce)
-                else _NAMES.get(type(operation), "a view")
-            )
-            name += " reduction" * isinstance(operation, ir.Reduce)
-            place = tuple(np.argwhere(np.isnan(value))[0].tolist())
+            name, place = _user_name(node.operation), tuple(np.argwhere(np.isnan(value))[0].tolist())
             say("nan", f"{name} makes the first NaN, at {place} of its {node.dtype} result of shape {node.shape}")
             return
+
+
+def _user_name(operation: ir.Operation) -> str:
+    match operation:
+        case ir.Elementwise(op):
+            return op.name
+        case ir.Reduce(op):
+            return f"{op.name} reduction"
+    return _USER_NAMES.get(type(operation), "a view")

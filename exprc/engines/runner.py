@@ -146,8 +146,9 @@ class Runner:
             roots,
             leaves,
             Call(tuple(described), tuple(destinations), overlaps),
-            self._plans_by_size and not plan_observers,
-            self.backend.device is Device.GPU,
+            by_size=self._plans_by_size and not plan_observers,
+            paged=self.backend.device is Device.GPU,
+            print_passes="passes" in self._settings.debug,
         )
 
     def _described(self, leaf: Node, argument: Any) -> Any:

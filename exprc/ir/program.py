@@ -1,4 +1,4 @@
-"""Plans: the launches that compute some results, with everything decided but the arguments' values."""
+"""A plan is the list of launches that compute some results, with everything decided but the arguments' values."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from exprc.ir.kernel.launch import Buffer, Launch
 
 
 class Layout(NamedTuple):
-    """An array's type, with strides in elements."""
+    """A Layout says how an array lies in memory. Its strides are counted in elements."""
 
     dtype: DType
     shape: Shape
@@ -28,17 +28,26 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """What a plan may assume of its arguments. An argument is an array's layout or a scalar's 64-bit dtype."""
+    """A Call holds what a plan may assume of its arguments."""
 
+    # An array is described by its layout, and a scalar by its 64-bit dtype.
     arguments: tuple[Layout | DType, ...]
-    # For each result, the argument that receives it, or None for a new array.
+    # For each result, this is the number of the argument that receives it, or None for a new array.
     destinations: tuple[int | None, ...]
-    # (destination, other argument) for those that share memory, with the bytes from the first's start to the second's.
+    # A key is a destination and another argument that shares its memory. The value is the distance in bytes from the
+    # start of the first to the start of the second.
     overlaps: dict[tuple[int, int], int] = field(default_factory=dict)
+
+    @property
+    def writes_in_place(self) -> bool:
+        return any(destination is not None for destination in self.destinations)
 
 
 class Bound(NamedTuple):
-    """What some integers must be: indices of an axis of this `length` or, with None, exponents from 0 up."""
+    """A Bound says what some integers must be: indices of an axis of this `length` or, with None, at least 0.
+
+    The second kind is for the exponents of an integer power.
+    """
 
     values: Node
     length: int | None
@@ -46,15 +55,23 @@ class Bound(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """A Plan is what the passes give to a backend. It holds no array, so it serves every call that fits `call`."""
+
     call: Call
+    # These are the values of the scalars that the passes have made. They are numbered after the arguments.
     constants: tuple[float, ...]
-    results: tuple[Layout, ...]  # the new arrays
+    # These are the new arrays that it returns.
+    results: tuple[Layout, ...]
+    # All temporaries share one arena. These are the size and the offset of each, and the arena's size, in bytes.
     temporary_bytes: tuple[int, ...]
-    temporaries: tuple[int, ...]  # the offset of each in one arena, in bytes
+    temporaries: tuple[int, ...]
     arena_bytes: int
     launches: tuple[Launch, ...]
-    # All that it can fail on, or None if only its kernels can tell. A leaf's value is a number, as in `Launch.scalars`.
+    # These are all that the plan can fail on, or None if only its kernels can tell. The value of a leaf in a bound
+    # is the number of an argument, as in `Launch.scalars`.
     bounds: tuple[Bound, ...] | None = ()
-    # If it writes in place, every fault has shown once these temporaries are stored, and no argument is before that.
+    # If the plan writes in place, every fault has shown once these temporaries are stored, and no argument is
+    # written before that.
     checks: frozenset[Buffer] = frozenset()
-    replaced: frozenset[int] = frozenset()  # the destinations whose old elements it neither reads nor keeps
+    # These are the destinations whose old elements the plan neither reads nor keeps.
+    replaced: frozenset[int] = frozenset()

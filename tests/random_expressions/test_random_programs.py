@@ -79,10 +79,10 @@ def test_gradients_agree_with_finite_differences(target_engine, target_name, sca
 def test_rewrites_for_large_arrays_agree_with_numpy(engine, backend_name, monkeypatch, scale):
     for constant, value in (
         ("SMALLEST_TABLE", 8),
-        ("OUTER", 1),
+        ("TABLE_GROWTH", 1),
         ("LARGEST_STORED", 64),
         ("MAX_STRIPS", 3),
-        ("STRIP", 64),
+        ("STRIP_BYTES", 64),
     ):
         monkeypatch.setattr(f"exprc.passes.rewrites.pairwise_tables.{constant}", value)
     for constant, value in {"BLOCK": 2, "FEWEST_BLOCKS": 2, "SHORTEST_SEARCH": 1}.items():

@@ -20,7 +20,7 @@ from exprc.errors import DeviceError
 from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.nodes import Node, leaf_identity, topological
 from exprc.ir.graph.tensor_types import Shape
-from exprc.passes.driver import prepare
+from exprc.passes.driver import run_graph_passes
 
 
 class CustomEngine(ComputeEngine, abc.ABC):
@@ -89,7 +89,7 @@ class _Runner(Runner):
         destinations: Sequence[int | None],
     ) -> Executable:
         self.plan(roots, leaves, arguments, destinations)  # for its errors
-        backend, graph = self.backend, prepare(roots)
+        backend, graph = self.backend, run_graph_passes(roots)
         assert isinstance(backend, _Backend)
         given = {leaf_identity(leaf) for leaf in leaves}
         constants = [x for x in topological(graph) if x.value is not None and leaf_identity(x) not in given]

@@ -22,12 +22,12 @@ from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.elementwise.op import Op
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.nodes import Node, make, topological, use_counts
-from exprc.passes.driver import prepare
+from exprc.passes.driver import run_graph_passes
 
 
 def chunked_results(roots: Sequence[Node], recipe: Recipe) -> list[Any]:
     """A lazy array for each root. The leaves hold arrays, Dask's or not, and numbers."""
-    results = prepare(roots)
+    results = run_graph_passes(roots)
     cutter = _Cutter(topological(results), recipe)
     return [cutter.result(root) for root in results]
 

@@ -1,10 +1,13 @@
-"""Frozen records without generated code. As dataclasses, the operations took a sixth of the time to import exprc."""
+"""The base class of the operations, which acts as a frozen dataclass does but generates no code.
+
+As dataclasses, the operations took a sixth of the time to import exprc.
+"""
 
 from typing import Any, ClassVar, NoReturn, dataclass_transform
 
 
 @dataclass_transform(frozen_default=True)
-class Record:
+class FrozenRecord:
     """A subclass's annotations are its fields. Records of one class with equal fields are equal."""
 
     _fields: ClassVar[tuple[str, ...]]
@@ -14,9 +17,13 @@ class Record:
 
     def __init__(self, *values: Any, **named: Any) -> None:
         fields = self._fields
-        if len(values) != len(fields):
-            values += tuple([named[x] if x in named else getattr(self, x) for x in fields[len(values) :]])
+        if len(values) != len(fields):  # The others are given by name, or have a default in the class.
+            values += tuple([named[name] if name in named else getattr(self, name) for name in fields[len(values) :]])
         self.__dict__.update(zip(fields, values, strict=True), _values=values)
+
+    def fields(self) -> dict[str, Any]:
+        """Return the value of each field by its name."""
+        return {name: getattr(self, name) for name in self._fields}
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"a {type(self).__name__} cannot change")
@@ -28,4 +35,4 @@ class Record:
         return hash(self.__dict__["_values"])
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{x}={getattr(self, x)!r}' for x in self._fields)})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.fields().items())})"

@@ -43,6 +43,7 @@ class Node:
     """Immutable, and equal only to itself. A leaf's `value` is its array, tensor or number; plans keep no node."""
 
     __slots__ = ("operands", "typed", "value")
+    __match_args__ = ("operation", "operands")
 
     def __init__(self, typed: TypedOperation, operands: tuple[Node, ...], value: Any = None) -> None:
         self.typed = typed

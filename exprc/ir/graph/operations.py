@@ -9,23 +9,23 @@ from typing import Any, TypeAlias
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.elementwise.op import Op
 from exprc.ir.graph.elementwise.op_table import OPS
-from exprc.ir.graph.frozen_record import Record
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.graph.tensor_types import Grid, Shape
 
 
-class Input(Record):
+class Input(FrozenRecord):
     shape: Shape
     dtype: DType
 
 
-class Scalar(Record):
+class Scalar(FrozenRecord):
     """A scalar whose value arrives at launch."""
 
     dtype: DType
     weak: bool
 
 
-class Iota(Record):
+class Iota(FrozenRecord):
     """The numbers from 0 to `length` - 1."""
 
     length: int
@@ -49,14 +49,14 @@ def _elementwise(name: str) -> Elementwise:
     return ELEMENTWISE[name]
 
 
-class Cast(Record):
+class Cast(FrozenRecord):
     """Converts. Only a cast that `rounds` narrows a value to a storage type such as float16."""
 
     dtype: DType
     rounds: bool
 
 
-class Rearrange(Record):
+class Rearrange(FrozenRecord):
     """Axis k is the operand's axis `axes[k]`, or a new one of length 1. Axes left out have length 1."""
 
     axes: tuple[int | None, ...]
@@ -66,39 +66,39 @@ class Rearrange(Record):
         return tuple([self.axes.index(axis) if axis in self.axes else None for axis in range(rank)])
 
 
-class Slice(Record):
+class Slice(FrozenRecord):
     """For each axis: None keeps all of it, an integer picks one place, and (start, step, count) takes a run."""
 
     parts: tuple[tuple[int, int, int] | int | None, ...]
 
 
-class Reshape(Record):
+class Reshape(FrozenRecord):
     shape: Shape
 
 
-class Broadcast(Record):
+class Broadcast(FrozenRecord):
     shape: Shape
 
 
-class Concat(Record):
+class Concat(FrozenRecord):
     axis: int
 
 
-class Gather(Record):
+class Gather(FrozenRecord):
     """Operands: a source, then one array of indices for each of its axes from `axis` on."""
 
     axis: int
     in_range: bool = False  # whatever the data, so that no plan need check the indices
 
 
-class Reduce(Record):
+class Reduce(FrozenRecord):
     """Removes `axes` by folding with add, multiply, maximum or minimum."""
 
     op: Op
     axes: tuple[int, ...]
 
 
-class ArgReduce(Record):
+class ArgReduce(FrozenRecord):
     """Removes `axis`, and gives the first index along it of a NaN, or else of the maximum or minimum.
 
     The second operand is the axis's length as a scalar, which the expansion gives to elements that do not match.
@@ -109,11 +109,11 @@ class ArgReduce(Record):
     axis: int
 
 
-class Matmul(Record):
+class Matmul(FrozenRecord):
     """(…, M, K) times (…, K, N), with the leading axes broadcast."""
 
 
-class Attention(Record):
+class Attention(FrozenRecord):
     """Along the last axis of some scores, (…, M, N), with weights exp(score - peak).
 
     The `part` is "peak", their maximum; "mass", the weights' sum; or "average", which is the weights times a second
@@ -130,7 +130,7 @@ class Attention(Record):
         return self.part in ("peak", "mass", "log_mass")
 
 
-class Scan(Record):
+class Scan(FrozenRecord):
     """Running sums along the last axis. `roles` names the operands, which broadcast together and have one rank:
 
     "terms"; "start", the sums before the first step; perhaps "resets", where a sum is dropped before the step's term
@@ -146,7 +146,7 @@ class Scan(Record):
         return "weights" in self.roles
 
 
-class Scatter(Record):
+class Scatter(FrozenRecord):
     """A new version of the first operand, with the second written (or added) through the views in `path`.
 
     Only the last view may be a gather. Its indices are the remaining operands, and it writes in their order.
@@ -156,11 +156,11 @@ class Scatter(Record):
     accumulate: bool = False
 
 
-class Copy(Record):
+class Copy(FrozenRecord):
     """Its operand, in memory of its own. The planner adds these where a write would spoil a read."""
 
 
-class Mark(Record):
+class Mark(FrozenRecord):
     """Its operand's value, in a node that is merged with no other. The `kind` is one of these:
 
     - "variable": what a gradient is taken with respect to
@@ -175,21 +175,21 @@ class Mark(Record):
     kind: str
 
 
-class CustomGradient(Record):
+class CustomGradient(FrozenRecord):
     """Its first operand, with hand-written gradients. Then come a "cotangent", the inputs, and a gradient for each."""
 
     only_moves: bool = False  # the formulas only move, choose and add gradients, and leave the first two axes alone
 
 
-class Backward(Record):
+class Backward(FrozenRecord):
     """A backward pass from its first operand, one number, to the others. Only a `Gradient` reads it."""
 
 
-class Gradient(Record):
+class Gradient(FrozenRecord):
     """What a `Backward` gives for the second operand."""
 
 
-class OnGrid(Record):
+class OnGrid(FrozenRecord):
     """A 2-D view that waits for the grid. `build(grid, *operands, *details)` then gives its ordinary nodes."""
 
     build: Callable[..., Any]
@@ -201,14 +201,14 @@ class OnGrid(Record):
     reduces: int | None = None  # the axis, -2 or -1, along which the operand has a grid of its own
 
 
-class ResolveGrid(Record):
+class ResolveGrid(FrozenRecord):
     """Its operand, with the 2-D views in it put on `grid`, and then broadcast to `shape`."""
 
     shape: Shape
     grid: Grid
 
 
-class WithGrid(Record):
+class WithGrid(FrozenRecord):
     """Its operand, contributing `grid`."""
 
     grid: Grid

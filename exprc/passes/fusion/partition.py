@@ -28,7 +28,7 @@ from exprc.passes.fusion.costs import RECOMPUTE_COST_WITHOUT_READS, estimate_cos
 from exprc.passes.fusion.demands import Demand, Demands
 from exprc.passes.fusion.groups import Group, Output, Point
 from exprc.passes.fusion.windows import is_window
-from exprc.passes.rewrites.attention import why_not_folded
+from exprc.passes.rewrites.attention import why_not_attention
 
 # LLVM's time grows faster than a function's length, so only a bound keeps compiling linear in the graph.
 MAX_EVALUATIONS = 400

@@ -1,11 +1,12 @@
 """Finds what a graph can fail on, and has a plan that writes in place test all of it before its first write.
 
 A kernel tests each index as it uses it, which is too late for an array that the plan has begun to overwrite. So each
-array of indices, and of integer exponents, also gets a small kernel of its own, and those run first.
+array of indices, and of integer exponents, also gets a small kernel of its own, a *check*, and those run first.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from exprc.ir.builders import indexing
 from exprc.ir.builders.creation import indices
@@ -15,46 +16,51 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import INT32
 from exprc.ir.graph.nodes import Node, make, rewrite, topological, with_operands
 from exprc.ir.kernel.launch import Buffer, Launch
-from exprc.ir.program import Bound
+from exprc.ir.program import Bound, Call
 from exprc.passes.fusion.windows import is_window
-from exprc.passes.memory.arena import dependencies
+from exprc.passes.lowering.lower import Memory
+from exprc.passes.memory.ordering import dependencies
 
 CHECK = ir.Mark("check")
-# NumPy goes over this many elements, of all the steps together, in about a millisecond. Past that, ask the device.
+# NumPy goes over this many elements, of all the nodes together, in about a millisecond. Past that, ask the device.
 LARGEST_FOR_HOST = 1 << 20
 # A device gives NumPy's results for these on floats that are made of integers and bools, as a loss's weights are.
 _EXACT_ON_FLOATS = ("add", "subtract", "multiply", "where")
 
 
-def find_bounds(results: Sequence[Node]) -> list[Bound]:
-    """Needs a prepared graph. Indices that serve several arrays are bounded once, by the shortest."""
+def find_bounds(nodes: Sequence[Node]) -> list[Bound]:
+    """Return what these nodes can fail on. They are all the nodes of a graph that has been through the graph passes.
+
+    Indices that serve several arrays are bounded once, by the shortest.
+    """
     lengths: dict[Node, int] = {}
-    exponents: dict[Node, None] = {}
-    for node in topological(results):
+    exponents: dict[Node, Bound] = {}
+    for node in nodes:
         if node.operation is ir.ELEMENTWISE["power"] and node.operands[1].dtype.kind == node.dtype.kind == "i":
-            exponents[node.operands[1]] = None
+            exponents[node.operands[1]] = Bound(node.operands[1], None)
         for index, length in _indexed_axes(node):
             lengths[index] = min(length, lengths.get(index, length))
-    return [*(Bound(index, length) for index, length in lengths.items()), *(Bound(x, None) for x in exponents)]
+    return [*(Bound(index, length) for index, length in lengths.items()), *exponents.values()]
 
 
 def _indexed_axes(node: Node) -> list[tuple[Node, int]]:
-    """Each array of indices that may be out of range, with the length of its axis."""
+    """Return each of the node's arrays of indices that may be out of range, with the length of its axis."""
     match node.operation:
         case ir.Gather(axis, in_range=False) if not is_window(node):
-            source, *places = node.operands
+            source, *index_arrays = node.operands
         case ir.Scatter((*views, ir.Gather(axis, in_range=False))):
-            source, places = indexing.read(node, indexing.Subscript(tuple(views))), list(node.operands[2:])
+            source, index_arrays = indexing.read(node, indexing.Subscript(tuple(views))), list(node.operands[2:])
         case _:
             return []
-    return list(zip(places, source.shape[axis:], strict=False))
+    return list(zip(index_arrays, source.shape[axis:], strict=False))
 
 
 def trusting(roots: Sequence[Node], tested: Collection[tuple[Node, int]]) -> list[Node]:
-    """The graph for a caller who has itself tested these indices against these lengths, so that its plan need not."""
+    """Return the graph for a caller who has tested these indices against these lengths, so that its plan need not."""
 
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        if (axes := _indexed_axes(node)) and all(bound in tested for bound in axes):
+        axes = _indexed_axes(node)
+        if axes and all(axis in tested for axis in axes):
             match node.operation:
                 case ir.Gather(axis):
                     return make(ir.Gather(axis, in_range=True), *operands)
@@ -65,8 +71,21 @@ def trusting(roots: Sequence[Node], tested: Collection[tuple[Node, int]]) -> lis
     return rewrite(roots, replace) if tested else list(roots)
 
 
-def check_of(bound: Bound) -> Node:
-    """One number, whose kernel has the fault that using these values would give."""
+def add_checks(results: Sequence[Node], bounds: Sequence[Bound]) -> list[Node]:
+    """Put a check of each bound before the results. From here on, a check is one more result."""
+    return [*map(_check_of, bounds), *results]
+
+
+def with_room_for_checks(call: Call, bounds: Sequence[Bound]) -> Call:
+    """Return the call whose destinations line up with the results that `add_checks` gives."""
+    return dataclasses.replace(call, destinations=(None,) * len(bounds) + call.destinations)
+
+
+def _check_of(bound: Bound) -> Node:
+    """Return one number, whose kernel has the fault that using these values would give.
+
+    `has_failed` is 0 or 1. So a failed check raises 1 to the power of -1, or reads element 1 of an array of one.
+    """
     values, length = bound
     wide = promote_to(values, values.dtype.widest)
     if length is None:
@@ -81,29 +100,43 @@ def check_of(bound: Bound) -> Node:
     return make(CHECK, make(ir.Gather(0), indices(1), has_failed))
 
 
-def checks_first(launches: Sequence[Launch], checks: Collection[Buffer]) -> tuple[list[Launch], list[Launch]]:
-    """The launches that store these checks, with all that those need, and the others. Both keep their order."""
+def check_buffers(results: Sequence[Node], memory: Mapping[Node, Memory]) -> frozenset[Buffer]:
+    """Return the temporaries that the checks among the results are stored in."""
+    return frozenset([memory[node].buffer for node in results if node.operation == CHECK])
+
+
+def needed_for_checks(launches: Sequence[Launch], checks: Collection[Buffer]) -> set[int]:
+    """Return the numbers of the launches that store these checks, and of all that must run before those."""
     earlier, needed = dependencies(launches), set[int]()
     for number in reversed(range(len(launches))):
         if number in needed or any(buffer in checks for buffer in launches[number].buffers):
             needed |= {number, *earlier[number]}
-    return (
-        [launch for number, launch in enumerate(launches) if number in needed],
-        [launch for number, launch in enumerate(launches) if number not in needed],
-    )
+    return needed
 
 
-def for_host(bounds: Sequence[Bound], argument_of: Callable[[Node], int]) -> tuple[Bound, ...] | None:
-    """The bounds with each leaf's value replaced by its number, if NumPy can test them quickly and exactly."""
+def checks_first(launches: Sequence[Launch], checks: Collection[Buffer]) -> tuple[Launch, ...]:
+    """Move the launches that these checks need to the front. They keep their order, and so do the others."""
+    needed = needed_for_checks(launches, checks)
+    first = [launch for number, launch in enumerate(launches) if number in needed]
+    others = [launch for number, launch in enumerate(launches) if number not in needed]
+    return (*first, *others)
+
+
+def bounds_for_host(bounds: Sequence[Bound], argument_of: Callable[[Node], int]) -> tuple[Bound, ...] | None:
+    """Return the bounds as a plan keeps them, or None unless NumPy can test them quickly and exactly.
+
+    A plan holds no array, so each leaf's value is replaced by its number among the arguments.
+    """
     roots = [bound.values for bound in bounds]
-    order = topological(roots)
-    if sum(math.prod(node.shape) for node in order) > LARGEST_FOR_HOST or not all(map(_suits_host, order)):
+    nodes = topological(roots)
+    if sum(math.prod(node.shape) for node in nodes) > LARGEST_FOR_HOST or not all(map(_suits_host, nodes)):
         return None
 
     def without_data(node: Node, operands: tuple[Node, ...]) -> Node:
         return with_operands(node, operands) if node.value is None else Node(node.typed, (), argument_of(node))
 
-    return tuple([Bound(x, bound.length) for x, bound in zip(rewrite(roots, without_data), bounds, strict=True)])
+    numbered = rewrite(roots, without_data)
+    return tuple([Bound(values, bound.length) for values, bound in zip(numbered, bounds, strict=True)])
 
 
 def _suits_host(node: Node) -> bool:

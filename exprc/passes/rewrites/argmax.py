@@ -12,7 +12,8 @@ from exprc.ir.builders.creation import indices
 from exprc.ir.builders.elementwise import Operand, apply, promote_to
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, INT32, INT64, DType
-from exprc.ir.graph.nodes import Node, make, rewrite, with_operands
+from exprc.ir.graph.nodes import Node, make
+from exprc.passes.rewrites.rules import apply_rule
 
 # An axis of at least FEWEST_BLOCKS blocks is searched by blocks. A longer block leaves fewer extremes to compare,
 # but more elements to read a second time.
@@ -25,19 +26,18 @@ _PASSES_VALUE_ON = (ir.Mark("variable"), ir.Mark("constant"))
 
 
 def expand_arg_reductions(roots: Sequence[Node], by_size: bool) -> list[Node]:
-    """Needs a graph without grid views, and leaves no `ArgReduce`. Only `by_size` allows the quicker forms."""
+    """Leave no `ArgReduce`. The graph must have no grid view. Only `by_size` allows the quicker forms."""
 
-    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        if not isinstance(node.operation, ir.ArgReduce):
-            return with_operands(node, operands)
-        op, axis, (values, length) = node.operation.op.name, node.operation.axis, operands
-        if not (by_size and _suits_quicker_form(values, axis)):
-            return _in_two_sweeps(op, values, axis, length, INT64)
-        if values.shape[axis] < BLOCK * FEWEST_BLOCKS:
-            return _with_int32_indices(op, values)
-        return _by_blocks(op, values)
+    def expand(node: Node) -> Node | None:
+        match node:
+            case Node(ir.ArgReduce(op, axis), [values, _]) if by_size and _suits_quicker_form(values, axis):
+                is_long = values.shape[axis] >= BLOCK * FEWEST_BLOCKS
+                return _by_blocks(op.name, values) if is_long else _with_int32_indices(op.name, values)
+            case Node(ir.ArgReduce(op, axis), [values, length]):
+                return _in_two_sweeps(op.name, values, axis, length, INT64)
+        return None
 
-    return rewrite(roots, replace)
+    return apply_rule(roots, expand)
 
 
 def _suits_quicker_form(values: Node, axis: int) -> bool:

@@ -1,85 +1,116 @@
-"""Recognises `softmax(scores) @ values`, written out with max, exp, sum and divide, where the scores hold a product."""
+"""Recognises `softmax(scores) @ values`, written out with max, exp, sum and divide, where the scores hold a product.
+
+It becomes an `Attention` node, whose kernel stores neither the scores nor the weights.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from exprc.ir.builders.elementwise import promote_to
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.elementwise.op import Op
 from exprc.ir.graph.nodes import Node, make, topological, use_counts, with_operands
 
 
 class _Softmax(NamedTuple):
+    """These are the nodes of `weights / mass`."""
+
     scores: Node
-    peak: Node
-    shifted: Node
-    weights: Node
-    mass: Node
+    peak: Node  # scores.max(-1)
+    shifted: Node  # scores - peak
+    weights: Node  # exp(shifted)
+    mass: Node  # weights.sum(-1)
+
+
+class _Match(NamedTuple):
+    softmax: _Softmax
+    values: Node
+    between: tuple[Node, ...]  # These link the division and the product, and nothing else may read them.
 
 
 def recognise_attention(roots: Sequence[Node]) -> list[Node]:
-    """Needs a simplified graph. Other readers of such a softmax's maximum or sum get them from the same fold."""
+    """Replace each such product with an `Attention` node. The graph must be simplified.
+
+    Other readers of the softmax's maximum or sum get those from `Attention` nodes too, and so from the same kernel.
+    """
     order = topological(roots)
     uses = use_counts(order, roots)
-    folds: dict[Node, tuple[str, tuple[Node, ...]]] = {}
+    replacements: dict[Node, tuple[ir.Attention, tuple[Node, ...]]] = {}  # Each has its operands in the old graph.
     for node in order:
-        softmax, product, between = _match(node)
-        if softmax and all(uses[each] == 1 for each in between) and not _objection(softmax, uses):
-            folds[node] = "average", (softmax.scores, product.operands[1])
-            folds |= {softmax.peak: ("peak", (softmax.scores,)), softmax.mass: ("mass", (softmax.scores,))}
-    if not folds:
+        found = _match(node)
+        if found and all(uses[link] == 1 for link in found.between) and not _objection(found.softmax, uses):
+            scores = found.softmax.scores
+            replacements[node] = ir.Attention("average"), (scores, found.values)
+            replacements[found.softmax.peak] = ir.Attention("peak"), (scores,)
+            replacements[found.softmax.mass] = ir.Attention("mass"), (scores,)
+    if not replacements:
         return list(roots)
     new: dict[Node, Node] = {}
     for node in order:
-        if node in folds:
-            part, operands = folds[node]
-            new[node] = promote_to(make(ir.Attention(part), *map(new.__getitem__, operands)), node.dtype)
+        if node in replacements:
+            operation, operands = replacements[node]
+            new[node] = promote_to(make(operation, *[new[operand] for operand in operands]), node.dtype)
         else:
             new[node] = with_operands(node, tuple([new[operand] for operand in node.operands]))
     return [new[root] for root in roots]
 
 
-def why_not_folded(node: Node, uses: Mapping[Node, int]) -> str | None:
-    """For a stored node that looks like a softmax of a product."""
-    weights = next((x for x in _pointwise_sources(node, through_views=True) if _is(x, "exp")), None)
-    if not (weights and _reaches_product(weights, through_views=True) and _has_row_sum(node)):
+def why_not_attention(node: Node, uses: Mapping[Node, int]) -> str | None:
+    """Say why a stored node that looks like a softmax of a product was not recognised, or return None for any other."""
+    sources = list(_pointwise_sources(node, through_views=True))
+    weights = next((source for source in sources if source.operation is ir.ELEMENTWISE["exp"]), None)
+    has_reduction = any(isinstance(source.operation, ir.Reduce) for source in sources)
+    if not (weights and has_reduction and _reaches_product(weights, through_views=True)):
         return None
-    node = _uncast(node)
-    if not (_is(node, "divide") and (softmax := _softmax(*node.operands))):
-        return "it is not exp(x - x.max(-1, keepdims=True)) over its sum along the last axis"
-    return _objection(softmax, uses) or "the weights are not the left operand of just one product"
+    match _uncast(node):
+        case Node(ir.Elementwise(Op("divide")), [numerator, denominator]):
+            if softmax := _softmax(numerator, denominator):
+                return _objection(softmax, uses) or "the weights are not the left operand of just one product"
+    return "it is not exp(x - x.max(-1, keepdims=True)) over its sum along the last axis"
 
 
-def _has_row_sum(node: Node) -> bool:
-    return any(isinstance(x.operation, ir.Reduce) for x in _pointwise_sources(node, through_views=True))
-
-
-def _match(node: Node) -> tuple[_Softmax | None, Node, list[Node]]:
-    """The division may come before the product or after it. Also gives the nodes that nothing else may read."""
-    if isinstance(node.operation, ir.Matmul) and _is(quotient := _uncast(node.operands[0]), "divide"):
-        return _softmax(*quotient.operands), node, [node.operands[0], quotient]
-    if _is(node, "divide") and isinstance((product := _uncast(node.operands[0])).operation, ir.Matmul):
-        softmax = _softmax(product.operands[0], node.operands[1])
-        return (
-            softmax if node.dtype.arithmetic is product.dtype.arithmetic else None,
-            product,
-            [node.operands[0], product],
-        )
-    return None, node, []
+def _match(node: Node) -> _Match | None:
+    """Match `(weights / mass) @ values` or `(weights @ values) / mass`, with any promotions between the two steps."""
+    if not (isinstance(node.operation, ir.Matmul) or node.operation is ir.ELEMENTWISE["divide"]):
+        return None
+    left, right = node.operands
+    inner = _uncast(left)
+    match node.operation, inner:
+        case ir.Matmul(), Node(ir.Elementwise(Op("divide")), [weights, mass]):
+            softmax, values = _softmax(weights, mass), right
+        case ir.Elementwise(), Node(ir.Matmul(), [weights, values]) if node.dtype.arithmetic is inner.dtype.arithmetic:
+            softmax = _softmax(weights, right)
+        case _:
+            return None
+    return _Match(softmax, values, (left, inner)) if softmax else None
 
 
 def _softmax(numerator: Node, denominator: Node) -> _Softmax | None:
+    """Match `exp(scores - scores.max(-1, keepdims=True))` over its own sum along the last axis."""
     weights, mass = _uncast(numerator), _row_reduction(denominator, "add")
-    if not (mass and _uncast(mass.operands[0]) is weights and _is(weights, "exp") and weights.ndim >= 2):
+    if not (mass and _uncast(mass.operands[0]) is weights and weights.ndim >= 2):
         return None
-    if not _is(shifted := weights.operands[0], "subtract"):
-        return None
-    scores, peak = shifted.operands[0], _row_reduction(shifted.operands[1], "maximum")
-    if not (peak and peak.operands[0] is scores and scores.dtype.arithmetic is weights.dtype.arithmetic):
-        return None
-    return _Softmax(scores, peak, shifted, weights, mass)
+    match weights:
+        case Node(ir.Elementwise(Op("exp")), [Node(ir.Elementwise(Op("subtract")), [scores, shift]) as shifted]):
+            peak = _row_reduction(shift, "maximum")
+            if peak and peak.operands[0] is scores and scores.dtype.arithmetic is weights.dtype.arithmetic:
+                return _Softmax(scores, peak, shifted, weights, mass)
+    return None
+
+
+def _row_reduction(node: Node, op: str) -> Node | None:
+    """If the node is a reduction by `op` along the last axis, with that axis kept, return the `Reduce` in it."""
+    node = _uncast(node.operands[0] if node.operation == ir.Mark("constant") else node)
+    last = node.ndim - 1
+    match node:
+        case Node(ir.Rearrange(axes), [Node(ir.Reduce(Op(name), [axis])) as reduced]):
+            if name == op and axis == reduced.ndim == last and axes == (*range(last), None):
+                return reduced
+    return None
 
 
 def _objection(softmax: _Softmax, uses: Mapping[Node, int]) -> str | None:
+    """Say why this softmax cannot be part of an attention kernel, or return None if it can."""
     if (uses[softmax.scores], uses[softmax.shifted], uses[softmax.weights]) != (2, 1, 2):
         return "its scores or weights are needed elsewhere too"
     if not _reaches_product(softmax.scores, through_views=False):
@@ -88,35 +119,21 @@ def _objection(softmax: _Softmax, uses: Mapping[Node, int]) -> str | None:
 
 
 def _pointwise_sources(node: Node, through_views: bool) -> Iterator[Node]:
+    """Yield the node and all that it reads through elementwise ops and casts, the nearest first."""
     seen, queue = {node}, [node]
-    for top in queue:
-        yield top
-        if isinstance(top.operation, ir.Pointwise) or (through_views and isinstance(top.operation, ir.View)):
-            queue += [operand for operand in top.operands if operand not in seen]
-            seen.update(top.operands)
+    for source in queue:
+        yield source
+        if isinstance(source.operation, ir.Pointwise) or (through_views and isinstance(source.operation, ir.View)):
+            queue += [operand for operand in source.operands if operand not in seen]
+            seen.update(source.operands)
 
 
 def _reaches_product(node: Node, through_views: bool) -> bool:
-    return any(isinstance(x.operation, ir.Matmul) for x in _pointwise_sources(node, through_views))
-
-
-def _row_reduction(node: Node, op: str) -> Node | None:
-    """The reduction along the last axis that `node` is, with that axis kept."""
-    node = _uncast(node.operands[0] if node.operation == ir.Mark("constant") else node)
-    if node.operation != ir.Rearrange((*range(node.ndim - 1), None)):
-        return None
-    (reduced,) = node.operands
-    operation = reduced.operation
-    is_wanted = isinstance(operation, ir.Reduce) and (operation.op.name, operation.axes) == (op, (node.ndim - 1,))
-    return reduced if is_wanted and reduced.ndim == node.ndim - 1 else None
-
-
-def _is(node: Node, op: str) -> bool:
-    return node.operation is ir.ELEMENTWISE[op]
+    return any(isinstance(source.operation, ir.Matmul) for source in _pointwise_sources(node, through_views))
 
 
 def _uncast(node: Node) -> Node:
-    """Without the promotions that change no value."""
+    """Look through the promotions that change no value."""
     while node.operation == ir.Cast(node.dtype, False) and node.operands[0].dtype.arithmetic is node.dtype.arithmetic:
         (node,) = node.operands
     return node

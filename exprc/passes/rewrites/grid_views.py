@@ -1,4 +1,8 @@
-"""Puts the 2-D views of layer code on their grid."""
+"""Puts the 2-D views of layer code on their grid, which replaces them with ordinary nodes.
+
+A view such as `row()` does not know its own size. The grid flows down to it from the nearest `ResolveGrid` above, so
+one view that is used on two grids is built twice.
+"""
 
 from collections.abc import Generator, Sequence
 from typing import TypeAlias
@@ -8,17 +12,18 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, recurse, with_operands
 from exprc.ir.graph.tensor_types import OPEN, Grid
 
-_Key: TypeAlias = tuple[Node, Grid | None]
+# A request is a node and the grid to put it on, which is None if no view below the node waits for one.
+_Request: TypeAlias = tuple[Node, Grid | None]
 
 
 def lower_grid_views(roots: Sequence[Node]) -> list[Node]:
-    """Needs roots that wait for no grid. Leaves no open axis, and no `Settle`, `OnGrid` or `WithGrid`."""
-    memo: dict[_Key, Node] = {}
-    return [recurse(_visit, (root, None), memo) for root in roots]
+    """Leave no open axis, and no `ResolveGrid`, `OnGrid` or `WithGrid`. The roots must wait for no grid."""
+    memo: dict[_Request, Node] = {}
+    return [recurse(_on_grid, (root, None), memo) for root in roots]
 
 
-def _visit(key: _Key) -> Generator[_Key, Node, Node]:
-    node, grid = key
+def _on_grid(request: _Request) -> Generator[_Request, Node, Node]:
+    node, grid = request
     operation = node.operation
     if isinstance(operation, ir.ResolveGrid):
         grid = operation.grid
@@ -34,10 +39,10 @@ def _visit(key: _Key) -> Generator[_Key, Node, Node]:
         case ir.ResolveGrid(shape):
             return fit(operands[0], shape)
         case ir.OnGrid(build, details, reduces=axis) if grid:
-            if axis is not None:
+            if axis is not None:  # The operand of a reduction is stretched to the grid along the reduced axis.
                 rows, cols = operands[0].shape
-                length = known(grid[:2][axis], axis)
-                operands = [fit(operands[0], (rows, length) if axis == -1 else (length, cols))]
+                shape = (rows, known(grid.cols, -1)) if axis == -1 else (known(grid.rows, -2), cols)
+                operands = [fit(operands[0], shape)]
             built: Node = build(grid, *operands, *details)
             return built
     return with_operands(node, tuple(operands))
@@ -47,8 +52,7 @@ def _operand_grid(node: Node, view: ir.OnGrid, outer: Grid) -> Grid:
     """Below a row or column reduction, the operand's own grid holds wherever it has one."""
     if view.reduces is None:
         return outer
-    rows, cols = (
-        around if OPEN in (own, length) else own
-        for own, around, length in zip(view.grid[:2], outer[:2], node.shape, strict=True)
-    )
-    return Grid(rows, cols, view.grid.block or outer.block)
+    own, (result_rows, result_cols) = view.grid, node.shape
+    rows = outer.rows if OPEN in (own.rows, result_rows) else own.rows
+    cols = outer.cols if OPEN in (own.cols, result_cols) else own.cols
+    return Grid(rows, cols, own.block or outer.block)

@@ -9,7 +9,8 @@ from collections.abc import Collection, Sequence
 
 from exprc.ir.builders import views
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.nodes import Node, rewrite, with_operands
+from exprc.ir.graph.nodes import Node
+from exprc.passes.rewrites.rules import apply_rule
 
 # A join of fewer elements than this is not worth a launch for each piece.
 LARGE_JOIN = 1 << 13
@@ -20,13 +21,14 @@ SHORTEST_RUN = 64
 def write_joins_in_pieces(results: Sequence[Node], stored: Collection[Node]) -> list[Node] | None:
     """Return the results with each large join among the `stored` nodes written in pieces, or None if there is none."""
     joins = set(filter(_is_worth_writing_in_pieces, stored))
+    return apply_rule(results, _in_pieces, only=joins) if joins else None
 
-    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        if node in joins and isinstance(node.operation, ir.Concat):
-            return views.written_in_pieces(operands, node.operation.axis)
-        return with_operands(node, operands)
 
-    return rewrite(results, replace) if joins else None
+def _in_pieces(node: Node) -> Node | None:
+    match node:
+        case Node(ir.Concat(axis), pieces):
+            return views.written_in_pieces(pieces, axis)
+    return None
 
 
 def _is_worth_writing_in_pieces(node: Node) -> bool:

@@ -1,112 +1,139 @@
 """Keeps a table of all pairs, such as the distances between two sets of points, out of memory.
 
-These rewrites look at sizes, so their kernels are not those that a registry has for the same formula.
+A *table* is a node that broadcasting has made far larger than any array that it is computed from. These rewrites look
+at sizes, so their kernels are not those that a registry has for the same formula.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from exprc.ir.builders import views
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import operand_axes
-from exprc.ir.graph.nodes import MAX_NODES, Node, make, rewrite, with_operands
-from exprc.passes.fusion.groups import Group
+from exprc.ir.graph.nodes import MAX_NODES, Node, make, rewrite, topological, with_operands
+from exprc.passes.rewrites.rules import apply_rule
+from exprc.passes.rewrites.simplify import simplify
 from exprc.passes.rewrites.slicing import place_of, run_of
 from exprc.support.sizes import ceil_div
 
-OUTER = 16  # a table is at least this many times as large as any array that it is made of
-SMALLEST_TABLE = 1 << 16  # elements
-MAX_UNROLLED = 128  # nodes, which keeps a kernel well under the partitioner's limit
-LARGEST_STORED = 64 << 20  # bytes. Past this, a table is computed and used in strips
-STRIP = 16 << 20
-MAX_STRIPS = 256  # each is planned on its own
+TABLE_GROWTH = 16  # A table is at least this many times as large as any array that it is made of.
+SMALLEST_TABLE = 1 << 16  # A table has at least this many elements.
+MAX_UNROLLED = 128  # Unrolling makes at most this many nodes, which keeps a kernel well under the partitioner's limit.
+LARGEST_STORED = 64 << 20  # Past this many bytes, a table is computed and used in strips.
+STRIP_BYTES = 16 << 20
+MAX_STRIPS = 256  # Their number is limited because each strip is planned on its own.
+
+
+def unroll_short_reductions(roots: Sequence[Node]) -> list[Node]:
+    """Make a table that is a reduction over a few coordinates elementwise, so that its readers can compute it.
+
+    A simplified graph stays simplified.
+    """
+    order = topological(roots)
+    tables = _tables(order)
+    if not tables:
+        return list(roots)
+    nodes_per_term: dict[Node, int] = {}  # It takes this many nodes to compute a node at one coordinate.
+    for node in order:
+        is_fused = node in tables and isinstance(node.operation, ir.Pointwise | ir.Rearrange)
+        nodes_per_term[node] = 1 + sum(nodes_per_term[operand] for operand in node.operands) if is_fused else 2
+
+    def is_short_reduction(node: Node) -> bool:
+        match node:
+            case Node(ir.Reduce(_, [axis]), [source]):
+                return 1 < source.shape[axis] <= MAX_UNROLLED // nodes_per_term[source]
+        return False
+
+    short = set(filter(is_short_reduction, tables))
+    return simplify(apply_rule(roots, _unrolled, only=short)) if short else list(roots)
+
+
+def _unrolled(node: Node) -> Node | None:
+    match node:
+        case Node(ir.Reduce(op, [axis]), [source]):
+            terms = [place_of(source, axis, place) for place in range(source.shape[axis])]
+            total = functools.reduce(functools.partial(make, ir.ELEMENTWISE[op.name]), terms)
+            return views.rearrange(total, [k for k in range(source.ndim) if k != axis])
+    return None
+
+
+def compute_tables_in_strips(
+    results: Sequence[Node], order: Sequence[Node], stored: Iterable[Node]
+) -> list[Node] | None:
+    """If a large table is among the `stored` nodes, return the results with each reader of it made from strips.
+
+    Return None if there is none, or if it is needed whole: as a result, or by anything but a reduction or a product.
+    """
+    too_large = {node for node in stored if _bytes(node) > LARGEST_STORED}
+    if not too_large or len(order) * MAX_STRIPS > MAX_NODES:
+        return None
+    tables = _tables(order)
+    # These map a node to the largest stored table that it is made of: `inside` for tables, and `readers` for others.
+    inside: dict[Node, Node] = {}
+    readers: dict[Node, Node] = {}
+    for node in order:
+        sources = [inside[operand] for operand in node.operands if operand in inside]
+        if node in tables and node in too_large:
+            sources.append(node)
+        if sources:
+            (inside if node in tables else readers)[node] = max(sources, key=_bytes)
+    can_cut_readers = all(isinstance(reader.operation, ir.Reduce | ir.Matmul) for reader in readers)
+    if not readers or not can_cut_readers or any(result in inside for result in results):
+        return None
+
+    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
+        if node not in readers:
+            return with_operands(node, operands)
+        return _from_strips(node, min(ceil_div(_bytes(readers[node]), STRIP_BYTES), MAX_STRIPS))
+
+    return rewrite(results, replace)
+
+
+def _from_strips(reader: Node, count: int) -> Node:
+    """Compute the reader of a table in `count` strips.
+
+    They are cut along the longest axis of its result that runs through the table. A reduction whose result is too
+    small for that is cut along the longest axis of its operand.
+    """
+    if isinstance(reader.operation, ir.Reduce) and _size(reader) < count:
+        return _reduction_from_strips(reader.operation, reader.operands[0], count)
+    table_place = reader.operands.index(max(reader.operands, key=_size))
+    through_table = [k for k in range(reader.ndim) if (operand_axes(reader, k) or ())[table_place] is not None]
+    axis = max(through_table or [0], key=reader.shape.__getitem__)
+    return views.concat(_strips(reader, axis, count), axis)
+
+
+def _reduction_from_strips(reduction: ir.Reduce, table: Node, count: int) -> Node:
+    axis = max(range(table.ndim), key=table.shape.__getitem__)
+    partials = [make(reduction, strip) for strip in _strips(table, axis, count)]
+    if axis in reduction.axes:
+        return make(ir.Reduce(reduction.op, (0,)), views.stack(partials))
+    return views.concat(partials, axis - sum(reduced < axis for reduced in reduction.axes))
+
+
+def _strips(node: Node, axis: int, count: int) -> list[Node]:
+    length = node.shape[axis]
+    step = ceil_div(length, count)
+    return [run_of(node, axis, start, min(step, length - start)) for start in range(0, length, step)]
+
+
+def _tables(order: Sequence[Node]) -> set[Node]:
+    if max(map(_size, order), default=0) < SMALLEST_TABLE:
+        return set()
+    largest_input: dict[Node, int] = {}
+    tables = set()
+    for node in order:
+        below = max(map(largest_input.__getitem__, node.operands), default=0)
+        largest = largest_input[node] = _size(node) if node.typed.is_input else below
+        if largest and _size(node) >= max(TABLE_GROWTH * largest, SMALLEST_TABLE):
+            tables.add(node)
+    return tables
 
 
 def _size(node: Node) -> int:
     return math.prod(node.shape)
 
 
-def _tables(order: Sequence[Node]) -> set[Node]:
-    if max(map(_size, order), default=0) < SMALLEST_TABLE:
-        return set()
-    largest: dict[Node, int] = {}
-    for node in order:
-        largest[node] = _size(node) if node.typed.is_input else max(map(largest.__getitem__, node.operands), default=0)
-    return {node for node in order if largest[node] and _size(node) >= max(OUTER * largest[node], SMALLEST_TABLE)}
-
-
-def unroll_short_sums(results: Sequence[Node], order: Sequence[Node]) -> list[Node]:
-    """A table that is a reduction over a few coordinates becomes elementwise, so that its readers can compute it."""
-    tables, work = _tables(order), dict[Node, int]()
-    for node in order:
-        is_fused = node in tables and isinstance(node.operation, ir.Pointwise | ir.Rearrange)
-        work[node] = 1 + sum(work[x] for x in node.operands) if is_fused else 2
-
-    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        if not (node in tables and isinstance(node.operation, ir.Reduce) and len(node.operation.axes) == 1):
-            return with_operands(node, operands)
-        (axis,), (source,) = node.operation.axes, operands
-        if not 1 < source.shape[axis] <= MAX_UNROLLED // min(work[node.operands[0]], MAX_UNROLLED):
-            return with_operands(node, operands)
-        terms = [place_of(source, axis, place) for place in range(source.shape[axis])]
-        total = functools.reduce(functools.partial(make, ir.ELEMENTWISE[node.operation.op.name]), terms)
-        return views.rearrange(total, [k for k in range(source.ndim) if k != axis])
-
-    return rewrite(results, replace) if tables else list(results)
-
-
-def in_strips(results: Sequence[Node], order: Sequence[Node], groups: Sequence[Group]) -> list[Node] | None:
-    """If these kernels would store a large table, the results with each reduction of it made from strips."""
-    stored = {x.node for group in groups for x in group.outputs if _bytes(x.node) > LARGEST_STORED}
-    tables = _tables(order) if stored else set()
-    widest: dict[Node, Node] = {}  # for each table that is made of a stored one, the largest such
-    for node in order:
-        sources = [widest[x] for x in node.operands if x in widest] + [node] * (node in stored)
-        if node in tables and sources:
-            widest[node] = max(sources, key=_bytes)
-    exits = {
-        node: max([widest[x] for x in node.operands if x in widest], key=_bytes)
-        for node in order
-        if node not in tables and any(x in widest for x in node.operands)
-    }
-    is_needed_whole = any(x in widest for x in results) or not all(map(_can_be_cut, exits))
-    if not exits or is_needed_whole or len(order) * MAX_STRIPS > MAX_NODES:
-        return None
-
-    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        if node not in exits:
-            return with_operands(node, operands)
-        return _from_strips(node, min(ceil_div(_bytes(exits[node]), STRIP), MAX_STRIPS))
-
-    return rewrite(results, replace)
-
-
 def _bytes(node: Node) -> int:
     return _size(node) * node.dtype.arithmetic.size
-
-
-def _can_be_cut(node: Node) -> bool:
-    return isinstance(node.operation, ir.Reduce | ir.Matmul)
-
-
-def _from_strips(node: Node, count: int) -> Node:
-    """Along an axis of the result, or else along one that it folds."""
-    whole = node if _size(node) >= count or not isinstance(node.operation, ir.Reduce) else node.operands[0]
-    table = max(node.operands, key=_size)
-    axes = [k for k in range(whole.ndim) if whole is not node or _moves(node, k, table)] or [0]
-    axis = max(axes, key=whole.shape.__getitem__)
-    length = whole.shape[axis]
-    step = ceil_div(length, count)
-    strips = [run_of(whole, axis, start, min(step, length - start)) for start in range(0, length, step)]
-    if whole is node:
-        return views.concat(strips, axis)
-    assert isinstance(node.operation, ir.Reduce)
-    partials = [make(node.operation, strip) for strip in strips]
-    if axis not in node.operation.axes:
-        return views.concat(partials, axis - sum(k < axis for k in node.operation.axes))
-    return make(ir.Reduce(node.operation.op, (0,)), views.stack(partials))
-
-
-def _moves(node: Node, axis: int, operand: Node) -> bool:
-    return (operand_axes(node, axis) or ())[node.operands.index(operand)] is not None

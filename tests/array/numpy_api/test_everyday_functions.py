@@ -62,7 +62,12 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("width", [2, 50])
 def test_tables_of_pairs_in_strips_and_unrolled(engine, monkeypatch, name, width):
-    for constant, value in (("SMALLEST_TABLE", 100), ("OUTER", 1), ("LARGEST_STORED", 10_000), ("STRIP", 9000)):
+    for constant, value in (
+        ("SMALLEST_TABLE", 100),
+        ("TABLE_GROWTH", 1),
+        ("LARGEST_STORED", 10_000),
+        ("STRIP_BYTES", 9000),
+    ):
         monkeypatch.setattr(f"exprc.passes.rewrites.pairwise_tables.{constant}", value)
     monkeypatch.setattr("exprc.passes.driver.SMALLEST_REWRITTEN", 1)
 

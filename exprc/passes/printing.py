@@ -1,0 +1,86 @@
+"""Prints the IR after each pass, for `EXPRC_DEBUG=passes`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from exprc.ir.graph.nodes import Node
+from exprc.ir.graph.printing import format_graph, node_labels
+from exprc.ir.kernel.launch import Launch, points
+from exprc.ir.kernel.printing import formula
+from exprc.ir.program import Plan
+from exprc.passes.kernel_passes import FusedGraph, LoweredGraph
+from exprc.support.diagnostics import say
+
+Inputs = ParamSpec("Inputs")
+IR = TypeVar("IR")
+
+
+class PassPrinter:
+    """A PassPrinter prints the graph that it is given, and then runs passes and prints what each has changed.
+
+    The IR is shown in up to four sections: the graph, its groups, their launches, and the arena. A section is printed
+    whole, but only if it differs from when it was last printed.
+    """
+
+    def __init__(self, roots: Sequence[Node], leaves: Sequence[Node]) -> None:
+        self._leaves = leaves
+        self._printed: dict[str, str] = {}
+        self._print("before any pass", list(roots))
+
+    def __call__(self, function: Callable[Inputs, IR], /, *args: Inputs.args, **kwargs: Inputs.kwargs) -> IR:
+        result = function(*args, **kwargs)
+        self._print(f"after {function.__name__}", result)
+        return result
+
+    def _print(self, heading: str, result: object) -> None:
+        sections = self._sections(result)
+        changed = [text for name, text in sections.items() if text != self._printed.get(name, "")]
+        self._printed |= sections
+        lines = [f"\n  {line}" for text in changed for line in text.splitlines()]
+        say("passes", f"{heading}:{''.join(lines) or ' unchanged'}")
+
+    def _sections(self, result: Any) -> dict[str, str]:
+        match result:
+            case Plan():
+                return {"launches": _format_launches(result.launches), "arena": _format_arena(result)}
+            case LoweredGraph(fused, _, launches):
+                return self._sections(fused) | {"launches": _format_launches([each.launch for each in launches])}
+            case FusedGraph():
+                return self._sections(result.results) | {"groups": _format_groups(result)}
+            case [Node(), *_]:
+                return {"graph": format_graph(result, self._leaves)}
+        return {"launches": _format_launches(result)}
+
+
+def _format_groups(fused: FusedGraph) -> str:
+    labels = node_labels(fused.results)
+    places = {node: place for place, node in enumerate(labels)}
+
+    def listed(nodes: Iterable[Node]) -> str:
+        return " ".join(labels[node] for node in sorted(labels.keys() & nodes, key=places.__getitem__))
+
+    lines = []
+    for number, group in enumerate(fused.groups, 1):
+        stored = [output.node for output in group.outputs]
+        lines.append(f"group {number}: {group.form.value} of {listed([*group.members, *stored])}")
+        lines.append(f"  stores {listed(stored)}, and ends because {group.reason}")
+    return "\n".join(lines)
+
+
+def _format_launches(launches: Sequence[Launch]) -> str:
+    lines = []
+    for number, launch in enumerate(launches, 1):
+        loops = " × ".join(str(points(nest)) for nest in launch.nests)
+        arrays = [f"x{slot} is {buffer.space} {buffer.number}" for slot, buffer in enumerate(launch.buffers)]
+        scalars = [f"s{slot} is argument {argument}" for slot, argument in enumerate(launch.scalars)]
+        lines.append(f"launch {number}: {launch.kernel.form.value} over {loops}")
+        lines.append(f"  {formula(launch.kernel)}")
+        lines.append(f"  where {', '.join(arrays + scalars)}")
+    return "\n".join(lines)
+
+
+def _format_arena(plan: Plan) -> str:
+    lines = [f"arena: {plan.arena_bytes} bytes"]
+    for number, (offset, size) in enumerate(zip(plan.temporaries, plan.temporary_bytes, strict=True)):
+        lines.append(f"  temporary {number}: {size} bytes at {offset}")
+    return "\n".join(lines)
