@@ -108,6 +108,14 @@ class Schedule:
     scratch_bytes: int = 0  # Each thread needs this much memory of its own.
     shared_bytes: int = 0  # All tasks share this much memory, which carries results from one phase to the next.
 
+    def phase_arguments(self, phase: int) -> dict[Name, int]:
+        """Return the launch arguments that change from phase to phase, which only a split reduction reads.
+
+        "chunks_now" is how many tasks each tile has in this phase. A last phase may have just one, to store the totals.
+        """
+        is_chunked = self.phases[phase] == self.phases[0]
+        return {("phase",): phase, ("chunks_now",): self.arguments.named.get(("chunks",), 1) if is_chunked else 1}
+
 
 @functools.lru_cache(maxsize=1 << 10)
 def point_cost(kernel: Kernel) -> int:

@@ -1,4 +1,7 @@
-"""Takes whole quarter turns out of an angle of any size, and keeps the rest accurate however small it is."""
+"""This module reduces the argument of sin, cos and tan by taking whole quarter turns out of it.
+
+The angle may be of any size, and what is left is accurate however small it is.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +12,8 @@ from exprc.codegen_cpu.math.floats import absolute, bits_of, format_of, from_bit
 from exprc.support.approximations.coefficients import TWO_OVER_PI_BITS
 from exprc.support.approximations.constants import PI, split_constant
 
-# By (width, has FMA): the angle from which pieces of π/2 no longer do, and the widths of those pieces.
+# Ordinary angles are reduced by subtracting multiples of π/2 in pieces. For a float's width and whether there is FMA,
+# this gives the angle from which that is no longer accurate enough, and the widths of the pieces in bits.
 # Without FMA, every piece but the last must be short enough for its multiples to be exact.
 _PIECES = {
     (32, True): (2.0**16, (24, 24, 24)),
@@ -17,13 +21,13 @@ _PIECES = {
     (32, False): (2.0**12, (12, 12, 12, 12, 24)),
     (64, False): (2.0**20, (33, 33, 33, 53)),
 }
-_TABLE_FRACTION_BITS = 1280
-_WINDOW = Type("i", 192)
+_TABLE_FRACTION_BITS = 1280  # The table holds this many bits of 2/π.
+_WINDOW = Type("i", 192)  # A large angle is multiplied by this many of them.
 
 
 @dataclass(frozen=True)
 class Angle:
-    """`quarter_turns × π/2 + high + low`. Only the lowest two bits of the turns mean anything."""
+    """An Angle is `quarter_turns × π/2 + high + low`. Only the lowest two bits of the turns mean anything."""
 
     quarter_turns: Value
     high: Value
@@ -31,6 +35,7 @@ class Angle:
 
 
 def reduce_angle(x: Value) -> Angle:
+    """Split `x` into quarter turns and a rest of about π/4 at most. Only large angles take a slow path, by lane."""
     function, rounder = x.function, format_of(x).rounder
     limit, widths = _PIECES[x.type.bits, function.target.has_fma]
     first, *middle, last = split_constant(PI / 2, *widths)
@@ -40,7 +45,9 @@ def reduce_angle(x: Value) -> Angle:
     for piece in middle:
         multiple = turns * -piece
         high, error = sum_and_error(high, multiple)
-        low += error + multiply_add(turns, -piece, -multiple) if function.target.has_fma else error
+        if function.target.has_fma:  # The multiple was rounded too.
+            error += multiply_add(turns, -piece, -multiple)
+        low += error
     parts = [Variable(part) for part in (encoded, high, multiply_add(turns, -last, low))]
 
     with function.when(any_lane(absolute(x) >= limit), *parts, rare=True):
@@ -55,7 +62,11 @@ def reduce_angle(x: Value) -> Angle:
 
 
 def _large_angle_function(module: Module, element: Type, limit: float) -> str:
-    """A function of four rows (angle, turns, high, low) that corrects the last three for large angles."""
+    """Define the helper that reduces large angles, unless the module has it already, and return its name.
+
+    It takes four rows in memory (angle, turns, high, low), and corrects the last three in each lane whose angle is
+    finite and at least `limit`.
+    """
     name = f"reduce_large_angles_{element.suffix}"
     if name in module.functions:
         return name
@@ -87,7 +98,7 @@ def _payne_hanek(x: Value) -> Angle:
     product = window * (mantissa << (-lowest_bit & 7)).to(_WINDOW)
     product = (x < 0.0).select(-product, product)
     turns = ((product + (1 << (_WINDOW.bits - 3))) >> (_WINDOW.bits - 2)).to(I64)
-    radians = ((product << 2) >> 64) * int(PI / 2 * 2**62)  # 128 + 62 fraction bits
+    radians = ((product << 2) >> 64) * int(PI / 2 * 2**62)  # This has 128 + 62 fraction bits.
 
     def digit(lowest: int, *, signed: bool = False) -> Value:
         shifted = (radians >> lowest).to(I64)
@@ -98,6 +109,9 @@ def _payne_hanek(x: Value) -> Angle:
 
 
 def _two_over_pi(function: Function) -> Value:
-    """Little-endian, followed by zeros for the integer bits that a small angle's window takes in."""
+    """Return a pointer to the bits of 2/π, in little-endian order.
+
+    Zeros follow them, for the integer bits that a small angle's window takes in.
+    """
     digits = TWO_OVER_PI_BITS.to_bytes(_TABLE_FRACTION_BITS // 8 + U64.bytes, "little")
     return function.table("two_over_pi", U8, digits)

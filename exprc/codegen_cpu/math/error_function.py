@@ -1,4 +1,4 @@
-"""erf: piecewise polynomials where a register can hold their table, and two formulas elsewhere."""
+"""This module emits erf, as piecewise polynomials where a register can hold their table, or else as two formulas."""
 
 from exprc.codegen_cpu.llvm.values import Value, multiply_add, smaller
 from exprc.codegen_cpu.math import x86
@@ -6,7 +6,7 @@ from exprc.codegen_cpu.math.exponential import LOG2_E, nearest_exponent, subtrac
 from exprc.codegen_cpu.math.floats import absolute, format_of, polynomial, with_sign_of
 from exprc.support.approximations.coefficients import ERF, ERF_PIECES, EXP, LOG_ERFC
 
-_ROUNDS_TO_ONE = {32: 3.9375, 64: 6.0}
+_ROUNDS_TO_ONE = {32: 3.9375, 64: 6.0}  # From this argument on, erf rounds to 1 in a float of so many bits.
 
 
 def erf(x: Value) -> Value:
@@ -15,6 +15,7 @@ def erf(x: Value) -> Value:
 
 
 def _piecewise(magnitude: Value) -> Value:
+    """Evaluate the polynomial of the nearest piece, whose coefficients each lane looks up in registers."""
     step, rows = ERF_PIECES[magnitude.function.target.vector_bytes // 4]
     limited = smaller(_ROUNDS_TO_ONE[32], magnitude)
     piece = nearest_exponent(limited, 1 / step)
@@ -23,6 +24,7 @@ def _piecewise(magnitude: Value) -> Value:
 
 
 def _near_and_far(magnitude: Value) -> Value:
+    """Use an odd polynomial below 1. From there on, use 1 - exp(P), where the polynomial P approximates log(erfc)."""
     bits = magnitude.type.bits
     limited = smaller(_ROUNDS_TO_ONE[bits], magnitude)
     near = multiply_add(limited, polynomial(limited * limited, ERF[bits]), limited)

@@ -1,4 +1,4 @@
-"""exp, exp2 and expm1: write x as n ln 2 + r, approximate exp(r) and scale it by 2**n.
+"""This module emits exp, exp2 and expm1. They write x as n ln 2 + r, approximate exp(r) and scale it by 2**n.
 
 n is an integer, or with AVX-512 a multiple of 1/32 or 1/16 whose fractional part indexes a table.
 """
@@ -18,42 +18,45 @@ LOG2_E = 1 / math.log(2)
 
 @dataclass(frozen=True)
 class Exponent:
+    """An Exponent is the rounded number n, both as a float and in a form from which its bits can be taken."""
+
     value: Value
-    encoded: Value  # a float whose lowest bits hold the value, in steps, plus an offset
+    encoded: Value  # The lowest bits of this float hold the value plus an offset, counted in steps.
 
     def power_of_two(self) -> Value:
-        """The float whose exponent field is the value plus the offset."""
+        """Return the float whose exponent field is the value plus the offset."""
         return from_bits(bits_of(self.encoded) << format_of(self.value).fraction_bits)
 
 
 def nearest_exponent(x: Value, factor: float, *, offset: int = 0, steps: int = 1) -> Exponent:
-    """`x * factor`, rounded to a multiple of `1 / steps`."""
+    """Return `x * factor`, rounded to a multiple of `1 / steps`. `offset` is added only in the encoded form."""
     rounder = (format_of(x).rounder + offset) / steps
     encoded = x + rounder if factor == 1 else multiply_add(x, factor, rounder)
     return Exponent(encoded - rounder, encoded)
 
 
 def ln2_pieces(x: Value) -> list[float]:
-    """ln 2 in two parts. The first is short enough that its product with any exponent is exact."""
+    """Return ln 2 in two parts. The first is short enough that its product with any exponent is exact."""
     format = format_of(x)
     return split_constant(LN2, format.fraction_bits - format.bias.bit_length(), format.precision)
 
 
 def subtract_ln2(x: Value, multiple: Value) -> Value:
+    """Return `x - multiple * ln 2`, without the error that a rounded ln 2 would bring."""
     high, low = ln2_pieces(x)
     return multiply_add(multiple, -low, multiply_add(multiple, -high, x))
 
 
 def exponent_range(x: Value) -> tuple[int, float]:
-    """Powers of two at which a result has surely become zero and infinity."""
+    """Return the powers of two at which a result has surely become zero and infinity."""
     format = format_of(x)
     return -format.bias - format.precision, format.bias + 1.25
 
 
 def scale_in_two_steps(mantissa: Value, exponent: Exponent, sign: Value) -> Value:
-    """`mantissa * 2**exponent` within `exponent_range`, for an exponent with the sign of `sign`.
+    """Return `mantissa * 2**exponent` within `exponent_range`, for an exponent with the sign of `sign`.
 
-    The exponent's offset must be twice the bias. No one float spans the range, hence two factors. They are
+    The exponent's offset must be twice the bias. No one float spans the range, so there are two factors. They are
     chosen so that the first is exactly zero at the range's low end, where an underflow would be slow.
     """
     second = (bits_of(sign) < 0).select(sign.like(2.0 ** -format_of(sign).precision), 2.0)
@@ -82,6 +85,7 @@ def expm1(x: Value) -> Value:
 
 
 def _exponential(x: Value, *, natural: bool) -> Value:
+    """Return e**x if `natural`, and otherwise 2**x."""
     factor = LOG2_E if natural else 1
     low, high = (end / factor for end in exponent_range(x))
     target, bits = x.function.target, x.type.bits

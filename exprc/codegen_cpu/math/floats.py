@@ -1,4 +1,4 @@
-"""The layout of a float, and the small steps that all the functions share."""
+"""This module describes the layout of a float, and emits the small steps that all the math functions share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from exprc.codegen_cpu.llvm.values import Operand, Value, intrinsic, larger, mul
 
 @dataclass(frozen=True)
 class Format:
+    """A Format is the layout of float32 or float64: the bits of its fraction, and the bias of its exponent."""
+
     fraction_bits: int
     bias: int
 
@@ -44,7 +46,7 @@ def format_of(x: Value) -> Format:
 
 
 def bits_of(x: Value) -> Value:
-    """The bits of a float, as a signed integer."""
+    """Return the bits of a float, as a signed integer."""
     return x.bitcast(x.type.of_kind("i"))
 
 
@@ -57,17 +59,20 @@ def absolute(x: Value) -> Value:
 
 
 def with_sign_of(x: Value, magnitude: Value) -> Value:
-    """`copysign` for a magnitude whose sign bit is clear, which saves an instruction."""
+    """Return `magnitude` with the sign of `x`. Its own sign bit must be clear, which saves an instruction."""
     return from_bits(bits_of(magnitude) | (bits_of(x) & (1 << (x.type.bits - 1))))
 
 
 def clamp(x: Value, low: float, high: float) -> Value:
-    """NaN stays NaN."""
+    """Limit `x` to the range from `low` to `high`. NaN stays NaN."""
     return smaller(high, larger(low, x))
 
 
 def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
-    """Horner's rule, which takes the fewest instructions. Callers hide its latency with wide vectors."""
+    """Evaluate a polynomial whose coefficients start with the constant term.
+
+    It uses Horner's rule, which takes the fewest instructions. Callers hide its latency with wide vectors.
+    """
     result = multiply_add(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = multiply_add(result, x, coefficient)
@@ -75,18 +80,18 @@ def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
 
 
 def upper_half(x: Value) -> Value:
-    """`x` cut to half its precision, so that products of such halves are exact."""
+    """Return `x` cut to half its precision, so that products of such halves are exact."""
     return from_bits(bits_of(x) & -(1 << (format_of(x).precision + 1) // 2))
 
 
 def sum_and_error(large: Value, small: Value) -> tuple[Value, Value]:
-    """The rounded sum and exactly what it lost. `large` must be zero or the larger in magnitude."""
+    """Return the rounded sum and exactly what it lost. `large` must be zero or the larger in magnitude."""
     total = large + small
     return total, (large - total) + small
 
 
 def product_and_error(a: Value, b: Value) -> tuple[Value, Value]:
-    """The rounded product and what it lost, to about twice the precision."""
+    """Return the rounded product and what it lost, which together have about twice the precision."""
     product = a * b
     if a.function.target.has_fma:
         return product, multiply_add(a, b, -product)

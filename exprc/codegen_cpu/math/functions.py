@@ -1,8 +1,6 @@
-"""Vector math, emitted inline as LLVM IR.
+"""This module lists the math functions under the names by which `spell` looks them up.
 
-Each function takes float32 or float64 vectors of any power-of-two length, is within 3 ULP over the whole
-range on every target, and treats NaN, infinities and signed zeros as C99 does. A lane's result depends on
-the target, but never on the other lanes or on how many there are. The code may branch and loop.
+Each has the name of its op, except that "pow" is the op `power` on floats.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""log, log2, log10 and log1p: write x as 2**n × (1 + f), and approximate log(1 + f)."""
+"""This module emits log, log2, log10 and log1p. They write x as 2**n × (1 + f), and approximate log(1 + f)."""
 
 import math
 from fractions import Fraction
@@ -12,7 +12,7 @@ from exprc.support.approximations.constants import LN2, LN10, split_constant
 
 
 def decompose(x: Value) -> tuple[Value, Value]:
-    """n and f such that x = 2**n × (1 + f) exactly, with 1 + f in [√½, √2).
+    """Return n and f such that x = 2**n × (1 + f) exactly, with 1 + f in [√½, √2).
 
     Where the logarithm is infinite or NaN, n is that logarithm and f is finite.
     """
@@ -59,6 +59,7 @@ def log1p(x: Value) -> Value:
 
 
 def _decompose_normal(x: Value) -> tuple[Value, Value]:
+    """Do what `decompose` does, for positive normal numbers only."""
     format = format_of(x)
     start = bits_of(x.like(math.sqrt(0.5)))
     distance = bits_of(x) - start
@@ -69,7 +70,7 @@ def _decompose_normal(x: Value) -> tuple[Value, Value]:
 
 
 def _curvature(fraction: Value) -> tuple[Value, Value]:
-    """Two factors of log(1 + f) - f."""
+    """Return two factors whose product is log(1 + f) - f."""
     if fraction.type.bits == 32:
         return fraction * fraction, polynomial(fraction, LOG1P)
     # float64 would need 20 terms in f. With s = f / (2 + f), log(1 + f) is 2 atanh(s), and 2s is f - sf.
@@ -79,7 +80,7 @@ def _curvature(fraction: Value) -> tuple[Value, Value]:
 
 
 def _scaled_log1p(fraction: Value, factor: Fraction) -> Value:
-    """`factor * log(1 + f)`, with the leading product kept exact until the last addition."""
+    """Return `factor * log(1 + f)`, with the leading product kept exact until the last addition."""
     precision = format_of(fraction).precision
     high, low = split_constant(factor, precision // 2, precision)
     first, second = _curvature(fraction)
@@ -91,7 +92,7 @@ def _scaled_log1p(fraction: Value, factor: Fraction) -> Value:
 
 
 def _log_by_table(x: Value) -> Value:
-    """log(x) = n ln 2 + log(c) + log(m/c), with c near the mantissa m. AVX-512 handles the special values."""
+    """Return n ln 2 + log(c) + log(m/c), with c near the mantissa m. AVX-512 handles the special values."""
     mantissa = x86.mantissa_of(x)
     index = bits_of(mantissa) >> (format_of(x).fraction_bits - 5)
     fraction = multiply_add(mantissa, x86.look_up(LOG_INVERSES, index), -1.0)

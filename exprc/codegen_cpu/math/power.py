@@ -1,4 +1,4 @@
-"""pow, as exp(y log x) with the product carried in more than the result's precision."""
+"""This module emits pow, as exp(y log x) with the product carried in more than the result's precision."""
 
 import math
 from fractions import Fraction
@@ -30,6 +30,7 @@ _HUGE_EXPONENT = 2.0**70
 
 
 def power(x: Value, y: Value) -> Value:
+    """Return `x**y`. A float32 magnitude is computed in float64, and a float64 one in pairs of floats."""
     x, y = unify(x, y)
     base, exponent = absolute(x), clamp(y, -_HUGE_EXPONENT, _HUGE_EXPONENT)
     if x.type.bits == 32:
@@ -54,7 +55,10 @@ def _float64_power(base: Value, y: Value) -> Value:
 
 
 def _extended_log(exponent: Value, fraction: Value) -> tuple[Value, Value]:
-    """n ln 2 + 2 atanh(s) with s = f / (2 + f), to 64 bits: exp multiplies its error by up to 745."""
+    """Return the high and low parts of n ln 2 + 2 atanh(s), with s = f / (2 + f).
+
+    They are good to 64 bits, because exp multiplies their error by up to 745.
+    """
     divisor, divisor_low = sum_and_error(fraction.like(2.0), fraction)
     reciprocal = 1.0 / divisor
     ratio = fraction * reciprocal
@@ -79,7 +83,7 @@ def _extended_log(exponent: Value, fraction: Value) -> tuple[Value, Value]:
 
 
 def _extended_exp(high: Value, low: Value) -> Value:
-    """exp(high + low), with so little error before the last rounding that exact powers come out exact."""
+    """Return exp(high + low), with so little error before the last rounding that exact powers come out exact."""
     exponent = nearest_exponent(high, LOG2_E, offset=2 * format_of(high).bias)
     ln2_high, ln2_low = ln2_pieces(high)
     rest, rest_low = sum_and_error(

@@ -1,4 +1,4 @@
-"""C's fmod, exactly, by long division in floating point."""
+"""This module emits C's fmod, which it computes exactly by long division in floating point."""
 
 import math
 
@@ -8,7 +8,7 @@ from exprc.codegen_cpu.math.floats import absolute, bits_of, format_of, from_bit
 
 
 def fmod(x: Value, y: Value) -> Value:
-    """Each round takes away an exact multiple of `y`. One is enough unless the quotient is huge."""
+    """Take away an exact multiple of `y` in each round of a loop. One round is enough unless the quotient is huge."""
     x, y = unify(x, y)
     format, function = format_of(x), x.function
     dividend, divisor = absolute(x), absolute(y)
@@ -28,6 +28,7 @@ def fmod(x: Value, y: Value) -> Value:
 
 
 def _reduce(dividend: Value, divisor: Value) -> Value:
+    """Return the exact remainder, for a quotient that has no more bits than one round of `fmod` allows."""
     quotient = intrinsic("floor", dividend / divisor)
     if dividend.function.target.has_fma:
         rest = multiply_add(-quotient, divisor, dividend)

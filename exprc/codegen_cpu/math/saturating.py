@@ -1,4 +1,4 @@
-"""tanh and sigmoid, each as one division of two terms that come straight from exp's reduction."""
+"""This module emits tanh and sigmoid, each as one division of two terms that come straight from exp's reduction."""
 
 from exprc.codegen_cpu.llvm.values import Value, multiply_add, smaller
 from exprc.codegen_cpu.math import x86

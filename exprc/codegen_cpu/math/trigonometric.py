@@ -1,4 +1,4 @@
-"""sin, cos and tan, from the sine and cosine of an angle reduced to [-π/4, π/4]."""
+"""This module emits sin, cos and tan, from the sine and cosine of an angle that is reduced to [-π/4, π/4]."""
 
 from exprc.codegen_cpu.llvm.values import Value, multiply_add
 from exprc.codegen_cpu.math.angles import Angle, reduce_angle
@@ -30,13 +30,14 @@ def tan(x: Value) -> Value:
 
 
 def _turned_sine(angle: Angle, quarter_turns: Value) -> Value:
+    """Return the sine of the angle's rest plus so many quarter turns, which is its sine or cosine with a sign."""
     sine_tail, cosine_tail = _tails(angle)
     unturned = (quarter_turns & 1).equals(0).select(angle.high + sine_tail, cosine_tail + 1.0)
     return from_bits(bits_of(unturned) ^ ((quarter_turns & 2) << (unturned.type.bits - 2)))
 
 
 def _tails(angle: Angle) -> tuple[Value, Value]:
-    """The sine less `angle.high`, and the cosine less 1."""
+    """Return the sine less `angle.high`, and the cosine less 1."""
     high, low, bits = angle.high, angle.low, angle.high.type.bits
     square = high * high
     return (

@@ -1,22 +1,23 @@
-"""AVX2 and AVX-512 instructions that generic IR cannot express, for vectors of any length."""
+"""This module emits the AVX2 and AVX-512 instructions that generic IR cannot express, for vectors of any length."""
 
 from collections.abc import Callable, Sequence
 
 from exprc.codegen_cpu.llvm.values import I32, Type, Value
 from exprc.codegen_cpu.math.floats import bits_of
 
+# These immediate operands of AVX-512 choose the rounding mode, and the result of `getmant`.
 _CURRENT_ROUNDING = 4
 _ONE_TO_TWO_OR_NAN_IF_NEGATIVE = 0b1100
 
 
 def can_look_up(x: Value) -> bool:
-    """Whether `look_up` can index a table of one register with `x`."""
+    """Return whether `look_up` can index a table of one register with `x`."""
     target = x.function.target
     return target.has_avx512 or ("avx2" in target.host_features and x.type.bits == 32)
 
 
 def look_up(table: Sequence[float], index: Value) -> Value:
-    """The entries chosen by the lowest bits of `index`. The table fills a register, or two with AVX-512."""
+    """Return the entries that the lowest bits of `index` choose. The table fills a register, or two with AVX-512."""
     function = index.function
     element = Type("f", index.type.bits)
     lanes = function.target.vector_bytes // element.bytes
@@ -33,17 +34,17 @@ def look_up(table: Sequence[float], index: Value) -> Value:
 
 
 def scale(x: Value, exponent: Value) -> Value:
-    """`x * 2**floor(exponent)`, rounded once. An exponent of +inf gives +inf even where `x` is NaN."""
+    """Return `x * 2**floor(exponent)`, rounded once. An exponent of +inf gives +inf even where `x` is NaN."""
     return _by_register(lambda *parts: _avx512("scalef", *parts), x, exponent)
 
 
 def exponent_of(x: Value) -> Value:
-    """`floor(log2(abs(x)))` as a float, for subnormals, zero and infinity too."""
+    """Return `floor(log2(abs(x)))` as a float, for subnormals, zero and infinity too."""
     return _by_register(lambda part: _avx512("getexp", part), x)
 
 
 def mantissa_of(x: Value) -> Value:
-    """`x` scaled into [1, 2). Zeros and +inf give 1, and a negative number gives NaN."""
+    """Return `x` scaled into [1, 2). Zeros and +inf give 1, and a negative number gives NaN."""
     mode = x.function.constant(I32, _ONE_TO_TWO_OR_NAN_IF_NEGATIVE)
     return _by_register(lambda part: _avx512("getmant", part, mode), x)
 
@@ -61,7 +62,7 @@ def _suffix(type: Type) -> str:
 
 
 def _by_register(instruction: Callable[..., Value], *operands: Value) -> Value:
-    """Apply an instruction that takes exactly one register of each operand."""
+    """Apply an instruction that takes exactly one register of each operand, padding or cutting the vectors to fit."""
     lanes = operands[0].type.lanes
     width = operands[0].function.target.vector_bytes * 8 // operands[0].type.bits
     if lanes == width:

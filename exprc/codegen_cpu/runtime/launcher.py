@@ -1,7 +1,8 @@
-"""The launcher: a Python builtin that checks a plan's arguments, allocates its results and runs all its steps.
+"""This module writes the launcher, which is the built-in Python function that runs a loaded plan.
 
-It returns None, one new array or a tuple of them; or else a `Status` or `Fault` as an int.
-It raises only what a signal's handler does.
+The launcher checks the arguments, allocates the results and runs all the steps, with no Python code in between. It
+returns None, one new array or a tuple of them. If it fails, it returns a `Status` or a `Fault` as an int. It raises
+only what a signal's handler raises.
 """
 
 import enum
@@ -27,18 +28,21 @@ from exprc.codegen_cpu.writer import FAULT_WORD
 
 
 class Status(enum.IntEnum):
-    MISMATCH = 0  # the plan was made for other arguments, and nothing ran
-    OUT_OF_MEMORY = -1  # nothing ran
+    """A Status says why the launcher ran nothing. Faults, which kernels find, have positive numbers."""
+
+    MISMATCH = 0  # The plan was made for other arguments.
+    OUT_OF_MEMORY = -1  # There is no memory for the arena or for a result.
 
 
-# NumPy's PyArrayObject_fields, after the object header. `nd` and `flags` are C ints.
+# This is NumPy's PyArrayObject_fields, after the object header. `nd` and `flags` are C ints.
 _ARRAY = Record("data nd dimensions strides base descr flags")
-_WRITEABLE = 0x400
-_TICK_BITS = 27  # of nanoseconds: an eighth of a second, since taking the GIL may mean waiting 5 ms
+_WRITEABLE = 0x400  # This is NumPy's NPY_ARRAY_WRITEABLE flag.
+# Signals are checked once in 2**27 ns, which is an eighth of a second, since taking the GIL may mean waiting 5 ms.
+_TICK_BITS = 27
 
 
 def write_launcher(module: Module) -> None:
-    """Defines `launch(self, arguments, count)` for METH_FASTCALL. `self` is a tuple that starts with the plan."""
+    """Define `launch(self, arguments, count)` for METH_FASTCALL. `self` is a tuple that starts with the plan."""
     IMPORTS.declare(module, "imports")
     destructor = module.function("release_capsule", None, POINTER)
     data = destructor.call(POINTER, "PyCapsule_GetPointer", *destructor.parameters, destructor.constant(POINTER, 0))
@@ -59,27 +63,28 @@ class _Launcher:
         self._check_arguments()
         frame = self._acquire(plan["arena_class"], plan["arena_capacity"], plan["arena_bytes"])
         self._fail_if(frame.equals(0), Status.OUT_OF_MEMORY)
-        words = self._fill(frame)
+        words = self._fill_frame(frame)
         results = function.call(POINTER, "PyTuple_New", plan["result_count"])
         self._fail_if(results.equals(0), Status.OUT_OF_MEMORY, frame)
         with plan.each(RESULT, "result") as (number, result):
-            function.store(self._allocate(result, number, frame, results), words.offset(number, I64))
-        self._run(frame, results)
+            function.store(self._allocate_result(result, number, frame, results), words.offset(number, I64))
+        self._run_steps(frame, results)
         fault = function.load(I64, frame.offset(FAULT_WORD, I64))
         self._fail_if(fault.differs(0), fault, frame, results)
         function.call_void("release", frame)
-        for count in (0, 1):
+        for count in (0, 1):  # No result is returned as None, and a single one without its tuple.
             with function.when(plan["result_count"].equals(count)):
-                only = self._first(results) if count else self.imports.pointer("none")
+                only = self._first_result(results) if count else self.imports.pointer("none")
                 function.call_void("Py_IncRef", only)
                 function.call_void("Py_DecRef", results)
                 function.ret(only)
         function.ret(results)
 
-    def _first(self, results: Value) -> Value:
+    def _first_result(self, results: Value) -> Value:
         return self.function.call(POINTER, "PyTuple_GetItem", results, self.count.like(0))
 
     def _fail_if(self, condition: Value, code: Value | int, frame: Value | None = None, *objects: Value) -> None:
+        """Emit a return of `code` if the condition holds, which first releases the frame and the Python `objects`."""
         function = self.function
         with function.when(condition, rare=True):
             if frame is not None:
@@ -91,20 +96,22 @@ class _Launcher:
             function.ret(function.call(POINTER, "PyLong_FromLongLong", status))
 
     def _acquire(self, *size: Value) -> Value:
+        """Take a block from the memory pool, given its size class, capacity and bytes."""
         return self.function.call(POINTER, "acquire", *size, self.plan.pointer("counters"))
 
     def _object(self, number: Value) -> Value:
+        """Return the Python object that was passed as the argument of this number."""
         return self.function.load(POINTER, self.objects.offset(number, I64))
 
     def _check_arguments(self) -> None:
+        """Emit a return of `MISMATCH` unless the arguments have the planned types, layouts and overlaps."""
         function, plan = self.function, self.plan
         self._fail_if(self.count.differs(plan["argument_count"]), Status.MISMATCH)
         with plan.each(ARGUMENT, "argument") as (number, expected):
             given = self._object(number)
             wanted_type = function.load(I64, self.imports.start.offset(expected["kind"], I64))
-            self._fail_if(
-                function.load(I64, given.offset(object.__basicsize__ - 8)).differs(wanted_type), Status.MISMATCH
-            )
+            given_type = function.load(I64, given.offset(object.__basicsize__ - 8))  # It ends the object header.
+            self._fail_if(given_type.differs(wanted_type), Status.MISMATCH)
             with function.when(expected["kind"].equals(ArgumentKind.ARRAY)):
                 self._check_array(_ARRAY.at(given.offset(object.__basicsize__)), expected)
         with plan.each(OVERLAP, "overlap") as (_, pair):
@@ -116,19 +123,17 @@ class _Launcher:
         function, rank = self.function, expected["rank"]
         given_rank, flags = (function.load(I32, array.address(name)).to(I64) for name in ("nd", "flags"))
         read_only = expected["written"].differs(0) & (flags & _WRITEABLE).equals(0)
-        self._fail_if(
-            array["descr"].differs(expected["descriptor"]) | given_rank.differs(rank) | read_only, Status.MISMATCH
-        )
+        has_other_dtype = array["descr"].differs(expected["descriptor"])
+        self._fail_if(has_other_dtype | given_rank.differs(rank) | read_only, Status.MISMATCH)
         wanted = self.plan.start.offset(expected["dimensions"], I64)
         with function.for_range(0, rank) as axis:
             length, stride = (function.load(I64, array.pointer(x).offset(axis, I64)) for x in ("dimensions", "strides"))
             wanted_length, wanted_stride = (function.load(I64, wanted.offset(at, I64)) for at in (axis, rank + axis))
-            self._fail_if(
-                length.differs(wanted_length) | ((length > 1) & stride.differs(wanted_stride)), Status.MISMATCH
-            )
+            axis_differs = length.differs(wanted_length) | ((length > 1) & stride.differs(wanted_stride))
+            self._fail_if(axis_differs, Status.MISMATCH)
 
-    def _fill(self, frame: Value) -> Value:
-        """Write the frame's arguments and constants. Gives the place for its results."""
+    def _fill_frame(self, frame: Value) -> Value:
+        """Write the arguments and constants into the frame, and return the place for the results' addresses."""
         function, plan = self.function, self.plan
         function.store(self.count.like(0), frame.offset(FAULT_WORD, I64))
         function.store(frame, frame.offset(ARENA_WORD, I64))
@@ -145,8 +150,11 @@ class _Launcher:
             function.store(constant["bits"], words.offset(self.count + number, I64))
         return words.offset(self.count + plan["constant_count"], I64)
 
-    def _allocate(self, result: Fields, number: Value, frame: Value, results: Value) -> Value:
-        """Put a new array in `results`. Its base is a capsule that returns the block when the last view dies."""
+    def _allocate_result(self, result: Fields, number: Value, frame: Value, results: Value) -> Value:
+        """Put a new array in the tuple `results`, and return the address of its data.
+
+        The array's base is a capsule, which returns the block to the pool when the last view dies.
+        """
         function, null = self.function, self.null
 
         def check(pointer: Value) -> None:
@@ -156,7 +164,7 @@ class _Launcher:
         check(data)
         capsule = function.call(POINTER, "PyCapsule_New", data, null, function.symbol("release_capsule"))
         check(capsule)
-        function.call_void("Py_IncRef", result.pointer("descriptor"))  # the next call takes a reference
+        function.call_void("Py_IncRef", result.pointer("descriptor"))  # The next call steals a reference.
         array = function.call(
             POINTER,
             self.imports.pointer("new_array"),
@@ -174,41 +182,43 @@ class _Launcher:
         function.call(I32, "PyTuple_SetItem", results, number, array)
         return data
 
-    def _run(self, frame: Value, results: Value) -> None:
+    def _run_steps(self, frame: Value, results: Value) -> None:
+        """Run each step in turn, with the GIL released if the plan has enough work for that."""
         function, plan = self.function, self.plan
         COUNTERS.at(array_data(plan.pointer("counters")))["launches"] += plan["kernel_count"]
         saved, releases = function.alloca(8), plan["releases_gil"].differs(0)
         with function.when(releases):
             function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
-        self._note_time(self.count.like(0))
-        looked = Variable(self.count.like(0))
-        with plan.each(STEP, "step", looked) as (number, step):
-            with function.when(plan["interruptible"].differs(0), looked):
-                self._look_for_signals(looked, saved, frame, results)
+        self._record_time(self.count.like(0))
+        last_tick = Variable(self.count.like(0))
+        with plan.each(STEP, "step", last_tick) as (number, step):
+            with function.when(plan["interruptible"].differs(0), last_tick):
+                self._check_signals(last_tick, saved, frame, results)
             arguments = plan.start.offset(step["arguments"], I64)
             # A plan's checks come first, so stopping at a fault leaves its destinations as they were.
             with function.when(function.load(I64, frame.offset(FAULT_WORD, I64)).equals(0)):
                 function.call_void("run_step", step.start, arguments, frame, frame.offset(plan["scratch_start"]))
-            self._note_time(number + 1)
+            self._record_time(number + 1)
         with function.when(releases):
             function.call_void("PyEval_RestoreThread", function.load(POINTER, saved))
 
-    def _look_for_signals(self, looked: Variable, saved: Value, frame: Value, results: Value) -> None:
-        """Once in each tick of the clock, so that Ctrl-C need not wait for the end of a long plan."""
+    def _check_signals(self, last_tick: Variable, saved: Value, frame: Value, results: Value) -> None:
+        """Run Python's signal handlers once in each tick, so that Ctrl-C need not wait for the end of a long plan."""
         function, timespec = self.function, self.function.alloca(16)
         function.call(I32, "clock_gettime", self.imports["clock"].to(I32), timespec)
         seconds, nanoseconds = (function.load(I64, timespec.offset(word, I64)) for word in (0, 1))
-        tick = (seconds * 10**9 + nanoseconds >> _TICK_BITS) + 1
-        with function.when(looked.value.differs(0) & tick.differs(looked.value), rare=True):
+        tick = ((seconds * 10**9 + nanoseconds) >> _TICK_BITS) + 1  # It is never 0, which stands for no tick yet.
+        with function.when(last_tick.value.differs(0) & tick.differs(last_tick.value), rare=True):
             function.call_void("PyEval_RestoreThread", function.load(POINTER, saved))
             with function.when(function.call(I32, "PyErr_CheckSignals").differs(0), rare=True):
                 function.call_void("release", frame)
                 function.call_void("Py_DecRef", results)
                 function.ret(0)
             function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
-        looked.value = tick
+        last_tick.value = tick
 
-    def _note_time(self, number: Value) -> None:
+    def _record_time(self, number: Value) -> None:
+        """If the plan is being timed, write the clock to the entry of this number in its `times`."""
         with self.function.when(self.plan["times"].differs(0), rare=True):
             timespec = self.plan.pointer("times").offset(2 * number, I64)
             self.function.call(I32, "clock_gettime", self.imports["clock"].to(I32), timespec)

@@ -1,6 +1,7 @@
-"""The process's memory pool. Page faults on fresh memory cost more than most kernels, so freed blocks are kept.
+"""This module writes the memory pool, from which all CPU engines of the process take their arenas and results.
 
-Its functions run under the GIL, which is their only lock.
+Page faults on fresh memory cost more than most kernels, so freed blocks are kept for reuse. The pool's functions run
+under the GIL, which is their only lock.
 """
 
 import sys
@@ -9,21 +10,23 @@ from exprc.codegen_cpu.llvm.builder import Function, Module
 from exprc.codegen_cpu.llvm.values import I32, I64, POINTER, Value, larger
 from exprc.codegen_cpu.runtime.structs import COUNTERS, Fields, Record
 
-MAX_IDLE_BYTES = 512 << 20
+MAX_IDLE_BYTES = 512 << 20  # The pool never holds more than this in freed blocks.
 PAGE, HUGE_PAGE = 4096, 2 << 20
-# From here on data starts on a page, which keeps stores from falsely aliasing the loads of NumPy's arrays.
+# From this capacity on, data starts on a page, which keeps stores from falsely aliasing the loads of NumPy's arrays.
 PAGE_ALIGNED_FROM = 64 << 10
 MADV_HUGEPAGE = 14
 
-_CLASSES = 256
+_CLASSES = 256  # Each class of `size_class` has a linked list of freed blocks.
 POOL = Record("idle_blocks idle_bytes free_lists", words=2 + _CLASSES)
-_HEADER = Record("allocation size_class capacity bytes next owner", words=8)  # just before a block's data
+# This lies just before a block's data. `allocation` is what `free` takes, `next` links a free list, and `owner` is the
+# array of counters in which the block is counted.
+_HEADER = Record("allocation size_class capacity bytes next owner", words=8)
 
 
 def write_memory_pool(module: Module) -> None:
-    """Defines `acquire(class, capacity, bytes, counters)`, `release(data)` and `release_idle()`.
+    """Define `acquire(class, capacity, bytes, counters)`, `release(data)` and `release_idle()`.
 
-    `counters` is a NumPy array, which a block keeps alive so that it may outlive its engine.
+    `counters` is a NumPy array. A block keeps it alive, so that the block may outlive its engine.
     """
     POOL.declare(module, "pool")
     _write_release_idle(module.function("release_idle", None))
@@ -32,6 +35,7 @@ def write_memory_pool(module: Module) -> None:
 
 
 def array_data(array: Value) -> Value:
+    """Load the data pointer of a NumPy array, which is its first field after the object header."""
     return array.function.load(POINTER, array.offset(object.__basicsize__))
 
 
@@ -44,6 +48,7 @@ def _free_list(function: Function, size_class: Value) -> Value:
 
 
 def _write_release_idle(function: Function) -> None:
+    """Write `release_idle`, which gives every freed block back to the system."""
     pool = POOL.at(function.symbol("pool"))
     with function.for_range(0, _CLASSES) as number, function.repeat() as proceed_if:
         data = function.load(POINTER, _free_list(function, number))
@@ -54,6 +59,7 @@ def _write_release_idle(function: Function) -> None:
 
 
 def _write_acquire(function: Function) -> None:
+    """Write `acquire`, which returns a freed block of the class, or else a new one, or null if memory has run out."""
     number, capacity, size, owner = function.parameters
     pool, free_list = POOL.at(function.symbol("pool")), _free_list(function, number)
 
@@ -76,7 +82,7 @@ def _write_acquire(function: Function) -> None:
         hand_out(idle)
     lead = (capacity >= PAGE_ALIGNED_FROM).select(capacity.like(PAGE), 8 * _HEADER.words)
     huge, result = capacity >= HUGE_PAGE, function.alloca(8)
-    with function.for_range(0, 2):  # the second try has the idle blocks' memory
+    with function.for_range(0, 2):  # The second try has the idle blocks' memory too.
         status = function.call(I32, "posix_memalign", result, huge.select(HUGE_PAGE, lead), lead + capacity)
         with function.when(status.equals(0)):
             allocation = function.load(POINTER, result)
@@ -91,6 +97,7 @@ def _write_acquire(function: Function) -> None:
 
 
 def _write_release(function: Function) -> None:
+    """Write `release`, which puts a block on its free list, unless it is too large to keep."""
     (data,), pool = function.parameters, POOL.at(function.symbol("pool"))
     header = _header(data)
     counters, capacity = COUNTERS.at(array_data(header.pointer("owner"))), header["capacity"]
@@ -101,7 +108,7 @@ def _write_release(function: Function) -> None:
         function.call_void("free", header.pointer("allocation"))
         function.ret()
     with function.when(pool["idle_bytes"] + capacity > MAX_IDLE_BYTES):
-        function.call_void("release_idle")  # the sizes in use come back at once, and stale ones do not
+        function.call_void("release_idle")  # The sizes in use come back at once, and stale ones do not.
     free_list = _free_list(function, header["size_class"])
     header["next"] = function.load(I64, free_list)
     function.store(data, free_list)

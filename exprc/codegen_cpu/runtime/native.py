@@ -1,4 +1,4 @@
-"""The runtime's source, and what connects its code to Python and NumPy."""
+"""This module assembles the runtime's LLVM IR, and connects its compiled code to Python and NumPy."""
 
 import ctypes
 import os
@@ -19,16 +19,19 @@ from exprc.codegen_cpu.runtime.thread_pool import MAX_THREADS, write_thread_pool
 from exprc.codegen_cpu.targets import Target
 from exprc.errors import DeviceError
 
-_METH_FASTCALL = 0x80
-# Places in NumPy's table of C functions, fixed by its ABI.
+_METH_FASTCALL = 0x80  # This is CPython's flag for a built-in function that takes its arguments as a C array.
+# These are places in NumPy's table of C functions, which its ABI fixes.
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282
 
 
 class _MethodDefinition(ctypes.Structure):
+    """This is CPython's PyMethodDef."""
+
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
 def runtime_source(target: Target) -> str:
+    """Return the LLVM IR of the thread pool, the memory pool and the launcher, as one module."""
     module = Module(target)
     write_thread_pool(module)
     write_memory_pool(module)
@@ -37,25 +40,27 @@ def runtime_source(target: Target) -> str:
 
 
 class Runtime:
-    _only: ClassVar["Runtime | None"] = None
+    """A Runtime is the loaded native runtime. A process has only one, which `of_process` returns."""
+
+    _instance: ClassVar["Runtime | None"] = None
 
     thread_limit: ClassVar[int | None] = None
 
     @classmethod
     def limit_threads(cls, count: int | None) -> None:
-        """For every engine, from the next kernel on. None lifts the limit."""
+        """Limit the threads of every engine, from the next kernel on. None lifts the limit."""
         cls.thread_limit = count
-        if cls._only:
-            cls._only._thread_limit.value = count or MAX_THREADS
+        if cls._instance:
+            cls._instance._thread_limit.value = count or MAX_THREADS
 
     @classmethod
     def of_process(cls, code: bytes) -> "Runtime":
-        """The first code that is loaded serves for good, because all engines share its threads and memory."""
-        cls._only = cls._only or cls(code)
-        return cls._only
+        """Return the runtime. The first code that is loaded serves for good, as all engines share its two pools."""
+        cls._instance = cls._instance or cls(code)
+        return cls._instance
 
     def __init__(self, code: bytes) -> None:
-        if "t" in sys.abiflags:  # `sysconfig` would take a lock, which a forked child could find held
+        if "t" in sys.abiflags:  # `sysconfig` would take a lock, which a forked child could find held.
             raise DeviceError("unsupported-platform", "the CPU engine needs a Python that is built with the GIL.")
         symbols = ("launch", "imports", "pool", "release_idle", "reset_threads", "thread_limit")
         self._library = library = Library(code, symbols)
@@ -71,24 +76,25 @@ class Runtime:
         self.release_idle = holding_gil(library.address("release_idle"))
         reset_threads = holding_gil(library.address("reset_threads"))
         reset_threads()
-        os.register_at_fork(after_in_child=reset_threads)  # the child has none of the workers
+        os.register_at_fork(after_in_child=reset_threads)  # A forked child has none of the workers.
         keep_forever(self)
 
     def launcher(self, plan: np.ndarray[Any, Any], *kept_alive: object) -> Callable[..., Any]:
+        """Return a built-in function that runs the plan with these words, and keeps `kept_alive` from being freed."""
         builtin: Callable[..., Any] = self._new_builtin(ctypes.addressof(self._method), (plan, *kept_alive), None)
         return builtin
 
     def idle(self) -> tuple[int, int]:
-        """The blocks and bytes that the pool holds for reuse."""
+        """Return the numbers of blocks and of bytes that the memory pool holds for reuse."""
         return self._pool[POOL.fields["idle_blocks"]], self._pool[POOL.fields["idle_bytes"]]
 
 
 def _imports() -> list[int]:
+    """Return the words of `IMPORTS` for this process."""
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-    table = ctypes.cast(
-        get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None), ctypes.POINTER(ctypes.c_uint64)
-    )
+    address = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    table = ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64))
     return IMPORTS.pack(
         array_type=id(np.ndarray),
         float_type=id(float),

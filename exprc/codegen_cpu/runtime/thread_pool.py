@@ -1,8 +1,8 @@
-"""The process's thread pool.
+"""This module writes the thread pool, which all CPU engines of the process share.
 
-A job's tasks are dealt out in contiguous shares, so that a thread meets the same data on every call, and a thread
-that runs out takes from the others. The caller works too, and never waits for a thread that has not joined:
-a worker that is asleep, slow to start or missing costs only its help.
+A job is the running of one step. Its tasks are dealt out in contiguous shares, so that a thread meets the same data on
+every call, and a thread that runs out takes from the others. The caller works too, and never waits for a thread that
+has not joined: a worker that is asleep, slow to start or missing costs only its help.
 """
 
 from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
@@ -10,24 +10,25 @@ from exprc.codegen_cpu.llvm.values import I32, I64, POINTER, Value, smaller
 from exprc.codegen_cpu.runtime.structs import STEP, Fields, Record
 
 MAX_THREADS = 256
-# About half a millisecond. It bridges the Python between two plans; waking a sleeper takes 10 to 30 µs.
+# An idle worker spins this often, for about half a millisecond, before it sleeps. That bridges the Python code between
+# two plans, and waking a sleeper takes 10 to 30 µs.
 SPINS_BEFORE_SLEEP = 1 << 14
-# Without yielding, a worker that shares the caller's core costs over 100 µs a launch.
+# A spinning thread yields this often. Otherwise a worker that shares the caller's core costs over 100 µs a launch.
 SPINS_BETWEEN_YIELDS = 64
 
 # Padding keeps what different threads write in different cache lines.
 _JOB = Record("gate code arguments frame scratch scratch_bytes threads", words=16)
-_STATE = Record("busy workers sleepers", words=16)
-_SHARE = Record("next end", words=16)
-_LIMIT = Record("most", words=16)
-_OPAQUE = Record("", words=16)  # room for a pthread mutex or condition on any platform
+_STATE = Record("busy workers sleepers", words=16)  # `busy` is set while a caller has the pool.
+_SHARE = Record("next end", words=16)  # This is the range of one thread's tasks that no thread has claimed yet.
+_LIMIT = Record("most", words=16)  # Python writes the limit on threads here.
+_OPAQUE = Record("", words=16)  # This is room for a pthread mutex or condition on any platform.
 
 # The gate holds the number of the latest job, whether it can still be joined, and how many workers are inside.
 _NEXT_JOB, _OPEN = 1 << 32, 1 << 31
 
 
 def write_thread_pool(module: Module) -> None:
-    """Defines `run_step(step, arguments, frame, scratch)`, and `reset_threads()` for the start and after a fork."""
+    """Define `run_step(step, arguments, frame, scratch)`, and `reset_threads()` for the start and after a fork."""
     for record, name in ((_JOB, "job"), (_STATE, "state"), (_OPAQUE, "mutex"), (_OPAQUE, "wakeup")):
         record.declare(module, name)
     _LIMIT.declare(module, "thread_limit")
@@ -38,12 +39,12 @@ def write_thread_pool(module: Module) -> None:
     _write_run_step(module.function("run_step", None, POINTER, POINTER, POINTER, POINTER))
 
 
-def _atomic(operation: str, fields: Fields, name: str, operand: int) -> Value:
-    """Gives the value from before."""
+def _atomic_update(operation: str, fields: Fields, name: str, operand: int) -> Value:
+    """Apply an `atomicrmw` operation to a field, and return the value that it had before."""
     return fields.function.emit(I64, f"atomicrmw {operation} {fields.address(name)}, i64 {operand} seq_cst")
 
 
-def _observe(fields: Fields, name: str) -> Value:
+def _atomic_load(fields: Fields, name: str) -> Value:
     return fields.function.emit(I64, f"load atomic i64, {fields.address(name)} seq_cst, align 8")
 
 
@@ -56,17 +57,19 @@ def _limit(function: Function) -> Fields:
 
 
 def _pthread(function: Function, name: str, *symbols: str | None) -> None:
+    """Call a pthread function with the addresses of these globals. None passes a null pointer."""
     arguments = [function.symbol(symbol) if symbol else function.constant(POINTER, 0) for symbol in symbols]
     function.call(I32, f"pthread_{name}", *arguments)
 
 
 def _spin(function: Function, spins: Variable) -> None:
+    """Emit one turn of a waiting loop, which pauses the core and now and then yields it."""
     if function.target.is_x86:
         function.call_void("llvm.x86.sse2.pause")
     else:
         function.call_void("llvm.aarch64.hint", function.constant(I32, 1))
     spins.value += 1
-    with function.when((spins.value & SPINS_BETWEEN_YIELDS - 1).equals(0)):
+    with function.when((spins.value & (SPINS_BETWEEN_YIELDS - 1)).equals(0)):
         function.call(I32, "sched_yield")
 
 
@@ -78,53 +81,59 @@ def _write_reset(function: Function) -> None:
 
 
 def _write_work(function: Function) -> None:
-    (thread,), (job, _) = function.parameters, _globals(function)
+    """Write `work(thread)`, which runs the tasks of that thread's share, and then what is left of the others'."""
+    (thread,) = function.parameters
+    job, _ = _globals(function)
     code, arguments, frame = (job.pointer(name) for name in ("code", "arguments", "frame"))
     scratch, threads = job.pointer("scratch").offset(thread * job["scratch_bytes"]), job["threads"]
     with function.for_range(thread, thread + threads) as turn:
         share = _SHARE.at(function.symbol("shares"), (turn < threads).select(turn, turn - threads))
         with function.repeat() as proceed_if:
-            task = _atomic("add", share, "next", 1)
+            task = _atomic_update("add", share, "next", 1)
             proceed_if(task < share["end"])
             function.call_void(code, arguments, frame, task, scratch)
 
 
 def _write_worker(function: Function) -> None:
-    thread, (job, state) = function.parameters[0].to(I64), _globals(function)
-    seen = Variable(thread.like(0))
+    """Write a worker's main loop. It spins and then sleeps until there is a new job, and joins that if it is open."""
+    thread = function.parameters[0].to(I64)
+    job, state = _globals(function)
+    seen = Variable(thread.like(0))  # This is the number of the latest job that the worker has looked at.
 
     def nothing_new() -> Value:
-        return (_observe(job, "gate") >> 32).equals(seen.value)
+        return (_atomic_load(job, "gate") >> 32).equals(seen.value)
 
     with function.repeat(seen) as forever:
-        forever(thread > 0)
+        forever(thread > 0)  # This always holds, because thread 0 is the caller.
         spins = Variable(thread.like(0))
-        is_wanted = thread < _observe(_limit(function), "most")  # one that a limit leaves out must not spin
+        is_wanted = thread < _atomic_load(_limit(function), "most")  # One that a limit leaves out must not spin.
         with function.repeat(spins) as proceed_if:
             proceed_if(is_wanted & nothing_new() & (spins.value < SPINS_BEFORE_SLEEP))
             _spin(function, spins)
         with function.when(nothing_new()):
             _pthread(function, "mutex_lock", "mutex")
-            _atomic("add", state, "sleepers", 1)
+            _atomic_update("add", state, "sleepers", 1)
             with function.repeat() as proceed_if:
                 proceed_if(nothing_new())
                 _pthread(function, "cond_wait", "wakeup", "mutex")
-            _atomic("sub", state, "sleepers", 1)
+            _atomic_update("sub", state, "sleepers", 1)
             _pthread(function, "mutex_unlock", "mutex")
-        gate = _atomic("add", job, "gate", 1)
+        gate = _atomic_update("add", job, "gate", 1)
         seen.value = gate >> 32
         with function.when((gate & _OPEN).differs(0)), function.when(thread < job["threads"]):
             function.call_void("work", thread)
-        _atomic("sub", job, "gate", 1)
+        _atomic_update("sub", job, "gate", 1)
     function.ret(0)
 
 
 def _write_run_step(function: Function) -> None:
+    """Write `run_step`, which returns when all of a step's tasks have run, in the pool or in the calling thread."""
     record, arguments, frame, scratch = function.parameters
-    step, (job, state) = STEP.at(record), _globals(function)
+    step = STEP.at(record)
+    job, state = _globals(function)
     tasks, threads = step["tasks"], smaller(step["threads"], _limit(function)["most"])
     # A caller that finds the pool taken by another works alone.
-    with function.when(threads > 1), function.when(_atomic("xchg", state, "busy", 1).equals(0)):
+    with function.when(threads > 1), function.when(_atomic_update("xchg", state, "busy", 1).equals(0)):
         _start_workers(function, state, threads - 1)
         for name, value in {"code": step["code"], "arguments": arguments, "frame": frame, "scratch": scratch}.items():
             job[name] = value
@@ -133,24 +142,27 @@ def _write_run_step(function: Function) -> None:
         with function.for_range(0, threads) as thread:
             share = _SHARE.at(function.symbol("shares"), thread)
             share["next"], share["end"] = (number * each + smaller(number, extra) for number in (thread, thread + 1))
-        _atomic("add", job, "gate", _NEXT_JOB + _OPEN)
-        with function.when(_observe(state, "sleepers") > 0):
+        _atomic_update("add", job, "gate", _NEXT_JOB + _OPEN)
+        with function.when(_atomic_load(state, "sleepers") > 0):
+            # Passing through the mutex lets a worker that is about to sleep start waiting, so it gets the broadcast.
             _pthread(function, "mutex_lock", "mutex")
             _pthread(function, "mutex_unlock", "mutex")
             _pthread(function, "cond_broadcast", "wakeup")
         function.call_void("work", tasks.like(0))
-        _atomic("sub", job, "gate", _OPEN)
+        # Every task has been claimed. Close the gate, and wait for the workers that are still inside.
+        _atomic_update("sub", job, "gate", _OPEN)
         spins = Variable(tasks.like(0))
         with function.repeat(spins) as proceed_if:
-            proceed_if((_observe(job, "gate") & _OPEN - 1).differs(0))
+            proceed_if((_atomic_load(job, "gate") & (_OPEN - 1)).differs(0))
             _spin(function, spins)
-        _atomic("xchg", state, "busy", 0)
+        _atomic_update("xchg", state, "busy", 0)
         function.ret()
     with function.for_range(0, tasks) as task:
         function.call_void(step.pointer("code"), arguments, frame, task, scratch)
 
 
 def _start_workers(function: Function, state: Fields, wanted: Value) -> None:
+    """Start workers until there are `wanted` of them. They are numbered from 1, and never end."""
     handle, no_attributes = function.alloca(8), function.constant(POINTER, 0)
     with function.for_range(state["workers"], wanted) as number:
         thread = (number + 1).to(POINTER)

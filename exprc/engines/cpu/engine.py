@@ -1,4 +1,7 @@
-"""The CPU engine. Its storage is a NumPy array, so tensors and arrays cross over without a copy."""
+"""This module is the CPU engine. Its storage is a NumPy array, so tensors and arrays cross over without a copy.
+
+`CpuEngine` is what users make. `_CpuBackend` is the part that is particular to the device, which `Backend` describes.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -35,7 +38,7 @@ from exprc.store.kernel_store import KernelStore
 
 
 class CpuEngine(ComputeEngine):
-    """Runs expressions as vectorised, threaded machine code.
+    """A CpuEngine runs expressions as vectorised, threaded machine code.
 
     `threads` defaults to EXPRC_NUM_THREADS, else OMP_NUM_THREADS, else the CPUs that this process may use. `target` is
     "x86-64-v2", "x86-64-v3", "x86-64-v4" or "aarch64", and defaults to EXPRC_CPU_TARGET, else the best that this CPU
@@ -80,20 +83,20 @@ class CpuEngine(ComputeEngine):
 
 thread_control.register()
 
-# A scan sets this while it builds layers, so that their parameters have no data.
+# Precompiling sets this while it builds layers, so that their parameters have no data.
 default_engine: ContextVar[ComputeEngine | None] = ContextVar("default_engine", default=None)
 _shared: dict[Device, CpuEngine] = {}
 
 
 def shared_engine() -> ComputeEngine:
-    """The engine for code that names none."""
+    """Return the engine for code that names none, which is one CPU engine unless `default_engine` is set."""
     # Threads that ask at once may each make one. All get the first, so that their tensors go together.
     return default_engine.get() or _shared.get(Device.CPU) or _shared.setdefault(Device.CPU, CpuEngine())
 
 
 @dataclass(frozen=True)
 class CpuPoolStats(PoolStats):
-    """An engine's own blocks, and the idle ones that all CPU engines share."""
+    """These statistics count an engine's own blocks of memory, and the idle ones that all CPU engines share."""
 
     blocks: int
     total_blocks: int
@@ -118,6 +121,7 @@ class _CpuBackend(Backend):
         thread_control.track_loader(self.loader)
 
     def allocate(self, shape: Shape, dtype: DType) -> NDArray[Any]:
+        # A plan with one result and no launches takes an array from the memory pool.
         empty = Plan(Call((), (None,)), (), (Layout(dtype, shape, dense_strides(shape)),), (), (), 0, ())
         result: NDArray[Any] | int = self.load(empty, ())()
         if isinstance(result, int):
@@ -129,13 +133,13 @@ class _CpuBackend(Backend):
         whole_strides = all(stride % native.itemsize == 0 for stride in array.strides)
         if not (array.dtype.isnative and whole_strides):
             return np.array(array, native, order="C").view(native)
-        return array if array.dtype is native else array.view(native)  # the launcher compares dtypes by identity
+        return array if array.dtype is native else array.view(native)  # The launcher compares dtypes by identity.
 
     def upload(self, storage: NDArray[Any], array: NDArray[Any], index: tuple[int, ...] = ()) -> None:
         self.download(storage, index)[...] = array
 
     def download(self, storage: NDArray[Any], index: tuple[int, ...] = ()) -> NDArray[Any]:
-        key: Any = (*index, ...)  # with the ellipsis, even one element is a view
+        key: Any = (*index, ...)  # With the ellipsis, even one element is a view.
         view: NDArray[Any] = storage[key]
         return view
 
@@ -153,7 +157,7 @@ class _CpuBackend(Backend):
         return self.loader.load(plan, arguments)
 
     def sources(self, plan: Plan) -> list[str]:
-        """A launch that is cut into pieces has their kernels one after another."""
+        """Return the LLVM IR of each launch. A launch that is split has the kernels of its pieces one after another."""
         target, threads = self.loader.target, self.loader.threads
 
         def source(launch: Launch) -> str:

@@ -131,7 +131,7 @@ class _Partitioner:
         """Return a more useful reason for a stored softmax that a product reads: why the two are not one attention."""
         if not any(demand.feeds_product for demand in demands):
             return None
-        objection = why_not_folded(node, self.uses)
+        objection = why_not_attention(node, self.uses)
         return objection and f"this softmax cannot be folded into its product: {objection}"
 
     def _is_window_of_costly_source(self, node: Node) -> bool:

@@ -1,3 +1,5 @@
+"""The vector math functions are accurate, independent of their lanes, and compile to few instructions."""
+
 import re
 
 import mpmath

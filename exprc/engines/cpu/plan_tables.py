@@ -1,0 +1,137 @@
+"""This module encodes the parts of a plan as the words that the native launcher reads, and lays out a call's arena.
+
+`codegen_cpu/runtime/structs.py` defines the records.
+"""
+
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from exprc.codegen_cpu.runtime import structs
+from exprc.codegen_cpu.runtime.structs import ARENA_WORD, FIRST_ARGUMENT_WORD, ArgumentKind
+from exprc.codegen_cpu.schedule import Name, Schedule
+from exprc.engines.host_arrays import start_of
+from exprc.ir.graph.dtypes import DType
+from exprc.ir.kernel.launch import Launch
+from exprc.ir.program import Layout, Plan
+from exprc.support.sizes import round_up, size_class
+
+
+class PlanTables:
+    """PlanTables collects the words that follow a plan's header."""
+
+    def __init__(self) -> None:
+        self.words: list[int] = []
+
+    def add(self, words: Iterable[int]) -> int:
+        """Append words, and return their place, which is counted from the start of the header."""
+        start = structs.PLAN.words + len(self.words)
+        self.words += words
+        return start
+
+    def table(self, name: str, rows: list[list[int]]) -> dict[str, int]:
+        """Append a table of records, and return the two fields of the header that give its length and its place."""
+        return {f"{name}_count": len(rows), f"{name}s": self.add([word for row in rows for word in row])}
+
+
+class ArenaLayout:
+    """An ArenaLayout places things in the one block of memory that a call works in.
+
+    The frame's words come first, then the temporaries, then the memory that tasks share, and last each thread's
+    scratch.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.first_result = FIRST_ARGUMENT_WORD + len(plan.call.arguments) + len(plan.constants)
+        self.temporaries_start = round_up(8 * (self.first_result + len(plan.results)), 64)
+        self.shared_start = self.temporaries_start + plan.arena_bytes
+
+    def launch_arguments(self, launch: Launch, scheduled: Schedule) -> dict[Name, int]:
+        """Add the launch's buffers, scalars, offsets and sizes to its schedule's arguments, and return those.
+
+        A kernel finds a buffer by taking the address in the frame's "word", and adding "start" bytes to it.
+        """
+        named = scheduled.arguments.named
+        named["word", "shared"], named["start", "shared"] = ARENA_WORD, self.shared_start
+        for number, (space, place) in enumerate(launch.buffers):
+            if space == "argument":
+                word, start = FIRST_ARGUMENT_WORD + place, 0
+            elif space == "result":
+                word, start = self.first_result + place, 0
+            elif space == "temporary":
+                word, start = ARENA_WORD, self.temporaries_start + self.plan.temporaries[place]
+            else:  # The array has no elements, so any valid address serves.
+                word, start = ARENA_WORD, 0
+            named["word", number], named["start", number] = word, start
+        for number, argument in enumerate(launch.scalars):
+            named["scalar", number] = FIRST_ARGUMENT_WORD + argument
+        for name, numbers in (("offset", launch.offsets), ("size", launch.sizes)):
+            for number, value in enumerate(numbers):
+                named[name, number] = value
+        return named
+
+
+def argument_record(tables: PlanTables, argument: Layout | DType, written: bool) -> list[int]:
+    """Return the `ARGUMENT` record for an array of this layout, or for a scalar of this dtype."""
+    if isinstance(argument, DType):
+        kind = ArgumentKind.FLOAT if argument.kind == "f" else ArgumentKind.INTEGER
+        return structs.ARGUMENT.pack(kind=kind, descriptor=0, rank=0, dimensions=0, written=0)
+    dtype, shape, strides = argument
+    dimensions = tables.add([*shape, *(stride * dtype.size for stride in strides)])
+    return structs.ARGUMENT.pack(
+        kind=ArgumentKind.ARRAY, descriptor=id(dtype.numpy), rank=len(shape), dimensions=dimensions, written=written
+    )
+
+
+def result_record(tables: PlanTables, layout: Layout) -> list[int]:
+    """Return the `RESULT` record from which the launcher allocates an array of this layout."""
+    size = layout.nbytes
+    number, capacity = size_class(size)
+    return structs.RESULT.pack(
+        descriptor=id(layout.dtype.numpy),
+        rank=len(layout.shape),
+        dimensions=tables.add(layout.shape),
+        size_class=number,
+        capacity=capacity,
+        bytes=size,
+    )
+
+
+def overlap_records(plan: Plan, arguments: Sequence[Any], written: set[int]) -> list[list[int]]:
+    """Return an `OVERLAP` record for each pair of array arguments of which the first is written.
+
+    The plan is right only for the way that its arguments overlap. So arrays that lie apart from a written one must
+    stay apart in later calls, and the others must keep their distance from it.
+    """
+    if not written:
+        return []
+    spans = {n: _byte_span(x) for n, x in enumerate(plan.call.arguments) if isinstance(x, Layout) and x.size}
+    starts = {number: start_of(arguments[number]) for number in spans}
+    records = []
+    for first in written.intersection(spans):
+        for second in spans.keys() - {first}:
+            (first_low, first_high), (second_low, second_high) = spans[first], spans[second]
+            least, greatest = first_low - second_high, first_high - second_low  # At these distances the spans meet.
+            distance = starts[second] - starts[first]
+            within = least <= distance <= greatest
+            if within:
+                least = greatest = distance
+            records.append(
+                structs.OVERLAP.pack(first=first, second=second, least=least, greatest=greatest, within=within)
+            )
+    return records
+
+
+def _byte_span(layout: Layout) -> tuple[int, int]:
+    """Return the offsets of an array's lowest and highest bytes from the start of its first element."""
+    reaches = [
+        stride * (length - 1) * layout.dtype.size for length, stride in zip(layout.shape, layout.strides, strict=True)
+    ]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + layout.dtype.size - 1
+
+
+def constant_record(number: float) -> list[int]:
+    """Return the one word of a constant, which is the bits of a float64 or the lowest 64 bits of an integer."""
+    packed = struct.pack("d", number) if isinstance(number, float) else struct.pack("Q", number % 2**64)
+    return list(struct.unpack("q", packed))
