@@ -1,13 +1,17 @@
-"""Accumulation: by each invocation, with compensation for a float sum, and then across its team."""
+"""This module writes one accumulation of a reduction: first within each invocation, and then across its team.
+
+`reduce/teams.py` says what a team is, and asks for the arguments `team` and `spread` that the code here reads.
+"""
 
 from exprc.codegen_spirv.glsl.scope import Scope
-from exprc.codegen_spirv.glsl.spelling import glsl_type, literal, spell, suffix, vector_type
+from exprc.codegen_spirv.glsl.spelling import glsl_type, literal, spell, suffix, variable_type, vector_type
 from exprc.codegen_spirv.glsl.writer import LOCAL, ShaderWriter
 from exprc.codegen_spirv.limits.profiles import GROUP_SIZE
 from exprc.ir.graph.elementwise.op_table import identity
 
 _SUBGROUP_OPS = {"add": "subgroupAdd", "multiply": "subgroupMul", "maximum": "subgroupMax", "minimum": "subgroupMin"}
 
+# Each template is a function that combines the `x` of all the members of a team, and returns the result to each.
 _BY_TREE = """\
 {type} {name}({type} x) {{
     if (team == 1u) return x;
@@ -27,7 +31,7 @@ _BY_TREE = """\
     return x;
 }}"""
 
-# It assumes nothing of a subgroup's size, or of which invocations one holds.
+# The team must be a whole workgroup here. Nothing is assumed of a subgroup's size, or of which invocations one holds.
 _BY_SUBGROUPS = """\
 {type} {name}({type} x) {{
     x = {in_subgroup};
@@ -44,7 +48,10 @@ _BY_SUBGROUPS = """\
 
 
 class Accumulator:
-    """A fold or product instruction."""
+    """An accumulator writes the code of one reduce or product instruction. Its methods are called in their order here.
+
+    A sum of floats adds the points of one iteration plainly, and adds that to a total with compensation.
+    """
 
     def __init__(self, writer: ShaderWriter, number: int) -> None:
         op, dtype, self.operands, detail = writer.kernel.body[number]
@@ -55,30 +62,31 @@ class Accumulator:
         self._compensated = self._op == "add" and dtype.kind == "f"
 
     def start(self) -> None:
-        self._writer.line(f"{'precise ' * (self._dtype.kind == 'f')}{self._type} v{self._number} = {self._identity};")
+        self._writer.line(f"{variable_type(self._dtype)} v{self._number} = {self._identity};")
         if self._compensated:
             pair = vector_type(self._type, 2)
             self._writer.line(f"{pair} total{self._number} = {pair}(v{self._number});")
 
     def add_point(self, scope: Scope) -> None:
-        name, term = f"v{self._number}", [scope.get(operand) for operand in self.operands]
-        value = f"({spell('multiply', self._dtype, *term)})" if len(term) == 2 else term[0]
+        name, factors = f"v{self._number}", [scope.get(operand) for operand in self.operands]
+        value = f"({spell('multiply', self._dtype, *factors)})" if len(factors) == 2 else factors[0]
         self._writer.line(f"{name} = {spell(self._op, self._dtype, value, name)};")
 
-    def end_step(self) -> None:
+    def end_iteration(self) -> None:
         if self._compensated:
             number = self._number
             self._writer.line(f"total{number} = summed_{suffix(self._dtype)}(total{number}, v{number});")
             self._writer.line(f"v{number} = 0.0;")
 
     def finish(self, whole_group: bool) -> None:
-        """Gives every member of the team the same result."""
+        """Combine the results of the team's members, and leave the same value in each member's variable."""
         writer, type, name = self._writer, self._type, f"team_{self._op}_{self._dtype}"
         by_subgroups = whole_group and writer.profile.subgroups and self._dtype.size == 4
         in_subgroup = f"{_SUBGROUP_OPS[self._op]}(x)"
-        if type == "float" and self._op in ("maximum", "minimum"):  # these drop a NaN
+        if type == "float" and self._op in ("maximum", "minimum"):  # The subgroup forms of these drop a NaN.
             in_subgroup += " + (subgroupMax(uint(isnan(x))) == 0u ? -0.0 : nan_f32())"
-        writer.extensions += ["GL_KHR_shader_subgroup_arithmetic"] * by_subgroups
+        if by_subgroups:
+            writer.extensions.append("GL_KHR_shader_subgroup_arithmetic")
         function = (_BY_SUBGROUPS if by_subgroups else _BY_TREE).format(
             type=type,
             name=name,
@@ -87,6 +95,6 @@ class Accumulator:
             combined=spell(self._op, self._dtype, "other", "x"),
             in_subgroup=in_subgroup,
         )
-        writer.declarations |= dict.fromkeys([f"shared {type} partial_{type}[{GROUP_SIZE}];", function])
+        writer.declare(f"shared {type} partial_{type}[{GROUP_SIZE}];", function)
         own = f"total{self._number}.x" if self._compensated else f"v{self._number}"
         writer.line(f"v{self._number} = {name}({own});")

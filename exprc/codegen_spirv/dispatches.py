@@ -1,59 +1,84 @@
-"""From a plan's launches to dispatches that are within a device's limits."""
+"""This module turns a launch into *dispatches*, which are runs of a shader that stay within a device's limits.
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+A launch that exceeds a limit is rewritten as smaller launches, again and again, until each one fits. So no shader needs
+to know about the limits. A long serial loop is also cut where that keeps more of the device busy.
+"""
+
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
-from exprc.codegen_spirv.attention import schedule_attention
-from exprc.codegen_spirv.limits import ranges
-from exprc.codegen_spirv.limits.pieces import halves, packed
-from exprc.codegen_spirv.limits.profiles import MAX_GROUPS, Limits, Profile
-from exprc.codegen_spirv.limits.ranges import Window
-from exprc.codegen_spirv.map import schedule_map
-from exprc.codegen_spirv.matmul.gemm import schedule_matmul
-from exprc.codegen_spirv.reduce import schedule_reduce
-from exprc.codegen_spirv.scan import schedule_scan
-from exprc.codegen_spirv.schedule import GENERAL_DEPTH, GENERAL_SERIAL_DEPTH, Binding, Schedule, Variant
+from exprc.codegen_spirv.forms import rules_for
+from exprc.codegen_spirv.limits.profiles import AMPLE_LIMITS, MAX_GROUPS, Limits, Profile
+from exprc.codegen_spirv.limits.ranges import extent, int32_values
+from exprc.codegen_spirv.limits.splitting import halves, packed
+from exprc.codegen_spirv.limits.windows import Window, array_bindings, bound_pages, can_bind, windows_of
+from exprc.codegen_spirv.schedule import GENERAL_DEPTH, GENERAL_SERIAL_DEPTH, Schedule, ScheduleOptions
+from exprc.codegen_spirv.variant import Binding, Variant
 from exprc.errors import LimitError
-from exprc.ir.kernel.attention import split_keys
-from exprc.ir.kernel.kernel import Form
+from exprc.ir.kernel.kernel import NESTS, Kernel, NestRole
 from exprc.ir.kernel.launch import Buffer, Launch, Loop, points
-from exprc.ir.kernel.loop_nests import merged, specialised
-from exprc.ir.kernel.scan import split_steps
-from exprc.ir.kernel.stages import staged
+from exprc.ir.kernel.loop_nests import merged, one_point, specialised
 from exprc.ir.program import Layout, Plan
 from exprc.support.sizes import ceil_div
 
-MAX_COUNT = 2**31  # of a dispatch's independent points or of its sweep, which leaves 32-bit counters room
-MAX_DISPATCHES = 1 << 14  # for one launch
+MAX_COUNT = 2**31  # Neither a dispatch's outer points nor its inner ones exceed this, so 32-bit counters have room.
+MAX_DISPATCHES = 1 << 14  # A launch that needs more than this is refused.
 
 
 class Dispatch(NamedTuple):
+    """A dispatch is a launch that fits the device, with all that is needed to choose its shader and run it."""
+
     launch: Launch
     variant: Variant
-    arguments: dict[str, int]  # a shader reads the low 32 bits
-    groups: tuple[int, int]
-    windows: list[Window]
+    arguments: dict[str, int]  # A shader reads the low 32 bits of each.
+    groups: tuple[int, int]  # These are the numbers of workgroups along x and y.
+    windows: list[Window]  # There is one for each of the variant's bindings.
 
 
 def array_sizes(plan: Plan) -> dict[Buffer, int]:
-    """In bytes."""
+    """Return the size in bytes of each array of the plan."""
     sizes = {Buffer("nowhere", 0): 0}
     for space, layouts in (("argument", plan.call.arguments), ("result", plan.results)):
-        sizes |= {Buffer(space, n): x.nbytes for n, x in enumerate(layouts) if isinstance(x, Layout)}
+        for number, layout in enumerate(layouts):
+            if isinstance(layout, Layout):
+                sizes[Buffer(space, number)] = layout.nbytes
     return sizes | {Buffer("temporary", number): size for number, size in enumerate(plan.temporary_bytes)}
 
 
-@dataclass(frozen=True)
+def stage_kernels(kernel: Kernel) -> list[Kernel]:
+    """Return the kernels that a launch runs once its serial loop is cut into chunks. No size affects them."""
+    split = rules_for(kernel.form).split
+    if split is None:
+        return []
+    serial_nest = (Loop(4, (0,) * len(kernel.swept)),)  # Every form can cut a loop of this length in two.
+    is_serial = [role in (NestRole.SWEPT, NestRole.ORDERED) for role in NESTS[kernel.form].values()]
+    launch = one_point(kernel)._replace(nests=tuple([serial_nest if serial else () for serial in is_serial]))
+    stages = split(launch, 2, lambda size: Buffer("scratch", 0), AMPLE_LIMITS.page_bytes)
+    return [stage.kernel for stage in stages or ()]
+
+
 class Dispatcher:
-    sizes: dict[Buffer, int]  # stages and packing add their arrays to it, in the space "scratch"
-    _limits: Limits
-    _profile: Profile
-    _general: bool = False  # choose only variants that depend on nothing but their kernel
-    _whole: bool = False  # cut a sweep only where a limit calls for it, and not to fill the device
+    """A dispatcher fits the launches of one plan to one device.
+
+    `sizes` has the bytes of each array, and the dispatcher adds to it the arrays that its rewrites need, in the space
+    "scratch". With `general`, it chooses only variants that depend on nothing but their kernel. With `fewest_cuts`, it
+    cuts a serial loop only where a limit calls for that, and never because a schedule advises it.
+    """
+
+    def __init__(
+        self,
+        sizes: dict[Buffer, int],
+        limits: Limits,
+        profile: Profile,
+        general: bool = False,
+        fewest_cuts: bool = False,
+    ) -> None:
+        self.sizes = sizes
+        self._limits, self._general, self._fewest_cuts = limits, general, fewest_cuts
+        self._options = ScheduleOptions(limits, profile, general)
 
     def dispatches(self, launch: Launch) -> list[Dispatch]:
-        """In the order that they must run."""
+        """Return the dispatches that do the launch's work, in the order in which they must run."""
         found = []
         for dispatch in self._fitted([launch]):
             found.append(dispatch)
@@ -61,106 +86,100 @@ class Dispatcher:
                 raise _past_limits(f"it needs over {MAX_DISPATCHES:,} dispatches")
         return found
 
+    def _fitted(self, launches: Iterable[Launch], fewest_cuts: bool = False) -> Iterator[Dispatch]:
+        """Yield a dispatch for each launch that fits, and those of its smaller pieces for each that does not."""
+        for original in launches:
+            launch = specialised(original, self._general)
+            if not points(launch.loops_with(NestRole.INDEPENDENT), launch.loops_with(NestRole.ORDERED)):
+                continue
+            if self._general and (shallower := self._with_fewer_loops(launch)):
+                yield from self._fitted(shallower)
+                continue
+            if not self._is_within_reach(launch):
+                yield from self._fitted(self._with_fewer_pages(launch))
+                continue
+            windows = self._windows(launch)
+            schedule = self._schedule(launch, windows)
+            chunks = 1 if fewest_cuts or self._fewest_cuts else schedule.chunks
+            if schedule.loop_steps > self._limits.loop_steps:
+                chunks = max(chunks, 2 * ceil_div(schedule.loop_steps, self._limits.loop_steps))
+            if chunks == 1:
+                yield self._dispatch(launch, windows, schedule)
+            elif launch.nests_with(NestRole.SWEPT):
+                yield from self._fitted(self._split_sweep(launch, chunks))
+            else:  # The stages of a scan are scans too, and are cut again only if they must be.
+                yield from self._fitted(self._split(launch, chunks), fewest_cuts=True)
+
+    def _schedule(self, launch: Launch, windows: list[Window]) -> Schedule:
+        return rules_for(launch.kernel.form).schedule(launch, windows, self._options)
+
+    def _windows(self, launch: Launch) -> list[Window]:
+        return windows_of(launch, self.sizes, self._limits, self._general)
+
     def _new_buffer(self, size: int) -> Buffer:
         buffer = Buffer("scratch", len(self.sizes))
         self.sizes[buffer] = size
         return buffer
 
-    def _fitted(self, launches: Iterable[Launch], is_stage: bool = False) -> Iterator[Dispatch]:
-        """A scan's stage is cut again only if it must be."""
-        for launch in (specialised(each, self._general) for each in launches):
-            if not points(*(launch.nests[n] for n in _independent_nests(launch))) or _has_no_turns(launch):
-                continue
-            if self._general and (shallower := self._shallower(launch)):
-                yield from self._fitted(shallower)
-                continue
-            if not self._is_within_reach(launch):
-                yield from self._fitted(self._nearer(launch))
-                continue
-            windows = self._windows(launch)
-            schedule = self._schedule(launch, windows)
-            excess = ceil_div(schedule.steps, self._limits.loop_steps)
-            chunks = max(2 * excess if excess > 1 else 1, 1 if is_stage or self._whole else schedule.chunks)
-            if chunks == 1:
-                yield self._dispatch(launch, windows, schedule)
-            elif launch.kernel.form is Form.SCAN:
-                yield from self._fitted(self._shorter(launch, chunks), is_stage=True)
-            else:
-                yield from self._fitted(self._short_enough(launch, chunks))
-
-    def _schedule(self, launch: Launch, windows: list[Window]) -> Schedule:
-        if launch.kernel.form is Form.ATTENTION:
-            return schedule_attention(launch, self._general)
-        if launch.kernel.form is Form.SCAN:
-            return schedule_scan(launch, self._general)
-        if not _sweeps(launch):
-            return schedule_map(launch, windows, self._limits, self._general)
-        if launch.kernel.form is Form.REDUCE or self._general:
-            return schedule_reduce(launch, windows, self._general)
-        return schedule_matmul(launch, windows, self._profile.matrix)
-
-    def _windows(self, launch: Launch) -> list[Window]:
-        return ranges.windows(launch, self.sizes, self._limits, self._general)
-
-    def _shallower(self, launch: Launch) -> Iterable[Launch] | None:
-        """The same work in fewer loops, if it has more than a general variant has room for."""
-        independent = _independent_nests(launch)
-        if len(merged(loop for nest in independent for loop in launch.nests[nest])) > GENERAL_DEPTH:
-            lengths = {(n, level): x.length for n in independent for level, x in enumerate(launch.nests[n])}
-            return halves(launch, *min((at for at in lengths if lengths[at] > 1), key=lengths.__getitem__))
-        if launch.kernel.form not in (Form.MAP, Form.ATTENTION, Form.SCAN):
-            serial = merged(launch.nests[-1]) if _sweeps(launch) else merged(launch.nests[0], reorder=False)
-            if len(serial) > GENERAL_SERIAL_DEPTH:
-                return self._shorter(launch, serial[0].length)
-        return None
-
     def _is_within_reach(self, launch: Launch) -> bool:
-        outer = launch.nests[:3] if launch.kernel.form is Form.ATTENTION else launch.nests[:-1]
-        counts = (points(*outer), points(launch.nests[-1]))
-        return max(counts) <= MAX_COUNT and ranges.is_within_reach(
-            launch, self._windows(launch), self._limits, self._general
-        )
+        """Return whether one dispatch can count the launch's points and bind the memory that it touches."""
+        nested_sums = launch.nests_with(NestRole.NESTED_SUM)  # Each of these loops has a counter of its own.
+        outer = [nest for index, nest in enumerate(launch.nests[:-1]) if index not in nested_sums]
+        if max(points(*outer), points(launch.nests[-1])) > MAX_COUNT:
+            return False
+        return can_bind(launch, self._windows(launch), self._limits, self._general)
 
-    def _short_enough(self, launch: Launch, chunks: int) -> list[Launch]:
-        """More chunks mean more rows, and so smaller teams. No stage should need stages, which no registry has."""
+    # Each of the next methods returns launches that do the same work as the one that it is given.
+
+    def _split(self, launch: Launch, chunks: int) -> Iterable[Launch]:
+        """Cut the serial loop into chunks, so that each invocation runs fewer iterations."""
+        split = rules_for(launch.kernel.form).split
+        pieces = split(launch, chunks, self._new_buffer, self._limits.page_bytes) if split else None
+        if pieces is None:
+            raise _past_limits(f"one element takes over {self._limits.loop_steps:,} steps of loops")
+        return pieces
+
+    def _split_sweep(self, launch: Launch, chunks: int) -> list[Launch]:
+        """Cut the sweep into `chunks` chunks, or into more until the stages that sweep a chunk are short enough.
+
+        More chunks mean more rows and so smaller teams, which is why the first number may not do. A stage should not
+        need stages of its own, because no registry has their kernels.
+        """
         while True:
-            stages = list(self._shorter(launch, chunks))
-            length = points(stages[0].nests[-1])
-            chunked = [specialised(x, self._general) for x in stages if points(x.nests[-1]) == length]
-            steps = max(self._schedule(x, self._windows(x)).steps for x in chunked)
-            if steps <= self._limits.loop_steps or chunks >= length or launch.kernel.form is Form.SCATTER:
+            stages = list(self._split(launch, chunks))
+            chunk_length = points(stages[0].nests[-1])
+            sweeping = [specialised(x, self._general) for x in stages if points(x.nests[-1]) == chunk_length]
+            loop_steps = max(self._schedule(stage, self._windows(stage)).loop_steps for stage in sweeping)
+            if loop_steps <= self._limits.loop_steps or chunks >= chunk_length:
                 return stages
             chunks *= 2
 
-    def _shorter(self, launch: Launch, chunks: int) -> Iterable[Launch]:
-        """The same work with fewer steps for each invocation."""
-        if launch.kernel.form is Form.ATTENTION and points(launch.nests[-1]) > 1:
-            return split_keys(launch, chunks, self._new_buffer)
-        if launch.kernel.form is Form.SCAN and (steps := points(launch.nests[1])) > 2:
-            return split_steps(launch, max(ceil_div(steps, chunks), 2), self._new_buffer)
-        if _sweeps(launch) and points(launch.nests[-1]) > 1:
-            return staged(launch, chunks, self._new_buffer, self._limits.page_bytes)
-        if launch.kernel.form is Form.SCATTER and points(launch.nests[0]) > 1:
-            return halves(launch, 0, _outermost(launch.nests[0]))
-        raise _past_limits(f"one element takes over {self._limits.loop_steps:,} steps of loops")
+    def _with_fewer_loops(self, launch: Launch) -> Iterable[Launch] | None:
+        """Work towards removing a loop. Return None if a general variant has room for all that the launch has."""
+        if len(merged(launch.loops_with(NestRole.INDEPENDENT))) > GENERAL_DEPTH:
+            lengths = {place: loop.length for place, loop in _independent_loops(launch).items() if loop.length > 1}
+            return halves(launch, *min(lengths, key=lengths.__getitem__))
+        serial = merged(launch.loops_with(NestRole.SWEPT)) + merged(launch.loops_with(NestRole.ORDERED), reorder=False)
+        if len(serial) > GENERAL_SERIAL_DEPTH:
+            return self._split(launch, serial[0].length)
+        return None
 
-    def _nearer(self, launch: Launch) -> Iterable[Launch]:
-        """The same work with fewer pages for each dispatch."""
-        nests = range(len(launch.nests))
-        if not self._is_within_reach(element := _first_point(launch, nests)):
+    def _with_fewer_pages(self, launch: Launch) -> Iterable[Launch]:
+        """Make each dispatch reach less far, in the way that suits the smallest part of the launch that is too wide."""
+        element = _first_point(launch, range(len(launch.nests)))
+        if not self._is_within_reach(element):
             return self._packed(launch, self._windows(element))
-        independent = _independent_nests(launch)
-        if not self._is_within_reach(line := _first_point(launch, independent)):
+        line = _first_point(launch, launch.nests_with(NestRole.INDEPENDENT))
+        if not self._is_within_reach(line):
             pages = max(len(window.pages) for window in self._windows(line))
-            return self._shorter(launch, max(pages, 2, 2 * points(launch.nests[-1]) // MAX_COUNT))
-        loops = {(nest, level): loop for nest in independent for level, loop in enumerate(launch.nests[nest])}
-        widest = max(loops, key=lambda at: (loops[at].length - 1) * (1 + sum(map(abs, loops[at].strides))))
-        return halves(launch, *widest)
+            return self._split(launch, max(pages, 2, 2 * points(launch.nests[-1]) // MAX_COUNT))
+        loops = _independent_loops(launch)
+        return halves(launch, *max(loops, key=lambda place: _distance_covered(loops[place])))
 
-    def _packed(self, launch: Launch, windows: list[Window]) -> list[Launch]:
-        """`windows` are those of one element."""
-        pages, room = sum(len(window.pages) for window in windows), ranges.array_bindings(self._limits)
-        small = [window for window in windows if self.sizes[window.buffer] <= self._limits.page_bytes]
+    def _packed(self, launch: Launch, element_windows: list[Window]) -> list[Launch]:
+        """Copy small arrays into one, because even a single element needs more bindings than the device has."""
+        pages, room = sum(len(window.pages) for window in element_windows), array_bindings(self._limits)
+        small = [window for window in element_windows if self.sizes[window.buffer] <= self._limits.page_bytes]
         launches = packed(launch, small, pages - room, self.sizes, self._new_buffer, self._limits.page_bytes)
         if len(launches) == 1:
             raise _past_limits(
@@ -170,54 +189,51 @@ class Dispatcher:
         return launches
 
     def _dispatch(self, launch: Launch, windows: list[Window], schedule: Schedule) -> Dispatch:
-        limits, short, offsets = (
-            self._limits,
-            () if self._general else ranges.short_values(launch),
-            list(launch.offsets),
-        )
-        wide = {f"size{number}": size for number, size in enumerate(launch.sizes)}
+        in_32_bits = () if self._general else int32_values(launch)
+        bindings = [
+            Binding(window.accesses, bound_pages(launch.kernel, window, self._general), window in schedule.vectors)
+            for window in windows
+        ]
+        variant = Variant(schedule.traversal, tuple(bindings), in_32_bits, self._general)
+        arguments = schedule.arguments | self._launch_arguments(launch, windows, in_32_bits)
+        groups_down = ceil_div(schedule.groups, MAX_GROUPS)
+        return Dispatch(launch, variant, arguments, (ceil_div(schedule.groups, groups_down), groups_down), windows)
+
+    def _launch_arguments(self, launch: Launch, windows: list[Window], in_32_bits: Container[int]) -> dict[str, int]:
+        """Return the arguments that are the same for any schedule, such as the offsets and the sizes.
+
+        A shader's addresses have 32 bits. So one that reaches memory counts from the first page of its window, and one
+        that is a 64-bit position counts from its least value, which is passed as its base.
+        """
+        page_bytes, offsets = self._limits.page_bytes, list(launch.offsets)
         for window in windows:
             for access in window.accesses:
-                offsets[access.address] -= window.pages.start * limits.page_bytes // window.dtype.size
+                offsets[access.address] -= window.pages.start * page_bytes // window.dtype.size
+        wide = {f"size{number}": size for number, size in enumerate(launch.sizes)}
         for number in launch.kernel.live:
-            if (instruction := launch.kernel.body[number]).op == "position" and number not in short:
-                least = wide[f"base{instruction.detail}"] = ranges.extent(launch, instruction.detail)[0]
-                offsets[instruction.detail] -= least
-        arguments = schedule.arguments | wide | {f"{name}_high": value >> 32 for name, value in wide.items()}
+            op, _, _, address = launch.kernel.body[number]
+            if op == "position" and number not in in_32_bits:
+                least = wide[f"base{address}"] = extent(launch, address)[0]
+                offsets[address] -= least
+        arguments = wide | {f"{name}_high": value >> 32 for name, value in wide.items()}
         arguments |= {f"offset{address}": offset for address, offset in enumerate(offsets)}
-        arguments |= {"zero": 0, "page_bits": limits.page_bytes.bit_length() - 1}
-        bindings = [
-            Binding(x.accesses, ranges.bound_pages(launch.kernel, x, self._general), x in schedule.vectors)
-            for x in windows
-        ]
-        down = ceil_div(schedule.groups, MAX_GROUPS)
-        variant = Variant(schedule.traversal, tuple(bindings), short, self._general)
-        return Dispatch(launch, variant, arguments, (ceil_div(schedule.groups, down), down), windows)
+        return arguments | {"zero": 0, "page_bits": page_bytes.bit_length() - 1}
 
 
-def _sweeps(launch: Launch) -> bool:
-    return launch.kernel.form in (Form.REDUCE, Form.MATMUL)
+def _independent_loops(launch: Launch) -> dict[tuple[int, int], Loop]:
+    """Return the independent loops, each under the index of its nest and its level in that nest."""
+    nests = launch.nests_with(NestRole.INDEPENDENT)
+    return {(nest, level): loop for nest in nests for level, loop in enumerate(launch.nests[nest])}
 
 
-def _independent_nests(launch: Launch) -> range:
-    nests = range(len(launch.nests))
-    if launch.kernel.form is Form.SCAN:
-        return nests[:1]
-    return nests[:3] if launch.kernel.form is Form.ATTENTION else nests[:-1] if _sweeps(launch) else nests[-1:]
+def _distance_covered(loop: Loop) -> int:
+    """Return how far the loop moves its own counter and all the addresses, added together."""
+    return (loop.length - 1) * (1 + sum(map(abs, loop.strides)))
 
 
-def _has_no_turns(launch: Launch) -> bool:
-    nest = {Form.SCATTER: 0, Form.SCAN: 1}.get(launch.kernel.form)
-    return nest is not None and not points(launch.nests[nest])
-
-
-def _outermost(loops: Iterable[Loop]) -> int:
-    return next(level for level, loop in enumerate(loops) if loop.length > 1)
-
-
-def _first_point(launch: Launch, nests: range) -> Launch:
-    """The launch with one point in each of these nests."""
-    return launch._replace(nests=tuple([() if n in nests else nest for n, nest in enumerate(launch.nests)]))
+def _first_point(launch: Launch, nests: Container[int]) -> Launch:
+    """Return the launch with each of these nests reduced to its first point."""
+    return launch._replace(nests=tuple([() if index in nests else nest for index, nest in enumerate(launch.nests)]))
 
 
 def _past_limits(reason: str) -> LimitError:

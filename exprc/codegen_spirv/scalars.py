@@ -1,4 +1,4 @@
-"""A launch's scalars, as the words that a shader reads.
+"""This module turns the scalars of a launch into the words that a shader reads.
 
 Python's numbers arrive in 64 bits. The host converts them, and does any float64 arithmetic among them, so that
 `x * 0.5` needs no float64 on the device and no invocation repeats the work.
@@ -13,44 +13,53 @@ import numpy as np
 from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT32
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.interpreter import convert
-from exprc.ir.kernel.kernel import Kernel, operands_of
+from exprc.ir.kernel.kernel import Kernel, literal_value, operands_of
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def prepared_values(kernel: Kernel) -> frozenset[int]:
-    """The instructions that the host works out."""
+def host_values(kernel: Kernel) -> frozenset[int]:
+    """Return the instructions that the host evaluates: the scalars, their conversions, and float64 or boolean ops.
+
+    The operands of such an instruction are host values or literals, and at least one is a host value.
+    """
     found: set[int] = set()
     for number, (op, _, operands, _) in enumerate(kernel.body):
-        variable = [x for x in operands if kernel.body[x].op != "literal"]
-        on_host = op in ("convert", "narrow") or (op in OPS and kernel.body[operands[-1]].dtype in (FLOAT64, BOOL))
-        if op == "scalar" or (on_host and variable and found.issuperset(variable)):
+        variables = [operand for operand in operands if kernel.body[operand].op != "literal"]
+        suits_host = op in ("convert", "narrow") or (op in OPS and kernel.body[operands[-1]].dtype in (FLOAT64, BOOL))
+        if op == "scalar" or (suits_host and variables and found.issuperset(variables)):
             found.add(number)
     return frozenset(found)
 
 
 class Scalars:
-    """Gives the words of the prepared values that a kernel's shader reads, in order."""
+    """This evaluates and packs the host values that a kernel's shader reads, which `numbers` lists in order."""
 
     def __init__(self, kernel: Kernel) -> None:
-        prepared = prepared_values(kernel)
+        on_host = host_values(kernel)
+        in_shader = kernel.reached(operands_of(kernel.stores), on_host.__contains__)
+        self.numbers = [number for number in in_shader if number in on_host]
         self._body = kernel.body
-        self.numbers = [n for n in kernel.reached(operands_of(kernel.stores), prepared.__contains__) if n in prepared]
-        self._steps = kernel.reached(self.numbers)
+        self._evaluated = kernel.reached(self.numbers)
 
     @property
     def names(self) -> list[str]:
-        parts = {True: ("_low", "_high"), False: ("",)}
-        return [f"scalar{n}{part}" for n in self.numbers for part in parts[self._body[n].dtype.size == 8]]
+        """The GLSL name of each packed word. A 64-bit value takes two words."""
+        names = []
+        for number in self.numbers:
+            is_wide = self._body[number].dtype.size == 8
+            names += [f"scalar{number}_low", f"scalar{number}_high"] if is_wide else [f"scalar{number}"]
+        return names
 
     def pack(self, scalars: Sequence[float]) -> bytes:
-        """Needs NumPy's floating-point warnings to be off."""
+        """Return the words for these scalars of a launch. NumPy's floating-point warnings must be off."""
         values: dict[int, Any] = {}
-        for number in self._steps:
+        for number in self._evaluated:
             op, dtype, operands, detail = self._body[number]
-            if op == "scalar":
-                value = (
-                    scalars[detail] if dtype.kind == "f" else np.uint64(int(scalars[detail]) % 2**64).view(dtype.numpy)
-                )
+            value: Any
+            if op == "scalar" and dtype.kind == "f":
+                value = scalars[detail]
+            elif op == "scalar":
+                value = np.uint64(int(scalars[detail]) % 2**64).view(dtype.numpy)
             elif op == "literal":
                 value = literal_value(detail)
             elif op in OPS:
@@ -65,9 +74,3 @@ class Scalars:
 @functools.lru_cache(maxsize=1 << 10)
 def scalars_of(kernel: Kernel) -> Scalars:
     return Scalars(kernel)
-
-
-def literal_value(detail: str) -> float:
-    if detail in ("True", "False"):
-        return detail == "True"
-    return int(detail) if detail.lstrip("-").isdecimal() else float(detail)

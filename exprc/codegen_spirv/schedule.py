@@ -1,111 +1,110 @@
-"""What the schedules of all forms share: variants, launch arguments, and the choice of the loop that threads follow."""
+"""This module has what the schedules of all forms share: their result, their arguments and their cost model.
 
-from __future__ import annotations
+A schedule deals a launch's loops to the invocations of a dispatch. It aims for *coalesced* accesses, in which
+neighbouring invocations touch neighbouring elements. Unlike those of a launch, its lists of loops are innermost first.
+"""
 
 import functools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple
 
 from exprc.codegen_spirv.glsl.spelling import loop_steps
-from exprc.codegen_spirv.limits.ranges import Access, Window, accesses
+from exprc.codegen_spirv.limits.profiles import Limits, Profile
+from exprc.codegen_spirv.limits.windows import Access, Window, accesses
+from exprc.codegen_spirv.variant import LANES, Traversal
 from exprc.ir.kernel.kernel import Kernel
-from exprc.ir.kernel.launch import Launch, Loop, unit_loop
+from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
 from exprc.ir.kernel.loop_nests import without
 
-if TYPE_CHECKING:
-    from exprc.codegen_spirv.glsl.writer import ShaderWriter
-
-LANES = 4
-# The loops that a general variant has room for: independent ones, and those of a sweep or in order.
-GENERAL_DEPTH, GENERAL_SERIAL_DEPTH = 5, 3
-# Invocations that keep a large GPU busy. With fewer, long sweeps are cut into chunks.
-FULL_OCCUPANCY = 1 << 16
-ENOUGH_TILES = 128  # about one for each multiprocessor of a large GPU
+GENERAL_DEPTH = 5  # A general variant has room for this many independent loops.
+GENERAL_SERIAL_DEPTH = 3  # It also has room for this many loops that are swept or that run in order.
+FULL_OCCUPANCY = 1 << 16  # This many invocations keep a large GPU busy. With fewer, long sweeps are cut into chunks.
+ENOUGH_TILES = 128  # This is about one tile for each multiprocessor of a large GPU.
 
 
-class Traversal(Protocol):
-    """How a form's loops are dealt to invocations. Hashable."""
+class ScheduleOptions(NamedTuple):
+    """These are the things other than the launch that a schedule depends on."""
 
-    def write(self, writer: ShaderWriter) -> None: ...
-
-
-class Binding(NamedTuple):
-    """A window, as generated code sees it."""
-
-    accesses: tuple[Access, ...]
-    pages: int
-    vector: bool  # every access takes four aligned elements
-
-
-@dataclass(frozen=True)
-class Variant:
-    """Everything besides the kernel and the profile that a shader depends on."""
-
-    traversal: Traversal
-    bindings: tuple[Binding, ...]
-    short: tuple[int, ...]  # the int64 values that are held in 32 bits
-    general: bool  # it takes any launch, in which two bindings may be the same memory
+    limits: Limits
+    profile: Profile
+    general: bool  # The traversal must depend on the kernel alone, so that it serves any launch.
 
 
 @dataclass
 class Schedule:
+    """A schedule is a traversal together with the numbers that one launch runs it on."""
+
     traversal: Traversal
-    arguments: dict[str, int]
-    groups: int
-    steps: int  # the most loop iterations of an invocation
-    vectors: Container[Window] = ()
-    chunks: int = 1  # into how many a sweep should be cut first, to occupy the device
+    arguments: dict[str, int]  # The shader reads those that it needs, by name.
+    groups: int  # This is the number of workgroups.
+    loop_steps: int  # No invocation runs more loop iterations than this.
+    vectors: Container[Window] = ()  # These windows are read and written a vector at a time.
+    chunks: int = 1  # Above 1, this advises cutting the serial loop into so many chunks instead of using the schedule.
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def point_steps(kernel: Kernel, among: tuple[int, ...] | None = None) -> int:
+def point_loop_steps(kernel: Kernel, among: tuple[int, ...] | None = None) -> int:
+    """Return the most loop iterations inside the math functions of these instructions, or of all live ones."""
     instructions = [kernel.body[number] for number in (kernel.live if among is None else among)]
-    return sum(loop_steps(x.op, x.dtype) for x in instructions)
+    return sum(loop_steps(instruction.op, instruction.dtype) for instruction in instructions)
 
 
-def scattered(kernel: Kernel, loop: Loop, among: Container[int]) -> int:
-    """The cost of the accesses that would not coalesce, if neighbouring invocations followed `loop`."""
-    return sum(1 + x.writes for x in accesses(kernel) if x.address in among and abs(loop.strides[x.address]) > 1)
+def uncoalesced_cost(kernel: Kernel, loop: Loop, addresses: Container[int]) -> int:
+    """Count the accesses at these addresses that would not coalesce if neighbouring invocations followed `loop`.
+
+    A store counts twice.
+    """
+    return sum(
+        2 if access.writes else 1
+        for access in accesses(kernel)
+        if access.address in addresses and abs(loop.strides[access.address]) > 1
+    )
 
 
-def coalescing(kernel: Kernel, loops: Sequence[Loop], among: Container[int]) -> list[Loop]:
-    """The loops, innermost first, starting with the one that suits neighbouring invocations best."""
+def coalesces_better(kernel: Kernel, loop: Loop, other: Loop, addresses: Container[int]) -> bool:
+    """Return whether the accesses at these addresses coalesce better along `loop` than along `other`."""
+    return uncoalesced_cost(kernel, loop, addresses) < uncoalesced_cost(kernel, other, addresses)
+
+
+def coalescing_order(kernel: Kernel, loops: Sequence[Loop], addresses: Container[int]) -> list[Loop]:
+    """Reverse loops that are outermost first, and move to the front the one along which accesses coalesce best."""
     if not loops:
         return [unit_loop(len(kernel.swept))]
-    best = min(reversed(loops), key=lambda loop: scattered(kernel, loop, among))
+    best = min(reversed(loops), key=lambda loop: uncoalesced_cost(kernel, loop, addresses))
     return [best, *reversed(without(loops, best))]
 
 
 def padded(kernel: Kernel, loops: Sequence[Loop], depth: int) -> list[Loop]:
-    """Loops that are innermost first, with more of length 1 around them."""
+    """Return the loops with enough outer ones of length 1 that there are at least `depth`."""
     return [*loops, *[unit_loop(len(kernel.swept))] * (depth - len(loops))]
 
 
-def vector_windows(launch: Launch, bound: Sequence[Window], inner: Loop, others: Sequence[Loop]) -> list[Window]:
-    """Those whose accesses all take four aligned elements in four steps of `inner`."""
+def vector_windows(launch: Launch, windows: Sequence[Window], inner: Loop, others: Sequence[Loop]) -> list[Window]:
+    """Return the windows in which every access takes one aligned vector in `LANES` iterations of `inner`."""
+    if inner.length % LANES:
+        return []
 
-    def is_aligned(address: int) -> bool:
-        starts = (launch.offsets[address], *(loop.strides[address] for loop in others))
-        return inner.strides[address] == 1 and not any(start % LANES for start in starts)
+    def takes_vectors(access: Access) -> bool:
+        if access.displaced or access.guarded or inner.strides[access.address] != 1:
+            return False
+        starts = (launch.offsets[access.address], *(loop.strides[access.address] for loop in others))
+        return all(start % LANES == 0 for start in starts)
 
-    return [
-        window
-        for window in bound
-        if inner.length % LANES == 0
-        and window.dtype.size <= 4
-        and all(is_aligned(x.address) and not (x.displaced or x.guarded) for x in window.accesses)
-    ]
+    return [window for window in windows if window.dtype.size <= 4 and all(map(takes_vectors, window.accesses))]
 
 
-def loop_arguments(name: str, loops: Sequence[Loop], in_lanes: bool = False) -> dict[str, int]:
-    """For loops that are innermost first. `in_lanes` makes a step of the innermost cover four points."""
+def loop_arguments(name: str, loops: Sequence[Loop], vectorised: bool = False) -> dict[str, int]:
+    """Return the lengths and strides that `ShaderWriter.locate` reads under `name`, and the number of points.
+
+    With `vectorised`, one iteration of the innermost loop covers `LANES` points.
+    """
     arguments = {}
-    if in_lanes:
-        arguments = {f"lane_stride{address}": stride for address, stride in enumerate(loops[0].strides)}
-        loops = [Loop(loops[0].length // LANES, tuple([LANES * stride for stride in loops[0].strides])), *loops[1:]]
-    count = 1
-    for depth, (length, strides) in enumerate(loops):
-        arguments[f"{name}{depth}_length"], count = length, count * length
-        arguments |= {f"{name}{depth}_stride{address}": stride for address, stride in enumerate(strides)}
-    return arguments | {f"{name}_count": count}
+    if vectorised:
+        inner, *outer = loops
+        arguments = {f"lane_stride{address}": stride for address, stride in enumerate(inner.strides)}
+        loops = [Loop(inner.length // LANES, tuple([LANES * stride for stride in inner.strides])), *outer]
+    for level, (length, strides) in enumerate(loops):
+        arguments[f"{name}{level}_length"] = length
+        arguments |= {f"{name}{level}_stride{address}": stride for address, stride in enumerate(strides)}
+    return arguments | {f"{name}_count": points(loops)}

@@ -1,70 +1,103 @@
-"""A launch at other sizes and dtypes, to learn which variants those would select. A probe is never run."""
+"""A probe is a launch at made-up sizes or dtypes. It is only scheduled, to learn which variant it selects."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 from exprc.ir.graph.dtypes import FLOAT32, DType
-from exprc.ir.kernel.kernel import Form
+from exprc.ir.kernel.kernel import Form, NestRole
 from exprc.ir.kernel.launch import Launch, Loop, Nest
 from exprc.ir.kernel.scan import MAX_STATE
 from exprc.support.sizes import ceil_div
 
-# For a nest's innermost loop and for its others: whole vectors, and not.
-_ALIGNED, _ODD = (1024, 8), (67, 3)
-_LONG = (1 << 17, 8)
+_Lengths: TypeAlias = tuple[int, ...]  # This has a length for each loop of one nest, outermost first.
+
+
+class _Style(NamedTuple):
+    """A style gives one length to the innermost loop of a nest, and another to each of its outer loops."""
+
+    inner: int
+    outer: int
+
+
+_ALIGNED = _Style(1024, 8)  # These loops hold whole vectors.
+_ODD = _Style(67, 3)
+_LONG = _Style(1 << 17, 8)
+_PROBED_WITH_LONG_SWEEPS = (Form.REDUCE, Form.ATTENTION)
+_MOST_VARIED_NESTS = 2
 
 
 def retyped(launch: Launch, dtype: DType) -> Launch:
-    """With `dtype` for the float32 arguments and results. Narrow floats leave the body and temporaries as they are."""
+    """Return the launch with a narrow float for its float32 arguments and results. The body and temporaries stay."""
     pairs = zip(launch.kernel.buffers, launch.buffers, strict=True)
     buffers = tuple([dtype if old is FLOAT32 and buffer.space != "temporary" else old for old, buffer in pairs])
     return launch._replace(kernel=dataclasses.replace(launch.kernel, buffers=buffers))
 
 
 def probes(launch: Launch) -> Iterator[Launch]:
-    """All loops are aligned or all are odd, and then each nest in turn is flat, or loses its first or last loop."""
+    """Yield the launch itself, and then the launch at other sizes.
+
+    All of a probe's loops are aligned or all are odd, except that up to two nests take another of their choices.
+    """
     yield launch
-    is_swept = [
-        launch.kernel.form in (Form.REDUCE, Form.ATTENTION) and nest is launch.nests[-1] for nest in launch.nests
-    ]
+    long_nests = launch.nests_with(NestRole.SWEPT) if launch.kernel.form in _PROBED_WITH_LONG_SWEEPS else ()
     for style in (_ALIGNED, _ODD):
-        options = [
-            _lengths(nest, style, long and style is _ALIGNED) for nest, long in zip(launch.nests, is_swept, strict=True)
+        choices = [
+            _choices(nest, style, with_long=style is _ALIGNED and index in long_nests)
+            for index, nest in enumerate(launch.nests)
         ]
-        for lengths in itertools.product(*options):
-            if sum(chosen != each[0] for chosen, each in zip(lengths, options, strict=True)) <= 2:
-                yield _resized(launch, _within_state(launch, lengths))
+        for lengths in itertools.product(*choices):
+            varied_nests = sum(chosen != options[0] for chosen, options in zip(lengths, choices, strict=True))
+            if varied_nests <= _MOST_VARIED_NESTS:
+                yield _resized(launch, _with_possible_state(launch, lengths))
 
 
-def _within_state(launch: Launch, lengths: tuple[tuple[int, ...], ...]) -> Sequence[tuple[int, ...]]:
-    if launch.kernel.form is not Form.SCAN:
-        return lengths
-    return [*lengths[:-1], tuple([length if length <= MAX_STATE else MAX_STATE // 4 for length in lengths[-1]])]
+def _choices(nest: Nest, style: _Style, with_long: bool) -> list[_Lengths]:
+    """Return the lengths to try for a nest, starting with the plain style.
+
+    The others give a length of 1 to all its loops, to the outermost or to the innermost, or make the innermost long.
+    """
+    if not nest:
+        return [()]
+
+    def styled(inner: int, outer: int) -> _Lengths:
+        return (*[outer] * (len(nest) - 1), inner)
+
+    plain = styled(*style)
+    choices = [plain, styled(1, 1), (1, *plain[1:]), styled(1, style.outer)]
+    if with_long:
+        choices.append(styled(*_LONG))
+    return list(dict.fromkeys(choices))
 
 
-def _lengths(nest: Nest, style: tuple[int, int], long: bool) -> list[tuple[int, ...]]:
-    def styled(inner: int, outer: int) -> tuple[int, ...]:
-        return (*[outer] * (len(nest) - 1), inner)[: len(nest)]
-
-    whole = styled(*style)
-    options = [whole, styled(1, 1), (1, *whole[1:])[: len(nest)], styled(1, style[1]), *[styled(*_LONG)] * long]
-    return list(dict.fromkeys(options))
-
-
-def _resized(launch: Launch, lengths: Sequence[tuple[int, ...]]) -> Launch:
-    loops, new = [loop for nest in launch.nests for loop in nest], [length for nest in lengths for length in nest]
-    by_address = [_restrided(loops, new, address) for address in range(len(launch.offsets))]
-    resized = iter([Loop(length, tuple([each[n] for each in by_address])) for n, length in enumerate(new)])
-    return launch._replace(nests=tuple([tuple(itertools.islice(resized, len(nest))) for nest in launch.nests]))
+def _with_possible_state(launch: Launch, lengths: Sequence[_Lengths]) -> list[_Lengths]:
+    """Shorten the state of a scan if it is longer than any that a real launch has."""
+    result = list(lengths)
+    for index in launch.nests_with(NestRole.STATE):
+        result[index] = tuple([length if length <= MAX_STATE else MAX_STATE // 4 for length in lengths[index]])
+    return result
 
 
-def _restrided(loops: Sequence[Loop], lengths: Sequence[int], address: int) -> list[int]:
-    """Loops that walked memory without a gap still do, and the others keep a gap."""
-    strides, old_span, new_span = [0] * len(loops), 1, 1
-    for number in sorted(range(len(loops)), key=lambda n: abs(loops[n].strides[address])):
-        if old := loops[number].strides[address]:
-            stride = new_span * max(ceil_div(abs(old), old_span), 1)
-            strides[number] = 0 if lengths[number] == 1 else stride if old > 0 else -stride
-            old_span, new_span = abs(old) * max(loops[number].length, 1), stride * lengths[number]
+def _resized(launch: Launch, lengths: Sequence[_Lengths]) -> Launch:
+    """Return the launch with these lengths for its loops, and with strides that suit them."""
+    loops = [loop for nest in launch.nests for loop in nest]
+    new_lengths = [length for nest in lengths for length in nest]
+    by_address = [_new_strides(loops, new_lengths, address) for address in range(len(launch.offsets))]
+    new_loops = (Loop(length, tuple([strides[n] for strides in by_address])) for n, length in enumerate(new_lengths))
+    return launch._replace(nests=tuple([tuple(itertools.islice(new_loops, len(nest))) for nest in launch.nests]))
+
+
+def _new_strides(loops: Sequence[Loop], lengths: Sequence[int], address: int) -> list[int]:
+    """Return an address's stride in each loop. Loops that walked memory without a gap still do, and others keep one."""
+    strides = [0] * len(loops)
+    old_span = new_span = 1  # The loops with smaller strides cover this many elements.
+    for number in sorted(range(len(loops)), key=lambda number: abs(loops[number].strides[address])):
+        old_stride = loops[number].strides[address]
+        if not old_stride:
+            continue
+        stride = new_span * max(ceil_div(abs(old_stride), old_span), 1)
+        if lengths[number] != 1:
+            strides[number] = stride if old_stride > 0 else -stride
+        old_span, new_span = abs(old_stride) * max(loops[number].length, 1), stride * lengths[number]
     return strides

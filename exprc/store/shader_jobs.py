@@ -1,4 +1,4 @@
-"""The GPU's code, as the store builds and loads it."""
+"""These jobs tell the kernel store how to name, build and load the GPU's shaders."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,9 +8,8 @@ from exprc.codegen_spirv.compilers.patches import with_aliased_bindings
 from exprc.codegen_spirv.compilers.selection import COMPILERS
 from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher
 from exprc.codegen_spirv.generate import generate, profile_for
-from exprc.codegen_spirv.glsl.bindings import FIRST_ARRAY_BINDING
-from exprc.codegen_spirv.limits.profiles import AMPLE_LIMITS, Profile
-from exprc.codegen_spirv.schedule import Variant
+from exprc.codegen_spirv.limits.profiles import AMPLE_LIMITS, FIRST_ARRAY_BINDING, Profile
+from exprc.codegen_spirv.variant import Variant
 from exprc.errors import ArgumentError, InternalError
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.loop_nests import one_point
@@ -19,17 +18,21 @@ from exprc.store.entries import Artifact, entry_name
 
 @dataclass(frozen=True, eq=False)
 class LoadedShader:
+    """A loaded shader is what a runtime makes a pipeline from. It is compared by identity, which is fast."""
+
     spirv: bytes
-    pushed: tuple[str, ...]
-    spilled: tuple[str, ...]
-    needs_full_subgroups: bool
+    pushed: tuple[str, ...]  # These arguments of a dispatch are its push constants, in order.
+    spilled: tuple[str, ...]  # It reads these arguments from the plan's parameters, after its scalars.
+    needs_full_subgroups: bool  # Cooperative matrices need every invocation of a subgroup to be active.
 
 
 class ShaderJob(NamedTuple):
+    """This job builds the shader for one variant of a kernel."""
+
     kernel: Kernel
     variant: Variant
     profile: Profile
-    compiler: str  # no part of the name: any compiler's SPIR-V serves
+    compiler: str  # This is no part of the name, because any compiler's SPIR-V serves.
 
     @property
     def target_name(self) -> str:
@@ -42,7 +45,7 @@ class ShaderJob(NamedTuple):
     def build(self) -> Artifact:
         text, pushed, spilled = generate(self.kernel, self.variant, self.profile)
         spirv = COMPILERS[self.compiler].required().compile(text, self.profile)
-        if self.variant.general:  # it has a binding for each way that it reaches an array
+        if self.variant.general:  # It binds an array once for each of the kernel's buffers that stands for it.
             spirv = with_aliased_bindings(spirv, FIRST_ARRAY_BINDING)
         return Artifact(spirv, [pushed, spilled])
 
@@ -52,12 +55,12 @@ class ShaderJob(NamedTuple):
 
 
 class SourceJob(NamedTuple):
-    """A hand-written shader."""
+    """This job builds a shader that a user has written in GLSL."""
 
     source: str
     profile: Profile
     compiler: str
-    bindings: int  # a pipeline is made for a number of them
+    bindings: int  # A pipeline is made for one number of bindings, so each number needs a loaded shader of its own.
 
     @property
     def target_name(self) -> str:
@@ -79,10 +82,12 @@ class SourceJob(NamedTuple):
 
 
 def shader_job(dispatch: Dispatch, device: Profile, compiler: str) -> ShaderJob:
+    """Return the job for the shader that runs this dispatch on a device with this profile."""
     kernel = dispatch.launch.kernel
     return ShaderJob(kernel, dispatch.variant, profile_for(kernel, dispatch.variant, device), compiler)
 
 
 def general_job(kernel: Kernel, device: Profile, compiler: str) -> ShaderJob:
-    (dispatch,) = Dispatcher(defaultdict(int), AMPLE_LIMITS, device, True).dispatches(one_point(kernel))
+    """Return the job for the kernel's general variant, which serves any launch of it."""
+    (dispatch,) = Dispatcher(defaultdict(int), AMPLE_LIMITS, device, general=True).dispatches(one_point(kernel))
     return shader_job(dispatch, device, compiler)

@@ -10,7 +10,7 @@ from exprc import dsl
 from exprc.codegen_spirv.dispatches import Dispatcher, array_sizes
 from exprc.codegen_spirv.limits.profiles import Profile
 from exprc.codegen_spirv.matmul.gemm import GemmTraversal
-from exprc.codegen_spirv.reduce import ReduceTraversal
+from exprc.codegen_spirv.reduce.teams import ReduceTraversal
 from exprc.ir.graph.nodes import signature
 from exprc.store.shader_jobs import ShaderJob
 from tests.helpers import assert_equal, value, whole

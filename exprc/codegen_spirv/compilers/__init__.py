@@ -1,1 +1,1 @@
-"""The shader compilers turn GLSL into SPIR-V."""
+"""This package drives the shader compilers, which turn GLSL into SPIR-V."""

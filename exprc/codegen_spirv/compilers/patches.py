@@ -1,8 +1,9 @@
-"""Reads and amends SPIR-V after it is compiled."""
+"""This module reads and amends compiled SPIR-V, for the few things that GLSL or one of its compilers cannot say."""
 
 import array
 from collections.abc import Iterator
 
+# These numbers are those of the SPIR-V specification. `_ID_BOUND` is the index of a word in the header.
 _HEADER_WORDS, _ID_BOUND = 5, 3
 _CONSTANT, _FUNCTION, _CONTROL_BARRIER, _MEMORY_BARRIER = 43, 54, 224, 225
 _EXECUTION_MODE, _KEEPS_SPECIAL_VALUES = 16, 4461
@@ -12,7 +13,7 @@ _ACQUIRE_RELEASE_BUFFERS_AND_SHARED = 0x8 | 0x40 | 0x100
 
 
 def _instructions(words: "array.array[int]") -> Iterator[tuple[int, int, int]]:
-    """Each one's start, length and opcode."""
+    """Yield the start, the length and the opcode of each instruction."""
     at = _HEADER_WORDS
     while at < len(words):
         length, opcode = divmod(words[at], 1 << 16)
@@ -21,35 +22,36 @@ def _instructions(words: "array.array[int]") -> Iterator[tuple[int, int, int]]:
 
 
 def _decorated(words: "array.array[int]", decoration: int) -> list[int]:
-    """The starts of the instructions that give one."""
+    """Return the starts of the instructions that apply this decoration. Word 1 is its target, and word 3 its value."""
     return [at for at, _, opcode in _instructions(words) if opcode == _DECORATE and words[at + 2] == decoration]
 
 
 def stays_within_bindings(spirv: bytes, count: int) -> bool:
-    """Whether it uses only the first `count` bindings of set 0."""
+    """Return whether a shader uses only the first `count` bindings of descriptor set 0."""
     words = array.array("I", spirv)
-    return all(words[at + 3] < end for kind, end in ((_BINDING, count), (_SET, 1)) for at in _decorated(words, kind))
+    uses_only_set_0 = all(words[at + 3] == 0 for at in _decorated(words, _SET))
+    return uses_only_set_0 and all(words[at + 3] < count for at in _decorated(words, _BINDING))
 
 
 def with_ordered_barriers(spirv: bytes) -> bytes:
-    """Every barrier orders buffers and shared memory within the workgroup.
+    """Make every barrier order buffers and shared memory within the workgroup.
 
     pyshaderc's compiler predates Vulkan's rules, and names no ordering. A driver may ignore such a barrier.
     """
     words = array.array("I", spirv)
-    scope, semantics = words[_ID_BOUND], words[_ID_BOUND] + 1
-    types: dict[int, int] = {}  # of the constants
-    first_function = integer = 0
+    scope, semantics = words[_ID_BOUND], words[_ID_BOUND] + 1  # These are the ids of two new constants.
+    types: dict[int, int] = {}  # This gives the type of each constant.
+    first_function = integer_type = 0
     for at, length, opcode in _instructions(words):
         if opcode == _CONSTANT:
             types[words[at + 2]] = words[at + 1]
         elif opcode == _FUNCTION:
             first_function = first_function or at
         elif opcode in (_CONTROL_BARRIER, _MEMORY_BARRIER):
-            integer = types[words[at + length - 1]]
+            integer_type = types[words[at + length - 1]]
             words[at + 1 : at + length] = array.array("I", [scope] * (length - 2) + [semantics])
-    if integer:
-        start = (4 << 16 | _CONSTANT, integer)
+    if integer_type:
+        start = (4 << 16 | _CONSTANT, integer_type)
         constants = [*start, scope, _WORKGROUP_SCOPE, *start, semantics, _ACQUIRE_RELEASE_BUFFERS_AND_SHARED]
         words[first_function:first_function] = array.array("I", constants)
         words[_ID_BOUND] += 2
@@ -57,7 +59,7 @@ def with_ordered_barriers(spirv: bytes) -> bytes:
 
 
 def with_float64_controls(spirv: bytes) -> bytes:
-    """Repeats for 64 bits the mode that keeps special values. GLSL can name a mode only once."""
+    """Repeat for 64 bits the mode that keeps special values. GLSL can name a mode only once."""
     words = array.array("I", spirv)
     for at, _, opcode in _instructions(words):
         if opcode == _EXECUTION_MODE and words[at + 2] == _KEEPS_SPECIAL_VALUES:
@@ -67,7 +69,10 @@ def with_float64_controls(spirv: bytes) -> bytes:
 
 
 def with_aliased_bindings(spirv: bytes, first: int) -> bytes:
-    """Those from `first` on may share memory. Else a driver may move a store through one past a load from another."""
+    """Declare that the bindings from `first` on may share memory.
+
+    Otherwise a driver may move a store through one of them past a load from another.
+    """
     words = array.array("I", spirv)
     for at in reversed(_decorated(words, _BINDING)):
         if words[at + 3] >= first:

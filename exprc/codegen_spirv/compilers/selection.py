@@ -1,4 +1,4 @@
-"""The shader compilers. None is loaded before it has something to compile."""
+"""This module describes each shader compiler and chooses one. None is loaded before it has something to compile."""
 
 import abc
 import dataclasses
@@ -17,8 +17,10 @@ BUILD_FROM_SOURCE = "run `make kompute` in exprc's source folder"
 
 
 class Compiler(abc.ABC):
+    """A compiler turns GLSL into SPIR-V. To add one, write a subclass and list it in `COMPILERS`."""
+
     name: str
-    how_to_get: str
+    how_to_get: str  # An error message gives this advice when the compiler is missing.
 
     @abc.abstractmethod
     def is_available(self) -> bool: ...
@@ -27,17 +29,18 @@ class Compiler(abc.ABC):
     def _compile(self, text: str, profile: Profile) -> bytes: ...
 
     def compile(self, text: str, profile: Profile) -> bytes:
-        """SPIR-V for a compute shader."""
+        """Return the SPIR-V of a compute shader that uses the features of this profile."""
         spirv = self._compile(text, profile)
         return with_float64_controls(spirv) if profile.float64 else spirv
 
     def required(self) -> Self:
+        """Return the compiler, or raise a `DeviceError` if it is not installed."""
         if not self.is_available():
             raise DeviceError("no-compiler", f"the shader compiler {self.name} is missing: {self.how_to_get}.")
         return self
 
     def restrict(self, profile: Profile) -> Profile:
-        """What this compiler can use of a device's profile."""
+        """Return the part of a device's profile that this compiler can use."""
         return profile
 
 
@@ -49,7 +52,9 @@ class _Glslang(Compiler):
         return bool(glslang.library_paths())
 
     def _compile(self, text: str, profile: Profile) -> bytes:
-        return glslang.compile_shader(text, *((0, 0) if profile.is_spirv_1_0 else (1, 3)))
+        if profile.is_spirv_1_0:
+            return glslang.compile_shader(text, vulkan_minor=0, spirv_minor=0)
+        return glslang.compile_shader(text, vulkan_minor=1, spirv_minor=3)
 
 
 class _Glslc(Compiler):
@@ -72,7 +77,7 @@ class _Glslc(Compiler):
         return done.stdout
 
     def restrict(self, profile: Profile) -> Profile:
-        return dataclasses.replace(profile, matrix=None)  # Debian's is too old for them
+        return dataclasses.replace(profile, matrix=None)  # Debian's glslc is too old for cooperative matrices.
 
 
 class _Pyshaderc(Compiler):
@@ -99,7 +104,10 @@ COMPILERS = {compiler.name: compiler for compiler in (_Glslang(), _Glslc(), _Pys
 
 
 def choose_compiler(name: str | None) -> Compiler:
-    """The one called `name`, or the first that is installed. Registries may make one needless, so none is no error."""
+    """Return the compiler called `name`, or without a name the first that is installed.
+
+    If none is, return the easiest to install. That is no error yet, because registries may hold every shader needed.
+    """
     if name is None:
         easiest = COMPILERS["glslc" if sys.platform == "win32" else "glslang"]
         return next((compiler for compiler in COMPILERS.values() if compiler.is_available()), easiest)

@@ -1,7 +1,8 @@
-"""The functions in `glsl/`, of which a shader gets those that it calls.
+"""This module reads the library of functions in the `.glsl` files beside it, and gives a shader those that it calls.
 
-A file holds one function for each paragraph. One that mentions `real` stands for a float32 and a float64 version:
-`_R` in a name becomes `_f32` or `_f64`, and `$NAME` a constant below.
+A file holds one function in each paragraph. A function that mentions the type `real` stands for a float32 and a float64
+version, in which `_R` at the end of a name becomes `_f32` or `_f64`, and `$NAME` becomes a value from `_constants`.
+Comments that have a line to themselves are left out of the shader.
 """
 
 import functools
@@ -22,7 +23,7 @@ _DEFINITION = re.compile(r"^\w[\w ]* (\w+)\(", re.MULTILINE)
 
 
 def float_literal(number: float | Fraction, bits: int) -> str:
-    """Of a finite number."""
+    """Return the GLSL literal for a finite number, as a float of 32 or 64 bits."""
     return f"{float(number)!r}lf" if bits == 64 else str(np.float32(float(number)))
 
 
@@ -31,7 +32,7 @@ def has_function(name: str) -> bool:
 
 
 def functions_for(code: str) -> list[str]:
-    """The definitions that `code` needs, each before its first use."""
+    """Return the definitions of the library functions that `code` needs, each before its first use."""
     found: dict[str, str] = {}
 
     def include(text: str, caller: str) -> None:
@@ -46,6 +47,7 @@ def functions_for(code: str) -> list[str]:
 
 @functools.cache
 def _functions() -> dict[str, str]:
+    """Return the definition of every library function, by its name."""
     files = [file for file in resources.files(__package__).iterdir() if file.name.endswith(".glsl")]
     paragraphs = [text.strip() for file in files for text in file.read_text("utf-8").split("\n\n")]
     functions = {}
@@ -60,12 +62,14 @@ def _functions() -> dict[str, str]:
 
 
 def _instantiated(template: str, bits: int, constants: dict[str, str]) -> str:
+    """Return the version of a function for floats of this many bits."""
     scalar, vector = ("float", "vec") if bits == 32 else ("double", "dvec")
     text = re.sub(r"\breal(\d?)\b", lambda match: vector + match[1] if match[1] else scalar, template)
     return string.Template(re.sub(r"_R\b", f"_f{bits}", text)).substitute(constants)
 
 
 def _polynomials(bits: int) -> Iterator[str]:
+    """Yield a function `<name>_series_R` for each polynomial, which evaluates it by Horner's rule."""
     series: dict[str, Sequence[float]] = {
         "exp": coefficients.EXP_PRECISE[bits],
         "expm1": coefficients.EXPM1[bits],
@@ -84,9 +88,10 @@ def _polynomials(bits: int) -> Iterator[str]:
 
 
 def _constants(bits: int) -> dict[str, str]:
+    """Return the text of each `$NAME` for floats of this many bits."""
     precision, bias, high_fraction_bits = (24, 127, 23) if bits == 32 else (53, 1023, 20)
-    short = precision - 1 - bias.bit_length()  # so that a product with any exponent is exact
-    large_angle, piece = (2.0**12, 12) if bits == 32 else (2.0**20, 33)
+    high_bits = precision - 1 - bias.bit_length()  # A number of this many bits has an exact product with any exponent.
+    large_angle, piece_bits = (2.0**12, 12) if bits == 32 else (2.0**20, 33)
     reals: dict[str, float | Fraction] = {
         "SMALLEST_NORMAL": 2.0 ** (1 - bias),
         "LARGEST_DIVISOR": 2.0 ** (bias - 1),
@@ -101,16 +106,18 @@ def _constants(bits: int) -> dict[str, str]:
         "LARGE_ANGLE": large_angle,
         "ERF_IS_ONE": 3.9375 if bits == 32 else 6,
     }
-    pairs = {"LN2": (LN2, short), "LOG10_2": (LN2 / LN10, short), "TWO_THIRDS": (Fraction(2, 3), precision)}
+    # These constants need more than one float's precision, so each is given as a sum of two or more.
+    pairs = {"LN2": (LN2, high_bits), "LOG10_2": (LN2 / LN10, high_bits), "TWO_THIRDS": (Fraction(2, 3), precision)}
     for name, (value, width) in pairs.items():
         reals[f"{name}_HIGH"], reals[f"{name}_LOW"] = split_constant(value, width, precision)
-    reals |= {f"HALF_PI_{n}": x for n, x in enumerate(split_constant(PI / 2, *[piece] * 4, precision))}
-    words = (coefficients.TWO_OVER_PI_BITS >> 32 * n & 0xFFFFFFFF for n in reversed(range(42)))
+    for number, piece in enumerate(split_constant(PI / 2, *[piece_bits] * 4, precision)):
+        reals[f"HALF_PI_{number}"] = piece
+    words = ((coefficients.TWO_OVER_PI_BITS >> (32 * n)) & 0xFFFFFFFF for n in reversed(range(42)))
     return {name: float_literal(value, bits) for name, value in reals.items()} | {
         "PRECISION": str(precision),
         "BIAS": str(bias),
         "HIGH_FRACTION_BITS": str(high_fraction_bits),
         "DIGIT_BITS": str(precision // 2 - 2),
-        "EXPONENT_MASK": f"{2 * bias + 1 << high_fraction_bits:#x}u",
+        "EXPONENT_MASK": f"{(2 * bias + 1) << high_fraction_bits:#x}u",
         "TWO_OVER_PI_WORDS": ", ".join(f"{word:#x}u" for word in words),
     }

@@ -1,4 +1,8 @@
-"""The GLSL for each type, literal, conversion and primitive op. Operands are names or other primary expressions."""
+"""This module gives the GLSL for each type, literal, conversion and primitive op.
+
+Operands must be names or other primary expressions, because no parentheses are put around them. An op is spelled as
+a call if the library has a function `<op>_<suffix>` for it, and otherwise as GLSL's own operator or function.
+"""
 
 import math
 
@@ -6,7 +10,7 @@ from exprc.codegen_spirv.glsl.library import float_literal, has_function
 from exprc.errors import DeviceError
 from exprc.ir.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT32, DType
 
-# A float64 where the device has none. It can be moved, chosen, and converted to and from the smaller floats.
+# This holds a float64 on a device that has none. It can be moved, chosen, and converted to and from the smaller floats.
 FLOAT64_BITS = DType("float64", "bits", 8)
 
 _INFIX = {
@@ -20,17 +24,33 @@ _INFIX = {
     "less": "<",
     "less_equal": "<=",
 }
+# A kernel that allows float16 arithmetic does these ops in it.
 NATIVE_OPS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _ON_BOOL = {"bitwise_and": "&&", "bitwise_or": "||", "bitwise_xor": "!=", "equal": "=="}
+_PREFIX = {"negative": "-", "invert": "~"}
 _BUILT_IN = {"absolute": "abs", "maximum": "max", "minimum": "min"}
 _CAN_OVERFLOW = ("add", "subtract", "multiply", "negative", "invert", "left_shift", "quotient", "power")
 
 
 def glsl_type(dtype: DType) -> str:
-    """Integers narrower than 32 bits are held in 32, and wider ones in two words."""
-    if dtype.kind in "bf":
-        return "bool" if dtype is BOOL else "double" if dtype is FLOAT64 else "float"
-    return "uvec2" if dtype.size == 8 else "int" if dtype.kind == "i" else "uint"
+    """Return the type that holds a value. An integer of under 32 bits is held in 32, and a wider one in two words."""
+    if dtype is BOOL:
+        return "bool"
+    if dtype.kind == "f":
+        return "double" if dtype is FLOAT64 else "float"
+    if dtype.size == 8:
+        return "uvec2"
+    return "int" if dtype.kind == "i" else "uint"
+
+
+def is_word_pair(dtype: DType) -> bool:
+    """Return whether a value is held as two 32-bit words, on which GLSL's own arithmetic would be wrong."""
+    return dtype.size == 8 and dtype.kind != "f"
+
+
+def variable_type(dtype: DType) -> str:
+    """Return the type to declare a variable with. A float is precise, so that a driver leaves its arithmetic alone."""
+    return f"precise {glsl_type(dtype)}" if dtype.kind == "f" else glsl_type(dtype)
 
 
 def vector_type(scalar: str, length: int) -> str:
@@ -38,17 +58,20 @@ def vector_type(scalar: str, length: int) -> str:
 
 
 def suffix(dtype: DType) -> str:
+    """Return the ending of the library's functions for this type, such as "f32" or "u64"."""
     return f"{dtype.kind}{8 * max(dtype.size, 4)}"
 
 
 def literal(number: float, dtype: DType) -> str:
+    """Return the expression for a constant. A float is hidden from the driver, which would simplify `x * 0`."""
     if dtype is BOOL:
         return "true" if number else "false"
     if dtype is FLOAT64_BITS:
         raise _needs_float64()
     if dtype.kind == "f":
         if math.isinf(number):
-            return f"{'-' * (number < 0)}infinity_{suffix(dtype)}()"
+            sign = "-" if number < 0 else ""
+            return f"{sign}infinity_{suffix(dtype)}()"
         return f"hidden_{suffix(dtype)}({float_literal(number, 8 * dtype.size)})"
     high, low = divmod(int(number) % 2**64, 2**32)
     if dtype.size == 8:
@@ -57,16 +80,17 @@ def literal(number: float, dtype: DType) -> str:
 
 
 def spell(op: str, dtype: DType, *operands: str) -> str:
-    """`dtype` is that of the operands, or for `where` that of the last two."""
+    """Return the expression for an op. `dtype` is that of the operands, or for `where` that of the last two."""
+    wide = is_word_pair(dtype)
     if op == "where":
-        return ("where_wide({}, {}, {})" if glsl_type(dtype) == "uvec2" else "{} ? {} : {}").format(*operands)
+        return ("where_wide({}, {}, {})" if wide else "{} ? {} : {}").format(*operands)
     if dtype is FLOAT64_BITS:
         raise _needs_float64()
-    a, b, wide = operands[0], operands[-1], glsl_type(dtype) == "uvec2"
+    a, b = operands[0], operands[-1]
     if dtype.kind == "f" and op in ("equal", "not_equal") and a == b:
-        return f"{'!' * (op == 'equal')}isnan({a})"
+        return f"!isnan({a})" if op == "equal" else f"isnan({a})"
     match op:
-        case "not_equal":  # some compilers spell `!=` as a comparison that NaN fails
+        case "not_equal":  # Some compilers turn `!=` into a comparison that NaN fails.
             return f"!({spell('equal', dtype, a, b)})"
         case "greater" | "greater_equal":
             return spell(op.replace("greater", "less"), dtype, b, a)
@@ -75,39 +99,49 @@ def spell(op: str, dtype: DType, *operands: str) -> str:
         case "less_equal" if wide:
             return f"!{spell('less', dtype, b, a)}"
         case "maximum" | "minimum" if wide:
-            return spell("where", dtype, spell("less", dtype, *((b, a) if op == "maximum" else (a, b))), a, b)
-        case "subtract" | "divide" if dtype.kind == "f":
+            takes_first = spell("less", dtype, b, a) if op == "maximum" else spell("less", dtype, a, b)
+            return spell("where", dtype, takes_first, a, b)
+        case "subtract" | "divide" if dtype.kind == "f":  # A driver would simplify `x - x` or `x / x`, and lose a NaN.
             b = f"hidden_{suffix(dtype)}({b})"
     if dtype is BOOL:
         return f"!{a}" if op == "invert" else f"{a} {_ON_BOOL[op]} {b}"
     arguments = a if len(operands) == 1 else f"{a}, {b}"
-    if name := next(filter(has_function, [f"{op}_{suffix(dtype)}", *[f"{op}_wide"] * wide]), None):
-        text = f"{name}({arguments})"
+    if has_function(f"{op}_{suffix(dtype)}"):
+        text = f"{op}_{suffix(dtype)}({arguments})"
+    elif wide and has_function(f"{op}_wide"):  # Such a function serves both signed and unsigned integers.
+        text = f"{op}_wide({arguments})"
     elif op in _INFIX:
         text = f"{a} {_INFIX[op]} {b}"
+    elif op in _PREFIX:
+        text = f"{_PREFIX[op]}{a}"
     else:
-        text = {"negative": f"-{a}", "invert": f"~{a}"}.get(op) or f"{_BUILT_IN.get(op, op)}({arguments})"
+        text = f"{_BUILT_IN.get(op, op)}({arguments})"
     return _wrapped(text, dtype) if op in _CAN_OVERFLOW else text
 
 
 def in_float16(op: str, a: str, b: str) -> str:
-    """Drivers drop the conversions between one such op and the next, which are exact."""
+    """Return a float32 op that is done in float16. Drivers drop the exact conversions between two such ops."""
     second = f"hidden_f32({b})" if a == b and op in ("subtract", "divide") else b
     return f"float(float16_t({a}) {NATIVE_OPS[op]} float16_t({second}))"
 
 
 def loop_steps(op: str, dtype: DType) -> int:
-    """The most iterations that the op's own loops take."""
-    if op in ("sin", "cos", "tan", "fmod"):
-        return 12 if op != "fmod" else 30 if dtype is FLOAT32 else 90
-    return 66 if (op == "power" and dtype.is_integer) or (op == "quotient" and dtype.size == 8) else 0
+    """Return the most iterations that the loops in the op's library function take."""
+    if op in ("sin", "cos", "tan"):
+        return 12
+    if op == "fmod":
+        return 30 if dtype is FLOAT32 else 90
+    loops_over_bits = (op == "power" and dtype.is_integer) or (op == "quotient" and dtype.size == 8)
+    return 66 if loops_over_bits else 0
 
 
 def _wrapped(text: str, dtype: DType) -> str:
+    """Wrap an integer around to the range of its type, if that is narrower than the 32 bits that hold it."""
     return f"bitfieldExtract({text}, 0, {8 * dtype.size})" if dtype.is_integer and dtype.size < 4 else text
 
 
 def convert(x: str, source: DType, target: DType) -> str:
+    """Return the expression for `x` in another type. A float saturates when it becomes an integer."""
     if source is target:
         return x
     if FLOAT64_BITS in (source, target):
@@ -124,30 +158,32 @@ def convert(x: str, source: DType, target: DType) -> str:
             return whole
         least, greatest = (literal(limit, INT32 if target.kind == "i" else UINT32) for limit in target.limits)
         return f"clamp({whole}, {least}, {greatest})"
-    if glsl_type(source) == "uvec2":
+    if is_word_pair(source):
         if target.kind == "f":
             return f"from_{suffix(source)}_{suffix(target)}({x})"
         return x if target.size == 8 else _wrapped(f"{glsl_type(target)}({x}.x)", target)
-    if glsl_type(target) == "uvec2":
+    if is_word_pair(target):
         return f"widened({x})" if source.kind == "i" else f"uvec2({x}, 0u)"
-    if source is FLOAT64:  # a device may round this conversion toward zero
+    if source is FLOAT64:  # A device's own conversion may round toward zero.
         return f"from_float64(unpackDouble2x32({x}))"
     return _wrapped(f"{glsl_type(target)}({x})", target)
 
 
 def narrowed(x: str, source: DType, storage: DType) -> str:
-    """A float, rounded to a storage type and widened to float32."""
-    if source is not FLOAT32:
-        x = f"odd_from_float64({x if source is FLOAT64_BITS else f'unpackDouble2x32({x})'})"
+    """Return the expression for a float that is rounded to a storage type and widened to float32."""
+    if source is not FLOAT32:  # Rounding to odd on the way through float32 keeps the second rounding right.
+        words = x if source is FLOAT64_BITS else f"unpackDouble2x32({x})"
+        x = f"odd_from_float64({words})"
     return from_memory(to_memory(x, storage), storage)
 
 
 def memory_type(dtype: DType) -> str:
-    """What loads give and stores take. For a narrow element that is its bits."""
+    """Return the type that loads give and stores take. An element of under 32 bits travels as its bits."""
     return "uint" if dtype.size < 4 else glsl_type(dtype)
 
 
 def from_memory(stored: str, dtype: DType, native: bool = False) -> str:
+    """Return the value of what a load gave. With `native` it is a float16, which the device itself converts."""
     if native:
         return f"float(unpackFloat2x16({stored}).x)"
     if dtype.is_narrow:
@@ -158,6 +194,7 @@ def from_memory(stored: str, dtype: DType, native: bool = False) -> str:
 
 
 def to_memory(value: str, dtype: DType, native: bool = False) -> str:
+    """Return what a store takes for a value. This is the inverse of `from_memory`."""
     if native:
         return f"packFloat2x16(f16vec2({value}, 0.0))"
     if dtype.is_narrow:

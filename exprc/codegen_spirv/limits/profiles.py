@@ -1,4 +1,4 @@
-"""What a shader may use, and what a dispatch must stay within."""
+"""This module describes a device: a profile says what a shader may use, and limits say what a dispatch may ask."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,10 +9,12 @@ PUSHED_WORDS = 32
 MAX_GROUPS = 65535
 # It also has 16 KiB of shared memory. float64 kernels use the same tiles, and so twice that.
 FLOAT64_SHARED_BYTES = 32 << 10
+# A generated shader has the plan's parameters at binding 0 and its fault at binding 1. The pages of arrays follow.
+FIRST_ARRAY_BINDING = 2
 
 
 class MatrixShape(NamedTuple):
-    """Of a subgroup's cooperative product of float16 matrices, which sums in float32."""
+    """This is the shape of a subgroup's cooperative product of float16 matrices, which sums in float32."""
 
     rows: int
     columns: int
@@ -22,14 +24,17 @@ class MatrixShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """The default is the baseline: SPIR-V 1.0 with 32-bit types, which runs everywhere."""
+    """A profile is a set of optional features. The default is the *baseline*: SPIR-V 1.0 with 32-bit types.
 
-    subgroups: bool = False
+    The baseline runs everywhere.
+    """
+
+    subgroups: bool = False  # Invocations can do arithmetic across their subgroup.
     float64: bool = False
-    keeps_special_values: bool = False  # the driver can be told to respect NaN, infinity and the sign of zero
-    storage16: bool = False
-    float16: bool = False  # arithmetic
-    matrix: MatrixShape | None = None
+    keeps_special_values: bool = False  # The driver can be told to respect NaN, infinity and the sign of zero.
+    storage16: bool = False  # A shader can load and store 16-bit elements one at a time.
+    float16: bool = False  # It can do arithmetic in float16.
+    matrix: MatrixShape | None = None  # It can multiply cooperative matrices of this shape.
 
     @property
     def is_spirv_1_0(self) -> bool:
@@ -48,18 +53,27 @@ class Profile:
         return ", ".join(name for name, present in features.items() if present) or "baseline"
 
 
-# The profile that registries are built for beside the baseline. Its matrices are NVIDIA's.
-FULL = Profile(True, True, True, True, True, MatrixShape(16, 16, 16, 32))
+# Registries are built for this profile and for the baseline. Its matrices are NVIDIA's.
+FULL = Profile(
+    subgroups=True,
+    float64=True,
+    keeps_special_values=True,
+    storage16=True,
+    float16=True,
+    matrix=MatrixShape(16, 16, 16, 32),
+)
 
 
 @dataclass(frozen=True)
 class Limits:
-    bindings: int  # storage buffers of one shader
-    page_bytes: int  # a power of two within the range of a binding. A larger array is several pages
-    # Loop iterations of one invocation. Mesa's software driver silently leaves its loops after 65,535.
+    """These are the bounds that every dispatch must stay within."""
+
+    bindings: int  # One shader can have this many storage buffers.
+    page_bytes: int  # This is a power of two within the range of a binding. A larger array is stored as several pages.
+    # An invocation may run this many loop iterations. Mesa's software driver silently leaves its loops after 65,535.
     loop_steps: int = 60_000
-    reach: int = 2**32  # elements that an address spans, because addresses are 32-bit words
+    reach: int = 2**32  # An address can span this many elements, because it is a 32-bit word.
 
 
-# For choosing variants without a device.
+# These limits serve for choosing variants when there is no device to ask.
 AMPLE_LIMITS = Limits(bindings=1 << 10, page_bytes=1 << 30, loop_steps=1 << 30)

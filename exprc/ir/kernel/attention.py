@@ -1,114 +1,148 @@
-"""The fold form: finding its parts in a kernel, and cutting its keys into chunks."""
+"""These functions find the parts of an attention kernel, and split its keys into chunks that can run in parallel.
+
+The rows of a launch are its queries, and the columns are those of the values. The kernel accumulates up to three
+*totals* over the keys: the peak, the mass and the weighted sum, which `Instruction` defines.
+"""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from exprc.ir.graph.dtypes import BOOL
 from exprc.ir.graph.tensor_types import dense_strides
 from exprc.ir.kernel.kernel import PLAIN_ACCESS, Form, Instruction, Kernel, Store
-from exprc.ir.kernel.launch import Buffer, Launch, Loop, points, unit_loop
+from exprc.ir.kernel.launch import Launch, Loop, NewBuffer, points, unit_loop
+from exprc.ir.kernel.loop_nests import advanced_offsets, chunk_runs
 from exprc.ir.kernel.matmul import Part
 from exprc.support.sizes import ceil_div, round_up
 
-CHUNK_MULTIPLE = 64  # keys
+CHUNK_MULTIPLE = 64  # A chunk of more keys than this is rounded up to a multiple of it.
 
 
 class Product(NamedTuple):
-    number: int
-    of_rows: Part
-    of_keys: Part
-    depth: int  # its place in the launch's nest of depths
+    """A product is one of the matrix products that the scores are made of, such as that of queries and keys."""
+
+    number: int  # of its instruction
+    of_rows: Part  # This operand varies with the rows.
+    of_keys: Part  # This operand varies with the keys.
+    depth: int  # This is the index of its loop in the launch's nest of depths.
 
 
 class AttentionParts(NamedTuple):
+    """These are the pieces of an attention kernel. The first three are the numbers of the totals' instructions."""
+
     peak: int
     mass: int
     weighted: int | None
     products: list[Product]
     score: Part
-    hidden: Part | None  # where the score is -inf whatever the products are
-    factor: Part | None  # of each weight
+    hidden: Part | None  # This mask holds where the score is -inf, whatever the products are.
+    factor: Part | None  # Each weight is multiplied by this.
     values: Part | None
-    epilogue: list[int]  # addresses
+    epilogue: list[int]  # The epilogue and the stores use these addresses.
 
 
 @functools.lru_cache(maxsize=1 << 10)
 def attention_parts(kernel: Kernel) -> AttentionParts:
-    found = {instruction.op: number for number, instruction in enumerate(kernel.body)}
+    """Take a kernel of the attention form apart."""
 
     def part(number: int) -> Part:
         return Part(number, kernel.addresses_of(kernel.reached([number], kernel.is_accumulated)))
 
-    score, *hidden = kernel.body[found["mass"]].operands
-    weighted = found.get("weighted")
-    _, values, factor, *_ = [*map(part, () if weighted is None else kernel.body[weighted].operands), None, None, None]
-    products = [(number, x) for number, x in enumerate(kernel.body) if x.op == "product"]
+    def optional_operand(number: int | None, index: int) -> Part | None:
+        operands = () if number is None else kernel.body[number].operands
+        return part(operands[index]) if index < len(operands) else None
+
+    products = []
+    for number, (op, _, operands, depth) in enumerate(kernel.body):
+        if op == "product":
+            products.append(Product(number, part(operands[0]), part(operands[1]), depth))
+    number_by_op = {instruction.op: number for number, instruction in enumerate(kernel.body)}
+    mass, weighted = number_by_op["mass"], number_by_op.get("weighted")
     return AttentionParts(
-        found["peak"],
-        found["mass"],
+        number_by_op["peak"],
+        mass,
         weighted,
-        [Product(number, part(x.operands[0]), part(x.operands[1]), x.detail) for number, x in products],
-        part(score),
-        part(hidden[0]) if hidden else None,
-        factor,
-        values,
+        products,
+        part(kernel.body[mass].operands[0]),
+        optional_operand(mass, 1),
+        optional_operand(weighted, 2),
+        optional_operand(weighted, 1),
         kernel.addresses_of(kernel.epilogue, kernel.stores),
     )
 
 
 def attention_loops(launch: Launch) -> tuple[Loop, Loop, list[Loop], Loop]:
-    """The rows, the columns, each product's depth, and the keys. One that the launch lacks has length 1."""
-    single = unit_loop(len(launch.offsets))
-    rows, columns, depths, keys = ((*nest, single, single) for nest in launch.nests[1:])
+    """Return the rows, the columns, each product's depth, and the keys. A loop that the launch lacks has length 1."""
+    unit = unit_loop(len(launch.offsets))
+    rows, columns, depths, keys = ((*nest, unit, unit) for nest in launch.nests[1:])
     return rows[0], columns[0], [depths[product.depth] for product in attention_parts(launch.kernel).products], keys[0]
 
 
-def split_keys(launch: Launch, chunks: int, new_buffer: Callable[[int], Buffer]) -> Iterator[Launch]:
-    """Folds of at most `chunks` chunks of the keys, which store their three totals, and then a merge of those."""
+def split_keys(launch: Launch, chunks: int, new_buffer: NewBuffer) -> Iterator[Launch]:
+    """Yield launches that do the same work with the keys cut into at most `chunks` chunks.
+
+    One or two attention launches treat the chunks as one more batch loop, and store each chunk's totals. A reduction
+    over the chunks then merges those totals and runs the epilogue.
+    """
     kernel, parts = launch.kernel, attention_parts(launch.kernel)
-    batch, rows, columns, depth, _ = launch.nests
+    batch, rows, columns, depths, _ = launch.nests
     keys, dtype = attention_loops(launch)[-1], kernel.body[parts.mass].dtype
     span = ceil_div(keys.length, chunks)
-    span = round_up(span, CHUNK_MULTIPLE) if span > CHUNK_MULTIPLE else span
-    whole, rest = divmod(keys.length, span)
-    count, width = whole + bool(rest), points(columns)
-    # Each total is an array of (batch and rows, chunks), and the weighted one has columns too.
-    totals = {parts.peak: 1, parts.mass: 1} | ({} if parts.weighted is None else {parts.weighted: width})
-    buffers = (*launch.buffers, *(new_buffer(points(batch, rows) * count * n * dtype.size) for n in totals.values()))
-    places = [(len(kernel.buffers) + n, len(kernel.swept) + n) for n in range(len(totals))]
-    dtypes, unmoved = (*kernel.buffers, *[dtype] * len(totals)), (0,) * len(totals)
+    if span > CHUNK_MULTIPLE:
+        span = round_up(span, CHUNK_MULTIPLE)
+    chunk_count = ceil_div(keys.length, span)
 
-    def extended(loop: Loop, step: int) -> Loop:
-        return Loop(loop.length, (*loop.strides, *(step * n for n in totals.values())))
+    # Each total gets a new buffer and address, for a dense array of shape (batch, rows, chunks, width).
+    widths = {parts.peak: 1, parts.mass: 1}
+    if parts.weighted is not None:
+        widths[parts.weighted] = points(columns)
+    column_bytes = points(batch, rows) * chunk_count * dtype.size
+    buffers = (*launch.buffers, *(new_buffer(column_bytes * width) for width in widths.values()))
+    offsets = (*launch.offsets, *[0] * len(widths))
+    places = [(len(kernel.buffers) + index, len(kernel.swept) + index) for index in range(len(widths))]
 
-    steps = dense_strides((*(loop.length for loop in (*batch, *rows)), count))
-    kept = [extended(loop, step) for loop, step in zip((*batch, *rows), steps, strict=False)]
-    across = tuple([Loop(length, (*strides, 0, 0, 1)) for length, strides in columns])  # only with a weighted total
+    def with_totals(loop: Loop, step: int) -> Loop:
+        """Add strides for the new addresses. One iteration moves each of them by `step` times its total's width."""
+        return Loop(loop.length, (*loop.strides, *(step * width for width in widths.values())))
 
-    plain = PLAIN_ACCESS
-    stores = [
-        Store(*at, total, len(kernel.body), len(kernel.body) + 1) for at, total in zip(places, totals, strict=True)
-    ]
-    partial = Kernel(
-        Form.ATTENTION, (*kernel.body, *plain), tuple(stores), dtypes, (*kernel.swept, *[False] * len(totals))
-    )
-    for first, number, length in [(0, whole, span), *[(whole, 1, rest)] * bool(rest)]:
-        chunk = extended(Loop(number, tuple([span * stride for stride in keys.strides])), 1)
-        offsets = tuple(
-            [x + first * stride for x, stride in zip((*launch.offsets, *unmoved), chunk.strides, strict=True)]
+    steps = dense_strides((*(loop.length for loop in (*batch, *rows)), chunk_count))
+    kept = [with_totals(loop, step) for loop, step in zip((*batch, *rows), steps, strict=False)]
+    new_batch, new_rows = kept[: len(batch)], tuple(kept[len(batch) :])
+    # A launch has columns only if it has a weighted total, and they move only the address of that one.
+    new_columns = tuple([Loop(length, (*strides, 0, 0, 1)) for length, strides in columns])
+    new_depths = tuple([with_totals(loop, 0) for loop in depths])
+
+    chunk_kernel = _chunk_kernel(kernel, dict(zip(widths, places, strict=True)))
+    for run in chunk_runs(keys.length, span):
+        over_chunks = with_totals(Loop(run.chunks, tuple([span * stride for stride in keys.strides])), 1)
+        within_chunk = with_totals(keys._replace(length=run.length), 0)
+        yield launch._replace(
+            kernel=chunk_kernel,
+            nests=((*new_batch, over_chunks), new_rows, new_columns, new_depths, (within_chunk,)),
+            offsets=advanced_offsets(offsets, over_chunks, run.first),
+            buffers=buffers,
         )
-        serial = [tuple([extended(loop, 0) for loop in nest]) for nest in (depth, (keys._replace(length=length),))]
-        nests = ((*kept[: len(batch)], chunk), tuple(kept[len(batch) :]), across, *serial)
-        yield launch._replace(kernel=partial, nests=nests, offsets=offsets, buffers=buffers)
-    body, stores = _merging(kernel, places)
-    merge = Kernel(Form.REDUCE, body, tuple(stores), dtypes, (*[False] * len(kernel.swept), *[True] * len(totals)))
-    nests_of_merge = ((*kept, *across), (extended(Loop(count, (0,) * len(kernel.swept)), 1),))
-    yield launch._replace(kernel=merge, nests=nests_of_merge, offsets=(*launch.offsets, *unmoved), buffers=buffers)
+    over_totals = with_totals(Loop(chunk_count, (0,) * len(kernel.swept)), 1)
+    nests = ((*kept, *new_columns), (over_totals,))
+    yield launch._replace(kernel=_merge_kernel(kernel, places), nests=nests, offsets=offsets, buffers=buffers)
 
 
-def _merging(kernel: Kernel, places: list[tuple[int, int]]) -> tuple[tuple[Instruction, ...], list[Store]]:
-    """The kernel's epilogue, after sums of the chunks' totals, each scaled from its own peak to the greatest."""
+def _chunk_kernel(kernel: Kernel, places: dict[int, tuple[int, int]]) -> Kernel:
+    """Return the kernel without its epilogue. It stores each total at the buffer and address that `places` gives."""
+    displacement, guard = len(kernel.body), len(kernel.body) + 1
+    stores = tuple([Store(*place, total, displacement, guard) for total, place in places.items()])
+    dtypes = (*kernel.buffers, *(kernel.body[total].dtype for total in places))
+    return Kernel(
+        Form.ATTENTION, (*kernel.body, *PLAIN_ACCESS), stores, dtypes, (*kernel.swept, *[False] * len(places))
+    )
+
+
+def _merge_kernel(kernel: Kernel, places: list[tuple[int, int]]) -> Kernel:
+    """Return a reduction that loads the chunks' totals from `places`, merges them, and runs the kernel's epilogue.
+
+    Each chunk's sums are relative to its own peak, so they are scaled to the greatest peak before they are added.
+    """
     parts = attention_parts(kernel)
     dtype, body = kernel.body[parts.mass].dtype, [*PLAIN_ACCESS]
 
@@ -116,14 +150,21 @@ def _merging(kernel: Kernel, places: list[tuple[int, int]]) -> tuple[tuple[Instr
         body.append(Instruction(op, BOOL if op == "equal" else dtype, operands, detail))
         return len(body) - 1
 
-    peaks, *others = (emit("load", 0, 1, detail=place) for place in places)
-    peak = emit("reduce", peaks, detail="maximum")
-    shift = emit("where", emit("equal", peak, emit("literal", detail="-inf")), emit("literal", detail="0.0"), peak)
-    scale = emit("exp", emit("subtract", peaks, shift))
-    sums = [emit("reduce", emit("multiply", scale, other), detail="add") for other in others]
-    numbers: dict[int | None, int] = dict(zip((parts.peak, parts.mass, parts.weighted), (peak, *sums), strict=False))
+    chunk_peak, *chunk_sums = (emit("load", 0, 1, detail=place) for place in places)
+    peak = emit("reduce", chunk_peak, detail="maximum")
+    all_masked = emit("equal", peak, emit("literal", detail="-inf"))
+    shift = emit("where", all_masked, emit("literal", detail="0.0"), peak)
+    scale = emit("exp", emit("subtract", chunk_peak, shift))
+    sums = [emit("reduce", emit("multiply", scale, chunk_sum), detail="add") for chunk_sum in chunk_sums]
+
+    totals = (parts.peak, parts.mass, parts.weighted)
+    new_numbers: dict[int | None, int] = dict(zip(totals, (peak, *sums), strict=False))
     for number in kernel.epilogue:
-        if number not in numbers:
-            numbers[number], instruction = len(body), kernel.body[number]
-            body.append(instruction._replace(operands=tuple([numbers[operand] for operand in instruction.operands])))
-    return tuple(body), [Store(x.buffer, x.address, *(numbers[n] for n in x.operands)) for x in kernel.stores]
+        if number not in new_numbers:
+            instruction = kernel.body[number]
+            new_numbers[number] = len(body)
+            operands = tuple([new_numbers[operand] for operand in instruction.operands])
+            body.append(instruction._replace(operands=operands))
+    stores = tuple([store.renumbered(new_numbers.__getitem__) for store in kernel.stores])
+    swept = (*[False] * len(kernel.swept), *[True] * len(places))
+    return Kernel(Form.REDUCE, tuple(body), stores, (*kernel.buffers, *[dtype] * len(places)), swept)

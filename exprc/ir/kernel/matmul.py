@@ -1,4 +1,4 @@
-"""Finds the matrices in a launch of the contract form."""
+"""These functions find the operands and the loops of the matrix product in a launch of the matmul form."""
 
 from typing import NamedTuple
 
@@ -8,35 +8,40 @@ from exprc.ir.kernel.loop_nests import merged, without
 
 
 class Part(NamedTuple):
-    """An instruction, and the addresses that it reads without going through a product."""
+    """A part is an expression in a kernel that a schedule evaluates in a loop of its own, such as a matrix operand."""
 
-    value: int
-    addresses: list[int]
+    value: int  # This is the number of its last instruction.
+    addresses: list[int]  # It reads these, not counting what it reads through an accumulation.
 
 
-class Parts(NamedTuple):
-    """The addresses that each part of a contraction uses."""
+class MatmulParts(NamedTuple):
+    """These are the addresses that the two operands and the epilogue of a matmul kernel use."""
 
     left: list[int]
     right: list[int]
     epilogue: list[int]
 
 
-def parts_of(kernel: Kernel) -> Parts:
-    product = kernel.product
-    left, right = (kernel.addresses_of(kernel.reached([operand])) for operand in kernel.body[product].operands)
-    return Parts(left, right, kernel.addresses_of(kernel.epilogue, kernel.stores))
+def parts_of(kernel: Kernel) -> MatmulParts:
+    """Sort the addresses of a matmul kernel by the part that uses them."""
+    operands = kernel.body[kernel.product].operands
+    left, right = (kernel.addresses_of(kernel.reached([operand])) for operand in operands)
+    return MatmulParts(left, right, kernel.addresses_of(kernel.epilogue, kernel.stores))
 
 
 def matrix_loops(launch: Launch) -> tuple[list[Loop], Loop, Loop, Loop]:
-    """The batch loops, the rows, the columns and the depth."""
-    *outer, (depth,) = launch.nests
-    batch, parts = merged(loop for nest in outer for loop in nest), parts_of(launch.kernel)
+    """Return the batch loops, the rows, the columns and the depth.
 
-    def take_longest(unmoved: list[int]) -> Loop:
-        """A batch loop along which one operand stands still is as good as the other operand's own axis."""
-        free = [loop for loop in batch if not any(loop.strides[address] for address in unmoved)]
-        longest = max(free, key=lambda loop: loop.length, default=Loop(1, ()))
+    The rows are the longest independent loop along which the right operand stands still, and the columns likewise for
+    the left. So a batch of matrices that all meet the same right operand can become one tall matrix.
+    """
+    *independent, (depth,) = launch.nests
+    batch = merged(loop for nest in independent for loop in nest)
+    parts = parts_of(launch.kernel)
+
+    def take_longest(fixed_addresses: list[int]) -> Loop:
+        candidates = [loop for loop in batch if not any(loop.strides[address] for address in fixed_addresses)]
+        longest = max(candidates, key=lambda loop: loop.length, default=Loop(1, ()))
         batch[:] = without(batch, longest)
         return longest
 

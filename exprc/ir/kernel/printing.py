@@ -1,41 +1,54 @@
-"""A kernel as a formula, for messages and manifests."""
+"""This module prints a kernel as a one-line formula, for error messages and for the manifest of a registry."""
 
-from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.kernel import Instruction, Kernel
 
-MAX_LENGTH = 300  # of any part. Without a bound, shared values would double the text at each use
+# Any longer subexpression is abbreviated. Without a bound, a value that is used twice would double the text each time.
+MAX_LENGTH = 300
 
 _INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "less": "<", "greater": ">", "equal": "=="}
 REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 
 
 def formula(kernel: Kernel) -> str:
-    """Arrays are x0, x1, …, scalars s0, s1, …, and indices and sizes i and n."""
+    """Return what the kernel stores. Arrays are x0, x1, …, scalars are s0, s1, …, any index is i and any size is n."""
     texts: dict[int, str] = {}
     for number in kernel.live:
-        op, dtype, numbers, detail = kernel.body[number]
-        operands = [texts[operand] for operand in numbers]
-        match op:
-            case "literal":
-                text = detail
-            case "scalar":
-                text = f"s{detail}"
-            case "size" | "position":
-                text = "n" if op == "size" else "i"
-            case "load":
-                text = f"x{detail[0]}"
-            case "after" | "require":
-                text = operands[0]
-            case "convert" | "narrow":
-                text = operands[0] if kernel.body[numbers[0]].op == "scalar" else f"{detail or dtype}({operands[0]})"
-            case "reduce":
-                text = f"{REDUCTION_NAMES[detail]}({operands[0]})"
-            case "peak" | "mass" | "weighted":
-                text = f"softmax_{op}({', '.join(operands if op == 'weighted' else operands[:1])})"
-            case "scan":
-                text = f"{'reverse_' * detail[0]}cumsum({', '.join(map('{}={}'.format, detail[1], operands))})"
-            case "product":
-                text = f"({' @ '.join(operands)})"
-            case _:
-                text = f"({f' {_INFIX[op]} '.join(operands)})" if op in _INFIX else f"{op}({', '.join(operands)})"
+        instruction = kernel.body[number]
+        text = _instruction_text(kernel, instruction, [texts[operand] for operand in instruction.operands])
         texts[number] = text if len(text) <= MAX_LENGTH else f"{text[: MAX_LENGTH // 3]} … {text[-MAX_LENGTH // 3 :]}"
     return "; ".join(f"x{store.buffer} = {texts[store.value]}" for store in kernel.stores)
+
+
+def _instruction_text(kernel: Kernel, instruction: Instruction, operands: list[str]) -> str:
+    op, dtype, operand_numbers, detail = instruction
+    match op:
+        case "literal":
+            return str(detail)
+        case "scalar":
+            return f"s{detail}"
+        case "size":
+            return "n"
+        case "position":
+            return "i"
+        case "load":
+            return f"x{detail[0]}"
+        case "after" | "require":
+            return operands[0]
+        case "convert" | "narrow":
+            is_of_scalar = kernel.body[operand_numbers[0]].op == "scalar"
+            return operands[0] if is_of_scalar else f"{detail or dtype}({operands[0]})"
+        case "reduce":
+            return f"{REDUCTION_NAMES[detail]}({operands[0]})"
+        case "peak" | "mass":
+            return f"softmax_{op}({operands[0]})"
+        case "weighted":
+            return f"softmax_weighted({', '.join(operands)})"
+        case "scan":
+            reverse, roles = detail
+            arguments = ", ".join(f"{role}={operand}" for role, operand in zip(roles, operands, strict=True))
+            return f"{'reverse_cumsum' if reverse else 'cumsum'}({arguments})"
+        case "product":
+            return f"({' @ '.join(operands)})"
+    if op in _INFIX:
+        return f"({operands[0]} {_INFIX[op]} {operands[1]})"
+    return f"{op}({', '.join(operands)})"

@@ -1,4 +1,4 @@
-"""Checks the rules that code generators rely on, so that a bug in a pass is an error and not a wrong number."""
+"""This module checks the rules that code generators rely on, so that a bug in a pass gives no wrong number."""
 
 from exprc.errors import InternalError
 from exprc.ir.graph.dtypes import BOOL
@@ -6,8 +6,12 @@ from exprc.ir.graph.elementwise.logic import COMPARISONS
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.kernel.kernel import Form, Kernel
 
+_PRODUCT_COUNTS = {Form.MATMUL: (1,), Form.ATTENTION: (0, 1, 2)}
+
 
 def verify(kernel: Kernel) -> None:
+    """Raise an `InternalError` that names the first rule that the kernel breaks, if it breaks any."""
+
     def check(condition: bool, rule: str) -> None:
         if not condition:
             raise InternalError("bad-kernel", f"kernel {kernel.key} breaks a rule: {rule}.")
@@ -16,24 +20,25 @@ def verify(kernel: Kernel) -> None:
         check(all(operand < number for operand in operands), "operands come first")
         check(dtype.arithmetic is dtype, "values have arithmetic types")
         if op in OPS:
-            dtypes = {kernel.body[operand].dtype for operand in operands[op == "where" :]}
+            values = operands[1:] if op == "where" else operands
+            dtypes = {kernel.body[value].dtype for value in values}
             check(len(dtypes) == 1, "an op's operands have one dtype")
             check(dtype is (BOOL if op in COMPARISONS else dtypes.pop()), "an op keeps its operands' dtype")
-    ops = [kernel.body[number].op for number in kernel.live]
-    check("reduce" not in ops or kernel.form is Form.REDUCE, "only the reduce form folds")
-    products = (0, 1, 2) if kernel.form is Form.ATTENTION else (kernel.form is Form.MATMUL,)
-    check(ops.count("product") in products, "the contract form has one product, and the fold form at most two")
-    check(("mass" in ops) == (kernel.form is Form.ATTENTION), "the fold form has a mass, and no other does")
-    totals = {kernel.body[number].dtype for sweep in kernel.sweeps for number in sweep}
-    check(kernel.form is not Form.ATTENTION or len(totals) == 1, "the fold form has one dtype")
-    check(ops.count("scan") == (kernel.form is Form.SCAN), "the scan form has one scan, and no other has any")
+
+    form, ops = kernel.form, [kernel.body[number].op for number in kernel.live]
+    check("reduce" not in ops or form is Form.REDUCE, "only the reduce form has reduce instructions")
+    check(
+        ops.count("product") in _PRODUCT_COUNTS.get(form, (0,)),
+        "the matmul form has one product, and the attention form at most two",
+    )
+    check(("mass" in ops) == (form is Form.ATTENTION), "the attention form has a mass, and no other does")
+    accumulated_dtypes = {kernel.body[number].dtype for sweep in kernel.sweeps for number in sweep}
+    check(form is not Form.ATTENTION or len(accumulated_dtypes) == 1, "the attention form has one dtype")
+    check(ops.count("scan") == (1 if form is Form.SCAN else 0), "the scan form has one scan, and no other has any")
+
     for store in kernel.stores:
-        check(
-            kernel.body[store.value].dtype is kernel.buffers[store.buffer].arithmetic, "a store has its buffer's dtype"
-        )
-        check(
-            kernel.form is Form.SCATTER
-            or kernel.swept[store.address]
-            or kernel.swept_values.isdisjoint(store.operands),
-            "a swept value has a swept store",
-        )
+        value_dtype = kernel.body[store.value].dtype
+        check(value_dtype is kernel.buffers[store.buffer].arithmetic, "a store has its buffer's dtype")
+        may_store_swept_values = form is Form.SCATTER or kernel.swept[store.address]
+        uses_swept_values = not kernel.swept_values.isdisjoint(store.operands)
+        check(may_store_swept_values or not uses_swept_values, "a swept value has a swept store")

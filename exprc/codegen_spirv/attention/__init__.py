@@ -1,0 +1,1 @@
+"""This package schedules the attention form and writes its GLSL."""

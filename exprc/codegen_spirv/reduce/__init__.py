@@ -1,0 +1,1 @@
+"""This package schedules the reduce form and writes its GLSL."""

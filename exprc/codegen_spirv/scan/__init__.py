@@ -1,0 +1,1 @@
+"""This package schedules the scan form and writes its GLSL."""
