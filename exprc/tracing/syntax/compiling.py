@@ -1,105 +1,132 @@
-"""Compiles one function's syntax tree in the scope that its original had."""
+"""Compiles one function's syntax tree in the scope that its original had.
+
+The tree may hold any hashable object as a constant, which Python's compiler does not allow. So each such object is
+replaced by a placeholder string for the compiler, and is put among the code's constants afterwards.
+"""
 
 import __future__
 
 import ast
+import inspect
 from collections.abc import Iterable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-_LITERALS = (int, float, complex, bool, str, bytes, type(None), type(Ellipsis))
-_MARK = "\0exprc constant "
+LITERAL_TYPES = (int, float, complex, bool, str, bytes, type(None), type(Ellipsis))
+# Each definition is compiled under this name. Under its own, a function that calls itself would close over itself.
+FUNCTION_NAME = ".function"
+# In a decompiled function, this variable holds the label of the basic block that runs next.
+BLOCK_VARIABLE = ".block"
+
+_PLACEHOLDER = "\0exprc constant "
+_ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def compile_function(
-    definition: ast.FunctionDef, original: CodeType, owner: str | None = None, imported: Iterable[str] = ()
-) -> CodeType:
-    """Code for `definition` that takes the closure of `original`, and has its name and file.
-
-    A `Constant` in the tree may hold any hashable object. `owner` is the class that mangles its private names, and
-    `imported` are the names that its module imports, whose methods CPython calls with other instructions.
-    """
-    objects: dict[str, Any] = {}
-    nodes = list(ast.walk(definition))
-    marked = [x for x in nodes if isinstance(x, ast.Constant) and type(x.value) not in _LITERALS]
-    for node in nodes:  # the compiler would warn of a string that is called, or that is compared with `is`
-        if isinstance(node, ast.Call):
-            node.func = _disguised(node.func)
-        elif isinstance(node, ast.Compare):
-            node.left, node.comparators = _disguised(node.left), [*map(_disguised, node.comparators)]
-    for number, node in enumerate(dict.fromkeys(marked)):
-        objects[f"{_MARK}{number}"], node.value = node.value, f"{_MARK}{number}"
-    try:
-        code = _compiled(_in_scope(definition, original, owner, imported), original)
-    finally:
-        for node in dict.fromkeys(marked):
-            node.value = objects[str(node.value)]
-    while code.co_name != definition.name:
-        code = next(x for x in code.co_consts if isinstance(x, CodeType))
-    return _finished(code, objects, code.co_qualname, original.co_qualname).replace(co_name=original.co_name)
-
-
-def _disguised(node: ast.expr) -> ast.expr:
-    is_object = isinstance(node, ast.Constant) and type(node.value) not in _LITERALS
-    return ast.copy_location(ast.IfExp(ast.Constant(True), node, ast.Constant(None)), node) if is_object else node
+def is_asynchronous(code: CodeType) -> bool:
+    return bool(code.co_flags & _ASYNCHRONOUS)
 
 
 def function_definition(name: str, parameters: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
-    """A `def` without decorators or annotations. Python 3.12 gave it a field that 3.11 lacks."""
+    """Return a `def` without decorators or annotations. Python 3.12 gave the node a field that 3.11 lacks."""
     type_parameters: dict[str, Any] = {"type_params": []} if "type_params" in ast.FunctionDef._fields else {}
     return ast.FunctionDef(name, parameters, body, [], None, None, **type_parameters)
 
 
+def closure_function(variables: list[ast.expr]) -> ast.Lambda:
+    """Return `lambda: (a, b, ...)`. Its `__closure__` is the only way for an expression to get at a variable's cell."""
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Tuple(variables, ast.Load()))
+
+
+def compile_function(
+    definition: ast.FunctionDef, original: CodeType, class_name: str | None = None, imported: Iterable[str] = ()
+) -> CodeType:
+    """Return code for `definition` that takes the closure of `original`, and has its name and file.
+
+    `class_name` names the class that mangles the function's private names. `imported` are the names that its module
+    imports, whose methods CPython calls with other instructions.
+    """
+    nodes = list(ast.walk(definition))
+    object_nodes = dict.fromkeys(
+        [node for node in nodes if isinstance(node, ast.Constant) and type(node.value) not in LITERAL_TYPES]
+    )
+    for node in nodes:
+        if isinstance(node, ast.Call):
+            node.func = _hidden_from_warnings(node.func)
+        elif isinstance(node, ast.Compare):
+            node.left = _hidden_from_warnings(node.left)
+            node.comparators = [*map(_hidden_from_warnings, node.comparators)]
+    objects: dict[str, Any] = {}
+    for number, node in enumerate(object_nodes):
+        placeholder = f"{_PLACEHOLDER}{number}"
+        objects[placeholder], node.value = node.value, placeholder
+    try:
+        module = _module_around(definition, original, class_name, imported)
+        flags = original.co_flags & __future__.annotations.compiler_flag
+        code: CodeType = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
+    finally:
+        for node in object_nodes:
+            node.value = objects[str(node.value)]
+    while code.co_name != definition.name:
+        code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return _restored(code, objects, code.co_qualname, original.co_qualname).replace(co_name=original.co_name)
+
+
+def _hidden_from_warnings(node: ast.expr) -> ast.expr:
+    """Return an object's constant as `constant if True else None`, and any other node as it is.
+
+    The compiler would warn of a placeholder string that is called, or that is compared with `is`.
+    """
+    is_object = isinstance(node, ast.Constant) and type(node.value) not in LITERAL_TYPES
+    return ast.copy_location(ast.IfExp(ast.Constant(True), node, ast.Constant(None)), node) if is_object else node
+
+
+def _module_around(
+    definition: ast.FunctionDef, original: CodeType, class_name: str | None, imported: Iterable[str]
+) -> ast.Module:
+    """Return a module that has the definition inside a function whose parameters are the original's free variables."""
+    cells = [ast.arg(name) for name in original.co_freevars]
+    scope: ast.stmt = function_definition(".scope", ast.arguments([], cells, None, [], [], None, []), [definition])
+    if class_name is not None:
+        scope = ast.ClassDef(class_name, [], [], [scope], [])
+    imports = [ast.Import([ast.alias(name)]) for name in imported]
+    return ast.fix_missing_locations(ast.Module([*imports, scope], []))
+
+
+def _restored(code: CodeType, objects: dict[str, Any], prefix: str, true_prefix: str) -> CodeType:
+    """Return the code and all code inside it with objects for their placeholders, and with true qualified names."""
+
+    def restored_constant(value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return _restored(value, objects, prefix, true_prefix)
+        if type(value) is tuple:
+            return tuple(map(restored_constant, value))
+        if type(value) is str and value.startswith(prefix):  # This is the qualified name of a class that it defines.
+            return true_prefix + value.removeprefix(prefix)
+        return objects.get(value, value) if type(value) is str else value
+
+    qualified_name = true_prefix + code.co_qualname.removeprefix(prefix)
+    return code.replace(co_consts=tuple(map(restored_constant, code.co_consts)), co_qualname=qualified_name)
+
+
 def make_function(
     code: CodeType,
-    cells: FunctionType,
+    closure: FunctionType,
     defaults: tuple[Any, ...] | None,
-    kwdefaults: dict[str, Any] | None,
+    keyword_defaults: dict[str, Any] | None,
     annotations: Any = None,
-    own_cells: dict[str, CellType] | None = None,
+    comprehension_cells: dict[str, CellType] | None = None,
 ) -> FunctionType:
-    """The function that a nested `def` or `lambda` makes, given a function `cells` that closes over the same names.
+    """Return the function that a nested `def` or `lambda` makes. Decompiled code calls this when it runs.
 
-    `own_cells` are the variables of inlined comprehensions, which have no name in the enclosing function.
+    `closure` is a `closure_function` over the variables that the code captures. `comprehension_cells` has those that
+    belong to inlined comprehensions, and so go by other names in the enclosing function.
     """
-    by_name = dict(zip(cells.__code__.co_freevars, cells.__closure__ or (), strict=True)) | (own_cells or {})
-    function = FunctionType(code, cells.__globals__, None, defaults, tuple(by_name[x] for x in code.co_freevars))
-    function.__kwdefaults__ = kwdefaults
+    cells = dict(zip(closure.__code__.co_freevars, closure.__closure__ or (), strict=True))
+    cells |= comprehension_cells or {}
+    function = FunctionType(code, closure.__globals__, None, defaults, tuple(cells[name] for name in code.co_freevars))
+    function.__kwdefaults__ = keyword_defaults
     if isinstance(annotations, tuple):
         function.__annotations__ = dict(zip(annotations[::2], annotations[1::2], strict=True))
     elif annotations is not None:
         setattr(function, "__annotate__", annotations)  # noqa: B010 (type checkers for 3.11 lack it)
     return function
-
-
-def _in_scope(
-    definition: ast.FunctionDef, original: CodeType, owner: str | None, imported: Iterable[str]
-) -> ast.Module:
-    cells = [ast.arg(name) for name in original.co_freevars]
-    scope: ast.stmt = function_definition(".scope", ast.arguments([], cells, None, [], [], None, []), [definition])
-    if owner is not None:
-        scope = ast.ClassDef(owner, [], [], [scope], [])
-    imports = [ast.Import([ast.alias(name)]) for name in imported]
-    return ast.fix_missing_locations(ast.Module([*imports, scope], []))
-
-
-def _compiled(module: ast.Module, original: CodeType) -> CodeType:
-    flags = original.co_flags & __future__.annotations.compiler_flag
-    code: CodeType = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
-    return code
-
-
-def _finished(code: CodeType, objects: dict[str, Any], prefix: str, true_prefix: str) -> CodeType:
-    """The code and all inside it, with objects for their marks and with their true qualified names."""
-
-    def constant(value: Any) -> Any:
-        if isinstance(value, CodeType):
-            return _finished(value, objects, prefix, true_prefix)
-        if type(value) is tuple:
-            return tuple(map(constant, value))
-        if type(value) is str and value.startswith(prefix):  # the qualified name of a class that it defines
-            return true_prefix + value.removeprefix(prefix)
-        return objects.get(value, value) if type(value) is str else value
-
-    qualified = true_prefix + code.co_qualname.removeprefix(prefix)
-    return code.replace(co_consts=tuple(map(constant, code.co_consts)), co_qualname=qualified)

@@ -30,7 +30,7 @@ def literal(value: Any) -> ast.expr:
 
 class ExpressionRewriter:
     def __init__(self, source: Source, code: CodeType, hooks: ModuleType) -> None:
-        self._hooks, self._owner = hooks, source.owner
+        self._hooks, self._owner = hooks, source.class_name
         self._locals = {self._mangled(name) for name in scopes.local_names(source.definition)}
         self._cells = set(code.co_freevars)
         self._parameters = scopes.parameters_of(source.definition)[: code.co_argcount]

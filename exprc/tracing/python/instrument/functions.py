@@ -29,7 +29,7 @@ def _rewritten(code: CodeType, namespace: dict[str, Any], hooks: ModuleType) -> 
     try:
         source = find_source(code, namespace) or _from_bytecode(code)
         definition = StatementRewriter(source, code, hooks).function()
-        twin = compile_function(definition, code, source.owner, source.imported)
+        twin = compile_function(definition, code, source.class_name, source.imported)
     except (Unsupported, SyntaxError, RecursionError):  # the last two are CPython's limits on nesting
         return None
     return twin if twin.co_freevars == code.co_freevars else None

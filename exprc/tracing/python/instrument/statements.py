@@ -16,7 +16,7 @@ class StatementRewriter(ExpressionRewriter):
     def __init__(self, source: Source, code: CodeType, hooks: ModuleType) -> None:
         super().__init__(source, code, hooks)
         self._definition = source.definition
-        self._is_generator = scopes.yields(source.definition.body)
+        self._is_generator = scopes.has_yield(source.definition.body)
 
     def function(self) -> ast.FunctionDef:
         original = self._definition
@@ -36,7 +36,7 @@ class StatementRewriter(ExpressionRewriter):
 
     def _unseen(self, node: ast.stmt) -> ast.stmt:
         """The statement runs as it is, on real arrays."""
-        if scopes.yields([node]):
+        if scopes.has_yield([node]):
             raise Unsupported(f"a yield inside {type(node).__name__}")
         what = {ast.ClassDef: "a class definition", ast.Match: "a match statement"}.get(type(node), "this statement")
         functions = [x for x in ast.walk(node) if isinstance(x, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)]

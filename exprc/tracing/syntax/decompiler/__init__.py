@@ -1,5 +1,6 @@
 """Recovers a syntax tree from the bytecode of a function that has no usable source.
 
-`bytecode` reads the instructions of each Python version into one form. `instructions` translates one basic block on the
-symbolic operand stack of `stack`, `control_flow` lays the blocks out, and `definition` is the entry point.
+`definition` is the entry point. `bytecode` reads the instructions of each Python version into one form, and
+`control_flow` splits them into basic blocks. `instructions` runs each block on the symbolic stack of `stack`, with the
+help of `variables`, `statements` and `expressions`, which each translate one family of instructions.
 """

@@ -1,4 +1,8 @@
-"""Reads the bytecode of CPython 3.11 to 3.14 as one graph of instructions, in which the versions look alike."""
+"""Reads the bytecode of CPython 3.11 to 3.14 as one graph of instructions, in which the versions look alike.
+
+An instruction that combines several is split, and a fixed sequence that stands for one piece of syntax is joined. So
+nearly all that a new version of Python changes belongs in `_parts` and `_joined`.
+"""
 
 import ast
 import dis
@@ -16,14 +20,14 @@ class Untranslatable(Exception):
 
 
 def require(condition: object, reason: str) -> None:
-    """Gives up on the code unless the condition holds."""
+    """Give up on the code unless the condition holds."""
     if not condition:
         raise Untranslatable(reason)
 
 
 @dataclass(frozen=True)
 class Handler:
-    """An entry of the exception table: where an exception goes, and how many stack entries survive it."""
+    """A Handler is an entry of the exception table: where an exception goes, and how many stack entries survive it."""
 
     label: int
     depth: int
@@ -31,13 +35,16 @@ class Handler:
 
 @dataclass(frozen=True)
 class Instruction:
-    """One step of the stack machine. Labels grow with the position in the bytecode."""
+    """An Instruction is one step of the stack machine."""
 
     label: int
+    """What identifies it. Labels grow with the position in the bytecode."""
     name: str
     arg: int
     value: Any
+    """What the argument stands for, such as a name or a constant."""
     position: dict[str, int]
+    """Where it is in the source, as the attributes of a syntax node."""
     handler: Handler | None
     target: int | None = None
     """The label that a conditional jump leads to."""
@@ -45,26 +52,34 @@ class Instruction:
     """The label that runs next otherwise, or None after a return or a raise."""
 
 
-_LABELS_PER_OFFSET = 4  # leaves room for the parts into which one instruction is split
+NAME_STORES = {"STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"}
+# The argument of BINARY_OP is an index into these. The in-place operators follow in the same order.
+BINARY_OPERATORS = (
+    *(ast.Add, ast.BitAnd, ast.FloorDiv, ast.LShift, ast.MatMult, ast.Mult, ast.Mod),
+    *(ast.BitOr, ast.Pow, ast.RShift, ast.Sub, ast.Div, ast.BitXor),
+)
+FORMAT_HAS_SPECIFICATION = 4  # This is a bit in the argument of FORMAT_VALUE.
+
+_LABELS_PER_OFFSET = 4  # This leaves room for the parts into which one instruction is split.
 _NO_OPERATIONS = {"NOP", "RESUME", "PRECALL", "NOT_TAKEN", "COPY_FREE_VARS", "END_SEND"}
 _JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _ENDINGS = {"RETURN_VALUE", "RAISE_VARARGS", "RERAISE"}
 _LOCAL_LOADS = {"LOAD_FAST_BORROW", "LOAD_CLOSURE"}
 _INTRINSICS = {3: "STOPITERATION_ERROR", 5: "UNARY_POSITIVE", 6: "LIST_TO_TUPLE"}
 _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
-_SUBSCRIPT_OPERATOR = 26
+_SUBSCRIPT_OPERATOR = 26  # From 3.14, BINARY_OP with this argument is a subscript.
+_COMPARISON_GIVES_BOOL = 16  # From 3.13, this is a bit in the argument of COMPARE_OP.
 _WITH_PROLOGUE = ["COPY", "LOAD_SPECIAL", "SWAP", "SWAP", "LOAD_SPECIAL", "CALL"]
 _DELEGATION_LOOP = {"LOAD_CONST", "SEND", "YIELD_VALUE", "NOP", "JUMP", "CLEANUP_THROW"}
-NAME_STORES = {"STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"}
 
 
-def variables(code: CodeType) -> set[str]:
-    """The names that the code does not look up among its globals."""
+def non_global_names(code: CodeType) -> set[str]:
+    """Return the names that the code does not look up among its globals."""
     return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
-def read(code: CodeType) -> dict[int, Instruction]:
-    """The code's instructions by label, starting with the first to run.
+def read_instructions(code: CodeType) -> dict[int, Instruction]:
+    """Return the code's instructions by label, starting with the first to run.
 
     Unconditional jumps and instructions that do nothing are gone: the links between the others pass over them.
     """
@@ -91,8 +106,8 @@ def read(code: CodeType) -> dict[int, Instruction]:
 
 
 def _split(code: CodeType) -> Iterator[Instruction]:
-    """The instructions in order, with each combined one taken apart."""
-    bytecode: Any = dis.Bytecode(code)  # the type stubs lack its exception table
+    """Yield the instructions in order, with each combined one taken apart."""
+    bytecode: Any = dis.Bytecode(code)  # The type stubs lack its exception table.
     handlers = {
         offset: Handler(entry.target * _LABELS_PER_OFFSET, entry.depth)
         for entry in bytecode.exception_entries
@@ -101,7 +116,7 @@ def _split(code: CodeType) -> Iterator[Instruction]:
     position = _position(dis.Positions(code.co_firstlineno))
     handler, prefix = None, None
     for raw in bytecode:
-        start = raw.offset if prefix is None else prefix  # jumps lead to the prefix of a wide instruction
+        start = raw.offset if prefix is None else prefix  # Jumps lead to the prefix of a wide instruction.
         prefix = start if raw.opname == "EXTENDED_ARG" else None
         if prefix is not None:
             continue
@@ -117,14 +132,14 @@ def _split(code: CodeType) -> Iterator[Instruction]:
 
 
 def _position(positions: dis.Positions) -> dict[str, int]:
-    """The position as attributes of a syntax node, which may neither be missing nor end before they start."""
+    """Return the position as attributes of a syntax node, which may neither be missing nor end before they start."""
     start = (positions.lineno or 0, positions.col_offset or 0)
     end = max(start, (positions.end_lineno or 0, positions.end_col_offset or 0))
     return {"lineno": start[0], "col_offset": start[1], "end_lineno": end[0], "end_col_offset": end[1]}
 
 
 def _parts(raw: dis.Instruction, code: CodeType) -> list[tuple[str, int, Any]]:
-    """The name, argument and value of each plain instruction that this one stands for."""
+    """Return the name, argument and value of each simple instruction that this one stands for."""
     name, arg, value = raw.opname, raw.arg or 0, raw.argval
     pop, null = ("POP_TOP", 0, None), ("PUSH_NULL", 0, None)
     match name:
@@ -149,7 +164,7 @@ def _parts(raw: dis.Instruction, code: CodeType) -> list[tuple[str, int, Any]]:
         case "RETURN_CONST":
             return [("LOAD_CONST", 0, value), ("RETURN_VALUE", 0, None)]
         case "RETURN_GENERATOR":
-            return [("LOAD_CONST", 0, None)]  # what the first `next` sends
+            return [("LOAD_CONST", 0, None)]  # This is what the first `next` sends.
         case "LOAD_ASSERTION_ERROR":
             return [("LOAD_OBJECT", 0, AssertionError)]
         case "LOAD_COMMON_CONSTANT" if arg < len(_COMMON_CONSTANTS):
@@ -162,12 +177,12 @@ def _parts(raw: dis.Instruction, code: CodeType) -> list[tuple[str, int, Any]]:
             return [("LOAD_METHOD", 0, value), null]
         case "LOAD_SUPER_ATTR":
             attribute = [("LOAD_METHOD", 0, value), null] if arg & 1 else [("LOAD_ATTR", 0, value)]
-            return [("CALL", 1, None), *attribute]  # `super`, the class and the instance make a call with a `self`
+            return [("CALL", 1, None), *attribute]  # `super`, the class and the instance make a call with a `self`.
         case "BINARY_OP" if arg == _SUBSCRIPT_OPERATOR:
             return [("BINARY_SUBSCR", 0, None)]
         case "BINARY_SLICE" | "STORE_SLICE":
             return [("BUILD_SLICE", 2, None), (name.replace("SLICE", "SUBSCR"), 0, None)]
-        case "COMPARE_OP" if VERSION >= (3, 13) and arg & 16:
+        case "COMPARE_OP" if VERSION >= (3, 13) and arg & _COMPARISON_GIVES_BOOL:
             return [(name, 0, value), ("TO_BOOL", 0, None)]
         case "IS_OP":
             return [("COMPARE_OP", 0, "is not" if arg else "is")]
@@ -178,7 +193,7 @@ def _parts(raw: dis.Instruction, code: CodeType) -> list[tuple[str, int, Any]]:
         case "CALL_FUNCTION_EX" if VERSION < (3, 14) and not arg & 1:
             return [null, (name, 0, None)]
         case "FORMAT_SIMPLE" | "FORMAT_WITH_SPEC":
-            return [("FORMAT_VALUE", 4 if name == "FORMAT_WITH_SPEC" else 0, None)]
+            return [("FORMAT_VALUE", FORMAT_HAS_SPECIFICATION if name == "FORMAT_WITH_SPEC" else 0, None)]
         case "END_FOR" if VERSION == (3, 12):
             return [pop, pop]
         case "END_FOR" | "POP_ITER" | "POP_EXCEPT":
@@ -187,7 +202,7 @@ def _parts(raw: dis.Instruction, code: CodeType) -> list[tuple[str, int, Any]]:
 
 
 def _joined(instructions: list[Instruction]) -> Iterator[Instruction]:
-    """The instructions with one in place of each fixed sequence that stands for a single piece of syntax."""
+    """Yield the instructions, with one in place of each fixed sequence that stands for a single piece of syntax."""
     index = 0
     while index < len(instructions):
         first, count = instructions[index], 1
@@ -215,7 +230,7 @@ def _joined(instructions: list[Instruction]) -> Iterator[Instruction]:
 
 
 def _import(instructions: Sequence[Instruction]) -> tuple[Instruction, int]:
-    """An instruction whose value is the import statement that these begin with, and how many it replaces."""
+    """Return an instruction whose value is the import statement that these begin with, and how many it replaces."""
     steps = ((index + 1, x) for index, x in enumerate(instructions) if x.name != "NOP")
     level, members, module = (next(steps)[1].value for _ in range(3))
     attributes, targets = [], []
