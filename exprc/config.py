@@ -1,8 +1,7 @@
-"""The environment switches. Engines read them when they are created."""
+"""This module reads the environment variables. An engine does so once, when it is created."""
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,15 @@ from exprc.errors import ArgumentError
 DEBUG_TOPICS = ("passes", "plan", "source", "time", "values", "nan", "validate")
 DEFAULT_CACHE_MB = 256
 
-# A scan adds one, to be shown every plan that is loaded. While there is any, no new engine is strict.
-plan_observers: list[Callable[[Any], None]] = []
+# `scan-exprs` puts a list here while it runs a user's code, and every engine appends the plans that it loads. While
+# there is such a list, no new engine is strict, and no plan depends on sizes.
+plan_collectors: list[list[Any]] = []
 
 
 @dataclass(frozen=True)
 class Settings:
+    """These are an engine's options, from its arguments and the environment. `docs/engines.md` explains each."""
+
     threads: int | None
     openmp_threads: int | None
     cpu_target: str | None
@@ -35,7 +37,7 @@ class Settings:
 
 
 def read_settings(strict: bool | None = None, precision: str | None = None) -> Settings:
-    """The arguments are those that every engine takes."""
+    """Check the two arguments that every engine takes, and combine them with the environment."""
     if strict is not None and not isinstance(strict, bool):
         raise ArgumentError("bad-strict", f"strict must be True, False or None, not {strict!r}.")
     if not (precision is None or (isinstance(precision, str) and precision == "native")):
@@ -54,13 +56,13 @@ def read_settings(strict: bool | None = None, precision: str | None = None) -> S
         registries=tuple([_path(part) for part in _text("EXPRC_REGISTRY").split(os.pathsep) if part.strip()]),
         cache_folder=_path(folder) if (folder := _text("EXPRC_CACHE_DIR")) else None,
         cache_bytes=(DEFAULT_CACHE_MB if megabytes is None else megabytes) << 20,
-        strict=(_switch("NN_STRICT_CLOSED_WORLD") if strict is None else strict) and not plan_observers,
+        strict=(_switch("NN_STRICT_CLOSED_WORLD") if strict is None else strict) and not plan_collectors,
         native_precision=precision == "native",
     )
 
 
 def always_compiles() -> bool:
-    """Whether `jit` must not choose the plain level merely because it is cheaper."""
+    """Tell whether `jit` must not choose the plain level merely because it is cheaper."""
     text = _text("EXPRC_JIT").lower()
     if text not in ("", "auto", "always"):
         raise ArgumentError("bad-environment", f"EXPRC_JIT is {text!r}; it must be auto or always.")
@@ -68,13 +70,13 @@ def always_compiles() -> bool:
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """How many CPUs this process may keep busy: its affinity mask, capped by its cgroups' quotas."""
+    """Return how many CPUs this process may keep busy: its affinity mask, capped by its cgroups' quotas."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min([cpus, *(math.ceil(quota) for quota in _cgroup_quotas(root))]))
 
 
 def _cgroup_quotas(root: Path) -> list[float]:
-    """The CPU quota of this process's cgroup and of each of its ancestors, in version 1 or 2."""
+    """Return the CPU quotas of this process's cgroup and of its ancestors, under cgroups version 1 or 2."""
     quotas = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exprc.config import Settings, plan_observers
+from exprc.config import Settings, plan_collectors
 from exprc.engines.backend import Backend, Executable
 from exprc.engines.debugging import instrumented
 from exprc.engines.precision import choose_tiers, traced
@@ -146,7 +146,7 @@ class Runner:
             roots,
             leaves,
             Call(tuple(described), tuple(destinations), overlaps),
-            by_size=self._plans_by_size and not plan_observers,
+            by_size=self._plans_by_size and not plan_collectors,
             paged=self.backend.device is Device.GPU,
             print_passes="passes" in self._settings.debug,
         )
@@ -169,8 +169,8 @@ class Runner:
         destinations: Sequence[int | None],
     ) -> Executable:
         plan = self.plan(roots, leaves, arguments, destinations)
-        for observer in plan_observers:
-            observer(plan)
+        for collected in plan_collectors:
+            collected.append(plan)
         settings, backend = self._settings, self.backend
         plan, choices = choose_tiers(plan, backend, settings.native_precision)
         program = backend.load(plan, arguments)

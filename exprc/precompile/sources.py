@@ -45,19 +45,20 @@ class Findings:
         `only_fallbacks` is for a narrow dtype that the user has not asked for. Its kernels can fall back on the float32
         ones, except for a kernel that rounds before its end, so only the float32 twin of such a kernel is recorded.
         """
-
-        def observe(plan: Plan) -> None:
-            for launch in plan.launches:
-                if not only_fallbacks:
-                    self.launches[launch].add(place)
-                elif any(instruction.op == "narrow" for instruction in launch.kernel.body):
-                    self.launches[launch._replace(kernel=widened(launch.kernel))].add(place)
-
-        config.plan_observers.append(observe)
+        config.plan_collectors.append(plans := list[Plan]())
         try:
             yield
         finally:
-            config.plan_observers.remove(observe)
+            config.plan_collectors.pop()
+            for plan in plans:
+                self._add(plan, place, only_fallbacks)
+
+    def _add(self, plan: Plan, place: str, only_fallbacks: bool) -> None:
+        for launch in plan.launches:
+            if not only_fallbacks:
+                self.launches[launch].add(place)
+            elif any(instruction.op == "narrow" for instruction in launch.kernel.body):
+                self.launches[launch._replace(kernel=widened(launch.kernel))].add(place)
 
 
 def find_launches(sources: Sequence[str], dtypes: Sequence[str]) -> Findings:

@@ -17,7 +17,7 @@ from exprc.array.differentiating import open_marks, with_history, without_value
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.array.protocol import Indices, active
-from exprc.config import plan_observers
+from exprc.config import plan_collectors
 from exprc.engines.cpu.engine import shared_engine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.records import Device
@@ -128,7 +128,7 @@ class Tracer:
         return not self.is_explaining and (self.plain_reason is not None or self.may_be_plain())
 
     def may_be_plain(self) -> bool:
-        if self.needs_kernels or self.options.always_compiles or self.is_whole or plan_observers:
+        if self.needs_kernels or self.options.always_compiles or self.is_whole or plan_collectors:
             return False
         return self.engine().device() is Device.CPU and not self.engine()._backend.store.strict
 

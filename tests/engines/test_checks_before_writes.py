@@ -169,7 +169,7 @@ def test_a_scan_finds_every_kernel_that_a_bad_index_meets(engine, tmp_path, monk
 
     found, plans = find_launches([str(write_source(tmp_path, source))], ["float32"]).launches, []
     table = engine.from_matrix(TABLE)
-    monkeypatch.setattr("exprc.engines.runner.plan_observers", [plans.append])
+    monkeypatch.setattr("exprc.engines.runner.plan_collectors", [plans])
     with bad_index():
         clear(table, engine.from_matrix(BAD))
     assert_equal(table, TABLE)

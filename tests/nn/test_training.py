@@ -57,7 +57,7 @@ def test_every_models_loss_falls(engine, name, profile):
 
 def test_adamw_under_a_changing_rate_traces_and_compiles_once(engine, monkeypatch):
     (model, weight), plans = linear(engine), []
-    monkeypatch.setattr("exprc.engines.runner.plan_observers", [plans.append, *config.plan_observers])
+    monkeypatch.setattr("exprc.engines.runner.plan_collectors", [plans, *config.plan_collectors])
     optimizer, mean, square = nn.AdamW(model.parameters(), weight_decay=0.1), 0, 0
     step = nn.train_step(model, nn.mse_loss, optimizer)
     for count, rate in enumerate([0.1, 0, np.float32(0.25), 1, 0.03], 1):

@@ -264,7 +264,7 @@ def test_an_anchor_can_declare_gradients(new_process, new_engine, tmp_path):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_the_catalogue_can_be_scanned_in_the_other_narrow_types(dtype):
     plans = []
-    with mock.patch("exprc.engines.runner.plan_observers", [plans.append]):
+    with mock.patch("exprc.engines.runner.plan_collectors", [plans]):
         for _, run, _ in catalogue.entries():
             run(DryEngine(), dtype)
     assert any(x.name == dtype for plan in plans for launch in plan.launches for x in launch.kernel.buffers)

@@ -36,7 +36,7 @@ def test_chunks_and_decoding_equal_the_formula_with_one_plan_for_each(engine, tm
             tmp_path, model_type=family, **{"sliding_window": 20} if family == "mistral" else {}
         )
     generator, plans = Generator(tmp_path, engine=engine, prefill_chunk=32, cache_tokens=160), []
-    monkeypatch.setattr("exprc.engines.runner.plan_observers", [plans.append, *config.plan_observers])
+    monkeypatch.setattr("exprc.engines.runner.plan_collectors", [plans, *config.plan_collectors])
     expected = checkpoint.greedy(prompt := list(range(120)), 20)
     assert len(set(expected)) > 5 and tokens(generator, prompt, 20) == expected and len(plans) == 2
     for plan in plans:

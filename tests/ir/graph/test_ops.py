@@ -139,8 +139,8 @@ def assert_matches(name, actual, expected, operands, flushes=False):
 
 def computes_in_float64(node):
     """By NumPy's rules, so does a comparison of int32 with a float."""
-    steps = [each.step for each in topological([node]) if each.operands or each.typed.is_input]
-    return any(FLOAT64 in (step.type.dtype, *step.operand_dtypes) for step in steps)
+    operations = [each.typed for each in topological([node]) if each.operands or each.typed.is_input]
+    return any(FLOAT64 in (typed.type.dtype, *typed.operand_dtypes) for typed in operations)
 
 
 def check(engine, cases):

@@ -36,7 +36,9 @@ def rule_for(*functions: Any) -> Callable[[Rule], Rule]:
                     raise
                 return MISSING
 
-        _models.update({id(function): (function, checked) for function in functions})
+        for function in functions:
+            assert id(function) not in _models, f"{function} has two rules, so the order of imports would pick one"
+            _models[id(function)] = function, checked
         return model
 
     return register

@@ -53,10 +53,12 @@ def pure(function: Any) -> Rule:
     return model
 
 
-for _function in (
-    *(int, float, complex, range, ord, chr, bin, hex, oct, bytes, operator.index),
-    *(x for module in (math, cmath) for x in vars(module).values() if type(x) is types.BuiltinFunctionType),
-):
+_MATH_FUNCTIONS = [
+    function
+    for function in (*vars(math).values(), *vars(cmath).values())
+    if type(function) is types.BuiltinFunctionType and function not in (math.prod, math.fsum)  # These take iterables.
+]
+for _function in (int, float, complex, range, ord, chr, bin, hex, oct, bytes, operator.index, *_MATH_FUNCTIONS):
     rule_for(_function)(pure(_function))
 
 
