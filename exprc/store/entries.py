@@ -26,10 +26,7 @@ _GENERATOR = (
     "codegen_spirv",
     "ir/graph/dtypes.py",
     "ir/graph/elementwise",
-    "ir/kernel/attention.py",
-    "ir/kernel/kernel.py",
-    "ir/kernel/matmul.py",
-    "ir/kernel/scan.py",
+    "ir/kernel",
     "support/approximations",
     "support/sizes.py",
 )
