@@ -195,7 +195,7 @@ class Group:
             self.reduction_loops[node] = (self.swept[0],)
             return None
         if self._would_repeat(self.other_loops(loops)):
-            return "the fold is broadcast"
+            return "the attention is broadcast"
         self.form, self.scores = Form.ATTENTION, scores
         self.trailing_loops = (point[-1], None) if attention.is_per_row else point[-2:]
         self._add_swept_loops(node)
@@ -207,10 +207,10 @@ class Group:
         scores_dtype = self.scores.node.dtype
         fits_the_scores = node.dtype.kind == "f" and node.dtype.size <= scores_dtype.arithmetic.size
         if not fits_the_scores:
-            return f"a fold of {scores_dtype} scores cannot compute a {node.dtype} product"
+            return f"attention over {scores_dtype} scores cannot compute a {node.dtype} product"
         keys, *depths = self.swept
         if len(depths) >= MAX_SCORE_PRODUCTS or not self._pairs_queries_with_keys(point):
-            return "a fold computes only two products, of its queries and keys"
+            return "attention computes only two products, of its queries and keys"
         if point[-2] == keys:
             self.transposed.add(node)
         self._add_swept_loops(node)
@@ -250,7 +250,7 @@ class Group:
 _NOT_COVERED: dict[type, str] = {
     ir.Reduce: "the reduction is read through a view or a broadcast",
     ir.Matmul: "the product is read through a view or a broadcast",
-    ir.Attention: "the fold is read through a view or a broadcast",
+    ir.Attention: "the attention is read through a view or a broadcast",
     ir.Scan: "the scan is read through a view or a broadcast",
 }
 
@@ -264,11 +264,11 @@ _NO_ROOM: dict[tuple[type, Form], str] = {
     (ir.Matmul, Form.MATMUL): "the product is read by a matmul kernel",
     (ir.Matmul, Form.SCAN): "the product is read by a scan kernel",
     (ir.Matmul, Form.SCATTER): "the product is read by a scatter kernel",
-    (ir.Attention, Form.REDUCE): "the fold is read by a reduce kernel",
-    (ir.Attention, Form.MATMUL): "the fold is read by a matmul kernel",
-    (ir.Attention, Form.ATTENTION): "the fold is read by an attention kernel",
-    (ir.Attention, Form.SCAN): "the fold is read by a scan kernel",
-    (ir.Attention, Form.SCATTER): "the fold is read by a scatter kernel",
+    (ir.Attention, Form.REDUCE): "the attention is read by a reduce kernel",
+    (ir.Attention, Form.MATMUL): "the attention is read by a matmul kernel",
+    (ir.Attention, Form.ATTENTION): "the attention is read by an attention kernel",
+    (ir.Attention, Form.SCAN): "the attention is read by a scan kernel",
+    (ir.Attention, Form.SCATTER): "the attention is read by a scatter kernel",
     (ir.Scan, Form.REDUCE): "the scan is read by a reduce kernel",
     (ir.Scan, Form.MATMUL): "the scan is read by a matmul kernel",
     (ir.Scan, Form.ATTENTION): "the scan is read by an attention kernel",

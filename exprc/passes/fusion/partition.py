@@ -132,7 +132,7 @@ class _Partitioner:
         if not any(demand.feeds_product for demand in demands):
             return None
         objection = why_not_attention(node, self.uses)
-        return objection and f"this softmax cannot be folded into its product: {objection}"
+        return objection and f"this softmax cannot be fused with its product: {objection}"
 
     def _is_window_of_costly_source(self, node: Node) -> bool:
         return is_window(node) and self.estimates[node.operands[0]].cost > COSTLY

@@ -1,4 +1,4 @@
-"""`softmax(score(q @ k.mT)) @ v` as one fold, against the unfused formula in float64."""
+"""`softmax(score(q @ k.mT)) @ v` as one attention kernel, against the unfused formula in float64."""
 
 import numpy as np
 import pytest
@@ -314,5 +314,5 @@ def test_every_way_to_mask_hides_a_nan(engine, masked):
 def test_a_near_miss_says_that_it_is_one(engine, mix):
     x = dsl.leaf(floats(9, 9))
     assert any(
-        "softmax cannot be folded" in kernel.reason for kernel in dsl.explain(engine, mix(softmax(x @ x), x)).kernels
+        "softmax cannot be fused" in kernel.reason for kernel in dsl.explain(engine, mix(softmax(x @ x), x)).kernels
     )
