@@ -1,4 +1,8 @@
-"""Gives NumPy's exceptions exprc's codes, so that one mistake raises the same at every level."""
+"""Gives NumPy's exceptions exprc's error codes, so that one mistake raises the same in a traced and a plain call.
+
+The exception that results belongs to both libraries. It has NumPy's class and text, so that the user's handlers work as
+they do without `jit`, and it is also an `ExprcError` with a code.
+"""
 
 import functools
 import re
@@ -7,13 +11,14 @@ from typing import Any, cast
 from exprc import errors
 from exprc.errors import ArgumentError, BoundsError, DTypeError, ExprcError, ShapeError, brief
 
-# The codes that say only that exprc has no kernel for something that NumPy may well do.
+# These codes report no mistake. They say only that exprc has no kernel for something that NumPy may well do.
 UNSUPPORTED_CODES = frozenset(
     ("unsupported-function", "unsupported-dtype", "unsupported-array", "data-dependent", "not-an-array", "rank-limit")
 )
 
-# For the plain level: NumPy's type and wording, then our type and code.
-_MESSAGES: tuple[tuple[type[Exception], str, type[ExprcError], str], ...] = (
+# Where exprc has not tried the operation itself, the mistake is recognised by NumPy's message. Each row has NumPy's
+# class and a pattern for its wording, and then exprc's class and code.
+_NUMPY_MESSAGES: tuple[tuple[type[Exception], str, type[ExprcError], str], ...] = (
     (
         ValueError,
         r"^axis -?\d+ is out of bounds|axes don't match|repeated axis|duplicate value in 'axis'",
@@ -55,20 +60,22 @@ _MESSAGES: tuple[tuple[type[Exception], str, type[ExprcError], str], ...] = (
 
 
 def with_code(error: BaseException, refusal: ExprcError | None = None, may_be_handled: bool = False) -> BaseException:
-    """An exception of NumPy's type and text that is also an `ExprcError`, or else the error as it is.
+    """Return an exception of NumPy's class and text that is also an `ExprcError`, or the error itself if no code fits.
 
-    `refusal` is what exprc had to say about the same operation. If the function's own handlers may see the exception,
-    it is of no built-in class that NumPy's is not, so that the same one takes it.
+    `refusal` is the error that exprc raised for the same operation. If `may_be_handled`, the function's own handlers
+    may see the exception. It then gains no built-in class that NumPy's lacks, so that the same handler takes it.
     """
-    if isinstance(error, ExprcError) or type(error).__module__.partition(".")[0] not in ("builtins", "numpy"):
+    is_numpys = type(error).__module__.partition(".")[0] in ("builtins", "numpy")
+    if isinstance(error, ExprcError) or not is_numpys:
         return error
     if refusal is None or refusal.code in UNSUPPORTED_CODES or not isinstance(error, Exception):
-        refusal = _recognised(error)
+        refusal = _recognise(error)
     if refusal is None:
         return error
-    built_in = [base for base in type(refusal).__mro__ if base.__module__ == "builtins"]
-    ours = ExprcError if may_be_handled and not all(isinstance(error, base) for base in built_in) else type(refusal)
-    coded = _coded(ours, type(error), refusal.code, refusal.message, str(error), error.args)
+    built_in_bases = [base for base in type(refusal).__mro__ if base.__module__ == "builtins"]
+    would_change_handler = may_be_handled and not all(isinstance(error, base) for base in built_in_bases)
+    exprc_class = ExprcError if would_change_handler else type(refusal)
+    coded = _make_error(exprc_class, type(error), refusal.code, refusal.message, str(error), error.args)
     vars(coded).update(vars(error))
     for name in getattr(type(error), "__slots__", ()):
         setattr(coded, name, getattr(error, name))
@@ -79,27 +86,37 @@ def with_code(error: BaseException, refusal: ExprcError | None = None, may_be_ha
     return coded.with_traceback(error.__traceback__)
 
 
-def _recognised(error: BaseException) -> ExprcError | None:
-    for theirs, wording, ours, code in _MESSAGES:
-        if isinstance(error, theirs) and re.search(wording, str(error)):
-            return ours(code, brief(error))
+def _recognise(error: BaseException) -> ExprcError | None:
+    """Return exprc's error for the mistake that NumPy's message describes, if it is a known one."""
+    for numpy_class, wording, exprc_class, code in _NUMPY_MESSAGES:
+        if isinstance(error, numpy_class) and re.search(wording, str(error)):
+            return exprc_class(code, brief(error))
     return None
 
 
-def _coded(
-    ours: type[ExprcError], theirs: type[BaseException], code: str, message: str, text: str, args: tuple[Any, ...]
+def _make_error(
+    exprc_class: type[ExprcError],
+    numpy_class: type[BaseException],
+    code: str,
+    message: str,
+    text: str,
+    args: tuple[Any, ...],
 ) -> ExprcError:
-    kind = _both(cast(Any, ours), cast(Any, theirs))
+    """Return an exception of both classes that prints as `text`. Unpickling one calls this function again."""
+    kind = _combined_class(cast(Any, exprc_class), cast(Any, numpy_class))
     error = kind.__new__(kind, *args)
-    vars(error).update(code=code, message=message, _recipe=(ours, theirs, code, message, text, args))
+    recipe = exprc_class, numpy_class, code, message, text, args
+    vars(error).update(code=code, message=message, _text=text, _recipe=recipe)
     return error
 
 
 @functools.cache
-def _both(ours: Any, theirs: Any) -> type[ExprcError]:
+def _combined_class(exprc_class: Any, numpy_class: Any) -> type[ExprcError]:
+    """Return a subclass of both that has the name of NumPy's, so that a traceback reads as it does without `jit`."""
     members = {
-        "__str__": lambda self: self._recipe[4],
-        "__reduce__": lambda self: (_coded, self._recipe),
-        "__module__": theirs.__module__,
+        "__str__": lambda self: self._text,
+        "__reduce__": lambda self: (_make_error, self._recipe),
+        "__module__": numpy_class.__module__,
     }
-    return type(theirs.__name__, (ours,) if issubclass(ours, theirs) else (ours, theirs), members)
+    bases = (exprc_class,) if issubclass(exprc_class, numpy_class) else (exprc_class, numpy_class)
+    return type(numpy_class.__name__, bases, members)

@@ -1,4 +1,4 @@
-"""What a jitted function's `explain` returns."""
+"""Defines the report that a jitted function's `explain` returns."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class HostStep(NamedTuple):
     """A call that NumPy makes between kernels."""
 
     name: str
-    line: str
+    line: str  # as "file:line", or ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,12 +20,13 @@ class Explanation(Report):
     """The level of a call, and its kernels and host steps as far as the first call that exprc cannot see into."""
 
     level: str  # "replay", "rerun" or "plain"
-    reason: str  # why it is not at the level above, or ""
-    line: str  # where, as "file:line", or ""
+    reason: str  # why the call is not at the level above, or ""
+    line: str  # where that reason arose, as "file:line", or ""
     host_steps: tuple[HostStep, ...]
-    is_complete: bool
+    is_complete: bool  # whether the report reaches the end of the function
 
     def _notes(self) -> list[str]:
+        """Return the lines that follow the kernels."""
         where = f" at {self.line}" if self.line else ""
         notes = [f"level: {self.level}, because{where} {self.reason}" if self.reason else f"level: {self.level}"]
         notes += [f"host step: {name} at {line}" if line else f"host step: {name}" for name, line in self.host_steps]
@@ -34,7 +35,8 @@ class Explanation(Report):
         return notes
 
     def __repr__(self) -> str:
-        return "\n".join([*([super().__repr__()] if self.kernels else ["0 kernels"]), *self._notes()])
+        kernels = super().__repr__() if self.kernels else "0 kernels"
+        return "\n".join([kernels, *self._notes()])
 
     def _repr_html_(self) -> str:
         import html

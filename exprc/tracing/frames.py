@@ -1,4 +1,8 @@
-"""The frames of the user's code on Python's stack."""
+"""Works on the frames of the user's code on Python's stack.
+
+It finds the line that a reason or an error is about, replaces the proxies in the frames' variables, and makes
+tracebacks that show the user's lines and not the tracer's. Frames are told apart by the folder of their file.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +14,17 @@ from typing import NamedTuple
 
 from exprc.tracing.values.proxies import to_real
 
-_TRACING = os.path.dirname(__file__) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TRACING_FOLDER = os.path.dirname(__file__) + os.sep
+_EXPRC_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY_FOLDER = os.path.dirname(os.__file__) + os.sep
 
-
-_LATE = "__exprc_late__"  # a global of the frame that `traceback_at` makes
+# A global of this name marks the frame that `traceback_at` makes up.
+_LATE_ERROR_MARK = "__exprc_late__"
 
 
 class SourceLine(NamedTuple):
+    """A line of the user's code, which prints as "file:line"."""
+
     code: CodeType
     number: int
 
@@ -27,25 +33,26 @@ class SourceLine(NamedTuple):
 
 
 def is_standard(file: str) -> bool:
-    """Whether the file is one of the standard library's."""
-    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and "-packages" not in file
+    """Return whether the file is one of the standard library's."""
+    return file.startswith((_STANDARD_LIBRARY_FOLDER, "<frozen ")) and "-packages" not in file
 
 
-def _is_users(file: str) -> bool:
-    return not (file.startswith(_PACKAGE) or is_standard(file))
+def _is_user_file(file: str) -> bool:
+    return not (file.startswith(_EXPRC_FOLDER) or is_standard(file))
 
 
-def users_line(entry: FrameType | None) -> SourceLine | None:
-    """The innermost line of the user's that was called from `entry`."""
+def user_line(entry: FrameType | None) -> SourceLine | None:
+    """Return the innermost running line of the user's code, among the frames that were called from `entry`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not entry:
-        if _is_users(frame.f_code.co_filename):
+        if _is_user_file(frame.f_code.co_filename):
             return SourceLine(frame.f_code, frame.f_lineno)
         frame = frame.f_back
     return None
 
 
 def is_stack_deep() -> bool:
+    """Return whether the stack has reached half of Python's recursion limit."""
     try:
         sys._getframe(sys.getrecursionlimit() // 2)
     except ValueError:
@@ -54,44 +61,48 @@ def is_stack_deep() -> bool:
 
 
 def make_variables_real(entry: FrameType | None) -> None:
-    """Put real arrays in the frames that were called from `entry`, for `eval`, `locals` and a loop that turns plain."""
+    """Put real values in the frames that were called from `entry`, for `eval`, `locals` and a loop that turns plain."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not entry:
-        if not frame.f_code.co_filename.startswith(_TRACING):
+        if not frame.f_code.co_filename.startswith(_TRACING_FOLDER):
             make_frame_real(frame)
         frame = frame.f_back
 
 
 def make_frame_real(frame: FrameType) -> None:
+    """Replace each proxy among the frame's variables by its real value."""
     variables = frame.f_locals
     changes = {name: new for name, old in variables.items() if (new := to_real(old)) is not old}
     variables.update(changes)
-    if changes and sys.version_info < (3, 13):  # before that, `f_locals` was a copy
+    if changes and sys.version_info < (3, 13):  # before that version, `f_locals` is a copy
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def traceback_at(line: SourceLine | None) -> TracebackType | None:
-    """A traceback of one frame, for an error that is found after its line has run."""
+    """Return a traceback of one frame at this line, for an error that is found after the line has run.
+
+    Python makes a frame only by running code, so this runs a `raise` that claims the line's file, function and number.
+    """
     if line is None:
         return None
     code = compile("\n" * (line.number - 1) + "raise LookupError", line.code.co_filename, "exec")
     try:
-        exec(code.replace(co_name=line.code.co_name, co_qualname=line.code.co_qualname), {_LATE: True})
+        exec(code.replace(co_name=line.code.co_name, co_qualname=line.code.co_qualname), {_LATE_ERROR_MARK: True})
     except LookupError as error:
-        found = error.__traceback__ and error.__traceback__.tb_next
-    return found and TracebackType(None, found.tb_frame, -1, line.number)
+        made_up = error.__traceback__ and error.__traceback__.tb_next
+    return made_up and TracebackType(None, made_up.tb_frame, -1, line.number)
 
 
 def without_tracing(traceback: TracebackType | None) -> TracebackType | None:
-    """The traceback without exprc's frames below the user's last, and without the tracer's anywhere."""
+    """Return the traceback without exprc's frames below the user's last, and without the tracer's anywhere."""
     entries: list[TracebackType] = []
     while traceback is not None:
-        if _LATE in traceback.tb_frame.f_globals:  # the frames before it show where the error was found, not caused
-            entries.clear()
-        if not traceback.tb_frame.f_code.co_filename.startswith(_TRACING):
+        if _LATE_ERROR_MARK in traceback.tb_frame.f_globals:
+            entries.clear()  # the frames so far show where the error was found, and not where it was caused
+        if not traceback.tb_frame.f_code.co_filename.startswith(_TRACING_FOLDER):
             entries.append(traceback)
         traceback = traceback.tb_next
-    while entries and entries[-1].tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while entries and entries[-1].tb_frame.f_code.co_filename.startswith(_EXPRC_FOLDER):
         entries.pop()
     for entry in reversed(entries):
         traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

@@ -18,7 +18,7 @@ from exprc.engines.runner import runner_of
 from exprc.errors import DTypeError, ExprcError
 from exprc.interop import foreign
 from exprc.support.caches import BoundedCache, cached_property
-from exprc.tracing.arguments import GLANCE, THOROUGH, ArgumentSummary, is_bare_buffer
+from exprc.tracing.arguments import QUICK_BUDGET, THOROUGH_BUDGET, ArgumentSummary, is_bare_buffer
 from exprc.tracing.costs import TracingHistory
 from exprc.tracing.explanation import Explanation, HostStep
 from exprc.tracing.plain import call_plain
@@ -106,11 +106,11 @@ class _Dispatcher:
         owner: Jitted,
         function: Callable[..., Any],
         engine: ComputeEngine | None,
-        is_whole: bool,
+        fullgraph: bool,
         differentiates: bool,
     ) -> None:
         self._owner, self._function, self._engine = weakref.ref(owner), function, engine
-        self._is_whole, self._differentiates, self._always_compiles = is_whole, differentiates, always_compiles()
+        self._fullgraph, self._differentiates, self._always_compiles = fullgraph, differentiates, always_compiles()
         self._is_never_plain = getattr(function, "_is_never_plain", False) is True
         self._replays: BoundedCache[Hashable, list[Replay]] = BoundedCache(MAX_SIGNATURES)
         self._histories: dict[Hashable, TracingHistory] = {}
@@ -121,7 +121,7 @@ class _Dispatcher:
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any], tried: types.CodeType | None) -> Any:
         """`tried` is the code of a replay whose guards have just failed."""
-        given = ArgumentSummary(args, kwargs, GLANCE)
+        given = ArgumentSummary(args, kwargs, QUICK_BUDGET)
         if given.has_expressions:  # so it is part of a larger one
             return self._function(*args, **kwargs)
         if given.has_bare_buffers:
@@ -134,13 +134,13 @@ class _Dispatcher:
         history = self._histories.get(given.size_class) or self._histories.setdefault(
             given.size_class, TracingHistory()
         )
-        if history.plain_calls > 0 and not given.need_kernels:
-            history.plain_calls -= 1
+        if history.plain_calls_left > 0 and not given.needs_kernels:
+            history.plain_calls_left -= 1
             return call_plain(self._function, args, kwargs, self._engine, given.has_foreign)
-        given = given if given.is_complete else ArgumentSummary(args, kwargs, THOROUGH)
+        given = given if given.is_complete else ArgumentSummary(args, kwargs, THOROUGH_BUDGET)
         if given.has_expressions:
             return self._function(*args, **kwargs)
-        if self._is_whole:
+        if self._fullgraph:
             self._refuse_unless_replayable(args, kwargs, given)
         tracer = Tracer(self._options(given))
         try:
@@ -162,7 +162,7 @@ class _Dispatcher:
     def _refuse_unless_replayable(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: ArgumentSummary) -> None:
         """A dry run comes first, so that a refusal changes nothing. The function's own errors are left to the call."""
         try:
-            trace(Tracer(self._options(given, is_explaining=True)), self._function, args, kwargs, self.dispatch)
+            trace(Tracer(self._options(given, is_dry_run=True)), self._function, args, kwargs, self.dispatch)
         except Exception as error:
             if isinstance(error, ExprcError) and error.code == "not-replayable":
                 raise
@@ -171,31 +171,31 @@ class _Dispatcher:
         if (owner := self._owner()) is not None:
             owner.__call__ = entry
 
-    def _options(self, given: ArgumentSummary, is_explaining: bool = False) -> TraceOptions:
+    def _options(self, given: ArgumentSummary, is_dry_run: bool = False) -> TraceOptions:
         return TraceOptions(
             self._engine or given.engine,
-            is_whole=self._is_whole,
+            fullgraph=self._fullgraph,
             always_compiles=self._always_compiles,
-            needs_kernels=given.need_kernels or self._differentiates,
+            needs_kernels=given.needs_kernels or self._differentiates,
             is_never_plain=self._is_never_plain,
             gives_tensors=given.has_tensors,
-            chunked_arguments=frozenset(given.chunked),
+            dask_ids=frozenset(given.dask_ids),
             has_foreign=given.has_foreign,
-            is_explaining=is_explaining,
-            integers=dict(self._integers) if is_explaining else self._integers,
+            is_dry_run=is_dry_run,
+            integers=dict(self._integers) if is_dry_run else self._integers,
         )
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         args, kwargs = _without_buffers(args, kwargs)
         options = dataclasses.replace(
-            self._options(given := ArgumentSummary(args, kwargs, THOROUGH), is_explaining=True),
-            is_whole=False,
+            self._options(given := ArgumentSummary(args, kwargs, THOROUGH_BUDGET), is_dry_run=True),
+            fullgraph=False,
             reports_kernels=True,
-            always_compiles=self._always_compiles or self._is_whole,
+            always_compiles=self._always_compiles or self._fullgraph,
         )
         tracer, history = (
             Tracer(options),
-            self._histories.get(ArgumentSummary(args, kwargs, GLANCE).size_class, TracingHistory()),
+            self._histories.get(ArgumentSummary(args, kwargs, QUICK_BUDGET).size_class, TracingHistory()),
         )
         _, replay = trace(tracer, self._function, args, kwargs, self.dispatch)
         if tracer.is_stopped:
@@ -205,7 +205,7 @@ class _Dispatcher:
             level, reason = "replay", Reason("", None)
         elif tracer.plain_reason is not None:
             level, reason = "plain", tracer.plain_reason
-        elif (history.plain_calls > 0 or history.loses(tracer.costs, False)) and tracer.may_be_plain():
+        elif (history.plain_calls_left > 0 or history.loses(tracer.costs, False)) and tracer.may_be_plain():
             level, reason = "plain", Reason(f"{reason.text}, and reruns would cost more than fusion saves", reason.line)
         reports = [] if level == "plain" else tracer.reports or []
         return Explanation(
@@ -289,9 +289,9 @@ def jit(fn: Callable[..., Any] | None = None, *, engine: ComputeEngine | None = 
 
 calling.compile_function.append(jit)
 register_wrapper(Jitted)
-rule_for(jit)(lambda tracer, *args, **kwargs: tracer.own.add(jit(*args, **kwargs)))
+rule_for(jit)(lambda tracer, *args, **kwargs: tracer.local_objects.add(jit(*args, **kwargs)))
 rule_for(Jitted.__get__)(
     lambda tracer, jitted, instance, owner=None: (
-        tracer.own.add(_Method(jitted, instance)) if instance is not None and jitted._binds else jitted
+        tracer.local_objects.add(_Method(jitted, instance)) if instance is not None and jitted._binds else jitted
     )
 )

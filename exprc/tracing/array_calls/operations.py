@@ -21,10 +21,10 @@ from exprc.array.operands import SelectionBase
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ExprcError
 from exprc.interop import foreign
-from exprc.tracing import costs
+from exprc.tracing import costs, limits
 from exprc.tracing.error_codes import UNSUPPORTED_CODES
 from exprc.tracing.host_calls import host_steps, libraries, purity, unseen
-from exprc.tracing.pending import layouts, masks
+from exprc.tracing.pending import concretization, layouts, masks
 from exprc.tracing.pending.eager import PendingOperation, with_placeholders
 from exprc.tracing.pending.inputs import OverlapsPendingWrite
 from exprc.tracing.pending.operands import Operands, lift
@@ -78,7 +78,7 @@ def apply(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs:
     if tracer.plain_reason is not None:  # it has turned plain in the middle of a built-in function
         return tracer.call(function, *args, **kwargs)
     if _may_have_formula(tracer, function, operands):
-        result, refusal = _Attempt(tracer, function, operands, is_dsl=False).run()
+        result, refusal = ArrayCall(tracer, function, operands, is_dsl=False).run()
         if result is not MISSING:
             return result
     result = host_steps.call(tracer, function, operands, refusal)
@@ -90,8 +90,8 @@ def _may_have_formula(tracer: Tracer, function: Any, operands: Operands) -> bool
         return False
     if function in MAKERS and any(map(tracer.is_on_another_engine, operands.arrays)):
         return False
-    if purity.writes(function) and tracer.is_chunked_array(target := operands.args[0]):
-        return id(target) in tracer.options.chunked_arguments  # which is refused. One that Dask has made is left to it
+    if purity.writes(function) and tracer.is_dask_array(target := operands.args[0]):
+        return id(target) in tracer.options.dask_ids  # which is refused. One that Dask has made is left to it
     # Kernels write only this machine's byte order, as ufuncs do. Copies and views keep the order that they are given.
     is_operator = purity.is_operator(function) and function is not operator.getitem
     is_computed = is_operator or purity.ufunc_of(function) is not None or function in _PREDICTABLE
@@ -103,7 +103,7 @@ def _may_have_formula(tracer: Tracer, function: Any, operands: Operands) -> bool
 
 def _is_long_mask_in_memory(tracer: Tracer, array: Any) -> bool:
     is_long_mask = type(array) is np.ndarray and array.dtype == bool and array.size >= costs.LARGE_ARRAY
-    return is_long_mask and not tracer.work.memories.written and tracer.may_be_plain()
+    return is_long_mask and not tracer.work.inputs.written and tracer.may_be_plain()
 
 
 def build(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -112,17 +112,17 @@ def build(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs:
     if any(foreign.is_array_like(x) for x in operands.others):  # its own code gives its elements
         converted = [_as_array(tracer, x) for x in operands.args]
         operands = Operands(tracer, tuple(converted), kwargs, opens_all=True)
-    return _Attempt(tracer, function, operands, is_dsl=True).run()[0]
+    return ArrayCall(tracer, function, operands, is_dsl=True).run()[0]
 
 
 def _as_array(tracer: Tracer, value: Any) -> Any:
     if type(value) in (list, tuple):
-        return tracer.own.add([_as_array(tracer, item) for item in value])
+        return tracer.local_objects.add([_as_array(tracer, item) for item in value])
     is_other = foreign.is_array_like(value) and not (isinstance(value, np.generic) or tracer.takes_for_array(value))
     return tracer.run_unseen(f"it converts a {type(value).__name__}", plain_array, value) if is_other else value
 
 
-class _Attempt:
+class ArrayCall:
     def __init__(self, tracer: Tracer, function: Any, operands: Operands, is_dsl: bool) -> None:
         self._tracer, self._function, self._operands, self._builds = tracer, function, operands, is_dsl
         arrays = operands.arrays
@@ -136,13 +136,13 @@ class _Attempt:
         self._named: dict[str, Any] = {}
         self._bases: set[int] = set()  # the identities of the arrays that a view among the results would show
         self._samples: list[Any] = []
-        self.journal: list[tuple[Expr, Any]] = []  # each array that is written, with its node from before
+        self.writes: list[tuple[Expr, Any]] = []  # each array that is written, with its node from before
         self.requirements: list[Requirement] = []
 
     def run(self) -> tuple[Any, ExprcError | None]:
         """The result, or MISSING and perhaps the reason why there is none."""
-        tracer, outer = self._tracer, self._tracer.attempt
-        tracer.attempt = self
+        tracer, outer = self._tracer, self._tracer.array_call
+        tracer.array_call = self
         try:
             if not self._keeps_meaning():
                 return MISSING, None
@@ -171,7 +171,7 @@ class _Attempt:
         else:
             return self._added(result), None
         finally:
-            tracer.attempt = outer
+            tracer.array_call = outer
         if needs_places:
             return self._again(masks.by_places(tracer, self._function, self._operands), self._operands.kwargs), None
         args, kwargs = self._operands.converted(self._with_value)
@@ -184,7 +184,7 @@ class _Attempt:
         """A length, an axis or a slice's bound cannot stay lazy."""
         is_array = self._tracer.takes_for_array(operand) and libraries.template_of(operand) is None
         if is_array and _is_integer(lift(self._tracer, operand)):
-            return self._tracer.value_of(operand, "a shape depends on the data")[()]
+            return concretization.value_of(self._tracer, operand, "a shape depends on the data")[()]
         return operand
 
     def _again(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -194,7 +194,7 @@ class _Attempt:
         return (build if self._builds else apply)(self._tracer, self._function, *args, **kwargs)
 
     def _undo(self) -> None:
-        for expr, node in reversed(self.journal):
+        for expr, node in reversed(self.writes):
             expr._node = node
 
     def _refusal(self, error: Exception) -> ExprcError | None:
@@ -202,7 +202,7 @@ class _Attempt:
         if not isinstance(error, ExprcError):
             return None
         tracer = self._tracer
-        is_costly_to_ask = self._is_dense or is_differentiating() or tracer.is_explaining or tracer.is_whole
+        is_costly_to_ask = self._is_dense or is_differentiating() or tracer.is_dry_run or tracer.fullgraph
         if error.code in UNSUPPORTED_CODES or not is_costly_to_ask:
             error.__context__ = None
             return error.with_traceback(None)  # which would keep the operands alive
@@ -225,7 +225,7 @@ class _Attempt:
         for array in operands.arrays:
             if type(array) is not LazyArray and libraries.library_of(array):
                 is_shared = libraries.shared_array(array) is not None
-                tracer.expect(f"{{}}({{}}) is {'not ' * is_shared}None", ReplayConstant(libraries.shared_array), array)
+                tracer.guard(f"{{}}({{}}) is {'not ' * is_shared}None", ReplayConstant(libraries.shared_array), array)
                 if not is_shared:
                     return False
         operands.expressions()
@@ -247,7 +247,7 @@ class _Attempt:
             if other is not first and not libraries.have_same_labels(first, other):
                 self._tracer.stop_recording("it matches labelled arrays of different kinds")
             elif other is not first:
-                self._tracer.expect("{}({}, {})", ReplayConstant(libraries.have_same_labels), first, other)
+                self._tracer.guard("{}({}, {})", ReplayConstant(libraries.have_same_labels), first, other)
 
     def _formula(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = self._function
@@ -289,27 +289,27 @@ class _Attempt:
         made = [
             x for x in (result if type(result) in (tuple, list) else [result]) if isinstance(x, Expr | SelectionBase)
         ]
-        if not (made or self.journal or self.requirements):
+        if not (made or self.writes or self.requirements):
             return given
         line, effects = tracer.line(), len(tracer.effects.pending)
         tracer.last_line = line
-        is_checked = (tracer.protected or not self._is_dsl) and not self.stays_in_range()
+        is_checked = (tracer.try_depth or not self._is_dsl) and not self.stays_in_range()
         requirements = [x for x in self.requirements if is_checked and not _holds_for_constants(x)]
         args, kwargs = operands.converted(with_placeholders)
         error = requirements[0].error if requirements else None
         work.operations.append(
             PendingOperation(self._function, args, kwargs, with_placeholders(given), line, effects, error)
         )
-        work.can_redo &= not self._is_dense
+        work.can_run_eagerly &= not self._is_dense
         tracer.needs_kernels |= self._is_dense or any(_is_narrow(x) for x in (*made, *operands.exprs))
         self._count(made)
         if requirements:
-            before = {id(expr): node for expr, node in reversed(self.journal)}
-            versions = [(x, before.get(id(x.expr), x.expr._node)) for x in work.memories.written]
+            before = {id(expr): node for expr, node in reversed(self.writes)}
+            versions = [(x, before.get(id(x.expr), x.expr._node)) for x in work.inputs.written]
             work.requirements += [Requirement(*x[:4], line, effects, first_lazy, versions) for x in requirements]
-        if requirements and (tracer.protected or tracer.effects.exposes_own):
+        if requirements and (tracer.try_depth or tracer.effects.exposes_local_object):
             self._verify_now()
-        tracer.keep_within_budget()
+        limits.check_budget(tracer)
         if self._samples and type(self._samples[0]) in (bool, int) and not is_differentiating():
             given._on_use = functools.partial(
                 _compute, tracer, f"Python uses the number that {name_of(self._function)} gives"
@@ -328,7 +328,7 @@ class _Attempt:
         exprs = [x for x in (*made, *self._operands.exprs) if isinstance(x, Expr)]
         is_view = (
             bool(made)
-            and not self.journal
+            and not self.writes
             and all(isinstance(x, Expr) and id(mutation.base_of(x)) in self._bases for x in made)
         )
         is_subscript = self._function in (operator.getitem, operator.setitem)
@@ -345,7 +345,7 @@ class _Attempt:
         tracer, operands, kind = self._tracer, self._operands, type(result)
         if kind is tuple or kind is list:
             items = [self._for_user(item, (*place, number)) for number, item in enumerate(result)]
-            return tuple(items) if kind is tuple else tracer.own.add(items)
+            return tuple(items) if kind is tuple else tracer.local_objects.add(items)
         if not isinstance(result, Expr | SelectionBase):
             return result
         original = operands.originals.get(id(result))
@@ -409,7 +409,7 @@ def _is_answered_by_expressions(function: Any, args: tuple[Any, ...]) -> bool:
 
 def _adopt(tracer: Tracer, value: Any) -> None:
     if type(value) is list:
-        tracer.own.add(value)
+        tracer.local_objects.add(value)
     if type(value) in (list, tuple):
         for item in value:
             _adopt(tracer, item)
@@ -421,7 +421,7 @@ def _is_integer(expr: Any) -> bool:
 
 def _compute(tracer: Tracer, why: str, number: LazyArray) -> None:
     tracer.stop_recording(why)
-    tracer.check_has_values([number], why)
+    concretization.check_has_values(tracer, [number], why)
     tracer.work.flush()
 
 

@@ -78,7 +78,7 @@ def held(tracer: Tracer, function: Any, operands: Operands, result: Any) -> Any:
 
 def _lazily(tracer: Tracer, value: Any) -> Any:
     if type(value) is not np.ndarray:
-        return tracer.own.rebuilt(value, functools.partial(_lazily, tracer))
+        return tracer.local_objects.rebuilt(value, functools.partial(_lazily, tracer))
     table = Array(leaf_node(value), value.strides)
     tracer.work.made_by_numpy.add(table._node)
     return tracer.work.new_lazy(table, is_dsl=False, is_dense=tracer.gives_tensors)

@@ -12,10 +12,12 @@ from exprc.errors import ExprcError
 from exprc.tracing import errstate
 from exprc.tracing.error_codes import UNSUPPORTED_CODES
 from exprc.tracing.host_calls import constant_folding, libraries, purity, unseen
+from exprc.tracing.pending import concretization
 from exprc.tracing.pending.operands import Operands
 from exprc.tracing.replay.guards import layout_of
-from exprc.tracing.replay.recording import Recording, ReplayStep, Risk
+from exprc.tracing.replay.recording import Recording
 from exprc.tracing.replay.sources import Unrecordable
+from exprc.tracing.replay.steps import ReplayStep, Risk
 from exprc.tracing.values.introspection import MISSING, name_of
 from exprc.tracing.values.proxies import (
     Method,
@@ -38,7 +40,7 @@ def call(tracer: Tracer, function: Any, operands: Operands, refusal: ExprcError 
         return MISSING
     if function in (*purity.TO_PYTHON, *purity.ABOUT_SHAPE) or (tracer.has_no_data() and purity.selects(function)):
         only_looks = function not in purity.TO_PYTHON
-        tracer.check_has_values(operands.arrays, f"it calls {name_of(function)}", only_looks)
+        concretization.check_has_values(tracer, operands.arrays, f"it calls {name_of(function)}", only_looks)
     if not all(map(purity.is_index_maker, operands.others)) or not all(_is_numpys(tracer, x) for x in operands.arrays):
         return MISSING
     if purity.generator_of(function) is not None:  # an error before the draw must leave the generator as it is
@@ -60,7 +62,7 @@ def call(tracer: Tracer, function: Any, operands: Operands, refusal: ExprcError 
     if not unseen.are_host_arrays(tracer, operands.arrays):
         return _on_copies(tracer, function, operands)
     if operands.arrays:
-        tracer.make_readable(operands.arrays, f"it calls {name_of(function)}")
+        concretization.make_readable(tracer, operands.arrays, f"it calls {name_of(function)}")
     return _on_arrays(tracer, function, operands)
 
 
@@ -108,8 +110,8 @@ def _read_only(value: Any) -> Any:
 
 def _on_arrays(tracer: Tracer, function: Any, operands: Operands) -> Any:
     generator, present = purity.generator_of(function), tracer.work.present
-    draws_from_copy = generator is not None and tracer.is_explaining
-    called = getattr(tracer.stand_in_for(generator), function.__name__) if draws_from_copy else function
+    draws_from_copy = generator is not None and tracer.is_dry_run
+    called = getattr(tracer.copy_of_generator(generator), function.__name__) if draws_from_copy else function
     result = _called(called, operands, lambda value: _read_only(present(value)))
     inputs = [array for array in map(present, operands.arrays) if isinstance(array, np.ndarray)]
     is_view = any(np.may_share_memory(x, y) or not x.size for x in constant_folding.arrays_in(result) for y in inputs)
@@ -127,7 +129,9 @@ def _on_copies(tracer: Tracer, function: Any, operands: Operands) -> Any:
     why = f"it calls {name_of(function)}, which has no kernel, on a tensor or an expression"
     only_looks = function in purity.ABOUT_SHAPE
     result = _called(
-        function, operands, lambda x: _read_only(to_real(tracer.value_of(x, why, only_looks, any_will_do=True)))
+        function,
+        operands,
+        lambda x: _read_only(to_real(concretization.value_of(tracer, x, why, only_looks, any_will_do=True))),
     )
     if result is MISSING or not all(array.flags.writeable for array in constant_folding.arrays_in(result)):
         return MISSING
@@ -149,27 +153,27 @@ def _as_step(tracer: Tracer, function: Any, operands: Operands, result: Any) -> 
 
 def _record(tracer: Tracer, recording: Recording, function: Any, operands: Operands, result: Any) -> Any:
     described = _Described(tracer, recording, function)
-    name, generator = recording.variable("r"), purity.generator_of(function)
+    name, generator = recording.sources.new_variable("r"), purity.generator_of(function)
     args = tree_map(lambda x: ReplayConstant(x) if purity.is_index_maker(x) else unwrap_computed(x), operands.args)
     source = ""
     if generator is None:
-        text = recording.call(function, args, operands.kwargs)
-    elif source := recording.known(generator) or "":
-        text = recording.call(Method(function.__name__), (generator, *args), operands.kwargs)
+        text = recording.sources.call(function, args, operands.kwargs)
+    elif source := recording.sources.variable_of(generator) or "":
+        text = recording.sources.call(Method(function.__name__), (generator, *args), operands.kwargs)
     elif generator is purity.global_generator():
-        text, source = recording.call(function, args, operands.kwargs), recording.constant(generator)
+        text, source = recording.sources.call(function, args, operands.kwargs), recording.sources.constant(generator)
     else:
         raise Unrecordable("it draws from a generator that exprc cannot follow from call to call")
     if errstate.current() is not tracer.errstate_at_entry:
-        text = f"{recording.constant(np.errstate(**np.geterr()))}(lambda: {text})()"
+        text = f"{recording.sources.constant(np.errstate(**np.geterr()))}(lambda: {text})()"
     given = described.given(name, result)
     varies = operands.arrays or operands.has_numbers
     is_certain = not varies or purity.cannot_fail(function, [*map(to_real, operands.arrays)], operands.has_numbers)
     check = "" if is_certain and not operands.long_lists else " and ".join(described.conditions) or "True"
     risk = Risk.DRAWS if source else Risk.MAY_FAIL if check else Risk.NONE
-    recording.add(ReplayStep(f"{name} = {text}", risk, check, generator=source))
+    recording.add_step(ReplayStep(f"{name} = {text}", risk, check, generator=source))
     recording.steps += described.parts
-    recording.readers += bool(operands.arrays)
+    recording.array_readers += bool(operands.arrays)
     return given
 
 
@@ -187,20 +191,20 @@ class _Described:
         if isinstance(value, tuple | list):
             self.conditions.append(f"len({source}) == {len(value)}")
             sources = (f"{source}[{number}]" for number in itertools.count())
-            return self._tracer.own.rebuilt(value, lambda item: self.given(next(sources), item))
-        if value is None or recording.known(value):
-            self.conditions.append(f"{source} is {recording.name(value)}")
+            return self._tracer.local_objects.rebuilt(value, lambda item: self.given(next(sources), item))
+        if value is None or recording.sources.variable_of(value):
+            self.conditions.append(f"{source} is {recording.sources.of(value)}")
             return value
         is_number = isinstance(value, int | float | np.number | np.bool_) and type(value) is not bool
         is_array = type(value) is np.ndarray and not value.dtype.hasobject
         if not (is_number or is_array or purity.is_generator(value)):
             raise Unrecordable(f"Python needs the {type(value).__name__} that {name_of(self._function)} gives")
-        self.conditions.append(f"type({source}) is {recording.name(type(value))}")
+        self.conditions.append(f"type({source}) is {recording.sources.of(type(value))}")
         if is_array:
             self.conditions.append(
-                f"{recording.constant(layout_of)}({source}) == {recording.constant(layout_of(value))}"
+                f"{recording.sources.constant(layout_of)}({source}) == {recording.sources.constant(layout_of(value))}"
             )
-        name = source if source.isidentifier() else recording.variable("r")
+        name = source if source.isidentifier() else recording.sources.new_variable("r")
         if name != source:
             self.parts.append(ReplayStep(f"{name} = {source}"))
-        return recording.made(value, name)
+        return recording.step_result(value, name)

@@ -13,6 +13,7 @@ from exprc.array.expr import Array, Expr
 from exprc.engines.tensor import Tensor
 from exprc.errors import ExprcError
 from exprc.tracing.error_codes import UNSUPPORTED_CODES, with_code
+from exprc.tracing.pending import concretization
 from exprc.tracing.pending.operands import lift
 from exprc.tracing.values.introspection import name_of, type_name
 from exprc.tracing.values.proxies import LazyArray, is_array, to_real, unwrap_computed
@@ -48,7 +49,7 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
 def are_host_arrays(tracer: Tracer, arrays: Sequence[Any]) -> bool:
     """Whether each of these is, or will be, an array that NumPy can take."""
     return not any(
-        x._is_dense if type(x) is LazyArray else type(x) is Tensor or isinstance(x, Expr) or tracer.is_chunked_array(x)
+        x._is_dense if type(x) is LazyArray else type(x) is Tensor or isinstance(x, Expr) or tracer.is_dask_array(x)
         for x in map(unwrap_computed, arrays)
     )
 
@@ -58,7 +59,7 @@ def from_host(tracer: Tracer, result: Any) -> Any:
     if not tracer.gives_tensors:
         return result
     if type(result) is not np.ndarray:
-        return tracer.own.rebuilt(result, functools.partial(from_host, tracer))
+        return tracer.local_objects.rebuilt(result, functools.partial(from_host, tracer))
     try:
         node = lift(tracer, result)._node
     except ExprcError:  # a dtype that no tensor has
@@ -77,7 +78,7 @@ def call_on_host(
     try:
         return copies.finish(tracer.run_unseen(_why(function), function, *given, **named))
     except Exception as error:
-        if (coded := with_code(error, refusal, may_be_handled=tracer.protected > 0)) is error:
+        if (coded := with_code(error, refusal, may_be_handled=tracer.try_depth > 0)) is error:
             raise
     try:
         raise coded
@@ -94,12 +95,12 @@ class _Copies:
 
     def converted(self, value: Any) -> Any:
         tracer, kind = self._tracer, type(value := unwrap_computed(value))
-        if kind is tuple or (kind is list and value in tracer.own):
+        if kind is tuple or (kind is list and value in tracer.local_objects):
             items = [*map(self.converted, value)]
             return value if all(map(operator.is_, items, value)) else kind(items)
         if not is_array(value) or are_host_arrays(tracer, [value]) or tracer.stands_for_dask(value):
             return value
-        copy = tracer.value_of(value, self._why).copy()
+        copy = concretization.value_of(tracer, value, self._why).copy()
         self._copies.append((value, copy, copy.tobytes()))
         return copy
 

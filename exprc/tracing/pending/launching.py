@@ -18,7 +18,8 @@ from exprc.interop import foreign
 from exprc.ir.graph.nodes import Node, signature
 from exprc.passes.memory.checks import trusting
 from exprc.tracing.pending.inputs import InputArray
-from exprc.tracing.replay.recording import FAILING, Recording, ReplayStep, Risk
+from exprc.tracing.replay.recording import Recording
+from exprc.tracing.replay.steps import ReplayStep, Risk
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -73,7 +74,7 @@ class GraphLaunch:
 
     def _sources(self, risk: Risk) -> list[str]:
         with self._tracer.recorded() as recording:
-            if risk in FAILING:
+            if risk.may_fail:
                 recording.check_can_give_up()
             return [_source(recording, leaf) for leaf in self._leaves]
         return []
@@ -85,7 +86,7 @@ class GraphLaunch:
     def run(self, names: Sequence[str] = (), may_fail: bool = False) -> list[Any]:
         """The new arrays, as storages. A replay has them in the variables `names`."""
         sources = self._sources(risk := self._risk(may_fail))
-        if self._tracer.is_explaining:
+        if self._tracer.is_dry_run:
             self._report()
         program, arguments, new = self._launch()
         if self._tracer.recording:
@@ -116,9 +117,9 @@ class GraphLaunch:
             ]
         else:
             program = _converting(self.runner, program, self._written)
-        result = names[0] if self._count == 1 else recording.variable("r")
-        call = f"{result} = {recording.constant(program)}({', '.join(sources)})"
-        recording.steps.append(ReplayStep(call, risk, error=recording.constant(self.runner.backend.error)))
+        result = names[0] if self._count == 1 else recording.sources.new_variable("r")
+        call = f"{result} = {recording.sources.constant(program)}({', '.join(sources)})"
+        recording.steps.append(ReplayStep(call, risk, error=recording.sources.constant(self.runner.backend.error)))
         if self._count > 1:
             recording.steps.append(ReplayStep(f"{', '.join(names)} = {result}"))
 
@@ -126,17 +127,17 @@ class GraphLaunch:
         """Gives, for each argument, whether the program takes it as it is and so checks it."""
         is_taken = [type(x) is Tensor or x is y for x, y in zip(self._values, arguments, strict=True)]
         if not recording.steps:
-            recording.checked = {source for source, taken in zip(sources, is_taken, strict=True) if taken}
-        recording.readers += 1
+            recording.checked_by_launcher = {source for source, taken in zip(sources, is_taken, strict=True) if taken}
+        recording.array_readers += 1
         for number in self._written:
-            recording.note_write(self._values[number])
+            recording.written_arrays.append(self._values[number])
         return is_taken
 
     def confirm(self, storage: Any, name: str) -> None:
         """Raise now the error that a GPU would leave with this new array, and so with all of the launch's."""
         backend, recording = self.runner.backend, self._tracer.recording
         if recording and backend.device is Device.GPU:
-            recording.steps.append(ReplayStep(f"{recording.constant(backend.confirm)}({name})"))
+            recording.steps.append(ReplayStep(f"{recording.sources.constant(backend.confirm)}({name})"))
         backend.confirm(storage)
 
     def to_user(self, storage: Any, name: str, as_tensor: bool) -> Any:
@@ -144,13 +145,13 @@ class GraphLaunch:
         backend, recording = self.runner.backend, self._tracer.recording
         if as_tensor:
             if recording:
-                engine = recording.constant(self.runner.engine)
-                recording.steps.append(ReplayStep(f"{name} = {recording.constant(Tensor)}({engine}, {name})"))
+                engine = recording.sources.constant(self.runner.engine)
+                recording.steps.append(ReplayStep(f"{name} = {recording.sources.constant(Tensor)}({engine}, {name})"))
             return Tensor(self.runner.engine, storage)
         if backend.device is Device.CPU:
             return storage
         if recording:
-            recording.steps.append(ReplayStep(f"{name} = {recording.constant(backend.download)}({name})"))
+            recording.steps.append(ReplayStep(f"{name} = {recording.sources.constant(backend.download)}({name})"))
         return backend.download(storage)
 
 
@@ -162,8 +163,8 @@ def _argument(leaf: Node) -> Any:
 
 def _source(recording: Recording, leaf: Node) -> str:
     if not isinstance(leaf, Varying):
-        return recording.constant(leaf.value)
-    name = recording.name(leaf.value)
+        return recording.sources.constant(leaf.value)
+    name = recording.sources.of(leaf.value)
     if leaf.typed.is_input or type(leaf.value._value) in (int, float):
         return name
     return f"{'float' if leaf.dtype.kind == 'f' else 'int'}({name})"
@@ -180,7 +181,7 @@ def _converting(runner: Runner, program: Executable, written: list[int]) -> Call
     return run
 
 
-def is_chunked(node: Node) -> bool:
+def depends_on_dask(node: Node) -> bool:
     """Whether the node depends on a Dask array."""
     return any(foreign.is_chunked(leaf.value) for leaf in signature([node])[1])
 
@@ -188,8 +189,11 @@ def is_chunked(node: Node) -> bool:
 def as_dask_arrays(tracer: Tracer, roots: Sequence[Node], written: Sequence[InputArray]) -> list[Any]:
     from exprc.interop.dask.arrays import chunked_results
 
-    if any(is_chunked(memory.expr._node) for memory in written):
+    if any(depends_on_dask(memory.expr._node) for memory in written):
         raise ArgumentError(
             "read-only-output", "on Dask arrays a function cannot write to an argument. Write `x = x + y`."
         )
-    return chunked_results(roots, tracer.recipe()) if roots else []
+    if not roots:
+        return []
+    engine = tracer.options.engine
+    return chunked_results(roots, None if engine is None else engine._recipe())

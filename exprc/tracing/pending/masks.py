@@ -14,6 +14,7 @@ from exprc.array.operands import SelectionBase
 from exprc.errors import ExprcError
 from exprc.ir.graph.nodes import Node
 from exprc.tracing import costs
+from exprc.tracing.pending import concretization
 from exprc.tracing.pending.launching import GraphLaunch
 from exprc.tracing.values.proxies import LazyArray
 
@@ -44,7 +45,7 @@ def masked_work(function: Any, arrays: Sequence[Any]) -> list[Masked]:
 def select_too_few(tracer: Tracer, pending: Sequence[Masked]) -> bool:
     """Whether kernels would take longer than NumPy. The masks are computed only where that could be so."""
     loss = sum(work.passes for work in pending) // costs.KERNEL_SPEEDUP - tracer.costs.passes
-    if loss < 3 * costs.UNNOTICED:
+    if loss < 3 * costs.NEGLIGIBLE:
         return False
     masks = list({work.mask: None for work in pending})
     try:
@@ -53,8 +54,8 @@ def select_too_few(tracer: Tracer, pending: Sequence[Masked]) -> bool:
         return False
     for mask, passes in pending:
         selected = int(counts[mask])
-        loss -= selected * costs.SELECTED + passes * selected // max(math.prod(mask.shape), 1)
-    return loss > costs.UNNOTICED
+        loss -= selected * costs.SELECTED_ELEMENT + passes * selected // max(math.prod(mask.shape), 1)
+    return loss > costs.NEGLIGIBLE
 
 
 def are_among(tracer: Tracer, function: Any, operands: Operands) -> bool:
@@ -66,7 +67,9 @@ def by_places(tracer: Tracer, function: Any, operands: Operands) -> tuple[Any, .
     """The arguments with `np.nonzero(mask)` for each mask, which is computed. Selections get a shape that way."""
 
     def places(mask: Any) -> tuple[Any, ...]:
-        return np.nonzero(tracer.value_of(mask, "it needs the shape of x[mask], which depends on the data"))
+        return np.nonzero(
+            concretization.value_of(tracer, mask, "it needs the shape of x[mask], which depends on the data")
+        )
 
     for lazy in _selections(operands):
         selection = lazy._expr

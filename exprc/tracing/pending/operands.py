@@ -50,7 +50,7 @@ class Operands:
             self.arrays.append(value)
         elif kind is slice:
             return slice(*self._opened((value.start, value.stop, value.step), depth + 1))
-        elif kind is list and not self._opens_all and value not in self._tracer.own and self._is_long(value):
+        elif kind is list and not self._opens_all and value not in self._tracer.local_objects and self._is_long(value):
             self.long_lists.append(value)
             return LongList(value)
         elif (kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields"))) and depth < 64:
@@ -112,10 +112,10 @@ class Operands:
 
 def lift(tracer: Tracer, array: Any) -> Any:
     """The expression for a lazy or real array, as the pending work leaves it."""
-    memories, kind = tracer.work.memories, type(array)
+    memories, kind = tracer.work.inputs, type(array)
     if kind is LazyArray:
         if array not in tracer.work:
-            array._computed()  # which raises
+            array._require_value()  # which raises
         memory = memories.of(mutation.base_of(array._expr)) if isinstance(array._expr, Expr) else None
         if memory is not None and memory.is_outdated:
             raise OverlapsPendingWrite
@@ -129,7 +129,7 @@ def lift(tracer: Tracer, array: Any) -> Any:
     tracer.check_known(array)
     data = tracer.work.present(array)
     if kind is Tensor:
-        tracer.meet(array.engine)
+        tracer.note_tensor(array)
     elif foreign.is_chunked(array):
         foreign.as_array(array)  # for its error
     elif kind is not np.ndarray:
@@ -138,13 +138,28 @@ def lift(tracer: Tracer, array: Any) -> Any:
     return memories.add(array, data)
 
 
+def lift_after_writes(tracer: Tracer, array: Any) -> Any:
+    """Return what `lift` does, after a flush if the array overlaps one with a pending write."""
+    try:
+        return lift(tracer, array)
+    except OverlapsPendingWrite:
+        flush_overlapping_write(tracer)
+        return lift(tracer, unwrap_computed(array))
+
+
+def flush_overlapping_write(tracer: Tracer) -> None:
+    """Make the pending writes after `OverlapsPendingWrite`, so that the array can be lifted again."""
+    tracer.stop_recording("it uses an array after writing to another that overlaps it")
+    tracer.work.flush()
+
+
 def _leaves_of(expr: Expr) -> list[Any]:
     return [leaf.value for leaf in signature([expr._node])[1] if leaf.typed.is_input]
 
 
 def _captured(tracer: Tracer, expr: Expr) -> Expr:
     """An expression that was built outside. It never changes, but its arrays' elements may."""
-    tracer.expect_same(expr)
+    tracer.guard_identity(expr)
     arrays = tracer.observe(tuple(_leaves_of(expr)), "(*{}({}),)", ReplayConstant(_leaves_of), expr)
     current = {id(array): lift(tracer, array)._node for array in arrays}
 

@@ -14,7 +14,7 @@ from exprc.engines.tensor import Tensor
 from exprc.ir.builders.grid import fit, widened_shape
 from exprc.ir.graph.nodes import Node
 from exprc.tracing.pending import launching, layouts
-from exprc.tracing.replay.recording import ReplayStep
+from exprc.tracing.replay.steps import ReplayStep
 from exprc.tracing.values.proxies import LazyArray, tree_leaves, tree_map
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Fates:
         for lazy in alive:
             expr, nodes, may_stay = lazy._expr, nodes_of([lazy]), not (is_last or id(lazy) in wanted_ids)
             is_formula = any(node.type.weak or node.type.grid for node in nodes)  # whose values would mean less
-            is_chunked = tracer.is_chunked and any(map(launching.is_chunked, nodes))
+            is_chunked = tracer.has_dask and any(map(launching.depends_on_dask, nodes))
             if not tied.isdisjoint(nodes) or (may_stay and (is_formula or is_chunked)):
                 self.staying.append(lazy)
             elif lazy._origin is not None:
@@ -96,7 +96,7 @@ class OutputArray:
 
     def is_chunked(self, is_last: bool) -> bool:
         """Whether it depends on a Dask array, or is a result that was made like one."""
-        return launching.is_chunked(self.root) or (is_last and self.lazy is not None and self.lazy._is_dense)
+        return launching.depends_on_dask(self.root) or (is_last and self.lazy is not None and self.lazy._is_dense)
 
     def finish(self, tracer: Tracer, array: Any) -> None:
         suffix, is_pythons = "", self.lazy is not None and self.lazy._on_use is not None
@@ -108,7 +108,7 @@ class OutputArray:
         if recording := tracer.recording:
             if suffix:
                 recording.steps.append(ReplayStep(f"{self.name} = {self.name}{suffix}"))
-            array = array if is_pythons else recording.made(array, self.name)
+            array = array if is_pythons else recording.step_result(array, self.name)
         self.value = array
 
 
@@ -117,12 +117,12 @@ def take_view(tracer: Tracer, lazy: LazyArray) -> None:
     origin, name = lazy._origin, f"s{lazy._number}"
     assert origin is not None
     with tracer.recorded() as recording:
-        call = recording.call(origin.function, origin.args, origin.kwargs)
+        call = recording.sources.call(origin.function, origin.args, origin.kwargs)
         recording.steps.append(ReplayStep(f"{name} = {call}{''.join(f'[{number}]' for number in origin.place)}"))
     kwargs = {key: tree_map(tracer.work.present, value) for key, value in origin.kwargs.items()}
     view = origin.function(*tree_map(tracer.work.present, origin.args), **kwargs)
     for number in origin.place:
         view = view[number]
     lazy._value, lazy._origin, lazy._expr = view, None, None
-    if tracer.recording and not tracer.recording.known(view):
-        tracer.recording.remember(view, name)
+    if tracer.recording and not tracer.recording.sources.variable_of(view):
+        tracer.recording.sources.remember(view, name)

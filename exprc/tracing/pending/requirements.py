@@ -19,7 +19,7 @@ from exprc.ir.graph.nodes import Node
 from exprc.tracing.frames import SourceLine
 from exprc.tracing.pending.inputs import InputArray
 from exprc.tracing.pending.launching import GraphLaunch
-from exprc.tracing.replay.recording import ReplayStep
+from exprc.tracing.replay.steps import ReplayStep
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -45,7 +45,10 @@ def hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool =
         return False
     if not (requirements := [x for x in requirements if x.indices not in in_memory]):
         return True
-    launch, name = _test_of(tracer, requirements), tracer.recording.variable("r") if tracer.recording else ""
+    launch, name = (
+        _test_of(tracer, requirements),
+        tracer.recording.sources.new_variable("r") if tracer.recording else "",
+    )
     if only_plans:
         launch.explain(may_fail=True)
         return True
@@ -91,11 +94,11 @@ def _are_in_range(indices: Any, length: int) -> bool:
 def _test_on_host(tracer: Tracer, indices: Indices) -> bool:
     """This costs less than a launch, and a GPU is not waited for."""
     with tracer.recorded() as recording:
-        name, source = recording.variable("r"), recording.name(indices.node.value)
-        recording.add(
-            ReplayStep(f"{name} = {recording.constant(_are_in_range)}({source}, {indices.length})", check=name)
+        name, source = recording.sources.new_variable("r"), recording.sources.of(indices.node.value)
+        recording.add_step(
+            ReplayStep(f"{name} = {recording.sources.constant(_are_in_range)}({source}, {indices.length})", check=name)
         )
-        recording.readers += 1
+        recording.array_readers += 1
     return _are_in_range(indices.node.value, indices.length)
 
 

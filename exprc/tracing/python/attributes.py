@@ -65,8 +65,8 @@ def class_attribute(tracer: Tracer, kind: type, name: str) -> Any:
         tracer.barrier("it uses a class that it has changed")
         return lookup(kind, name)
     if len(kind.__mro__) == 2 and name not in vars(kind):  # the usual case, with a quicker guard
-        tracer.expect("len({}.__mro__) == 2", kind)
-        tracer.expect("{} not in {}.__dict__", name, kind)
+        tracer.guard("len({}.__mro__) == 2", kind)
+        tracer.guard("{} not in {}.__dict__", name, kind)
         return found
     return tracer.observe(found, "{}({}, {})", ReplayConstant(lookup), kind, name)
 
@@ -97,7 +97,11 @@ def _source(name: str) -> str:
 def part(tracer: Tracer, owner: Any, name: str) -> Any:
     """A fixed part of a function, a method or the like. It has a guard if its owner comes from outside."""
     value = getattr(owner, name)
-    return tracer.observe(value, _source(name), owner) if tracer.recording and tracer.recording.known(owner) else value
+    return (
+        tracer.observe(value, _source(name), owner)
+        if tracer.recording and tracer.recording.sources.variable_of(owner)
+        else value
+    )
 
 
 def read(tracer: Tracer, owner: Any, name: str) -> Any:
@@ -213,7 +217,7 @@ def _outside(tracer: Tracer, owner: Any, name: str) -> Any:
     try:
         value = getattr(owner, name)
     except AttributeError:
-        tracer.expect("not hasattr({}, {})", owner, name)
+        tracer.guard("not hasattr({}, {})", owner, name)
         raise
     return tracer.observe(value, _source(name), owner)
 
@@ -274,7 +278,7 @@ def _bound(tracer: Tracer, found: Any, instance: Any, kind: type) -> Any:
         return found if instance is None else types.MethodType(found, instance)
     if sort in (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType):
         if tracer.recording:
-            tracer.recording.pin(found)
+            tracer.recording.guards.add_for_function(found)
         return found.__get__(instance, kind)
     if getter := special_method(tracer, found, "__get__"):
         return tracer.call(getter, found, instance, kind)
@@ -307,7 +311,7 @@ def generic(tracer: Tracer, owner: Any, name: str, is_direct: bool = False) -> A
     """As `object.__getattribute__`. If `is_direct`, `owner.name` does no more, so a guard may say just that."""
     kind, is_own = (
         type(owner),
-        owner in tracer.own or (issubclass(type(owner), tuple) and not type(owner).__dictoffset__),
+        owner in tracer.local_objects or (issubclass(type(owner), tuple) and not type(owner).__dictoffset__),
     )
     if tracer.effects.pending and tracer.effects.stores_to_class(name):
         tracer.barrier("it uses a class that it has changed")
@@ -324,7 +328,7 @@ def generic(tracer: Tracer, owner: Any, name: str, is_direct: bool = False) -> A
         class_attribute(tracer, kind, name)
         if is_field:
             value = found.__get__(owner)
-            return tracer.own.add(value) if name == "__dict__" else value
+            return tracer.local_objects.add(value) if name == "__dict__" else value
         return attributes[name] if name in attributes else _from_class(tracer, owner, name)
     can_be_stored = kind.__dictoffset__ or sort is types.MemberDescriptorType
     if can_be_stored and (stored := tracer.effects.read(_space(owner, found), name)) is not MISSING:
@@ -337,7 +341,7 @@ def generic(tracer: Tracer, owner: Any, name: str, is_direct: bool = False) -> A
             tracer.stop_recording(f"it reads the empty slot `{name}`")
         return tracer.observe(object.__getattribute__(owner, name), "object.__getattribute__({}, {})", owner, name)
     if kind.__dictoffset__:
-        tracer.expect("{} not in {}.__dict__", name, owner)
+        tracer.guard("{} not in {}.__dict__", name, owner)
     return _from_class(tracer, owner, name)
 
 
@@ -377,7 +381,7 @@ def store(tracer: Tracer, owner: Any, name: str, value: Any) -> None:
 
 def store_generic(tracer: Tracer, owner: Any, name: str, value: Any, function: Any = object.__setattr__) -> None:
     """As `object.__setattr__`."""
-    kind, is_own = type(owner), owner in tracer.own
+    kind, is_own = type(owner), owner in tracer.local_objects
     if tracer.effects.pending and tracer.effects.stores_to_class(name):
         tracer.barrier("it uses a class that it has changed")
     found = lookup(kind, name)

@@ -12,6 +12,7 @@ import numpy as np
 
 from exprc.array.protocol import Role, active, roles
 from exprc.errors import ExprcError
+from exprc.tracing import limits
 from exprc.tracing.array_calls import operations
 from exprc.tracing.host_calls import purity, unseen
 from exprc.tracing.python import attributes, containers, hooks
@@ -50,7 +51,7 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
             return _entering(tracer, twin, args, kwargs)
     elif issubclass(kind, functools.partial) and not attributes.special_method(tracer, function, "__call__"):
         inner, first, named = (attributes.part(tracer, function, name) for name in ("func", "args", "keywords"))
-        named = named if function in tracer.own else containers.as_dict(tracer, named)
+        named = named if function in tracer.local_objects else containers.as_dict(tracer, named)
         return prepare(tracer, inner, (*first, *args), named | kwargs)
     elif inner := registry.wrapped_function(tracer, function):
         return prepare(tracer, inner, args, kwargs)
@@ -64,7 +65,7 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
 def _unseen(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
     package = str(getattr(function, "__module__", "")).partition(".")[0] if type(function) in _NAMED else ""
     arrays = [x for x in (*args, *kwargs.values()) if tracer.takes_for_array(unwrap_computed(x))]
-    if package in _ON_HOST and not unseen.are_host_arrays(tracer, arrays + tracer.own.arrays_in(args)):
+    if package in _ON_HOST and not unseen.are_host_arrays(tracer, arrays + tracer.local_objects.arrays_in(args)):
         return _giving(unseen.call_on_host(tracer, function, args, kwargs))
     return unseen.prepare(tracer, function, args, kwargs)
 
@@ -79,7 +80,7 @@ def _known_call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: di
     if not (role or model or purity.is_numpys(function)):
         return MISSING
     if tracer.recording:
-        tracer.recording.pin(function)
+        tracer.recording.guards.add_for_function(function)
     if model:
         return model(tracer, *args, **kwargs)
     if role is Role.BUILDS:
@@ -87,9 +88,9 @@ def _known_call(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: di
     if role is Role.PREPARES:
         return _untraced(tracer, function, args, kwargs)
     if role is Role.FOLLOWS:
-        return tracer.followers.append((function, args, kwargs))
+        return tracer.final_calls.append((function, args, kwargs))
     if role is Role.READS:
-        if tracer.effects.pending or any(x in tracer.own for x in args):
+        if tracer.effects.pending or any(x in tracer.local_objects for x in args):
             tracer.barrier("it looks through a layer or an optimizer after storing to outside state")
         source = f"{{}}({', '.join(['{}'] * len(args))})"
         return tracer.observe(_untraced(tracer, function, args, kwargs), source, ReplayConstant(function), *args)
@@ -102,7 +103,7 @@ def _draw(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[str
         for name in ("__self__", "__name__"):
             attributes.part(tracer, function, name)
     elif tracer.recording:
-        tracer.recording.pin(function)
+        tracer.recording.guards.add_for_function(function)
     return operations.apply(tracer, function, *args, **kwargs)
 
 
@@ -123,7 +124,7 @@ def _builtin_method(tracer: Tracer, method: Any, args: tuple[Any, ...], kwargs: 
         return model(tracer, owner, *args, **kwargs) if model else MISSING
     if tracer.takes_for_array(owner) or (is_immutable(owner) and type(owner) is not tuple):
         return _call_method(tracer, owner, name, args, kwargs)
-    if type(owner) is types.GeneratorType and owner in tracer.own:
+    if type(owner) is types.GeneratorType and owner in tracer.local_objects:
         return method(*args, **kwargs)
     if type(owner) in (list, tuple) and name in ("index", "count"):
         return values.pure(Method(name))(tracer, owner, *args, **kwargs)
@@ -145,10 +146,10 @@ def _twin(tracer: Tracer, function: types.FunctionType, given: int) -> types.Fun
     if (rewritten := twin_of(code, function.__globals__, hooks)) is None:
         return None
     defaults, keyword_defaults = function.__defaults__, function.__kwdefaults__
-    if function not in tracer.own:
-        tracer.expect("{}.__code__ is {}", function, ReplayConstant(code))
+    if function not in tracer.local_objects:
+        tracer.guard("{}.__code__ is {}", function, ReplayConstant(code))
         with tracer.recorded() as recording:
-            recording.read_globals(function)
+            recording.guards.read_globals(function)
         for place, cell in enumerate(function.__closure__ or ()):
             tracer.outside_cells.setdefault(id(cell), (cell, function, place))
             if tracer.outside_cells[id(cell)][1] is not function:
@@ -166,18 +167,18 @@ def _twin(tracer: Tracer, function: types.FunctionType, given: int) -> types.Fun
 def _entering(
     tracer: Tracer, twin: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[[], Any]:
-    tracer.count_trip()
-    tracer.keep_stack_shallow()
+    limits.count_iteration(tracer)
+    limits.check_stack_depth(tracer)
     if active.get() is None:  # it has turned plain
         args, kwargs = to_real(args), {name: to_real(x) for name, x in kwargs.items()}
     call = functools.partial(twin, *args, **kwargs)
-    return _giving(tracer.own.add(call())) if twin.__code__.co_flags & inspect.CO_GENERATOR else call
+    return _giving(tracer.local_objects.add(call())) if twin.__code__.co_flags & inspect.CO_GENERATOR else call
 
 
 def _instance(tracer: Tracer, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What calling a class gives, or MISSING if C code would have to make it."""
     if issubclass(kind, BaseException) and (issubclass(kind, ExprcError) or _has_no_code(kind)):
-        return tracer.own.add(
+        return tracer.local_objects.add(
             kind(*map(hooks.exported, args), **{name: hooks.exported(x) for name, x in kwargs.items()})
         )
     if (
@@ -196,7 +197,7 @@ def _instance(tracer: Tracer, kind: type, args: tuple[Any, ...], kwargs: dict[st
     if type(new) is staticmethod:
         instance = tracer.call(attributes.part(tracer, new, "__func__"), kind, *args, **kwargs)
     elif new is object.__new__ and (has_own_init or not (args or kwargs)):
-        instance = tracer.own.add(object.__new__(kind))
+        instance = tracer.local_objects.add(object.__new__(kind))
     else:
         return MISSING
     if has_own_init and isinstance(instance, kind) and tracer.call(init, instance, *args, **kwargs) is not None:

@@ -17,6 +17,7 @@ from exprc.array.numbers import TracedNumber, revealed
 from exprc.tracing.array_calls import operations
 from exprc.tracing.effects import WHOLE, Namespace
 from exprc.tracing.host_calls import libraries, purity, unseen
+from exprc.tracing.pending import concretization
 from exprc.tracing.python import attributes
 from exprc.tracing.replay.number_tape import numbers_in, tree_to_real
 from exprc.tracing.values.introspection import MISSING, is_heap_type
@@ -48,13 +49,13 @@ def base_of(tracer: Tracer, container: Any) -> type | None:
 
 def dict_behind(tracer: Tracer, view: Any) -> tuple[Any, str] | None:
     """For a view of a dict that the call has taken: the dict, and the method that gave the view."""
-    if type(view) not in _VIEW_METHODS or view not in tracer.own:
+    if type(view) not in _VIEW_METHODS or view not in tracer.local_objects:
         return None
     return gc.get_referents(view)[0], _VIEW_METHODS[type(view)]
 
 
 def _is_own(tracer: Tracer, container: Any) -> bool:
-    return container in tracer.own or isinstance(container, tuple) or is_immutable(container)
+    return container in tracer.local_objects or isinstance(container, tuple) or is_immutable(container)
 
 
 def _space(container: Any) -> Namespace:
@@ -71,15 +72,15 @@ def as_key(tracer: Tracer, key: Any) -> Any:
     if kind is TracedNumber and key._value != key._value:
         tracer.stop_recording("it looks up a NaN, which is equal only to the very same object")
     if kind is LazyArray or kind is TracedNumber or kind is np.ndarray:
-        return tracer.value_of(key, "Python needs the value of an array")
+        return concretization.value_of(tracer, key, "Python needs the value of an array")
     if is_immutable(key) or issubclass(kind, type):
         return key
     hashing, equality = (attributes.class_attribute(tracer, kind, name) for name in ("__hash__", "__eq__"))
     if getattr(hashing, "__objclass__", None) in (str, int) and getattr(equality, "__objclass__", None) in (str, int):
-        tracer.expect("{} == {}", key, hashing.__objclass__.__getnewargs__(key)[0])
+        tracer.guard("{} == {}", key, hashing.__objclass__.__getnewargs__(key)[0])
     elif equality is vars(object)["__eq__"] and (hashing is vars(object)["__hash__"] or isinstance(key, enum.Enum)):
-        if key not in tracer.own:
-            tracer.expect("id({}) == {}", key, id(key))
+        if key not in tracer.local_objects:
+            tracer.guard("id({}) == {}", key, id(key))
     else:
         tracer.barrier(f"it hashes or compares a {kind.__name__}", key)
     return tracer.real(key)
@@ -102,7 +103,7 @@ def length(tracer: Tracer, container: Any) -> int:
     if (base := base_of(tracer, container)) or is_immutable(container):
         if not _is_own(tracer, container):
             tracer.effects.read(_space(container), WHOLE if base is dict else _LENGTH)
-            tracer.expect("len({}) == {}", container, len(container))
+            tracer.guard("len({}) == {}", container, len(container))
         return len(to_real(container))
     if method := attributes.special_method(tracer, container, "__len__"):
         return operator.index(as_key(tracer, tracer.call(method, container)))
@@ -130,7 +131,7 @@ def item(tracer: Tracer, container: Any, key: Any) -> Any:
 
 def _is_one_real_element(tracer: Tracer, array: Any, key: Any) -> bool:
     """A call that will not be replayed gains nothing from a kernel that copies one number."""
-    is_current = tracer.recording is None and not (tracer.work.memories.written or tracer.is_explaining)
+    is_current = tracer.recording is None and not (tracer.work.inputs.written or tracer.is_dry_run)
     indices = key if type(key) is tuple else (key,)
     return (
         is_current
@@ -141,11 +142,13 @@ def _is_one_real_element(tracer: Tracer, array: Any, key: Any) -> bool:
 
 def _at(tracer: Tracer, sequence: Any, index: Any) -> Any:
     if _is_own(tracer, sequence):
-        return tracer.own.add(part) if type(part := sequence[index]) is list and type(index) is slice else part
+        return (
+            tracer.local_objects.add(part) if type(part := sequence[index]) is list and type(index) is slice else part
+        )
     places = range(length(tracer, sequence))
     sequence[index]  # for its errors
     if type(index) is slice:
-        return tracer.own.add([_at(tracer, sequence, place) for place in places[index]])
+        return tracer.local_objects.add([_at(tracer, sequence, place) for place in places[index]])
     stored = tracer.effects.read(_space(sequence), place := places[index])
     return tracer.observe(sequence[place], "{}[{}]", sequence, place) if stored is MISSING else stored
 
@@ -156,7 +159,7 @@ def has_key(tracer: Tracer, container: Any, key: Any) -> bool:
         return key in container
     if tracer.effects.read(_space(container), key) is not MISSING:
         return True
-    tracer.expect("{} in {}" if key in container else "{} not in {}", key, container)
+    tracer.guard("{} in {}" if key in container else "{} not in {}", key, container)
     return key in container
 
 
@@ -184,7 +187,7 @@ def keys_of(tracer: Tracer, container: Any) -> list[Any]:
     tracer.effects.read(_space(container))
     keys = tuple(container)
     if set(map(type, keys)) <= {str}:
-        tracer.expect("tuple({}) == {}", container, keys)
+        tracer.guard("tuple({}) == {}", container, keys)
         return list(keys)
     return [as_key(tracer, key) for key in tracer.observe(keys, "tuple({})", container)]
 
@@ -196,7 +199,7 @@ def store_item(tracer: Tracer, container: Any, key: Any, value: Any) -> None:
     base = base_of(tracer, container)
     if base in (dict, list, deque):
         key = as_key(tracer, key)
-        if container in tracer.own:
+        if container in tracer.local_objects:
             container[key] = tracer.listed(value) if type(key) is slice and base is list else value
             return
         if base is dict or (isinstance(key, int | np.integer) and -(count := length(tracer, container)) <= key < count):
@@ -211,7 +214,7 @@ def store_item(tracer: Tracer, container: Any, key: Any, value: Any) -> None:
 
 
 def delete_item(tracer: Tracer, container: Any, key: Any) -> None:
-    if container in tracer.own and base_of(tracer, container):
+    if container in tracer.local_objects and base_of(tracer, container):
         del container[as_key(tracer, key)]
     else:
         tracer.run_unseen(f"it deletes from a {type(container).__name__}", operator.delitem, container, key)
@@ -224,7 +227,7 @@ def contains(tracer: Tracer, container: Any, wanted: Any, are_equal: Any) -> boo
     base = None if tracer.takes_for_array(container) else base_of(tracer, container)
     if base in (dict, set) or (view and view[1] == "keys"):
         return has_key(tracer, view[0] if view else container, as_key(tracer, wanted))
-    if base or view or (container in tracer.own and hasattr(type(container), "__next__")):
+    if base or view or (container in tracer.local_objects and hasattr(type(container), "__next__")):
         return any(map(are_equal, tracer.iterate(container)))
     if method := attributes.special_method(tracer, container, "__contains__"):
         return tracer.truth(tracer.call(method, container, wanted))
@@ -243,10 +246,10 @@ def as_dict(tracer: Tracer, mapping: Any) -> dict[Any, Any]:
     if base_of(tracer, mapping) is dict:
         keys = keys_of(tracer, mapping)
     elif isinstance(mapping, dict):  # where CPython passes some of a subclass's methods over
-        return tracer.own.add({**tracer.run_unseen(f"it copies a {type(mapping).__name__}", dict, mapping)})
+        return tracer.local_objects.add({**tracer.run_unseen(f"it copies a {type(mapping).__name__}", dict, mapping)})
     else:
         keys = [as_key(tracer, key) for key in tracer.iterate(tracer.call(tracer.attribute(mapping, "keys")))]
-    return tracer.own.add({key: item(tracer, mapping, key) for key in keys})
+    return tracer.local_objects.add({key: item(tracer, mapping, key) for key in keys})
 
 
 def plain_copy(tracer: Tracer, value: Any, depth: int = 0) -> Any:
@@ -263,14 +266,14 @@ def plain_copy(tracer: Tracer, value: Any, depth: int = 0) -> Any:
     if any(x is MISSING for x in copies):
         return MISSING
     if kind is dict:
-        tracer.tape.pin(numbers_in(copies))
+        tracer.tape.guard_values(numbers_in(copies))
         return dict(map(tree_to_real, copies))
     return kind(copies)
 
 
 def call_method(tracer: Tracer, container: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A built-in method of a container, or MISSING if it has to be a real call."""
-    base, is_own = base_of(tracer, container), container in tracer.own
+    base, is_own = base_of(tracer, container), container in tracer.local_objects
     if base is dict:
         return _dict_method(tracer, container, name, args, kwargs)
     if kwargs or base is None or base is tuple:
@@ -284,7 +287,7 @@ def call_method(tracer: Tracer, container: Any, name: str, args: tuple[Any, ...]
                 call_method(tracer, container, "append", (value,), {})
             return None
         case "copy", [] if type(container) is list:
-            return tracer.own.add(items_of(tracer, container))
+            return tracer.local_objects.add(items_of(tracer, container))
         case (("append" | "appendleft"), [_]) | (("clear" | "reverse" | "pop" | "popleft"), []) if is_own:
             return getattr(base, name)(container, *args)
         case (("pop" | "insert" | "add" | "discard"), [key, *rest]) if is_own:
@@ -310,10 +313,12 @@ def _dict_method(tracer: Tracer, mapping: Any, name: str, args: tuple[Any, ...],
                 store_item(tracer, mapping, key, default)
             return default
         case (("keys" | "values" | "items"), []):
-            return tracer.own.add(getattr(OrderedDict if isinstance(mapping, OrderedDict) else dict, name)(mapping))
+            return tracer.local_objects.add(
+                getattr(OrderedDict if isinstance(mapping, OrderedDict) else dict, name)(mapping)
+            )
         case "copy", [] if type(mapping) is dict:
             return as_dict(tracer, mapping)
-        case "pop", [key] | [key, _] if mapping in tracer.own:
+        case "pop", [key] | [key, _] if mapping in tracer.local_objects:
             return mapping.pop(as_key(tracer, key), *args[1:])
     return MISSING
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from exprc.array.protocol import plain_call
-from exprc.tracing import frames
+from exprc.tracing import frames, limits
 from exprc.tracing.array_calls import temporaries
 from exprc.tracing.python import attributes, containers, iteration, operators, variables
 from exprc.tracing.python.iteration import current
@@ -249,7 +249,7 @@ def _call(function: Any, *args: Any) -> Any:
 
 def made(container: Made) -> Made:
     if tracer := current():
-        return tracer.own.add(container)
+        return tracer.local_objects.add(container)
     make_contents_real(container)
     return container
 
@@ -280,9 +280,12 @@ def exported(value: Any) -> Any:
     """The value, for an exception to hold."""
     if (tracer := current()) and not is_immutable(unwrap_computed(value)):
         tracer.abandon_recording()
-        if tracer.is_explaining or not tracer.own.arrays_in([value]):
+        if tracer.is_dry_run or not tracer.local_objects.arrays_in([value]):
             return value
-        if not tracer.own.is_reached_through(value) and (shown := operators.showable(tracer, value)) is not MISSING:
+        if (
+            not tracer.local_objects.is_reached_through(value)
+            and (shown := operators.showable(tracer, value)) is not MISSING
+        ):
             return shown
         tracer.barrier("it raises an exception", value)
     return key(value) if is_immutable(unwrap_computed(value)) else to_real(value)
@@ -295,14 +298,14 @@ def iterate(iterable: Any, pattern: Any = None) -> Iterator[Any]:
     return iteration.iterate(current(), iterable, pattern)
 
 
-def count_trip() -> None:
+def count_iteration() -> None:
     if tracer := current():
-        tracer.count_trip()
+        limits.count_iteration(tracer)
 
 
 def runs_plain() -> bool:
     """Whether this trip of a loop runs the original code, which needs real arrays in the frame's variables."""
-    count_trip()
+    count_iteration()
     if current():
         return False
     call, frame = plain_call.get(), sys._getframe(1)
@@ -319,7 +322,7 @@ def yielded(value: Any) -> Any:
 def delegate(iterable: Any) -> Any:
     """For `yield from`, which also passes on what is sent and thrown."""
     tracer = current()
-    if tracer is None or (hasattr(type(iterable), "__next__") and iterable not in tracer.own):
+    if tracer is None or (hasattr(type(iterable), "__next__") and iterable not in tracer.local_objects):
         return iteration.Delegate(iterable if tracer else iter(to_real(iterable)))
     return iterate(iterable)
 
@@ -334,11 +337,11 @@ class Protected:
         self._tracer = current()
         if self._tracer:
             self._tracer.work.verify()
-            self._tracer.protected += 1
+            self._tracer.try_depth += 1
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
         if self._tracer:
-            self._tracer.protected -= 1
+            self._tracer.try_depth -= 1
 
 
 class Context(Protected):
@@ -349,11 +352,11 @@ class Context(Protected):
         manager, tracer = self._manager, current()
         if not (hasattr(type(manager), "__enter__") and hasattr(type(manager), "__exit__")):
             raise TypeError(f"'{type(manager).__name__}' object does not support the context manager protocol")
-        self._is_errstate = tracer is not None and type(manager) is np.errstate and manager in tracer.own
+        self._is_errstate = tracer is not None and type(manager) is np.errstate and manager in tracer.local_objects
         if tracer and self._is_errstate:  # which catches nothing
             manager.__enter__()
             try:
-                tracer.follow_errstate()
+                limits.check_errstate(tracer)
             except BaseException:
                 manager.__exit__(None, None, None)
                 raise
@@ -394,7 +397,7 @@ def unseen(what: str, closing: types.FunctionType | None = None) -> Iterator[Non
     """`closing` closes over the variables that functions which the statement defines may read later."""
     tracer = current()
     if tracer and closing:
-        tracer.own.keep(closing)
+        tracer.local_objects.keep(closing)
     if tracer:
         tracer.suspend(f"it has {what}, which exprc cannot see into")
     else:

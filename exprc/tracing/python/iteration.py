@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from exprc.array.protocol import active
+from exprc.tracing import limits
 from exprc.tracing.python import attributes, containers
 from exprc.tracing.values.introspection import MISSING, type_name
 from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, unwrap_computed
@@ -35,35 +36,39 @@ def iterate(tracer: Tracer | None, iterable: Any, pattern: Any = None) -> Iterat
         items = _by_next(iter(to_real(iterable)))  # a generator that holds it may be resumed under a tracer
         return items if pattern is None else (unpack(current(), item, pattern) for item in items)
     steps = _steps(tracer, iterable)
-    return steps if pattern is None else tracer.own.add(unpack(current(), item, pattern) for item in steps)
+    return steps if pattern is None else tracer.local_objects.add(unpack(current(), item, pattern) for item in steps)
 
 
 def listed(tracer: Tracer, iterable: Any) -> list[Any]:
     """The call's own list of the items."""
     is_sequence = containers.base_of(tracer, iterable) in (list, tuple)
-    return tracer.own.add(containers.items_of(tracer, iterable) if is_sequence else list(iterate(tracer, iterable)))
+    return tracer.local_objects.add(
+        containers.items_of(tracer, iterable) if is_sequence else list(iterate(tracer, iterable))
+    )
 
 
 def _steps(tracer: Tracer, iterable: Any) -> Iterator[Any]:
     kind = type(iterable)
-    if iterable in tracer.own and hasattr(kind, "__next__") and not _has_seen_next(tracer, iterable):
+    if iterable in tracer.local_objects and hasattr(kind, "__next__") and not _has_seen_next(tracer, iterable):
         return cast(Iterator[Any], iterable)
     if tracer.takes_for_array(iterable):
         if _has_rows(tracer, iterable):
-            return tracer.own.add(_by_index(iterable, itertools.count()))
+            return tracer.local_objects.add(_by_index(iterable, itertools.count()))
     elif view := containers.dict_behind(tracer, iterable):
-        return tracer.own.add(_of_dict(view[0], containers.keys_of(tracer, view[0]), view[1]))
+        return tracer.local_objects.add(_of_dict(view[0], containers.keys_of(tracer, view[0]), view[1]))
     elif (base := containers.base_of(tracer, iterable)) in (dict, set):
-        return tracer.own.add(_of_dict(iterable, containers.keys_of(tracer, iterable), "keys"))
+        return tracer.local_objects.add(_of_dict(iterable, containers.keys_of(tracer, iterable), "keys"))
     elif base in (list, deque):
-        return tracer.own.add(_by_index(iterable, itertools.count()))
+        return tracer.local_objects.add(_by_index(iterable, itertools.count()))
     elif base is tuple or is_immutable(iterable):
-        return tracer.own.add(counted(iter(iterable if base is tuple else containers.as_key(tracer, iterable))))
+        return tracer.local_objects.add(
+            counted(iter(iterable if base is tuple else containers.as_key(tracer, iterable)))
+        )
     elif method := attributes.special_method(tracer, iterable, "__iter__"):
         iterator = tracer.call(method, iterable)
-        is_own_generator = type(iterator) is types.GeneratorType and iterator in tracer.own
-        return iterator if is_own_generator else tracer.own.add(_by_next(iterator))
-    return tracer.own.add(
+        is_own_generator = type(iterator) is types.GeneratorType and iterator in tracer.local_objects
+        return iterator if is_own_generator else tracer.local_objects.add(_by_next(iterator))
+    return tracer.local_objects.add(
         _by_next(
             tracer.run_unseen(f"it iterates over a {attributes.type_of(tracer, iterable).__name__}", iter, iterable)
         )
@@ -79,7 +84,7 @@ def counted(items: Iterator[Any]) -> Iterator[Any]:
     """Each item is a trip. Outside the tracer, each is real."""
     for item in items:
         if tracer := current():
-            tracer.count_trip()
+            limits.count_iteration(tracer)
         yield item if current() else to_real(item)
 
 
@@ -88,7 +93,7 @@ def _by_index(sequence: Any, indices: Iterable[int]) -> Iterator[Any]:
     first_length = None
     for index in indices:
         if tracer := current():
-            tracer.count_trip()
+            limits.count_iteration(tracer)
         length = containers.length(tracer, sequence) if (tracer := current()) else len(to_real(sequence))
         first_length = length if first_length is None else first_length
         if length != first_length and issubclass(type(sequence), deque):
@@ -107,9 +112,9 @@ def backwards(tracer: Tracer, sequence: Any) -> Any:
         return iterate(tracer, sequence[::-1])
     base = containers.base_of(tracer, sequence)
     if view := (sequence, "keys") if base is dict else containers.dict_behind(tracer, sequence):
-        return tracer.own.add(_of_dict(view[0], containers.keys_of(tracer, view[0])[::-1], view[1]))
+        return tracer.local_objects.add(_of_dict(view[0], containers.keys_of(tracer, view[0])[::-1], view[1]))
     if base in (list, tuple, deque) or (kind in (np.ndarray, LazyArray) and _has_rows(tracer, sequence)):
-        return tracer.own.add(_by_index(sequence, reversed(range(containers.length(tracer, sequence)))))
+        return tracer.local_objects.add(_by_index(sequence, reversed(range(containers.length(tracer, sequence)))))
     return MISSING
 
 
@@ -162,7 +167,7 @@ def _by_next(iterator: Any) -> Iterator[Any]:
 def following(tracer: Tracer | None, iterator: Any) -> Any:
     """The iterator's next item, or MISSING."""
     if tracer:
-        tracer.count_trip()
+        limits.count_iteration(tracer)
     if (tracer := current()) is None:
         return next(iterator, MISSING)
     if method := _has_seen_next(tracer, iterator):
@@ -170,7 +175,7 @@ def following(tracer: Tracer | None, iterator: Any) -> Any:
             return tracer.call(method, iterator)
         except StopIteration:
             return MISSING
-    if iterator in tracer.own:
+    if iterator in tracer.local_objects:
         return next(iterator, MISSING)
     return tracer.run_unseen(f"it takes from a {type(iterator).__name__}", next, iterator, MISSING)
 
@@ -190,7 +195,11 @@ def unpack(tracer: Tracer | None, value: Any, pattern: Any) -> Any:
         if len(every) < len(pattern) - 1:
             raise ValueError(f"not enough values to unpack (expected at least {len(pattern) - 1}, got {len(every)})")
         end = len(every) - (len(pattern) - 1 - before)
-        rest = tracer.own.add(every[before:end]) if tracer and current() else [*to_real(tuple(every[before:end]))]
+        rest = (
+            tracer.local_objects.add(every[before:end])
+            if tracer and current()
+            else [*to_real(tuple(every[before:end]))]
+        )
         taken = [*every[:before], rest, *every[end:]]
     else:
         taken = list(itertools.islice(items, len(pattern) + 1))

@@ -13,6 +13,7 @@ from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.tracing.array_calls import operations
 from exprc.tracing.host_calls import unseen
+from exprc.tracing.pending import concretization
 from exprc.tracing.python import attributes, containers, iteration
 from exprc.tracing.values.introspection import MISSING, is_heap_type, type_name
 from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, unwrap_computed
@@ -117,21 +118,23 @@ def _as_floats(tracer: Tracer, name: str, left: Any, right: Any) -> tuple[Any, A
 def _are_identical(tracer: Tracer, left: Any, right: Any) -> bool:
     for one, other in ((left, right), (right, left)):
         if type(other) is np.bool_ and (_is_scalar(one) or type(one) is TracedNumber):  # there are only two of these
-            return bool(tracer.value_of(one, "Python needs the value of an array", only_looks=True) is other)
+            return bool(
+                concretization.value_of(tracer, one, "Python needs the value of an array", only_looks=True) is other
+            )
     result = tracer.real(left) is tracer.real(right)
     recording, both = tracer.recording, (left, right)
     if recording is None or type(to_real(left)) is not type(to_real(right)) or isinstance(left, type):
         return result
-    is_outside = [type(x) is TracedNumber or recording.is_outside(x) for x in both]
+    is_outside = [type(x) is TracedNumber or recording.sources.is_outside(x) for x in both]
     if all(is_outside):
-        tracer.expect("{} is {}" if result else "{} is not {}", left, right)
+        tracer.guard("{} is {}" if result else "{} is not {}", left, right)
     elif all(map(is_immutable, both)):
         if isinstance(left, int | float | str | bytes | tuple) and type(left) is not bool and left == right:
             tracer.stop_recording("it asks whether two equal values are one object")
     elif any(is_outside):  # the other is new, or else a constant of the code
         outside, other = both if is_outside[0] else both[::-1]
-        if not (type(other) is LazyArray or other in tracer.own or recording.known(other)):
-            tracer.expect("id({}) != {}", outside, id(other))
+        if not (type(other) is LazyArray or other in tracer.local_objects or recording.sources.variable_of(other)):
+            tracer.guard("id({}) != {}", outside, id(other))
     return result
 
 
@@ -155,21 +158,21 @@ def _of_containers(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
         return left
     if name == "Add" and kinds in ((list, list), (tuple, tuple)):
         items = containers.items_of(tracer, left) + containers.items_of(tracer, right)
-        return tracer.own.add(items) if kinds[0] is list else tuple(items)
+        return tracer.local_objects.add(items) if kinds[0] is list else tuple(items)
     if name == "Mult" and (kinds[0] in (list, tuple)) != (kinds[1] in (list, tuple)):
         sequence, count = (left, right) if kinds[0] in (list, tuple) else (right, left)
         if is_immutable(count):
             items = containers.items_of(tracer, sequence) * containers.as_key(tracer, count)
-            return tracer.own.add(items) if type(sequence) is list else tuple(items)
+            return tracer.local_objects.add(items) if type(sequence) is list else tuple(items)
     if name == "BitOr" and kinds == (dict, dict):
-        return tracer.own.add(containers.as_dict(tracer, left) | containers.as_dict(tracer, right))
+        return tracer.local_objects.add(containers.as_dict(tracer, left) | containers.as_dict(tracer, right))
     if name == "BitOr" and all(x is None or isinstance(x, type | types.UnionType) for x in (left, right)):
         return left | right
     if not BINARY[name].without_store:
         copies = [containers.plain_copy(tracer, x) for x in (left, right)]
         if not any(x is MISSING for x in copies):
             result = tracer.tape.record(BINARY[name].function, *copies)
-            return tracer.own.add(result) if type(result) in (list, set, dict) else result
+            return tracer.local_objects.add(result) if type(result) in (list, set, dict) else result
     return MISSING
 
 
@@ -246,7 +249,7 @@ def truth(tracer: Tracer, value: Any) -> bool:
     if is_immutable(value) or kind is tuple:
         return bool(value)
     if tracer.takes_for_array(value):
-        return bool(tracer.value_of(value, "it branches on an array's value", only_looks=True))
+        return bool(concretization.value_of(tracer, value, "it branches on an array's value", only_looks=True))
     if method := attributes.special_method(tracer, value, "__bool__"):
         return truth(tracer, tracer.call(method, value))
     if attributes.class_attribute(tracer, kind, "__bool__") is not MISSING:
@@ -269,11 +272,11 @@ def showable(tracer: Tracer, value: Any) -> Any:
     if kind is TracedNumber or (tracer.takes_for_array(value) and not tracer.is_foreign(value)):
         if (kind is np.ndarray and value.dtype.hasobject) or (kind is LazyArray and value._library is not None):
             return MISSING
-        return tracer.value_of(value, "it prints an array's value", only_looks=True)
+        return concretization.value_of(tracer, value, "it prints an array's value", only_looks=True)
     if kind in (list, tuple):
         items = [showable(tracer, item) for item in iteration.listed(tracer, value)[:1000]]
         return MISSING if len(items) == 1000 or any(x is MISSING for x in items) else kind(items)
-    if kind is dict and value in tracer.own:
-        items = showable(tracer, tracer.own.add([*value.items()]))
+    if kind is dict and value in tracer.local_objects:
+        items = showable(tracer, tracer.local_objects.add([*value.items()]))
         return items if items is MISSING else dict(items)
     return containers.as_key(tracer, value) if is_immutable(value) else MISSING

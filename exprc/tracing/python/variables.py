@@ -28,7 +28,7 @@ def load_global(tracer: Tracer | None, frame: types.FrameType, name: str) -> Any
         raise NameError(f"name '{name}' is not defined", name=name)
     if tracer is None:
         return built_in[name]
-    tracer.expect("{} not in {}", name, names)
+    tracer.guard("{} not in {}", name, names)
     return tracer.observe(built_in[name], "{}[{}]", ReplayConstant(built_in), name)
 
 

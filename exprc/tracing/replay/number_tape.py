@@ -1,4 +1,9 @@
-"""Python's own arithmetic and pure functions, on plain values and on traced numbers."""
+"""Records Python's own arithmetic on traced numbers, so that a replay redoes it on the numbers of its own call.
+
+A number that follows from outside values alone, such as `1 - rate`, is computed in the prologue, where a guard can test
+it. A number that is *data*, because it comes from an array's elements or from a random draw, is computed by a step. No
+guard can test that one, so the recording ends if Python needs its value.
+"""
 
 from __future__ import annotations
 
@@ -10,69 +15,85 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.numbers import TracedNumber
-from exprc.tracing.replay.recording import ReplayStep, Risk
+from exprc.tracing.replay.recording import Recording
+from exprc.tracing.replay.steps import ReplayStep, Risk
 from exprc.tracing.values.proxies import is_immutable, to_real, tree_leaves, tree_map
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
-_KEEP_TYPES = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)  # whatever the values are
+# The type of these functions' result follows from their operands' types. That of `2 ** n`, say, depends on the value.
+_TYPE_STABLE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
 
 
 def numbers_in(value: Any) -> list[TracedNumber]:
+    """Return the traced numbers in nested tuples, lists and slices."""
     return [leaf for leaf in tree_leaves(value) if type(leaf) is TracedNumber]
 
 
 def tree_to_real(value: Any) -> Any:
-    """As `to_real`, also through the lists that an operation has copied."""
+    """Return what `to_real` does, but look into lists too, which are copied."""
     return tree_map(to_real, value)
 
 
 class NumberTape:
+    """Calls pure functions of numbers for one traced call, and records each call that has a traced operand."""
+
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._results: dict[str, Any] = {}
+        self._results: dict[str, TracedNumber] = {}  # by the text of the call, so that a replay makes each only once
 
     def record(self, function: Callable[..., Any], *operands: Any, reveal: bool = False) -> Any:
+        """Do what `compute` does, for a call without keywords. A traced number's operators come here."""
         return self.compute(function, operands, {}, reveal)
 
     def compute(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reveal: bool = False) -> Any:
-        """A number stays traced, unless it is to be revealed. Any other result must be the same for a replay."""
-        call = functools.partial(function, *tree_to_real(args), **{x: tree_to_real(y) for x, y in kwargs.items()})
+        """Call a pure function. A result that is a number stays traced, unless `reveal` asks for the real one.
+
+        Python may act on any result that is not traced, so guards make sure that a replay would get the same.
+        """
+        real_kwargs = {name: tree_to_real(value) for name, value in kwargs.items()}
+        call = functools.partial(function, *tree_to_real(args), **real_kwargs)
         numbers = numbers_in((args, *kwargs.values())) if self._tracer.recording else []
         try:
             result = call()
         except Exception:  # what happens next depends on the operands
-            self.pin(numbers)
+            self.guard_values(numbers)
             raise
         if not numbers:
             return result
         is_data = any(number._is_data for number in numbers)
-        is_number = isinstance(result, int | float | np.number) and type(result) is not bool
-        if not is_immutable(result) or (is_data and (reveal or not is_number)):
-            self.pin(numbers)
+        stays_traced = not reveal and isinstance(result, int | float | np.number) and type(result) is not bool
+        if not is_immutable(result) or (is_data and not stays_traced):  # no guard can test the result itself
+            self.guard_values(numbers)
             return result
         with self._tracer.recorded() as recording:
-            text = recording.call(function, args, kwargs)
+            text = recording.sources.call(function, args, kwargs)
             if text not in self._results:
-                name = recording.variable("r" if is_data else "v")
-                same_type = "" if function in _KEEP_TYPES else f"type({name}) is {recording.name(type(result))}"
-                if is_data:
-                    recording.add(ReplayStep(f"{name} = {text}", Risk.MAY_FAIL, same_type))
-                else:
-                    recording.guards.append((name, text))
-                    if same_type:
-                        recording.require(same_type)
-                self._results[text] = TracedNumber(self, name, result, is_data)
-            if is_number and not reveal:
+                variable = _record_call(recording, function, text, type(result), is_data)
+                self._results[text] = TracedNumber(self, variable, result, is_data)
+            if stays_traced:
                 return self._results[text]
-            recording.require(recording.same_as(self._results[text]._name, result))
+            recording.guards.add_for_value(self._results[text]._name, result)
         return result
 
-    def pin(self, numbers: list[TracedNumber]) -> None:
-        """Python has looked at these, so a replay needs the same values."""
+    def guard_values(self, numbers: list[TracedNumber]) -> None:
+        """Guard that the numbers keep their values, because Python has looked at them."""
         for number in numbers:
             if number._is_data:
                 self._tracer.stop_recording("Python needs a number that comes from an array or a random draw")
             elif recording := self._tracer.recording:
-                recording.require(recording.same_as(number._name, number._value))
+                recording.guards.add_for_value(number._name, number._value)
+
+
+def _record_call(recording: Recording, function: Any, text: str, result_type: type, is_data: bool) -> str:
+    """Add the call to the steps or to the prologue, with a check of its result's type, and return its variable."""
+    sources = recording.sources
+    expected_type = None if function in _TYPE_STABLE else sources.of(result_type)
+    variable = sources.new_variable("r") if is_data else sources.read(text)
+    has_same_type = f"type({variable}) is {expected_type}" if expected_type else ""
+    if is_data:
+        recording.add_step(ReplayStep(f"{variable} = {text}", Risk.MAY_FAIL, has_same_type))
+    elif has_same_type:
+        recording.guards.add(has_same_type)
+    return variable

@@ -1,1 +1,1 @@
-"""What the variables of a traced function hold."""
+"""The values that a traced function works on: proxies, the objects that it has made, and ways to look into both."""

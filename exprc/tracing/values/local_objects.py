@@ -1,4 +1,9 @@
-"""The objects that the running call has made. Only they may hold lazy arrays, and reading them needs no guard."""
+"""Tracks the *local* objects: the lists, dicts, instances, closures and iterators that the running call has made.
+
+No other code can reach a local object. So reading one needs no guard, a store to one is made at once, and one may hold
+proxies such as lazy arrays, which no outside object ever does. Before other code could see the local objects, each
+proxy in them is replaced by its real value.
+"""
 
 from __future__ import annotations
 
@@ -15,98 +20,110 @@ from exprc.array.expr import Expr
 from exprc.tracing.values.introspection import cell_value, instance_dict, slot_value, slots_of
 from exprc.tracing.values.proxies import BoundMethod, LazyArray, to_real, with_items
 
-Made = TypeVar("Made")
+Local = TypeVar("Local")
 
 
-def _references(table: dict[int, Any], key: int) -> int:
+def _reference_count(table: dict[int, Any], key: int) -> int:
     return sys.getrefcount(table[key])
 
 
-_UNUSED = _references({0: []}, 0)  # of an object that only the table holds
+# This is the count of an object that only the table holds. It is measured, so that it fits any version of Python.
+_UNUSED = _reference_count({0: []}, 0)
 
 
 class LocalObjects:
+    """The set of objects that one call has made, by identity."""
+
     def __init__(self) -> None:
-        # Lists and dicts take no weak reference. Each is dropped once nothing else holds it.
+        # Lists and dicts take no weak reference, so they are held here until `drop_unused` finds nothing else does.
         self._objects: dict[int, Any] = {}
         self._weak: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._kept: list[types.FunctionType] = []
-        self.is_closed = False  # the call has turned plain, perhaps in the middle of an operation
+        self._kept_functions: list[types.FunctionType] = []
+        # The set takes no more objects once the call has turned plain, perhaps in the middle of an operation.
+        self.is_closed = False
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._objects or id(value) in self._weak
 
-    def add(self, value: Made) -> Made:
-        if self.is_closed:
-            make_contents_real(value)
-            return value
-        is_weak = type(value) in (types.FunctionType, types.GeneratorType)
-        (self._weak if is_weak else self._objects)[id(value)] = value
-        return value
-
     def __iter__(self) -> Iterator[Any]:
         return iter([*self._objects.values(), *self._weak.values()])
 
+    def add(self, value: Local) -> Local:
+        """Note that the call has just made the object, and return it."""
+        if self.is_closed:
+            make_contents_real(value)
+        elif type(value) in (types.FunctionType, types.GeneratorType):
+            self._weak[id(value)] = value
+        else:
+            self._objects[id(value)] = value
+        return value
+
+    def keep(self, function: types.FunctionType) -> None:
+        """Add a function and keep it alive, so that the arrays in its closure are made real for use after the call."""
+        self._kept_functions.append(self.add(function))
+
     def rebuilt(self, value: Any, convert: Callable[[Any], Any]) -> Any:
-        """A new list or tuple of the same kind with each item converted. Anything else is given back as it is."""
+        """Return a new list or tuple of the same class with each item converted, and anything else as it is."""
         if type(value) is list:
             return self.add([*map(convert, value)])
         return with_items(value, [*map(convert, value)]) if isinstance(value, tuple) else value
 
     def drop_unused(self) -> None:
-        """Free the lazy arrays that only a dead container held, so that they are not computed."""
+        """Free the objects that the function no longer holds, so that their lazy arrays die and are not computed."""
         has_dropped = True
         while has_dropped:
             has_dropped = False
             for key in reversed(list(self._objects)):
-                if _references(self._objects, key) == _UNUSED:
+                if _reference_count(self._objects, key) == _UNUSED:
                     del self._objects[key]
                     has_dropped = True
 
-    def keep(self, function: types.FunctionType) -> None:
-        """The variables in its closure may be read after the call, so their arrays must be made real."""
-        self._kept.append(self.add(function))
-
     def close_generators(self) -> None:
-        """Run their `finally` blocks now, while a call that must change nothing still holds their stores back."""
+        """Run the generators' `finally` blocks now, while a dry run still holds their stores back."""
         for value in self:
             if type(value) is types.GeneratorType:
                 with contextlib.suppress(BaseException):
                     value.close()
 
     def make_real(self) -> None:
+        """Replace the proxies in every local object."""
         for value in self:
             make_contents_real(value)
 
     def release(self) -> None:
-        """Unseen code may keep any container, so from now on each counts as outside state. Iterators stay hooked."""
+        """Treat the containers as outside state from now on, since unseen code may keep any. Iterators stay local."""
         self._objects = {key: value for key, value in self._objects.items() if hasattr(type(value), "__next__")}
 
     def is_reached_through(self, value: Any) -> bool:
-        """Whether the value is one of these objects, or a tuple that holds one."""
-        return any(map(self.is_reached_through, tuple.__iter__(value))) if isinstance(value, tuple) else value in self
+        """Return whether the value is a local object, or a tuple that holds one."""
+        if isinstance(value, tuple):
+            return any(map(self.is_reached_through, tuple.__iter__(value)))
+        return value in self
 
     def arrays_in(self, values: Iterable[Any]) -> list[Any]:
-        """The lazy arrays and the expressions that code can reach through these values."""
-        found, pending, seen = [], list(values), set()
-        while pending:
-            value = pending.pop()
+        """Return the uncomputed lazy arrays and the expressions that code can reach through these values."""
+        arrays, stack, seen = [], list(values), set()
+        while stack:
+            value = stack.pop()
             kind = type(value)
             if (kind is LazyArray and value._value is None) or issubclass(kind, Expr):
-                found.append(value)
-            elif kind is BoundMethod or kind is types.MethodType:
-                pending.append(value.owner if kind is BoundMethod else value.__self__)
+                arrays.append(value)
+            elif kind is BoundMethod:
+                stack.append(value.owner)
+            elif kind is types.MethodType:
+                stack.append(value.__self__)
             elif kind is slice:
-                pending += value.start, value.stop, value.step
+                stack += value.start, value.stop, value.step
             elif issubclass(kind, tuple):
-                pending += tuple.__iter__(value)
+                stack += tuple.__iter__(value)
             elif value in self and id(value) not in seen:
                 seen.add(id(value))
-                pending += _contents(value)
-        return found
+                stack += _contents(value)
+        return arrays
 
 
 def _contents(value: Any) -> Iterator[Any]:
+    """Yield what the object itself holds, without running a subclass's code."""
     kind = type(value)
     if kind is types.FunctionType:
         yield from map(cell_value, value.__closure__ or ())
@@ -115,18 +132,22 @@ def _contents(value: Any) -> Iterator[Any]:
         yield from (value.func, value.args, *value.keywords.values())
     elif issubclass(kind, dict):
         yield from dict.values(value)
-    elif issubclass(kind, list | deque):
-        yield from (list if issubclass(kind, list) else deque).__iter__(value)
+    elif issubclass(kind, list):
+        yield from list.__iter__(value)
+    elif issubclass(kind, deque):
+        yield from deque.__iter__(value)
     yield from instance_dict(value).values()
-    yield from (slot_value(slot, value) for slot in slots_of(kind))
+    for slot in slots_of(kind):
+        yield slot_value(slot, value)
 
 
 def make_contents_real(value: Any) -> None:
-    """Replace the stand-ins that the object itself holds."""
+    """Replace, in place, the proxies that the object itself holds. This visits the same places as `_contents`."""
     kind = type(value)
     if kind is types.FunctionType:
         for cell in value.__closure__ or ():
-            if (new := to_real(old := cell_value(cell))) is not old:
+            old = cell_value(cell)
+            if (new := to_real(old)) is not old:
                 cell.cell_contents = new
         value.__defaults__ = to_real(value.__defaults__)
         _make_values_real(value.__kwdefaults__ or {})
@@ -137,13 +158,14 @@ def make_contents_real(value: Any) -> None:
         _make_values_real(value)
     elif issubclass(kind, list | deque):
         base: Any = list if issubclass(kind, list) else deque
-        for number, old in enumerate(list(base.__iter__(value))):
+        for position, old in enumerate(list(base.__iter__(value))):
             if (new := to_real(old)) is not old:
-                base.__setitem__(value, number, new)
+                base.__setitem__(value, position, new)
     if kind is not list and kind is not dict:
         _make_values_real(instance_dict(value))
         for slot in slots_of(kind):
-            if (new := to_real(old := slot_value(slot, value))) is not old:
+            old = slot_value(slot, value)
+            if (new := to_real(old)) is not old:
                 slot.__set__(value, new)
 
 

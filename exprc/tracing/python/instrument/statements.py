@@ -98,7 +98,7 @@ class StatementRewriter(ExpressionRewriter):
         """
         traced = self._block(loop.body)
         if self._is_generator:
-            return [at(loop, ast.Expr(self.hook(loop, "count_trip"))), *traced]
+            return [at(loop, ast.Expr(self.hook(loop, "count_iteration"))), *traced]
         return [at(loop, ast.If(self.hook(loop, "runs_plain"), _without_declarations(loop.body), traced))]
 
     def _With(self, node: ast.With) -> ast.stmt:

@@ -50,7 +50,7 @@ def _iterator(function: Any, iterables: slice, first: Callable[[Any], Any] | Non
         given = [x if place in places or first else containers.as_key(tracer, x) for place, x in enumerate(given)]
         given[0] = first(args[0]) if first else given[0]
         made = function(*given, **{name: containers.as_key(tracer, x) for name, x in options.items()})
-        return tracer.own.add(iteration.counted(made) if function in _HOLDING else made)
+        return tracer.local_objects.add(iteration.counted(made) if function in _HOLDING else made)
 
     return model
 
@@ -69,28 +69,30 @@ rule_for(filter)(_iterator(filter, slice(1, 2), _test))
 
 @rule_for(itertools.count)
 def _count(tracer: Tracer, /, *args: Any) -> Any:
-    return tracer.own.add(itertools.count(*containers.as_key(tracer, args))) if is_immutable(args) else MISSING
+    return (
+        tracer.local_objects.add(itertools.count(*containers.as_key(tracer, args))) if is_immutable(args) else MISSING
+    )
 
 
 @rule_for(itertools.repeat)
 def _repeat(tracer: Tracer, value: Any, /, *times: Any) -> Any:
-    return tracer.own.add(iteration.counted(itertools.repeat(value, *containers.as_key(tracer, times))))
+    return tracer.local_objects.add(iteration.counted(itertools.repeat(value, *containers.as_key(tracer, times))))
 
 
 @rule_for(np.ndindex)
 def _ndindex(tracer: Tracer, /, *shape: Any) -> Any:
-    return tracer.own.add(np.ndindex(*containers.as_key(tracer, shape))) if is_immutable(shape) else MISSING
+    return tracer.local_objects.add(np.ndindex(*containers.as_key(tracer, shape))) if is_immutable(shape) else MISSING
 
 
 @rule_for(iter)
 def _iter(tracer: Tracer, iterable: Any, /) -> Any:
-    is_iterator = hasattr(type(iterable), "__next__") and iterable not in tracer.own
+    is_iterator = hasattr(type(iterable), "__next__") and iterable not in tracer.local_objects
     return MISSING if is_iterator else iteration.iterate(tracer, iterable)
 
 
 @rule_for(next)
 def _next(tracer: Tracer, iterator: Any, default: Any = MISSING, /) -> Any:
-    if iterator not in tracer.own and not attributes.special_method(tracer, iterator, "__next__"):
+    if iterator not in tracer.local_objects and not attributes.special_method(tracer, iterator, "__next__"):
         return MISSING
     if type(iterator) is types.GeneratorType and default is MISSING:
         return next(iterator)
@@ -179,7 +181,7 @@ def _ordering(function: Any) -> Rule:
         if "reverse" in options:
             options["reverse"] = _test(None)(options["reverse"])
         result = function(items, key=lambda item: _Ranked(item if key is None else callback(key)(item)), **options)
-        return tracer.own.add(result) if function is sorted else result
+        return tracer.local_objects.add(result) if function is sorted else result
 
     return model
 

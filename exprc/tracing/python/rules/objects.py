@@ -30,7 +30,7 @@ def _are_ordinary(tracer: Tracer, classes: Any) -> bool:
     if isinstance(classes, tuple | types.UnionType):
         return all(_are_ordinary(tracer, x) for x in (classes if isinstance(classes, tuple) else classes.__args__))
     if type(classes) is abc.ABCMeta:  # which may get new subclasses by `register`
-        tracer.expect("{}() == {}", ReplayConstant(abc.get_cache_token), abc.get_cache_token())
+        tracer.guard("{}() == {}", ReplayConstant(abc.get_cache_token), abc.get_cache_token())
     return type(classes) in (type, abc.ABCMeta, enum.EnumType) or (
         isinstance(classes, type) and type(classes).__instancecheck__ is type.__instancecheck__
     )
@@ -43,7 +43,7 @@ def _isinstance(tracer: Tracer, value: Any, classes: Any, /) -> Any:
         return MISSING
     # Inside `jit`, a tensor and an expression have all that an array has.
     is_expression = (
-        (type(value) is LazyArray and value._is_dense) or type(value) is Tensor or tracer.is_chunked_array(value)
+        (type(value) is LazyArray and value._is_dense) or type(value) is Tensor or tracer.is_dask_array(value)
     )
     others = (
         (np.ndarray, Expr) if is_expression and kind is not np.ndarray and not issubclass(kind, np.generic) else (Expr,)
@@ -75,9 +75,9 @@ def _callable(tracer: Tracer, value: Any, /) -> Any:
 
 @rule_for(id)
 def _id(tracer: Tracer, value: Any, /) -> Any:
-    if not tracer.recording or not tracer.recording.known(value):
-        return id(value) if value in tracer.own and not tracer.recording else MISSING
-    tracer.expect("id({}) == {}", value, id(tracer.real(value)))
+    if not tracer.recording or not tracer.recording.sources.variable_of(value):
+        return id(value) if value in tracer.local_objects and not tracer.recording else MISSING
+    tracer.guard("id({}) == {}", value, id(tracer.real(value)))
     return id(tracer.real(value))
 
 

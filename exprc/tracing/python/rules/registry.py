@@ -47,7 +47,7 @@ def rule_for(*functions: Any) -> Callable[[Rule], Rule]:
 def register_wrapper(kind: type) -> None:
     """A call of one of this class's objects is a call of its `_function`. Making one changes nothing else."""
     _wrappers.append(kind)
-    rule_for(kind)(lambda tracer, *args, **kwargs: tracer.own.add(kind(*args, **kwargs)))
+    rule_for(kind)(lambda tracer, *args, **kwargs: tracer.local_objects.add(kind(*args, **kwargs)))
 
 
 def wrapped_function(tracer: Tracer, function: Any) -> Any:

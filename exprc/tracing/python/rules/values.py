@@ -16,6 +16,7 @@ import numpy as np
 from exprc.array.differentiating import is_differentiating
 from exprc.tracing.array_calls import operations
 from exprc.tracing.host_calls import libraries
+from exprc.tracing.pending import concretization
 from exprc.tracing.python import containers, iteration, operators
 from exprc.tracing.python.rules.registry import Rule, rule_for
 from exprc.tracing.syntax.compiling import make_function
@@ -40,15 +41,15 @@ def pure(function: Any) -> Rule:
             why = f"Python needs the value of an array for {name_of(function)}"
             if not all(is_immutable(x) or _holds_numbers(tracer, x) for x in (*args, *kwargs.values())):
                 return MISSING
-            values = [tracer.value_of(x, why, only_looks=function in (bool, int)) for x in args]
-            return function(*values, **{name: tracer.value_of(x, why) for name, x in kwargs.items()})
+            values = [concretization.value_of(tracer, x, why, only_looks=function in (bool, int)) for x in args]
+            return function(*values, **{name: concretization.value_of(tracer, x, why) for name, x in kwargs.items()})
         copies = [containers.plain_copy(tracer, x) for x in (*args, *kwargs.values())]
         if any(x is MISSING for x in copies):
             return MISSING
         result = tracer.tape.compute(
             function, tuple(copies[: len(args)]), dict(zip(kwargs, copies[len(args) :], strict=True))
         )
-        return tracer.own.add(result) if type(result) in (list, set, dict) else result
+        return tracer.local_objects.add(result) if type(result) in (list, set, dict) else result
 
     return model
 
@@ -139,7 +140,7 @@ def _print(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
     """Under `grad` it prints copies, and so needs nothing else computed."""
     if not is_differentiating():
         return MISSING
-    if tracer.is_explaining:
+    if tracer.is_dry_run:
         tracer.barrier("it prints")
     tracer.stop_recording("it prints")
     shown = operators.showable(tracer, args)
@@ -149,25 +150,29 @@ def _print(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
 # Making objects
 
 rule_for(object.__init__)(lambda tracer, instance, /: None)
-rule_for(object)(lambda tracer, /: tracer.own.add(object()))
+rule_for(object)(lambda tracer, /: tracer.local_objects.add(object()))
 rule_for(tuple.__new__)(lambda tracer, kind, items, /: tuple.__new__(kind, iteration.listed(tracer, items)))
 rule_for(tuple)(lambda tracer, items=(), /: items if type(items) is tuple else tuple(iteration.listed(tracer, items)))
 rule_for(list)(lambda tracer, items=(), /: iteration.listed(tracer, items))
-rule_for(collections.defaultdict)(lambda tracer, factory=None, /: tracer.own.add(collections.defaultdict(factory)))
+rule_for(collections.defaultdict)(
+    lambda tracer, factory=None, /: tracer.local_objects.add(collections.defaultdict(factory))
+)
 
 
 @rule_for(object.__new__)
 def _new(tracer: Tracer, kind: Any, /) -> Any:
-    return MISSING if hasattr(kind, "__del__") else tracer.own.add(object.__new__(kind))
+    return MISSING if hasattr(kind, "__del__") else tracer.local_objects.add(object.__new__(kind))
 
 
 @rule_for(collections.deque)
 def _deque(tracer: Tracer, /, iterable: Any = (), maxlen: Any = None) -> Any:
-    return tracer.own.add(collections.deque(iteration.listed(tracer, iterable), containers.as_key(tracer, maxlen)))
+    return tracer.local_objects.add(
+        collections.deque(iteration.listed(tracer, iterable), containers.as_key(tracer, maxlen))
+    )
 
 
 def _own(function: Any) -> Rule:
-    return lambda tracer, /, *args, **kwargs: tracer.own.add(function(*args, **kwargs))
+    return lambda tracer, /, *args, **kwargs: tracer.local_objects.add(function(*args, **kwargs))
 
 
 for _function in (functools.partial, types.SimpleNamespace, types.CellType, make_function):
@@ -176,19 +181,19 @@ for _function in (functools.partial, types.SimpleNamespace, types.CellType, make
 
 @rule_for(np.errstate)
 def _errstate(tracer: Tracer, /, **settings: Any) -> Any:
-    return tracer.own.add(np.errstate(**settings)) if is_immutable(tuple(settings.values())) else MISSING
+    return tracer.local_objects.add(np.errstate(**settings)) if is_immutable(tuple(settings.values())) else MISSING
 
 
 def _mapping(kind: Any) -> Rule:
     def model(tracer: Tracer, source: Any = (), /, **named: Any) -> Any:
-        return tracer.own.add(kind(containers.pairs_of(tracer, source), **named))
+        return tracer.local_objects.add(kind(containers.pairs_of(tracer, source), **named))
 
     return model
 
 
 def _set(kind: Any) -> Rule:
     def model(tracer: Tracer, items: Any = (), /) -> Any:
-        return tracer.own.add(kind([containers.as_key(tracer, x) for x in iteration.listed(tracer, items)]))
+        return tracer.local_objects.add(kind([containers.as_key(tracer, x) for x in iteration.listed(tracer, items)]))
 
     return model
 

@@ -11,7 +11,7 @@ from exprc.array import constants, mutation
 from exprc.array.differentiating import open_marks, with_history, without_value
 from exprc.array.expr import Expr
 from exprc.engines.tensor import Tensor
-from exprc.errors import ExprcError
+from exprc.errors import DTypeError, ExprcError
 from exprc.ir.graph.nodes import Node
 from exprc.tracing import costs
 from exprc.tracing.frames import traceback_at
@@ -33,12 +33,12 @@ class PendingWork:
         self._tracer = tracer
         self._numbers = itertools.count()
         self._alive: weakref.WeakValueDictionary[int, LazyArray] = weakref.WeakValueDictionary()
-        self.memories = InputArrays()
+        self.inputs = InputArrays()
         self.operations: list[PendingOperation] = []
         self.requirements: list[Requirement] = []
         self.masked: list[masks.Masked] = []
         self.made_by_numpy: set[Node] = set()
-        self.can_redo = True  # every pending operation means the same on real arrays
+        self.can_run_eagerly = True  # every pending operation means the same on real arrays
         # `explain` writes nothing. This has each array that it would have written, and what that would now hold.
         self._shadows: dict[int, tuple[Any, Any]] = {}
 
@@ -62,7 +62,7 @@ class PendingWork:
         self.forget([lazy for lazy in alive if not unknown.isdisjoint(nodes_of([lazy]))])
 
     def is_empty(self) -> bool:
-        return not (self.operations or self._alive or self.memories.written)
+        return not (self.operations or self._alive or self.inputs.written)
 
     def present(self, value: Any) -> Any:
         """The real value, with what `explain` would have written to it."""
@@ -92,17 +92,17 @@ class PendingWork:
         """A requirement does not hold, and nothing has been written. NumPy has the last word, if it can be asked."""
         tracer = self._tracer
         tracer.abandon_recording()
-        if self.can_redo and not tracer.is_explaining:
+        if self.can_run_eagerly and not tracer.is_dry_run:
             self._redo()
             return
         requirements, self.requirements = self.requirements, []
         failed = next((x for x in requirements if not checks.hold(tracer, [x])), requirements[0])
         earlier = dict(failed.versions)
-        for memory in self.memories.written:
+        for memory in self.inputs.written:
             memory.expr._node = earlier.get(memory, memory.leaf)
         tracer.effects.drop_from(failed.effects)
         self.forget([lazy for lazy in self._alive.values() if lazy._number >= failed.first_lazy])
-        self.can_redo = False
+        self.can_run_eagerly = False
         tracer.journals.note_failure(failed.first_lazy)
         raise failed.error.with_traceback(traceback_at(failed.line))
 
@@ -112,68 +112,74 @@ class PendingWork:
     def flush_for_error(self) -> None:
         """The call is raising. Its writes are made, and no kernel is compiled for a variable that only it holds."""
         tracer = self._tracer
-        if self.can_redo and tracer.may_use_numpy():
+        if self.can_run_eagerly and tracer.may_use_numpy():
             self._redo()
             return
-        tracer.own.drop_unused()
-        reachable = tracer.own.arrays_in([*tracer.effects.values(), *tracer.own])
+        tracer.local_objects.drop_unused()
+        reachable = tracer.local_objects.arrays_in([*tracer.effects.values(), *tracer.local_objects])
         kept = {id(lazy) for lazy in outputs.with_parents([x for x in reachable if type(x) is LazyArray])}
         self.forget([lazy for lazy in self._alive.values() if id(lazy) not in kept])
         self.flush(is_last=True)
 
     # Running
 
-    def flush(self, wanted: Sequence[Any] = (), *, is_last: bool = False, is_exposed: bool = False) -> None:
+    def flush(self, wanted: Sequence[Any] = (), *, is_last: bool = False, before_unseen_code: bool = False) -> None:
         """Make the pending writes, and compute each lazy array that is alive and need not stay lazy.
 
-        What is `wanted` is computed even if it had better stay. If `is_exposed`, unseen code runs next.
+        What is `wanted` is computed even if it had better stay. If `before_unseen_code`, unseen code runs next.
         """
-        self._tracer.own.drop_unused()
+        self._tracer.local_objects.drop_unused()
         if self.is_empty():
-            self.memories.start_again()
+            self.inputs.start_again()
             return
         fates = Fates(self._tracer, list(self._alive.values()), wanted, is_last)
-        stored = sum(map(costs.pass_over, [*nodes_of(fates.computed), *(x.leaf for x in self.memories.written)]))
+        stored = sum(map(costs.pass_over, [*nodes_of(fates.computed), *(x.leaf for x in self.inputs.written)]))
         if not is_last and any(lazy._on_use for lazy in fates.computed):
             self._tracer.stop_recording("Python holds a number that comes from an array")
         if self._is_for_numpy(fates.computed, stored):
             self._redo()
-        elif not self._launch(fates, stored, is_last, is_exposed):
+        elif not self._launch(fates, stored, is_last, before_unseen_code):
             self._fail()
 
     def _is_for_numpy(self, computed: Sequence[LazyArray], stored: int) -> bool:
         tracer = self._tracer
         if any(lazy._library is not None for lazy in computed):
             tracer.stop_recording("it needs one of another library's arrays as that library would give it")
-            if not self.can_redo:
-                tracer.refuse_library()
-            return not tracer.is_explaining
+            if not self.can_run_eagerly:
+                tracer.refuse(
+                    DTypeError(
+                        "unsupported-array",
+                        "this needs an operation of the array's own library, which cannot follow a layer or a "
+                        "gradient. Pass np.asarray of the array.",
+                    )
+                )
+            return not tracer.is_dry_run
         if any(not isinstance(lazy._expr, Expr) for lazy in computed):
             tracer.stop_recording("the shape of `x[mask]` depends on the data")
             stored = tracer.costs.passes  # a kernel would compute the elements that the mask drops
-        if self.can_redo and tracer.may_be_plain() and masks.select_too_few(tracer, self.masked):
+        if self.can_run_eagerly and tracer.may_be_plain() and masks.select_too_few(tracer, self.masked):
             tracer.stop_recording("a mask selects few elements, and a kernel would compute them all")
             tracer.costs.passes = 0  # so nothing counts as saved
         is_cheaper = tracer.costs.saving(stored) < costs.LAUNCH or tracer.plain_reason is not None
-        return is_cheaper and self.can_redo and tracer.recording is None and tracer.may_use_numpy()
+        return is_cheaper and self.can_run_eagerly and tracer.recording is None and tracer.may_use_numpy()
 
     def _redo(self) -> None:
         operations, alive = self.operations, dict(self._alive)
         self._finish(alive.values())
-        self.memories.start_again()
-        if failure := run_eagerly(operations, alive, may_be_handled=self._tracer.protected > 0):
+        self.inputs.start_again()
+        if failure := run_eagerly(operations, alive, may_be_handled=self._tracer.try_depth > 0):
             self._tracer.effects.drop_from(failure.effects)
             raise failure.error
 
     def _finish(self, done: Iterable[LazyArray]) -> None:
         self.forget(done)
         self.operations, self.requirements, self.masked, self.made_by_numpy = [], [], [], set()
-        self.can_redo = not self._alive
+        self.can_run_eagerly = not self._alive
         self._tracer.costs.operations = self._tracer.costs.passes = 0
 
-    def _launch(self, fates: Fates, stored: int, is_last: bool, is_exposed: bool) -> bool:
+    def _launch(self, fates: Fates, stored: int, is_last: bool, before_unseen_code: bool) -> bool:
         """False if a requirement does not hold, and then nothing has been written."""
-        tracer, memories, bases = self._tracer, self.memories, fates.bases()
+        tracer, memories, bases = self._tracer, self.inputs, fates.bases()
         tracer.costs.add_launch(stored)
         new = self._outputs(fates)
         written = [memory for memory in memories.written if memory.is_written]
@@ -181,13 +187,13 @@ class PendingWork:
             tracer.stop_recording("it writes an array's own values back into it")
         if written and tracer.journals.have_assigned():  # a replay could not put that back after an error
             tracer.stop_recording("it needs a value in the middle of a forward pass that has assigned to a buffer")
-        self._keep_valid(fates.staying, written, is_exposed)
-        for_kernels = self._cut_into_chunks(new, written, is_last) if tracer.is_chunked else new
+        self._keep_valid(fates.staying, written, before_unseen_code)
+        for_kernels = self._cut_into_chunks(new, written, is_last) if tracer.has_dask else new
         if tracer.recording and self.made_by_numpy:
             self._use_tables(for_kernels, written)
         if not self._run(for_kernels, written, is_last):
             return False
-        if tracer.is_explaining and is_last:
+        if tracer.is_dry_run and is_last:
             return True
         tracer.journals.note_success()
         kept = [(x.owner, x.data, x.expr) for base in bases.values() if (x := memories.of(base))]
@@ -211,11 +217,13 @@ class PendingWork:
             for x in parts_of(lazy._expr)
         ]
         for base in [mutation.base_of(lazy._expr) for lazy in fates.dense_views]:
-            if self.memories.of(base) is None and not any(output.expr is base for output in new):
+            if self.inputs.of(base) is None and not any(output.expr is base for output in new):
                 new.append(OutputArray(base, None, f"s{self.next_number()}", as_tensors))
         return new
 
-    def _keep_valid(self, staying: Sequence[LazyArray], written: Sequence[InputArray], is_exposed: bool) -> None:
+    def _keep_valid(
+        self, staying: Sequence[LazyArray], written: Sequence[InputArray], before_unseen_code: bool
+    ) -> None:
         """A formula that stays pending must not see what is written next, by this launch or by unseen code."""
         tracer, marks = self._tracer, open_marks.get()
         if marks and not with_history(arrays := [memory.expr._node for memory in written]).isdisjoint(arrays):
@@ -224,7 +232,7 @@ class PendingWork:
                 "Write `a = a * w` for `a *= w`"
             )
         roots = [*nodes_of(staying), *(marks or ())]
-        changing = None if is_exposed else {id(memory.leaf.value) for memory in written}
+        changing = None if before_unseen_code else {id(memory.leaf.value) for memory in written}
         for memory in written if roots else ():  # the leaf that a write goes to must stay the real array
             memory.leaf = constants.Varying(memory.leaf.typed, (), memory.leaf.value)
         if copy_leaves(roots, changing):
@@ -248,12 +256,12 @@ class PendingWork:
         arrays = launching.as_dask_arrays(self._tracer, [output.root for output in chunked], written)
         for output, array in zip(chunked, arrays, strict=True):
             output.value = array
-        self.requirements = [x for x in self.requirements if not launching.is_chunked(x.holds()._node)]
+        self.requirements = [x for x in self.requirements if not launching.depends_on_dask(x.holds()._node)]
         return [output for output in new if output not in chunked]
 
     def _run(self, new: Sequence[OutputArray], written: Sequence[InputArray], is_last: bool) -> bool:
         tracer, roots = self._tracer, [output.root for output in new]
-        only_plans, tested = tracer.is_explaining and is_last, []
+        only_plans, tested = tracer.is_dry_run and is_last, []
         if tracer.has_no_data():
             self.verify()
         if self.requirements and checks.need_own_test(tracer, self.requirements, roots, written):
@@ -265,7 +273,7 @@ class PendingWork:
         if only_plans:
             GraphLaunch(tracer, roots, written, is_last, tested).explain(may_fail=bool(self.requirements))
             return True
-        shadowed, written = (written, []) if tracer.is_explaining else ([], written)
+        shadowed, written = (written, []) if tracer.is_dry_run else ([], written)
         launch = GraphLaunch(tracer, [*roots, *(memory.expr._node for memory in shadowed)], written, is_last, tested)
         names = [*(output.name for output in new), *(f"s{self.next_number()}" for _ in shadowed)]
         try:
@@ -278,7 +286,7 @@ class PendingWork:
             if error.code in checks.FAULTS and self.requirements and not checks.hold(tracer, self.requirements):
                 return False
             self._finish(list(self._alive.values()))
-            self.memories.start_again()
+            self.inputs.start_again()
             tracer.effects.drop_from(0)  # none of the writes was made, and the stores may count on them
             tracer.journals.note_failure()
             tracer.refuse(error)
@@ -289,6 +297,6 @@ class PendingWork:
             array = launch.to_user(next(storages), name, as_tensor=type(memory.data) is Tensor)
             self._shadows[id(memory.owner)] = memory.owner, array
             if tracer.recording:  # a replay would have written here
-                tracer.recording.remember(array, name)
-                tracer.recording.note_write(memory.data)
+                tracer.recording.sources.remember(array, name)
+                tracer.recording.written_arrays.append(memory.data)
         return True

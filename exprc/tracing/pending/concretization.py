@@ -1,0 +1,84 @@
+"""Gets the real values of lazy arrays where Python or NumPy needs them, as for `if x.sum() > 0`.
+
+That means a flush, unless the array is a constant. It is refused where the array has no values, or where taking them
+would lose a gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from exprc.array import constants, mutation
+from exprc.array.differentiating import open_marks, with_history, without_value
+from exprc.array.expr import Expr
+from exprc.array.numbers import TracedNumber, revealed
+from exprc.engines.tensor import Tensor
+from exprc.interop import foreign
+from exprc.tracing.pending import launching
+from exprc.tracing.pending.operands import lift_after_writes
+from exprc.tracing.pending.outputs import parts_of
+from exprc.tracing.values.proxies import LazyArray, is_array, unwrap_computed
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+
+def value_of(tracer: Tracer, value: Any, why: str, only_looks: bool = False, any_will_do: bool = False) -> Any:
+    """Return what NumPy would have for an array or a traced number, and anything else as it is.
+
+    A replay cannot guard an array's values, so the recording ends, for the reason `why`. The options are those of
+    `check_has_values`.
+    """
+    value = unwrap_computed(value)
+    if type(value) is TracedNumber:
+        return revealed(value)
+    if not (is_array(value) or tracer.is_dask_array(value)):
+        return value
+    expr = value._expr if type(value) is LazyArray else None
+    if isinstance(expr, Expr) and expr._is_constant() and not expr.ndim:
+        constant = constants.value_of(expr._node)
+        return constant[()] if mutation.is_number(expr) else constant
+    tracer.stop_recording(why)
+    check_has_values(tracer, [value], why, only_looks, any_will_do)
+    if not open_marks.get() or type(value) is not LazyArray:  # under a gradient, a lazy array keeps its formula
+        tracer.work.flush()
+    value = tracer.work.present(value)
+    if type(value) is Tensor:
+        return np.asarray(value)[()]
+    if type(value) is LazyArray or isinstance(value, Expr):
+        return tracer.work.peek(lift_after_writes(tracer, value))
+    return value
+
+
+def check_has_values(
+    tracer: Tracer, arrays: Sequence[Any], why: str, only_looks: bool = False, any_will_do: bool = False
+) -> None:
+    """Refuse the call if one of the arrays has no data, or if a gradient passes through one.
+
+    Code that `only_looks` at the values, to branch on them or to print them, loses no gradient. Code for which
+    `any_will_do`, such as a host step, takes the same course for any values, and so may have made-up ones.
+    """
+    if not (tracer.has_dask or open_marks.get() or tracer.has_no_data()):
+        return
+    lazy_or_expressions = [array for array in arrays if type(array) is LazyArray or isinstance(array, Expr)]
+    exprs = [array._expr if type(array) is LazyArray else array for array in lazy_or_expressions]
+    nodes = [part._node for expr in exprs for part in parts_of(expr)]
+    if tracer.has_no_data() and not any_will_do:
+        has_tensor = any(type(array) is Tensor for array in arrays)
+        if has_tensor or not all(map(constants.is_constant, nodes)):
+            tracer.refuse_without_data(why)
+    if tracer.has_dask and (any(map(foreign.is_chunked, arrays)) or any(map(launching.depends_on_dask, nodes))):
+        tracer.refuse_without_data(why)
+    off_limits = without_value(nodes) if only_looks else with_history(nodes)
+    if not off_limits.isdisjoint(nodes):
+        tracer.refuse_to_lose_gradient(why)
+
+
+def make_readable(tracer: Tracer, arrays: Sequence[Any], why: str) -> None:
+    """Make these arrays real and up to date, for NumPy's code that only reads them. The recording goes on."""
+    check_has_values(tracer, arrays, why, any_will_do=True)
+    if tracer.work.inputs.written or any(type(unwrap_computed(array)) is LazyArray for array in arrays):
+        tracer.work.flush(arrays)
