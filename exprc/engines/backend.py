@@ -1,4 +1,7 @@
-"""What a device must supply. Everything that reaches it has been checked."""
+"""A backend is the part of an engine that is particular to its device. To add a device, subclass `Backend`.
+
+The engine and its runner check whatever the user gives them, so a backend may trust its arguments.
+"""
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
@@ -17,36 +20,46 @@ from exprc.ir.kernel.kernel import Fault, Kernel
 from exprc.ir.program import Layout, Plan
 from exprc.store.kernel_store import KernelStore
 
-# A backend's own handle to an array, with NumPy's `shape` and `dtype`.
+# A storage is a backend's own handle to an array. It has `shape` and `dtype`, as a NumPy array does.
 Storage: TypeAlias = Any
 
-# A loaded plan. It takes storages and Python numbers, and gives None, one new storage or a tuple of them.
-# Or it gives an int: 0 if it was not made for such arguments and did nothing, else a code for `Backend.error`.
-# After a `Fault`, the arguments are as they were.
+# An executable is a loaded plan. It takes storages and Python numbers, and returns one of these:
+#
+#   None, a storage, or a tuple of them    It has run, and these are its new arrays.
+#   0                                      It was not made for such arguments, and has done nothing.
+#   any other int                          It has failed, and `Backend.error` turns this code into an exception.
+#
+# After a failure whose code is a `Fault`, the arguments are as they were.
 Executable: TypeAlias = Callable[..., Any]
 
 
 class Backend(abc.ABC):
+    """A backend holds arrays in its device's memory, and loads plans that run on them."""
+
     device: Device
     store: KernelStore
-    has_data = True  # a scan's backend only plans
+    has_data = True  # This is false for the backend of a dry run, which only plans.
+
+    # Arrays
 
     @abc.abstractmethod
-    def allocate(self, shape: Shape, dtype: DType) -> Storage: ...
+    def allocate(self, shape: Shape, dtype: DType) -> Storage:
+        """Return a dense array whose elements may be anything."""
 
     @abc.abstractmethod
     def adopt(self, array: NDArray[Any]) -> Storage:
-        """The array as an argument: its own memory if the device can use that, else a copy."""
+        """Return a storage for a NumPy array, which is its own memory if the device can use that, and else a copy."""
 
     @abc.abstractmethod
-    def upload(self, storage: Storage, array: NDArray[Any], index: tuple[int, ...] = ()) -> None: ...
+    def upload(self, storage: Storage, array: NDArray[Any], index: tuple[int, ...] = ()) -> None:
+        """Do `storage[index] = array`."""
 
     @abc.abstractmethod
     def download(self, storage: Storage, index: tuple[int, ...] = ()) -> NDArray[Any]:
-        """The elements on the host, which may be the storage's own memory."""
+        """Return `storage[index]` on the host. The result may be a view of the storage's own memory."""
 
     def pieces(self, storage: Storage, length: int) -> Iterator[NDArray[Any]]:
-        """The elements in C order, `length` at a time, for a reader that must not hold a copy of them all."""
+        """Yield the elements in C order, `length` at a time, for a reader that must not hold a copy of them all."""
         flat = self.download(storage).reshape(-1)
         for start in range(0, flat.size, length):
             yield flat[start : start + length]
@@ -55,43 +68,50 @@ class Backend(abc.ABC):
     def layout(self, storage: Storage) -> Layout: ...
 
     @abc.abstractmethod
-    def check_writable(self, storage: Storage) -> None: ...
+    def check_writable(self, storage: Storage) -> None:
+        """Raise an error unless the storage can be written. It may also be a NumPy array that is yet to be adopted."""
 
     @abc.abstractmethod
     def distance(self, first: Storage, second: Storage) -> int | None:
-        """Bytes from the first's start to the second's if they share an element, else None."""
+        """Return the bytes from the start of `first` to that of `second`, or None if they share no element."""
+
+    # Code
 
     @abc.abstractmethod
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
-        """A program for the plan, which accepts whatever is laid out and overlaps as `arguments` do."""
+        """Return an executable for the plan, which accepts any arguments that are laid out and overlap as these do."""
 
     @abc.abstractmethod
     def sources(self, plan: Plan) -> list[str]:
-        """The generated code of each launch."""
+        """Return the generated code of each launch."""
 
-    def lacks(self, kernel: Kernel) -> str | None:
-        """What the device would need for a kernel on narrow floats, and does not have."""
+    def missing_feature(self, kernel: Kernel) -> str | None:
+        """Return why the device cannot run this kernel on narrow floats, or None if it can."""
         return "no float16 arithmetic" if kernel.native else None
 
     @abc.abstractmethod
     def is_registered(self, kernel: Kernel) -> bool:
-        """Whether a registry has the kernel's general variant."""
+        """Return whether a registry has the kernel's general variant."""
 
     def error(self, code: int) -> Exception:
+        """Return the exception for a code that an executable has returned."""
         return fault_error(code)
 
     def run_shader(
         self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Storage, bool]], result: Storage
     ) -> None:
-        """A hand-written one. Each array comes with whether it is written. `result` is a new one, or None."""
+        """Run a user's own shader, whose `groups` and `constants` are yet to be checked.
+
+        Each array comes with whether the shader writes it. `result` is a new array for it to fill, or None.
+        """
         raise DeviceError(
             "needs-gpu", f"{name} is a shader, which only GpuEngine runs. Register it with backend='gpu'."
         )
 
-    # A backend whose programs have finished when they return has no late errors, and needs no batches.
+    # Work that runs on after its call has returned. A backend that has none needs none of these methods.
 
     def confirm(self, storage: Storage) -> None:
-        """Raise what reading the array would, if the program that made it has failed."""
+        """Raise the error that reading the array would raise, if the executable that made it has failed."""
         return
 
     def begin_batch(self) -> None:
@@ -103,17 +123,22 @@ class Backend(abc.ABC):
     def end_batch(self) -> None:
         return
 
+    # Statistics and the memory pool
+
     @abc.abstractmethod
-    def launches(self) -> int: ...
+    def launches(self) -> int:
+        """Return how many kernels this backend has run."""
 
     @abc.abstractmethod
     def pool_stats(self) -> PoolStats: ...
 
     @abc.abstractmethod
-    def release_idle(self) -> None: ...
+    def release_idle(self) -> None:
+        """Give the pool's idle memory back to the system."""
 
 
 def fault_error(code: int) -> ExprcError:
+    """Return the exception for an executable's code, among the codes that all devices share."""
     match code:
         case Fault.INDEX_OUT_OF_RANGE:
             return BoundsError("index-out-of-range", "an array of indices holds one that is out of range.")
@@ -123,7 +148,7 @@ def fault_error(code: int) -> ExprcError:
 
 
 class PlainBackend(Backend):
-    """For dense arrays that never overlap, with no generated code and no pool."""
+    """This is the base for a backend that has no generated code and no pool, and whose arrays are dense and apart."""
 
     def __init__(self, settings: Settings) -> None:
         self.store = KernelStore(settings)

@@ -1,4 +1,7 @@
-"""`ComputeEngine`: the interface that layer code sees. It checks and converts; a backend only implements."""
+"""`ComputeEngine` is the interface that users and layers see, whatever the device.
+
+It checks and converts their arguments. It then leaves graphs to its `Runner`, and memory and batches to its `Backend`.
+"""
 
 import atexit
 import functools
@@ -6,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -29,16 +32,22 @@ from exprc.ir.graph.tensor_types import Shape
 from exprc.support.diagnostics import report_memory
 
 _ZERO = InitSpec.zero()
-_SEED_STEP = 0x9E3779B97F4A7C15  # odd, with well-mixed bits: nearby seeds and counts give unrelated keys
+# This is odd and has well-mixed bits, so nearby seeds and counts give unrelated random numbers.
+_SEED_STEP = 0x9E3779B97F4A7C15
+
+# A recipe can be pickled, which an engine cannot. Calling it gives an engine like the one that it came from.
+Recipe: TypeAlias = Callable[[], "ComputeEngine"]
 
 
 class ComputeEngine(Primitives):
-    """Holds tensors and runs expressions."""
+    """An engine holds tensors and runs expressions. Make a `CpuEngine` or a `GpuEngine`."""
+
+    _reopen: Recipe | None = None  # A subclass sets this if its engines can go to another process.
 
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self._backend = backend
         self._runner = Runner(self, backend, settings)
-        self._created = itertools.count()
+        self._created_count = itertools.count()
         if settings.memory_stats:
             report_memory("engine-init", backend.pool_stats())
             atexit.register(lambda: report_memory("exit", backend.pool_stats()))
@@ -57,36 +66,33 @@ class ComputeEngine(Primitives):
             "a tensor.",
         )
 
-    def _recipe(self) -> Callable[[], "ComputeEngine"]:
-        """Pickles, and gives an engine like this one in another process."""
-        raise DeviceError("not-picklable", f"{self!r} cannot go to another process.")
-
     def stats(self) -> Stats:
         counts = self._backend.store.counts
         return Stats(self._backend.launches(), counts["jit"], counts["registry"], counts["disk"])
 
     def call(self, name: str, /, *args: Any, impl: str | None = None, **kwargs: Any) -> Any:
-        """Run a kernel of `exprc.kernels()`. Like this, each primitive takes `impl` to choose among them."""
+        """Run the kernel of this name in `exprc.kernels()`. Here and in each primitive, `impl` picks among several."""
         return calling.call(self, name, impl, args, kwargs)
 
     # Creating and reading
 
     def create_tensor(self, *shape: Any, dtype: DTypeLike = np.float32, init: InitSpec = _ZERO) -> Tensor:
-        """A random `init` mixes its seed with the number of tensors that this engine has created."""
-        lengths, element = shape_of(shape), as_dtype(dtype)
+        """Return a new tensor. A random `init` mixes its seed with the count of tensors that the engine has created."""
+        lengths, element_type = shape_of(shape), as_dtype(dtype)
         if not isinstance(init, InitSpec):
             raise DTypeError("bad-init", f"init must be an InitSpec, such as InitSpec.constant(1), not {init!r}.")
-        seed = scalar((init._seed * _SEED_STEP + next(self._created)) * _SEED_STEP % 2**63)
+        seed = scalar((init._seed * _SEED_STEP + next(self._created_count)) * _SEED_STEP % 2**63)
         match init._kind, init._numbers:
             case "constant", (value,):
-                return self._new(creation.full(lengths, scalar(value), element))
+                return self._new(creation.full(lengths, scalar(value), element_type))
             case "uniform" | "normal" as kind, (offset, scale):
-                draws = (creation.uniform if kind == "uniform" else creation.normal)(lengths, seed, element)
-                return self._new(apply("add", apply("multiply", draws, scale), offset))
-        return self._allocate(lengths, element)
+                distribution = creation.uniform if kind == "uniform" else creation.normal
+                samples = distribution(lengths, seed, element_type)
+                return self._new(apply("add", apply("multiply", samples, scale), offset))
+        return self._allocate(lengths, element_type)
 
     def from_matrix(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-        """A tensor with a copy of an array of any rank."""
+        """Return a tensor that holds a copy of an array of any rank."""
         source = leaf_node(plain_array(array))
         if dtype is not None and as_dtype(dtype) is not source.dtype:
             return self._new(source, dtype)
@@ -95,15 +101,15 @@ class ComputeEngine(Primitives):
         return tensor
 
     def to_matrix(self, tensor: Tensor, dtype: DTypeLike | None = None) -> NDArray[Any]:
-        """An array with a copy of a tensor of any rank."""
+        """Return an array that holds a copy of a tensor of any rank."""
         storage = self._storage(tensor)
         if dtype is not None and as_dtype(dtype).numpy != storage.dtype:
             storage = self._new(leaf_node(tensor), dtype)._storage
         values = self._backend.download(storage)
-        return values.copy() if self.device() is Device.CPU else values
+        return values.copy() if self.device() is Device.CPU else values  # Only the CPU's download is a view.
 
     def borrow(self, array: NDArray[Any]) -> Tensor:
-        """A tensor in the array's own memory. CPU only."""
+        """Return a tensor in the array's own memory. Only the CPU engine can."""
         if self.device() is not Device.CPU:
             raise DeviceError("cannot-borrow", "only the CPU engine can borrow an array. Use from_matrix.")
         plain = plain_array(destination_node(array).value)
@@ -115,17 +121,17 @@ class ComputeEngine(Primitives):
         return Tensor(self, storage)
 
     def read(self, tensor: Tensor, out: NDArray[Any]) -> None:
-        """Copy into an array of the same dtype and size."""
+        """Copy the tensor into an array of the same dtype and size."""
         storage = self._storage(tensor)
         if not (isinstance(out, np.ndarray) and out.flags.writeable):
             raise DTypeError("read-only-output", "read: out must be a writable NumPy array.")
-        _check_exact("read", "out", tensor, out)
+        _check_dtype_and_size("read", "out", tensor, out)
         out[...] = self._backend.download(storage).reshape(out.shape)
 
     def write(self, tensor: Tensor, array: NDArray[Any]) -> None:
         """Copy from an array of the same dtype and size into the tensor's existing memory."""
         storage, source = self._storage(tensor), plain_array(array)
-        _check_exact("write", "array", tensor, source)
+        _check_dtype_and_size("write", "array", tensor, source)
         self._backend.check_writable(storage)
         self._backend.upload(storage, source.reshape(tensor.shape))
 
@@ -143,17 +149,20 @@ class ComputeEngine(Primitives):
         self._backend.check_writable(self._storage(tensor))
 
     def get_index(self, tensor: Tensor, *index: Any) -> Any:
-        return self._backend.download(self._storage(tensor), _place(tensor, index))[()]
+        """Return one element, as a NumPy scalar."""
+        return self._backend.download(self._storage(tensor), _checked_index(tensor, index))[()]
 
     def set_index(self, tensor: Tensor, *index: Any, value: float | None = None) -> None:
-        """The value is `value=`, or else the last positional argument."""
+        """Set one element. Its value is `value=`, or else the last positional argument."""
         if value is None and index:
             value, index = index[-1], index[:-1]
-        storage, place, number = self._storage(tensor), _place(tensor, index), scalar(value)
+        storage = self._storage(tensor)
+        checked_index = _checked_index(tensor, index)
+        number = scalar(value)
         check_fits(number, as_dtype(tensor.dtype))
         self._backend.check_writable(storage)
         converted = self._new(number, tensor.dtype)._storage
-        self._backend.upload(storage, self._backend.download(converted), place)
+        self._backend.upload(storage, self._backend.download(converted), checked_index)
 
     # Batching and memory
 
@@ -171,6 +180,7 @@ class ComputeEngine(Primitives):
 
     @contextmanager
     def batch(self) -> Iterator[None]:
+        """Make a batch of the launches inside a `with` block."""
         self.begin_batch()
         try:
             yield
@@ -187,25 +197,29 @@ class ComputeEngine(Primitives):
     def release_idle_pool_blocks(self) -> None:
         self._backend.release_idle()
 
+    # What the methods above and the primitives are built on
+
     def _storage(self, tensor: Tensor) -> Any:
+        """Return a tensor's storage, after checking that it is a tensor of this engine."""
         if not isinstance(tensor, Tensor):
             raise DTypeError("not-a-tensor", f"expected a Tensor, not {type(tensor).__name__}.")
         return self._runner.argument(tensor)
 
     def _allocate(self, shape: Shape, dtype: DType) -> Tensor:
-        return Tensor(self, self._backend.allocate(typed_input(shape, dtype).type.shape, dtype))
+        checked_shape = typed_input(shape, dtype).type.shape
+        return Tensor(self, self._backend.allocate(checked_shape, dtype))
 
     def _new(self, node: Node, dtype: DTypeLike | None = None) -> Tensor:
         return Tensor(self, self._runner.compute([node if dtype is None else cast(node, as_dtype(dtype))]))
 
-    def _several(self, roots: list[Node]) -> tuple[Tensor, ...]:
+    def _new_several(self, roots: list[Node]) -> tuple[Tensor, ...]:
         return tuple([Tensor(self, storage) for storage in storages(self._runner.compute(roots))])
 
     def _write(self, target: Node, value: Node) -> None:
         self._runner.compute([value], [target])
 
 
-def _check_exact(primitive: str, name: str, tensor: Tensor, array: NDArray[Any]) -> None:
+def _check_dtype_and_size(primitive: str, name: str, tensor: Tensor, array: NDArray[Any]) -> None:
     if as_dtype(array.dtype).numpy != tensor.dtype:
         raise DTypeError("dtype-conflict", f"{primitive}: {name} is {array.dtype}, and needs to be {tensor.dtype}.")
     if array.size != math.prod(tensor.shape):
@@ -214,7 +228,7 @@ def _check_exact(primitive: str, name: str, tensor: Tensor, array: NDArray[Any])
         )
 
 
-def _place(tensor: Tensor, index: tuple[Any, ...]) -> tuple[int, ...]:
+def _checked_index(tensor: Tensor, index: tuple[Any, ...]) -> tuple[int, ...]:
     numbers = integers(index, "an index")
     if len(numbers) != tensor.ndim:
         raise BoundsError(
@@ -223,7 +237,14 @@ def _place(tensor: Tensor, index: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple([checked_place(number, axis, tensor.shape[axis]) for axis, number in enumerate(numbers)])
 
 
+def recipe_of(engine: ComputeEngine) -> Recipe:
+    """Return what to pickle in an engine's place, so that another process can make one like it."""
+    if engine._reopen is None:
+        raise DeviceError("not-picklable", f"{engine!r} cannot go to another process.")
+    return engine._reopen
+
+
 @functools.lru_cache(maxsize=16)
 def reopened(kind: type[ComputeEngine], *arguments: Any, **options: Any) -> ComputeEngine:
-    """One engine in a process for all the tasks that ask for it."""
+    """Return an engine with these arguments. Recipes call this, so the tasks of a process share one and its plans."""
     return kind(*arguments, **options)

@@ -1,4 +1,4 @@
-"""Engines by name."""
+"""`open_engine` makes an engine from its name, so that a program can take the name from its configuration."""
 
 from __future__ import annotations
 
@@ -15,17 +15,19 @@ ENTRY_POINTS = "exprc.engines"
 
 
 def open_engine(name: str, **options: Any) -> ComputeEngine:
-    """The engine "cpu", "gpu", or one that an installed package names in the entry point group `exprc.engines`."""
-    from importlib import metadata  # slow to import
+    """Make the engine "cpu" or "gpu", or one that a package names in the entry point group `exprc.engines`."""
+    from importlib import metadata  # This is slow to import.
 
     points = metadata.entry_points(group=ENTRY_POINTS)
     for point in points.select(name=name):
         forks.wait_for_imports_of(point.module)
-    makers: dict[str, Callable[[], Any]] = {point.name: point.load for point in points}
-    makers |= {"cpu": lambda: CpuEngine, "gpu": lambda: GpuEngine}
-    if not isinstance(name, str) or name not in makers:
-        raise DeviceError("unknown-engine", f"no engine is called {name!r}. There are {', '.join(sorted(makers))}.")
-    engine = makers[name]()(**options)
+    # Each loader returns what makes the engine, so only the chosen package is imported.
+    loaders: dict[str, Callable[[], Any]] = {point.name: point.load for point in points}
+    loaders |= {"cpu": lambda: CpuEngine, "gpu": lambda: GpuEngine}
+    if not isinstance(name, str) or name not in loaders:
+        raise DeviceError("unknown-engine", f"no engine is called {name!r}. There are {', '.join(sorted(loaders))}.")
+    make_engine = loaders[name]()
+    engine = make_engine(**options)
     if not isinstance(engine, ComputeEngine):
         raise DeviceError("unknown-engine", f"the entry point {name!r} gives a {type(engine).__name__}, not an engine.")
     return engine

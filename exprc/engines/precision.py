@@ -1,7 +1,10 @@
-"""Chooses a tier for each kernel that touches narrow floats, and prints NN_PREC_TRACE's lines.
+"""This module chooses a *tier* for each kernel that touches narrow floats, and prints NN_PREC_TRACE's lines.
 
-The tiers, best first: `#a` is float16 arithmetic, `#x` is narrow storage with float32 arithmetic, and `cast` converts
-around a float32 kernel.
+A tier is a way to run such a kernel. The best that the device has, and that a strict engine's registries have, wins:
+
+    #a      The kernel stores float16 and computes in it too.
+    #x      The kernel stores narrow floats and computes in float32.
+    cast    Other kernels convert the arrays, and the kernel itself sees only float32.
 """
 
 import dataclasses
@@ -18,69 +21,84 @@ from exprc.support.diagnostics import say
 _SHORT_NAMES = {"bool": "bool", "bfloat16": "bf16", "float8_e4m3fn": "f8"}
 
 
-class Choice(NamedTuple):
+class TierChoice(NamedTuple):
+    """A TierChoice says that the plan's kernel, `asked`, runs in this tier as `kernel`."""
+
     asked: Kernel
     tier: str
     kernel: Kernel
-    misses: list[tuple[str, str]]  # each better tier, and why it was passed over
+    misses: list[tuple[str, str]]  # These are the better tiers, each with the reason that it was passed over.
 
 
 def tiers(kernel: Kernel, native: bool) -> Iterator[tuple[str, Kernel]]:
+    """Yield the kernel's tiers, best first, each with the kernel that it runs. `native` allows float16 arithmetic."""
     if native and kernel.form is Form.MAP and set(kernel.buffers) == {FLOAT16}:
         yield "#a", dataclasses.replace(kernel, native=True)
     yield "#x", kernel
     yield "cast", widened(kernel)
 
 
-def choose_tiers(plan: Plan, backend: Backend, native: bool) -> tuple[Plan, list[Choice]]:
+def choose_tiers(plan: Plan, backend: Backend, native: bool) -> tuple[Plan, list[TierChoice]]:
+    """Return the plan with each kernel in the best tier that the backend can run, and the choices that were made."""
     choices = {
         number: _choose(launch.kernel, backend, native)
         for number, launch in enumerate(plan.launches)
         if any(dtype.is_narrow for dtype in launch.kernel.buffers)
     }
-    if any(choice.tier == "#a" for choice in choices.values()):
-        launches = [
-            launch._replace(kernel=choices[n].kernel) if n in choices and choices[n].tier == "#a" else launch
-            for n, launch in enumerate(plan.launches)
-        ]
+    in_float16 = [number for number, choice in choices.items() if choice.tier == "#a"]
+    if in_float16:
+        launches = list(plan.launches)
+        for number in in_float16:
+            launches[number] = launches[number]._replace(kernel=choices[number].kernel)
         plan = dataclasses.replace(plan, launches=tuple(launches))
-    cast = [number for number, choice in choices.items() if choice.tier == "cast"]
-    return widen(plan, cast) if cast else plan, list(choices.values())
+    with_casts = [number for number, choice in choices.items() if choice.tier == "cast"]
+    if with_casts:
+        plan = widen(plan, with_casts)
+    return plan, list(choices.values())
 
 
-def _choose(asked: Kernel, backend: Backend, native: bool) -> Choice:
-    *better, last = tiers(asked, native)
+def _choose(asked: Kernel, backend: Backend, native: bool) -> TierChoice:
+    *better, last_resort = tiers(asked, native)
     misses: list[tuple[str, str]] = []
     for tier, kernel in better:
-        reason = backend.lacks(kernel)
+        reason = backend.missing_feature(kernel)
         if reason is None and backend.store.strict and not backend.is_registered(kernel):
             reason = "no registry has it"
         if reason is None:
-            return Choice(asked, tier, kernel, misses)
+            return TierChoice(asked, tier, kernel, misses)
         misses.append((tier, reason))
-    return Choice(asked, *last, misses)
+    return TierChoice(asked, *last_resort, misses)
 
 
-def traced(program: Executable, choices: list[Choice], origins: dict[str, str]) -> Executable:
-    """`origins` says where each kernel's code came from."""
-    lines = []
-    for asked, tier, kernel, misses in choices:
-        for (wanted, reason), fallback in zip(misses, [*(name for name, _ in misses), tier][1:], strict=True):
-            lines.append(("prec][miss", f"key={asked.key} wanted={wanted} fallback={fallback} reason={reason}"))
-        if kernel.key in origins:  # an empty launch has no code, and is not dispatched
-            read, written = (_names(asked.buffers[n] for n in numbers) for numbers in (asked.loaded, asked.stored))
-            lines.append(
-                ("prec", f"key={asked.key} in=[{read}] out={written} tier={tier} source={origins[kernel.key]}")
-            )
+def with_precision_trace(executable: Executable, choices: list[TierChoice], origins: dict[str, str]) -> Executable:
+    """Wrap an executable so that it prints its kernels' tiers after each call that succeeds.
+
+    `origins` says, for the key of each kernel that has been loaded, where its code came from.
+    """
+    lines = [line for choice in choices for line in _trace_lines(choice, origins)]
 
     def run(*arguments: Any) -> Any:
-        result = program(*arguments)
-        for topic, text in lines if type(result) is not int else ():
-            say(topic, text)
+        result = executable(*arguments)
+        if type(result) is not int:
+            for topic, text in lines:
+                say(topic, text)
         return result
 
     return run
 
 
-def _names(dtypes: Iterable[DType]) -> str:
+def _trace_lines(choice: TierChoice, origins: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Yield the topic and the text of a line for each tier that was passed over, and of one for the tier that runs."""
+    asked, tier, kernel, misses = choice
+    tried = [*(missed for missed, _ in misses), tier]
+    for (wanted, reason), fallback in zip(misses, tried[1:], strict=True):
+        # `say` puts a topic in brackets, so this line starts with [prec][miss].
+        yield "prec][miss", f"key={asked.key} wanted={wanted} fallback={fallback} reason={reason}"
+    if kernel.key in origins:  # An empty launch has no code, and does not run.
+        read = _short_names(asked.buffers[number] for number in asked.loaded)
+        written = _short_names(asked.buffers[number] for number in asked.stored)
+        yield "prec", f"key={asked.key} in=[{read}] out={written} tier={tier} source={origins[kernel.key]}"
+
+
+def _short_names(dtypes: Iterable[DType]) -> str:
     return ",".join(_SHORT_NAMES.get(dtype.name, f"{dtype.kind}{8 * dtype.size}") for dtype in dtypes)

@@ -1,4 +1,4 @@
-"""The small values that engines take and give."""
+"""These are the small records that an engine's methods take and return."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from exprc.ir.builders.arguments import integer
 
 
 class Device(enum.Enum):
+    """A Device says where an engine keeps its tensors."""
+
     CPU = "cpu"
     GPU = "gpu"
-    OTHER = "other"  # a `CustomEngine`
+    OTHER = "other"  # This is the device of a `CustomEngine`, and of a dry run's engine.
 
 
 @dataclass(frozen=True)
 class Stats:
-    """What an engine has done since it was made."""
+    """These count what an engine has done since it was made. Read them as attributes or by key."""
 
     launches: int
     compiles: int
@@ -31,16 +33,18 @@ class Stats:
 
 @dataclass(frozen=True)
 class PoolStats:
+    """These are the bytes that an engine's arrays take now, and the most so far. A device may add more."""
+
     live_bytes: int
     peak_bytes: int
 
 
 @dataclass(frozen=True)
 class InitSpec:
-    """What `create_tensor` fills a tensor with."""
+    """An InitSpec says what `create_tensor` fills a tensor with. Make one with a static method."""
 
     _kind: str
-    _numbers: tuple[float, ...] = ()
+    _numbers: tuple[float, ...] = ()  # A constant has its value, and a distribution has its offset and scale.
     _seed: int = 0
 
     @staticmethod

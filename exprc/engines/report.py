@@ -1,4 +1,4 @@
-"""What `explain` returns."""
+"""A report describes the kernels of a plan to the user. `explain` returns one, and EXPRC_DEBUG=plan prints one."""
 
 from __future__ import annotations
 
@@ -13,10 +13,16 @@ from exprc.ir.kernel.printing import REDUCTION_NAMES
 from exprc.ir.program import Plan
 
 _HEADINGS = ("#", "key", "form", "loops", "computes", "ends because")
+_MAX_LISTED_OPS = 6
+
+# A report calls these instructions by the name of what the user wrote.
+_USER_NAMES = {"mass": "softmax", "weighted": "matmul", "product": "matmul", "scan": "cumsum", **REDUCTION_NAMES}
 
 
 @dataclass(frozen=True)
 class KernelReport:
+    """A KernelReport describes one launch. `source` is its generated code, and `reason` says why fusion ended there."""
+
     key: str
     source: str = field(repr=False)
     reason: str
@@ -27,23 +33,26 @@ class KernelReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The kernels of a plan, in the order that they run."""
+    """A Report has the kernels of a plan, in the order that they run. It prints as a table, also in a notebook."""
 
     kernels: tuple[KernelReport, ...]
     temporary_bytes: int
 
     def _rows(self) -> list[tuple[str, ...]]:
-        return [(str(n), k.key, k.form, k._loops, k._ops, k.reason) for n, k in enumerate(self.kernels, 1)]
+        return [
+            (str(number), kernel.key, kernel.form, kernel._loops, kernel._ops, kernel.reason)
+            for number, kernel in enumerate(self.kernels, 1)
+        ]
 
     def _summary(self) -> str:
-        return (
-            f"{len(self.kernels)} kernel{'s' * (len(self.kernels) != 1)}, {self.temporary_bytes:,} bytes of temporaries"
-        )
+        noun = "kernel" if len(self.kernels) == 1 else "kernels"
+        return f"{len(self.kernels)} {noun}, {self.temporary_bytes:,} bytes of temporaries"
 
     def __repr__(self) -> str:
         rows = [_HEADINGS, *self._rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join([*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), self._summary()])
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, self._summary()])
 
     def _repr_html_(self) -> str:
         import html
@@ -64,19 +73,24 @@ def report(plan: Plan, backend: Backend) -> Report:
 
 
 def _kernel_report(launch: Launch, source: str) -> KernelReport:
-    kernel, loops = launch.kernel, " × ".join(str(points(nest)) for nest in launch.nests)
+    kernel = launch.kernel
+    loops = " × ".join(str(points(nest)) for nest in launch.nests)
     return KernelReport(kernel.key, source, launch.reason, kernel.form.value, loops, _ops(kernel))
 
 
-def _ops(kernel: Kernel, most: int = 6) -> str:
-    """The ops behind the stored values, leaving out address arithmetic."""
-    values = kernel.reached([store.value for store in kernel.stores], lambda n: kernel.body[n].op == "load")
-    names = {"mass": "softmax", "weighted": "matmul", "product": "matmul", "scan": "cumsum", **REDUCTION_NAMES}
-    used = [kernel.body[number] for number in values]
-    counts = Counter(
-        x.op if x.op in OPS else names[x.detail if x.op == "reduce" else x.op]
-        for x in used
-        if x.op in (*OPS, "reduce", *names)
-    )
+def _ops(kernel: Kernel) -> str:
+    """List the ops that compute the stored values, with their counts. Address arithmetic is left out."""
+    stored = [store.value for store in kernel.stores]
+    counts: Counter[str] = Counter()
+    for number in kernel.reached(stored, lambda number: kernel.body[number].op == "load"):
+        instruction = kernel.body[number]
+        if instruction.op in OPS:
+            counts[instruction.op] += 1
+        elif instruction.op == "reduce":
+            counts[_USER_NAMES[instruction.detail]] += 1
+        elif instruction.op in _USER_NAMES:
+            counts[_USER_NAMES[instruction.op]] += 1
     listed = [name if count == 1 else f"{count} {name}" for name, count in counts.items()]
-    return ", ".join(listed[:most] + ["…"] * (len(listed) > most)) or "a copy"
+    if len(listed) > _MAX_LISTED_OPS:
+        listed[_MAX_LISTED_OPS:] = ["…"]
+    return ", ".join(listed) or "a copy"

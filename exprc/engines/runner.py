@@ -10,7 +10,7 @@ import numpy as np
 from exprc.config import Settings, plan_collectors
 from exprc.engines.backend import Backend, Executable
 from exprc.engines.debugging import instrumented
-from exprc.engines.precision import choose_tiers, traced
+from exprc.engines.precision import choose_tiers, with_precision_trace
 from exprc.engines.records import Device
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
@@ -175,7 +175,7 @@ class Runner:
         plan, choices = choose_tiers(plan, backend, settings.native_precision)
         program = backend.load(plan, arguments)
         if choices and settings.precision_trace:
-            program = traced(program, choices, backend.store.origins)
+            program = with_precision_trace(program, choices, backend.store.origins)
         return instrumented(program, settings.debug, backend, plan, roots, leaves) if settings.debug else program
 
 

@@ -1,4 +1,4 @@
-"""Tensors, and the leaves that they and NumPy arrays become."""
+"""This module has `Tensor`, and turns tensors, NumPy arrays and numbers into the leaves of a graph."""
 
 from __future__ import annotations
 
@@ -19,8 +19,12 @@ if TYPE_CHECKING:
 
 
 class Tensor:
-    """An array in an engine's memory. Engines make them; `np.asarray` reads one, on the CPU without a copy."""
+    """A tensor is an array in an engine's memory. Engines make them, and `np.asarray` reads one.
 
+    On the CPU, neither that nor DLPack makes a copy.
+    """
+
+    # A replay's generated code reads `_engine` and `_storage` directly, because a property would cost a call.
     __slots__ = ("__weakref__", "_engine", "_storage")
 
     def __init__(self, engine: ComputeEngine, storage: Storage) -> None:
@@ -70,7 +74,7 @@ class Tensor:
         return self._storage
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """New memory on the same engine."""
+        """The copy has new memory on the same engine."""
         return self._engine._new(leaf_node(self))
 
     def __repr__(self) -> str:
@@ -78,7 +82,7 @@ class Tensor:
 
 
 def plain_array(value: Any) -> NDArray[Any]:
-    """`value` as an ndarray, without a copy if it is one, unless that would lose what it means."""
+    """Return the value as an ndarray, without a copy if it is one. Raise an error if that would lose its meaning."""
     if isinstance(value, np.ndarray):
         foreign.check_subclass(value)
     elif foreign.is_array_like(value):
@@ -92,13 +96,14 @@ def plain_array(value: Any) -> NDArray[Any]:
 
 
 def destination_node(out: Any) -> Node:
+    """Return a leaf for an array that is to be written. Anything that would need converting first is refused."""
     if not isinstance(out, Tensor | np.ndarray):
         raise DTypeError("not-an-array", f"expected a Tensor or a NumPy array, not {type(out).__name__}.")
     return leaf_node(out)
 
 
 def leaf_node(value: Any) -> Node:
-    """A tensor or array, which is read when it is computed, or a number, which is a run-time parameter."""
+    """Return a leaf for a tensor or an array, which is read when the graph runs, or a run-time scalar for a number."""
     if isinstance(value, int | float | np.generic):
         return scalar(value)
     data = value if isinstance(value, Tensor) else plain_array(value)

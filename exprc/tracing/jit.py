@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, cast, overload
 
 from exprc.config import always_compiles
-from exprc.engines.engine import ComputeEngine
+from exprc.engines.engine import ComputeEngine, recipe_of
 from exprc.engines.primitives import calling
 from exprc.engines.runner import runner_of
 from exprc.errors import DTypeError, ExprcError
@@ -69,7 +69,7 @@ class Jitted:
         named = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
         has_its_name = getattr(named, "__func__", named) is self  # a class method comes bound
         function = self._by_name if has_its_name and type(self._function) is types.FunctionType else self._function
-        return _unpickled, (function, self._engine and self._engine._recipe(), self._fullgraph)
+        return _unpickled, (function, self._engine and recipe_of(self._engine), self._fullgraph)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
         return Jitted(copy.deepcopy(self._function, memo), self._engine, self._fullgraph, self._gradient_of)

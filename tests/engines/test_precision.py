@@ -123,7 +123,7 @@ def test_a_scan_for_float16_builds_its_tiers(new_process, trace, tmp_path):
 
 
 def test_random_programs_round_alike_in_the_cast_tier(engine, monkeypatch):
-    monkeypatch.setattr(engine._backend, "lacks", lambda kernel: "a test")
+    monkeypatch.setattr(engine._backend, "missing_feature", lambda kernel: "a test")
     monkeypatch.setattr("tests.random_expressions.programs.DTYPES", ["float16"] * 4 + ["float32", "int8"])
     salt = f"cast {engine!r}"
     for_programs(20, PURE_MIXES, lambda program: checks.check_compute_into(program, engine), salt)

@@ -4,7 +4,7 @@
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -73,9 +73,6 @@ class CpuEngine(ComputeEngine):
     @property
     def target(self) -> str:
         return self._cpu.loader.target.name
-
-    def _recipe(self) -> Callable[[], ComputeEngine]:
-        return self._reopen
 
     def __repr__(self) -> str:
         return f"CpuEngine(threads={self.threads}, target={self.target!r})"
@@ -163,11 +160,16 @@ class _CpuBackend(Backend):
         def source(launch: Launch) -> str:
             return generate(launch.kernel, schedule(launch, target, threads).variant, target).text
 
-        _, pieces = with_splits(plan, self.store.strict)
-        return ["\n".join(dict.fromkeys(source(specialised(x)) for x in each)) for each in pieces]
+        sources = []
+        _, pieces_of_launches = with_splits(plan, self.store.strict)
+        for pieces in pieces_of_launches:
+            distinct = dict.fromkeys(source(specialised(piece)) for piece in pieces)
+            sources.append("\n".join(distinct))
+        return sources
 
     def is_registered(self, kernel: Kernel) -> bool:
-        return self.store.is_registered(cpu_job(one_point(kernel), self.loader.target, 1, general=True)[0])
+        job, _, _ = cpu_job(one_point(kernel), self.loader.target, 1, general=True)
+        return self.store.is_registered(job)
 
     def error(self, code: int) -> Exception:
         if code == Status.OUT_OF_MEMORY:
@@ -181,8 +183,9 @@ class _CpuBackend(Backend):
         return self._counters()["launches"]
 
     def pool_stats(self) -> CpuPoolStats:
-        counters, (idle_blocks, idle_bytes) = self._counters(), self.loader.runtime.idle()
+        counters = self._counters()
         del counters["launches"]
+        idle_blocks, idle_bytes = self.loader.runtime.idle()
         return CpuPoolStats(**counters, idle_blocks=idle_blocks, idle_bytes=idle_bytes)
 
     def release_idle(self) -> None:

@@ -137,10 +137,10 @@ class GpuBackend(Backend):
         lesser = [dataclasses.replace(own, matrix=None), Profile(float64=own.float64)]
         return list(dict.fromkeys([own, *lesser * (not kernel.native)]))
 
-    def lacks(self, kernel: Kernel) -> str | None:
+    def missing_feature(self, kernel: Kernel) -> str | None:
         if FLOAT16 in kernel.buffers and not self.profile.storage16:
             return "no 16-bit storage"
-        return None if self.profile.float16 else super().lacks(kernel)
+        return None if self.profile.float16 else super().missing_feature(kernel)
 
     def is_registered(self, kernel: Kernel) -> bool:
         return any(self.store.is_registered(general_job(kernel, x, self.compiler.name)) for x in self._profiles(kernel))

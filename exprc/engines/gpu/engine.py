@@ -1,14 +1,13 @@
-"""`GpuEngine`."""
+"""`GpuEngine` is what users make. `import exprc` loads this module, and no other of the GPU's."""
 
 import functools
-from collections.abc import Callable
 
 from exprc.config import read_settings
 from exprc.engines.engine import ComputeEngine, reopened
 
 
 class GpuEngine(ComputeEngine):
-    """Runs expressions as SPIR-V on a Vulkan device.
+    """A GpuEngine runs expressions as SPIR-V on a Vulkan device.
 
     `device` is an index or a part of a name. It defaults to NN_VULKAN_DEVICE, else the first discrete, integrated,
     virtual or software device, in that order. `runtime` is "vulkan" (the default) or "kompute". `compiler` is
@@ -27,7 +26,8 @@ class GpuEngine(ComputeEngine):
         strict: bool | None = None,
         precision: str | None = None,
     ) -> None:
-        from exprc.engines.gpu.opening import open_backend  # a program for the CPU alone never loads any of it
+        # A program for the CPU alone never waits for this import.
+        from exprc.engines.gpu.opening import open_backend
 
         self._reopen = functools.partial(
             reopened, GpuEngine, device, runtime, compiler, strict=strict, precision=precision
@@ -35,9 +35,6 @@ class GpuEngine(ComputeEngine):
         settings = read_settings(strict, precision)
         self._gpu = open_backend(settings.vulkan_device if device is None else device, runtime, compiler, settings)
         super().__init__(self._gpu, settings)
-
-    def _recipe(self) -> Callable[[], ComputeEngine]:
-        return self._reopen
 
     def __repr__(self) -> str:
         runtime, compiler = self._gpu.runtime, self._gpu.compiler

@@ -22,7 +22,7 @@ class Primitives(abc.ABC):
     def _new(self, node: Node, dtype: DTypeLike | None = None) -> Tensor: ...
 
     @abc.abstractmethod
-    def _several(self, roots: list[Node]) -> tuple[Tensor, ...]: ...
+    def _new_several(self, roots: list[Node]) -> tuple[Tensor, ...]: ...
 
     @abc.abstractmethod
     def _write(self, target: Node, value: Node) -> None: ...
@@ -282,7 +282,7 @@ class Primitives(abc.ABC):
         if not return_state:
             return self._new(nodes[0], dtype)
         roots = [node if dtype is None else cast(node, as_dtype(dtype)) for node in nodes]
-        return self._several(roots)
+        return self._new_several(roots)
 
     @primitive()
     def scan_suffix_outer(

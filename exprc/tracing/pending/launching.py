@@ -9,6 +9,7 @@ from exprc.array.constants import Varying
 from exprc.array.numbers import TracedNumber
 from exprc.array.protocol import Indices
 from exprc.engines.backend import Executable
+from exprc.engines.engine import recipe_of
 from exprc.engines.records import Device
 from exprc.engines.report import report
 from exprc.engines.runner import Runner, runner_of, storages
@@ -196,4 +197,4 @@ def as_dask_arrays(tracer: Tracer, roots: Sequence[Node], written: Sequence[Inpu
     if not roots:
         return []
     engine = tracer.options.engine
-    return chunked_results(roots, None if engine is None else engine._recipe())
+    return chunked_results(roots, None if engine is None else recipe_of(engine))
