@@ -9,12 +9,13 @@ import typing as _typing
 from exprc import dsl
 from exprc.dsl.anchors import Spec, anchor
 from exprc.dsl.gradients import custom_grad, grad, stop_gradient, value_and_grad
+from exprc.dsl.kernels import register_kernel
 from exprc.engines.cpu.engine import CpuEngine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.gpu.engine import GpuEngine
 from exprc.engines.primitives.calling import Shader
 from exprc.engines.primitives.signatures import Out
-from exprc.engines.primitives.table import kernels, register_kernel
+from exprc.engines.primitives.table import kernels
 from exprc.engines.records import Device, InitSpec
 from exprc.engines.tensor import Tensor
 from exprc.errors import (

@@ -13,7 +13,6 @@ from typing import Any, cast, overload
 
 from exprc.config import always_compiles
 from exprc.engines.engine import ComputeEngine, recipe_of
-from exprc.engines.primitives import calling
 from exprc.engines.runner import runner_of
 from exprc.errors import DTypeError, ExprcError
 from exprc.interop import foreign
@@ -287,7 +286,6 @@ def jit(fn: Callable[..., Any] | None = None, *, engine: ComputeEngine | None = 
     return Jitted(fn, engine, fullgraph)
 
 
-calling.compile_function.append(jit)
 register_wrapper(Jitted)
 rule_for(jit)(lambda tracer, *args, **kwargs: tracer.local_objects.add(jit(*args, **kwargs)))
 rule_for(Jitted.__get__)(

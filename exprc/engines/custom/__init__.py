@@ -1,1 +1,1 @@
-"""Other packages add engines through the classes in here."""
+"""Other packages add an engine by subclassing `CustomEngine`, which hands them each graph as a list of `Step`s."""

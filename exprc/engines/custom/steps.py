@@ -1,4 +1,4 @@
-"""A graph as the list of steps that a `CustomEngine` compiles."""
+"""This module turns a graph into the list of steps that a `CustomEngine` compiles."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ from exprc.ir.kernel.printing import REDUCTION_NAMES
 
 @dataclass(frozen=True)
 class Step:
-    """One array of a graph. `operands` are places among the graph's inputs followed by its steps."""
+    """A step makes one array of a graph. Its `operands` are places among the graph's inputs followed by its steps."""
 
     op: str
     operands: tuple[int, ...]
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    axes: tuple[int, ...] = ()  # of a reduction
+    axes: tuple[int, ...] = ()  # Only a reduction has these.
     _meaning: Callable[..., Any] = field(default=np.asarray, repr=False)
 
     def evaluate(self, *operands: NDArray[Any]) -> NDArray[Any]:
-        """What the step means, in NumPy."""
+        """Compute the step with NumPy. This defines it, and serves for any op that an engine does not know."""
         try:
             with np.errstate(all="ignore"):
                 return np.asarray(self._meaning(*operands), self.dtype)
@@ -44,10 +44,15 @@ class Step:
 
 
 def steps_of(roots: Sequence[Node], inputs: Sequence[Node]) -> tuple[list[Step], list[int]]:
-    """Each conversion is a step of its own, and between the first and the last a narrow float is float32."""
+    """Return the steps that compute the roots from these leaves, and the place of each root.
+
+    Each conversion is a step of its own. A narrow float becomes float32 where it is read, and narrow again only as a
+    result, so no other step has to know of narrow floats.
+    """
     steps: list[Step] = []
-    dtypes = [leaf.dtype if leaf.typed.is_input else leaf.dtype.widest for leaf in inputs]
-    given, places = {leaf_identity(leaf): number for number, leaf in enumerate(inputs)}, dict[Node, int]()
+    dtypes = [leaf.dtype if leaf.typed.is_input else leaf.dtype.widest for leaf in inputs]  # Each place has one.
+    input_places = {leaf_identity(leaf): number for number, leaf in enumerate(inputs)}
+    places: dict[Node, int] = {}
 
     def add(op: str, operands: Sequence[int], shape: Shape, dtype: DType, meaning: Any, axes: Shape = ()) -> int:
         steps.append(Step(op, tuple(operands), shape, dtype.numpy, axes, meaning))
@@ -55,24 +60,40 @@ def steps_of(roots: Sequence[Node], inputs: Sequence[Node]) -> tuple[list[Step],
         return len(dtypes) - 1
 
     def converted(place: int, shape: Shape, dtype: DType) -> int:
-        return place if dtypes[place] is dtype else add("astype", [place], shape, dtype, lambda x: convert(x, dtype))
-
-    def meaning_of(bare: Node) -> Callable[..., Any]:
-        return lambda *operands: evaluate(bare, list(operands))
+        if dtypes[place] is dtype:
+            return place
+        return add("astype", [place], shape, dtype, lambda array: convert(array, dtype))
 
     for node in topological(roots):
-        operation, dtype = node.operation, node.dtype.arithmetic
+        dtype = node.dtype.arithmetic
         if node.value is not None:
-            places[node] = converted(given[leaf_identity(node)], node.shape, dtype)
+            places[node] = converted(input_places[leaf_identity(node)], node.shape, dtype)
             continue
-        wanted = node.typed.operand_dtypes or [operand.dtype for operand in node.operands]
-        operands = [converted(places[x], x.shape, y.arithmetic) for x, y in zip(node.operands, wanted, strict=True)]
-        op, axes = "matmul" if isinstance(operation, ir.Matmul) else "other", Shape()
-        if isinstance(operation, ir.Elementwise) and hasattr(np, operation.op.name):
-            op = operation.op.name
-        elif isinstance(operation, ir.Cast) and not (operation.rounds and operation.dtype.is_narrow):
-            op = "astype"
-        elif isinstance(operation, ir.Reduce):
-            op, axes = REDUCTION_NAMES[operation.op.name], operation.axes
-        places[node] = add(op, operands, node.shape, dtype, meaning_of(Node(node.typed, ())), axes)
+        operand_dtypes = node.typed.operand_dtypes or [operand.dtype for operand in node.operands]
+        operands = [
+            converted(places[operand], operand.shape, wanted.arithmetic)
+            for operand, wanted in zip(node.operands, operand_dtypes, strict=True)
+        ]
+        op, axes = _op_and_axes(node.operation)
+        places[node] = add(op, operands, node.shape, dtype, _meaning_of(node), axes)
     return steps, [converted(places[root], root.shape, root.dtype) for root in roots]
+
+
+def _op_and_axes(operation: ir.Operation) -> tuple[str, Shape]:
+    """Return a step's `op` and `axes`. An operation that no single NumPy function does is called "other"."""
+    match operation:
+        case ir.Matmul():
+            return "matmul", ()
+        case ir.Elementwise(op) if hasattr(np, op.name):
+            return op.name, ()
+        case ir.Cast() if not (operation.rounds and operation.dtype.is_narrow):
+            return "astype", ()
+        case ir.Reduce(op, axes):
+            return REDUCTION_NAMES[op.name], axes
+    return "other", ()
+
+
+def _meaning_of(node: Node) -> Callable[..., Any]:
+    """Return the node's operation as a function of NumPy arrays. It holds no operand, and so none of their arrays."""
+    bare = Node(node.typed, ())
+    return lambda *operands: evaluate(bare, list(operands))
