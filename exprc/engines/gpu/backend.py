@@ -1,4 +1,4 @@
-"""The GPU's backend: one lock around a runtime, its memory and the outcomes of its runs, and batches."""
+"""This is the GPU's backend. It holds a runtime, its memory and the outcomes of its runs, with one lock around them."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,7 @@ from exprc.engines import host_arrays
 from exprc.engines.backend import Backend, Executable
 from exprc.engines.gpu import hand_written
 from exprc.engines.gpu.executable import GpuExecutable
-from exprc.engines.gpu.lifetime import Guard
+from exprc.engines.gpu.lifetime import DriverAccess
 from exprc.engines.gpu.memory.arrays import GpuArray, GpuPoolStats, Memory
 from exprc.engines.gpu.outcomes import Outcomes
 from exprc.engines.gpu.runtime import Runtime
@@ -32,10 +32,13 @@ from exprc.ir.program import Layout, Plan
 from exprc.store.kernel_store import KernelStore
 from exprc.store.shader_jobs import LoadedShader, general_job, shader_job
 
-LARGEST_KNOWN = 1 << 18  # elements of an upload that the host keeps a copy of, to check it as indices
+# The host keeps a copy of an upload with up to this many elements, so that it can check them as indices.
+LARGEST_HOST_COPY = 1 << 18
 
 
 class GpuBackend(Backend):
+    """Its work runs on after the call that queued it. Outside a batch, each call submits what it has queued."""
+
     device = Device.GPU
 
     def __init__(self, runtime: Runtime, compiler: Compiler, settings: Settings) -> None:
@@ -43,52 +46,52 @@ class GpuBackend(Backend):
         self.compiler = compiler
         self.store = KernelStore(settings)
         self.timed = "time" in settings.debug
-        self.profile = compiler.restrict(runtime.profile)
-        if settings.no_float16_arithmetic or settings.no_16_bit_storage:
-            storage16 = self.profile.storage16 and not settings.no_16_bit_storage
-            self.profile = dataclasses.replace(self.profile, storage16=storage16, float16=False, matrix=None)
+        self.profile = _allowed_by(settings, compiler.restrict(runtime.profile))
         self.limits = runtime.adapter.limits
         self.memory = Memory(runtime)
-        self.guard = Guard()
-        self.guard.close_with(self, runtime)
+        self.driver = DriverAccess()
+        self.driver.close_with(self, runtime)
         self.open_batches = 0
         self.launch_count = 0
         self.outcomes = Outcomes(runtime)
 
+    # Arrays
+
     def allocate(self, shape: Shape, dtype: DType) -> GpuArray:
-        with self.guard.lock:
+        with self.driver.lock:
             self.memory.collect()
-            size = Layout(dtype, shape, ()).size * dtype.size
+            size = math.prod(shape) * dtype.size
             return self.memory.new_array(shape, dtype.numpy, self.memory.page_sizes(size))
 
     def adopt(self, array: NDArray[Any]) -> GpuArray:
-        return self.memory.host_array(array, as_dtype(array.dtype).numpy)
+        return self.memory.adopt(array, as_dtype(array.dtype).numpy)
 
     def upload(self, storage: GpuArray, array: NDArray[Any], index: tuple[int, ...] = ()) -> None:
-        with self.guard.lock:
-            storage.known = None
-            self.memory.write(storage, _element(storage, index), array)
+        with self.driver.lock:
+            storage.host_copy = None
+            self.memory.write(storage, _flat_index(storage, index), array)
             if array.size == math.prod(storage.shape):
-                storage.outcome = None
-                if _may_be_indices(storage.dtype) and array.size <= LARGEST_KNOWN:
-                    storage.known = np.array(array, storage.dtype).reshape(storage.shape)
+                storage.outcome = None  # A failed array is good again once all of it has been replaced.
+                if _may_be_indices(storage.dtype) and array.size <= LARGEST_HOST_COPY:
+                    storage.host_copy = np.array(array, storage.dtype).reshape(storage.shape)
             if not self.open_batches:
                 self.runtime.submit()
 
     def download(self, storage: GpuArray, index: tuple[int, ...] = ()) -> NDArray[Any]:
         if not isinstance(storage, GpuArray):
             raise TypeError(f"not an array of this engine: {type(storage).__name__}")
-        with self.guard.lock:
-            self.memory.pages_of(storage)
-            values = self.memory.read(storage, _element(storage, index), storage.shape[len(index) :])
+        with self.driver.lock:
+            self.memory.pages_of(storage)  # An adopted array may not have been uploaded yet.
+            values = self.memory.read(storage, _flat_index(storage, index), storage.shape[len(index) :])
             self.runtime.wait()
             self.confirm(storage)
             return values
 
     def pieces(self, storage: GpuArray, length: int) -> Iterator[NDArray[Any]]:
         self.confirm(storage)
-        for start in range(0, size := math.prod(storage.shape), length):
-            with self.guard.lock:
+        size = math.prod(storage.shape)
+        for start in range(0, size, length):
+            with self.driver.lock:
                 piece = self.memory.read(storage, start, (min(length, size - start),))
             yield piece
 
@@ -100,13 +103,15 @@ class GpuBackend(Backend):
             host_arrays.check_writable(storage)
 
     def distance(self, first: GpuArray, second: GpuArray) -> int | None:
-        """The copies of two NumPy arrays lie apart, but they are written back to where the arrays are."""
-        if first.host is None or second.host is None:
+        """The copies of two NumPy arrays lie apart, but they are written back, so the arrays' own overlap counts."""
+        if first.adopted is None or second.adopted is None:
             return 0 if first is second else None
-        return host_arrays.distance(first.host, second.host)
+        return host_arrays.distance(first.adopted, second.adopted)
+
+    # Code
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
-        with self.guard.lock:
+        with self.driver.lock:
             return GpuExecutable(self, plan, arguments).run
 
     def run_shader(
@@ -115,16 +120,23 @@ class GpuBackend(Backend):
         hand_written.run_shader(self, name, source, groups, constants, arrays, result)
 
     def sources(self, plan: Plan) -> list[str]:
-        """A launch that takes several shaders has them one after another."""
+        """Return the GLSL of each launch. A launch that takes several shaders has them one after another."""
         dispatcher = Dispatcher(array_sizes(plan), self.limits, self.profile)
-        jobs = [[shader_job(x, self.profile, "") for x in dispatcher.dispatches(launch)] for launch in plan.launches]
-        return ["\n".join(generate(*job[:3]).text for job in dict.fromkeys(each)) for each in jobs]
+        sources = []
+        for launch in plan.launches:
+            jobs = dict.fromkeys(shader_job(dispatch, self.profile, "") for dispatch in dispatcher.dispatches(launch))
+            sources.append("\n".join(generate(job.kernel, job.variant, job.profile).text for job in jobs))
+        return sources
 
     def shaders(self, launch: Launch, sizes: dict[Buffer, int]) -> list[tuple[Dispatch, LoadedShader]]:
-        """In strict mode, what no registry has gives way to a lesser profile, an uncut sweep, or general variants."""
-        ways = (False, False), (False, True), (True, False)
-        for (general, whole), profile in itertools.product(ways, self._profiles(launch.kernel)):
-            dispatches = Dispatcher(sizes, self.limits, profile, general, whole).dispatches(launch)
+        """Return the dispatches of a launch, each with its shader. Scratch arrays are added to `sizes`.
+
+        In strict mode the registries may lack the best shaders. A lesser profile is then tried, after that the fewest
+        cuts of a serial loop, and last the general variants.
+        """
+        attempts = (False, False), (False, True), (True, False)
+        for (general, fewest_cuts), profile in itertools.product(attempts, self._profiles(launch.kernel)):
+            dispatches = Dispatcher(sizes, self.limits, profile, general, fewest_cuts).dispatches(launch)
             jobs = [shader_job(dispatch, profile, self.compiler.name) for dispatch in dispatches]
             if not self.store.strict or all(map(self.store.is_registered, set(jobs))):
                 shaders = [self.store.get(job, launch.kernel.key) for job in jobs]
@@ -132,10 +144,12 @@ class GpuBackend(Backend):
         raise self.store.miss(launch.kernel, "SPIR-V")
 
     def _profiles(self, kernel: Kernel) -> list[Profile]:
-        """The device's own, and the lesser ones that registries are built for. Only float64 has no substitute."""
+        """Return the device's own profile, and then the lesser ones that registries are built for."""
         own = self.profile
-        lesser = [dataclasses.replace(own, matrix=None), Profile(float64=own.float64)]
-        return list(dict.fromkeys([own, *lesser * (not kernel.native)]))
+        if kernel.native:
+            return [own]
+        baseline = Profile(float64=own.float64)  # Of all the features, only float64 has no substitute.
+        return list(dict.fromkeys([own, dataclasses.replace(own, matrix=None), baseline]))
 
     def missing_feature(self, kernel: Kernel) -> str | None:
         if FLOAT16 in kernel.buffers and not self.profile.storage16:
@@ -143,18 +157,21 @@ class GpuBackend(Backend):
         return None if self.profile.float16 else super().missing_feature(kernel)
 
     def is_registered(self, kernel: Kernel) -> bool:
-        return any(self.store.is_registered(general_job(kernel, x, self.compiler.name)) for x in self._profiles(kernel))
+        jobs = (general_job(kernel, profile, self.compiler.name) for profile in self._profiles(kernel))
+        return any(map(self.store.is_registered, jobs))
+
+    # Batches and late errors
 
     def begin_batch(self) -> None:
-        with self.guard.lock:
+        with self.driver.lock:
             self.open_batches += 1
 
     def flush_batch(self) -> None:
-        with self.guard.lock:
+        with self.driver.lock:
             self.runtime.submit()
 
     def end_batch(self) -> None:
-        with self.guard.lock:
+        with self.driver.lock:
             if not self.open_batches:
                 raise ArgumentError("no-batch", "end_batch has no begin_batch before it.")
             self.open_batches -= 1
@@ -163,25 +180,39 @@ class GpuBackend(Backend):
 
     def confirm(self, storage: GpuArray) -> None:
         if storage.outcome is not None:
-            with self.guard.lock:
+            with self.driver.lock:
                 self.outcomes.confirm([storage.outcome])
+
+    # Statistics and the memory pool
 
     def launches(self) -> int:
         return self.launch_count
 
     def pool_stats(self) -> GpuPoolStats:
-        with self.guard.lock:
+        with self.driver.lock:
             return self.memory.stats()
 
     def release_idle(self) -> None:
-        with self.guard.lock:
+        with self.driver.lock:
             self.memory.release_idle()
 
 
-def _element(array: GpuArray, index: tuple[int, ...]) -> int:
+def _allowed_by(settings: Settings, profile: Profile) -> Profile:
+    """Return the profile without the 16-bit features that the environment turns off."""
+    if not (settings.no_float16_arithmetic or settings.no_16_bit_storage):
+        return profile
+    storage16 = profile.storage16 and not settings.no_16_bit_storage
+    return dataclasses.replace(profile, storage16=storage16, float16=False, matrix=None)
+
+
+def _flat_index(array: GpuArray, index: tuple[int, ...]) -> int:
+    """Return the number, in C order, of the first element of `array[index]`."""
     return sum(number * stride for number, stride in zip(index, dense_strides(array.shape), strict=False))
 
 
 def _may_be_indices(dtype: np.dtype[Any]) -> bool:
-    """Or a mask of them. Bytes are more often images, which would fill the host's memory for nothing."""
+    """Return whether an array of this dtype is likely to hold indices, or a mask of them.
+
+    Bytes are more often images, whose copies would fill the host's memory for nothing.
+    """
     return dtype.kind == "b" or (dtype.kind in "iu" and dtype.itemsize > 1)

@@ -1,4 +1,4 @@
-"""The runtime on Kompute.
+"""This runtime reaches the GPU through the library Kompute.
 
 Kompute binds whole tensors only, enables no device feature, and puts no barrier between dispatches. So a slab is one
 block, shaders keep to the baseline profile, and each dispatch and copy is submitted and waited for by itself.
@@ -25,7 +25,7 @@ def is_available() -> bool:
 
 
 def _import_kompute() -> Any:
-    """Importing it configures the root logger, which is the program's own business."""
+    """Import Kompute, and undo what that does to the root logger, which is the program's own business."""
     if not is_available():
         raise DeviceError("no-runtime", f"Kompute is not installed. To get it: {BUILD_FROM_SOURCE}.")
     handlers = logging.root.handlers.copy()
@@ -36,6 +36,8 @@ def _import_kompute() -> Any:
 
 
 class _Slab:
+    """A slab is one of Kompute's tensors, which has memory on the device and a copy of it on the host."""
+
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
 
@@ -44,6 +46,8 @@ class _Slab:
 
 
 class KomputeRuntime(Runtime):
+    """Its recording is a list of dispatches, each with the Kompute algorithm that binds its blocks."""
+
     name = "kompute"
     profile = Profile()
     divides_slabs = False
@@ -56,6 +60,7 @@ class KomputeRuntime(Runtime):
         self.fault = Block(self.new_slab(ALIGNMENT), 0, ALIGNMENT)
 
     def _evaluate(self, operation: Any) -> None:
+        """Submit one of Kompute's operations, and wait for it."""
         self.submissions += 1
         try:
             self._sequence.eval(operation)
@@ -66,12 +71,12 @@ class KomputeRuntime(Runtime):
         return _Slab(self._manager.tensor_t(np.zeros(size // 4, np.uint32)))
 
     def _on_host(self, block: Block) -> Bytes:
-        """A view that must not outlive the call, of a copy that may be stale."""
+        """Return a view of the host's copy of a block. The copy may be stale, and the view must not be kept."""
         data: Bytes = block.slab.tensor.data().view(np.uint8)
         return data
 
     def write(self, block: Block, offset: int, data: Bytes) -> None:
-        if data.size < block.size:
+        if data.size < block.size:  # The whole block goes to the device, so the rest of it must be fresh.
             self._evaluate(self._kp.OpTensorSyncLocal([block.slab.tensor]))
         self._on_host(block)[offset : offset + data.size] = data
         self._evaluate(self._kp.OpTensorSyncDevice([block.slab.tensor]))
@@ -80,28 +85,31 @@ class KomputeRuntime(Runtime):
         self._evaluate(self._kp.OpTensorSyncLocal([block.slab.tensor]))
         out[:] = self._on_host(block)[offset : offset + out.size]
 
-    def prepare(self, steps: Sequence[BoundDispatch]) -> Recorder:
-        return lambda blocks: [(step, self._algorithm(step, blocks)) for step in steps]
+    def prepare(self, dispatches: Sequence[BoundDispatch]) -> Recorder:
+        return lambda blocks: [(dispatch, self._algorithm(dispatch, blocks)) for dispatch in dispatches]
 
-    def _algorithm(self, step: BoundDispatch, blocks: Sequence[Block]) -> Any:
-        tensors = [blocks[slot].slab.tensor for slot in step.slots]
-        return self._manager.algorithm(tensors, step.shader.spirv, step.groups, np.zeros(0, np.uint32), step.pushed)
+    def _algorithm(self, dispatch: BoundDispatch, blocks: Sequence[Block]) -> Any:
+        tensors = [blocks[slot].slab.tensor for slot in dispatch.slots]
+        return self._manager.algorithm(
+            tensors, dispatch.shader.spirv, dispatch.groups, np.zeros(0, np.uint32), dispatch.pushed
+        )
 
     def run(self, recording: list[tuple[BoundDispatch, Any]]) -> None:
-        for step, algorithm in recording:
-            self._evaluate(self._kp.OpAlgoDispatch(algorithm, step.pushed))
+        for dispatch, algorithm in recording:
+            self._evaluate(self._kp.OpAlgoDispatch(algorithm, dispatch.pushed))
 
-    def time(self, step: BoundDispatch, blocks: Sequence[Block]) -> float:
-        """By the host's clock."""
-        recording, start = self.prepare([step])(blocks), time.perf_counter()
+    def time(self, dispatch: BoundDispatch, blocks: Sequence[Block]) -> float:
+        """Time a dispatch by the host's clock."""
+        recording = self.prepare([dispatch])(blocks)
+        start = time.perf_counter()
         self.run(recording)
         return time.perf_counter() - start
 
     def submit(self) -> None:
-        """Everything has run."""
+        """All work has already run."""
 
     def wait(self) -> None:
-        """Everything has run."""
+        """All work has already run."""
 
     def clear_fault(self) -> None:
         self.write(self.fault, 0, np.zeros(ALIGNMENT, np.uint8))

@@ -1,4 +1,7 @@
-"""When a driver may no longer be called: in a forked child, which has none of its threads, and after closing."""
+"""This module keeps calls away from a driver that can no longer take them, and shuts a runtime down.
+
+A driver cannot be called in a forked child, which has none of its threads, or once its runtime has been closed.
+"""
 
 import atexit
 import contextlib
@@ -17,8 +20,8 @@ _FORKED = (
 )
 
 
-class _Refusal:
-    """Stands in for a lock."""
+class _RefusingLock:
+    """This takes the place of a lock, and raises an error for whoever tries to acquire it."""
 
     def __init__(self, code: str, message: str) -> None:
         self._error = code, message
@@ -27,46 +30,55 @@ class _Refusal:
         raise DeviceError(*self._error)
 
     def __exit__(self, *_: object) -> None:
-        """Never reached."""
+        """This is never reached."""
 
 
-class Guard:
-    """Whoever calls the driver holds `lock`, which raises once that would crash or hang."""
+class DriverAccess:
+    """Whoever calls the driver holds `lock`.
+
+    Once a call would crash or hang, the lock is replaced by one that raises an error. So callers test nothing, but they
+    must read the attribute each time.
+    """
 
     def __init__(self) -> None:
         self.lock: AbstractContextManager[Any] = forks.new_lock()
 
     def refuse_after_fork(self) -> None:
-        _guards.setdefault(self, None)
+        """Make the lock raise an error in any child that is forked from now on."""
+        _in_use.setdefault(self, None)
 
     def close_with(self, owner: object, runtime: Runtime) -> None:
-        """Not at exit, when tensors may still be read. There the runtime only waits."""
-        _guards[self] = runtime
+        """Refuse after a fork, and also close the runtime when `owner` is collected.
+
+        It is not closed at exit, when tensors may still be read. There it only waits for its work.
+        """
+        _in_use[self] = runtime
         weakref.finalize(owner, self._close).atexit = False
 
     def _close(self) -> None:
         with contextlib.suppress(DeviceError), self.lock:
-            self.lock = _Refusal("engine-closed", "this tensor's engine has been collected as garbage.")
-            if runtime := _guards.pop(self):
+            self.lock = _RefusingLock("engine-closed", "this tensor's engine has been collected as garbage.")
+            if runtime := _in_use.pop(self):
                 runtime.close()
 
 
-_guards: weakref.WeakKeyDictionary[Guard, Runtime | None] = weakref.WeakKeyDictionary()
+# These have called a driver. Each has the runtime that it is to close, if there is one.
+_in_use: weakref.WeakKeyDictionary[DriverAccess, Runtime | None] = weakref.WeakKeyDictionary()
 
 
 @atexit.register
 def _wait_for_devices() -> None:
     """A driver's threads must be idle before its library is unloaded."""
-    for guard, runtime in list(_guards.items()):
-        with contextlib.suppress(DeviceError), guard.lock:
+    for access, runtime in list(_in_use.items()):
+        with contextlib.suppress(DeviceError), access.lock:
             if runtime:
                 runtime.wait()
 
 
-def _in_child() -> None:
-    for guard in list(_guards):
-        guard.lock = _Refusal("forked", _FORKED)
+def _refuse_in_child() -> None:
+    for access in list(_in_use):
+        access.lock = _RefusingLock("forked", _FORKED)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+    os.register_at_fork(after_in_child=_refuse_in_child)

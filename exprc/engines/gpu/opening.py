@@ -1,4 +1,4 @@
-"""From `GpuEngine`'s arguments to a backend. A runtime is imported only when it is asked for."""
+"""This module makes a backend from `GpuEngine`'s arguments. A runtime is imported only when it is asked for."""
 
 from exprc.codegen_spirv.compilers.selection import choose_compiler
 from exprc.config import Settings
@@ -13,11 +13,12 @@ RUNTIMES = ("vulkan", "kompute")
 def open_backend(device: int | str | None, runtime: str | None, compiler: str | None, settings: Settings) -> GpuBackend:
     if runtime is not None and runtime not in RUNTIMES:
         raise DeviceError("unknown-runtime", f"no GPU runtime is called {runtime!r}. Use one of {', '.join(RUNTIMES)}.")
-    chosen = choose_compiler(compiler)
-    return GpuBackend(_open_runtime(device, runtime, "validate" in settings.debug), chosen, settings)
+    chosen_compiler = choose_compiler(compiler)  # A bad name is refused before any device is opened.
+    return GpuBackend(_open_runtime(device, runtime, "validate" in settings.debug), chosen_compiler, settings)
 
 
 def _open_runtime(device: int | str | None, name: str | None, validated: bool) -> Runtime:
+    """Both runtimes find the device through our own Vulkan instance, so they agree on its index and limits."""
     from exprc.engines.gpu.vulkan.instance import open_instance
 
     instance = open_instance(validated)

@@ -1,4 +1,7 @@
-"""The words that a plan's shaders read from memory: scalars, and the integers that push constants have no room for."""
+"""A plan's shaders read their parameters from one block of memory, and this module lays it out.
+
+The parameters are the plan's scalars, and the *spilled* arguments, for which the push constants have no room.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +15,16 @@ from exprc.ir.program import Plan
 
 
 class Parameters:
-    """Dispatches that need the same words share them, as the steps of an optimizer do."""
+    """Each dispatch has a table of words. Those that need the same words share one, as the steps of an optimizer do."""
 
     def __init__(self, plan: Plan) -> None:
         self._constants = plan.constants
+        # A table's key is how its kernel packs scalars, their numbers in the plan, and the spilled arguments.
         self._starts: dict[tuple[Scalars, tuple[int, ...], bytes], int] = {}
         self.words = 0
 
     def add(self, launch: Launch, spilled: bytes) -> int:
-        """The word at which the dispatch's table starts."""
+        """Make room for a dispatch's table, and return the word at which it starts."""
         scalars = scalars_of(launch.kernel)
         table = scalars, launch.scalars, spilled
         if table not in self._starts:
@@ -29,7 +33,10 @@ class Parameters:
         return self._starts[table]
 
     def pack(self, arguments: Sequence[Any]) -> NDArray[np.uint32]:
+        """Return the words of all the tables, for a call with these arguments."""
         values = [*arguments, *self._constants]
+        tables = []
         with np.errstate(all="ignore"):
-            tables = [x.pack([values[number] for number in numbers]) + spilled for x, numbers, spilled in self._starts]
+            for scalars, numbers, spilled in self._starts:
+                tables.append(scalars.pack([values[number] for number in numbers]) + spilled)
         return np.frombuffer(b"".join(tables), np.uint32)

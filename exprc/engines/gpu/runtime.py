@@ -1,4 +1,7 @@
-"""What a GPU runtime must supply. One thread calls it at a time, and its work takes effect in that order."""
+"""A runtime is a way to reach a GPU: it allocates, copies and dispatches. To add one, subclass `Runtime`.
+
+One thread calls a runtime at a time, and its work takes effect in the order of those calls.
+"""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -16,68 +19,76 @@ from exprc.store.shader_jobs import LoadedShader
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
-# A program numbers the blocks of a call in slots. Every shader binds these two first.
-PARAMETER_SLOT, FAULT_SLOT = 0, 1
+# A slot is an index into the list of blocks that one call uses. Every generated shader binds the first two.
+PARAMETER_SLOT = 0
+FAULT_SLOT = 1
+FIRST_ARRAY_SLOT = 2
 
 
 class BoundDispatch(NamedTuple):
-    """One dispatch."""
+    """A BoundDispatch is a run of a shader, with everything decided but which block is in each slot."""
 
     shader: LoadedShader
-    label: str
-    pushed: NDArray[np.uint32]
+    label: str  # Timings and graphics debuggers show this.
+    pushed: NDArray[np.uint32]  # These are the push constants.
     groups: tuple[int, int, int]
-    slots: tuple[int, ...]  # for each binding
-    written: tuple[int, ...]  # slots
+    slots: tuple[int, ...]  # There is one for each binding.
+    written: tuple[int, ...]  # These are the slots that it writes.
 
 
 @dataclass(slots=True)
 class FaultReport:
-    """The `Fault` of some work, or 0. It is None until that work has finished."""
+    """This holds the `Fault` of some work, or 0 if it had none. Until that work has finished, it holds None."""
 
     fault: int | None = None
 
 
-# Gives a recording of some steps, from the block in each slot.
+# A recorder takes the block in each slot, and returns a recording of its dispatches, which `Runtime.run` takes.
 Recorder: TypeAlias = Callable[[Sequence[Block]], Any]
 
 
 class Runtime(abc.ABC):
+    """A runtime serves one engine on one device."""
+
     name: str
     adapter: Adapter
-    profile: Profile
-    divides_slabs: bool  # a binding may be a part of a slab
-    fault: Block  # its first word is where shaders write a `Fault`
+    profile: Profile  # It may have less than the adapter's.
+    divides_slabs: bool  # This says whether a binding may be a part of a slab.
+    fault: Block  # Shaders write a `Fault` to its first word.
 
     # Work is grouped in epochs, which finish in order. These are the latest that has work, and that has finished.
-    epoch = finished_epoch = 0
+    epoch = 0
+    finished_epoch = 0
 
-    submissions = 0
+    submissions = 0  # This counts how often work has been handed to the driver.
 
     @abc.abstractmethod
-    def new_slab(self, size: int) -> Slab: ...
+    def new_slab(self, size: int) -> Slab:
+        """Allocate this many bytes of the device's memory."""
 
     @abc.abstractmethod
     def write(self, block: Block, offset: int, data: Bytes) -> None:
-        """`data` may change as soon as this returns."""
+        """Copy bytes into a block. The caller may change `data` as soon as this returns."""
 
     @abc.abstractmethod
     def read(self, block: Block, offset: int, out: Bytes) -> None:
-        """Waits for all work."""
+        """Wait for all work, and copy bytes out of a block."""
 
     @abc.abstractmethod
-    def prepare(self, steps: Sequence[BoundDispatch]) -> Recorder: ...
+    def prepare(self, dispatches: Sequence[BoundDispatch]) -> Recorder:
+        """Do as much of the work of recording these dispatches as depends on no block."""
 
     @abc.abstractmethod
     def run(self, recording: Any) -> None:
-        """It need not start before `submit`."""
+        """Queue a recording. It need not start before `submit`."""
 
     @abc.abstractmethod
-    def time(self, step: BoundDispatch, blocks: Sequence[Block]) -> float:
-        """Run one step alone, and give its seconds."""
+    def time(self, dispatch: BoundDispatch, blocks: Sequence[Block]) -> float:
+        """Run one dispatch alone, and return how many seconds it took."""
 
     @abc.abstractmethod
-    def submit(self) -> None: ...
+    def submit(self) -> None:
+        """Start the queued work, without waiting for it."""
 
     @abc.abstractmethod
     def wait(self) -> None:
@@ -85,15 +96,15 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def clear_fault(self) -> None:
-        """It takes effect in order with the other work, as does the next."""
+        """Set the fault word to 0, in order with the other work."""
 
     @abc.abstractmethod
     def report_fault(self) -> FaultReport:
-        """For the work since `clear_fault`. This does not wait, and the report is filled in by the end of a wait."""
+        """Return a report on the work since `clear_fault`, without waiting. The next wait fills it in at the latest."""
 
     @abc.abstractmethod
     def trim(self) -> None:
-        """After a wait: free the runtime's own idle memory."""
+        """Free the runtime's own idle memory. The caller has just waited."""
 
     @abc.abstractmethod
     def close(self) -> None:

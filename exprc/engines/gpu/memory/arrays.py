@@ -1,4 +1,4 @@
-"""An engine's arrays on the device, and the two pools that they come from."""
+"""This module has an engine's arrays on the device, and the pools that their pages come from."""
 
 from __future__ import annotations
 
@@ -16,13 +16,17 @@ from exprc.engines.records import PoolStats
 from exprc.errors import OutOfMemoryError
 from exprc.ir.graph.tensor_types import Shape
 
-MAX_IDLE_BYTES = 1 << 29
+MAX_IDLE_BYTES = 1 << 29  # Idle memory past this goes back to the driver before more is taken.
 
 
 class GpuArray:
-    """A dense array in pages, or a NumPy array (`host`) that gets its pages when a plan first needs them."""
+    """A GpuArray is the GPU's storage, which is a dense array in pages.
 
-    __slots__ = ("_dropped", "dtype", "host", "known", "outcome", "pages", "shape", "signature")
+    One that stands for a NumPy array has that in `adopted`, and gets its pages when a plan first needs them. When it is
+    collected, it leaves its pages in the queue `dropped`, from which `Memory` takes them back.
+    """
+
+    __slots__ = ("_dropped", "adopted", "dtype", "host_copy", "outcome", "pages", "shape", "signature")
 
     def __init__(
         self,
@@ -30,26 +34,28 @@ class GpuArray:
         shape: Shape,
         dtype: np.dtype[Any],
         pages: list[Block],
-        host: NDArray[Any] | None = None,
+        adopted: NDArray[Any] | None = None,
     ) -> None:
         self._dropped = dropped
         self.pages = pages
         self.shape = shape
         self.dtype = dtype
-        self.host = host
-        self.known = host  # its elements, while the host has them too
-        self.outcome: Outcome | None = None  # of the run that made it, if that may have failed
-        # What a program checks. A trace depends on a host array's strides, which decide what is a view.
-        self.signature = shape, dtype, None if host is None else host.strides
+        self.adopted = adopted
+        self.host_copy = adopted  # These are its elements, for as long as the host has them too.
+        self.outcome: Outcome | None = None  # This is that of the run that made it, if that may have failed.
+        # An executable checks this. A trace depends on a NumPy array's strides, which decide what is a view.
+        self.signature = shape, dtype, None if adopted is None else adopted.strides
 
     def __del__(self) -> None:
         """This runs at any moment and on any thread, so it leaves the pool alone."""
-        if pages := getattr(self, "pages", None):  # Ctrl-C may have cut `__init__` short
+        if pages := getattr(self, "pages", None):  # Ctrl-C may have cut `__init__` short.
             self._dropped.append(pages)
 
 
 @dataclass(frozen=True)
 class GpuPoolStats(PoolStats):
+    """These describe the two pools. `pending_bytes` have been dropped, but work in flight may still use them."""
+
     persist: str
     transient: str
     reserved_bytes: int
@@ -60,7 +66,7 @@ class GpuPoolStats(PoolStats):
 
 
 class Memory:
-    """Tensors are persistent. Temporaries and the copies of NumPy arrays are transient.
+    """A Memory holds an engine's pools. Tensors are persistent. Temporaries and copies of NumPy arrays are transient.
 
     A block that is given back may be handed out at once, because the device runs its work in order. Its slab goes back
     to the driver only after a wait.
@@ -71,12 +77,13 @@ class Memory:
         self.page_bytes = runtime.adapter.limits.page_bytes
         self.persistent = Pool(self._new_slab, runtime.divides_slabs)
         self.transient = Pool(self._new_slab, runtime.divides_slabs)
-        self._tables = Pool(self._new_slab, runtime.divides_slabs)  # of plans' parameters
-        self._dropped = {pool: deque[list[Block]]() for pool in (self.persistent, self.transient, self._tables)}
+        self._tables = Pool(self._new_slab, runtime.divides_slabs)  # These hold the parameters of plans.
+        self._pools = self.persistent, self.transient, self._tables
+        self._dropped = {pool: deque[list[Block]]() for pool in self._pools}
         self._peak_bytes = 0
 
     def page_sizes(self, size: int) -> list[int]:
-        """Even an empty array has a page, because every binding needs one."""
+        """Return the bytes in each page of an array. Even an empty one has a page, because every binding needs one."""
         if size > self._runtime.adapter.memory_bytes:
             raise out_of_memory(self._runtime.adapter, f"an array of {size:,} bytes")
         return [min(size - start, self.page_bytes) for start in range(0, max(size, 1), self.page_bytes)]
@@ -87,19 +94,22 @@ class Memory:
         return array
 
     def new_table(self, words: int) -> GpuArray:
+        """Return an array for a plan's parameters, which the statistics do not count as live."""
         return GpuArray(self._dropped[self._tables], (words,), np.dtype(np.uint32), [self._tables.acquire(4 * words)])
 
-    def host_array(self, host: NDArray[Any], dtype: np.dtype[Any]) -> GpuArray:
-        return GpuArray(self._dropped[self.transient], host.shape, dtype, [], host)
+    def adopt(self, array: NDArray[Any], dtype: np.dtype[Any]) -> GpuArray:
+        """Return a storage that stands for a NumPy array. It takes no memory yet, so this needs no lock."""
+        return GpuArray(self._dropped[self.transient], array.shape, dtype, [], array)
 
     def pages_of(self, array: GpuArray) -> list[Block]:
-        if not array.pages and array.host is not None:
-            self.acquire(self.transient, self.page_sizes(array.host.size * array.dtype.itemsize), array.pages)
-            self.write(array, 0, array.host)
+        """Return an array's pages. An adopted array is uploaded the first time."""
+        if not array.pages and array.adopted is not None:
+            self.acquire(self.transient, self.page_sizes(array.adopted.size * array.dtype.itemsize), array.pages)
+            self.write(array, 0, array.adopted)
         return array.pages
 
     def acquire(self, pool: Pool, sizes: list[int], blocks: list[Block]) -> None:
-        """Appends to `blocks`, whose owner gives back what it got if memory runs out."""
+        """Append a block of each size to `blocks`. If memory runs out, their owner still has those to give back."""
         for size in sizes:
             blocks.append(pool.acquire(size))
         if (live := self.persistent.live_bytes + self.transient.live_bytes) > self._peak_bytes:
@@ -112,26 +122,36 @@ class Memory:
                 pool.release(reversed(dropped.popleft()), self._runtime.epoch)
 
     def write(self, array: GpuArray, start: int, values: NDArray[Any]) -> None:
+        """Copy values into the array, from its element `start` on."""
         for page, offset, data in self._pieces(array, start, np.ascontiguousarray(values, array.dtype)):
             self._runtime.write(page, offset, data)
 
     def read(self, array: GpuArray, start: int, shape: Shape) -> NDArray[Any]:
+        """Return a copy of enough elements to fill this shape, from element `start` on."""
         values = np.empty(shape, array.dtype)
         for page, offset, data in self._pieces(array, start, values):
             self._runtime.read(page, offset, data)
         return values
 
     def _pieces(self, array: GpuArray, start: int, values: NDArray[Any]) -> list[tuple[Block, int, Bytes]]:
-        """The bytes of dense `values`, cut at the pages of the array that holds them from element `start` on."""
-        rest, pieces = values.reshape(-1).view(np.uint8), []
+        """Cut the bytes of dense `values` where the array's pages end, if they lie in it from element `start` on.
+
+        Each piece is a page, an offset in it, and a view of the bytes that belong there.
+        """
+        rest = values.reshape(-1).view(np.uint8)
+        pieces = []
         page, offset = divmod(start * array.dtype.itemsize, self.page_bytes)
         while rest.size:
-            pieces.append((array.pages[page], offset, rest[: self.page_bytes - offset]))
-            rest, page, offset = rest[self.page_bytes - offset :], page + 1, 0
+            room = self.page_bytes - offset
+            pieces.append((array.pages[page], offset, rest[:room]))
+            rest = rest[room:]
+            page, offset = page + 1, 0
         return pieces
 
     def _new_slab(self, size: int) -> Slab:
-        if self._reserved_bytes() > MAX_IDLE_BYTES < sum(pool.idle_bytes() for pool in self._dropped):
+        """Take a slab from the driver. Idle slabs are freed first if they are many, or if there is no room."""
+        may_be_many = self._reserved_bytes() > MAX_IDLE_BYTES  # This is much quicker than finding the idle ones.
+        if may_be_many and sum(pool.idle_bytes() for pool in self._pools) > MAX_IDLE_BYTES:
             self.release_idle()
         try:
             return self._new_slab_within_heap(size)
@@ -140,28 +160,33 @@ class Memory:
             return self._new_slab_within_heap(size)
 
     def _new_slab_within_heap(self, size: int) -> Slab:
-        """Some drivers overcommit, and Kompute does not check."""
+        """Check the size of the device's heap here, because some drivers overcommit and Kompute does not check."""
         if self._reserved_bytes() + size > self._runtime.adapter.memory_bytes:
             raise out_of_memory(self._runtime.adapter, f"{size:,} more bytes")
         return self._runtime.new_slab(size)
 
     def _reserved_bytes(self) -> int:
-        return sum(pool.reserved_bytes for pool in self._dropped)
+        return sum(pool.reserved_bytes for pool in self._pools)
 
     def release_idle(self) -> None:
+        """Wait for the device, and give every slab without a live block back to the driver."""
         self._runtime.wait()
         self.collect()
-        for pool in self._dropped:
+        for pool in self._pools:
             pool.trim()
         self._runtime.trim()
 
     def stats(self) -> GpuPoolStats:
         self.collect()
         pools = (self.persistent, self.transient)
-        persist, transient = (
-            f"blocks={x.live_blocks} live_bytes={x.live_bytes} slabs={len(x.slabs)} reserved_bytes={x.reserved_bytes}"
-            for x in pools
-        )
+        persist, transient = map(_summary, pools)
         pending = sum(pool.pending_bytes(self._runtime.finished_epoch) for pool in pools)
         live = sum(pool.live_bytes for pool in pools)
         return GpuPoolStats(live, self._peak_bytes, persist, transient, self._reserved_bytes(), pending)
+
+
+def _summary(pool: Pool) -> str:
+    return (
+        f"blocks={pool.live_blocks} live_bytes={pool.live_bytes} "
+        f"slabs={len(pool.slabs)} reserved_bytes={pool.reserved_bytes}"
+    )

@@ -1,6 +1,6 @@
-"""Vulkan's C interface, through the `vulkan` package's declarations.
+"""This module makes Vulkan's C interface easier to call, using the declarations in the `vulkan` package.
 
-Its Python wrappers take ten times as long as the calls that they wrap, so we use the library and its structs directly.
+That package's wrappers take ten times as long as the calls that they wrap, so we use the library and structs directly.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any
 from exprc.engines.gpu.adapters import GET_A_DRIVER
 from exprc.errors import DeviceError, OutOfMemoryError
 
-if sys.platform == "darwin":  # some versions of MoltenVK would otherwise assume that there is no NaN or infinity
+if sys.platform == "darwin":  # Some versions of MoltenVK would otherwise assume that there is no NaN or infinity.
     os.environ.setdefault("MVK_CONFIG_FAST_MATH_ENABLED", "0")
 
 try:
@@ -20,7 +20,7 @@ try:
 except OSError:
     raise DeviceError("no-loader", f"the Vulkan loader is not installed. {GET_A_DRIVER}") from None
 
-vk: Any = _vulkan  # for its constants
+vk: Any = _vulkan  # This has the constants, and `lib` has the functions.
 ffi: Any = _vulkan.ffi
 lib: Any = _vulkan.lib
 NULL = ffi.NULL
@@ -28,29 +28,34 @@ NULL = ffi.NULL
 
 @functools.cache
 def _structure_type(name: str) -> int:
+    """Return the sType of a struct. That of "SubmitInfo" is VK_STRUCTURE_TYPE_SUBMIT_INFO."""
     words = re.findall(r"EXT|KHR|16Bit|Float16|Int8|[A-Z][a-z]*|\d+", name)
     return int(getattr(vk, f"VK_STRUCTURE_TYPE_{'_'.join(words).upper()}"))
 
 
 def struct(name: str, **fields: Any) -> Any:
-    """A pointer to a `Vk<name>` with its sType set, which keeps alive what its fields point to."""
+    """Return a pointer to a new `Vk<name>` with its sType set. It keeps alive what its fields point to."""
     return ffi.gc(ffi.new(f"Vk{name} *", {"sType": _structure_type(name), **fields}), lambda _: fields)
 
 
 def array(element: str, values: Any) -> Any:
+    """Return a new C array with these values or, given a number, with that many zeros."""
     return ffi.new(f"{element}[]", values)
 
 
 def strings(texts: list[str]) -> Any:
+    """Return a C array of strings, which keeps them alive."""
     each = [array("char", text.encode()) for text in texts]
     return ffi.gc(array("char *", each), lambda _: each)
 
 
 def text(characters: Any) -> str:
+    """Decode a C string."""
     return str(ffi.string(characters).decode(errors="replace"))
 
 
 def check(result: int | None) -> None:
+    """Raise an error for a VkResult that is negative. A function without a result gives None."""
     if not result or result > 0:
         return
     if result in (vk.VK_ERROR_OUT_OF_HOST_MEMORY, vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, vk.VK_ERROR_TOO_MANY_OBJECTS):
@@ -69,19 +74,19 @@ def check(result: int | None) -> None:
 
 
 def out(kind: str, function: Any, *arguments: Any) -> Any:
-    """What a function writes through its last argument. A struct stays behind its pointer, which owns it."""
+    """Return what a function writes through its last argument. A struct stays behind its pointer, which owns it."""
     pointer = ffi.new(f"{kind} *")
     check(function(*arguments, pointer))
     return pointer if ffi.typeof(kind).kind == "struct" else pointer[0]
 
 
 def create(kind: str, owner: Any, **fields: Any) -> Any:
-    """A `Vk<kind>` from the fields of its create info."""
+    """Create a `Vk<kind>` from the fields of its create info."""
     return out(f"Vk{kind}", getattr(lib, f"vkCreate{kind}"), owner, struct(f"{kind}CreateInfo", **fields), NULL)
 
 
-def listed(element: str, function: Any, *arguments: Any) -> Any:
-    """What one of Vulkan's enumerating functions gives. Its items live only as long as it does."""
+def enumerated(element: str, function: Any, *arguments: Any) -> Any:
+    """Return the array that one of Vulkan's enumerating functions fills. Its items live only as long as it does."""
     count = ffi.new("uint32_t *")
     check(function(*arguments, count, NULL))
     items = array(element, count[0])
@@ -89,6 +94,7 @@ def listed(element: str, function: Any, *arguments: Any) -> Any:
     return items
 
 
-def names(element: str, field: str, function: Any, *arguments: Any) -> set[str]:
-    items = listed(element, function, *arguments)
+def enumerated_names(element: str, field: str, function: Any, *arguments: Any) -> set[str]:
+    """Return the text in this field of each item that an enumerating function gives."""
+    items = enumerated(element, function, *arguments)
     return {text(getattr(item, field)) for item in items}

@@ -1,4 +1,4 @@
-"""A logical device with its queue and pipelines. All engines of a process that use the same GPU share one."""
+"""This module opens a logical device. All engines of a process that use the same GPU share it and its pipelines."""
 
 import os
 import weakref
@@ -17,11 +17,11 @@ from exprc.store.shader_jobs import LoadedShader
 from exprc.support import forks
 from exprc.support.caches import BoundedCache
 
-_REQUIRE_FULL_SUBGROUPS = 2  # a VkPipelineShaderStageCreateFlagBits that the `vulkan` package lacks
+_REQUIRE_FULL_SUBGROUPS = 2  # The `vulkan` package lacks this member of VkPipelineShaderStageCreateFlagBits.
 
 
 class Pipeline:
-    """It is destroyed when the cache and every recording have let go of it."""
+    """A pipeline is a shader as the driver has compiled it. It lives until the cache and all recordings let it go."""
 
     def __init__(self, device: Any, handle: Any, set_layout: Any, layout: Any) -> None:
         self.handle = handle
@@ -30,12 +30,19 @@ class Pipeline:
         weakref.finalize(self, _destroy_pipeline, device, handle, os.getpid()).atexit = False
 
 
-def _destroy_pipeline(device: Any, handle: Any, owner: int) -> None:
-    if os.getpid() == owner:
+def _destroy_pipeline(device: Any, handle: Any, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A forked child must not call the driver.
         lib.vkDestroyPipeline(device, handle, NULL)
 
 
+def _label_command(instance: Instance, name: str) -> Any:
+    """Return a command that labels work for graphics debuggers, or a function that does nothing if there is none."""
+    return instance.function(name) if instance.has_labels else lambda *_: None
+
+
 class VulkanDevice:
+    """A VulkanDevice has one compute queue, which its engines take turns at, and a cache of pipelines."""
+
     def __init__(self, instance: Instance, adapter: Adapter) -> None:
         physical = instance.physical_devices[adapter.index]
         if (family := compute_family(physical)) is None:
@@ -62,21 +69,25 @@ class VulkanDevice:
             pEnabledFeatures=ffi.new("VkPhysicalDeviceFeatures *", {"shaderFloat64": adapter.profile.float64}),
         )
         self.queue = out("VkQueue", lib.vkGetDeviceQueue, self.handle, self.family, 0)
-        self.queue_lock = forks.new_lock()  # the garbage collector may close an engine while it is held
+        # The lock is reentrant, because the garbage collector may close an engine while it is held.
+        self.queue_lock = forks.new_lock()
         self.is_lost = False
-        self.begin_label, self.end_label = (
-            instance.function(f"vkCmd{word}DebugUtilsLabelEXT") if instance.has_labels else lambda *_: None
-            for word in ("Begin", "End")
-        )
+        self.begin_label = _label_command(instance, "vkCmdBeginDebugUtilsLabelEXT")
+        self.end_label = _label_command(instance, "vkCmdEndDebugUtilsLabelEXT")
         self._driver_cache = create("PipelineCache", self.handle)
         self._pipelines: BoundedCache[LoadedShader, Pipeline] = BoundedCache(MAX_KERNELS)
-        self._layouts: dict[int, tuple[Any, Any]] = {}  # by the number of bindings
+        self._layouts: dict[int, tuple[Any, Any]] = {}  # The key is the number of bindings.
         self._pipeline_lock = forks.new_lock()
 
     def memory_type(self, allowed: int, needed: int, wanted: int = 0) -> int:
-        """Vulkan lists a type before those with more properties or less speed, and always has one with `needed`."""
+        """Return the first `allowed` memory type with the `needed` properties, and with the `wanted` if any has them.
+
+        All three are bit masks. Vulkan lists a type before those with more properties or less speed, and always has one
+        with what we need.
+        """
         flags = [self._memory.memoryTypes[number].propertyFlags for number in range(self._memory.memoryTypeCount)]
-        fitting = [number for number, each in enumerate(flags) if allowed >> number & 1 and each & needed == needed]
+        candidates = [number for number in range(len(flags)) if allowed >> number & 1]
+        fitting = [number for number in candidates if flags[number] & needed == needed]
         return max(fitting, key=lambda number: flags[number] & wanted == wanted)
 
     def pipeline(self, shader: LoadedShader, bindings: int) -> Pipeline:
@@ -92,7 +103,7 @@ class VulkanDevice:
         try:
             stage = struct(
                 "PipelineShaderStageCreateInfo",
-                flags=_REQUIRE_FULL_SUBGROUPS * shader.needs_full_subgroups,
+                flags=_REQUIRE_FULL_SUBGROUPS if shader.needs_full_subgroups else 0,
                 stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
                 module=module,
                 pName=array("char", b"main"),
@@ -104,6 +115,7 @@ class VulkanDevice:
         return Pipeline(self.handle, handle, set_layout, layout)
 
     def _new_layouts(self, count: int) -> tuple[Any, Any]:
+        """Return the descriptor set layout and the pipeline layout for a shader with this many storage buffers."""
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         bindings = [(number, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, stage) for number in range(count)]
         set_layout = create(
@@ -128,6 +140,7 @@ _lock = forks.new_lock()
 
 
 def open_device(instance: Instance, adapter: Adapter) -> VulkanDevice:
+    """Return the process's device for this adapter, opening it anew if it has been lost."""
     key = instance, adapter.index
     with _lock:
         if key not in _devices or _devices[key].is_lost:

@@ -1,4 +1,4 @@
-"""The process's Vulkan instance, its validation layer, and what it says of each device."""
+"""This module opens the process's Vulkan instance, with its validation layer if asked, and describes each device."""
 
 import functools
 import sys
@@ -6,19 +6,33 @@ from typing import Any
 
 from exprc.codegen_spirv.limits.profiles import Limits
 from exprc.engines.gpu.adapters import GET_A_DRIVER, Adapter
-from exprc.engines.gpu.lifetime import Guard
-from exprc.engines.gpu.vulkan.api import NULL, array, check, ffi, lib, listed, names, out, strings, struct, text, vk
+from exprc.engines.gpu.lifetime import DriverAccess
+from exprc.engines.gpu.vulkan.api import (
+    NULL,
+    array,
+    check,
+    enumerated,
+    enumerated_names,
+    ffi,
+    lib,
+    out,
+    strings,
+    struct,
+    text,
+    vk,
+)
 from exprc.engines.gpu.vulkan.features import read_profile
 from exprc.errors import DeviceError
 from exprc.support.diagnostics import say
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 DEBUG_UTILS = "VK_EXT_debug_utils"
-PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
-NEWEST_VERSION = (1, 3)  # that has anything we use
-LARGEST_PAGE = 1 << 30  # every device can allocate this much at once
+PORTABILITY = "VK_KHR_portability_enumeration"  # Without this, the loader hides MoltenVK.
+NEWEST_VERSION = (1, 3)  # No later version has anything that we use.
+LARGEST_PAGE = 1 << 30  # Every device can allocate this much at once.
 
-_KEPT_BY_METAL = int(sys.platform == "darwin")  # MoltenVK counts the buffer slot that push constants take
+# Among a device's bindings, MoltenVK counts the one that Metal needs for push constants.
+_BINDINGS_KEPT_BY_METAL = 1 if sys.platform == "darwin" else 0
 _KINDS = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
@@ -28,28 +42,33 @@ _KINDS = {
 
 
 class Instance:
+    """`adapters` describes the devices that can compute. An adapter's index is its place in `physical_devices`."""
+
     def __init__(self, validated: bool) -> None:
         self.handle = NULL
-        has_versions = self.function("vkEnumerateInstanceVersion")
-        self._version = min(_version(out("uint32_t", has_versions)), NEWEST_VERSION) if has_versions else (1, 0)
-        offered = names("VkExtensionProperties", "extensionName", lib.vkEnumerateInstanceExtensionProperties, NULL)
+        get_version = self.function("vkEnumerateInstanceVersion")  # Vulkan 1.0 lacks it.
+        self._version = min(_version(out("uint32_t", get_version)), NEWEST_VERSION) if get_version else (1, 0)
+        offered = enumerated_names(
+            "VkExtensionProperties", "extensionName", lib.vkEnumerateInstanceExtensionProperties, NULL
+        )
         extensions = [name for name in (DEBUG_UTILS, PORTABILITY) if name in offered]
         self.has_labels = DEBUG_UTILS in extensions
         self.handle = self._create(extensions, validated)
         if validated:
-            self._listen()
-        self.physical_devices = list(listed("VkPhysicalDevice", _enumerate_devices, self.handle))
+            self._print_validation_messages()
+        self.physical_devices = list(enumerated("VkPhysicalDevice", _enumerate_devices, self.handle))
         described = (self._describe(index, device) for index, device in enumerate(self.physical_devices))
         self.adapters = [adapter for adapter in described if adapter]
 
     def function(self, name: str) -> Any:
-        """One that the loader need not export. It is false if it is missing."""
+        """Look up a function that the loader need not export. The result is false if it is missing."""
         return ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(self.handle, name.encode()))
 
     def _create(self, extensions: list[str], validated: bool) -> Any:
         layers, features = [], NULL
         if validated:
-            if VALIDATION_LAYER not in names("VkLayerProperties", "layerName", lib.vkEnumerateInstanceLayerProperties):
+            installed = enumerated_names("VkLayerProperties", "layerName", lib.vkEnumerateInstanceLayerProperties)
+            if VALIDATION_LAYER not in installed:
                 raise DeviceError(
                     "no-validation-layer",
                     "EXPRC_DEBUG=validate needs Vulkan's validation layer: apt install vulkan-validationlayers, "
@@ -66,7 +85,7 @@ class Instance:
         info = struct(
             "InstanceCreateInfo",
             pNext=features,
-            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * (PORTABILITY in extensions),
+            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if PORTABILITY in extensions else 0,
             pApplicationInfo=struct(
                 "ApplicationInfo", pEngineName=array("char", b"exprc"), apiVersion=major << 22 | minor << 12
             ),
@@ -82,26 +101,28 @@ class Instance:
         check(result)
         return handle[0]
 
-    def _listen(self) -> None:
+    def _print_validation_messages(self) -> None:
         info = struct(
             "DebugUtilsMessengerCreateInfoEXT",
             messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
             | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
             messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT
             | vk.VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
-            pfnUserCallback=_on_message(),
+            pfnUserCallback=_message_callback(),
         )
         out("VkDebugUtilsMessengerEXT", self.function("vkCreateDebugUtilsMessengerEXT"), self.handle, info, NULL)
 
     def _describe(self, index: int, device: Any) -> Adapter | None:
-        """None for a device that cannot compute."""
+        """Return an adapter for a physical device, or None if it cannot compute."""
         if compute_family(device) is None:
             return None
         properties = out("VkPhysicalDeviceProperties", lib.vkGetPhysicalDeviceProperties, device)
         memory = out("VkPhysicalDeviceMemoryProperties", lib.vkGetPhysicalDeviceMemoryProperties, device)
         heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
-        limits, version = properties.limits, _version(properties.apiVersion)
-        bindings = (
+        limits = properties.limits
+        version = _version(properties.apiVersion)
+        page_bytes = 1 << (limits.maxStorageBufferRange.bit_length() - 1)  # A page's size is a power of two.
+        bindings = min(
             limits.maxPerStageDescriptorStorageBuffers,
             limits.maxDescriptorSetStorageBuffers,
             limits.maxPerStageResources,
@@ -113,17 +134,17 @@ class Instance:
             version,
             max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
             read_profile(self.function, device, min(version, self._version), limits.maxComputeSharedMemorySize),
-            Limits(
-                min(bindings) - _KEPT_BY_METAL, min(1 << limits.maxStorageBufferRange.bit_length() - 1, LARGEST_PAGE)
-            ),
+            Limits(bindings - _BINDINGS_KEPT_BY_METAL, min(page_bytes, LARGEST_PAGE)),
         )
 
 
 def compute_family(device: Any) -> tuple[int, int] | None:
-    """The first queue family that computes, and the bits in its timestamps."""
-    families = listed("VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, device)
-    able = ((n, x.timestampValidBits) for n, x in enumerate(families) if x.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
-    return next(able, None)
+    """Return the first queue family that computes and the number of bits in its timestamps, or None if none does."""
+    families = enumerated("VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, device)
+    for number, family in enumerate(families):
+        if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT:
+            return number, family.timestampValidBits
+    return None
 
 
 def _enumerate_devices(*arguments: Any) -> int:
@@ -133,27 +154,29 @@ def _enumerate_devices(*arguments: Any) -> int:
 
 
 def _version(packed: int) -> tuple[int, int]:
+    """Return the major and minor numbers of a version in Vulkan's packed form."""
     return packed >> 22 & 0x7F, packed >> 12 & 0x3FF
 
 
-def _report(severity: int, kinds: int, data: Any, user: Any) -> int:
+def _print_message(severity: int, kinds: int, data: Any, user: Any) -> int:
     say("validate", text(data.pMessage))
     return 0
 
 
 @functools.cache
-def _on_message() -> Any:
-    """Made only for validation, because some systems refuse the executable memory that it takes."""
-    return ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", _report)
+def _message_callback() -> Any:
+    """This is made only for validation, because some systems refuse the executable memory that it takes."""
+    return ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", _print_message)
 
 
-_instances: dict[bool, Instance] = {}  # they last as long as the process
-_guard = Guard()
+_instances: dict[bool, Instance] = {}  # They last as long as the process.
+_driver = DriverAccess()
 
 
 def open_instance(validated: bool = False) -> Instance:
-    with _guard.lock:
+    """Return the process's instance with the validation layer, or the one without it."""
+    with _driver.lock:
         if validated not in _instances:
-            _guard.refuse_after_fork()  # first, because another thread may fork while the driver starts
+            _driver.refuse_after_fork()  # This comes first, because another thread may fork while the driver starts.
             _instances[validated] = Instance(validated)
         return _instances[validated]

@@ -1,4 +1,4 @@
-"""Command buffers and the descriptors that they bind."""
+"""This module allocates and recycles command buffers, along with the descriptors that they bind."""
 
 from collections import deque
 from typing import Any
@@ -16,11 +16,14 @@ _REPLAYABLE = struct("CommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_
 
 
 class Recording:
-    """Whoever submits it must hold it until the device is done with it."""
+    """A recording is a command buffer that may be submitted many times.
 
-    __slots__ = ("_spent", "commands", "descriptors", "entry", "exit", "uses")
+    It goes back to its pool when it is collected, so whoever submits it must hold it until the device is done with it.
+    """
 
-    # What it touches before its first barrier, and after its last if it has one.
+    __slots__ = ("_spent", "commands", "descriptors", "entry", "exit", "keeps_alive")
+
+    # These are what it touches before its first barrier, and after its last. Without a barrier, it has no `exit`.
     entry: Footprint
     exit: Footprint | None
 
@@ -29,19 +32,19 @@ class Recording:
         self.commands = commands
         self._spent = spent
         self.exit = None
-        self.uses: object = None  # what must outlive it
+        self.keeps_alive: object = None  # This holds whatever its commands need, such as pipelines.
 
     def __del__(self) -> None:
         """This runs at any moment and on any thread, so it leaves the command pool alone."""
-        if hasattr(self, "_spent"):  # Ctrl-C may have cut `__init__` short
+        if hasattr(self, "_spent"):  # Ctrl-C may have cut `__init__` short.
             self._spent.append((self.commands, self.descriptors))
 
     def barrier(self) -> None:
-        """One for all memory, because drivers flush whole caches whatever range is named."""
+        """Add a barrier. It covers all memory, because drivers flush whole caches whatever range is named."""
         lib.vkCmdPipelineBarrier(self.commands, _STAGES, _STAGES, 0, 1, _FOR_DEVICE, 0, NULL, 0, NULL)
 
     def show_to_host(self) -> None:
-        """A fence alone does not make the device's writes visible there."""
+        """Make the device's writes visible to the host, which a fence alone does not do."""
         host = vk.VK_PIPELINE_STAGE_HOST_BIT
         lib.vkCmdPipelineBarrier(self.commands, _STAGES, host, 0, 1, _FOR_HOST, 0, NULL, 0, NULL)
 
@@ -50,18 +53,21 @@ class Recording:
 
 
 class CommandPool:
+    """A CommandPool makes one runtime's recordings, and reuses the command buffers of those that were collected."""
+
     def __init__(self, device: VulkanDevice) -> None:
         self._device = device.handle
         reusable = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
         self._pool = create("CommandPool", device.handle, flags=reusable, queueFamilyIndex=device.family)
         self._allocation = struct("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
-        self._spent: deque[tuple[Any, Any]] = deque()
+        self._spent: deque[tuple[Any, Any]] = deque()  # Each is a command buffer and its descriptor pool.
         self._descriptor_pools: set[Any] = set()
 
     def begin(self) -> Recording:
+        """Return an empty recording that is ready for commands."""
         if self._spent:
             commands, descriptors = self._spent.pop()
-            check(lib.vkResetCommandBuffer(commands, 0))  # an error may have left it half recorded
+            check(lib.vkResetCommandBuffer(commands, 0))  # An error may have left it half recorded.
             self._destroy(descriptors)
         else:
             commands = out("VkCommandBuffer", lib.vkAllocateCommandBuffers, self._device, self._allocation)
@@ -69,7 +75,7 @@ class CommandPool:
         return Recording(self._spent, commands)
 
     def add_descriptors(self, recording: Recording, pool_info: Any, allocation: Any, sets: Any) -> None:
-        """Fills `sets` from a descriptor pool that lasts as long as the recording."""
+        """Fill `sets` from a new descriptor pool that lasts as long as the recording."""
         pool = out("VkDescriptorPool", lib.vkCreateDescriptorPool, self._device, pool_info, NULL)
         self._descriptor_pools.add(pool)
         recording.descriptors = allocation.descriptorPool = pool
@@ -81,6 +87,7 @@ class CommandPool:
             lib.vkDestroyDescriptorPool(self._device, descriptors, NULL)
 
     def trim(self) -> None:
+        """Free the command buffers that are waiting to be reused."""
         while self._spent:
             commands, descriptors = self._spent.pop()
             lib.vkFreeCommandBuffers(self._device, self._pool, 1, array("VkCommandBuffer", [commands]))

@@ -1,4 +1,4 @@
-"""Buffers with their memory: on the device, or mapped for the host."""
+"""A slab is a Vulkan buffer with memory of its own, which is either the device's or mapped for the host."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from exprc.errors import OutOfMemoryError
 _USAGE = (
     vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
+# Each of these is the properties that a memory type needs, and those that it should have if possible.
 _LOCAL = (vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0)
 # The host reads uncached memory a hundred times more slowly.
 _MAPPED = (
@@ -19,14 +20,16 @@ _MAPPED = (
 
 
 class VulkanSlab:
-    """`living` holds it until it is freed."""
+    """A slab stays in the set `living` until it is freed, so that its runtime can free all that are left."""
 
-    data: Bytes  # if it is mapped
+    data: Bytes  # Only a mapped slab has this view of its memory.
 
     def __init__(self, device: VulkanDevice, size: int, living: set["VulkanSlab"], mapped: bool) -> None:
-        self._device, self._living, self._memory = device.handle, living, NULL
+        self._device = device.handle
+        self._living = living
+        self._memory = NULL
         self.buffer = create("Buffer", device.handle, size=size, usage=_USAGE)
-        self.handle = int(ffi.cast("uintptr_t", self.buffer))
+        self.handle = int(ffi.cast("uintptr_t", self.buffer))  # This is the buffer as a number, for NumPy's tables.
         living.add(self)
         needs = out("VkMemoryRequirements", lib.vkGetBufferMemoryRequirements, device.handle, self.buffer)
         kind = device.memory_type(needs.memoryTypeBits, *(_MAPPED if mapped else _LOCAL))
