@@ -1,4 +1,4 @@
-"""Holds chunks to what their Dask array declares.
+"""This module checks that chunks are what their Dask array declares.
 
 Dask takes a declared dtype and shape on trust, and kernels are planned from them before any chunk exists.
 """
@@ -13,14 +13,16 @@ from exprc.errors import DTypeError, ShapeError
 
 
 class Declared(NamedTuple):
+    """This is what a Dask array declares of one chunk."""
+
     dtype: np.dtype[Any]
-    shape: tuple[int | None, ...]  # None where nothing relies on the length
+    shape: tuple[int | None, ...]  # A length is None if nothing relies on it.
 
     def conformed(self, chunk: Any) -> Any:
-        """The chunk in the declared dtype, and still of its own type."""
-        chunk = chunk if isinstance(getattr(chunk, "dtype", None), np.dtype) else plain_chunk(chunk)
-        lengths = zip(self.shape, chunk.shape, strict=False)
-        if len(chunk.shape) != len(self.shape) or any(wanted not in (None, length) for wanted, length in lengths):
+        """Check a chunk, and return it in the declared dtype. An array of another library keeps its class."""
+        if not isinstance(getattr(chunk, "dtype", None), np.dtype):
+            chunk = plain_chunk(chunk)
+        if not self._allows_shape(chunk.shape):
             wanted = ", ".join("any" if length is None else str(length) for length in self.shape)
             raise ShapeError(
                 "chunk-shape",
@@ -38,9 +40,14 @@ class Declared(NamedTuple):
             )
         return chunk.astype(self.dtype)
 
+    def _allows_shape(self, shape: tuple[int, ...]) -> bool:
+        if len(shape) != len(self.shape):
+            return False
+        return all(wanted in (None, length) for wanted, length in zip(self.shape, shape, strict=True))
+
 
 def plain_chunk(chunk: Any) -> NDArray[Any]:
-    """The chunk for a kernel, unless it would lose its meaning there."""
+    """Return the chunk as a NumPy array for a kernel, or raise an error if it would lose its meaning there."""
     try:
         array = plain_array(chunk)
     except DTypeError:
@@ -55,7 +62,7 @@ def plain_chunk(chunk: Any) -> NDArray[Any]:
 
 
 def checked(array: Any) -> Any:
-    """The Dask array with a check of each chunk. Dask's `rechunk` would cast and cut a wrong one in silence."""
+    """Return the Dask array with a check of each chunk. Dask's `rechunk` would cast and cut a wrong one in silence."""
     return array.map_blocks(_checked_chunk, dtype=array.dtype, meta=array._meta)
 
 
@@ -64,4 +71,5 @@ def _checked_chunk(chunk: Any, block_info: Any = None) -> Any:
 
 
 def rechunked(array: Any, chunks: tuple[tuple[int, ...], ...]) -> Any:
+    """Return the Dask array with these chunks. If they are new, the old ones are checked first."""
     return array if array.chunks == chunks else checked(array).rechunk(chunks)
