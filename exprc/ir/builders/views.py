@@ -37,6 +37,11 @@ def swapaxes(node: Node, first: Any, second: Any) -> Node:
     return rearrange(node, order)
 
 
+def matrix_transpose(node: Node) -> Node:
+    """Swap the last two axes, as `.mT` does."""
+    return swapaxes(node, -1, -2)
+
+
 def expand_dims(node: Node, axes: Any) -> Node:
     rank = node.ndim + len(integers(axes, "an axis"))
     new, old = axes_of(axes, rank), iter(range(node.ndim))

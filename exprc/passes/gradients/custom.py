@@ -1,76 +1,113 @@
-"""Applies a hand-written backward rule, and follows the usage through it as far as its formulas allow."""
+"""The rule for a function with a hand-written backward. It follows the usage as far as the formulas allow."""
 
-from collections.abc import Container, Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from exprc.ir.builders.elementwise import cast, promote_to
 from exprc.ir.builders.views import broadcast_to
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL
 from exprc.ir.graph.nodes import Node, topological, with_operands
-from exprc.passes.gradients.saving import saved
-from exprc.passes.gradients.shares import Flow
+from exprc.passes.gradients.contributions import Contribution
+from exprc.passes.gradients.forward_values import mark_saved
 from exprc.passes.gradients.usage import Usage, union
 
 _WHERE = ir.ELEMENTWISE["where"]
 
 
-def custom_flows(node: Node, gradient: Node, usage: Usage) -> Iterator[Flow]:
-    """The usage holds for elementwise multiples of the gradient.
+class CustomOperands(NamedTuple):
+    """These are the operands of a `CustomGradient`, by their roles."""
 
-    Any other formula may add a term of its own, such as a decay, which a dropped element keeps.
+    output: Node
+    cotangent: Node  # This stands for the output's gradient in the formulas.
+    inputs: Sequence[Node]
+    formulas: Sequence[Node]  # There is one for the gradient of each input.
+
+    @classmethod
+    def of(cls, node: Node) -> CustomOperands:
+        output, cotangent, *rest = node.operands
+        count = len(rest) // 2
+        return cls(output, cotangent, rest[:count], rest[count:])
+
+
+def custom_rule(node: Node, gradient: Node, usage: Usage) -> Iterator[Contribution]:
+    """Put the gradient in the place of the cotangent in each formula.
+
+    The usage carries over to a formula that is an elementwise multiple of the gradient. Any other formula may add a
+    term of its own, such as a decay, which a dropped element keeps. So all of that input counts as used.
     """
-    output, cotangent, *rest = node.operands
-    inputs, formulas = rest[: len(rest) // 2], rest[len(rest) // 2 :]
-    order = topological(formulas, without=[output, cotangent, *inputs])
-    new, multiples = {cotangent: promote_to(gradient, cotangent.dtype)}, {cotangent: usage}
-    for each in order:
-        new[each] = with_operands(each, tuple([new.get(operand, operand) for operand in each.operands]))
-        if each.shape == node.shape and each.dtype.kind == "f" and _is_multiple(each, multiples):
-            # The number in `where(holds, gradient, 0)` is only known when the plan runs.
-            numbers = [x for x in each.operands[1:] if x not in multiples] if each.operation is _WHERE else []
-            usages = [multiples[x] for x in each.operands if x in multiples]
-            multiples[each] = union([*usages, *(usage.everywhere(node.shape).only(x) for x in numbers)])
-            new[each] = multiples[each].masked(new[each]) if len(each.operands) == 2 else new[each]
+    custom = CustomOperands.of(node)
+    order = topological(custom.formulas, without=[custom.output, custom.cotangent, *custom.inputs])
+    substituted = {custom.cotangent: promote_to(gradient, custom.cotangent.dtype)}
+    usages = {custom.cotangent: usage}  # Only the multiples of the gradient have one.
+    for step in order:
+        substituted[step] = with_operands(step, _substitute(step.operands, substituted))
+        if step.shape == node.shape and step.dtype.kind == "f" and _is_multiple(step, usages):
+            usages[step] = _usage_of_multiple(step, usages, usage.everywhere(node.shape))
+            if len(step.operands) == 2:  # The other operand may be a NaN.
+                substituted[step] = usages[step].masked(substituted[step])
     if node.operation == ir.CustomGradient(only_moves=True):
-        multiples = _moved_usages(node, order, inputs, formulas, usage)
-    for operand, formula in zip(inputs, formulas, strict=True):
-        yield Flow(operand, new.get(formula, formula), multiples.get(formula) or usage.everywhere(operand.shape))
+        usages = _usages_of_moves(custom, order, usage)
+    for operand, formula in zip(custom.inputs, custom.formulas, strict=True):
+        operand_usage = usages[formula] if formula in usages else usage.everywhere(operand.shape)
+        yield Contribution(operand, substituted.get(formula, formula), operand_usage)
+
+
+def _substitute(nodes: Sequence[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
+    return tuple([replacements.get(node, node) for node in nodes])
 
 
 def _is_multiple(node: Node, multiples: Container[Node]) -> bool:
-    """Of the gradient, so that it should be 0 wherever that is."""
-    given = [operand in multiples for operand in node.operands]
+    """Tell whether the node is a multiple of the gradient, so that it should be 0 wherever the gradient is."""
+    is_multiple = [operand in multiples for operand in node.operands]
     if not isinstance(node.operation, ir.Elementwise):
-        return isinstance(node.operation, ir.Cast) and given[0]
+        return isinstance(node.operation, ir.Cast) and is_multiple[0]
     match node.operation.op.name:
         case "multiply":
-            return any(given)
+            return any(is_multiple)
         case "negative" | "divide":
-            return given[0]
+            return is_multiple[0]
         case "add" | "subtract":
-            return all(given)
+            return all(is_multiple)
         case "where":
-            return any(given[1:]) and all(
-                x in multiples or isinstance(x.operation, ir.Scalar) for x in node.operands[1:]
-            )
+            others = [branch for branch in node.operands[1:] if branch not in multiples]
+            return any(is_multiple[1:]) and all(isinstance(other.operation, ir.Scalar) for other in others)
     return False
 
 
-def _moved_usages(
-    node: Node, order: Sequence[Node], inputs: Sequence[Node], formulas: Sequence[Node], usage: Usage
-) -> dict[Node, Usage]:
-    """A rule that only moves and adds gradients does the same for ones that stand at the used elements.
+def _usage_of_multiple(node: Node, usages: Mapping[Node, Usage], everywhere: Usage) -> Usage:
+    parts = [usages[operand] for operand in node.operands if operand in usages]
+    if node.operation is _WHERE:
+        # The number in `where(condition, gradient, 0)` is only known when the plan runs. Unless it is 0, all is used.
+        parts += [everywhere.where(branch) for branch in node.operands[1:] if branch not in usages]
+    return union(parts)
 
-    One sample or channel stands for all that are used alike, and a choice by the inputs' values counts as made.
+
+def _usages_of_moves(custom: CustomOperands, order: Sequence[Node], usage: Usage) -> dict[Node, Usage]:
+    """Return the usage of each formula of a backward that only moves, chooses and adds gradients.
+
+    The formulas are run on an array with ones at the used elements, and an input is used where they give more than 0.
+    They leave the first two axes alone, so one sample or channel stands for all that are used alike. A choice that
+    depends on the inputs' values counts as made.
     """
-    cotangent, of_inputs = node.operands[1], set(inputs)
-    shape = [n if axis >= 2 or usage.varies_along(axis - node.ndim) else 1 for axis, n in enumerate(node.shape)]
-    new = {cotangent: broadcast_to(promote_to(usage.flags(), cotangent.dtype), shape)}
-    for each in order:
-        if not of_inputs.isdisjoint(each.operands):
-            of_inputs.add(each)
-        if any(operand in new for operand in each.operands):
-            operands = tuple([new.get(operand, operand) for operand in each.operands])
-            is_choice = each.operation is _WHERE and each.operands[0] in of_inputs
-            new[each] = operands[1] if is_choice else with_operands(each, operands)
-    return {x: usage.everywhere(x.shape).only(saved(cast(new[x], BOOL))) for x in formulas if x in new}
+    cotangent = custom.cotangent
+    shape = list(cotangent.shape)
+    for axis in range(min(2, cotangent.ndim)):
+        if not usage.varies_along(axis - cotangent.ndim):
+            shape[axis] = 1
+    counts = {cotangent: broadcast_to(promote_to(usage.mask(), cotangent.dtype), shape)}
+    depends_on_inputs = set(custom.inputs)
+    for step in order:
+        if not depends_on_inputs.isdisjoint(step.operands):
+            depends_on_inputs.add(step)
+        if any(operand in counts for operand in step.operands):
+            operands = _substitute(step.operands, counts)
+            is_choice = step.operation is _WHERE and step.operands[0] in depends_on_inputs
+            counts[step] = operands[1] if is_choice else with_operands(step, operands)
+    return {
+        formula: usage.everywhere(formula.shape).where(mark_saved(cast(counts[formula], BOOL)))
+        for formula in custom.formulas
+        if formula in counts
+    }

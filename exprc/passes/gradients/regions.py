@@ -1,12 +1,14 @@
-"""Sets of an array's elements, as conditions that span only the axes which they vary along.
+"""Sets of an array's elements, written as conditions that span only the axes which they vary along.
 
-Axes count from the end here, so that broadcasting leaves them as they are.
+So a mask of a batch's tokens stays as small as the tokens, however wide the arrays that it passes through, and a slice
+stays a range of indices that takes no array at all.
+
+Axes count from the end here, so that broadcasting leaves their numbers as they are.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,298 +16,256 @@ from typing import NamedTuple
 from exprc.ir.builders.creation import full, indices
 from exprc.ir.builders.elementwise import apply, cast, promote_to, scalar
 from exprc.ir.builders.reductions import extreme
-from exprc.ir.builders.views import broadcast_to, pad, rearrange, reshape, take_run
+from exprc.ir.builders.views import rearrange
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, INT32, INT64
 from exprc.ir.graph.nodes import Node, make
 from exprc.ir.graph.tensor_types import Shape
 from exprc.passes.axis_names import Names
-from exprc.passes.gradients.saving import saved
+from exprc.passes.gradients.forward_values import mark_saved
 
 _STORED = ir.Mark("usage")
-_MOST_ALIKE = 8  # conditions on the same axes that stay apart. A loop adds one with each trip
+
+# This many conditions on the same axes are merged into one. A loop adds a condition with each trip.
+_MAX_CONDITIONS_ON_SAME_AXES = 8
 
 
 class Condition(NamedTuple):
-    """An array of bools, or the places along one axis. `axes` has the value's axis for each of its own."""
+    """A Condition selects elements of an array, by an array of bools or by a range of indices along one axis.
 
-    holds: Node | range
+    Axis k of the predicate runs along the array's axis `axes[k]`.
+    """
+
+    predicate: Node | range
     axes: tuple[int, ...]
+
+    @property
+    def contiguous_range(self) -> range | None:
+        """Return the predicate if it is a range with a step of 1."""
+        return self.predicate if isinstance(self.predicate, range) and self.predicate.step == 1 else None
+
+    def with_axes_renamed(self, new_axes: Mapping[int, int]) -> Condition:
+        return Condition(self.predicate, tuple([new_axes[axis] for axis in self.axes]))
+
+    def implies(self, other: Condition) -> bool:
+        """Tell whether the other condition can be seen to hold wherever this one does, without looking at data."""
+        inner, outer = self.contiguous_range, other.contiguous_range
+        if inner is None or outer is None or self.axes != other.axes:
+            return self == other
+        return outer.start <= inner.start and inner.stop <= outer.stop
+
+
+class ConditionCache:
+    """Remembers the conditions that one backward pass has derived from others.
+
+    Nodes are equal only to themselves, so two conditions can be seen to be equal only if they hold the same node.
+    """
+
+    def __init__(self) -> None:
+        self._derived: dict[tuple[Hashable, Shape], Condition] = {}
+        self.negations: dict[Node | range, Node] = {}  # This has the opposite of each predicate that split a region.
+
+    def derive(self, derivation: Hashable, shape: Shape, build: Callable[[], Condition]) -> Condition:
+        """Return what `build` gave the first time that this derivation was asked for, in an array of this shape."""
+        if (derivation, shape) not in self._derived:
+            self._derived[derivation, shape] = build()
+        return self._derived[derivation, shape]
 
 
 @dataclass(frozen=True)
 class Region:
-    """The elements of an array of `shape` where all the conditions hold."""
+    """A Region is the set of elements of an array of `shape` at which all the conditions hold."""
 
     shape: Shape
     conditions: tuple[Condition, ...]
-    known: dict[Hashable, Condition]  # those derived so far in this pass, so that equal ones are the same
+    cache: ConditionCache
+
+    def whole(self, shape: Shape) -> Region:
+        """Return the region of all of an array of this shape, in the same backward pass."""
+        return Region(shape, (), self.cache)
+
+    def with_conditions(self, conditions: Iterable[Condition]) -> Region:
+        """Return the region of the same array that has these conditions, each of them once."""
+        return replace(self, conditions=tuple(dict.fromkeys(conditions)))
+
+    # These tell what can be seen without looking at data.
 
     @property
     def axes(self) -> set[int]:
-        return {k for each in self.conditions for k in each.axes}
+        """Return the axes along which some condition varies."""
+        return _axes_of(self.conditions)
 
     @property
-    def has_places(self) -> bool:
-        return any(isinstance(each.holds, range) for each in self.conditions)
+    def has_index_range(self) -> bool:
+        return any(isinstance(condition.predicate, range) for condition in self.conditions)
 
     @property
     def is_empty(self) -> bool:
-        return any(each.holds == range(0) for each in self.conditions)
+        return any(condition.predicate == range(0) for condition in self.conditions)
 
     @property
     def is_stored(self) -> bool:
-        """Whether its flags take no work: it is one stored array, or only places."""
-        arrays = [each.holds for each in self.conditions if isinstance(each.holds, Node)]
+        """Tell whether the mask takes no work, because apart from ranges it is at most one stored array."""
+        arrays = [condition.predicate for condition in self.conditions if isinstance(condition.predicate, Node)]
         return not arrays or (len(arrays) == 1 and isinstance(arrays[0].operation, ir.Mark))
 
-    def flags(self) -> Node:
-        """Bools that broadcast to the shape."""
-        rank = len(self.shape)
-        terms = [_laid_out(self._array(each), each.axes, range(-rank, 0)) for each in self.conditions]
-        return _joined("logical_and", terms) if terms else scalar(True)
+    def includes(self, other: Region) -> bool:
+        """Tell whether the other region is a subset, as when a row is read both by element and through its sum."""
+        differing_axes = _axes_of(condition for condition in self.conditions if condition not in other.conditions)
+        widened = other._any_along_all_but(differing_axes)
+        for condition in self.conditions:
+            is_implied = any(given.implies(condition) for given in other.conditions)
+            if not is_implied and condition not in widened.conditions:
+                return False
+        return True
 
-    def stored(self) -> Region:
-        if self.is_stored:
-            return self
-        merged = self._merged(self.conditions)
-        return self._with([self._once(merged, lambda: Condition(make(_STORED, self._array(merged)), merged.axes))])
+    def partition(self, axes: Collection[int]) -> tuple[tuple[Condition, ...], tuple[Condition, ...]]:
+        """Return the conditions that vary along one of these axes, and the others."""
+        varying = tuple([each for each in self.conditions if any(axis in axes for axis in each.axes)])
+        return varying, tuple([each for each in self.conditions if each not in varying])
 
-    def only(self, holds: Node, names: Names | None) -> Region:
-        full_length = [k for k in range(-holds.ndim, 0) if holds.shape[k] == self.shape[k]]
-        axes = tuple([k for k in full_length if names is None or names[k] is not None])
-        squeezed = rearrange(cast(holds, BOOL), [k + holds.ndim for k in axes])
-        return self._with([*self.conditions, Condition(squeezed, axes)])
+    # These turn conditions into nodes.
 
-    def branches(self, holds: Node, names: Names) -> tuple[Region, Region]:
-        """Where `holds`, and where it does not. `either` knows that the two make a whole."""
-        (condition,) = self._with([]).only(holds, names).conditions
-        opposite = Condition(apply("logical_not", self._array(condition)), condition.axes)
-        self.known["not", condition.holds] = opposite
-        return self._with([*self.conditions, condition]), self._with([*self.conditions, opposite])
+    def mask(self) -> Node:
+        """Return bools that broadcast to the shape, and are true in the region."""
+        all_axes = range(-len(self.shape), 0)
+        arrays = [self.as_array(condition, all_axes) for condition in self.conditions]
+        return _combine("logical_and", arrays) if arrays else scalar(True)
+
+    def as_array(self, condition: Condition, axes: Iterable[int] | None = None) -> Node:
+        """Return a condition as bools. Given `axes`, the bools have those, with length 1 along any that it lacks."""
+        array = condition.predicate
+        if isinstance(array, range):
+            array = _range_as_array(array, self.shape[condition.axes[0]])
+        if axes is None:
+            return array
+        return rearrange(array, [condition.axes.index(axis) if axis in condition.axes else None for axis in axes])
+
+    def conjunction(self, conditions: Sequence[Condition]) -> Condition:
+        """Return one condition that holds where all of these do. There must be at least one."""
+        return self._combined("logical_and", conditions)
+
+    def disjunction(self, conditions: Sequence[Condition]) -> Condition:
+        """Return one condition that holds where any of these does. There must be at least one."""
+        return self._combined("logical_or", conditions)
+
+    # These give other regions.
 
     def __and__(self, other: Region) -> Region:
-        both = self._with([*self.conditions, *other.conditions])
-        for axes in dict.fromkeys(each.axes for each in other.conditions):
-            alike = tuple([each for each in both.conditions if each.axes == axes][:-1])
-            if len(alike) >= _MOST_ALIKE:
-                both = both._with([both._merged(alike), *(each for each in both.conditions if each not in alike)])
+        both = self.with_conditions([*self.conditions, *other.conditions])
+        for axes in dict.fromkeys(condition.axes for condition in other.conditions):
+            older = tuple([condition for condition in both.conditions if condition.axes == axes][:-1])
+            if len(older) >= _MAX_CONDITIONS_ON_SAME_AXES:
+                rest = [condition for condition in both.conditions if condition not in older]
+                both = both.with_conditions([both._cached_conjunction(older), *rest])
         return both
 
-    def without_scalars(self, but: Collection[Condition]) -> Region:
-        return self._with([each for each in self.conditions if each.axes or each in but])
+    def where(self, predicate: Node, names: Names | None) -> Region:
+        """Return the part of the region at which the predicate is not 0."""
+        return self.with_conditions([*self.conditions, self._condition_of(predicate, names)])
 
-    def any_along(self, axes: Collection[int]) -> Region:
-        """With each line along these axes that has an element in it."""
-        touched, others = self._split(axes)
-        if not touched:
+    def split_by(self, predicate: Node, names: Names) -> tuple[Region, Region]:
+        """Return the parts at which the predicate holds and does not. `merge_regions` can put them together again."""
+        condition = self._condition_of(predicate, names)
+        negation = apply("logical_not", self.as_array(condition))
+        self.cache.negations[condition.predicate] = negation
+        opposite = Condition(negation, condition.axes)
+        return self.with_conditions([*self.conditions, condition]), self.with_conditions([*self.conditions, opposite])
+
+    def without_scalars(self, keep: Collection[Condition]) -> Region:
+        """Leave out the conditions that are a single bool, except for those in `keep`."""
+        return self.with_conditions([each for each in self.conditions if each.axes or each in keep])
+
+    def stored(self) -> Region:
+        """Return the same region, with a mask that kernels only have to read."""
+        if self.is_stored:
             return self
+        merged = self._cached_conjunction(self.conditions)
 
-        def reduced() -> Condition:
-            array, spanned = self._conjunction(touched)
-            kept = tuple([k for k in spanned if k not in axes])
-            if 0 in array.shape:
-                return Condition(full([self.shape[k] for k in kept], scalar(False), BOOL), kept)
-            lines = extreme("maximum", array, [n for n, k in enumerate(spanned) if k in axes], False)
-            return Condition(saved(lines), kept)  # so that a product can mask its operand as it reads it
+        def store() -> Condition:
+            return Condition(make(_STORED, self.as_array(merged)), merged.axes)
 
-        spans = {k for each in touched for k in each.axes if k in axes}
-        if all(isinstance(each.holds, range) and each.holds for each in touched) and len(spans) == len(touched):
-            return self._with(others)
-        return self._with([*others, self._once(("any", touched, *sorted(spans)), reduced)])
+        return self.with_conditions([self.cache.derive(("stored", merged), self.shape, store)])
 
-    def moved(self, shape: Shape, places: Mapping[int, int]) -> Region:
-        """For an array whose axis `places[k]` is our axis k. Along our other axes, any element counts."""
-        merged = self.any_along([k for k in range(-len(self.shape), 0) if k not in places])
-        moved = [Condition(each.holds, tuple([places[k] for k in each.axes])) for each in merged.conditions]
-        return Region(shape, tuple(moved), self.known)
+    def projected(self, shape: Shape, new_axes: Mapping[int, int]) -> Region:
+        """Return the region of an array whose axis `new_axes[k]` is axis k here. Other axes are reduced with "any"."""
+        conditions = self._any_along_all_but(new_axes).conditions
+        return Region(shape, tuple([condition.with_axes_renamed(new_axes) for condition in conditions]), self.cache)
 
-    def beneath(self, view: Node) -> Region:
-        """The elements that these stand for, in the array that a view or a gather reads."""
-        source = view.operands[0]
-        match view.operation:
-            case ir.Rearrange(axes):
-                places = {k - len(axes): axis - source.ndim for k, axis in enumerate(axes) if axis is not None}
-                return self.moved(source.shape, places)
-            case ir.Slice(parts):
-                return self._beneath_slice(source.shape, parts)
-            case ir.Gather() as gather:
-                return self._beneath_gather(source.shape, gather, view.operands[1:])
-        return self.reshaped(source.shape)
+    def _any_along_all_but(self, kept_axes: Collection[int]) -> Region:
+        """Widen the region to every element that agrees with one of its own in the indices along `kept_axes`."""
+        varying, others = self.partition([axis for axis in range(-len(self.shape), 0) if axis not in kept_axes])
+        if not varying:
+            return self
+        reduced_axes = sorted(axis for axis in _axes_of(varying) if axis not in kept_axes)
+        are_nonempty_ranges = all(isinstance(each.predicate, range) and len(each.predicate) > 0 for each in varying)
+        if are_nonempty_ranges and len(reduced_axes) == len(varying):  # No two share an axis, so some element has all.
+            return self.with_conditions(others)
+        derivation = ("any", varying, *reduced_axes)
+        reduced = self.cache.derive(derivation, self.shape, lambda: self._any(self.conjunction(varying), reduced_axes))
+        return self.with_conditions([*others, reduced])
 
-    def run(self, axis: int, start: int, count: int) -> Region:
-        """The part in `count` places along an axis."""
-        shape = tuple([count if k == axis else self.shape[k] for k in range(-len(self.shape), 0)])
-        touched, others = self._split([axis])
+    def _any(self, condition: Condition, reduced_axes: Collection[int]) -> Condition:
+        array = self.as_array(condition)
+        kept_axes = tuple([axis for axis in condition.axes if axis not in reduced_axes])
+        if 0 in array.shape:
+            return Condition(full([self.shape[axis] for axis in kept_axes], scalar(False), BOOL), kept_axes)
+        reduced = extreme("maximum", array, [condition.axes.index(axis) for axis in reduced_axes], keepdims=False)
+        return Condition(mark_saved(reduced), kept_axes)  # A matmul can then mask its operand as it reads it.
 
-        def cut(each: Condition) -> Node | range:
-            if isinstance(each.holds, range) and each.holds.step == 1:
-                return range(max(each.holds.start - start, 0), min(each.holds.stop - start, count))
-            return take_run(self._array(each), each.axes.index(axis), start, count)
+    def _condition_of(self, predicate: Node, names: Names | None) -> Condition:
+        """Return the predicate as a condition, without the axes along which it is broadcast."""
+        full_length = [axis for axis in range(-predicate.ndim, 0) if predicate.shape[axis] == self.shape[axis]]
+        axes = tuple([axis for axis in full_length if names is None or names[axis] is not None])
+        return Condition(rearrange(cast(predicate, BOOL), [axis + predicate.ndim for axis in axes]), axes)
 
-        return Region(shape, (*others, *(Condition(cut(each), each.axes) for each in touched)), self.known)
+    def _cached_conjunction(self, conditions: tuple[Condition, ...]) -> Condition:
+        return self.cache.derive(("and", conditions), self.shape, lambda: self.conjunction(conditions))
 
-    def reshaped(self, shape: Shape) -> Region:
-        if not self.conditions or 0 in shape:
-            return Region(shape, (), self.known)
-        groups, conditions = _matching_axes(self.shape, shape), []
-        for each in self.conditions:
-            met = [(old, new) for old, new in groups if not set(old).isdisjoint(each.axes)]
-            if all(len(old) == len(new) == 1 for old, new in met):
-                places = {old[0]: new[0] for old, new in met}
-                conditions.append(Condition(each.holds, tuple([places[k] for k in each.axes])))
-                continue
-            ((old, new), *_), holds = met, each.holds
-            if isinstance(holds, range) and holds.step == 1 and each.axes == (old[0],) and len(new) == 1:
-                inner = math.prod(self.shape[k] for k in old[1:])
-                conditions.append(Condition(range(holds.start * inner, holds.stop * inner), (new[0],)))
-                continue
-            before, after = (tuple([k for group in met for k in group[side]]) for side in (0, 1))
-            whole = _laid_out(self._array(each), each.axes, before)
-            whole = whole if len(before) == len(each.axes) else broadcast_to(whole, [self.shape[k] for k in before])
-            conditions.append(Condition(reshape(whole, [shape[k] for k in after]), after))
-        return Region(shape, tuple(conditions), self.known)
-
-    def _beneath_slice(self, shape: Shape, parts: Sequence[tuple[int, int, int] | int | None]) -> Region:
-        kept = [k for k in range(-len(shape), 0) if not isinstance(parts[k], int)]
-        runs = {k: _places(part) for k in range(-len(shape), 0) if (part := parts[k]) is not None}
-        conditions = []
-        for each in self.conditions:
-            holds, axes = each.holds, tuple([kept[k] for k in each.axes])
-            if isinstance(holds, range) and (run := runs.get(axes[0])) is not None:
-                first, step = run.start + holds.start * run.step, holds.step * run.step
-                holds = _places((first, step, len(holds)))
-            elif isinstance(holds, Node) and not runs.keys().isdisjoint(axes):
-                holds = _placed(holds, [shape[k] for k in axes], [runs.get(k) for k in axes])
-            conditions.append(Condition(holds, axes))
-        bounded = {k for each in conditions for k in each.axes}
-        spans = [Condition(run, (k,)) for k, run in runs.items() if k not in bounded]
-        return Region(shape, (*conditions, *spans), self.known)
-
-    def _beneath_gather(self, shape: Shape, gather: ir.Gather, places: Sequence[Node]) -> Region:
-        axis, rank, picked = gather.axis, len(self.shape), max(each.ndim for each in places)
-        gathered = range(axis - rank, axis + picked - rank)
-        touched, others = self._split(gathered)
-
-        def in_source(k: int) -> int:
-            return k + rank - len(shape) if k < gathered.start else k
-
-        array, spanned = self._conjunction(touched) if touched else (scalar(True), ())
-        before, after = [k for k in spanned if k < gathered.start], [k for k in spanned if k >= gathered.stop]
-        window = [*before, *gathered, *after]
-        votes = broadcast_to(cast(_laid_out(array, spanned, window), INT32), [self.shape[k] for k in window])
-        axes = (*map(in_source, before), *range(axis - len(shape), axis + len(places) - len(shape)), *after)
-        nowhere = full([shape[k] for k in axes], scalar(0), INT32)
-        scatter = ir.Scatter((ir.Gather(len(before), gather.in_range),), accumulate=True)
-        counts = make(scatter, nowhere, votes, *places)
-        moved = [Condition(each.holds, tuple(map(in_source, each.axes))) for each in others]
-        return Region(shape, (*moved, Condition(cast(counts, BOOL), axes)), self.known)
-
-    def includes(self, other: Region) -> bool:
-        """Whether that shows without data, as when a row's elements are read both singly and through their sum."""
-        spanned = {k for each in self.conditions if each not in other.conditions for k in each.axes}
-        lines = other.any_along([k for k in range(-len(self.shape), 0) if k not in spanned])
-        return all(
-            each in lines.conditions or any(_implies(x, each) for x in other.conditions) for each in self.conditions
-        )
-
-    def _with(self, conditions: Iterable[Condition]) -> Region:
-        return replace(self, conditions=tuple(dict.fromkeys(conditions)))
-
-    def _split(self, axes: Collection[int]) -> tuple[tuple[Condition, ...], tuple[Condition, ...]]:
-        """The conditions that vary along one of the axes, and the others."""
-        touched = tuple([each for each in self.conditions if any(k in axes for k in each.axes)])
-        return touched, tuple([each for each in self.conditions if each not in touched])
-
-    def _once(self, key: Hashable, build: Callable[[], Condition]) -> Condition:
-        if (key, self.shape) not in self.known:
-            self.known[key, self.shape] = build()
-        return self.known[key, self.shape]
-
-    def _merged(self, conditions: tuple[Condition, ...]) -> Condition:
-        return self._once(("and", conditions), lambda: Condition(*self._conjunction(conditions)))
-
-    def _conjunction(self, conditions: Sequence[Condition]) -> tuple[Node, tuple[int, ...]]:
-        axes = tuple(sorted({k for each in conditions for k in each.axes}))
-        return _joined("logical_and", [_laid_out(self._array(each), each.axes, axes) for each in conditions]), axes
-
-    def _array(self, condition: Condition) -> Node:
-        if isinstance(condition.holds, Node):
-            return condition.holds
-        return _is_among(condition.holds, self.shape[condition.axes[0]])
+    def _combined(self, op_name: str, conditions: Sequence[Condition]) -> Condition:
+        axes = tuple(sorted(_axes_of(conditions)))
+        return Condition(_combine(op_name, [self.as_array(condition, axes) for condition in conditions]), axes)
 
 
-def either(regions: Sequence[Region], is_stored: bool) -> Region:
-    """Their union, with one condition for all that they do not have in common."""
+def merge_regions(regions: Sequence[Region], store: bool) -> Region:
+    """Return the union of the regions, with one condition for all that they do not have in common."""
     first = regions[0]
-    common = [each for each in first.conditions if all(each in other.conditions for other in regions)]
-    rests = [tuple([each for each in region.conditions if each not in common]) for region in regions]
-    alone = [rest[0] for rest in rests if len(rest) == 1]
-    opposites = [Condition(x.holds, each.axes) for each in alone if (x := first.known.get(("not", each.holds)))]
-    if not all(rests) or any(each in alone for each in opposites):
-        return first._with(common)
+    common = [condition for condition in first.conditions if all(condition in other.conditions for other in regions)]
+    remainders = [tuple([each for each in region.conditions if each not in common]) for region in regions]
+    if _one_always_holds(remainders, first.cache):
+        return first.with_conditions(common)
 
-    def merged() -> Condition:
-        terms = [first._conjunction(rest) for rest in rests]
-        axes = tuple(sorted({k for _, spanned in terms for k in spanned}))
-        holds = _joined("logical_or", [_laid_out(array, spanned, axes) for array, spanned in terms])
-        return Condition(make(_STORED, holds) if is_stored else holds, axes)
+    def unite() -> Condition:
+        united = first.disjunction([first.conjunction(remainder) for remainder in remainders])
+        return Condition(make(_STORED, first.as_array(united)), united.axes) if store else united
 
-    return first._with([*common, first._once(("or", is_stored, *rests), merged)])
+    return first.with_conditions([*common, first.cache.derive(("or", store, *remainders), first.shape, unite)])
 
 
-def _implies(first: Condition, second: Condition) -> bool:
-    match first.holds, second.holds:
-        case range(step=1) as inner, range(step=1) as outer if first.axes == second.axes:
-            return outer.start <= inner.start and inner.stop <= outer.stop
-    return first == second
+def _one_always_holds(conjunctions: Sequence[tuple[Condition, ...]], cache: ConditionCache) -> bool:
+    """Tell whether one of the conjunctions is empty, or two of them are a single condition and its negation."""
+    if not all(conjunctions):
+        return True
+    singles = [conjunction[0] for conjunction in conjunctions if len(conjunction) == 1]
+    negated = [each for each in singles if each.predicate in cache.negations]
+    return any(Condition(cache.negations[each.predicate], each.axes) in singles for each in negated)
 
 
-def _places(part: tuple[int, int, int] | int) -> range:
-    start, step, count = (part, 1, 1) if isinstance(part, int) else part
-    return range(start, start + step * count, step)
+def _axes_of(conditions: Iterable[Condition]) -> set[int]:
+    return {axis for condition in conditions for axis in condition.axes}
 
 
-def _placed(flags: Node, shape: Sequence[int], runs: Sequence[range | None]) -> Node:
-    """At these places along each axis of an array that is false elsewhere. Padding takes no kernel of its own."""
-    if all(run is None or run.step == 1 for run in runs):
-        widths = [(0, 0) if run is None else (run.start, n - run.stop) for run, n in zip(runs, shape, strict=True)]
-        return pad(flags, widths, scalar(False))
-    parts = tuple([None if run is None else (run.start, run.step, len(run)) for run in runs])
-    return make(ir.Scatter((ir.Slice(parts),)), full(shape, scalar(False), BOOL), flags)
-
-
-def _is_among(places: range, length: int) -> Node:
+def _range_as_array(selected: range, length: int) -> Node:
+    """Return a vector of bools that is true at the selected indices."""
     dtype = INT32 if length < 2**31 else INT64
-    rising = places if places.step > 0 else places[::-1]
+    rising = selected if selected.step > 0 else selected[::-1]
     start, stop, step = (cast(scalar(x), dtype) for x in (rising.start, min(rising.stop, length), rising.step))
-    place = promote_to(indices(length), dtype)
-    tests = [apply("greater_equal", place, start), apply("less", place, stop)]
+    index = promote_to(indices(length), dtype)
+    tests = [apply("greater_equal", index, start), apply("less", index, stop)]
     if rising.step > 1:
-        tests.append(apply("logical_not", apply("remainder", apply("subtract", place, start), step)))
-    return _joined("logical_and", tests)
+        tests.append(apply("logical_not", apply("remainder", apply("subtract", index, start), step)))
+    return _combine("logical_and", tests)
 
 
-def _matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes, in order, that a reshape turns into each other."""
-    shapes, left = (old, new), [list(range(-len(old), 0)), list(range(-len(new), 0))]
-    groups: list[tuple[list[int], list[int]]] = []
-    while all(left):
-        group = [left[0].pop()], [left[1].pop()]
-        while True:
-            sizes = [math.prod(shape[k] for k in axes) for shape, axes in zip(shapes, group, strict=True)]
-            if sizes[0] == sizes[1]:
-                break
-            smaller = sizes.index(min(sizes))
-            group[smaller].insert(0, left[smaller].pop())
-        groups.insert(0, group)
-    first = groups.pop(0) if groups else ([], [])  # it takes the leading axes of length 1
-    return [(left[0] + first[0], left[1] + first[1]), *groups]
-
-
-def _laid_out(array: Node, axes: Sequence[int], among: Iterable[int]) -> Node:
-    return rearrange(array, [axes.index(k) if k in axes else None for k in among])
-
-
-def _joined(op: str, terms: Sequence[Node]) -> Node:
-    return functools.reduce(functools.partial(apply, op), terms)
+def _combine(op_name: str, arrays: Sequence[Node]) -> Node:
+    return functools.reduce(functools.partial(apply, op_name), arrays)

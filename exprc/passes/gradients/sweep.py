@@ -1,139 +1,186 @@
-"""One backward pass: from a result to its variables, with a rule for each kind of node."""
+"""The reverse sweep, which walks from an output back to its variables and applies a rule at each node."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from exprc.errors import ArgumentError, InternalError
 from exprc.ir.builders.creation import full
 from exprc.ir.builders.elementwise import promote_to, scalar
 from exprc.ir.builders.reductions import accumulate
-from exprc.ir.builders.views import broadcast_to, expand_dims, take_run
+from exprc.ir.builders.views import broadcast_to, expand_dims
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make, topological
 from exprc.passes.axis_names import name_axes
-from exprc.passes.gradients.attention import Attention, written_out
-from exprc.passes.gradients.custom import custom_flows
-from exprc.passes.gradients.pointwise import pointwise_flows
-from exprc.passes.gradients.rules import product_flows, reduction_flow, scan_flows, scatter_flows
-from exprc.passes.gradients.saving import Forward
-from exprc.passes.gradients.shares import Flow, Share, beneath, total, zeros_like
+from exprc.passes.gradients.attention import AttentionRule, expand_attention
+from exprc.passes.gradients.contributions import (
+    Contribution,
+    GradientTerm,
+    WritableView,
+    sum_terms,
+    terms_of_source,
+    zero_gradient,
+)
+from exprc.passes.gradients.custom import CustomOperands, custom_rule
+from exprc.passes.gradients.forward_values import ForwardValues
+from exprc.passes.gradients.pointwise import pointwise_rule
+from exprc.passes.gradients.rules import concat_rule, matmul_rule, reduce_rule, scan_rule, scatter_rule
 from exprc.passes.gradients.usage import Usage, union
 
 
 def gradients(output: Node, variables: Sequence[Node]) -> dict[Node, Node]:
-    """Of one number. Gradients are float32 or wider until a result is stored."""
+    """Return the gradient of `output`, which is one number, with respect to each variable.
+
+    Gradients are float32 or wider on the way, and are rounded to a variable's dtype only when they are stored.
+    """
     seed = full(output.shape, scalar(1), output.dtype.arithmetic)
-    found = _Sweep(output, variables).run(seed, Usage.of_output(output.shape))
-    return {x: promote_to(found[x][0] if x in found else zeros_like(x), x.dtype) for x in variables}
+    reached = _ReverseSweep(output, variables).run(seed, Usage.of_output(output.shape))
+    results = {}
+    for variable in variables:
+        gradient = reached[variable].gradient if variable in reached else zero_gradient(variable)
+        results[variable] = promote_to(gradient, variable.dtype)
+    return results
+
+
+class _VariableGradient(NamedTuple):
+    gradient: Node
+    usages: list[Usage]  # There is one for each reader. Their union is left to the callers that need it.
+
+
+class _ReverseSweep:
+    """Holds what each node has received from the readers that the sweep has visited so far."""
+
+    def __init__(self, output: Node, variables: Sequence[Node]) -> None:
+        self._output = output
+        self._order = topological([output])
+        self._variables = set(variables)
+        self._active = _active_nodes(self._order, self._variables)
+        self._names = name_axes(self._order)
+        self._forward = ForwardValues(self._order, self._names)
+        self._terms: dict[Node, list[GradientTerm]] = defaultdict(list)
+        self._usages: dict[Node, list[Usage]] = defaultdict(list)
+
+    def run(self, seed: Node, usage: Usage) -> dict[Node, _VariableGradient]:
+        """Carry the output's gradient and usage back, and return those of each variable that they reach."""
+        reached = {}
+        self._receive(Contribution(self._output, seed, usage), reader=self._output)
+        for node in reversed(self._order):
+            terms = self._terms.pop(node, None)
+            if not terms:
+                continue
+            usages = self._usages.pop(node)
+            if node in self._variables:
+                gradient = sum_terms(node, terms)
+                reached[node] = _VariableGradient(gradient, usages)
+                terms = [GradientTerm(gradient)]  # A variable may itself depend on another.
+            if not self._active.isdisjoint(_differentiable_operands(node)):
+                self._pass_to_operands(node, terms, union(usages))
+        return reached
+
+    def _pass_to_operands(self, node: Node, terms: Sequence[GradientTerm], usage: Usage) -> None:
+        if isinstance(node.operation, WritableView):
+            source = node.operands[0]
+            self._terms[source] += terms_of_source(node, terms)
+            self._usages[source].append(usage.through_view(node))
+        else:
+            for contribution in self._apply_rule(node, sum_terms(node, terms), usage):
+                self._receive(contribution, reader=node)
+
+    def _apply_rule(self, node: Node, gradient: Node, usage: Usage) -> Iterable[Contribution]:
+        """Return what the node contributes to its operands. `gradient` is 0 outside `usage`, and so are those."""
+        forward, names = self._forward, self._names
+        match node.operation:
+            case ir.Elementwise() | ir.Cast():
+                return pointwise_rule(node, gradient, usage, forward.recomputed, names)
+            case ir.Broadcast() | ir.Mark():
+                return [Contribution(node.operands[0], gradient, usage)]
+            case ir.Concat():
+                return concat_rule(node, gradient, usage)
+            case ir.Reduce():
+                return [reduce_rule(node, gradient, usage, forward, names)]
+            case ir.Matmul():
+                return matmul_rule(node, gradient, usage, forward)
+            case ir.Attention("average"):
+                return AttentionRule(node, gradient, usage, forward, self._active, names).contributions()
+            case ir.Attention():
+                return _expanded_attention_rule(node, gradient, usage)
+            case ir.Scan():
+                return scan_rule(node, gradient, usage, forward)
+            case ir.Scatter():
+                return scatter_rule(node, gradient, usage)
+            case ir.CustomGradient():
+                return custom_rule(node, gradient, usage)
+        raise InternalError("unknown-operation", f"no gradient for {node.operation}.")
+
+    def _receive(self, contribution: Contribution, reader: Node) -> None:
+        """Bring a contribution to its operand's shape, by summing over the axes that were broadcast, and record it."""
+        node, gradient, usage = contribution
+        if gradient is None or node not in self._active:
+            return
+        gradient = expand_dims(gradient, range(node.ndim - gradient.ndim))
+        leading = gradient.ndim - node.ndim
+        stretched = self._stretched_axes(node, reader, gradient)
+        if leading or stretched:
+            summed_axes = [*range(leading), *(gradient.ndim + axis for axis in stretched)]
+            gradient = expand_dims(accumulate("add", gradient, summed_axes, keepdims=False), stretched)
+        if gradient.shape != node.shape:
+            gradient = broadcast_to(gradient, node.shape)
+        self._terms[node].append(GradientTerm(promote_to(gradient, node.dtype.arithmetic)))
+        self._usages[node].append(usage.unbroadcast(node.shape, stretched))
+
+    def _stretched_axes(self, node: Node, reader: Node, gradient: Node) -> list[int]:
+        """Return the node's axes, counted from the end, along which the reader broadcasts it.
+
+        The names show a broadcast even to a length of 1. Summing there too gives a formula one graph at every size.
+        """
+        is_pointwise = isinstance(reader.operation, ir.Pointwise)
+        axes = []
+        for axis in range(-node.ndim, 0):
+            gains_name = is_pointwise and self._names[node][axis] is None and self._names[reader][axis] is not None
+            gains_length = node.shape[axis] == 1 and gradient.shape[axis] != 1
+            if gains_name or gains_length:
+                axes.append(axis)
+        return axes
+
+
+def _expanded_attention_rule(node: Node, gradient: Node, usage: Usage) -> Iterator[Contribution]:
+    """Differentiate a part of attention that has no rule of its own, by a sweep over its definition."""
+    assert isinstance(node.operation, ir.Attention)
+    variables = [make(ir.Mark("variable"), operand) for operand in node.operands]
+    definition = expand_attention(node.operation, *variables)
+    for variable, reached in _ReverseSweep(definition, variables).run(gradient, usage).items():
+        yield Contribution(variable.operands[0], reached.gradient, union(reached.usages))
 
 
 def _differentiable_operands(node: Node) -> Sequence[Node]:
     if node.dtype.kind != "f" or node.operation == ir.Mark("constant"):
         return ()
-    return _custom_inputs(node) if isinstance(node.operation, ir.CustomGradient) else node.operands
+    if isinstance(node.operation, ir.CustomGradient):
+        return CustomOperands.of(node).inputs
+    return node.operands
 
 
-def _custom_inputs(node: Node) -> Sequence[Node]:
-    return node.operands[2 : 1 + len(node.operands) // 2]
+def _active_nodes(order: Sequence[Node], variables: set[Node]) -> set[Node]:
+    """Return the variables, and the nodes that depend on one through differentiable operands."""
+    active = set(variables)
+    for node in order:
+        if not active.isdisjoint(_differentiable_operands(node)):
+            active.add(node)
+        if isinstance(node.operation, ir.CustomGradient) and node.operands[0] in active:
+            _refuse_captured_variables(CustomOperands.of(node), variables)
+    return active
 
 
-class _Sweep:
-    def __init__(self, output: Node, variables: Sequence[Node]) -> None:
-        self.order, self.variables = topological([output]), set(variables)
-        self.names = name_axes(self.order)
-        self.forward = Forward(self.order, self.names)
-        self.active = set(variables)
-        for node in self.order:
-            if not self.active.isdisjoint(_differentiable_operands(node)):
-                self.active.add(node)
-            if isinstance(node.operation, ir.CustomGradient) and node.operands[0] in self.active:
-                self._check_captures(node)
-        self.shares: dict[Node, list[Share]] = defaultdict(list)
-        self.usages: dict[Node, list[Usage]] = defaultdict(list)
-
-    def _check_captures(self, node: Node) -> None:
-        inputs, reached = set(_custom_inputs(node)), {node.operands[0]}
-        for each in reversed(topological([node.operands[0]], without=inputs)):
-            reached.update(_differentiable_operands(each) if each in reached else ())
-        if self.variables & reached - inputs:
-            raise ArgumentError(
-                "captured-variable",
-                "a function with a hand-written backward reads a value that needs a gradient, and is not an argument "
-                "by itself. Pass it as one, or wrap it in exprc.stop_gradient.",
-            )
-
-    def run(self, seed: Node, usage: Usage) -> dict[Node, tuple[Node, list[Usage]]]:
-        """From the output's gradient and usage to those of each variable that is reached, a usage for each reader."""
-        found = {}
-        self._give(Flow(self.order[-1], seed, usage), self.order[-1])
-        for node in reversed(self.order):
-            if not (shares := self.shares.pop(node, None)):
-                continue
-            if node in self.variables:
-                shares = [Share(total(node, shares))]
-                found[node] = shares[0].value, self.usages[node]
-            if self.active.isdisjoint(_differentiable_operands(node)):
-                continue
-            usage = union(self.usages.pop(node))
-            if isinstance(node.operation, ir.Rearrange | ir.Reshape | ir.Slice | ir.Gather):
-                is_gather, source = isinstance(node.operation, ir.Gather), node.operands[0]
-                self.shares[source] += [Share(total(node, shares), (node,))] if is_gather else beneath(node, shares)
-                self.usages[source].append(usage.beneath(node))
-            else:
-                for flow in self._rule(node, total(node, shares), usage):
-                    self._give(flow, node)
-        return found
-
-    def _give(self, flow: Flow, reader: Node) -> None:
-        """Sums over the axes that broadcasting added, also where they only happen to have length 1."""
-        node, gradient, usage = flow
-        if gradient is None or node not in self.active:
-            return
-        gradient = expand_dims(gradient, range(node.ndim - gradient.ndim))
-        extra, own = gradient.ndim - node.ndim, []
-        for axis in range(-node.ndim, 0):
-            is_added = (
-                isinstance(reader.operation, ir.Pointwise)
-                and self.names[node][axis] is None is not self.names[reader][axis]
-            )
-            own += [axis + node.ndim] * (is_added or node.shape[axis] == 1 != gradient.shape[axis])
-        if extra or own:
-            summed = accumulate("add", gradient, (*range(extra), *(extra + k for k in own)), False)
-            gradient = expand_dims(summed, own)
-        gradient = gradient if gradient.shape == node.shape else broadcast_to(gradient, node.shape)
-        self.shares[node].append(Share(promote_to(gradient, node.dtype.arithmetic)))
-        self.usages[node].append(usage.summed(node.shape, [k - node.ndim for k in own]))
-
-    def _rule(self, node: Node, gradient: Node, usage: Usage) -> Iterator[Flow]:
-        """`gradient` is 0 outside `usage`, and each rule keeps that true of what it gives."""
-        again, operands = self.forward.again, node.operands
-        match node.operation:
-            case ir.Elementwise() | ir.Cast():
-                yield from pointwise_flows(node, gradient, usage, [*map(again, (node, *operands))], self.names)
-            case ir.Broadcast() | ir.Mark():
-                yield Flow(operands[0], gradient, usage)
-            case ir.Concat(axis):
-                start = 0
-                for piece in operands:
-                    count = piece.shape[axis]
-                    yield Flow(piece, take_run(gradient, axis, start, count), usage.run(axis - node.ndim, start, count))
-                    start += count
-            case ir.Reduce():
-                yield reduction_flow(node, gradient, usage, self.forward, self.names)
-            case ir.Matmul():
-                yield from product_flows(operands, [*map(again, operands)], gradient, usage)
-            case ir.Attention("average"):
-                yield from Attention(node, gradient, usage, self.forward, self.active, self.names).flows()
-            case ir.Attention():
-                marked = [make(ir.Mark("variable"), operand) for operand in operands]
-                reached = _Sweep(written_out(node.operation, *marked), marked).run(gradient, usage)
-                for variable, (share, usages) in reached.items():
-                    yield Flow(variable.operands[0], share, union(usages))
-            case ir.Scan():
-                yield from scan_flows(node, [*map(again, operands)], gradient, usage)
-            case ir.Scatter():
-                yield from scatter_flows(node, gradient, usage)
-            case ir.CustomGradient():
-                yield from custom_flows(node, gradient, usage)
-            case other:
-                raise InternalError("unknown-operation", f"no gradient for {other}.")
+def _refuse_captured_variables(custom: CustomOperands, variables: set[Node]) -> None:
+    """Raise if a function reaches a variable other than through its inputs, since its backward would miss that."""
+    inputs = set(custom.inputs)
+    reached = {custom.output}
+    for node in reversed(topological([custom.output], without=inputs)):
+        if node in reached:
+            reached.update(_differentiable_operands(node))
+    if variables & (reached - inputs):
+        raise ArgumentError(
+            "captured-variable",
+            "a function with a hand-written backward reads a value that needs a gradient, and is not an argument "
+            "by itself. Pass it as one, or wrap it in exprc.stop_gradient.",
+        )
