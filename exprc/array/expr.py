@@ -33,6 +33,7 @@ from exprc.array.operands import (
     subscript_items,
 )
 from exprc.array.protocol import is_tracing, plain_call, trusts_indices
+from exprc.engines.runner import runner_of
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir.builders import elementwise, indexing, reductions, scans, views
@@ -207,7 +208,7 @@ class Expr(ExprBase):
         _, leaves = signature([root])
         tensors = [leaf.value for leaf in leaves if isinstance(leaf.value, Tensor)]
         engine = tensors[0].engine if tensors else call.engine()
-        return np.asarray(engine._new(root), dtype)
+        return np.asarray(Tensor(engine, runner_of(engine).compute([root])), dtype)
 
     __float__, __int__, __index__ = _value_method(float), _value_method(int), _value_method(operator.index)
     item, tolist = _value_method(np.ndarray.item), _value_method(np.ndarray.tolist)

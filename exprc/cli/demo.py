@@ -12,6 +12,7 @@ from rich.table import Table
 from exprc import ComputeEngine, CpuEngine, DeviceError, GpuEngine, InternalError, jit
 from exprc.cli import demo_layers
 from exprc.cli.output import plain_console
+from exprc.engines.gpu.engine import is_software
 
 CALLS = 7
 # This share of the largest value is well above float32's rounding over a row, and far below any wrong formula's error.
@@ -27,9 +28,8 @@ def demo() -> None:
     except DeviceError as error:
         console.print(f"The GPU engine is left out: {error.message}\n")
     else:
-        is_software = gpu._gpu.runtime.adapter.kind == "software"
-        _show(console, gpu, timed=not is_software)
-        if is_software:
+        _show(console, gpu, timed=not is_software(gpu))
+        if is_software(gpu):
             console.print("This is a software device, whose times would say nothing of a GPU's.")
     console.print(f"Every result matches NumPy in float64. Times are the best of {CALLS} calls.")
 

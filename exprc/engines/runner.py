@@ -1,9 +1,16 @@
-"""Runs graphs on a backend: checks the arguments, plans once, and replays."""
+"""The runner takes a graph to its results. It checks the arguments, plans the graph once, and caches its executable.
+
+The cache's key is the graph's structure, without the values of its leaves. Each executable checks for itself whether it
+was made for the layout of its arguments, so a call tries those under its key in turn.
+
+Here a *value* is what a leaf holds: a tensor, a NumPy array or a number. An *argument* is that value as an executable
+takes it. A *destination* is the number of the argument that receives a root, or None if the root is a new array.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +21,7 @@ from exprc.engines.precision import choose_tiers, with_precision_trace
 from exprc.engines.records import Device
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.nodes import Node, check_size, signature
 from exprc.ir.program import Call, Layout, Plan
 from exprc.passes.driver import make_plan
@@ -22,75 +30,86 @@ from exprc.support.caches import BoundedCache
 if TYPE_CHECKING:
     from exprc.engines.engine import ComputeEngine
 
+GraphKey: TypeAlias = tuple[Any, ...]
+
 MAX_GRAPHS = 1024
-# A replay holds its own program, which goes with the function. The engine keeps the latest few as well, so that a
-# function which is made anew for each call, as in `grad(loss)(x)`, is not planned each time.
+# A replay holds its own executable, which is freed with the function. The engine keeps the latest few as well, so that
+# a function which is made anew for each call, as in `grad(loss)(x)`, is not planned each time.
 MAX_REPLAYED_GRAPHS = 32
-MAX_LAYOUTS = 16  # programs for one graph, which differ in their arguments' strides or overlap
+MAX_LAYOUTS = 16  # One graph has up to this many executables, which differ in their arguments' strides or overlap.
 
 
 class Runner:
+    """Each engine has a runner, which `runner_of` returns. The rest of exprc reaches the backend through it."""
+
     def __init__(self, engine: ComputeEngine, backend: Backend, settings: Settings) -> None:
         self.engine = engine
         self.backend = backend
         self._settings = settings
-        self._plans_by_size = not settings.strict
-        self._programs: BoundedCache[tuple[Any, ...], list[Executable]] = BoundedCache(MAX_GRAPHS)
-        self._replayed_programs: BoundedCache[tuple[Any, ...], list[Executable]] = BoundedCache(MAX_REPLAYED_GRAPHS)
+        # A plan that depends on sizes may need kernels that no registry has.
+        self.plans_by_size = not settings.strict
+        self._executables: BoundedCache[GraphKey, list[Executable]] = BoundedCache(MAX_GRAPHS)
+        self._replayed_executables: BoundedCache[GraphKey, list[Executable]] = BoundedCache(MAX_REPLAYED_GRAPHS)
 
     def compute(self, roots: Sequence[Node], outs: Sequence[Node] = ()) -> Any:
-        """Gives what a `Executable` does. With `outs`, one input node for each root, the roots are written there."""
+        """Compute the roots, and return their storages as an executable does: None, one, or a tuple.
+
+        With `outs`, which has an input node for each root, the roots are written there. This is the warm path, so it
+        first offers the values to the cached executables as they are, and leaves all checks to those.
+        """
         description, leaves = signature([*roots, *outs] if outs else roots)
-        key, engine = (len(outs), *description), self.engine
+        key = (len(outs), *description)
+        engine = self.engine
         values = [
             value._storage if type(value := leaf.value) is Tensor and value._engine is engine else value
             for leaf in leaves
         ]
-        for program in self._programs.get(key, ()):
-            result = program(*values)
+        for executable in self._executables.get(key, ()):
+            result = executable(*values)
             if type(result) is not int:
                 return result
             if result:
                 raise self.backend.error(result)
         return self._compute_slowly(key, roots, outs, leaves)
 
-    def _compute_slowly(
-        self, key: tuple[Any, ...], roots: Sequence[Node], outs: Sequence[Node], leaves: list[Node]
-    ) -> Any:
-        """For a new graph or layout, and for arrays that the backend must first convert."""
+    def _compute_slowly(self, key: GraphKey, roots: Sequence[Node], outs: Sequence[Node], leaves: list[Node]) -> Any:
+        """Do the work of `compute` for a new graph or layout, and for arrays that the backend must first convert."""
         values = [leaf.value for leaf in leaves]
         numbers = {id(value): number for number, value in enumerate(values)}
         written = [numbers[id(out.value)] for out in outs]
-        _, arguments, result = self.launch(key, roots, leaves, values, written or [None] * len(roots))
+        destinations: Sequence[int | None] = written or [None] * len(roots)
+        _, arguments, result = self.launch(key, roots, leaves, values, destinations)
         return self.finish(result, values, arguments, written)
 
     def launch(
         self,
-        key: tuple[Any, ...],
+        key: GraphKey,
         roots: Sequence[Node],
         leaves: Sequence[Node],
         values: Sequence[Any],
         destinations: Sequence[int | None],
         for_replay: bool = False,
     ) -> tuple[Executable, list[Any], Any]:
-        """Run the program for `key` that takes these values, loading one if need be.
+        """Run the executable for `key` that takes these values, loading one if need be.
 
-        This gives the program, its arguments and its result, which is yet to be passed to `finish`.
+        Return the executable, its arguments and its result, which is yet to be passed to `finish`.
         """
         arguments = [self.argument(value) for value in values]
-        self.check_writable(values, [number for number in destinations if number is not None])
-        programs = self._replayed_programs if for_replay else self._programs
-        known = programs.get(key, [])
-        for program in known:
-            if (result := program(*arguments)).__class__ is not int or result:
-                return program, arguments, result
+        self._check_writable(values, [number for number in destinations if number is not None])
+        cache = self._replayed_executables if for_replay else self._executables
+        known = cache.get(key, [])
+        for executable in known:
+            result = executable(*arguments)
+            is_refused = type(result) is int and result == 0
+            if not is_refused:
+                return executable, arguments, result
         check_size(len(leaves))
-        program = self.load(roots, leaves, arguments, destinations)
-        programs.keep(key, [program, *known[: MAX_LAYOUTS - 1]])
-        return program, arguments, program(*arguments)
+        executable = self.load(roots, leaves, arguments, destinations)
+        cache.keep(key, [executable, *known[: MAX_LAYOUTS - 1]])
+        return executable, arguments, executable(*arguments)
 
     def argument(self, value: Any) -> Any:
-        """A leaf's value as programs take it."""
+        """Return a leaf's value as executables take it, after checking that this engine can use it."""
         if type(value) in (float, int):
             return value
         if isinstance(value, np.ndarray):
@@ -108,13 +127,16 @@ class Runner:
             )
         return value._storage
 
-    def check_writable(self, values: Sequence[Any], destinations: Sequence[int]) -> None:
-        for number in destinations:
+    def _check_writable(self, values: Sequence[Any], written: Sequence[int]) -> None:
+        for number in written:
             value = values[number]
             self.backend.check_writable(value._storage if isinstance(value, Tensor) else value)
 
     def finish(self, result: Any, values: Sequence[Any], arguments: Sequence[Any], destinations: Sequence[int]) -> Any:
-        """Raise a program's error, or else copy what it wrote back into the arrays that it got copies of."""
+        """Return an executable's result, or raise its error.
+
+        If it wrote to the backend's copy of a NumPy array, that is first copied back into the array.
+        """
         if type(result) is int:
             raise self.backend.error(result)
         for number in destinations:
@@ -131,27 +153,37 @@ class Runner:
         arguments: Sequence[Any],
         destinations: Sequence[int | None],
     ) -> Plan:
+        """Run the passes, and return a plan for arguments that are laid out and overlap as these do."""
         described = [self._described(leaf, argument) for leaf, argument in zip(leaves, arguments, strict=True)]
         arrays = [number for number, each in enumerate(described) if isinstance(each, Layout)]
         written = [number for number in destinations if number is not None]
-        overlaps = {
-            (first, second): distance
-            for first in written
-            for second in arrays
-            if first != second and (distance := self.backend.distance(arguments[first], arguments[second])) is not None
-        }
-        if len(set(written)) < len(written) or not set(written).isdisjoint(second for _, second in overlaps):
+        overlaps = self._overlaps(arguments, written, arrays)
+        is_written_twice = len(set(written)) < len(written)
+        if is_written_twice or any(other in written for _, other in overlaps):
             raise ArgumentError("outputs-overlap", "two of the arrays to write share memory. Give each its own.")
         return make_plan(
             roots,
             leaves,
             Call(tuple(described), tuple(destinations), overlaps),
-            by_size=self._plans_by_size and not plan_collectors,
+            by_size=self.plans_by_size and not plan_collectors,
             paged=self.backend.device is Device.GPU,
             print_passes="passes" in self._settings.debug,
         )
 
-    def _described(self, leaf: Node, argument: Any) -> Any:
+    def _overlaps(self, arguments: Sequence[Any], written: list[int], arrays: list[int]) -> dict[tuple[int, int], int]:
+        """Return the distance from each written argument to each other array that shares its memory."""
+        overlaps = {}
+        for first in written:
+            for second in arrays:
+                if first == second:
+                    continue
+                distance = self.backend.distance(arguments[first], arguments[second])
+                if distance is not None:
+                    overlaps[first, second] = distance
+        return overlaps
+
+    def _described(self, leaf: Node, argument: Any) -> Layout | DType:
+        """Describe an argument as `Call` does: an array by its layout, and a scalar by its 64-bit dtype."""
         if not leaf.typed.is_input:
             return leaf.dtype.widest
         layout = self.backend.layout(argument)
@@ -168,18 +200,22 @@ class Runner:
         arguments: Sequence[Any],
         destinations: Sequence[int | None],
     ) -> Executable:
+        """Plan the graph and have the backend load it, with whatever printing the settings ask for."""
         plan = self.plan(roots, leaves, arguments, destinations)
         for collected in plan_collectors:
             collected.append(plan)
         settings, backend = self._settings, self.backend
         plan, choices = choose_tiers(plan, backend, settings.native_precision)
-        program = backend.load(plan, arguments)
+        executable = backend.load(plan, arguments)
         if choices and settings.precision_trace:
-            program = with_precision_trace(program, choices, backend.store.origins)
-        return instrumented(program, settings.debug, backend, plan, roots, leaves) if settings.debug else program
+            executable = with_precision_trace(executable, choices, backend.store.origins)
+        if settings.debug:
+            executable = instrumented(executable, settings.debug, backend, plan, roots, leaves)
+        return executable
 
 
 def runner_of(engine: ComputeEngine) -> Runner:
+    """Return an engine's runner. This also checks that what a user has passed is an engine."""
     try:
         return engine._runner
     except AttributeError:
@@ -187,5 +223,7 @@ def runner_of(engine: ComputeEngine) -> Runner:
 
 
 def storages(result: Any) -> tuple[Any, ...]:
-    """The new arrays in a program's result."""
-    return () if result is None else result if type(result) is tuple else (result,)
+    """Return the new arrays in an executable's result, as a tuple however many there are."""
+    if result is None:
+        return ()
+    return result if type(result) is tuple else (result,)

@@ -77,4 +77,4 @@ class DryEngine(ComputeEngine):
         settings = read_settings(strict=False)
         super().__init__(_DryBackend(settings), settings)
         self._runner = _DryRunner(self, self._backend, settings)
-        self._runner._plans_by_size = False
+        self._runner.plans_by_size = False

@@ -23,6 +23,7 @@ from exprc.engines.cpu.engine import shared_engine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.records import Device
 from exprc.engines.report import Report
+from exprc.engines.runner import runner_of
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ExprcError
 from exprc.interop import foreign
@@ -162,7 +163,7 @@ class Tracer:
 
     def has_no_data(self) -> bool:
         """Return whether the engine only plans, as it does to precompile, so that its arrays' values are made up."""
-        return not self.engine()._backend.has_data
+        return not runner_of(self.engine()).backend.has_data
 
     def takes_for_array(self, value: Any) -> bool:
         """Return whether the value can be an array operand of pending work."""
@@ -354,7 +355,7 @@ class Tracer:
         """Return whether plain may be chosen merely because it is cheaper."""
         if self.needs_kernels or self.options.always_compiles or self.fullgraph or plan_collectors:
             return False
-        return self.engine().device() is Device.CPU and not self.engine()._backend.store.strict
+        return self.engine().device() is Device.CPU and not runner_of(self.engine()).backend.store.strict
 
     def may_use_numpy(self) -> bool:
         """Return whether NumPy may do pending work that kernels could, because it is cheaper."""

@@ -39,3 +39,8 @@ class GpuEngine(ComputeEngine):
     def __repr__(self) -> str:
         runtime, compiler = self._gpu.runtime, self._gpu.compiler
         return f"GpuEngine(device={runtime.adapter.name!r}, runtime={runtime.name!r}, compiler={compiler.name!r})"
+
+
+def is_software(engine: GpuEngine) -> bool:
+    """Return whether the engine's device is a program on the CPU, whose speed says nothing of a GPU's."""
+    return engine._gpu.runtime.adapter.kind == "software"
