@@ -40,7 +40,7 @@ def test_every_error_code_is_explained():
         call.args[0].value
         for call in calls
         if isinstance(call, ast.Call)
-        and re.fullmatch(r"(?!Internal)\w+Error|_Refusal", getattr(call.func, "id", ""))
+        and re.fullmatch(r"(?!Internal)\w+Error|_RefusingLock", getattr(call.func, "id", ""))
         and len(call.args) == 2
         and isinstance(call.args[0], ast.Constant)
     }
