@@ -86,7 +86,7 @@ def run_python(program, seconds=120, **environment):
 @contextmanager
 def python_runs():
     """Lists each call that runs a jitted function's own Python, as "traced" or "plain". A replay adds nothing."""
-    module, runs = importlib.import_module("exprc.tracing.jit"), []
+    module, runs = importlib.import_module("exprc.tracing.dispatcher"), []
     trace, call_plain = module.trace, module.call_plain
 
     def counted_trace(tracer, *args):

@@ -144,9 +144,8 @@ def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, with_va
             return value, gradient
         return (gradient, value[1]) if has_aux else gradient
 
-    jitted = Jitted(differentiated, None, False, gradient_of=fn)
-    jitted._remake = functools.partial(_differentiated, fn, argnums, has_aux, with_value)
-    return jitted
+    remake = functools.partial(_differentiated, fn, argnums, has_aux, with_value)
+    return Jitted(differentiated, None, False, gradient_of=fn, remake=remake)
 
 
 def grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Jitted:

@@ -21,7 +21,8 @@ Other terms:
 
 A call passes through these modules, roughly in this order:
 
-    jit.py              picks the level, using `arguments.py` and `costs.py`, and keeps the replays
+    jit.py              defines the object that the user calls
+    dispatcher.py       picks the level, using `arguments.py` and `costs.py`, and keeps the replays
     plain.py            runs a plain call
     traced_call.py      runs a rerun from its arguments to its result
     tracer.py           holds the state of one rerun, and is what all the parts below talk to
