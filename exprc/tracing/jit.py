@@ -13,8 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast, overload
 
-from exprc.engines.engine import ComputeEngine
-from exprc.engines.primitives import calling
+from exprc.engines.engine import ComputeEngine, recipe_of
 from exprc.engines.runner import runner_of
 from exprc.errors import DTypeError
 from exprc.support.caches import cached_property
@@ -69,7 +68,7 @@ class Jitted:
             return self._remake, ()
         goes_by_name = self._is_under_own_name() and type(self._function) is types.FunctionType
         function = self._by_name if goes_by_name else self._function
-        return _unpickled, (function, self._engine and self._engine._recipe(), self._fullgraph)
+        return _unpickled, (function, self._engine and recipe_of(self._engine), self._fullgraph)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
         return Jitted(copy.deepcopy(self._function, memo), self._engine, self._fullgraph, self._gradient_of)
@@ -172,8 +171,6 @@ def jit(fn: Callable[..., Any] | None = None, *, engine: ComputeEngine | None = 
         raise DTypeError("not-a-function", f"jit takes a function, not {type(fn).__name__}. An engine goes in engine=.")
     return Jitted(fn, engine, fullgraph)
 
-
-calling.compile_function.append(jit)
 
 # A traced function may make, bind and call jitted functions. The tracer then sees into the function that each wraps.
 register_wrapper(Jitted)

@@ -17,7 +17,7 @@ from exprc.array.expr import Array, Expr
 from exprc.array.protocol import active
 from exprc.engines.tensor import Tensor
 from exprc.ir.graph.nodes import Node
-from exprc.tracing.pending.operands import lift
+from exprc.tracing.pending.lifting import lift
 from exprc.tracing.python.rules.registry import rule_for
 from exprc.tracing.values.proxies import LazyArray
 

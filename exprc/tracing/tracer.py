@@ -33,8 +33,9 @@ from exprc.tracing.costs import Costs
 from exprc.tracing.effects import Effects
 from exprc.tracing.frames import SourceLine
 from exprc.tracing.host_calls import libraries
-from exprc.tracing.pending import concretization, launching
-from exprc.tracing.pending.operands import lift, lift_after_writes
+from exprc.tracing.pending import concretization
+from exprc.tracing.pending.dask_results import depends_on_dask
+from exprc.tracing.pending.lifting import lift, lift_after_writes
 from exprc.tracing.pending.requirements import Requirement
 from exprc.tracing.pending.work import PendingWork
 from exprc.tracing.python import attributes, calls, containers, iteration, operators
@@ -47,7 +48,7 @@ from exprc.tracing.values.local_objects import LocalObjects
 from exprc.tracing.values.proxies import LazyArray, ReplayConstant, is_array, to_real, tree_map, unwrap_computed
 
 if TYPE_CHECKING:
-    from exprc.tracing.array_calls.operations import ArrayCall
+    from exprc.tracing.array_calls.array_call import ArrayCall
 
 
 class Reason(NamedTuple):
@@ -179,7 +180,7 @@ class Tracer:
     def stands_for_dask(self, value: Any) -> bool:
         """Return whether it is a Dask array, or a lazy one that will be. What has no formula is then left to Dask."""
         if self.has_dask and type(value) is LazyArray and value._value is None:
-            return isinstance(value._expr, Expr) and launching.depends_on_dask(value._expr._node)
+            return isinstance(value._expr, Expr) and depends_on_dask(value._expr._node)
         return self.is_dask_array(to_real(value))
 
     def real(self, value: Any) -> Any:

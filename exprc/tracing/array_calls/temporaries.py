@@ -1,4 +1,8 @@
-"""NumPy writes `temporary + other` into a large temporary, so the result has that operand's memory order."""
+"""Tells where NumPy would write `temporary + other` into the temporary, and not into a new array.
+
+It does so for a large operand that nothing else holds. That shows in one way: the result has the temporary's memory
+order. So the tracer makes such an operation an augmented assignment, where the operands' orders differ.
+"""
 
 from __future__ import annotations
 
@@ -13,32 +17,40 @@ from exprc.array.expr import Expr
 from exprc.tracing.pending import layouts
 from exprc.tracing.values.proxies import LazyArray, unwrap_computed
 
-# From NumPy's temp_elide.c, which needs `backtrace` and so does nothing on Windows.
+# These follow NumPy's temp_elide.c, which needs `backtrace` and so does nothing on Windows.
 _LEAST_BYTES = sys.maxsize if sys.platform == "win32" else 256 * 1024
-COMMUTING = ("Add", "Mult", "BitAnd", "BitOr", "BitXor")
-_ELIDING = (*COMMUTING, "Sub", "Div", "FloorDiv", "Mod", "LShift", "RShift")
+COMMUTING = ("Add", "Mult", "BitAnd", "BitOr", "BitXor")  # For these, the right operand may be reused too.
+_REUSING = (*COMMUTING, "Sub", "Div", "FloorDiv", "Mod", "LShift", "RShift")
 
 
 def is_reused(operator: str, temporary: Any, other: Any) -> bool:
-    """Whether NumPy would do so, and that would show."""
-    if unwrap_computed(temporary) is not temporary:  # others may hold its value
+    """Return whether NumPy would write the result into the temporary, and that would show."""
+    if unwrap_computed(temporary) is not temporary:  # Others may hold its value.
         return False
-    first, second = _array(temporary), _array(other)
-    if first is None or second is None or first.ndim < 2 or first.nbytes < _LEAST_BYTES or first.shape != second.shape:
+    first, second = _numpy_array(temporary), _numpy_array(other)
+    if first is None or second is None:
         return False
-    if operator not in _ELIDING or (operator == "Div" and first.dtype.kind not in "fc") or is_differentiating():
+    if first.ndim < 2 or first.nbytes < _LEAST_BYTES or first.shape != second.shape:
         return False
-    is_own_memory = (
-        first.flags.writeable and first.flags.owndata if type(first) is np.ndarray else mutation.base_of(first) is first
-    )
-    return is_own_memory and np.can_cast(second.dtype, first.dtype) and _order(first) != _order(second)
+    is_integer_division = operator == "Div" and first.dtype.kind not in "fc"
+    if operator not in _REUSING or is_integer_division or is_differentiating():
+        return False
+    return _owns_memory(first) and np.can_cast(second.dtype, first.dtype) and _order(first) != _order(second)
 
 
-def _array(value: Any) -> Any:
-    """The real array, or the expression that stands for one of NumPy's. Otherwise None."""
-    if type(value := unwrap_computed(value)) is LazyArray:
-        return value._expr if isinstance(value._expr, Expr) and not value._is_dense and value._library is None else None
+def _numpy_array(value: Any) -> Any:
+    """Return a real NumPy array, or the expression of a lazy array that stands for one. Otherwise return None."""
+    value = unwrap_computed(value)
+    if type(value) is LazyArray:
+        is_numpys = isinstance(value._expr, Expr) and not value._is_dense and value._library is None
+        return value._expr if is_numpys else None
     return value if type(value) is np.ndarray else None
+
+
+def _owns_memory(array: Any) -> bool:
+    if type(array) is np.ndarray:
+        return array.flags.writeable and array.flags.owndata
+    return mutation.base_of(array) is array
 
 
 def _order(array: Any) -> tuple[int, ...] | None:

@@ -1,4 +1,8 @@
-"""Arguments from pandas, xarray, PyTorch and JAX. What means the same in NumPy is fused, and they do the rest."""
+"""Says which operations on arrays of pandas, xarray, PyTorch and JAX mean the same as they do in NumPy.
+
+Those are fused, and the library itself does the rest. A lazy array that stands for such an array has a *template*: a
+real array of that library with the same type and labels.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,9 @@ from exprc.tracing.values.proxies import LazyArray, Method, to_real
 _LABELLED = ("pandas", "xarray")
 _ARITHMETIC = {operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.neg, operator.abs}
 _COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
+# With NumPy's arguments, these methods of each library give what NumPy's give.
 _REDUCTIONS = {"torch": ("sum", "mean"), "jax": ("sum", "mean", "max", "min", "var", "std")}
-_KEEPING: set[object] = set()
+_KEEPING: set[object] = set()  # `keeps_library` adds to this.
 
 
 def keeps_library(function: Function) -> Function:
@@ -27,7 +32,7 @@ def keeps_library(function: Function) -> Function:
 
 
 def library_of(value: Any) -> str | None:
-    """The library of an array, a series or a table. A subclass of one has a meaning of its own."""
+    """Return the library of an array, a series or a table. A subclass has a meaning of its own, and gets None."""
     kind = type(value)
     package = str(getattr(kind, "__module__", "")).partition(".")[0]
     if package in ("jax", "jaxlib") and hasattr(kind, "__dlpack__"):
@@ -37,7 +42,7 @@ def library_of(value: Any) -> str | None:
 
 
 def shared_array(value: Any) -> Any:
-    """Its elements as a NumPy array, if they are floats of one type that NumPy can see. Otherwise None."""
+    """Return the elements as a NumPy array, if they are floats of one type that NumPy can see. Otherwise None."""
     dtypes = set(value.dtypes) if type(value).__name__ == "DataFrame" else {getattr(value, "dtype", None)}
     if library_of(value) in _LABELLED and not (len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype)):
         return None
@@ -53,41 +58,50 @@ def have_same_labels(first: Any, second: Any) -> bool:
         return False
     if library_of(first) == "pandas":
         return all(a.equals(b) for a, b in zip(first.axes, second.axes, strict=True))
-    indexes = first.indexes, second.indexes
-    is_alike = first.dims == second.dims and indexes[0].keys() == indexes[1].keys()
-    return bool(is_alike and all(indexes[0][name].equals(indexes[1][name]) for name in indexes[0]))
+    indexes, other_indexes = first.indexes, second.indexes
+    is_alike = first.dims == second.dims and indexes.keys() == other_indexes.keys()
+    return bool(is_alike and all(indexes[name].equals(other_indexes[name]) for name in indexes))
 
 
 def is_labelled(value: Any) -> bool:
     return library_of(value) in _LABELLED
 
 
-def may_fuse(template: Any, method: str) -> bool:
+def may_fuse_method(template: Any, method: str) -> bool:
     return method in _REDUCTIONS.get(str(library_of(template)), ())
 
 
-def keeps(function: Any) -> bool:
+def is_keeping(function: Any) -> bool:
+    """Return whether the function is marked with `keeps_library`."""
     return function in _KEEPING
 
 
 def template_of(value: Any) -> Any:
-    """The real array whose library and labels the operand has, if any."""
-    return value._library if type(value) is LazyArray else value if library_of(value) else None
+    """Return the real array whose library and labels the operand has, or None if it is not another library's."""
+    if type(value) is LazyArray:
+        return value._library
+    return value if library_of(value) else None
+
+
+def templates_of(values: Sequence[Any]) -> list[Any]:
+    return [template for template in map(template_of, values) if template is not None]
 
 
 def means_the_same(function: Any, args: Sequence[Any], kwargs: dict[str, Any], arrays: list[Any]) -> bool:
-    """`arrays` are the expressions for those of `args` that are arrays."""
-    templates = [x for x in map(template_of, args) if x is not None]
+    """Return whether the library would compute what NumPy does. `arrays` has the expression of each array operand."""
+    templates = templates_of(args)
+    if len(set(map(library_of, templates))) != 1:
+        return False
     dtypes = {array.dtype for array in arrays}
-    if len({library_of(x) for x in templates}) != 1 or len(dtypes) > 1 or dtypes.pop() not in (np.float32, np.float64):
+    if len(dtypes) > 1 or dtypes.pop() not in (np.float32, np.float64):  # Each library has its own type rules.
         return False
     if type(function) is Method:
-        return may_fuse(templates[0], function.__name__) and _is_over_plain_axes(args[1:], kwargs)
-    others = [to_real(x) for x in args if template_of(x) is None]
+        return may_fuse_method(templates[0], function.__name__) and _is_over_plain_axes(args[1:], kwargs)
+    others = [to_real(argument) for argument in args if template_of(argument) is None]
     if is_labelled(templates[0]):
         if not _line_up(templates, others, arrays):
             return False
-    elif not all(type(x) in (int, float) for x in others):
+    elif not all(type(other) in (int, float) for other in others):
         return False
     elif function is operator.matmul:
         return len(templates) == 2
@@ -98,27 +112,29 @@ def means_the_same(function: Any, args: Sequence[Any], kwargs: dict[str, Any], a
 
 
 def _is_over_plain_axes(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Return whether a reduction's arguments ask for the whole array, or for one axis by its number."""
     axes = [*args, *(kwargs[name] for name in kwargs.keys() - {"keepdims"})]
     is_whole = not (axes or kwargs)
     return is_whole or (kwargs.keys() <= {"axis", "keepdims"} and len(axes) == 1 and type(axes[0]) is int)
 
 
 def _line_up(templates: list[Any], others: list[Any], arrays: list[Any]) -> bool:
-    """Whether matching by position is matching by label. These libraries take NumPy's arrays by position."""
-    scalars = (int, float, arrays[0].dtype.type)  # a wider one would change NumPy's result, and not always theirs
+    """Return whether matching by position is matching by label. These libraries take NumPy's arrays by position."""
+    scalars = (int, float, arrays[0].dtype.type)  # A wider one would change NumPy's result, but not always theirs.
     return (
-        all(type(x) in (*scalars, np.ndarray, LazyArray) for x in others)
+        all(type(other) in (*scalars, np.ndarray, LazyArray) for other in others)
         and all(array.shape in (templates[0].shape, ()) for array in arrays)
-        and all(have_same_labels(templates[0], x) for x in templates[1:])
+        and all(have_same_labels(templates[0], template) for template in templates[1:])
     )
 
 
 def result_template(function: Callable[..., Any], args: Sequence[Any]) -> Any:
-    template = next(x for x in map(template_of, args) if x is not None)
+    """Return the template of a fused call's result. A ufunc on JAX's arrays gives one of NumPy's, which has none."""
+    template = templates_of(args)[0]
     return None if library_of(template) == "jax" and isinstance(function, np.ufunc) else template
 
 
 def to_numpy(value: Any) -> Any:
-    """A result as the manual promises it. A pandas or xarray array may be the only holder of its elements."""
+    """Return a result as a NumPy array. One of pandas or xarray is copied, as it may be its elements' only holder."""
     array = foreign.as_array(value)
     return array.copy() if is_labelled(value) and type(array) is np.ndarray else array

@@ -17,8 +17,8 @@ from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.engines.tensor import Tensor
 from exprc.interop import foreign
-from exprc.tracing.pending import launching
-from exprc.tracing.pending.operands import lift_after_writes
+from exprc.tracing.pending.dask_results import depends_on_dask
+from exprc.tracing.pending.lifting import lift_after_writes
 from exprc.tracing.pending.outputs import parts_of
 from exprc.tracing.values.proxies import LazyArray, is_array, unwrap_computed
 
@@ -70,7 +70,7 @@ def check_has_values(
         has_tensor = any(type(array) is Tensor for array in arrays)
         if has_tensor or not all(map(constants.is_constant, nodes)):
             tracer.refuse_without_data(why)
-    if tracer.has_dask and (any(map(foreign.is_chunked, arrays)) or any(map(launching.depends_on_dask, nodes))):
+    if tracer.has_dask and (any(map(foreign.is_chunked, arrays)) or any(map(depends_on_dask, nodes))):
         tracer.refuse_without_data(why)
     off_limits = without_value(nodes) if only_looks else with_history(nodes)
     if not off_limits.isdisjoint(nodes):

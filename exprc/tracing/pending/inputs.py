@@ -1,4 +1,9 @@
-"""The real arrays that pending work reads and writes."""
+"""Tracks the real arrays that the pending work reads and writes.
+
+Each has one expression, which starts as a leaf. A write to the array only gives that expression a new formula, and is
+made at the next flush. Formulas know nothing of shared memory, so an array that overlaps one with a pending write
+cannot be used before that flush.
+"""
 
 from __future__ import annotations
 
@@ -24,37 +29,43 @@ class OverlapsPendingWrite(Exception):
 
 @dataclass(eq=False)
 class InputArray:
-    owner: Any  # what the function holds
-    data: Any  # the array, tensor or Dask array with its elements
-    expr: Expr
-    leaf: Node
-    is_outdated: bool = False
+    """A real array, and the expression that stands for it in the pending work."""
+
+    owner: Any  # what the function holds, which may be another library's array
+    data: Any  # the NumPy array, tensor or Dask array with the owner's elements
+    expr: Expr  # its contents after the pending writes
+    leaf: Node  # its contents before them
+    is_outdated: bool = False  # an array that overlaps it has a pending write
 
     @property
-    def is_written(self) -> bool:
+    def is_changed(self) -> bool:
         return self.expr._node is not self.leaf
 
 
-def _leaf(data: Any) -> Node:
-    return Varying(typed_input(data.shape, data.dtype), (), data)
-
-
 class InputArrays:
+    """The real arrays that have been used since the last flush."""
+
     def __init__(self) -> None:
+        # Both tables are by identity.
         self._by_owner: dict[int, InputArray] = {}
         self._by_expr: dict[int, InputArray] = {}
         self.written: list[InputArray] = []
         self.write_counts: Counter[int] = Counter()  # by the owner's identity, over the whole call
 
     def find(self, owner: Any) -> Expr | None:
-        memory = self._by_owner.get(id(owner))
-        if memory is not None and memory.is_outdated:
+        """Return the expression for a real array, or None if it has not been added."""
+        array = self._by_owner.get(id(owner))
+        if array is None:
+            return None
+        if array.is_outdated:
             raise OverlapsPendingWrite
-        return None if memory is None else memory.expr
+        return array.expr
 
     def add(self, owner: Any, data: Any, expr: Expr | None = None) -> Expr:
-        leaf, storage = _leaf(data), storage_of(data)
-        if any(overlap(data, other.data) for other in self.written):
+        """Return a new expression for a real array, or make the given expression stand for it."""
+        leaf = Varying(typed_input(data.shape, data.dtype), (), data)
+        storage = storage_of(data)
+        if any(overlap(data, target.data) for target in self.written):
             raise OverlapsPendingWrite
         if expr is None:
             expr = Array(leaf, storage.strides if isinstance(storage, np.ndarray) else None)
@@ -63,42 +74,50 @@ class InputArrays:
         return expr
 
     def of(self, base: Expr) -> InputArray | None:
+        """Return the real array that the expression stands for, if it stands for one."""
         return self._by_expr.get(id(base))
 
     def note_write(self, base: Expr) -> None:
-        if (memory := self.of(base)) is None:
+        """Note that the expression is about to get a new value, and raise if its real array is read-only."""
+        target = self.of(base)
+        if target is None:
             return
-        self.write_counts[id(memory.owner)] += 1
-        if memory not in self.written:
-            if isinstance(storage := storage_of(memory.data), np.ndarray):
-                host_arrays.check_writable(storage)
-            self.written.append(memory)
-            for other in self._by_owner.values():
-                other.is_outdated |= other is not memory and overlap(memory.data, other.data)
+        self.write_counts[id(target.owner)] += 1
+        if target in self.written:
+            return
+        storage = storage_of(target.data)
+        if isinstance(storage, np.ndarray):
+            host_arrays.check_writable(storage)
+        self.written.append(target)
+        for other in self._by_owner.values():
+            if other is not target and overlap(target.data, other.data):
+                other.is_outdated = True
 
-    def start_again(self, kept: Iterable[tuple[Any, Any, Expr]] = ()) -> None:
-        """The pending work has run. `kept` has the owner, data and expression of each array that views still show."""
+    def reset(self, kept: Iterable[tuple[Any, Any, Expr]] = ()) -> None:
+        """Start again after a flush. `kept` has the owner, data and expression of each array that views still show."""
         self._by_owner, self._by_expr, self.written = {}, {}, []
         for owner, data, expr in kept:
             self.add(owner, data, expr)
 
 
-def copy_leaves(roots: Iterable[Node], only: set[int] | None) -> bool:
-    """Give formulas that stay pending their own copies of the arrays that are about to change. True if there were any.
-
-    `only` has the identities of those arrays, or is None if it may be any.
-    """
-    copies: dict[int, Any] = {}
-    for node in topological(roots):
-        is_exposed = type(node) is Varying and node.typed.is_input and not foreign.is_chunked(node.value)
-        if is_exposed and (only is None or id(node.value) in only):
-            if id(data := node.value) not in copies:
-                copies[id(data)] = data, data.__deepcopy__({})
-            node.value, node.__class__ = copies[id(data)][1], Copied
-    return bool(copies)
-
-
 class Copied(Varying):
-    """A leaf whose array nothing else holds."""
+    """A leaf whose array nothing else holds, so that it never needs to be copied again."""
 
     __slots__ = ()
+
+
+def copy_leaves(roots: Iterable[Node], changing: set[int] | None) -> bool:
+    """Give formulas their own copies of the arrays that are about to change, and return whether there were any.
+
+    `changing` has the identities of those arrays, or is None if any array may change.
+    """
+    copies: dict[int, tuple[Any, Any]] = {}  # Each entry holds the original, so that its identity is not used again.
+    for node in topological(roots):
+        is_shared = type(node) is Varying and node.typed.is_input and not foreign.is_chunked(node.value)
+        if is_shared and (changing is None or id(node.value) in changing):
+            data = node.value
+            if id(data) not in copies:
+                copies[id(data)] = data, data.__deepcopy__({})
+            node.value = copies[id(data)][1]
+            node.__class__ = Copied
+    return bool(copies)

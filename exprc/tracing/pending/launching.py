@@ -1,4 +1,4 @@
-"""Runs a graph on the call's engine, and records the launch for a replay."""
+"""Runs a graph on the call's engine, and records the launch as steps of the replay."""
 
 from __future__ import annotations
 
@@ -9,13 +9,10 @@ from exprc.array.constants import Varying
 from exprc.array.numbers import TracedNumber
 from exprc.array.protocol import Indices
 from exprc.engines.backend import Executable
-from exprc.engines.engine import recipe_of
 from exprc.engines.records import Device
 from exprc.engines.report import report
 from exprc.engines.runner import Runner, runner_of, storages
 from exprc.engines.tensor import Tensor
-from exprc.errors import ArgumentError
-from exprc.interop import foreign
 from exprc.ir.graph.nodes import Node, signature
 from exprc.passes.memory.checks import trusting
 from exprc.tracing.pending.inputs import InputArray
@@ -27,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class GraphLaunch:
-    """A plan for some new arrays, and for the writes to some real ones. The `tested` indices are in range."""
+    """One plan, which computes some new arrays and makes the writes to some real ones."""
 
     def __init__(
         self,
@@ -35,166 +32,173 @@ class GraphLaunch:
         new: Sequence[Node],
         written: Sequence[InputArray] = (),
         is_last: bool = False,
-        tested: Sequence[Indices] = (),
+        in_range: Sequence[Indices] = (),
     ) -> None:
-        self._tracer, self._count = tracer, len(new)
-        self.runner = runner_of(tracer.engine())
-        self._roots = trusting([*new, *(memory.expr._node for memory in written)], set(tested))
-        description, leaves = signature([*self._roots, *(memory.leaf for memory in written)])
-        # Literals become constants of a plan only if that will be replayed. Otherwise a new one must not plan again.
-        self._is_for_replay = keeps_literals = is_last and tracer.recording is not None
-        self._leaves = [x for x in leaves if x.typed.is_input or isinstance(x, Varying) or not keeps_literals]
-        literals = [
-            repr(x.value) if keeps_literals and not (x.typed.is_input or isinstance(x, Varying)) else "" for x in leaves
-        ]
-        self._values = [_argument(leaf) for leaf in self._leaves]
-        places = {id(value): number for number, value in enumerate(self._values)}
-        self._written = [places[id(memory.leaf.value)] for memory in written]
-        self._destinations = [*[None] * len(new), *self._written]
-        self._key = (tuple(self._destinations), tuple(literals), *description)
+        """The indices `in_range` have been tested already, so the plan does not check them again."""
+        self._tracer = tracer
+        self._runner = runner_of(tracer.engine())
+        self._new_count = len(new)
+        self._roots = trusting([*new, *(target.expr._node for target in written)], set(in_range))
+        structure, leaves = signature([*self._roots, *(target.leaf for target in written)])
 
-    def explain(self, may_fail: bool) -> None:
-        """Report the plan, and end the recording where running it would."""
+        # Literals become constants of a plan only if that will be replayed. Otherwise a new one must not plan again.
+        self._is_for_replay = is_last and tracer.recording is not None
+        self._leaves: list[Node] = []  # These are the plan's arguments.
+        literals = []
+        for leaf in leaves:
+            if self._is_for_replay and _is_literal(leaf):
+                literals.append(repr(leaf.value))
+            else:
+                literals.append("")
+                self._leaves.append(leaf)
+        self._values = [*map(_value_of, self._leaves)]
+
+        # A root's destination is the position of the argument that it is written to, or None for a new array.
+        positions = {id(value): position for position, value in enumerate(self._values)}
+        self._written_positions = [positions[id(target.leaf.value)] for target in written]
+        self._destinations = [*(None for _ in new), *self._written_positions]
+        self._key = (tuple(self._destinations), tuple(literals), *structure)
+
+    def run(self, variables: Sequence[str] = (), may_fail: bool = False) -> list[Any]:
+        """Run the plan, and return the storages of the new arrays. A replay has them in these variables."""
         risk = self._risk(may_fail)
         sources = self._sources(risk)
+        if self._tracer.is_dry_run:
+            self._report()
+        executable, arguments, new = self._launch()
+        if self._tracer.recording:
+            self._record(self._tracer.recording, executable, arguments, sources, variables, risk)
+        return new
+
+    def run_unrecorded(self) -> list[Any]:
+        """Run the plan for the tracer's own use. A replay does not repeat it, and no report lists it."""
+        _, _, new = self._launch()
+        return new
+
+    def explain(self, may_fail: bool) -> None:
+        """Report the plan without running it, and end the recording where running it would."""
+        sources = self._sources(self._risk(may_fail))
         if recording := self._tracer.recording:
-            self._note_arrays(recording, [*map(self.runner.argument, self._values)], sources)
+            self._note_arrays(recording, self._arguments(), sources)
         self._report()
 
+    def confirm(self, storage: Any, variable: str) -> None:
+        """Raise now the error that a GPU would leave with this new array, and so with all those of the launch."""
+        backend = self._runner.backend
+        if (recording := self._tracer.recording) and backend.device is Device.GPU:
+            recording.steps.append(ReplayStep(f"{recording.sources.constant(backend.confirm)}({variable})"))
+        backend.confirm(storage)
+
+    def user_array(self, storage: Any, variable: str, as_tensor: bool) -> Any:
+        """Return a new array as a tensor, or else as a NumPy array. A replay converts its variable likewise."""
+        backend, engine, recording = self._runner.backend, self._runner.engine, self._tracer.recording
+        if as_tensor:
+            if recording:
+                engine_name, class_name = map(recording.sources.constant, (engine, Tensor))
+                recording.steps.append(ReplayStep(f"{variable} = {class_name}({engine_name}, {variable})"))
+            return Tensor(engine, storage)
+        if backend.device is Device.CPU:
+            return storage
+        if recording:
+            download = recording.sources.constant(backend.download)
+            recording.steps.append(ReplayStep(f"{variable} = {download}({variable})"))
+        return backend.download(storage)
+
+    def _arguments(self) -> list[Any]:
+        return [*map(self._runner.argument, self._values)]
+
+    def _launch(self) -> tuple[Executable, list[Any], list[Any]]:
+        """Run the plan, and return its executable, that executable's arguments, and the new arrays."""
+        executable, arguments, result = self._runner.launch(
+            self._key, self._roots, self._leaves, self._values, self._destinations, self._is_for_replay
+        )
+        new = self._runner.finish(result, self._values, arguments, self._written_positions)
+        return executable, arguments, list(storages(new))
+
     def _report(self) -> None:
-        if self._tracer.reports is None:
-            return
-        arguments = [*map(self.runner.argument, self._values)]
-        plan = self.runner.plan(self._roots, self._leaves, arguments, self._destinations)
-        self._tracer.reports.append(report(plan, self.runner.backend))
+        if self._tracer.reports is not None:
+            plan = self._runner.plan(self._roots, self._leaves, self._arguments(), self._destinations)
+            self._tracer.reports.append(report(plan, self._runner.backend))
+
+    # Recording
 
     def _risk(self, may_fail: bool) -> Risk:
-        if self._written:
+        if self._written_positions:
             return Risk.FAILS_OR_WRITES if may_fail else Risk.WRITES
         return Risk.MAY_FAIL if may_fail else Risk.NONE
 
     def _sources(self, risk: Risk) -> list[str]:
+        """Return the source of each argument. If a replay could not repeat the launch, end the recording instead."""
         with self._tracer.recorded() as recording:
             if risk.may_fail:
                 recording.check_can_give_up()
-            return [_source(recording, leaf) for leaf in self._leaves]
+            return [_source_of(recording, leaf) for leaf in self._leaves]
         return []
-
-    def look(self) -> list[Any]:
-        """The new arrays, for the tracer's own use. A replay does not compute them, and no report lists them."""
-        return self._launch()[2]
-
-    def run(self, names: Sequence[str] = (), may_fail: bool = False) -> list[Any]:
-        """The new arrays, as storages. A replay has them in the variables `names`."""
-        sources = self._sources(risk := self._risk(may_fail))
-        if self._tracer.is_dry_run:
-            self._report()
-        program, arguments, new = self._launch()
-        if self._tracer.recording:
-            self._record(self._tracer.recording, program, arguments, sources, names, risk)
-        return new
-
-    def _launch(self) -> tuple[Executable, list[Any], list[Any]]:
-        """Gives the program, its arguments and the new arrays."""
-        program, arguments, result = self.runner.launch(
-            self._key, self._roots, self._leaves, self._values, self._destinations, self._is_for_replay
-        )
-        return program, arguments, list(storages(self.runner.finish(result, self._values, arguments, self._written)))
 
     def _record(
         self,
         recording: Recording,
-        program: Executable,
+        executable: Executable,
         arguments: list[Any],
         sources: list[str],
-        names: Sequence[str],
+        variables: Sequence[str],
         risk: Risk,
     ) -> None:
-        values = self._values
-        is_taken = self._note_arrays(recording, arguments, sources)
-        if all(is_taken):
-            sources = [
-                f"{x}._storage" if type(value) is Tensor else x for x, value in zip(sources, values, strict=True)
-            ]
+        constant = recording.sources.constant
+        if self._note_arrays(recording, arguments, sources):
+            pairs = zip(sources, self._values, strict=True)
+            sources = [f"{source}._storage" if type(value) is Tensor else source for source, value in pairs]
         else:
-            program = _converting(self.runner, program, self._written)
-        result = names[0] if self._count == 1 else recording.sources.new_variable("r")
-        call = f"{result} = {recording.sources.constant(program)}({', '.join(sources)})"
-        recording.steps.append(ReplayStep(call, risk, error=recording.sources.constant(self.runner.backend.error)))
-        if self._count > 1:
-            recording.steps.append(ReplayStep(f"{', '.join(names)} = {result}"))
+            executable = _with_conversions(self._runner, executable, self._written_positions)
+        result = variables[0] if self._new_count == 1 else recording.sources.new_variable("r")
+        call = f"{result} = {constant(executable)}({', '.join(sources)})"
+        recording.steps.append(ReplayStep(call, risk, error=constant(self._runner.backend.error)))
+        if self._new_count > 1:
+            recording.steps.append(ReplayStep(f"{', '.join(variables)} = {result}"))
 
-    def _note_arrays(self, recording: Recording, arguments: list[Any], sources: list[str]) -> list[bool]:
-        """Gives, for each argument, whether the program takes it as it is and so checks it."""
-        is_taken = [type(x) is Tensor or x is y for x, y in zip(self._values, arguments, strict=True)]
+    def _note_arrays(self, recording: Recording, arguments: list[Any], sources: list[str]) -> bool:
+        """Note what the launch reads and writes, and return whether the executable takes every argument as it is.
+
+        The launcher checks the layout of an argument that it takes as it is, so that may need no guard.
+        """
+        pairs = zip(self._values, arguments, strict=True)
+        are_direct = [type(value) is Tensor or value is argument for value, argument in pairs]
         if not recording.steps:
-            recording.checked_by_launcher = {source for source, taken in zip(sources, is_taken, strict=True) if taken}
+            checked = {source for source, is_direct in zip(sources, are_direct, strict=True) if is_direct}
+            recording.checked_by_launcher = checked
         recording.array_readers += 1
-        for number in self._written:
-            recording.written_arrays.append(self._values[number])
-        return is_taken
-
-    def confirm(self, storage: Any, name: str) -> None:
-        """Raise now the error that a GPU would leave with this new array, and so with all of the launch's."""
-        backend, recording = self.runner.backend, self._tracer.recording
-        if recording and backend.device is Device.GPU:
-            recording.steps.append(ReplayStep(f"{recording.sources.constant(backend.confirm)}({name})"))
-        backend.confirm(storage)
-
-    def to_user(self, storage: Any, name: str, as_tensor: bool) -> Any:
-        """A new array as a tensor, or else on the host."""
-        backend, recording = self.runner.backend, self._tracer.recording
-        if as_tensor:
-            if recording:
-                engine = recording.sources.constant(self.runner.engine)
-                recording.steps.append(ReplayStep(f"{name} = {recording.sources.constant(Tensor)}({engine}, {name})"))
-            return Tensor(self.runner.engine, storage)
-        if backend.device is Device.CPU:
-            return storage
-        if recording:
-            recording.steps.append(ReplayStep(f"{name} = {recording.sources.constant(backend.download)}({name})"))
-        return backend.download(storage)
+        recording.written_arrays += [self._values[position] for position in self._written_positions]
+        return all(are_direct)
 
 
-def _argument(leaf: Node) -> Any:
+def _is_literal(leaf: Node) -> bool:
+    """Return whether the leaf is a number that would be the same in a replay."""
+    return not (leaf.typed.is_input or isinstance(leaf, Varying))
+
+
+def _value_of(leaf: Node) -> Any:
+    """Return the leaf's array or number. An executable takes only Python's own numbers."""
     if type(leaf.value) is not TracedNumber:
         return leaf.value
-    return (float if leaf.dtype.kind == "f" else int)(leaf.value._value)
+    return float(leaf.value._value) if leaf.dtype.kind == "f" else int(leaf.value._value)
 
 
-def _source(recording: Recording, leaf: Node) -> str:
+def _source_of(recording: Recording, leaf: Node) -> str:
+    """Return the expression by which a replay gets what `_value_of` returns."""
     if not isinstance(leaf, Varying):
         return recording.sources.constant(leaf.value)
-    name = recording.sources.of(leaf.value)
+    source = recording.sources.of(leaf.value)
     if leaf.typed.is_input or type(leaf.value._value) in (int, float):
-        return name
-    return f"{'float' if leaf.dtype.kind == 'f' else 'int'}({name})"
+        return source
+    return f"float({source})" if leaf.dtype.kind == "f" else f"int({source})"
 
 
-def _converting(runner: Runner, program: Executable, written: list[int]) -> Callable[..., Any]:
-    """The program, for arrays that the device must first copy or convert."""
+def _with_conversions(runner: Runner, executable: Executable, written_positions: list[int]) -> Callable[..., Any]:
+    """Wrap an executable for arrays that must first be converted, or copied to the device."""
 
     def run(*values: Any) -> Any:
         arguments = [*map(runner.argument, values)]
-        result = program(*arguments)
-        return result if type(result) is int else runner.finish(result, values, arguments, written)
+        result = executable(*arguments)
+        return result if type(result) is int else runner.finish(result, values, arguments, written_positions)
 
     return run
-
-
-def depends_on_dask(node: Node) -> bool:
-    """Whether the node depends on a Dask array."""
-    return any(foreign.is_chunked(leaf.value) for leaf in signature([node])[1])
-
-
-def as_dask_arrays(tracer: Tracer, roots: Sequence[Node], written: Sequence[InputArray]) -> list[Any]:
-    from exprc.interop.dask.arrays import chunked_results
-
-    if any(depends_on_dask(memory.expr._node) for memory in written):
-        raise ArgumentError(
-            "read-only-output", "on Dask arrays a function cannot write to an argument. Write `x = x + y`."
-        )
-    if not roots:
-        return []
-    engine = tracer.options.engine
-    return chunked_results(roots, None if engine is None else recipe_of(engine))

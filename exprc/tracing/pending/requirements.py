@@ -1,4 +1,8 @@
-"""Errors that depend on an array's values, such as an index out of range. They must come where Python raises them."""
+"""Tests *requirements*: the conditions on arrays' values without which NumPy raises, such as that indices are in range.
+
+A lazy operation cannot raise at its own line, but the error must leave the state that it would have left there. So the
+requirements are tested before anything is written: on the host, by a kernel of their own, or by the flush's kernels.
+"""
 
 from __future__ import annotations
 
@@ -24,118 +28,130 @@ from exprc.tracing.replay.steps import ReplayStep
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
-FAULTS = ("index-out-of-range", "negative-power")  # the codes of the errors that kernels find
+# These are the codes of the errors that kernels find as they run.
+KERNEL_ERROR_CODES = ("index-out-of-range", "negative-power")
 
 
 class Requirement(NamedTuple):
-    holds: Callable[[], Expr]
+    """A condition without which an operation raises, and the point of the call to go back to if it does."""
+
+    holds: Callable[[], Expr]  # builds an array of booleans, all of which must be true
     error: ExprcError
-    checked_by: Node | None
-    indices: Indices | None = None  # if it is that these are in range
+    checked_by: Node | None  # a kernel that computes all of this node finds the error itself
+    indices: Indices | None = None  # given if the condition is that they are in range
     line: SourceLine | None = None
-    effects: int = 0  # how many stores came before it
-    first_lazy: int = 0  # no lazy array before the one of this number depends on it
-    versions: Sequence[tuple[InputArray, Node]] = ()  # of the arrays that had been written by then
+    stores_before: int = 0  # the number of deferred stores that came before the operation
+    first_lazy: int = 0  # no lazy array with a lower number depends on the operation
+    versions: Sequence[tuple[InputArray, Node]] = ()  # what each array with a pending write held before it
 
 
-def hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool = False) -> bool:
-    """Test them without writing anything. A replay gives up where they do not hold."""
-    in_memory = on_host(requirements)
-    if not all(_test_on_host(tracer, indices) for indices in in_memory):
+def all_hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool = False) -> bool:
+    """Test the requirements without writing anything. A replay gives up where they do not hold."""
+    on_host = indices_on_host(requirements)
+    if not all(_test_on_host(tracer, indices) for indices in on_host):
         return False
-    if not (requirements := [x for x in requirements if x.indices not in in_memory]):
+    for_kernel = [requirement for requirement in requirements if requirement.indices not in on_host]
+    if not for_kernel:
         return True
-    launch, name = (
-        _test_of(tracer, requirements),
-        tracer.recording.sources.new_variable("r") if tracer.recording else "",
-    )
+    launch = _test_launch(tracer, for_kernel)
+    variable = tracer.recording.sources.new_variable("r") if tracer.recording else ""
     if only_plans:
         launch.explain(may_fail=True)
         return True
     try:
-        result = bool(launch.to_user(launch.run([name], may_fail=True)[0], name, as_tensor=False))
-    except ExprcError as error:  # one requirement is about what a failing operation gives
-        if error.code not in FAULTS:
+        storage = launch.run([variable], may_fail=True)[0]
+        outcome = bool(launch.user_array(storage, variable, as_tensor=False))
+    except ExprcError as error:  # One requirement is about the result of an operation that fails another.
+        if error.code not in KERNEL_ERROR_CODES:
             raise
         return False
     if recording := tracer.recording:
-        recording.steps[-1] = recording.steps[-1]._replace(check=name)
-    return result
+        recording.steps[-1] = recording.steps[-1]._replace(check=variable)
+    return outcome
 
 
-def _test_of(tracer: Tracer, requirements: Sequence[Requirement]) -> GraphLaunch:
-    every = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
-    return GraphLaunch(tracer, [every._node])
+def _test_launch(tracer: Tracer, requirements: Sequence[Requirement]) -> GraphLaunch:
+    """Return the launch that computes whether all of them hold."""
+    conjunction = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
+    return GraphLaunch(tracer, [conjunction._node])
 
 
-def show_to_scan(tracer: Tracer, requirements: Sequence[Requirement]) -> None:
-    """Plan what `hold` may run, so that strict mode has it.
+def plan_every_test(tracer: Tracer, requirements: Sequence[Requirement]) -> None:
+    """Show the precompiler each plan that `all_hold` may run, so that strict mode has it.
 
     That is a test of all, or of those that the host cannot test when given NumPy arrays, and after a failure of each.
     """
-    computed = [x for x in requirements if not (x.indices and x.indices.node.typed.is_input)]
-    for tested in filter(None, [requirements, computed, *([x] for x in requirements)]):
-        _test_of(tracer, tested).look()
+    never_on_host = [each for each in requirements if not (each.indices and each.indices.node.typed.is_input)]
+    singles = [[requirement] for requirement in requirements]
+    for tested in (requirements, never_on_host, *singles):
+        if tested:
+            _test_launch(tracer, tested).run_unrecorded()
 
 
-def on_host(requirements: Sequence[Requirement]) -> list[Indices]:
-    """The indices that `hold` tests without a kernel."""
-    return [x.indices for x in requirements if x.indices and _is_in_memory(x.indices.node)]
+# Testing on the host
 
 
-def _is_in_memory(indices: Node) -> bool:
-    return type(indices) is Varying and type(indices.value) is np.ndarray
+def indices_on_host(requirements: Sequence[Requirement]) -> list[Indices]:
+    """Return the indices that `all_hold` tests without a kernel, because they are a real NumPy array."""
+    all_indices = [requirement.indices for requirement in requirements if requirement.indices]
+    return [each for each in all_indices if type(each.node) is Varying and type(each.node.value) is np.ndarray]
+
+
+def _test_on_host(tracer: Tracer, indices: Indices) -> bool:
+    """Test the indices with NumPy, which costs less than a launch and does not wait for a GPU."""
+    with tracer.recorded() as recording:
+        sources = recording.sources
+        variable, source = sources.new_variable("r"), sources.of(indices.node.value)
+        test = f"{variable} = {sources.constant(_are_in_range)}({source}, {indices.length})"
+        recording.add_step(ReplayStep(test, check=variable))
+        recording.array_readers += 1
+    return _are_in_range(indices.node.value, indices.length)
 
 
 def _are_in_range(indices: Any, length: int) -> bool:
     return not indices.size or (indices.min() >= -length and indices.max() < length)
 
 
-def _test_on_host(tracer: Tracer, indices: Indices) -> bool:
-    """This costs less than a launch, and a GPU is not waited for."""
-    with tracer.recorded() as recording:
-        name, source = recording.sources.new_variable("r"), recording.sources.of(indices.node.value)
-        recording.add_step(
-            ReplayStep(f"{name} = {recording.sources.constant(_are_in_range)}({source}, {indices.length})", check=name)
-        )
-        recording.array_readers += 1
-    return _are_in_range(indices.node.value, indices.length)
+# Leaving the test to the kernels of a flush
 
 
 def need_own_test(
     tracer: Tracer, requirements: Sequence[Requirement], roots: Sequence[Node], written: Sequence[InputArray]
 ) -> bool:
-    """Otherwise the kernels for the roots find the error themselves, before anything has changed."""
-    if written:  # the plan then checks all the indices and exponents that it has, before it writes
-        planned = [*roots, *(memory.expr._node for memory in written)]
-        return len(on_host(requirements)) == len(requirements) or not _are_among(requirements, planned, _planned)
-    if tracer.engine().device() is not Device.CPU:  # whose error would wait until a result is read
+    """Return whether to test before a flush. Otherwise its kernels find any error before anything has changed."""
+    if written:  # Such a plan checks all the indices and exponents that it has before it writes.
+        if len(indices_on_host(requirements)) == len(requirements):
+            return True
+        all_roots = [*roots, *(target.expr._node for target in written)]
+        return not _are_reached(requirements, all_roots, _planned_operands)
+    if tracer.engine().device() is not Device.CPU:  # A GPU's error would wait until a result is read.
         return bool(tracer.effects.pending or not tracer.gives_tensors)
-    return not _are_among(requirements, roots, _wholly_read)
+    return not _are_reached(requirements, roots, _wholly_read_operands)
 
 
-def _are_among(
+def _are_reached(
     requirements: Sequence[Requirement], roots: Sequence[Node], operands_of: Callable[[Node], Sequence[Node]]
 ) -> bool:
-    """Whether each operation that could fail is reached from the roots."""
-    reached, pending = set(roots), list(roots)
-    while pending:
-        operands = [x for x in operands_of(pending.pop()) if x not in reached]
+    """Return whether each operation that could fail is reached from the roots, and has elements to compute."""
+    reached, stack = set(roots), list(roots)
+    while stack:
+        operands = [operand for operand in operands_of(stack.pop()) if operand not in reached]
         reached.update(operands)
-        pending += operands
-    return all(x.checked_by in reached and 0 not in x.checked_by.shape for x in requirements)
+        stack += operands
+    checking = [requirement.checked_by for requirement in requirements]
+    return all(node in reached and 0 not in node.shape for node in checking)
 
 
-def _planned(node: Node) -> Sequence[Node]:
-    """The operands that are sure to be in the plan. A backward pass keeps only what it needs."""
+def _planned_operands(node: Node) -> Sequence[Node]:
+    """Return the operands that are sure to be in the plan. A backward pass keeps only what it needs."""
     return () if isinstance(node.operation, ir.Gradient | ir.CustomGradient | ir.OnGrid) else node.operands
 
 
-def _wholly_read(node: Node) -> Sequence[Node]:
-    """The operands of which a kernel computes every element, and so tests every index."""
+def _wholly_read_operands(node: Node) -> Sequence[Node]:
+    """Return the operands of which a kernel computes every element, and so tests every index."""
+    if 0 in node.shape:
+        return ()
     match node.operation:
-        case _ if 0 in node.shape:
-            return ()
         case ir.Elementwise(op):
             return node.operands[:1] if op.name == "where" else node.operands
         case ir.Cast() | ir.Rearrange() | ir.Reshape() | ir.Broadcast() | ir.Reduce() | ir.ArgReduce():

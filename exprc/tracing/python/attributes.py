@@ -161,7 +161,7 @@ def _of_array(tracer: Tracer, array: Any, name: str) -> Any:
                 if kind is LazyArray
                 else tracer.observe(getattr(array, name), _source(name), array)
             )
-        return BoundMethod(array, name) if libraries.may_fuse(template, name) else _unseen(tracer, array, name)
+        return BoundMethod(array, name) if libraries.may_fuse_method(template, name) else _unseen(tracer, array, name)
     if name == "__class__":
         return type_of(tracer, array)
     if name in _ABOUT_LAYOUT:

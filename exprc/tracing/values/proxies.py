@@ -22,7 +22,7 @@ from exprc.errors import ArgumentError
 from exprc.tracing.values.introspection import is_heap_type
 
 if TYPE_CHECKING:
-    from exprc.tracing.array_calls.operations import ViewOrigin
+    from exprc.tracing.pending.outputs import ViewOrigin
 
 
 class LazyArray:
