@@ -333,10 +333,10 @@ class Expr(ExprBase):
         return Expr(reductions.extreme("minimum", self._node, axis, keepdims))
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Expr:
-        return Expr(reductions.place_of_extreme("maximum", rounded_node_of(self), axis, keepdims))
+        return Expr(reductions.index_of_extreme("maximum", rounded_node_of(self), axis, keepdims))
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Expr:
-        return Expr(reductions.place_of_extreme("minimum", rounded_node_of(self), axis, keepdims))
+        return Expr(reductions.index_of_extreme("minimum", rounded_node_of(self), axis, keepdims))
 
     @_with_formula_keywords
     def any(self, axis: Axis = None, *, keepdims: bool = False) -> Expr:

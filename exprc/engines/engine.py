@@ -25,7 +25,7 @@ from exprc.errors import BoundsError, DeviceError, DTypeError, ShapeError
 from exprc.ir.builders import creation
 from exprc.ir.builders.arguments import integers, shape_of
 from exprc.ir.builders.elementwise import apply, cast, check_fits, scalar, typed_input
-from exprc.ir.builders.indexing import checked_place
+from exprc.ir.builders.indexing import checked_index
 from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.nodes import Node
 from exprc.ir.graph.tensor_types import Shape
@@ -234,7 +234,7 @@ def _checked_index(tensor: Tensor, index: tuple[Any, ...]) -> tuple[int, ...]:
         raise BoundsError(
             "bad-index", f"a tensor of shape {tensor.shape} needs {tensor.ndim} indices, not {len(numbers)}."
         )
-    return tuple([checked_place(number, axis, tensor.shape[axis]) for axis, number in enumerate(numbers)])
+    return tuple([checked_index(number, axis, tensor.shape[axis]) for axis, number in enumerate(numbers)])
 
 
 def recipe_of(engine: ComputeEngine) -> Recipe:

@@ -218,7 +218,7 @@ class _ChunkedGraph:
         *lines, count = totals.shape
         all_totals = Node(typed_input(totals.shape, totals.dtype), (), totals.rechunk({last: -1}))
         zero = views.broadcast_to(promote_to(scalar(0), node.dtype.arithmetic), (*lines, 1))
-        shifted = views.concat([zero, views.take_run(all_totals, last, 0, count - 1)], last)
+        shifted = views.concat([zero, views.slice_axis(all_totals, last, 0, count - 1)], last)
         (sums,) = chunked_results([make(node.operation, shifted, zero)], self._recipe)
         return sums.rechunk({last: 1})
 

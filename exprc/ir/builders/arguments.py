@@ -1,4 +1,4 @@
-"""Reads the integers, axes and shapes that users pass."""
+"""Checks the integers, axes and shapes that users pass. Each `name` is what an error message calls the value."""
 
 import operator
 from typing import Any
@@ -24,11 +24,11 @@ def at_least(least: int, value: Any, name: str) -> int:
 
 
 def integers(values: Any, name: str) -> tuple[int, ...]:
-    """From one integer, a sequence of them, or the `*args` that hold either."""
+    """Return a tuple of integers, given one integer, a sequence of them, or the `*args` that hold either."""
     if isinstance(values, tuple) and len(values) == 1:
         (values,) = values
-    many = isinstance(values, tuple | list | range) or (isinstance(values, np.ndarray) and values.ndim > 0)
-    return tuple([integer(value, name) for value in (values if many else (values,))])
+    is_sequence = isinstance(values, tuple | list | range) or (isinstance(values, np.ndarray) and values.ndim > 0)
+    return tuple([integer(value, name) for value in (values if is_sequence else (values,))])
 
 
 def shape_of(lengths: Any) -> Shape:
@@ -39,6 +39,7 @@ def shape_of(lengths: Any) -> Shape:
 
 
 def axis_of(axis: Any, rank: int) -> int:
+    """Return the axis as a number from 0. A negative one counts from the end."""
     number = integer(axis, "an axis")
     if not -rank <= number < rank:
         raise AxisError("bad-axis", f"axis {number} is out of range for an array of {rank} axes.")
@@ -46,6 +47,7 @@ def axis_of(axis: Any, rank: int) -> int:
 
 
 def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
+    """Return one axis or several as numbers from 0, in the order given."""
     numbers = tuple([axis_of(axis, rank) for axis in integers(axes, "an axis")])
     if len(set(numbers)) != len(numbers):
         raise ShapeError("bad-axis", f"axes {axes} name an axis twice.")

@@ -1,4 +1,8 @@
-"""Leaves, and the ops that work element by element."""
+"""Builds leaves, casts and the ops that work element by element.
+
+A Python number is *weak*: as in NumPy, it takes the dtype of the other operand. `scalar` and `apply` run for nearly
+every operation that a user writes, so they make as few calls as they can.
+"""
 
 import functools
 import math
@@ -18,6 +22,9 @@ Operand: TypeAlias = Node | float
 _FLOAT, _INT, _LARGE_INT = (type_operation(ir.Scalar(dtype, True)) for dtype in (FLOAT64, INT64, UINT64))
 _BOOL = type_operation(ir.Scalar(BOOL, False))
 
+_GREATEST_FLOAT8 = 448.0
+_GREATEST_POWER_OF_TEN = 308  # A float64 holds none above it.
+
 
 @functools.lru_cache(maxsize=1 << 12)
 def typed_input(shape: Shape, dtype: Any) -> TypedOperation:
@@ -25,7 +32,7 @@ def typed_input(shape: Shape, dtype: Any) -> TypedOperation:
 
 
 def scalar(value: Any) -> Node:
-    """A run-time scalar. A Python number takes the other operand's type, and a NumPy scalar keeps its own."""
+    """Return a leaf whose value arrives at launch. A Python number is weak, and a NumPy scalar keeps its dtype."""
     if isinstance(value, np.generic):
         dtype = as_dtype(value.dtype)
         return Node(type_operation(ir.Scalar(dtype, False)), (), float(value) if dtype.kind == "f" else int(value))
@@ -35,34 +42,43 @@ def scalar(value: Any) -> Node:
         raise DTypeError("not-a-number", f"expected a real number, not {type(value).__name__}.")
     if not -(2**63) <= value < 2**64:
         raise ScalarOverflowError("scalar-overflow", "a Python integer does not fit in 64 bits. Write it as a float.")
-    return Node(_BOOL if isinstance(value, bool) else _INT if value < 2**63 else _LARGE_INT, (), int(value))
+    if isinstance(value, bool):
+        return Node(_BOOL, (), int(value))
+    return Node(_INT if value < 2**63 else _LARGE_INT, (), int(value))
 
 
 def apply(name: str, *operands: Operand) -> Node:
+    """Apply the op that has this name in the op table."""
     nodes = [x if isinstance(x, Node) else scalar(_within_64_bits(name, x, operands)) for x in operands]
     result = make(ir.ELEMENTWISE[name], *nodes)
     for node, dtype in zip(nodes, result.typed.operand_dtypes, strict=True):
         check_fits(node, dtype)
     if name in COMPARISONS and (dtype := result.typed.operand_dtypes[0]).is_narrow:
-        return make(result.operation, *(_as_stored(x, dtype) if x.type.weak and not x.ndim else x for x in nodes))
+        rounded = [_as_stored(x, dtype) if x.type.weak and not x.ndim else x for x in nodes]
+        return make(result.operation, *rounded)
     return result
 
 
 def _as_stored(number: Node, dtype: DType) -> Node:
-    """So that `x == 0.1` finds the elements that were set to 0.1. What float8 would saturate stays beyond its range."""
+    """Round a number as `dtype` would store it, so that `x == 0.1` finds the elements that were set to 0.1.
+
+    A number that float8 would saturate is not rounded, and so stays beyond its range.
+    """
     if dtype is not FLOAT8:
         return cast(number, dtype)
-    is_beyond = apply("greater", apply("absolute", promote_to(number, FLOAT32)), 448.0)
+    is_beyond = apply("greater", apply("absolute", promote_to(number, FLOAT32)), _GREATEST_FLOAT8)
     return apply("where", is_beyond, promote_to(number, dtype), cast(number, dtype))
 
 
 def _within_64_bits(name: str, number: float, operands: tuple[Operand, ...]) -> float:
-    """NumPy takes a huge Python integer wherever a float can stand in for it."""
+    """Replace a huge Python integer with a float wherever NumPy does. Anywhere else, `scalar` will refuse it."""
     if not isinstance(number, int) or -(2**63) <= number < 2**64:
         return number
     if name == "divide" or any(isinstance(x, Node) and x.dtype.kind == "f" for x in operands):
         return float(number) if number.bit_length() < 1024 else number
-    return (math.inf if number > 0 else -math.inf) if name in COMPARISONS else number
+    if name in COMPARISONS:
+        return math.inf if number > 0 else -math.inf
+    return number
 
 
 def check_fits(node: Node, dtype: DType) -> None:
@@ -77,18 +93,18 @@ def check_fits(node: Node, dtype: DType) -> None:
 
 
 def cast(node: Node, dtype: DType) -> Node:
-    """`astype`: the value is rounded to `dtype`, even where that is only a storage type."""
-    exact = node.dtype is dtype and (dtype.arithmetic is dtype or node.typed.is_input)
-    return node if exact and not node.type.weak else make(ir.Cast(dtype, True), node)
+    """Convert as `astype` does. The value is rounded to `dtype`, even if that is only a storage type."""
+    is_rounded = node.dtype is dtype and (dtype.arithmetic is dtype or node.typed.is_input)
+    return node if is_rounded and not node.type.weak else make(ir.Cast(dtype, True), node)
 
 
 def promote_to(node: Node, dtype: DType) -> Node:
-    """An implicit conversion, which keeps the precision that arithmetic has."""
+    """Convert implicitly. The value keeps the precision of arithmetic, even if `dtype` is only a storage type."""
     return node if node.dtype is dtype and not node.type.weak else make(ir.Cast(dtype, False), node)
 
 
 def check_same_kind(source: Node, dtype: DType) -> None:
-    """NumPy's rule for writing a result into an existing array."""
+    """Refuse a result that NumPy would not write into an existing array of this dtype."""
     weak_integer = source.type.weak and source.dtype.is_integer and dtype is not BOOL
     check_fits(source, dtype)
     if not (weak_integer or np.can_cast(numpy_stand_in(source.dtype), numpy_stand_in(dtype), "same_kind")):
@@ -98,7 +114,10 @@ def check_same_kind(source: Node, dtype: DType) -> None:
 
 
 def power(base: Operand, exponent: Operand) -> Node:
-    """A small literal exponent becomes multiplications or a root. It is the one value that may shape the code."""
+    """Raise to a power. A small literal exponent becomes multiplications or a root.
+
+    That exponent is the one value which may shape the code.
+    """
     general = apply("power", base, exponent)
     if isinstance(exponent, Node) or not isinstance(base, Node):
         return general
@@ -106,7 +125,7 @@ def power(base: Operand, exponent: Operand) -> Node:
         raise ArgumentError("negative-power", "integers have no negative powers. Convert the base to a float.")
     x = base if general.type.weak else promote_to(base, general.dtype)
     if x.dtype is not general.dtype:
-        x = apply("multiply", x, 1.0)
+        x = apply("multiply", x, 1.0)  # This makes a weak integer a float, and leaves it weak.
     match float(exponent):
         case 1:
             return apply("positive", x)
@@ -119,14 +138,17 @@ def power(base: Operand, exponent: Operand) -> Node:
         case -1:
             return apply("reciprocal", x)
         case 1.5 | -0.5 | -1.5:
-            size = apply("where", apply("equal", x, -math.inf), math.inf, apply("add", x, 0.0))  # as `pow` sees them
-            root = apply("sqrt" if exponent > 0 else "rsqrt", size)
-            return root if exponent == -0.5 else apply("multiply" if exponent > 0 else "divide", root, size)
+            # For these exponents, `pow` takes -inf as inf and -0.0 as 0.0.
+            x = apply("where", apply("equal", x, -math.inf), math.inf, apply("add", x, 0.0))
+            if exponent == 1.5:
+                return apply("multiply", apply("sqrt", x), x)
+            inverse_root = apply("rsqrt", x)
+            return inverse_root if exponent == -0.5 else apply("divide", inverse_root, x)
     return general
 
 
 def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
-    if x.dtype.is_integer:  # NumPy lets a Python integer bound lie outside the type
+    if x.dtype.is_integer:  # NumPy lets a Python integer bound lie outside the type.
         least, greatest = x.dtype.limits
         low = max(low, least) if type(low) is int else low
         high = min(high, greatest) if type(high) is int else high
@@ -136,11 +158,11 @@ def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
 
 
 def round_to_even(x: Node, decimals: int = 0) -> Node:
-    """By NumPy's method: scale, round to a whole number, and scale back."""
+    """Round by NumPy's method, which is to scale, round to a whole number, and scale back."""
     if x.dtype.is_integer and decimals >= 0:
         return x
     if decimals == 0:
         return apply("rint", x)
-    there, back = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
-    scale = 10.0 ** abs(decimals) if abs(decimals) <= 308 else math.inf
-    return promote_to(apply(back, apply("rint", apply(there, x, scale)), scale), x.dtype)
+    scale_op, unscale_op = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
+    scale = 10.0 ** abs(decimals) if abs(decimals) <= _GREATEST_POWER_OF_TEN else math.inf
+    return promote_to(apply(unscale_op, apply("rint", apply(scale_op, x, scale)), scale), x.dtype)

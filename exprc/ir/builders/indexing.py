@@ -1,4 +1,4 @@
-"""NumPy's subscripts: reading through them, and writing through them."""
+"""Turns NumPy's subscripts into views, and reads and writes through them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -16,26 +16,30 @@ Path: TypeAlias = tuple[ir.Rearrange | ir.Slice | ir.Reshape | ir.Gather, ...]
 
 
 class Subscript(NamedTuple):
-    """Views to take in turn. If the last is a gather, `indices` are its operands."""
+    """A Subscript is a path of views to take in turn. If the last is a gather, `indices` are its index arrays."""
 
     path: Path
     indices: tuple[Node, ...] = ()
 
     def known_in_range(self) -> "Subscript":
-        """For indices that exprc has itself made so that they cannot be out of range."""
+        """Return the subscript without checks of its indices, for those that exprc has itself made to be in range."""
         path = [ir.Gather(view.axis, in_range=True) if isinstance(view, ir.Gather) else view for view in self.path]
         return Subscript(tuple(path), self.indices)
 
 
 def parse(shape: Shape, key: Sequence[Any]) -> Subscript:
-    """`key` holds integers, slices, None, Ellipsis and nodes of indices."""
-    used = sum(item is not None and item is not Ellipsis for item in key)
+    """Return the views that `key` takes of an array of this shape.
+
+    The key holds integers, slices, None, Ellipsis and nodes of indices. It becomes a `Slice`, then a `Rearrange` that
+    adds and moves axes, and then a `Gather`. Each of those is left out if it would do nothing.
+    """
+    indexed_axes = sum(item is not None and item is not Ellipsis for item in key)
     ellipses = sum(item is Ellipsis for item in key)
-    if used > len(shape) or ellipses > 1:
+    if indexed_axes > len(shape) or ellipses > 1:
         raise BoundsError("bad-index", f"too many indices for an array of shape {shape}.")
-    parts: list[tuple[int, int, int] | int | None] = []
-    axes: list[int | None] = []  # of the result, as axes of the slice
-    gathered: list[int] = []  # places in `axes`
+    parts: list[tuple[int, int, int] | int | None] = []  # These make the `Slice`.
+    axes: list[int | None] = []  # These make the `Rearrange`.
+    gathered: list[int] = []  # These are the positions in `axes` that have an index array.
     sliced_rank = 0
     for item in key if ellipses else (*key, Ellipsis):
         if item is None:
@@ -43,22 +47,30 @@ def parse(shape: Shape, key: Sequence[Any]) -> Subscript:
             continue
         if isinstance(item, Node):
             gathered.append(len(axes))
-        for _ in range(len(shape) - used if item is Ellipsis else 1):
-            parts.append(_part(item, len(parts), shape[len(parts)]))
-            if not isinstance(parts[-1], int):
+        spanned_axes = len(shape) - indexed_axes if item is Ellipsis else 1
+        for axis in range(len(parts), len(parts) + spanned_axes):
+            part = _slice_part(item, axis, shape[axis])
+            parts.append(part)
+            if not isinstance(part, int):
                 axes.append(sliced_rank)
                 sliced_rank += 1
-    indices = tuple([index_array(item) for item in key if isinstance(item, Node)])
-    if indices and is_separated(key):  # NumPy then puts the indexed axes first
-        axes = [axes[place] for place in gathered] + [a for place, a in enumerate(axes) if place not in gathered]
+    indices = tuple([_index_array(item) for item in key if isinstance(item, Node)])
+    if indices and is_separated(key):  # NumPy then puts the indexed axes first.
+        others = [axis for position, axis in enumerate(axes) if position not in gathered]
+        axes = [axes[position] for position in gathered] + others
         gathered = [0]
-    path: Path = (ir.Slice(tuple(parts)),) if any(part is not None for part in parts) else ()
+    path: Path = ()
+    if any(part is not None for part in parts):
+        path += (ir.Slice(tuple(parts)),)
     if axes != list(range(sliced_rank)):
         path += (ir.Rearrange(tuple(axes)),)
-    return Subscript((*path, ir.Gather(gathered[0])) if indices else path, indices)
+    if indices:
+        path += (ir.Gather(gathered[0]),)
+    return Subscript(path, indices)
 
 
-def _part(item: Any, axis: int, length: int) -> tuple[int, int, int] | int | None:
+def _slice_part(item: Any, axis: int, length: int) -> tuple[int, int, int] | int | None:
+    """Return what a `Slice` does along one axis for this item of a key."""
     if item is Ellipsis or isinstance(item, Node):
         return None
     if isinstance(item, slice):
@@ -67,26 +79,28 @@ def _part(item: Any, axis: int, length: int) -> tuple[int, int, int] | int | Non
             return None
         if bounds[2] == 0:
             raise ArgumentError("bad-index", "a slice's step cannot be zero.")
-        run = range(*slice(*bounds).indices(length))
-        return (run.start if run else 0, run.step if len(run) > 1 else 1, len(run))
+        taken = range(*slice(*bounds).indices(length))
+        # Slices that take the same indices get the same part.
+        return (taken.start if taken else 0, taken.step if len(taken) > 1 else 1, len(taken))
     if isinstance(item, bool):
         raise DTypeError("bad-index", "cannot index with a bool. Use None to add an axis.")
-    return checked_place(integer(item, "an index"), axis, length)
+    return checked_index(integer(item, "an index"), axis, length)
 
 
-def checked_place(place: int, axis: int, length: int) -> int:
-    if not -length <= place < length:
-        raise BoundsError("index-out-of-range", f"index {place} is out of range for axis {axis} of length {length}.")
-    return place % length
+def checked_index(index: int, axis: int, length: int) -> int:
+    """Return the index as a number from 0. A negative one counts from the end."""
+    if not -length <= index < length:
+        raise BoundsError("index-out-of-range", f"index {index} is out of range for axis {axis} of length {length}.")
+    return index % length
 
 
 def is_separated(key: Sequence[Any]) -> bool:
-    """Whether anything stands between the index arrays. Beside those, an integer counts as one."""
-    places = [k for k, item in enumerate(key) if not (item is None or item is Ellipsis or isinstance(item, slice))]
-    return places[-1] - places[0] >= len(places)
+    """Tell whether anything stands between the key's index arrays. Beside those, an integer counts as one."""
+    positions = [k for k, item in enumerate(key) if not (item is None or item is Ellipsis or isinstance(item, slice))]
+    return positions[-1] - positions[0] >= len(positions)
 
 
-def index_array(node: Node) -> Node:
+def _index_array(node: Node) -> Node:
     if node.dtype.kind == "b":
         raise DTypeError(
             "bad-index", "a boolean mask gives a shape that depends on the data. Use dsl.select or np.where."
@@ -104,16 +118,17 @@ def read(node: Node, subscript: Subscript) -> Node:
 
 
 def write(base: Node, subscript: Subscript, value: Node, accumulate: bool = False) -> Node:
-    """`base` after `base[subscript] = value`, or after `np.add.at` with the same."""
+    """Return what `base` holds after `base[subscript] = value`, or with `accumulate` after `np.add.at`."""
     base = resolve_grid(base)
-    if accumulate and base.dtype.is_narrow:  # the sums must not round at each step
-        return promote_to(write(promote_to(base, base.dtype.arithmetic), subscript, value, True), base.dtype)
-    window = read(base, subscript).shape
-    extra = value.ndim - len(window)
-    if extra > 0 and set(value.shape[:extra]) == {1}:  # NumPy drops these from an assigned value
-        value = rearrange(value, range(extra, value.ndim))
+    if accumulate and base.dtype.is_narrow:  # The sums must not round at each step.
+        sums = write(promote_to(base, base.dtype.arithmetic), subscript, value, accumulate=True)
+        return promote_to(sums, base.dtype)
+    written_shape = read(base, subscript).shape
+    extra_axes = value.ndim - len(written_shape)
+    if extra_axes > 0 and set(value.shape[:extra_axes]) == {1}:  # NumPy drops these from an assigned value.
+        value = rearrange(value, range(extra_axes, value.ndim))
     check_fits(value, base.dtype)
-    value = fit(cast(value, base.dtype), window)
+    value = fit(cast(value, base.dtype), written_shape)
     if not subscript.path:
         return value
     return make(ir.Scatter(subscript.path, accumulate), base, value, *subscript.indices)

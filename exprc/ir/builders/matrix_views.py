@@ -1,4 +1,10 @@
-"""The 2-D views of layer code, and the engine's matrix primitives. `r` and `c` are the result's row and column."""
+"""The 2-D views of layer code, and the engine's matrix primitives. `dsl/matrix_views.py` gives their formulas.
+
+A view that takes its size from the grid (see `grid.py`) is a pair of functions. The public one checks the arguments
+and returns an `OnGrid` node. That node holds the private one, which builds ordinary nodes once the grid is known.
+
+`primitive` and `name` are what an error message calls the function and its operand.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +14,8 @@ from exprc.ir.builders import reductions
 from exprc.ir.builders.arguments import at_least
 from exprc.ir.builders.creation import indices
 from exprc.ir.builders.elementwise import apply, cast, promote_to
-from exprc.ir.builders.grid import known, resolve_grid
-from exprc.ir.builders.views import expand_dims, reshape, swapaxes, take_run
+from exprc.ir.builders.grid import fixed_length, resolve_grid
+from exprc.ir.builders.views import expand_dims, reshape, slice_axis, swapaxes
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, INT64, DType
 from exprc.ir.graph.inference import grid_of
@@ -22,11 +28,13 @@ ROWS_IN_RANGE = ir.Gather(0, in_range=True)
 
 
 def require(condition: bool, primitive: str, name: str, operand: Node, needs: str) -> None:
+    """Raise unless the condition holds, with a message that gives the operand's shape and what it `needs`."""
     if not condition:
         raise ShapeError("bad-operand", f"{primitive}: {name} has shape {describe(operand.shape)}, and needs {needs}.")
 
 
 def matrix(primitive: str, name: str, operand: Node) -> Node:
+    """Check that the operand has two axes, and return it with no open axis."""
     require(operand.ndim == 2, primitive, name, operand, "two axes")
     return resolve_grid(operand)
 
@@ -39,13 +47,13 @@ def _vector(primitive: str, operand: Node) -> Node:
 
 
 def _on_grid(build: Callable[..., Node], shape: Shape, source: Node | None = None, *details: int | str) -> Node:
-    """A view of `source`, or without one a weak integer, that contributes no grid."""
+    """Return a view that waits for the grid and contributes nothing to it. Without a source, it is a weak integer."""
     if source is None:
         return make(ir.OnGrid(build, details, shape, INT64, True, _NO_GRID))
     return make(ir.OnGrid(build, details, shape, source.dtype, False, _NO_GRID), source)
 
 
-# Indices
+# These views are the grid's own indices.
 
 
 def row() -> Node:
@@ -61,7 +69,7 @@ def batch() -> Node:
 
 
 def _rows(grid: Grid) -> Node:
-    return indices(known(grid.rows, -2), weak=True)
+    return indices(fixed_length(grid.rows, -2), weak=True)
 
 
 def _row(grid: Grid) -> Node:
@@ -69,14 +77,14 @@ def _row(grid: Grid) -> Node:
 
 
 def _col(grid: Grid) -> Node:
-    return expand_dims(indices(known(grid.cols, -1), weak=True), 0)
+    return expand_dims(indices(fixed_length(grid.cols, -1), weak=True), 0)
 
 
 def _batch(grid: Grid) -> Node:
     return expand_dims(apply("quotient", _rows(grid), grid.block or max(grid.rows, 1)), 1)
 
 
-# Views that read a tensor
+# These views read a tensor.
 
 
 def row_broadcast(v: Node) -> Node:
@@ -94,36 +102,38 @@ def col_broadcast(v: Node) -> Node:
 def rotate_half(t: Node, n: Any) -> Node:
     t, n = matrix("rotate_half", "t", t), at_least(2, n, "n")
     require(n % 2 == 0 and t.shape[0] % n == 0, "rotate_half", "t", t, f"rows in groups of an even n, not {n}")
-    r = indices(t.shape[0])
-    first_half = apply("less", apply("fmod", r, n), n // 2)
-    partner = make(ROWS_IN_RANGE, t, apply("add", r, apply("where", first_half, n // 2, -(n // 2))))
+    rows = indices(t.shape[0])
+    first_half = apply("less", apply("fmod", rows, n), n // 2)
+    partner = make(ROWS_IN_RANGE, t, apply("add", rows, apply("where", first_half, n // 2, -(n // 2))))
     return apply("where", expand_dims(first_half, 1), apply("negative", partner), partner)
 
 
 def row_access(t: Node, offset: Any, m: Any, primitive: str = "row_access") -> Node:
-    t, offset, m = matrix(primitive, "t", t), at_least(0, offset, "offset"), at_least(1, m, "m")
+    t = matrix(primitive, "t", t)
+    offset, m = at_least(0, offset, "offset"), at_least(1, m, "m")
     require(t.shape[0] >= offset + m, primitive, "t", t, f"at least {offset + m} rows")
     return _on_grid(_row_access, (OPEN, OPEN), t, offset, m, primitive)
 
 
 def _row_access(grid: Grid, t: Node, offset: int, m: int, primitive: str) -> Node:
-    return make(ROWS_IN_RANGE, _columns(grid, primitive, "t", t), apply("add", apply("fmod", _rows(grid), m), offset))
+    columns = _columns(grid, primitive, "t", t)
+    return make(ROWS_IN_RANGE, columns, apply("add", apply("fmod", _rows(grid), m), offset))
 
 
 def _columns(grid: Grid, primitive: str, name: str, operand: Node) -> Node:
-    """The columns of `operand` that the grid covers. A single one is broadcast."""
-    cols = known(grid.cols, -1)
+    """Return the columns of `operand` that the grid covers. A single one is broadcast."""
+    cols = fixed_length(grid.cols, -1)
     require(operand.shape[1] == 1 or operand.shape[1] >= cols, primitive, name, operand, f"{cols} columns")
-    return take_run(operand, 1, 0, min(cols, operand.shape[1]))
+    return slice_axis(operand, 1, 0, min(cols, operand.shape[1]))
 
 
 def rows_in_range(primitive: str, name: str, labels: Node, count: int) -> tuple[Node, Node]:
-    """Whether each label names one of `count` rows, and that row or else 0."""
+    """Return whether each label names one of `count` rows, and that row or else 0."""
     if labels.dtype is BOOL:
         raise DTypeError("bad-index", f"{primitive}: {name} must be integers or whole-valued floats, not bool.")
-    rows = cast(labels, INT64)  # a float would round the count
-    from_zero = apply("greater_equal", labels if labels.dtype.kind == "f" else rows, 0)
-    valid = apply("logical_and", from_zero, apply("less", rows, count))
+    rows = cast(labels, INT64)  # Compared as floats, the count would be rounded.
+    is_not_negative = apply("greater_equal", labels if labels.dtype.kind == "f" else rows, 0)
+    valid = apply("logical_and", is_not_negative, apply("less", rows, count))
     return valid, apply("where", valid, rows, 0)
 
 
@@ -155,54 +165,58 @@ def batch_col(t: Node, n: Any) -> Node:
 
 
 def _batch_col(grid: Grid, vector: Node, n: int) -> Node:
-    last_batch = (known(grid.rows, -2) - 1) // grid.block if grid.block else 0
-    needed = last_batch * n + known(grid.cols, -1)
+    last_batch = (fixed_length(grid.rows, -2) - 1) // grid.block if grid.block else 0
+    needed = last_batch * n + fixed_length(grid.cols, -1)
     require(vector.shape[0] >= needed, "batch_col", "t", vector, f"at least {needed} elements")
     return make(ROWS_IN_RANGE, vector, apply("add", apply("multiply", _batch(grid), n), _col(grid)))
 
 
-# Reductions
+# These reduce rows or columns.
 
 
 def _reduce(op: str, t: Node, axis: int, keepdims: bool = True) -> Node:
-    return (reductions.accumulate if op == "add" else reductions.extreme)(op, t, axis, keepdims)
+    reduce = reductions.accumulate if op == "add" else reductions.extreme
+    return reduce(op, t, axis, keepdims)
 
 
 def line_reduce(primitive: str, op: str, t: Node, axis: int) -> Node:
-    """Along each row (axis -1) or column (-2). The result passes on the grid of `t`."""
+    """Reduce each row (axis -1) or each column (axis -2). The result passes on the grid of `t`."""
     require(t.ndim == 2, primitive, "t", t, "two axes")
     own = grid_of(t.type)
-    rows, cols = (
-        contributed if OPEN in (length, contributed) else length
-        for length, contributed in zip(t.shape, own[:2], strict=True)
-    )
-    if not own.pending and (rows, cols)[axis] != OPEN:
+    rows, cols = t.shape
+    if OPEN in (rows, own.rows):
+        rows = own.rows
+    if OPEN in (cols, own.cols):
+        cols = own.cols
+    reduced_length = cols if axis == -1 else rows
+    if not own.pending and reduced_length != OPEN:
         return make(ir.WithGrid(Grid(rows, cols, own.block)), _reduce(op, t, axis))
     shape = (t.shape[0], 1) if axis == -1 else (1, t.shape[1])
     dtype = reductions.total_dtype(t.dtype) if op == "add" else t.dtype
-    return make(ir.OnGrid(_line_reduce, (op, axis), shape, dtype, False, Grid(rows, cols, own.block, True), axis), t)
+    grid = Grid(rows, cols, own.block, pending=True)
+    return make(ir.OnGrid(_line_reduce, (op, axis), shape, dtype, False, grid, axis), t)
 
 
 def _line_reduce(grid: Grid, t: Node, op: str, axis: int) -> Node:
     return _reduce(op, t, axis)
 
 
-def grouped_reduce(primitive: str, op: str, t: Node, run: Any, groups: Any = None) -> Node:
-    """Over each run of rows."""
+def grouped_reduce(primitive: str, op: str, t: Node, group_rows: Any, groups: Any = None) -> Node:
+    """Reduce each group of neighbouring rows to one row. The number of `groups` is checked if it is given."""
     name = "t" if groups is None else "x"
-    t, run = matrix(primitive, name, t), at_least(1, run, "R")
+    t, group_rows = matrix(primitive, name, t), at_least(1, group_rows, "R")
     if groups is not None:
-        rows = at_least(0, groups, "G") * run
+        rows = at_least(0, groups, "G") * group_rows
         require(t.shape[0] == rows, primitive, name, t, f"G·R = {rows} rows")
-    require(t.shape[0] % run == 0, primitive, name, t, f"a multiple of R = {run} rows")
-    return _reduce(op, reshape(t, (t.shape[0] // run, run, t.shape[1])), 1, keepdims=False)
+    require(t.shape[0] % group_rows == 0, primitive, name, t, f"a multiple of R = {group_rows} rows")
+    return _reduce(op, reshape(t, (t.shape[0] // group_rows, group_rows, t.shape[1])), 1, keepdims=False)
 
 
-# Products
+# These multiply matrices.
 
 
 def matmul(primitive: str, a: Node, b: Node, trans_a: bool, trans_b: bool, batch: Any = 1) -> Node:
-    """The stored rows of `a` and `b` split into `batch` blocks, multiplied in pairs and stacked again."""
+    """Split the stored rows of `a` and `b` into `batch` blocks, multiply those in pairs, and stack the products."""
     batch = at_least(1, batch, "batch")
 
     def blocks(name: str, operand: Node, transposed: bool) -> Node:
@@ -224,12 +238,13 @@ def matmul(primitive: str, a: Node, b: Node, trans_a: bool, trans_b: bool, batch
 
 
 def batched_matmul(a: Node, b: Node, batch: Any, trans_a: bool, trans_b: bool, alpha: Node) -> Node:
-    """`alpha` never changes the type: for integer matrices it must be a whole number."""
+    """Return what `matmul` does, times `alpha`."""
     product = matmul("batched_matmul", a, b, trans_a, trans_b, batch)
     return scaled("batched_matmul", product, alpha)
 
 
 def scaled(primitive: str, a: Node, factor: Node) -> Node:
+    """Multiply by one number, which never changes the dtype. So for integer matrices it must be a whole number."""
     require(factor.ndim == 0, primitive, "the factor", factor, "to be one number")
     if a.dtype.kind != "f" and isinstance(factor.value, float) and not factor.value.is_integer():
         raise DTypeError("dtype-conflict", f"{primitive}: cannot scale {a.dtype} by {factor.value}. Use a float type.")

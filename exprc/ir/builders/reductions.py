@@ -1,4 +1,4 @@
-"""NumPy's reductions and matrix product, over the IR's `Reduce` and `Contract`."""
+"""NumPy's reductions and matrix product, written with the IR's `Reduce`, `ArgReduce` and `Matmul`."""
 
 import math
 from typing import Any
@@ -19,36 +19,36 @@ def _axes(node: Node, axis: Any) -> tuple[int, ...]:
     return tuple(range(node.ndim)) if axis is None else tuple(sorted(axes_of(axis, node.ndim)))
 
 
-def _fold(op: str, node: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
-    if node.dtype is BOOL:  # or and and are the greatest and least of bytes
+def _reduce(op: str, node: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
+    if node.dtype is BOOL:  # A logical or is the maximum of the bytes, and a logical and is their minimum.
         as_bytes = "maximum" if op in ("add", "maximum") else "minimum"
-        return cast(_fold(as_bytes, cast(node, UINT8), axes, keepdims), BOOL)
-    folded = make(ir.Reduce(OPS[op], axes), node)
-    return expand_dims(folded, axes) if keepdims else folded
+        return cast(_reduce(as_bytes, cast(node, UINT8), axes, keepdims), BOOL)
+    reduced = make(ir.Reduce(OPS[op], axes), node)
+    return expand_dims(reduced, axes) if keepdims else reduced
 
 
 def total_dtype(dtype: DType) -> DType:
-    """Sums and products of whole numbers widen to 64 bits, as in NumPy."""
+    """Return the dtype of a sum or a product. Integers and bools widen to 64 bits, as in NumPy."""
     return dtype if dtype.kind == "f" else dtype.widest
 
 
 def accumulate(op: str, node: Node, axis: Any, keepdims: bool, dtype: DType | None = None) -> Node:
-    """A sum (`op` is add) or a product (multiply)."""
+    """Return the sum, if `op` is "add", or the product, if it is "multiply"."""
     dtype = dtype or total_dtype(node.dtype)
-    return _fold(op, promote_to(resolve_grid(node), dtype), _axes(node, axis), keepdims)
+    return _reduce(op, promote_to(resolve_grid(node), dtype), _axes(node, axis), keepdims)
 
 
 def extreme(op: str, node: Node, axis: Any, keepdims: bool) -> Node:
     """Return the maximum or minimum, as `op` says."""
     node, axes = resolve_grid(node), _axes(node, axis)
     _check_not_empty(op, node, axes, axis)
-    return _fold(op, node, axes, keepdims)
+    return _reduce(op, node, axes, keepdims)
 
 
-def place_of_extreme(op: str, node: Node, axis: Any, keepdims: bool) -> Node:
+def index_of_extreme(op: str, node: Node, axis: Any, keepdims: bool) -> Node:
     """Return the first index of a NaN, or else of the maximum or minimum, as `argmax` and `argmin` do."""
     if axis is None:
-        index = place_of_extreme(op, reshape(node, -1), 0, False)
+        index = index_of_extreme(op, reshape(node, -1), 0, False)
         return rearrange(index, [None] * node.ndim) if keepdims else index
     node, axis = resolve_grid(node), axis_of(axis, node.ndim)
     _check_not_empty(op, node, (axis,), axis)
@@ -70,25 +70,34 @@ def mean(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof
 
 
 def variance(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof: float = 0) -> Node:
-    """In two passes, which stays accurate far from zero."""
+    """Return the variance. It takes two passes, which stays accurate when the mean is far from zero."""
     deviation = apply("subtract", resolve_grid(node), mean(node, axis, True, dtype))
     return mean(apply("square", deviation), axis, keepdims, dtype, ddof)
 
 
 def matmul(left: Node, right: Node) -> Node:
+    """Return `left @ right`. A vector counts as a row on the left, and as a column on the right."""
     left, right = resolve_grid(left), resolve_grid(right)
     if not (left.ndim and right.ndim):
         raise ShapeError("shape-conflict", f"cannot multiply matrices {left.shape} and {right.shape}. Use * to scale.")
     dtype = promote([left.type, right.type])
     # Narrow integers wrap to the same bits from int32, and a sum of ones in float32 never returns to zero.
-    working = FLOAT32 if dtype is BOOL else INT32 if dtype.is_integer and dtype.size < 4 else dtype
+    if dtype is BOOL:
+        working = FLOAT32
+    elif dtype.is_integer and dtype.size < 4:
+        working = INT32
+    else:
+        working = dtype
     product = make(
         ir.Matmul(),
         promote_to(expand_dims(left, 0) if left.ndim == 1 else left, working),
         promote_to(expand_dims(right, 1) if right.ndim == 1 else right, working),
     )
-    added = {product.ndim - 2} if left.ndim == 1 else set()
-    added |= {product.ndim - 1} if right.ndim == 1 else set()
+    added = []  # These are the axes that a vector was given to make it a matrix.
+    if left.ndim == 1:
+        added.append(product.ndim - 2)
+    if right.ndim == 1:
+        added.append(product.ndim - 1)
     if added:
         product = rearrange(product, [axis for axis in range(product.ndim) if axis not in added])
     return promote_to(product, dtype)

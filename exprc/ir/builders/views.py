@@ -1,4 +1,4 @@
-"""Views, and the joins and pads that are index arithmetic too."""
+"""Builds NumPy's views, and its joins and pads, which in a fused kernel are only index arithmetic too."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ MAX_FUSED_PIECES = 8
 
 
 def rearrange(node: Node, axes: Sequence[int | None]) -> Node:
+    """Return the view whose axis k is the node's axis `axes[k]`, or a new axis of length 1 where that is None."""
     return make(ir.Rearrange(tuple(axes)), resolve_grid(node))
 
 
@@ -44,8 +45,8 @@ def matrix_transpose(node: Node) -> Node:
 
 def expand_dims(node: Node, axes: Any) -> Node:
     rank = node.ndim + len(integers(axes, "an axis"))
-    new, old = axes_of(axes, rank), iter(range(node.ndim))
-    return rearrange(node, [None if axis in new else next(old) for axis in range(rank)])
+    new_axes, old_axes = axes_of(axes, rank), iter(range(node.ndim))
+    return rearrange(node, [None if axis in new_axes else next(old_axes) for axis in range(rank)])
 
 
 def squeeze(node: Node, axes: Any = None) -> Node:
@@ -71,16 +72,17 @@ def broadcast_to(node: Node, lengths: Any) -> Node:
     return make(ir.Broadcast(shape_of(lengths)), resolve_grid(node))
 
 
-def take_run(node: Node, axis: int, start: int, count: int) -> Node:
-    """`count` places along `axis` from `start`, which the caller knows to be in range."""
-    return make(_run(node.ndim, axis, start, count), resolve_grid(node))
+def slice_axis(node: Node, axis: int, start: int, count: int) -> Node:
+    """Return `count` indices along `axis` from `start` on, which the caller knows to be in range."""
+    return make(_slice_along(node.ndim, axis, start, count), resolve_grid(node))
 
 
-def _run(rank: int, axis: int, start: int, count: int) -> ir.Slice:
+def _slice_along(rank: int, axis: int, start: int, count: int) -> ir.Slice:
     return ir.Slice(tuple([(start if count else 0, 1, count) if k == axis else None for k in range(rank)]))
 
 
 def on_axis(vector: Node, axis: int, rank: int) -> Node:
+    """Return the vector as an array of this rank, whose other axes have length 1."""
     return rearrange(vector, [0 if each == axis else None for each in range(rank)])
 
 
@@ -92,18 +94,19 @@ def concat(pieces: Sequence[Node], axis: Any = 0) -> Node:
     dtype = promote([piece.type for piece in pieces])
     pieces = [promote_to(resolve_grid(piece), dtype) for piece in pieces]
     along = axis_of(axis, pieces[0].ndim)
-    step = type_operation(ir.Concat(along), *[piece.type for piece in pieces])
+    typed = type_operation(ir.Concat(along), *[piece.type for piece in pieces])  # This checks the shapes either way.
     if len(pieces) <= MAX_FUSED_PIECES:
-        return Node(step, tuple(pieces))
+        return Node(typed, tuple(pieces))
     return written_in_pieces(pieces, along)
 
 
 def written_in_pieces(pieces: Sequence[Node], axis: int) -> Node:
-    """Their join, as writes into an array."""
-    shape = _with(pieces[0].shape, axis, sum(piece.shape[axis] for piece in pieces))
-    joined, start = make(ir.Mark("unset"), broadcast_to(cast(scalar(0), pieces[0].dtype), shape)), 0
+    """Return the join of the pieces, as a write of each into one array."""
+    shape = _with_length(pieces[0].shape, axis, sum(piece.shape[axis] for piece in pieces))
+    joined = make(ir.Mark("unset"), broadcast_to(cast(scalar(0), pieces[0].dtype), shape))
+    start = 0
     for piece in pieces:
-        joined = make(ir.Scatter((_run(piece.ndim, axis, start, piece.shape[axis]),)), joined, piece)
+        joined = make(ir.Scatter((_slice_along(piece.ndim, axis, start, piece.shape[axis]),)), joined, piece)
         start += piece.shape[axis]
     return joined
 
@@ -113,7 +116,7 @@ def stack(pieces: Sequence[Node], axis: Any = 0) -> Node:
 
 
 def pad_widths(widths: Any, shape: Shape) -> list[tuple[int, ...]]:
-    """Before and after, for each axis."""
+    """Return the widths before and after each axis, given any form that `np.pad` takes."""
     try:
         pairs = np.broadcast_to(np.array(widths), (len(shape), 2)).tolist()
     except ValueError:
@@ -129,10 +132,10 @@ def pad(node: Node, widths: Any, value: Node) -> Node:
     filler = cast(value, node.dtype)
     for axis, (before, after) in enumerate(pad_widths(widths, node.shape)):
         if before or after:
-            sides = [broadcast_to(filler, _with(node.shape, axis, width)) for width in (before, after)]
+            sides = [broadcast_to(filler, _with_length(node.shape, axis, width)) for width in (before, after)]
             node = concat([sides[0], node, sides[1]], axis)
     return node
 
 
-def _with(shape: Shape, axis: int, length: int) -> Shape:
+def _with_length(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])

@@ -1,4 +1,7 @@
-"""Element types. There is one object for each, so they compare by identity."""
+"""The element types, and how they correspond to NumPy's. There is one object for each, so they compare by identity.
+
+A *narrow* float, which is float16, bfloat16 or float8, is only a way to store values. Arithmetic on one is in float32.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,8 @@ from exprc.errors import DTypeError
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     name: str
-    kind: str  # NumPy's: "b", "i", "u" or "f"
-    size: int
+    kind: str  # This is NumPy's letter: "b", "i", "u" or "f".
+    size: int  # It is counted in bytes.
 
     def __repr__(self) -> str:
         return self.name
@@ -29,7 +32,7 @@ class DType:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it is a float that is only storage."""
+        """Tell whether this is a float that is only for storage."""
         return self.kind == "f" and self.size < 4
 
     @property
@@ -38,17 +41,17 @@ class DType:
 
     @property
     def arithmetic(self) -> DType:
-        """The type that values are computed and kept in."""
+        """Return the type that values of this one are computed in, and kept in between operations."""
         return FLOAT32 if self.is_narrow else self
 
     @property
     def widest(self) -> DType:
-        """The 64-bit type that holds every value of this one."""
+        """Return the 64-bit type that holds every value of this one."""
         return {"f": FLOAT64, "u": UINT64}.get(self.kind, INT64)
 
     @property
     def limits(self) -> tuple[int, int]:
-        """The least and the greatest value of an integer type."""
+        """Return the least and the greatest value of an integer type."""
         span = 1 << 8 * self.size
         return (0, span - 1) if self.kind == "u" else (-span // 2, span // 2 - 1)
 
@@ -71,7 +74,7 @@ def _named(name: str) -> DType:
 
 
 def _load_ml_dtypes() -> dict[DType, np.dtype[Any]]:
-    """Only when one of its types is wanted, because it is slow to import."""
+    """Add the types of `ml_dtypes` to the tables. It is slow to import, so this waits until one is wanted."""
     import ml_dtypes
 
     for dtype in FROM_ML_DTYPES:
@@ -81,7 +84,7 @@ def _load_ml_dtypes() -> dict[DType, np.dtype[Any]]:
 
 
 def as_dtype(description: Any) -> DType:
-    """Ours for anything that `np.dtype` understands, in either byte order, and for the names of `ml_dtypes`' types."""
+    """Return the DType for anything that `np.dtype` understands, in either byte order, or for a name in `ml_dtypes`."""
     if isinstance(description, DType):
         return description
     if isinstance(description, str) and description in _BY_NAME:
@@ -102,14 +105,20 @@ def as_dtype(description: Any) -> DType:
 
 
 def numpy_stand_in(dtype: DType) -> np.dtype[Any]:
-    """For NumPy's rules of promotion and casting, in which every narrow float behaves as float16."""
+    """Return the dtype to give NumPy's rules of promotion and casting, in which every narrow float acts as float16."""
     return (FLOAT16 if dtype.is_narrow else dtype).numpy
 
 
 def from_stand_in(numpy: np.dtype[Any], operands: Iterable[DType]) -> DType:
-    """What a result of those rules means. float16 and bfloat16 each hold any float8, and neither holds the other."""
+    """Return the DType that a result of NumPy's rules stands for, given the dtypes of the real operands.
+
+    float16 and bfloat16 each hold any float8, and neither holds the other.
+    """
     if (dtype := as_dtype(numpy)) is not FLOAT16:
         return dtype
-    narrow = {operand for operand in operands if operand.is_narrow} or {FLOAT16}
-    widest, *others = narrow - {FLOAT8} or narrow
-    return FLOAT32 if others else widest
+    narrow = {operand for operand in operands if operand.is_narrow}
+    if FLOAT16 in narrow and BFLOAT16 in narrow:
+        return FLOAT32
+    if BFLOAT16 in narrow:
+        return BFLOAT16
+    return FLOAT8 if narrow == {FLOAT8} else FLOAT16

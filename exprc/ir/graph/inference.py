@@ -1,4 +1,7 @@
-"""Shape and dtype inference. It runs as each node is built, so an error points at the user's line."""
+"""Infers the shape and the dtype of an operation's result.
+
+It runs as each node is built, so an error points at the user's line. `nodes.type_operation` caches the answers.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from exprc.ir.graph.tensor_types import CONFLICT, OPEN, Grid, Shape, TensorType,
 
 
 def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[TensorType, tuple[DType, ...]]:
-    """The result's type and, for an elementwise op, the dtypes that its operands are converted to."""
+    """Return the result's type and, for an elementwise op, the dtypes that its operands are converted to."""
     match operation:
         case ir.Elementwise(op):
             return _elementwise(op, operands)
@@ -23,6 +26,7 @@ def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[Tens
             return tensor_type((length,), INT64, weak, None), ()
         case ir.OnGrid(_, _, shape, dtype, weak, grid):
             return tensor_type(shape, dtype, weak, grid), ()
+    # The remaining operations have at least one operand.
     first = operands[0]
     match operation:
         case ir.Cast(dtype):
@@ -38,7 +42,8 @@ def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[Tens
         case ir.WithGrid(grid):
             return tensor_type(first.shape, first.dtype, first.weak, grid), ()
     shape = _shape(operation, [operand.shape for operand in operands])
-    return tensor_type(shape, first.dtype, first.weak and isinstance(operation, ir.View), None), ()
+    weak = first.weak and isinstance(operation, ir.View)
+    return tensor_type(shape, first.dtype, weak, None), ()
 
 
 def _elementwise(op: Op, operands: Sequence[TensorType]) -> tuple[TensorType, tuple[DType, ...]]:
@@ -50,6 +55,7 @@ def _elementwise(op: Op, operands: Sequence[TensorType]) -> tuple[TensorType, tu
         raise DTypeError(
             "dtype-conflict", f"{op.name} is not defined for {names}. Convert with astype first."
         ) from None
+    # A 64-bit result of weak operands alone is weak too. The condition of a `where` does not count.
     values = operands[1:] if op.name == "where" else operands
     weak = result.size == 8 and all(operand.weak for operand in values)
     grid = _merge_grids(operands) if any(operand.grid for operand in operands) else None
@@ -57,7 +63,7 @@ def _elementwise(op: Op, operands: Sequence[TensorType]) -> tuple[TensorType, tu
 
 
 def broadcast_shapes(verb: str, shapes: Sequence[Shape]) -> Shape:
-    """NumPy's broadcasting, where an open axis yields to any length but 1."""
+    """Broadcast as NumPy does. An open axis takes any other length but 1. `verb` names the operation in an error."""
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis in range(-len(shape), 0):
@@ -79,15 +85,19 @@ def _conflict(verb: str, shapes: Sequence[Shape], axis: int, first: int, second:
 
 
 def grid_of(operand: TensorType) -> Grid:
-    """What an operand contributes to the grid: an ordinary one, its last two axes."""
+    """Return what an operand contributes to the grid. An ordinary array contributes its last two axes."""
     rows, cols = (OPEN, OPEN, *operand.shape)[-2:]
     return operand.grid or Grid(rows, cols)
 
 
 def _merge_grids(operands: Sequence[TensorType]) -> Grid:
+    """Return the grid of an elementwise op. A conflict is only recorded, since the user may still give a shape."""
+
     def merge(lengths: set[int], *yielding: int) -> int:
+        """Return the length that all agree on. Each of `yielding`, in turn, gives way if there is any other."""
         for length in yielding:
-            lengths = lengths - {length} or lengths
+            if len(lengths) > 1:
+                lengths.discard(length)
         return lengths.pop() if len(lengths) == 1 else CONFLICT
 
     grids = [grid_of(operand) for operand in operands]
@@ -100,6 +110,7 @@ def _merge_grids(operands: Sequence[TensorType]) -> Grid:
 
 
 def _shape(operation: ir.Operation, shapes: Sequence[Shape]) -> Shape:
+    """Return the result's shape, for an operation whose dtype is that of its first operand."""
     first = shapes[0]
     match operation:
         case ir.Rearrange(axes):
@@ -125,8 +136,8 @@ def _shape(operation: ir.Operation, shapes: Sequence[Shape]) -> Shape:
                     )
             return (*first[:axis], sum(shape[axis] for shape in shapes), *first[axis + 1 :])
         case ir.Gather(axis):
-            picked = broadcast_shapes("index with", shapes[1:])
-            return (*first[:axis], *picked, *first[axis + len(shapes) - 1 :])
+            index_shapes = shapes[1:]
+            return (*first[:axis], *broadcast_shapes("index with", index_shapes), *first[axis + len(index_shapes) :])
         case ir.Reduce(_, axes):
             return tuple(length for axis, length in enumerate(first) if axis not in axes)
         case ir.Attention() if operation.is_per_row:
@@ -151,6 +162,7 @@ def _product_shape(left: Shape, right: Shape) -> Shape:
 
 
 def broadcasts_to(source: Shape, shape: Shape) -> bool:
+    """Tell whether `source` can be broadcast to exactly `shape`."""
     pairs = zip(reversed(source), reversed(shape), strict=False)
     return len(source) <= len(shape) and all(length in (1, OPEN, wanted) for length, wanted in pairs)
 

@@ -1,6 +1,7 @@
-"""What each node means, in NumPy: the oracle of the tests, and never a fallback.
+"""Defines what each operation means, by evaluating it in NumPy.
 
-It also finds the op behind a NaN, and works out a traced function's constants.
+This is the oracle of the tests, and never a fallback for a kernel. It also finds the op behind a NaN, and works out a
+traced function's constants.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,13 +20,14 @@ Array = NDArray[Any]
 
 
 def interpret(roots: Sequence[Node], leaves: dict[Node, Any] | None = None) -> list[Array]:
-    """The roots' values. Leaves give their own unless `leaves` has them. 2-D views must have been settled."""
+    """Return the roots' values. A leaf gives its own unless `leaves` has one. No 2-D view may still wait for a grid."""
     values = dict(evaluate_all(roots, leaves or {}))
     with np.errstate(all="ignore"):
         return [convert(values[root], root.dtype) for root in roots]
 
 
 def evaluate_all(roots: Sequence[Node], leaves: dict[Node, Any]) -> Iterator[tuple[Node, Array]]:
+    """Yield each node with its value, operands first. Narrow floats are held in float32, as they are in a kernel."""
     values: dict[Node, Array] = {}
     for node in topological(roots):
         with np.errstate(all="ignore"):
@@ -38,6 +40,7 @@ def evaluate_all(roots: Sequence[Node], leaves: dict[Node, Any]) -> Iterator[tup
 
 
 def evaluate(node: Node, operands: list[Array]) -> Any:
+    """Return the value of a node that has none of its own, given those of its operands."""
     match node.operation:
         case ir.Iota(length):
             return np.arange(length)
@@ -49,45 +52,59 @@ def evaluate(node: Node, operands: list[Array]) -> Any:
         case ir.Concat(axis):
             return np.concatenate(operands, axis)
         case ir.Reduce(op, axes):
-            return op.meaning.reduce(operands[0], axes, initial=identity(op.name, node.dtype.arithmetic))  # type: ignore[attr-defined]
+            initial = identity(op.name, node.dtype.arithmetic)
+            return op.meaning.reduce(operands[0], axes, initial=initial)  # type: ignore[attr-defined]
         case ir.ArgReduce(op, axis):
             return operands[0].argmax(axis) if op.name == "maximum" else operands[0].argmin(axis)
         case ir.Matmul():
             return operands[0] @ operands[1]
         case ir.Attention(part):
-            return _fold(part, *operands)
+            return _attention(part, *operands)
         case ir.Scan(reverse, roles):
             return _scan(reverse, **dict(zip(roles, np.broadcast_arrays(*operands), strict=True)))
-        case ir.Scatter(path, accumulate):
-            base, value, *indices = operands
-            places = np.arange(base.size).reshape(base.shape)
-            for view in path:
-                places = _view(view, places, indices)
-            updated = base.flatten()
-            (np.add.at if accumulate else np.put)(updated, places.ravel(), value.ravel())
-            return updated.reshape(base.shape)
+        case ir.Scatter() as scatter:
+            return _scatter(scatter, *operands)
         case ir.Copy() | ir.WithGrid() | ir.Mark():
             return operands[0]
     return _view(node.operation, operands[0], operands[1:])
 
 
-def _fold(part: str, scores: Array, values: Array | None = None, factors: Any = 1) -> Any:
+def _attention(part: str, scores: Array, values: Array | None = None, factors: Any = 1) -> Any:
     peak = scores.max(-1)
     weights = np.exp(scores if part == "expectation" else scores - peak[..., None])
+    mass = weights.sum(-1)
     if values is None:
-        return {"peak": peak, "mass": weights.sum(-1), "log_mass": np.log(weights.sum(-1))}[part]
-    terms = np.where(scores[..., None] == -np.inf, 0, (weights * factors)[..., None] * values[..., None, :, :])
-    return terms.sum(-2) / (weights.sum(-1)[..., None] if part == "average" else 1)
+        return {"peak": peak, "mass": mass, "log_mass": np.log(mass)}[part]
+    terms = (weights * factors)[..., None] * values[..., None, :, :]
+    weighted_sum = np.where(scores[..., None] == -np.inf, 0, terms).sum(-2)
+    return weighted_sum / mass[..., None] if part == "average" else weighted_sum
 
 
 def _scan(reverse: bool, terms: Array, start: Array, resets: Array | None = None, weights: Array | None = None) -> Any:
-    sums, state = np.empty(terms.shape, terms.dtype), None
-    for step in range(terms.shape[-1])[:: -1 if reverse else 1]:
-        state = start[..., step] if state is None else state
-        state = sums[..., step] = (state if resets is None else np.where(resets[..., step], 0, state)) + terms[
-            ..., step
-        ]
+    sums = np.empty(terms.shape, terms.dtype)
+    steps = range(terms.shape[-1])
+    state = None
+    for step in reversed(steps) if reverse else steps:
+        if state is None:
+            state = start[..., step]
+        if resets is not None:
+            state = np.where(resets[..., step], 0, state)
+        state = state + terms[..., step]
+        sums[..., step] = state
     return sums if weights is None else (sums * weights).sum(-2)
+
+
+def _scatter(operation: ir.Scatter, base: Array, value: Array, *indices: Array) -> Array:
+    """Take the path's views of an array of the base's offsets, to find where each element of the value goes."""
+    offsets = np.arange(base.size).reshape(base.shape)
+    for view in operation.path:
+        offsets = _view(view, offsets, indices)
+    updated = base.flatten()
+    if operation.accumulate:
+        np.add.at(updated, offsets.ravel(), value.ravel())
+    else:
+        np.put(updated, offsets.ravel(), value.ravel())
+    return updated.reshape(base.shape)
 
 
 def _view(view: ir.Operation, source: Array, indices: Sequence[Array]) -> Any:
@@ -98,23 +115,25 @@ def _view(view: ir.Operation, source: Array, indices: Sequence[Array]) -> Any:
             return moved.reshape([1 if axis is None else source.shape[axis] for axis in axes])
         case ir.Slice(parts):
             for axis, part in reversed(list(enumerate(parts))):
-                if part is not None:
-                    source = source.take(
-                        part if isinstance(part, int) else part[0] + part[1] * np.arange(part[2]), axis
-                    )
+                if isinstance(part, int):
+                    source = source.take(part, axis)
+                elif part is not None:
+                    start, step, count = part
+                    source = source.take(start + step * np.arange(count), axis)
             return source
         case ir.Reshape(shape):
             return source.reshape(shape)
         case ir.Broadcast(shape):
             return np.broadcast_to(source, shape)
         case ir.Gather(axis):
-            key: Any = (*[slice(None)] * axis, *indices)
+            leading = [slice(None)] * axis
+            key: Any = (*leading, *indices)
             return source[key]
     raise InternalError("unknown-operation", f"cannot interpret {view}.")
 
 
 def convert(x: Array, dtype: DType) -> Array:
-    """`astype`, with our choice where C leaves it undefined: floats saturate, and NaN becomes 0."""
+    """Convert as `astype` does, with exprc's choice where C leaves it undefined: floats saturate, and NaN becomes 0."""
     if dtype in (BFLOAT16, FLOAT8):
         limited = np.clip(x.astype(np.float64), -448, 448) if dtype is FLOAT8 else x
         return _rounded_to_odd(limited).astype(dtype.numpy)
@@ -127,10 +146,11 @@ def convert(x: Array, dtype: DType) -> Array:
 
 
 def _rounded_to_odd(x: Array) -> Array:
-    """A float32 that rounds to a narrow type as `x` itself would. `ml_dtypes` rounds a float64 twice."""
+    """Return a float32 that rounds to a narrow type as `x` itself would. `ml_dtypes` rounds a float64 twice."""
     near = np.asarray(x, np.float32)
     if x.itemsize < 4 or x.dtype == np.float32:
         return near
     x = x.astype(np.longdouble)
     towards_zero = np.where(np.abs(near) > np.abs(x), np.nextafter(near, np.float32(0)), near)
-    return np.asarray(towards_zero.view(np.uint32) | (np.abs(towards_zero) < np.abs(x))).view(np.float32)
+    is_inexact = np.abs(towards_zero) < np.abs(x)
+    return np.asarray(towards_zero.view(np.uint32) | is_inexact).view(np.float32)

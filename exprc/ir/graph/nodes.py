@@ -1,7 +1,7 @@
-"""Graph nodes, and the walks over them.
+"""The nodes of a graph, and the walks over them.
 
-A node is a `TypedOperation` and operands. Steps are checked once and interned, so building a node costs a lookup,
-and the steps of a graph in walk order are its signature.
+A node is a `TypedOperation` and its operands. Typed operations are checked once and interned, so building a node costs
+one lookup, and a graph's typed operations in the order of a walk are its signature.
 """
 
 from __future__ import annotations
@@ -26,11 +26,11 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True, eq=False, slots=True)
 class TypedOperation:
-    """An operation, checked against the types of its operands."""
+    """A TypedOperation is an operation that has been checked against the types of its operands."""
 
     operation: Operation
-    type: TensorType
-    operand_dtypes: tuple[DType, ...]
+    type: TensorType  # This is the result's.
+    operand_dtypes: tuple[DType, ...]  # An elementwise op converts its operands to these. Other operations have none.
     is_input: bool
 
 
@@ -40,7 +40,11 @@ def type_operation(operation: Operation, *operands: TensorType) -> TypedOperatio
 
 
 class Node:
-    """Immutable, and equal only to itself. A leaf's `value` is its array, tensor or number; plans keep no node."""
+    """A Node is one value of a graph. It never changes, and is equal only to itself.
+
+    A leaf's `value` is its array, tensor or number, and any other node's is None. Plans keep no node, so they keep no
+    array alive.
+    """
 
     __slots__ = ("operands", "typed", "value")
     __match_args__ = ("operation", "operands")
@@ -72,13 +76,15 @@ class Node:
 
 
 def make(operation: Operation, *operands: Node) -> Node:
+    """Return a new node. This checks the operands' types, and leaves NumPy's conversions to `ir/builders/`."""
     return Node(type_operation(operation, *[operand.typed.type for operand in operands]), operands)
 
 
 def signature(roots: Sequence[Node]) -> tuple[list[Any], list[Node]]:
-    """A description that is equal for graphs that differ only in their leaves' values, and those leaves.
+    """Return a description that is equal for graphs that differ only in their leaves' values, and those leaves.
 
-    Inputs that hold the same array count as one. This runs on every `compute`, so it is kept bare.
+    The description has each node's typed operation, or for a node that was met before, the position of that. Inputs
+    that hold the same array count as one. This runs on every `compute`, so it inlines `leaf_identity`.
     """
     description: list[Any] = []
     leaves = []
@@ -100,12 +106,12 @@ def signature(roots: Sequence[Node]) -> tuple[list[Any], list[Node]]:
 
 
 def leaf_identity(leaf: Node) -> object:
-    """What `signature` tells leaves apart by."""
+    """Return what `signature` tells leaves apart by."""
     return id(leaf.value) if leaf.typed.is_input else leaf
 
 
 def topological(roots: Iterable[Node], without: Iterable[Node] = ()) -> list[Node]:
-    """Every node that the roots reach, operands first, and the nodes of earlier roots before later ones.
+    """Return every node that the roots reach, operands first, and the nodes of earlier roots before later ones.
 
     The walk does not enter or list those in `without`.
     """
@@ -130,7 +136,7 @@ def topological(roots: Iterable[Node], without: Iterable[Node] = ()) -> list[Nod
 
 
 def use_counts(order: Iterable[Node], roots: Iterable[Node] = ()) -> Counter[Node]:
-    """How often each node is an operand or a root."""
+    """Count how often each node is an operand or a root."""
     return Counter([*roots, *[operand for node in order for operand in node.operands]])
 
 
@@ -143,11 +149,16 @@ def rewrite(roots: Sequence[Node], replace: Callable[[Node, tuple[Node, ...]], N
 
 
 def with_operands(node: Node, operands: tuple[Node, ...]) -> Node:
+    """Return the node's operation on these operands, which is the node itself if they are its own."""
     return node if operands == node.operands else make(node.operation, *operands)
 
 
 def recurse(visit: Callable[[Key], Generator[Key, Result, Result]], start: Key, memo: dict[Key, Result]) -> Result:
-    """Memoised recursion that leaves Python's stack alone: `visit` yields a key to get the result for it."""
+    """Run a memoised recursion without Python's stack, which a deep graph would overflow.
+
+    `visit(key)` is a generator that returns the result for that key, which must not be None. In the place of a
+    recursive call it yields another key, and is sent that key's result.
+    """
     stack = [] if start in memo else [(start, visit(start))]
     result: Any = None
     while stack:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from exprc.ir.builders.creation import full
 from exprc.ir.builders.elementwise import cast, scalar
-from exprc.ir.builders.views import broadcast_to, pad, reshape, take_run
+from exprc.ir.builders.views import broadcast_to, pad, reshape, slice_axis
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import AxisKind, axis_map
 from exprc.ir.graph.dtypes import BOOL, INT32
@@ -43,7 +43,9 @@ def region_of_piece(region: Region, axis: int, start: int, count: int) -> Region
         selected = condition.contiguous_range
         if selected is not None:
             return Condition(range(max(selected.start - start, 0), min(selected.stop - start, count)), condition.axes)
-        return Condition(take_run(region.as_array(condition), condition.axes.index(axis), start, count), condition.axes)
+        return Condition(
+            slice_axis(region.as_array(condition), condition.axes.index(axis), start, count), condition.axes
+        )
 
     return Region(tuple(shape), (*others, *map(cut, varying)), region.cache)
 

@@ -13,7 +13,7 @@ from exprc.ir.builders.creation import full, indices
 from exprc.ir.builders.elementwise import apply, cast, promote_to, scalar
 from exprc.ir.builders.reductions import accumulate, matmul
 from exprc.ir.builders.scans import scan, shifted_resets
-from exprc.ir.builders.views import broadcast_to, expand_dims, matrix_transpose, reshape, take_run
+from exprc.ir.builders.views import broadcast_to, expand_dims, matrix_transpose, reshape, slice_axis
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import axis_map
 from exprc.ir.graph.dtypes import BOOL, INT32, INT64
@@ -30,7 +30,9 @@ def concat_rule(node: Node, gradient: Node, usage: Usage) -> Iterator[Contributi
     axis, start = node.operation.axis, 0
     for piece in node.operands:
         count = piece.shape[axis]
-        yield Contribution(piece, take_run(gradient, axis, start, count), usage.sliced(axis - node.ndim, start, count))
+        yield Contribution(
+            piece, slice_axis(gradient, axis, start, count), usage.sliced(axis - node.ndim, start, count)
+        )
         start += count
 
 

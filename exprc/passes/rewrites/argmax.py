@@ -69,10 +69,12 @@ def _by_blocks(op: str, values: Node) -> Node:
     """Read the array once, for the extreme of each block of its last axis, and then search the winning block."""
     last, length = values.ndim - 1, values.shape[-1]
     count, remainder = divmod(length, BLOCK)
-    blocks = views.reshape(views.take_run(values, last, 0, count * BLOCK), (*values.shape[:-1], count, BLOCK))
+    blocks = views.reshape(views.slice_axis(values, last, 0, count * BLOCK), (*values.shape[:-1], count, BLOCK))
     pieces = [reductions.extreme(op, blocks, -1, keepdims=False)]
     if remainder:
-        pieces.append(reductions.extreme(op, views.take_run(values, last, count * BLOCK, remainder), -1, keepdims=True))
+        pieces.append(
+            reductions.extreme(op, views.slice_axis(values, last, count * BLOCK, remainder), -1, keepdims=True)
+        )
     extremes = views.concat(pieces, last)
     winner = views.expand_dims(_in_two_sweeps(op, extremes, last, extremes.shape[last], INT64), last)
     # The last block reaches back into the one before it, which holds no extreme if it was passed over.

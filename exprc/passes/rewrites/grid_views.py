@@ -7,7 +7,7 @@ one view that is used on two grids is built twice.
 from collections.abc import Generator, Sequence
 from typing import TypeAlias
 
-from exprc.ir.builders.grid import fit, known
+from exprc.ir.builders.grid import fit, fixed_length
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, recurse, with_operands
 from exprc.ir.graph.tensor_types import OPEN, Grid
@@ -41,7 +41,7 @@ def _on_grid(request: _Request) -> Generator[_Request, Node, Node]:
         case ir.OnGrid(build, details, reduces=axis) if grid:
             if axis is not None:  # The operand of a reduction is stretched to the grid along the reduced axis.
                 rows, cols = operands[0].shape
-                shape = (rows, known(grid.cols, -1)) if axis == -1 else (known(grid.rows, -2), cols)
+                shape = (rows, fixed_length(grid.cols, -1)) if axis == -1 else (fixed_length(grid.rows, -2), cols)
                 operands = [fit(operands[0], shape)]
             built: Node = build(grid, *operands, *details)
             return built

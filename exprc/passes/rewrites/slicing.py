@@ -6,7 +6,7 @@ The slice is pushed toward the leaves as far as `operand_axes` allows, so that n
 from collections.abc import Generator
 from typing import TypeAlias
 
-from exprc.ir.builders.views import broadcast_to, rearrange, take_run
+from exprc.ir.builders.views import broadcast_to, rearrange, slice_axis
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import operand_axes
 from exprc.ir.graph.nodes import Node, make, recurse
@@ -22,7 +22,7 @@ def run_of(node: Node, axis: int, start: int, count: int) -> Node:
         whole, along = request
         axes = operand_axes(whole, along)
         if not axes or isinstance(whole.operation, ir.Mark):
-            return take_run(whole, along, start, count)
+            return slice_axis(whole, along, start, count)
         operands = yield from _sliced_operands(whole, axes)
         if isinstance(whole.operation, ir.Broadcast):
             return broadcast_to(operands[0], (*whole.shape[:along], count, *whole.shape[along + 1 :]))
