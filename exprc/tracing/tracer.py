@@ -38,7 +38,7 @@ from exprc.tracing.pending.dask_results import depends_on_dask
 from exprc.tracing.pending.lifting import lift, lift_after_writes
 from exprc.tracing.pending.requirements import Requirement
 from exprc.tracing.pending.work import PendingWork
-from exprc.tracing.python import attributes, calls, containers, iteration, operators
+from exprc.tracing.python import attributes, calls, classes, containers, iteration, operators
 from exprc.tracing.replay.number_tape import NumberTape
 from exprc.tracing.replay.recording import Recording, RecordingBlock
 from exprc.tracing.replay.sources import Unrecordable
@@ -375,7 +375,7 @@ class Tracer:
         return attributes.read(self, owner, name)
 
     def type_of(self, value: Any) -> Any:
-        return attributes.type_of(self, value)
+        return classes.type_of(value)
 
     def truth(self, value: Any) -> bool:
         return operators.truth(self, value)

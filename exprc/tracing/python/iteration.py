@@ -1,4 +1,12 @@
-"""Iterates and unpacks. An iterator from here asks at each step whether a call is still being traced."""
+"""Iterates over values and unpacks them, for loops, comprehensions and assignments.
+
+An iterator from here may outlive the tracing: the call may turn plain, or a generator may be resumed after it has
+ended. So each step asks anew whether a call is being traced, and gives real values if none is. The iterators let go of
+each item as soon as they can, because a lazy array that is kept alive must be computed and stored.
+
+A *pattern* is the shape of an assignment's target: None for a single target, `STARRED` for one with a star, and a tuple
+of patterns for a tuple or a list of targets.
+"""
 
 from __future__ import annotations
 
@@ -14,74 +22,111 @@ import numpy as np
 
 from exprc.array.protocol import active
 from exprc.tracing import limits
-from exprc.tracing.python import attributes, containers
+from exprc.tracing.python import classes, containers
+from exprc.tracing.python.containers import DictView
 from exprc.tracing.values.introspection import MISSING, type_name
 from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
-
 STARRED = "*"
 
 
 def current() -> Tracer | None:
+    """Return the tracer of the running call, or None if its code is not being traced at present."""
     return cast("Tracer | None", active.get())
 
 
 def iterate(tracer: Tracer | None, iterable: Any, pattern: Any = None) -> Iterator[Any]:
-    """With a pattern, each item is unpacked as a loop's target would."""
+    """Do what `iter` does. With a pattern, each item is unpacked as a loop's target would."""
     iterable = unwrap_computed(iterable)
     if tracer is None:
-        items = _by_next(iter(to_real(iterable)))  # a generator that holds it may be resumed under a tracer
+        items = _by_next(iter(to_real(iterable)))  # A generator that holds it may be resumed under a tracer.
         return items if pattern is None else (unpack(current(), item, pattern) for item in items)
-    steps = _steps(tracer, iterable)
-    return steps if pattern is None else tracer.local_objects.add(unpack(current(), item, pattern) for item in steps)
+    items = _traced_iterator(tracer, iterable)
+    return items if pattern is None else tracer.local_objects.add(unpack(current(), item, pattern) for item in items)
 
 
 def listed(tracer: Tracer, iterable: Any) -> list[Any]:
-    """The call's own list of the items."""
+    """Return a local list of the items."""
     is_sequence = containers.base_of(tracer, iterable) in (list, tuple)
-    return tracer.local_objects.add(
-        containers.items_of(tracer, iterable) if is_sequence else list(iterate(tracer, iterable))
-    )
+    items = containers.items_of(tracer, iterable) if is_sequence else list(iterate(tracer, iterable))
+    return tracer.local_objects.add(items)
 
 
-def _steps(tracer: Tracer, iterable: Any) -> Iterator[Any]:
-    kind = type(iterable)
-    if iterable in tracer.local_objects and hasattr(kind, "__next__") and not _has_seen_next(tracer, iterable):
+def iterate_backwards(tracer: Tracer, sequence: Any) -> Any:
+    """Do what `reversed` does, or return MISSING if that has to be unseen code."""
+    sequence = unwrap_computed(sequence)
+    kind = type(sequence)
+    if method := classes.special_method(tracer, sequence, "__reversed__"):
+        return tracer.call(method, sequence)
+    if kind in (range, str):
+        return iterate(tracer, sequence[::-1])
+    base = containers.base_of(tracer, sequence)
+    view = DictView(sequence, "keys") if base is dict else containers.as_dict_view(tracer, sequence)
+    if view:
+        return tracer.local_objects.add(_by_key(view, containers.keys_of(tracer, view.mapping)[::-1]))
+    if base in (list, tuple, deque) or (kind in (np.ndarray, LazyArray) and _has_rows(tracer, sequence)):
+        return tracer.local_objects.add(_by_index(sequence, reversed(range(containers.length(tracer, sequence)))))
+    return MISSING
+
+
+def next_item(tracer: Tracer | None, iterator: Any) -> Any:
+    """Return the iterator's next item, or MISSING at its end."""
+    if tracer:
+        limits.count_iteration(tracer)
+    tracer = current()  # The call may just have turned plain.
+    if tracer is None:
+        return next(iterator, MISSING)
+    if method := _python_next(tracer, iterator):
+        try:
+            return tracer.call(method, iterator)
+        except StopIteration:
+            return MISSING
+    if iterator in tracer.local_objects:
+        return next(iterator, MISSING)
+    return tracer.run_unseen(f"it takes from a {type(iterator).__name__}", next, iterator, MISSING)
+
+
+def _traced_iterator(tracer: Tracer, iterable: Any) -> Iterator[Any]:
+    as_local = tracer.local_objects.add
+    is_local_iterator = iterable in tracer.local_objects and hasattr(type(iterable), "__next__")
+    if is_local_iterator and not _python_next(tracer, iterable):
         return cast(Iterator[Any], iterable)
     if tracer.takes_for_array(iterable):
         if _has_rows(tracer, iterable):
-            return tracer.local_objects.add(_by_index(iterable, itertools.count()))
-    elif view := containers.dict_behind(tracer, iterable):
-        return tracer.local_objects.add(_of_dict(view[0], containers.keys_of(tracer, view[0]), view[1]))
+            return as_local(_by_index(iterable, itertools.count()))
+    elif view := containers.as_dict_view(tracer, iterable):
+        return as_local(_by_key(view, containers.keys_of(tracer, view.mapping)))
     elif (base := containers.base_of(tracer, iterable)) in (dict, set):
-        return tracer.local_objects.add(_of_dict(iterable, containers.keys_of(tracer, iterable), "keys"))
+        return as_local(_by_key(DictView(iterable, "keys"), containers.keys_of(tracer, iterable)))
     elif base in (list, deque):
-        return tracer.local_objects.add(_by_index(iterable, itertools.count()))
+        return as_local(_by_index(iterable, itertools.count()))
     elif base is tuple or is_immutable(iterable):
-        return tracer.local_objects.add(
-            counted(iter(iterable if base is tuple else containers.as_key(tracer, iterable)))
-        )
-    elif method := attributes.special_method(tracer, iterable, "__iter__"):
+        return as_local(counted(iter(iterable if base is tuple else containers.as_key(tracer, iterable))))
+    elif method := classes.special_method(tracer, iterable, "__iter__"):
         iterator = tracer.call(method, iterable)
-        is_own_generator = type(iterator) is types.GeneratorType and iterator in tracer.local_objects
-        return iterator if is_own_generator else tracer.local_objects.add(_by_next(iterator))
-    return tracer.local_objects.add(
-        _by_next(
-            tracer.run_unseen(f"it iterates over a {attributes.type_of(tracer, iterable).__name__}", iter, iterable)
-        )
-    )
+        is_local_generator = type(iterator) is types.GeneratorType and iterator in tracer.local_objects
+        return iterator if is_local_generator else as_local(_by_next(iterator))
+    iterator = tracer.run_unseen(f"it iterates over a {classes.type_of(iterable).__name__}", iter, iterable)
+    return as_local(_by_next(iterator))
 
 
-def _has_seen_next(tracer: Tracer, iterator: Any) -> Any:
-    """Its `__next__`, if that is the user's code."""
-    return type(iterator) is not np.ndindex and attributes.special_method(tracer, iterator, "__next__")
+def _python_next(tracer: Tracer, iterator: Any) -> Any:
+    """Return the iterator's `__next__` if that is the user's code, and otherwise None."""
+    return None if type(iterator) is np.ndindex else classes.special_method(tracer, iterator, "__next__")
+
+
+def _has_rows(tracer: Tracer, array: Any) -> bool:
+    return containers.has_known_shape(array) and tracer.attribute(array, "ndim") > 0
+
+
+# The iterators
 
 
 def counted(items: Iterator[Any]) -> Iterator[Any]:
-    """Each item is a trip. Outside the tracer, each is real."""
+    """Yield the items, and count each against the call's budget."""
     for item in items:
         if tracer := current():
             limits.count_iteration(tracer)
@@ -89,13 +134,15 @@ def counted(items: Iterator[Any]) -> Iterator[Any]:
 
 
 def _by_index(sequence: Any, indices: Iterable[int]) -> Iterator[Any]:
-    """Each item is read in its turn, because the loop may change the sequence."""
+    """Read each item only in its turn, because the loop may change the sequence."""
     first_length = None
     for index in indices:
         if tracer := current():
             limits.count_iteration(tracer)
-        length = containers.length(tracer, sequence) if (tracer := current()) else len(to_real(sequence))
-        first_length = length if first_length is None else first_length
+        tracer = current()  # The call may just have turned plain.
+        length = containers.length(tracer, sequence) if tracer else len(to_real(sequence))
+        if first_length is None:
+            first_length = length
         if length != first_length and issubclass(type(sequence), deque):
             raise RuntimeError("deque mutated during iteration")
         if index >= length:
@@ -103,27 +150,30 @@ def _by_index(sequence: Any, indices: Iterable[int]) -> Iterator[Any]:
         yield containers.item(tracer, sequence, index) if tracer else to_real(to_real(sequence)[index])
 
 
-def backwards(tracer: Tracer, sequence: Any) -> Any:
-    """As `reversed`, or MISSING if that has to be a real call."""
-    kind = type(sequence := unwrap_computed(sequence))
-    if method := attributes.special_method(tracer, sequence, "__reversed__"):
-        return tracer.call(method, sequence)
-    if kind in (range, str):
-        return iterate(tracer, sequence[::-1])
-    base = containers.base_of(tracer, sequence)
-    if view := (sequence, "keys") if base is dict else containers.dict_behind(tracer, sequence):
-        return tracer.local_objects.add(_of_dict(view[0], containers.keys_of(tracer, view[0])[::-1], view[1]))
-    if base in (list, tuple, deque) or (kind in (np.ndarray, LazyArray) and _has_rows(tracer, sequence)):
-        return tracer.local_objects.add(_by_index(sequence, reversed(range(containers.length(tracer, sequence)))))
-    return MISSING
+def _by_key(view: DictView, keys: list[Any]) -> Iterator[Any]:
+    """Iterate over a view of a dict with these keys, or over a set. Each value is read only in its turn."""
+    mapping = view.mapping
+    for key in counted(iter(keys)):
+        tracer = current()
+        if view.method == "keys":
+            yield key
+        else:
+            value = containers.item(tracer, mapping, key) if tracer else to_real(mapping[key])
+            yield value if view.method == "values" else (key, value)
+            del value
+        tracer = current()
+        if len(mapping) != len(keys) or (tracer and tracer.effects.adds_to(mapping)):
+            raise RuntimeError(f"{'Set' if isinstance(mapping, set) else 'dictionary'} changed size during iteration")
 
 
-def _has_rows(tracer: Tracer, array: Any) -> bool:
-    return containers.has_known_shape(tracer, array) and tracer.attribute(array, "ndim") > 0
+def _by_next(iterator: Any) -> Iterator[Any]:
+    while (item := next_item(current(), iterator)) is not MISSING:
+        yield item
+        del item
 
 
 class Delegate:
-    """For `yield from` an iterator that is unseen code. The generator around it may be resumed under a tracer."""
+    """Wraps an iterator that is unseen code for `yield from`. The generator around it may be resumed under a tracer."""
 
     def __init__(self, iterator: Any) -> None:
         self._iterator = iterator
@@ -135,7 +185,7 @@ class Delegate:
         return self._call(next, self._iterator)
 
     def __getattr__(self, name: str) -> Any:
-        """`send`, `throw` and `close`, if the iterator has them."""
+        """Forward `send`, `throw` and `close`, if the iterator has them."""
         return functools.partial(self._call, getattr(self._iterator, name))
 
     def _call(self, function: Any, *args: Any) -> Any:
@@ -144,82 +194,57 @@ class Delegate:
         return function(*args)
 
 
-def _of_dict(mapping: Any, keys: list[Any], view: str) -> Iterator[Any]:
-    for key in counted(iter(keys)):
-        tracer = current()
-        if view == "keys":
-            yield key
-        else:
-            value = containers.item(tracer, mapping, key) if tracer else to_real(mapping[key])
-            yield value if view == "values" else (key, value)
-            del value
-        tracer = current()
-        if len(mapping) != len(keys) or (tracer and tracer.effects.adds_to(mapping)):
-            raise RuntimeError(f"{'Set' if isinstance(mapping, set) else 'dictionary'} changed size during iteration")
-
-
-def _by_next(iterator: Any) -> Iterator[Any]:
-    while (item := following(current(), iterator)) is not MISSING:
-        yield item
-        del item
-
-
-def following(tracer: Tracer | None, iterator: Any) -> Any:
-    """The iterator's next item, or MISSING."""
-    if tracer:
-        limits.count_iteration(tracer)
-    if (tracer := current()) is None:
-        return next(iterator, MISSING)
-    if method := _has_seen_next(tracer, iterator):
-        try:
-            return tracer.call(method, iterator)
-        except StopIteration:
-            return MISSING
-    if iterator in tracer.local_objects:
-        return next(iterator, MISSING)
-    return tracer.run_unseen(f"it takes from a {type(iterator).__name__}", next, iterator, MISSING)
+# Unpacking
 
 
 def unpack(tracer: Tracer | None, value: Any, pattern: Any) -> Any:
-    """The value as nested tuples that fit the pattern. The target with a star gets a list."""
+    """Return the value in a form that Python can unpack into the pattern. A target with a star gets a list."""
     if pattern is None or pattern == STARRED:
         return value if tracer else to_real(value)
-    if tracer is None and STARRED not in pattern and not any(pattern):
-        return to_real(value)  # Python's own unpacking does the rest
-    is_ready = type(value) is tuple and len(value) == len(pattern)
-    if not (is_ready or tracer is None or tracer.takes_for_array(value) or _is_iterable(value)):
-        raise TypeError(f"cannot unpack non-iterable {type_name(attributes.type_of(tracer, value))} object")
-    items = iter(value) if is_ready else iterate(tracer, value)
-    if STARRED in pattern:
-        every, before = list(items), pattern.index(STARRED)
-        if len(every) < len(pattern) - 1:
-            raise ValueError(f"not enough values to unpack (expected at least {len(pattern) - 1}, got {len(every)})")
-        end = len(every) - (len(pattern) - 1 - before)
-        rest = (
-            tracer.local_objects.add(every[before:end])
-            if tracer and current()
-            else [*to_real(tuple(every[before:end]))]
-        )
-        taken = [*every[:before], rest, *every[end:]]
-    else:
-        taken = list(itertools.islice(items, len(pattern) + 1))
-        if len(taken) > len(pattern):
-            is_counted = sys.version_info >= (3, 14) and type(value) in (tuple, list, dict)
-            got = f", got {len(value)}" if is_counted else ""
-            raise ValueError(f"too many values to unpack (expected {len(pattern)}{got})")
-        if len(taken) < len(pattern):
-            raise ValueError(f"not enough values to unpack (expected {len(pattern)}, got {len(taken)})")
-    return tuple([in_its_turn(item, inner) for item, inner in zip(taken, pattern, strict=True)])
+    if tracer is None and not any(pattern):
+        return to_real(value)  # The targets are all single, so Python's own unpacking does the rest.
+    fits_already = type(value) is tuple and len(value) == len(pattern)
+    if not (fits_already or tracer is None or tracer.takes_for_array(value) or _is_iterable(value)):
+        raise TypeError(f"cannot unpack non-iterable {type_name(classes.type_of(value))} object")
+    items = iter(value) if fits_already else iterate(tracer, value)
+    taken = _take_around_star(tracer, items, pattern) if STARRED in pattern else _take(items, len(pattern), value)
+    return tuple([unpack_in_turn(item, inner) for item, inner in zip(taken, pattern, strict=True)])
 
 
-def in_its_turn(value: Any, pattern: Any) -> Any:
-    """As `unpack`, but not before Python reaches that target, since a store to an earlier one may change the value."""
-    return _Unpacking(value, pattern) if type(pattern) is tuple else unpack(current(), value, pattern)
+def _take(items: Iterator[Any], count: int, whole: Any) -> list[Any]:
+    """Return so many items, or raise Python's own error if there are more or fewer."""
+    taken = list(itertools.islice(items, count + 1))
+    if len(taken) > count:
+        tells_length = sys.version_info >= (3, 14) and type(whole) in (tuple, list, dict)
+        got = f", got {len(whole)}" if tells_length else ""
+        raise ValueError(f"too many values to unpack (expected {count}{got})")
+    if len(taken) < count:
+        raise ValueError(f"not enough values to unpack (expected {count}, got {len(taken)})")
+    return taken
 
 
-class _Unpacking:
+def _take_around_star(tracer: Tracer | None, items: Iterator[Any], pattern: tuple[Any, ...]) -> list[Any]:
+    """Return an item for each target, and for the one with a star a list of those that are left over."""
+    values = list(items)
+    least = len(pattern) - 1
+    if len(values) < least:
+        raise ValueError(f"not enough values to unpack (expected at least {least}, got {len(values)})")
+    start = pattern.index(STARRED)
+    end = start + len(values) - least
+    rest = values[start:end]
+    rest = tracer.local_objects.add(rest) if tracer and current() else [*map(to_real, rest)]
+    return [*values[:start], rest, *values[end:]]
+
+
+def unpack_in_turn(value: Any, pattern: Any) -> Any:
+    """Do what `unpack` does once Python reaches that target, since a store to an earlier one may change the value."""
+    return _LateUnpacking(value, pattern) if type(pattern) is tuple else unpack(current(), value, pattern)
+
+
+class _LateUnpacking:
     def __init__(self, value: Any, pattern: tuple[Any, ...]) -> None:
-        self._value, self._pattern = value, pattern
+        self._value = value
+        self._pattern = pattern
 
     def __iter__(self) -> Iterator[Any]:
         unpacked = unpack(current(), self._value, self._pattern)

@@ -1,4 +1,8 @@
-"""Globals, closure cells and imports."""
+"""Reads and assigns global variables and those of outer functions, and carries out imports.
+
+Instrumented code names a variable of an outer function by `closing`, a lambda that closes over only that variable. That
+is the one way to get hold of the variable's cell.
+"""
 
 from __future__ import annotations
 
@@ -37,45 +41,53 @@ def cell_of(closing: types.FunctionType) -> types.CellType:
     return closing.__closure__[0]
 
 
-def _outside_space(tracer: Tracer | None, cell: types.CellType) -> Namespace | None:
+def _outside_namespace(tracer: Tracer | None, cell: types.CellType) -> Namespace | None:
+    """Return the cell as a namespace if it is outside state, and None if it is a variable of this call."""
     if tracer is None or id(cell) not in tracer.outside_cells:
         return None
-    _, function, place = tracer.outside_cells[id(cell)]
-    return Namespace(cell, function, f"{{}}.__closure__[{place}]")
+    _, function, position = tracer.outside_cells[id(cell)]
+    return Namespace(cell, function, f"{{}}.__closure__[{position}]")
 
 
 def load_cell(tracer: Tracer | None, closing: types.FunctionType) -> Any:
-    space = _outside_space(tracer, cell := cell_of(closing))
-    if tracer and space and (stored := tracer.effects.read(space, "cell_contents")) is not MISSING:
+    cell = cell_of(closing)
+    namespace = _outside_namespace(tracer, cell)
+    if tracer and namespace and (stored := tracer.effects.read(namespace, "cell_contents")) is not MISSING:
         return stored
     if (value := cell_value(cell)) is MISSING:
         if tracer:
             tracer.abandon_recording()
-        return closing()  # which raises
-    if tracer and space:
-        return tracer.observe(value, f"{space.path}.cell_contents", space.owner)
+        return closing()  # This raises Python's own error for an unbound variable.
+    if tracer and namespace:
+        return tracer.observe(value, f"{namespace.path}.cell_contents", namespace.owner)
     return value if tracer else to_real(value)
 
 
 def store_cell(tracer: Tracer | None, closing: types.FunctionType, value: Any) -> None:
-    space = _outside_space(tracer, cell := cell_of(closing))
-    if tracer is None or space is None:
+    cell = cell_of(closing)
+    namespace = _outside_namespace(tracer, cell)
+    if tracer is None or namespace is None:
         cell.cell_contents = value if tracer else to_real(value)
         return
-    tracer.observe(cell, space.path, space.owner)
-    tracer.effects.add(space, "cell_contents", setattr, cell, "cell_contents", value)
-    if tracer.has_run_unseen_code:  # which may have made this closure around a variable of a frame that is running
+    tracer.observe(cell, namespace.path, namespace.owner)
+    tracer.effects.add(namespace, "cell_contents", setattr, cell, "cell_contents", value)
+    # Unseen code may have made this closure around a variable of a running frame, which reads it without any hook.
+    if tracer.has_run_unseen_code:
         tracer.barrier("it assigns to a variable of an outer function")
 
 
 def imported(
     tracer: Tracer | None, frame: types.FrameType, module: str | None, level: int, name: str, is_renamed: bool
 ) -> Any:
-    """What `import name` binds, or with a module `from module import name`."""
+    """Return what `import name` binds, or with a module what `from module import name` does.
+
+    Importing a module that is loaded already is only a read. Any other import is unseen code.
+    """
     loaded = sys.modules.get(name if module is None else module) if not level else None
     is_ready = type(loaded) is types.ModuleType and not getattr(loaded.__spec__, "_initializing", False)
     if tracer and is_ready and (module is None or name in vars(loaded)):
-        key = module if module is not None else name if is_renamed else name.partition(".")[0]
+        bound_module = name if is_renamed else name.partition(".")[0]  # `import a.b` binds `a`.
+        key = bound_module if module is None else module
         found = tracer.observe(sys.modules[key], "{}[{}]", ReplayConstant(sys.modules), key)
         return found if module is None else tracer.attribute(found, name)
     arguments = frame.f_globals, module, level, name, is_renamed
@@ -87,6 +99,8 @@ def _import(names: dict[str, Any], module: str | None, level: int, name: str, is
         package = __import__(name, names)
         return sys.modules[name] if is_renamed else package
     source = __import__(module, names, None, (name,), level)
-    if (found := getattr(source, name, sys.modules.get(f"{source.__name__}.{name}", MISSING))) is MISSING:
+    submodule = sys.modules.get(f"{source.__name__}.{name}", MISSING)
+    found = getattr(source, name, submodule)
+    if found is MISSING:
         raise ImportError(f"cannot import name '{name}' from '{source.__name__}'", name=source.__name__)
     return found

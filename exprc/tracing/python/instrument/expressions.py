@@ -13,35 +13,44 @@ from exprc.tracing.syntax.source import Source
 Tree = TypeVar("Tree", bound=ast.AST)
 Comprehension = TypeVar("Comprehension", ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
+# The value of such an expression may be an array that nothing else holds, which NumPy may then write over.
+_MAY_GIVE_TEMPORARY = (ast.BinOp, ast.UnaryOp, ast.Call, ast.Compare, ast.Subscript)
+
 
 class Unsupported(Exception):
     """The function has syntax that would do something without the tracer's knowledge."""
 
 
 def at(original: ast.AST, node: Tree) -> Tree:
+    """Give a new node the position of the one that it replaces, so that tracebacks show the user's line."""
     return ast.copy_location(node, original)
 
 
 def literal(value: Any) -> ast.expr:
+    """Return a node for a constant, which may be any object, such as the module of the hooks."""
     if type(value) is tuple:
         return ast.Tuple([literal(item) for item in value], ast.Load())
     return ast.Constant(value)
 
 
 class ExpressionRewriter:
+    """Rewrites the expressions of one function. A method such as `_BinOp` takes the nodes of that class."""
+
     def __init__(self, source: Source, code: CodeType, hooks: ModuleType) -> None:
-        self._hooks, self._owner = hooks, source.class_name
+        self._hooks = hooks
+        self._class_name = source.class_name
         self._locals = {self._mangled(name) for name in scopes.local_names(source.definition)}
         self._cells = set(code.co_freevars)
         self._parameters = scopes.parameters_of(source.definition)[: code.co_argcount]
 
     def _mangled(self, name: str) -> str:
-        return scopes.mangled(name, self._owner)
+        return scopes.mangled(name, self._class_name)
 
     def _is_local(self, name: str) -> bool:
         return self._mangled(name) in self._locals
 
     def hook(self, where: ast.AST, name: str, *arguments: ast.expr) -> ast.Call:
+        """Return a call of the hook with this name."""
         # Without a position of its own, the method's line would be taken for that of the call.
         method = ast.Attribute(literal(self._hooks), name, ast.Load())
         if hasattr(where, "lineno"):
@@ -50,6 +59,7 @@ class ExpressionRewriter:
         return at(where, ast.Call(method, list(arguments), []))
 
     def value(self, node: ast.expr) -> ast.expr:
+        """Rewrite an expression whose value is needed."""
         rewrite = getattr(self, f"_{type(node).__name__}", None)
         if rewrite is None:
             raise Unsupported(type(node).__name__)
@@ -60,20 +70,20 @@ class ExpressionRewriter:
         return node and self.value(node)
 
     def truth(self, node: ast.expr) -> ast.expr:
-        """The node as a condition, which asks each part for its truth only once, as the compiler's does."""
+        """Rewrite a condition, so that it asks each part for its truth only once, as CPython's own code does."""
         match node:
             case ast.BoolOp(operator, parts):
                 return at(node, ast.BoolOp(operator, [self.truth(part) for part in parts]))
             case ast.UnaryOp(ast.Not(), operand):
                 return at(node, ast.UnaryOp(ast.Not(), self.truth(operand)))
-            case ast.Constant() | ast.Compare(ast.Name(".block")):  # the latter is the decompiler's own jump
+            case ast.Constant() | ast.Compare(ast.Name(".block")):  # The latter is the decompiler's own jump.
                 return node
         return self.hook(node, "truth", self.value(node))
 
     # Places that are stored to
 
     def place(self, node: ast.expr) -> tuple[ast.expr, ast.expr]:
-        """A hook's object whose item is the variable, attribute or item that the node names, and that item's key."""
+        """Return a place whose item is the variable, attribute or item that the node names, and that item's key."""
         match node:
             case ast.Attribute(owner, name):
                 return self.hook(node, "Attributes", self.value(owner)), literal(self._mangled(name))
@@ -86,7 +96,7 @@ class ExpressionRewriter:
         raise Unsupported(type(node).__name__)
 
     def target(self, node: ast.expr, context: ast.expr_context) -> ast.expr:
-        """A starred target becomes a plain one, because the hook that unpacks makes its list."""
+        """Rewrite the target of an assignment or of `del`. It loses any star, since the hook makes that list."""
         match node:
             case ast.Name(name) if self._is_local(name):
                 return node
@@ -97,6 +107,7 @@ class ExpressionRewriter:
         return at(node, ast.Subscript(*self.place(node), context))
 
     def pattern(self, node: ast.expr) -> Any:
+        """Return the shape of a target, in the form that `iteration.py` describes."""
         if isinstance(node, ast.Starred) and not isinstance(node.value, ast.Tuple | ast.List):
             return STARRED
         if isinstance(node, ast.Starred):
@@ -107,13 +118,14 @@ class ExpressionRewriter:
         return self.hook(iterable, "iterate", self.value(iterable), literal(self.pattern(target)))
 
     def closing_over(self, *names: str) -> ast.expr:
-        """A function whose closure is the cells of these variables."""
+        """Return a lambda whose closure is the cells of these variables."""
         variables: list[ast.expr] = [ast.Name(name, ast.Load()) for name in names]
         return ast.Lambda(ast.arguments([], [], None, [], [], None, []), ast.Tuple(variables, ast.Load()))
 
     def parameters(self, given: ast.arguments) -> ast.arguments:
-        """The parameters of a nested function, whose defaults are evaluated here."""
-        keyword_defaults, defaults = [*map(self.optional, given.kw_defaults)], [*map(self.value, given.defaults)]
+        """Rewrite the parameters of a nested function, whose defaults are evaluated here."""
+        keyword_defaults = [*map(self.optional, given.kw_defaults)]
+        defaults = [*map(self.value, given.defaults)]
         return ast.arguments(
             given.posonlyargs, given.args, given.vararg, given.kwonlyargs, keyword_defaults, given.kwarg, defaults
         )
@@ -149,9 +161,7 @@ class ExpressionRewriter:
 
     def _BinOp(self, node: ast.BinOp) -> ast.expr:
         name, operands = literal(type(node.op).__name__), (node.left, node.right)
-        are_nameless = tuple(
-            [isinstance(x, ast.BinOp | ast.UnaryOp | ast.Call | ast.Compare | ast.Subscript) for x in operands]
-        )
+        are_nameless = tuple([isinstance(operand, _MAY_GIVE_TEMPORARY) for operand in operands])
         if any(are_nameless):
             return self.hook(node, "arithmetic", name, literal(are_nameless), *map(self.value, operands))
         return self.hook(node, "binary", name, *map(self.value, operands))
@@ -199,18 +209,19 @@ class ExpressionRewriter:
             prepared = at(node, ast.Call(self.hook(node, "preparer", function), values, []))
         else:
             prepared = self.hook(node, "prepare", function, *values)
-        prepared.keywords = [
-            ast.keyword(x.arg, self.value(x.value) if x.arg else self.hook(x, "mapping", self.value(x.value)))
-            for x in node.keywords
-        ]
+        prepared.keywords = [*map(self._keyword, node.keywords)]
         call = at(node, ast.Call(prepared, [], []))
-        if isinstance(node.func, ast.Attribute) and node.func.end_lineno:  # a method's call is on the method's line
+        if isinstance(node.func, ast.Attribute) and node.func.end_lineno:  # A method's call is on the method's line.
             call.lineno = prepared.lineno = prepared.func.lineno = prepared.func.end_lineno = node.func.end_lineno
             call.col_offset = prepared.col_offset = node.col_offset if node.lineno == call.lineno else 0
         return call
 
+    def _keyword(self, node: ast.keyword) -> ast.keyword:
+        value = self.value(node.value)
+        return ast.keyword(node.arg, value if node.arg else self.hook(node, "mapping", value))
+
     def _Lambda(self, node: ast.Lambda) -> ast.expr:
-        return self.hook(node, "defined", at(node, ast.Lambda(self.parameters(node.args), node.body)))
+        return self.hook(node, "made", at(node, ast.Lambda(self.parameters(node.args), node.body)))
 
     def _Tuple(self, node: ast.Tuple) -> ast.expr:
         return ast.Tuple([*map(self.value, node.elts)], ast.Load())
@@ -230,7 +241,11 @@ class ExpressionRewriter:
         return self.hook(node, "made", ast.Dict([*keys], values))
 
     def _JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
-        parts = [x if isinstance(x, ast.Constant) else ast.FormattedValue(self.value(x), -1, None) for x in node.values]
+        """The hook gives the text of each field, so the new field has no conversion and no specification."""
+        parts = [
+            part if isinstance(part, ast.Constant) else ast.FormattedValue(self.value(part), -1, None)
+            for part in node.values
+        ]
         return ast.JoinedStr([*parts])
 
     def _FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
@@ -260,7 +275,7 @@ class ExpressionRewriter:
     def _GeneratorExp(self, node: ast.GeneratorExp) -> ast.expr:
         with self._loops(node) as loops:
             element = self.hook(node.elt, "yielded", self.value(node.elt))
-            return self.hook(node, "defined", at(node, ast.GeneratorExp(element, loops)))
+            return self.hook(node, "made", at(node, ast.GeneratorExp(element, loops)))
 
     @contextmanager
     def _loops(self, node: Comprehension) -> Iterator[list[ast.comprehension]]:
@@ -268,12 +283,11 @@ class ExpressionRewriter:
         loops: list[ast.comprehension] = node.generators
         outer, first = self._locals, loops[0]
         iterables = [self.iterated(first.iter, first.target)]
-        names = [
-            x for x in ast.walk(ast.Tuple([loop.target for loop in loops], ast.Store())) if isinstance(x, ast.Name)
-        ]
-        self._locals = outer | {self._mangled(x.id) for x in names if isinstance(x.ctx, ast.Store)}
+        targets = ast.Tuple([loop.target for loop in loops], ast.Store())
+        names = [part for part in ast.walk(targets) if isinstance(part, ast.Name)]
+        self._locals = outer | {self._mangled(name.id) for name in names if isinstance(name.ctx, ast.Store)}
         iterables += [self.iterated(loop.iter, loop.target) for loop in loops[1:]]
-        if any(each.is_async for each in loops):
+        if any(loop.is_async for loop in loops):
             raise Unsupported("an asynchronous comprehension")
         yield list(map(self._loop, loops, iterables))
         self._locals = outer

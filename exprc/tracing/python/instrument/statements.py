@@ -13,6 +13,8 @@ _STORE = ast.Store()
 
 
 class StatementRewriter(ExpressionRewriter):
+    """Rewrites one function. A kind of statement that has no method here runs as unseen code."""
+
     def __init__(self, source: Source, code: CodeType, hooks: ModuleType) -> None:
         super().__init__(source, code, hooks)
         self._definition = source.definition
@@ -26,8 +28,9 @@ class StatementRewriter(ExpressionRewriter):
         # A loop's body is there twice, so declarations go to the top. That also keeps every cell in the closure.
         outer = sorted({name for node in nodes if isinstance(node, ast.Global) for name in node.names})
         start: list[ast.stmt] = [ast.Global(outer)] if outer else []
-        start += [ast.Nonlocal(sorted(self._cells))] if self._cells else []
-        if keywords := original.args.kwarg:
+        if self._cells:
+            start.append(ast.Nonlocal(sorted(self._cells)))
+        if keywords := original.args.kwarg:  # Python makes this dict for the call, so it is a local object.
             start.append(ast.Expr(self.hook(original, "made", ast.Name(keywords.arg, ast.Load()))))
         return at(original, function_definition(original.name, original.args, start + self._block(original.body)))
 
@@ -35,13 +38,11 @@ class StatementRewriter(ExpressionRewriter):
         return [at(node, getattr(self, f"_{type(node).__name__}", self._unseen)(node)) for node in statements]
 
     def _unseen(self, node: ast.stmt) -> ast.stmt:
-        """The statement runs as it is, on real arrays."""
+        """Return the statement as it is, inside a `with` that makes a barrier."""
         if scopes.has_yield([node]):
             raise Unsupported(f"a yield inside {type(node).__name__}")
         what = {ast.ClassDef: "a class definition", ast.Match: "a match statement"}.get(type(node), "this statement")
-        functions = [x for x in ast.walk(node) if isinstance(x, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)]
-        names = {x.id for function in functions for x in ast.walk(function) if isinstance(x, ast.Name)}
-        closing = self.closing_over(*sorted(filter(self._is_local, names)))
+        closing = self.closing_over(*sorted(filter(self._is_local, _names_in_functions(node))))
         manager = self.hook(node, "unseen", literal(what), closing)
         return ast.With([ast.withitem(manager)], _without_declarations([node]))
 
@@ -76,7 +77,8 @@ class StatementRewriter(ExpressionRewriter):
         if isinstance(node.target, ast.Name) and self._is_local(node.target.id):
             old = at(node.target, ast.Name(node.target.id, ast.Load()))
             return ast.Assign([node.target], self.hook(node, "binary", operator, old, value))
-        return ast.Expr(self.hook(node, "update", self.hook(node, "read", *self.place(node.target)), operator, value))
+        target = self.hook(node, "begin_update", *self.place(node.target))
+        return ast.Expr(self.hook(node, "finish_update", target, operator, value))
 
     def _Delete(self, node: ast.Delete) -> ast.stmt:
         return ast.Delete([self.target(target, ast.Del()) for target in node.targets])
@@ -86,13 +88,13 @@ class StatementRewriter(ExpressionRewriter):
 
     def _For(self, node: ast.For) -> ast.stmt:
         iterable = self.iterated(node.iter, node.target)
-        return ast.For(self.target(node.target, _STORE), iterable, self._trip(node), self._block(node.orelse))
+        return ast.For(self.target(node.target, _STORE), iterable, self._loop_body(node), self._block(node.orelse))
 
     def _While(self, node: ast.While) -> ast.stmt:
-        return ast.While(self.truth(node.test), self._trip(node), self._block(node.orelse))
+        return ast.While(self.truth(node.test), self._loop_body(node), self._block(node.orelse))
 
-    def _trip(self, loop: ast.For | ast.While) -> list[ast.stmt]:
-        """Once the call has turned plain, each trip runs the original body, at Python's own speed.
+    def _loop_body(self, loop: ast.For | ast.While) -> list[ast.stmt]:
+        """Once the call has turned plain, each iteration runs the original body, at Python's own speed.
 
         A generator never does, because it may be resumed in the middle of that body by code that is being traced.
         """
@@ -106,30 +108,33 @@ class StatementRewriter(ExpressionRewriter):
         for item in node.items:
             target = item.optional_vars
             pattern = literal(target and self.pattern(target))
-            manager = self.hook(item.context_expr, "Context", self.value(item.context_expr), pattern)
+            manager = self.hook(item.context_expr, "With", self.value(item.context_expr), pattern)
             items.append(ast.withitem(manager, target and self.target(target, _STORE)))
         return ast.With(items, self._block(node.body))
 
     def _Try(self, node: Any) -> ast.stmt:
-        handlers = [at(x, ast.ExceptHandler(self._caught(x), x.name, self._block(x.body))) for x in node.handlers]
+        handlers = [*map(self._handler, node.handlers)]
         rewritten = type(node)(self._block(node.body), handlers, self._block(node.orelse), self._block(node.finalbody))
-        return ast.With([ast.withitem(self.hook(node, "Protected"))], [at(node, rewritten)])
+        return ast.With([ast.withitem(self.hook(node, "Try"))], [at(node, rewritten)])
 
     _TryStar = _Try
 
-    def _caught(self, handler: ast.ExceptHandler) -> ast.expr:
-        return self.hook(handler, "catching", self.optional(handler.type) or literal(BaseException))
+    def _handler(self, node: ast.ExceptHandler) -> ast.ExceptHandler:
+        caught = self.hook(node, "catching", self.optional(node.type) or literal(BaseException))
+        return at(node, ast.ExceptHandler(caught, node.name, self._block(node.body)))
 
     def _Raise(self, node: ast.Raise) -> ast.stmt:
-        error, cause = (x and self.hook(x, "raising", self.value(x)) for x in (node.exc, node.cause))
+        error, cause = (part and self.hook(part, "raising", self.value(part)) for part in (node.exc, node.cause))
         return ast.Raise(error, cause)
 
     def _Assert(self, node: ast.Assert) -> ast.stmt:
-        return ast.Assert(self.truth(node.test), node.msg and self.hook(node, "exported", self.value(node.msg)))
+        return ast.Assert(
+            self.truth(node.test), node.msg and self.hook(node, "exception_argument", self.value(node.msg))
+        )
 
     def _FunctionDef(self, node: ast.FunctionDef) -> ast.stmt:
         """The body stays as it is. It is rewritten when the tracer calls it."""
-        decorators = [self.hook(x, "decorator", self.value(x)) for x in node.decorator_list]
+        decorators = [self.hook(each, "decorator", self.value(each)) for each in node.decorator_list]
         # The first decorator's line is the function's first line, by which its source is found.
         decorators.append(self.hook(node, "decorator", literal(None)))
         fields: dict[str, Any] = vars(node) | {"args": self.parameters(node.args), "decorator_list": decorators}
@@ -149,14 +154,26 @@ class StatementRewriter(ExpressionRewriter):
     def _Match(self, node: ast.Match) -> ast.stmt:
         """Literal patterns only compare the subject. Any others look inside it, or at names."""
         literal_patterns = (ast.MatchValue, ast.MatchSingleton, ast.MatchOr, ast.MatchAs, ast.Constant)
-        if not all(isinstance(x, literal_patterns) for case in node.cases for x in ast.walk(case.pattern)):
+        if not all(isinstance(part, literal_patterns) for case in node.cases for part in ast.walk(case.pattern)):
             return self._unseen(node)
-        cases = [ast.match_case(x.pattern, x.guard and self.truth(x.guard), self._block(x.body)) for x in node.cases]
+        cases = [
+            ast.match_case(case.pattern, case.guard and self.truth(case.guard), self._block(case.body))
+            for case in node.cases
+        ]
         return ast.Match(self.hook(node, "key", self.value(node.subject)), cases)
 
 
+def _names_in_functions(statement: ast.stmt) -> set[str]:
+    """Return the names that the functions which a statement defines use."""
+    names: set[str] = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            names.update(part.id for part in ast.walk(node) if isinstance(part, ast.Name))
+    return names
+
+
 def _without_declarations(statements: list[Any]) -> list[Any]:
-    """The same statements, with `pass` for each `global` and `nonlocal` of this scope."""
+    """Return the same statements, with `pass` for each `global` and `nonlocal` of this scope."""
 
     def copied(node: Any) -> Any:
         if isinstance(node, ast.Global | ast.Nonlocal):
@@ -164,6 +181,10 @@ def _without_declarations(statements: list[Any]) -> list[Any]:
         is_compound = isinstance(node, ast.stmt | ast.ExceptHandler | ast.match_case)
         if not is_compound or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             return node
-        return type(node)(**{name: [*map(copied, x)] if isinstance(x, list) else x for name, x in vars(node).items()})
+        fields = dict(vars(node))
+        for name, field in vars(node).items():
+            if isinstance(field, list):
+                fields[name] = [*map(copied, field)]
+        return type(node)(**fields)
 
     return [*map(copied, statements)]

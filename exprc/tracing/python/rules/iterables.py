@@ -1,4 +1,8 @@
-"""Models of the built-in functions that take iterables. Each is the real one, on items and callbacks that are seen."""
+"""Rules for the built-in functions that take iterables.
+
+Each calls the real function, so that Python's own order and errors are kept. It only passes in traced iterators for the
+iterables, and wrappers for the callbacks that lead back to the tracer.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exprc.tracing.python import attributes, containers, iteration, operators
+from exprc.tracing.python import classes, containers, hooks, iteration
 from exprc.tracing.python.rules.registry import Rule, rule_for
 from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import is_immutable, to_real, unwrap_computed
@@ -20,8 +24,8 @@ if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 
-def callback(function: Any) -> Callable[..., Any]:
-    """For C code that calls it, whether or not the call is still being traced."""
+def _callback(function: Any) -> Callable[..., Any]:
+    """Wrap a function for C code to call, whether or not the call is still being traced by then."""
 
     def call(*args: Any) -> Any:
         tracer = iteration.current()
@@ -30,48 +34,67 @@ def callback(function: Any) -> Callable[..., Any]:
     return call
 
 
-def _test(function: Any) -> Callable[[Any], bool]:
-    def test(item: Any) -> bool:
-        outcome = item if function is None else callback(function)(item)
-        return operators.truth(tracer, outcome) if (tracer := iteration.current()) else bool(to_real(outcome))
-
-    return test
+def _predicate(function: Any) -> Callable[[Any], bool]:
+    """Wrap the function of `filter`, where None stands for the item's own truth."""
+    return lambda item: hooks.truth(item if function is None else _callback(function)(item))
 
 
-def _iterator(function: Any, iterables: slice, first: Callable[[Any], Any] | None = None) -> Rule:
-    """`iterables` picks those among the arguments. `first` converts a function that comes before them."""
-
-    def model(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
-        places = range(len(args))[iterables]
-        rest = [x for place, x in enumerate(args) if place not in places and not (first and place == 0)]
-        if not places or not is_immutable((*rest, *options.values())):
-            return MISSING
-        given = [iteration.iterate(tracer, x) if place in places else x for place, x in enumerate(args)]
-        given = [x if place in places or first else containers.as_key(tracer, x) for place, x in enumerate(given)]
-        given[0] = first(args[0]) if first else given[0]
-        made = function(*given, **{name: containers.as_key(tracer, x) for name, x in options.items()})
-        return tracer.local_objects.add(iteration.counted(made) if function in _HOLDING else made)
-
-    return model
-
+# Making iterators
 
 # These keep items for later, which may be lazy arrays that must come out real.
 _HOLDING = (itertools.product, itertools.pairwise, itertools.combinations, itertools.permutations, itertools.cycle)
 
+
+def _iterator_rule(function: Any, iterables: slice, wrap_callback: Callable[[Any], Any] | None = None) -> Rule:
+    """Return the rule for a function that makes an iterator.
+
+    `iterables` picks those among its arguments. `wrap_callback` is given if the first argument is a function.
+    """
+
+    def rule(tracer: Tracer, /, *args: Any, **options: Any) -> Any:
+        iterable_positions = range(len(args))[iterables]
+        after_callback = range(1 if wrap_callback else 0, len(args))
+        other_positions = [position for position in after_callback if position not in iterable_positions]
+        others = [args[position] for position in other_positions]
+        if not iterable_positions or not is_immutable((*others, *options.values())):
+            return MISSING
+        arguments = list(args)
+        for position in iterable_positions:
+            arguments[position] = iteration.iterate(tracer, args[position])
+        if wrap_callback:
+            arguments[0] = wrap_callback(args[0])
+        else:
+            for position in other_positions:
+                arguments[position] = containers.as_key(tracer, args[position])
+        iterator = function(*arguments, **{name: containers.as_key(tracer, value) for name, value in options.items()})
+        return tracer.local_objects.add(iteration.counted(iterator) if function in _HOLDING else iterator)
+
+    return rule
+
+
+_OF_MANY_ITERABLES = (zip, itertools.chain, itertools.product, itertools.zip_longest)
+_OF_ONE_ITERABLE = (
+    enumerate,
+    itertools.islice,
+    itertools.pairwise,
+    itertools.combinations,
+    itertools.permutations,
+    itertools.cycle,
+)
 _function: Any
-for _function in (zip, itertools.chain, itertools.product, itertools.zip_longest):
-    rule_for(_function)(_iterator(_function, slice(None)))
-for _function in (enumerate, itertools.islice, *_HOLDING[1:]):
-    rule_for(_function)(_iterator(_function, slice(1)))
-rule_for(map)(_iterator(map, slice(1, None), callback))
-rule_for(filter)(_iterator(filter, slice(1, 2), _test))
+for _function in _OF_MANY_ITERABLES:
+    rule_for(_function)(_iterator_rule(_function, slice(None)))
+for _function in _OF_ONE_ITERABLE:
+    rule_for(_function)(_iterator_rule(_function, slice(1)))
+rule_for(map)(_iterator_rule(map, slice(1, None), _callback))
+rule_for(filter)(_iterator_rule(filter, slice(1, 2), _predicate))
 
 
 @rule_for(itertools.count)
 def _count(tracer: Tracer, /, *args: Any) -> Any:
-    return (
-        tracer.local_objects.add(itertools.count(*containers.as_key(tracer, args))) if is_immutable(args) else MISSING
-    )
+    if not is_immutable(args):
+        return MISSING
+    return tracer.local_objects.add(itertools.count(*containers.as_key(tracer, args)))
 
 
 @rule_for(itertools.repeat)
@@ -86,105 +109,109 @@ def _ndindex(tracer: Tracer, /, *shape: Any) -> Any:
 
 @rule_for(iter)
 def _iter(tracer: Tracer, iterable: Any, /) -> Any:
-    is_iterator = hasattr(type(iterable), "__next__") and iterable not in tracer.local_objects
-    return MISSING if is_iterator else iteration.iterate(tracer, iterable)
+    is_outside_iterator = hasattr(type(iterable), "__next__") and iterable not in tracer.local_objects
+    return MISSING if is_outside_iterator else iteration.iterate(tracer, iterable)
+
+
+@rule_for(reversed)
+def _reversed(tracer: Tracer, sequence: Any, /) -> Any:
+    return iteration.iterate_backwards(tracer, sequence)
 
 
 @rule_for(next)
 def _next(tracer: Tracer, iterator: Any, default: Any = MISSING, /) -> Any:
-    if iterator not in tracer.local_objects and not attributes.special_method(tracer, iterator, "__next__"):
+    if iterator not in tracer.local_objects and not classes.special_method(tracer, iterator, "__next__"):
         return MISSING
     if type(iterator) is types.GeneratorType and default is MISSING:
-        return next(iterator)
-    if (item := iteration.following(tracer, iterator)) is MISSING and default is MISSING:
+        return next(iterator)  # Its `StopIteration` carries the value that it returns.
+    item = iteration.next_item(tracer, iterator)
+    if item is MISSING and default is MISSING:
         raise StopIteration
     return default if item is MISSING else item
 
 
-rule_for(reversed)(lambda tracer, sequence, /: iteration.backwards(tracer, sequence))
+# Reducing. The operators go through their hooks, because the call may turn plain between two items.
 
 
-# Folding
-
-
-def _operate(name: str, left: Any, right: Any) -> Any:
-    """The call may turn plain between two items."""
-    tracer = iteration.current()
-    return (
-        operators.binary(tracer, name, left, right)
-        if tracer
-        else operators.BINARY[name].function(to_real(left), to_real(right))
-    )
-
-
-def _leading_plain_values(items: Iterator[Any]) -> tuple[list[Any], Iterator[Any] | None]:
-    """Those that come first, and the rest, or None if there is no other. The rest are taken only in their turn."""
-    numbers: list[Any] = []
+def _leading_immutables(items: Iterator[Any]) -> tuple[list[Any], Iterator[Any] | None]:
+    """Return the immutable items that come first, and the rest or None. The rest are taken only in their turn."""
+    leading: list[Any] = []
     for item in items:
-        if not is_immutable(item := unwrap_computed(item)):
-            return numbers, itertools.chain([item], items)
-        numbers.append(item)
-    return numbers, None
+        item = unwrap_computed(item)
+        if not is_immutable(item):
+            return leading, itertools.chain([item], items)
+        leading.append(item)
+    return leading, None
 
 
-def _total(function: Any, name: str, identity: int) -> Rule:
-    def model(tracer: Tracer, items: Any, /, start: Any = identity) -> Any:
-        numbers, rest = _leading_plain_values(iteration.iterate(tracer, items))
-        if rest is None and is_immutable(
-            start
-        ):  # since Python 3.12, the real function adds floats more exactly than `+`
+def _total_rule(function: Any, operator: str, identity: int) -> Rule:
+    def rule(tracer: Tracer, items: Any, /, start: Any = identity) -> Any:
+        numbers, rest = _leading_immutables(iteration.iterate(tracer, items))
+        if rest is None and is_immutable(start):  # Since Python 3.12, `sum` adds floats more exactly than `+` does.
             return tracer.tape.compute(function, (numbers,), {"start": start})
-        return functools.reduce(functools.partial(_operate, name), itertools.chain(numbers, rest or ()), start)
+        return functools.reduce(functools.partial(hooks.binary, operator), itertools.chain(numbers, rest or ()), start)
 
-    return model
-
-
-rule_for(sum)(_total(sum, "Add", 0))
-rule_for(math.prod)(_total(math.prod, "Mult", 1))
-rule_for(math.fsum)(
-    lambda tracer, items, /: tracer.tape.compute(
-        math.fsum, ([containers.as_key(tracer, x) for x in iteration.listed(tracer, items)],), {}
-    )
-)
-rule_for(any)(lambda tracer, items, /: any(map(_test(None), iteration.iterate(tracer, items))))
-rule_for(all)(lambda tracer, items, /: all(map(_test(None), iteration.iterate(tracer, items))))
-rule_for(functools.reduce)(
-    lambda tracer, function, items, /, *start: functools.reduce(
-        callback(function), iteration.iterate(tracer, items), *start
-    )
-)
+    return rule
 
 
-class _Ranked:
-    """An item's key, for the real `min`, `max` and `sorted` to compare."""
+rule_for(sum)(_total_rule(sum, "Add", 0))
+rule_for(math.prod)(_total_rule(math.prod, "Mult", 1))
+
+
+@rule_for(math.fsum)
+def _fsum(tracer: Tracer, items: Any, /) -> Any:
+    numbers = [containers.as_key(tracer, item) for item in iteration.listed(tracer, items)]
+    return tracer.tape.compute(math.fsum, (numbers,), {})
+
+
+@rule_for(any)
+def _any(tracer: Tracer, items: Any, /) -> Any:
+    return any(map(hooks.truth, iteration.iterate(tracer, items)))
+
+
+@rule_for(all)
+def _all(tracer: Tracer, items: Any, /) -> Any:
+    return all(map(hooks.truth, iteration.iterate(tracer, items)))
+
+
+@rule_for(functools.reduce)
+def _reduce(tracer: Tracer, function: Any, items: Any, /, *start: Any) -> Any:
+    return functools.reduce(_callback(function), iteration.iterate(tracer, items), *start)
+
+
+# Ordering
+
+
+class _SortKey:
+    """An item's key, which the real `min`, `max` and `sorted` compare through the hooks."""
 
     def __init__(self, key: Any) -> None:
         self._key = key
 
-    def __lt__(self, other: _Ranked) -> bool:
-        return _test(None)(_operate("Lt", self._key, other._key))
+    def __lt__(self, other: _SortKey) -> bool:
+        return hooks.truth(hooks.binary("Lt", self._key, other._key))
 
-    def __gt__(self, other: _Ranked) -> bool:
-        return _test(None)(_operate("Gt", self._key, other._key))
+    def __gt__(self, other: _SortKey) -> bool:
+        return hooks.truth(hooks.binary("Gt", self._key, other._key))
 
 
-def _ordering(function: Any) -> Rule:
-    def model(tracer: Tracer, first: Any, /, *others: Any, key: Any = None, **options: Any) -> Any:
-        if others and (function is sorted or options):
+def _ordering_rule(function: Any) -> Rule:
+    def rule(tracer: Tracer, first: Any, /, *others: Any, key: Any = None, **options: Any) -> Any:
+        if others and (function is sorted or options):  # That is a mistake, which the real function reports.
             return MISSING
         items: Any = map(unwrap_computed, [first, *others] if others else iteration.iterate(tracer, first))
-        if key is None and function is not sorted:
-            numbers, rest = _leading_plain_values(items)
+        if key is None and function is not sorted:  # The least or the greatest of some numbers can stay traced.
+            numbers, rest = _leading_immutables(items)
             if numbers and rest is None:
                 return tracer.tape.compute(function, (numbers,), {})
             items = itertools.chain(numbers, rest or ())
         if "reverse" in options:
-            options["reverse"] = _test(None)(options["reverse"])
-        result = function(items, key=lambda item: _Ranked(item if key is None else callback(key)(item)), **options)
+            options["reverse"] = hooks.truth(options["reverse"])
+        result = function(items, key=lambda item: _SortKey(item if key is None else _callback(key)(item)), **options)
         return tracer.local_objects.add(result) if function is sorted else result
 
-    return model
+    return rule
 
 
 for _function in (min, max, sorted):
-    rule_for(_function)(_ordering(_function))
+    rule_for(_function)(_ordering_rule(_function))

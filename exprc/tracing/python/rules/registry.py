@@ -1,6 +1,7 @@
-"""What the tracer does for Python's built-in functions, which have no code to see into.
+"""Keeps the *rules*: the functions that the tracer calls in place of others, which it cannot or need not see into.
 
-A model takes the tracer and the call's arguments. For a call that must be real it gives MISSING, having done nothing.
+A rule takes the tracer and the call's arguments, and returns the call's result. It may *decline* by returning MISSING,
+having done nothing, and the call then goes the way that it would without a rule.
 """
 
 from __future__ import annotations
@@ -15,40 +16,45 @@ if TYPE_CHECKING:
 
 Rule = Callable[..., Any]
 
-_models: dict[int, tuple[Any, Rule]] = {}  # by the function's identity, since not every callable can be hashed
+# Each function comes with its rule. They are by identity, since not every callable can be hashed.
+_rules: dict[int, tuple[Any, Rule]] = {}
 _wrappers: list[type] = []
 
 
 def find_rule(function: Any) -> Rule | None:
-    entry = _models.get(id(function))
+    entry = _rules.get(id(function))
     return entry and entry[1]
 
 
 def rule_for(*functions: Any) -> Callable[[Rule], Rule]:
-    """A call that does not fit the model's own signature is left to the real function, which says what is wrong."""
+    """Return a decorator that registers a rule for these functions.
 
-    def register(model: Rule) -> Rule:
+    A call that does not fit the rule's own signature is left to the real function, which says what is wrong.
+    """
+
+    def register(rule: Rule) -> Rule:
         def checked(*args: Any, **kwargs: Any) -> Any:
             try:
-                return model(*args, **kwargs)
+                return rule(*args, **kwargs)
             except TypeError as error:
-                if error.__traceback__ and error.__traceback__.tb_next:
+                if error.__traceback__ and error.__traceback__.tb_next:  # The rule has been entered, so the call fits.
                     raise
                 return MISSING
 
         for function in functions:
-            assert id(function) not in _models, f"{function} has two rules, so the order of imports would pick one"
-            _models[id(function)] = function, checked
-        return model
+            assert id(function) not in _rules, f"{function} has two rules, so the order of imports would pick one"
+            _rules[id(function)] = function, checked
+        return rule
 
     return register
 
 
 def register_wrapper(kind: type) -> None:
-    """A call of one of this class's objects is a call of its `_function`. Making one changes nothing else."""
+    """Declare that calling an object of this class means calling its `_function`, and making one has no effect."""
     _wrappers.append(kind)
     rule_for(kind)(lambda tracer, *args, **kwargs: tracer.local_objects.add(kind(*args, **kwargs)))
 
 
 def wrapped_function(tracer: Tracer, function: Any) -> Any:
+    """Return the function inside a registered wrapper, or None for any other callable."""
     return tracer.attribute(function, "_function") if type(function) in _wrappers else None
