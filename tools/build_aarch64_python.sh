@@ -15,7 +15,7 @@ version=$(readlink "$folder/root/usr/bin/python3")
 "$installer" -m pip install --quiet --upgrade --target "$folder/root/usr/lib/python3/dist-packages" --only-binary :all: \
   --python-version "${version#python}" --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
   --platform manylinux2014_aarch64 \
-  numpy llvmlite ml_dtypes platformdirs safetensors threadpoolctl rich typer pytest hypothesis mpmath
+  numpy llvmlite ml_dtypes platformdirs safetensors threadpoolctl rich typer pytest mpmath
 
 cat >"$folder/python" <<'END'
 #!/bin/sh

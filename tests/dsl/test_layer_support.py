@@ -26,8 +26,11 @@ def test_untraced_functions_run_as_their_roles_say_in_a_replay():
         return x * gain()
 
     x = np.ones(3, np.float32)
-    assert [scaled(x)[0], scaled(x)[0]] == [2, 2]
-    assert events == ["prepares", "follows", "follows"]
+    assert scaled(x)[0] == 2
+    assert events[-2:] == ["prepares", "follows"]
+    events.clear()
+    assert scaled(x)[0] == 2
+    assert events == ["follows"]
     settings["gain"] = 3.0
     assert scaled(x)[0] == 3
     with refused(ValueError, "bad-option"):

@@ -220,8 +220,8 @@ class Program:
             wide = {name: x.astype("f") if x.dtype.name == "float16" else x for name, x in self.values.items()}
             require(np.array_equal(value, self._evaluate(text, wide), equal_nan=True))
         name = f"v{len(self.lines)}"
-        # Whether a later reshape copies depends on the layout, and ours is always C's.
-        self.values[name] = value if view else np.array(value, value.dtype.name, order="C")
+        # A write shows whether a later reshape has copied. That depends on the layout, in which `jit` follows NumPy.
+        self.values[name] = value if view else np.array(value, value.dtype.name, order="K" if self.writes else "C")
         self.lines.append(f"{name} = {text}")
         self.unused.append(name)
         if rounded or self.rounded.intersection(self._operands):

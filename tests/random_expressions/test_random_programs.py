@@ -4,8 +4,6 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, note, settings
-from hypothesis import strategies as st
 
 import exprc
 from exprc import dsl
@@ -22,24 +20,17 @@ PURE_MIXES = [mix for mix in MIXES if mix != "writes"]
 
 def for_programs(count, mixes, check, salt="", refusal=None):
     """Smooth programs if there are no `mixes`. `salt` gives each test its own. The error `refusal` is no fault."""
-
     ran, refusal = [], "needs-float64" if "kompute" in salt else refusal
-
-    # A smaller seed is no smaller a program, so there is nothing to shrink.
-    @settings(max_examples=count, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
-    @given(st.integers(0, 2**32))
-    def run(seed):
-        seed = int(np.random.default_rng([seed, *salt.encode()]).integers(2**32))
+    for number in range(count):
+        seed = int(np.random.default_rng([number, *salt.encode()]).integers(2**32))
         program = Program(seed, mixes[seed % len(mixes)], long=seed % 7 == 0) if mixes else SmoothProgram(seed)
-        note(str(program))
         try:
             check(program)
             ran.append(seed)
-        except exprc.ExprcError as error:
-            if error.code != refusal:
+        except Exception as error:
+            if not (isinstance(error, exprc.ExprcError) and error.code == refusal):
+                error.add_note(f"The seed is {seed}, and the program is:\n{program}")
                 raise
-
-    run()
     assert len(ran) > count / 3
 
 

@@ -185,7 +185,7 @@ def test_every_lock_comes_from_forks(uses):
     kinds = ("Lock", "RLock", "Condition", "Event", "Semaphore", "BoundedSemaphore", "Barrier")
     makers = {*(f"threading.{kind}" for kind in kinds), "_thread", "queue", "functools.cached_property"}
     found = {(path, name) for path, _, name in uses if {name, name.partition(".")[0]} & makers}
-    assert found == {("forks.py", "threading.RLock"), ("caches.py", "functools.cached_property")}
+    assert found == {("support/forks.py", "threading.RLock"), ("support/caches.py", "functools.cached_property")}
 
 
 def test_fork_knows_every_package_that_exprc_imports(uses):
