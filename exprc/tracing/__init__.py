@@ -14,6 +14,7 @@ Other terms:
 - A *real* value is one that the undecorated function would have. A *proxy*, such as a lazy array, stands in for one.
 - A *local* object was made by the running call. Any other is *outside* state: an argument, a global, an attribute.
 - A *source* is the Python expression by which a replay reads a value from outside, such as `args[0].weight`.
+- A *dry run* is a rerun that changes nothing outside the call. `explain` and `fullgraph` make one.
 - A *formula* is an operation's definition as a graph. A *host step* is a call of NumPy's that has no formula but only
   computes, so that a replay can repeat it between kernels.
 - *Unseen code* is code that the tracer cannot follow. It must never meet a proxy, so a *barrier* comes before it, which
@@ -26,8 +27,8 @@ A call passes through these modules, roughly in this order:
     plain.py            runs a plain call
     traced_call.py      runs a rerun from its arguments to its result
     tracer.py           holds the state of one rerun, and is what all the parts below talk to
-    syntax/             rewrites a function so that each name, attribute, operator, loop and call goes through a hook
-    python/             gives each hook Python's own semantics
+    syntax/             finds a function's syntax tree, from its source or its bytecode, and compiles a tree
+    python/             rewrites the tree so that each operation calls a hook, and gives each hook Python's semantics
     array_calls/        adds an array operation to the pending work, if it has a formula
     host_calls/         makes host steps, and calls unseen code
     pending/            keeps the pending work, flushes it, and gets a lazy array's values for Python
