@@ -21,9 +21,10 @@ from numpy.typing import DTypeLike
 from exprc.array import requirements
 from exprc.array.differentiating import norm_root
 from exprc.array.mutation import Strides
-from exprc.array.operands import DISCONTINUOUS_OPS, is_expr, node_of, operand_of, optional_dtype, rounded_node_of
+from exprc.array.operands import is_expr, node_of, operand_of, optional_dtype, rounded_node_of
 from exprc.ir.builders import creation, elementwise, views
 from exprc.ir.graph.dtypes import FLOAT64, as_dtype
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.nodes import Node
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 
 def _unary(op: str) -> Callable[[ExprBuilder, Any], Expr]:
-    to_node = rounded_node_of if op in DISCONTINUOUS_OPS else node_of
+    to_node = rounded_node_of if OPS[op].jumps else node_of
     return lambda self, x: self.from_node(elementwise.apply(op, to_node(x)))
 
 
@@ -62,6 +63,10 @@ class ExprBuilder:
 
     def astype(self, value: Any, dtype: DTypeLike) -> Expr:
         return self.expr_of(value).astype(dtype)
+
+    def rounded(self, x: Expr) -> Expr:
+        """Return `x` with a narrow float rounded to its own type, for a formula whose result jumps."""
+        return self.from_node(rounded_node_of(x))
 
     def as_array(self, x: Expr, strides: Strides | None = None) -> Expr:
         """Return `x` as NumPy's `ndarray` and never as its scalar, even if it has no axes. The default is C order."""
@@ -94,7 +99,7 @@ class ExprBuilder:
     # Elementwise functions
 
     def op(self, name: str, *operands: Any) -> Expr:
-        """Apply any row of the op table. This does not round narrow operands for a discontinuous op."""
+        """Apply any row of the op table. This does not round narrow operands for an op that jumps."""
         return self.from_node(elementwise.apply(name, *map(operand_of, operands)))
 
     def select(self, condition: Any, a: Any, b: Any) -> Expr:

@@ -73,13 +73,25 @@ def _binary(name: str) -> tuple[Callable[[Expr, Any], Expr], ...]:
     return forward, reflected, _in_place(forward)
 
 
-def _comparison(name: str) -> Callable[[Expr, Any], Expr]:
-    def compare(self: Expr, other: Any) -> Expr:
+def _whole_division(name: str) -> tuple[Callable[[Expr, Any], Expr], ...]:
+    """Return the same three methods for `//` or `%`. Their results jump, so narrow operands are rounded first."""
+    forward = _rounding_first(name)
+
+    def reflected(self: Expr, other: Any) -> Expr:
+        return Expr(apply(name, rounded_operand_of(other), rounded_node_of(self)))
+
+    return forward, reflected, _in_place(forward)
+
+
+def _rounding_first(name: str) -> Callable[[Expr, Any], Expr]:
+    """Return the method for an operator whose result jumps, such as a comparison."""
+
+    def forward(self: Expr, other: Any) -> Expr:
         if isinstance(other, SelectionBase):
             return NotImplemented  # type: ignore[no-any-return]
         return Expr(apply(name, rounded_node_of(self), rounded_operand_of(other)))
 
-    return compare
+    return forward
 
 
 def _in_place(forward: Callable[[Expr, Any], Expr]) -> Callable[[Expr, Any], Expr]:
@@ -222,15 +234,15 @@ class Expr(ExprBase):
     __sub__, __rsub__, __isub__ = _binary("subtract")
     __mul__, __rmul__, __imul__ = _binary("multiply")
     __truediv__, __rtruediv__, __itruediv__ = _binary("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary("floor_divide")
-    __mod__, __rmod__, __imod__ = _binary("remainder")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _whole_division("floor_divide")
+    __mod__, __rmod__, __imod__ = _whole_division("remainder")
     __and__, __rand__, __iand__ = _binary("bitwise_and")
     __or__, __ror__, __ior__ = _binary("bitwise_or")
     __xor__, __rxor__, __ixor__ = _binary("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _binary("left_shift")
     __rshift__, __rrshift__, __irshift__ = _binary("right_shift")
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = map(_comparison, ("equal", "not_equal"))  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__ = map(_rounding_first, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = map(_rounding_first, ("equal", "not_equal"))  # type: ignore[assignment]
     __neg__, __pos__, __abs__, __invert__ = map(_unary, ("negative", "positive", "absolute", "invert"))
 
     def __pow__(self, exponent: Any) -> Expr:

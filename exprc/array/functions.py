@@ -11,12 +11,13 @@ from numpy.typing import DTypeLike
 
 from exprc.array.expr import BUILDER, Expr
 from exprc.array.numbers import TracedNumber
-from exprc.array.operands import DISCONTINUOUS_OPS, node_of, operand_of, rounded_node_of, subscript_items
+from exprc.array.operands import node_of, operand_of, rounded_node_of, subscript_items
 from exprc.engines.tensor import Tensor
 from exprc.ir.builders import creation, indexing
 from exprc.ir.builders.elementwise import apply, check_same_kind, scalar, typed_input
 from exprc.ir.builders.grid import own_shape
 from exprc.ir.graph.dtypes import as_dtype
+from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.nodes import Node
 
 # Leaves
@@ -75,7 +76,7 @@ def normal(shape: Any, seed: Any, dtype: DTypeLike = np.float32) -> Expr:
 
 
 def _unary(op: str, name: str = "", doc: str = "") -> Callable[[Any], Expr]:
-    to_node = rounded_node_of if op in DISCONTINUOUS_OPS else node_of
+    to_node = rounded_node_of if OPS[op].jumps else node_of
 
     def function(x: Any) -> Expr:
         return Expr(apply(op, to_node(x)))

@@ -16,21 +16,10 @@ from exprc.engines.tensor import leaf_node
 from exprc.ir.builders import elementwise, views
 from exprc.ir.builders.elementwise import Operand
 from exprc.ir.graph.dtypes import DType, as_dtype
-from exprc.ir.graph.elementwise.logic import COMPARISONS
 from exprc.ir.graph.nodes import Node
 
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
-
-# The result of these ops jumps, so it would differ from NumPy's outright if a narrow operand were not rounded first.
-DISCONTINUOUS_OPS = frozenset(
-    (
-        *COMPARISONS,
-        *("isnan", "isinf", "isfinite"),
-        *("logical_and", "logical_or", "logical_xor", "logical_not"),
-        *("sign", "floor", "ceil", "trunc", "rint"),
-    )
-)
 
 
 class ExprBase:

@@ -2,6 +2,9 @@
 
 A pass is a function that returns new IR and leaves its input alone. Each is called through `run`, which only makes the
 call unless the IR is being printed. A pass is skipped if the graph has no node for it to work on.
+
+A new rewrite usually goes in `run_graph_passes`, after the first `simplify`, so that equal values are already one node.
+Put it after `differentiate` if it should also see backward passes, and in `make_plan` if it looks at sizes.
 """
 
 import math

@@ -5,6 +5,9 @@ are sorted by topic into `elementwise`, `reductions`, `shapes`, `indexing`, `lin
 finds the formula when NumPy hands a call to an `Expr`. `creation` has the functions that NumPy never hands over, and
 `selection` has `x[mask]`.
 
+A ufunc may have a formula or a row in `ir/graph/elementwise/`, but not both. It needs a row only if it has a derivative
+or an accuracy that its formula would not have, or if a code generator spells it.
+
 To add a function, write its formula in the file of its topic:
 
     @formulas.implements(np.ptp)

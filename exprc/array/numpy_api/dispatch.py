@@ -19,7 +19,7 @@ from exprc.array.builder import ExprBuilder
 from exprc.array.mutation import check_writable, write_output
 from exprc.array.numpy_api.refusals import shape_depends_on_data, unsupported
 from exprc.array.numpy_api.table import Formula
-from exprc.array.operands import DISCONTINUOUS_OPS, SelectionBase, node_of, operand_of, rounded_operand_of
+from exprc.array.operands import SelectionBase, node_of, operand_of, rounded_operand_of
 from exprc.errors import ShapeError
 from exprc.ir.builders import indexing
 from exprc.ir.builders.elementwise import apply, check_same_kind, promote_to
@@ -231,7 +231,7 @@ def _apply_ufunc(
     if ufunc is np.power:
         return build.power(*inputs)
     if op in OPS and getattr(np, op, None) is ufunc:
-        to_operand = rounded_operand_of if op in DISCONTINUOUS_OPS else operand_of
+        to_operand = rounded_operand_of if OPS[op].jumps else operand_of
         return build.from_node(apply(op, *map(to_operand, inputs)))
     if op in SCIPY_OPS and getattr(sys.modules.get("scipy.special"), op, None) is ufunc:
         return build.from_node(apply(SCIPY_OPS[op], node_of(inputs[0])))

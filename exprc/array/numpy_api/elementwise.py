@@ -63,6 +63,7 @@ def _heaviside(build: ExprBuilder, x: Expr, at_zero: Expr) -> Expr:
 
 @_implements_ufunc(np.modf)
 def _modf(build: ExprBuilder, x: Expr) -> tuple[Expr, Expr]:
+    x = build.rounded(x)
     fraction = build.select(build.isinf(x), 0, x - build.trunc(x))
     return build.op("copysign", fraction, x), build.trunc(x)
 
@@ -105,6 +106,7 @@ def _ldexp(build: ExprBuilder, x: Expr, exponent: Expr) -> Expr:
 @_implements_ufunc(np.frexp)
 def _frexp(build: ExprBuilder, x: Expr) -> tuple[Expr, Expr]:
     """Guess the exponent from the logarithm, which may round across a power of two, and then correct the guess."""
+    x = build.rounded(x)
     is_ordinary = build.isfinite(x) & (x != 0)
     guess = build.promote(build.floor(build.log2(build.select(is_ordinary, abs(x), 0.5))), INT32) + 1
     fraction = build.promote(abs(_ldexp(build, x, -guess)), x._node.dtype.arithmetic)
@@ -123,6 +125,7 @@ def _ulp(build: ExprBuilder, x: Expr, toward_zero: Any) -> Expr:
 
 @_implements_ufunc(np.nextafter)
 def _nextafter(build: ExprBuilder, x: Expr, goal: Expr) -> Expr:
+    x = build.rounded(x)
     toward_zero = (x != 0) & ((x < goal) == (x < 0))
     moved = x + build.select(x < goal, _ulp(build, x, toward_zero), -_ulp(build, x, toward_zero))
     moved = build.select(build.isinf(x), float(_finfo(x).max), moved)

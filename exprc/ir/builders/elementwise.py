@@ -50,12 +50,13 @@ def scalar(value: Any) -> Node:
 def apply(name: str, *operands: Operand) -> Node:
     """Apply the op that has this name in the op table."""
     nodes = [x if isinstance(x, Node) else scalar(_within_64_bits(name, x, operands)) for x in operands]
-    result = make(ir.ELEMENTWISE[name], *nodes)
+    operation = ir.ELEMENTWISE[name]
+    result = make(operation, *nodes)
     for node, dtype in zip(nodes, result.typed.operand_dtypes, strict=True):
         check_fits(node, dtype)
-    if name in COMPARISONS and (dtype := result.typed.operand_dtypes[0]).is_narrow:
+    if operation.op.jumps and (dtype := result.typed.operand_dtypes[0]).is_narrow:
         rounded = [_as_stored(x, dtype) if x.type.weak and not x.ndim else x for x in nodes]
-        return make(result.operation, *rounded)
+        return make(operation, *rounded)
     return result
 
 

@@ -12,6 +12,7 @@ from exprc.codegen_cpu.llvm.builder import Module
 from exprc.codegen_cpu.llvm.compiler import Library, _machine, _parse, compile_object, compiler_lock
 from exprc.codegen_cpu.llvm.values import I64, POINTER, Type, Value
 from exprc.codegen_cpu.targets import Target
+from tests.ir.graph.references import function_of
 
 BINARY = ("pow", "fmod")
 
@@ -57,7 +58,7 @@ def reference(name: str, *arrays: np.ndarray) -> np.ndarray:
     wide = np.float64 if arrays[0].dtype == np.float32 else np.longdouble
     special = {"erf": _erf, "sigmoid": lambda x: 1 / (1 + np.exp(-x)), "pow": np.power}
     with np.errstate(all="ignore"):
-        return (special.get(name) or getattr(np, name))(*(x.astype(wide) for x in arrays))
+        return (special.get(name) or function_of(name))(*(x.astype(wide) for x in arrays))
 
 
 def _erf(x: np.ndarray) -> np.ndarray:

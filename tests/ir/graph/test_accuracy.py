@@ -29,7 +29,7 @@ def test_composite_functions_are_within_three_ulp(target_engine, name, dtype):
     arguments = [unary_samples(dtype, 10_000)] if OPS[name].arity == 1 else [*binary_samples(dtype, 5000)]
     if len(arguments) == 2:
         arguments = np.hstack([arguments, np.random.default_rng(0).uniform(-2, 2, (2, 50_000)).astype(dtype)])
-    results = jit(getattr(np, name), engine=target_engine)(*arguments)
+    results = jit(lambda *operands: BUILDER.op(name, *operands), engine=target_engine)(*arguments)
     with np.errstate(over="ignore"):
         met = [*arguments, reference(name, *arguments).astype(dtype)] * flushes_subnormals(target_engine)
     worst_error(name, arguments, results, np.any([*map(is_subnormal, met)], 0))

@@ -8,14 +8,17 @@ import pytest
 
 from exprc import dsl
 from exprc.array.expr import Expr
+from exprc.array.numpy_api.dispatch import all_formulas
 from exprc.array.operands import operand_of
 from exprc.errors import DTypeError
 from exprc.ir.builders.elementwise import apply
 from exprc.ir.graph.dtypes import FLOAT64, NUMPYS_OWN
 from exprc.ir.graph.elementwise.logic import COMPARISONS
+from exprc.ir.graph.elementwise.op import no_gradient
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.interpreter import interpret
 from exprc.ir.graph.nodes import topological
+from tests.ir.graph.references import function_of
 from tests.random_expressions.memory import Placed
 from tests.stacks import flushes_subnormals, has_float64
 
@@ -67,44 +70,9 @@ def operands_for(name, dtypes):
     return operands
 
 
-def threefry(counter, key):
-    """Threefry-2x32-13's second word, in Python's integers."""
-    keys = [key % 2**32, key >> 32, (key % 2**32) ^ (key >> 32) ^ 0x1BD11BDA]
-    x, y = (counter + keys[0]) % 2**32, ((counter >> 32) + keys[1]) % 2**32
-    for done, turn in enumerate((13, 15, 26, 6, 17, 29, 16, 24, 13, 15, 26, 6, 17), 1):
-        x = (x + y) % 2**32
-        y = x ^ (y << turn | y >> 32 - turn) % 2**32
-        if done % 4 == 0:
-            x, y = (x + keys[done // 4 % 3]) % 2**32, (y + keys[(done // 4 + 1) % 3] + done // 4) % 2**32
-    return y
-
-
-def quotient(a, b):
-    """C's division, in Python's integers, wrapped to the dtype. A zero divisor gives 0."""
-    dtype = np.left_shift(a, b).dtype
-    pairs = zip(*(x.tolist() for x in np.broadcast_arrays(a, b)), strict=True)
-    exact = [y and abs(x) // abs(y) * (-1 if (x < 0) != (y < 0) else 1) for x, y in pairs]
-    return np.array([x % 2**64 for x in exact], np.uint64).astype(dtype)
-
-
-def as_float(x):
-    return x.astype(np.sqrt(x).dtype)
-
-
-FORMULAS = {
-    "quotient": quotient,
-    "reciprocal": lambda x: np.reciprocal(x) if x.dtype.kind == "f" else np.reciprocal(x | (x == 0)) * (x != 0),
-    "norm_root": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "erf": lambda x: np.vectorize(math.erf, "d")(x).astype(as_float(x).dtype),
-    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x.astype(np.longdouble))).astype(as_float(x).dtype),
-    "random_bits": lambda *words: np.vectorize(threefry, [np.uint32])(*(x.astype("uint64").astype("O") for x in words)),
-}
-
-
 def reference(name, operands):
     """NumPy's result, except that float16 is computed in float32. It raises TypeError where NumPy does."""
-    function = FORMULAS.get(name) or getattr(np, name)
+    function = function_of(name)
     result = function(*operands)
     if result.dtype.kind != "f" or (OPS[name].exact and result.dtype != np.float16):
         return result
@@ -249,3 +217,13 @@ def test_narrow_integers_divide_exactly_for_every_pair(target_engine):
     every = np.arange(256, dtype=np.uint8)
     operands = [[x.ravel().view(dtype) for x in np.meshgrid(every, every)] for dtype in (np.int8, np.uint8)]
     assert check(target_engine, [(name, pair) for name in ("floor_divide", "remainder") for pair in operands])
+
+
+def test_no_ufunc_has_both_a_row_and_a_formula():
+    """The row would hide the formula."""
+    assert [x for x in all_formulas() if isinstance(x, np.ufunc) and x.__name__ in OPS] == []
+
+
+def test_every_step_function_is_marked_as_one_that_jumps():
+    steps = {name for name, op in OPS.items() if op.derivative is no_gradient}
+    assert steps and [name for name in steps if not OPS[name].jumps] == []

@@ -50,3 +50,17 @@ def test_a_value_is_rounded_before_it_is_made_whole(engine, whole):
 
     image = np.arange(256, dtype=np.uint8)
     assert_same(jit(brighten, engine=engine)(image), brighten(image))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(lambda y: y // 1, lambda y: y % 1, lambda y: y // 0.1, lambda y: 100 // y, lambda y: np.fmod(y, 0.1)),
+        *(np.modf, np.frexp, lambda y: np.nextafter(y, 0 * y)),
+    ],
+)
+def test_a_value_is_rounded_before_it_is_taken_apart(engine, function):
+    x, y = np.random.default_rng(0).uniform(1, 9, (2, 2000)).astype(np.float16)
+    np.testing.assert_array_equal(
+        jit(lambda x, y: function(x * y), engine=engine, fullgraph=True)(x, y), function(x * y)
+    )

@@ -100,7 +100,7 @@ ROWS = (
     numpy_op("positive", derivative=lambda f, g, y, x: (g,), expansion=lambda make, dtype, x: x),
     numpy_op("absolute", derivative=_absolute_derivative, expansion=_absolute),
     numpy_op("fabs", derivative=_absolute_derivative, expansion=lambda make, dtype, x: make("absolute", x)),
-    numpy_op("sign", derivative=no_gradient, expansion=_sign),
+    numpy_op("sign", derivative=no_gradient, expansion=_sign, jumps=True),
     numpy_op("copysign", derivative=lambda f, g, y, a, b: (g * f.sign(a) * f.copysign(1.0, b), None)),
     numpy_op("signbit", expansion=lambda make, dtype, x: make("less", make("copysign", 1, x), 0)),
     # Roots
@@ -134,10 +134,10 @@ ROWS = (
         domain=(-5, 5),
     ),
     # Rounding
-    numpy_op("floor", derivative=no_gradient, expansion=_identity_unless_float),
-    numpy_op("ceil", derivative=no_gradient, expansion=_identity_unless_float),
-    numpy_op("trunc", derivative=no_gradient, expansion=_identity_unless_float),
-    numpy_op("rint", derivative=no_gradient, expansion=_identity_unless_float),
+    numpy_op("floor", derivative=no_gradient, expansion=_identity_unless_float, jumps=True),
+    numpy_op("ceil", derivative=no_gradient, expansion=_identity_unless_float, jumps=True),
+    numpy_op("trunc", derivative=no_gradient, expansion=_identity_unless_float, jumps=True),
+    numpy_op("rint", derivative=no_gradient, expansion=_identity_unless_float, jumps=True),
     # Extremes
     numpy_op("maximum", derivative=_extreme_derivative("greater", skips_nan=False), expansion=on_bool("bitwise_or")),
     numpy_op("minimum", derivative=_extreme_derivative("less", skips_nan=False), expansion=on_bool("bitwise_and")),

@@ -65,9 +65,15 @@ ROWS = (
     ),
     # This is C's integer division, except that a zero divisor gives 0 and overflow wraps.
     Op("quotient", arity=2, dtype_rule=rule_of(np.left_shift), meaning=lambda a, b: (a - np.fmod(a, b)) // b, cost=5),
-    numpy_op("fmod", derivative=lambda f, g, y, a, b: (g, -g * f.rint((a - y) / b)), expansion=_fmod, cost=COSTLY),
     numpy_op(
-        "remainder", derivative=lambda f, g, y, a, b: (g, -g * f.floor_divide(a, b)), expansion=_remainder, cost=COSTLY
+        "fmod", derivative=lambda f, g, y, a, b: (g, -g * f.rint((a - y) / b)), expansion=_fmod, cost=COSTLY, jumps=True
     ),
-    numpy_op("floor_divide", derivative=no_gradient, expansion=_floor_divide, cost=COSTLY),
+    numpy_op(
+        "remainder",
+        derivative=lambda f, g, y, a, b: (g, -g * f.floor_divide(a, b)),
+        expansion=_remainder,
+        cost=COSTLY,
+        jumps=True,
+    ),
+    numpy_op("floor_divide", derivative=no_gradient, expansion=_floor_divide, cost=COSTLY, jumps=True),
 )

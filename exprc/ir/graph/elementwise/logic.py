@@ -30,7 +30,7 @@ def _comparison(name: str) -> Op:
         as_unsigned = make(name, make.convert(a, UINT64), make.convert(b, UINT64))
         return make("where", make("less", a if is_signed_first else b, 0), holds_when_negative, as_unsigned)
 
-    return Op(name, arity=2, dtype_rule=_comparison_rule, meaning=getattr(np, name), expansion=expand_mixed_signs)
+    return Op(name, 2, _comparison_rule, meaning=getattr(np, name), expansion=expand_mixed_signs, jumps=True)
 
 
 def _isinf(make: Make, dtype: DType, x: Term) -> Term:
@@ -53,14 +53,14 @@ def _where_rule(operands: Sequence[TensorType]) -> tuple[DType, ...]:
 
 ROWS = (
     *map(_comparison, COMPARISONS),
-    numpy_op("isnan", expansion=lambda make, dtype, x: make("not_equal", x, x)),
-    numpy_op("isinf", expansion=_isinf),
-    numpy_op("isfinite", expansion=_isfinite),
+    numpy_op("isnan", expansion=lambda make, dtype, x: make("not_equal", x, x), jumps=True),
+    numpy_op("isinf", expansion=_isinf, jumps=True),
+    numpy_op("isfinite", expansion=_isfinite, jumps=True),
     *map(numpy_op, ("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift")),
-    numpy_op("logical_and", expansion=_on_truth_values("bitwise_and")),
-    numpy_op("logical_or", expansion=_on_truth_values("bitwise_or")),
-    numpy_op("logical_xor", expansion=_on_truth_values("bitwise_xor")),
-    numpy_op("logical_not", expansion=_on_truth_values("invert")),
+    numpy_op("logical_and", expansion=_on_truth_values("bitwise_and"), jumps=True),
+    numpy_op("logical_or", expansion=_on_truth_values("bitwise_or"), jumps=True),
+    numpy_op("logical_xor", expansion=_on_truth_values("bitwise_xor"), jumps=True),
+    numpy_op("logical_not", expansion=_on_truth_values("invert"), jumps=True),
     Op(
         "where",
         arity=3,

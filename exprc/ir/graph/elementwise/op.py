@@ -60,6 +60,9 @@ class Op:
     expansion: Expansion | None = None  # Without one, each code generator has to spell the op.
     cost: int = 1  # It is counted in additions. Fusion weighs it against a trip through memory.
     exact: bool = True  # An exact op gives NumPy's bits for floats. Any other is within 3 ULP.
+    # The result jumps, as a test's or a rounding's does. So a narrow float, which is computed in float32, is rounded
+    # to its own type before it is an operand, or the result would differ from NumPy's outright.
+    jumps: bool = False
     domain: tuple[float, float] = (-50, 50)  # The tests draw most of their operands from this range.
 
     def __repr__(self) -> str:

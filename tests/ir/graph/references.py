@@ -1,0 +1,45 @@
+"""What each op should give, written without exprc. An op that NumPy lacks needs an entry in `FORMULAS`."""
+
+import math
+
+import numpy as np
+
+
+def threefry(counter, key):
+    """Threefry-2x32-13's second word, in Python's integers."""
+    keys = [key % 2**32, key >> 32, (key % 2**32) ^ (key >> 32) ^ 0x1BD11BDA]
+    x, y = (counter + keys[0]) % 2**32, ((counter >> 32) + keys[1]) % 2**32
+    for done, turn in enumerate((13, 15, 26, 6, 17, 29, 16, 24, 13, 15, 26, 6, 17), 1):
+        x = (x + y) % 2**32
+        y = x ^ (y << turn | y >> 32 - turn) % 2**32
+        if done % 4 == 0:
+            x, y = (x + keys[done // 4 % 3]) % 2**32, (y + keys[(done // 4 + 1) % 3] + done // 4) % 2**32
+    return y
+
+
+def quotient(a, b):
+    """C's division, in Python's integers, wrapped to the dtype. A zero divisor gives 0."""
+    dtype = np.left_shift(a, b).dtype
+    pairs = zip(*(x.tolist() for x in np.broadcast_arrays(a, b)), strict=True)
+    exact = [y and abs(x) // abs(y) * (-1 if (x < 0) != (y < 0) else 1) for x, y in pairs]
+    return np.array([x % 2**64 for x in exact], np.uint64).astype(dtype)
+
+
+def as_float(x):
+    return x.astype(np.sqrt(x).dtype)
+
+
+FORMULAS = {
+    "quotient": quotient,
+    "reciprocal": lambda x: np.reciprocal(x) if x.dtype.kind == "f" else np.reciprocal(x | (x == 0)) * (x != 0),
+    "norm_root": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": lambda x: np.vectorize(math.erf, "d")(x).astype(as_float(x).dtype),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x.astype(np.longdouble))).astype(as_float(x).dtype),
+    "random_bits": lambda *words: np.vectorize(threefry, [np.uint32])(*(x.astype("uint64").astype("O") for x in words)),
+}
+
+
+def function_of(name):
+    assert name in FORMULAS or hasattr(np, name), f"NumPy has no {name}, so give it a formula in {__file__}"
+    return FORMULAS.get(name) or getattr(np, name)
