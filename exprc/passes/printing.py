@@ -64,6 +64,9 @@ def _format_groups(fused: FusedGraph) -> str:
         stored = [output.node for output in group.outputs]
         lines.append(f"group {number}: {group.form.value} of {listed([*group.members, *stored])}")
         lines.append(f"  stores {listed(stored)}, and ends because {group.reason}")
+        for other, refusal in group.refusals.items():
+            if refusal != group.reason:
+                lines.append(f"  is not part of group {fused.groups.index(other) + 1}, because {refusal}")
     return "\n".join(lines)
 
 

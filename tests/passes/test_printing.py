@@ -58,3 +58,9 @@ def test_the_open_axes_of_layer_code_are_printed(printing_engine, capsys):
     printed = capsys.readouterr().err
     assert "?" in printed.partition("after lower_grid_views")[0]
     assert "?" not in printed.partition("after lower_grid_views")[2]
+
+
+def test_results_that_are_kept_apart_have_a_reason(printing_engine, capsys):
+    x = dsl.leaf(X)
+    dsl.compute(printing_engine, (x.sum(0), x.sum(1)))
+    assert "is not part of group 2, because it reduces over other axes" in capsys.readouterr().err

@@ -74,6 +74,7 @@ class Group:
     evaluations: int = 0  # an estimate of the kernel's length
     totals_combined: int = 0
     takes_outputs: bool = True
+    refusals: dict[Group, str] = field(default_factory=dict)  # why each group that was tried refused its first output
     expected_kept_names: frozenset[int] | None = None  # the axis names that its first output's reductions keep
 
     def add_loops(self, names: Names, shape: Shape) -> Point:

@@ -11,7 +11,8 @@ first output is stored, and stands under the test that decided so, in one of the
 - `Group.try_accumulate` in `groups.py`, where the reader's kernel cannot legally hold a reduction, product or scan;
 - `rewrites/attention.py`, for the second half of a reason about a softmax.
 
-Two stored nodes that could share loops and do not were kept apart by `_Partitioner._try_add_output`.
+That reason does not say why two stored nodes, such as two results, have a kernel each. `EXPRC_DEBUG=passes` prints
+what each kernel that was tried answered, from `_Partitioner._try_add_output`. `_places_to_store` chooses those.
 """
 
 import itertools
@@ -46,6 +47,7 @@ _ISOLATED_MARKS = {
     "check": "it checks indices or exponents before anything is written",
     "usage": "it finds the elements that a gradient must leave out",
 }
+_NO_PLACE = "it has no place in its loops that runs once for each element"  # This is where `Group.can_store_at` fails.
 
 
 def partition(
@@ -170,24 +172,31 @@ class _Partitioner:
     def _store(self, node: Node, demands: list[Demand], reason: str) -> None:
         """Make the node an output of the first kernel that reads it, or of a sibling that runs sooner, or of a new one.
 
-        The reason is kept only for a new kernel.
+        The reason is kept only for a new kernel, together with why each kernel that was tried refused the node.
         """
+        refusals: dict[Group, str] = {}
+        for group, point in self._places_to_store(node, demands):
+            if (refusal := self._try_add_output(group, node, point)) is None:
+                return
+            refusals[group] = refusal
+        self._start(node, reason).refusals = refusals
+
+    def _places_to_store(self, node: Node, demands: list[Demand]) -> Iterator[tuple[Group, Point]]:
+        """Yield the kernels that might store the node, best first, each with the loops that it has for the node."""
         first_reader = max([self.overwritten_in.get(node, -1), *(demand.group.number for demand in demands)])
         in_first_reader = [demand for demand in demands if demand.group.number == first_reader]
         if len(in_first_reader) == 1:
             ((group, point, feeds_product),) = in_first_reader
-            if not feeds_product and self._try_add_output(group, node, point):
-                return
+            if not feeds_product:
+                yield group, point
         estimate = self.estimates[node]
         is_epilogue = estimate.has_product and estimate.kept_names is None and not estimate.row_scores
-        if not is_epilogue:  # an epilogue starts the kernel that its product will shape
-            for group in self._siblings(first_reader):
-                found = group.find_loops(self.names[node], node.shape, list(range(len(group.loops))))
-                if found is None or self._is_unrelated_update(group, node):
-                    continue
-                if self._try_add_output(group, node, found):
-                    return
-        self._start(node, reason)
+        if is_epilogue:
+            return  # It starts the kernel that its product will shape.
+        for group in self._siblings(first_reader):
+            found = group.find_loops(self.names[node], node.shape, list(range(len(group.loops))))
+            if found is not None and not self._is_unrelated_update(group, node):
+                yield group, found
 
     def _siblings(self, first_reader: int) -> Iterator[Group]:
         """Return the latest few groups that run before the one with this number."""
@@ -205,48 +214,54 @@ class _Partitioner:
         arrays = [operand for operand in node.operands if operand.ndim]
         return not any(demand.group is group for array in arrays for demand in self.demands.on(array))
 
-    def _try_add_output(self, group: Group, node: Node, point: Point) -> bool:
-        """Make the node one more output of the group, if that is legal and blocks no better fusion."""
+    def _try_add_output(self, group: Group, node: Node, point: Point) -> str | None:
+        """Make the node one more output of the group and return None, or return why that is illegal or unwise."""
         loops = group.covering_loops(point, node.shape)
-        if loops is None or not group.takes_outputs or _is_full(group):
-            return False
+        if loops is None:
+            return "its loops do not visit each element once"
+        if not group.takes_outputs:
+            return "it must stand alone"
+        if _is_full(group):
+            return "it is full"
         if node not in self.required and any(output.node in self.updates for output in group.outputs):
-            return False  # its other readers would have to wait for the update
-        if not self._try_fit_accumulations(group, node, point, loops):
-            return False
+            return "it updates an array, and the other readers would have to wait for that"
+        if refusal := self._try_fit_accumulations(group, node, point, loops):
+            return refusal
         group.outputs.append(Output(node, node, node, point))
         self._compute(node, Demand(group, point))
-        return True
+        return None
 
-    def _try_fit_accumulations(self, group: Group, node: Node, point: Point, loops: frozenset[int]) -> bool:
-        """Tell whether the group can store the node at these loops, and suits the accumulations that it reads.
+    def _try_fit_accumulations(self, group: Group, node: Node, point: Point, loops: frozenset[int]) -> str | None:
+        """Return why the group cannot store the node at these loops, or does not suit the accumulations that it reads.
 
-        If so, this gives the group the loops or the form that the node needs.
+        If there is no such reason, this gives the group the loops or the form that the node needs.
         """
         estimate, operation, scores = self.estimates[node], node.operation, group.scores
         if scores and scores == (estimate.row_scores, point[: len(scores.row_point)]):
             # The node reads the peak or the mass of the kernel's own scores. An empty loop would skip its store.
             is_per_row = loops == frozenset(scores.row_point) - {None} and all(loop.length for loop in group.loops)
-            return is_per_row and (not isinstance(operation, ir.Attention) or self._accumulated(group, node, point))
+            if not is_per_row:
+                return "it can store only one such value for each query"
+            return group.try_accumulate(node, point, self.names) if isinstance(operation, ir.Attention) else None
         if estimate.kept_names is None:
             is_form_taken = group.form is not Form.MAP or group.expected_kept_names is not None
-            if (estimate.has_product and is_form_taken) or not group.can_store_at(loops):
-                return False
-            return not isinstance(operation, ir.Accumulation) or self._accumulated(group, node, point)
-        if group.form is Form.MATMUL or group.expected_kept_names not in (None, estimate.kept_names):
-            return False
+            if estimate.has_product and is_form_taken:
+                return "it has no room for a product"
+            if not group.can_store_at(loops):
+                return _NO_PLACE
+            return group.try_accumulate(node, point, self.names) if isinstance(operation, ir.Accumulation) else None
+        if group.form is Form.MATMUL:
+            return "it is a matmul kernel, which has no room for a reduction"
+        if group.expected_kept_names not in (None, estimate.kept_names):
+            return "it reduces over other axes"
         if isinstance(operation, ir.Reduce):
-            return self._accumulated(group, node, point)
+            return group.try_accumulate(node, point, self.names)
         # A value for each row, such as a mean, makes a map into a reduction before its sum is visited.
         if group.form is Form.MAP and loops and estimate.kept_names == name_set(self.names[node]):
             swept = group.other_loops(loops)
             if swept:
                 group.become_reduction(loops, swept)
-        return group.can_store_at(loops)
-
-    def _accumulated(self, group: Group, node: Node, point: Point) -> bool:
-        """Offer the group an accumulation, and tell whether it took it."""
-        return group.try_accumulate(node, point, self.names) is None
+        return None if group.can_store_at(loops) else _NO_PLACE
 
     # Making and filling groups.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -33,9 +34,14 @@ class GraphLaunch:
         written: Sequence[InputArray] = (),
         is_last: bool = False,
         in_range: Sequence[Indices] = (),
+        purpose: str = "",
     ) -> None:
-        """The indices `in_range` have been tested already, so the plan does not check them again."""
+        """The indices `in_range` have been tested already, so the plan does not check them again.
+
+        If the plan computes nothing that the user asked for, `explain` gives its `purpose` as each kernel's reason.
+        """
         self._tracer = tracer
+        self._purpose = purpose
         self._runner = runner_of(tracer.engine())
         self._new_count = len(new)
         self._roots = trusting([*new, *(target.expr._node for target in written)], set(in_range))
@@ -118,6 +124,9 @@ class GraphLaunch:
     def _report(self) -> None:
         if self._tracer.reports is not None:
             plan = self._runner.plan(self._roots, self._leaves, self._arguments(), self._destinations)
+            if self._purpose:
+                launches = tuple([launch._replace(reason=self._purpose) for launch in plan.launches])
+                plan = dataclasses.replace(plan, launches=launches)
             self._tracer.reports.append(report(plan, self._runner.backend))
 
     # Recording

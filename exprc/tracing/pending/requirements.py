@@ -73,7 +73,7 @@ def all_hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bo
 def _test_launch(tracer: Tracer, requirements: Sequence[Requirement]) -> GraphLaunch:
     """Return the launch that computes whether all of them hold."""
     conjunction = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
-    return GraphLaunch(tracer, [conjunction._node])
+    return GraphLaunch(tracer, [conjunction._node], purpose="it tests whether NumPy would raise an error here")
 
 
 def plan_every_test(tracer: Tracer, requirements: Sequence[Requirement]) -> None:
