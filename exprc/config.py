@@ -2,9 +2,8 @@
 
 import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from exprc.errors import ArgumentError
 
@@ -16,8 +15,7 @@ DEFAULT_CACHE_MB = 256
 plan_collectors: list[list[Any]] = []
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """These are an engine's options, from its arguments and the environment. `docs/engines.md` explains each."""
 
     threads: int | None

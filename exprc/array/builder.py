@@ -12,7 +12,6 @@ takes that of the array that it meets.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from exprc.array.operands import is_expr, node_of, operand_of, optional_dtype, r
 from exprc.ir.builders import creation, elementwise, views
 from exprc.ir.graph.dtypes import FLOAT64, as_dtype
 from exprc.ir.graph.elementwise.op_table import OPS
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.graph.nodes import Node
 
 if TYPE_CHECKING:
@@ -36,8 +36,7 @@ def _unary(op: str) -> Callable[[ExprBuilder, Any], Expr]:
     return lambda self, x: self.from_node(elementwise.apply(op, to_node(x)))
 
 
-@dataclass(frozen=True)
-class ExprBuilder:
+class ExprBuilder(FrozenRecord):
     """A builder makes expressions with the constructors that it is given. `expr.BUILDER` is the one instance."""
 
     from_node: Callable[[Node], Expr]  # `Expr`

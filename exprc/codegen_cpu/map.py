@@ -4,8 +4,6 @@ The lanes follow whichever loop is cheapest, and all other loops count lines. A 
 `width` points. A scatter's tile has every line, so that one thread makes all stores to an element, in order.
 """
 
-from dataclasses import dataclass
-
 from exprc.codegen_cpu.line_stores import finish_streaming, store_line
 from exprc.codegen_cpu.loops import Lines, VectorAxis
 from exprc.codegen_cpu.schedule import (
@@ -24,6 +22,7 @@ from exprc.codegen_cpu.schedule import (
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.launch import Launch, points
 from exprc.ir.kernel.loop_nests import merged, without
 from exprc.support.sizes import ceil_div, round_up
@@ -34,8 +33,7 @@ LINE_COST = 6
 STRIDED_WIDTH = 64
 
 
-@dataclass(frozen=True)
-class MapVariant:
+class MapVariant(FrozenRecord):
     """This variant computes and stores each line of its task's tile."""
 
     strides: Strides  # These run along the vector axis.

@@ -3,13 +3,12 @@
 import functools
 import platform
 import sys
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from exprc.errors import DeviceError
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """A Target is an instruction set, with the facts about it that schedules and generated code depend on."""
 
     name: str

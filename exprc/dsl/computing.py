@@ -1,12 +1,13 @@
 """This module runs expressions on an engine, or explains how they would run."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from exprc.array.expr import Expr
 from exprc.array.operands import node_of
 from exprc.engines.engine import ComputeEngine
-from exprc.engines.report import Report, report
 from exprc.engines.runner import runner_of, storages
 from exprc.engines.tensor import Tensor, destination_node
 from exprc.errors import ArgumentError
@@ -16,6 +17,9 @@ from exprc.ir.builders.grid import fit, own_shape, widened_shape
 from exprc.ir.graph.dtypes import as_dtype
 from exprc.ir.graph.nodes import Node, signature
 from exprc.ir.graph.tensor_types import Shape
+
+if TYPE_CHECKING:
+    from exprc.engines.report import Report
 
 __traceable__ = False  # these functions run plans, so jit calls them with real arrays
 
@@ -51,6 +55,8 @@ def compute_into(engine: ComputeEngine, expr: Any, out: Out) -> Out:
 
 def explain(engine: ComputeEngine, expr: Any, *shape: Any, dtype: Any = None) -> Report:
     """Return a report of the kernels that `compute` would run. Nothing is run or compiled."""
+    from exprc.engines.report import report  # This is late because few programs need it.
+
     runner, roots = runner_of(engine), _roots(expr, shape, dtype, _widened)
     leaves = signature(roots)[1]
     arguments = [runner.argument(leaf.value) for leaf in leaves]

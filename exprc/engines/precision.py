@@ -50,7 +50,7 @@ def choose_tiers(plan: Plan, backend: Backend, native: bool) -> tuple[Plan, list
         launches = list(plan.launches)
         for number in in_float16:
             launches[number] = launches[number]._replace(kernel=choices[number].kernel)
-        plan = dataclasses.replace(plan, launches=tuple(launches))
+        plan = plan._replace(launches=tuple(launches))
     with_casts = [number for number, choice in choices.items() if choice.tier == "cast"]
     if with_casts:
         plan = widen(plan, with_casts)

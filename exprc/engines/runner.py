@@ -16,7 +16,6 @@ import numpy as np
 
 from exprc.config import Settings, plan_collectors
 from exprc.engines.backend import Backend, Executable
-from exprc.engines.debugging import instrumented
 from exprc.engines.precision import choose_tiers, with_precision_trace
 from exprc.engines.records import Device
 from exprc.engines.tensor import Tensor, plain_array
@@ -210,6 +209,8 @@ class Runner:
         if choices and settings.precision_trace:
             executable = with_precision_trace(executable, choices, backend.store.origins)
         if settings.debug:
+            from exprc.engines.debugging import instrumented  # This is late because only debugging needs it.
+
             executable = instrumented(executable, settings.debug, backend, plan, roots, leaves)
         return executable
 

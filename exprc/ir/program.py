@@ -1,7 +1,8 @@
 """A plan is the list of launches that compute some results, with everything decided but the arguments' values."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from exprc.ir.graph.dtypes import DType
@@ -26,8 +27,7 @@ class Layout(NamedTuple):
         return self.size * self.dtype.size
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """A Call holds what a plan may assume of its arguments."""
 
     # An array is described by its layout, and a scalar by its 64-bit dtype.
@@ -36,7 +36,7 @@ class Call:
     destinations: tuple[int | None, ...]
     # A key is a destination and another argument that shares its memory. The value is the distance in bytes from the
     # start of the first to the start of the second.
-    overlaps: dict[tuple[int, int], int] = field(default_factory=dict)
+    overlaps: Mapping[tuple[int, int], int] = MappingProxyType({})
 
     @property
     def writes_in_place(self) -> bool:
@@ -53,8 +53,7 @@ class Bound(NamedTuple):
     length: int | None
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """A Plan is what the passes give to a backend. It holds no array, so it serves every call that fits `call`."""
 
     call: Call

@@ -2,9 +2,8 @@
 
 import json
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from exprc.errors import RegistryError
 from exprc.store import entries
@@ -13,8 +12,7 @@ FILE = "manifest.json"
 MAX_BYTES = 1 << 28
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     """The contents of the file. The names of these fields are its keys, and so are part of the format.
 
     `generator` is the fingerprint of the code generators that built the registry. `scan` holds the arguments of

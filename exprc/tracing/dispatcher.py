@@ -6,7 +6,6 @@ cost more than it saved. Then it runs plain.
 
 from __future__ import annotations
 
-import dataclasses
 import types
 import weakref
 from collections.abc import Callable, Hashable
@@ -19,13 +18,13 @@ from exprc.interop import foreign
 from exprc.support.caches import BoundedCache
 from exprc.tracing.arguments import QUICK_BUDGET, THOROUGH_BUDGET, ArgumentSummary, is_bare_buffer
 from exprc.tracing.costs import TracingHistory
-from exprc.tracing.explanation import Explanation, HostStep
 from exprc.tracing.plain import call_plain
 from exprc.tracing.replay.codegen import MISSED, Replay
 from exprc.tracing.traced_call import trace
 from exprc.tracing.tracer import Reason, TraceOptions, Tracer
 
 if TYPE_CHECKING:
+    from exprc.tracing.explanation import Explanation
     from exprc.tracing.jit import Jitted
 
 MAX_SIGNATURES = 256
@@ -133,11 +132,12 @@ class Dispatcher:
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
         """Make a dry run of the call, and report what it would do."""
+        from exprc.tracing.explanation import Explanation, HostStep  # This is late because few programs need it.
+
         args, kwargs = _with_arrays_for_buffers(args, kwargs)
         summary = ArgumentSummary(args, kwargs, THOROUGH_BUDGET)
         # What `fullgraph` would refuse is reported instead. Such a function still never runs plain for its cost.
-        options = dataclasses.replace(
-            self._options(summary, is_dry_run=True),
+        options = self._options(summary, is_dry_run=True)._replace(
             fullgraph=False,
             reports_kernels=True,
             always_compiles=self._always_compiles or self._fullgraph,

@@ -18,10 +18,10 @@ from exprc.engines.runner import runner_of
 from exprc.errors import DTypeError
 from exprc.support.caches import cached_property
 from exprc.tracing.dispatcher import Dispatcher
-from exprc.tracing.explanation import Explanation
 from exprc.tracing.python.rules.registry import register_wrapper, rule_for
 
 if TYPE_CHECKING:
+    from exprc.tracing.explanation import Explanation
     from exprc.tracing.tracer import Tracer
 
 

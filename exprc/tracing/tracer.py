@@ -12,7 +12,6 @@ import operator
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 from exprc.array.differentiating import open_marks
@@ -22,7 +21,6 @@ from exprc.config import plan_collectors
 from exprc.engines.cpu.engine import shared_engine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.records import Device
-from exprc.engines.report import Report
 from exprc.engines.runner import runner_of
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ExprcError
@@ -48,6 +46,7 @@ from exprc.tracing.values.local_objects import LocalObjects
 from exprc.tracing.values.proxies import LazyArray, ReplayConstant, is_array, to_real, tree_map, unwrap_computed
 
 if TYPE_CHECKING:
+    from exprc.engines.report import Report
     from exprc.tracing.array_calls.array_call import ArrayCall
 
 
@@ -62,11 +61,12 @@ class StopTracing(BaseException):
     """Ends a call that must change nothing. It is no `Exception`, so that the user's handlers let it pass."""
 
 
-@dataclass(frozen=True)
-class TraceOptions:
+class TraceOptions(NamedTuple):
     """What the function and its arguments settle before the call starts."""
 
     engine: ComputeEngine | None
+    # The function's recordings share this table of the integers that they have read. See `Guards`.
+    integers: dict[str, Any]
     fullgraph: bool = False  # the call is refused unless it can be replayed
     always_compiles: bool = False  # `EXPRC_JIT=always` is set
     needs_kernels: bool = False  # it has tensors, Dask arrays or narrow floats, or takes a gradient
@@ -77,8 +77,6 @@ class TraceOptions:
     # A dry run changes nothing outside the call, and stops at the first barrier. `explain` and `fullgraph` make one.
     is_dry_run: bool = False
     reports_kernels: bool = False
-    # The function's recordings share this table of the integers that they have read. See `Guards`.
-    integers: dict[str, Any] = field(default_factory=dict)
 
 
 class Tracer:

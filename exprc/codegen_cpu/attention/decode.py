@@ -6,7 +6,6 @@ values with the lanes along the columns.
 """
 
 import math
-from dataclasses import dataclass
 
 from exprc.codegen_cpu.accumulators import reduce_lanes
 from exprc.codegen_cpu.attention.block_masks import affine_comparisons, decide
@@ -18,6 +17,7 @@ from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import spell
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.matmul import Part
 
 BLOCK_KEYS = 64  # So many keys are scored before the running totals are brought up to date.
@@ -25,8 +25,7 @@ BLOCK_KEYS = 64  # So many keys are scored before the running totals are brought
 SPAN_KEYS = 8 * BLOCK_KEYS
 
 
-@dataclass(frozen=True)
-class DecodeVariant:
+class DecodeVariant(FrozenRecord):
     """This variant attends with one query in each task."""
 
     products: tuple[Strides, ...]  # For each product, these run along its depth.

@@ -7,7 +7,6 @@ multiplies the values by them. Both products broadcast an element of the block a
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from exprc.codegen_cpu.attention.block_masks import Verdict, affine_comparisons, decide
 from exprc.codegen_cpu.attention.writer import AttentionWriter
@@ -19,6 +18,7 @@ from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import spell
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.matmul import Part
 
 BLOCK_KEYS = 96  # With a depth of 64, a packed block of this many keys and a strip fit the first-level cache.
@@ -27,8 +27,7 @@ UNROLLED_STEPS = 4  # The innermost loop of a product takes this many steps in o
 LINES_AHEAD = 24  # Packing a line prefetches the line that comes so many later.
 
 
-@dataclass(frozen=True)
-class AttentionTilesVariant:
+class AttentionTilesVariant(FrozenRecord):
     """This variant attends with many queries in each task, which share each packed block of keys and values."""
 
     products: tuple[Strides, ...]  # For each product, these run along its depth.

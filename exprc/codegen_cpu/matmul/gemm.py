@@ -8,7 +8,6 @@ product and the stores.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from exprc.codegen_cpu.line_stores import store_line
@@ -20,6 +19,7 @@ from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.matmul import parts_of
 
 MAX_DEPTH = 512  # No block of the depth is longer than this.
@@ -41,8 +41,7 @@ class Packing(NamedTuple):
     strides: Strides  # These run along that loop.
 
 
-@dataclass(frozen=True)
-class GemmVariant:
+class GemmVariant(FrozenRecord):
     """This variant packs both operands, and suits products in which each element of both is used many times."""
 
     swapped: bool  # It computes the transposed product, because the result is stored that way.

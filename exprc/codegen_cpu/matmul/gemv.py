@@ -7,7 +7,6 @@ few of its rows at a time are scaled and added to sums in scratch. Either way, t
 
 import functools
 import itertools
-from dataclasses import dataclass
 
 from exprc.codegen_cpu.line_stores import store_line
 from exprc.codegen_cpu.llvm.builder import Variable
@@ -17,6 +16,7 @@ from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.matmul import Part, parts_of
 
 # Where dot products prefetch in memory's order, they stay ahead by a tile and this many elements more.
@@ -26,8 +26,7 @@ LEAD_ELEMENTS = 1024
 ONE_ROW_BYTES = 128
 
 
-@dataclass(frozen=True)
-class GemvVariant:
+class GemvVariant(FrozenRecord):
     """This variant multiplies a few rows by a large matrix. A task takes a range of the columns."""
 
     swapped: bool  # The right operand is the small one, so the transposed product is computed.

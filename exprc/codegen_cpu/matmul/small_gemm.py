@@ -4,8 +4,6 @@ Examples are many points times a rotation, and a batch of many small matrices. O
 left one is read where it lies, an element at a time, and the sums go from registers straight into the epilogue.
 """
 
-from dataclasses import dataclass
-
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import Value, multiply_add, smaller
 from exprc.codegen_cpu.loops import Axis, Lines, VectorAxis
@@ -14,13 +12,13 @@ from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.vector_memory import first_lanes
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.matmul import Part, parts_of
 
 ROWS = 4  # The sums of this many rows are in registers together.
 
 
-@dataclass(frozen=True)
-class SmallGemmVariant:
+class SmallGemmVariant(FrozenRecord):
     """This variant multiplies many rows by a tiny matrix. A task takes a range of rows, or many whole matrices."""
 
     swapped: bool  # It computes the transposed product, because the result is stored that way.

@@ -8,7 +8,6 @@ scratch, in padded arrays that need no masks.
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from exprc.codegen_cpu.accumulators import Accumulator, Total
 from exprc.codegen_cpu.line_stores import finish_streaming, store_line
@@ -19,14 +18,14 @@ from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.spelling import from_memory, memory_type, to_memory
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.kernel import Kernel, Store, operands_of
 
 # So many rows are combined in registers between visits to scratch. More streams than this defeat the prefetcher.
 BLOCK_ROWS = 8
 
 
-@dataclass(frozen=True)
-class ColumnsVariant:
+class ColumnsVariant(FrozenRecord):
     """This variant reduces a strip of columns side by side, with the running totals in scratch."""
 
     strides: Strides  # These run along the vector axis, across the columns.

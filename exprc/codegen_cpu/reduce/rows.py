@@ -7,7 +7,6 @@ combines the lanes at the end of each, and then makes the stores.
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from exprc.codegen_cpu.accumulators import Accumulator, Total, reduce_lanes
 from exprc.codegen_cpu.line_stores import finish_streaming, store_line
@@ -19,6 +18,7 @@ from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.graph.elementwise.op import COSTLY
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.kernel import Kernel, operands_of
 
 # A lane adds this many terms plainly before they join the total. That is as many as NumPy's pairwise sum does.
@@ -28,8 +28,7 @@ BLOCK_STEPS = 16
 PREFETCH_ELEMENTS = 2048
 
 
-@dataclass(frozen=True)
-class RowsVariant:
+class RowsVariant(FrozenRecord):
     """This variant reduces one row at a time, with the running totals in registers."""
 
     strides: Strides  # These run along the vector axis.

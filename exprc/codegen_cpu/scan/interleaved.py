@@ -4,8 +4,6 @@ Lanes across the lines would be mostly idle, and lanes along them would have to 
 element at a time, with each line's sum in a register.
 """
 
-from dataclasses import dataclass
-
 from exprc.codegen_cpu.accumulators import two_sum
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import Value, smaller
@@ -14,11 +12,11 @@ from exprc.codegen_cpu.scan.strips import GROUP_STEPS
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.scan import scan_parts
 
 
-@dataclass(frozen=True)
-class InterleavedScanVariant:
+class InterleavedScanVariant(FrozenRecord):
     """This variant scans a few lines side by side with scalar code."""
 
     lines: int  # The code is unrolled over the lines, so each number of them is a variant.

@@ -10,7 +10,6 @@ result at each step is the dot product of the state with the weights.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from exprc.codegen_cpu.accumulators import Total, two_sum
@@ -23,6 +22,7 @@ from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.scan import MAX_STATE, scan_parts
 
 GROUP_STEPS = 8  # A sum stays in a register for this many steps.
@@ -45,8 +45,7 @@ class Panel(NamedTuple):
     by_inner: bool  # The operand differs along the inner loop.
 
 
-@dataclass(frozen=True)
-class StripScanVariant:
+class StripScanVariant(FrozenRecord):
     """This variant scans a vector of lines at a time, from operands that are packed into panels."""
 
     panels: tuple[tuple[str, Panel], ...]  # Each operand's panel comes with its role, such as "terms".

@@ -1,6 +1,7 @@
-"""The base class of the operations, which acts as a frozen dataclass does but generates no code.
+"""A `FrozenRecord` acts as a frozen dataclass does, but generates no code.
 
-As dataclasses, the operations took a sixth of the time to import exprc.
+Each dataclass adds 0.4 ms to the import of exprc, and there are dozens of operations and variants. A `NamedTuple` is
+cheap too, but equals any other tuple of the same values.
 """
 
 from typing import Any, ClassVar, NoReturn, dataclass_transform

@@ -1,7 +1,6 @@
 """Packs a plan's temporaries into one block of memory, the arena, where later ones reuse the room of dead ones."""
 
 import bisect
-import dataclasses
 from collections.abc import Sequence
 
 from exprc.ir.kernel.launch import Launch
@@ -35,8 +34,8 @@ def pack_temporaries(launches: Sequence[Launch], sizes: Sequence[int]) -> tuple[
 def with_launches(plan: Plan, launches: Sequence[Launch], sizes: Sequence[int]) -> Plan:
     """Return the plan with other launches, whose temporaries have these sizes and are packed anew."""
     offsets, arena_bytes = pack_temporaries(launches, sizes)
-    return dataclasses.replace(
-        plan, temporary_bytes=tuple(sizes), temporaries=offsets, arena_bytes=arena_bytes, launches=tuple(launches)
+    return plan._replace(
+        temporary_bytes=tuple(sizes), temporaries=offsets, arena_bytes=arena_bytes, launches=tuple(launches)
     )
 
 

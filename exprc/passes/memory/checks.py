@@ -4,7 +4,6 @@ A kernel tests each index as it uses it, which is too late for an array that the
 array of indices, and of integer exponents, also gets a small kernel of its own, a *check*, and those run first.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -78,7 +77,7 @@ def add_checks(results: Sequence[Node], bounds: Sequence[Bound]) -> list[Node]:
 
 def with_room_for_checks(call: Call, bounds: Sequence[Bound]) -> Call:
     """Return the call whose destinations line up with the results that `add_checks` gives."""
-    return dataclasses.replace(call, destinations=(None,) * len(bounds) + call.destinations)
+    return call._replace(destinations=(None,) * len(bounds) + call.destinations)
 
 
 def _check_of(bound: Bound) -> Node:

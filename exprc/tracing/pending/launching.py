@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,6 @@ from exprc.array.numbers import TracedNumber
 from exprc.array.protocol import Indices
 from exprc.engines.backend import Executable
 from exprc.engines.records import Device
-from exprc.engines.report import report
 from exprc.engines.runner import Runner, runner_of, storages
 from exprc.engines.tensor import Tensor
 from exprc.ir.graph.nodes import Node, signature
@@ -123,10 +121,12 @@ class GraphLaunch:
 
     def _report(self) -> None:
         if self._tracer.reports is not None:
+            from exprc.engines.report import report  # This is late because only `explain` needs it.
+
             plan = self._runner.plan(self._roots, self._leaves, self._arguments(), self._destinations)
             if self._purpose:
                 launches = tuple([launch._replace(reason=self._purpose) for launch in plan.launches])
-                plan = dataclasses.replace(plan, launches=launches)
+                plan = plan._replace(launches=launches)
             self._tracer.reports.append(report(plan, self._runner.backend))
 
     # Recording

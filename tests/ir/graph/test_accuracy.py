@@ -5,6 +5,7 @@ import pytest
 
 from exprc import CpuEngine, dsl, jit
 from exprc.array.expr import BUILDER
+from exprc.array.protocol import builds
 from exprc.codegen_cpu.targets import host_targets
 from exprc.ir.graph.elementwise.op_table import OPS
 from tests.codegen_cpu.math.harness import binary_samples, reference, ulp_errors, unary_samples
@@ -12,6 +13,11 @@ from tests.ir.graph.test_ops import is_subnormal
 from tests.stacks import flushes_subnormals
 
 BLOCK = 1 << 16
+
+
+@builds
+def op(name, *operands):
+    return BUILDER.op(name, *operands)
 
 
 def worst_error(name, arguments, results, skipped=False):
@@ -29,7 +35,7 @@ def test_composite_functions_are_within_three_ulp(target_engine, name, dtype):
     arguments = [unary_samples(dtype, 10_000)] if OPS[name].arity == 1 else [*binary_samples(dtype, 5000)]
     if len(arguments) == 2:
         arguments = np.hstack([arguments, np.random.default_rng(0).uniform(-2, 2, (2, 50_000)).astype(dtype)])
-    results = jit(lambda *operands: BUILDER.op(name, *operands), engine=target_engine)(*arguments)
+    results = jit(lambda *operands: op(name, *operands), engine=target_engine, fullgraph=True)(*arguments)
     with np.errstate(over="ignore"):
         met = [*arguments, reference(name, *arguments).astype(dtype)] * flushes_subnormals(target_engine)
     worst_error(name, arguments, results, np.any([*map(is_subnormal, met)], 0))
@@ -41,7 +47,7 @@ def test_every_float32_is_within_three_ulp(name, record_property):
     """The float64 function, which is tested apart, finds each block's worst argument. The reference then judges it."""
 
     def suspicions(x, *results):
-        exact = BUILDER.op(name, x.astype(np.float64))
+        exact = op(name, x.astype(np.float64))
         unit = dsl.exp2(-dsl.floor(dsl.log2(abs(exact).astype(np.float32).clip(2.0**-126, 2.0**126))))
         return tuple([suspicion(result, exact, unit) for result in results])
 
@@ -52,8 +58,10 @@ def test_every_float32_is_within_three_ulp(name, record_property):
         )
         return np.where(np.isnan(error), np.inf, error).astype(np.float32)
 
-    functions = [jit(lambda x: BUILDER.op(name, x), engine=CpuEngine(1, target.name)) for target in host_targets()]
-    judge = jit(suspicions, engine=CpuEngine(1))
+    functions = [
+        jit(lambda x: op(name, x), engine=CpuEngine(1, target.name), fullgraph=True) for target in host_targets()
+    ]
+    judge = jit(suspicions, engine=CpuEngine(1), fullgraph=True)
     bits, suspects = np.arange(BLOCK, dtype=np.uint32), []
     for start in range(0, 2**32, BLOCK):
         x = (bits + start).view(np.float32)
