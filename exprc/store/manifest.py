@@ -41,7 +41,7 @@ class Manifest(NamedTuple):
         return shlex.join(["scan-exprs", *self.scan, "--out", str(folder)])
 
     def encode(self) -> bytes:
-        return (json.dumps({"format": entries.FORMAT, **vars(self)}, indent=1, ensure_ascii=False) + "\n").encode()
+        return (json.dumps({"format": entries.FORMAT, **self._asdict()}, indent=1, ensure_ascii=False) + "\n").encode()
 
     def damaged_files(self, folder: Path) -> list[str]:
         """Name the listed files that are missing from the folder, or that differ from what was built."""
