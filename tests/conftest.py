@@ -6,7 +6,7 @@ import pytest
 
 from exprc import CpuEngine, DeviceError
 from exprc.codegen_cpu.targets import TARGETS, host_targets
-from exprc.codegen_spirv.dispatches import Dispatcher
+from exprc.codegen_spirv.dispatches import DispatchPlanner
 from exprc.precompile import jobs
 from exprc.store import kernel_store, registries
 from exprc.store.cpu_jobs import cpu_job
@@ -130,7 +130,9 @@ def only_general(monkeypatch):
 
     def restrict(engine):
         monkeypatch.setattr("exprc.engines.cpu.executable.cpu_job", lambda *given: cpu_job(*given[:3], general=True))
-        monkeypatch.setattr("exprc.engines.gpu.backend.Dispatcher", lambda *given: Dispatcher(*given[:3], True))
+        monkeypatch.setattr(
+            "exprc.engines.gpu.backend.DispatchPlanner", lambda *given: DispatchPlanner(*given[:3], True)
+        )
         backend, get, names = engine._backend, engine._backend.store.get, set()
         targets = [TARGETS[engine.target]] if hasattr(engine, "target") else []
         monkeypatch.setattr(jobs, "_profiles", lambda kernel: [] if targets else [backend.profile])

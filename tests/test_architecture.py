@@ -10,7 +10,7 @@ from exprc import config
 from exprc.codegen_cpu import generate as cpu_generator
 from exprc.codegen_cpu.targets import TARGETS
 from exprc.codegen_spirv import generate as gpu_generator
-from exprc.codegen_spirv.dispatches import Dispatcher, array_sizes
+from exprc.codegen_spirv.dispatches import DispatchPlanner, array_sizes
 from exprc.codegen_spirv.limits.profiles import AMPLE_LIMITS, Profile
 from exprc.store.cpu_jobs import cpu_job
 from tests.helpers import run_python
@@ -54,7 +54,7 @@ def test_the_llvm_ir_is_that_of_the_first_launch(plan):
 
 
 def test_the_glsl_is_that_of_the_first_launch(plan):
-    (dispatch,) = Dispatcher(array_sizes(plan), AMPLE_LIMITS, Profile()).dispatches(plan.launches[0])
+    (dispatch,) = DispatchPlanner(array_sizes(plan), AMPLE_LIMITS, Profile()).dispatches(plan.launches[0])
     assert_quoted(*blocks("glsl"), gpu_generator.generate(dispatch.launch.kernel, dispatch.variant, Profile()).text)
 
 

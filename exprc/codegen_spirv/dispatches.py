@@ -57,7 +57,7 @@ def stage_kernels(kernel: Kernel) -> list[Kernel]:
     return [stage.kernel for stage in stages or ()]
 
 
-class Dispatcher:
+class DispatchPlanner:
     """A dispatcher fits the launches of one plan to one device.
 
     `sizes` has the bytes of each array, and the dispatcher adds to it the arrays that its rewrites need, in the space

@@ -87,7 +87,7 @@ def plain_array(value: Any) -> NDArray[Any]:
         foreign.check_subclass(value)
     elif foreign.is_array_like(value):
         value = foreign.as_array(value)
-    if foreign.is_chunked(value):
+    if foreign.is_dask_array(value):
         raise DTypeError("unsupported-array", "a Dask array works only as an argument of a jitted function.")
     try:
         return np.asarray(value)

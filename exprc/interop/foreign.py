@@ -25,7 +25,7 @@ def is_array_like(value: Any) -> bool:
     return hasattr(type(value), "__array__") or hasattr(type(value), "__dlpack__")
 
 
-def is_chunked(value: Any) -> bool:
+def is_dask_array(value: Any) -> bool:
     """Return whether the value is a Dask array."""
     return hasattr(type(value), "numblocks") and _comes_from(value, "dask")
 
@@ -50,7 +50,7 @@ def as_array(value: Any) -> Any:
         return as_array(value.data) if hasattr(type(value), "data") else _read_only_values(value)
     if isinstance(value, np.ndarray | np.generic) or _comes_from(value, "exprc"):
         return value
-    if is_chunked(value):
+    if is_dask_array(value):
         if any(map(math.isnan, value.shape)):
             raise ShapeError("unknown-chunks", "a Dask array's shape is unknown. Call compute_chunk_sizes() on it.")
         return value

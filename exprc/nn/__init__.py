@@ -12,7 +12,7 @@ from exprc.nn.layers.norms import BatchNorm, LayerNorm, RMSNorm
 from exprc.nn.layers.positions import ALiBi, LearnedPositions, RotaryPositions, SinusoidalPositions
 from exprc.nn.losses import cross_entropy, mse_loss
 from exprc.nn.models import CNN, GPT, MLP, LinearGPT, ViT
-from exprc.nn.module import Module
+from exprc.nn.module import Module, precision_of
 from exprc.nn.optimizers.algorithms import SGD, Adam, AdamW, Muon
 from exprc.nn.optimizers.clipping import clip_by_norm
 from exprc.nn.parameter import Buffer, Parameter
@@ -75,6 +75,7 @@ __all__ = [
     "load",
     "load_pretrained",
     "mse_loss",
+    "precision_of",
     "save",
     "train_step",
 ]

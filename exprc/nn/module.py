@@ -1,4 +1,4 @@
-"""This module defines `Module`, the base class of layers, and the functions that list a module's tensors.
+"""This module defines `Module`, the base class of layers, and the functions that read a module's tensors and settings.
 
 Those are functions and not methods, so that they take no attribute names away from a user's subclass.
 """
@@ -49,6 +49,11 @@ def _distinct_parameters(root: Module) -> list[Parameter]:
     return list({id(x): x for x in named_tensors(root).values() if isinstance(x, Parameter)}.values())
 
 
+def precision_of(module: Module) -> PrecisionProfile | None:
+    """Return the profile that `set_precision` has given to the module, or None."""
+    return module.__exprc_precision__
+
+
 class Module(Holder):
     """A Module is a function of expressions, together with the parameters, buffers and modules that it holds.
 
@@ -57,7 +62,7 @@ class Module(Holder):
     """
 
     _training = True
-    _precision: PrecisionProfile | None = None
+    __exprc_precision__: PrecisionProfile | None = None
 
     # By these, `grad` and `gradcheck` know a module, and find its tensors.
     __exprc_parameters__ = named_parameters
@@ -144,7 +149,7 @@ class Module(Holder):
                 "bad-precision", f"expected a profile such as nn.PrecisionProfile.float16(), not {profile!r}."
             )
         for module in modules(self):
-            object.__setattr__(module, "_precision", profile)
+            object.__setattr__(module, "__exprc_precision__", profile)
         for parameter in self.parameters():
             if is_float(parameter.dtype):
                 parameter.optimizer_dtype = profile.optimizer
@@ -152,14 +157,9 @@ class Module(Holder):
                     parameter.replace_data(parameter.data.engine.clone(parameter.data, dtype=profile.param))
         return self
 
-    @property
-    def precision_profile(self) -> PrecisionProfile | None:
-        """This is the profile that `set_precision` has given to this module, or None."""
-        return self._precision
-
     def _stable(self, x: dsl.Expr) -> dsl.Expr:
         """Return the input of a norm or a softmax, rounded to the profile's `stable` type if there is a profile."""
-        profile = self.precision_profile
+        profile = precision_of(self)
         return x if profile is None else rounded(x, profile.stable)
 
 

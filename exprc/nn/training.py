@@ -20,7 +20,7 @@ from exprc.dsl import (
 from exprc.errors import ArgumentError, DTypeError
 from exprc.nn.dtypes import wide
 from exprc.nn.layers.checks import size
-from exprc.nn.module import Module, listed, modules, named_parameters, named_tensors
+from exprc.nn.module import Module, listed, modules, named_parameters, named_tensors, precision_of
 from exprc.nn.optimizers.clipping import clipping_factors
 from exprc.nn.optimizers.loss_scale import FIRST_SCALE, adjust_scale
 from exprc.nn.optimizers.optimizer import Optimizer
@@ -56,8 +56,8 @@ def train_step(
         if len(batch) < 2:
             raise ArgumentError("bad-argument", "a training step takes the model's inputs, and then the target.")
         *inputs, target = batch
-        is_scaled = any(layer.precision_profile and layer.precision_profile.needs_loss_scaling for layer in layers)
-        scale = optimizer.buffer(None, "loss_scale", FIRST_SCALE, np.float32) if is_scaled else None
+        is_scaled = any(profile and profile.needs_loss_scaling for profile in map(precision_of, layers))
+        scale = optimizer.state_buffer(None, "loss_scale", FIRST_SCALE, np.float32) if is_scaled else None
         options = optimizer.checked_options()
 
         def forward() -> Any:
@@ -85,7 +85,7 @@ def train_step(
         is_forward_sound = dsl.isfinite(value).all()
         is_sound = optimizer.can_update(options, totals, factors, is_forward_sound)
         updates = accumulation.keep(is_sound)
-        optimizer.update(options, totals, factors, updates)
+        optimizer.apply_update(options, totals, factors, updates)
         for buffer, old in assigned:
             buffer[...] = dsl.select(is_sound, buffer, old)
         if scale is not None:
@@ -117,8 +117,8 @@ class _Accumulation:
     def __init__(self, optimizer: Optimizer, gradients: list[Expr], length: int) -> None:
         self._length, self.totals = length, gradients
         if length > 1:
-            self._calls = optimizer.buffer(None, "accumulated", 0, np.int32)
-            self._sums = [optimizer.buffer(n, "accumulated", 0, x.dtype) for n, x in enumerate(gradients)]
+            self._calls = optimizer.state_buffer(None, "accumulated", 0, np.int32)
+            self._sums = [optimizer.state_buffer(n, "accumulated", 0, x.dtype) for n, x in enumerate(gradients)]
             pairs = zip(self._sums, gradients, strict=True)
             self.totals = [dsl.select(self._calls == 0, 0, total) + gradient for total, gradient in pairs]
 

@@ -14,7 +14,7 @@ from exprc.ir.program import Bound, Call, Plan
 from exprc.passes.axis_names import Names, name_axes
 from exprc.passes.fusion.groups import Group
 from exprc.passes.fusion.partition import partition
-from exprc.passes.lowering.lower import Lowered, Memory, lower
+from exprc.passes.lowering.lower import Lowered, Placement, lower
 from exprc.passes.memory.arena import pack_temporaries
 from exprc.passes.memory.checks import bounds_for_host, check_buffers
 from exprc.passes.memory.hazards import copies_against_hazards
@@ -59,7 +59,7 @@ class LoweredGraph(NamedTuple):
     """A LoweredGraph has memory for each input and stored node of a fused graph, and a launch for each group."""
 
     fused: FusedGraph
-    memory: dict[Node, Memory]
+    memory: dict[Node, Placement]
     launches: list[Lowered]
 
 

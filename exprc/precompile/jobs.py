@@ -13,7 +13,7 @@ from typing import Any
 
 from exprc.codegen_cpu.splitting import split
 from exprc.codegen_cpu.targets import Target
-from exprc.codegen_spirv.dispatches import Dispatcher, stage_kernels
+from exprc.codegen_spirv.dispatches import DispatchPlanner, stage_kernels
 from exprc.codegen_spirv.limits.profiles import AMPLE_LIMITS, FULL, Profile
 from exprc.engines.precision import tiers
 from exprc.errors import LimitError
@@ -128,7 +128,7 @@ def _fast_jobs(probe: Launch, targets: Sequence[Target], compiler: str) -> Itera
             yield from (cpu_job(piece, target, 1, general=False)[0] for target in targets)
     for profile in _profiles(probe.kernel):
         with contextlib.suppress(LimitError):
-            for dispatch in Dispatcher(defaultdict(int), AMPLE_LIMITS, profile).dispatches(probe):
+            for dispatch in DispatchPlanner(defaultdict(int), AMPLE_LIMITS, profile).dispatches(probe):
                 yield shader_job(dispatch, profile, compiler)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from exprc.codegen_spirv.compilers.patches import with_aliased_bindings
 from exprc.codegen_spirv.compilers.selection import COMPILERS
-from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher
+from exprc.codegen_spirv.dispatches import Dispatch, DispatchPlanner
 from exprc.codegen_spirv.generate import generate, profile_for
 from exprc.codegen_spirv.limits.profiles import AMPLE_LIMITS, FIRST_ARRAY_BINDING, Profile
 from exprc.codegen_spirv.variant import Variant
@@ -89,5 +89,5 @@ def shader_job(dispatch: Dispatch, device: Profile, compiler: str) -> ShaderJob:
 
 def general_job(kernel: Kernel, device: Profile, compiler: str) -> ShaderJob:
     """Return the job for the kernel's general variant, which serves any launch of it."""
-    (dispatch,) = Dispatcher(defaultdict(int), AMPLE_LIMITS, device, general=True).dispatches(one_point(kernel))
+    (dispatch,) = DispatchPlanner(defaultdict(int), AMPLE_LIMITS, device, general=True).dispatches(one_point(kernel))
     return shader_job(dispatch, device, compiler)

@@ -98,7 +98,7 @@ class ArgumentSummary:
         elif hasattr(kind, "__array__") or hasattr(kind, "__dlpack__"):
             self._has_array_likes = True
             is_foreign = libraries.library_of(value) is not None
-            if foreign.is_chunked(value):
+            if foreign.is_dask_array(value):
                 self.dask_ids.add(id(value))
             self.has_foreign |= is_foreign
             if is_foreign or issubclass(kind, np.ndarray):

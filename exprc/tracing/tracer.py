@@ -173,7 +173,7 @@ class Tracer:
         return (self.options.has_foreign and libraries.library_of(value) is not None) or self.is_dask_array(value)
 
     def is_dask_array(self, value: Any) -> bool:
-        return self.has_dask and foreign.is_chunked(value)
+        return self.has_dask and foreign.is_dask_array(value)
 
     def stands_for_dask(self, value: Any) -> bool:
         """Return whether it is a Dask array, or a lazy one that will be. What has no formula is then left to Dask."""

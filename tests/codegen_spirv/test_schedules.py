@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from exprc import dsl
-from exprc.codegen_spirv.dispatches import Dispatcher, array_sizes
+from exprc.codegen_spirv.dispatches import DispatchPlanner, array_sizes
 from exprc.codegen_spirv.limits.profiles import Profile
 from exprc.codegen_spirv.matmul.gemm import GemmTraversal
 from exprc.codegen_spirv.reduce.teams import ReduceTraversal
@@ -24,7 +24,7 @@ def centred(axis):
 def dispatches_of(engine, expr):
     leaves = signature([expr._node])[1]
     plan = engine._runner.plan([expr._node], leaves, [engine._runner.argument(x.value) for x in leaves], [None])
-    return Dispatcher(array_sizes(plan), engine._gpu.limits, engine._gpu.profile).dispatches(*plan.launches)
+    return DispatchPlanner(array_sizes(plan), engine._gpu.limits, engine._gpu.profile).dispatches(*plan.launches)
 
 
 def is_vector(dispatch):

@@ -64,3 +64,22 @@ def test_replaced_data_is_seen_by_a_jitted_function():
     assert np.asarray(double()).tolist() == [6, 6]
     with refused(TypeError, "not-a-tensor"):
         weight.replace_data(np.ones(2))
+
+
+def test_subclasses_may_use_everyday_names(tmp_path):
+    class Scheduled(nn.SGD):
+        def update(self, epoch):
+            self.state = {"epoch": epoch}
+
+    class Layer(nn.Linear):
+        def __init__(self):
+            super().__init__(1, 1, bias=False)
+            self.precision_profile, self.held_attributes = "mine", []
+
+    model, x = Layer(), np.ones((1, 1), np.float32)
+    before = np.asarray(model.weight.data).copy()
+    optimizer = Scheduled(model.parameters(), lr=0.25)
+    optimizer.update(3)
+    nn.train_step(model, nn.mse_loss, optimizer)(x, 0 * x)
+    nn.save(tmp_path / "run.safetensors", model, optimizer)
+    np.testing.assert_allclose(np.asarray(model.weight.data), before / 2, rtol=1e-6)

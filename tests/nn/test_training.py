@@ -52,7 +52,9 @@ def test_every_models_loss_falls(engine, name, profile):
     losses = [float(step(*batch)) for _ in range(25)]
     assert losses[-1] < 0.6 * losses[0]
     assert {x.dtype for x in model.parameters()} == {precision.param}
-    assert {x.dtype for (number, _), x in optimizer.state.items() if number is not None} == {precision.optimizer}
+    assert {x.dtype for (number, _), x in optimizer.state_buffers.items() if number is not None} == {
+        precision.optimizer
+    }
 
 
 def test_adamw_under_a_changing_rate_traces_and_compiles_once(engine, monkeypatch):
@@ -108,7 +110,7 @@ def test_loss_scaling_keeps_small_gradients_and_skips_an_overflow(engine):
     step = nn.train_step(model, lambda output, target, factor: nn.mse_loss(output, target) * factor, optimizer)
     step(X, (Y, 1e9))
     assert_equal(model.weight.data, weight.astype(np.float32))
-    assert float(optimizer.state[None, "loss_scale"].data) == 2048
+    assert float(optimizer.state_buffers[None, "loss_scale"].data) == 2048
     step(X, (Y, 1e-7))
     assert_close((weight - np.asarray(model.weight.data)) * 10, gradient_of_mse(weight), 5e-3)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from exprc.codegen_spirv.compilers.selection import Compiler
-from exprc.codegen_spirv.dispatches import Dispatch, Dispatcher, array_sizes
+from exprc.codegen_spirv.dispatches import Dispatch, DispatchPlanner, array_sizes
 from exprc.codegen_spirv.generate import generate
 from exprc.codegen_spirv.limits.profiles import Profile
 from exprc.config import Settings
@@ -121,7 +121,7 @@ class GpuBackend(Backend):
 
     def sources(self, plan: Plan) -> list[str]:
         """Return the GLSL of each launch. A launch that takes several shaders has them one after another."""
-        dispatcher = Dispatcher(array_sizes(plan), self.limits, self.profile)
+        dispatcher = DispatchPlanner(array_sizes(plan), self.limits, self.profile)
         sources = []
         for launch in plan.launches:
             jobs = dict.fromkeys(shader_job(dispatch, self.profile, "") for dispatch in dispatcher.dispatches(launch))
@@ -136,7 +136,7 @@ class GpuBackend(Backend):
         """
         attempts = (False, False), (False, True), (True, False)
         for (general, fewest_cuts), profile in itertools.product(attempts, self._profiles(launch.kernel)):
-            dispatches = Dispatcher(sizes, self.limits, profile, general, fewest_cuts).dispatches(launch)
+            dispatches = DispatchPlanner(sizes, self.limits, profile, general, fewest_cuts).dispatches(launch)
             jobs = [shader_job(dispatch, profile, self.compiler.name) for dispatch in dispatches]
             if not self.store.strict or all(map(self.store.is_registered, set(jobs))):
                 shaders = [self.store.get(job, launch.kernel.key) for job in jobs]

@@ -40,7 +40,7 @@ def save(path: str | os.PathLike[str], model: Module, optimizer: Optimizer | Non
         names = [each.names[0] for each in _trained(held, optimizer)]
         tensors += [
             (_state_name(None if number is None else names[number], name), state.data)
-            for (number, name), state in optimizer.state.items()
+            for (number, name), state in optimizer.state_buffers.items()
         ]
         description["optimizer"] = {
             "class": type(optimizer).__name__,
@@ -151,7 +151,7 @@ def _format_1_members(value: Any, way: tuple[str, ...] = (), within: tuple[int, 
     if isinstance(value, Module | TensorRef):
         yield Member(".".join(way), value, True)
     if id(value) not in within and isinstance(value, Module | dict | list | tuple):
-        inner = value.held_attributes() if isinstance(value, Module) else value
+        inner = value.__exprc_attributes__() if isinstance(value, Module) else value
         for key, item in inner.items() if isinstance(inner, Mapping) else enumerate(inner):
             yield from _format_1_members(item, (*way, str(key)), (*within, id(value)))
 
@@ -181,7 +181,7 @@ class _Resumption:
         ]
         self._sources = self._stored_state(names)
         for (number, name), source in self._sources.items():
-            state = optimizer.state.get((number, name))
+            state = optimizer.state_buffers.get((number, name))
             shape = () if number is None else optimizer.parameters[number].shape
             _check_fits(file, source, shape, file.dtype(source) if state is None else state.dtype)
         if file.description["format"] == 1 and self._has_spoiled_sums():
@@ -231,8 +231,10 @@ class _Resumption:
     def apply(self) -> None:
         for (number, name), source in self._sources.items():
             initial_value = FIRST_SCALE if name == "loss_scale" else 0
-            _fill(self._optimizer.buffer(number, name, initial_value, self._file.dtype(source)), self._file, source)
-        self._optimizer.restore(self._options, loaded=self._sources)
+            _fill(
+                self._optimizer.state_buffer(number, name, initial_value, self._file.dtype(source)), self._file, source
+            )
+        self._optimizer.restore_state(self._options, loaded=self._sources)
 
 
 def _checked_path(path: Any, model: Any, optimizer: Any) -> Path:

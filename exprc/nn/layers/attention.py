@@ -19,7 +19,7 @@ from exprc.nn.dtypes import is_float
 from exprc.nn.layers.basic import Linear
 from exprc.nn.layers.checks import features, floats, size
 from exprc.nn.layers.positions import ALiBi, RotaryPositions, distances, with_alibi
-from exprc.nn.module import Module
+from exprc.nn.module import Module, precision_of
 from exprc.nn.parameter import new_parameter
 from exprc.nn.precision import product
 
@@ -63,7 +63,7 @@ class _Projections(Module):
             raise ShapeError(
                 "shape-conflict", f"attention takes shape (…, time, features) with time from 1 up, not {x.shape}."
             )
-        result = product(x, self.in_proj_weight[rows].T, self.precision_profile)
+        result = product(x, self.in_proj_weight[rows].T, precision_of(self))
         return result if self.in_proj_bias is None else result + self.in_proj_bias[rows]
 
     def _heads(self, x: Any, context: Any = None) -> tuple[Expr, Expr, Expr]:

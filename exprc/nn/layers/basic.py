@@ -12,7 +12,7 @@ from exprc import dsl
 from exprc.dsl import ComputeEngine, Expr, InitSpec, engine_in_trace, is_tracing, stop_gradient, untraced
 from exprc.errors import ArgumentError, BoundsError, DTypeError
 from exprc.nn.layers.checks import features, floats, size
-from exprc.nn.module import Module
+from exprc.nn.module import Module, precision_of
 from exprc.nn.parameter import RandomCounter, engine_or_shared, new_parameter, update
 from exprc.nn.precision import product
 
@@ -44,7 +44,7 @@ class Sequential(Module):
             raise BoundsError("index-out-of-range", f"there is no layer {place} among {len(self)}.")
         return self._layers[place]
 
-    def held_attributes(self) -> Mapping[str, Any]:
+    def __exprc_attributes__(self) -> Mapping[str, Any]:
         """Return the attributes, with each layer under its number, as PyTorch names them."""
         numbered = {str(number): layer for number, layer in enumerate(self._layers)}
         return numbered | {name: value for name, value in vars(self).items() if name != "_layers"}
@@ -69,7 +69,7 @@ class Linear(Module):
         self.bias = new_parameter((out_features,), init, engine, dtype) if bias else None
 
     def forward(self, x: Any) -> Expr:
-        result = product(features(self, x, (self.in_features,), self.weight), self._matrix().T, self.precision_profile)
+        result = product(features(self, x, (self.in_features,), self.weight), self._matrix().T, precision_of(self))
         return result if self.bias is None else result + self.bias
 
     def _matrix(self) -> Expr:

@@ -11,7 +11,7 @@ from exprc import dsl
 from exprc.dsl import ComputeEngine, Expr, InitSpec, custom_grad, gather_in_range, only_moves
 from exprc.errors import ShapeError
 from exprc.nn.layers.checks import floats, pair, size
-from exprc.nn.module import Module
+from exprc.nn.module import Module, precision_of
 from exprc.nn.parameter import new_parameter
 from exprc.nn.precision import product
 
@@ -111,7 +111,7 @@ class Conv2d(_Windowed):
         windows = self._windows(floats(x, self.weight), self.in_channels, 0)
         batch, *depths, rows, columns = windows.shape
         matrix = self.weight.reshape(self.out_channels, math.prod(depths))
-        result = product(matrix, windows.reshape(batch, math.prod(depths), rows * columns), self.precision_profile)
+        result = product(matrix, windows.reshape(batch, math.prod(depths), rows * columns), precision_of(self))
         if self.bias is not None:
             result = result + self.bias[:, None]
         return result.reshape(batch, self.out_channels, rows, columns)
@@ -173,9 +173,7 @@ class PatchEmbedding(Module):
             raise ShapeError("shape-conflict", f"patches of {down}×{across} do not tile an image of {height}×{width}.")
         split = x.reshape(batch, channels, height // down, down, width // across, across).transpose(0, 2, 4, 1, 3, 5)
         patches = split.reshape(batch, height // down * (width // across), channels * down * across)
-        return (
-            product(patches, self.proj.weight.reshape(-1, patches.shape[-1]).T, self.precision_profile) + self.proj.bias
-        )
+        return product(patches, self.proj.weight.reshape(-1, patches.shape[-1]).T, precision_of(self)) + self.proj.bias
 
 
 def _check_images(layer: Module, x: Expr, channels: int | None) -> None:

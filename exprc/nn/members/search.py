@@ -21,7 +21,7 @@ from exprc.nn.members.references import key_text, leads_nowhere
 class Holder:
     """Holder is the base class of `Module`, and has all that the search needs of one."""
 
-    def held_attributes(self) -> Mapping[str, Any]:
+    def __exprc_attributes__(self) -> Mapping[str, Any]:
         """Return the attributes to search for members, under the names that `state_dict` gives them."""
         return vars(self)
 
@@ -98,7 +98,7 @@ class _DirectWalk:
             self.unnamed.append(Place(kind, f"{prefix}__class__"))
         items: Iterable[tuple[Any, Any]]
         if isinstance(value, Holder):
-            items = value.held_attributes().items()
+            items = value.__exprc_attributes__().items()
         elif isinstance(value, dict):
             items = value.items()
             self.unnamed += [Place(key, f"{prefix}<a key>") for key in value if not leads_nowhere(key)]
@@ -197,7 +197,7 @@ def list_length(container: Any) -> int:
 
 
 def _is_plain(kind: type) -> bool:
-    """Return whether an instance holds nothing but its items, or for a module its `held_attributes()`."""
+    """Return whether an instance holds nothing but its items, or for a module its `__exprc_attributes__()`."""
     return kind in (dict, list, tuple) or (issubclass(kind, Holder) and kind.__basicsize__ == Holder.__basicsize__)
 
 
@@ -214,7 +214,7 @@ def _is_machinery(value: Any) -> bool:
 def named_references(value: Any) -> references.References:
     """Return the named references that the search follows from this value."""
     if issubclass(type(value), Holder):
-        return [*value.held_attributes().items(), *references.named(value)]
+        return [*value.__exprc_attributes__().items(), *references.named(value)]
     if issubclass(type(value), TensorRef):
         return [*getattr(value, "__dict__", {}).items()]
     if _is_machinery(value):  # all that counts is what `jit`, `grad` or `custom_grad` has wrapped and bound

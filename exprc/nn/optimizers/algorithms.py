@@ -80,7 +80,9 @@ class Adam(Optimizer):
         is stored in 16 bits needs the whole test, and of the weights only float16 has so short a range.
         """
         parameter = self.parameters[number]
-        has_narrow_state = any(is_narrow(self.buffer(number, name)) for name in self.state_names(parameter, options))
+        has_narrow_state = any(
+            is_narrow(self.state_buffer(number, name)) for name in self.state_names(parameter, options)
+        )
         if has_narrow_state or parameter.dtype == np.float16:
             return super()._stays_finite(number, gradient, options)
         return abs(gradient) < (2.0**511 if wide(parameter).dtype == np.float64 else 2.0**63)
@@ -172,7 +174,7 @@ class Muon(AdamW):
         parameter = self.parameters[number]
         if "momentum_buffer" not in self.state_names(parameter, options):
             return super()._stays_finite(number, gradient, options)
-        velocity = self.buffer(number, "momentum_buffer")
+        velocity = self.state_buffer(number, "momentum_buffer")
         fits = dsl.isfinite(_blended(wide(velocity), gradient, options["momentum"]).astype(velocity.dtype))
         if parameter.dtype != np.float16:
             return fits

@@ -23,7 +23,7 @@ def adjust_scale(optimizer: Optimizer, scale: Expr, peak: Expr, updates: Expr, b
     A backward pass can fail for its batch as well as for the scale, so the scale may fall for nothing. That does no
     harm until the peak is small, and the peak then tells how far the scale can go back up without an overflow.
     """
-    streak = optimizer.buffer(None, "steps_at_scale", 0, np.int32)
+    streak = optimizer.state_buffer(None, "steps_at_scale", 0, np.int32)
     # A scale that magnifies nothing is not to blame, and need fall further only for an overflow that has been seen.
     falls = backward_fails & ((scale > 1) | (peak > LARGEST_FLOAT16))
     recovers = updates & (scale < FIRST_SCALE) & (peak > 0) & (peak < SMALL_PEAK)

@@ -1,7 +1,7 @@
 """This module has what every optimizer shares: groups of parameters, options, state, and skipping bad steps.
 
-A step has three parts, which `Optimizer.step` and `train_step` both trace: `can_update` tests it, `update` assigns the
-new values if the test holds, and `count_step` counts it if it was skipped.
+A step has three parts, which `Optimizer.step` and `train_step` both trace: `can_update` tests it, `apply_update`
+assigns the new values if the test holds, and `count_step` counts it if it was skipped.
 """
 
 import abc
@@ -49,7 +49,8 @@ class Optimizer(abc.ABC):
     """An Optimizer updates parameters from their gradients. A subclass defines `state_names` and `_updated`.
 
     `params` has parameters, or dicts of "params" and options for them, which it keeps in `param_groups`. The attribute
-    `parameters` lists those of all the groups, and a parameter's *number* is its place there. `state` has the buffers.
+    `parameters` lists those of all the groups, and a parameter's *number* is its place there. `state_buffers` has
+    the state.
     """
 
     def __init__(self, params: Iterable[Any], **defaults: Any) -> None:
@@ -65,17 +66,17 @@ class Optimizer(abc.ABC):
         _check_parameters(self.parameters)
         self.engine = self.parameters[0].data.engine
 
-        self.state: dict[StateKey, Buffer] = {}
+        self.state_buffers: dict[StateKey, Buffer] = {}
         self._initial_values: dict[StateKey, float] = {}
-        self._steps = self.buffer(None, "step", 0, np.int32)
-        self._skipped = self.buffer(None, "skipped_steps", 0, np.int32)
-        self._skipped_in_a_row = self.buffer(None, "skipped_in_a_row", 0, np.int32)
+        self._steps = self.state_buffer(None, "step", 0, np.int32)
+        self._skipped = self.state_buffer(None, "skipped_steps", 0, np.int32)
+        self._skipped_in_a_row = self.state_buffer(None, "skipped_in_a_row", 0, np.int32)
         self._most_skipped_in_a_row = 0  # what that count can have reached since the host last read it
         for number, options in enumerate(self.options_by_parameter(self.checked_options())):
             for name in self.state_names(self.parameters[number], options):
-                self.buffer(number, name)
+                self.state_buffer(number, name)
             if is_narrow(self.parameters[number]):
-                self.buffer(number, "remainder")
+                self.state_buffer(number, "remainder")
         self._jitted_step = jit(self._traced_step, engine=self.engine)
         self.engine.report_memory("optimizer-created")
 
@@ -132,26 +133,26 @@ class Optimizer(abc.ABC):
         """Repeat each group's options for each of its parameters, so that a parameter's number indexes them."""
         return [each for each, group in zip(options, self.param_groups, strict=True) for _ in group["params"]]
 
-    def buffer(self, number: int | None, name: str, value: float = 0, dtype: Any = None) -> Buffer:
+    def state_buffer(self, number: int | None, name: str, value: float = 0, dtype: Any = None) -> Buffer:
         """Return a buffer of state, which checkpoints save. One that is missing is made, and filled with `value`.
 
         It has the shape of the parameter `number`, or is a scalar if that is None.
         """
         self._create_buffer(number, name, value, dtype)
-        return self.state[number, name]
+        return self.state_buffers[number, name]
 
     @untraced("prepares")
     def _create_buffer(self, number: int | None, name: str, value: float, dtype: Any) -> None:
-        if (number, name) not in self.state:
+        if (number, name) not in self.state_buffers:
             shape = () if number is None else self.parameters[number].shape
             if dtype is None and number is not None:
                 dtype = self.parameters[number].optimizer_dtype or wide(self.parameters[number]).dtype
             self._initial_values[number, name] = value
-            self.state[number, name] = new_buffer(shape, value, dtype, self.engine)
+            self.state_buffers[number, name] = new_buffer(shape, value, dtype, self.engine)
 
-    def restore(self, options: Sequence[Options], loaded: Container[StateKey]) -> None:
+    def restore_state(self, options: Sequence[Options], loaded: Container[StateKey]) -> None:
         """Go on from a checkpoint that has these options and has filled the buffers `loaded`. Reset the others."""
-        for key, buffer in self.state.items():
+        for key, buffer in self.state_buffers.items():
             if key not in loaded:
                 self.engine.write(buffer.data, np.full(buffer.shape, self._initial_values[key], buffer.dtype))
         for group, stored in zip(self.param_groups, options, strict=True):
@@ -165,7 +166,7 @@ class Optimizer(abc.ABC):
         gradients = [wide(gradient).astype(wide(parameter).dtype) for gradient, parameter in pairs]
         is_loss_finite = dsl.leaf(True) if loss is None else dsl.isfinite(loss).all()
         is_sound = self.can_update(options, gradients, (), is_loss_finite)
-        self.update(options, gradients, (), is_sound)
+        self.apply_update(options, gradients, (), is_sound)
         self.count_step(is_sound)
 
     def can_update(
@@ -188,7 +189,7 @@ class Optimizer(abc.ABC):
         state_fits = [dsl.isfinite(value.astype(buffer.dtype)) for buffer, value in state]
         return functools.reduce(operator.and_, state_fits, fits)
 
-    def update(
+    def apply_update(
         self, options: Sequence[Options], gradients: Sequence[Expr], factors: Sequence[Any], only_if: Expr
     ) -> None:
         """In a traced call, update the weights and the state by the gradients times the factors, where `only_if`."""
@@ -209,7 +210,7 @@ class Optimizer(abc.ABC):
                 change(buffer, dithered(value, buffer.dtype, self._steps))
             weight = change(parameter, weight)
             if is_narrow(parameter):
-                remainder = self.buffer(number, "remainder")
+                remainder = self.state_buffer(number, "remainder")
                 lost = remainder_of(weight, parameter.dtype, remainder.dtype)
                 change(remainder, dithered(lost, remainder.dtype, self._steps))
         for target, value in changes:
@@ -218,9 +219,11 @@ class Optimizer(abc.ABC):
     def _changes(self, number: int, gradient: Expr, options: Options) -> list[tuple[TensorRef, Expr]]:
         """Return a parameter's buffers and then the parameter, each with its new value, which is not yet rounded."""
         parameter = self.parameters[number]
-        buffers = {name: self.buffer(number, name) for name in self.state_names(parameter, options)}
+        buffers = {name: self.state_buffer(number, name) for name in self.state_names(parameter, options)}
         state = {name: wide(buffer) for name, buffer in buffers.items()}
-        weight = restored(parameter, self.buffer(number, "remainder")) if is_narrow(parameter) else wide(parameter)
+        weight = (
+            restored(parameter, self.state_buffer(number, "remainder")) if is_narrow(parameter) else wide(parameter)
+        )
         steps = (self._steps + 1).astype(weight.dtype)
         updated = self._updated(weight, gradient.astype(weight.dtype), state, options, steps)
         return [*((buffers[name], value) for name, value in state.items()), (parameter, updated)]

@@ -30,15 +30,15 @@ _Request: TypeAlias = tuple[Node, Place]
 _Visit: TypeAlias = Generator[_Request, Value, Value]
 
 
-class Memory(NamedTuple):
-    """A Memory says where a node's elements are."""
+class Placement(NamedTuple):
+    """A Placement says where a node's elements are."""
 
     buffer: Buffer
     layout: Layout
 
 
-class Access(NamedTuple):
-    """An Access is a load or a store of a node's memory. `element` counts from the node's first element."""
+class NodeAccess(NamedTuple):
+    """A NodeAccess is a load or a store of a node's memory. `element` counts from the node's first element."""
 
     node: Node
     element: Index
@@ -48,8 +48,8 @@ class Lowered(NamedTuple):
     """A launch with its accesses, from which the planner finds the writes that would spoil a read."""
 
     launch: Launch
-    reads: list[Access]
-    writes: list[Access]  # in the order of the kernel's stores
+    reads: list[NodeAccess]
+    writes: list[NodeAccess]  # in the order of the kernel's stores
 
 
 class _Softmax(NamedTuple):
@@ -61,7 +61,7 @@ class _Softmax(NamedTuple):
 
 
 def lower(
-    group: Group, names: dict[Node, Names], memory: dict[Node, Memory], scalar_number: Callable[[Node], int]
+    group: Group, names: dict[Node, Names], memory: dict[Node, Placement], scalar_number: Callable[[Node], int]
 ) -> Lowered:
     """Return the group's launch. Its kernel depends on no size, stride or value.
 
@@ -72,7 +72,11 @@ def lower(
 
 class _Lowering:
     def __init__(
-        self, group: Group, names: dict[Node, Names], memory: dict[Node, Memory], scalar_number: Callable[[Node], int]
+        self,
+        group: Group,
+        names: dict[Node, Names],
+        memory: dict[Node, Placement],
+        scalar_number: Callable[[Node], int],
     ) -> None:
         self.group = group
         self.names = names
@@ -84,8 +88,8 @@ class _Lowering:
         self.buffers: dict[Node, int] = {}  # each with its number in the kernel
         self.scalars: dict[Node, int] = {}  # likewise
         self.softmax: _Softmax | None = None
-        self.reads: list[Access] = []
-        self.writes: list[Access] = []
+        self.reads: list[NodeAccess] = []
+        self.writes: list[NodeAccess] = []
 
     def run(self) -> Lowered:
         group, builder = self.group, self.builder
@@ -146,7 +150,7 @@ class _Lowering:
         element = self._element(view, place)
         if isinstance(view.operation, ir.Scatter) and view.operation.accumulate:
             value = builder("add", self._load(view, element), value)
-        self.writes.append(Access(view, element))
+        self.writes.append(NodeAccess(view, element))
         address, displacement = builder.address(element)
         return Store(self._buffer(view), address, value.number, displacement, builder.all(element.conditions))
 
@@ -184,7 +188,7 @@ class _Lowering:
             return builder.convert(builder.emit("scalar", node.dtype.widest, (), number), dtype)
         if node not in self.group.members:
             element = self._element(node, place)
-            self.reads.append(Access(node, element))
+            self.reads.append(NodeAccess(node, element))
             return self._load(node, element)
         match operation:
             case ir.Elementwise(op):

@@ -17,7 +17,7 @@ from exprc.ir.graph.nodes import Node, make, rewrite, topological, with_operands
 from exprc.ir.kernel.launch import Buffer, Launch
 from exprc.ir.program import Bound, Call
 from exprc.passes.fusion.windows import is_window
-from exprc.passes.lowering.lower import Memory
+from exprc.passes.lowering.lower import Placement
 from exprc.passes.memory.ordering import dependencies
 
 CHECK = ir.Mark("check")
@@ -99,7 +99,7 @@ def _check_of(bound: Bound) -> Node:
     return make(CHECK, make(ir.Gather(0), indices(1), has_failed))
 
 
-def check_buffers(results: Sequence[Node], memory: Mapping[Node, Memory]) -> frozenset[Buffer]:
+def check_buffers(results: Sequence[Node], memory: Mapping[Node, Placement]) -> frozenset[Buffer]:
     """Return the temporaries that the checks among the results are stored in."""
     return frozenset([memory[node].buffer for node in results if node.operation == CHECK])
 

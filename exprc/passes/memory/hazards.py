@@ -14,7 +14,7 @@ from exprc.ir.graph.nodes import Node, make
 from exprc.ir.kernel.kernel import Form
 from exprc.ir.kernel.launch import Buffer
 from exprc.ir.program import Call
-from exprc.passes.lowering.lower import Access, Lowered, Memory
+from exprc.passes.lowering.lower import Lowered, NodeAccess, Placement
 from exprc.passes.memory.checks import check_buffers, needed_for_checks
 from exprc.passes.memory.storage import SCATTER_BASE, SCATTER_VALUE, with_copied_operands
 
@@ -25,7 +25,7 @@ class _Hazard(NamedTuple):
 
 
 def copies_against_hazards(
-    results: list[Node], launches: Sequence[Lowered], memory: dict[Node, Memory], call: Call
+    results: list[Node], launches: Sequence[Lowered], memory: dict[Node, Placement], call: Call
 ) -> list[Node] | None:
     """Return the results with copies that take away the hazards in these launches, or None if they have none."""
     copied_operands: dict[Node, int] = {}
@@ -61,7 +61,7 @@ def _written_last(results: Sequence[Node], staged: Container[int], call: Call) -
 
 
 def _written_before_checks(
-    results: Sequence[Node], launches: Sequence[Lowered], memory: dict[Node, Memory]
+    results: Sequence[Node], launches: Sequence[Lowered], memory: dict[Node, Placement]
 ) -> set[int]:
     """Return the destinations that would change before the checks are done, as when indices come from a new value."""
     checks = check_buffers(results, memory)
@@ -73,10 +73,10 @@ def _written_before_checks(
     return {buffer.number for buffer in written if buffer.space == "argument"}
 
 
-def _hazards(launches: Sequence[Lowered], memory: dict[Node, Memory], call: Call) -> Iterator[_Hazard]:
+def _hazards(launches: Sequence[Lowered], memory: dict[Node, Placement], call: Call) -> Iterator[_Hazard]:
     """Compare each read with the first write to its memory after the one that made the value."""
     written_at: dict[Node, int] = {}
-    writes: dict[Buffer, list[tuple[int, Access]]] = defaultdict(list)
+    writes: dict[Buffer, list[tuple[int, NodeAccess]]] = defaultdict(list)
     for time, lowered in enumerate(launches):
         for write in lowered.writes:
             written_at[write.node] = time
@@ -100,7 +100,9 @@ def _hazards(launches: Sequence[Lowered], memory: dict[Node, Memory], call: Call
                     yield _Hazard(write.node, is_in_one_launch=True)
 
 
-def _is_in_step(lowered: Lowered, read: Access, write: Access, distance: int, memory: dict[Node, Memory]) -> bool:
+def _is_in_step(
+    lowered: Lowered, read: NodeAccess, write: NodeAccess, distance: int, memory: dict[Node, Placement]
+) -> bool:
     """Return whether each point of the launch reads just the element that it then writes."""
     kernel = lowered.launch.kernel
     is_swept = [kernel.swept[store.address] for store in kernel.stores]
@@ -117,6 +119,6 @@ def _is_in_step(lowered: Lowered, read: Access, write: Access, distance: int, me
     return has_same_size and has_same_start and _strides(read) == _strides(write) and not has_computed_index
 
 
-def _strides(access: Access) -> dict[int, int]:
+def _strides(access: NodeAccess) -> dict[int, int]:
     """Return the stride along each loop that moves the access."""
     return {loop: stride for loop, stride in access.element.loops.items() if stride}

@@ -9,7 +9,7 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, topological
 from exprc.ir.kernel.launch import Buffer, Launch
 from exprc.ir.program import Call
-from exprc.passes.lowering.lower import Lowered, Memory
+from exprc.passes.lowering.lower import Lowered, Placement
 
 _AVERAGE, _LOG_MASS = ir.Attention("average"), ir.Attention("log_mass")
 
@@ -62,7 +62,7 @@ def _with_attention_parts_together(order: list[Node]) -> list[Node]:
     return list(dict.fromkeys(together))
 
 
-def readers_first(launches: list[Lowered], memory: dict[Node, Memory]) -> list[Lowered]:
+def readers_first(launches: list[Lowered], memory: dict[Node, Placement]) -> list[Lowered]:
     """Move a launch that overwrites an array after the last one that reads the old elements.
 
     If no order allows that for all of them, the order stays as it is.

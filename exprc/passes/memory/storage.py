@@ -13,7 +13,7 @@ from exprc.ir.graph.tensor_types import dense_strides
 from exprc.ir.kernel.launch import Buffer
 from exprc.ir.program import Call, Layout
 from exprc.passes.fusion.groups import Group
-from exprc.passes.lowering.lower import Memory
+from exprc.passes.lowering.lower import Placement
 from exprc.passes.memory.checks import CHECK
 
 # This gives a leaf's number among the plan's arguments.
@@ -61,16 +61,16 @@ def with_copied_operands(results: Sequence[Node], places: Mapping[Node, int]) ->
 
 def assign_memory(
     results: Sequence[Node], order: Sequence[Node], groups: Sequence[Group], call: Call, argument_of: ArgumentOf
-) -> dict[Node, Memory]:
+) -> dict[Node, Placement]:
     """Return the memory of every input and stored node. The graph must have been through `separate_owners`.
 
     A temporary holds a narrow float as float32, so that storing a value does not round it.
     """
 
-    def argument(number: int) -> Memory:
+    def argument(number: int) -> Placement:
         layout = call.arguments[number]
         assert isinstance(layout, Layout)
-        return Memory(Buffer("argument", number), layout)
+        return Placement(Buffer("argument", number), layout)
 
     memory = {node: argument(argument_of(node)) for node in order if node.typed.is_input}
     result_count = temporary_count = 0
@@ -79,20 +79,20 @@ def assign_memory(
             memory[node] = argument(destination)
         elif node.operation != CHECK:  # Nobody reads a check, so it becomes a temporary below.
             layout = Layout(node.dtype, node.shape, dense_strides(node.shape))
-            memory[node] = Memory(Buffer("result", result_count), layout)
+            memory[node] = Placement(Buffer("result", result_count), layout)
             result_count += 1
     # The walk goes backwards, so that each scatter has its memory before it hands that on to its base.
     for node in [output.node for group in reversed(groups) for output in group.outputs]:
         if node not in memory:
             layout = Layout(node.dtype.arithmetic, node.shape, dense_strides(node.shape))
-            memory[node] = Memory(Buffer("temporary", temporary_count), layout)
+            memory[node] = Placement(Buffer("temporary", temporary_count), layout)
             temporary_count += 1
         if isinstance(node.operation, ir.Scatter):
             memory[node.operands[SCATTER_BASE]] = memory[node]
     return memory
 
 
-def temporary_sizes(memory: Mapping[Node, Memory]) -> tuple[int, ...]:
+def temporary_sizes(memory: Mapping[Node, Placement]) -> tuple[int, ...]:
     """Return the bytes of each temporary, by its number."""
     sizes = {buffer.number: layout.nbytes for buffer, layout in memory.values() if buffer.space == "temporary"}
     return tuple([sizes[number] for number in range(len(sizes))])

@@ -65,4 +65,4 @@ def stands_for_expression(array: Any) -> bool:
 
 
 def _has_no_views(array: Any) -> bool:
-    return array._is_dense if type(array) is LazyArray else type(array) is Tensor or foreign.is_chunked(array)
+    return array._is_dense if type(array) is LazyArray else type(array) is Tensor or foreign.is_dask_array(array)

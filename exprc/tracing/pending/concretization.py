@@ -70,7 +70,7 @@ def check_has_values(
         has_tensor = any(type(array) is Tensor for array in arrays)
         if has_tensor or not all(map(constants.is_constant, nodes)):
             tracer.refuse_without_data(why)
-    if tracer.has_dask and (any(map(foreign.is_chunked, arrays)) or any(map(depends_on_dask, nodes))):
+    if tracer.has_dask and (any(map(foreign.is_dask_array, arrays)) or any(map(depends_on_dask, nodes))):
         tracer.refuse_without_data(why)
     off_limits = without_value(nodes) if only_looks else with_history(nodes)
     if not off_limits.isdisjoint(nodes):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def depends_on_dask(node: Node) -> bool:
     _, leaves = signature([node])
-    return any(foreign.is_chunked(leaf.value) for leaf in leaves)
+    return any(foreign.is_dask_array(leaf.value) for leaf in leaves)
 
 
 def as_dask_arrays(tracer: Tracer, roots: Sequence[Node], written: Sequence[InputArray]) -> list[Any]:

@@ -113,7 +113,7 @@ def copy_leaves(roots: Iterable[Node], changing: set[int] | None) -> bool:
     """
     copies: dict[int, tuple[Any, Any]] = {}  # Each entry holds the original, so that its identity is not used again.
     for node in topological(roots):
-        is_shared = type(node) is Varying and node.typed.is_input and not foreign.is_chunked(node.value)
+        is_shared = type(node) is Varying and node.typed.is_input and not foreign.is_dask_array(node.value)
         if is_shared and (changing is None or id(node.value) in changing):
             data = node.value
             if id(data) not in copies:

@@ -64,7 +64,7 @@ def _lift_real(tracer: Tracer, array: Any) -> Expr:
     data = tracer.work.present(array)
     if kind is Tensor:
         tracer.note_tensor(array)
-    elif foreign.is_chunked(array):
+    elif foreign.is_dask_array(array):
         foreign.as_array(array)  # This raises for a Dask array that exprc cannot take.
     elif kind is not np.ndarray:
         convert = np.asarray if kind is np.memmap else foreign.as_array

@@ -70,9 +70,9 @@ def test_a_plan_conflicts_by_its_first_and_its_last_dispatches(vulkan):
 
 
 def test_the_validation_layer_notices_a_missing_barrier(vulkan, monkeypatch):
-    from exprc.engines.gpu.vulkan.recording import Recording
+    from exprc.engines.gpu.vulkan.recording import CommandRecording
 
-    monkeypatch.setattr(Recording, "barrier", lambda self: None)
+    monkeypatch.setattr(CommandRecording, "barrier", lambda self: None)
     x = dsl.leaf(floats(20, 20))
     value(vulkan, (x @ x) @ x)
     assert any("SYNC-HAZARD-READ-AFTER-WRITE" in message for message in validation_messages)

@@ -34,7 +34,7 @@ def gradient_of_weight(stored):
 @pytest.mark.parametrize("number", range(1, FORMAT + 1))
 def test_every_bit_of_a_stored_run_is_loaded_and_newer_state_starts_at_zero(engine, tmp_path, number):
     run, path = narrow(engine), FOLDER / f"{number}-narrow.safetensors"
-    for state in run[1].state.values():
+    for state in run[1].state_buffers.values():
         engine.write(state.data, np.ones(state.shape, state.dtype))
     nn.load(path, *run)
     stored, again = load_file(path), saved_again(tmp_path, *run)

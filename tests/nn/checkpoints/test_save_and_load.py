@@ -28,7 +28,7 @@ def stepper(model, optimizer):
 
 def contents(model, optimizer):
     return [
-        np.asarray(x.data).tobytes() for x in (*named_tensors(model).values(), *optimizer.state.values())
+        np.asarray(x.data).tobytes() for x in (*named_tensors(model).values(), *optimizer.state_buffers.values())
     ], optimizer.lr
 
 

@@ -30,7 +30,7 @@ class Run:
 
     @property
     def scale(self):
-        return float(self.optimizer.state[None, "loss_scale"].data)
+        return float(self.optimizer.state_buffers[None, "loss_scale"].data)
 
     def expected(self, updates):
         weight = self.start
@@ -132,7 +132,7 @@ def test_a_checkpoint_with_a_sunk_scale_recovers(tmp_path):
     saved, run = Run(None), Run(None)
     saved.train(1)
     for name, value in (("loss_scale", np.float32(2**-24)), ("steps_at_scale", np.int32(200))):
-        (tensor := saved.optimizer.state[None, name].data).engine.write(tensor, np.array(value))
+        (tensor := saved.optimizer.state_buffers[None, name].data).engine.write(tensor, np.array(value))
     nn.save(tmp_path / "run", saved.model, saved.optimizer)
     nn.load(tmp_path / "run", run.model, run.optimizer)
     run.start = np.array(run.model.weight.data, np.float64)

@@ -24,7 +24,7 @@ def spoiled(array, value=np.nan):
 
 def contents(model, optimizer):
     """All that a run depends on."""
-    state = {key: x for key, x in optimizer.state.items() if not key[1].startswith("skipped")}
+    state = {key: x for key, x in optimizer.state_buffers.items() if not key[1].startswith("skipped")}
     return {key: np.asarray(x.data).tobytes() for key, x in (named_tensors(model) | state).items()}
 
 
@@ -105,7 +105,7 @@ def test_an_infinite_weight_stays_and_the_others_train(kind, decay, dtype):
     (optimizer := kind([parameter], 0.25, weight_decay=decay)).step([np.array([2, 0], np.float32)])
     expected = {nn.Adam: 0.75, nn.AdamW: 0.75 - decay / 4}.get(kind, 0.5 - decay / 4)
     assert_close(np.asarray(parameter.data, np.float64), [expected, -np.inf], 1e-3)
-    assert all(np.isfinite(np.asarray(x.data)).all() for x in optimizer.state.values())
+    assert all(np.isfinite(np.asarray(x.data)).all() for x in optimizer.state_buffers.values())
     optimizer.step([np.array([2, np.inf], np.float32)])
     assert optimizer.skipped_steps == 1
 

@@ -10,7 +10,7 @@ from exprc.engines.gpu.memory.pool import Block
 from exprc.engines.gpu.runtime import FAULT_SLOT, BoundDispatch
 from exprc.engines.gpu.vulkan.api import NULL, array, ffi, lib, struct, vk
 from exprc.engines.gpu.vulkan.device import VulkanDevice
-from exprc.engines.gpu.vulkan.recording import CommandPool, Recording
+from exprc.engines.gpu.vulkan.recording import CommandPool, CommandRecording
 
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _STAGE = vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -49,7 +49,7 @@ class DispatchRecorder:
         layouts = array("VkDescriptorSetLayout", [pipeline.set_layout for pipeline in self._pipelines])
         self._allocation = struct("DescriptorSetAllocateInfo", descriptorSetCount=count, pSetLayouts=layouts)
 
-    def record(self, blocks: Sequence[Block], timestamps: Any = None) -> Recording:
+    def record(self, blocks: Sequence[Block], timestamps: Any = None) -> CommandRecording:
         """Record the dispatches with these blocks in their slots.
 
         `timestamps` is a query pool, which gets the times before and after them.
@@ -84,7 +84,7 @@ class DispatchRecorder:
         recording.end()
         return recording
 
-    def _bind(self, recording: Recording, blocks: Sequence[Block]) -> None:
+    def _bind(self, recording: CommandRecording, blocks: Sequence[Block]) -> None:
         """Fill `_sets` with new descriptor sets, which belong to the recording, and point them to these blocks."""
         self._commands.add_descriptors(recording, self._pool_info, self._allocation, self._sets)
         described = np.array([(block.slab.handle, block.offset, block.capacity) for block in blocks], np.uint64)

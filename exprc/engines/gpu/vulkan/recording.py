@@ -15,7 +15,7 @@ _FOR_HOST = struct("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=vk.VK_A
 _REPLAYABLE = struct("CommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
 
 
-class Recording:
+class CommandRecording:
     """A recording is a command buffer that may be submitted many times.
 
     It goes back to its pool when it is collected, so whoever submits it must hold it until the device is done with it.
@@ -63,7 +63,7 @@ class CommandPool:
         self._spent: deque[tuple[Any, Any]] = deque()  # Each is a command buffer and its descriptor pool.
         self._descriptor_pools: set[Any] = set()
 
-    def begin(self) -> Recording:
+    def begin(self) -> CommandRecording:
         """Return an empty recording that is ready for commands."""
         if self._spent:
             commands, descriptors = self._spent.pop()
@@ -72,9 +72,9 @@ class CommandPool:
         else:
             commands = out("VkCommandBuffer", lib.vkAllocateCommandBuffers, self._device, self._allocation)
         check(lib.vkBeginCommandBuffer(commands, _REPLAYABLE))
-        return Recording(self._spent, commands)
+        return CommandRecording(self._spent, commands)
 
-    def add_descriptors(self, recording: Recording, pool_info: Any, allocation: Any, sets: Any) -> None:
+    def add_descriptors(self, recording: CommandRecording, pool_info: Any, allocation: Any, sets: Any) -> None:
         """Fill `sets` from a new descriptor pool that lasts as long as the recording."""
         pool = out("VkDescriptorPool", lib.vkCreateDescriptorPool, self._device, pool_info, NULL)
         self._descriptor_pools.add(pool)

@@ -21,7 +21,7 @@ from exprc.engines.gpu.runtime import BoundDispatch, Bytes, FaultReport, Recorde
 from exprc.engines.gpu.vulkan.api import NULL, array, check, create, ffi, lib, struct, vk
 from exprc.engines.gpu.vulkan.device import VulkanDevice
 from exprc.engines.gpu.vulkan.recorder import DispatchRecorder
-from exprc.engines.gpu.vulkan.recording import CommandPool, Recording
+from exprc.engines.gpu.vulkan.recording import CommandPool, CommandRecording
 from exprc.engines.gpu.vulkan.slabs import VulkanSlab
 from exprc.errors import DeviceError
 
@@ -40,7 +40,7 @@ class _FaultCopy(NamedTuple):
     The copy is needed because every run binds the same word for its fault, so that a loop can replay its recordings.
     """
 
-    recording: Recording
+    recording: CommandRecording
     target: Block
 
 
@@ -49,7 +49,7 @@ class _Epoch:
     """An epoch holds what its work uses, and the reports that are to be filled in when it has finished."""
 
     number: int
-    recordings: list[Recording] = field(default_factory=list)
+    recordings: list[CommandRecording] = field(default_factory=list)
     staging: list[Block] = field(default_factory=list)
     staged_bytes: int = 0
     reports: list[tuple[FaultReport, _FaultCopy]] = field(default_factory=list)
@@ -127,14 +127,14 @@ class VulkanRuntime(Runtime):
         self._current.staged_bytes += size
         return block
 
-    def _copy(self, source: Block, start: int, target: Block, offset: int, size: int) -> Recording:
+    def _copy(self, source: Block, start: int, target: Block, offset: int, size: int) -> CommandRecording:
         """Begin a recording with a copy. The caller sets its footprint and ends it."""
         recording = self._commands.begin()
         region = ffi.new("VkBufferCopy *", (source.offset + start, target.offset + offset, size))
         lib.vkCmdCopyBuffer(recording.commands, source.slab.buffer, target.slab.buffer, 1, region)
         return recording
 
-    def _copy_to_host(self, source: Block, start: int, staged: Block, size: int) -> Recording:
+    def _copy_to_host(self, source: Block, start: int, staged: Block, size: int) -> CommandRecording:
         recording = self._copy(source, start, staged, 0, size)
         recording.entry = Footprint({source}, set())
         recording.show_to_host()
@@ -161,7 +161,7 @@ class VulkanRuntime(Runtime):
     def prepare(self, dispatches: Sequence[BoundDispatch]) -> Recorder:
         return DispatchRecorder(self._device, self._commands, dispatches).record
 
-    def run(self, recording: Recording) -> None:
+    def run(self, recording: CommandRecording) -> None:
         """Queue a recording, after a barrier if it needs one.
 
         With the statements in this order, Ctrl-C at any line leaves at worst a barrier too many.
