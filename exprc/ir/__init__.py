@@ -1,1 +1,1 @@
-"""The intermediate representation: graphs of nodes, and the kernels and plans they become."""
+"""This package is the intermediate representation: graphs of nodes, and the kernels and plans they become."""

@@ -37,7 +37,7 @@ def zero_unnamed(indices: tuple[IndexT, ...], names: Names, zero: IndexT) -> tup
 
 
 class _DisjointSets:
-    """A union-find structure over names. Two names turn out to be one when an operation lines their axes up."""
+    """This is a union-find structure over names. Two names turn out to be one when an operation lines their axes up."""
 
     def __init__(self) -> None:
         self._parents: list[int] = []

@@ -1,4 +1,4 @@
-"""The precision tier `cast`: a kernel on narrow floats becomes its float32 twin, with conversions around it."""
+"""In the precision tier `cast`, a kernel on narrow floats becomes its float32 twin, with conversions around it."""
 
 import dataclasses
 from collections.abc import Container

@@ -27,7 +27,7 @@ JOBS_AT_ONCE = 8  # A worker process takes this many jobs at a time.
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a registry is built from, as the arguments of `scan-exprs` give it. An empty field means the default."""
+    """A recipe says what a registry is built from: the arguments of `scan-exprs`. An empty field means the default."""
 
     sources: Sequence[str] = ()
     targets: Sequence[str] = ()

@@ -35,7 +35,7 @@ def _with_system(target: str) -> str:
 
 
 class CpuJob(NamedTuple):
-    """The job for one variant of a kernel on one instruction set."""
+    """This is the job for one variant of a kernel on one instruction set."""
 
     kernel: Kernel
     variant: Variant
@@ -68,7 +68,7 @@ def cpu_job(launch: Launch, target: Target, threads: int, general: bool) -> tupl
 
 
 class RuntimeJob(NamedTuple):
-    """The job for the thread pool, the memory pool and the launcher, built for an architecture's oldest target."""
+    """This job builds the thread pool, the memory pool and the launcher, for an architecture's oldest target."""
 
     architecture: str
 

@@ -33,7 +33,7 @@ _SCALAR_TYPES = frozenset((*_KEYED_BY_VALUE, float, complex, np.float64, np.floa
 
 
 class ArgumentSummary:
-    """What kinds of array a call is given, directly or in tuples, lists and dicts.
+    """A summary says what kinds of array a call is given, directly or in tuples, lists and dicts.
 
     `key` selects the replays to try. It has the keywords, each array's shape and dtype, the values of booleans,
     integers and short strings, and the type of anything else. `size_class` selects the `TracingHistory` of the call.

@@ -75,7 +75,7 @@ def weight_of(node: Node) -> int:
 
 @dataclass
 class Costs:
-    """The account of one traced call."""
+    """This is the account of one traced call."""
 
     spent: int = CALL  # by the tracer
     planning: int = 0  # what the plans cost if they are new
@@ -127,7 +127,7 @@ class Costs:
 
 @dataclass
 class TracingHistory:
-    """How tracing has gone for one function, on arguments of about one size."""
+    """A history says how tracing has gone for one function, on arguments of about one size."""
 
     recordings: int = 0  # this includes the calls that raised, since those were traced in vain too
     plain_calls_left: int = 0

@@ -35,7 +35,7 @@ class Namespace(NamedTuple):
 
 
 class DeferredStore(NamedTuple):
-    """A store that waits. Calling `function` with `operands`, of which the last is the value, makes it."""
+    """This is a store that waits. Calling `function` with `operands`, of which the last is the value, makes it."""
 
     namespace: Namespace
     key: Any

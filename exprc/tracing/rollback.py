@@ -80,7 +80,7 @@ def _check_unknown(tracer: Tracer, known: MutableMapping[int, Any], check: Calla
 
 
 class Assignment(NamedTuple):
-    """A function's first write to a parameter or a buffer."""
+    """This is a function's first write to a parameter or a buffer."""
 
     owner: Expr  # the parameter or the buffer
     tensor: Tensor

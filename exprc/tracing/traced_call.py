@@ -25,7 +25,7 @@ _RETURNS_FOREIGN = "it returns one of another library's arrays as it is"
 
 
 class TraceResult(NamedTuple):
-    """What the function returned, which is None after a dry run, and the replay if one could be recorded."""
+    """This holds the function's result, which is None after a dry run, and the replay if one could be recorded."""
 
     result: Any
     replay: Replay | None

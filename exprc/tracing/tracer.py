@@ -62,7 +62,7 @@ class StopTracing(BaseException):
 
 
 class TraceOptions(NamedTuple):
-    """What the function and its arguments settle before the call starts."""
+    """The function and its arguments settle these options before the call starts."""
 
     engine: ComputeEngine | None
     # The function's recordings share this table of the integers that they have read. See `Guards`.
@@ -80,7 +80,7 @@ class TraceOptions(NamedTuple):
 
 
 class Tracer:
-    """The state of one rerun."""
+    """A Tracer holds the state of one rerun."""
 
     def __init__(self, options: TraceOptions) -> None:
         self.options = options

@@ -1,4 +1,4 @@
-"""How the axes of each operation's result map to the axes of its operands.
+"""This module says how the axes of each operation's result map to the axes of its operands.
 
 The map is written as `einsum` writes it. Every axis of the result and of each operand has a *label*, and two axes that
 have the same label correspond. Each label has a *kind*, which says what the operation does along it. With letters
@@ -29,7 +29,7 @@ Labels: TypeAlias = tuple[int | None, ...]
 
 
 class AxisKind(enum.Enum):
-    """What an operation does along the axes that share a label."""
+    """A kind says what an operation does along the axes that share a label."""
 
     # Index i of the result reads index i of each operand that has the label. Operands of length 1 are broadcast.
     KEPT = enum.auto()

@@ -1,4 +1,4 @@
-"""The element types, and how they correspond to NumPy's. There is one object for each, so they compare by identity.
+"""This module defines the element types. There is one object for each, so they compare by identity.
 
 A *narrow* float, which is float16, bfloat16 or float8, is only a way to store values. Arithmetic on one is in float32.
 """

@@ -186,7 +186,7 @@ class Backward(FrozenRecord):
 
 
 class Gradient(FrozenRecord):
-    """What a `Backward` gives for the second operand."""
+    """This is what a `Backward` gives for the second operand."""
 
 
 class OnGrid(FrozenRecord):

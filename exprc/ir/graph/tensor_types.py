@@ -1,4 +1,4 @@
-"""What is known about a node's result before anything runs."""
+"""A type holds what is known about a node's result before anything runs."""
 
 import functools
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ CONFLICT = -2  # a length of the grid that two operands disagree on
 
 
 class Grid(NamedTuple):
-    """What the 2-D views of layer code contribute to the shape of the final result."""
+    """This is what the 2-D views of layer code contribute to the shape of the final result."""
 
     rows: int
     cols: int

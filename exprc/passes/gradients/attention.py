@@ -1,4 +1,4 @@
-"""The rule for attention. Its gradients are `Attention` nodes too, so memory stays linear in the sequence's length.
+"""The gradients of attention are `Attention` nodes too, so memory stays linear in the sequence's length.
 
 Write P for the weights, which are the softmax of the scores, and G for the gradient of the result. With
 D = (G * result).sum(-1), the gradients are

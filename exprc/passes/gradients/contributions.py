@@ -1,4 +1,4 @@
-"""What a node receives from its readers, and how that is added up to its gradient.
+"""A node receives contributions from its readers, which this module adds up to its gradient.
 
 A gradient that comes back through a view is not expanded to the shape of the view's source. It stays a small array
 with a path of views, and is added in place at the end. So the gradient of a slice costs only the slice's own size.

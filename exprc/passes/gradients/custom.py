@@ -1,4 +1,4 @@
-"""The rule for a function with a hand-written backward. It follows the usage as far as the formulas allow."""
+"""This is the rule for a function with a hand-written backward. It follows the usage as far as the formulas allow."""
 
 from __future__ import annotations
 

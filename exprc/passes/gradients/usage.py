@@ -1,4 +1,4 @@
-"""Which elements of a value the output of a backward pass depends on.
+"""A usage says which elements of a value the output of a backward pass depends on.
 
 A gradient of 0 does not say so. 0 times a NaN slope must give NaN where the element reaches the output, and 0 where
 a `where`, a maximum or a subscript has dropped it. So a `Usage` travels back beside each gradient. It becomes kernels

@@ -87,7 +87,7 @@ class LiveArrays:
 
 
 class OutputArray:
-    """A new array that a flush computes.
+    """This is a new array that a flush computes.
 
     Kernels write in C order. So the array is computed with its axes in the order in which NumPy would have laid them
     out, and is transposed back afterwards.

@@ -33,7 +33,7 @@ KERNEL_ERROR_CODES = ("index-out-of-range", "negative-power")
 
 
 class Requirement(NamedTuple):
-    """A condition without which an operation raises, and the point of the call to go back to if it does."""
+    """A requirement is a condition without which an operation raises. It holds the point of the call to go back to."""
 
     holds: Callable[[], Expr]  # builds an array of booleans, all of which must be true
     error: ExprcError

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class PendingWork:
-    """The pending work of one traced call."""
+    """This holds the pending work of one traced call."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer

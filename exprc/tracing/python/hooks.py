@@ -361,7 +361,7 @@ def delegate(iterable: Any) -> Any:
 
 
 class Try:
-    """A context manager around a `try` statement.
+    """This context manager surrounds a `try` statement.
 
     Its handlers must see just the errors of its own operations. So those from before are tested on the way in, and an
     operation inside that can fail is tested at once.

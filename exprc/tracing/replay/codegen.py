@@ -35,7 +35,7 @@ _BUILTINS = {name: getattr(builtins, name) for name in _BUILTIN_NAMES.split()}
 
 
 class Replay(NamedTuple):
-    """A compiled recording. Its two functions take the call's arguments, and differ only in how they give up."""
+    """A replay is a compiled recording. Its two functions take the call's arguments, but give up differently."""
 
     attempt: Callable[..., Any]  # returns MISSED
     entry: Callable[..., Any]  # calls the fallback, and so can serve as the jitted function itself

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class Risk(enum.Enum):
-    """Whether a step can fail, and whether it changes anything that giving up would have to undo."""
+    """A risk says whether a step can fail, and whether it changes anything that giving up would have to undo."""
 
     NONE = enum.auto()
     MAY_FAIL = enum.auto()

@@ -1,4 +1,4 @@
-"""The op table: every elementwise op by its name. The rows themselves are in the file of each family."""
+"""The op table has every elementwise op by its name. The rows themselves are in the file of each family."""
 
 import copyreg
 import math

@@ -183,7 +183,7 @@ def _reduce(tracer: Tracer, function: Any, items: Any, /, *start: Any) -> Any:
 
 
 class _SortKey:
-    """An item's key, which the real `min`, `max` and `sorted` compare through the hooks."""
+    """This is an item's key, which the real `min`, `max` and `sorted` compare through the hooks."""
 
     def __init__(self, key: Any) -> None:
         self._key = key
