@@ -70,7 +70,7 @@ def test_while_llvmlite_holds_its_lock():
 
 
 def test_other_work_is_not_waited_for(tmp_path):
-    """Making a twin, the program's own import, writing the disk cache, and starting the runtime."""
+    """Instrumenting a function, the program's own import, writing the disk cache, and starting the runtime."""
     (tmp_path / "slow_to_import.py").write_text("")
     run(
         f"""
@@ -78,7 +78,8 @@ def test_other_work_is_not_waited_for(tmp_path):
         def importer(x):
             import slow_to_import
             return x + 1
-        stops = calling("twin_of"), importing("slow_to_import"), calling("write_atomically"), calling("of_process")
+        stops = calling("instrumented_code"), importing("slow_to_import")
+        stops += calling("write_atomically"), calling("of_process")
         fork_at(*stops, may_wait=False, work=lambda: exprc.jit(importer)(x))
         """,
         EXPRC_CACHE_MB="1",
