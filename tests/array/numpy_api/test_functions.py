@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from exprc import BoundsError, CpuEngine, ExprcError, ShapeError, jit
+from exprc import BoundsError, CpuEngine, ExprcError, ShapeError, dsl, jit
 from exprc.array.numpy_api.dispatch import all_formulas
 from tests.helpers import assert_agrees, assert_same, floats
 from tests.ir.graph.test_ops import is_subnormal, operands_for
@@ -222,7 +222,7 @@ def test_functions_of_a_floats_parts_are_exact(engine, name, dtype):
 
 
 def test_size_takes_several_axes_as_in_newer_numpy():
-    assert jit(lambda t: np.size(t, (0, 2)))(ARRAYS["t"]) == 8
+    assert np.size(dsl.leaf(ARRAYS["t"]), (0, 2)) == 8
 
 
 @pytest.mark.parametrize("exponent", [1.5, -0.5, -1.5])
