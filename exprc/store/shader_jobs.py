@@ -1,10 +1,10 @@
 """These jobs tell the kernel store how to name, build and load the GPU's shaders."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from exprc.codegen_spirv.compilers.patches import with_aliased_bindings
+from exprc.codegen_spirv.compilers.patches import with_aliased_bindings, with_arguments_read_first, without_unrolling
 from exprc.codegen_spirv.compilers.selection import COMPILERS
 from exprc.codegen_spirv.dispatches import Dispatch, DispatchPlanner
 from exprc.codegen_spirv.generate import generate, profile_for
@@ -14,6 +14,7 @@ from exprc.errors import ArgumentError, InternalError
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.loop_nests import one_point
 from exprc.store.entries import Artifact, entry_name
+from exprc.support.caches import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,17 @@ class LoadedShader:
     pushed: tuple[str, ...]  # These arguments of a dispatch are its push constants, in order.
     spilled: tuple[str, ...]  # It reads these arguments from the plan's parameters, after its scalars.
     needs_full_subgroups: bool  # Cooperative matrices need every invocation of a subgroup to be active.
+
+    @cached_property
+    def for_software(self) -> "LoadedShader":
+        """This is a generated shader as a software device should get it: with as few loads and stores as it can have.
+
+        lavapipe 22.3 takes about a millisecond to compile each, and an unrolled loop runs no faster there. A schedule's
+        `loop_steps` counts every loop as rolled, except those over cooperative matrices, which are left as they are.
+        """
+        if self.needs_full_subgroups:
+            return self
+        return replace(self, spirv=with_arguments_read_first(without_unrolling(self.spirv)))
 
 
 class ShaderJob(NamedTuple):

@@ -1,5 +1,6 @@
 """Each traversal, at sizes that reach it and leave ragged edges."""
 
+import dataclasses
 import re
 import subprocess
 
@@ -15,6 +16,10 @@ from exprc.ir.graph.nodes import signature
 from exprc.store.shader_jobs import ShaderJob
 from tests.helpers import assert_equal, value, whole
 from tests.stacks import new_gpu_engine
+
+
+def disassembled(spirv):
+    return subprocess.run(["spirv-dis", "-"], input=spirv, capture_output=True, check=True).stdout.decode()
 
 
 def centred(axis):
@@ -92,5 +97,19 @@ def test_a_general_variant_declares_that_its_bindings_may_alias(gpu, only_genera
     tensor = gpu.from_matrix(x := whole(70))
     dsl.compute_into(gpu, dsl.leaf(tensor) + x, tensor)
     assert_equal(tensor, x + x)
-    text = subprocess.run(["spirv-dis", "-"], input=built[-1].code, capture_output=True, check=True).stdout.decode()
+    text = disassembled(built[-1].code)
     assert text.count(" Aliased") == len(re.findall(r" Binding [2-9]", text)) >= 2
+
+
+@pytest.mark.parametrize("kind", ["software", "discrete"])
+def test_only_a_software_device_gets_rolled_loops_and_its_arguments_first(gpu, monkeypatch, kind):
+    runtime, dispatches = gpu._gpu.runtime, []
+    prepare = runtime.prepare
+    monkeypatch.setattr(runtime, "adapter", dataclasses.replace(runtime.adapter, kind=kind))
+    monkeypatch.setattr(runtime, "prepare", lambda given: dispatches.extend(given) or prepare(given))
+    x = whole(20, 20)
+    assert_equal(value(gpu, dsl.leaf(x) @ x * 3), x @ x * 3)
+    text = disassembled(dispatches[0].shader.spirv)
+    _, _, after_a_branch = text.partition("%main = OpFunction")[2].partition("OpFunctionEnd")[0].partition("OpBranch")
+    assert set(re.findall(r"OpLoopMerge \S+ \S+ (\w+)", text)) == {"DontUnroll" if kind == "software" else "None"}
+    assert ("_ptr_PushConstant" in after_a_branch) == (kind == "discrete")

@@ -8,6 +8,10 @@ _HEADER_WORDS, _ID_BOUND = 5, 3
 _CONSTANT, _FUNCTION, _CONTROL_BARRIER, _MEMORY_BARRIER = 43, 54, 224, 225
 _EXECUTION_MODE, _KEEPS_SPECIAL_VALUES = 16, 4461
 _DECORATE, _BINDING, _SET, _ALIASED = 71, 33, 34, 20
+_LOOP_MERGE, _DONT_UNROLL = 246, 2
+_VARIABLE, _PUSH_CONSTANT, _LOAD, _ACCESS_CHAIN, _INTEGER_ADD = 59, 9, 61, 65, 128
+_STEPS_OF_A_READ = (_INTEGER_ADD, _ACCESS_CHAIN, _LOAD)
+_ENTRY_POINT, _LABEL = 15, 248
 _WORKGROUP_SCOPE = 2
 _ACQUIRE_RELEASE_BUFFERS_AND_SHARED = 0x8 | 0x40 | 0x100
 
@@ -66,6 +70,43 @@ def with_float64_controls(spirv: bytes) -> bytes:
             words[at:at] = array.array("I", [*words[at : at + 3], 64])
             break
     return words.tobytes()
+
+
+def without_unrolling(spirv: bytes) -> bytes:
+    """Ask the driver to unroll no loop. Word 3 of a loop's merge instruction is its mask of such requests."""
+    words = array.array("I", spirv)
+    for at, _, opcode in _instructions(words):
+        if opcode == _LOOP_MERGE:
+            words[at + 3] |= _DONT_UNROLL
+    return words.tobytes()
+
+
+def with_arguments_read_first(spirv: bytes) -> bytes:
+    """Move each of `main`'s reads of a push constant or a parameter to its start, where a driver merges the repeats.
+
+    This is only for generated shaders, which have their parameters at binding 0 and never write them.
+    """
+    words = array.array("I", spirv)
+    unchanging = {words[at + 1] for at in _decorated(words, _BINDING) if words[at + 3] == 0}
+    kept, moved = words[:_HEADER_WORDS], array.array("I")
+    main = function = start = 0
+    for at, length, opcode in _instructions(words):
+        instruction = words[at : at + length]  # If it has a result, that is word 2, and its operands follow.
+        if opcode == _ENTRY_POINT:
+            main = instruction[2]
+        elif opcode == _FUNCTION:
+            function = instruction[2]
+        elif opcode == _CONSTANT or (opcode == _VARIABLE and instruction[3] == _PUSH_CONSTANT):
+            unchanging.add(instruction[2])
+        elif function == main and opcode in _STEPS_OF_A_READ and unchanging.issuperset(instruction[3:]):
+            unchanging.add(instruction[2])
+            moved += instruction
+            continue
+        kept += instruction
+        if function == main and (opcode == _VARIABLE or (opcode == _LABEL and not start)):
+            start = len(kept)  # A function's variables must come first in its first block.
+    kept[start:start] = moved
+    return kept.tobytes()
 
 
 def with_aliased_bindings(spirv: bytes, first: int) -> bytes:

@@ -139,8 +139,10 @@ class GpuBackend(Backend):
             dispatches = DispatchPlanner(sizes, self.limits, profile, general, fewest_cuts).dispatches(launch)
             jobs = [shader_job(dispatch, profile, self.compiler.name) for dispatch in dispatches]
             if not self.store.strict or all(map(self.store.is_registered, set(jobs))):
-                shaders = [self.store.get(job, launch.kernel.key) for job in jobs]
-                return list(zip(dispatches, filter(None, shaders), strict=True))
+                shaders = [shader for job in jobs if (shader := self.store.get(job, launch.kernel.key))]
+                if self.runtime.adapter.kind == "software":
+                    shaders = [shader.for_software for shader in shaders]
+                return list(zip(dispatches, shaders, strict=True))
         raise self.store.miss(launch.kernel, "SPIR-V")
 
     def _profiles(self, kernel: Kernel) -> list[Profile]:

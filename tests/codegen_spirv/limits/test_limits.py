@@ -6,7 +6,7 @@ import pytest
 from exprc import DeviceError, LimitError, dsl
 from exprc.codegen_spirv import dispatches
 from exprc.codegen_spirv.limits.profiles import GROUP_SIZE, MAX_GROUPS, Limits, Profile
-from tests.helpers import assert_equal, assert_same, refused, value, whole
+from tests.helpers import assert_close, assert_equal, assert_same, refused, softmax, value, whole
 from tests.random_expressions import checks
 from tests.random_expressions.test_random_programs import PURE_MIXES, for_programs, scales
 from tests.stacks import new_gpu_engine
@@ -97,6 +97,14 @@ def test_loops_past_the_software_drivers_cap(gpu):
     assert_equal(value(gpu, dsl.scatter_add(dsl.zeros(3, np.int32), rows, 1)), np.full(3, 50_000, np.int32))
     ones = dsl.leaf(np.ones(200_000, np.float32)).broadcast_to(5, 200_000)
     assert_equal(value(gpu, ones @ ones.T), np.full((5, 5), 200_000, np.float32))
+
+
+def test_attention_whose_loops_are_split_only_for_the_cap(gpu, only_general):
+    """A general variant takes as many keys as the cap allows. Any that the driver left out would change the mean."""
+    keys, values = np.ones((20_000, 3), np.float32), np.arange(20_000, dtype=np.float32).repeat(2).reshape(-1, 2)
+    mean = softmax(dsl.leaf(keys[:5]) @ keys.T) @ values
+    assert dsl.explain(gpu, mean).kernels[0].form == "attention"
+    assert_close(value(only_general(gpu), mean), np.full((5, 2), 9999.5))
 
 
 def test_more_arguments_than_push_constants_hold(gpu):
