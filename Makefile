@@ -8,8 +8,8 @@ MESA = $(CURDIR)/build/mesa
 # glslc takes a process for each shader. These tests have every op and kernel form.
 GLSLC_TESTS = tests/codegen_spirv tests/ir/graph/test_ops.py::test_an_op_agrees_with_numpy tests/engines/primitives/test_scans.py \
   tests/passes/rewrites/test_attention.py::test_each_variant_is_one_attention_kernel
-# Most tests run a shader once, so lavapipe's optimiser would cost more than it saves. The long runs keep it.
-LAVAPIPE ?= GALLIVM_PERF=nopt
+# Most tests run a shader once, and lavapipe compiles it soonest unoptimised and for narrow vectors. The long runs keep its defaults.
+LAVAPIPE ?= GALLIVM_PERF=nopt LP_NATIVE_VECTOR_WIDTH=128
 INSTALL = bash tools/install_debian_packages.sh
 
 .PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress stress-stacks vulkan kompute lint bench bench-calls bench-gpu

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import ml_dtypes  # noqa: F401  (it teaches NumPy the names of its types)
@@ -11,6 +12,7 @@ from exprc.precompile import jobs
 from exprc.store import kernel_store, registries
 from exprc.store.cpu_jobs import cpu_job
 from exprc.support.caches import BoundedCache
+from tests import sharing
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
 DEFAULT_ENGINES = "cpu,gpu"
@@ -18,6 +20,13 @@ ENGINE_PARAMETERS = ("backend_name", "stack_name", "target_name")
 
 os.environ["EXPRC_CACHE_MB"] = "0"  # so that no test is served by another run, or by another shader compiler
 os.environ["EXPRC_JIT"] = "always"  # so that tiny arrays reach the compiler
+# These two reach the workers, and the programs that tests start.
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"  # NumPy's idle threads would spin on the other workers' cores
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each program would take a second to compile exprc's source again
+
+
+def pytest_configure(config):
+    sharing.begin_run(config)
 
 
 def pytest_addoption(parser):
@@ -74,6 +83,20 @@ def pytest_runtest_call(item):
         if error.code == "needs-float64" and "[kompute" in item.name and item.get_closest_marker("float64"):
             pytest.skip("Kompute has no float64 arithmetic")
         raise
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collection():
+    """Later collections pass over all that earlier files have left, which is millions of objects."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def warm_programs(monkeypatch):
+    """The programs that this test starts find the kernels that earlier ones of this run have compiled."""
+    for name, text in sharing.programs_cache().items():
+        monkeypatch.setenv(name, text)
 
 
 @pytest.fixture(autouse=True)
