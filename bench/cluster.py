@@ -8,7 +8,7 @@ import numpy as np
 from distributed import Client, LocalCluster, wait
 
 import exprc
-from exprc.config import usable_cpus
+from exprc.system import SYSTEM
 
 ROUNDS = 5
 
@@ -19,7 +19,9 @@ def formula(x):
 
 
 def main() -> None:
-    cluster = LocalCluster(n_workers=usable_cpus(), threads_per_worker=1, dashboard_address=None, host="127.0.0.1")
+    cluster = LocalCluster(
+        n_workers=SYSTEM.usable_cpus(), threads_per_worker=1, dashboard_address=None, host="127.0.0.1"
+    )
     with cluster, Client(cluster):
         wait(x := da.random.default_rng(0).random((65536, 1024), chunks=(4096, 1024)).persist())
         functions, seconds = {"Dask": formula, "Dask with exprc": exprc.jit(formula)}, {}

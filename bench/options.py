@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bench.contenders import CONTENDERS
-from exprc.config import read_settings, usable_cpus
+from exprc.config import read_settings
+from exprc.system import SYSTEM
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def parse_options(arguments: Sequence[str] | None = None) -> Options:
     add(
         "--threads",
         type=positive,
-        default=settings.threads or usable_cpus(),
+        default=settings.threads or SYSTEM.usable_cpus(),
         help="for everyone (default: %(default)s)",
     )
     add(

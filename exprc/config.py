@@ -1,6 +1,5 @@
 """This module reads the environment variables. An engine does so once, when it is created."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,38 +64,6 @@ def always_compiles() -> bool:
     if text not in ("", "auto", "always"):
         raise ArgumentError("bad-environment", f"EXPRC_JIT is {text!r}; it must be auto or always.")
     return text == "always"
-
-
-def usable_cpus(root: Path = Path("/")) -> int:
-    """Return how many CPUs this process may keep busy: its affinity mask, capped by its cgroups' quotas."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min([cpus, *(math.ceil(quota) for quota in _cgroup_quotas(root))]))
-
-
-def _cgroup_quotas(root: Path) -> list[float]:
-    """Return the CPU quotas of this process's cgroup and of its ancestors, under cgroups version 1 or 2."""
-    quotas = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor
-            text = _read(folder / "cpu.max") or " ".join(
-                _read(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-            )
-            match text.split():
-                case [quota, period] if quota.isdecimal():
-                    quotas.append(int(quota) / int(period))
-    return quotas
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
 
 
 def _text(name: str) -> str:

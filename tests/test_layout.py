@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -42,6 +43,16 @@ def test_no_string_names_a_module_of_the_package(imports):
         if isinstance(node, ast.Constant) and node.value in dotted_names
     ]
     assert found == []
+
+
+def test_only_the_package_of_systems_asks_which_system_this_is():
+    asking = re.compile(
+        r"\b(sys\.(platform|abiflags|getwindowsversion)|os\.(name|uname))\b|\b(has|get)attr\((os|sys|signal|time)\b,"
+        r"|^\s*(import|from) (platform|fcntl|resource|msvcrt|winreg|shlex)\b|^\s*from (sys|os) import .*\b(platform|name)\b",
+        re.MULTILINE,
+    )
+    askers = {path.parent for path in SOURCES if asking.search(path.read_text("utf-8"))}
+    assert askers == {ROOT / "exprc/system"}
 
 
 def test_the_folders_of_tests_mirror_those_of_the_package():

@@ -15,8 +15,8 @@ from huggingface_hub import hf_hub_download
 
 from bench.serving import MODELS
 from exprc import nn
-from exprc.config import usable_cpus
 from exprc.serving import Generator
+from exprc.system import SYSTEM
 
 PROMPT = "The capital of France is"
 
@@ -73,7 +73,9 @@ def main(programs: Path) -> None:
 
             if Generator(name).generate(PROMPT, 8) not in (text := run("llama-simple", "-n", "8", PROMPT)):
                 sys.exit(f"error: the converted {title} writes {text!r}")
-            for row in json.loads(run("llama-bench", "-p", "128", "-n", "32", "-t", str(usable_cpus()), "-o", "json")):
+            for row in json.loads(
+                run("llama-bench", "-p", "128", "-n", "32", "-t", str(SYSTEM.usable_cpus()), "-o", "json")
+            ):
                 what = "prefill of 128 tokens" if row["n_prompt"] else "decoding 32 tokens"
                 print(f"{what}, {title}: {np.median(row['samples_ns']) / 1e6:.0f} ms")
 

@@ -1,12 +1,14 @@
 """This package is the `exprc` command. Each subcommand has a file; this one lists them and reports their errors."""
 
 import io
+import os
 import sys
 
 import typer
 
 import exprc
 from exprc.cli import cache, demo, devices, generate, scan
+from exprc.system import SYSTEM
 
 __traceable__ = True  # jit sees into the functions of this package
 
@@ -31,13 +33,20 @@ def scan_exprs() -> None:
     _run(alone, "scan-exprs")
 
 
+def _set_up_output() -> None:
+    """Keep a model's text and the names of files whole in a file or a pipe, and never fail on a character."""
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            is_ours_to_choose = not (stream.isatty() or os.environ.get("PYTHONIOENCODING"))
+            stream.reconfigure(encoding=SYSTEM.redirected_encoding if is_ours_to_choose else None, errors=errors)
+
+
 def _run(command: typer.Typer, name: str) -> None:
     """Run a command, and print an error of exprc's as one line under the name of its public class.
 
     Typer ends quietly on Ctrl-C, and on a closed pipe as long as commands flush what they print.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # A model may write characters that the terminal's encoding lacks.
+    _set_up_output()
     try:
         command(prog_name=name)
     except exprc.ExprcError as error:

@@ -9,13 +9,14 @@ from exprc.cli.cache import describe_cache
 from exprc.cli.output import plain_console
 from exprc.codegen_cpu.targets import host_targets
 from exprc.codegen_spirv.compilers.selection import BUILD_FROM_SOURCE, COMPILERS
-from exprc.config import read_settings, usable_cpus
+from exprc.config import read_settings
 from exprc.engines.gpu import kompute
 from exprc.engines.gpu.adapters import choose_adapter
 from exprc.errors import RegistryError
 from exprc.nn.pretrained.extra import INSTALL_COMMAND, PACKAGES
 from exprc.store.manifest import read_manifest
 from exprc.store.registries import Registry, registries
+from exprc.system import SYSTEM
 
 _NO_REGISTRY = "none; a wheel has one built in, and scan-exprs builds one for EXPRC_REGISTRY"
 
@@ -59,7 +60,7 @@ def _cpu() -> dict[str, str]:
     return {
         "CPU target": f"{engine.target} (set with EXPRC_CPU_TARGET)",
         "Runnable targets": ", ".join(target.name for target in host_targets()),
-        "Threads": f"{engine.threads}, on {usable_cpus()} usable CPUs ({origin} with EXPRC_NUM_THREADS)",
+        "Threads": f"{engine.threads}, on {SYSTEM.usable_cpus()} usable CPUs ({origin} with EXPRC_NUM_THREADS)",
     }
 
 

@@ -23,6 +23,7 @@ from exprc.serving.checks import check_prompt, slots_needed
 from exprc.serving.generator import MOST_DEFAULT_TOKENS
 from exprc.serving.sampling import Sampling
 from exprc.serving.steps import MEASURED_TOKENS
+from exprc.system import SYSTEM
 
 MAX_BATCH = 8
 # Each further request gets this many spare tokens: a block that it leaves part empty, and one that is kept back.
@@ -112,7 +113,7 @@ def _setting(assignment: str) -> tuple[str, Any]:
     try:
         return name, json.loads(value)
     except (ValueError, RecursionError):
-        examples = """num_beams=1, add_bos_token=true or 'stop_strings=["."]'"""
+        examples = "num_beams=1, add_bos_token=true or " + SYSTEM.command_line(['stop_strings=["."]'])
         raise typer.BadParameter(
             f"--set takes a name and a value in JSON, as in {examples}, not {assignment}."
         ) from None

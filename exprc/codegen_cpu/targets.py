@@ -1,11 +1,11 @@
 """This module lists the instruction sets that code is generated for, and finds which of them this host runs."""
 
 import functools
-import platform
-import sys
 from typing import NamedTuple
 
 from exprc.errors import DeviceError
+from exprc.system import SYSTEM
+from exprc.system.abi import LINUX, Abi
 
 
 class Target(NamedTuple):
@@ -47,21 +47,23 @@ TARGETS = {
 }
 
 
-def _host_architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-
-
 def is_native(target: Target) -> bool:
     """Return whether the target is of this machine's architecture, even if this CPU lacks its instructions."""
-    return target.architecture == _host_architecture()
+    return target.architecture == SYSTEM.architecture()
+
+
+def abi_of(target: Target) -> Abi:
+    """Return the system that code for this target is built for. For another architecture than ours, that is Linux."""
+    return SYSTEM.abi if is_native(target) else LINUX
 
 
 @functools.cache
 def host_targets() -> tuple[Target, ...]:
     """Return the targets that this machine runs, with the best one last."""
+    if SYSTEM.architecture() not in SYSTEM.abi.architectures:
+        return ()
     candidates = list(filter(is_native, TARGETS.values()))
-    if _host_architecture() != "x86_64":
+    if SYSTEM.architecture() != "x86_64":
         return tuple(candidates)
     from llvmlite import binding
 
@@ -74,15 +76,14 @@ def choose_target(name: str | None) -> Target:
 
     A target that this CPU cannot run is refused, because its code would kill the process.
     """
-    if sys.platform == "win32":
-        raise DeviceError("unsupported-platform", "the CPU engine needs POSIX threads. On Windows, use WSL.")
     if name is not None and name not in TARGETS:
         raise DeviceError("unknown-target", f"no CPU target is called {name!r}. Use one of {', '.join(TARGETS)}.")
     runnable = host_targets()
     if not runnable:
         raise DeviceError(
             "unsupported-platform",
-            f"this {platform.machine()} CPU is neither x86-64-v2 or later nor aarch64.",
+            f"the CPU engine cannot run on this {SYSTEM.architecture()} CPU. It needs x86-64-v2 or later, or aarch64 "
+            "under Linux or macOS.",
         )
     if name is not None and TARGETS[name] not in runnable:
         names = ", ".join(target.name for target in runnable)

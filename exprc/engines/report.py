@@ -11,6 +11,7 @@ from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, points
 from exprc.ir.kernel.printing import REDUCTION_NAMES
 from exprc.ir.program import Plan
+from exprc.support.diagnostics import printable
 
 _HEADINGS = ("#", "key", "form", "loops", "computes", "ends because")
 _MAX_LISTED_OPS = 6
@@ -49,7 +50,7 @@ class Report:
         return f"{len(self.kernels)} {noun}, {self.temporary_bytes:,} bytes of temporaries"
 
     def __repr__(self) -> str:
-        rows = [_HEADINGS, *self._rows()]
+        rows = [list(map(printable, row)) for row in (_HEADINGS, *self._rows())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([*lines, self._summary()])

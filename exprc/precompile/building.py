@@ -10,7 +10,6 @@ from typing import Any
 
 from exprc.codegen_cpu.targets import TARGETS, Target, is_native
 from exprc.codegen_spirv.compilers.selection import choose_compiler
-from exprc.config import usable_cpus
 from exprc.errors import DeviceError, DTypeError, RegistryError
 from exprc.ir.graph.dtypes import FLOAT32, DType, as_dtype
 from exprc.ir.kernel.printing import formula
@@ -19,6 +18,7 @@ from exprc.precompile.sources import BUILT_IN, find_launches
 from exprc.store import entries, manifest
 from exprc.store.kernel_store import Job
 from exprc.store.manifest import Manifest, read_manifest
+from exprc.system import SYSTEM
 
 DEFAULT_DTYPES = ("float32", "float16")
 MAX_WORKERS = 61  # Python's limit on Windows
@@ -129,7 +129,7 @@ def _check_is_ours(folder: Path) -> None:
 
 def _build_all(jobs: Sequence[Job[Any]]) -> Iterator[bytes | None]:
     """Yield each job's file in order. Worker processes share the work if there is enough to pay for their start."""
-    workers = min(usable_cpus(), MAX_WORKERS, len(jobs) // (4 * JOBS_AT_ONCE))
+    workers = min(SYSTEM.usable_cpus(), MAX_WORKERS, len(jobs) // (4 * JOBS_AT_ONCE))
     if workers <= 1:
         yield from map(_build_one, jobs)
         return

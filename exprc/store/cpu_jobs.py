@@ -1,6 +1,5 @@
 """These jobs tell the store how to name, build and load the CPU's code: its kernels and its native runtime."""
 
-import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from exprc.codegen_cpu.generate import generate, schedule
 from exprc.codegen_cpu.llvm.compiler import Library, compile_object
 from exprc.codegen_cpu.runtime.native import Runtime, runtime_source
 from exprc.codegen_cpu.schedule import Name, Schedule, Variant
-from exprc.codegen_cpu.targets import TARGETS, Target, is_native
+from exprc.codegen_cpu.targets import TARGETS, Target, abi_of
 from exprc.codegen_cpu.writer import ENTRY
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch
@@ -31,7 +30,7 @@ class LoadedKernel:
 
 def _with_system(target: str) -> str:
     """Add the operating system to a target's name. Object code for another architecture is built for Linux."""
-    return f"{target}-{sys.platform if is_native(TARGETS[target]) else 'linux'}"
+    return f"{target}-{abi_of(TARGETS[target]).name}"
 
 
 class CpuJob(NamedTuple):
@@ -85,7 +84,8 @@ class RuntimeJob(NamedTuple):
         return entry_name("runtime", self.target_name, None)
 
     def build(self) -> Artifact:
-        return Artifact(compile_object(runtime_source(self._target), self._target), None)
+        target = self._target
+        return Artifact(compile_object(runtime_source(target, abi_of(target)), target), None)
 
     def load(self, artifact: Artifact) -> Runtime:
         return Runtime.of_process(artifact.code)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from exprc.store import entries, manifest
 from exprc.support.caches import cached_property
+from exprc.system import SYSTEM
 
 # The writer of an unfinished file that is this old is taken to have died.
 ABANDONED_SECONDS = 3600
@@ -39,17 +40,16 @@ class DiskCache:
         if not self.max_bytes:
             return "EXPRC_CACHE_MB is 0"
         try:
-            status = self.folder.stat()
+            if not stat.S_ISDIR(self.folder.stat().st_mode):
+                return "it is not a folder"
+            if self.is_registry():
+                return "it is a registry"
+            if SYSTEM.others_can_write(self.folder):  # We run code from this folder.
+                return "other users can write to it"
         except FileNotFoundError:
             return None
         except OSError as error:
             return error.strerror
-        if not stat.S_ISDIR(status.st_mode):
-            return "it is not a folder"
-        if self.is_registry():
-            return "it is a registry"
-        if _others_can_write(status):  # We run code from this folder.
-            return "other users can write to it"
         return None
 
     def is_registry(self) -> bool:
@@ -66,7 +66,7 @@ class DiskCache:
     def write(self, name: str, artifact: entries.Artifact) -> None:
         with contextlib.suppress(OSError):
             if self.max_bytes:
-                self.folder.mkdir(0o700, parents=True, exist_ok=True)
+                SYSTEM.make_private_folder(self.folder)
             if self.why_unusable():
                 return
             contents = entries.encode(name, artifact)
@@ -98,8 +98,9 @@ class DiskCache:
             else:
                 must_go = self._bytes > goal
             if must_go:
-                path.unlink(missing_ok=True)
-                self._bytes -= status.st_size
+                with contextlib.suppress(PermissionError):  # On Windows, another program may have it open.
+                    path.unlink(missing_ok=True)
+                    self._bytes -= status.st_size
 
     def clear(self) -> int:
         """Remove the cache's files, and return how many there were."""
@@ -107,12 +108,6 @@ class DiskCache:
         for path, _ in files:
             path.unlink(missing_ok=True)
         return len(files)
-
-
-def _others_can_write(status: os.stat_result) -> bool:
-    if not hasattr(os, "geteuid"):
-        return False
-    return status.st_uid != os.geteuid() or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
 @functools.lru_cache(maxsize=16)

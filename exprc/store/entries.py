@@ -13,6 +13,8 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from exprc.system import SYSTEM
+
 FORMAT = 1
 NAME = re.compile(r"[0-9a-z]+-[0-9a-f]{16}\.kernel")
 UNFINISHED = ".unfinished"  # This ends the name of a file that is still being written.
@@ -29,6 +31,7 @@ _GENERATOR = (
     "ir/kernel",
     "support/approximations",
     "support/sizes.py",
+    "system/abi.py",
 )
 
 
@@ -86,7 +89,7 @@ def read_whole(folder: Path, name: str) -> bytes | None:
             return None
         if path.is_symlink() and not path.resolve().is_relative_to(folder.resolve()):
             return None
-        with path.open("rb") as file:
+        with SYSTEM.open_to_read(path) as file:
             contents = file.read(MAX_BYTES)
     except OSError:
         return None
@@ -112,7 +115,7 @@ def write_atomically(path: Path, contents: bytes, mode: int) -> None:
         with file:
             file.write(contents)
         os.chmod(unfinished, mode)
-        os.replace(unfinished, path)
+        SYSTEM.replace(unfinished, path)
     except BaseException:
         unfinished.unlink(missing_ok=True)
         raise

@@ -1,12 +1,12 @@
 """A registry's `manifest.json` records what built it, and lists each kernel with the checksums of its files."""
 
 import json
-import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from exprc.errors import RegistryError
 from exprc.store import entries
+from exprc.system import SYSTEM
 
 FILE = "manifest.json"
 MAX_BYTES = 1 << 28
@@ -38,7 +38,7 @@ class Manifest(NamedTuple):
         return self.generator != entries.generator_fingerprint()
 
     def rebuild_command(self, folder: Path) -> str:
-        return shlex.join(["scan-exprs", *self.scan, "--out", str(folder)])
+        return SYSTEM.command_line(["scan-exprs", *self.scan, "--out", str(folder)])
 
     def encode(self) -> bytes:
         return (json.dumps({"format": entries.FORMAT, **self._asdict()}, indent=1, ensure_ascii=False) + "\n").encode()
@@ -59,7 +59,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         if not path.is_file():
             raise RegistryError("no-registry", f"{folder} is not a registry: it has no {FILE}. scan-exprs builds one.")
-        with path.open("rb") as file:
+        with SYSTEM.open_to_read(path) as file:
             fields = json.loads(file.read(MAX_BYTES))
     except (OSError, ValueError, RecursionError) as error:
         raise _damaged(path, str(error)) from None

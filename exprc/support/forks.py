@@ -10,7 +10,6 @@ import contextlib
 import importlib._bootstrap
 import itertools
 import logging  # noqa: F401, for the order of the hooks below
-import os
 import sys
 import threading
 import time
@@ -18,6 +17,8 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
+
+from exprc.system import SYSTEM
 
 __traceable__ = True  # jit sees into these functions, because traced code calls them
 
@@ -126,6 +127,5 @@ def _finish_import(name: str) -> None:
         vars(sys.modules[package]).setdefault(attribute, module)
 
 
-if hasattr(os, "register_at_fork"):
-    # The latest hook runs first. So we wait before `logging` takes its lock, which many imports need.
-    os.register_at_fork(before=_before_fork, after_in_parent=_let_others_in, after_in_child=_in_child)
+# The latest hook runs first. So we wait before `logging` takes its lock, which many imports need.
+SYSTEM.register_at_fork(before=_before_fork, after_in_parent=_let_others_in, after_in_child=_in_child)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from exprc.engines.report import Report
+from exprc.support.diagnostics import printable
 
 
 class HostStep(NamedTuple):
@@ -36,7 +37,7 @@ class Explanation(Report):
 
     def __repr__(self) -> str:
         kernels = super().__repr__() if self.kernels else "0 kernels"
-        return "\n".join([kernels, *self._notes()])
+        return "\n".join([kernels, *map(printable, self._notes())])
 
     def _repr_html_(self) -> str:
         import html

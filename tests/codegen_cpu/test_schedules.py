@@ -1,24 +1,16 @@
 """Each variant and tiling edge, at sizes that reach it, with scratch and shared memory against guard pages."""
 
-import ctypes
-
 import numpy as np
 import pytest
-from llvmlite import binding
 
 from exprc import CpuEngine, dsl
-from exprc.codegen_cpu.generate import generate, schedule
-from exprc.codegen_cpu.llvm.compiler import compile_object
 from exprc.codegen_cpu.map import MapVariant
 from exprc.codegen_cpu.matmul.gemm import GemmVariant
 from exprc.codegen_cpu.matmul.gemv import GemvVariant
 from exprc.codegen_cpu.matmul.small_gemm import SmallGemmVariant
 from exprc.codegen_cpu.reduce.columns import ColumnsVariant
 from exprc.codegen_cpu.reduce.rows import RowsVariant
-from exprc.codegen_cpu.runtime.native import runtime_source
-from exprc.codegen_cpu.targets import TARGETS, host_targets
-from exprc.ir.graph.nodes import signature
-from exprc.ir.kernel.loop_nests import specialised
+from exprc.codegen_cpu.targets import host_targets
 from tests.random_expressions.checks import assert_same
 from tests.random_expressions.guarded_engine import GuardedEngine
 from tests.random_expressions.memory import Layout, Placed
@@ -114,27 +106,3 @@ def test_streaming_stores_take_outputs_of_any_alignment(target_engine, misalignm
     for output, expected in zip(outputs, (x + 1, x.astype("f8") * 2), strict=True):
         assert_same(output.array, expected)
         output.assert_gaps_untouched()
-
-
-def undefined_symbols(code):
-    """Of a 64-bit little-endian ELF object."""
-    sections = {each.name(): each.data() for each in binding.ObjectFileRef.from_data(code).sections()}
-    symbols = np.frombuffer(sections[b".symtab"], "<u4,u1,u1,<u2,<u8,<u8")
-    return {sections[b".strtab"][row[0] :].split(b"\0")[0].decode() for row in symbols if row[0] and not row[3]}
-
-
-@cases
-def test_a_variant_compiles_for_aarch64_and_needs_no_library(name):
-    function, shapes, dtype, *_ = CASES[name]
-    roots = [function(*(dsl.leaf(np.zeros(shape, dtype)) for shape in shapes))._node]
-    leaves, target = signature(roots)[1], TARGETS["aarch64"]
-    plan = CpuEngine()._runner.plan(roots, leaves, [leaf.value for leaf in leaves], [None])
-    for launch in map(specialised, plan.launches):
-        source = generate(launch.kernel, schedule(launch, target, 2).variant, target)
-        assert not undefined_symbols(compile_object(source.text, target))
-
-
-def test_the_runtime_compiles_for_aarch64_and_needs_only_this_process():
-    target = TARGETS["aarch64"]
-    process = ctypes.CDLL(None)
-    assert all(hasattr(process, name) for name in undefined_symbols(compile_object(runtime_source(target), target)))

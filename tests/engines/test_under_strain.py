@@ -1,12 +1,9 @@
 """Threads, processes, signals and memory caps, each in a process of its own."""
 
-import sys
-
 import pytest
 
 from tests.helpers import run_python
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
+from tests.systems import IS_WINDOWS, WITHOUT_ADDRESS_LIMIT, WITHOUT_FORK
 
 
 @pytest.mark.parametrize("rounds", [12, pytest.param(600, marks=pytest.mark.slow)])
@@ -94,6 +91,7 @@ def test_tracing_while_a_finalizer_has_interrupted_another_threads_parse(tmp_pat
     """)
 
 
+@pytest.mark.skipif(**WITHOUT_FORK)
 def test_forking_while_other_threads_run_and_compile():
     run_python("""
         import os, signal, threading, numpy as np, exprc
@@ -126,7 +124,7 @@ def test_forking_while_other_threads_run_and_compile():
 
 def test_ctrl_c_ends_a_long_plan_between_its_kernels():
     run_python("""
-        import os, signal, threading, numpy as np, exprc
+        import signal, threading, numpy as np, exprc
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
         engine = exprc.CpuEngine()
         @exprc.jit(engine=engine)
@@ -139,7 +137,7 @@ def test_ctrl_c_ends_a_long_plan_between_its_kernels():
         def interrupt():
             while engine.pool_stats().live_bytes < x.nbytes:
                 pass
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
         try:
             threading.Thread(target=interrupt).start()
             powers(x)
@@ -169,6 +167,7 @@ def test_the_process_exits_while_a_daemon_thread_is_in_a_kernel():
     assert not done.stderr
 
 
+@pytest.mark.skipif(**WITHOUT_ADDRESS_LIMIT)
 def test_under_a_memory_cap_allocations_fail_cleanly_and_idle_memory_is_given_up():
     run_python("""
         import resource, numpy as np, exprc
@@ -192,11 +191,12 @@ def test_memory_is_flat_over_a_hundred_thousand_shapes():
     run_python(
         """
         import numpy as np, exprc
+        from tests.systems import resident_bytes
         function, x = exprc.jit(lambda x: x * 2), np.ones((400, 400), np.float32)
         def resident_after(calls):
             for call in calls:
                 assert function(x[: call // 400 + 1, : call % 400 + 1])[-1, -1] == 2
-            return int(open("/proc/self/statm").read().split()[1]) * 4096
+            return resident_bytes()
         before = resident_after(range(159_999, 110_000, -1))
         assert resident_after(range(100_000)) - before < 16 << 20
     """,
@@ -204,6 +204,7 @@ def test_memory_is_flat_over_a_hundred_thousand_shapes():
     )
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="Windows has no private mmap, and tests/system tries its linker")
 def test_kernels_load_where_free_pages_lie_gigabytes_apart():
     run_python("""
         import ctypes, mmap, numpy

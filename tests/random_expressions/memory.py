@@ -1,16 +1,14 @@
 """Arrays in awkward layouts, placed so that an access outside their elements crashes or shows."""
 
-import ctypes
 import math
 import mmap
 from dataclasses import dataclass
 
 import numpy as np
 
-SENTINEL = 0x7B  # as any dtype, a number far from the tests' data
+from tests.systems import forbid_access
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+SENTINEL = 0x7B  # as any dtype, a number far from the tests' data
 
 
 def guarded_bytes(size, at_end=True):
@@ -18,7 +16,7 @@ def guarded_bytes(size, at_end=True):
     room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
     for guard in (0, room + mmap.PAGESIZE):
-        assert _libc.mprotect(pages.ctypes.data + guard, mmap.PAGESIZE, 0) == 0
+        forbid_access(pages.ctypes.data + guard, mmap.PAGESIZE)
     usable = pages[mmap.PAGESIZE : mmap.PAGESIZE + room]
     usable[:] = SENTINEL
     return usable, room - size if at_end else 0

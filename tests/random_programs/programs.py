@@ -5,13 +5,13 @@ import dataclasses
 import io
 import random
 import re
-import resource
 import textwrap
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 from tests.random_programs.grammar import CHANGES, RULES, WIDENING
+from tests.systems import address_limit
 
 PRELUDE = Path(__file__).with_name("prelude.py").read_text()
 _PRELUDE_CODE = compile(PRELUDE, "<prelude>", "exec")
@@ -104,16 +104,9 @@ def _state_names(code: str) -> set[str]:
     return set(re.findall(r"[A-Za-z]+", code)) - common
 
 
-@contextlib.contextmanager
 def _bounded_memory():
     """A statement may broadcast a long row against a long column. That must raise, and not fill the machine."""
-    limits = resource.getrlimit(resource.RLIMIT_AS)
-    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + (2 << 30), limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, limits)
+    return address_limit(2 << 30)
 
 
 class _Generator:

@@ -1,7 +1,5 @@
 import errno
 import os
-import signal
-import stat
 import subprocess
 import sys
 import textwrap
@@ -14,6 +12,7 @@ from exprc.store import entries
 from exprc.store.disk_cache import DiskCache
 from tests.helpers import refused, run_python, whole
 from tests.store.test_registries import flip_a_bit, scale
+from tests.systems import IS_WINDOWS, is_private, let_everyone_write
 
 FILL = """
     import numpy as np, exprc
@@ -38,7 +37,8 @@ def counts(engine):
 
 def test_a_later_process_compiles_nothing_and_strict_mode_ignores_it(cache, new_process, new_engine):
     assert counts(new_engine()) == (1, 0)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in (cache, *cache.iterdir())} == {0o700, 0o600}
+    assert is_private(cache)
+    assert IS_WINDOWS or {path.stat().st_mode & 0o777 for path in cache.iterdir()} == {0o600}  # There, they inherit.
     new_process()
     assert counts(new_engine()) == (0, 1)
     with refused(RegistryMissError, "registry-miss"):
@@ -74,8 +74,8 @@ def test_eight_processes_fill_one_cache(cache):
 
 
 def test_a_kill_during_a_write_leaves_nothing_that_is_read(cache):
-    killed = "import os, signal; os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n" + textwrap.dedent(FILL)
-    assert subprocess.run([sys.executable, "-c", killed]).returncode == -signal.SIGKILL
+    killed = "import os; os.replace = lambda *_: os.kill(os.getpid(), 9)\n" + textwrap.dedent(FILL)
+    assert subprocess.run([sys.executable, "-c", killed]).returncode == (9 if IS_WINDOWS else -9)
     (unfinished,) = cache.iterdir()
     os.utime(unfinished, (0, 0))
     assert run_python(FILL).stdout == "6 0\n"
@@ -102,7 +102,7 @@ def test_a_read_only_or_full_cache_costs_speed_only(cache, new_process, monkeypa
 
 def test_a_folder_that_cannot_be_made_or_that_others_can_write_is_not_used(cache, new_process, monkeypatch):
     counts(CpuEngine())
-    cache.chmod(0o777)
+    let_everyone_write(cache)
     new_process()
     assert counts(CpuEngine()) == (1, 0)
     monkeypatch.setenv("EXPRC_CACHE_DIR", str(next(cache.iterdir()) / "inside a file"))
@@ -123,7 +123,7 @@ def test_the_least_recently_used_go_past_the_bound(tmp_path):
 def test_the_commands_show_and_clear_only_our_files(cache):
     def command(*arguments):
         return subprocess.check_output(
-            [sys.executable, "-m", "exprc", *arguments], text=True, env=os.environ | {"COLUMNS": "300"}
+            [sys.executable, "-m", "exprc", *arguments], encoding="utf-8", env=os.environ | {"COLUMNS": "300"}
         )
 
     assert command("cache", "info") == f"{cache}: 0 files, 0.0 of 256 MB\n"

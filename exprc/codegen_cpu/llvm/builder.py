@@ -5,6 +5,7 @@ No IR pass runs afterwards, so the builder produces SSA form itself: a `Variable
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -38,6 +39,8 @@ class Module:
         self.target = target
         self.functions: dict[str, Function] = {}
         self._globals: dict[str, str] = {}
+        self._included: list[str] = []
+        self._included_names: set[str] = set()
 
     def function(self, name: str, result: Type | None, *parameters: Type, helper: bool = False) -> Function:
         """Add an empty function and return it. A `helper` is private to the module, and stays out of line."""
@@ -47,12 +50,18 @@ class Module:
 
     def declare(self, name: str, definition: str) -> None:
         """Add a line of IR at the top level, once for each name, unless the module defines a function of that name."""
-        if name not in self.functions:
+        if name not in self.functions and name not in self._included_names:
             self._globals[name] = definition
+
+    def include(self, source: str) -> None:
+        """Add functions that are already written as IR. This must come before any call to them."""
+        self._included.append(source)
+        self._included_names.update(re.findall(r"^define .*?@(\w+)", source, re.MULTILINE))
 
     def __str__(self) -> str:
         # The metadata node !0 marks the stores of `Function.store_streaming`.
-        return "\n".join([*map(str, self.functions.values()), *self._globals.values(), "!0 = !{i32 1}", ""])
+        parts = [*map(str, self.functions.values()), *self._globals.values(), *self._included]
+        return "\n".join([*parts, "!0 = !{i32 1}", ""])
 
 
 class Function:
@@ -64,10 +73,10 @@ class Function:
         self.module = module
         self.target = module.target
         self.parameters = [Value(self, type, f"%p{number}") for number, type in enumerate(parameters)]
-        # Without the width attributes, LLVM splits 512-bit vectors in two.
+        # Without the width attributes, LLVM splits 512-bit vectors in two. #0 stands for the system's attributes.
         width = self.target.vector_bytes * 8
         signature = f"{result.text if result else 'void'} @{name}({', '.join(map(str, self.parameters))})"
-        attributes = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+        attributes = f'#0 "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
         # LLVM aligns spilled vectors only within the frame. One that straddles a page made GELU 1.8× as slow on Zen 3.
         attributes += f" alignstack({self.target.vector_bytes})"
         linkage = "internal " if helper else ""

@@ -9,9 +9,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from exprc.codegen_cpu.targets import Target, is_native
+from exprc.codegen_cpu.targets import Target, abi_of
 from exprc.errors import InternalError
 from exprc.support import forks
+from exprc.system import SYSTEM
+from exprc.system.abi import Abi
+from exprc.system.interface import LoadedCode
 
 compiler_lock = forks.new_lock()  # LLVM's context and target machines are not thread-safe.
 
@@ -23,22 +26,31 @@ class Library:
 
     def __init__(self, code: bytes, symbols: Sequence[str]) -> None:
         with compiler_lock:
-            builder = _binding().JITLibraryBuilder().add_object_img(code).add_current_process()
-            for symbol in symbols:
-                builder.export_symbol(symbol)
-            try:
-                self._tracker = builder.link(_linker(), f"exprc{next(_library_numbers)}")
-            except RuntimeError as error:
-                raise InternalError("link-failed", f"generated code did not link: {error}") from None
+            self._loaded = SYSTEM.load_code(code) or _load_with_llvm(code, symbols)
 
     def address(self, symbol: str) -> int:
-        return int(self._tracker[symbol])
+        return self._loaded[symbol]
 
 
-def compile_object(source: str, target: Target) -> bytes:
-    """Compile without IR passes: our IR is already vectorised and hoisted, and passes only cost time."""
+def _load_with_llvm(code: bytes, symbols: Sequence[str]) -> LoadedCode:
+    builder = _binding().JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    try:
+        loaded: LoadedCode = builder.link(_linker(), f"exprc{next(_library_numbers)}")
+    except RuntimeError as error:
+        raise InternalError("link-failed", f"generated code did not link: {error}") from None
+    return loaded
+
+
+def compile_object(source: str, target: Target, abi: Abi | None = None) -> bytes:
+    """Compile for a system, which by default is that of `abi_of`.
+
+    No IR pass runs: our IR is already vectorised and hoisted, and passes only cost time.
+    """
+    abi = abi or abi_of(target)
     with compiler_lock:
-        return bytes(_machine(target).emit_object(_parse(source, target)))
+        return bytes(_machine(target, abi).emit_object(_parse(source, target, abi)))
 
 
 def keep_forever(thing: object) -> None:
@@ -46,11 +58,11 @@ def keep_forever(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
-def _parse(source: str, target: Target) -> Any:
+def _parse(source: str, target: Target, abi: Abi) -> Any:
     try:
-        module = _binding().parse_assembly(source)
-        module.triple = _machine(target).triple
-        module.data_layout = str(_machine(target).target_data)
+        module = _binding().parse_assembly(f"{source}\nattributes #0 = {{ {abi.function_attributes} }}")
+        module.triple = _machine(target, abi).triple
+        module.data_layout = str(_machine(target, abi).target_data)
         module.verify()
     except RuntimeError as error:
         raise InternalError("bad-llvm-ir", f"generated code is not valid: {str(error)[:2000]}") from None
@@ -67,11 +79,11 @@ def _binding() -> Any:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
-    binding = _binding()
-    triple = binding.get_process_triple() if is_native(target) else f"{target.architecture}-unknown-linux-gnu"
-    return binding.Target.from_triple(triple).create_target_machine(
-        cpu=target.name if target.is_x86 else "generic", opt=2, reloc="pic", codemodel="small"
+def _machine(target: Target, abi: Abi) -> Any:
+    return (
+        _binding()
+        .Target.from_triple(f"{target.architecture}-{abi.triple}")
+        .create_target_machine(cpu=target.name if target.is_x86 else "generic", opt=2, reloc="pic", codemodel="small")
     )
 
 

@@ -204,10 +204,8 @@ class _Launcher:
 
     def _check_signals(self, last_tick: Variable, saved: Value, frame: Value, results: Value) -> None:
         """Run Python's signal handlers once in each tick, so that Ctrl-C need not wait for the end of a long plan."""
-        function, timespec = self.function, self.function.alloca(16)
-        function.call(I32, "clock_gettime", self.imports["clock"].to(I32), timespec)
-        seconds, nanoseconds = (function.load(I64, timespec.offset(word, I64)) for word in (0, 1))
-        tick = ((seconds * 10**9 + nanoseconds) >> _TICK_BITS) + 1  # It is never 0, which stands for no tick yet.
+        function = self.function
+        tick = (function.call(I64, "system_nanoseconds") >> _TICK_BITS) + 1  # It is never 0, which means no tick yet.
         with function.when(last_tick.value.differs(0) & tick.differs(last_tick.value), rare=True):
             function.call_void("PyEval_RestoreThread", function.load(POINTER, saved))
             with function.when(function.call(I32, "PyErr_CheckSignals").differs(0), rare=True):
@@ -220,5 +218,5 @@ class _Launcher:
     def _record_time(self, number: Value) -> None:
         """If the plan is being timed, write the clock to the entry of this number in its `times`."""
         with self.function.when(self.plan["times"].differs(0), rare=True):
-            timespec = self.plan.pointer("times").offset(2 * number, I64)
-            self.function.call(I32, "clock_gettime", self.imports["clock"].to(I32), timespec)
+            now = self.function.call(I64, "system_nanoseconds")
+            self.function.store(now, self.plan.pointer("times").offset(number, I64))

@@ -4,22 +4,19 @@ Page faults on fresh memory cost more than most kernels, so freed blocks are kep
 under the GIL, which is their only lock.
 """
 
-import sys
-
 from exprc.codegen_cpu.llvm.builder import Function, Module
-from exprc.codegen_cpu.llvm.values import I32, I64, POINTER, Value, larger
+from exprc.codegen_cpu.llvm.values import I64, POINTER, Value, larger
 from exprc.codegen_cpu.runtime.structs import COUNTERS, Fields, Record
 
 MAX_IDLE_BYTES = 512 << 20  # The pool never holds more than this in freed blocks.
-PAGE, HUGE_PAGE = 4096, 2 << 20
-# From this capacity on, data starts on a page, which keeps stores from falsely aliasing the loads of NumPy's arrays.
-PAGE_ALIGNED_FROM = 64 << 10
-MADV_HUGEPAGE = 14
+# From this capacity on, data starts at a multiple of `ALIASING_PERIOD`, which keeps stores from falsely aliasing the
+# loads of NumPy's arrays. That period belongs to the CPU's store buffer, so it does not follow the size of a page.
+ALIGNED_FROM, ALIASING_PERIOD = 64 << 10, 4096
 
 _CLASSES = 256  # Each class of `size_class` has a linked list of freed blocks.
 POOL = Record("idle_blocks idle_bytes free_lists", words=2 + _CLASSES)
-# This lies just before a block's data. `allocation` is what `free` takes, `next` links a free list, and `owner` is the
-# array of counters in which the block is counted.
+# This lies just before a block's data. `allocation` is what the system gave, `next` links a free list, and `owner` is
+# the array of counters in which the block is counted.
 _HEADER = Record("allocation size_class capacity bytes next owner", words=8)
 
 
@@ -54,7 +51,7 @@ def _write_release_idle(function: Function) -> None:
         data = function.load(POINTER, _free_list(function, number))
         proceed_if(data.differs(0))
         function.store(_header(data)["next"], _free_list(function, number))
-        function.call_void("free", _header(data).pointer("allocation"))
+        function.call_void("system_free", _header(data).pointer("allocation"))
     pool["idle_blocks"] = pool["idle_bytes"] = 0
 
 
@@ -80,15 +77,10 @@ def _write_acquire(function: Function) -> None:
         pool["idle_blocks"] -= 1
         pool["idle_bytes"] -= capacity
         hand_out(idle)
-    lead = (capacity >= PAGE_ALIGNED_FROM).select(capacity.like(PAGE), 8 * _HEADER.words)
-    huge, result = capacity >= HUGE_PAGE, function.alloca(8)
+    lead = (capacity >= ALIGNED_FROM).select(capacity.like(ALIASING_PERIOD), 8 * _HEADER.words)
     with function.for_range(0, 2):  # The second try has the idle blocks' memory too.
-        status = function.call(I32, "posix_memalign", result, huge.select(HUGE_PAGE, lead), lead + capacity)
-        with function.when(status.equals(0)):
-            allocation = function.load(POINTER, result)
-            if sys.platform == "linux":
-                with function.when(huge):
-                    function.call(I32, "madvise", allocation, lead + capacity, function.constant(I32, MADV_HUGEPAGE))
+        allocation = function.call(POINTER, "system_allocate", lead + capacity, lead)
+        with function.when(allocation.differs(0)):
             header = _header(allocation.offset(lead))
             header["allocation"], header["size_class"], header["capacity"] = allocation, number, capacity
             hand_out(allocation.offset(lead))
@@ -105,7 +97,7 @@ def _write_release(function: Function) -> None:
     counters["live_bytes"] -= header["bytes"]
     function.call_void("Py_DecRef", header.pointer("owner"))
     with function.when(capacity > MAX_IDLE_BYTES):
-        function.call_void("free", header.pointer("allocation"))
+        function.call_void("system_free", header.pointer("allocation"))
         function.ret()
     with function.when(pool["idle_bytes"] + capacity > MAX_IDLE_BYTES):
         function.call_void("release_idle")  # The sizes in use come back at once, and stale ones do not.

@@ -1,10 +1,8 @@
 """This module assembles the runtime's LLVM IR, and connects its compiled code to Python and NumPy."""
 
 import ctypes
-import os
 import struct
 import sys
-import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -18,6 +16,8 @@ from exprc.codegen_cpu.runtime.structs import IMPORTS
 from exprc.codegen_cpu.runtime.thread_pool import MAX_THREADS, write_thread_pool
 from exprc.codegen_cpu.targets import Target
 from exprc.errors import DeviceError
+from exprc.system import SYSTEM
+from exprc.system.abi import Abi
 
 _METH_FASTCALL = 0x80  # This is CPython's flag for a built-in function that takes its arguments as a C array.
 # These are places in NumPy's table of C functions, which its ABI fixes.
@@ -30,9 +30,10 @@ class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def runtime_source(target: Target) -> str:
-    """Return the LLVM IR of the thread pool, the memory pool and the launcher, as one module."""
+def runtime_source(target: Target, abi: Abi) -> str:
+    """Return the LLVM IR of the thread pool, the memory pool and the launcher for one system, as one module."""
     module = Module(target)
+    module.include(abi.system_functions)
     write_thread_pool(module)
     write_memory_pool(module)
     write_launcher(module)
@@ -60,7 +61,7 @@ class Runtime:
         return cls._instance
 
     def __init__(self, code: bytes) -> None:
-        if "t" in sys.abiflags:  # `sysconfig` would take a lock, which a forked child could find held.
+        if "free-threading" in sys.version:  # `sysconfig` would take a lock, which a forked child could find held.
             raise DeviceError("unsupported-platform", "the CPU engine needs a Python that is built with the GIL.")
         symbols = ("launch", "imports", "pool", "release_idle", "reset_threads", "thread_limit")
         self._library = library = Library(code, symbols)
@@ -76,7 +77,7 @@ class Runtime:
         self.release_idle = holding_gil(library.address("release_idle"))
         reset_threads = holding_gil(library.address("reset_threads"))
         reset_threads()
-        os.register_at_fork(after_in_child=reset_threads)  # A forked child has none of the workers.
+        SYSTEM.register_at_fork(after_in_child=reset_threads)  # A forked child has none of the workers.
         keep_forever(self)
 
     def launcher(self, plan: np.ndarray[Any, Any], *kept_alive: object) -> Callable[..., Any]:
@@ -102,5 +103,4 @@ def _imports() -> list[int]:
         none=id(None),
         new_array=table[_NEW_FROM_DESCR],
         set_base=table[_SET_BASE_OBJECT],
-        clock=time.CLOCK_MONOTONIC,
     )

@@ -71,8 +71,8 @@ class Fields:
 
 # The launcher reads a plan as this header, followed by the tables that it points to. A table's place is counted in
 # words from the header's start. The arena is the one block of memory that a call works in, and `scratch_start` is in
-# bytes from its start. `counters` is a NumPy array of `COUNTERS`, and `times` is 0 or the address of a timespec for
-# the start and for the end of each step.
+# bytes from its start. `counters` is a NumPy array of `COUNTERS`, and `times` is 0 or the address of a word for
+# the clock's nanoseconds at the start, and of one for the end of each step.
 PLAN = Record(
     "argument_count arguments overlap_count overlaps constant_count constants result_count results step_count steps "
     "arena_class arena_capacity arena_bytes scratch_start counters kernel_count releases_gil interruptible times"
@@ -88,9 +88,9 @@ RESULT = Record("descriptor rank dimensions size_class capacity bytes")
 STEP = Record("code arguments tasks threads scratch_bytes")
 # These are one engine's statistics, which the launcher and the memory pool keep up to date.
 COUNTERS = Record("launches blocks live_bytes peak_bytes total_blocks total_bytes")
-# Python fills these in when it loads the runtime. First come the type of each `ArgumentKind` and None, then two
-# functions of NumPy's C interface, and last the number of the monotonic clock.
-IMPORTS = Record("array_type float_type int_type none new_array set_base clock")
+# Python fills these in when it loads the runtime. First come the type of each `ArgumentKind` and None, and then
+# two functions of NumPy's C interface.
+IMPORTS = Record("array_type float_type int_type none new_array set_base")
 
 # The frame is the start of a call's arena. It holds the fault, then its own address, and then a word for each
 # argument, constant and result.

@@ -21,7 +21,6 @@ _JOB = Record("gate code arguments frame scratch scratch_bytes threads", words=1
 _STATE = Record("busy workers sleepers", words=16)  # `busy` is set while a caller has the pool.
 _SHARE = Record("next end", words=16)  # This is the range of one thread's tasks that no thread has claimed yet.
 _LIMIT = Record("most", words=16)  # Python writes the limit on threads here.
-_OPAQUE = Record("", words=16)  # This is room for a pthread mutex or condition on any platform.
 
 # The gate holds the number of the latest job, whether it can still be joined, and how many workers are inside.
 _NEXT_JOB, _OPEN = 1 << 32, 1 << 31
@@ -29,8 +28,8 @@ _NEXT_JOB, _OPEN = 1 << 32, 1 << 31
 
 def write_thread_pool(module: Module) -> None:
     """Define `run_step(step, arguments, frame, scratch)`, and `reset_threads()` for the start and after a fork."""
-    for record, name in ((_JOB, "job"), (_STATE, "state"), (_OPAQUE, "mutex"), (_OPAQUE, "wakeup")):
-        record.declare(module, name)
+    _JOB.declare(module, "job")
+    _STATE.declare(module, "state")
     _LIMIT.declare(module, "thread_limit")
     _SHARE.declare(module, "shares", MAX_THREADS)
     _write_reset(module.function("reset_threads", None))
@@ -56,12 +55,6 @@ def _limit(function: Function) -> Fields:
     return _LIMIT.at(function.symbol("thread_limit"))
 
 
-def _pthread(function: Function, name: str, *symbols: str | None) -> None:
-    """Call a pthread function with the addresses of these globals. None passes a null pointer."""
-    arguments = [function.symbol(symbol) if symbol else function.constant(POINTER, 0) for symbol in symbols]
-    function.call(I32, f"pthread_{name}", *arguments)
-
-
 def _spin(function: Function, spins: Variable) -> None:
     """Emit one turn of a waiting loop, which pauses the core and now and then yields it."""
     if function.target.is_x86:
@@ -70,14 +63,13 @@ def _spin(function: Function, spins: Variable) -> None:
         function.call_void("llvm.aarch64.hint", function.constant(I32, 1))
     spins.value += 1
     with function.when((spins.value & (SPINS_BETWEEN_YIELDS - 1)).equals(0)):
-        function.call(I32, "sched_yield")
+        function.call_void("system_yield")
 
 
 def _write_reset(function: Function) -> None:
     job, state = _globals(function)
     job["gate"] = state["busy"] = state["workers"] = state["sleepers"] = 0
-    _pthread(function, "mutex_init", "mutex", None)
-    _pthread(function, "cond_init", "wakeup", None)
+    function.call_void("system_reset_lock")
 
 
 def _write_work(function: Function) -> None:
@@ -111,13 +103,13 @@ def _write_worker(function: Function) -> None:
             proceed_if(is_wanted & nothing_new() & (spins.value < SPINS_BEFORE_SLEEP))
             _spin(function, spins)
         with function.when(nothing_new()):
-            _pthread(function, "mutex_lock", "mutex")
+            function.call_void("system_lock")
             _atomic_update("add", state, "sleepers", 1)
             with function.repeat() as proceed_if:
                 proceed_if(nothing_new())
-                _pthread(function, "cond_wait", "wakeup", "mutex")
+                function.call_void("system_sleep")
             _atomic_update("sub", state, "sleepers", 1)
-            _pthread(function, "mutex_unlock", "mutex")
+            function.call_void("system_unlock")
         gate = _atomic_update("add", job, "gate", 1)
         seen.value = gate >> 32
         with function.when((gate & _OPEN).differs(0)), function.when(thread < job["threads"]):
@@ -144,10 +136,10 @@ def _write_run_step(function: Function) -> None:
             share["next"], share["end"] = (number * each + smaller(number, extra) for number in (thread, thread + 1))
         _atomic_update("add", job, "gate", _NEXT_JOB + _OPEN)
         with function.when(_atomic_load(state, "sleepers") > 0):
-            # Passing through the mutex lets a worker that is about to sleep start waiting, so it gets the broadcast.
-            _pthread(function, "mutex_lock", "mutex")
-            _pthread(function, "mutex_unlock", "mutex")
-            _pthread(function, "cond_broadcast", "wakeup")
+            # Passing through the lock lets a worker that is about to sleep start waiting, so that it is woken.
+            function.call_void("system_lock")
+            function.call_void("system_unlock")
+            function.call_void("system_wake_all")
         function.call_void("work", tasks.like(0))
         # Every task has been claimed. Close the gate, and wait for the workers that are still inside.
         _atomic_update("sub", job, "gate", _OPEN)
@@ -163,8 +155,6 @@ def _write_run_step(function: Function) -> None:
 
 def _start_workers(function: Function, state: Fields, wanted: Value) -> None:
     """Start workers until there are `wanted` of them. They are numbered from 1, and never end."""
-    handle, no_attributes = function.alloca(8), function.constant(POINTER, 0)
     with function.for_range(state["workers"], wanted) as number:
-        thread = (number + 1).to(POINTER)
-        function.call(I32, "pthread_create", handle, no_attributes, function.symbol("worker"), thread)
+        function.call_void("system_start_thread", function.symbol("worker"), (number + 1).to(POINTER))
         state["workers"] = number + 1

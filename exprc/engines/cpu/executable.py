@@ -110,7 +110,7 @@ class Loader:
 
         scratch_start = round_up(arena.shared_start + shared_bytes, 64)
         arena_class, arena_capacity = size_class(scratch_start + scratch_bytes)
-        times = np.zeros((len(steps) + 1, 2), np.int64) if self.timed else None
+        times = np.zeros(len(steps) + 1, np.int64) if self.timed else None
         written = {number for number in plan.call.destinations if number is not None}
         expected = [argument_record(tables, x, number in written) for number, x in enumerate(plan.call.arguments)]
         header = structs.PLAN.pack(
@@ -136,15 +136,15 @@ class Loader:
 def _timed(executable: Executable, times: NDArray[np.int64], kernels: list[tuple[str, int]]) -> Executable:
     """Wrap an executable so that it prints each kernel's time after a call that succeeds.
 
-    `kernels` has each one's key and the number of steps up to its end. The launcher writes the seconds and nanoseconds
-    after so many steps into that row of `times`.
+    `kernels` has each one's key and the number of steps up to its end. The launcher writes the clock's nanoseconds
+    after so many steps into that element of `times`.
     """
 
     def run(*arguments: Any) -> Any:
         result, start = executable(*arguments), 0
         if type(result) is not int:
             for key, end in kernels:
-                say("time", f"key={key} {(times[end] - times[start]) @ (1e6, 1e-3):.1f} µs")
+                say("time", f"key={key} {(times[end] - times[start]) / 1000:.1f} µs")
                 start = end
         return result
 

@@ -8,6 +8,7 @@ from exprc import config
 from exprc.codegen_cpu.runtime.native import Runtime
 from exprc.codegen_cpu.runtime.thread_pool import MAX_THREADS
 from exprc.engines.cpu.executable import Loader
+from exprc.system import SYSTEM
 
 # This holds the loader of each engine that is alive.
 _loaders: weakref.WeakKeyDictionary[Loader, None] = weakref.WeakKeyDictionary()
@@ -15,7 +16,7 @@ _loaders: weakref.WeakKeyDictionary[Loader, None] = weakref.WeakKeyDictionary()
 
 def default_threads(settings: config.Settings) -> int:
     """Return EXPRC_NUM_THREADS, else OMP_NUM_THREADS, else the number of CPUs that this process may use."""
-    return settings.threads or min(settings.openmp_threads or config.usable_cpus(), MAX_THREADS)
+    return settings.threads or min(settings.openmp_threads or SYSTEM.usable_cpus(), MAX_THREADS)
 
 
 def track_loader(loader: Loader) -> None:

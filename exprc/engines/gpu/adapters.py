@@ -1,23 +1,15 @@
 """An adapter describes one of the machine's Vulkan devices, and `choose_adapter` picks the one that a user means."""
 
 import numbers
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exprc.codegen_spirv.limits.profiles import Limits, Profile
 from exprc.errors import DeviceError
+from exprc.system import SYSTEM
 
 KINDS = ("discrete", "integrated", "virtual", "software", "other")  # They are in order of preference.
-_ON_LINUX = (
-    "On Debian and Ubuntu, `apt install libvulkan1 mesa-vulkan-drivers` gives those for AMD and Intel, and a software "
-    "device. CpuEngine needs none."
-)
-_ELSEWHERE = {
-    "darwin": "Run `brew install vulkan-loader molten-vk`, and set DYLD_FALLBACK_LIBRARY_PATH to Homebrew's lib.",
-    "win32": "The card maker's own has it.",
-}
-GET_A_DRIVER = f"Install the GPU's Vulkan driver. {_ELSEWHERE.get(sys.platform, _ON_LINUX)}"
+GET_A_DRIVER = f"Install the GPU's Vulkan driver. {SYSTEM.vulkan.how_to_get_a_driver} CpuEngine needs none."
 
 
 @dataclass(frozen=True)

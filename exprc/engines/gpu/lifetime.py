@@ -5,7 +5,6 @@ A driver cannot be called in a forked child, which has none of its threads, or o
 
 import atexit
 import contextlib
-import os
 import weakref
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
@@ -13,6 +12,7 @@ from typing import Any, NoReturn
 from exprc.engines.gpu.runtime import Runtime
 from exprc.errors import DeviceError
 from exprc.support import forks
+from exprc.system import SYSTEM
 
 _FORKED = (
     "Vulkan cannot be used in a process that was forked after its parent had used it. "
@@ -80,5 +80,4 @@ def _refuse_in_child() -> None:
         access.lock = _RefusingLock("forked", _FORKED)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_refuse_in_child)
+SYSTEM.register_at_fork(after_in_child=_refuse_in_child)

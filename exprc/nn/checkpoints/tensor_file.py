@@ -9,7 +9,6 @@ import io
 import json
 import math
 import os
-import shutil
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
@@ -22,6 +21,7 @@ from numpy.typing import NDArray
 from exprc.dsl import Tensor
 from exprc.errors import DTypeError, ExprcError, brief, unreadable
 from exprc.nn.module import listed
+from exprc.system import SYSTEM
 
 METADATA = "__metadata__"
 _LENGTH_BYTES = 8  # the file starts with the length of its header
@@ -85,11 +85,12 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with unfinished.open("xb") as file:
             with contextlib.suppress(OSError):
-                shutil.copymode(path, unfinished)
+                SYSTEM.copy_permissions(path, unfinished)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(unfinished, path)
+            SYSTEM.flush_contents(file)
+        SYSTEM.replace(unfinished, path)
+        with contextlib.suppress(OSError):  # The file is in place, even where a folder cannot be flushed.
+            SYSTEM.flush_name(path)
     except OSError as error:
         raise ExprcError("cannot-write", f"cannot write {path}: {error.strerror}.") from error
     finally:
@@ -158,7 +159,7 @@ class StoredFile:
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[StoredFile]:
     try:
-        with path.open("rb") as file:
+        with SYSTEM.open_to_read(path) as file:
             yield StoredFile(path, file)
     except OSError as error:
         raise unreadable(path, error) from error

@@ -4,9 +4,10 @@ import importlib
 from typing import Any
 
 from exprc.errors import ExprcError
+from exprc.system import SYSTEM
 
 PACKAGES = ("chardet", "huggingface_hub", "tokenizers")
-INSTALL_COMMAND = "pip install 'exprc[models]'"
+INSTALL_COMMAND = SYSTEM.command_line(["pip", "install", "exprc[models]"])
 
 
 def require(module: str) -> Any:

@@ -66,7 +66,8 @@ def _shard_names(index: Path) -> list[str]:
     for shard in shards:
         # Only the name is judged: the download cache keeps every file as a link out of the model's folder.
         path = PurePosixPath(shard)
-        if path.is_absolute() or not path.parts or ".." in path.parts or "\\" in shard or "\0" in shard:
+        has_odd_character = any(character in shard for character in "\\:\0")  # On Windows, "C:x" is on another drive.
+        if path.is_absolute() or not path.parts or ".." in path.parts or has_odd_character:
             raise ExprcError("unsafe-path", f"{index} names {shard!r}, which is not inside the model's folder.")
     return shards
 

@@ -14,11 +14,12 @@ import numpy as np
 from exprc.array import mutation
 from exprc.array.differentiating import is_differentiating
 from exprc.array.expr import Expr
+from exprc.system import SYSTEM
 from exprc.tracing.pending import layouts
 from exprc.tracing.values.proxies import LazyArray, unwrap_computed
 
-# These follow NumPy's temp_elide.c, which needs `backtrace` and so does nothing on Windows.
-_LEAST_BYTES = sys.maxsize if sys.platform == "win32" else 256 * 1024
+# These follow NumPy's temp_elide.c.
+_LEAST_BYTES = 256 * 1024 if SYSTEM.numpy_reuses_temporaries else sys.maxsize
 COMMUTING = ("Add", "Mult", "BitAnd", "BitOr", "BitXor")  # For these, the right operand may be reused too.
 _REUSING = (*COMMUTING, "Sub", "Div", "FloorDiv", "Mod", "LShift", "RShift")
 

@@ -12,6 +12,7 @@ from exprc.codegen_cpu.llvm.builder import Module
 from exprc.codegen_cpu.llvm.compiler import Library, _machine, _parse, compile_object, compiler_lock
 from exprc.codegen_cpu.llvm.values import I64, POINTER, Type, Value
 from exprc.codegen_cpu.targets import Target
+from exprc.system.abi import LINUX
 from tests.ir.graph.references import function_of
 
 BINARY = ("pow", "fmod")
@@ -32,9 +33,9 @@ def add_loop(module: Module, name: str, emit: Callable[..., Value], types: Seque
 
 
 def compile_assembly(source: str, target: Target) -> str:
-    """Return the assembly text of the object code that `compile_object` makes."""
+    """Return the assembly text of the object code that `compile_object` makes for Linux."""
     with compiler_lock:
-        return str(_machine(target).emit_assembly(_parse(source, target)))
+        return str(_machine(target, LINUX).emit_assembly(_parse(source, target, LINUX)))
 
 
 @functools.cache

@@ -11,10 +11,9 @@ import pytest
 import exprc
 from exprc import CpuEngine, Device, DeviceError, DTypeError, dsl
 from exprc.codegen_cpu.targets import TARGETS, host_targets
-from exprc.config import usable_cpus
+from exprc.system import SYSTEM
 from tests.helpers import assert_close, assert_same, floats, refused, run_python, softmax, value, whole
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+from tests.systems import WITHOUT_FORK
 
 
 def test_settings_come_from_arguments_then_the_environment(monkeypatch):
@@ -22,7 +21,7 @@ def test_settings_come_from_arguments_then_the_environment(monkeypatch):
     monkeypatch.delenv("EXPRC_NUM_THREADS", raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("EXPRC_CPU_TARGET", raising=False)
-    assert (CpuEngine().threads, CpuEngine().target, CpuEngine().device()) == (usable_cpus(), best, Device.CPU)
+    assert (CpuEngine().threads, CpuEngine().target, CpuEngine().device()) == (SYSTEM.usable_cpus(), best, Device.CPU)
     monkeypatch.setenv("EXPRC_NUM_THREADS", " 3 ")
     monkeypatch.setenv("EXPRC_CPU_TARGET", baseline)
     assert (CpuEngine().threads, CpuEngine().target) == (3, baseline)
@@ -50,44 +49,6 @@ def test_bad_settings():
     ):
         with refused(exprc.ExprcError, code):
             CpuEngine(**options)
-
-
-@pytest.mark.parametrize(
-    ("files", "cpus"),
-    [
-        (
-            {
-                "proc/self/cgroup": "0::/a/b\n",
-                "sys/fs/cgroup/a/b/cpu.max": "max 100000",
-                "sys/fs/cgroup/a/cpu.max": "250000 100000",
-            },
-            3,
-        ),
-        (
-            {
-                "proc/self/cgroup": "4:cpu,cpuacct:/\n",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000\n",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n",
-            },
-            1,
-        ),
-        (
-            {
-                "proc/self/cgroup": "4:cpu:/\n",
-                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
-                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
-            },
-            8,
-        ),
-        ({}, 8),
-    ],
-)
-def test_threads_respect_affinity_and_quota(tmp_path, monkeypatch, files, cpus):
-    monkeypatch.setattr("os.sched_getaffinity", lambda process: set(range(8)), raising=False)
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert usable_cpus(tmp_path) == cpus
 
 
 def test_debug_topics(monkeypatch, capsys):
@@ -120,14 +81,14 @@ def test_memory_statistics_are_printed_at_the_start_and_at_exit():
     ]
 
 
-@linux_only
 def test_importing_loads_no_compiler_and_starts_no_thread():
     run_python("""
-        import os, sys, numpy
-        threads = len(os.listdir("/proc/self/task"))
+        import sys, numpy
+        from tests.systems import thread_count
+        threads = thread_count()
         import exprc
         assert not {"llvmlite", "ml_dtypes", "rich", "typer"} & set(sys.modules)
-        assert len(os.listdir("/proc/self/task")) == threads
+        assert thread_count() == threads
     """)
 
 
@@ -194,11 +155,11 @@ def test_too_large_a_result_is_an_error_and_not_a_crash():
     assert engine.pool_stats().live_bytes == 0
 
 
-@linux_only
 def test_memory_is_flat_over_many_calls():
     run_python("""
         import numpy as np, exprc
         from exprc import dsl
+        from tests.systems import resident_bytes
         engine, x = exprc.CpuEngine(), np.ones(5000, np.float32)
         pair = exprc.jit(lambda x, a: (x * a, x.sum()), engine=engine)
 
@@ -208,7 +169,7 @@ def test_memory_is_flat_over_many_calls():
                 dsl.compute(engine, dsl.leaf(x[:100]) * call)
                 if call % 25 == 0:
                     dsl.compute(engine, dsl.leaf(x[: call // 25 % 2500]) * 2.0)
-            return int(open("/proc/self/statm").read().split()[1]) * 4096
+            return resident_bytes()
 
         before = resident_after(range(70_000))
         assert resident_after(range(100_000)) - before < 2 << 20
@@ -242,29 +203,30 @@ def test_a_failed_compile_is_not_remembered(monkeypatch):
     assert_same(value(engine, expr), (x * 3 - 2) * 5)
 
 
-@linux_only
+@pytest.mark.skipif(**WITHOUT_FORK)
 def test_a_forked_child_gets_threads_of_its_own():
     run_python("""
         import os, numpy as np, exprc
+        from tests.systems import thread_count
         engine, x = exprc.CpuEngine(threads=3), np.ones(10**6, np.float32)
         total = exprc.jit(lambda x: x.sum(), engine=engine)
         assert total(x) == 10**6
         if (child := os.fork()) == 0:
             right = total(x) == 10**6 and exprc.jit(lambda x: (x + x).max(), engine=engine)(x) == 2
-            os._exit(0 if right and len(os.listdir("/proc/self/task")) == 3 else 1)
+            os._exit(0 if right and thread_count() == 3 else 1)
         assert os.waitpid(child, 0)[1] == 0 and total(x) == 10**6
     """)
 
 
 def test_the_engine_works_after_ctrl_c():
     run_python("""
-        import os, signal, threading, numpy as np, exprc
+        import signal, threading, numpy as np, exprc
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
         x = np.ones((600, 600), np.float32)
         square = exprc.jit(lambda x: x @ x)
         for delay in (0.001, 0.02, 0.1, 0.3):
             try:
-                threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+                threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
                 while True:
                     square(x)
             except KeyboardInterrupt:

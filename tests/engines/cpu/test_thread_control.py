@@ -1,13 +1,12 @@
 """How many threads a CPU engine takes, and how threadpoolctl limits them."""
 
-import sys
-
 import pytest
 
 from exprc import CpuEngine
 from exprc.cli.devices import devices
-from exprc.config import usable_cpus
+from exprc.system import SYSTEM
 from tests.helpers import run_python
+from tests.systems import WITHOUT_FORK
 
 
 @pytest.fixture(autouse=True)
@@ -24,25 +23,26 @@ def test_openmps_count_is_the_default(monkeypatch, text, threads):
 @pytest.mark.parametrize("text", ["", " ", "0", "-1", "auto", "2.5", ",4", "²"])
 def test_an_invalid_openmp_count_is_ignored(monkeypatch, text):
     monkeypatch.setenv("OMP_NUM_THREADS", text)
-    assert CpuEngine().threads == usable_cpus()
+    assert CpuEngine().threads == SYSTEM.usable_cpus()
 
 
 def test_our_own_settings_win_and_devices_says_which_did(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "300")
     monkeypatch.setenv("OMP_NUM_THREADS", "37")
     devices()
-    assert f"37, on {usable_cpus()} usable CPUs (from OMP_NUM_THREADS" in capsys.readouterr().out
+    assert f"37, on {SYSTEM.usable_cpus()} usable CPUs (from OMP_NUM_THREADS" in capsys.readouterr().out
     monkeypatch.setenv("EXPRC_NUM_THREADS", "3")
     devices()
-    assert f"3, on {usable_cpus()} usable CPUs (set with EXPRC_NUM_THREADS" in capsys.readouterr().out
+    assert f"3, on {SYSTEM.usable_cpus()} usable CPUs (set with EXPRC_NUM_THREADS" in capsys.readouterr().out
     assert (CpuEngine().threads, CpuEngine(threads=5).threads) == (3, 5)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and forks")
+@pytest.mark.skipif(**WITHOUT_FORK)
 def test_a_limit_that_equals_the_default_holds_for_larger_engines():
     run_python(
         """
         import gc, os, numpy as np, exprc
+        from tests.systems import thread_count
         from threadpoolctl import threadpool_info, threadpool_limits
         x = np.ones(1 << 22, np.float32)
         def reported():
@@ -52,7 +52,7 @@ def test_a_limit_that_equals_the_default_holds_for_larger_engines():
             exprc.dsl.compute(engine, exprc.dsl.leaf(x) + 1)
             if not os.fork():
                 exprc.dsl.compute(engine, exprc.dsl.leaf(x) + 1)
-                os._exit(len(os.listdir("/proc/self/task")))
+                os._exit(thread_count())
             return os.waitstatus_to_exitcode(os.wait()[1])
         assert reported() == 2
         with threadpool_limits(2):

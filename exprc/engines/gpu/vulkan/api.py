@@ -6,14 +6,14 @@ That package's wrappers take ten times as long as the calls that they wrap, so w
 import functools
 import os
 import re
-import sys
 from typing import Any
 
 from exprc.engines.gpu.adapters import GET_A_DRIVER
 from exprc.errors import DeviceError, OutOfMemoryError
+from exprc.system import SYSTEM
 
-if sys.platform == "darwin":  # Some versions of MoltenVK would otherwise assume that there is no NaN or infinity.
-    os.environ.setdefault("MVK_CONFIG_FAST_MATH_ENABLED", "0")
+for _name, _value in SYSTEM.vulkan.environment.items():
+    os.environ.setdefault(_name, _value)
 
 try:
     from vulkan import _vulkan

@@ -1,7 +1,6 @@
 """This module opens the process's Vulkan instance, with its validation layer if asked, and describes each device."""
 
 import functools
-import sys
 from typing import Any
 
 from exprc.codegen_spirv.limits.profiles import Limits
@@ -24,6 +23,7 @@ from exprc.engines.gpu.vulkan.api import (
 from exprc.engines.gpu.vulkan.features import read_profile
 from exprc.errors import DeviceError
 from exprc.support.diagnostics import say
+from exprc.system import SYSTEM
 
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 DEBUG_UTILS = "VK_EXT_debug_utils"
@@ -31,8 +31,6 @@ PORTABILITY = "VK_KHR_portability_enumeration"  # Without this, the loader hides
 NEWEST_VERSION = (1, 3)  # No later version has anything that we use.
 LARGEST_PAGE = 1 << 30  # Every device can allocate this much at once.
 
-# Among a device's bindings, MoltenVK counts the one that Metal needs for push constants.
-_BINDINGS_KEPT_BY_METAL = 1 if sys.platform == "darwin" else 0
 _KINDS = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
     vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
@@ -134,7 +132,7 @@ class Instance:
             version,
             max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
             read_profile(self.function, device, min(version, self._version), limits.maxComputeSharedMemorySize),
-            Limits(bindings - _BINDINGS_KEPT_BY_METAL, min(page_bytes, LARGEST_PAGE)),
+            Limits(bindings - SYSTEM.vulkan.reserved_bindings, min(page_bytes, LARGEST_PAGE)),
         )
 
 
