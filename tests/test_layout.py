@@ -48,7 +48,8 @@ def test_no_string_names_a_module_of_the_package(imports):
 def test_only_the_package_of_systems_asks_which_system_this_is():
     asking = re.compile(
         r"\b(sys\.(platform|abiflags|getwindowsversion)|os\.(name|uname))\b|\b(has|get)attr\((os|sys|signal|time)\b,"
-        r"|^\s*(import|from) (platform|fcntl|resource|msvcrt|winreg|shlex)\b|^\s*from (sys|os) import .*\b(platform|name)\b",
+        r"|^\s*(import|from) (platform|fcntl|resource|msvcrt|winreg|shlex)\b"
+        r"|^\s*from (sys|os) import .*\b(platform|name)\b",
         re.MULTILINE,
     )
     askers = {path.parent for path in SOURCES if asking.search(path.read_text("utf-8"))}
