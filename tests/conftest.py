@@ -8,7 +8,8 @@ import pytest
 from exprc import CpuEngine, DeviceError
 from exprc.codegen_cpu.targets import TARGETS, host_targets
 from exprc.codegen_spirv.dispatches import DispatchPlanner
-from exprc.precompile import jobs
+from exprc.precompile.jobs import general_jobs
+from exprc.precompile.recipe import Devices
 from exprc.store import kernel_store, registries
 from exprc.store.cpu_jobs import cpu_job
 from exprc.support.caches import BoundedCache
@@ -158,10 +159,10 @@ def only_general(monkeypatch):
         )
         backend, get, names = engine._backend, engine._backend.store.get, set()
         targets = [TARGETS[engine.target]] if hasattr(engine, "target") else []
-        monkeypatch.setattr(jobs, "_profiles", lambda kernel: [] if targets else [backend.profile])
+        devices = Devices(targets, [] if targets else [backend.profile], "")
 
         def load(plan, arguments, load=backend.load):
-            names.update(job.name for x in plan.launches for job in jobs._general_jobs(x.kernel, targets, ""))
+            names.update(job.name for x in plan.launches for job in general_jobs(x.kernel, devices))
             return load(plan, arguments)
 
         def checked_get(job, key):

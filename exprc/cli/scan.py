@@ -1,4 +1,4 @@
-"""The command `scan-exprs` builds or checks a registry, and shows its progress. `precompile/` does the work."""
+"""The command `scan-exprs` builds or checks a registry. `precompile/` does the work."""
 
 import contextlib
 import sys
@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 
 def scan_exprs(
@@ -20,29 +18,29 @@ def scan_exprs(
     ] = None,
     target: Annotated[
         list[str] | None,
-        typer.Option(metavar="T", help="A CPU target; repeat it for more. Default: all of this architecture."),
+        typer.Option(
+            metavar="T", help="A CPU target, or host for this machine's; repeat it for more. Default: all of this kind."
+        ),
     ] = None,
     dtype: Annotated[
         list[str] | None,
         typer.Option(metavar="D", help="A storage type; repeat it for more. Default: float32 and float16."),
     ] = None,
+    spirv: Annotated[
+        str, typer.Option(metavar="S", help="The GPU profiles to build for: all, baseline or none. Default: all.")
+    ] = "",
     check: Annotated[bool, typer.Option("--check", help="Write nothing, and fail if the registry is stale.")] = False,
 ) -> None:
     """Build a registry of compiled kernels, so that a program never waits for a compiler."""
+    from exprc.cli.progress_bar import showing_progress
     from exprc.precompile import building
+    from exprc.precompile.recipe import Recipe
 
-    recipe = building.Recipe(sources or (), target or (), dtype or ())
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    with bar, contextlib.redirect_stdout(sys.stderr):  # What the sources print is not our output.
-        task = bar.add_task("Scanning", total=None)
-
-        def show(done: int, total: int) -> None:
-            bar.update(task, description="Compiling", completed=done, total=total)
-            has_passed_a_tenth = done * 10 // total > (done - 1) * 10 // total
-            if bar.disable and has_passed_a_tenth and total >= 100:
-                print(f"compiled {done} of {total}", file=sys.stderr, flush=True)
-
-        manifest = building.check(recipe, out) if check else building.build(recipe, out, show)
+    recipe = Recipe(sources or (), target or (), dtype or (), spirv)
+    with (
+        showing_progress() as progress,
+        contextlib.redirect_stdout(sys.stderr),
+    ):  # What sources print is not our output.
+        manifest = building.check(recipe, out, progress) if check else building.build(recipe, out, progress)
     summary = f"{len(manifest.kernels) - 1} kernels in {len(manifest.checksums)} files"
     print(f"{out} is up to date: {summary}" if check else f"Wrote {out}: {summary}", flush=True)

@@ -1,111 +1,98 @@
 """Writes a registry, or checks one against its sources."""
 
-import multiprocessing
-import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from exprc.codegen_cpu.targets import TARGETS, Target, is_native
 from exprc.codegen_spirv.compilers.selection import choose_compiler
-from exprc.errors import DeviceError, DTypeError, RegistryError
-from exprc.ir.graph.dtypes import FLOAT32, DType, as_dtype
+from exprc.errors import RegistryError
 from exprc.ir.kernel.printing import formula
-from exprc.precompile.jobs import Wanted, wanted_code
-from exprc.precompile.sources import BUILT_IN, find_launches
-from exprc.store import entries, manifest
+from exprc.precompile.compiling import Compilations, build_file
+from exprc.precompile.jobs import Wanted, WantedCode
+from exprc.precompile.progress import Progress
+from exprc.precompile.recipe import Recipe
+from exprc.precompile.sources import find_launches
+from exprc.store import entries, manifest, registries
 from exprc.store.kernel_store import Job
 from exprc.store.manifest import Manifest, read_manifest
-from exprc.system import SYSTEM
+from exprc.store.shader_jobs import ShaderJob
 
-DEFAULT_DTYPES = ("float32", "float16")
-MAX_WORKERS = 61  # Python's limit on Windows
-JOBS_AT_ONCE = 8  # A worker process takes this many jobs at a time.
+_SILENT = Progress()
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """A recipe says what a registry is built from: the arguments of `scan-exprs`. An empty field means the default."""
+def build(recipe: Recipe, folder: Path, progress: Progress = _SILENT) -> Manifest:
+    """Write a registry into the folder. A file that it or exprc's own registry has whole is not compiled again.
 
-    sources: Sequence[str] = ()
-    targets: Sequence[str] = ()
-    dtypes: Sequence[str] = ()
-
-    @property
-    def arguments(self) -> list[str]:
-        """The command line for the manifest, which may be published, and so holds no absolute path."""
-        words = [_without_root(source) for source in self.sources]
-        for target in self.targets:
-            words += ["--target", target]
-        for dtype in self.dtypes:
-            words += ["--dtype", dtype]
-        return words
-
-    def wanted(self) -> dict[str, Wanted]:
-        """Run the sources, and return the code that the registry must hold for each kernel, by the kernel's key."""
-        targets = [*map(_target, self.targets)] or [*filter(is_native, TARGETS.values())]
-        dtypes = [_dtype(name) for name in self.dtypes or DEFAULT_DTYPES]
-        compiler = choose_compiler(None).name
-        traced_dtypes = list(dict.fromkeys(dtype.name for dtype in (FLOAT32, *dtypes)))
-        found = find_launches(self.sources or [BUILT_IN], traced_dtypes)
-        return wanted_code(found.launches, found.sparse, targets, dtypes, compiler)
-
-
-def _without_root(source: str) -> str:
-    path = Path(source)
-    if not path.is_absolute():
-        return source
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
-
-
-def _target(name: str) -> Target:
-    if name not in TARGETS:
-        raise DeviceError("unknown-target", f"no CPU target is called {name!r}. Use one of {', '.join(TARGETS)}.")
-    return TARGETS[name]
-
-
-def _dtype(name: str) -> DType:
-    if (dtype := as_dtype(name)).arithmetic is not FLOAT32:
-        raise DTypeError(
-            "unsupported-dtype",
-            f"--dtype takes float32, float16, bfloat16 or float8_e4m3fn. For {dtype}, declare it in an anchor's Spec.",
-        )
-    return dtype
-
-
-def _jobs_by_name(wanted: Mapping[str, Wanted]) -> dict[str, Job[Any]]:
-    return {job.name: job for code in wanted.values() for job in code.jobs}
-
-
-def build(recipe: Recipe, folder: Path, progress: Callable[[int, int], None] = lambda done, total: None) -> Manifest:
-    """Write a registry into the folder, keeping the files that are already there and whole.
-
-    The manifest is replaced last, so the old registry works until then, also if the build is interrupted.
+    Nothing is written until every source has run. The manifest is replaced last, so the old registry works until then,
+    also if the build is interrupted.
     """
     _check_is_ours(folder)
-    wanted = recipe.wanted()
-    jobs = _jobs_by_name(wanted)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        present = {name: entries.read_whole(folder, name) for name in jobs}
-        checksums = {name: entries.checksum_of(contents) for name, contents in present.items() if contents}
-        missing = sorted(jobs.keys() - checksums.keys())
-        built = _build_all([jobs[name] for name in missing])
-        for done, (name, contents) in enumerate(zip(missing, built, strict=True), 1):
+    folder = folder.absolute()  # A source may change the working directory.
+    wanted, compiler = WantedCode(recipe.devices(), recipe.storage_types()), choose_compiler(None)
+    can_compile_shaders, shaders_left_out = compiler.is_available(), 0
+    checksums: dict[str, str] = {}
+    to_copy: dict[str, bytes] = {}
+    with Compilations() as compilations:
+        for place, jobs in _scan(recipe, wanted):
+            for job in jobs:
+                if contents := entries.read_whole(folder, job.name):
+                    checksums[job.name] = entries.checksum_of(contents)
+                elif contents := entries.read_whole(registries.BUILT_IN, job.name):
+                    to_copy[job.name] = contents
+                elif can_compile_shaders or not isinstance(job, ShaderJob):
+                    compilations.add(job)
+                else:
+                    shaders_left_out += 1
+            progress.scanned(place, compilations.count)
+        with _writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        for name, contents in to_copy.items():
+            checksums[name] = _write_entry(folder, name, contents)
+        for done, (name, contents) in enumerate(compilations.files(), 1):
             if contents:
-                entries.write_atomically(folder / name, contents, 0o644)
-                checksums[name] = entries.checksum_of(contents)
-            progress(done, len(missing))
-        written = _manifest(recipe, wanted, checksums)
-        entries.write_atomically(folder / manifest.FILE, written.encode(), 0o644)
-        for path in folder.iterdir():
-            if path.name not in checksums and _is_from_a_build(path.name):
-                path.unlink()
+                checksums[name] = _write_entry(folder, name, contents)
+            progress.compiled(done, compilations.count)
+    written = _manifest(recipe, wanted.kernels, checksums)
+    _finish(folder, written)
+    if shaders_left_out:
+        message = f"{shaders_left_out} shaders are left out, for lack of a compiler: {compiler.how_to_get}."
+        warnings.warn(message, stacklevel=1)
+    return written
+
+
+def _scan(recipe: Recipe, wanted: WantedCode) -> Iterator[tuple[str, list[Job[Any]]]]:
+    """Run the sources and add their code to `wanted`. Yield each place in them, with its new jobs."""
+    yield "the runtime", list(wanted.add_essentials())
+    dtypes = [dtype.name for dtype in recipe.storage_types()]
+    for place, sizes, launches in find_launches(recipe.sources or [registries.FULL_CATALOGUE], dtypes):
+        yield place, [job for launch in launches for job in wanted.add(launch, place, sizes)]
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise RegistryError("cannot-write", f"cannot write the registry {folder}: {error.strerror}.") from None
-    return written
+
+
+def _write_entry(folder: Path, name: str, contents: bytes) -> str:
+    """Write a kernel's file, and return its checksum."""
+    with _writing(folder):
+        entries.write_atomically(folder / name, contents, 0o644)
+    return entries.checksum_of(contents)
+
+
+def _finish(folder: Path, written: Manifest) -> None:
+    """Replace the manifest, and then remove what earlier builds have left that it does not list."""
+    listed = written.checksums
+    with _writing(folder):
+        entries.write_atomically(folder / manifest.FILE, written.encode(), 0o644)
+        for path in folder.iterdir():
+            if path.name not in listed and _is_from_a_build(path.name):
+                path.unlink()
 
 
 def _is_from_a_build(name: str) -> bool:
@@ -127,46 +114,20 @@ def _check_is_ours(folder: Path) -> None:
             ) from None
 
 
-def _build_all(jobs: Sequence[Job[Any]]) -> Iterator[bytes | None]:
-    """Yield each job's file in order. Worker processes share the work if there is enough to pay for their start."""
-    workers = min(SYSTEM.usable_cpus(), MAX_WORKERS, len(jobs) // (4 * JOBS_AT_ONCE))
-    if workers <= 1:
-        yield from map(_build_one, jobs)
-        return
-    # Ctrl-C is for the parent alone to handle.
-    pool = ProcessPoolExecutor(
-        workers, multiprocessing.get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_IGN)
-    )
-    try:
-        yield from pool.map(_build_one, jobs, chunksize=JOBS_AT_ONCE)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _build_one(job: Job[Any]) -> bytes | None:
-    """Return a job's file, or None for a shader that needs float64 on the baseline profile, which lacks it."""
-    try:
-        return entries.encode(job.name, job.build())
-    except DeviceError as error:
-        if error.code != "needs-float64":
-            raise
-    return None
-
-
 def _manifest(recipe: Recipe, wanted: Mapping[str, Wanted], checksums: Mapping[str, str]) -> Manifest:
     kernels = {}
     for key, code in sorted(wanted.items()):
-        targets = {job.name: job.target_name for job in code.jobs if job.name in checksums}
+        names = sorted(code.jobs.keys() & checksums.keys())
         kernels[key] = {
             "computes": formula(code.kernel) if code.kernel else "the thread pool, the memory pool and the launcher",
             "arrays": " ".join(map(str, code.kernel.buffers if code.kernel else ())),
             "found_in": sorted(code.places),
-            "files": {name: {"target": targets[name], "sha256": checksums[name]} for name in sorted(targets)},
+            "files": {name: {"target": code.jobs[name].target_name, "sha256": checksums[name]} for name in names},
         }
     return Manifest(entries.generator_fingerprint(), recipe.arguments, kernels)
 
 
-def check(recipe: Recipe, folder: Path) -> Manifest:
+def check(recipe: Recipe, folder: Path, progress: Progress = _SILENT) -> Manifest:
     """Raise if building the registry again would change anything. This compiles only what the registry lacks."""
     found = read_manifest(folder)
     command = Manifest("", recipe.arguments, {}).rebuild_command(folder)
@@ -178,10 +139,15 @@ def check(recipe: Recipe, folder: Path) -> Manifest:
         raise stale("another version of exprc built it")
     if damaged := found.damaged_files(folder):
         raise stale(f"{len(damaged)} of its files are missing or damaged, such as {damaged[0]}")
-    wanted, listed = recipe.wanted(), found.checksums
-    for key, code in wanted.items():
-        if any(job.name not in listed and _build_one(job) for job in code.jobs):
+    wanted, listed = WantedCode(recipe.devices(), recipe.storage_types()), found.checksums
+    can_compile_shaders = choose_compiler(None).is_available()
+    for place, _ in _scan(recipe, wanted):
+        progress.scanned(place, 0)
+    for key, code in wanted.kernels.items():
+        lacking = [job for name, job in code.jobs.items() if name not in listed]
+        if any(build_file(job) for job in lacking if can_compile_shaders or not isinstance(job, ShaderJob)):
             raise stale(f"it lacks code for key={key} of {', '.join(sorted(code.places))}")
-    if unused := sorted(listed.keys() - _jobs_by_name(wanted).keys()):
+    needed = {name for code in wanted.kernels.values() for name in code.jobs}
+    if unused := sorted(listed.keys() - needed):
         raise stale(f"it has {len(unused)} files that nothing needs, such as {unused[0]}")
     return found

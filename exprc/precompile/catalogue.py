@@ -1,6 +1,7 @@
 """The catalogue lists what exprc's own registry covers: every layer, every whole model, and every primitive.
 
-Each entry is run on an engine without data. Tests fail if a public layer or primitive is missing here.
+Each entry is run on an engine without data. Tests fail if a public layer or primitive is missing here. An install from
+source builds only the *core* of it, so as to be quick.
 """
 
 import dataclasses
@@ -18,19 +19,20 @@ from exprc.nn.pretrained.gpt2 import GPT2Config
 from exprc.nn.pretrained.llama import LlamaConfig
 from exprc.nn.pretrained.loading import new_model
 from exprc.precompile.backward import run_gradients
+from exprc.precompile.probes import Sizes
 from exprc.serving import Generator
 
 
 class Entry(NamedTuple):
     """Something to run, given an engine and a dtype, and the `place` that the manifest lists its kernels under.
 
-    There are too many kernels to build every variant of each. Those of an entry that `is_sparse` get only the variants
-    that were seen, and their general ones.
+    There are too many kernels to build every variant of each, so most entries are tried only at the `sizes` seen.
     """
 
     place: str
     run: Callable[[ComputeEngine, str], object]
-    is_sparse: bool = False
+    sizes: Sizes = Sizes.SEEN
+    is_core: bool = False
 
 
 WIDTH = 64
@@ -114,7 +116,7 @@ LAYERS = {
     "CrossAttention": Layers(_one("CrossAttention", _WIDE, 4), _SEQUENCES[1:]),
     "LinearAttention": Layers(_one("LinearAttention", _WIDE, 4), _SEQUENCES[1:]),
 }
-_WITH_EVERY_VARIANT = ("Linear", "Embedding", "LayerNorm", "GELU", "Sequential", "RMSNorm", "Softmax")
+_COMMON_LAYERS = ("Linear", "Embedding", "LayerNorm", "GELU", "Sequential", "RMSNorm", "Softmax")
 
 # Each model is run and trained as the examples do it.
 MODELS = {
@@ -179,15 +181,24 @@ def entries() -> Iterator[Entry]:
     for name, layers in LAYERS.items():
         forward = functools.partial(_run_layers, layers, backward=False)
         backward = functools.partial(_run_layers, layers, backward=True)
-        yield Entry(f"nn.{name}", forward, is_sparse=name not in _WITH_EVERY_VARIANT)
-        yield Entry(f"gradients of nn.{name}", backward, is_sparse=True)
+        is_common = name in _COMMON_LAYERS
+        yield Entry(f"nn.{name}", forward, Sizes.USUAL_AND_ONES if is_common else Sizes.SEEN, is_core=is_common)
+        yield Entry(f"gradients of nn.{name}", backward)
     for name, model in MODELS.items():
-        yield Entry(f"nn.{name}", functools.partial(_train, model), is_sparse=True)
-    yield Entry("GPT-2", functools.partial(_serve, GPT2_CONFIG))
-    yield Entry("Llama", lambda engine, dtype: _serve(LLAMA_CONFIG, engine, dtype.replace("float32", "bfloat16")))
-    yield Entry("other decoders", _run_other_decoders, is_sparse=True)
+        yield Entry(f"nn.{name}", functools.partial(_train, model))
+    yield Entry("GPT-2", functools.partial(_serve, GPT2_CONFIG), Sizes.USUAL_AND_ONES, is_core=True)
+    yield Entry("Llama", _serve_llama, Sizes.USUAL_AND_ONES, is_core=True)
+    yield Entry("other decoders", _run_other_decoders)
     for name, call in PRIMITIVES.items():
-        yield Entry(f"engine.{name}", functools.partial(_run_primitive, call), is_sparse=name.startswith("scan"))
+        sizes = Sizes.SEEN if name.startswith("scan") else Sizes.USUAL_AND_ONES
+        yield Entry(f"engine.{name}", functools.partial(_run_primitive, call), sizes, is_core=True)
+
+
+def core_entries() -> Iterator[Entry]:
+    """Yield the primitives, the common layers and serving, without the variants that only a guess at 1 selects."""
+    for entry in entries():
+        if entry.is_core:
+            yield entry._replace(sizes=Sizes.USUAL) if entry.sizes is Sizes.USUAL_AND_ONES else entry
 
 
 def _inputs(layers: Layers, engine: ComputeEngine, dtype: str) -> Iterator[Tensor]:
@@ -218,13 +229,18 @@ def _train(models: Layers, engine: ComputeEngine, dtype: str) -> None:
 
 
 def _serve(config: DecoderConfig, engine: ComputeEngine, dtype: str, kv_dtype: str = "") -> None:
-    """Generate from a model. A length of 1 can change where kernels are cut, so one token and one prompt are tried."""
+    """Decode a token for one request and for two, and read two prompts. A length of 1 can cut kernels elsewhere."""
     model = new_model(dataclasses.replace(config, dtype=dtype), engine)
     generator = Generator(model, kv_dtype=kv_dtype or dtype.replace("bfloat16", "float32"), cache_tokens=256)
-    for prompts in ([1], [12], [3, 3]):
+    for prompts in ([1], [1, 1], [3], [12]):
         for length in prompts:
-            generator.submit([0] * length, 4)
+            generator.submit([0] * length, 1)
         generator.run()
+
+
+def _serve_llama(engine: ComputeEngine, dtype: str) -> None:
+    """Models of this family are stored in bfloat16, whose kernels have float32 ones as their twins."""
+    _serve(LLAMA_CONFIG, engine, dtype.replace("float32", "bfloat16"))
 
 
 def _run_other_decoders(engine: ComputeEngine, dtype: str) -> None:

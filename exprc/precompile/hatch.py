@@ -3,11 +3,14 @@
 docs/registry.md lists its options. The file imports nothing of exprc, because exprc's own build loads it too.
 """
 
+import atexit
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +22,6 @@ from packaging.tags import sys_tags
 class RegistryHook(BuildHookInterface[Any]):
     PLUGIN_NAME = "exprc"
 
-    _built: str | None = None
-
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if self.target_name != "wheel" or version == "editable":
             return
@@ -28,43 +29,33 @@ class RegistryHook(BuildHookInterface[Any]):
             raise ValueError(
                 'The exprc build hook needs `out`, the registry\'s place in the wheel: out = "pkg/registry"'
             )
-        options = [f"--target={target}" for target in self._list("targets")]
-        options += [f"--dtype={dtype}" for dtype in self._list("dtypes")]
+        recipe = {name: self._list(name) for name in ("sources", "targets", "dtypes")}
         earlier = _earlier_kernels()
-        self._built = tempfile.mkdtemp()
-        for path in earlier:  # scan-exprs keeps those that it would build, and removes the rest.
-            shutil.copy(path, self._built)
-        # The command gets a process of its own, because it imports and runs the package.
-        folders = [self.root, str(Path(self.root, "src")), *filter(None, [os.environ.get("PYTHONPATH")])]
-        command = [
-            sys.executable,
-            "-m",
-            "exprc",
-            "scan-exprs",
-            "--out",
-            self._built,
-            *options,
-            "--",
-            *self._list("sources"),
-        ]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders), "PYTHONDONTWRITEBYTECODE": "1"}
-        if subprocess.run(command, cwd=self.root, env=environment).returncode:
-            shutil.rmtree(self._built)
-            raise RuntimeError("scan-exprs failed; its message is above.")
-        build_data["force_include"][self._built] = self.config["out"]
+        # Each build has a new folder, so none can meet what an interrupted one has left.
+        folder = tempfile.mkdtemp(prefix="exprc-registry-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)  # Hatch calls no hook after a build that fails.
+        for path in earlier:  # The scan keeps those that it would build, and removes the rest.
+            shutil.copy(path, folder)
+        self._scan(folder, recipe | {"spirv": str(self.config.get("spirv", ""))})
+        build_data["force_include"][folder] = self.config["out"]
         # The kernels suit any Python, and one system.
         platform = next(tag.platform for tag in sys_tags() if not tag.platform.startswith(("manylinux", "musllinux")))
         build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}
+
+    def _scan(self, folder: str, recipe: Mapping[str, object]) -> None:
+        """The scan gets a process of its own, because it imports and runs the package."""
+        search_path = [self.root, str(Path(self.root, "src")), *filter(None, [os.environ.get("PYTHONPATH")])]
+        # On a full disk, Python can leave half a bytecode file in the project, which every later import would fail on.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "PYTHONDONTWRITEBYTECODE": "1"}
+        command = [sys.executable, "-m", "exprc.precompile", folder, json.dumps(recipe)]
+        if subprocess.run(command, cwd=self.root, env=environment).returncode:
+            raise RuntimeError("exprc could not build the registry. Its message is above.")
 
     def _list(self, name: str) -> list[str]:
         values = self.config.get(name, [])
         if not (isinstance(values, list) and all(isinstance(value, str) for value in values)):
             raise ValueError(f"The exprc build hook's `{name}` must be a list of strings, not {values!r}.")
         return values
-
-    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
-        if self._built:
-            shutil.rmtree(self._built)
 
 
 def _earlier_kernels() -> list[Path]:

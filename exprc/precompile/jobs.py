@@ -7,14 +7,14 @@ at their own sizes and at the made-up ones of `probes.py`.
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from exprc.codegen_cpu.splitting import split
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_spirv.dispatches import DispatchPlanner, stage_kernels
-from exprc.codegen_spirv.limits.profiles import AMPLE_LIMITS, FULL, Profile
+from exprc.codegen_spirv.limits.profiles import AMPLE_LIMITS, Profile
 from exprc.engines.precision import tiers
 from exprc.errors import LimitError
 from exprc.ir.graph.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, DType
@@ -22,7 +22,8 @@ from exprc.ir.kernel.kernel import Kernel, copy_kernel
 from exprc.ir.kernel.launch import Buffer, Launch, Loop
 from exprc.ir.kernel.loop_nests import one_point
 from exprc.passes.widening import is_conversion, widened
-from exprc.precompile.probes import probes, retyped
+from exprc.precompile.probes import Sizes, probes, retyped
+from exprc.precompile.recipe import Devices
 from exprc.store.cpu_jobs import RuntimeJob, cpu_job
 from exprc.store.kernel_store import Job
 from exprc.store.shader_jobs import general_job, shader_job
@@ -38,52 +39,78 @@ class Wanted:
 
     kernel: Kernel | None  # The CPU's runtime has no kernel.
     places: set[str] = field(default_factory=set)
-    jobs: set[Job[Any]] = field(default_factory=set)
+    jobs: dict[str, Job[Any]] = field(default_factory=dict)  # Each is under the name of its file.
 
 
-def wanted_code(
-    found: Mapping[Launch, set[str]],
-    sparse: set[str],
-    targets: Sequence[Target],
-    dtypes: Iterable[DType],
-    compiler: str,
-) -> dict[str, Wanted]:
-    """Return the code to build, by the key of its kernel. `found` gives the places at which each launch was found.
+class WantedCode:
+    """The code that a registry must hold, which grows as launches are found. `kernels` has it by each kernel's key.
 
-    Kernels are built for each of `dtypes`, and always for float32, which is the tier that the others can fall back on.
-    A launch that only `sparse` places have is not tried at other sizes or dtypes. Its general variants are built only
-    for the plainest CPU target and GPU profile, which the others fall back on.
+    The methods that add to it yield each job that is new, so that compiling can go on beside the scan. What it holds in
+    the end does not depend on the order of the launches.
     """
-    runtimes: set[Job[Any]] = {RuntimeJob(target.architecture) for target in targets}
-    wanted = {"runtime": Wanted(None, {"every CPU engine"}, runtimes)}
 
-    def want(kernel: Kernel, places: set[str]) -> Wanted:
-        entry = wanted.setdefault(kernel.key, Wanted(kernel))
-        entry.places |= places
+    def __init__(self, devices: Devices, dtypes: Sequence[DType]) -> None:
+        self.kernels: dict[str, Wanted] = {}
+        self._devices, self._dtypes = devices, dtypes
+        self._plainest_devices = _plainest(devices)
+        self._jobs: set[Job[Any]] = set()
+        self._probed: set[tuple[Launch, Sizes]] = set()
+        self._scheduled: set[Launch] = set()
+        self._with_general: set[tuple[Kernel, Sizes]] = set()
+
+    def add_essentials(self) -> Iterator[Job[Any]]:
+        """Add what every registry holds: the CPU's runtime, and the conversions of narrow floats."""
+        runtimes = [RuntimeJob(target.architecture) for target in self._devices.targets]
+        self.kernels["runtime"] = Wanted(None, {"every CPU engine"})
+        yield from self._add_jobs(self.kernels["runtime"], runtimes)
+        for launch in _conversions():
+            yield from self.add(launch, CONVERSIONS, Sizes.USUAL_AND_ONES)
+
+    def add(self, launch: Launch, place: str, sizes: Sizes) -> Iterator[Job[Any]]:
+        """Add the code for a launch that was found at this place in the program.
+
+        With `Sizes.SEEN` the launch is not tried in other dtypes either. Its general variants are then built only for
+        the plainest CPU target and GPU profile, which the others fall back on.
+        """
+        if sizes is Sizes.SEEN:
+            kernel = widened(launch.kernel)
+            jobs = [*_seen_jobs(launch, self._devices.targets), *self._new_general_jobs(kernel, sizes)]
+            yield from self._add_jobs(self._entry(kernel, place), jobs)
+            return
+        dtypes = () if is_conversion(launch.kernel) else self._dtypes
+        for typed in dict.fromkeys([launch, *(retyped(launch, dtype) for dtype in dtypes)]):
+            for _, kernel in tiers(typed.kernel, native=any(profile.float16 for profile in self._devices.profiles)):
+                entry = self._entry(kernel, place)
+                yield from self._add_jobs(entry, self._new_general_jobs(kernel, sizes))
+                yield from self._add_jobs(entry, self._new_fast_jobs(_canonical(typed._replace(kernel=kernel)), sizes))
+
+    def _entry(self, kernel: Kernel, place: str) -> Wanted:
+        entry = self.kernels.setdefault(kernel.key, Wanted(kernel))
+        entry.places.add(place)
         return entry
 
-    seen: set[Launch] = set()
-    conversions = [(launch, {CONVERSIONS}) for launch in _conversions()]
-    for original, places in [*found.items(), *conversions]:
-        if places <= sparse:
-            want(widened(original.kernel), places).jobs.update(_sparse_jobs(original, targets))
-            continue
-        retypings = [] if is_conversion(original.kernel) else [retyped(original, dtype) for dtype in dtypes]
-        for launch in (original, *retypings):
-            for _, kernel in tiers(launch.kernel, native=True):
-                entry = want(kernel, places)
-                for probe in probes(_canonical(launch._replace(kernel=kernel))):
-                    if probe not in seen:
-                        seen.add(probe)
-                        entry.jobs.update(_fast_jobs(probe, targets, compiler))
+    def _add_jobs(self, entry: Wanted, jobs: Iterable[Job[Any]]) -> Iterator[Job[Any]]:
+        for job in dict.fromkeys(jobs):
+            entry.jobs[job.name] = job
+            if _is_new(job, self._jobs):
+                yield job
 
-    plainest = _plainest_targets(targets)
-    for entry in wanted.values():
-        if entry.kernel and entry.places <= sparse:
-            entry.jobs.update(_general_jobs(entry.kernel, plainest, compiler, [Profile()]))
-        elif entry.kernel:
-            entry.jobs.update(_general_jobs(entry.kernel, targets, compiler))
-    return wanted
+    def _new_general_jobs(self, kernel: Kernel, sizes: Sizes) -> Iterator[Job[Any]]:
+        if _is_new((kernel, sizes), self._with_general):
+            yield from general_jobs(kernel, self._plainest_devices if sizes is Sizes.SEEN else self._devices)
+
+    def _new_fast_jobs(self, launch: Launch, sizes: Sizes) -> Iterator[Job[Any]]:
+        if _is_new((launch, sizes), self._probed):
+            for probe in probes(launch, sizes):
+                if _is_new(probe, self._scheduled):
+                    yield from _fast_jobs(probe, self._devices)
+
+
+def _is_new(item: Any, met: set[Any]) -> bool:
+    """Add the item to the set, and return whether the set lacked it."""
+    count = len(met)
+    met.add(item)
+    return len(met) > count
 
 
 def _conversions() -> Iterator[Launch]:
@@ -100,50 +127,52 @@ def _canonical(launch: Launch) -> Launch:
     return launch._replace(buffers=buffers, scalars=(), reason="")
 
 
-def _plainest_targets(targets: Sequence[Target]) -> list[Target]:
-    """Return the target of each architecture that needs the fewest features."""
-    richest_first = sorted(targets, key=lambda target: -len(target.host_features))
-    return list({target.architecture: target for target in richest_first}.values())
+def _plainest(devices: Devices) -> Devices:
+    """Keep only the target of each architecture that needs the fewest features, and the baseline profile."""
+    richest_first = sorted(devices.targets, key=lambda target: -len(target.host_features))
+    targets = list({target.architecture: target for target in richest_first}.values())
+    return Devices(targets, [profile for profile in devices.profiles if profile == Profile()], devices.compiler)
 
 
-def _profiles(kernel: Kernel) -> list[Profile]:
-    """Return the GPU profiles to build for. On the baseline, a float16 kernel runs as float32 between conversions."""
-    needs_full = kernel.native or (FLOAT16 in kernel.buffers and not is_conversion(kernel))
-    return [FULL] if needs_full else [FULL, Profile()]
+def _profiles_for(kernel: Kernel, devices: Devices) -> list[Profile]:
+    """Return the GPU profiles that run a kernel. On the others, a float16 one runs as float32 between conversions."""
+    needs_16_bits = kernel.native or (FLOAT16 in kernel.buffers and not is_conversion(kernel))
+    return [profile for profile in devices.profiles if profile.storage16 or not needs_16_bits]
 
 
-def _sparse_jobs(launch: Launch, targets: Sequence[Target]) -> Iterator[Job[Any]]:
-    """Yield the fast variants of a sparse launch: those of its own sizes, for CPUs with FMA, if no float is narrow."""
+def _seen_jobs(launch: Launch, targets: Sequence[Target]) -> Iterator[Job[Any]]:
+    """Yield the fast variants of the launch's own sizes, for CPUs with FMA, if none of its floats is narrow."""
     kernel = launch.kernel
     if widened(kernel) != kernel or any(instruction.op == "narrow" for instruction in kernel.body):
         return
+    yield from _cpu_jobs(launch, [target for target in targets if target.has_fma])
+
+
+def _cpu_jobs(launch: Launch, targets: Sequence[Target]) -> Iterator[Job[Any]]:
     for piece in split(launch, _scratch, strict=True):
-        yield from (cpu_job(piece, target, 1, general=False)[0] for target in targets if target.has_fma)
+        yield from (cpu_job(piece, target, 1, general=False)[0] for target in targets)
 
 
-def _fast_jobs(probe: Launch, targets: Sequence[Target], compiler: str) -> Iterator[Job[Any]]:
+def _fast_jobs(probe: Launch, devices: Devices) -> Iterator[Job[Any]]:
     """Yield the variants that this launch selects on each CPU target and GPU profile."""
     if not probe.kernel.native:  # Only a GPU does arithmetic in float16.
-        for piece in split(probe, _scratch, strict=True):
-            yield from (cpu_job(piece, target, 1, general=False)[0] for target in targets)
-    for profile in _profiles(probe.kernel):
+        yield from _cpu_jobs(probe, devices.targets)
+    for profile in _profiles_for(probe.kernel, devices):
         with contextlib.suppress(LimitError):
             for dispatch in DispatchPlanner(defaultdict(int), AMPLE_LIMITS, profile).dispatches(probe):
-                yield shader_job(dispatch, profile, compiler)
+                yield shader_job(dispatch, profile, devices.compiler)
 
 
-def _general_jobs(
-    kernel: Kernel, targets: Sequence[Target], compiler: str, profiles: Sequence[Profile] = ()
-) -> Iterator[Job[Any]]:
+def general_jobs(kernel: Kernel, devices: Devices) -> Iterator[Job[Any]]:
     """Yield the general variants of the kernel, and of the stages that its serial loop may be cut into."""
     on_gpu = list(dict.fromkeys([kernel, *stage_kernels(kernel)]))
     # The CPU cuts a loop into the same stages, but in strict mode it leaves the sweep of a reduction whole.
     on_cpu = [kernel] if kernel.form.is_reduction else on_gpu
     if not kernel.native:
-        for target in targets:
+        for target in devices.targets:
             yield from (cpu_job(one_point(each), target, 1, general=True)[0] for each in on_cpu)
-    for profile in profiles or _profiles(kernel):
-        yield from (general_job(each, profile, compiler) for each in on_gpu)
+    for profile in _profiles_for(kernel, devices):
+        yield from (general_job(each, profile, devices.compiler) for each in on_gpu)
 
 
 def _scratch(size: int) -> Buffer:

@@ -1,8 +1,9 @@
 """A probe is a launch at made-up sizes or dtypes. It is only scheduled, to learn which variant it selects."""
 
 import dataclasses
+import enum
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from exprc.ir.graph.dtypes import FLOAT32, DType
@@ -12,6 +13,24 @@ from exprc.ir.kernel.scan import MAX_STATE
 from exprc.support.sizes import ceil_div
 
 _Lengths: TypeAlias = tuple[int, ...]  # This has a length for each loop of one nest, outermost first.
+
+
+class Sizes(enum.Enum):
+    """These are the sizes at which a launch is tried. More of them select more variants, which take longer to build."""
+
+    SEEN = enum.auto()  # It is tried only at its own.
+    USUAL = (
+        enum.auto()
+    )  # Its loops are also made long, aligned or odd. This suits code that was traced at length 1 too.
+    USUAL_AND_ONES = enum.auto()  # Each loop is also given a length of 1, which about doubles the variants.
+
+
+class _Step(NamedTuple):
+    """A loop moves an address by `spans` times what the loops with smaller strides cover, forwards or backwards."""
+
+    loop: int
+    spans: int
+    direction: int
 
 
 class _Style(NamedTuple):
@@ -35,40 +54,50 @@ def retyped(launch: Launch, dtype: DType) -> Launch:
     return launch._replace(kernel=dataclasses.replace(launch.kernel, buffers=buffers))
 
 
-def probes(launch: Launch) -> Iterator[Launch]:
-    """Yield the launch itself, and then the launch at other sizes.
-
-    All of a probe's loops are aligned or all are odd, except that up to two nests take another of their choices.
-    """
+def probes(launch: Launch, sizes: Sizes) -> Iterator[Launch]:
+    """Yield the launch itself, and then the launch at each of the other sizes."""
     yield launch
+    if sizes is not Sizes.SEEN:
+        yield from _varied(launch, _usual_choices)
+    if sizes is Sizes.USUAL_AND_ONES:
+        yield from _varied(launch, _choices_with_ones)
+
+
+def _varied(launch: Launch, choices_for: Callable[[Nest, _Style, bool], list[_Lengths]]) -> Iterator[Launch]:
+    """Yield probes whose nests are all aligned or all odd, except that up to two take another of their choices."""
     long_nests = launch.nests_with(NestRole.SWEPT) if launch.kernel.form in _PROBED_WITH_LONG_SWEEPS else ()
+    memory_orders = [_memory_order(launch, address) for address in range(len(launch.offsets))]
     for style in (_ALIGNED, _ODD):
         choices = [
-            _choices(nest, style, with_long=style is _ALIGNED and index in long_nests)
+            list(dict.fromkeys(choices_for(nest, style, style is _ALIGNED and index in long_nests))) if nest else [()]
             for index, nest in enumerate(launch.nests)
         ]
         for lengths in itertools.product(*choices):
             varied_nests = sum(chosen != options[0] for chosen, options in zip(lengths, choices, strict=True))
             if varied_nests <= _MOST_VARIED_NESTS:
-                yield _resized(launch, _with_possible_state(launch, lengths))
+                yield _resized(launch, _with_possible_state(launch, lengths), memory_orders)
 
 
-def _choices(nest: Nest, style: _Style, with_long: bool) -> list[_Lengths]:
-    """Return the lengths to try for a nest, starting with the plain style.
+def _styled(nest: Nest, style: _Style) -> _Lengths:
+    return (*[style.outer] * (len(nest) - 1), style.inner)
 
-    The others give a length of 1 to all its loops, to the outermost or to the innermost, or make the innermost long.
-    """
-    if not nest:
-        return [()]
 
-    def styled(inner: int, outer: int) -> _Lengths:
-        return (*[outer] * (len(nest) - 1), inner)
+def _usual_choices(nest: Nest, style: _Style, with_long: bool) -> list[_Lengths]:
+    """Return the style, the nest's own lengths, and perhaps a long sweep. A length of 1 stays in all of them."""
+    own = tuple([loop.length for loop in nest])
 
-    plain = styled(*style)
-    choices = [plain, styled(1, 1), (1, *plain[1:]), styled(1, style.outer)]
-    if with_long:
-        choices.append(styled(*_LONG))
-    return list(dict.fromkeys(choices))
+    def keeping_ones(lengths: _Lengths) -> _Lengths:
+        return tuple([1 if old == 1 else new for old, new in zip(own, lengths, strict=True)])
+
+    choices = [keeping_ones(_styled(nest, style)), own]
+    return [*choices, keeping_ones(_styled(nest, _LONG))] if with_long else choices
+
+
+def _choices_with_ones(nest: Nest, style: _Style, with_long: bool) -> list[_Lengths]:
+    """Return the style, the same with 1 for all loops, the outermost or the innermost, and perhaps a long sweep."""
+    plain = _styled(nest, style)
+    choices = [plain, (1,) * len(nest), (1, *plain[1:]), (*plain[:-1], 1)]
+    return [*choices, _styled(nest, _LONG)] if with_long else choices
 
 
 def _with_possible_state(launch: Launch, lengths: Sequence[_Lengths]) -> list[_Lengths]:
@@ -79,25 +108,26 @@ def _with_possible_state(launch: Launch, lengths: Sequence[_Lengths]) -> list[_L
     return result
 
 
-def _resized(launch: Launch, lengths: Sequence[_Lengths]) -> Launch:
-    """Return the launch with these lengths for its loops, and with strides that suit them."""
+def _memory_order(launch: Launch, address: int) -> list[_Step]:
+    """Return the loops that move an address, from the smallest stride to the largest."""
     loops = [loop for nest in launch.nests for loop in nest]
-    new_lengths = [length for nest in lengths for length in nest]
-    by_address = [_new_strides(loops, new_lengths, address) for address in range(len(launch.offsets))]
-    new_loops = (Loop(length, tuple([strides[n] for strides in by_address])) for n, length in enumerate(new_lengths))
-    return launch._replace(nests=tuple([tuple(itertools.islice(new_loops, len(nest))) for nest in launch.nests]))
-
-
-def _new_strides(loops: Sequence[Loop], lengths: Sequence[int], address: int) -> list[int]:
-    """Return an address's stride in each loop. Loops that walked memory without a gap still do, and others keep one."""
-    strides = [0] * len(loops)
-    old_span = new_span = 1  # The loops with smaller strides cover this many elements.
+    steps, span = [], 1  # The loops with smaller strides cover this many elements.
     for number in sorted(range(len(loops)), key=lambda number: abs(loops[number].strides[address])):
-        old_stride = loops[number].strides[address]
-        if not old_stride:
-            continue
-        stride = new_span * max(ceil_div(abs(old_stride), old_span), 1)
-        if lengths[number] != 1:
-            strides[number] = stride if old_stride > 0 else -stride
-        old_span, new_span = abs(old_stride) * max(loops[number].length, 1), stride * lengths[number]
-    return strides
+        if stride := loops[number].strides[address]:
+            steps.append(_Step(number, max(ceil_div(abs(stride), span), 1), 1 if stride > 0 else -1))
+            span = abs(stride) * max(loops[number].length, 1)
+    return steps
+
+
+def _resized(launch: Launch, lengths: Sequence[_Lengths], memory_orders: Sequence[Sequence[_Step]]) -> Launch:
+    """Return the launch with these lengths. Loops that walked memory without a gap still do, and others keep one."""
+    new_lengths = [length for nest in lengths for length in nest]
+    strides = [[0] * len(memory_orders) for _ in new_lengths]
+    for address, steps in enumerate(memory_orders):
+        span = 1
+        for loop, spans, direction in steps:
+            if new_lengths[loop] != 1:
+                strides[loop][address] = direction * spans * span
+            span *= spans * new_lengths[loop]
+    loops = map(Loop, new_lengths, map(tuple, strides))
+    return launch._replace(nests=tuple([tuple(itertools.islice(loops, len(nest))) for nest in launch.nests]))

@@ -9,10 +9,10 @@ import importlib.util
 import itertools
 import sys
 import traceback
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from exprc import config
 from exprc.dsl import anchors
@@ -23,81 +23,75 @@ from exprc.ir.program import Plan
 from exprc.passes.widening import widened
 from exprc.precompile.anchor_runs import ignoring_errors_if, owner_of, place_of, run_anchor
 from exprc.precompile.dry_engine import DryEngine
+from exprc.precompile.probes import Sizes
+from exprc.store.registries import CORE_CATALOGUE, FULL_CATALOGUE
 
-BUILT_IN = "exprc"  # This source stands for the catalogue of exprc's own layers.
 NARROW = ("float16", "bfloat16", "float8_e4m3fn")
 
 
-class Findings:
-    """The launches that have been found, each with its *places*: the names of the anchors or sources that made it.
+class Finding(NamedTuple):
+    """These launches were made by one anchor or source, which `place` names, and are to be tried at these sizes."""
 
-    The kernels of a place in `sparse` get only their general variants and those that were seen.
-    """
-
-    def __init__(self) -> None:
-        self.launches: defaultdict[Launch, set[str]] = defaultdict(set)
-        self.sparse: set[str] = set()
-
-    @contextlib.contextmanager
-    def watching(self, place: str, only_fallbacks: bool = False) -> Iterator[None]:
-        """Record the launches of the plans that are loaded in this block.
-
-        `only_fallbacks` is for a narrow dtype that the user has not asked for. Its kernels can fall back on the float32
-        ones, except for a kernel that rounds before its end, so only the float32 twin of such a kernel is recorded.
-        """
-        config.plan_collectors.append(plans := list[Plan]())
-        try:
-            yield
-        finally:
-            config.plan_collectors.pop()
-            for plan in plans:
-                self._add(plan, place, only_fallbacks)
-
-    def _add(self, plan: Plan, place: str, only_fallbacks: bool) -> None:
-        for launch in plan.launches:
-            if not only_fallbacks:
-                self.launches[launch].add(place)
-            elif any(instruction.op == "narrow" for instruction in launch.kernel.body):
-                self.launches[launch._replace(kernel=widened(launch.kernel))].add(place)
+    place: str
+    sizes: Sizes
+    launches: list[Launch]
 
 
-def find_launches(sources: Sequence[str], dtypes: Sequence[str]) -> Findings:
-    findings = Findings()
+def find_launches(sources: Sequence[str], dtypes: Sequence[str]) -> Iterator[Finding]:
+    """Run the sources, and yield what each part of them launches as soon as it has run."""
     for source in sources:
-        if source == BUILT_IN:
-            _run_catalogue(findings, dtypes)
+        if source in (FULL_CATALOGUE, CORE_CATALOGUE):
+            yield from _run_catalogue(source == CORE_CATALOGUE, dtypes)
         else:
-            _run_source(findings, source, dtypes)
-    return findings
+            yield from _run_source(source, dtypes)
 
 
-def _run_catalogue(findings: Findings, dtypes: Sequence[str]) -> None:
+@contextlib.contextmanager
+def _collecting() -> Iterator[list[Launch]]:
+    """Give a list that, after the block, has the launches of the plans that were loaded in it."""
+    config.plan_collectors.append(plans := list[Plan]())
+    launches: list[Launch] = []
+    try:
+        yield launches
+    finally:
+        config.plan_collectors.pop()
+    launches += dict.fromkeys(launch for plan in plans for launch in plan.launches)
+
+
+def _fallbacks(launches: Sequence[Launch]) -> list[Launch]:
+    """Return what must be built for launches in a narrow dtype that the user has not asked for.
+
+    They can fall back on the float32 kernels, except for a kernel that rounds before its end, which needs its own twin.
+    """
+    rounding = [launch for launch in launches if any(step.op == "narrow" for step in launch.kernel.body)]
+    return [launch._replace(kernel=widened(launch.kernel)) for launch in rounding]
+
+
+def _run_catalogue(only_core: bool, dtypes: Sequence[str]) -> Iterator[Finding]:
     from exprc.precompile import catalogue
 
-    for entry, dtype in itertools.product(catalogue.entries(), dtypes):
-        with findings.watching(entry.place):
+    for entry, dtype in itertools.product(catalogue.core_entries() if only_core else catalogue.entries(), dtypes):
+        with _collecting() as launches:
             entry.run(DryEngine(), dtype)
-    findings.sparse.update(entry.place for entry in catalogue.entries() if entry.is_sparse)
+        yield Finding(entry.place, entry.sizes, launches)
 
 
-def _run_source(findings: Findings, source: str, dtypes: Sequence[str]) -> None:
+def _run_source(source: str, dtypes: Sequence[str]) -> Iterator[Finding]:
     where, colon, function = source.rpartition(":") if ":" in Path(source).name else (source, "", "")
-    label = Path(where).name
+    label, called = Path(where).name, list[Launch]()
     anchors.collectors.append(declared := list[Anchor]())
     try:
-        with findings.watching(label), _blaming(f"importing {where}"):
+        with _collecting() as imported, _blaming(f"importing {where}"):
             module = _import(where)
         if colon:
             if not callable(run := getattr(module, function, None)):
                 raise RegistryError("bad-source", f"{where} has no function called {function!r}.")
-            with findings.watching(f"{label}:{function}"), _blaming(f"running {source}"):
+            with _collecting() as called, _blaming(f"running {source}"):
                 run()
     finally:
         anchors.collectors.pop()
     _imported_anchors.extend(declared)
     to_run = {id(anchor): anchor for anchor in (*declared, *_anchors_in_package_of(module))}
-    for anchor in to_run.values():
-        _run_in_each_dtype(findings, anchor, dtypes)
     if not (colon or to_run):
         raise RegistryError(
             "nothing-to-scan",
@@ -105,6 +99,10 @@ def _run_source(findings: Findings, source: str, dtypes: Sequence[str]) -> None:
             "Add @exprc.anchor(exprc.Spec(shape)) to its functions and layers, "
             f"or scan {source}:FUNCTION to record what a function computes.",
         )
+    yield Finding(label, Sizes.USUAL_AND_ONES, imported)
+    yield Finding(f"{label}:{function}", Sizes.USUAL_AND_ONES, called)
+    for anchor in to_run.values():
+        yield from _run_in_each_dtype(anchor, dtypes)
 
 
 # A module is imported only once, perhaps by an earlier source, so the anchors of all sources are kept.
@@ -116,13 +114,15 @@ def _anchors_in_package_of(module: ModuleType) -> list[Anchor]:
     return [anchor for anchor in _imported_anchors if owner_of(anchor).__module__.partition(".")[0] == package]
 
 
-def _run_in_each_dtype(findings: Findings, anchor: Anchor, asked_dtypes: Sequence[str]) -> None:
+def _run_in_each_dtype(anchor: Anchor, asked_dtypes: Sequence[str]) -> Iterator[Finding]:
+    """An anchor is traced with its lengths at 1, so the probes need not guess at those."""
     place = place_of(anchor)
     for dtype in dict.fromkeys([*asked_dtypes, *NARROW]):
         is_asked = dtype in asked_dtypes
         activity = f"tracing {place}" if dtype == "float32" else f"tracing {place} in {dtype}"
-        with findings.watching(place, not is_asked), _blaming(activity), ignoring_errors_if(not is_asked):
+        with _collecting() as launches, _blaming(activity), ignoring_errors_if(not is_asked):
             run_anchor(anchor, dtype, is_asked)
+        yield Finding(place, Sizes.USUAL, launches if is_asked else _fallbacks(launches))
 
 
 @contextlib.contextmanager

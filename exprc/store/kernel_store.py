@@ -14,10 +14,16 @@ from exprc.ir.kernel.printing import formula
 from exprc.store import entries
 from exprc.store.disk_cache import disk_cache
 from exprc.store.entries import Artifact
-from exprc.store.registries import registries
+from exprc.store.registries import has_full_built_in, registries
 from exprc.support.caches import BoundedCache
 
 MAX_KERNELS = 4096  # A loaded plan keeps its own kernels alive after they have left the store.
+
+_HOW_TO_GET_THE_FULL_REGISTRY = (
+    "This install lacks the full registry, which has all of exprc's own layers, gradients and training steps, for "
+    "every target and in float16. If the kernel is one of those, install the wheel that `make wheel` builds, or run:\n"
+    "  scan-exprs --out DIR\nand then add DIR to EXPRC_REGISTRY."
+)
 
 Loaded = TypeVar("Loaded", covariant=True)
 
@@ -120,6 +126,8 @@ class KernelStore:
             what = f"key={kernel.key}, which computes\n  {formula(kernel)}\nwith {arrays}"
             new_registry = "scan-exprs SOURCE --out DIR"
         advice = self._rebuild_command(target_name) or f"{new_registry}\nand then set EXPRC_REGISTRY=DIR."
+        if not has_full_built_in():
+            advice += f"\n{_HOW_TO_GET_THE_FULL_REGISTRY}"
         return RegistryMissError(
             "registry-miss",
             f"strict mode compiles nothing, and no registry has code for {target_name} for {what}.\n"

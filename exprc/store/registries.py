@@ -15,6 +15,8 @@ from exprc.store.manifest import Manifest, read_manifest
 
 BUILT_IN = Path(__file__).parent.parent / "_registry"  # A wheel has this folder, and an editable install does not.
 ENTRY_POINTS = "exprc.registries"
+# As sources of `scan-exprs`, these stand for all of exprc's own code, and for what an install from source builds.
+FULL_CATALOGUE, CORE_CATALOGUE = "exprc", "exprc:core"
 
 
 class Registry(NamedTuple):
@@ -77,6 +79,14 @@ def _installed_folders() -> list[Path]:
         candidates = [Path(root, *inside) for root in roots or ()]
         folders += [folder for folder in candidates if folder.is_dir()]  # An editable install has none.
     return folders
+
+
+def has_full_built_in() -> bool:
+    """Return whether this install came with the full registry of exprc's own code, as the published wheel does."""
+    try:
+        return FULL_CATALOGUE in read_manifest(BUILT_IN).scan
+    except RegistryError:
+        return False
 
 
 def registries(named: Sequence[Path]) -> Iterator[Registry]:

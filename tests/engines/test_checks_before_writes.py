@@ -7,9 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from exprc import BoundsError, dsl, jit, nn
-from exprc.precompile.sources import find_launches
 from tests.helpers import assert_equal, floats, refused, whole
-from tests.precompile.registry_folders import write_source
+from tests.precompile.registry_folders import launches_of, write_source
 
 TABLE, START = whole(5, 3, seed=1), whole(4, 3, seed=2)
 GOOD, BAD = np.int64([0, 4, -5, 2]), np.int64([0, 4, 5, 2])
@@ -167,7 +166,7 @@ def test_a_scan_finds_every_kernel_that_a_bad_index_meets(engine, tmp_path, monk
     def clear(table, ids):
         table[ids] = 0
 
-    found, plans = find_launches([str(write_source(tmp_path, source))], ["float32"]).launches, []
+    found, plans = launches_of(write_source(tmp_path, source)), []
     table = engine.from_matrix(TABLE)
     monkeypatch.setattr("exprc.engines.runner.plan_collectors", [plans])
     with bad_index():

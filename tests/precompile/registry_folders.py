@@ -4,7 +4,9 @@ import itertools
 import textwrap
 
 from exprc.codegen_cpu.targets import host_targets
-from exprc.precompile.building import Recipe, build
+from exprc.precompile.building import build
+from exprc.precompile.recipe import Recipe
+from exprc.precompile.sources import find_launches
 
 SCALE = """
     @exprc.anchor(exprc.Spec((4, 8)), 0.5)
@@ -29,3 +31,7 @@ def quick_scan(*sources, dtypes=("float32",)):
 def scanned(folder, text, dtypes=("float32",)):
     build(quick_scan(write_source(folder, text), dtypes=dtypes), folder / "registry")
     return folder / "registry"
+
+
+def launches_of(source):
+    return [launch for found in find_launches([str(source)], ["float32"]) for launch in found.launches]

@@ -8,9 +8,8 @@ import pytest
 
 import exprc
 from exprc import dsl, nn
-from exprc.precompile.sources import find_launches
 from tests.helpers import assert_close, value
-from tests.precompile.registry_folders import scanned, write_source
+from tests.precompile.registry_folders import launches_of, scanned, write_source
 
 LAYERS = """
     SPEC = exprc.Spec(8)
@@ -42,7 +41,7 @@ ANCHORS = {
 def kernels_found(folder, text):
     """The operations of each kernel, and the module that was scanned."""
     path = write_source(folder, f"{LAYERS}\n    {text}")
-    launches = find_launches([str(path)], ["float32"]).launches
+    launches = launches_of(path)
     operations = [{step.op for step in launch.kernel.body} & {"sqrt", "absolute"} for launch in launches]
     return {"+".join(sorted(each)) for each in operations if each}, sys.modules[path.stem]
 

@@ -11,8 +11,9 @@ import pytest
 import exprc
 from exprc import ComputeEngine, ExprcError, RegistryMissError, dsl, nn
 from exprc.precompile import catalogue
-from exprc.precompile.building import Recipe, build, check
+from exprc.precompile.building import build, check
 from exprc.precompile.dry_engine import DryEngine
+from exprc.precompile.recipe import Recipe
 from exprc.precompile.sources import find_launches
 from exprc.store.manifest import read_manifest
 from tests.helpers import assert_close, floats, layer_norm, refused, softmax, value
@@ -220,7 +221,7 @@ def test_the_catalogue_has_every_layer_and_primitive():
     }
     methods = {name for name in dir(ComputeEngine) if not name.startswith("_") and not name.endswith("batch")}
     assert set(catalogue.PRIMITIVES) == methods - without_kernels
-    found = set().union(*find_launches(["exprc"], ["float32"]).launches.values())
+    found = {place for place, _, launches in find_launches(["exprc"], ["float32"]) if launches}
     assert found == {entry.place for entry in catalogue.entries()}
 
 
@@ -265,6 +266,6 @@ def test_an_anchor_can_declare_gradients(new_process, new_engine, tmp_path):
 def test_the_catalogue_can_be_scanned_in_the_other_narrow_types(dtype):
     plans = []
     with mock.patch("exprc.engines.runner.plan_collectors", [plans]):
-        for _, run, _ in catalogue.entries():
-            run(DryEngine(), dtype)
+        for entry in catalogue.entries():
+            entry.run(DryEngine(), dtype)
     assert any(x.name == dtype for plan in plans for launch in plan.launches for x in launch.kernel.buffers)
