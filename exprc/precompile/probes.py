@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -59,14 +60,28 @@ def probes(launch: Launch, sizes: Sizes) -> Iterator[Launch]:
     yield launch
     if sizes is not Sizes.SEEN:
         yield from _varied(launch, _usual_choices)
+    if sizes is Sizes.USUAL:
+        for untied in _with_a_tied_loop_at_1(launch):
+            yield from _varied(untied, _usual_choices)
     if sizes is Sizes.USUAL_AND_ONES:
         yield from _varied(launch, _choices_with_ones)
+
+
+def _with_a_tied_loop_at_1(launch: Launch) -> Iterator[Launch]:
+    """Tracing sets equal lengths to 1 together. So give 1 to each independent loop that is as long as another loop."""
+    counts = Counter(loop.length for nest in launch.nests for loop in nest)
+    for index in launch.nests_with(NestRole.INDEPENDENT):
+        for level, loop in enumerate(launch.nests[index]):
+            if loop.length > 1 and counts[loop.length] > 1:
+                lengths = [[each.length for each in nest] for nest in launch.nests]
+                lengths[index][level] = 1
+                yield _resized(launch, list(map(tuple, lengths)), _memory_orders(launch))
 
 
 def _varied(launch: Launch, choices_for: Callable[[Nest, _Style, bool], list[_Lengths]]) -> Iterator[Launch]:
     """Yield probes whose nests are all aligned or all odd, except that up to two take another of their choices."""
     long_nests = launch.nests_with(NestRole.SWEPT) if launch.kernel.form in _PROBED_WITH_LONG_SWEEPS else ()
-    memory_orders = [_memory_order(launch, address) for address in range(len(launch.offsets))]
+    memory_orders = _memory_orders(launch)
     for style in (_ALIGNED, _ODD):
         choices = [
             list(dict.fromkeys(choices_for(nest, style, style is _ALIGNED and index in long_nests))) if nest else [()]
@@ -108,9 +123,13 @@ def _with_possible_state(launch: Launch, lengths: Sequence[_Lengths]) -> list[_L
     return result
 
 
-def _memory_order(launch: Launch, address: int) -> list[_Step]:
-    """Return the loops that move an address, from the smallest stride to the largest."""
+def _memory_orders(launch: Launch) -> list[list[_Step]]:
     loops = [loop for nest in launch.nests for loop in nest]
+    return [_memory_order(loops, address) for address in range(len(launch.offsets))]
+
+
+def _memory_order(loops: Sequence[Loop], address: int) -> list[_Step]:
+    """Return the loops that move an address, from the smallest stride to the largest."""
     steps, span = [], 1  # The loops with smaller strides cover this many elements.
     for number in sorted(range(len(loops)), key=lambda number: abs(loops[number].strides[address])):
         if stride := loops[number].strides[address]:
