@@ -47,7 +47,8 @@ class RegistryHook(BuildHookInterface[Any]):
         search_path = [self.root, str(Path(self.root, "src")), *filter(None, [os.environ.get("PYTHONPATH")])]
         # On a full disk, Python can leave half a bytecode file in the project, which every later import would fail on.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path), "PYTHONDONTWRITEBYTECODE": "1"}
-        command = [sys.executable, "-m", "exprc.precompile", folder, json.dumps(recipe)]
+        # With -P, the files beside the script cannot hide the package's modules.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("hatch_scan.py")), folder, json.dumps(recipe)]
         if subprocess.run(command, cwd=self.root, env=environment).returncode:
             raise RuntimeError("exprc could not build the registry. Its message is above.")
 

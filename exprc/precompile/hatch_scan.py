@@ -1,4 +1,4 @@
-"""The build hook runs this in place of `scan-exprs`, so that a build need not install the command line's packages.
+"""The build hook runs this script in place of `scan-exprs`, so that a build needs none of the command line's packages.
 
 Its arguments are the registry's folder, and the fields of a `Recipe` as JSON.
 """
