@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import os
+import signal
+import subprocess
 import sys
 
 IS_WINDOWS = sys.platform == "win32"
@@ -77,3 +79,23 @@ def is_private(path):
     assert advapi32.ConvertSecurityDescriptorToStringSecurityDescriptorW(descriptor, 1, 4, ctypes.byref(text), None)
     # These stand for everyone, for the users of this machine, and for all who have signed in.
     return "(A;" in text.value and not any(f";{group})" in text.value for group in ("WD", "BU", "AU"))
+
+
+# These options of `subprocess.Popen` start a process that `press_ctrl_c` can reach, with no other one.
+INTERRUPTIBLE = {"creationflags": 0x0800_0000} if IS_WINDOWS else {}  # CREATE_NO_WINDOW gives it a console of its own.
+
+_CTRL_C_ON_WINDOWS = """
+import ctypes, sys
+kernel32 = ctypes.WinDLL("kernel32")
+kernel32.FreeConsole()
+assert kernel32.AttachConsole(int(sys.argv[1])) and kernel32.SetConsoleCtrlHandler(None, True)
+assert kernel32.GenerateConsoleCtrlEvent(0, 0)
+"""
+
+
+def press_ctrl_c(process):
+    """On Windows the key belongs to a console, so another program joins the process's console and presses it there."""
+    if IS_WINDOWS:
+        subprocess.run([sys.executable, "-c", _CTRL_C_ON_WINDOWS, str(process.pid)], check=True, capture_output=True)
+    else:
+        process.send_signal(signal.SIGINT)

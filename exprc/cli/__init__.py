@@ -44,7 +44,7 @@ def _set_up_output() -> None:
 def _run(command: typer.Typer, name: str) -> None:
     """Run a command, and print an error of exprc's as one line under the name of its public class.
 
-    Typer ends quietly on Ctrl-C, and on a closed pipe as long as commands flush what they print.
+    It ends quietly on Ctrl-C, and on a closed pipe as long as commands flush what they print.
     """
     _set_up_output()
     try:
@@ -52,4 +52,9 @@ def _run(command: typer.Typer, name: str) -> None:
     except exprc.ExprcError as error:
         public = next(kind for kind in type(error).__mro__ if kind.__name__ in exprc.__all__)
         print(f"{public.__name__} [{error.code}]: {error.message}", file=sys.stderr)
+        sys.exit(1)
+    except OSError as error:  # Typer itself knows a closed pipe only by the error that POSIX gives.
+        if error.errno != SYSTEM.closed_pipe_errno or error.filename:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
         sys.exit(1)

@@ -34,6 +34,7 @@ class System(abc.ABC):
     vulkan: VulkanFacts
     numpy_reuses_temporaries: bool  # NumPy writes `temporary + other` into the temporary, where it has `backtrace`.
     redirected_encoding: str | None  # Commands write this to files and pipes. None stands for Python's choice.
+    closed_pipe_errno: int  # Writing fails with this once a pipe's reader has gone.
 
     # Processes
 

@@ -20,6 +20,7 @@ _F_FULLFSYNC = 51  # `fcntl` has this name on macOS alone.
 class _Posix(System):
     numpy_reuses_temporaries = True
     redirected_encoding = None
+    closed_pipe_errno = errno.EPIPE
 
     def architecture(self) -> str:
         machine = os.uname().machine

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import io
 import msvcrt
@@ -49,6 +50,7 @@ class Windows(System):
     )
     numpy_reuses_temporaries = False
     redirected_encoding = "utf-8"  # Python would use the ANSI code page, which lacks most of the world's letters.
+    closed_pipe_errno = errno.EINVAL
 
     def architecture(self) -> str:
         """Return what Python was built for, which on an Arm machine may be x86-64 too."""

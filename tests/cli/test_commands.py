@@ -1,6 +1,5 @@
 import os
 import re
-import signal
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import pytest
 import exprc
 from exprc.cli import demo, demo_layers
 from tests.nn.pretrained.checkpoints import Checkpoint
+from tests.systems import INTERRUPTIBLE, press_ctrl_c
 
 COMMAND = [sys.executable, "-m", "exprc"]
 WITHOUT_EXTRAS = [
@@ -23,7 +23,7 @@ WITHOUT_EXTRAS = [
 def run(*arguments, command=COMMAND, **environment):
     environment = os.environ | {"PYTHONIOENCODING": "utf-8"} | environment
     result = subprocess.run([*command, *arguments], capture_output=True, env=environment, timeout=120)
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
+    return result.returncode, *(data.decode().replace(os.linesep, "\n") for data in (result.stdout, result.stderr))
 
 
 def text_of(tokens):
@@ -67,7 +67,7 @@ def test_users_text_is_not_markup():
 def test_generate_without_the_extra_says_what_to_install(checkpoint):
     status, _, errors = run("generate", checkpoint.folder, "a", command=WITHOUT_EXTRAS)
     assert (status, errors.count("\n")) == (1, 1)
-    assert "pip install 'exprc[models]'" in errors
+    assert re.search(r"""pip install ['"]exprc\[models\]['"]""", errors)
 
 
 @pytest.mark.parametrize("name", ["generate", "devices"])
@@ -83,9 +83,9 @@ def test_ctrl_c_is_quiet(tmp_path):
     # A shell's background jobs inherit an ignored SIGINT, and Python then installs no handler.
     script = "import signal, exprc.cli; signal.signal(signal.SIGINT, signal.default_int_handler); exprc.cli.main()"
     command = [sys.executable, "-c", script, "generate", folder, "a", "--max-new-tokens", "50000"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **INTERRUPTIBLE) as process:
         process.stdout.read(1)
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         assert (process.communicate()[1], process.returncode) == (b"", 130)
 
 

@@ -92,7 +92,7 @@ DAMAGE = {
 def test_a_damaged_entry_is_a_miss_and_load_registry_takes_none(new_engine, folder, monkeypatch, damage):
     for path in list(folder.glob("[0-9a-f]*.kernel")):
         DAMAGE[damage](path)
-    with refused(ExprcError, "damaged-registry", "Run: scan-exprs .*'.*my registry'"):
+    with refused(ExprcError, "damaged-registry", """Run: scan-exprs .*['"].*my registry['"]"""):
         exprc.load_registry(folder)
     assert not list(registries.registries(()))
     monkeypatch.setenv("EXPRC_REGISTRY", str(folder))

@@ -10,8 +10,9 @@ import pytest
 import exprc
 from exprc.nn.pretrained import extra
 from tests.helpers import run_python
+from tests.systems import WITHOUT_FORK
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
+pytestmark = pytest.mark.skipif(**WITHOUT_FORK)
 
 PACKAGE = Path(exprc.__file__).parent
 

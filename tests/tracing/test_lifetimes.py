@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import os
 import pickle
 import sys
 import threading
@@ -16,6 +15,7 @@ import pytest
 from exprc import ExprcError, jit
 from exprc.engines.runner import MAX_REPLAYED_GRAPHS, runner_of
 from tests.helpers import assert_alike, assert_close, call_at, floats, refused
+from tests.systems import resident_bytes
 
 X = floats(3, 4)
 
@@ -201,10 +201,6 @@ def test_many_calls_leave_the_memory_flat(level, calls):
         state.calls += 1
         state.mean = state.mean * 0.5 + x * rate
         return -state.mean if level == "rerun" and state.mean.sum() > 0 else state.mean
-
-    def resident_bytes():
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     def run(count):
         for _ in range(count):

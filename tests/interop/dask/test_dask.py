@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import signal
 import time
 
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 
@@ -146,7 +146,7 @@ def test_a_cluster_reduces_more_than_it_can_hold_and_survives_a_killed_worker(tm
         future = client.compute(jit(kurtosis)(x))
         while not any(len(keys) > 2 for keys in client.has_what().values()):
             time.sleep(0.02)
-        os.kill(workers[max(client.has_what().items(), key=lambda pair: len(pair[1]))[0]], signal.SIGKILL)
+        psutil.Process(workers[max(client.has_what().items(), key=lambda pair: len(pair[1]))[0]]).kill()
         assert not future.done()
         result = future.result(timeout=300)
     assert_close(result[::100], kurtosis(np.concatenate([chunk(n)[:, ::100].copy() for n in range(chunks)])), 1e-9)

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import pickle
+import subprocess
+import sys
 from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
@@ -194,20 +196,21 @@ def test_a_scripts_own_function_goes_to_a_pool(tmp_path, method):
         f"    with multiprocessing.get_context({method!r}).Pool(1) as pool:\n"
         "        print(*pool.map(total, [np.arange(3), np.arange(5)]))\n"
     )
-    assert run_python(f"import os, sys; os.execv(sys.executable, [sys.executable, {str(script)!r}])").stdout == "3 10\n"
+    assert subprocess.check_output([sys.executable, script], text=True, timeout=120) == "3 10\n"
 
 
 def test_threadpoolctl_limits_the_threads():
     done = run_python(
         """
-        import os, numpy as np, exprc, threadpoolctl
+        import numpy as np, exprc, threadpoolctl
+        from tests.systems import thread_count
         function, x = exprc.jit(np.exp), np.ones(1 << 22, np.float32)
-        before = len(os.listdir("/proc/self/task"))
+        before = thread_count()
         for limit in (1, 2, None):
             with threadpoolctl.threadpool_limits(limit, "exprc"):
                 function(x)
                 (ours,) = [x for x in threadpoolctl.threadpool_info() if x["user_api"] == "exprc"]
-                print(ours["num_threads"], len(os.listdir("/proc/self/task")) - before + 1)
+                print(ours["num_threads"], thread_count() - before + 1)
         """,
         EXPRC_NUM_THREADS="4",
     )
