@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from exprc import DeviceError, GpuEngine, dsl
+from exprc.codegen_cpu.targets import host_targets
 from exprc.codegen_spirv.compilers.selection import COMPILERS
 from exprc.codegen_spirv.limits.profiles import FLOAT64_SHARED_BYTES
 from exprc.codegen_spirv.matmul import cooperative
@@ -28,8 +29,17 @@ MISSING = ("no-loader", "no-device", "no-compiler", "no-runtime", "no-validation
 # A software device takes up to a second to build each pipeline, and minutes to run a real model.
 slow_on_gpus = pytest.mark.slow_on(*STACKS)
 slow_on_other_stacks = pytest.mark.slow_on("glslc", "kompute")
+# Each instruction set compiles every kernel again. The machine's best is the one that its user gets.
+OLDER_CPUS = [target.name for target in host_targets()[:-1]]
+slow_on_older_cpus = pytest.mark.slow_on(*OLDER_CPUS)
 
 validation_messages = []
+
+
+def marked(mark, cases, but):
+    """Parameters for the cases, each of which has the mark unless it is among those in `but`."""
+    assert set(but) <= set(cases)
+    return [pytest.param(case, marks=() if case in but else mark) for case in cases]
 
 
 def missing(reason):

@@ -14,7 +14,7 @@ PAGES = {path: path.read_text("utf-8") for path in sorted([*ROOT.glob("*.md"), *
 
 
 @pytest.mark.parametrize("page", [path for path, text in PAGES.items() if "```python" in text], ids=lambda x: x.name)
-def test_a_pages_code_runs(page, tmp_path, monkeypatch, request):
+def test_a_pages_code_runs(page, tmp_path, monkeypatch, request, warm_programs):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
     if "GpuEngine" in code:
         request.getfixturevalue("vulkan")

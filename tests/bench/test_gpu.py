@@ -3,6 +3,11 @@ import pytest
 from bench import gpu, gpu_host, layer_bench
 
 
+@pytest.fixture(autouse=True)
+def few_calls(monkeypatch):
+    monkeypatch.setattr(gpu_host, "CALLS", 3)
+
+
 def test_each_plan_of_the_host_table_is_one_submission(vulkan):
     costs = gpu_host.measure_host_costs(vulkan, rounds=1)
     assert [(cost.dispatches, cost.submissions) for cost in costs] == [(1, 1), (2, 1), (24, 1)]

@@ -20,7 +20,7 @@ from exprc.array.expr import Expr
 from exprc.ir.builders.elementwise import apply
 from exprc.ir.graph.elementwise.op_table import OPS
 from tests.helpers import assert_close, assert_equal, floats, python_runs, refused, softmax, value
-from tests.stacks import slow_on_other_stacks
+from tests.stacks import slow_on_gpus
 
 IDS = np.array([[3, 0, 3], [1, 3, -1]])
 STARTS = np.array([[0, 0, 1, 0, 0, 1, 0, 0, 0, 1]])
@@ -129,8 +129,9 @@ FORMULAS = {
 
 
 def marks_of(name):
+    """Each attention brings four or five large shaders, which differ only in how they score."""
     is_long = name in ("two products", "learned scores", "second order of attention", "self-attention", "soft-capping")
-    return [pytest.mark.float64] * (name == "casts") + [slow_on_other_stacks] * is_long
+    return [pytest.mark.float64] * (name == "casts") + [slow_on_gpus] * is_long
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in FORMULAS])

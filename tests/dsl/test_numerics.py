@@ -5,6 +5,7 @@ import pytest
 
 import exprc
 from exprc import LimitError, ShapeError, dsl
+from exprc.codegen_spirv.schedule import ENOUGH_TILES
 from tests.helpers import (
     assert_close,
     assert_equal,
@@ -17,7 +18,7 @@ from tests.helpers import (
     value,
     whole,
 )
-from tests.stacks import slow_on_other_stacks
+from tests.stacks import slow_on_gpus, slow_on_other_stacks
 
 nan, inf = np.nan, np.inf
 
@@ -281,8 +282,9 @@ def test_python_integers_of_any_size(engine):
             dsl.leaf(small) + too_large
 
 
-def test_seven_hundred_inputs(engine):
-    arrays = [whole(33, seed=seed) for seed in range(700)]
+@pytest.mark.parametrize("count", [70, pytest.param(700, marks=slow_on_gpus)])
+def test_more_inputs_than_one_kernel_takes(engine, count):
+    arrays = [whole(33, seed=seed) for seed in range(count)]
     assert_equal(value(engine, sum(map(dsl.leaf, arrays))), sum(arrays))
     assert_same(value(engine, dsl.stack(arrays)), np.stack(arrays))
 
@@ -296,20 +298,20 @@ def test_a_chain_five_thousand_deep(engine):
 
 
 @pytest.mark.parametrize(
-    "step",
+    ("step", "count"),
     [
-        lambda x: x + x,
-        lambda x: np.maximum(x[1:], x[:-1]),
-        lambda x: np.concatenate([x[1:], x[:1]]),
-        lambda x: x - x.max(),
+        pytest.param(lambda x: x + x, 100, id="doubling"),
+        pytest.param(lambda x: np.maximum(x[1:], x[:-1]), 100, id="stencil"),
+        pytest.param(lambda x: np.concatenate([x[1:], x[:1]]), 100, id="rolling"),
+        pytest.param(lambda x: x - x.max(), 100, id="reducing", marks=slow_on_gpus),
+        pytest.param(lambda x: x - x.max(), 25, id="reducing briefly"),
     ],
-    ids=["doubling", "stencil", "rolling", "reducing"],
 )
 @slow_on_other_stacks
-def test_a_hundred_reuses_do_not_multiply(engine, step):
+def test_reuses_do_not_multiply(engine, step, count):
     expected = floats(150)
     expr = dsl.leaf(expected)
-    for _ in range(100):
+    for _ in range(count):
         expr, expected = step(expr), step(expected)
     assert_same(value(engine, expr), expected)
 
@@ -347,10 +349,12 @@ def test_each_sample_of_a_batch_is_as_when_run_alone(engine):
     assert_close(block(batch), np.concatenate([block(batch[k : k + 1]) for k in range(3)]))
 
 
-def test_a_deep_product_is_summed_in_blocks(engine):
-    """With so many matrices, no engine splits the depth to share out the work."""
+@pytest.mark.parametrize(("matrices", "enough_tiles"), [(2, 2), pytest.param(130, ENOUGH_TILES, marks=slow_on_gpus)])
+def test_a_deep_product_is_summed_in_blocks(engine, monkeypatch, matrices, enough_tiles):
+    """With 130 matrices, no engine splits the depth to share out the work. Nor does a GPU that two tiles fill."""
+    monkeypatch.setattr("exprc.codegen_spirv.matmul.schedule.ENOUGH_TILES", enough_tiles)
     tenths, ones = dsl.leaf(np.full(8000, 0.1, np.float32)), dsl.leaf(np.ones((8000, 6), np.float32))
-    scales = np.ones((130, 6, 1), np.float32)
+    scales = np.ones((matrices, 6, 1), np.float32)
     np.testing.assert_allclose(value(engine, (tenths * scales) @ (ones * scales[:, :1])), 800, rtol=1e-5)
 
 

@@ -122,12 +122,13 @@ def test_a_scan_for_float16_builds_its_tiers(new_process, trace, tmp_path):
     assert [line.split()[-2:] for line in trace()] == [[f"tier={x}", "source=registry"] for x in ("#x", "#x", "#a")]
 
 
-def test_random_programs_round_alike_in_the_cast_tier(engine, monkeypatch):
+@pytest.mark.parametrize("count", [8, pytest.param(20, marks=pytest.mark.slow)])
+def test_random_programs_round_alike_in_the_cast_tier(engine, monkeypatch, count):
     monkeypatch.setattr(engine._backend, "missing_feature", lambda kernel: "a test")
     monkeypatch.setattr("tests.random_expressions.programs.DTYPES", ["float16"] * 4 + ["float32", "int8"])
     salt = f"cast {engine!r}"
-    for_programs(20, PURE_MIXES, lambda program: checks.check_compute_into(program, engine), salt)
-    for_programs(20, ["writes"], lambda program: checks.check_jit(program, engine), salt)
+    for_programs(count, PURE_MIXES, lambda program: checks.check_compute_into(program, engine), salt)
+    for_programs(count, ["writes"], lambda program: checks.check_jit(program, engine), salt)
 
 
 def test_bad_options(new_engine):

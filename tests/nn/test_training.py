@@ -36,11 +36,14 @@ def linear(engine):
 
 
 def training_case(name, profile):
-    """A transformer has many shaders, so outside the stress runs each meets a GPU in one profile, on one stack."""
-    gpu_profiles = {"ViT": "float16", "GPT": "master_weights", "LinearGPT": "bfloat16"}
-    if name not in gpu_profiles:
-        return pytest.param(name, profile)
-    return pytest.param(name, profile, marks=slow_on_other_stacks if profile == gpu_profiles[name] else slow_on_gpus)
+    """Outside the stress runs, the smallest model has every profile and each other has one."""
+    marks = {
+        ("CNN", "all_float16"): (),
+        ("ViT", "float16"): slow_on_gpus,
+        ("GPT", "master_weights"): slow_on_other_stacks,
+        ("LinearGPT", "bfloat16"): slow_on_gpus,
+    }
+    return pytest.param(name, profile, marks=() if name == "MLP" else marks.get((name, profile), pytest.mark.slow))
 
 
 @pytest.mark.parametrize(("name", "profile"), [training_case(name, profile) for name in MODELS for profile in PROFILES])

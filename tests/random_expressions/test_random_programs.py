@@ -1,5 +1,6 @@
-"""Random programs give what NumPy gives. `make stress` runs many more: STRESS_SCALE times as many."""
+"""Random programs give what NumPy gives. `make stress` goes on far along the same seeds: STRESS_SCALE says how far."""
 
+import math
 import os
 
 import numpy as np
@@ -14,14 +15,14 @@ from tests.random_expressions.smooth import SmoothProgram
 from tests.stacks import STACKS
 
 STRESS_SCALE = int(os.environ.get("STRESS_SCALE", 110))  # which makes over 100,000 runs with three CPU targets
-scales = pytest.mark.parametrize("scale", [1, pytest.param(STRESS_SCALE, marks=pytest.mark.slow)])
+scales = pytest.mark.parametrize("scale", [0.4, pytest.param(STRESS_SCALE, marks=pytest.mark.slow)])
 PURE_MIXES = [mix for mix in MIXES if mix != "writes"]
 
 
 def for_programs(count, mixes, check, salt="", refusal=None):
     """Smooth programs if there are no `mixes`. `salt` gives each test its own. The error `refusal` is no fault."""
     ran, refusal = [], "needs-float64" if "kompute" in salt else refusal
-    for number in range(count):
+    for number in range(math.ceil(count)):
         seed = int(np.random.default_rng([number, *salt.encode()]).integers(2**32))
         program = Program(seed, mixes[seed % len(mixes)], long=seed % 7 == 0) if mixes else SmoothProgram(seed)
         try:

@@ -93,7 +93,7 @@ def test_smollm2_gives_the_tokens_of_transformers(engine):
 
 
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\n"), ("cp1252", "\r")])
-def test_the_command_takes_a_file_of_prompts(tmp_path, encoding, end):
+def test_the_command_takes_a_file_of_prompts(tmp_path, warm_programs, encoding, end):
     LlamaCheckpoint(tmp_path)
     (path := tmp_path / "prompts").write_bytes(end.join(["café", "", "  ", " two words"]).encode(encoding))
     command = [sys.executable, "-m", "exprc", "generate", tmp_path, "--prompts", path, "--max-new-tokens", "6"]

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from exprc import dsl
+from exprc import CpuEngine, dsl
 from exprc.array.expr import Expr
 from exprc.array.numpy_api.dispatch import all_formulas
 from exprc.array.operands import operand_of
@@ -20,7 +20,7 @@ from exprc.ir.graph.interpreter import interpret
 from exprc.ir.graph.nodes import topological
 from tests.ir.graph.references import function_of
 from tests.random_expressions.memory import Placed
-from tests.stacks import flushes_subnormals, has_float64
+from tests.stacks import OLDER_CPUS, flushes_subnormals, has_float64, marked, slow_on_gpus, slow_on_older_cpus
 
 DTYPES = [dtype.numpy for dtype in NUMPYS_OWN]
 # NumPy's own result for a tie between zeros of either sign depends on the CPU.
@@ -133,14 +133,24 @@ def check(engine, cases):
     return len(accepted)
 
 
-def in_every_dtype(name):
-    dtypes = [np.dtype("uint64")] if name == "random_bits" else DTYPES
+def in_every_dtype(name, dtypes=DTYPES):
+    dtypes = [np.dtype("uint64")] if name == "random_bits" else dtypes
     return [(name, operands_for(name, [dtype] * OPS[name].arity)) for dtype in dtypes]
 
 
+@slow_on_older_cpus
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_agrees_with_numpy(target_engine, name):
     assert check(target_engine, in_every_dtype(name))
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("target", OLDER_CPUS)
+def test_an_op_agrees_with_numpy_on_older_cpus(target, name):
+    """This has the two floats that arithmetic is done in. The ops take turns at the integers."""
+    integers = [dtype for dtype in DTYPES if dtype.kind in "iu"]
+    integer = integers[(list(OPS).index(name) + OLDER_CPUS.index(target)) % len(integers)]
+    assert check(CpuEngine(target=target), in_every_dtype(name, [np.dtype("f4"), np.dtype("f8"), integer]))
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -148,11 +158,12 @@ def test_the_interpreter_agrees_with_numpy(name):
     assert check(None, in_every_dtype(name))
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, op in OPS.items() if op.arity == 1 or name in ("floor_divide", "power")]
-)
+ON_SCALARS = [name for name, op in OPS.items() if op.arity == 1 or name in ("floor_divide", "power")]
+
+
+@pytest.mark.parametrize("name", marked(slow_on_gpus, ON_SCALARS, but=["exp", "sin", "rint", "floor_divide"]))
 def test_a_value_that_is_the_same_in_every_lane_has_the_same_bits(engine, name):
-    """Such a value is computed as a scalar, by other instructions."""
+    """The CPU computes such a value as a scalar, by other instructions."""
     dtypes = map(np.dtype, ("int32", "float32", "float64"))
     for dtype in [dtype for dtype in dtypes if name != "invert" or dtype.kind == "i"]:
         operands = operands_for(name, [dtype] * OPS[name].arity)
@@ -189,9 +200,15 @@ def test_casts_agree_with_numpy_and_floats_saturate(target_engine, source):
             assert_matches("astype", actual, cast_reference(x, dtype), [x], flushes_subnormals(target_engine))
 
 
-@pytest.mark.parametrize("name", ["add", "divide", "less", "right_shift", "logical_and"])
-def test_mixed_dtypes_promote_as_in_numpy(engine, name):
-    assert check(engine, [(name, operands_for(name, pair)) for pair in itertools.combinations(DTYPES, 2)])
+PROMOTING = ["add", "divide", "less", "right_shift", "logical_and"]
+
+
+@pytest.mark.parametrize("name", PROMOTING)
+@pytest.mark.parametrize("step", [len(PROMOTING), pytest.param(1, marks=pytest.mark.slow)])
+def test_mixed_dtypes_promote_as_in_numpy(engine, name, step):
+    """With the longer step, the ops share out the pairs."""
+    pairs = list(itertools.combinations(DTYPES, 2))[PROMOTING.index(name) % step :: step]
+    assert check(engine, [(name, operands_for(name, pair)) for pair in pairs])
 
 
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.arity == 2 and hasattr(np, name)])

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from exprc import CpuEngine, ExprcError, nn
 from exprc.nn.module import named_tensors
 from tests.helpers import assert_close, assert_same, floats, refused
+from tests.stacks import slow_on_gpus
 
 X, LABELS = floats(6, 4), np.arange(6) % 3
 
@@ -32,7 +33,14 @@ def contents(model, optimizer):
     ], optimizer.lr
 
 
-@pytest.mark.parametrize(("profile", "kind"), [("float32", nn.Muon), ("all_float16", nn.Adam), ("bfloat16", nn.SGD)])
+@pytest.mark.parametrize(
+    ("profile", "kind"),
+    [
+        pytest.param("float32", nn.Muon, marks=slow_on_gpus),
+        ("all_float16", nn.Adam),
+        pytest.param("bfloat16", nn.SGD, marks=slow_on_gpus),
+    ],
+)
 def test_a_resumed_run_goes_on_bit_for_bit(engine, tmp_path, profile, kind):
     first, second = run(engine, profile, kind), run(engine, profile, kind)
     step, resumed = stepper(*first), stepper(*second)

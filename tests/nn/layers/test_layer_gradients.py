@@ -6,7 +6,7 @@ import pytest
 import exprc
 from exprc import CpuEngine, ExprcError, dsl, gradcheck, nn
 from tests.helpers import assert_close, floats, refused, value
-from tests.stacks import slow_on_other_stacks
+from tests.stacks import slow_on_gpus, slow_on_other_stacks
 
 SEQUENCES, IMAGES, IDS = floats(3, 5, 8), floats(3, 2, 6, 4), np.arange(15).reshape(3, 5) % 7
 PADDING = np.arange(5) >= np.array([[5], [3], [4]])
@@ -90,11 +90,15 @@ def test_layers_in_float64(name):
     assert gradcheck(engine, build(engine=engine, dtype=np.float64), *in_float64(inputs))
 
 
-def has_attention(name):
-    return name.endswith(("Attention", "ViT", "GPT"))
+# The large models are made of the other layers, are checked in float64 above, and train in `tests/nn/test_training.py`.
+IN_FLOAT32 = (
+    dict.fromkeys(["CNN", "ViT", "GPT", "LinearGPT"], pytest.mark.slow)
+    | dict.fromkeys(["SelfAttention", "CrossAttention"], slow_on_gpus)
+    | dict.fromkeys(["CausalAttention", "LinearAttention"], slow_on_other_stacks)
+)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[slow_on_other_stacks] * has_attention(x)) for x in CASES])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=IN_FLOAT32.get(name, ())) for name in CASES])
 def test_layers_in_float32(engine, name):
     build, *inputs = CASES[name]
     assert gradcheck(engine, build(engine=engine, dtype=np.float32), *inputs)

@@ -9,7 +9,7 @@ import pytest
 
 import exprc
 from exprc import dsl, nn
-from tests.stacks import new_gpu_engine, slow_on_other_stacks
+from tests.stacks import new_gpu_engine, slow_on_gpus
 
 NAME = "distilbert/distilgpt2"
 
@@ -23,7 +23,7 @@ def load(engine):
         raise
 
 
-@slow_on_other_stacks
+@slow_on_gpus
 def test_the_top_logits_are_those_of_transformers(engine):
     model = load(engine)
     logits = np.asarray(dsl.compute(engine, model(dsl.leaf(np.array([[464, 3139, 286, 4881, 318]])))))

@@ -248,7 +248,8 @@ def test_a_small_device_splits_the_queries_and_the_keys(stack_name, only_general
     check(only_general(engine) if mode == "general" else engine, lambda *x: attend(SCORES["causal"], *x), arrays)
 
 
-def test_a_scan_serves_other_sizes_split_or_not(new_process, new_engine, tmp_path):
+@pytest.fixture(scope="module")
+def causal_registry(tmp_path_factory):
     source = """
         from tests.passes.rewrites.test_attention import SCORES, attend
 
@@ -256,7 +257,11 @@ def test_a_scan_serves_other_sizes_split_or_not(new_process, new_engine, tmp_pat
         def causal(q, k, v):
             return attend(SCORES["causal"], q, k, v)
     """
-    exprc.load_registry(scanned(tmp_path, source))
+    return scanned(tmp_path_factory.mktemp("causal"), source)
+
+
+def test_a_scan_serves_other_sizes_split_or_not(causal_registry, new_process, new_engine):
+    exprc.load_registry(causal_registry)
     engine = new_engine(strict=True)
     for sizes in ((1, 1, 1, 1), (1, 9000), (33, 9000, 5, 7), (70, 70)):
         check(engine, lambda *x: attend(SCORES["causal"], *x), operands(*sizes, leading=(1,)))
@@ -298,10 +303,10 @@ def test_a_product_of_another_dtype_than_the_scores(engine, queries, score, kern
     "masked",
     [
         lambda scores: scores + dsl.leaf(ADDED).astype(np.float32),
-        lambda scores: scores + dsl.log(np.float32(SHOWN)),
-        lambda scores: 0.5 * (2 * scores + np.float32(ADDED)),
+        pytest.param(lambda scores: scores + dsl.log(np.float32(SHOWN)), marks=slow_on_gpus),
+        pytest.param(lambda scores: 0.5 * (2 * scores + np.float32(ADDED)), marks=slow_on_gpus),
         lambda scores: np.where(SHOWN, scores * 2, -np.inf) / 2,
-        lambda scores: scores - np.float32(-ADDED),
+        pytest.param(lambda scores: scores - np.float32(-ADDED), marks=slow_on_gpus),
     ],
 )
 def test_every_way_to_mask_hides_a_nan(engine, masked):
