@@ -11,16 +11,19 @@ GLSLC_TESTS = tests/codegen_spirv tests/ir/graph/test_ops.py::test_an_op_agrees_
 # Most tests run a shader once, and lavapipe compiles it soonest unoptimised and for narrow vectors. The long runs keep its defaults.
 LAVAPIPE ?= GALLIVM_PERF=nopt LP_NATIVE_VECTOR_WIDTH=128
 INSTALL = bash tools/install_debian_packages.sh
+PIP_INSTALL = bash tools/install_python_packages.sh $(PYTHON) $(@D)
+DIST ?= dist
 
-.PHONY: help demo test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress stress-stacks vulkan kompute lint bench bench-calls bench-gpu
+.PHONY: help demo wheel test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress stress-stacks vulkan kompute lint bench bench-calls bench-gpu
 .DELETE_ON_ERROR:
 
 help:
 	@echo "make demo         run real layer kernels and compare them with NumPy"
+	@echo "make wheel        build the wheel to publish, with the full registry, into dist/"
 	@echo "make test         run the tests on the CPU and on Vulkan (ARGS goes to pytest)"
 	@echo "make test-stacks  run the GPU tests on Kompute with pyshaderc, and the core ones with glslc"
 	@echo "make test-torch   compare layers, gradients and optimizers with PyTorch"
-	@echo "make test-wheel   build the wheel, install it elsewhere, and run it in strict mode"
+	@echo "make test-wheel   install the wheel, and the last commit from its git URL, and run both in strict mode"
 	@echo "make test-new-mesa  run the shader tests on conda-forge's lavapipe, which has cooperative matrices"
 	@echo "make test-versions  run the CPU tests on the oldest and the newest Python and NumPy that we declare"
 	@echo "make test-aarch64   run the CPU's kernel tests under qemu"
@@ -34,6 +37,9 @@ help:
 
 demo: .venv/.installed
 	@$(FAIR) .venv/bin/exprc demo
+
+wheel: .venv/.installed-dev
+	EXPRC_BUILD_REGISTRY=full .venv/bin/python -m hatchling build --target wheel --directory '$(DIST)'
 
 test: .venv/.installed-dev vulkan
 	$(LAVAPIPE) .venv/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
@@ -56,6 +62,7 @@ test-new-mesa: .venv/.installed-dev build/mesa/.installed
 
 build/mesa/.installed:
 	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install from conda-forge." >&2; exit 1; }
+	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(MESA) --channel conda-forge \
 	  mesa-lavapipe=26.2 vulkan-validation-layers=1.4.341 spirv-tools
 	@touch $@
@@ -74,6 +81,7 @@ test-versions: build/python-3.11/.installed build/python-3.14/.installed
 
 build/python-3.11/.installed: NUMPY = 'numpy==2.2.5'
 build/python-%/.installed: pyproject.toml
+	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=$* pip
 	$(@D)/bin/python -m pip install --quiet --editable '.[models,dask,dev]' $(NUMPY)
 	@touch $@
@@ -82,7 +90,7 @@ test-aarch64: build/aarch64/python
 	$< -m pytest -k 'not gpu' $(or $(ARGS),tests/codegen_cpu tests/ir tests/random_expressions tests/dsl/test_numerics.py \
 	  tests/dsl/test_narrow_floats.py tests/passes/rewrites/test_attention.py tests/engines/primitives/test_scans.py)
 
-build/aarch64/python: tools/build_aarch64_python.sh | .venv/bin/pip
+build/aarch64/python: tools/build_aarch64_python.sh | .venv/.installed
 	@$(INSTALL) qemu-user
 	bash $< $(@D) .venv/bin/python
 
@@ -106,30 +114,20 @@ bench-calls: .venv/.installed-dev
 bench-gpu: .venv-bench/.installed
 	@.venv-bench/bin/python -m bench.gpu $(ARGS)
 
-.venv/.installed-kompute: tools/build_kompute.sh | .venv/.installed
+.venv/.installed-kompute: tools/build_kompute.sh | .venv/.installed-dev
 	@$(INSTALL) cmake g++ make libvulkan-dev libfmt-dev
 	bash tools/build_kompute.sh .venv/bin/python
 	@touch $@
 
-.venv/.installed: pyproject.toml | .venv/bin/pip
-	.venv/bin/python -m pip install --quiet --editable .
+.venv/.installed: pyproject.toml
+	$(PIP_INSTALL) --editable .
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml | .venv/bin/pip
-	.venv/bin/python -m pip install --quiet --editable '.[models,examples,dask,dev]'
+.venv/.installed-dev: pyproject.toml
+	$(PIP_INSTALL) --editable '.[models,examples,dask,dev]'
 	@touch $@ .venv/.installed
 
 # The peers are large and constrain NumPy and llvmlite, so they get an environment of their own.
-.venv-bench/.installed: pyproject.toml bench/requirements.txt | .venv-bench/bin/pip
-	.venv-bench/bin/python -m pip install --quiet --editable '.[models]' --requirement bench/requirements.txt
+.venv-bench/.installed: pyproject.toml bench/requirements.txt
+	$(PIP_INSTALL) --editable '.[models]' --requirement bench/requirements.txt
 	@touch $@
-
-# pip is the last thing that venv creates, so a half-made environment is not taken for a whole one.
-.venv/bin/pip .venv-bench/bin/pip:
-	@command -v $(PYTHON) >/dev/null || { \
-	  echo "$(PYTHON) was not found. Install Python 3.11 or newer, or name it: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
-	  echo "exprc needs Python 3.11 or newer, and $(PYTHON) is $$($(PYTHON) --version 2>&1). Name another: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
-	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || { \
-	  echo "$(PYTHON) cannot create virtual environments. On Debian and Ubuntu: apt install python3-venv" >&2; exit 1; }
-	$(PYTHON) -m venv $(@:/bin/pip=)

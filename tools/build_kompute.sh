@@ -36,4 +36,4 @@ kompute=$!
 build_pyshaderc &
 wait $!
 wait $kompute
-pip install --no-deps wheels/*.whl
+pip install --ignore-installed --no-deps wheels/*.whl

@@ -1,4 +1,4 @@
-"""exprc as users get it: built, installed outside the checkout, and run strictly with an empty cache."""
+"""exprc as users get it, from the wheel or a git URL: installed outside the checkout, and run strictly."""
 
 import functools
 import importlib.util
@@ -12,6 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from exprc.codegen_cpu.targets import TARGETS, host_targets, is_native
+from exprc.precompile import catalogue
+from exprc.store.manifest import read_manifest
 from tests.stacks import missing
 
 pytestmark = pytest.mark.packaging
@@ -26,11 +29,11 @@ LLAMA_TEXTS = {
 
 
 class Installation:
-    def __init__(self, folder, source, extras="models", **environment):
+    def __init__(self, folder, source, extras="models"):
         self.folder = folder
         subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
         for requirement in (source, f"exprc[{extras}]"):  # an old pip takes no extra beside a local git URL
-            self.run("pip", "install", "--quiet", requirement, **environment)
+            self.run("pip", "install", "--quiet", requirement)
         if (kompute := importlib.util.find_spec("kp")) is None:
             missing("Kompute is not built: make kompute")
         shutil.copy(kompute.origin, next(folder.glob("venv/lib/*/site-packages")))
@@ -67,9 +70,7 @@ def output_of_the_checkout(*arguments):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ROOT], check=True
-    )
+    subprocess.run(["make", "wheel", f"DIST={folder}"], cwd=ROOT, check=True)
     return next(folder.iterdir())
 
 
@@ -79,10 +80,22 @@ def from_wheel(wheel, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def from_git(from_wheel, tmp_path_factory):
-    """Of the last commit. Its build scans again, but need not compile what the wheel's did."""
-    folder = tmp_path_factory.mktemp("from_git")
-    return Installation(folder, f"git+{ROOT.as_uri()}", EXPRC_BUILD_FROM=str(from_wheel.registry))
+def from_git(tmp_path_factory):
+    """This installs the last commit, with the core registry."""
+    return Installation(tmp_path_factory.mktemp("from_git"), f"git+{ROOT.as_uri()}")
+
+
+def contents_of(registry):
+    """The places that its kernels were found in, its CPU targets, its GPU profiles and the dtypes of its arrays."""
+    kernels = read_manifest(registry).kernels.values()
+    targets = {file["target"] for kernel in kernels for file in kernel["files"].values()}
+    profiles = {target for target in targets if target.startswith("SPIR-V")}
+    return (
+        {place for kernel in kernels for place in kernel["found_in"]},
+        {target.rpartition("-")[0] for target in targets - profiles},
+        profiles,
+        {dtype for kernel in kernels for dtype in kernel["arrays"].split()},
+    )
 
 
 def test_the_wheel_is_for_this_platform_and_leaves_the_checkout_alone(wheel, from_wheel):
@@ -91,13 +104,39 @@ def test_the_wheel_is_for_this_platform_and_leaves_the_checkout_alone(wheel, fro
     from_wheel.run("scan-exprs", "--check", "--out", from_wheel.registry)
 
 
+def test_the_wheel_has_the_whole_catalogue_for_every_target(from_wheel):
+    places, targets, profiles, dtypes = contents_of(from_wheel.registry)
+    assert places >= {entry.place for entry in catalogue.entries()}
+    assert targets == {name for name, target in TARGETS.items() if is_native(target)}
+    assert {"SPIR-V (baseline)", "SPIR-V (subgroups, float controls, 16-bit storage)"} <= profiles
+    assert dtypes >= {"float32", "float16", "bfloat16"}
+
+
+def test_an_install_from_source_has_the_core_for_this_machine(from_git):
+    places, targets, profiles, _ = contents_of(from_git.registry)
+    assert places >= {"engine.matmul", "engine.scan_prefix_outer", "nn.Linear", "nn.LayerNorm", "GPT-2", "Llama"}
+    assert "gradients of nn.Linear" not in places
+    assert targets == {host_targets()[-1].name, host_targets()[0].name}  # The runtime is built for the oldest.
+    assert profiles == {"SPIR-V (baseline)"}
+
+
+def test_a_miss_on_what_only_the_wheel_has_says_how_to_get_it(from_git, from_wheel):
+    program = "import numpy as np, exprc; exprc.jit(exprc.nn.Conv2d(4, 8, 3))(np.ones((2, 4, 8, 8), np.float32))"
+    errors = from_git.strictly("python", "-c", program, succeeds=False, EXPRC_JIT="always").stderr
+    assert "RegistryMissError" in errors and "`make wheel`" in errors and "scan-exprs --out DIR" in errors
+    from_wheel.strictly("python", "-c", program, EXPRC_JIT="always")
+    from_git.strictly("python", "-c", program, EXPRC_JIT="always", EXPRC_REGISTRY=str(from_wheel.registry))
+
+
 @pytest.mark.parametrize(
     ("source", "tokens", "engines"),
     [
         ("from_wheel", 1, [*ENGINES]),
         ("from_wheel", 200, ["cpu"]),
         pytest.param("from_wheel", 200, ["gpu", "kompute"], marks=pytest.mark.slow),
-        *(pytest.param("from_git", tokens, [*ENGINES], marks=pytest.mark.slow) for tokens in PROMPTS),
+        ("from_git", 1, [*ENGINES]),
+        ("from_git", 200, ["cpu"]),
+        pytest.param("from_git", 200, ["gpu", "kompute"], marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -110,6 +149,14 @@ def test_generation_compiles_nothing_on_any_engine(request, source, tokens, engi
     assert not list(installed.folder.glob("cache/*"))
 
 
+@pytest.mark.parametrize("model", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_the_core_has_the_fast_variants_that_generation_takes_on_the_cpu(from_git, tmp_path, model):
+    """Outside strict mode, a variant that the registry lacks would be compiled into the cache."""
+    for prompt in ("The capital of France is", PROMPTS[200]):
+        from_git.run("exprc", "generate", model, prompt, "--max-new-tokens", "3", EXPRC_CACHE_DIR=str(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
 def test_float16_generation_takes_the_storage_tier(from_wheel):
     arguments = ["generate", "distilbert/distilgpt2", "The capital of France is", "--max-new-tokens", "4", "--f16"]
     done = from_wheel.strictly("exprc", *arguments, NN_PREC_TRACE="1")
@@ -117,8 +164,15 @@ def test_float16_generation_takes_the_storage_tier(from_wheel):
     assert "tier=#x source=registry" in done.stderr and "[miss]" not in done.stderr
 
 
-@pytest.mark.parametrize("engine", ["CpuEngine()", "GpuEngine()", "GpuEngine(runtime='kompute')"])
-def test_every_layer_and_primitive_runs_from_the_registry(from_wheel, engine):
+@pytest.mark.parametrize(
+    ("source", "engine"),
+    [
+        *(("from_wheel", engine) for engine in ("CpuEngine()", "GpuEngine()")),
+        pytest.param("from_wheel", "GpuEngine(runtime='kompute')", marks=pytest.mark.slow),
+        *(("from_git", engine) for engine in ("CpuEngine()", "GpuEngine()", "GpuEngine(runtime='kompute')")),
+    ],
+)
+def test_every_layer_and_primitive_runs_from_the_registry(request, source, engine):
     """Both dtypes run in one process, which builds the pipelines that they share once."""
     program = f"""
 import exprc
@@ -126,11 +180,11 @@ from exprc.precompile import catalogue
 catalogue.WIDTH = 24  # not the scan's
 engine = exprc.{engine}
 for dtype in ("float32", "float16"):
-    for place, run, _ in catalogue.entries():
-        run(engine, dtype)
+    for entry in catalogue.{"entries" if source == "from_wheel" else "core_entries"}():
+        entry.run(engine, dtype)
     print(engine.stats().compiles, engine.stats().disk_hits, engine.stats().registry_hits > 50)
 """
-    assert from_wheel.strictly("python", "-c", program).stdout == "0 0 True\n" * 2
+    assert request.getfixturevalue(source).strictly("python", "-c", program).stdout == "0 0 True\n" * 2
 
 
 def test_the_example_package_ships_its_layer(wheel, from_wheel):
@@ -144,6 +198,7 @@ def test_the_example_package_ships_its_layer(wheel, from_wheel):
     assert (
         "RegistryMissError" in errors and "key=" in errors and f"scan-exprs gated_norm --out {layer.parent}" in errors
     )
+    assert "make wheel" not in errors
 
 
 @pytest.mark.parametrize(
