@@ -17,7 +17,7 @@ from exprc.codegen_spirv.dispatches import DispatchPlanner, stage_kernels
 from exprc.codegen_spirv.limits.profiles import AMPLE_LIMITS, Profile
 from exprc.engines.precision import tiers
 from exprc.errors import LimitError
-from exprc.ir.graph.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, DType
+from exprc.ir.graph.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64, DType
 from exprc.ir.kernel.kernel import Kernel, copy_kernel
 from exprc.ir.kernel.launch import Buffer, Launch, Loop
 from exprc.ir.kernel.loop_nests import one_point
@@ -137,7 +137,10 @@ def _plainest(devices: Devices) -> Devices:
 def _profiles_for(kernel: Kernel, devices: Devices) -> list[Profile]:
     """Return the GPU profiles that run a kernel. On the others, a float16 one runs as float32 between conversions."""
     needs_16_bits = kernel.native or (FLOAT16 in kernel.buffers and not is_conversion(kernel))
-    return [profile for profile in devices.profiles if profile.storage16 or not needs_16_bits]
+    profiles = [profile for profile in devices.profiles if profile.storage16 or not needs_16_bits]
+    if FLOAT64 in kernel.buffers and Profile() in profiles:  # A device that falls back on it keeps its float64.
+        profiles.append(Profile(float64=True))
+    return profiles
 
 
 def _seen_jobs(launch: Launch, targets: Sequence[Target]) -> Iterator[Job[Any]]:

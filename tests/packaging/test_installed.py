@@ -117,7 +117,7 @@ def test_an_install_from_source_has_the_core_for_this_machine(from_git):
     assert places >= {"engine.matmul", "engine.scan_prefix_outer", "nn.Linear", "nn.LayerNorm", "GPT-2", "Llama"}
     assert "gradients of nn.Linear" not in places
     assert targets == {host_targets()[-1].name, host_targets()[0].name}  # The runtime is built for the oldest.
-    assert profiles == {"SPIR-V (baseline)"}
+    assert profiles == {"SPIR-V (baseline)", "SPIR-V (float64)"}
 
 
 def test_a_miss_on_what_only_the_wheel_has_says_how_to_get_it(from_git, from_wheel):

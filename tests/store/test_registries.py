@@ -8,6 +8,7 @@ import pytest
 import exprc
 from exprc import CpuEngine, ExprcError, RegistryMissError, dsl
 from exprc.store import entries, registries
+from exprc.store.manifest import read_manifest
 from tests.helpers import assert_equal, refused, run_python, value, whole
 from tests.precompile.registry_folders import SCALE, scanned
 
@@ -186,7 +187,11 @@ def test_a_deep_product_keeps_its_tiles_where_the_registry_lacks_its_stages(vulk
         def product(a, b):
             return a @ b
     """
-    monkeypatch.setenv("EXPRC_REGISTRY", str(scanned(tmp_path, text)))
+    folder = scanned(tmp_path, text)
+    found_keys = read_manifest(folder).kernels
+    for stage in [path for path in folder.glob("*.kernel") if path.name.partition("-")[0] not in found_keys]:
+        stage.unlink()
+    monkeypatch.setenv("EXPRC_REGISTRY", str(folder))
     engine, a, b, used = exprc.GpuEngine(strict=True), whole(40, 2048), whole(2048, 40), []
     get = engine._gpu.store.get
     monkeypatch.setattr(engine._gpu.store, "get", lambda job, key: used.append(job.variant) or get(job, key))

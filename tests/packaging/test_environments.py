@@ -1,0 +1,35 @@
+"""The script that `make` installs packages with."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.packaging
+
+SCRIPT = Path(__file__).resolve().parents[2] / "tools/install_python_packages.sh"
+
+
+def test_packages_are_not_trusted_after_an_install_that_did_not_finish(tmp_path):
+    with zipfile.ZipFile(tmp_path / "tiny-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "answer = 42\n")
+        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
+        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("tiny-1.dist-info/RECORD", "")
+    folder = tmp_path / "environment"
+
+    def install(name):
+        command = ["bash", SCRIPT, sys.executable, folder, "--no-index", "--find-links", tmp_path, name]
+        return subprocess.run(command, capture_output=True).returncode == 0
+
+    assert install("tiny")
+    (module,) = folder.glob("lib/*/site-packages/tiny.py")
+    (folder / "mine").touch()
+    assert install("tiny") and (folder / "mine").exists()
+
+    (folder / ".installed").touch()
+    assert not install("absent") and not (folder / ".installed").exists()
+    module.write_text("answer = 4")  # A full disk can leave this, and pip would call the package satisfied.
+    assert install("tiny") and module.read_text() == "answer = 42\n"
