@@ -28,6 +28,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each program would take a sec
 
 def pytest_configure(config):
     sharing.begin_run(config)
+    gc.set_threshold(20_000)  # planning makes many objects, and few of them are garbage
 
 
 def pytest_addoption(parser):

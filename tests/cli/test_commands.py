@@ -11,6 +11,8 @@ from exprc.cli import demo, demo_layers
 from tests.nn.pretrained.checkpoints import Checkpoint
 from tests.systems import INTERRUPTIBLE, press_ctrl_c
 
+pytestmark = pytest.mark.usefixtures("warm_programs")
+
 COMMAND = [sys.executable, "-m", "exprc"]
 WITHOUT_EXTRAS = [
     sys.executable,
