@@ -37,6 +37,11 @@ def _compile_once(compile_object, objects, source, target):
     return code
 
 
+def new_folder():
+    """An empty folder that lasts as long as the run."""
+    return Path(tempfile.mkdtemp(dir=os.environ[FOLDER]))
+
+
 def programs_cache():
     """The variables that give programs one disk cache. Only those that take the default shader compiler may use it."""
     return {"EXPRC_CACHE_DIR": str(Path(os.environ[FOLDER], "programs")), "EXPRC_CACHE_MB": str(MEGABYTES)}

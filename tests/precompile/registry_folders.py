@@ -1,5 +1,6 @@
 """Small registries, scanned from source that a test writes."""
 
+import functools
 import itertools
 import textwrap
 
@@ -7,6 +8,7 @@ from exprc.codegen_cpu.targets import host_targets
 from exprc.precompile.building import build
 from exprc.precompile.recipe import Recipe
 from exprc.precompile.sources import find_launches
+from tests import sharing
 
 SCALE = """
     @exprc.anchor(exprc.Spec((4, 8)), 0.5)
@@ -31,6 +33,12 @@ def quick_scan(*sources, dtypes=("float32",)):
 def scanned(folder, text, dtypes=("float32",)):
     build(quick_scan(write_source(folder, text), dtypes=dtypes), folder / "registry")
     return folder / "registry"
+
+
+@functools.cache
+def scanned_once(text):
+    """For a test that only reads the registry, and runs on several engines."""
+    return scanned(sharing.new_folder(), text)
 
 
 def launches_of(source):

@@ -6,7 +6,7 @@ import pytest
 import exprc
 from exprc import ExprcError, RegistryMissError
 from tests.helpers import assert_close, call_at, floats, refused
-from tests.precompile.registry_folders import scanned
+from tests.precompile.registry_folders import scanned, scanned_once
 
 X = floats(4, 8)
 
@@ -31,7 +31,7 @@ def test_a_scan_refuses_to_give_a_value_even_if_that_is_caught(tmp_path, look):
         scanned(tmp_path, source)
 
 
-def test_a_scan_serves_a_function_with_outside_state(tmp_path, new_process, new_engine):
+def test_a_scan_serves_a_function_with_outside_state(new_process, new_engine):
     source = """
         STATE = {"total": np.zeros((4, 8), np.float32)}
 
@@ -43,7 +43,7 @@ def test_a_scan_serves_a_function_with_outside_state(tmp_path, new_process, new_
     def accumulate(x):
         state["total"] = state["total"] + np.tanh(x)
 
-    registry, state = scanned(tmp_path, source), {"total": np.zeros_like(X)}
+    registry, state = scanned_once(source), {"total": np.zeros_like(X)}
     new_process()
     exprc.load_registry(registry)
     jitted = exprc.jit(accumulate, engine=(strict := new_engine(strict=True)))

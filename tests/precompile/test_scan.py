@@ -17,7 +17,7 @@ from exprc.precompile.recipe import Recipe
 from exprc.precompile.sources import find_launches
 from exprc.store.manifest import read_manifest
 from tests.helpers import assert_close, floats, layer_norm, refused, softmax, value
-from tests.precompile.registry_folders import SCALE, quick_scan, scanned, write_source
+from tests.precompile.registry_folders import SCALE, quick_scan, scanned, scanned_once, write_source
 
 BLOCK = """
     from tests.helpers import softmax
@@ -225,7 +225,7 @@ def test_the_catalogue_has_every_layer_and_primitive():
     assert found == {entry.place for entry in catalogue.entries()}
 
 
-def test_strict_mode_takes_long_sweeps_and_narrow_floats_that_round_midway(new_process, new_engine, tmp_path):
+def test_strict_mode_takes_long_sweeps_and_narrow_floats_that_round_midway(new_process, new_engine):
     source = """
         @exprc.anchor(exprc.Spec((8, 64)))
         def columns(x):
@@ -235,7 +235,7 @@ def test_strict_mode_takes_long_sweeps_and_narrow_floats_that_round_midway(new_p
         def shifted(x):
             x[1:] = x[:-1] * 2
     """
-    exprc.load_registry(scanned(tmp_path, source))
+    exprc.load_registry(scanned_once(source))
     engine = new_engine(strict=True)
     assert value(engine, dsl.leaf(np.ones((1_000_000, 3), np.float32)).sum(0)).tolist() == [1_000_000] * 3
 
@@ -248,13 +248,13 @@ def test_strict_mode_takes_long_sweeps_and_narrow_floats_that_round_midway(new_p
         assert x.tolist() == [0, 0, 2, 4]
 
 
-def test_an_anchor_can_declare_gradients(new_process, new_engine, tmp_path):
+def test_an_anchor_can_declare_gradients(new_process, new_engine):
     source = """
         @exprc.anchor(exprc.Spec((8, 4)), exprc.Spec((16, 8)), grad=True)
         def loss(weight, x):
             return (exprc.dsl.tanh(x @ weight) ** 2).sum()
     """
-    exprc.load_registry(scanned(tmp_path, source))
+    exprc.load_registry(scanned_once(source))
     weight, x = np.full((3, 5), 0.1, np.float32), np.ones((7, 3), np.float32)
     gradient = exprc.jit(
         exprc.grad(lambda weight, x: (dsl.tanh(x @ weight) ** 2).sum()), engine=new_engine(strict=True)
@@ -262,10 +262,11 @@ def test_an_anchor_can_declare_gradients(new_process, new_engine, tmp_path):
     np.testing.assert_allclose(gradient(weight, x), np.full((3, 5), 14 * np.tanh(0.3) / np.cosh(0.3) ** 2), rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
-def test_the_catalogue_can_be_scanned_in_the_other_narrow_types(dtype):
+@pytest.mark.parametrize(("first", "dtype"), [(0, "bfloat16"), (2, "float8_e4m3fn")])
+@pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_catalogue_can_be_scanned_in_the_other_narrow_types(first, dtype, step):
     plans = []
     with mock.patch("exprc.engines.runner.plan_collectors", [plans]):
-        for entry in catalogue.entries():
+        for entry in list(catalogue.entries())[first % step :: step]:
             entry.run(DryEngine(), dtype)
     assert any(x.name == dtype for plan in plans for launch in plan.launches for x in launch.kernel.buffers)

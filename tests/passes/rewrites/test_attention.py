@@ -7,7 +7,7 @@ import exprc
 from exprc import dsl
 from exprc.codegen_spirv.limits.profiles import Limits
 from tests.helpers import assert_close, floats, softmax, value
-from tests.precompile.registry_folders import scanned
+from tests.precompile.registry_folders import scanned_once
 from tests.random_expressions.guarded_engine import GuardedEngine
 from tests.stacks import STACKS, new_gpu_engine, slow_on_gpus
 
@@ -248,8 +248,7 @@ def test_a_small_device_splits_the_queries_and_the_keys(stack_name, only_general
     check(only_general(engine) if mode == "general" else engine, lambda *x: attend(SCORES["causal"], *x), arrays)
 
 
-@pytest.fixture(scope="module")
-def causal_registry(tmp_path_factory):
+def test_a_scan_serves_other_sizes_split_or_not(new_process, new_engine):
     source = """
         from tests.passes.rewrites.test_attention import SCORES, attend
 
@@ -257,11 +256,7 @@ def causal_registry(tmp_path_factory):
         def causal(q, k, v):
             return attend(SCORES["causal"], q, k, v)
     """
-    return scanned(tmp_path_factory.mktemp("causal"), source)
-
-
-def test_a_scan_serves_other_sizes_split_or_not(causal_registry, new_process, new_engine):
-    exprc.load_registry(causal_registry)
+    exprc.load_registry(scanned_once(source))
     engine = new_engine(strict=True)
     for sizes in ((1, 1, 1, 1), (1, 9000), (33, 9000, 5, 7), (70, 70)):
         check(engine, lambda *x: attend(SCORES["causal"], *x), operands(*sizes, leading=(1,)))
