@@ -11,10 +11,13 @@ GLSLC_TESTS = tests/codegen_spirv tests/ir/graph/test_ops.py::test_an_op_agrees_
 # Most tests run a shader once, and lavapipe compiles it soonest unoptimised and for narrow vectors. The long runs keep its defaults.
 LAVAPIPE ?= GALLIVM_PERF=nopt LP_NATIVE_VECTOR_WIDTH=128
 INSTALL = bash tools/install_debian_packages.sh
+# These tests reach what differs on Windows: calls, threads, memory, loading code, files, and the installed package.
+WINDOWS_CORE_TESTS = tests/system --ignore tests/system/test_abi.py tests/engines/cpu/test_cpu_engine.py tests/store/test_disk_cache.py \
+  tests/nn/checkpoints/test_save_and_load.py tests/codegen_cpu/test_schedules.py::test_a_variant_is_exact_and_stays_in_its_memory
 PIP_INSTALL = bash tools/install_python_packages.sh $(PYTHON) $(@D)
 DIST ?= dist
 
-.PHONY: help demo wheel test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 stress stress-stacks vulkan kompute lint bench bench-calls bench-gpu
+.PHONY: help demo wheel test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 test-windows test-windows-core wine stress stress-stacks vulkan kompute lint bench bench-calls bench-gpu
 .DELETE_ON_ERROR:
 
 help:
@@ -27,6 +30,8 @@ help:
 	@echo "make test-new-mesa  run the shader tests on conda-forge's lavapipe, which has cooperative matrices"
 	@echo "make test-versions  run the CPU tests on the oldest and the newest Python and NumPy that we declare"
 	@echo "make test-aarch64   run the CPU's kernel tests under qemu"
+	@echo "make test-windows   install exprc in a Windows Python under wine, and run the CPU tests there"
+	@echo "make test-windows-core  the same for the tests of what differs by system, as CI does"
 	@echo "make stress       the long runs: random programs, every float32, fuzzed files, threads and memory"
 	@echo "make stress-stacks  every GPU test on Kompute and with glslc, and the wheel's long runs"
 	@echo "make kompute      build Kompute and pyshaderc from source, into .venv"
@@ -94,6 +99,32 @@ build/aarch64/python: tools/build_aarch64_python.sh | .venv/.installed
 	@$(INSTALL) qemu-user
 	bash $< $(@D) .venv/bin/python
 
+test-windows: build/windows/.installed-exprc build/windows/.installed-all
+	bash tools/test_on_windows.sh build/windows --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+
+test-windows-core: build/windows/.installed-exprc
+	bash tools/test_on_windows.sh build/windows $(WINDOWS_CORE_TESTS) $(ARGS)
+
+# Each stamp is written last, and goes before its step is redone.
+build/windows/.installed: tools/build_windows_python.sh tools/get_windows_packages.py pyproject.toml | .venv/.installed-dev wine
+	rm -f $@
+	bash $< $(@D)
+	.venv/bin/python tools/get_windows_packages.py $(@D) core
+	@touch $@
+
+build/windows/.installed-all: build/windows/.installed | build/windows/.installed-exprc
+	rm -f $@
+	.venv/bin/python tools/get_windows_packages.py $(@D) all
+	@touch $@
+
+build/windows/.installed-exprc: build/windows/.installed $(shell find exprc aot_registry -type f -not -name '*.pyc')
+	rm -f $@
+	$(@D)/python -m pip install --quiet --no-index --find-links $(@D)/wheels .
+	@touch $@
+
+wine:
+	@$(INSTALL) wine wine64 binutils-mingw-w64-x86-64
+
 vulkan:
 	@$(INSTALL) libvulkan1 mesa-vulkan-drivers vulkan-validationlayers spirv-tools
 
@@ -103,6 +134,7 @@ lint: .venv/.installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/mypy --platform win32 --follow-imports silent --cache-dir .mypy_cache/win32 exprc/system/win*.py
 	.venv/bin/lint-imports
 
 bench: .venv-bench/.installed

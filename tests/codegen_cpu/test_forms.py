@@ -15,4 +15,4 @@ def test_every_form_has_a_schedule(form):
 
 def test_no_other_module_tests_a_form():
     table = Path(forms.__file__)
-    assert [path for path in table.parent.rglob("*.py") if "Form." in path.read_text()] == [table]
+    assert [path for path in table.parent.rglob("*.py") if "Form." in path.read_text("utf-8")] == [table]

@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.random_programs.grammar import CHANGES, RULES, WIDENING
 from tests.systems import address_limit
 
-PRELUDE = Path(__file__).with_name("prelude.py").read_text()
+PRELUDE = Path(__file__).with_name("prelude.py").read_text("utf-8")
 _PRELUDE_CODE = compile(PRELUDE, "<prelude>", "exec")
 
 SHAPES = [(), (4,), (5,), (6,), (3, 3), (3, 4), (4, 4), (4, 2), (3, 2, 3), (3, 3, 3)]

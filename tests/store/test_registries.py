@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def test_the_variable_lists_folders_and_sets_strict_mode(new_engine, folder, tmp
     monkeypatch.setenv("NN_STRICT_CLOSED_WORLD", "1")
     with refused(RegistryMissError, "registry-miss", "scan-exprs .*--out DIR"):
         scale(new_engine())
-    monkeypatch.setenv("EXPRC_REGISTRY", f"{tmp_path / 'nowhere'}:{folder}:")
+    monkeypatch.setenv("EXPRC_REGISTRY", os.pathsep.join([str(tmp_path / "nowhere"), str(folder), ""]))
     with pytest.warns(UserWarning, match="nowhere is not a registry"):
         stats = scale(new_engine())
     assert (stats.compiles, stats.registry_hits, stats.disk_hits) == (0, 1, 0)

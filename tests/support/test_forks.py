@@ -166,7 +166,7 @@ def test_first_calls_take_no_lock_that_a_child_could_find_held(tmp_path):
 
 def names_used(path):
     """Each module that the file imports, each name that it takes from one, and each `name.attribute`."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         match node:
             case ast.Import(names):
                 yield from (("import", alias.name) for alias in names)

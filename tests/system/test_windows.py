@@ -117,17 +117,21 @@ def test_the_request_to_replace_an_open_file_is_well_formed(tmp_path, monkeypatc
     assert (old.read_bytes(), os.listdir(tmp_path)) == (b"new", [old.name])
 
 
-@pytest.mark.parametrize("obstacle", ["open", "read-only"])
-def test_a_checkpoint_that_cannot_be_replaced_stays_whole(tmp_path, monkeypatch, obstacle):
+def test_a_checkpoint_that_another_program_keeps_open_stays_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "SECONDS_TO_WAIT_FOR_A_FILE", 0.1)
     nn.save(path := tmp_path / "run", nn.Linear(2, 2))
     before = path.read_bytes()
-    with path.open("rb") as file:
-        if obstacle == "read-only":
-            file.close(), path.chmod(0o444)
-        with refused(ExprcError, "cannot-write", "another program has it open" if obstacle == "open" else "denied"):
-            nn.save(path, nn.Linear(3, 3))
+    with path.open("rb"), refused(ExprcError, "cannot-write", "another program has it open"):
+        nn.save(path, nn.Linear(3, 3))
     assert (path.read_bytes(), os.listdir(tmp_path)) == (before, ["run"])
+
+
+def test_a_folder_in_the_way_is_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", pytest.fail)
+    (tmp_path / "run").mkdir()
+    with refused(ExprcError, "cannot-write"):
+        nn.save(tmp_path / "run", nn.Linear(2, 2))
+    assert os.listdir(tmp_path) == ["run"]
 
 
 def test_a_file_that_another_program_holds_does_not_stop_the_cache_from_shrinking(tmp_path):

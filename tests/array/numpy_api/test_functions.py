@@ -211,6 +211,8 @@ def test_functions_of_a_floats_parts_are_exact(engine, name, dtype):
         if name == "ldexp":
             operands[1] = np.linspace(-2.3, 2.3, len(operands[0])).dot(np.finfo(dtype).maxexp).astype(np.int32)
         expected = np.array(ufunc(*operands), ndmin=2)
+    if name == "frexp":  # C leaves this exponent open. It is 0 in Python and on Linux, and -1 in NumPy on Windows.
+        expected[1, ~np.isfinite(operands[0])] = 0
     if (name, dtype) == ("spacing", "float16"):
         assert [step.name for step in jit(ufunc).explain(*operands).host_steps] == ["np.spacing"]
         assert_same(in_numpy(jit(ufunc, engine=engine, fullgraph=True), *operands), expected[0])

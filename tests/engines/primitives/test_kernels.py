@@ -1,3 +1,4 @@
+import os
 import runpy
 from pathlib import Path
 
@@ -137,7 +138,7 @@ def test_a_package_adds_kernels_by_entry_point(tmp_path):
     program = (
         "import numpy as np, exprc; print(np.asarray(exprc.CpuEngine().call('abs_diff', np.ones(1), np.zeros(1))))"
     )
-    done = run_python(program, PYTHONPATH=f"{tmp_path}:{EXAMPLE.parent}")
+    done = run_python(program, PYTHONPATH=f"{tmp_path}{os.pathsep}{EXAMPLE.parent}")
     assert done.stdout == "[1.]\n" and "the kernels of not_there are left out" in done.stderr
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import exprc
 from exprc import dsl, nn
+from exprc.system import SYSTEM
 from tests.nn.pretrained.checkpoints import Checkpoint, gelu, gelu_tanh
 
 IDS = np.random.default_rng(1).integers(0, 259, (3, 7))
@@ -164,14 +165,14 @@ def test_pickled_weights_are_refused(checkpoint):
     assert_refused(checkpoint.folder, "pickled-weights", "pytorch_model.bin")
 
 
-@pytest.mark.parametrize("absolute", [False, True])
-def test_shards_must_be_inside_the_folder(checkpoint, absolute):
+@pytest.mark.parametrize("shard", ["../model.safetensors", "C:/model.safetensors", "C:model.safetensors", "absolute"])
+def test_shards_must_be_inside_the_folder(checkpoint, shard):
     inner = checkpoint.folder / "inner"
     inner.mkdir()
     (checkpoint.folder / "config.json").rename(inner / "config.json")
-    shard = str(checkpoint.folder / "model.safetensors") if absolute else "../model.safetensors"
+    shard = str(checkpoint.folder / "model.safetensors") if shard == "absolute" else shard
     (inner / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"wte.weight": shard}}))
-    assert_refused(inner, "unsafe-path", shard)
+    assert_refused(inner, "unsafe-path", repr(shard))
 
 
 def test_a_path_that_is_no_folder_is_named(checkpoint):
@@ -181,7 +182,7 @@ def test_a_path_that_is_no_folder_is_named(checkpoint):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert_refused("owner/model", "missing-extra", "pip install 'exprc[models]'")
+    assert_refused("owner/model", "missing-extra", SYSTEM.command_line(["pip", "install", "exprc[models]"]))
 
 
 @pytest.mark.parametrize(
