@@ -81,6 +81,12 @@ def checksum_of(contents: bytes) -> str:
     return contents[len(_FIRST_LINE) : _HEADER_BYTES - 1].decode()
 
 
+def read_up_to(path: Path, max_bytes: int) -> bytes:
+    """Return the start of a file. Asking for more than it has would be slow on Windows, which touches all the room."""
+    with SYSTEM.open_to_read(path) as file:
+        return file.read(min(os.fstat(file.fileno()).st_size, max_bytes))
+
+
 def read_whole(folder: Path, name: str) -> bytes | None:
     """Return a file's bytes, unless it is missing, damaged, renamed, of another format, or a link out of the folder."""
     path = folder / name
@@ -89,8 +95,7 @@ def read_whole(folder: Path, name: str) -> bytes | None:
             return None
         if path.is_symlink() and not path.resolve().is_relative_to(folder.resolve()):
             return None
-        with SYSTEM.open_to_read(path) as file:
-            contents = file.read(MAX_BYTES)
+        contents = read_up_to(path, MAX_BYTES)
     except OSError:
         return None
     return contents if contents[:_HEADER_BYTES] == _header(name, contents[_HEADER_BYTES:]) else None

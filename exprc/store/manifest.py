@@ -59,8 +59,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         if not path.is_file():
             raise RegistryError("no-registry", f"{folder} is not a registry: it has no {FILE}. scan-exprs builds one.")
-        with SYSTEM.open_to_read(path) as file:
-            fields = json.loads(file.read(MAX_BYTES))
+        fields = json.loads(entries.read_up_to(path, MAX_BYTES))
     except (OSError, ValueError, RecursionError) as error:
         raise _damaged(path, str(error)) from None
     if not (isinstance(fields, dict) and type(fields.get("format")) is int):

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -63,6 +64,16 @@ def test_no_flipped_bit_gets_past_the_checksum(tmp_path):
         assert entries.read(tmp_path, name) is None
     (tmp_path / name).write_bytes(contents)
     assert entries.read(tmp_path, name) == (b"code" * 9, ["x"])
+
+
+def test_reading_an_entry_takes_little_more_memory_than_it_has(tmp_path):
+    name = "0123456789abcdef-0123456789abcdef.kernel"
+    (tmp_path / name).write_bytes(entries.encode(name, entries.Artifact(b"code", None)))
+    tracemalloc.start()
+    try:
+        assert entries.read(tmp_path, name) and tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_eight_processes_fill_one_cache(cache):
