@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 IS_WINDOWS = sys.platform == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 
 # These are the arguments of `pytest.mark.skipif`.
 WITHOUT_FORK = {"condition": IS_WINDOWS, "reason": "Windows has no fork"}

@@ -15,6 +15,7 @@ from bench.everyday import functions
 from exprc import ExprcError, grad, jit
 from tests.array.numpy_api.test_everyday_functions import several
 from tests.helpers import assert_close, call_at, floats, refused, softmax
+from tests.systems import IS_WINE
 
 
 def assigned(a, b, v):
@@ -125,6 +126,9 @@ def test_outside_state_is_read_and_stored_on_every_call(monkeypatch):
         assert_close(state["latest"].compute(), x * calls + np.sort(state["shift"]))
 
 
+@pytest.mark.skipif(
+    IS_WINE, reason="wine lacks the coarse clock of Windows, and Dask's cluster waits for ever to see it"
+)
 def test_a_cluster_reduces_more_than_it_can_hold_and_survives_a_killed_worker(tmp_path):
     rows, columns, chunks, limit = 4096, 1024, 32, 400 << 20  # 1 GB in all
 

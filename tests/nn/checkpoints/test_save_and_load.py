@@ -11,6 +11,7 @@ from exprc import CpuEngine, ExprcError, nn
 from exprc.nn.module import named_tensors
 from tests.helpers import assert_close, assert_same, floats, refused
 from tests.stacks import slow_on_gpus
+from tests.systems import IS_WINDOWS
 
 X, LABELS = floats(6, 4), np.arange(6) % 3
 
@@ -71,7 +72,8 @@ def test_a_paused_momentum_and_the_files_mode_are_kept(tmp_path):
     (path := tmp_path / "run").touch(0o600)
     nn.save(path, *first)
     nn.load(path, *second)
-    assert sorted(contents(*first)[0]) == sorted(contents(*second)[0]) and path.stat().st_mode & 0o777 == 0o600
+    assert sorted(contents(*first)[0]) == sorted(contents(*second)[0])
+    assert IS_WINDOWS or path.stat().st_mode & 0o777 == 0o600  # tests/system tries what Windows has in place of modes.
 
 
 def test_float8_weights_come_back(tmp_path):
