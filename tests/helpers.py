@@ -75,8 +75,8 @@ def run_python(program, seconds=120, **environment):
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(program)],
         capture_output=True,
-        text=True,
-        env=os.environ | environment,
+        encoding="utf-8",
+        env=os.environ | {"PYTHONIOENCODING": "utf-8"} | environment,
         timeout=seconds,
     )
     assert done.returncode == 0, done.stderr

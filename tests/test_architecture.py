@@ -42,7 +42,7 @@ def plan(monkeypatch):
 
 
 def test_the_graph_and_the_plan_are_those_that_the_passes_print():
-    done = run_python(blocks("python")[0] + "print(scaled_sums.explain(x))", EXPRC_DEBUG="passes", PYTHONUTF8="1")
+    done = run_python(blocks("python")[0] + "print(scaled_sums.explain(x))", EXPRC_DEBUG="passes")
     for block in blocks("text"):
         assert_quoted(block, done.stderr + done.stdout)
 

@@ -1,6 +1,7 @@
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -16,6 +17,7 @@ from exprc.precompile.dry_engine import DryEngine
 from exprc.precompile.recipe import Recipe
 from exprc.precompile.sources import find_launches
 from exprc.store.manifest import read_manifest
+from exprc.system import SYSTEM
 from tests.helpers import assert_close, floats, layer_norm, refused, softmax, value
 from tests.precompile.registry_folders import SCALE, quick_scan, scanned, scanned_once, write_source
 
@@ -30,7 +32,7 @@ BLOCK = """
 
 def command(*arguments, **environment):
     arguments = [sys.executable, "-m", "exprc", "scan-exprs", *map(str, arguments)]
-    done = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | environment, timeout=200)
+    done = subprocess.run(arguments, capture_output=True, encoding="utf-8", env=os.environ | environment, timeout=200)
     return done.returncode, done.stdout, done.stderr
 
 
@@ -67,7 +69,8 @@ def test_a_miss_names_the_key_the_formula_and_the_command(new_process, new_engin
     dsl.compute(new_engine(), edited)  # what the process has compiled does not count
     strict = new_engine(strict=True)
     key = dsl.explain(strict, edited).kernels[0].key
-    pattern = rf"(?s)key={key}.*x2 = tanh\(\(x0 @ x1\)\).*scan-exprs layers_\d+.py .*--out {block_registry}"
+    out = re.escape(SYSTEM.command_line(["--out", str(block_registry)]))
+    pattern = rf"(?s)key={key}.*x2 = tanh\(\(x0 @ x1\)\).*scan-exprs layers_\d+.py .*{out}"
     with refused(RegistryMissError, "registry-miss", pattern):
         dsl.compute(strict, edited)
 

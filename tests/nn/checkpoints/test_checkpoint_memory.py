@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from exprc import CpuEngine, ExprcError, nn
 from exprc.nn.checkpoints import saving, tensor_file
 from tests.helpers import assert_same, refused
+from tests.systems import IS_WINE
 
 MB = 1 << 20
 
@@ -63,6 +64,7 @@ def test_an_error_between_two_tensors_leaves_the_old_file_and_no_other(tmp_path,
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
+@pytest.mark.skipif(IS_WINE, reason="wine lacks the way in which Windows replaces an open file")
 def test_a_save_during_a_load_does_not_mix_two_runs(tmp_path, monkeypatch):
     def fill_and_save(*arguments, fill=saving._fill):
         fill(*arguments)
