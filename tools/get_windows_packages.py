@@ -39,7 +39,7 @@ def main(folder, which):
         extras = PYPROJECT["project"]["optional-dependencies"].values()
         packages = [*needed_on_windows(line for extra in extras for line in extra if line not in LINTERS), "tzdata"]
     # The tests' packages come last on the path, so those that Windows' pip installs take precedence.
-    pip("install", "--no-compile", "--upgrade", "--target", folder / which, *packages)
+    pip("install", "--no-compile", "--no-warn-conflicts", "--upgrade", "--target", folder / which, *packages)
     (site_packages,) = folder.glob("*/Lib/site-packages")
     (site_packages / f"{which}.pth").write_text(f"../../../{which}\n")
 

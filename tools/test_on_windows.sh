@@ -16,4 +16,5 @@ cp -rp "$folder"/*/Lib/site-packages/exprc "$checkout"
 rm -r "$checkout/exprc/_registry"
 
 cd "$checkout"
+export HF_HUB_ETAG_TIMEOUT=600 HF_HUB_DOWNLOAD_TIMEOUT=600 # Windows' sockets refuse the very long ones that suit Linux.
 PYTHONPATH="Z:$checkout" "$folder/python" -m pytest -k 'not gpu' --basetemp "Z:$folder/témp 蟒" -rfEs "$@"

@@ -98,12 +98,13 @@ def test_the_command_takes_a_file_of_prompts(tmp_path, warm_programs, encoding, 
     (path := tmp_path / "prompts").write_bytes(end.join(["café", "", "  ", " two words"]).encode(encoding))
     command = [sys.executable, "-m", "exprc", "generate", tmp_path, "--prompts", path, "--max-new-tokens", "6"]
     options = ["--kv-dtype", "float16", "--temperature", "0.7", "--top-k", "9", "--top-p", "0.8", "--seed", "4"]
-    done = subprocess.run([*command, *options], capture_output=True, text=True, check=True)
+    done = subprocess.run([*command, *options], capture_output=True, encoding="utf-8", check=True)
     expected = Generator(tmp_path, kv_dtype="float16").generate(
         ["café", " two words"], 6, temperature=0.7, top_k=9, top_p=0.8, seed=4
     )
     assert [*map(json.loads, done.stdout.splitlines())] == expected and "tokens/s" in done.stderr
     path.write_text("fine\n" + "x" * 200)
     assert (
-        "prompts, line 2: the prompt has 200 tokens" in subprocess.run(command, capture_output=True, text=True).stderr
+        "prompts, line 2: the prompt has 200 tokens"
+        in subprocess.run(command, capture_output=True, encoding="utf-8").stderr
     )

@@ -39,7 +39,7 @@ def test_the_continuation_is_that_of_transformers(options):
     load(new_gpu_engine() if options else exprc.CpuEngine())
     command = [sys.executable, "-m", "exprc", "generate", NAME, "The capital of France is", "--max-new-tokens", "20"]
     environment = os.environ | {"EXPRC_DEBUG": "validate"}
-    done = subprocess.run([*command, *options], text=True, capture_output=True, env=environment, check=True)
+    done = subprocess.run([*command, *options], encoding="utf-8", capture_output=True, env=environment, check=True)
     assert "[validate]" not in done.stderr
     assert done.stdout == (
         " the capital of the French Republic. The capital of France is the capital of the French Republic. The\n"
