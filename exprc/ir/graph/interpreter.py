@@ -147,10 +147,24 @@ def convert(x: Array, dtype: DType) -> Array:
 
 def _rounded_to_odd(x: Array) -> Array:
     """Return a float32 that rounds to a narrow type as `x` itself would. `ml_dtypes` rounds a float64 twice."""
-    near = np.asarray(x, np.float32)
     if x.itemsize < 4 or x.dtype == np.float32:
-        return near
-    x = x.astype(np.longdouble)
+        return np.asarray(x, np.float32)
+    x = x if x.dtype.kind == "f" else _as_sticky_float64(x)
+    near = np.asarray(x, np.float32)
     towards_zero = np.where(np.abs(near) > np.abs(x), np.nextafter(near, np.float32(0)), near)
     is_inexact = np.abs(towards_zero) < np.abs(x)
     return np.asarray(towards_zero.view(np.uint32) | is_inexact).view(np.float32)
+
+
+def _as_sticky_float64(integers: Array) -> Array:
+    """Return a float64 that lies on the same side of every float32 as the integer does.
+
+    Past 2**53 the lowest 11 bits do not fit, so they leave only a mark in the next one. A long double would hold them
+    on Linux, but not on Windows or on Apple Silicon.
+    """
+    if integers.itemsize < 8:
+        return integers.astype(np.float64)
+    magnitude = np.abs(integers).astype(np.uint64)  # The least int64 stays negative, and the cast mends that.
+    low = magnitude & np.uint64(0x7FF)
+    marked = (magnitude - low) | np.where(low, np.uint64(0x800), np.uint64(0))
+    return np.asarray(np.copysign(np.where(magnitude < 2**53, magnitude, marked), integers, dtype=np.float64))

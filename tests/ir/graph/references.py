@@ -2,6 +2,7 @@
 
 import math
 
+import mpmath
 import numpy as np
 
 
@@ -25,6 +26,11 @@ def quotient(a, b):
     return np.array([x % 2**64 for x in exact], np.uint64).astype(dtype)
 
 
+def sigmoid(x):
+    with mpmath.workprec(80):
+        return float(1 / (1 + mpmath.exp(-float(np.clip(x, -1000, 1000)))))
+
+
 def as_float(x):
     return x.astype(np.sqrt(x).dtype)
 
@@ -35,7 +41,7 @@ FORMULAS = {
     "norm_root": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": lambda x: np.vectorize(math.erf, "d")(x).astype(as_float(x).dtype),
-    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x.astype(np.longdouble))).astype(as_float(x).dtype),
+    "sigmoid": lambda x: np.vectorize(sigmoid, "d")(x.astype("d")).astype(as_float(x).dtype),
     "random_bits": lambda *words: np.vectorize(threefry, [np.uint32])(*(x.astype("uint64").astype("O") for x in words)),
 }
 

@@ -22,7 +22,7 @@ def op(name, *operands):
 
 def worst_error(name, arguments, results, skipped=False):
     if arguments[0].dtype == np.float64 and np.finfo(np.longdouble).nmant < 63:
-        pytest.skip("the float64 reference needs a long double that is wider")
+        pytest.skip("Windows and Apple Silicon lack the wider long double that the float64 reference needs")
     errors = np.where(skipped, 0, ulp_errors(results, reference(name, *arguments)))
     assert errors.max() <= 3, [x[errors.argmax()] for x in arguments]
     return errors.max()
