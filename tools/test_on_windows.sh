@@ -17,4 +17,5 @@ rm -r "$checkout/exprc/_registry"
 
 cd "$checkout"
 export HF_HUB_ETAG_TIMEOUT=600 HF_HUB_DOWNLOAD_TIMEOUT=600 # Windows' sockets refuse the very long ones that suit Linux.
+export HF_HUB_DISABLE_SYMLINKS=1 # Wine 8 says that it has made a link, and makes none.
 PYTHONPATH="Z:$checkout" "$folder/python" -m pytest -k 'not gpu' --basetemp "Z:$folder/témp 蟒" -rfEs "$@"

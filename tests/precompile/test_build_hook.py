@@ -88,9 +88,9 @@ def test_a_build_that_runs_out_of_room_says_so_and_leaves_nothing(tmp_path_facto
 
 def test_a_build_that_is_interrupted_leaves_nothing(tmp_path_factory, tmp_path):
     waits = """
-    import sys
+    import time
     print("scanning", flush=True)
-    sys.stdin.readline()
+    time.sleep(600)  # On Windows, Ctrl-C does not end the reading of a pipe.
     """
     write_project(tmp_path, SCALE + waits)
     before, temporary = files_in(tmp_path), tmp_path_factory.mktemp("temporary")
