@@ -29,6 +29,7 @@ MISSING = ("no-loader", "no-device", "no-compiler", "no-runtime", "no-validation
 # A software device takes up to a second to build each pipeline, and minutes to run a real model.
 slow_on_gpus = pytest.mark.slow_on(*STACKS)
 slow_on_other_stacks = pytest.mark.slow_on("glslc", "kompute")
+slow_on_every_engine = pytest.mark.slow_on("cpu", *STACKS)  # unlike `slow`, it is in `make stress-stacks` too
 # Each instruction set compiles every kernel again. The machine's best is the one that its user gets.
 OLDER_CPUS = [target.name for target in host_targets()[:-1]]
 slow_on_older_cpus = pytest.mark.slow_on(*OLDER_CPUS)

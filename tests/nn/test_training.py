@@ -8,7 +8,7 @@ import pytest
 import exprc
 from exprc import CpuEngine, DTypeError, config, nn
 from tests.helpers import assert_close, assert_equal, floats, python_runs, refused
-from tests.stacks import slow_on_gpus, slow_on_other_stacks
+from tests.stacks import slow_on_every_engine, slow_on_gpus, slow_on_other_stacks
 
 X, Y = floats(8, 5), floats(8, 3)
 IMAGES, IDS = floats(8, 1, 4, 4), np.arange(8 * 6).reshape(8, 6) % 5
@@ -43,7 +43,7 @@ def training_case(name, profile):
         ("GPT", "master_weights"): slow_on_other_stacks,
         ("LinearGPT", "bfloat16"): slow_on_gpus,
     }
-    return pytest.param(name, profile, marks=() if name == "MLP" else marks.get((name, profile), pytest.mark.slow))
+    return pytest.param(name, profile, marks=() if name == "MLP" else marks.get((name, profile), slow_on_every_engine))
 
 
 @pytest.mark.parametrize(("name", "profile"), [training_case(name, profile) for name in MODELS for profile in PROFILES])

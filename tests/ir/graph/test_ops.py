@@ -20,7 +20,15 @@ from exprc.ir.graph.interpreter import interpret
 from exprc.ir.graph.nodes import topological
 from tests.ir.graph.references import function_of
 from tests.random_expressions.memory import Placed
-from tests.stacks import OLDER_CPUS, flushes_subnormals, has_float64, marked, slow_on_gpus, slow_on_older_cpus
+from tests.stacks import (
+    OLDER_CPUS,
+    flushes_subnormals,
+    has_float64,
+    marked,
+    slow_on_every_engine,
+    slow_on_gpus,
+    slow_on_older_cpus,
+)
 
 DTYPES = [dtype.numpy for dtype in NUMPYS_OWN]
 # NumPy's own result for a tie between zeros of either sign depends on the CPU.
@@ -204,7 +212,7 @@ PROMOTING = ["add", "divide", "less", "right_shift", "logical_and"]
 
 
 @pytest.mark.parametrize("name", PROMOTING)
-@pytest.mark.parametrize("step", [len(PROMOTING), pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [len(PROMOTING), pytest.param(1, marks=slow_on_every_engine)])
 def test_mixed_dtypes_promote_as_in_numpy(engine, name, step):
     """With the longer step, the ops share out the pairs."""
     pairs = list(itertools.combinations(DTYPES, 2))[PROMOTING.index(name) % step :: step]

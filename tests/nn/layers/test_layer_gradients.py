@@ -6,7 +6,7 @@ import pytest
 import exprc
 from exprc import CpuEngine, ExprcError, dsl, gradcheck, nn
 from tests.helpers import assert_close, floats, refused, value
-from tests.stacks import slow_on_gpus, slow_on_other_stacks
+from tests.stacks import slow_on_every_engine, slow_on_gpus, slow_on_other_stacks
 
 SEQUENCES, IMAGES, IDS = floats(3, 5, 8), floats(3, 2, 6, 4), np.arange(15).reshape(3, 5) % 7
 PADDING = np.arange(5) >= np.array([[5], [3], [4]])
@@ -92,7 +92,7 @@ def test_layers_in_float64(name):
 
 # The large models are made of the other layers, are checked in float64 above, and train in `tests/nn/test_training.py`.
 IN_FLOAT32 = (
-    dict.fromkeys(["CNN", "ViT", "GPT", "LinearGPT"], pytest.mark.slow)
+    dict.fromkeys(["CNN", "ViT", "GPT", "LinearGPT"], slow_on_every_engine)
     | dict.fromkeys(["SelfAttention", "CrossAttention"], slow_on_gpus)
     | dict.fromkeys(["CausalAttention", "LinearAttention"], slow_on_other_stacks)
 )
