@@ -85,8 +85,9 @@ def test_rewrites_for_large_arrays_agree_with_numpy(engine, backend_name, monkey
     for_programs(30 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), backend_name)
 
 
-@scales
+@pytest.mark.parametrize("scale", [1, pytest.param(STRESS_SCALE, marks=pytest.mark.slow)])
 def test_products_cut_along_their_depth_agree_with_numpy(monkeypatch, scale):
+    """Fewer programs would miss some variants of the small products."""
     for constant, value in {"DEEP": 2, "CHUNK_DEPTH": 1, "SMALLEST_TILED": 4, "SMALLEST_DEEP_TILED": 4}.items():
         monkeypatch.setattr(f"exprc.codegen_cpu.matmul.schedule.{constant}", value)
     engine = exprc.CpuEngine()
