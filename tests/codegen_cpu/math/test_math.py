@@ -45,7 +45,7 @@ def samples(name, dtype, count):
 
 def assert_accurate(name, *arguments):
     if arguments[0].dtype == np.float64 and np.finfo(np.longdouble).nmant < 63:
-        pytest.skip("the float64 reference needs a long double that is wider")
+        pytest.skip("Windows and Apple Silicon lack the wider long double that the float64 reference needs")
     exact = reference(name, *arguments)
     for target in host_targets():
         errors = ulp_errors(run(FUNCTIONS[name], target, *arguments), exact)
