@@ -38,6 +38,15 @@ def test_compute_into_leaves_its_output(engine, ids_in, out_in):
         assert_equal(out, before)
 
 
+def test_indices_from_a_running_sum_are_checked_first(engine):
+    out = engine.from_matrix(START)
+    with bad_index():
+        dsl.compute_into(engine, dsl.leaf(TABLE)[dsl.leaf(np.int64([0, 4, 1, -3])).cumsum()], out)
+    assert_equal(out, START)
+    dsl.compute_into(engine, dsl.leaf(TABLE)[dsl.leaf(np.int64([0, 4, -1, -2])).cumsum()], out)
+    assert_equal(out, TABLE[[0, 4, 3, 1]])
+
+
 def test_an_output_that_needs_no_index_is_left_too(engine):
     counter, out = engine.from_matrix(np.int32(3)), engine.from_matrix(START)
     with bad_index():

@@ -42,6 +42,17 @@ def test_a_tensor_dropped_in_a_batch_lasts_until_the_device_is_done(vulkan):
     assert_equal(in_its_place, x + 1)
 
 
+def test_staging_memory_past_its_bound_is_freed(vulkan, monkeypatch):
+    monkeypatch.setattr("exprc.engines.gpu.vulkan.runtime.MAX_STAGING_BYTES", 16 << 20)
+    staging, large, small = vulkan._gpu.runtime._staging, whole(5 << 20), whole(5)
+    first = vulkan.from_matrix(large)
+    assert staging.reserved_bytes > 16 << 20
+    second = vulkan.from_matrix(small)
+    assert staging.reserved_bytes <= 16 << 20
+    assert_equal(first, large)
+    assert_equal(second, small)
+
+
 def test_memory_is_flat_over_ten_thousand_dispatches(vulkan):
     step = exprc.jit(lambda x, rows, rate: x[rows] * rate + (x @ x).sum(0) * 0.0, engine=vulkan)
     x, rows = vulkan.from_matrix(whole(8, 8)), np.arange(8)
