@@ -64,10 +64,10 @@ def build(recipe: Recipe, folder: Path, progress: Progress = _SILENT) -> Manifes
 
 def _scan(recipe: Recipe, wanted: WantedCode) -> Iterator[tuple[str, list[Job[Any]]]]:
     """Run the sources and add their code to `wanted`. Yield each place in them, with its new jobs."""
-    yield "the runtime", list(wanted.add_essentials())
     dtypes = [dtype.name for dtype in recipe.storage_types()]
     for place, sizes, launches in find_launches(recipe.sources or [registries.FULL_CATALOGUE], dtypes):
         yield place, [job for launch in launches for job in wanted.add(launch, place, sizes)]
+    yield "the runtime", list(wanted.add_essentials())  # This comes last, so that a bad source is refused at once.
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from exprc import ComputeEngine
 from exprc.nn import Module
 from exprc.nn.members.references import functions_of
 from exprc.nn.module import modules
@@ -37,8 +38,9 @@ def _referents(value: Any) -> list[Any]:
     """Return the objects that a value refers to.
 
     Of a Python module's contents, only those that a function names count, or the walk would cover the whole process.
+    An engine is passed over too, since its caches lead to all that has run on it.
     """
-    if issubclass(type(value), ModuleType | FrameType):
+    if issubclass(type(value), ModuleType | FrameType | ComputeEngine):
         return []
     if type(value) is Jitted:  # Its replays would lead to whole namespaces.
         return [value._function]

@@ -11,7 +11,7 @@ import pytest
 
 import exprc
 from exprc import CpuEngine, ExprcError, RegistryMissError, dsl
-from exprc.codegen_cpu.targets import host_targets
+from exprc.codegen_cpu.targets import TARGETS, host_targets
 from exprc.codegen_spirv.compilers.selection import COMPILERS, choose_compiler
 from exprc.precompile.building import build, check
 from exprc.precompile.recipe import Recipe
@@ -32,6 +32,8 @@ PRODUCT = """
     def product(a, b):
         return a @ b
 """
+# With these options, that product has enough variants for a scan to start its workers.
+MANY_TARGETS = [*(f"--target={name}" for name in TARGETS), "--dtype=float16", "--dtype=bfloat16", "--spirv=none"]
 PAUSE = """
     import sys
 
@@ -39,7 +41,6 @@ PAUSE = """
         print("waiting", file=sys.stderr, flush=True)
         sys.stdin.readline()
 """
-MANY_TARGETS = ["--target", "x86-64-v2", "--target", "x86-64-v3", "--target", "x86-64-v4", "--spirv", "none"]
 
 
 def recipe_for(folder, text=SCALE, spirv="none"):
