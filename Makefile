@@ -15,7 +15,7 @@ INSTALL = bash tools/install_debian_packages.sh
 WINDOWS_CORE_TESTS = tests/system --ignore tests/system/test_abi.py tests/engines/cpu/test_cpu_engine.py tests/store/test_disk_cache.py \
   tests/nn/checkpoints/test_save_and_load.py tests/codegen_cpu/test_schedules.py::test_a_variant_is_exact_and_stays_in_its_memory \
   -k 'not (gpu or memory_is_flat or bit_for_bit or flipped_bit or never_taken)'
-PIP_INSTALL = bash tools/install_python_packages.sh $(PYTHON) $(@D)
+PIP_INSTALL = bash tools/install_python_packages.sh $(@D)
 DIST ?= dist
 
 .PHONY: help demo wheel test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 test-windows test-windows-core wine stress stress-stacks vulkan kompute lint bench bench-calls bench-gpu
@@ -64,7 +64,7 @@ test-wheel: kompute
 test-new-mesa: .venv/.installed-dev build/mesa/.installed
 	PATH="$(MESA)/bin:$$PATH" VK_LAYER_PATH=$(MESA)/share/vulkan/explicit_layer.d LD_LIBRARY_PATH=$(MESA)/lib \
 	  VK_ICD_FILENAMES=$$(echo $(MESA)/share/vulkan/icd.d/lvp_icd.*.json) NEEDS_COOPERATIVE_MATRICES=1 \
-	  .venv/bin/python -m pytest --numprocesses $(WORKERS) --engines gpu tests/codegen_spirv tests/engines/test_precision.py tests/ir $(ARGS)
+	  .venv/bin/python -m pytest --numprocesses $(WORKERS) --engines gpu --card-shaders tests/codegen_spirv tests/engines/test_precision.py tests/ir $(ARGS)
 
 build/mesa/.installed:
 	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install from conda-forge." >&2; exit 1; }
@@ -74,7 +74,7 @@ build/mesa/.installed:
 	@touch $@
 
 stress:
-	$(MAKE) test LAVAPIPE= ARGS='-m "slow and not packaging" $(ARGS)'
+	$(MAKE) test LAVAPIPE= ARGS='--card-shaders -m "slow and not packaging" $(ARGS)'
 
 stress-stacks: kompute
 	@$(INSTALL) glslc
@@ -152,15 +152,25 @@ bench-gpu: .venv-bench/.installed
 	bash tools/build_kompute.sh .venv/bin/python
 	@touch $@
 
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml | .venv/bin/pip
 	$(PIP_INSTALL) --editable .
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml
+.venv/.installed-dev: pyproject.toml | .venv/bin/pip
 	$(PIP_INSTALL) --editable '.[models,examples,dask,dev]'
 	@touch $@ .venv/.installed
 
 # The peers are large and constrain NumPy and llvmlite, so they get an environment of their own.
-.venv-bench/.installed: pyproject.toml bench/requirements.txt
+.venv-bench/.installed: pyproject.toml bench/requirements.txt | .venv-bench/bin/pip
 	$(PIP_INSTALL) --editable '.[models]' --requirement bench/requirements.txt
 	@touch $@
+
+# pip is the last thing that venv creates, so a half-made environment is not taken for a whole one.
+.venv/bin/pip .venv-bench/bin/pip:
+	@command -v $(PYTHON) >/dev/null || { \
+	  echo "$(PYTHON) was not found. Install Python 3.11 or newer, or name it: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "exprc needs Python 3.11 or newer, and $(PYTHON) is $$($(PYTHON) --version 2>&1). Name another: make PYTHON=python3.12 $(MAKECMDGOALS)" >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || { \
+	  echo "$(PYTHON) cannot create virtual environments. On Debian and Ubuntu: apt install python3-venv" >&2; exit 1; }
+	$(PYTHON) -m venv $(@:/bin/pip=)

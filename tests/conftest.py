@@ -12,6 +12,7 @@ from exprc.precompile.jobs import general_jobs
 from exprc.precompile.recipe import Devices
 from exprc.store import kernel_store, registries
 from exprc.store.cpu_jobs import cpu_job
+from exprc.store.shader_jobs import LoadedShader
 from exprc.support.caches import BoundedCache
 from tests import sharing
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
@@ -29,6 +30,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each program would take a sec
 def pytest_configure(config):
     sharing.begin_run(config)
     gc.set_threshold(20_000)  # planning makes many objects, and few of them are garbage
+    if config.getoption("card_shaders"):
+        LoadedShader.for_software = property(lambda shader: shader)
 
 
 def pytest_addoption(parser):
@@ -36,6 +39,9 @@ def pytest_addoption(parser):
         "--engines",
         default=DEFAULT_ENGINES,
         help=f"any of cpu,{','.join(STACKS)}. Without cpu, only the tests that take an engine run",
+    )
+    parser.addoption(
+        "--card-shaders", action="store_true", help="give a software device the very SPIR-V that a card would get"
     )
 
 

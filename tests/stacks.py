@@ -17,7 +17,7 @@ from exprc.codegen_spirv.compilers.selection import COMPILERS
 from exprc.codegen_spirv.limits.profiles import FLOAT64_SHARED_BYTES
 from exprc.codegen_spirv.matmul import cooperative
 from exprc.engines.gpu import opening
-from tests.systems import IS_WINDOWS
+from tests.systems import IS_WINE
 
 STACKS = {
     "gpu": {"runtime": "vulkan", "compiler": "glslang"},
@@ -94,7 +94,7 @@ def new_gpu_engine(stack="gpu", profile=None, limits=None, memory_bytes=None, **
         )
         return runtime
 
-    if IS_WINDOWS:
+    if IS_WINE:
         pytest.skip("Windows under wine has no Vulkan driver and no shader compiler")
     if not shutil.which("spirv-val"):
         missing("spirv-val is not installed: apt install spirv-tools")

@@ -54,7 +54,7 @@ def _run(command: typer.Typer, name: str) -> None:
         print(f"{public.__name__} [{error.code}]: {error.message}", file=sys.stderr)
         sys.exit(1)
     except OSError as error:  # Typer itself knows a closed pipe only by the error that POSIX gives.
-        if error.errno != SYSTEM.closed_pipe_errno or error.filename:
+        if not SYSTEM.is_closed_pipe(error):
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
         sys.exit(1)

@@ -37,10 +37,8 @@ def scan_exprs(
     from exprc.precompile.recipe import Recipe
 
     recipe = Recipe(sources or (), target or (), dtype or (), spirv)
-    with (
-        showing_progress() as progress,
-        contextlib.redirect_stdout(sys.stderr),
-    ):  # What sources print is not our output.
+    # What the sources print is not our output.
+    with showing_progress() as progress, contextlib.redirect_stdout(sys.stderr):
         manifest = building.check(recipe, out, progress) if check else building.build(recipe, out, progress)
     summary = f"{len(manifest.kernels) - 1} kernels in {len(manifest.checksums)} files"
     print(f"{out} is up to date: {summary}" if check else f"Wrote {out}: {summary}", flush=True)

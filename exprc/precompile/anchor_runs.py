@@ -5,7 +5,7 @@ import inspect
 import itertools
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,22 +39,23 @@ def ignoring_errors_if(is_a_guess: bool) -> contextlib.AbstractContextManager[No
     return contextlib.suppress(Exception) if is_a_guess else contextlib.nullcontext()
 
 
-def run_anchor(anchor: Anchor, dtype: str, is_asked: bool) -> None:
+def run_anchor(anchor: Anchor, dtype: str, is_asked: bool, resized: bool) -> None:
     """Make the call in the mode that its layers are in, and then in the other modes.
 
     `dtype` stands in for float32. Unless the user has asked for that dtype, a mode that fails gives no warning.
+    The call has the declared shapes, or with `resized` those shapes with lengths changed to 1 and from 1.
     """
     engine = DryEngine()
     token = default_engine.set(engine)
     try:
         function = _as_callable(anchor.target, {"engine": engine, "dtype": as_dtype(dtype).numpy})
-        _run_at_each_shape(anchor, function, engine, dtype)
+        _run_at_each_shape(anchor, function, engine, dtype, resized)
         # The first call may have built a layer, so the layers are looked for only now.
         models = modes.models_within_reach(function, anchor.args, anchor.kwargs)
         with modes.keeping_modes(models):
             for mode in modes.other_modes(models):
                 try:
-                    _run_at_each_shape(anchor, function, engine, dtype)
+                    _run_at_each_shape(anchor, function, engine, dtype, resized)
                 except Exception as error:  # A layer may take other arguments in this mode, which another anchor gives.
                     if is_asked:
                         why = f"{type(error).__name__}: {error}"
@@ -64,40 +65,47 @@ def run_anchor(anchor: Anchor, dtype: str, is_asked: bool) -> None:
         default_engine.reset(token)
 
 
-def _run_at_each_shape(anchor: Anchor, function: Any, engine: DryEngine, dtype: str) -> None:
-    """A length of 1 can change where kernels are cut, so each of the declared lengths is also tried at 1."""
+def _run_at_each_shape(anchor: Anchor, function: Any, engine: DryEngine, dtype: str, resized: bool) -> None:
+    """A length of 1 can change where kernels are cut, so each declared length is tried both at 1 and above it."""
     values = list[Any]()
     structure = trees.flatten((anchor.args, anchor.kwargs), values)
 
-    def argument(value: Any, set_to_one: Sequence[int], as_array: bool) -> Any:
+    def argument(value: Any, changes: Mapping[int, int], as_array: bool) -> Any:
         if not isinstance(value, Spec):
             return value
-        shape = tuple([1 if length in set_to_one else length for length in value.shape])
+        shape = tuple([changes.get(length, length) for length in value.shape])
         stored = dtype if value.dtype == "float32" else value.dtype
         tensor = engine.create_tensor(shape, dtype=stored, init=InitSpec.uninitialized())
         return np.zeros(shape, tensor.dtype) if as_array else tensor
 
-    def arguments(set_to_one: Sequence[int], as_array: bool) -> Any:
-        return trees.unflatten(structure, iter([argument(value, set_to_one, as_array) for value in values]))
+    def arguments(changes: Mapping[int, int], as_array: bool) -> Any:
+        return trees.unflatten(structure, iter([argument(value, changes, as_array) for value in values]))
 
-    for set_to_one in _subsets_of_lengths([value for value in values if isinstance(value, Spec)]):
-        args, kwargs = arguments(set_to_one, as_array=False)
-        with ignoring_errors_if(is_a_guess=bool(set_to_one)):
+    specs = [value for value in values if isinstance(value, Spec)]
+    for changes in _changes_of_lengths(specs) if resized else [{}]:
+        args, kwargs = arguments(changes, as_array=False)
+        with ignoring_errors_if(is_a_guess=bool(changes)):
             jit(function, engine=engine)(*args, **kwargs)
             if anchor.grad:
                 run_gradients(engine, function, args, kwargs)
         # For NumPy's arrays a result may be a view or be laid out in another order, which takes other kernels.
-        args, kwargs = arguments(set_to_one, as_array=True)
+        args, kwargs = arguments(changes, as_array=True)
         with ignoring_errors_if(is_a_guess=True):
             jit(function, engine=engine)(*args, **kwargs)
 
 
-def _subsets_of_lengths(specs: Sequence[Spec]) -> Iterator[tuple[int, ...]]:
-    """Yield the sets of lengths to try at 1, beginning with the empty one."""
-    lengths = sorted({length for spec in specs for length in spec.shape if length > 1})
+def _changes_of_lengths(specs: Sequence[Spec]) -> Iterator[dict[int, int]]:
+    """Yield what to put in place of declared lengths: 1 for each set of them, and a new length for those that are 1."""
+    declared = {length for spec in specs for length in spec.shape}
+    lengths = sorted(length for length in declared if length > 1)
+    longer_ones = {1: next(length for length in itertools.count(5) if length not in declared)}
     largest = len(lengths) if len(lengths) <= MOST_LENGTHS_COMBINED else 1
     for count in range(largest + 1):
-        yield from itertools.combinations(lengths, count)
+        for chosen in itertools.combinations(lengths, count):
+            if chosen:
+                yield dict.fromkeys(chosen, 1)
+            if 1 in declared:
+                yield dict.fromkeys(chosen, 1) | longer_ones
 
 
 def _as_callable(target: Any, offered: dict[str, Any]) -> Any:

@@ -129,7 +129,11 @@ MODELS = {
 
 # Each function calls a primitive in all of its forms. It gets an engine `e` and two square tensors.
 PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
-    "matmul": lambda e, a, b: [e.matmul(a, b, *flags) for flags in _FLAGS],
+    "matmul": lambda e, a, b: [
+        *(e.matmul(a, b, *flags) for flags in _FLAGS),
+        *(e.matmul(_like(a, 1, WIDTH), b, False, flag) for flag in (False, True)),
+        e.matmul(a, _like(a, WIDTH, 1)),
+    ],
     "batched_matmul": lambda e, a, b: [
         e.batched_matmul(*[_like(a, batch * WIDTH, WIDTH) for _ in "ab"], batch, *flags, 0.5)
         for batch, flags in itertools.product((1, 4), _FLAGS)

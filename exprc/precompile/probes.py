@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -20,10 +19,8 @@ class Sizes(enum.Enum):
     """These are the sizes at which a launch is tried. More of them select more variants, which take longer to build."""
 
     SEEN = enum.auto()  # It is tried only at its own.
-    USUAL = (
-        enum.auto()
-    )  # Its loops are also made long, aligned or odd. This suits code that was traced at length 1 too.
-    USUAL_AND_ONES = enum.auto()  # Each loop is also given a length of 1, which about doubles the variants.
+    USUAL = enum.auto()  # Its loops are also made long, aligned or odd, except those of length 1.
+    USUAL_AND_ONES = enum.auto()  # Every loop is resized, also to 1, which about doubles the variants.
 
 
 class _Step(NamedTuple):
@@ -60,28 +57,15 @@ def probes(launch: Launch, sizes: Sizes) -> Iterator[Launch]:
     yield launch
     if sizes is not Sizes.SEEN:
         yield from _varied(launch, _usual_choices)
-    if sizes is Sizes.USUAL:
-        for untied in _with_a_tied_loop_at_1(launch):
-            yield from _varied(untied, _usual_choices)
     if sizes is Sizes.USUAL_AND_ONES:
         yield from _varied(launch, _choices_with_ones)
-
-
-def _with_a_tied_loop_at_1(launch: Launch) -> Iterator[Launch]:
-    """Tracing sets equal lengths to 1 together. So give 1 to each independent loop that is as long as another loop."""
-    counts = Counter(loop.length for nest in launch.nests for loop in nest)
-    for index in launch.nests_with(NestRole.INDEPENDENT):
-        for level, loop in enumerate(launch.nests[index]):
-            if loop.length > 1 and counts[loop.length] > 1:
-                lengths = [[each.length for each in nest] for nest in launch.nests]
-                lengths[index][level] = 1
-                yield _resized(launch, list(map(tuple, lengths)), _memory_orders(launch))
 
 
 def _varied(launch: Launch, choices_for: Callable[[Nest, _Style, bool], list[_Lengths]]) -> Iterator[Launch]:
     """Yield probes whose nests are all aligned or all odd, except that up to two take another of their choices."""
     long_nests = launch.nests_with(NestRole.SWEPT) if launch.kernel.form in _PROBED_WITH_LONG_SWEEPS else ()
-    memory_orders = _memory_orders(launch)
+    loops = [loop for nest in launch.nests for loop in nest]
+    memory_orders = [_memory_order(loops, address) for address in range(len(launch.offsets))]
     for style in (_ALIGNED, _ODD):
         choices = [
             list(dict.fromkeys(choices_for(nest, style, style is _ALIGNED and index in long_nests))) if nest else [()]
@@ -121,11 +105,6 @@ def _with_possible_state(launch: Launch, lengths: Sequence[_Lengths]) -> list[_L
     for index in launch.nests_with(NestRole.STATE):
         result[index] = tuple([length if length <= MAX_STATE else MAX_STATE // 4 for length in lengths[index]])
     return result
-
-
-def _memory_orders(launch: Launch) -> list[list[_Step]]:
-    loops = [loop for nest in launch.nests for loop in nest]
-    return [_memory_order(loops, address) for address in range(len(launch.offsets))]
 
 
 def _memory_order(loops: Sequence[Loop], address: int) -> list[_Step]:

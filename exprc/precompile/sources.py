@@ -117,14 +117,26 @@ def _anchors_in_package_of(module: ModuleType) -> list[Anchor]:
 
 
 def _run_in_each_dtype(anchor: Anchor, asked_dtypes: Sequence[str]) -> Iterator[Finding]:
-    """An anchor is traced with its lengths at 1, so the probes need not guess at those."""
     place = place_of(anchor)
-    for dtype in dict.fromkeys([*asked_dtypes, *NARROW]):
+    for dtype, resized in itertools.product(dict.fromkeys([*asked_dtypes, *NARROW]), (False, True)):
         is_asked = dtype in asked_dtypes
         activity = f"tracing {place}" if dtype == "float32" else f"tracing {place} in {dtype}"
         with _collecting() as launches, _blaming(activity), ignoring_errors_if(not is_asked):
-            run_anchor(anchor, dtype, is_asked)
-        yield Finding(place, Sizes.USUAL, launches if is_asked else _fallbacks(launches))
+            run_anchor(anchor, dtype, is_asked, resized)
+        wanted = launches if is_asked else _fallbacks(launches)
+        yield Finding(place, Sizes.USUAL, wanted)
+        if not resized:
+            unvaried = [launch for launch in wanted if not _is_varied_by_tracing(launch)]
+            yield Finding(place, Sizes.USUAL_AND_ONES, unvaried)
+
+
+def _is_varied_by_tracing(launch: Launch) -> bool:
+    """Return whether tracing the anchor at other lengths is sure to show each loop both at 1 and above it.
+
+    A length of 1 may be a layer's own, which tracing cannot change, and equal lengths change only together.
+    """
+    lengths = [loop.length for nest in launch.nests for loop in nest]
+    return 1 not in lengths and len(set(lengths)) == len(lengths)
 
 
 @contextlib.contextmanager

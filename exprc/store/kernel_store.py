@@ -116,8 +116,8 @@ class KernelStore:
                 return artifact
         return None
 
-    def miss(self, kernel: Kernel | None, target_name: str) -> RegistryMissError:
-        """Make the error for code that a strict engine lacks. Without a `kernel`, it is the CPU's runtime."""
+    def miss(self, kernel: Kernel | None, target_name: str, note: str = "") -> RegistryMissError:
+        """Make the error for code that a strict engine lacks, with `note` last. No `kernel` means the runtime."""
         if kernel is None:
             what = "key=runtime, the thread pool and launcher"
             new_registry = "scan-exprs --out DIR"
@@ -131,7 +131,8 @@ class KernelStore:
         return RegistryMissError(
             "registry-miss",
             f"strict mode compiles nothing, and no registry has code for {target_name} for {what}.\n"
-            f"Scan the module that declares it with exprc.anchor, or a module:function that computes it:\n  {advice}",
+            f"Scan the module that declares it with exprc.anchor, or a module:function that computes it:\n"
+            f"  {advice}{note}",
         )
 
     def _rebuild_command(self, target_name: str) -> str | None:
@@ -140,5 +141,7 @@ class KernelStore:
         if not commands:
             return None
         command, target = commands[0], target_name.rpartition("-")[0]
+        if target not in TARGETS:
+            return command.replace(" --spirv none", "")
         names_other_targets = "--target" in command and f"--target {target}" not in command
-        return f"{command} --target {target}" if target in TARGETS and names_other_targets else command
+        return f"{command} --target {target}" if names_other_targets else command

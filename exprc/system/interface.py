@@ -34,7 +34,6 @@ class System(abc.ABC):
     vulkan: VulkanFacts
     numpy_reuses_temporaries: bool  # NumPy writes `temporary + other` into the temporary, where it has `backtrace`.
     redirected_encoding: str | None  # Commands write this to files and pipes. None stands for Python's choice.
-    closed_pipe_errno: int  # Writing fails with this once a pipe's reader has gone.
 
     # Processes
 
@@ -57,6 +56,10 @@ class System(abc.ABC):
     @abc.abstractmethod
     def command_line(self, arguments: Sequence[str]) -> str:
         """Return a command as a user would type it into this system's shell."""
+
+    @abc.abstractmethod
+    def is_closed_pipe(self, error: OSError) -> bool:
+        """Return whether this is the error of writing to a pipe whose reader has gone."""
 
     # Files
 

@@ -20,7 +20,6 @@ _F_FULLFSYNC = 51  # `fcntl` has this name on macOS alone.
 class _Posix(System):
     numpy_reuses_temporaries = True
     redirected_encoding = None
-    closed_pipe_errno = errno.EPIPE
 
     def architecture(self) -> str:
         machine = os.uname().machine
@@ -34,6 +33,9 @@ class _Posix(System):
 
     def command_line(self, arguments: Sequence[str]) -> str:
         return shlex.join(arguments)
+
+    def is_closed_pipe(self, error: OSError) -> bool:
+        return error.errno == errno.EPIPE
 
     def make_private_folder(self, folder: Path) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)

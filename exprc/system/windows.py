@@ -50,7 +50,6 @@ class Windows(System):
     )
     numpy_reuses_temporaries = False
     redirected_encoding = "utf-8"  # Python would use the ANSI code page, which lacks most of the world's letters.
-    closed_pipe_errno = errno.EINVAL
 
     def architecture(self) -> str:
         """Return what Python was built for, which on an Arm machine may be x86-64 too."""
@@ -77,6 +76,10 @@ class Windows(System):
     def command_line(self, arguments: Sequence[str]) -> str:
         """Quote with double quotes, which both cmd and PowerShell take."""
         return " ".join(map(_quoted, arguments))
+
+    def is_closed_pipe(self, error: OSError) -> bool:
+        """The C library calls it EINVAL. So does Python for most errors of Windows, but those have a `winerror`."""
+        return error.errno == errno.EINVAL and not error.filename and not error.winerror
 
     def make_private_folder(self, folder: Path) -> None:
         """The folder inherits nothing from its parent. At the root of a drive, that would let every user write."""

@@ -119,12 +119,14 @@ def test_what_the_built_in_registry_has_whole_is_not_compiled_again(tmp_path, mo
     assert {name: (tmp_path / "registry" / name).read_bytes() for name in expected} == expected
 
 
-def test_a_square_anchor_has_the_fast_variant_for_one_row(new_process, tmp_path):
-    build(recipe_for(tmp_path, PRODUCT), tmp_path / "registry")
+@pytest.mark.parametrize("shapes", [((8, 8), (8, 8)), ((1, 64), (64, 32)), ((6, 8), (8, 12))], ids=str)
+def test_an_anchor_of_any_shape_has_the_fast_variants_for_lengths_of_1_and_for_others(new_process, tmp_path, shapes):
+    text = PRODUCT.replace("(8, 8)", "{}").format(*shapes)
+    build(recipe_for(tmp_path, text), tmp_path / "registry")
     exprc.load_registry(tmp_path / "registry")
     engine = CpuEngine()
-    for rows, columns in ((1, 512), (512, 1)):
-        dsl.compute(engine, dsl.leaf(floats(rows, 256)) @ floats(256, columns))
+    for rows, depth, columns in ((1, 256, 512), (512, 256, 1), (512, 256, 512)):
+        dsl.compute(engine, dsl.leaf(floats(rows, depth)) @ floats(depth, columns))
     assert engine.stats().compiles == 0
 
 
@@ -138,6 +140,21 @@ def test_a_miss_says_how_to_get_the_full_registry_where_the_install_lacks_it(
     with pytest.raises(RegistryMissError) as caught:
         dsl.compute(CpuEngine(strict=True), dsl.leaf(floats(3)) * 2)
     assert ("`make wheel`" in caught.value.message) == is_told
+
+
+def test_a_miss_of_a_shader_advises_a_scan_that_builds_shaders(new_process, tmp_path, vulkan, remove_shader_compilers):
+    build(recipe_for(tmp_path), tmp_path / "registry")
+    exprc.load_registry(tmp_path / "registry")
+    engine = exprc.GpuEngine(strict=True)
+
+    def advice():
+        with pytest.raises(RegistryMissError) as caught:
+            dsl.compute(engine, dsl.leaf(floats(4, 8)) * 0.5)
+        return caught.value.message
+
+    assert "--target host --dtype float32 --out" in advice() and "shader compiler" not in advice()
+    remove_shader_compilers()
+    assert "shader compiler" in advice() and engine._gpu.compiler.how_to_get in advice()
 
 
 @pytest.mark.skipif(IS_WINDOWS, reason="Windows has no pseudo-terminal that Python can open")

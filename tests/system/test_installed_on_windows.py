@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.systems import IS_WINDOWS
+from tests.systems import IS_WINE
 
-pytestmark = pytest.mark.skipif(not IS_WINDOWS, reason="needs Windows: make test-windows")
+pytestmark = pytest.mark.skipif(not IS_WINE, reason="needs the install that `make test-windows` makes under wine")
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(sysconfig.get_path("scripts"))

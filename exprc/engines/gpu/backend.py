@@ -143,7 +143,8 @@ class GpuBackend(Backend):
                 if self.runtime.adapter.kind == "software":
                     shaders = [shader.for_software for shader in shaders]
                 return list(zip(dispatches, shaders, strict=True))
-        raise self.store.miss(launch.kernel, "SPIR-V")
+        note = f"\nA scan first needs a shader compiler: {self.compiler.how_to_get}."
+        raise self.store.miss(launch.kernel, "SPIR-V", "" if self.compiler.is_available() else note)
 
     def _profiles(self, kernel: Kernel) -> list[Profile]:
         """Return the device's own profile, and then the lesser ones that registries are built for."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -66,8 +66,8 @@ def _shard_names(index: Path) -> list[str]:
     for shard in shards:
         # Only the name is judged: the download cache keeps every file as a link out of the model's folder.
         path = PurePosixPath(shard)
-        has_odd_character = any(character in shard for character in "\\:\0")  # On Windows, "C:x" is on another drive.
-        if path.is_absolute() or not path.parts or ".." in path.parts or has_odd_character:
+        is_odd = "\\" in shard or "\0" in shard or PureWindowsPath(shard).drive  # "C:x" is on another drive.
+        if path.is_absolute() or not path.parts or ".." in path.parts or is_odd:
             raise ExprcError("unsafe-path", f"{index} names {shard!r}, which is not inside the model's folder.")
     return shards
 
