@@ -10,7 +10,7 @@ from rich.console import Console
 from exprc.precompile.progress import LoggedProgress, Progress
 
 
-class _Bar(Progress):
+class _Bar(LoggedProgress):
     def __init__(self, display: progress.Progress) -> None:
         self._display = display
         self._task = display.add_task("Scanning", total=None, detail="")

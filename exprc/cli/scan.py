@@ -7,13 +7,16 @@ from typing import Annotated
 
 import typer
 
+from exprc.errors import RegistryError
+
 
 def scan_exprs(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The registry's folder.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The registry's folder, whose other kernels are removed.")],
     sources: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SOURCE]...", help="module, module:function or a .py file. With none, exprc's own layers."
+            metavar="[SOURCE]...",
+            help="module, module:function, a .py file, or exprc:core. With none, all of exprc's own layers.",
         ),
     ] = None,
     target: Annotated[
@@ -24,7 +27,10 @@ def scan_exprs(
     ] = None,
     dtype: Annotated[
         list[str] | None,
-        typer.Option(metavar="D", help="A storage type; repeat it for more. Default: float32 and float16."),
+        typer.Option(
+            metavar="D",
+            help="float16, bfloat16 or float8_e4m3fn, beside float32; repeat it for more. Default: float16.",
+        ),
     ] = None,
     spirv: Annotated[
         str, typer.Option(metavar="S", help="The GPU profiles to build for: all, baseline or none. Default: all.")
@@ -36,9 +42,11 @@ def scan_exprs(
     from exprc.precompile import building
     from exprc.precompile.recipe import Recipe
 
-    recipe = Recipe(sources or (), target or (), dtype or (), spirv)
+    if not out:
+        raise RegistryError("cannot-write", "--out is empty. Name a folder.")
+    recipe, folder = Recipe(sources or (), target or (), dtype or (), spirv), Path(out)
     # What the sources print is not our output.
     with showing_progress() as progress, contextlib.redirect_stdout(sys.stderr):
-        manifest = building.check(recipe, out, progress) if check else building.build(recipe, out, progress)
+        manifest = building.check(recipe, folder, progress) if check else building.build(recipe, folder, progress)
     summary = f"{len(manifest.kernels) - 1} kernels in {len(manifest.checksums)} files"
-    print(f"{out} is up to date: {summary}" if check else f"Wrote {out}: {summary}", flush=True)
+    print(f"{folder} is up to date: {summary}" if check else f"Wrote {folder}: {summary}", flush=True)

@@ -1,8 +1,7 @@
 """Writes a registry, or checks one against its sources."""
 
 import contextlib
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +29,7 @@ def build(recipe: Recipe, folder: Path, progress: Progress = _SILENT) -> Manifes
     """
     _check_is_ours(folder)
     folder = folder.absolute()  # A source may change the working directory.
-    wanted, compiler = WantedCode(recipe.devices(), recipe.storage_types()), choose_compiler(None)
-    can_compile_shaders, shaders_left_out = compiler.is_available(), 0
+    wanted, can_compile = WantedCode(recipe.devices(), recipe.storage_types()), _what_can_be_compiled()
     checksums: dict[str, str] = {}
     to_copy: dict[str, bytes] = {}
     with Compilations() as compilations:
@@ -41,10 +39,8 @@ def build(recipe: Recipe, folder: Path, progress: Progress = _SILENT) -> Manifes
                     checksums[job.name] = entries.checksum_of(contents)
                 elif contents := entries.read_whole(registries.BUILT_IN, job.name):
                     to_copy[job.name] = contents
-                elif can_compile_shaders or not isinstance(job, ShaderJob):
+                elif can_compile(job):
                     compilations.add(job)
-                else:
-                    shaders_left_out += 1
             progress.scanned(place, compilations.count)
         with _writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
@@ -56,10 +52,21 @@ def build(recipe: Recipe, folder: Path, progress: Progress = _SILENT) -> Manifes
             progress.compiled(done, compilations.count)
     written = _manifest(recipe, wanted.kernels, checksums)
     _finish(folder, written)
-    if shaders_left_out:
-        message = f"{shaders_left_out} shaders are left out, for lack of a compiler: {compiler.how_to_get}."
-        warnings.warn(message, stacklevel=1)
+    _warn_of_shaders_left_out(wanted, written, progress)
     return written
+
+
+def _what_can_be_compiled() -> Callable[[Job[Any]], bool]:
+    """Return a test of a job. Without a shader compiler a registry is still built, with the CPU's code alone."""
+    has_shader_compiler = choose_compiler(None).is_available()
+    return lambda job: has_shader_compiler or not isinstance(job, ShaderJob)
+
+
+def _warn_of_shaders_left_out(wanted: WantedCode, written: Manifest, progress: Progress) -> None:
+    listed, can_compile = written.checksums, _what_can_be_compiled()
+    jobs = {name: job for code in wanted.kernels.values() for name, job in code.jobs.items()}
+    if count := sum(name not in listed and not can_compile(job) for name, job in jobs.items()):
+        progress.warn(f"{count} shaders are left out, for lack of a compiler: {choose_compiler(None).how_to_get}.")
 
 
 def _scan(recipe: Recipe, wanted: WantedCode) -> Iterator[tuple[str, list[Job[Any]]]]:
@@ -140,14 +147,15 @@ def check(recipe: Recipe, folder: Path, progress: Progress = _SILENT) -> Manifes
     if damaged := found.damaged_files(folder):
         raise stale(f"{len(damaged)} of its files are missing or damaged, such as {damaged[0]}")
     wanted, listed = WantedCode(recipe.devices(), recipe.storage_types()), found.checksums
-    can_compile_shaders = choose_compiler(None).is_available()
+    can_compile = _what_can_be_compiled()
     for place, _ in _scan(recipe, wanted):
         progress.scanned(place, 0)
     for key, code in wanted.kernels.items():
         lacking = [job for name, job in code.jobs.items() if name not in listed]
-        if any(build_file(job) for job in lacking if can_compile_shaders or not isinstance(job, ShaderJob)):
+        if any(build_file(job) for job in lacking if can_compile(job)):
             raise stale(f"it lacks code for key={key} of {', '.join(sorted(code.places))}")
     needed = {name for code in wanted.kernels.values() for name in code.jobs}
     if unused := sorted(listed.keys() - needed):
         raise stale(f"it has {len(unused)} files that nothing needs, such as {unused[0]}")
+    _warn_of_shaders_left_out(wanted, found, progress)
     return found

@@ -133,10 +133,15 @@ PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
         *(e.matmul(a, b, *flags) for flags in _FLAGS),
         *(e.matmul(_like(a, 1, WIDTH), b, False, flag) for flag in (False, True)),
         e.matmul(a, _like(a, WIDTH, 1)),
+        e.matmul(a, a, False, True),  # One tensor in both places makes another kernel.
     ],
     "batched_matmul": lambda e, a, b: [
-        e.batched_matmul(*[_like(a, batch * WIDTH, WIDTH) for _ in "ab"], batch, *flags, 0.5)
-        for batch, flags in itertools.product((1, 4), _FLAGS)
+        *(
+            e.batched_matmul(*[_like(a, batch * WIDTH, WIDTH) for _ in "ab"], batch, *flags, 0.5)
+            for batch, flags in itertools.product((1, 4), _FLAGS)
+        ),
+        e.batched_matmul(a, b, 4, False, True, 2),
+        e.batched_matmul(a, a, 4, False, True),
     ],
     "matmul_with_bias": lambda e, a, b: [e.matmul_with_bias(a, b, _like(a, WIDTH, 1), *x) for x in _FLAGS],
     "add_inplace": lambda e, a, b: [e.add_inplace(a, x) for x in (a, b)],
@@ -161,7 +166,10 @@ PRIMITIVES: dict[str, Callable[[Any, Any, Any], object]] = {
     ],
     "im2col": lambda e, a, b: e.im2col(a, *_convolution()),
     "col2im": lambda e, a, b: e.col2im(_like(a, WIDTH // 4 * 9, 4 * WIDTH), *_convolution()),
-    "outer_col": lambda e, a, b: [e.outer_col(a, b, 4, scale) for scale in (None, _like(a, WIDTH, WIDTH))],
+    "outer_col": lambda e, a, b: [
+        *(e.outer_col(a, b, 4, scale) for scale in (None, _like(a, WIDTH, WIDTH))),
+        e.outer_col(a, a, 4),
+    ],
     "scan_prefix_outer": lambda e, a, b: _prefix_scans(e, a),
     "scan_suffix_outer": lambda e, a, b: [
         e.scan_suffix_outer(_like(a, 4 * WIDTH, WIDTH), a, b, 4, 2, causal, boundary)

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any, Protocol, TypeVar
 
 from exprc.codegen_cpu.llvm.compiler import compiler_lock
-from exprc.codegen_cpu.targets import TARGETS
+from exprc.codegen_cpu.targets import TARGETS, host_targets
 from exprc.config import Settings
 from exprc.errors import RegistryMissError
 from exprc.ir.kernel.kernel import Kernel
@@ -21,8 +21,8 @@ MAX_KERNELS = 4096  # A loaded plan keeps its own kernels alive after they have 
 
 _HOW_TO_GET_THE_FULL_REGISTRY = (
     "This install lacks the full registry, which has all of exprc's own layers, gradients and training steps, for "
-    "every target and in float16. If the kernel is one of those, install the wheel that `make wheel` builds, or run:\n"
-    "  scan-exprs --out DIR\nand then add DIR to EXPRC_REGISTRY."
+    "every target, in float32 and float16. For one of those, install the wheel that `make wheel` builds, or run:\n"
+    "  scan-exprs --out NEW_DIR\nand then add NEW_DIR to EXPRC_REGISTRY."
 )
 
 Loaded = TypeVar("Loaded", covariant=True)
@@ -131,7 +131,8 @@ class KernelStore:
         return RegistryMissError(
             "registry-miss",
             f"strict mode compiles nothing, and no registry has code for {target_name} for {what}.\n"
-            f"Scan the module that declares it with exprc.anchor, or a module:function that computes it:\n"
+            "Declare this very call with exprc.anchor: another dtype, an int for a float or another loss can change "
+            "the kernel. Then scan that module, or else a module:function that computes it:\n"
             f"  {advice}{note}",
         )
 
@@ -143,5 +144,6 @@ class KernelStore:
         command, target = commands[0], target_name.rpartition("-")[0]
         if target not in TARGETS:
             return command.replace(" --spirv none", "")
-        names_other_targets = "--target" in command and f"--target {target}" not in command
+        names = [target, "host"] if (TARGETS[target],) == host_targets()[-1:] else [target]
+        names_other_targets = "--target" in command and not any(f"--target {name}" in command for name in names)
         return f"{command} --target {target}" if names_other_targets else command

@@ -123,7 +123,7 @@ def test_an_install_from_source_has_the_core_for_this_machine(from_git):
 def test_a_miss_on_what_only_the_wheel_has_says_how_to_get_it(from_git, from_wheel):
     program = "import numpy as np, exprc; exprc.jit(exprc.nn.Conv2d(4, 8, 3))(np.ones((2, 4, 8, 8), np.float32))"
     errors = from_git.strictly("python", "-c", program, succeeds=False, EXPRC_JIT="always").stderr
-    assert "RegistryMissError" in errors and "`make wheel`" in errors and "scan-exprs --out DIR" in errors
+    assert "RegistryMissError" in errors and "`make wheel`" in errors and "scan-exprs --out NEW_DIR" in errors
     from_wheel.strictly("python", "-c", program, EXPRC_JIT="always")
     from_git.strictly("python", "-c", program, EXPRC_JIT="always", EXPRC_REGISTRY=str(from_wheel.registry))
 

@@ -79,6 +79,12 @@ def test_spirv_is_built_for_the_profiles_that_were_asked_for(tmp_path):
         build(recipe_for(tmp_path, spirv="some"), tmp_path / "registry")
 
 
+def test_an_empty_name_for_the_folder_is_refused(tmp_path):
+    """An unset variable gives one, which must not fill the working directory."""
+    done = subprocess.run(scan_command("--out", ""), cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and "[cannot-write]" in done.stderr and not list(tmp_path.iterdir())
+
+
 @pytest.fixture
 def remove_shader_compilers(monkeypatch):
     def remove():
@@ -94,7 +100,8 @@ def test_without_a_shader_compiler_the_shaders_are_left_out(tmp_path, remove_sha
     with pytest.warns(UserWarning, match=r"\d+ shaders are left out, for lack of a compiler: .*install"):
         build(recipe, folder)
     assert targets_in(folder) and not any("SPIR-V" in target for target in targets_in(folder))
-    check(recipe, folder)
+    with pytest.warns(UserWarning, match="shaders are left out"):
+        check(recipe, folder)
 
 
 @needs_a_shader_compiler
