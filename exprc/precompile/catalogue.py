@@ -207,10 +207,16 @@ def entries() -> Iterator[Entry]:
 
 
 def core_entries() -> Iterator[Entry]:
-    """Yield the primitives, the common layers and serving, without the variants that only a guess at 1 selects."""
+    """Yield the primitives, the common layers and serving, each tried at fewer sizes than in the full registry."""
     for entry in entries():
         if entry.is_core:
-            yield entry._replace(sizes=Sizes.USUAL) if entry.sizes is Sizes.USUAL_AND_ONES else entry
+            yield entry._replace(sizes=Sizes.USUAL if entry.sizes is Sizes.USUAL_AND_ONES else Sizes.NONE)
+            yield Entry(entry.place, functools.partial(_run_in_float16, entry), Sizes.NONE)
+
+
+def _run_in_float16(entry: Entry, engine: ComputeEngine, dtype: str) -> None:
+    """This finds the few float32 kernels that only a narrow one falls back on, such as those that round midway."""
+    entry.run(engine, "float16")
 
 
 def _inputs(layers: Layers, engine: ComputeEngine, dtype: str) -> Iterator[Tensor]:

@@ -3,6 +3,7 @@
 Its arguments are the registry's folder, and the fields of a `Recipe` as JSON.
 """
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from exprc.precompile.progress import LoggedProgress
 from exprc.precompile.recipe import Recipe
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # Planning makes many objects, and few of them are garbage.
     _, folder, fields = sys.argv
     try:
         build(Recipe(**json.loads(fields)), Path(folder), LoggedProgress())

@@ -56,7 +56,7 @@ class WantedCode:
         self._jobs: set[Job[Any]] = set()
         self._probed: set[tuple[Launch, Sizes]] = set()
         self._scheduled: set[Launch] = set()
-        self._with_general: set[tuple[Kernel, Sizes]] = set()
+        self._with_general: set[tuple[Kernel, bool]] = set()
 
     def add_essentials(self) -> Iterator[Job[Any]]:
         """Add what every registry holds: the CPU's runtime, and the conversions of narrow floats."""
@@ -69,19 +69,20 @@ class WantedCode:
     def add(self, launch: Launch, place: str, sizes: Sizes) -> Iterator[Job[Any]]:
         """Add the code for a launch that was found at this place in the program.
 
-        With `Sizes.SEEN` the launch is not tried in other dtypes either. Its general variants are then built only for
-        the plainest CPU target and GPU profile, which the others fall back on.
+        A launch that is tried at no other sizes is tried in no other dtypes either. Its general variants are then built
+        only for the plainest CPU target and GPU profile, which the others fall back on.
         """
-        if sizes is Sizes.SEEN:
-            kernel = widened(launch.kernel)
-            jobs = [*_seen_jobs(launch, self._devices.targets), *self._new_general_jobs(kernel, sizes)]
-            yield from self._add_jobs(self._entry(kernel, place), jobs)
+        if sizes in (Sizes.NONE, Sizes.SEEN):
+            entry = self._entry(kernel := widened(launch.kernel), place)
+            yield from self._add_jobs(entry, self._new_general_jobs(kernel, plainest=True))
+            if sizes is Sizes.SEEN:
+                yield from self._add_jobs(entry, _seen_jobs(launch, self._devices.targets))
             return
         dtypes = () if is_conversion(launch.kernel) else self._dtypes
         for typed in dict.fromkeys([launch, *(retyped(launch, dtype) for dtype in dtypes)]):
             for _, kernel in tiers(typed.kernel, native=any(profile.float16 for profile in self._devices.profiles)):
                 entry = self._entry(kernel, place)
-                yield from self._add_jobs(entry, self._new_general_jobs(kernel, sizes))
+                yield from self._add_jobs(entry, self._new_general_jobs(kernel, plainest=False))
                 yield from self._add_jobs(entry, self._new_fast_jobs(_canonical(typed._replace(kernel=kernel)), sizes))
 
     def _entry(self, kernel: Kernel, place: str) -> Wanted:
@@ -95,9 +96,9 @@ class WantedCode:
             if _is_new(job, self._jobs):
                 yield job
 
-    def _new_general_jobs(self, kernel: Kernel, sizes: Sizes) -> Iterator[Job[Any]]:
-        if _is_new((kernel, sizes), self._with_general):
-            yield from general_jobs(kernel, self._plainest_devices if sizes is Sizes.SEEN else self._devices)
+    def _new_general_jobs(self, kernel: Kernel, plainest: bool) -> Iterator[Job[Any]]:
+        if _is_new((kernel, plainest), self._with_general):
+            yield from general_jobs(kernel, self._plainest_devices if plainest else self._devices)
 
     def _new_fast_jobs(self, launch: Launch, sizes: Sizes) -> Iterator[Job[Any]]:
         if _is_new((launch, sizes), self._probed):

@@ -18,6 +18,7 @@ _Lengths: TypeAlias = tuple[int, ...]  # This has a length for each loop of one 
 class Sizes(enum.Enum):
     """These are the sizes at which a launch is tried. More of them select more variants, which take longer to build."""
 
+    NONE = enum.auto()  # It is not tried at all, and so gets only its general variants.
     SEEN = enum.auto()  # It is tried only at its own.
     USUAL = enum.auto()  # Its loops are also made long, aligned or odd, except those of length 1.
     USUAL_AND_ONES = enum.auto()  # Every loop is resized, also to 1, which about doubles the variants.
@@ -53,10 +54,9 @@ def retyped(launch: Launch, dtype: DType) -> Launch:
 
 
 def probes(launch: Launch, sizes: Sizes) -> Iterator[Launch]:
-    """Yield the launch itself, and then the launch at each of the other sizes."""
+    """Yield the launch itself, and then the launch at other sizes. `sizes` is `USUAL` or `USUAL_AND_ONES`."""
     yield launch
-    if sizes is not Sizes.SEEN:
-        yield from _varied(launch, _usual_choices)
+    yield from _varied(launch, _usual_choices)
     if sizes is Sizes.USUAL_AND_ONES:
         yield from _varied(launch, _choices_with_ones)
 

@@ -68,14 +68,12 @@ def _fallbacks(launches: Sequence[Launch]) -> list[Launch]:
 
 
 def _run_catalogue(only_core: bool, dtypes: Sequence[str]) -> Iterator[Finding]:
-    """The core is always run in float16 too, for the few float32 twins that only a narrow kernel falls back on."""
     from exprc.precompile import catalogue
 
-    entries = catalogue.core_entries() if only_core else catalogue.entries()
-    for entry, dtype in itertools.product(entries, dict.fromkeys([*dtypes, "float16"] if only_core else dtypes)):
+    for entry, dtype in itertools.product(catalogue.core_entries() if only_core else catalogue.entries(), dtypes):
         with _collecting() as launches:
             entry.run(DryEngine(), dtype)
-        yield Finding(entry.place, entry.sizes if dtype in dtypes else Sizes.SEEN, launches)
+        yield Finding(entry.place, entry.sizes, launches)
 
 
 def _run_source(source: str, dtypes: Sequence[str]) -> Iterator[Finding]:
