@@ -10,6 +10,8 @@ GLSLC_TESTS = tests/codegen_spirv tests/ir/graph/test_ops.py::test_an_op_agrees_
   tests/passes/rewrites/test_attention.py::test_each_variant_is_one_attention_kernel
 # Most tests run a shader once, and lavapipe compiles it soonest unoptimised and for narrow vectors. The long runs keep its defaults.
 LAVAPIPE ?= GALLIVM_PERF=nopt LP_NATIVE_VECTOR_WIDTH=128
+# Likewise for LLVM, in the tests of what lies above the code generator (tests/quick_llvm.py).
+LLVM ?= --quick-llvm
 INSTALL = bash tools/install_debian_packages.sh
 # These tests reach what differs on Windows: calls, threads, memory, loading code, files, and the installed package.
 WINDOWS_CORE_TESTS = tests/system --ignore tests/system/test_abi.py tests/engines/cpu/test_cpu_engine.py tests/store/test_disk_cache.py \
@@ -48,7 +50,7 @@ wheel: .venv/.installed-dev
 	EXPRC_BUILD_REGISTRY=full .venv/bin/python -m hatchling build --target wheel --directory '$(DIST)'
 
 test: .venv/.installed-dev vulkan
-	$(LAVAPIPE) .venv/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+	$(LAVAPIPE) .venv/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(LLVM) $(ARGS)
 
 test-stacks: kompute
 	@$(INSTALL) glslc
@@ -74,7 +76,7 @@ build/mesa/.installed:
 	@touch $@
 
 stress:
-	$(MAKE) test LAVAPIPE= ARGS='--card-shaders -m "slow and not packaging" $(ARGS)'
+	$(MAKE) test LAVAPIPE= LLVM= ARGS='--card-shaders -m "slow and not packaging" $(ARGS)'
 
 stress-stacks: kompute
 	@$(INSTALL) glslc

@@ -14,7 +14,7 @@ from exprc.store import kernel_store, registries
 from exprc.store.cpu_jobs import cpu_job
 from exprc.store.shader_jobs import LoadedShader
 from exprc.support.caches import BoundedCache
-from tests import sharing
+from tests import quick_llvm, sharing
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
 DEFAULT_ENGINES = "cpu,gpu"
@@ -43,6 +43,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--card-shaders", action="store_true", help="give a software device the very SPIR-V that a card would get"
     )
+    parser.addoption("--quick-llvm", action="store_true", help="compile some folders' kernels without optimising them")
 
 
 def _engines(config):
@@ -73,6 +74,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if any(_engines_of(item) & {*mark.args} for mark in item.iter_markers("slow_on")):
             item.add_marker("slow")
+    # The tests that run whole programs are the longest. At the end of a run, they would leave the other workers idle.
+    items.sort(key=lambda item: "warm_programs" not in item.fixturenames)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -98,6 +101,11 @@ def quick_garbage_collection():
     """Later collections pass over all that earlier files have left, which is millions of objects."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def llvm_for_this_file(request):
+    quick_llvm.begin_file(request.config, request.node.nodeid)
 
 
 @pytest.fixture

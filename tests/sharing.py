@@ -9,6 +9,7 @@ from pathlib import Path
 from exprc.store import cpu_jobs
 from exprc.store.disk_cache import DiskCache
 from exprc.store.entries import Artifact
+from tests import quick_llvm
 
 FOLDER = "EXPRC_TESTS_FOLDER"  # The workers inherit this variable.
 MEGABYTES = 256
@@ -29,10 +30,11 @@ def _compile_once(compile_object, objects, source, target):
 
     Shaders are not shared here, since each must pass spirv-val. lavapipe's own cache saves the costly part of those.
     """
-    name = hashlib.sha256(f"{target.name} {source}".encode()).hexdigest()
+    is_quick = quick_llvm.applies_to(source)
+    name = hashlib.sha256(f"{target.name} {is_quick} {source}".encode()).hexdigest()
     if found := objects.read(name):
         return found.code
-    code = compile_object(source, target)
+    code = (quick_llvm.compile_object if is_quick else compile_object)(source, target)
     objects.write(name, Artifact(code, None))
     return code
 

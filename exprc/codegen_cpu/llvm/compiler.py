@@ -79,12 +79,10 @@ def _binding() -> Any:
 
 
 @functools.cache
-def _machine(target: Target, abi: Abi) -> Any:
-    return (
-        _binding()
-        .Target.from_triple(f"{target.architecture}-{abi.triple}")
-        .create_target_machine(cpu=target.name if target.is_x86 else "generic", opt=2, reloc="pic", codemodel="small")
-    )
+def _machine(target: Target, abi: Abi, optimisation: int = 2) -> Any:
+    system = _binding().Target.from_triple(f"{target.architecture}-{abi.triple}")
+    cpu = target.name if target.is_x86 else "generic"
+    return system.create_target_machine(cpu=cpu, opt=optimisation, reloc="pic", codemodel="small")
 
 
 @functools.cache
