@@ -25,7 +25,6 @@ from tests.stacks import (
     flushes_subnormals,
     has_float64,
     marked,
-    slow_on_every_engine,
     slow_on_gpus,
     slow_on_older_cpus,
 )
@@ -208,15 +207,9 @@ def test_casts_agree_with_numpy_and_floats_saturate(target_engine, source):
             assert_matches("astype", actual, cast_reference(x, dtype), [x], flushes_subnormals(target_engine))
 
 
-PROMOTING = ["add", "divide", "less", "right_shift", "logical_and"]
-
-
-@pytest.mark.parametrize("name", PROMOTING)
-@pytest.mark.parametrize("step", [len(PROMOTING), pytest.param(1, marks=slow_on_every_engine)])
-def test_mixed_dtypes_promote_as_in_numpy(engine, name, step):
-    """With the longer step, the ops share out the pairs."""
-    pairs = list(itertools.combinations(DTYPES, 2))[PROMOTING.index(name) % step :: step]
-    assert check(engine, [(name, operands_for(name, pair)) for pair in pairs])
+@pytest.mark.parametrize("name", ["add", "divide", "less", "right_shift", "logical_and"])
+def test_mixed_dtypes_promote_as_in_numpy(engine, name):
+    assert check(engine, [(name, operands_for(name, pair)) for pair in itertools.combinations(DTYPES, 2)])
 
 
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.arity == 2 and hasattr(np, name)])
