@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -98,10 +97,10 @@ def new_gpu_engine(stack="gpu", profile=None, limits=None, memory_bytes=None, **
         pytest.skip("Windows under wine has no Vulkan driver and no shader compiler")
     if not shutil.which("spirv-val"):
         missing("spirv-val is not installed: apt install spirv-tools")
-    with (
-        mock.patch.dict(os.environ, EXPRC_DEBUG=f"validate,{os.environ.get('EXPRC_DEBUG', '')}"),
-        mock.patch.object(opening, "_open_runtime", open_lesser_runtime),
-    ):
+    with pytest.MonkeyPatch.context() as patch:
+        # `mock.patch.dict` would end by rebuilding the whole environment, which the driver's threads may be reading.
+        patch.setenv("EXPRC_DEBUG", f"validate,{os.environ.get('EXPRC_DEBUG', '')}")
+        patch.setattr(opening, "_open_runtime", open_lesser_runtime)
         try:
             _install_checks()
             return GpuEngine(**STACKS[stack] | options)

@@ -102,7 +102,9 @@ def test_a_general_variant_declares_that_its_bindings_may_alias(gpu, only_genera
 
 
 @pytest.mark.parametrize("kind", ["software", "discrete"])
-def test_only_a_software_device_gets_rolled_loops_and_its_arguments_first(gpu, monkeypatch, kind):
+def test_only_a_software_device_gets_rolled_loops_and_its_arguments_first(gpu, monkeypatch, pytestconfig, kind):
+    if kind == "software" and pytestconfig.getoption("card_shaders"):
+        pytest.skip("--card-shaders turns this off")
     runtime, dispatches = gpu._gpu.runtime, []
     prepare = runtime.prepare
     monkeypatch.setattr(runtime, "adapter", dataclasses.replace(runtime.adapter, kind=kind))
