@@ -13,6 +13,7 @@ from exprc.nn import Module
 from exprc.nn.members.references import functions_of
 from exprc.nn.module import modules
 from exprc.tracing.jit import Jitted
+from exprc.tracing.python.visibility import is_seen, is_seen_module
 
 # Up to this many models have their modes tried in every combination, as a student and a teacher need.
 MOST_MODELS_MIXED = 3
@@ -37,17 +38,17 @@ def models_within_reach(*starts: Any) -> list[Module]:
 def _referents(value: Any) -> list[Any]:
     """Return the objects that a value refers to.
 
-    Of a Python module's contents, only those that a function names count, or the walk would cover the whole process.
-    An engine is passed over too, since its caches lead to all that has run on it.
+    Of a Python module's contents, only those that the user's functions name count, or the walk would cover the whole
+    process. An engine is passed over too, since its caches lead to all that has run on it.
     """
-    if issubclass(type(value), ModuleType | FrameType | ComputeEngine):
+    if issubclass(type(value), ModuleType | FrameType | ComputeEngine) or _is_namespace_of_library(value):
         return []
     if type(value) is Jitted:  # Its replays would lead to whole namespaces.
         return [value._function]
     if type(value) is not FunctionType:
         return gc.get_referents(value)
     found = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-    if str(value.__globals__.get("__name__")).partition(".")[0] == "exprc":
+    if not is_seen(value) or str(value.__globals__.get("__name__")).partition(".")[0] == "exprc":
         return found
     names = sorted(_names(value.__code__))
     # `sys.modules` is where an `import` inside the function looks.
@@ -58,6 +59,13 @@ def _referents(value: Any) -> list[Any]:
             if type(named) is ModuleType and not any(vars(named) is known for known in namespaces):
                 namespaces.append(vars(named))
     return found
+
+
+def _is_namespace_of_library(value: Any) -> bool:
+    """A compiled function, such as one of NumPy's, refers to all of its module's contents."""
+    if type(value) is not dict or "__spec__" not in value:
+        return False
+    return not is_seen_module(str(value.get("__name__")), str(value.get("__file__")))
 
 
 def _names(code: CodeType) -> set[str]:

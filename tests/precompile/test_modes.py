@@ -8,6 +8,7 @@ import pytest
 
 import exprc
 from exprc import dsl, nn
+from exprc.precompile.modes import models_within_reach
 from tests.helpers import assert_close, value
 from tests.precompile.registry_folders import launches_of, scanned, write_source
 
@@ -34,6 +35,7 @@ ANCHORS = {
     "global": "model = Outer(); helper = lambda x: model(x); exprc.anchor(SPEC)(exprc.jit(lambda x: helper(x)))",
     "closure": "exprc.anchor(SPEC)((lambda model: lambda x: model(x))(Outer()))",
     "module attribute": "me = __import__(__name__); me.a = Outer(); exprc.anchor(SPEC)(lambda x: me.a(x))",
+    "own namespace": "a, names = Outer(), globals(); exprc.anchor(SPEC)(lambda x: names['a'](x))",
     "built at first use": "import functools; get = functools.cache(Outer); exprc.anchor(SPEC)(lambda x: get()(x))",
 }
 
@@ -75,6 +77,14 @@ def test_a_function_that_has_run_finds_only_the_models_that_it_names(tmp_path):
         "f(numpy.ones(8, 'f')); exprc.anchor(SPEC)(f)"
     )
     assert "absolute+sqrt" in kernels_found(tmp_path, text)[0]
+
+
+@pytest.mark.parametrize(("function", "name"), [(np.random.default_rng, "stray"), (textwrap.dedent, "re")])
+def test_the_search_for_models_stops_at_a_library(monkeypatch, function, name):
+    """NumPy's function is compiled, and the other is Python that names `re`."""
+    mine = nn.GELU()
+    monkeypatch.setitem(function.__globals__, name, nn.GELU())
+    assert models_within_reach(lambda x: (mine(x), function)) == [mine]
 
 
 def test_a_mode_that_the_call_does_not_suit_is_left_out_with_a_warning(tmp_path):

@@ -31,11 +31,12 @@ _SEEN_STANDARD_MODULES = frozenset(
 
 def is_seen(function: types.FunctionType) -> bool:
     """Return whether the tracer should see into the function, which depends on the module that defines it."""
-    return _is_seen_module(str(function.__globals__.get("__name__")), function.__code__.co_filename)
+    return is_seen_module(str(function.__globals__.get("__name__")), function.__code__.co_filename)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_seen_module(module: str, file: str) -> bool:
+def is_seen_module(module: str, file: str) -> bool:
+    """Return whether the tracer sees into the functions of the module with this name and file."""
     package = module.partition(".")[0]
     if package == _THIS_PACKAGE:
         return _is_declared_traceable(module)
