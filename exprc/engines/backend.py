@@ -5,7 +5,7 @@ The engine and its runner check whatever the user gives them, so a backend may t
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,13 @@ Storage: TypeAlias = Any
 #
 # After a failure whose code is a `Fault`, the arguments are as they were.
 Executable: TypeAlias = Callable[..., Any]
+
+
+class KernelCode(Protocol):
+    """This stands for one variant of a kernel on one target."""
+
+    def source(self) -> str:
+        """Generate its LLVM IR or GLSL."""
 
 
 class Backend(abc.ABC):
@@ -82,8 +89,8 @@ class Backend(abc.ABC):
         """Return an executable for the plan, which accepts any arguments that are laid out and overlap as these do."""
 
     @abc.abstractmethod
-    def sources(self, plan: Plan) -> list[str]:
-        """Return the generated code of each launch."""
+    def code_of(self, plan: Plan) -> list[tuple[KernelCode, ...]]:
+        """Return the code that each launch runs, without generating it."""
 
     def missing_feature(self, kernel: Kernel) -> str | None:
         """Return why the device cannot run this kernel on narrow floats, or None if it can."""
@@ -166,8 +173,8 @@ class PlainBackend(Backend):
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
         raise InternalError("no-plans", "this backend runs no plan.")
 
-    def sources(self, plan: Plan) -> list[str]:
-        return [""] * len(plan.launches)
+    def code_of(self, plan: Plan) -> list[tuple[KernelCode, ...]]:
+        return [()] * len(plan.launches)
 
     def is_registered(self, kernel: Kernel) -> bool:
         return False

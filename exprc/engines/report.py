@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from exprc.engines.backend import Backend
+from exprc.engines.backend import Backend, KernelCode
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, points
 from exprc.ir.kernel.printing import REDUCTION_NAMES
 from exprc.ir.program import Plan
+from exprc.support.caches import cached_property
 from exprc.support.diagnostics import printable
 
 _HEADINGS = ("#", "key", "form", "loops", "computes", "ends because")
@@ -22,14 +23,19 @@ _USER_NAMES = {"mass": "softmax", "weighted": "matmul", "product": "matmul", "sc
 
 @dataclass(frozen=True)
 class KernelReport:
-    """A KernelReport describes one launch. `source` is its generated code, and `reason` says why fusion ended there."""
+    """A KernelReport describes one launch. `reason` says why fusion ended there."""
 
     key: str
-    source: str = field(repr=False)
     reason: str
     form: str
     _loops: str = field(repr=False)
     _ops: str = field(repr=False)
+    _code: tuple[KernelCode, ...] = field(repr=False)
+
+    @cached_property
+    def source(self) -> str:
+        """The generated code. It is written only when asked for, since that takes longer than the rest of a report."""
+        return "\n".join([code.source() for code in self._code])
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,13 +76,13 @@ class Report:
 
 
 def report(plan: Plan, backend: Backend) -> Report:
-    return Report(tuple(map(_kernel_report, plan.launches, backend.sources(plan))), plan.arena_bytes)
+    return Report(tuple(map(_kernel_report, plan.launches, backend.code_of(plan))), plan.arena_bytes)
 
 
-def _kernel_report(launch: Launch, source: str) -> KernelReport:
+def _kernel_report(launch: Launch, code: tuple[KernelCode, ...]) -> KernelReport:
     kernel = launch.kernel
     loops = " × ".join(str(points(nest)) for nest in launch.nests)
-    return KernelReport(kernel.key, source, launch.reason, kernel.form.value, loops, _ops(kernel))
+    return KernelReport(kernel.key, launch.reason, kernel.form.value, loops, _ops(kernel), code)
 
 
 def _ops(kernel: Kernel) -> str:

@@ -48,6 +48,9 @@ class CpuJob(NamedTuple):
     def name(self) -> str:
         return entry_name(self.kernel.key, self.target_name, self.variant)
 
+    def source(self) -> str:
+        return generate(self.kernel, self.variant, TARGETS[self.target]).text
+
     def build(self) -> Artifact:
         source = generate(self.kernel, self.variant, TARGETS[self.target])
         return Artifact(compile_object(source.text, TARGETS[self.target]), source.argument_names)

@@ -54,6 +54,9 @@ class ShaderJob(NamedTuple):
     def name(self) -> str:
         return entry_name(self.kernel.key, self.target_name, self.variant)
 
+    def source(self) -> str:
+        return generate(self.kernel, self.variant, self.profile).text
+
     def build(self) -> Artifact:
         text, pushed, spilled = generate(self.kernel, self.variant, self.profile)
         spirv = COMPILERS[self.compiler].required().compile(text, self.profile)

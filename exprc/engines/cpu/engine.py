@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.codegen_cpu.generate import generate, schedule
 from exprc.codegen_cpu.runtime.launcher import Status
 from exprc.codegen_cpu.runtime.structs import COUNTERS
 from exprc.codegen_cpu.runtime.thread_pool import MAX_THREADS
@@ -20,7 +19,7 @@ from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import Target, choose_target
 from exprc.config import Settings, read_settings
 from exprc.engines import host_arrays
-from exprc.engines.backend import Backend, Executable
+from exprc.engines.backend import Backend, Executable, KernelCode
 from exprc.engines.cpu import thread_control
 from exprc.engines.cpu.executable import Loader
 from exprc.engines.engine import ComputeEngine, reopened
@@ -30,8 +29,7 @@ from exprc.ir.builders.arguments import integer
 from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.tensor_types import Shape, dense_strides
 from exprc.ir.kernel.kernel import Kernel
-from exprc.ir.kernel.launch import Launch
-from exprc.ir.kernel.loop_nests import one_point, specialised
+from exprc.ir.kernel.loop_nests import one_point
 from exprc.ir.program import Call, Layout, Plan
 from exprc.store.cpu_jobs import cpu_job
 from exprc.store.kernel_store import KernelStore
@@ -153,19 +151,14 @@ class _CpuBackend(Backend):
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
         return self.loader.load(plan, arguments)
 
-    def sources(self, plan: Plan) -> list[str]:
-        """Return the LLVM IR of each launch. A launch that is split has the kernels of its pieces one after another."""
+    def code_of(self, plan: Plan) -> list[tuple[KernelCode, ...]]:
+        """A launch that is split has the kernels of all its pieces."""
         target, threads = self.loader.target, self.loader.threads
-
-        def source(launch: Launch) -> str:
-            return generate(launch.kernel, schedule(launch, target, threads).variant, target).text
-
-        sources = []
         _, pieces_of_launches = with_splits(plan, self.store.strict)
-        for pieces in pieces_of_launches:
-            distinct = dict.fromkeys(source(specialised(piece)) for piece in pieces)
-            sources.append("\n".join(distinct))
-        return sources
+        return [
+            tuple(dict.fromkeys(cpu_job(piece, target, threads, general=False)[0] for piece in pieces))
+            for pieces in pieces_of_launches
+        ]
 
     def is_registered(self, kernel: Kernel) -> bool:
         job, _, _ = cpu_job(one_point(kernel), self.loader.target, 1, general=True)

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from exprc.codegen_spirv.compilers.selection import Compiler
 from exprc.codegen_spirv.dispatches import Dispatch, DispatchPlanner, array_sizes
-from exprc.codegen_spirv.generate import generate
 from exprc.codegen_spirv.limits.profiles import Profile
 from exprc.config import Settings
 from exprc.engines import host_arrays
-from exprc.engines.backend import Backend, Executable
+from exprc.engines.backend import Backend, Executable, KernelCode
 from exprc.engines.gpu import hand_written
 from exprc.engines.gpu.executable import GpuExecutable
 from exprc.engines.gpu.lifetime import DriverAccess
@@ -119,14 +118,13 @@ class GpuBackend(Backend):
     ) -> None:
         hand_written.run_shader(self, name, source, groups, constants, arrays, result)
 
-    def sources(self, plan: Plan) -> list[str]:
-        """Return the GLSL of each launch. A launch that takes several shaders has them one after another."""
+    def code_of(self, plan: Plan) -> list[tuple[KernelCode, ...]]:
+        """A launch may take several shaders."""
         dispatcher = DispatchPlanner(array_sizes(plan), self.limits, self.profile)
-        sources = []
-        for launch in plan.launches:
-            jobs = dict.fromkeys(shader_job(dispatch, self.profile, "") for dispatch in dispatcher.dispatches(launch))
-            sources.append("\n".join(generate(job.kernel, job.variant, job.profile).text for job in jobs))
-        return sources
+        return [
+            tuple(dict.fromkeys(shader_job(dispatch, self.profile, "") for dispatch in dispatcher.dispatches(launch)))
+            for launch in plan.launches
+        ]
 
     def shaders(self, launch: Launch, sizes: dict[Buffer, int]) -> list[tuple[Dispatch, LoadedShader]]:
         """Return the dispatches of a launch, each with its shader. Scratch arrays are added to `sizes`.
