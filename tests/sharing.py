@@ -1,14 +1,17 @@
-"""What the processes of one run of the tests share. It lies in a temporary folder, so no other run is served by it."""
+"""What the processes of one run of the tests share. It lies in a temporary folder, so no other run is served by it.
 
+Compiled code is shared below the kernel store and the code generators, which run and count compiles as for a user.
+"""
+
+import contextlib
 import functools
 import hashlib
 import os
 import tempfile
 from pathlib import Path
 
+from exprc.codegen_spirv.compilers import glslang
 from exprc.store import cpu_jobs
-from exprc.store.disk_cache import DiskCache
-from exprc.store.entries import Artifact
 from tests import quick_llvm
 
 FOLDER = "EXPRC_TESTS_FOLDER"  # The workers inherit this variable.
@@ -16,27 +19,32 @@ MEGABYTES = 256
 
 
 def begin_run(config):
-    """Make the run's folder, unless this is a worker, and let LLVM compile each text once in the run."""
+    """Make the run's folder, unless this is a worker, and let LLVM and glslang compile each text once in the run."""
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="exprc-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ[FOLDER] = folder.name
-    objects = DiskCache(Path(os.environ[FOLDER], "objects"), MEGABYTES << 20)
-    cpu_jobs.compile_object = functools.partial(_compile_once, cpu_jobs.compile_object, objects)
+        Path(folder.name, "results").mkdir()
+    cpu_jobs.compile_object = functools.partial(_compile_object_once, cpu_jobs.compile_object)
+    glslang.compile_shader = functools.partial(once, glslang.compile_shader)
 
 
-def _compile_once(compile_object, objects, source, target):
-    """This lies below the kernel store and the code generators, which run and count compiles as they do for a user.
+def once(function, *arguments, **keywords):
+    """The bytes that a pure function gives, from the first process of the run that made this call and did not fail."""
+    call = repr((function.__module__, function.__qualname__, arguments, keywords))
+    path = Path(os.environ[FOLDER], "results", hashlib.sha256(call.encode()).hexdigest())
+    if path.exists():
+        return path.read_bytes()
+    result = function(*arguments, **keywords)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(result)
+    with contextlib.suppress(FileExistsError):  # On Windows, when another process has come first.
+        os.rename(file.name, path)
+    return result
 
-    Shaders are not shared here, since each must pass spirv-val. lavapipe's own cache saves the costly part of those.
-    """
-    is_quick = quick_llvm.applies_to(source)
-    name = hashlib.sha256(f"{target.name} {is_quick} {source}".encode()).hexdigest()
-    if found := objects.read(name):
-        return found.code
-    code = (quick_llvm.compile_object if is_quick else compile_object)(source, target)
-    objects.write(name, Artifact(code, None))
-    return code
+
+def _compile_object_once(compile_object, source, target):
+    return once(quick_llvm.compile_object if quick_llvm.applies_to(source) else compile_object, source, target)
 
 
 def new_folder():

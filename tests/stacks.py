@@ -16,6 +16,7 @@ from exprc.codegen_spirv.compilers.selection import COMPILERS
 from exprc.codegen_spirv.limits.profiles import FLOAT64_SHARED_BYTES
 from exprc.codegen_spirv.matmul import cooperative
 from exprc.engines.gpu import opening
+from tests import sharing
 from tests.systems import IS_WINE
 
 STACKS = {
@@ -60,13 +61,17 @@ def _check_shared_memory(text):
     assert used <= (cooperative.SHARED_BYTES if "coopmat" in text else least), declared
 
 
+def _validate(spirv, environment):
+    done = subprocess.run(["spirv-val", "--target-env", environment, "-"], input=spirv, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout
+
+
 def _validated(compile_shader):
     def compile_and_validate(text, profile):
         _check_shared_memory(text)
         spirv = compile_shader(text, profile)
-        command = ["spirv-val", "--target-env", f"vulkan1.{0 if profile.is_spirv_1_0 else 2}", "-"]
-        done = subprocess.run(command, input=spirv, capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()
+        sharing.once(_validate, spirv, f"vulkan1.{0 if profile.is_spirv_1_0 else 2}")
         return spirv
 
     return compile_and_validate

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 import textwrap
+from unittest import mock
 
 from exprc.codegen_cpu.targets import host_targets
 from exprc.precompile.building import build
@@ -31,7 +33,9 @@ def quick_scan(*sources, dtypes=("float32",)):
 
 
 def scanned(folder, text, dtypes=("float32",)):
-    build(quick_scan(write_source(folder, text), dtypes=dtypes), folder / "registry")
+    """This starts no workers, which could not use the code that the run has compiled. They have tests of their own."""
+    with mock.patch("exprc.precompile.compiling.JOBS_WORTH_WORKERS", math.inf):
+        build(quick_scan(write_source(folder, text), dtypes=dtypes), folder / "registry")
     return folder / "registry"
 
 
