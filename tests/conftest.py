@@ -14,6 +14,7 @@ from exprc.store import kernel_store, registries
 from exprc.store.cpu_jobs import cpu_job
 from exprc.store.shader_jobs import LoadedShader
 from exprc.support.caches import BoundedCache
+from exprc.support.collector import collect_rarely
 from tests import quick_llvm, sharing
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
@@ -29,7 +30,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each program would take a sec
 
 def pytest_configure(config):
     sharing.begin_run(config)
-    gc.set_threshold(20_000)  # planning makes many objects, and few of them are garbage
+    collect_rarely()
     if config.getoption("card_shaders"):
         LoadedShader.for_software = property(lambda shader: shader)
 

@@ -26,20 +26,24 @@ ABOVE_THE_GENERATOR = (
     "tests/nn/optimizers/",
     "tests/nn/test_",
     "tests/passes/fusion/",
+    "tests/precompile/test_building.py",
+    "tests/precompile/test_jit_levels.py",
+    "tests/precompile/test_modes.py",
     "tests/random_programs/",
     "tests/serving/test_generat",
+    "tests/store/test_registries.py",
     "tests/tracing/",
 )
 
 _is_on = False
+_loaded_kernels = {False: kernel_store._loaded, True: BoundedCache(kernel_store.MAX_KERNELS)}
 
 
 def begin_file(config, path):
-    """Choose for a file's tests. A change forgets the loaded kernels, so that neither kind serves the other's tests."""
+    """Choose for a file's tests. Each choice has its own loaded kernels, so that neither serves the other's tests."""
     global _is_on
-    is_wanted = config.getoption("quick_llvm") and path.startswith(ABOVE_THE_GENERATOR)
-    if is_wanted != _is_on:
-        _is_on, kernel_store._loaded = is_wanted, BoundedCache(kernel_store.MAX_KERNELS)
+    _is_on = config.getoption("quick_llvm") and path.startswith(ABOVE_THE_GENERATOR)
+    kernel_store._loaded = _loaded_kernels[_is_on]
 
 
 def applies_to(source):

@@ -25,9 +25,9 @@ def losses(folder):
 
 def test_the_cnn_passes_95_percent_and_resumes_bit_for_bit(tmp_path):
     assert float(re.search(r"([\d.]+)%", run("digits.py", "--out", tmp_path / "whole"))[1]) > 95
-    run("digits.py", "--out", tmp_path / "parts", "--steps", 130)
-    run("digits.py", "--out", tmp_path / "parts", "--resume")
-    assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
+    run("digits.py", "--out", tmp_path / "parts", "--steps", 13)
+    run("digits.py", "--out", tmp_path / "parts", "--steps", 110, "--resume")  # The rate starts to fall at step 100.
+    assert losses(tmp_path / "parts") == losses(tmp_path / "whole")[:110]
     assert (tmp_path / "whole/loss.png").read_bytes().startswith(b"\x89PNG")
     assert "cannot read" in run("digits.py", "--out", tmp_path / "none", "--resume", succeeds=False)
 

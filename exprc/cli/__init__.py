@@ -8,6 +8,7 @@ import typer
 
 import exprc
 from exprc.cli import cache, demo, devices, generate, scan
+from exprc.support.collector import collect_rarely
 from exprc.system import SYSTEM
 
 __traceable__ = True  # jit sees into the functions of this package
@@ -46,6 +47,7 @@ def _run(command: typer.Typer, name: str) -> None:
 
     It ends quietly on Ctrl-C, and on a closed pipe as long as commands flush what they print.
     """
+    collect_rarely()
     _set_up_output()
     try:
         command(prog_name=name)

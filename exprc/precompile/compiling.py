@@ -13,6 +13,7 @@ from typing import Any, Self
 from exprc.errors import DeviceError, RegistryError
 from exprc.store import entries
 from exprc.store.kernel_store import Job
+from exprc.support.collector import collect_rarely
 from exprc.system import SYSTEM
 
 MAX_WORKERS = 61  # Python's limit on Windows
@@ -73,6 +74,7 @@ def _build_files(jobs: Sequence[Job[Any]]) -> Files:
 
 
 def _start_worker() -> None:
+    collect_rarely()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent alone to handle.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

@@ -3,7 +3,6 @@
 Its arguments are the registry's folder, and the fields of a `Recipe` as JSON.
 """
 
-import gc
 import json
 import sys
 from pathlib import Path
@@ -12,9 +11,10 @@ from exprc.errors import ExprcError
 from exprc.precompile.building import build
 from exprc.precompile.progress import LoggedProgress
 from exprc.precompile.recipe import Recipe
+from exprc.support.collector import collect_rarely
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000)  # Planning makes many objects, and few of them are garbage.
+    collect_rarely()
     _, folder, fields = sys.argv
     try:
         build(Recipe(**json.loads(fields)), Path(folder), LoggedProgress())

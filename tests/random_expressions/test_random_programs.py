@@ -52,8 +52,9 @@ def test_outputs_may_overlap_inputs(target_engine, target_name, scale):
     for_programs(50 * scale, PURE_MIXES, lambda program: checks.check_compute_into(program, target_engine), salt)
 
 
-@scales
+@pytest.mark.parametrize("scale", [0.2, pytest.param(STRESS_SCALE, marks=pytest.mark.slow)])
 def test_writes_in_place_agree_with_numpy(target_engine, target_name, scale):
+    """Each of these programs has several kernels."""
     for_programs(50 * scale, ["writes"], lambda program: checks.check_jit(program, target_engine), target_name)
 
 

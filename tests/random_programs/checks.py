@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import io
 import linecache
-import os
 import sys
 import tempfile
 import traceback
@@ -16,7 +15,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
+
+import pytest
 
 import exprc
 from tests.random_programs.exactness import ExactnessWatch
@@ -100,9 +100,10 @@ class _Recorder:
 def check_jit(program: Program, engine: Any, always: bool) -> Verdict:
     """Compares `exprc.jit` with plain Python, with `EXPRC_JIT=always` or with that variable unset."""
     launches = engine.stats().launches
-    with mock.patch.dict(os.environ, EXPRC_JIT="always"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EXPRC_JIT", "always")
         if not always:
-            del os.environ["EXPRC_JIT"]
+            patch.delenv("EXPRC_JIT")
         try:
             verdict = check(program, functools.partial(exprc.jit, engine=engine))
         except Exception as error:  # from decorating, or from a script that met what a call left behind

@@ -92,10 +92,10 @@ def test_smollm2_gives_the_tokens_of_transformers(engine):
     assert request.tokens == TOKENS[:count]
 
 
-@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\n"), ("cp1252", "\r")])
-def test_the_command_takes_a_file_of_prompts(tmp_path, warm_programs, encoding, end):
+def test_the_command_takes_a_file_of_prompts(tmp_path, warm_programs):
+    """tests/cli/test_prompts.py has the other encodings and line ends."""
     LlamaCheckpoint(tmp_path)
-    (path := tmp_path / "prompts").write_bytes(end.join(["café", "", "  ", " two words"]).encode(encoding))
+    (path := tmp_path / "prompts").write_bytes("\r".join(["café", "", "  ", " two words"]).encode("cp1252"))
     command = [sys.executable, "-m", "exprc", "generate", tmp_path, "--prompts", path, "--max-new-tokens", "6"]
     options = ["--kv-dtype", "float16", "--temperature", "0.7", "--top-k", "9", "--top-p", "0.8", "--seed", "4"]
     done = subprocess.run([*command, *options], capture_output=True, encoding="utf-8", check=True)

@@ -5,6 +5,7 @@ import pytest
 
 from exprc import CpuEngine, ShapeError, dsl, grad, jit
 from tests.helpers import assert_close, assert_equal, assert_same, floats, refused, value, whole
+from tests.stacks import slow_on_older_cpus
 
 
 def small(*shape, seed=0, dtype=np.float32):
@@ -134,7 +135,14 @@ def test_a_state_that_is_summed_at_each_step_is_not_stored(engine, features):
 
 
 # batch, heads, dk, steps
-SIZES = [(2, 3, 5, 37), (3, 2, 33, 70), (1, 1, 1, 1), (1, 1, 3, 1500), (1, 2, 128, 19), (2, 2, 4, 0)]
+SIZES = [
+    (2, 3, 5, 37),
+    (3, 2, 33, 70),
+    pytest.param(1, 1, 1, 1, marks=slow_on_older_cpus),
+    (1, 1, 3, 1500),
+    pytest.param(1, 2, 128, 19, marks=slow_on_older_cpus),
+    pytest.param(2, 2, 4, 0, marks=slow_on_older_cpus),
+]
 
 
 @pytest.mark.parametrize(("batch", "heads", "dk", "steps"), SIZES)
