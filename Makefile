@@ -12,6 +12,8 @@ GLSLC_TESTS = tests/codegen_spirv tests/ir/graph/test_ops.py::test_an_op_agrees_
 LAVAPIPE ?= GALLIVM_PERF=nopt LP_NATIVE_VECTOR_WIDTH=128
 # Likewise for LLVM, in the tests of what lies above the code generator (tests/quick_llvm.py).
 LLVM ?= --quick-llvm
+# `make test` leaves the rest of its long tables of cases to `make test-sweeps` (tests/sweeps.py).
+SWEEPS ?= --no-sweeps
 INSTALL = bash tools/install_debian_packages.sh
 # These tests reach what differs on Windows: calls, threads, memory, loading code, files, and the installed package.
 WINDOWS_CORE_TESTS = tests/system --ignore tests/system/test_abi.py tests/engines/cpu/test_cpu_engine.py tests/store/test_disk_cache.py \
@@ -20,13 +22,14 @@ WINDOWS_CORE_TESTS = tests/system --ignore tests/system/test_abi.py tests/engine
 PIP_INSTALL = bash tools/install_python_packages.sh $(@D)
 DIST ?= dist
 
-.PHONY: help demo wheel test test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 test-windows test-windows-core wine stress stress-stacks vulkan kompute lint bench bench-calls bench-gpu
+.PHONY: help demo wheel test test-sweeps test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 test-windows test-windows-core wine stress stress-stacks vulkan kompute lint bench bench-calls bench-gpu
 .DELETE_ON_ERROR:
 
 help:
 	@echo "make demo         run real layer kernels and compare them with NumPy"
 	@echo "make wheel        build the wheel to publish, with the full registry, into dist/"
 	@echo "make test         run the tests on the CPU and on Vulkan (ARGS goes to pytest)"
+	@echo "make test-sweeps  run more cases of the same tests: other dtypes, engines and seeds"
 	@echo "make test-stacks  run the GPU tests on Kompute with pyshaderc, and the core ones with glslc"
 	@echo "make test-torch   compare layers, gradients and optimizers with PyTorch"
 	@echo "make test-wheel   install the wheel, and the last commit from its git URL, and run both in strict mode"
@@ -50,12 +53,15 @@ wheel: .venv/.installed-dev
 	EXPRC_BUILD_REGISTRY=full .venv/bin/python -m hatchling build --target wheel --directory '$(DIST)'
 
 test: .venv/.installed-dev vulkan
-	$(LAVAPIPE) .venv/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(LLVM) $(ARGS)
+	$(LAVAPIPE) .venv/bin/python -m pytest --numprocesses $(WORKERS) --dist worksteal $(LLVM) $(SWEEPS) $(ARGS)
+
+test-sweeps:
+	$(MAKE) test SWEEPS= ARGS='-m "sweep and not slow" $(ARGS)'
 
 test-stacks: kompute
 	@$(INSTALL) glslc
-	$(MAKE) test ARGS='--engines kompute $(ARGS)'
-	$(MAKE) test ARGS='--engines glslc $(or $(ARGS),$(GLSLC_TESTS))'
+	$(MAKE) test SWEEPS= ARGS='--engines kompute $(ARGS)'
+	$(MAKE) test SWEEPS= ARGS='--engines glslc $(or $(ARGS),$(GLSLC_TESTS))'
 
 test-torch: .venv-bench/.installed
 	.venv-bench/bin/python -m pytest -m torch tests/against_torch $(ARGS)
@@ -76,11 +82,11 @@ build/mesa/.installed:
 	@touch $@
 
 stress:
-	$(MAKE) test LAVAPIPE= LLVM= ARGS='--card-shaders -m "slow and not packaging" $(ARGS)'
+	$(MAKE) test LAVAPIPE= LLVM= SWEEPS= ARGS='--card-shaders -m "slow and not packaging" $(ARGS)'
 
 stress-stacks: kompute
 	@$(INSTALL) glslc
-	$(MAKE) test LAVAPIPE= ARGS='--engines kompute,glslc -m "slow_on or not slow" $(ARGS)'
+	$(MAKE) test LAVAPIPE= SWEEPS= ARGS='--engines kompute,glslc -m "slow_on or not slow" $(ARGS)'
 	$(MAKE) test LAVAPIPE= WORKERS=0 ARGS='-m "packaging and slow" $(ARGS)'
 
 test-versions: build/python-3.11/.installed build/python-3.14/.installed

@@ -15,7 +15,7 @@ from exprc.store.cpu_jobs import cpu_job
 from exprc.store.shader_jobs import LoadedShader
 from exprc.support.caches import BoundedCache
 from exprc.support.collector import collect_rarely
-from tests import quick_llvm, sharing
+from tests import quick_llvm, sharing, sweeps
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
 DEFAULT_ENGINES = "cpu,gpu"
@@ -45,6 +45,7 @@ def pytest_addoption(parser):
         "--card-shaders", action="store_true", help="give a software device the very SPIR-V that a card would get"
     )
     parser.addoption("--quick-llvm", action="store_true", help="compile some folders' kernels without optimising them")
+    parser.addoption("--no-sweeps", action="store_true", help="leave out the cases of `make test-sweeps`")
 
 
 def _engines(config):
@@ -75,6 +76,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if any(_engines_of(item) & {*mark.args} for mark in item.iter_markers("slow_on")):
             item.add_marker("slow")
+    sweeps.mark_sweeps(items, _engines_of)
+    if config.getoption("no_sweeps"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])
+        items[:] = [item for item in items if not item.get_closest_marker("sweep")]
     # The tests that run whole programs are the longest. At the end of a run, they would leave the other workers idle.
     items.sort(key=lambda item: "warm_programs" not in item.fixturenames)
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.sweeps import sweep
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 pytestmark = pytest.mark.usefixtures("warm_programs")
@@ -37,7 +39,9 @@ def test_digits_on_the_gpu_in_float16(vulkan, tmp_path):
     assert losses(tmp_path)[-1] < losses(tmp_path)[0] / 2
 
 
-@pytest.mark.parametrize(("encoding", "options"), [("utf-8-sig", []), ("utf-16", ["--linear"])])
+@pytest.mark.parametrize(
+    ("encoding", "options"), [("utf-8-sig", []), pytest.param("utf-16", ["--linear"], marks=sweep)]
+)
 def test_the_character_model_learns_a_text(tmp_path, encoding, options):
     (text := tmp_path / "text").write_text("un café, s'il vous plaît\r\n" * 40, encoding)
     written = run("char_gpt.py", text, "--steps", 40, "--sample", 60, "--out", tmp_path, *options)

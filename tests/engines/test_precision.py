@@ -13,6 +13,7 @@ from tests.precompile.registry_folders import scanned
 from tests.random_expressions import checks
 from tests.random_expressions.test_random_programs import PURE_MIXES, for_programs
 from tests.stacks import new_gpu_engine, slow_on_every_engine
+from tests.sweeps import sweep
 
 A, B, C = (floats(7, 33, seed=seed, dtype=np.float16) for seed in range(3))
 ROUNDED_ONCE = (A.astype(np.float32) * B + C).astype(np.float16)
@@ -122,7 +123,7 @@ def test_a_scan_for_float16_builds_its_tiers(new_process, trace, tmp_path):
     assert [line.split()[-2:] for line in trace()] == [[f"tier={x}", "source=registry"] for x in ("#x", "#x", "#a")]
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(20, marks=slow_on_every_engine)])
+@pytest.mark.parametrize("count", [4, pytest.param(8, marks=sweep), pytest.param(20, marks=slow_on_every_engine)])
 def test_random_programs_round_alike_in_the_cast_tier(engine, monkeypatch, count):
     monkeypatch.setattr(engine._backend, "missing_feature", lambda kernel: "a test")
     monkeypatch.setattr("tests.random_expressions.programs.DTYPES", ["float16"] * 4 + ["float32", "int8"])

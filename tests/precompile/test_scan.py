@@ -1,3 +1,4 @@
+import dataclasses
 import inspect
 import json
 import os
@@ -20,6 +21,7 @@ from exprc.store.manifest import read_manifest
 from exprc.system import SYSTEM
 from tests.helpers import assert_close, floats, layer_norm, refused, softmax, value
 from tests.precompile.registry_folders import SCALE, quick_scan, scanned, scanned_once, write_source
+from tests.sweeps import sweep
 
 BLOCK = """
     from tests.helpers import softmax
@@ -149,7 +151,7 @@ def test_the_bytes_are_the_same_in_any_process_and_need_no_gpu(tmp_path):
 
 def test_check_fails_once_the_source_or_a_file_has_changed(tmp_path):
     source, folder = write_source(tmp_path, SCALE), tmp_path / "registry"
-    scan = quick_scan(source)
+    scan = dataclasses.replace(quick_scan(source), spirv="none")
     arguments = [*scan.sources, *scan.arguments[1:], "--out", folder, "--check"]
     build(scan, folder)
     assert command(*arguments)[:2] == (
@@ -224,8 +226,14 @@ def test_the_catalogue_has_every_layer_and_primitive():
     }
     methods = {name for name in dir(ComputeEngine) if not name.startswith("_") and not name.endswith("batch")}
     assert set(catalogue.PRIMITIVES) == methods - without_kernels
+
+
+@pytest.mark.parametrize("step", [5, pytest.param(1, marks=sweep)])
+def test_each_entry_of_the_catalogue_launches_kernels(monkeypatch, step):
+    entries = list(catalogue.entries())[step - 1 :: step]
+    monkeypatch.setattr(catalogue, "entries", lambda: entries)
     found = {place for place, _, launches in find_launches(["exprc"], ["float32"]) if launches}
-    assert found == {entry.place for entry in catalogue.entries()}
+    assert found == {entry.place for entry in entries}
 
 
 def test_strict_mode_takes_long_sweeps_and_narrow_floats_that_round_midway(new_process, new_engine):

@@ -13,9 +13,12 @@ from tests.random_expressions.guarded_engine import GuardedEngine
 from tests.random_expressions.programs import MIXES, Program
 from tests.random_expressions.smooth import SmoothProgram
 from tests.stacks import STACKS
+from tests.sweeps import sweep
 
 STRESS_SCALE = int(os.environ.get("STRESS_SCALE", 110))  # which makes over 100,000 runs with three CPU targets
-scales = pytest.mark.parametrize("scale", [0.4, pytest.param(STRESS_SCALE, marks=pytest.mark.slow)])
+scales = pytest.mark.parametrize(
+    "scale", [0.15, pytest.param(0.4, marks=sweep), pytest.param(STRESS_SCALE, marks=pytest.mark.slow)]
+)
 PURE_MIXES = [mix for mix in MIXES if mix != "writes"]
 
 
@@ -52,9 +55,8 @@ def test_outputs_may_overlap_inputs(target_engine, target_name, scale):
     for_programs(50 * scale, PURE_MIXES, lambda program: checks.check_compute_into(program, target_engine), salt)
 
 
-@pytest.mark.parametrize("scale", [0.2, pytest.param(STRESS_SCALE, marks=pytest.mark.slow)])
+@scales
 def test_writes_in_place_agree_with_numpy(target_engine, target_name, scale):
-    """Each of these programs has several kernels."""
     for_programs(50 * scale, ["writes"], lambda program: checks.check_jit(program, target_engine), target_name)
 
 

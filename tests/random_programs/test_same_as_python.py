@@ -5,6 +5,7 @@ import pytest
 import exprc
 from tests.random_programs.checks import Verdict, check_jit
 from tests.random_programs.programs import generate
+from tests.sweeps import sweep
 
 STRESS_SEEDS = range(1000, 21_000)
 STRESS_BATCH = 250
@@ -34,7 +35,7 @@ def assert_compiled(verdicts, always):
     assert sum(verdict.launched for verdict in verdicts) >= (0.6 if always else 0.3) * len(verdicts)
 
 
-@pytest.mark.parametrize(("first", "always"), [(0, False), (50, True), (100, True)])
+@pytest.mark.parametrize(("first", "always"), [(0, False), (50, True), pytest.param(100, True, marks=sweep)])
 def test_programs_do_what_python_does(first, always):
     assert_compiled(check_seeds(range(first, first + 50), exprc.CpuEngine(), always), always)
 

@@ -28,6 +28,7 @@ from tests.stacks import (
     slow_on_gpus,
     slow_on_older_cpus,
 )
+from tests.sweeps import in_turns, sweep, sweep_on_gpus
 
 DTYPES = [dtype.numpy for dtype in NUMPYS_OWN]
 # NumPy's own result for a tie between zeros of either sign depends on the CPU.
@@ -146,18 +147,28 @@ def in_every_dtype(name, dtypes=DTYPES):
 
 
 @slow_on_older_cpus
+@sweep_on_gpus
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_agrees_with_numpy(target_engine, name):
     assert check(target_engine, in_every_dtype(name))
 
 
+def in_three_dtypes(name, turn):
+    """This has the two floats that arithmetic is done in. The ops take turns at the integers."""
+    integers = [dtype for dtype in DTYPES if dtype.kind in "iu"]
+    integer = integers[(list(OPS).index(name) + turn) % len(integers)]
+    return in_every_dtype(name, [np.dtype("f4"), np.dtype("f8"), integer])
+
+
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("target", OLDER_CPUS)
 def test_an_op_agrees_with_numpy_on_older_cpus(target, name):
-    """This has the two floats that arithmetic is done in. The ops take turns at the integers."""
-    integers = [dtype for dtype in DTYPES if dtype.kind in "iu"]
-    integer = integers[(list(OPS).index(name) + OLDER_CPUS.index(target)) % len(integers)]
-    assert check(CpuEngine(target=target), in_every_dtype(name, [np.dtype("f4"), np.dtype("f8"), integer]))
+    assert check(CpuEngine(target=target), in_three_dtypes(name, OLDER_CPUS.index(target)))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_agrees_with_numpy_on_the_gpu(vulkan, name):
+    assert check(vulkan, in_three_dtypes(name, len(OLDER_CPUS)))
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -189,6 +200,7 @@ def cast_reference(x, dtype):
     return np.array([0 if math.isnan(v) else int(min(max(v, info.min), info.max)) for v in x.tolist()], dtype)
 
 
+@in_turns
 @pytest.mark.parametrize("source", DTYPES, ids=str)
 def test_casts_agree_with_numpy_and_floats_saturate(target_engine, source):
     (x,) = operands_for("positive", [source])
@@ -207,7 +219,9 @@ def test_casts_agree_with_numpy_and_floats_saturate(target_engine, source):
             assert_matches("astype", actual, cast_reference(x, dtype), [x], flushes_subnormals(target_engine))
 
 
-@pytest.mark.parametrize("name", ["add", "divide", "less", "right_shift", "logical_and"])
+@pytest.mark.parametrize(
+    "name", marked(sweep, ["add", "divide", "less", "right_shift", "logical_and"], ["add", "less"])
+)
 def test_mixed_dtypes_promote_as_in_numpy(engine, name):
     assert check(engine, [(name, operands_for(name, pair)) for pair in itertools.combinations(DTYPES, 2)])
 
@@ -219,6 +233,7 @@ def test_every_pair_of_dtypes_and_python_numbers_gives_numpys_dtype(name):
     assert check(None, [(name, pair) for pair in pairs])
 
 
+@in_turns
 @pytest.mark.parametrize("name", ["subtract", "divide", "maximum", "greater", "equal"])
 def test_python_numbers_take_the_arrays_dtype(engine, name):
     arrays = [operands_for("positive", [dtype])[0] for dtype in DTYPES if dtype != np.float16]

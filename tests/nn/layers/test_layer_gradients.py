@@ -7,6 +7,7 @@ import exprc
 from exprc import CpuEngine, ExprcError, dsl, gradcheck, nn
 from tests.helpers import assert_close, floats, refused, value
 from tests.stacks import slow_on_every_engine, slow_on_gpus, slow_on_other_stacks
+from tests.sweeps import in_turns
 
 SEQUENCES, IMAGES, IDS = floats(3, 5, 8), floats(3, 2, 6, 4), np.arange(15).reshape(3, 5) % 7
 PADDING = np.arange(5) >= np.array([[5], [3], [4]])
@@ -98,6 +99,7 @@ IN_FLOAT32 = (
 )
 
 
+@in_turns
 @pytest.mark.parametrize("name", [pytest.param(name, marks=IN_FLOAT32.get(name, ())) for name in CASES])
 def test_layers_in_float32(engine, name):
     build, *inputs = CASES[name]
