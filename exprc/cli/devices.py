@@ -8,7 +8,7 @@ from exprc import CpuEngine, DeviceError
 from exprc.cli.cache import describe_cache
 from exprc.cli.output import plain_console
 from exprc.codegen_cpu.targets import host_targets
-from exprc.codegen_spirv.compilers.selection import BUILD_FROM_SOURCE, COMPILERS
+from exprc.codegen_spirv.compilers.selection import BUILD_FROM_SOURCE, COMPILERS, choose_compiler
 from exprc.config import read_settings
 from exprc.engines.gpu import kompute
 from exprc.engines.gpu.adapters import choose_adapter
@@ -26,16 +26,12 @@ def devices() -> None:
     from llvmlite import binding  # It is slow to load, and other commands may end before they need it.
 
     llvm = ".".join(map(str, binding.llvm_version_info))
-    compilers = {
-        name: _optional_part("shader compiler", compiler.is_available(), compiler.how_to_get)
-        for name, compiler in COMPILERS.items()
-    }
     rows = {
         "CPU": binding.get_host_cpu_name(),
         **_cpu(),
         "LLVM": f"{llvm} (llvmlite {metadata.version('llvmlite')})",
         **_gpus(),
-        **compilers,
+        **_shader_compilers(),
         "Kompute": _optional_part("runtime", kompute.is_available(), BUILD_FROM_SOURCE),
         "Registries": "\n".join(map(_registry, registries(read_settings().registries))) or _NO_REGISTRY,
         "Disk cache": describe_cache(),
@@ -81,6 +77,16 @@ def _gpus() -> dict[str, str]:
         )
     except DeviceError as error:
         rows["GPU in use"] = f"none: {error.message}"
+    return rows
+
+
+def _shader_compilers() -> dict[str, str]:
+    rows = {
+        name: _optional_part("shader compiler", compiler.is_available(), compiler.how_to_get)
+        for name, compiler in COMPILERS.items()
+    }
+    if not (chosen := choose_compiler(None)).is_available():
+        rows[chosen.name] = f"missing; the GPU engine needs it for shaders that no registry has: {chosen.how_to_get}"
     return rows
 
 

@@ -38,9 +38,11 @@ class RegistryHook(BuildHookInterface[Any]):
             shutil.copy(path, folder)
         self._scan(folder, recipe | {"spirv": str(self.config.get("spirv", ""))})
         build_data["force_include"][folder] = self.config["out"]
-        # The kernels suit any Python, and one system.
-        platform = next(tag.platform for tag in sys_tags() if not tag.platform.startswith(("manylinux", "musllinux")))
-        build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}
+        build_data |= {"pure_python": False, "tag": f"py3-none-{self.platform_tag()}"}
+
+    def platform_tag(self) -> str:
+        """The kernels suit any Python, and one system. Whether the rest of a package suits every Linux is unknown."""
+        return next(tag.platform for tag in sys_tags() if not tag.platform.startswith(("manylinux", "musllinux")))
 
     def _scan(self, folder: str, recipe: Mapping[str, object]) -> None:
         """The scan gets a process of its own, because it imports and runs the package."""

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import exprc
-from exprc.cli import demo, demo_layers
+from exprc.cli import demo, demo_layers, devices
+from exprc.codegen_spirv.compilers.selection import COMPILERS
 from tests.nn.pretrained.checkpoints import Checkpoint
 from tests.systems import INTERRUPTIBLE, press_ctrl_c
 
@@ -96,6 +97,15 @@ def test_devices_shows_the_settings_in_force():
     assert status == 0
     for fact in (exprc.CpuEngine().target, "3, on", "LLVM", "glslang", "Kompute", "tokenizers"):
         assert fact in output
+
+
+@pytest.mark.parametrize("installed", [[], ["glslc"]])
+def test_devices_asks_for_a_shader_compiler_only_if_there_is_none(monkeypatch, capsys, installed):
+    for name, compiler in COMPILERS.items():
+        monkeypatch.setattr(compiler, "is_available", lambda name=name: name in installed)
+    monkeypatch.setenv("COLUMNS", "400")
+    devices.devices()
+    assert capsys.readouterr().out.count("the GPU engine needs it") == (0 if installed else 1)
 
 
 def test_devices_lists_the_gpus_or_says_how_to_get_one(vulkan, tmp_path):

@@ -3,10 +3,10 @@
 import functools
 import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -98,8 +98,8 @@ def contents_of(registry):
     )
 
 
-def test_the_wheel_is_for_this_platform_and_leaves_the_checkout_alone(wheel, from_wheel):
-    assert wheel.name.endswith(f"-py3-none-{sysconfig.get_platform().replace('-', '_').replace('.', '_')}.whl")
+def test_the_wheel_is_for_any_linux_of_this_architecture_and_leaves_the_checkout_alone(wheel, from_wheel):
+    assert wheel.name.endswith(f"-py3-none-manylinux_2_17_{platform.machine()}.whl")
     assert not (ROOT / "exprc/_registry").exists()
     from_wheel.run("scan-exprs", "--check", "--out", from_wheel.registry)
 
@@ -116,6 +116,8 @@ def test_an_install_from_source_has_the_core_for_this_machine(from_git):
     places, targets, profiles, _ = contents_of(from_git.registry)
     assert places >= {"engine.matmul", "engine.scan_prefix_outer", "nn.Linear", "nn.LayerNorm", "GPT-2", "Llama"}
     assert "gradients of nn.Linear" not in places
+    (record,) = from_git.folder.glob("venv/lib/*/site-packages/exprc-*.dist-info/WHEEL")
+    assert f"Tag: py3-none-linux_{platform.machine()}" in record.read_text()
     assert targets == {host_targets()[-1].name, host_targets()[0].name}  # The runtime is built for the oldest.
     assert profiles == {"SPIR-V (baseline)", "SPIR-V (float64)"}
 
