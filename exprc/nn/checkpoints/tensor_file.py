@@ -81,6 +81,9 @@ def _first_checksum(tensor: Tensor | NDArray[Any]) -> int:
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a new file, which takes the place of `path` once it is whole and on the disk."""
     path = Path(os.path.realpath(path))  # so that a link stays one
+    # Renaming would put a file in the place of a device or a pipe. On Windows, a device's path has no name.
+    if not path.name or (os.path.exists(path) and not os.path.isfile(path)):
+        raise ExprcError("cannot-write", f"cannot write {path}: it is a folder, a device or a pipe. Name a file.")
     unfinished = path.with_name(f".{uuid.uuid4().hex}.unfinished")
     try:
         with unfinished.open("xb") as file:
