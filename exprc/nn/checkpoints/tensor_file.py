@@ -24,6 +24,7 @@ from exprc.nn.module import listed
 from exprc.system import SYSTEM
 
 METADATA = "__metadata__"
+_NO_FILE = "it is a folder, a device or a pipe. Name a file."
 _LENGTH_BYTES = 8  # the file starts with the length of its header
 _NUMPY_NAMES = {
     **{f"{code}{bits}": f"{name}{bits}" for code, name in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},
@@ -77,13 +78,17 @@ def _first_checksum(tensor: Tensor | NDArray[Any]) -> int:
     return zlib.crc32(f"{tensor.dtype.name} {tensor.shape}".encode())
 
 
+def _is_no_file(path: Path) -> bool:
+    """Return whether something other than a file is there. On Windows, the path of a device has no name."""
+    return not path.name or (os.path.exists(path) and not os.path.isfile(path))
+
+
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a new file, which takes the place of `path` once it is whole and on the disk."""
     path = Path(os.path.realpath(path))  # so that a link stays one
-    # Renaming would put a file in the place of a device or a pipe. On Windows, a device's path has no name.
-    if not path.name or (os.path.exists(path) and not os.path.isfile(path)):
-        raise ExprcError("cannot-write", f"cannot write {path}: it is a folder, a device or a pipe. Name a file.")
+    if _is_no_file(path):  # Renaming would put a file in its place.
+        raise ExprcError("cannot-write", f"cannot write {path}: {_NO_FILE}")
     unfinished = path.with_name(f".{uuid.uuid4().hex}.unfinished")
     try:
         with unfinished.open("xb") as file:
@@ -161,6 +166,8 @@ class StoredFile:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[StoredFile]:
+    if _is_no_file(path):  # Opening a pipe would wait for a writer, and it could not be read twice.
+        raise ExprcError("unreadable-file", f"cannot read {path}: {_NO_FILE}")
     try:
         with SYSTEM.open_to_read(path) as file:
             yield StoredFile(path, file)

@@ -166,13 +166,15 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
-def test_a_save_does_not_take_the_place_of_a_folder_a_device_or_a_pipe(tmp_path):
+def test_a_folder_a_device_or_a_pipe_is_refused_and_left_as_it_is(tmp_path):
     special = "NUL" if IS_WINDOWS else tmp_path / "pipe"
     if not IS_WINDOWS:
         os.mkfifo(special)
     for path in (special, tmp_path):
         with refused(ExprcError, "cannot-write", "Name a file"):
             nn.save(path, nn.Linear(2, 2))
+        with refused(ExprcError, "unreadable-file", "Name a file"):
+            nn.load(path, nn.Linear(2, 2))
     assert [path.is_fifo() for path in tmp_path.iterdir()] == ([] if IS_WINDOWS else [True])
 
 

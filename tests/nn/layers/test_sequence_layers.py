@@ -163,6 +163,12 @@ def test_dropout_draws_afresh_and_follows_the_mode(engine):
     assert not value(engine, nn.Dropout(1, engine=engine)(ones)).any()
 
 
+def test_a_dropout_may_be_built_inside_a_jitted_function(engine):
+    jitted = jit(lambda x: nn.Dropout(0.5, engine=engine)(x), engine=engine)
+    draws = [jitted(np.ones(200, np.float32)) for _ in range(3)]
+    assert len({draw.tobytes() for draw in draws}) == 3 and all(set(draw) == {0, 2} for draw in draws)
+
+
 @pytest.mark.parametrize("jitted", [False, True])
 def test_batch_norm_keeps_running_statistics(engine, jitted):
     layer = nn.BatchNorm(7, momentum=0.5, engine=engine)

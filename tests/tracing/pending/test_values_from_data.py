@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from exprc import jit
 from tests.helpers import assert_agrees, floats
 
 X = floats(4, 5)
@@ -91,3 +92,15 @@ def test_a_length_may_come_from_the_data(engine):
         return np.zeros((x > 0).sum(), np.float32) + x[0, 0]
 
     assert_agrees(padding, X, level="rerun", engine=engine, changes=[negate, lambda x: x.fill(-1), negate])
+
+
+@pytest.mark.parametrize("convert", [float, complex, math.sqrt])
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)], ids=str)
+def test_a_tensor_of_one_element_converts_to_a_number(engine, convert, shape):
+    captured, given = (engine.from_matrix(np.full(shape, number, np.float32)) for number in (4, 9))
+    doubled = jit(lambda x: x + x)
+
+    def numbers(tensor):
+        return convert(captured), convert(tensor), convert(doubled(tensor))
+
+    assert jit(numbers)(given) == numbers(given) == (convert(4), convert(9), convert(18))

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.differentiating import is_differentiating
+from exprc.engines.tensor import Tensor
 from exprc.tracing.array_calls import operations
 from exprc.tracing.host_calls import libraries
 from exprc.tracing.pending import concretization
@@ -59,9 +60,15 @@ def _call_on_values(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs
         return MISSING
     why = f"Python needs the value of an array for {name_of(function)}"
     only_looks = function in (bool, int)  # Their results have no gradient to lose.
-    real_args = [concretization.value_of(tracer, value, why, only_looks) for value in args]
+    real_args = [_as_argument(value, concretization.value_of(tracer, value, why, only_looks)) for value in args]
     real_kwargs = {name: concretization.value_of(tracer, value, why) for name, value in kwargs.items()}
     return function(*real_args, **real_kwargs)
+
+
+def _as_argument(array: Any, values: Any) -> Any:
+    """A tensor of one element converts to a number whatever its shape, but NumPy's array of its values would not."""
+    is_tensor = type(array) is Tensor or (type(array) is LazyArray and array._is_dense)
+    return values.reshape(())[()] if is_tensor and type(values) is np.ndarray and values.size == 1 else values
 
 
 _MATH_FUNCTIONS = [
