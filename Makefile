@@ -12,7 +12,7 @@ GLSLC_TESTS = tests/codegen_spirv tests/ir/graph/test_ops.py::test_an_op_agrees_
 LAVAPIPE ?= GALLIVM_PERF=nopt LP_NATIVE_VECTOR_WIDTH=128
 # Likewise for LLVM, in the tests of what lies above the code generator (tests/quick_llvm.py).
 LLVM ?= --quick-llvm
-# `make test` leaves the rest of its long tables of cases to `make test-sweeps` (tests/sweeps.py).
+# `make test` leaves the rest of its long tables of cases to `make test-sweeps`.
 SWEEPS ?= --no-sweeps
 INSTALL = bash tools/install_debian_packages.sh
 # These tests reach what differs on Windows: calls, threads, memory, loading code, files, and the installed package.
@@ -29,8 +29,8 @@ help:
 	@echo "make demo         run real layer kernels and compare them with NumPy"
 	@echo "make wheel        build the wheel to publish, with the full registry, into dist/"
 	@echo "make test         run the tests on the CPU and on Vulkan (ARGS goes to pytest)"
-	@echo "make test-sweeps  run more cases of the same tests: other dtypes, engines and seeds"
-	@echo "make test-stacks  run the GPU tests on Kompute with pyshaderc, and the core ones with glslc"
+	@echo "make test-sweeps  run more cases of the same tests: other dtypes, seeds, sizes and engines"
+	@echo "make test-stacks  run the quick GPU tests on Kompute with pyshaderc, and the core ones with glslc"
 	@echo "make test-torch   compare layers, gradients and optimizers with PyTorch"
 	@echo "make test-wheel   install the wheel, and the last commit from its git URL, and run both in strict mode"
 	@echo "make test-new-mesa  run the shader tests on conda-forge's lavapipe, which has cooperative matrices"
@@ -39,7 +39,7 @@ help:
 	@echo "make test-windows   install exprc in a Windows Python under wine, and run the CPU tests there"
 	@echo "make test-windows-core  the same for the tests of what differs by system, as CI does"
 	@echo "make stress       the long runs: random programs, every float32, fuzzed files, threads and memory"
-	@echo "make stress-stacks  every GPU test on Kompute and with glslc, and the wheel's long runs"
+	@echo "make stress-stacks  the GPU tests with their long runs on Kompute and with glslc, and the wheel's long runs"
 	@echo "make kompute      build Kompute and pyshaderc from source, into .venv"
 	@echo "make lint         ruff, mypy and import-linter"
 	@echo "make bench        install the peers and print the benchmark table (ARGS=--help lists the options)"

@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (it teaches NumPy the names of its types)
 import pytest
@@ -15,7 +16,7 @@ from exprc.store.cpu_jobs import cpu_job
 from exprc.store.shader_jobs import LoadedShader
 from exprc.support.caches import BoundedCache
 from exprc.support.collector import collect_rarely
-from tests import quick_llvm, sharing, sweeps
+from tests import quick_llvm, sharing
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
 DEFAULT_ENGINES = "cpu,gpu"
@@ -74,9 +75,9 @@ def pytest_collection_modifyitems(config, items):
     if "cpu" not in _engines(config):
         items[:] = filter(_engines_of, items)
     for item in items:
-        if any(_engines_of(item) & {*mark.args} for mark in item.iter_markers("slow_on")):
-            item.add_marker("slow")
-    sweeps.mark_sweeps(items, _engines_of)
+        for name in ("slow", "sweep"):
+            if any(_engines_of(item) & {*mark.args} for mark in item.iter_markers(f"{name}_on")):
+                item.add_marker(name)
     if config.getoption("no_sweeps"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])
         items[:] = [item for item in items if not item.get_closest_marker("sweep")]
@@ -116,9 +117,13 @@ def llvm_for_this_file(request):
 
 @pytest.fixture
 def warm_programs(monkeypatch):
-    """The programs that this test starts find the kernels that earlier ones of this run have compiled."""
+    """The programs that this test starts find the kernels that earlier ones of this run have compiled.
+
+    They also collect less garbage: see programs/sitecustomize.py.
+    """
     for name, text in sharing.programs_cache().items():
         monkeypatch.setenv(name, text)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("programs")), prepend=os.pathsep)
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,7 @@ ABOVE_THE_GENERATOR = (
     "tests/precompile/test_building.py",
     "tests/precompile/test_jit_levels.py",
     "tests/precompile/test_modes.py",
+    "tests/precompile/test_scan.py",
     "tests/random_programs/",
     "tests/serving/test_generat",
     "tests/store/test_registries.py",

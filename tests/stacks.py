@@ -33,6 +33,10 @@ slow_on_every_engine = pytest.mark.slow_on("cpu", *STACKS)  # unlike `slow`, it 
 # Each instruction set compiles every kernel again. The machine's best is the one that its user gets.
 OLDER_CPUS = [target.name for target in host_targets()[:-1]]
 slow_on_older_cpus = pytest.mark.slow_on(*OLDER_CPUS)
+# A sweep has more cases of something that `make test` covers. CI runs them, with `make test-sweeps`.
+sweep = pytest.mark.sweep
+sweep_on_gpus = pytest.mark.sweep_on(*STACKS)
+sweep_on_older_cpus = pytest.mark.sweep_on(*OLDER_CPUS)
 
 validation_messages = []
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.sweeps import sweep
+from tests.stacks import sweep
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -31,7 +31,6 @@ def test_the_cnn_passes_95_percent_and_resumes_bit_for_bit(tmp_path):
     run("digits.py", "--out", tmp_path / "parts", "--steps", 110, "--resume")  # The rate starts to fall at step 100.
     assert losses(tmp_path / "parts") == losses(tmp_path / "whole")[:110]
     assert (tmp_path / "whole/loss.png").read_bytes().startswith(b"\x89PNG")
-    assert "cannot read" in run("digits.py", "--out", tmp_path / "none", "--resume", succeeds=False)
 
 
 def test_digits_on_the_gpu_in_float16(vulkan, tmp_path):
@@ -46,6 +45,11 @@ def test_the_character_model_learns_a_text(tmp_path, encoding, options):
     (text := tmp_path / "text").write_text("un café, s'il vous plaît\r\n" * 40, encoding)
     written = run("char_gpt.py", text, "--steps", 40, "--sample", 60, "--out", tmp_path, *options)
     assert written.startswith("un café") and "vous" in written[64:]
+
+
+def test_resuming_without_a_checkpoint_says_so(tmp_path):
+    (text := tmp_path / "text").write_text("ab" * 100)
+    assert "cannot read" in run("char_gpt.py", text, "--out", tmp_path / "none", "--resume", succeeds=False)
 
 
 @pytest.mark.parametrize("options", [[], ["--gpu"]])

@@ -34,7 +34,7 @@ Executable: TypeAlias = Callable[..., Any]
 
 
 class KernelCode(Protocol):
-    """This stands for one variant of a kernel on one target."""
+    """A report keeps these, so that it can generate a kernel's source when somebody asks for it."""
 
     def source(self) -> str:
         """Generate its LLVM IR or GLSL."""

@@ -38,8 +38,9 @@ def models_within_reach(*starts: Any) -> list[Module]:
 def _referents(value: Any) -> list[Any]:
     """Return the objects that a value refers to.
 
-    Of a Python module's contents, only those that the user's functions name count, or the walk would cover the whole
-    process. An engine is passed over too, since its caches lead to all that has run on it.
+    Of a Python module's contents, only those count that a function names, and only if `jit` would see into that
+    function. The walk would otherwise cover the whole process. An engine is passed over too, since its caches lead to
+    all that has run on it.
     """
     if issubclass(type(value), ModuleType | FrameType | ComputeEngine) or _is_namespace_of_library(value):
         return []

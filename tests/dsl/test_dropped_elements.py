@@ -7,7 +7,6 @@ from exprc import custom_grad, grad, jit, nn
 from tests.dsl.dropped_elements import KEEP, LOSSES, by_differences, inputs
 from tests.helpers import assert_close, assert_equal, softmax
 from tests.stacks import slow_on_gpus
-from tests.sweeps import in_turns
 
 NAN, INF = np.nan, np.inf
 GAPPED = np.float32([1, NAN, 3])
@@ -19,7 +18,6 @@ def slopes(engine, function, x):
     return jit(grad(function), engine=engine)(np.float32(x))
 
 
-@in_turns
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in ON_EVERY_STACK else slow_on_gpus) for x in LOSSES])
 def test_dropped_rows_may_hold_anything(engine, name):
     (keep, loss), clean = LOSSES[name], inputs()

@@ -20,8 +20,7 @@ from exprc.array.expr import Expr
 from exprc.ir.builders.elementwise import apply
 from exprc.ir.graph.elementwise.op_table import OPS
 from tests.helpers import assert_close, assert_equal, floats, python_runs, refused, softmax, value
-from tests.stacks import slow_on_gpus
-from tests.sweeps import in_turns
+from tests.stacks import slow_on_gpus, sweep_on_gpus
 
 IDS = np.array([[3, 0, 3], [1, 3, -1]])
 STARTS = np.array([[0, 0, 1, 0, 0, 1, 0, 0, 0, 1]])
@@ -40,7 +39,6 @@ def check(engine, function, *inputs):
     assert gradcheck(engine, function, *inputs)
 
 
-@in_turns
 @pytest.mark.parametrize("op", list(filter(gives_floats, OPS.values())), ids=str)
 def test_every_op(engine, op):
     low, high = (0.3, 3) if op.domain[0] >= -1 or op.name == "power" else (-1.4, 1.4)
@@ -133,10 +131,11 @@ FORMULAS = {
 def marks_of(name):
     """Each attention brings four or five large shaders, which differ only in how they score."""
     is_long = name in ("two products", "learned scores", "second order of attention", "self-attention", "soft-capping")
-    return [pytest.mark.float64] * (name == "casts") + [slow_on_gpus] * is_long
+    repeats_others = name in ("attention", "shared scores", "two layers", "second order")
+    marks = [pytest.mark.float64] * (name == "casts") + [slow_on_gpus] * is_long
+    return marks + [sweep_on_gpus] * repeats_others
 
 
-@in_turns
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in FORMULAS])
 def test_formulas(engine, name):
     function, *shapes = FORMULAS[name]

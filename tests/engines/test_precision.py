@@ -12,8 +12,7 @@ from tests.helpers import assert_close, assert_equal, assert_same, floats, refus
 from tests.precompile.registry_folders import scanned
 from tests.random_expressions import checks
 from tests.random_expressions.test_random_programs import PURE_MIXES, for_programs
-from tests.stacks import new_gpu_engine, slow_on_every_engine
-from tests.sweeps import sweep
+from tests.stacks import new_gpu_engine, slow_on_every_engine, sweep
 
 A, B, C = (floats(7, 33, seed=seed, dtype=np.float16) for seed in range(3))
 ROUNDED_ONCE = (A.astype(np.float32) * B + C).astype(np.float16)

@@ -8,8 +8,7 @@ import pytest
 import exprc
 from exprc import CpuEngine, DTypeError, config, nn
 from tests.helpers import assert_close, assert_equal, floats, python_runs, refused
-from tests.stacks import slow_on_every_engine, slow_on_gpus, slow_on_other_stacks
-from tests.sweeps import in_turns, sweep_on_gpus
+from tests.stacks import slow_on_every_engine, slow_on_gpus, slow_on_other_stacks, sweep_on_gpus
 
 X, Y = floats(8, 5), floats(8, 3)
 IMAGES, IDS = floats(8, 1, 4, 4), np.arange(8 * 6).reshape(8, 6) % 5
@@ -47,7 +46,6 @@ def training_case(name, profile):
     return pytest.param(name, profile, marks=() if name == "MLP" else marks.get((name, profile), slow_on_every_engine))
 
 
-@in_turns
 @pytest.mark.parametrize(("name", "profile"), [training_case(name, profile) for name in MODELS for profile in PROFILES])
 def test_every_models_loss_falls(engine, name, profile):
     build, *batch = MODELS[name]

@@ -1,4 +1,3 @@
-import dataclasses
 import inspect
 import json
 import os
@@ -21,7 +20,7 @@ from exprc.store.manifest import read_manifest
 from exprc.system import SYSTEM
 from tests.helpers import assert_close, floats, layer_norm, refused, softmax, value
 from tests.precompile.registry_folders import SCALE, quick_scan, scanned, scanned_once, write_source
-from tests.sweeps import sweep
+from tests.stacks import sweep
 
 BLOCK = """
     from tests.helpers import softmax
@@ -149,9 +148,9 @@ def test_the_bytes_are_the_same_in_any_process_and_need_no_gpu(tmp_path):
     assert targets >= {"aarch64-linux", "x86-64-v2-linux", "SPIR-V (baseline)"} and "x86-64-v3-linux" not in targets
 
 
-def test_check_fails_once_the_source_or_a_file_has_changed(tmp_path):
+def test_check_fails_once_the_source_or_a_file_has_changed(tmp_path, warm_programs):
     source, folder = write_source(tmp_path, SCALE), tmp_path / "registry"
-    scan = dataclasses.replace(quick_scan(source), spirv="none")
+    scan = quick_scan(source)
     arguments = [*scan.sources, *scan.arguments[1:], "--out", folder, "--check"]
     build(scan, folder)
     assert command(*arguments)[:2] == (

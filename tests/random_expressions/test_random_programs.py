@@ -12,8 +12,7 @@ from tests.random_expressions import checks
 from tests.random_expressions.guarded_engine import GuardedEngine
 from tests.random_expressions.programs import MIXES, Program
 from tests.random_expressions.smooth import SmoothProgram
-from tests.stacks import STACKS
-from tests.sweeps import sweep
+from tests.stacks import STACKS, sweep, sweep_on_older_cpus
 
 STRESS_SCALE = int(os.environ.get("STRESS_SCALE", 110))  # which makes over 100,000 runs with three CPU targets
 scales = pytest.mark.parametrize(
@@ -49,6 +48,7 @@ def test_results_agree_with_numpy_and_stay_in_bounds(target_engine, target_name,
     for_programs(60 * scale, PURE_MIXES, lambda program: checks.check_compute(program, engine), target_name)
 
 
+@sweep_on_older_cpus
 @scales
 def test_outputs_may_overlap_inputs(target_engine, target_name, scale):
     salt = f"into {target_name}"
@@ -65,6 +65,7 @@ def test_every_form_agrees_with_numpy_within_rounding(target_engine, target_name
     for_programs(12 * scale, None, lambda program: program.check_values(target_engine), target_name)
 
 
+@sweep_on_older_cpus
 @scales
 def test_gradients_agree_with_finite_differences(target_engine, target_name, scale):
     for_programs(4 * scale, None, lambda program: program.check_gradient(target_engine), f"gradient {target_name}")

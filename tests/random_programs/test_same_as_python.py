@@ -5,7 +5,7 @@ import pytest
 import exprc
 from tests.random_programs.checks import Verdict, check_jit
 from tests.random_programs.programs import generate
-from tests.sweeps import sweep
+from tests.stacks import sweep
 
 STRESS_SEEDS = range(1000, 21_000)
 STRESS_BATCH = 250

@@ -11,7 +11,6 @@ from tests.helpers import assert_close, python_runs, refused
 from tests.nn.pretrained.checkpoints import Checkpoint
 from tests.serving.llamas import LlamaCheckpoint
 from tests.stacks import slow_on_gpus
-from tests.sweeps import in_turns
 
 PROMPT = [5, 80, 200]
 
@@ -28,7 +27,6 @@ def llama(tmp_path):
     return LlamaCheckpoint(tmp_path)
 
 
-@in_turns
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral"])
 def test_chunks_and_decoding_equal_the_formula_with_one_plan_for_each(engine, tmp_path, monkeypatch, family):
     if family == "gpt2":

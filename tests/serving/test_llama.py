@@ -12,13 +12,11 @@ from exprc.serving import Generator
 from tests.helpers import assert_close, refused, value
 from tests.serving.llamas import LlamaCheckpoint
 from tests.stacks import slow_on_gpus
-from tests.sweeps import in_turns
 
 IDS = np.arange(18).reshape(2, 9) * 13
 TOKENS = [260, 3575, 282, 260, 1798, 30, 198, 198, 504, 3575, 282, 4649, 314, 260, 3575, 282, 260, 1798, 30, 198]
 
 
-@in_turns
 @pytest.mark.parametrize(
     "options",
     [

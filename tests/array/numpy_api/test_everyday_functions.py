@@ -6,7 +6,6 @@ import pytest
 from bench.everyday import functions
 from exprc import CpuEngine, jit
 from tests.helpers import assert_close, floats
-from tests.sweeps import in_turns
 
 
 def several(result):
@@ -20,7 +19,6 @@ def by_kernels(function, engine, *inputs):
     return several(jitted(*inputs))
 
 
-@in_turns
 @pytest.mark.float64
 @pytest.mark.parametrize("function", functions.INPUTS, ids=lambda x: x.__name__)
 def test_a_function_runs_unchanged(engine, function):
@@ -61,7 +59,6 @@ PAIRS = {
 }
 
 
-@in_turns
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("width", [2, 50])
 def test_tables_of_pairs_in_strips_and_unrolled(engine, monkeypatch, name, width):

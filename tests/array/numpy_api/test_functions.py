@@ -12,7 +12,6 @@ from exprc.array.numpy_api.dispatch import all_formulas
 from tests.helpers import assert_agrees, assert_same, floats
 from tests.ir.graph.test_ops import is_subnormal, operands_for
 from tests.stacks import flushes_subnormals
-from tests.sweeps import in_turns
 
 GAPS = np.where(floats(4, 6, seed=2) > 0.4, np.nan, floats(4, 6, seed=3))
 GAPS[:, 1] = np.nan
@@ -175,7 +174,6 @@ def in_numpy(function, *arguments):
         return function(*arguments)
 
 
-@in_turns
 @pytest.mark.parametrize("topic", [pytest.param(x, marks=[pytest.mark.float64] * (x == "float64")) for x in CASES])
 def test_functions_agree_with_numpy(engine, topic):
     def check(case):

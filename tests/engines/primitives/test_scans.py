@@ -5,7 +5,7 @@ import pytest
 
 from exprc import CpuEngine, ShapeError, dsl, grad, jit
 from tests.helpers import assert_close, assert_equal, assert_same, floats, refused, value, whole
-from tests.sweeps import in_turns
+from tests.stacks import sweep_on_older_cpus
 
 
 def small(*shape, seed=0, dtype=np.float32):
@@ -54,7 +54,6 @@ def suffix(d, x, y, dk, heads, causal=True, boundary=None):
     return out.reshape(3 * rows, steps)
 
 
-@in_turns
 @pytest.mark.parametrize("shape", [(1,), (33,), (70001,), (3, 2500), (37, 131), (2, 600, 19), (0, 4), (4, 0), ()])
 def test_cumsum_along_every_axis(target_engine, shape):
     x = whole(*shape)
@@ -136,10 +135,16 @@ def test_a_state_that_is_summed_at_each_step_is_not_stored(engine, features):
 
 
 # batch, heads, dk, steps
-SIZES = [(2, 3, 5, 37), (3, 2, 33, 70), (1, 1, 1, 1), (1, 1, 3, 1500), (1, 2, 128, 19), (2, 2, 4, 0)]
+SIZES = [
+    (2, 3, 5, 37),
+    (3, 2, 33, 70),
+    pytest.param(1, 1, 1, 1, marks=sweep_on_older_cpus),
+    (1, 1, 3, 1500),
+    pytest.param(1, 2, 128, 19, marks=sweep_on_older_cpus),
+    pytest.param(2, 2, 4, 0, marks=sweep_on_older_cpus),
+]
 
 
-@in_turns
 @pytest.mark.parametrize(("batch", "heads", "dk", "steps"), SIZES)
 @pytest.mark.parametrize("causal", [True, False])
 def test_prefix_scan(target_engine, batch, heads, dk, steps, causal):
@@ -155,7 +160,6 @@ def test_prefix_scan(target_engine, batch, heads, dk, steps, causal):
             assert_equal(tensor, expected.astype(np.float32))
 
 
-@in_turns
 @pytest.mark.parametrize(("batch", "heads", "dk", "steps"), SIZES)
 @pytest.mark.parametrize("causal", [True, False])
 def test_suffix_scan(target_engine, batch, heads, dk, steps, causal):

@@ -27,8 +27,10 @@ from tests.stacks import (
     marked,
     slow_on_gpus,
     slow_on_older_cpus,
+    sweep,
+    sweep_on_gpus,
+    sweep_on_older_cpus,
 )
-from tests.sweeps import in_turns, sweep, sweep_on_gpus
 
 DTYPES = [dtype.numpy for dtype in NUMPYS_OWN]
 # NumPy's own result for a tie between zeros of either sign depends on the CPU.
@@ -153,22 +155,23 @@ def test_an_op_agrees_with_numpy(target_engine, name):
     assert check(target_engine, in_every_dtype(name))
 
 
-def in_three_dtypes(name, turn):
-    """This has the two floats that arithmetic is done in. The ops take turns at the integers."""
+def with_one_integer(name, others, turn):
+    """The ops take turns at the integers."""
     integers = [dtype for dtype in DTYPES if dtype.kind in "iu"]
     integer = integers[(list(OPS).index(name) + turn) % len(integers)]
-    return in_every_dtype(name, [np.dtype("f4"), np.dtype("f8"), integer])
+    return in_every_dtype(name, [*map(np.dtype, others), integer])
 
 
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("target", OLDER_CPUS)
 def test_an_op_agrees_with_numpy_on_older_cpus(target, name):
-    assert check(CpuEngine(target=target), in_three_dtypes(name, OLDER_CPUS.index(target)))
+    """This has the two floats that arithmetic is done in."""
+    assert check(CpuEngine(target=target), with_one_integer(name, ["f4", "f8"], OLDER_CPUS.index(target)))
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_an_op_agrees_with_numpy_on_the_gpu(vulkan, name):
-    assert check(vulkan, in_three_dtypes(name, len(OLDER_CPUS)))
+    assert check(vulkan, with_one_integer(name, ["bool", "f2", "f4", "f8"], len(OLDER_CPUS)))
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -200,8 +203,9 @@ def cast_reference(x, dtype):
     return np.array([0 if math.isnan(v) else int(min(max(v, info.min), info.max)) for v in x.tolist()], dtype)
 
 
-@in_turns
-@pytest.mark.parametrize("source", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "source", marked(sweep_on_older_cpus, DTYPES, but=[x for x in DTYPES if x.kind == "f" or x.itemsize == 8]), ids=str
+)
 def test_casts_agree_with_numpy_and_floats_saturate(target_engine, source):
     (x,) = operands_for("positive", [source])
     edges = np.array([2.0**bits for bits in (7, 8, 15, 16, 31, 32, 63, 64)] + [2049, 2051, 65520, 2.0**-25])
@@ -233,7 +237,6 @@ def test_every_pair_of_dtypes_and_python_numbers_gives_numpys_dtype(name):
     assert check(None, [(name, pair) for pair in pairs])
 
 
-@in_turns
 @pytest.mark.parametrize("name", ["subtract", "divide", "maximum", "greater", "equal"])
 def test_python_numbers_take_the_arrays_dtype(engine, name):
     arrays = [operands_for("positive", [dtype])[0] for dtype in DTYPES if dtype != np.float16]

@@ -6,8 +6,7 @@ import pytest
 import exprc
 from exprc import CpuEngine, ExprcError, dsl, gradcheck, nn
 from tests.helpers import assert_close, floats, refused, value
-from tests.stacks import slow_on_every_engine, slow_on_gpus, slow_on_other_stacks
-from tests.sweeps import in_turns
+from tests.stacks import slow_on_every_engine, slow_on_gpus, slow_on_other_stacks, sweep_on_gpus
 
 SEQUENCES, IMAGES, IDS = floats(3, 5, 8), floats(3, 2, 6, 4), np.arange(15).reshape(3, 5) % 7
 PADDING = np.arange(5) >= np.array([[5], [3], [4]])
@@ -95,11 +94,10 @@ def test_layers_in_float64(name):
 IN_FLOAT32 = (
     dict.fromkeys(["CNN", "ViT", "GPT", "LinearGPT"], slow_on_every_engine)
     | dict.fromkeys(["SelfAttention", "CrossAttention"], slow_on_gpus)
-    | dict.fromkeys(["CausalAttention", "LinearAttention"], slow_on_other_stacks)
+    | dict.fromkeys(["CausalAttention", "LinearAttention"], (slow_on_other_stacks, sweep_on_gpus))
 )
 
 
-@in_turns
 @pytest.mark.parametrize("name", [pytest.param(name, marks=IN_FLOAT32.get(name, ())) for name in CASES])
 def test_layers_in_float32(engine, name):
     build, *inputs = CASES[name]

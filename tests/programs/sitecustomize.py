@@ -1,0 +1,10 @@
+"""Python runs this at the start of each program of a test that takes `warm_programs`.
+
+Collecting garbage takes a fifth of a short program's time, and most of that is at its exit.
+"""
+
+import atexit
+import gc
+
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)
