@@ -21,12 +21,15 @@ from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
 DEFAULT_ENGINES = "cpu,gpu"
 ENGINE_PARAMETERS = ("backend_name", "stack_name", "target_name")
+SITECUSTOMIZE_FOLDER = str(Path(__file__).with_name("programs"))
+OTHER_PATHS = [x for x in os.environ.get("PYTHONPATH", "").split(os.pathsep) if x not in ("", SITECUSTOMIZE_FOLDER)]
 
 os.environ["EXPRC_CACHE_MB"] = "0"  # so that no test is served by another run, or by another shader compiler
 os.environ["EXPRC_JIT"] = "always"  # so that tiny arrays reach the compiler
-# These two reach the workers, and the programs that tests start.
+# These three reach the workers, and the programs that tests start.
 os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"  # NumPy's idle threads would spin on the other workers' cores
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each program would take a second to compile exprc's source again
+os.environ["PYTHONPATH"] = os.pathsep.join([SITECUSTOMIZE_FOLDER, *OTHER_PATHS])
 
 
 def pytest_configure(config):
@@ -117,13 +120,15 @@ def llvm_for_this_file(request):
 
 @pytest.fixture
 def warm_programs(monkeypatch):
-    """The programs that this test starts find the kernels that earlier ones of this run have compiled.
-
-    They also collect less garbage: see programs/sitecustomize.py.
-    """
+    """The programs that this test starts find the kernels that earlier ones of this run have compiled."""
     for name, text in sharing.programs_cache().items():
         monkeypatch.setenv(name, text)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("programs")), prepend=os.pathsep)
+
+
+@pytest.fixture
+def usual_collection(monkeypatch):
+    """The programs that this test starts collect garbage as a user's do: for memory, finalizers and a process's end."""
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(OTHER_PATHS))
 
 
 @pytest.fixture(autouse=True)

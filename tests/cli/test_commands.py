@@ -81,6 +81,7 @@ def test_a_closed_pipe_is_quiet(checkpoint, name):
         assert process.stderr.read() == b""
 
 
+@pytest.mark.usefixtures("usual_collection")
 def test_ctrl_c_is_quiet(tmp_path):
     folder = Checkpoint(tmp_path, n_positions=50_000, tie_word_embeddings=False).folder
     # A shell's background jobs inherit an ignored SIGINT, and Python then installs no handler.
@@ -126,6 +127,7 @@ def test_generate_takes_a_gpu(vulkan, checkpoint):
     assert status == 1 and errors.splitlines()[-1].startswith("DeviceError [unknown-device]")
 
 
+@pytest.mark.usefixtures("usual_collection")
 def test_demo_covers_the_gpu(vulkan):
     status, output, errors = run("demo", EXPRC_DEBUG="validate")
     assert (status, output.count("softmax")) == (0, 2) and "GpuEngine" in output and "[validate]" not in errors

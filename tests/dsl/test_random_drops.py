@@ -5,6 +5,7 @@ import pytest
 
 from exprc import grad
 from tests.dsl.dropped_elements import by_differences
+from tests.stacks import marked, sweep
 
 
 def _axis(random, x):
@@ -71,7 +72,10 @@ STEPS = (
 )
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(x, marks=pytest.mark.slow) for x in range(12, 600))])
+@pytest.mark.parametrize(
+    "seed",
+    [*marked(sweep, range(12), but=range(4)), *(pytest.param(x, marks=pytest.mark.slow) for x in range(12, 600))],
+)
 def test_what_numpy_drops_adds_nothing(seed):
     def loss(w, x):
         random, y = np.random.default_rng(seed), np.sqrt(x) * w[2, 2]

@@ -70,6 +70,7 @@ def test_threads_that_make_the_first_calls_of_a_process_at_once(seed):
     """)
 
 
+@pytest.mark.usefixtures("usual_collection")
 def test_tracing_while_a_finalizer_has_interrupted_another_threads_parse(tmp_path):
     for name in ("first", "second"):
         (tmp_path / f"{name}.py").write_text(f"def {name}(x):\n    return x + 1\n" + "pass\n" * 2000)
@@ -149,6 +150,7 @@ def test_ctrl_c_ends_a_long_plan_between_its_kernels():
     """)
 
 
+@pytest.mark.usefixtures("usual_collection")
 def test_the_process_exits_while_a_daemon_thread_is_in_a_kernel():
     done = run_python("""
         import threading, numpy as np, exprc

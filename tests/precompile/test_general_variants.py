@@ -8,9 +8,10 @@ from exprc.codegen_spirv.limits.profiles import Limits
 from tests.helpers import assert_equal, floats, value, whole
 from tests.random_expressions import checks
 from tests.random_expressions.test_random_programs import PURE_MIXES, for_programs, scales
-from tests.stacks import STACKS, new_gpu_engine
+from tests.stacks import STACKS, new_gpu_engine, sweep_on_older_cpus
 
 
+@sweep_on_older_cpus
 @scales
 def test_random_programs(only_general, target_engine, target_name, scale):
     engine, salt = only_general(target_engine), f"general {target_name}"

@@ -1,4 +1,4 @@
-"""Python runs this at the start of each program of a test that takes `warm_programs`.
+"""Python runs this at the start of each program that a test starts, unless the test takes `usual_collection`.
 
 Collecting garbage takes a fifth of a short program's time, and most of that is at its exit.
 """

@@ -71,6 +71,7 @@ def test_debug_topics(monkeypatch, capsys):
         assert_same(double(argument), np.asarray(argument) * 2)
 
 
+@pytest.mark.usefixtures("usual_collection")
 def test_memory_statistics_are_printed_at_the_start_and_at_exit():
     lines = run_python(
         "import exprc; kept = exprc.CpuEngine().create_tensor(256)", NN_MEM_STATS="1"
@@ -155,6 +156,7 @@ def test_too_large_a_result_is_an_error_and_not_a_crash():
     assert engine.pool_stats().live_bytes == 0
 
 
+@pytest.mark.usefixtures("usual_collection")
 def test_memory_is_flat_over_many_calls():
     run_python("""
         import numpy as np, exprc

@@ -255,6 +255,7 @@ def test_each_dispatch_is_labelled_with_its_key(vulkan, monkeypatch):
     assert labels == [kernel.key for kernel in dsl.explain(vulkan, expr).kernels]
 
 
+@pytest.mark.usefixtures("usual_collection")
 def test_tensors_can_be_read_while_the_process_ends(gpu, stack_name):
     done = run_python(f"""
         import atexit, numpy as np, exprc

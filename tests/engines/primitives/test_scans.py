@@ -5,7 +5,7 @@ import pytest
 
 from exprc import CpuEngine, ShapeError, dsl, grad, jit
 from tests.helpers import assert_close, assert_equal, assert_same, floats, refused, value, whole
-from tests.stacks import sweep_on_older_cpus
+from tests.stacks import sweep_on_gpus, sweep_on_older_cpus
 
 
 def small(*shape, seed=0, dtype=np.float32):
@@ -136,10 +136,10 @@ def test_a_state_that_is_summed_at_each_step_is_not_stored(engine, features):
 
 # batch, heads, dk, steps
 SIZES = [
-    (2, 3, 5, 37),
+    pytest.param(2, 3, 5, 37, marks=[sweep_on_gpus, sweep_on_older_cpus]),
     (3, 2, 33, 70),
     pytest.param(1, 1, 1, 1, marks=sweep_on_older_cpus),
-    (1, 1, 3, 1500),
+    pytest.param(1, 1, 3, 1500, marks=sweep_on_older_cpus),
     pytest.param(1, 2, 128, 19, marks=sweep_on_older_cpus),
     pytest.param(2, 2, 4, 0, marks=sweep_on_older_cpus),
 ]

@@ -15,6 +15,7 @@ from bench.everyday import functions
 from exprc import ExprcError, grad, jit
 from tests.array.numpy_api.test_everyday_functions import several
 from tests.helpers import assert_close, call_at, floats, refused, softmax
+from tests.stacks import sweep
 from tests.systems import IS_WINE
 
 
@@ -52,7 +53,7 @@ def one_thread():
         yield
 
 
-@pytest.mark.parametrize("chunks", [(4, 3), ((3, 0, 8), -1), (-1, -1)], ids=str)
+@pytest.mark.parametrize("chunks", [(4, 3), ((3, 0, 8), -1), pytest.param((-1, -1), marks=sweep)], ids=str)
 @pytest.mark.parametrize("name", FORMULAS)
 def test_results_are_lazy_and_equal_those_of_whole_arrays(name, chunks):
     a, b, v = floats(11, 7), floats(7, 11), floats(7)

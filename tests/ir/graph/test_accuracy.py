@@ -10,7 +10,7 @@ from exprc.codegen_cpu.targets import host_targets
 from exprc.ir.graph.elementwise.op_table import OPS
 from tests.codegen_cpu.math.harness import binary_samples, reference, ulp_errors, unary_samples
 from tests.ir.graph.test_ops import is_subnormal
-from tests.stacks import flushes_subnormals
+from tests.stacks import flushes_subnormals, sweep_on_older_cpus
 
 BLOCK = 1 << 16
 
@@ -28,7 +28,9 @@ def worst_error(name, arguments, results, skipped=False):
     return errors.max()
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.float64)])
+@pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float64", marks=[pytest.mark.float64, sweep_on_older_cpus])]
+)
 @pytest.mark.parametrize("name", [name for name, x in OPS.items() if x.expansion and not x.exact])
 def test_composite_functions_are_within_three_ulp(target_engine, name, dtype):
     dtype = np.dtype(dtype).type

@@ -183,10 +183,10 @@ ON_SCALARS = [name for name, op in OPS.items() if op.arity == 1 or name in ("flo
 
 
 @pytest.mark.parametrize("name", marked(slow_on_gpus, ON_SCALARS, but=["exp", "sin", "rint", "floor_divide"]))
-def test_a_value_that_is_the_same_in_every_lane_has_the_same_bits(engine, name):
+@pytest.mark.parametrize("dtypes", [["float32"], pytest.param(["int32", "float64"], marks=sweep)], ids="+".join)
+def test_a_value_that_is_the_same_in_every_lane_has_the_same_bits(engine, name, dtypes):
     """The CPU computes such a value as a scalar, by other instructions."""
-    dtypes = map(np.dtype, ("int32", "float32", "float64"))
-    for dtype in [dtype for dtype in dtypes if name != "invert" or dtype.kind == "i"]:
+    for dtype in map(np.dtype, ["int32"] if name == "invert" else dtypes):
         operands = operands_for(name, [dtype] * OPS[name].arity)
         result = Expr(apply(name, *map(operand_of, operands)))
         if computes_in_float64(result._node) and not has_float64(engine):
@@ -204,7 +204,7 @@ def cast_reference(x, dtype):
 
 
 @pytest.mark.parametrize(
-    "source", marked(sweep_on_older_cpus, DTYPES, but=[x for x in DTYPES if x.kind == "f" or x.itemsize == 8]), ids=str
+    "source", marked(sweep_on_older_cpus, DTYPES, but=[np.dtype("f2"), np.dtype("f4"), np.dtype("u8")]), ids=str
 )
 def test_casts_agree_with_numpy_and_floats_saturate(target_engine, source):
     (x,) = operands_for("positive", [source])
@@ -237,7 +237,9 @@ def test_every_pair_of_dtypes_and_python_numbers_gives_numpys_dtype(name):
     assert check(None, [(name, pair) for pair in pairs])
 
 
-@pytest.mark.parametrize("name", ["subtract", "divide", "maximum", "greater", "equal"])
+@pytest.mark.parametrize(
+    "name", marked(sweep, ["subtract", "divide", "maximum", "greater", "equal"], but=["subtract", "greater"])
+)
 def test_python_numbers_take_the_arrays_dtype(engine, name):
     arrays = [operands_for("positive", [dtype])[0] for dtype in DTYPES if dtype != np.float16]
     for number in (3, -1, 300, 2**31, 2**53 + 1, 2**63 + 1, 0.1, -0.0, math.nan):

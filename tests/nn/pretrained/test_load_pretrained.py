@@ -9,6 +9,7 @@ import exprc
 from exprc import dsl, nn
 from exprc.system import SYSTEM
 from tests.nn.pretrained.checkpoints import Checkpoint, gelu, gelu_tanh
+from tests.stacks import marked, sweep_on_gpus
 
 IDS = np.random.default_rng(1).integers(0, 259, (3, 7))
 
@@ -90,7 +91,7 @@ def test_shards_load(engine, checkpoint):
     assert_matches(engine, checkpoint)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+@pytest.mark.parametrize("dtype", marked(sweep_on_gpus, [np.float16, ml_dtypes.bfloat16, np.float64], but=[np.float16]))
 def test_other_floats_load_as_float32(engine, checkpoint, dtype):
     checkpoint.weights = {name: x.astype(dtype) for name, x in checkpoint.weights.items()}
     checkpoint.write_weights(checkpoint.weights)

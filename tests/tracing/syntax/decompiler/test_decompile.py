@@ -14,6 +14,7 @@ import pytest
 
 from exprc.tracing.syntax.compiling import compile_function
 from exprc.tracing.syntax.decompiler.definition import decompile
+from tests.stacks import marked, sweep
 
 FILE = "<program>"
 
@@ -259,7 +260,7 @@ class RandomProgram:
             yield self.filled(self.random.choice(self.LEAVING + ("break", "continue") * 3 * in_loop))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", marked(sweep, range(40), but=range(15)))
 def test_random_programs_behave_as_their_originals(seed):
     source = function_of("\n".join(["c = p()", *RandomProgram(seed).lines(3)]))
     if sys.version_info >= (3, 14) and decompile(defined(source).__code__) is None:
