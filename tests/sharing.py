@@ -36,9 +36,10 @@ def once(function, *arguments, **keywords):
     if path.exists():
         return path.read_bytes()
     result = function(*arguments, **keywords)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(result)
-    with contextlib.suppress(FileExistsError):  # On Windows, when another process has come first.
+    # A test may be making writes fail, and on Windows the rename fails if another process has come first.
+    with contextlib.suppress(OSError):
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(result)
         os.rename(file.name, path)
     return result
 
