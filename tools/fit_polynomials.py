@@ -11,7 +11,7 @@ from pathlib import Path
 
 import mpmath
 import numpy as np
-from mpmath import cos, coth, erf, erfc, exp, expm1, log, mpf, pi, sin, sqrt
+from mpmath import cos, coth, erf, erfc, exp, expm1, log, loggamma, mpf, pi, sin, sqrt
 
 OUTPUT = Path(__file__).parent.parent / "exprc/support/approximations/coefficients.py"
 HEADER = '''"""Written by tools/fit_polynomials.py: change that script, not this file.
@@ -50,9 +50,13 @@ def remez(curve: Curve, weight: Curve, low: mpf, high: mpf, terms: int) -> tuple
             nodes.pop(0 if sizes[nodes[0]] < sizes[nodes[-1]] else -1)
 
 
+def report(name: str, error: mpf, terms: int, bits: int) -> None:
+    print(f"{name}, float{bits}, {terms} terms: {float(error * 2 ** (24 if bits == 32 else 53)):.3f} ULP")
+
+
 def fit(name: str, curve: Curve, weight: Curve, low: mpf, high: mpf, terms: int, bits: int) -> tuple[float, ...]:
     polynomial, error = remez(curve, weight, mpf(low), mpf(high), terms)
-    print(f"{name}, float{bits}, {terms} terms: {float(error * 2 ** (24 if bits == 32 else 53)):.3f} ULP")
+    report(name, error, terms, bits)
     return tuple(rounded(coefficient, bits) for coefficient in polynomial)
 
 
@@ -135,6 +139,55 @@ def erf_pieces(entries: int, step: float, degree: int) -> tuple[float, tuple[tup
     return step, tuple(zip(*(piece(mpf(index * step)) for index in range(entries)), strict=True))
 
 
+def fit_erfcx(terms: int, bits: int) -> tuple[float, ...]:
+    """Fit erfcx over the whole half-line, which s = x / (x + 4) maps to [0, 1). The variable is s - 1/2."""
+
+    def scaled(t: mpf) -> mpf:
+        x = 4 * (0.5 + t) / (0.5 - t)
+        return (x + 0.5) * erfc(x) * exp(x * x)
+
+    def curve(t: mpf) -> mpf:
+        return (scaled(t) - 0.5) / (t + 0.5)
+
+    return fit("erfcx", curve, lambda t: (t + 0.5) / scaled(t), -0.5, 0.5, terms, bits)
+
+
+def fit_log_gamma(degree: int, bits: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return the numerator and the denominator of a ratio, which needs half the terms that a polynomial would.
+
+    It goes through the curve at points that are spaced as Chebyshev's are, on a logarithmic scale.
+    """
+
+    def line(x: mpf) -> mpf:
+        return x / 2 + 1.25
+
+    def curve(x: mpf) -> mpf:
+        return (x - 1) * (x - 2) / loggamma(x) - line(x)
+
+    def points(count: int) -> list[mpf]:
+        return [16 ** (sin(pi * (i + 0.5) / (2 * count)) ** 2) / 2 + mpf("1e-20") for i in range(count)]
+
+    nodes = points(2 * degree + 1)
+    rows = [[x**k for k in range(degree + 1)] + [-curve(x) * x**k for k in range(1, degree + 1)] for x in nodes]
+    solution = [rounded(term, bits) for term in mpmath.lu_solve(rows, [curve(x) for x in nodes])]
+    above, below = solution[: degree + 1], [1.0, *solution[degree + 1 :]]
+
+    def ratio(x: mpf) -> mpf:
+        return sum(term * x**k for k, term in enumerate(above)) / sum(term * x**k for k, term in enumerate(below))
+
+    errors = [abs((ratio(x) - curve(x)) / (curve(x) + line(x))) for x in points(GRID_POINTS)]
+    report("log gamma", max(errors), len(solution), bits)
+    return tuple(above), tuple(below)
+
+
+def fit_stirling(terms: int, bits: int) -> tuple[float, ...]:
+    def curve(z: mpf) -> mpf:
+        x = 1 / sqrt(z)
+        return x * (loggamma(x) - (x - 0.5) * log(x) + x - log(2 * pi) / 2)
+
+    return fit("Stirling", curve, lambda z: sqrt(z) / loggamma(8), 0, 1 / 64, terms, bits)
+
+
 def powers_of_two(entries: int, bits: int) -> tuple[float, ...]:
     return tuple(rounded(2 ** (mpf(index) / entries), bits) for index in range(entries))
 
@@ -202,6 +255,21 @@ def definitions() -> list[tuple[str, str, object]]:
             "ERF_PIECES",
             "By table length: (step, rows), where float32 erf(i step + r) = sum of rows[k][i] r**k.",
             {8: erf_pieces(8, 17 / 32, 6), 16: erf_pieces(16, 17 / 64, 5)},
+        ),
+        (
+            "ERFCX",
+            "exp(x²) erfc(x) = (1/2 + s P(s - 1/2)) / (x + 1/2) for x >= 0, where s = x / (x + 4).",
+            {32: fit_erfcx(11, 32), 64: fit_erfcx(23, 64)},
+        ),
+        (
+            "LOG_GAMMA",
+            "(P, Q), where log(gamma(x)) = (x - 1) (x - 2) / (x/2 + 5/4 + P(x) / Q(x)) for x in [1/2, 8].",
+            {32: fit_log_gamma(5, 32), 64: fit_log_gamma(11, 64)},
+        ),
+        (
+            "STIRLING",
+            "log(gamma(x)) = (x - 1/2) log(x) - x + log(2π)/2 + P(1/x²) / x for x >= 8.",
+            {32: fit_stirling(2, 32), 64: fit_stirling(5, 64)},
         ),
         ("LN2_BITS", "ln(2) × 2**256.", fixed_point(lambda: log(2), 256)),
         ("LN10_BITS", "ln(10) × 2**256.", fixed_point(lambda: log(10), 256)),

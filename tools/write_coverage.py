@@ -10,6 +10,7 @@ import numpy as np
 
 from exprc.array.expr import Expr
 from exprc.array.numpy_api import creation, dispatch
+from exprc.array.scipy_api import normal, special
 from exprc.ir.graph.elementwise.op_table import OPS
 
 PAGE = Path(__file__).parent.parent / "docs/numpy.md"
@@ -34,7 +35,8 @@ def page() -> str:
     rows["Makers"] = [function.__name__ for function in creation.MAKERS]
     members = {name for name in vars(Expr) if hasattr(np.ndarray, name) and not name.startswith("_")}
     rows["An array's members"] = list(members - {"item", "tolist"})  # These two give Python values, not expressions.
-    rows["`scipy.special`"] = list(dispatch.SCIPY_OPS)
+    rows["`scipy.special`"] = [*special.ufunc_formulas, *special.formulas]
+    rows["`scipy.stats.norm`, also frozen"] = list(normal.formulas)
     lines = [f"| {title} | `{' '.join(sorted(names))}` |\n" for title, names in rows.items()]
     prose = PAGE.read_text("utf-8").partition(MARK)[0]
     return "".join([prose, MARK, "\n| Kind | Names |\n|---|---|\n", *lines])

@@ -42,7 +42,7 @@ def check(engine, function, *inputs):
 @pytest.mark.parametrize("op", list(filter(gives_floats, OPS.values())), ids=str)
 def test_every_op(engine, op):
     low, high = (0.3, 3) if op.domain[0] >= -1 or op.name == "power" else (-1.4, 1.4)
-    low, high = {(-1, 1): (-0.8, 0.8), (1, 5): (1.3, 3)}.get(op.domain, (low, high))
+    low, high = {(-1, 1): (-0.8, 0.8), (0, 1): (0.2, 0.8), (1, 5): (1.3, 3)}.get(op.domain, (low, high))
     random = np.random.default_rng(1)
     operands = [random.uniform(low, high, shape).astype(np.float32) for shape in [(3, 5), (5,)][: op.arity]]
     check(engine, lambda *x: Expr(apply(op.name, *(each._node for each in x))), *operands)

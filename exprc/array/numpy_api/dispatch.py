@@ -20,6 +20,7 @@ from exprc.array.mutation import check_writable, write_output
 from exprc.array.numpy_api.refusals import shape_depends_on_data, unsupported
 from exprc.array.numpy_api.table import Formula
 from exprc.array.operands import SelectionBase, node_of, operand_of, rounded_operand_of
+from exprc.array.scipy_api import lookup as scipy_lookup
 from exprc.errors import ShapeError
 from exprc.ir.builders import indexing
 from exprc.ir.builders.elementwise import apply, check_same_kind, promote_to
@@ -30,8 +31,6 @@ from exprc.ir.graph.elementwise.op_table import OPS
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
 
-# These ufuncs of `scipy.special` are rows of the op table.
-SCIPY_OPS = {"erf": "erf", "expit": "sigmoid"}
 # `ufunc.reduce` works for these ufuncs, by the formula of the function beside each.
 REDUCTIONS: dict[Any, Callable[..., Any]] = {
     np.add: np.sum,
@@ -71,6 +70,11 @@ def all_formulas() -> dict[Any, Formula]:
     }
 
 
+def formula_of(function: Any) -> Formula | None:
+    """Return the formula of one of NumPy's or SciPy's callables, if it has one."""
+    return all_formulas().get(function) or scipy_lookup.formula_of(function)
+
+
 # Functions
 
 
@@ -79,7 +83,7 @@ def call_function(
 ) -> Any:
     """Return what `function(*args, **kwargs)` gives on expressions."""
     name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
-    if function not in all_formulas():
+    if formula_of(function) is None:
         raise shape_depends_on_data(name) if function in _SHAPED_BY_DATA else unsupported(name)
     options = dict(kwargs)
     out = options.pop("out", None)
@@ -116,7 +120,8 @@ def _dtype_option(function: Any, args: tuple[Any, ...], options: dict[str, Any],
 
 def _call_formula(build: ExprBuilder, name: str, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Call a function's formula. Arguments that its signature does not take make the call unsupported."""
-    formula = all_formulas()[function]
+    formula = formula_of(function)
+    assert formula is not None
     try:
         return formula(build, *args, **options)
     except TypeError:
@@ -233,9 +238,7 @@ def _apply_ufunc(
     if op in OPS and getattr(np, op, None) is ufunc:
         to_operand = rounded_operand_of if OPS[op].jumps else operand_of
         return build.from_node(apply(op, *map(to_operand, inputs)))
-    if op in SCIPY_OPS and getattr(sys.modules.get("scipy.special"), op, None) is ufunc:
-        return build.from_node(apply(SCIPY_OPS[op], node_of(inputs[0])))
-    if ufunc not in all_formulas():
+    if formula_of(ufunc) is None:
         raise unsupported(name)
     return _call_formula(build, name, ufunc, inputs, options)
 

@@ -13,6 +13,7 @@ from exprc.array.numpy_api import dispatch
 from exprc.array.numpy_api.creation import MAKERS
 from exprc.array.numpy_api.refusals import unsupported
 from exprc.array.operands import SelectionBase
+from exprc.array.scipy_api import lookup as scipy_lookup
 from exprc.tracing import costs
 from exprc.tracing.array_calls.array_call import ArrayCall
 from exprc.tracing.array_calls.samples import sample_of
@@ -69,7 +70,7 @@ def _call_on_expressions(call: ArrayCall) -> Any:
         result = NotImplemented  # One of NumPy's scalars cannot be assigned to.
     elif function in MAKERS:
         result = MAKERS[function](BUILDER, *args, **kwargs)
-    elif type(function) is purity.DISPATCHED and not _has_selection(call):
+    elif (type(function) is purity.DISPATCHED or _is_scipy_function(function)) and not _has_selection(call):
         result = dispatch.call_function(BUILDER, function, args, kwargs)
     elif call.is_builder or _reaches_expression(function, args):
         return function(*args, **kwargs)
@@ -78,6 +79,11 @@ def _call_on_expressions(call: ArrayCall) -> Any:
     if result is NotImplemented:
         raise unsupported(name_of(function))
     return result
+
+
+def _is_scipy_function(function: Any) -> bool:
+    """Return whether it is a function or a method of SciPy's with a formula. No protocol hands those to expressions."""
+    return type(function) is not np.ufunc and scipy_lookup.formula_of(function) is not None
 
 
 def _has_selection(call: ArrayCall) -> bool:
@@ -100,7 +106,7 @@ def _check_kinds_with_numpy(call: ArrayCall) -> None:
     function = call.function
     is_ufunc_method = type(function) is not np.ufunc and purity.ufunc_of(function) is not None
     is_function_or_method = type(function) in (purity.DISPATCHED, Method) and function not in MAKERS
-    if not (is_ufunc_method or is_function_or_method) or call.is_dense:
+    if not (is_ufunc_method or is_function_or_method or _is_scipy_function(function)) or call.is_dense:
         return
     if all(isinstance(expr, Expr) and not expr._node.dtype.is_narrow for expr in call.operands.exprs):
         call.sample = sample_of(function, call.args, call.kwargs, raises=_KIND_ERRORS)

@@ -22,7 +22,7 @@ from exprc.tracing.host_calls import purity, unseen
 from exprc.tracing.python import classes, container_methods, containers, hooks
 from exprc.tracing.python.classes import built_in_field
 from exprc.tracing.python.instrument.functions import instrumented_code
-from exprc.tracing.python.rules import iterables, objects, registry, values  # noqa: F401  (two only register rules)
+from exprc.tracing.python.rules import iterables, objects, registry, scipy_calls, values  # noqa: F401  (two only register rules)
 from exprc.tracing.python.visibility import is_seen
 from exprc.tracing.values.introspection import MISSING, is_heap_type
 from exprc.tracing.values.proxies import BoundMethod, Method, ReplayConstant, is_immutable, to_real, unwrap_computed
@@ -88,7 +88,7 @@ def _call_known(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: di
     if is_built_in and not isinstance(function.__self__, types.ModuleType | type | None):
         return _call_built_in_method(tracer, function, args, kwargs)
     role = roles.get(function) if kind is types.FunctionType else None
-    rule = registry.find_rule(function)
+    rule = registry.find_rule(function) or scipy_calls.find_rule(function)
     if not (role or rule or purity.is_numpys(function)):
         return MISSING
     if tracer.recording:

@@ -1,6 +1,8 @@
 """What each op should give, written without exprc. An op that NumPy lacks needs an entry in `FORMULAS`."""
 
+import functools
 import math
+import warnings
 
 import mpmath
 import numpy as np
@@ -35,7 +37,50 @@ def as_float(x):
     return x.astype(np.sqrt(x).dtype)
 
 
+def _erfcx(x):
+    """mpmath refuses a huge argument, for which one term of the asymptotic series is enough."""
+    if abs(x) > 1e15:
+        return 1 / (x * mpmath.sqrt(mpmath.pi)) if x > 0 else mpmath.inf
+    return mpmath.exp(x * x) * mpmath.erfc(x)
+
+
+def _erfc(x):
+    return mpmath.erfc(min(max(x, -200), 200))
+
+
+def _log_ndtr(x):
+    if x < 0:
+        return mpmath.log(_erfcx(-x / mpmath.sqrt(2)) / 2) - x * x / 2
+    return mpmath.log1p(-_erfc(x / mpmath.sqrt(2)) / 2)
+
+
+SPECIAL = {
+    "erfc": _erfc,
+    "erfcx": _erfcx,
+    "ndtr": lambda x: _erfc(-x / mpmath.sqrt(2)) / 2,
+    "log_ndtr": _log_ndtr,
+    "log_gamma": lambda x: mpmath.loggamma(abs(x)) if 0 < abs(x) < mpmath.inf else mpmath.inf,
+    "logit": lambda x: mpmath.log(x) - mpmath.log(1 - x) if 0 <= x <= 1 else mpmath.nan,
+}
+
+
+def special(name, x):
+    """One of `SPECIAL` in 140 bits, rounded to the float type of `x`. Its elements must be exact in float64."""
+
+    def text(number):
+        if math.isnan(number):
+            return "nan"
+        with mpmath.workprec(140):
+            result = SPECIAL[name](mpmath.mpf(number))
+        return {"+inf": "inf"}.get(written := mpmath.nstr(result, 25), written)
+
+    texts = [text(number) for number in x.astype("d").ravel().tolist()]
+    with warnings.catch_warnings(action="ignore"):  # about results that are too large or too small
+        return np.array(texts, np.longdouble).reshape(x.shape).astype(as_float(x).dtype)
+
+
 FORMULAS = {
+    **{name: functools.partial(special, name) for name in SPECIAL},
     "quotient": quotient,
     "reciprocal": lambda x: np.reciprocal(x) if x.dtype.kind == "f" else np.reciprocal(x | (x == 0)) * (x != 0),
     "norm_root": np.sqrt,

@@ -104,7 +104,7 @@ def assert_matches(name, actual, expected, operands, flushes=False):
     right = actual == expected
     if expected.dtype.kind == "f":
         if name in OPS and not OPS[name].exact:
-            right |= np.abs(actual - expected) <= 3 * np.spacing(np.abs(expected))
+            right |= np.abs(actual - expected) <= OPS[name].ulps * np.spacing(np.abs(expected))
         if name not in OPEN_ZERO_SIGN:
             right &= np.signbit(actual) == np.signbit(expected)
         right |= np.isnan(actual) & np.isnan(expected)

@@ -4,14 +4,13 @@
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from exprc.ir.graph.dtypes import FLOAT64, DType
+from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.elementwise.dtype_rules import rule_of
-from exprc.ir.graph.elementwise.op import COSTLY, Make, Op, Term, expanded_function, primitive_function
+from exprc.ir.graph.elementwise.op import COSTLY, Make, Op, Term, expanded_function, in_float64, primitive_function
 
 _SHORT_LN2 = 0.693359375  # This is a little over ln 2, and is exact when taken from any exponent that matters.
 
@@ -74,11 +73,6 @@ def _arctanh(make: Make, dtype: DType, x: Term) -> Term:
     return make("copysign", make("multiply", make("log1p", excess), 0.5), x)
 
 
-def _in_float64(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Return a meaning that computes `function` in float64, and rounds once to the operand's dtype."""
-    return lambda x: np.asarray(function(x.astype(FLOAT64.numpy))).astype(x.dtype)
-
-
 def _sigmoid_meaning(x: Any) -> Any:
     small = np.exp(-np.abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
@@ -110,7 +104,7 @@ ROWS = (
         "sigmoid",
         arity=1,
         dtype_rule=rule_of(np.exp),
-        meaning=_in_float64(_sigmoid_meaning),
+        meaning=in_float64(_sigmoid_meaning),
         derivative=lambda f, g, y, x: (g * y * (1.0 - y),),
         cost=COSTLY,
         exact=False,
@@ -119,7 +113,7 @@ ROWS = (
         "erf",
         arity=1,
         dtype_rule=rule_of(np.exp),
-        meaning=_in_float64(np.vectorize(math.erf, "d")),
+        meaning=in_float64(np.vectorize(math.erf, "d")),
         derivative=lambda f, g, y, x: (g * f.exp(-(x * x)) * (2 / math.sqrt(math.pi)),),
         cost=COSTLY,
         exact=False,

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 import numpy as np
 
 from exprc.errors import InternalError
-from exprc.ir.graph.dtypes import BOOL, DType
+from exprc.ir.graph.dtypes import BOOL, FLOAT64, DType
 from exprc.ir.graph.elementwise.dtype_rules import DTypeRule, rule_of
 
 COSTLY = 12  # This is the cost of a transcendental function, counted in additions.
@@ -59,7 +59,8 @@ class Op:
     derivative: Derivative = _missing_derivative  # Every op that can give a float needs one.
     expansion: Expansion | None = None  # Without one, each code generator has to spell the op.
     cost: int = 1  # It is counted in additions. Fusion weighs it against a trip through memory.
-    exact: bool = True  # An exact op gives NumPy's bits for floats. Any other is within 3 ULP.
+    exact: bool = True  # An exact op gives NumPy's bits for floats. Any other is within `ulps` of the true value.
+    ulps: int = 3
     # The result jumps, as a test's or a rounding's does. So a narrow float, which is computed in float32, is rounded
     # to its own type before it is an operand, or the result would differ from NumPy's outright.
     jumps: bool = False
@@ -83,6 +84,11 @@ def primitive_function(name: str, **columns: Any) -> Op:
 def expanded_function(name: str, expansion: Expansion, **columns: Any) -> Op:
     """Return the row for a transcendental ufunc that is written once for every backend, in terms of other ops."""
     return numpy_op(name, expansion=expansion, cost=2 * COSTLY, exact=False, **columns)
+
+
+def in_float64(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return a meaning that computes `function` in float64, and rounds once to the operand's dtype."""
+    return lambda x: np.asarray(function(x.astype(FLOAT64.numpy))).astype(x.dtype)
 
 
 def on_bool(op: str) -> Expansion:
