@@ -21,7 +21,7 @@ from exprc.array import requirements
 from exprc.array.differentiating import norm_root
 from exprc.array.mutation import Strides
 from exprc.array.operands import is_expr, node_of, operand_of, optional_dtype, rounded_node_of
-from exprc.ir.builders import creation, elementwise, views
+from exprc.ir.builders import complex_numbers, creation, elementwise, views
 from exprc.ir.graph.dtypes import FLOAT64, as_dtype
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.frozen_record import FrozenRecord
@@ -114,6 +114,10 @@ class ExprBuilder(FrozenRecord):
         requirements.exponents_not_negative(self.from_node, exponent_operand, result)
         return self.from_node(result)
 
+    def squared_magnitude(self, x: Any) -> Expr:
+        """Return `abs(x) ** 2` without taking a root."""
+        return self.from_node(complex_numbers.squared_magnitude(node_of(x)))
+
     def norm_root(self, squares: Expr) -> Expr:
         """Return the square root that ends a norm or a standard deviation, whose gradient is finite at zero."""
         return self.from_node(norm_root(node_of(squares)))
@@ -124,4 +128,5 @@ class ExprBuilder(FrozenRecord):
 
 
 def holds_floats(value: Any) -> bool:
-    return node_of(value).dtype.kind == "f"
+    """Return whether the value's elements are floats, or complex numbers, whose parts are."""
+    return node_of(value).dtype.is_inexact

@@ -75,7 +75,7 @@ def with_tables(roots: Sequence[Node], made_by_numpy: set[Node]) -> list[Node]:
     for node in topological(roots):
         if _may_be_constant(node) and all(operand in constants for operand in node.operands):
             operands = [constants[operand] for operand in node.operands]
-            is_float_arithmetic = isinstance(node.operation, ir.Elementwise) and node.dtype.kind == "f"
+            is_float_arithmetic = isinstance(node.operation, ir.Elementwise) and node.dtype.is_inexact
             constants[node] = _Ingredients(
                 node in made_by_numpy or any(operand.has_numpy_source for operand in operands),
                 is_float_arithmetic or any(operand.has_float_arithmetic for operand in operands),

@@ -46,7 +46,7 @@ def with_history(roots: Sequence[Node]) -> set[Node]:
     """Return the nodes under `roots` that an array of their values cannot replace, because a gradient would be lost."""
     found = set(open_marks.get() or ())
     for node in topological(roots) if found else ():
-        passes_gradient = node.dtype.kind == "f" and node.operation != _CONSTANT
+        passes_gradient = node.dtype.is_inexact and node.operation != _CONSTANT
         if passes_gradient and not found.isdisjoint(node.operands):
             found.add(node)
     return found | without_value(roots)

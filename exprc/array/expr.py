@@ -51,6 +51,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 # A method leaves a call with any of these keywords to the formula of NumPy's function.
 _FORMULA_KEYWORDS = ("out", "where", "initial", "correction")
+# For an array, NumPy's `**` applies these ops in place of a power. They differ from it at zeros and infinities.
+_COMPLEX_POWERS: dict[tuple[type, float], str] = {(int, 2): "square", (int, -1): "reciprocal", (float, 0.5): "sqrt"}
 
 
 def _binary(name: str) -> tuple[Callable[[Expr, Any], Expr], ...]:
@@ -156,6 +158,10 @@ class Expr(ExprBase):
         """Return the expression that a write goes to, and the view operations that lead from it to this one."""
         return self._target(), ()
 
+    def _whole_and_part(self) -> tuple[Expr, str] | None:
+        """If this is a view of the "real" or "imag" parts of a complex array, return that array and that word."""
+        return None
+
     def _updated_to(self, result: Expr) -> Expr:
         """Return what `+=` gives outside a jitted function, where `result` is the sum."""
         return result
@@ -223,6 +229,7 @@ class Expr(ExprBase):
         return np.asarray(Tensor(engine, runner_of(engine).compute([root])), dtype)
 
     __float__, __int__, __index__ = _value_method(float), _value_method(int), _value_method(operator.index)
+    __complex__ = _value_method(complex)
     item, tolist = _value_method(np.ndarray.item), _value_method(np.ndarray.tolist)
 
     def __format__(self, specification: str) -> str:
@@ -250,6 +257,10 @@ class Expr(ExprBase):
             return NotImplemented
         if self._node.dtype is BOOL and self.ndim and type(exponent) is int and exponent == 2:
             return self.astype((np.ones(1, bool) ** 2).dtype)  # NumPy's shortcut for a square has its own dtype.
+        if self._node.dtype.is_complex and type(exponent) in (int, float):
+            shortcut = _COMPLEX_POWERS.get((type(exponent), exponent))
+            if shortcut and not self._is_number():
+                return Expr(apply(shortcut, self._node))
         return BUILDER.power(self, exponent)
 
     def __rpow__(self, base: Any) -> Expr:
@@ -291,8 +302,23 @@ class Expr(ExprBase):
     dot, take, repeat, trace, diagonal, searchsorted = map(
         _formula_method, (np.dot, np.take, np.repeat, np.trace, np.diagonal, np.searchsorted)
     )
-    real, imag = property(_formula_method(np.real)), property(_formula_method(np.imag))
-    conj = conjugate = _formula_method(np.real)
+
+    @property
+    def real(self) -> Expr:
+        return self._part("real") if self._node.dtype.is_complex else self
+
+    @property
+    def imag(self) -> Expr:
+        return self._part("imag") if self._node.dtype.is_complex else BUILDER.full(self.shape, 0, self.dtype)
+
+    def _part(self, name: str) -> Expr:
+        is_view = is_tracing() and not self._is_number()
+        return _PartView(self, name) if is_view else Expr(apply(name, self._node))
+
+    def conj(self) -> Expr:
+        return Expr(apply("conjugate", self._node)) if self._node.dtype.is_complex else self
+
+    conjugate = conj
 
     def __round__(self, decimals: int = 0) -> Expr:
         return self.round(decimals)
@@ -525,6 +551,19 @@ class _GatheredView(Expr):
 
     def _viewed(self) -> Expr:
         return self._parent
+
+
+class _PartView(_GatheredView):
+    """This is the view `.real` or `.imag` of a complex array. `mutation.assign` passes a write on to that array."""
+
+    __slots__ = ("_name",)
+
+    def __init__(self, parent: Expr, name: str) -> None:
+        super().__init__(parent, lambda whole: Expr(apply(name, whole._node)), None, mutation.strides_of(parent))
+        self._name = name
+
+    def _whole_and_part(self) -> tuple[Expr, str]:
+        return self._parent, self._name
 
 
 BUILDER = ExprBuilder(from_node=Expr, array_from_node=Array)

@@ -39,7 +39,7 @@ def _expr_of(value: Any) -> Expr:
 def rparam(value: Any) -> Expr:
     """Return a number that is passed at launch, so a new value compiles nothing. It takes the type of what it meets."""
     if type(value) is TracedNumber:
-        return Expr(node_of(value.as_python_float()))
+        return Expr(node_of(value.as_python_number()))
     return Expr(scalar(value.item() if isinstance(value, np.generic) else value))
 
 

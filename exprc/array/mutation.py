@@ -20,8 +20,8 @@ from exprc.array import requirements
 from exprc.array.operands import is_expr, node_of
 from exprc.array.protocol import active, is_tracing
 from exprc.errors import ArgumentError, ShapeError
-from exprc.ir.builders import indexing
-from exprc.ir.builders.elementwise import check_same_kind
+from exprc.ir.builders import elementwise, indexing
+from exprc.ir.builders.elementwise import apply, check_same_kind
 from exprc.ir.builders.grid import own_shape, resolve_grid
 from exprc.ir.builders.indexing import Path, Subscript
 from exprc.ir.graph import operations as ir
@@ -121,6 +121,9 @@ def assign(target: Expr, subscript: Subscript, value: Any) -> None:
         return  # This is the last step of `x[1:] += 1`, which has written through the view already.
     if any(isinstance(operation, ir.Broadcast) for operation in cast(tuple[ir.Operation, ...], path)):
         raise ArgumentError("read-only-output", "a broadcast view is read-only.")
+    if whole_and_part := base._whole_and_part():
+        _assign_part(*whole_and_part, Subscript(path, subscript.indices), node_of(value))
+        return
     tracer, before = active.get(), resolve_grid(base._node)
     assert tracer is not None
     base_subscript = Subscript(path, subscript.indices)
@@ -129,6 +132,14 @@ def assign(target: Expr, subscript: Subscript, value: Any) -> None:
     if base._viewed() is None:  # Otherwise it is a gathered view, which passes the write on to its parent.
         tracer.note_write(base)
     base._node = written
+
+
+def _assign_part(whole: Expr, name: str, subscript: Subscript, value: Node) -> None:
+    """Write the "real" or "imag" parts of some elements of a complex array, by writing those elements whole."""
+    old = indexing.read(whole._node, subscript)
+    new = elementwise.cast(value, old.dtype.part)
+    parts = [new if part == name else apply(part, old) for part in ("real", "imag")]
+    assign(whole, subscript, whole._from_node(apply("from_parts", *parts)))
 
 
 def _is_view_at(value: Any, base: Expr, path: Path) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from exprc.array.constants import Varying
-from exprc.ir.builders.elementwise import scalar
+from exprc.ir.builders.elementwise import apply, scalar
 from exprc.ir.graph.nodes import Node
 
 
@@ -29,7 +29,7 @@ class NumberRecorder(Protocol):
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.generic)
+    return isinstance(value, int | float | complex | np.generic)
 
 
 def _same(value: Any) -> Any:
@@ -63,7 +63,7 @@ def _method(function: Any, reveal: bool = False) -> Callable[..., Any]:
 
 
 class TracedNumber:
-    """A traced number passes for a float or an integer, even with `isinstance`.
+    """A traced number passes for a float, a complex number or an integer, even with `isinstance`.
 
     It is no subclass of one, because C code would then read its value without the tracer noticing.
     """
@@ -81,11 +81,19 @@ class TracedNumber:
     def __class__(self) -> type:
         return type(self._value)
 
-    def as_python_float(self) -> Any:
-        return self if type(self._value) is float else self._tape.record(float, self)
+    def as_python_number(self) -> Any:
+        """Return the number as Python's own `float`, or as its `complex` if it has an imaginary part."""
+        kind = complex if isinstance(self._value, complex | np.complexfloating) else float
+        return self if type(self._value) is kind else self._tape.record(kind, self)
+
+    def part(self, name: str) -> TracedNumber:
+        """Return the attribute "real" or "imag" of this number, which a replay reads wherever it is used."""
+        return TracedNumber(self._tape, f"{self._name}.{name}", getattr(self._value, name), self._is_data)
 
     def scalar(self) -> Node:
-        """Return the leaf by which a graph reads this number."""
+        """Return the node by which a graph reads this number. That is a leaf, or two for a complex number."""
+        if self._leaf is None and isinstance(self._value, complex | np.complexfloating):
+            self._leaf = apply("from_parts", self.part("real").scalar(), self.part("imag").scalar())
         if self._leaf is None:
             self._leaf = Varying(scalar(self._value).typed, (), self)
         return self._leaf
@@ -103,6 +111,7 @@ class TracedNumber:
     __neg__, __pos__, __abs__, __round__ = map(_method, (operator.neg, operator.pos, abs, round))
     __bool__, __floor__, __ceil__, __trunc__ = map(_method, (bool, math.floor, math.ceil, math.trunc))
     __float__, __int__, __index__ = (_method(convert, reveal=True) for convert in (float, int, operator.index))
+    __complex__ = _method(complex, reveal=True)
     __repr__, __str__, __format__ = map(_method, (repr, str, format))
 
     def __hash__(self) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from exprc.codegen_cpu.llvm.values import I64, Value
 from exprc.codegen_cpu.loops import MAX_LANES, VectorAxis
-from exprc.codegen_cpu.schedule import Stride
+from exprc.codegen_cpu.schedule import Stride, stored_bytes
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.kernel.kernel import Store, operands_of
@@ -57,10 +57,12 @@ def store_line(
     head: Value | None = None  # So many elements come before the first contiguous store is aligned.
     streaming: list[Value | None] = []
     for store in stores:
-        if axis.strides[store.address] is not Stride.UNIT or store.displacement in axis.varying:
+        stride = axis.strides[store.address]
+        is_contiguous = stride is Stride.UNIT or (stride is Stride.PAIRED and store.address in kernel.pairs)
+        if not is_contiguous or store.displacement in axis.varying:
             streaming.append(None)
             continue
-        size = kernel.buffers[store.buffer].size
+        size = stored_bytes(kernel, store) if stride is Stride.PAIRED else kernel.buffers[store.buffer].size
         alignment = min(lanes * size, CACHE_LINE)
         pointer = line.pointer(store.buffer, store.address, store.displacement)[0]
         first = pointer.to(I64) + start * size

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from exprc.codegen_cpu.targets import Target
-from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.kernel import Kernel, Store
 from exprc.ir.kernel.launch import Buffer, Loop, unit_loop
 from exprc.support.sizes import ceil_div, round_up
 
@@ -42,6 +42,7 @@ class Stride(enum.IntEnum):
     UNIFORM = 0  # It is the same in every lane, so one scalar access serves them all.
     UNIT = 1  # The lanes are neighbours in memory, so one vector access serves them all.
     ANY = 2  # The stride is a launch argument, and each lane is accessed on its own.
+    PAIRED = 3  # The lanes are one part of neighbouring complex numbers, so one vector access serves both parts.
 
 
 # Strides has one entry for each of a kernel's addresses.
@@ -132,7 +133,20 @@ def memory_addresses(kernel: Kernel) -> frozenset[int]:
 
 def scattered(kernel: Kernel, loop: Loop, addresses: Iterable[int]) -> int:
     """Count the `addresses` that would be read or written lane by lane if vectors ran along `loop`."""
-    return sum(loop.strides[address] not in (0, 1) for address in memory_addresses(kernel).intersection(addresses))
+    in_memory = memory_addresses(kernel).intersection(addresses)
+    return sum(_stride_kind(kernel, loop, address) is Stride.ANY for address in in_memory)
+
+
+def _stride_kind(kernel: Kernel, loop: Loop, address: int) -> Stride:
+    """Return how an address at which the kernel loads or stores moves along the loop."""
+    match loop.strides[address]:
+        case 0:
+            return Stride.UNIFORM
+        case 1:
+            return Stride.UNIT
+        case 2 if kernel.is_part(address):
+            return Stride.PAIRED
+    return Stride.ANY
 
 
 def task_points(total: int, cost: int) -> int:
@@ -151,8 +165,8 @@ def stride_kinds(kernel: Kernel, loop: Loop, addresses: Iterable[int], general: 
     for address in addresses:
         if general:
             strides[address] = Stride.ANY
-        elif stride := loop.strides[address]:
-            strides[address] = Stride.UNIT if stride == 1 and address in in_memory else Stride.ANY
+        elif loop.strides[address]:
+            strides[address] = _stride_kind(kernel, loop, address) if address in in_memory else Stride.ANY
     return tuple(strides)
 
 
@@ -169,12 +183,17 @@ def vector_cost(kernel: Kernel, loop: Loop, addresses: Iterable[int], target: Ta
     return (ceil_div(length, lanes) * per_vector + per_line + tail) / length
 
 
+def stored_bytes(kernel: Kernel, store: Store) -> int:
+    """Return the size of what a store writes. The store of a real part counts for the whole complex number."""
+    return kernel.buffers[store.buffer].size * (2 if store.address in kernel.pairs else 1)
+
+
 def should_stream(kernel: Kernel, buffers: Sequence[object], total: int) -> bool:
     """Return whether a launch that stores `total` points should bypass the cache.
 
     It should not if it reads a buffer that it writes, because those cache lines have been fetched already.
     """
-    written = total * max(kernel.buffers[store.buffer].size for store in kernel.stores)
+    written = total * max(stored_bytes(kernel, store) for store in kernel.stores)
     if written < STREAMING_BYTES:
         return False
     read = {buffers[kernel.body[n].detail[0]] for n in kernel.live if kernel.body[n].op == "load"}

@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from exprc.codegen_cpu import vector_memory
-from exprc.codegen_cpu.llvm.values import I64, Operand, Value, any_lane
+from exprc.codegen_cpu.llvm.values import I64, Operand, Type, Value, any_lane, multiply_add
 from exprc.codegen_cpu.loops import Offsets, VectorAxis
 from exprc.codegen_cpu.schedule import Stride
 from exprc.codegen_cpu.spelling import convert, from_memory, memory_type, register_type, spell, to_memory
 from exprc.codegen_cpu.writer import FAULT_WORD, KernelWriter
-from exprc.ir.graph.dtypes import DType
-from exprc.ir.kernel.kernel import Instruction, Store, operands_of
+from exprc.ir.kernel.kernel import FUSED, Instruction, Store, operands_of
 
 CACHE_LINE = 64
 
@@ -77,7 +76,8 @@ class Scope:
     def get(self, number: int) -> Value:
         """Return the value of an instruction, and emit whatever it needs that this scope lacks."""
         for missing in self._missing([number]):
-            self.values[missing] = self._evaluate(self.writer.kernel.body[missing])
+            if missing not in self.values and not self._load_both_parts(missing):
+                self.values[missing] = self._evaluate(self.writer.kernel.body[missing])
         return self.values[number]
 
     def get_vector(self, number: int) -> Value:
@@ -118,6 +118,9 @@ class Scope:
                 return operands[0]
             case "after":
                 return operands[0]
+            case "add" if detail == FUSED:
+                a, b = map(self.get, writer.kernel.body[numbers[0]].operands)
+                return multiply_add(a, b, operands[1])
         return spell(op, operands)
 
     # Memory
@@ -128,6 +131,8 @@ class Scope:
         if self.axis is None or self.index is None or self.axis.strides[address] is Stride.UNIFORM:
             return offset, Stride.UNIFORM
         stride = self.axis.strides[address]
+        if stride is Stride.PAIRED:
+            return offset + self.index * 2, stride
         return offset + (self.index if stride is Stride.UNIT else self.index * self.axis.stride(address)), stride
 
     def _stride(self, address: int) -> Value:
@@ -170,15 +175,53 @@ class Scope:
             if condition is not None and mask is not None:  # A masked load from an unmapped page takes microcode.
                 pointer = any_lane(mask).select(pointer, self.writer.frame)
             stored = vector_memory.load_contiguous(vector, pointer, mask, often_full=self.mask is None)
-            if self.prefetch_distance and mask is None and self.writer.kernel.swept[address]:
-                later = pointer.offset(self.prefetch_distance(address), element)
-                for line in range(0, vector.bytes, CACHE_LINE):
-                    function.prefetch(later.offset(line), level=2)
+            if mask is None:
+                self._prefetch(address, pointer, vector)
         elif mask is None:
             stored = vector_memory.load_strided(vector, pointer, self._stride(address))
         else:
             stored = function.load(vector, pointer.offset(self._lane_offsets(address), element), mask)
         return from_memory(stored, dtype)
+
+    def _prefetch(self, address: int, pointer: Value, vector: Type, parts: int = 1) -> None:
+        """If this scope prefetches, ask for the memory that a later vector at a swept address will load."""
+        if self.prefetch_distance and self.writer.kernel.swept[address]:
+            later = pointer.offset(self.prefetch_distance(address), vector.vector(parts))
+            for line in range(0, vector.bytes, CACHE_LINE):
+                self.writer.function.prefetch(later.offset(line), level=2)
+
+    def _load_both_parts(self, number: int) -> bool:
+        """If the instruction loads a part of complex numbers that can be read whole, give both parts their values.
+
+        Return whether it was so. The load of an imaginary part comes right after that of its real part.
+        """
+        kernel, instruction = self.writer.kernel, self.writer.kernel.body[number]
+        if instruction.op != "load" or self.axis is None or not kernel.is_part(instruction.detail[1]):
+            return False
+        (buffer, address), (displacement, predicate) = instruction.detail, instruction.operands
+        mask = vector_memory.both(self.mask, self._predicate(predicate))
+        if self.get(displacement).type.lanes > 1 or not self._accesses_whole_pairs(self.axis.strides[address], mask):
+            return False
+        part, element = int(address not in kernel.pairs), memory_type(kernel.buffers[buffer])
+        pointer, stride = self.pointer(buffer, address, displacement)
+        pointer, vector = pointer.offset(-part, element), element.vector(2 * self.lanes)
+        if stride is Stride.ANY:
+            pairs = vector_memory.load_strided_pairs(vector, pointer, self._stride(address))
+        elif mask is None:
+            pairs = self.writer.function.load(vector, pointer)
+            self._prefetch(address, pointer, vector, parts=2)
+        else:  # A masked load from an unmapped page takes microcode.
+            pointer = any_lane(mask).select(pointer, self.writer.frame)
+            pairs = self.writer.function.load(vector, pointer, vector_memory.mask_of_pairs(mask, self.lanes))
+        for each in (0, 1):
+            self.values[number - part + each] = pairs.shuffle(range(each, 2 * self.lanes, 2))
+        return True
+
+    def _accesses_whole_pairs(self, stride: Stride, mask: Value | None) -> bool:
+        """Tell whether complex numbers are read and written whole, with shuffles between them and their parts."""
+        if self.lanes == 1 or stride not in (Stride.PAIRED, Stride.ANY):
+            return False
+        return mask is None or (stride is Stride.PAIRED and self.writer.target.has_masked_access(32))
 
     def store(self, stores: Sequence[Store], streaming: Sequence[Value | None] = ()) -> None:
         """Emit these stores, after all the loads that they need.
@@ -188,10 +231,14 @@ class Scope:
         """
         for number in operands_of(stores):
             self.get(number)
+        by_address = {store.address: store for store in stores}
         for number, store in enumerate(stores):
-            self._store(store, self.writer.kernel.buffers[store.buffer], streaming[number] if streaming else None)
+            self._store(store, by_address, streaming[number] if streaming else None)
 
-    def _store(self, store: Store, dtype: DType, streaming: Value | None) -> None:
+    def _store(self, store: Store, by_address: Mapping[int, Store], streaming: Value | None) -> None:
+        """Emit one store. Where it can, that of a real part writes the imaginary one too, which `by_address` has."""
+        kernel = self.writer.kernel
+        dtype = kernel.buffers[store.buffer]
         function, value = self.writer.function, to_memory(self.get(store.value), dtype)
         pointer, stride = self.pointer(store.buffer, store.address, store.displacement)
         condition = self._predicate(store.guard)
@@ -205,11 +252,20 @@ class Scope:
                     function.store(value, pointer)
             return
         value = value.splat(self.lanes)
+        is_contiguous = stride is Stride.UNIT
+        if kernel.is_part(store.address) and pointer.type.lanes == 1 and self._accesses_whole_pairs(stride, mask):
+            if store.address not in kernel.pairs:
+                return
+            value = vector_memory.interleaved(value, self.get_vector(by_address[store.address + 1].value))
+            if stride is Stride.ANY:
+                vector_memory.store_strided_pairs(value, pointer, self._stride(store.address))
+                return
+            is_contiguous, mask = True, vector_memory.mask_of_pairs(mask, self.lanes)
         if pointer.type.lanes > 1:
             function.store(value, pointer, mask)
-        elif stride is Stride.ANY and mask is None:
+        elif not is_contiguous and mask is None:
             vector_memory.store_strided(value, pointer, self._stride(store.address))
-        elif stride is Stride.ANY:
+        elif not is_contiguous:
             function.store(value, pointer.offset(self._lane_offsets(store.address), memory_type(dtype)), mask)
         elif streaming is None or mask is not None:
             vector_memory.store_contiguous(value, pointer, mask)

@@ -110,6 +110,17 @@ def store_contiguous(value: Value, pointer: Value, mask: Value | None) -> None:
     function.call_void(name, value, pointer, packed)
 
 
+def interleaved(first: Value, second: Value) -> Value:
+    """Return a vector of twice the length, which takes its lanes from the two in turn."""
+    lanes = first.type.lanes
+    return first.shuffle([lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)], second)
+
+
+def mask_of_pairs(mask: Value | None, lanes: int) -> Value | None:
+    """Return the mask for both parts of so many complex numbers, given the mask for the numbers."""
+    return None if mask is None else interleaved(mask.splat(lanes), mask.splat(lanes))
+
+
 def load_strided(type: Type, pointer: Value, stride: Value) -> Value:
     """Load elements that lie `stride` apart, lane by lane, which beats the gather instructions on AMD's cores."""
     function, element = pointer.function, type.vector(1)
@@ -123,6 +134,23 @@ def load_strided(type: Type, pointer: Value, stride: Value) -> Value:
 def store_strided(value: Value, pointer: Value, stride: Value) -> None:
     for lane in range(value.type.lanes):
         pointer.function.store(value.lane(lane), pointer)
+        pointer = pointer.offset(stride, value.type.vector(1))
+
+
+def load_strided_pairs(type: Type, pointer: Value, stride: Value) -> Value:
+    """Load pairs of neighbouring elements whose starts lie `stride` apart, and return them end to end."""
+    pieces = []
+    for _ in range(type.lanes // 2):
+        pieces.append(pointer.function.load(type.vector(2), pointer))
+        pointer = pointer.offset(stride, type.vector(1))
+    while len(pieces) > 1:
+        pieces = [a.shuffle(range(2 * a.type.lanes), b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]
+
+
+def store_strided_pairs(value: Value, pointer: Value, stride: Value) -> None:
+    for lane in range(0, value.type.lanes, 2):
+        pointer.function.store(value.shuffle((lane, lane + 1)), pointer)
         pointer = pointer.offset(stride, value.type.vector(1))
 
 

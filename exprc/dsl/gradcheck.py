@@ -17,10 +17,10 @@ from exprc.engines.engine import ComputeEngine
 from exprc.engines.runner import runner_of
 from exprc.engines.tensor import leaf_node
 from exprc.errors import ArgumentError, ExprcError
-from exprc.ir.builders.elementwise import scalar
+from exprc.ir.builders.elementwise import apply, scalar
 from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.dtypes import FLOAT64
+from exprc.ir.graph.dtypes import as_dtype
 from exprc.ir.graph.nodes import Node, make, rewrite, topological, with_operands
 from exprc.passes.rewrites.grid_views import lower_grid_views
 
@@ -45,7 +45,7 @@ def gradcheck(
     values: list[Any] = []
     structure = trees.flatten(inputs, values)
     given = [Expr(leaf_node(np.array(x))) if is_array(x) else x for x in values]
-    variables = {f"input {n}": x for n, x in enumerate(given) if is_array(values[n]) and x._node.dtype.kind == "f"}
+    variables = {f"input {n}": x for n, x in enumerate(given) if is_array(values[n]) and x._node.dtype.is_inexact}
     variables |= getattr(layer_or_fn, "__exprc_parameters__", dict)()
     if not variables:
         raise ArgumentError("nothing-to-check", "gradcheck needs a float array among the inputs, or a parameter.")
@@ -54,7 +54,7 @@ def gradcheck(
         """Return a sum of the outputs with random weights, and the sum of those terms' magnitudes."""
         outputs: list[Any] = []
         trees.flatten(layer_or_fn(*trees.unflatten(structure, iter(given))), outputs)
-        floats = [resolve_grid(node) for node in map(node_of, outputs) if node.dtype.kind == "f"]
+        floats = [resolve_grid(part) for node in map(node_of, outputs) for part in _float_parts(node)]
         terms = [Expr(x) * np.array(random.standard_normal(x.shape), x.dtype.arithmetic.numpy) for x in floats]
         return sum(x.sum() for x in terms), sum(abs(x).sum() for x in terms)
 
@@ -65,7 +65,7 @@ def gradcheck(
     for tensor, before in saved:
         tensor.engine.write(tensor, before)
 
-    gradients = [np.asarray(x, np.float64) for x in compute(engine, tuple(formulas))]
+    gradients = [_widened_array(x) for x in compute(engine, tuple(formulas))]
     largest = max(abs(gradient).max(initial=0) for gradient in gradients)
     reference = _Reference(value._node, magnitude._node)
     for (name, variable), gradient in zip(variables.items(), gradients, strict=True):
@@ -76,14 +76,29 @@ def gradcheck(
     return True
 
 
-def _directions(shape: tuple[int, ...], random: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
+def _float_parts(node: Node) -> list[Node]:
+    if node.dtype.is_complex:
+        return [apply("real", node), apply("imag", node)]
+    return [node] if node.dtype.is_inexact else []
+
+
+def _widened_array(value: Any) -> NDArray[Any]:
+    """Return a copy of an array or a tensor, in float64 or complex128 if it holds floats or complex numbers."""
+    dtype = as_dtype(value.dtype)
+    return np.array(value, dtype.widest.numpy if dtype.is_inexact else None)
+
+
+def _directions(array: NDArray[Any], random: np.random.Generator) -> Iterator[tuple[str, NDArray[Any]]]:
     """Yield the directions to check, each after its description: single elements, and then a random one."""
-    size = math.prod(shape)
+    shape, size = array.shape, array.size
+    units = {"in the real part ": 1, "in the imaginary part ": 1j} if array.dtype.kind == "c" else {"": 1}
     for index in sorted(random.permutation(size)[:MOST_ELEMENTS]):
-        direction = np.zeros(shape)
-        direction.flat[index] = 1
-        yield f"at {tuple(map(int, np.unravel_index(index, shape)))}", direction
-    yield "along a random direction", random.standard_normal(shape) / np.sqrt(max(size, 1))
+        for part, unit in units.items():
+            direction = np.zeros(shape, array.dtype)
+            direction.flat[index] = unit
+            yield f"{part}at {tuple(map(int, np.unravel_index(index, shape)))}", direction
+    mixed = sum(unit * random.standard_normal(shape) for unit in units.values())
+    yield "along a random direction", mixed / np.sqrt(max(size, 1))
 
 
 class _Reference:
@@ -91,21 +106,21 @@ class _Reference:
 
     def __init__(self, root: Node, magnitude: Node) -> None:
         self.engine, self.copies = CpuEngine(threads=1, strict=False), dict[int, NDArray[Any]]()
-        sizes = [node.dtype.size for node in topological([root]) if node.dtype.kind == "f"]
+        sizes = [node.dtype.part.size for node in topological([root]) if node.dtype.is_inexact]
         self.tolerance = TOLERANCES[min(sizes)]
         self.root, magnitude = rewrite(lower_grid_views([root, magnitude]), self._widened)
         self.magnitude = float(compute(self.engine, Expr(magnitude)))
 
     def _widened(self, node: Node, operands: Sequence[Node]) -> Node:
         """Return the node in float64. A constant is computed once, and a hand-written backward is dropped."""
-        is_float = node.dtype.kind == "f"
+        is_float = node.dtype.is_inexact
         if node.typed.is_input:
-            copy = np.array(node.value, np.float64 if is_float else None)
+            copy = _widened_array(node.value)
             return leaf_node(self.copies.setdefault(id(node.value), copy))
         if isinstance(node.operation, ir.Scalar) and is_float:
             return scalar(np.float64(node.value))
         if isinstance(node.operation, ir.Cast) and is_float:
-            return make(ir.Cast(FLOAT64, False), *operands)
+            return make(ir.Cast(node.dtype.widest, False), *operands)
         if node.operation == ir.Mark("constant"):
             return leaf_node(compute(self.engine, Expr(operands[0])))
         if isinstance(node.operation, ir.CustomGradient):
@@ -133,10 +148,10 @@ class _Reference:
         self, variable: Node, gradient: NDArray[Any], largest: float, random: np.random.Generator
     ) -> str | None:
         """Describe the first place where `gradient` differs from finite differences, or return None."""
-        array = self.copies.get(id(variable.value), np.zeros(variable.shape))
-        typical = float(np.sqrt(np.mean(gradient**2))) if gradient.size else 0
-        for where, direction in _directions(array.shape, random):
-            actual = float(np.sum(gradient * direction, where=direction != 0))
+        array = self.copies.get(id(variable.value), np.zeros_like(gradient))
+        typical = float(np.sqrt(np.mean(abs(gradient) ** 2))) if gradient.size else 0
+        for where, direction in _directions(array, random):
+            actual = float(np.sum((gradient.conj() * direction).real, where=direction != 0))
             expected, noise = self._slope(array, direction, STEP)
             if self._agrees(actual, expected, noise, typical, largest):
                 continue

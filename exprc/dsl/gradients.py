@@ -22,7 +22,7 @@ from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ShapeError
 from exprc.ir.builders.arguments import integers
 from exprc.ir.builders.creation import full
-from exprc.ir.builders.elementwise import promote_to, scalar
+from exprc.ir.builders.elementwise import apply, promote_to, scalar
 from exprc.ir.builders.grid import fit, own_shape, resolve_grid
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make
@@ -41,7 +41,7 @@ def stop_gradient(x: Any) -> Any:
     if not isinstance(x, Expr):
         return x
     is_made_of_indices = x._node.type.weak and x.ndim  # as `row() * 0.5` is
-    if x._node.dtype.kind != "f" or is_made_of_indices:
+    if not x._node.dtype.is_inexact or is_made_of_indices:
         return x
     return Expr(make(ir.Mark("constant"), x._node))
 
@@ -54,7 +54,7 @@ def _variable(value: Any) -> Expr:
     A layer's parameter is its own variable, because the layer reads it and not the function's argument.
     """
     node = resolve_grid(node_of(value))
-    if node.dtype.kind != "f":
+    if not node.dtype.is_inexact:
         raise DTypeError("not-differentiable", f"there is no gradient with respect to {node.dtype}. Use a float type.")
     return value if isinstance(value, TensorRef) else Expr(make(ir.Mark("variable"), node))
 
@@ -73,7 +73,7 @@ def _differentiate(function: Callable[[], Any], variables: Sequence[Expr]) -> tu
 def _scalar(node: Node) -> Node:
     """Return the node, after checking that it is one float."""
     if node.dtype.kind != "f":
-        raise DTypeError("not-differentiable", f"grad needs a float result, not {node.dtype}.")
+        raise DTypeError("not-differentiable", f"grad needs a real float result, not {node.dtype}.")
     if set(shape := own_shape(node)) - {1}:
         raise ShapeError("not-a-scalar", f"grad needs one number, not shape {shape}. Reduce it with sum() or mean().")
     return fit(node, shape)
@@ -203,12 +203,12 @@ def call_with_backward(
 
 def _is_float(value: Any) -> bool:
     is_numeric = isinstance(value, Expr | np.generic) or is_array(value)
-    return isinstance(value, float) or (is_numeric and _holds_floats(value))
+    return isinstance(value, float | complex) or (is_numeric and _holds_floats(value))
 
 
 @builds
 def _holds_floats(value: Any) -> bool:
-    return node_of(value).dtype.kind == "f"
+    return node_of(value).dtype.is_inexact
 
 
 @builds
@@ -233,7 +233,8 @@ def _with_backward(
                 "bad-backward",
                 f"gradient {place} from the backward of {name} has shape {formula.shape}, not {node.shape}.",
             )
-        formulas.append(promote_to(formula, node.dtype))
+        is_for_real_input = formula.dtype.is_complex and not node.dtype.is_complex
+        formulas.append(promote_to(apply("real", formula) if is_for_real_input else formula, node.dtype))
     return Expr(make(ir.CustomGradient(), result, cotangent, *nodes, *formulas))
 
 

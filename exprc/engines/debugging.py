@@ -80,7 +80,7 @@ def _name_first_nan(graph: Sequence[Node], leaves: dict[Node, Any]) -> None:
     """
     has_nan: set[Node] = set()
     for node, value in evaluate_all(graph, leaves):
-        if node.dtype.kind != "f" or not np.isnan(value).any():
+        if not node.dtype.is_inexact or not np.isnan(value).any():
             continue
         has_nan.add(node)
         if node.operands and has_nan.isdisjoint(node.operands):

@@ -56,9 +56,14 @@ class Tensor:
         return np.asarray(self._engine._backend.download(self._storage), dtype)
 
     def __float__(self) -> float:
+        if self.dtype.kind == "c":
+            raise DTypeError("not-a-number", "a complex tensor is not a float. Use complex().")
+        return complex(self).real
+
+    def __complex__(self) -> complex:
         if math.prod(self.shape) != 1:
             raise DTypeError("not-a-number", f"a tensor of shape {self.shape} is not one number.")
-        return float(np.asarray(self).item())
+        return complex(np.asarray(self).item())
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._host_memory().__dlpack__(**options)
@@ -104,7 +109,7 @@ def destination_node(out: Any) -> Node:
 
 def leaf_node(value: Any) -> Node:
     """Return a leaf for a tensor or an array, which is read when the graph runs, or a run-time scalar for a number."""
-    if isinstance(value, int | float | np.generic):
+    if isinstance(value, int | float | complex | np.generic):
         return scalar(value)
     data = value if isinstance(value, Tensor) else plain_array(value)
     if data.dtype == object:

@@ -10,7 +10,7 @@ from exprc import dsl
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     """Return whether a dtype that exprc supports is a float type."""
-    return dtype.kind not in "biu"
+    return dtype.kind not in "biuc"
 
 
 def dtype_of(description: DTypeLike) -> np.dtype[Any]:

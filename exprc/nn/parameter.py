@@ -81,6 +81,8 @@ class RandomCounter(Buffer):
 def _own_tensor(data: Tensor | dsl.Expr | ArrayLike, engine: ComputeEngine | None) -> Tensor:
     """Return the tensor for a new parameter or buffer."""
     history.up_to_date.clear()  # any module may be about to gain it
+    if dsl.leaf(data).dtype.kind == "c":
+        raise DTypeError("unsupported-dtype", "a layer cannot hold complex numbers. Keep the two parts as two arrays.")
     if isinstance(data, Tensor):
         if engine is not None and data.engine is not engine:
             raise DeviceError("wrong-engine", f"the tensor belongs to {data.engine!r}, and not to engine=.")

@@ -42,7 +42,7 @@ class _DryBackend(PlainBackend):
     def download(self, storage: _Phantom, index: tuple[int, ...] = ()) -> NDArray[Any]:
         """Make up values for a host step: floats that make a matrix invertible, and indices that are in range."""
         shape = storage.shape[len(index) :]
-        is_float = as_dtype(storage.dtype).kind == "f"
+        is_float = as_dtype(storage.dtype).is_inexact
         return np.asarray(np.random.default_rng(0).random(shape) if is_float else np.zeros(shape), storage.dtype)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:

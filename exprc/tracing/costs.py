@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 
 from exprc.ir.graph.nodes import Node
-from exprc.ir.graph.operations import Elementwise
+from exprc.passes.fusion.costs import own_cost
 
 # The tracer spends this much on each of these events.
 CALL = 300_000
@@ -69,8 +69,7 @@ def pass_over(node: Node) -> int:
 
 def weight_of(node: Node) -> int:
     """Return how many times over its array the node's operation counts."""
-    is_costly = isinstance(node.operation, Elementwise) and node.operation.op.cost > 10
-    return COSTLY_FUNCTION if is_costly else 1
+    return COSTLY_FUNCTION if own_cost(node) > 10 else 1
 
 
 @dataclass

@@ -213,7 +213,7 @@ def test_an_index_array_out_of_range(engine, index):
         (lambda x: x[x], TypeError, "bad-index", "integers"),
         (lambda x: x[::0], ValueError, "bad-index", None),
         (lambda x: x & x, TypeError, "dtype-conflict", "float32"),
-        (lambda x: x + 1j, TypeError, "unsupported-dtype", "complex"),
+        (lambda x: x + np.timedelta64(1, "s"), TypeError, "unsupported-dtype", "timedelta"),
         (lambda x: x + "one", TypeError, "unsupported-dtype", None),
         (lambda x: x + None, TypeError, "not-an-array", "NoneType"),
         (lambda x: x + [[1], [1, 2]], ValueError, "ragged-array", None),  # noqa: RUF005

@@ -62,7 +62,7 @@ def _linspace(
         line = build.select(indices == num - 1, last, line)
     if dtype is None:
         return line
-    return line.astype(dtype) if np.dtype(dtype).kind == "f" else build.floor(line).astype(dtype)
+    return line.astype(dtype) if np.dtype(dtype).kind in "fc" else build.floor(line).astype(dtype)
 
 
 @MAKERS.implements(np.array)

@@ -58,7 +58,15 @@ _OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(np.int8(0), 0).dtype == np.int8  # It d
 @functools.cache
 def all_formulas() -> dict[Any, Formula]:
     """Return the formulas of all topics. They load on first use, so code with only ufuncs and methods starts sooner."""
-    from exprc.array.numpy_api import elementwise, indexing, linear_algebra, reductions, shapes, signals
+    from exprc.array.numpy_api import (
+        complex_numbers,
+        elementwise,
+        indexing,
+        linear_algebra,
+        reductions,
+        shapes,
+        signals,
+    )
 
     return {
         **elementwise.formulas,
@@ -67,6 +75,7 @@ def all_formulas() -> dict[Any, Formula]:
         **indexing.formulas,
         **linear_algebra.formulas,
         **signals.formulas,
+        **complex_numbers.formulas,
     }
 
 
@@ -114,12 +123,16 @@ def _dtype_option(function: Any, args: tuple[Any, ...], options: dict[str, Any],
     first_argument = args[0] if args else options["a"]
     terms = args[1:] if function is np.einsum else (first_argument,)
     common = promote([node_of(array).type for array in (*terms, check_writable(out))])
-    is_mean_of_integers = function in (np.mean, np.nanmean) and node_of(terms[0]).dtype.kind != "f"
+    is_mean_of_integers = function in (np.mean, np.nanmean) and not node_of(terms[0]).dtype.is_inexact
     return {} if is_mean_of_integers else {"dtype": common.name}
 
 
 def _call_formula(build: ExprBuilder, name: str, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Call a function's formula. Arguments that its signature does not take make the call unsupported."""
+    from exprc.array.numpy_api.complex_numbers import TAKE_COMPLEX, holds_complex  # It loads with the formulas.
+
+    if function not in TAKE_COMPLEX and holds_complex([*args, *options.values()]):
+        raise unsupported(f"{name} of complex numbers")
     formula = formula_of(function)
     assert formula is not None
     try:

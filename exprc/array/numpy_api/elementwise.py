@@ -51,7 +51,6 @@ def _implements_ufunc(*ufuncs: np.ufunc) -> Callable[[Decorated], Decorated]:
 
 _implements_ufunc(np.deg2rad, np.radians)(lambda build, x: x * (math.pi / 180))
 _implements_ufunc(np.rad2deg, np.degrees)(lambda build, x: x * (180 / math.pi))
-_implements_ufunc(np.conjugate)(lambda build, x: x.copy())
 _implements_ufunc(np.divmod)(lambda build, a, b: divmod(a, b))
 _implements_ufunc(np.float_power)(lambda build, base, exponent: build.power(base, exponent))
 
@@ -202,7 +201,10 @@ def _nan_to_num(
     if isinstance(copy, str):
         raise unsupported(f"np.nan_to_num with copy={copy!r}", "Write True or False.")
     result = x.copy()
-    if holds_floats(x):
+    if x._node.dtype.is_complex:
+        parts = [_nan_to_num(build, part, True, nan, posinf, neginf) for part in (x.real, x.imag)]
+        result = build.op("from_parts", *parts)
+    elif holds_floats(x):
         largest = float(_finfo(x).max)
         cases = ((build.isnan(x), nan, 0.0), (x == np.inf, posinf, largest), (x == -np.inf, neginf, -largest))
         for is_special, replacement, default in cases:
@@ -218,7 +220,7 @@ def _nan_to_num(
 
 @formulas.implements(np.isclose)
 def _isclose(build: ExprBuilder, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Expr:
-    b = build.expr_of(b) * 1.0
+    b = build.expr_of(b) if holds_floats(b) else build.expr_of(b) * 1.0
     is_within_tolerance = abs(a - b) <= atol + rtol * abs(b)
     is_close: Expr = (is_within_tolerance & build.isfinite(b)) | (b == a)
     return is_close | (build.isnan(a) & build.isnan(b)) if equal_nan else is_close
@@ -249,7 +251,7 @@ def _result_type(build: ExprBuilder, *arrays_and_dtypes: Any) -> np.dtype[Any]:
     def stand_in(value: Any) -> Any:
         """Return something that NumPy promotes in the same way as `value`."""
         if type(value) is TracedNumber:
-            return 0.0 if node_of(value).type.weak else build.expr_of(value).dtype
+            return type(value._value)() if node_of(value).type.weak else build.expr_of(value).dtype
         return value.dtype if is_expr(value) else value
 
     return np.result_type(*map(stand_in, arrays_and_dtypes))
@@ -260,9 +262,5 @@ formulas.implements(np.isposinf)(lambda build, x: x == np.inf)
 formulas.implements(np.isneginf)(lambda build, x: x == -np.inf)
 formulas.implements(np.round, np.around)(lambda build, a, decimals=0: a.round(decimals))
 formulas.implements(np.fix)(lambda build, x: build.trunc(x))
-formulas.implements(np.real)(lambda build, val: val)
-formulas.implements(np.imag)(lambda build, val: build.full(val.shape, 0, val.dtype))
 formulas.implements(np.astype)(lambda build, x, dtype, *, copy=True: x.astype(dtype, copy=copy))
 formulas.implements(np.copy)(lambda build, a, order="C": a.copy(order))
-formulas.implements(np.iscomplexobj)(lambda build, x: False)
-formulas.implements(np.isrealobj)(lambda build, x: True)

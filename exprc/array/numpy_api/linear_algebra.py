@@ -214,7 +214,7 @@ def _vecdot(build: ExprBuilder, x1: Any, x2: Any, *, axis: int = -1) -> Expr:
     x, y = (moveaxis(build.strong(operand), axis, -1) for operand in (x1, x2))
     if x.shape[-1] != y.shape[-1]:
         raise ShapeError("shape-conflict", f"vectors of lengths {x.shape[-1]} and {y.shape[-1]} have no dot product.")
-    products = x * y
+    products = x.conj() * y
     return products.sum(-1, products.dtype)
 
 
@@ -232,7 +232,7 @@ def _matvec(build: ExprBuilder, x1: Any, x2: Any) -> Expr:
 
 @formulas.implements(np.vecmat)
 def _vecmat(build: ExprBuilder, x1: Any, x2: Any) -> Expr:
-    return (build.strong(x1)[..., None, :] @ _as_matrices(build, x2))[..., 0, :]
+    return (build.strong(x1).conj()[..., None, :] @ _as_matrices(build, x2))[..., 0, :]
 
 
 formulas.implements(np.matmul)(lambda build, x1, x2: build.expr_of(x1) @ x2)
@@ -281,7 +281,7 @@ def _norm(build: ExprBuilder, x: Any, ord: Any = None, axis: Any = None, keepdim
 
     is_default = ord is None and (axis is None or len(axes) < 3)
     if is_default or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        return build.norm_root((value * value).sum(axes, keepdims=keepdims))
+        return build.norm_root(build.squared_magnitude(value).sum(axes, keepdims=keepdims))
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):
         summed_axis = axes[0] if abs(ord) == 1 else axes[1]
         return extreme(abs(value).sum(summed_axis, keepdims=True))
@@ -290,7 +290,7 @@ def _norm(build: ExprBuilder, x: Any, ord: Any = None, axis: Any = None, keepdim
     if abs(ord) == np.inf:
         return extreme(abs(value))
     if ord == 0:
-        return (value != 0).sum(axes, value.dtype, keepdims=keepdims)
+        return (value != 0).sum(axes, value.real.dtype, keepdims=keepdims)
     powers = abs(value) ** float(ord)
     if 0 < ord < 1:  # Each power then has a corner at zero too, as the norm has.
         powers = build.from_node(flat_at_zero(powers._node))

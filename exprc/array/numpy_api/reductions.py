@@ -180,9 +180,10 @@ def _var(
         return build.strong(a).var(axis, dtype, ddof=ddof, keepdims=keepdims)
     x = build.floating(a) if dtype is None else build.promote(a, dtype)
     deviations = _fill_excluded(build, x - _mean(build, x, axis, keepdims=True, where=where), where, 0)
-    squares = _sum(build, deviations**2, axis, keepdims=keepdims)
-    count = build.promote(_count_included(build, x, where, axis, keepdims), x.dtype)
-    return squares / build.maximum(count - build.promote(ddof, x.dtype), 0)
+    squares = _sum(build, build.squared_magnitude(deviations), axis, keepdims=keepdims)
+    count = build.promote(_count_included(build, x, where, axis, keepdims), squares.dtype)
+    variance = squares / build.maximum(count - build.promote(ddof, squares.dtype), 0)
+    return variance if dtype is None else build.promote(variance, dtype)
 
 
 def _std_formula(variance: Formula) -> Formula:
@@ -220,7 +221,8 @@ def _average(build: ExprBuilder, a: Any, axis: Any = None, weights: Any = None, 
 def _cov(
     build: ExprBuilder, m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
 ) -> Expr:
-    parts = [build.promote(part, np.float64) for part in (m, y) if part is not None]
+    given = [build.floating(part) for part in (m, y) if part is not None]
+    parts = [build.promote(part, part._node.dtype.widest) for part in given]
     if not rowvar:
         parts = [part.T for part in parts]
     rows = [part.reshape(1, -1) if part.ndim < 2 else part for part in parts]
@@ -230,7 +232,7 @@ def _cov(
         ddof = 0 if bias else 1
     degrees_of_freedom = x.shape[1] - ddof
     scale = 1 / degrees_of_freedom if degrees_of_freedom > 0 else math.inf
-    return (centred @ centred.T * scale).squeeze()
+    return (centred @ centred.T.conj() * scale).squeeze()
 
 
 @formulas.implements(np.corrcoef)

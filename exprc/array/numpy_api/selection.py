@@ -7,6 +7,7 @@ elements, and a reduction or an assignment applies the mask. Whatever needs the 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -32,7 +33,7 @@ _REDUCTION_METHODS = ("sum", "prod", "mean", "var", "std", "any", "all", "max", 
 _REDUCTION_FUNCTIONS = (*_REDUCTION_METHODS, "nansum", "nanprod", "nanmean")
 _ALIASES = {"amax": "max", "amin": "min"}
 _EXTREME_OPS = {"max": "maximum", "min": "minimum"}
-_ELEMENTWISE_FUNCTIONS = (np.where, np.clip, np.round, np.nan_to_num, np.copy)
+_ELEMENTWISE_FUNCTIONS = (np.where, np.clip, np.round, np.nan_to_num, np.copy, np.angle, np.isreal, np.iscomplex)
 
 
 def _reduction(name: str) -> Callable[..., Any]:
@@ -95,6 +96,24 @@ class Selection(NDArrayOperatorsMixin, SelectionBase):
     def clip(self, *args: Any, **kwargs: Any) -> Selection:
         return self._map(np.clip, (self, *args), kwargs)
 
+    @property
+    def real(self) -> Selection:
+        return self._view(self._values.real, self._selected_axis)
+
+    @property
+    def imag(self) -> Selection:
+        return self._view(self._values.imag, self._selected_axis)
+
+    def conj(self) -> Selection:
+        return self._map(np.conjugate, (self,), {}) if self.dtype.kind == "c" else self
+
+    conjugate = conj
+
+    def __pow__(self, exponent: Any) -> Selection:
+        """The operator has shortcuts that `np.power` lacks."""
+        is_number = type(exponent) in (int, float)
+        return self._map(operator.pow if is_number else np.power, (self, exponent), {})
+
     def copy(self) -> Selection:
         return self.astype(self.dtype)
 
@@ -108,7 +127,10 @@ class Selection(NDArrayOperatorsMixin, SelectionBase):
         is_basic = all(item is None or type(item) in (int, slice) for item in rest)
         if not (keeps_selected_axis and is_basic):
             self._refuse()
-        view = self._with_values(self._values[(*[slice(None)] * self._mask.ndim, *rest)], 0)
+        return self._view(self._values[(*[slice(None)] * self._mask.ndim, *rest)], 0)
+
+    def _view(self, values: Expr, selected_axis: int) -> Selection:
+        view = self._with_values(values, selected_axis)
         self._is_shared = view._is_shared = True
         return view
 
@@ -170,7 +192,10 @@ class Selection(NDArrayOperatorsMixin, SelectionBase):
         if function is np.count_nonzero:
             return (self != 0).sum(*args[1:], **kwargs)
         if function is np.linalg.norm and len(args) == 1 and "ord" not in kwargs:
-            return self._build.norm_root(np.square(self * 1.0).sum(**kwargs))
+            squares = self._build.squared_magnitude(self._build.floating(self._values))
+            return self._build.norm_root(self._with_values(squares, self._selected_axis).sum(**kwargs))
+        if function in (np.real, np.imag) and not kwargs:
+            return getattr(self, name)
         if function not in _ELEMENTWISE_FUNCTIONS or "out" in kwargs:
             self._refuse()
         return self._map(function, args, kwargs)

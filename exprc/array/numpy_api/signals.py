@@ -131,6 +131,7 @@ def _convolve(build: ExprBuilder, a: Any, v: Any, mode: str = "full") -> Expr:
 @formulas.implements(np.correlate)
 def _correlate(build: ExprBuilder, a: Any, v: Any, mode: str = "valid") -> Expr:
     signal, taps = _as_vectors(build, a, v)
+    taps = taps.conj()
     if len(signal) >= len(taps):
         return _slide_taps(build, signal, taps, mode)
     return _slide_taps(build, taps, signal, mode)[::-1]

@@ -69,6 +69,9 @@ def literal(number: float, dtype: DType) -> str:
     if dtype is FLOAT64_BITS:
         raise _needs_float64()
     if dtype.kind == "f":
+        if math.isnan(number):
+            infinity = literal(math.inf, dtype)
+            return f"({spell('subtract', dtype, infinity, infinity)})"
         if math.isinf(number):
             sign = "-" if number < 0 else ""
             return f"{sign}infinity_{suffix(dtype)}()"

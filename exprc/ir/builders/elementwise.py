@@ -13,6 +13,7 @@ import numpy as np
 from exprc.errors import ArgumentError, DTypeError, ScalarOverflowError
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, FLOAT8, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, numpy_stand_in
+from exprc.ir.graph.elementwise.complex_table import LEAST_GENERAL_EXPONENT
 from exprc.ir.graph.elementwise.logic import COMPARISONS
 from exprc.ir.graph.nodes import Node, TypedOperation, make, type_operation
 from exprc.ir.graph.tensor_types import Shape
@@ -32,19 +33,30 @@ def typed_input(shape: Shape, dtype: Any) -> TypedOperation:
 
 
 def scalar(value: Any) -> Node:
-    """Return a leaf whose value arrives at launch. A Python number is weak, and a NumPy scalar keeps its dtype."""
+    """Return a leaf whose value arrives at launch. A Python number is weak, and a NumPy scalar keeps its dtype.
+
+    A complex number is made of two leaves, so every argument of a plan is an array or a real number.
+    """
     if isinstance(value, np.generic):
         dtype = as_dtype(value.dtype)
+        if dtype.is_complex:
+            return _complex_scalar(value)
         return Node(type_operation(ir.Scalar(dtype, False)), (), float(value) if dtype.kind == "f" else int(value))
     if isinstance(value, float):
         return Node(_FLOAT, (), float(value))
     if not isinstance(value, int):
-        raise DTypeError("not-a-number", f"expected a real number, not {type(value).__name__}.")
+        if isinstance(value, complex):
+            return _complex_scalar(value)
+        raise DTypeError("not-a-number", f"expected a number, not {type(value).__name__}.")
     if not -(2**63) <= value < 2**64:
         raise ScalarOverflowError("scalar-overflow", "a Python integer does not fit in 64 bits. Write it as a float.")
     if isinstance(value, bool):
         return Node(_BOOL, (), int(value))
     return Node(_INT if value < 2**63 else _LARGE_INT, (), int(value))
+
+
+def _complex_scalar(value: Any) -> Node:
+    return apply("from_parts", scalar(value.real), scalar(value.imag))
 
 
 def apply(name: str, *operands: Operand) -> Node:
@@ -75,7 +87,7 @@ def _within_64_bits(name: str, number: float, operands: tuple[Operand, ...]) -> 
     """Replace a huge Python integer with a float wherever NumPy does. Anywhere else, `scalar` will refuse it."""
     if not isinstance(number, int) or -(2**63) <= number < 2**64:
         return number
-    if name == "divide" or any(isinstance(x, Node) and x.dtype.kind == "f" for x in operands):
+    if name == "divide" or any(isinstance(x, Node) and x.dtype.is_inexact for x in operands):
         return float(number) if number.bit_length() < 1024 else number
     if name in COMPARISONS:
         return math.inf if number > 0 else -math.inf
@@ -125,6 +137,9 @@ def power(base: Operand, exponent: Operand) -> Node:
     if exponent < 0 and general.dtype.is_integer:
         raise ArgumentError("negative-power", "integers have no negative powers. Convert the base to a float.")
     x = base if general.type.weak else promote_to(base, general.dtype)
+    if general.dtype.is_complex:
+        is_small_and_whole = 0 < abs(exponent) < LEAST_GENERAL_EXPONENT and exponent == int(exponent)
+        return _whole_complex_power(x, int(exponent)) if is_small_and_whole else general
     if x.dtype is not general.dtype:
         x = apply("multiply", x, 1.0)  # This makes a weak integer a float, and leaves it weak.
     match float(exponent):
@@ -148,6 +163,21 @@ def power(base: Operand, exponent: Operand) -> Node:
     return general
 
 
+def _whole_complex_power(z: Node, exponent: int) -> Node:
+    """Multiply a power out in the order that NumPy does, which decides the signs of zeros and where NaNs arise."""
+    one = promote_to(scalar(1.0), z.dtype) if not z.type.weak else scalar(1 + 0j)
+    factors, square = [] if 0 < exponent <= 3 else [one], z
+    for bit in range(abs(exponent).bit_length()):
+        if abs(exponent) >> bit & 1:
+            factors.append(square)
+        square = apply("square", square)
+    result = functools.reduce(functools.partial(apply, "multiply"), factors)
+    if exponent < 0:
+        return apply("where", apply("equal", z, 0.0), scalar(complex(math.nan, math.nan)), apply("divide", one, result))
+    # A power of zero is +0 in both parts. Adding that keeps the slope, which a choice of a constant would lose.
+    return apply("where", apply("equal", z, 0.0), apply("add", result, 0.0), result)
+
+
 def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
     if x.dtype.is_integer:  # NumPy lets a Python integer bound lie outside the type.
         least, greatest = x.dtype.limits
@@ -164,6 +194,8 @@ def round_to_even(x: Node, decimals: int = 0) -> Node:
         return x
     if decimals == 0:
         return apply("rint", x)
+    if x.dtype.is_complex:
+        return apply("from_parts", *[round_to_even(apply(part, x), decimals) for part in ("real", "imag")])
     scale_op, unscale_op = ("multiply", "divide") if decimals > 0 else ("divide", "multiply")
     scale = 10.0 ** abs(decimals) if abs(decimals) <= _GREATEST_POWER_OF_TEN else math.inf
     return promote_to(apply(unscale_op, apply("rint", apply(scale_op, x, scale)), scale), x.dtype)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from exprc.errors import ShapeError
+from exprc.ir.builders import complex_numbers
 from exprc.ir.builders.arguments import axes_of, axis_of
 from exprc.ir.builders.elementwise import apply, cast, promote_to, scalar
 from exprc.ir.builders.grid import resolve_grid
@@ -23,13 +24,16 @@ def _reduce(op: str, node: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
     if node.dtype is BOOL:  # A logical or is the maximum of the bytes, and a logical and is their minimum.
         as_bytes = "maximum" if op in ("add", "maximum") else "minimum"
         return cast(_reduce(as_bytes, cast(node, UINT8), axes, keepdims), BOOL)
-    reduced = make(ir.Reduce(OPS[op], axes), node)
+    if node.dtype.is_complex and op == "multiply":
+        reduced = complex_numbers.product(node, axes)
+    else:
+        reduced = make(ir.Reduce(OPS[op], axes), node)
     return expand_dims(reduced, axes) if keepdims else reduced
 
 
 def total_dtype(dtype: DType) -> DType:
     """Return the dtype of a sum or a product. Integers and bools widen to 64 bits, as in NumPy."""
-    return dtype if dtype.kind == "f" else dtype.widest
+    return dtype if dtype.is_inexact else dtype.widest
 
 
 def accumulate(op: str, node: Node, axis: Any, keepdims: bool, dtype: DType | None = None) -> Node:
@@ -63,7 +67,7 @@ def _check_not_empty(op: str, node: Node, axes: tuple[int, ...], given_axis: Any
 
 def mean(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof: float = 0) -> Node:
     node = resolve_grid(node)
-    dtype = dtype or (node.dtype if node.dtype.kind == "f" else FLOAT64)
+    dtype = dtype or (node.dtype if node.dtype.is_inexact else FLOAT64)
     count = math.prod(node.shape[k] for k in _axes(node, axis))
     total = accumulate("add", node, axis, keepdims, dtype)
     return promote_to(apply("divide", total, float(max(count - ddof, 0))), dtype)
@@ -72,7 +76,7 @@ def mean(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof
 def variance(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof: float = 0) -> Node:
     """Return the variance. It takes two passes, which stays accurate when the mean is far from zero."""
     deviation = apply("subtract", resolve_grid(node), mean(node, axis, True, dtype))
-    return mean(apply("square", deviation), axis, keepdims, dtype, ddof)
+    return mean(complex_numbers.squared_magnitude(deviation), axis, keepdims, dtype, ddof)
 
 
 def matmul(left: Node, right: Node) -> Node:

@@ -9,6 +9,7 @@ from typing import Any
 
 from exprc.ir.builders import reductions
 from exprc.ir.builders.arguments import at_least, axis_of
+from exprc.ir.builders.complex_numbers import on_each_part
 from exprc.ir.builders.creation import indices
 from exprc.ir.builders.elementwise import apply, cast, promote_to, scalar
 from exprc.ir.builders.grid import resolve_grid
@@ -68,6 +69,8 @@ def cumsum(node: Node, axis: Any, dtype: DType | None, resets: Node | None = Non
         return cast(cumsum(cast(node, BOOL), axis, INT64, resets), BOOL)
     along = axis_of(axis, node.ndim)
     terms = promote_to(node, dtype or reductions.total_dtype(node.dtype))
+    if terms.dtype.is_complex:
+        return on_each_part(lambda part: cumsum(part, along, None, resets), terms)
     if resets is not None:
         resets = swapaxes(resets, along, -1)
     return swapaxes(scan(swapaxes(terms, along, -1), None, resets), along, -1)

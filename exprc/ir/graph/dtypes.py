@@ -17,7 +17,7 @@ from exprc.errors import DTypeError
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     name: str
-    kind: str  # This is NumPy's letter: "b", "i", "u" or "f".
+    kind: str  # This is NumPy's letter: "b", "i", "u", "f" or "c".
     size: int  # It is counted in bytes.
 
     def __repr__(self) -> str:
@@ -40,14 +40,28 @@ class DType:
         return self.kind in "iu"
 
     @property
+    def is_complex(self) -> bool:
+        return self.kind == "c"
+
+    @property
+    def is_inexact(self) -> bool:
+        """Tell whether this is a float or a complex type, and so can have NaNs and gradients."""
+        return self.kind in "fc"
+
+    @property
+    def part(self) -> DType:
+        """Return the type of a complex number's two parts. Any other type is its own."""
+        return _PARTS.get(self, self)
+
+    @property
     def arithmetic(self) -> DType:
         """Return the type that values of this one are computed in, and kept in between operations."""
         return FLOAT32 if self.is_narrow else self
 
     @property
     def widest(self) -> DType:
-        """Return the 64-bit type that holds every value of this one."""
-        return {"f": FLOAT64, "u": UINT64}.get(self.kind, INT64)
+        """Return the 64-bit type, or the one with parts of 64 bits, that holds every value of this one."""
+        return {"c": COMPLEX128, "f": FLOAT64, "u": UINT64}.get(self.kind, INT64)
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -61,12 +75,14 @@ INT8, INT16, INT32, INT64 = (DType(f"int{8 * size}", "i", size) for size in (1, 
 UINT8, UINT16, UINT32, UINT64 = (DType(f"uint{8 * size}", "u", size) for size in (1, 2, 4, 8))
 FLOAT16, FLOAT32, FLOAT64 = (DType(f"float{8 * size}", "f", size) for size in (2, 4, 8))
 BFLOAT16, FLOAT8 = DType("bfloat16", "f", 2), DType("float8_e4m3fn", "f", 1)
+COMPLEX64, COMPLEX128 = DType("complex64", "c", 8), DType("complex128", "c", 16)
+_PARTS = {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}
 NUMPYS_OWN = (BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, FLOAT32, FLOAT64)
 FROM_ML_DTYPES = (BFLOAT16, FLOAT8)
 
-_NUMPY = {dtype: np.dtype(dtype.name) for dtype in NUMPYS_OWN}
+_NUMPY = {dtype: np.dtype(dtype.name) for dtype in (*NUMPYS_OWN, *_PARTS)}
 _FROM_NUMPY = {each: dtype for dtype, numpy in _NUMPY.items() for each in (numpy, numpy.newbyteorder())}
-_BY_NAME = {dtype.name: dtype for dtype in (*NUMPYS_OWN, *FROM_ML_DTYPES)}
+_BY_NAME = {dtype.name: dtype for dtype in (*_NUMPY, *FROM_ML_DTYPES)}
 
 
 def _named(name: str) -> DType:
@@ -99,7 +115,7 @@ def as_dtype(description: Any) -> DType:
         raise DTypeError(
             "unsupported-dtype",
             f"dtype {numpy} is not supported. Convert to bool, an integer type, float16, float32, float64, "
-            "bfloat16 or float8_e4m3fn.",
+            "bfloat16, float8_e4m3fn, complex64 or complex128.",
         )
     return _FROM_NUMPY[numpy]
 

@@ -8,9 +8,16 @@ from collections.abc import Sequence
 
 from exprc.errors import DTypeError, InternalError, ShapeError
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.dtypes import INT64, DType
+from exprc.ir.graph.dtypes import BOOL, INT64, DType
+from exprc.ir.graph.elementwise.complex_table import COMPLEX_RULES
 from exprc.ir.graph.elementwise.op import Op
 from exprc.ir.graph.tensor_types import CONFLICT, OPEN, Grid, Shape, TensorType, describe, tensor_type
+
+_TAKING_COMPLEX = (
+    *(ir.View, ir.Concat, ir.Gather, ir.Scatter, ir.Copy, ir.ResolveGrid, ir.WithGrid),
+    *(ir.Mark, ir.CustomGradient, ir.Backward, ir.Gradient),
+    *(ir.Cast, ir.Reduce, ir.Matmul),
+)
 
 
 def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[TensorType, tuple[DType, ...]]:
@@ -28,6 +35,8 @@ def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[Tens
             return tensor_type(shape, dtype, weak, grid), ()
     # The remaining operations have at least one operand.
     first = operands[0]
+    if any(operand.dtype.is_complex for operand in operands):
+        _check_takes_complex(operation)
     match operation:
         case ir.Cast(dtype):
             return tensor_type(first.shape, dtype, False, first.grid), ()
@@ -55,11 +64,30 @@ def _elementwise(op: Op, operands: Sequence[TensorType]) -> tuple[TensorType, tu
         raise DTypeError(
             "dtype-conflict", f"{op.name} is not defined for {names}. Convert with astype first."
         ) from None
+    if dtypes[-1].is_complex and op.name not in COMPLEX_RULES:
+        raise _no_complex_kernel(op.name)
     # A 64-bit result of weak operands alone is weak too. The condition of a `where` does not count.
     values = operands[1:] if op.name == "where" else operands
-    weak = result.size == 8 and all(operand.weak for operand in values)
+    weak = result.part.size == 8 and all(operand.weak for operand in values)
     grid = _merge_grids(operands) if any(operand.grid for operand in operands) else None
     return tensor_type(shape, result, weak, grid), tuple(dtypes)
+
+
+def _check_takes_complex(operation: ir.Operation) -> None:
+    """Refuse complex operands, unless the passes can do the operation on pairs of reals."""
+    match operation:
+        case ir.Cast(dtype) if not (dtype.is_complex or dtype is BOOL):
+            raise DTypeError(
+                "unsupported-dtype", f"converting to {dtype} would drop the imaginary part. Take .real or abs() first."
+            )
+        case ir.Reduce(op) | ir.ArgReduce(op) if op.name != "add":
+            raise _no_complex_kernel(op.name)
+    if not isinstance(operation, _TAKING_COMPLEX):
+        raise _no_complex_kernel(type(operation).__name__.lower())
+
+
+def _no_complex_kernel(name: str) -> DTypeError:
+    return DTypeError("unsupported-dtype", f"{name} has no kernel for complex numbers. Take .real, .imag or abs().")
 
 
 def broadcast_shapes(verb: str, shapes: Sequence[Shape]) -> Shape:

@@ -105,6 +105,9 @@ class Instruction(NamedTuple):
     | narrow   | a float             | a storage dtype    | the operand, rounded to that type                         |
     | require  | a condition, an all | a `Fault`          | the condition; it is a fault if it fails where all holds  |
     | after    | any two values      |                    | the first, but the second is evaluated too                |
+    | pair     | two floats          |                    | a complex number. It is never live: only its parts are    |
+
+    An add whose detail is `FUSED` has a multiply as its first operand, and the two may be rounded once, as an FMA.
 
     The accumulations are:
 
@@ -145,6 +148,9 @@ class Instruction(NamedTuple):
         return 1 if self.op in ("load", "convert", "narrow", "position") else 0
 
 
+ACCUMULATIONS = ("reduce", "product", "peak", "mass", "weighted", "scan")
+FUSED = "fused"
+
 # An access that is neither indexed nor masked has these operands: a displacement of 0, and a guard that always holds.
 PLAIN_ACCESS = Instruction("combine", INT64, (), ()), Instruction("all", BOOL)
 
@@ -180,6 +186,10 @@ class Kernel:
     buffers: tuple[DType, ...]  # Each buffer's elements are stored in this type.
     swept: tuple[bool, ...]  # There is one entry for each address, which says whether it moves with the swept loops.
     native: bool = False  # If this is set, float32 arithmetic may be done in float16.
+    # The buffer of a complex array holds its parts. Each of these addresses is that of a real part, and the address
+    # with the next number is that of the imaginary part beside it. Their two loads, or their two stores, are
+    # neighbours in the kernel. Knowing this only allows faster accesses, so a rewrite may leave it out.
+    pairs: tuple[int, ...] = ()
 
     def __hash__(self) -> int:
         return hash((self.body, self.stores))
@@ -189,7 +199,7 @@ class Kernel:
         """A digest of the kernel that is the same in every process. Stored code and traces name the kernel by it."""
         body = [tuple(instruction) for instruction in self.body]
         stores = [tuple(store) for store in self.stores]
-        described = (self.form.value, body, stores, self.buffers, self.swept, self.native)
+        described = (self.form.value, body, stores, self.buffers, self.swept, self.native, *self.pairs)
         return hashlib.blake2b(repr(described).encode(), digest_size=8).hexdigest()
 
     def reached(self, roots: Iterable[int], stop: Callable[[int], bool] = lambda number: False) -> list[int]:
@@ -206,9 +216,13 @@ class Kernel:
                     stack += self.body[number].operands
         return sorted(found)
 
+    def is_part(self, address: int) -> bool:
+        """Return whether the address is that of the real or the imaginary part of a complex number."""
+        return address in self.pairs or address - 1 in self.pairs
+
     def is_accumulated(self, number: int) -> bool:
         """Return whether the instruction is an accumulation."""
-        return self.body[number].op in ("reduce", "product", "peak", "mass", "weighted", "scan")
+        return self.body[number].op in ACCUMULATIONS
 
     def depending_on(self, source: Callable[[int], bool]) -> frozenset[int]:
         """Return the instructions for which `source` holds, and all that use them other than through accumulations."""

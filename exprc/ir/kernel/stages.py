@@ -161,7 +161,8 @@ class _Stage:
             nests, swept = (tuple(outer + inner),), (False,) * len(self._swept)
         else:
             nests, swept = (tuple(outer), tuple(inner)), tuple(self._swept)
-        kernel = Kernel(form, tuple(self._body), tuple(self._stores), tuple(self._dtypes), swept)
+        pairs = self._launch.kernel.pairs
+        kernel = Kernel(form, tuple(self._body), tuple(self._stores), tuple(self._dtypes), swept, pairs=pairs)
         return self._launch._replace(
             kernel=kernel, nests=nests, offsets=tuple(self._offsets), buffers=tuple(self._buffers)
         )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.elementwise.complex_table import COMPLEX_RULES
 from exprc.ir.graph.elementwise.op import COSTLY
 from exprc.ir.graph.nodes import Node
 from exprc.passes.axis_names import Names, named_rank
@@ -61,6 +62,14 @@ def is_reshaped_transpose(node: Node) -> bool:
     return isinstance(node.operation, ir.Reshape) and isinstance(node.operands[0].operation, ir.Rearrange)
 
 
+def own_cost(node: Node) -> int:
+    """Return the cost of one element of a node that accumulates nothing, given the values of its operands."""
+    if not isinstance(node.operation, ir.Elementwise):
+        return 1
+    op = node.operation.op
+    return COMPLEX_RULES[op.name].cost if node.typed.operand_dtypes[-1].is_complex else op.cost
+
+
 def _estimate(node: Node, names: Names, estimates: dict[Node, Estimate]) -> Estimate:
     operation = node.operation
     match operation:
@@ -74,7 +83,7 @@ def _estimate(node: Node, names: Names, estimates: dict[Node, Estimate]) -> Esti
             return Estimate(0, True, named_rank(names), has_product=True)
         case ir.Reduce():
             return Estimate(0, True, named_rank(names), kept_names=name_set(names))
-    cost = operation.op.cost if isinstance(operation, ir.Elementwise) else 1
+    cost = own_cost(node)
     reads_arrays, source_rank, has_product, kept_names, row_scores = False, 0, False, None, None
     for operand in node.operands:
         estimate = estimates[operand]

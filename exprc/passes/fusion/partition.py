@@ -25,7 +25,13 @@ from exprc.ir.graph.elementwise.op import COSTLY
 from exprc.ir.graph.nodes import Node, make, use_counts
 from exprc.ir.kernel.kernel import Form
 from exprc.passes.axis_names import Names, named_rank
-from exprc.passes.fusion.costs import RECOMPUTE_COST_WITHOUT_READS, estimate_costs, is_reshaped_transpose, name_set
+from exprc.passes.fusion.costs import (
+    RECOMPUTE_COST_WITHOUT_READS,
+    estimate_costs,
+    is_reshaped_transpose,
+    name_set,
+    own_cost,
+)
 from exprc.passes.fusion.demands import Demand, Demands
 from exprc.passes.fusion.groups import Group, Output, Point
 from exprc.passes.fusion.windows import is_window
@@ -309,9 +315,17 @@ class _Partitioner:
         group = demand.group
         group.members.add(node)
         group.totals_combined += self._combines_totals(node)
-        group.evaluations += RESHAPE_EVALUATIONS if isinstance(node.operation, ir.Reshape) else 1
+        group.evaluations += _evaluations_of(node)
         if node.operands:
             self.demands.add_operands(node, demand)
+
+
+def _evaluations_of(node: Node) -> int:
+    if isinstance(node.operation, ir.Reshape):
+        return RESHAPE_EVALUATIONS
+    if node.dtype.is_complex:  # Its formula is about one real op for each part, and one more for each costly function.
+        return 2 + own_cost(node) // COSTLY
+    return 1
 
 
 def _is_full(group: Group) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from exprc.ir.builders.complex_numbers import conjugate
 from exprc.ir.builders.elementwise import cast, promote_to
 from exprc.ir.builders.views import broadcast_to
 from exprc.ir.graph import operations as ir
@@ -37,14 +38,16 @@ def custom_rule(node: Node, gradient: Node, usage: Usage) -> Iterator[Contributi
 
     The usage carries over to a formula that is an elementwise multiple of the gradient. Any other formula may add a
     term of its own, such as a decay, which a dropped element keeps. So all of that input counts as used.
+
+    The formulas take and give complex gradients as the user sees them, which are the conjugates of the sweep's.
     """
     custom = CustomOperands.of(node)
     order = topological(custom.formulas, without=[custom.output, custom.cotangent, *custom.inputs])
-    substituted = {custom.cotangent: promote_to(gradient, custom.cotangent.dtype)}
+    substituted = {custom.cotangent: promote_to(conjugate(gradient), custom.cotangent.dtype)}
     usages = {custom.cotangent: usage}  # Only the multiples of the gradient have one.
     for step in order:
         substituted[step] = with_operands(step, _substitute(step.operands, substituted))
-        if step.shape == node.shape and step.dtype.kind == "f" and _is_multiple(step, usages):
+        if step.shape == node.shape and step.dtype.is_inexact and _is_multiple(step, usages):
             usages[step] = _usage_of_multiple(step, usages, usage.everywhere(node.shape))
             if len(step.operands) == 2:  # The other operand may be a NaN.
                 substituted[step] = usages[step].masked(substituted[step])
@@ -52,7 +55,7 @@ def custom_rule(node: Node, gradient: Node, usage: Usage) -> Iterator[Contributi
         usages = _usages_of_moves(custom, order, usage)
     for operand, formula in zip(custom.inputs, custom.formulas, strict=True):
         operand_usage = usages[formula] if formula in usages else usage.everywhere(operand.shape)
-        yield Contribution(operand, substituted.get(formula, formula), operand_usage)
+        yield Contribution(operand, conjugate(substituted.get(formula, formula)), operand_usage)
 
 
 def _substitute(nodes: Sequence[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from exprc.ir.builders.elementwise import apply, promote_to, scalar
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL
+from exprc.ir.graph.elementwise.complex_table import complex_derivative
 from exprc.ir.graph.nodes import Node
 from exprc.passes.axis_names import Names
 from exprc.passes.gradients.contributions import Contribution
@@ -48,7 +49,8 @@ def _operand_gradients(
         # Masking the factors leaves the gradient a product, which is what a weighted scan is recognised by.
         values = [usage.masked(value) for value in values]
     arguments = [promote_to(gradient, node.dtype.arithmetic), promote_to(result, node.dtype.arithmetic), *values]
-    symbols = op.derivative(_SymbolicOps(), *map(_Symbol, arguments))
+    derivative = complex_derivative(op) if values[-1].dtype.is_complex else op.derivative
+    symbols = derivative(_SymbolicOps(), *map(_Symbol, arguments))
     gradients = [None if symbol is None else symbol.node for symbol in symbols]
     if op.name == "multiply" or op.name in _WITHOUT_SLOPE:
         return gradients

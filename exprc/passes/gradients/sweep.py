@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from exprc.errors import ArgumentError, InternalError
+from exprc.ir.builders.complex_numbers import conjugate
 from exprc.ir.builders.creation import full
-from exprc.ir.builders.elementwise import promote_to, scalar
+from exprc.ir.builders.elementwise import apply, promote_to, scalar
 from exprc.ir.builders.reductions import accumulate
 from exprc.ir.builders.views import broadcast_to, expand_dims
 from exprc.ir.graph import operations as ir
@@ -31,14 +32,15 @@ from exprc.passes.gradients.usage import Usage, union
 def gradients(output: Node, variables: Sequence[Node]) -> dict[Node, Node]:
     """Return the gradient of `output`, which is one number, with respect to each variable.
 
-    Gradients are float32 or wider on the way, and are rounded to a variable's dtype only when they are stored.
+    Gradients are float32 or wider on the way, and are rounded to a variable's dtype only when they are stored. The
+    sweep multiplies by complex derivatives as they are, so the direction of steepest ascent is its result's conjugate.
     """
     seed = full(output.shape, scalar(1), output.dtype.arithmetic)
     reached = _ReverseSweep(output, variables).run(seed, Usage.of_output(output.shape))
     results = {}
     for variable in variables:
         gradient = reached[variable].gradient if variable in reached else zero_gradient(variable)
-        results[variable] = promote_to(gradient, variable.dtype)
+        results[variable] = promote_to(conjugate(gradient), variable.dtype)
     return results
 
 
@@ -117,6 +119,8 @@ class _ReverseSweep:
         node, gradient, usage = contribution
         if gradient is None or node not in self._active:
             return
+        if gradient.dtype.is_complex and not node.dtype.is_complex:
+            gradient = apply("real", gradient)
         gradient = expand_dims(gradient, range(node.ndim - gradient.ndim))
         leading = gradient.ndim - node.ndim
         stretched = self._stretched_axes(node, reader, gradient)
@@ -153,7 +157,7 @@ def _expanded_attention_rule(node: Node, gradient: Node, usage: Usage) -> Iterat
 
 
 def _differentiable_operands(node: Node) -> Sequence[Node]:
-    if node.dtype.kind != "f" or node.operation == ir.Mark("constant"):
+    if not node.dtype.is_inexact or node.operation == ir.Mark("constant"):
         return ()
     if isinstance(node.operation, ir.CustomGradient):
         return CustomOperands.of(node).inputs

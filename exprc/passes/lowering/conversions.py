@@ -12,7 +12,8 @@ _KEPT_BITS = 12
 
 def promoted(builder: KernelBuilder, node: Node, value: Value, dtype: DType) -> Value:
     """Return the node's value in the type that arithmetic on `dtype` is done in."""
-    if node.type.weak and not node.ndim and dtype.kind == "f":  # NumPy takes a Python int through a double
+    is_python_real = node.type.weak and not node.ndim and not node.dtype.is_complex
+    if is_python_real and dtype.is_inexact:  # NumPy takes a Python int through a double
         value = builder.convert(value, FLOAT64)
     return builder.convert(value, dtype.arithmetic)
 

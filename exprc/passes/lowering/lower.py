@@ -93,13 +93,13 @@ class _Lowering:
 
     def run(self) -> Lowered:
         group, builder = self.group, self.builder
-        stores = tuple([self._store(output) for output in group.outputs])
+        stores = tuple([store for output in group.outputs for store in self._stores(output)])
         swept_loops = [*group.swept, *group.trailing_loops] if group.form is Form.SCAN else group.swept
         is_swept = tuple([any(loop in address.loops for loop in swept_loops) for address in builder.addresses])
         memories = [self.memory[node] for node in self.buffers]
-        dtypes = tuple([memory.layout.dtype for memory in memories])
+        dtypes = tuple([memory.layout.dtype.part for memory in memories])
         launch = Launch(
-            Kernel(group.form, tuple(builder.instructions), stores, dtypes, is_swept),
+            Kernel(group.form, tuple(builder.instructions), stores, dtypes, is_swept, pairs=tuple(builder.pairs)),
             tuple([tuple(map(self._launch_loop, nest)) for nest in group.nests()]),
             tuple([address.offset for address in builder.addresses]),
             tuple(builder.sizes),
@@ -135,8 +135,11 @@ class _Lowering:
 
     # Memory.
 
-    def _store(self, output: Output) -> Store:
-        """Compute an output's value, and follow the views of its target down to the element that it is written to."""
+    def _stores(self, output: Output) -> list[Store]:
+        """Compute an output's value, and follow the views of its target down to the element that it is written to.
+
+        There is a store for each part of the value, so a complex one has two.
+        """
         builder, place, view = self.builder, self._place(output.point), output.target
         value = self._evaluate(self._request(self._before_rounding(output), place))
         while view is not output.node:
@@ -150,9 +153,12 @@ class _Lowering:
         element = self._element(view, place)
         if isinstance(view.operation, ir.Scatter) and view.operation.accumulate:
             value = builder("add", self._load(view, element), value)
-        self.writes.append(NodeAccess(view, element))
-        address, displacement = builder.address(element)
-        return Store(self._buffer(view), address, value.number, displacement, builder.all(element.conditions))
+        addresses, displacement = builder.part_addresses(element, view.dtype)
+        self.writes += [NodeAccess(view, element)] * len(addresses)
+        return [
+            Store(self._buffer(view), address, part.number, displacement, builder.all(element.conditions))
+            for address, part in zip(addresses, builder.parts(value), strict=True)
+        ]
 
     def _before_rounding(self, output: Output) -> Node:
         """Return the output's value without a last cast to a narrow float, since the store rounds by itself.
@@ -174,9 +180,11 @@ class _Lowering:
         return self.buffers.setdefault(node, len(self.buffers))
 
     def _load(self, node: Node, element: Index) -> Value:
-        address, displacement = self.builder.address(element)
-        operands = (displacement, self.builder.all(element.conditions))
-        return self.builder.emit("load", node.dtype.arithmetic, operands, (self._buffer(node), address))
+        builder, dtype = self.builder, node.dtype.arithmetic
+        addresses, displacement = builder.part_addresses(element, dtype)
+        operands = (displacement, builder.all(element.conditions))
+        parts = [builder.emit("load", dtype.part, operands, (self._buffer(node), address)) for address in addresses]
+        return builder.pair(*parts) if dtype.is_complex else parts[0]
 
     # The instructions of each operation.
 
@@ -209,7 +217,7 @@ class _Lowering:
                 return builder.value_of(addressing.flat_index(place, node.shape, (1,)))
             case ir.Reduce(op):
                 value = yield self._operand(node, 0, self._with_reduced(node, place))
-                return builder.emit("reduce", dtype, [value.number], op.name)
+                return builder.on_each_part(lambda x: builder.emit("reduce", dtype.part, [x.number], op.name), value)
             case ir.Matmul():
                 return (yield from self._product(node, place))
             case ir.Attention():

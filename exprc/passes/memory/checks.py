@@ -141,6 +141,8 @@ def bounds_for_host(bounds: Sequence[Bound], argument_of: Callable[[Node], int])
 def _suits_host(node: Node) -> bool:
     if isinstance(node.operation, ir.Matmul | ir.Scan):
         return False
+    if node.dtype.is_complex:
+        return False
     if node.dtype.kind != "f":
         return True
     if isinstance(node.operation, ir.Elementwise):

@@ -115,6 +115,8 @@ def _objection(softmax: _Softmax, uses: Mapping[Node, int]) -> str | None:
         return "its scores or weights are needed elsewhere too"
     if not _reaches_product(softmax.scores, through_views=False):
         return "its scores are not an elementwise function of a matrix product"
+    if any(source.dtype.is_complex for source in _pointwise_sources(softmax.scores, through_views=True)):
+        return "its scores are made of complex numbers"
     return None
 
 

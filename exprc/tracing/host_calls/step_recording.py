@@ -88,7 +88,7 @@ class _ResultDescription:
         if value is None or sources.variable_of(value):
             self.conditions.append(f"{source} is {sources.of(value)}")
             return value
-        is_number = isinstance(value, int | float | np.number | np.bool_) and type(value) is not bool
+        is_number = isinstance(value, int | float | complex | np.number | np.bool_) and type(value) is not bool
         is_array = type(value) is np.ndarray and not value.dtype.hasobject
         if not (is_number or is_array or purity.is_generator(value)):
             raise Unrecordable(f"Python needs the {type(value).__name__} that {name_of(self._function)} gives")

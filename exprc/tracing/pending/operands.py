@@ -68,7 +68,7 @@ class Operands:
             return False
         while (kinds := set(map(type, items))) and kinds <= {list, tuple}:
             items = [item for row in items for item in row]
-        return all(kind in (int, float, bool) or issubclass(kind, np.number) for kind in kinds)
+        return all(kind in (int, float, complex, bool) or issubclass(kind, np.number) for kind in kinds)
 
     def has_swapped_array(self) -> bool:
         """Return whether an array among them is in the other byte order than this machine's."""
@@ -120,4 +120,4 @@ def _is_swapped_dtype(value: Any) -> bool:
 def _can_be_kernel_argument(number: TracedNumber) -> bool:
     """Return whether a formula may take the number at launch. An integer from outside may be a shape or an axis."""
     is_numpy_data = number._is_data and isinstance(number._value, np.generic)
-    return isinstance(number._value, float | np.floating) or is_numpy_data
+    return isinstance(number._value, float | complex | np.inexact) or is_numpy_data

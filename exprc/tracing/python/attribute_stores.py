@@ -5,10 +5,15 @@ A store to a local object is made at once. A store to an outside object is defer
 
 from __future__ import annotations
 
+import operator
 import types
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from exprc.array.expr import Expr
+from exprc.engines.tensor import Tensor
+from exprc.tracing.array_calls import operations
 from exprc.tracing.effects import Namespace
 from exprc.tracing.python import classes
 from exprc.tracing.python.classes import class_attribute, lookup
@@ -24,7 +29,9 @@ def store(tracer: Tracer, owner: Any, name: str, value: Any) -> None:
     kind = type(owner)
     is_array = tracer.takes_for_array(owner) and not isinstance(owner, Expr)
     setter = None if is_array else lookup(kind, "__setattr__")
-    if type(setter) is types.FunctionType:
+    if is_array and name in ("real", "imag") and _is_complex_array(tracer, owner):
+        operations.apply(tracer, operator.setitem, tracer.attribute(owner, name), Ellipsis, value)
+    elif type(setter) is types.FunctionType:
         tracer.call(class_attribute(tracer, kind, "__setattr__"), owner, name, value)
     elif kind is types.ModuleType and not name.startswith("__"):
         tracer.effects.add(Namespace(vars(owner), owner, "{}.__dict__"), name, setattr, owner, name, value)
@@ -54,6 +61,11 @@ def store_generic(tracer: Tracer, owner: Any, name: str, value: Any, function: A
         tracer.effects.add(classes.instance_namespace(owner, found), name, function, owner, name, value)
     else:
         tracer.run_unseen(f"it sets `{name}` of a {kind.__name__}", function, owner, name, value)
+
+
+def _is_complex_array(tracer: Tracer, array: Any) -> bool:
+    """Return whether it is a complex array of NumPy's or a complex tensor, whose parts can be assigned to."""
+    return classes.type_of(array) in (np.ndarray, Tensor) and tracer.attribute(array, "dtype").kind == "c"
 
 
 def _is_ordinary_class_store(kind: type, name: str) -> bool:

@@ -101,6 +101,8 @@ def _of_number(number: TracedNumber, name: str) -> Any:
     found = getattr(number._value, name)
     if name in _LAYOUT_ATTRIBUTES:
         return found
+    if name in ("real", "imag") and isinstance(number._value, complex | np.complexfloating):
+        return number.part(name)
     return BoundMethod(number, name) if callable(found) else getattr(revealed(number), name)
 
 

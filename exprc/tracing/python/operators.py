@@ -38,6 +38,8 @@ def binary(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
         return binary(tracer, without_store, left, right)  # The left operand cannot be changed in place.
     if name in ("Pow", "Pow=") and tracer.takes_for_array(left) and _is_traced_half(right):
         right = revealed(right)  # NumPy then takes a square root, which differs from a power at -0 and at -inf.
+    if name in ("Pow", "Pow=") and _is_traced_whole_power_of_complex(tracer, left, right):
+        right = revealed(right)  # The power is then a few products, and needs no logarithm.
     if (result := _of_arrays(tracer, name, left, right)) is not MISSING:
         return result
     if (result := _of_containers(tracer, name, left, right)) is not MISSING:
@@ -101,15 +103,30 @@ def _is_lazy_scalar(value: Any) -> bool:
 
 
 def _is_traced_half(exponent: Any) -> bool:
-    is_outside_float = type(exponent) is TracedNumber and type(exponent._value) is float and not exponent._is_data
-    return is_outside_float and bool(exponent == 0.5)
+    return _is_outside_float(exponent) and bool(exponent == 0.5)
+
+
+def _is_traced_whole_power_of_complex(tracer: Tracer, base: Any, exponent: Any) -> bool:
+    is_numpys = type(base) is np.ndarray or (type(base) is LazyArray and base._library is None)
+    if not (is_numpys and _is_outside_float(exponent) and tracer.attribute(base, "dtype").kind == "c"):
+        return False
+    return bool(exponent % 1 == 0)
+
+
+def _is_outside_float(value: Any) -> bool:
+    return type(value) is TracedNumber and type(value._value) is float and not value._is_data
 
 
 def _as_float_beside(tracer: Tracer, name: str, operand: Any, other: Any) -> Any:
     """Make a traced integer a float where NumPy would do so anyway, since a float can stay a run-time value."""
     is_traced_integer = type(operand) is TracedNumber and type(operand._value) is int
     is_numpys = type(other) is np.ndarray or (type(other) is LazyArray and other._library is None)
-    if is_traced_integer and name not in ("Pow", "Pow=") and is_numpys and tracer.attribute(other, "dtype").kind == "f":
+    if (
+        is_traced_integer
+        and name not in ("Pow", "Pow=")
+        and is_numpys
+        and tracer.attribute(other, "dtype").kind in "fc"
+    ):
         return tracer.tape.record(float, operand)
     return operand
 

@@ -5,7 +5,7 @@ Whatever a rerun reads from outside could be different on the next call, so each
     None, a bool, a class, a NumPy function   is the same object
     an object that was read before            is that object again
     an array or a tensor                      has the same type, dtype, shape and strides, but any elements
-    a float                                   has the same type. It becomes a traced number, so its value is free
+    a float or a complex number               has the same type. It becomes a traced number, so its value is free
     an integer                                has the same value, until it has been seen with two. Then it is traced
     any other immutable value                 has the same type and value
     a tuple                                   has the same type and length, and each item is guarded
@@ -123,7 +123,7 @@ class Guards:
             return self._guard_tuple(value, variable)
         if not is_immutable(value):
             sources.remember(value, variable)
-        elif isinstance(value, float | np.floating) or self._has_varied(value, source):
+        elif isinstance(value, float | complex | np.inexact) or self._has_varied(value, source):
             return TracedNumber(self._tape, variable, value, is_data=False)
         else:
             self.add_for_value(variable, value)

@@ -63,7 +63,7 @@ class NumberTape:
         if not numbers:
             return result
         is_data = any(number._is_data for number in numbers)
-        stays_traced = not reveal and isinstance(result, int | float | np.number) and type(result) is not bool
+        stays_traced = not reveal and isinstance(result, int | float | complex | np.number) and type(result) is not bool
         if not is_immutable(result) or (is_data and not stays_traced):  # no guard can test the result itself
             self.guard_values(numbers)
             return result

@@ -50,7 +50,7 @@ class Recording:
 
     def step_result(self, value: Any, variable: str) -> Any:
         """Note that a step puts the value in the variable, and return what the traced code is to see in its place."""
-        is_number = isinstance(value, int | float | np.number | np.bool_) and type(value) is not bool
+        is_number = isinstance(value, int | float | complex | np.number | np.bool_) and type(value) is not bool
         if is_number and is_immutable(value):
             return TracedNumber(self._tape, variable, value, is_data=True)
         self.sources.remember(value, variable)

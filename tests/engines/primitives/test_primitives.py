@@ -123,7 +123,7 @@ def test_bad_initialisation(engine):
     with refused(DTypeError, "bad-init"):
         engine.create_tensor(2, init=0)
     with refused(DTypeError, "unsupported-dtype"):
-        engine.create_tensor(2, dtype=complex)
+        engine.create_tensor(2, dtype="m8[s]")
 
 
 def test_from_matrix_and_to_matrix_copy(engine):

@@ -79,7 +79,13 @@ def special(name, x):
         return np.array(texts, np.longdouble).reshape(x.shape).astype(as_float(x).dtype)
 
 
+def from_parts(real, imag):
+    dtype = np.complex64 if np.result_type(real, imag) in (np.float16, np.float32) else np.complex128
+    return np.vectorize(complex, [dtype])(real, imag)
+
+
 FORMULAS = {
+    "from_parts": from_parts,
     **{name: functools.partial(special, name) for name in SPECIAL},
     "quotient": quotient,
     "reciprocal": lambda x: np.reciprocal(x) if x.dtype.kind == "f" else np.reciprocal(x | (x == 0)) * (x != 0),

@@ -101,6 +101,10 @@ def assert_matches(name, actual, expected, operands, flushes=False):
     actual = np.asarray(actual)
     label = f"{name}{[getattr(x, 'dtype', x) for x in operands]}"
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), label
+    if expected.dtype.kind == "c":
+        for part in (np.real, np.imag):
+            assert_matches(name, part(actual), part(expected), operands, flushes)
+        return
     right = actual == expected
     if expected.dtype.kind == "f":
         if name in OPS and not OPS[name].exact:

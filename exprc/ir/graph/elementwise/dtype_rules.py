@@ -12,7 +12,7 @@ from exprc.ir.graph.tensor_types import TensorType
 # and raises TypeError if the op is not defined for them.
 DTypeRule: TypeAlias = Callable[[Sequence[TensorType]], tuple[DType, ...]]
 
-_PYTHON_TYPE_OF_KIND = {"f": float, "i": int, "u": int}
+_PYTHON_TYPE_OF_KIND = {"c": complex, "f": float, "i": int, "u": int}
 
 
 def rule_of(ufunc: np.ufunc) -> DTypeRule:
@@ -35,5 +35,5 @@ def promote(operands: Sequence[TensorType]) -> DType:
     """Return the dtype that NumPy would hold all of these in."""
     strong = {numpy_stand_in(operand.dtype) for operand in operands if not operand.weak}
     weak_kinds = {operand.dtype.kind for operand in operands if operand.weak}
-    python_numbers = [0.0 if kind == "f" else 0 for kind in weak_kinds]
+    python_numbers = [_PYTHON_TYPE_OF_KIND[kind]() for kind in weak_kinds]
     return from_stand_in(np.result_type(*strong, *python_numbers), [operand.dtype for operand in operands])

@@ -4,10 +4,19 @@ import copyreg
 import math
 
 from exprc.ir.graph.dtypes import DType
-from exprc.ir.graph.elementwise import arithmetic, division, exponential, logic, random_bits, special, trigonometric
+from exprc.ir.graph.elementwise import (
+    arithmetic,
+    complex_parts,
+    division,
+    exponential,
+    logic,
+    random_bits,
+    special,
+    trigonometric,
+)
 from exprc.ir.graph.elementwise.op import Op
 
-_FAMILIES = (arithmetic, division, exponential, trigonometric, logic, random_bits, special)
+_FAMILIES = (arithmetic, division, exponential, trigonometric, logic, random_bits, special, complex_parts)
 
 OPS: dict[str, Op] = {op.name: op for family in _FAMILIES for op in family.ROWS}
 
