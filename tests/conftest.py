@@ -1,6 +1,10 @@
+import _thread
 import functools
 import gc
 import os
+import signal
+import threading
+import time
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (it teaches NumPy the names of its types)
@@ -129,6 +133,18 @@ def warm_programs(monkeypatch):
 def usual_collection(monkeypatch):
     """The programs that this test starts collect garbage as a user's do: for memory, finalizers and a process's end."""
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(OTHER_PATHS))
+
+
+@pytest.fixture
+def ctrl_c():
+    """Presses Ctrl-C a moment after a function, which is called on another thread, has returned."""
+
+    def press_after(wait):
+        threading.Thread(target=lambda: (wait(), time.sleep(0.02), _thread.interrupt_main()), daemon=True).start()
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits an ignored one
+    yield press_after
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from exprc.array.protocol import is_tracing
 from exprc.engines.tensor import leaf_node
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.bodies import Parameter
 from exprc.ir.graph.interpreter import interpret
 from exprc.ir.graph.nodes import Node, rewrite, topological, with_operands
 
@@ -35,7 +36,8 @@ class Varying(Node):
 
 def _may_be_constant(node: Node) -> bool:
     """Return whether the node is a constant, provided that its operands are."""
-    return not isinstance(node, Varying) and not isinstance(node.operation, _UNRESOLVED)
+    is_unknown = isinstance(node, Varying) or type(node.value) is Parameter
+    return not (is_unknown or isinstance(node.operation, (*_UNRESOLVED, ir.Output)))  # NumPy is slow at a loop.
 
 
 def is_constant(node: Node) -> bool:

@@ -56,6 +56,9 @@ class Tracer(Protocol):
     def call_back(self, function: Callable[..., Any], *arrays: Expr) -> Any:
         """Call a function that the tracer must see into. It takes and returns expressions."""
 
+    def call_body(self, function: Callable[..., Any], *arrays: Expr) -> Any:
+        """Do what `call_back` does, for the body of a loop. Its arrays have values only on that loop's trips."""
+
     def engine_so_far(self) -> ComputeEngine | None:
         """Return the engine of the first tensor that this call has met, or None if it has met none."""
 
@@ -147,6 +150,12 @@ def call_back(function: Callable[..., Any], *arrays: Expr) -> Any:
     """Call a user's function from one that is marked with `builds`, so that the tracer sees into it again."""
     tracer = active.get()
     return function(*arrays) if tracer is None else tracer.call_back(function, *arrays)
+
+
+def call_body(function: Callable[..., Any], *arrays: Expr) -> Any:
+    """Do what `call_back` does, for the body of a loop."""
+    tracer = active.get()
+    return function(*arrays) if tracer is None else tracer.call_body(function, *arrays)
 
 
 def require(

@@ -85,6 +85,7 @@ from exprc.dsl.matrix_views import (
     row_reduce_max,
     row_reduce_sum,
 )
+from exprc.dsl.recurrences import scan
 from exprc.dsl.scans import scan_prefix_outer, scan_suffix_outer
 from exprc.engines.cpu.engine import shared_engine
 from exprc.engines.engine import ComputeEngine
@@ -177,7 +178,7 @@ __all__ = [
 for _name in __all__:
     _builds(globals()[_name])
 
-__all__ += ["Expr", "compute", "compute_into", "compute_reduce", "explain"]
+__all__ += ["Expr", "compute", "compute_into", "compute_reduce", "explain", "scan"]
 # A layer can import these from here as well as from the root package.
 __all__ += ["ComputeEngine", "InitSpec", "Tensor", "custom_grad", "jit", "stop_gradient"]
 # These are for layers that keep state or write their own gradients, and for training steps.

@@ -17,9 +17,11 @@ from exprc.engines.engine import ComputeEngine
 from exprc.engines.runner import runner_of
 from exprc.engines.tensor import leaf_node
 from exprc.errors import ArgumentError, ExprcError
+from exprc.ir.builders.control_flow import outputs_of, placeholder, unrolled
 from exprc.ir.builders.elementwise import apply, scalar
 from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.bodies import Body, Parameter, bodies_of, with_bodies
 from exprc.ir.graph.dtypes import as_dtype
 from exprc.ir.graph.nodes import Node, make, rewrite, topological, with_operands
 from exprc.passes.rewrites.grid_views import lower_grid_views
@@ -101,6 +103,20 @@ def _directions(array: NDArray[Any], random: np.random.Generator) -> Iterator[tu
     yield "along a random direction", mixed / np.sqrt(max(size, 1))
 
 
+def _unrolled_for_constants(node: Node, operands: tuple[Node, ...]) -> Node:
+    """Unroll a loop that has a `stop_gradient` inside, so that its value can be held still on each trip."""
+    if not (isinstance(node.operation, ir.Output) and _has_constant(loop := operands[0].operation)):
+        return with_operands(node, operands)
+    if not isinstance(loop, ir.Loop) or loop.length is None or loop.stops:
+        raise ArgumentError("nothing-to-check", "gradcheck cannot hold a stop_gradient still inside a branch.")
+    return rewrite([unrolled(operands[0])[node.operation.number]], _unrolled_for_constants)[0]
+
+
+def _has_constant(operation: ir.Operation) -> bool:
+    inner = [node.operation for body in bodies_of(operation) for node in body.nodes]
+    return ir.Mark("constant") in inner or any(map(_has_constant, inner))
+
+
 class _Reference:
     """A _Reference evaluates the same formula in float64, on copies of its arrays that it is free to perturb."""
 
@@ -108,12 +124,21 @@ class _Reference:
         self.engine, self.copies = CpuEngine(threads=1, strict=False), dict[int, NDArray[Any]]()
         sizes = [node.dtype.part.size for node in topological([root]) if node.dtype.is_inexact]
         self.tolerance = TOLERANCES[min(sizes)]
-        self.root, magnitude = rewrite(lower_grid_views([root, magnitude]), self._widened)
+        self.root, magnitude = self._in_float64([root, magnitude])
         self.magnitude = float(compute(self.engine, Expr(magnitude)))
+
+    def _in_float64(self, roots: Sequence[Node]) -> list[Node]:
+        return rewrite(rewrite(lower_grid_views(roots), _unrolled_for_constants), self._widened)
 
     def _widened(self, node: Node, operands: Sequence[Node]) -> Node:
         """Return the node in float64. A constant is computed once, and a hand-written backward is dropped."""
         is_float = node.dtype.is_inexact
+        if type(node.value) is Parameter:
+            return placeholder(node.shape, node.dtype.widest) if is_float else node
+        if isinstance(node.operation, ir.Output):
+            return outputs_of(operands[0])[node.operation.number]
+        if bodies_of(node.operation):
+            return make(with_bodies(node.operation, self._widened_body), *operands)
         if node.typed.is_input:
             copy = _widened_array(node.value)
             return leaf_node(self.copies.setdefault(id(node.value), copy))
@@ -126,6 +151,10 @@ class _Reference:
         if isinstance(node.operation, ir.CustomGradient):
             return operands[0]
         return with_operands(node, tuple(operands))
+
+    def _widened_body(self, body: Body) -> Body:
+        widened = self._in_float64([*body.parameters, *body.results])
+        return Body(widened[: len(body.parameters)], widened[len(body.parameters) :])
 
     def _slope(self, array: NDArray[Any], direction: NDArray[Any], step: float) -> tuple[float, float]:
         """Return the central difference along `direction`, and a bound on what rounding has added to it."""

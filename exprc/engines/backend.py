@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 
 from exprc.config import Settings
 from exprc.engines import host_arrays
+from exprc.engines.programs import LoadBlock, SteppedProgram
 from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, BoundsError, DeviceError, ExprcError, InternalError
 from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.tensor_types import Shape, dense_strides
 from exprc.ir.kernel.kernel import Fault, Kernel
-from exprc.ir.program import Layout, Plan
+from exprc.ir.program import Layout, Plan, Program
 from exprc.store.kernel_store import KernelStore
 
 # A storage is a backend's own handle to an array. It has `shape` and `dtype`, as a NumPy array does.
@@ -87,6 +88,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
         """Return an executable for the plan, which accepts any arguments that are laid out and overlap as these do."""
+
+    def load_program(self, program: Program, arguments: Sequence[Any], load_block: LoadBlock) -> Executable:
+        """Do what `load` does for a program. `load_block` gives the executable of one of its blocks."""
+        return SteppedProgram(self, program, arguments, load_block).run
 
     @abc.abstractmethod
     def code_of(self, plan: Plan) -> list[tuple[KernelCode, ...]]:

@@ -14,7 +14,7 @@ from exprc.engines.report import report
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.interpreter import evaluate_all
 from exprc.ir.graph.nodes import Node, leaf_identity, topological
-from exprc.ir.program import Plan
+from exprc.ir.program import Plan, Program
 from exprc.passes.driver import run_graph_passes
 from exprc.support.diagnostics import say
 
@@ -25,6 +25,7 @@ _USER_NAMES: dict[type, str] = {
     ir.Scan: "cumsum",
     ir.Scatter: "scatter_add",
     ir.Cast: "astype",
+    ir.Output: "a loop or a branch",
 }
 
 
@@ -32,7 +33,7 @@ def instrumented(
     executable: Executable,
     topics: frozenset[str],
     backend: Backend,
-    plan: Plan,
+    plan: Plan | Program,
     roots: Sequence[Node],
     leaves: Sequence[Node],
 ) -> Executable:
@@ -66,7 +67,7 @@ def instrumented(
     return run
 
 
-def _print_values(plan: Plan, backend: Backend, arguments: Sequence[Any], result: Any) -> None:
+def _print_values(plan: Plan | Program, backend: Backend, arguments: Sequence[Any], result: Any) -> None:
     new_arrays = iter(result if type(result) is tuple else (result,))
     for number, destination in enumerate(plan.call.destinations):
         array = next(new_arrays) if destination is None else arguments[destination]
@@ -83,7 +84,8 @@ def _name_first_nan(graph: Sequence[Node], leaves: dict[Node, Any]) -> None:
         if not node.dtype.is_inexact or not np.isnan(value).any():
             continue
         has_nan.add(node)
-        if node.operands and has_nan.isdisjoint(node.operands):
+        operands = node.operands[0].operands if isinstance(node.operation, ir.Output) else node.operands
+        if operands and has_nan.isdisjoint(operands):
             name, place = _user_name(node.operation), tuple(np.argwhere(np.isnan(value))[0].tolist())
             say("nan", f"{name} makes the first NaN, at {place} of its {node.dtype} result of shape {node.shape}")
             return

@@ -16,14 +16,14 @@ import numpy as np
 
 from exprc.config import Settings, plan_collectors
 from exprc.engines.backend import Backend, Executable
-from exprc.engines.precision import choose_tiers, with_precision_trace
+from exprc.engines.precision import TierChoice, choose_tiers, with_precision_trace
 from exprc.engines.records import Device
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.nodes import Node, check_size, signature
-from exprc.ir.program import Call, Layout, Plan
-from exprc.passes.driver import make_plan
+from exprc.ir.program import Block, Call, Layout, Plan, Program
+from exprc.passes.driver import make_program
 from exprc.support.caches import BoundedCache
 
 if TYPE_CHECKING:
@@ -151,8 +151,8 @@ class Runner:
         leaves: Sequence[Node],
         arguments: Sequence[Any],
         destinations: Sequence[int | None],
-    ) -> Plan:
-        """Run the passes, and return a plan for arguments that are laid out and overlap as these do."""
+    ) -> Plan | Program:
+        """Run the passes, and return a plan or a program for arguments that are laid out and overlap as these do."""
         described = [self._described(leaf, argument) for leaf, argument in zip(leaves, arguments, strict=True)]
         arrays = [number for number, each in enumerate(described) if isinstance(each, Layout)]
         written = [number for number in destinations if number is not None]
@@ -160,7 +160,7 @@ class Runner:
         is_written_twice = len(set(written)) < len(written)
         if is_written_twice or any(other in written for _, other in overlaps):
             raise ArgumentError("outputs-overlap", "two of the arrays to write share memory. Give each its own.")
-        return make_plan(
+        return make_program(
             roots,
             leaves,
             Call(tuple(described), tuple(destinations), overlaps),
@@ -201,11 +201,22 @@ class Runner:
     ) -> Executable:
         """Plan the graph and have the backend load it, with whatever printing the settings ask for."""
         plan = self.plan(roots, leaves, arguments, destinations)
-        for collected in plan_collectors:
-            collected.append(plan)
         settings, backend = self._settings, self.backend
-        plan, choices = choose_tiers(plan, backend, settings.native_precision)
-        executable = backend.load(plan, arguments)
+        choices: list[TierChoice] = []
+
+        def in_best_tiers(each: Plan) -> Plan:
+            for collected in plan_collectors:
+                collected.append(each)
+            each, chosen = choose_tiers(each, backend, settings.native_precision)
+            choices.extend(chosen)
+            return each
+
+        if isinstance(plan, Program):
+            plan = plan.with_plans(in_best_tiers)
+            executable = backend.load_program(plan, arguments, self._load_block)
+        else:
+            plan = in_best_tiers(plan)
+            executable = backend.load(plan, arguments)
         if choices and settings.precision_trace:
             executable = with_precision_trace(executable, choices, backend.store.origins)
         if settings.debug:
@@ -213,6 +224,9 @@ class Runner:
 
             executable = instrumented(executable, settings.debug, backend, plan, roots, leaves)
         return executable
+
+    def _load_block(self, block: Block, arguments: Sequence[Any]) -> Executable:
+        return self.backend.load(block.plan, arguments)
 
 
 def runner_of(engine: ComputeEngine) -> Runner:

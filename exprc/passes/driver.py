@@ -7,14 +7,17 @@ A new rewrite usually goes in `run_graph_passes`, after the first `simplify`, so
 Put it after `differentiate` if it should also see backward passes, and in `make_plan` if it looks at sizes.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, Protocol, TypeVar
 
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.bodies import in_bodies
 from exprc.ir.graph.nodes import Node, check_size, topological
-from exprc.ir.program import Call, Plan
+from exprc.ir.program import Call, Plan, Program
+from exprc.passes.blocks import cut_into_blocks, has_control_flow
 from exprc.passes.kernel_passes import (
     ArgumentNumbers,
     build_plan,
@@ -32,6 +35,7 @@ from exprc.passes.rewrites.attention import recognise_attention
 from exprc.passes.rewrites.empty_gathers import is_empty_gather, remove_empty_gathers
 from exprc.passes.rewrites.epilogues import sink_reshapes
 from exprc.passes.rewrites.grid_views import lower_grid_views
+from exprc.passes.rewrites.loop_outputs import drop_unused_outputs, merge_loops
 from exprc.passes.rewrites.pairwise_tables import unroll_short_reductions
 from exprc.passes.rewrites.simplify import simplify
 from exprc.passes.rewrites.state_scans import recognise_state_scans
@@ -55,12 +59,35 @@ def run_graph_passes(roots: Sequence[Node], by_size: bool = False, run: RunPass 
 
     Afterwards the graph is simplified, and has no grid view, `ArgReduce` or `Gradient`.
     """
-    graph, nodes = list(roots), topological(roots)
+    nodes = topological(roots)
     check_size(len(nodes))
     kinds = {type(node.operation) for node in nodes}
-    has_reductions = ir.Reduce in kinds or ir.ArgReduce in kinds
     has_gradients = not kinds.isdisjoint((ir.Mark, ir.CustomGradient, ir.Backward))
 
+    graph = _run_forward_passes(roots, kinds, by_size, run)
+    if has_gradients:
+        from exprc.passes.gradients import differentiate  # This is late so that other programs start sooner.
+
+        graph = run(differentiate, graph)
+        graph = run(simplify, graph)
+    if ir.Scan in kinds and has_gradients:
+        graph = run(recognise_state_scans, graph)
+        graph = run(simplify, graph)
+    if ir.Matmul in kinds and (ir.Reshape in kinds or has_gradients):
+        graph = run(sink_reshapes, graph)
+    if ir.Loop in kinds and has_gradients:
+        graph = run(merge_loops, graph)
+    if ir.Output in kinds:
+        graph = run(drop_unused_outputs, graph)
+    return graph
+
+
+def _run_forward_passes(roots: Sequence[Node], kinds: set[type], by_size: bool, run: RunPass) -> list[Node]:
+    """Run the passes that `differentiate` needs, on a graph that has these kinds of operation."""
+    graph = list(roots)
+    has_reductions = ir.Reduce in kinds or ir.ArgReduce in kinds
+    if ir.Output in kinds and ir.Backward in kinds:  # Otherwise a body can wait until it is planned.
+        graph = run(prepare_bodies, graph)
     if ir.ResolveGrid in kinds or ir.WithGrid in kinds:
         graph = run(lower_grid_views, graph)
         graph = run(narrow_weak_floats, graph)
@@ -72,17 +99,36 @@ def run_graph_passes(roots: Sequence[Node], by_size: bool = False, run: RunPass 
     if ir.Scan in kinds and has_reductions:
         graph = run(recognise_state_scans, graph)
         graph = run(simplify, graph)
-    if has_gradients:
-        from exprc.passes.gradients import differentiate  # This is late so that other programs start sooner.
-
-        graph = run(differentiate, graph)
-        graph = run(simplify, graph)
-    if ir.Scan in kinds and has_gradients:
-        graph = run(recognise_state_scans, graph)
-        graph = run(simplify, graph)
-    if ir.Matmul in kinds and (ir.Reshape in kinds or has_gradients):
-        graph = run(sink_reshapes, graph)
     return graph
+
+
+def prepare_bodies(roots: Sequence[Node]) -> list[Node]:
+    """Run the passes that `differentiate` needs on the bodies of the graph's loops and branches, and on theirs."""
+
+    def prepare(results: Sequence[Node]) -> list[Node]:
+        kinds = {ir.Backward, *(type(node.operation) for node in topological(results))}
+        return _run_forward_passes(results, kinds, False, operator.call)
+
+    return in_bodies(roots, prepare)
+
+
+def make_program(
+    roots: Sequence[Node],
+    leaves: Sequence[Node],
+    call: Call,
+    by_size: bool = False,
+    paged: bool = False,
+    print_passes: bool = False,
+) -> Plan | Program:
+    """Return what `make_plan` does, or for a graph with control flow a program, each of whose blocks is such a plan."""
+    plan = functools.partial(make_plan, by_size=by_size, paged=paged, print_passes=print_passes)
+    if not has_control_flow(roots):
+        return plan(roots, leaves, call)
+    run = _printer(roots, leaves) if print_passes else operator.call
+    graph = run_graph_passes(roots, by_size and not paged, run)
+    if not has_control_flow(graph):
+        return plan(graph, leaves, call)
+    return run(cut_into_blocks, graph, leaves, call, plan, run_graph_passes)
 
 
 def make_plan(

@@ -1,13 +1,13 @@
 """Prints the IR after each pass, for `EXPRC_DEBUG=passes`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from exprc.ir.graph.nodes import Node
 from exprc.ir.graph.printing import format_graph, node_labels
 from exprc.ir.kernel.launch import Launch, points
 from exprc.ir.kernel.printing import formula
-from exprc.ir.program import Plan
+from exprc.ir.program import Block, Host, If, Loop, Plan, Program, Step, Swap
 from exprc.passes.kernel_passes import FusedGraph, LoweredGraph
 from exprc.support.diagnostics import say
 
@@ -41,6 +41,8 @@ class PassPrinter:
 
     def _sections(self, result: Any) -> dict[str, str]:
         match result:
+            case Program():
+                return {"program": "\n".join([*_format_steps(result.steps), f"return {_slots(result.results)}"])}
             case Plan():
                 return {"launches": _format_launches(result.launches), "arena": _format_arena(result)}
             case LoweredGraph(fused, _, launches):
@@ -87,3 +89,30 @@ def _format_arena(plan: Plan) -> str:
     for number, (offset, size) in enumerate(zip(plan.temporaries, plan.temporary_bytes, strict=True)):
         lines.append(f"  temporary {number}: {size} bytes at {offset}")
     return "\n".join(lines)
+
+
+def _format_steps(steps: Sequence[Step]) -> Iterator[str]:
+    """Yield the lines of a program, in which `$n` is slot n. Each of its plans has been printed by itself."""
+
+    def indented(inner: Sequence[Step]) -> Iterator[str]:
+        return (f"  {line}" for line in _format_steps(inner))
+
+    for step in steps:
+        match step:
+            case Block(plan, arguments, results):
+                written = [arguments[number] for number in plan.call.destinations if number is not None]
+                yield f"{_slots([*results, *written])} = plan of {len(plan.launches)} launches on {_slots(arguments)}"
+            case Host(call, arguments, results):
+                yield f"{_slots(results)} = host {call.name} on {_slots(arguments)}"
+            case Swap():
+                yield f"swap {_slots(step)}"
+            case Loop(counter, length, count, stop, _, body):
+                until = "" if stop is None else f" until ${stop}"
+                yield f"for ${counter} below {length if count is None else f'${count}'}{until}:"
+                yield from indented(body)
+            case If(condition, if_true, if_false):
+                yield from (f"if ${condition}:", *indented(if_true), "else:", *indented(if_false))
+
+
+def _slots(slots: Iterable[int]) -> str:
+    return " ".join(f"${slot}" for slot in slots) or "nothing"

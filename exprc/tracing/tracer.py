@@ -113,6 +113,7 @@ class Tracer:
         self.entry: types.FrameType | None = None  # the frame that calls the function, while that runs
         self.errstate_at_entry = errstate.current()
         self.try_depth = 0  # how many `try` and `with` statements it is inside
+        self.body_depth = 0  # how many loop bodies are being built around it
         self.array_call: ArrayCall | None = None  # the array operation whose formula is being built
         self.last_line: SourceLine | None = None  # the line of the latest array operation
 
@@ -346,7 +347,7 @@ class Tracer:
 
     def can_be_plain(self) -> bool:
         """Return whether the rest of the call would be right if it ran plain."""
-        if self.options.is_never_plain:
+        if self.options.is_never_plain or self.body_depth:
             return False
         return not (self.gives_tensors or self.has_dask or open_marks.get() or self.has_no_data())
 
@@ -435,6 +436,16 @@ class Tracer:
         if arrays:
             self.work.forget_cotangents()
         return expressions
+
+    def call_body(self, function: Callable[..., Any], *arrays: Expr) -> Any:
+        self.needs_kernels = True  # The call must not turn plain while it holds arrays that have no values.
+        first_number = self.work.next_number()
+        self.body_depth += 1
+        try:
+            return self.call_back(function, *arrays)
+        finally:
+            self.body_depth -= 1
+            self.work.forget_placeholders(first_number)
 
     def engine_so_far(self) -> ComputeEngine | None:
         return self._engine if self.gives_tensors or self._parameter_tensors else None

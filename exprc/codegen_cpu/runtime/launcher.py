@@ -2,13 +2,14 @@
 
 The launcher checks the arguments, allocates the results and runs all the steps, with no Python code in between. It
 returns None, one new array or a tuple of them. If it fails, it returns a `Status` or a `Fault` as an int. It raises
-only what a signal's handler raises.
+only what a signal's handler or a program's call to the host raises.
 """
 
 import enum
 
 from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
 from exprc.codegen_cpu.llvm.values import F64, I32, I64, POINTER, Value
+from exprc.codegen_cpu.runtime.control_flow import TICK_BITS
 from exprc.codegen_cpu.runtime.memory_pool import array_data
 from exprc.codegen_cpu.runtime.structs import (
     ARENA_WORD,
@@ -37,8 +38,6 @@ class Status(enum.IntEnum):
 # This is NumPy's PyArrayObject_fields, after the object header. `nd` and `flags` are C ints.
 _ARRAY = Record("data nd dimensions strides base descr flags")
 _WRITEABLE = 0x400  # This is NumPy's NPY_ARRAY_WRITEABLE flag.
-# Signals are checked once in 2**27 ns, which is an eighth of a second, since taking the GIL may mean waiting 5 ms.
-_TICK_BITS = 27
 
 
 def write_launcher(module: Module) -> None:
@@ -68,7 +67,10 @@ class _Launcher:
         self._fail_if(results.equals(0), Status.OUT_OF_MEMORY, frame)
         with plan.each(RESULT, "result") as (number, result):
             function.store(self._allocate_result(result, number, frame, results), words.offset(number, I64))
-        self._run_steps(frame, results)
+        with function.when(plan["has_instructions"].differs(0)) as otherwise:
+            self._raise_if(function.call(I64, "run_program", plan.start, frame).differs(0), frame, results)
+            otherwise()
+            self._run_steps(frame, results)
         fault = function.load(I64, frame.offset(FAULT_WORD, I64))
         self._fail_if(fault.differs(0), fault, frame, results)
         function.call_void("release", frame)
@@ -94,6 +96,14 @@ class _Launcher:
                 function.call_void("Py_DecRef", each)
             status = code if isinstance(code, Value) else function.constant(I64, code)
             function.ret(function.call(POINTER, "PyLong_FromLongLong", status))
+
+    def _raise_if(self, condition: Value, frame: Value, results: Value) -> None:
+        """Emit a return with Python's present exception if the condition holds."""
+        function = self.function
+        with function.when(condition, rare=True):
+            function.call_void("release", frame)
+            function.call_void("Py_DecRef", results)
+            function.ret(0)
 
     def _acquire(self, *size: Value) -> Value:
         """Take a block from the memory pool, given its size class, capacity and bytes."""
@@ -205,13 +215,10 @@ class _Launcher:
     def _check_signals(self, last_tick: Variable, saved: Value, frame: Value, results: Value) -> None:
         """Run Python's signal handlers once in each tick, so that Ctrl-C need not wait for the end of a long plan."""
         function = self.function
-        tick = (function.call(I64, "system_nanoseconds") >> _TICK_BITS) + 1  # It is never 0, which means no tick yet.
+        tick = (function.call(I64, "system_nanoseconds") >> TICK_BITS) + 1  # It is never 0, which means no tick yet.
         with function.when(last_tick.value.differs(0) & tick.differs(last_tick.value), rare=True):
             function.call_void("PyEval_RestoreThread", function.load(POINTER, saved))
-            with function.when(function.call(I32, "PyErr_CheckSignals").differs(0), rare=True):
-                function.call_void("release", frame)
-                function.call_void("Py_DecRef", results)
-                function.ret(0)
+            self._raise_if(function.call(I32, "PyErr_CheckSignals").differs(0), frame, results)
             function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
         last_tick.value = tick
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from exprc.codegen_cpu.llvm.builder import Module
 from exprc.codegen_cpu.llvm.compiler import Library, keep_forever
+from exprc.codegen_cpu.runtime.control_flow import write_program_runner
 from exprc.codegen_cpu.runtime.launcher import write_launcher
 from exprc.codegen_cpu.runtime.memory_pool import POOL, write_memory_pool
 from exprc.codegen_cpu.runtime.structs import IMPORTS
@@ -36,6 +37,7 @@ def runtime_source(target: Target, abi: Abi) -> str:
     module.include(abi.system_functions)
     write_thread_pool(module)
     write_memory_pool(module)
+    write_program_runner(module)
     write_launcher(module)
     return str(module)
 

@@ -75,7 +75,8 @@ class Fields:
 # the clock's nanoseconds at the start, and of one for the end of each step.
 PLAN = Record(
     "argument_count arguments overlap_count overlaps constant_count constants result_count results step_count steps "
-    "arena_class arena_capacity arena_bytes scratch_start counters kernel_count releases_gil interruptible times"
+    "arena_class arena_capacity arena_bytes scratch_start counters kernel_count releases_gil interruptible times "
+    "has_instructions"
 )
 # This is what an argument must be like. `descriptor` is the address of its NumPy dtype, and `dimensions` is the place
 # of its lengths, which are followed by its strides in bytes.
@@ -86,6 +87,8 @@ OVERLAP = Record("first second least greatest within")
 RESULT = Record("descriptor rank dimensions size_class capacity bytes")
 # A step is one phase of one launch. `code` is the kernel's address, and `arguments` the place of its launch arguments.
 STEP = Record("code arguments tasks threads scratch_bytes")
+# A program has these among its steps. No kernel's address is as low as an opcode. `control_flow.py` defines those.
+INSTRUCTION = Record("opcode word operand target unused")
 # These are one engine's statistics, which the launcher and the memory pool keep up to date.
 COUNTERS = Record("launches blocks live_bytes peak_bytes total_blocks total_bytes")
 # Python fills these in when it loads the runtime. First come the type of each `ArgumentKind` and None, and then

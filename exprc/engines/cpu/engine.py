@@ -23,6 +23,7 @@ from exprc.engines.backend import Backend, Executable, KernelCode
 from exprc.engines.cpu import thread_control
 from exprc.engines.cpu.executable import Loader
 from exprc.engines.engine import ComputeEngine, reopened
+from exprc.engines.programs import LoadBlock
 from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, LimitError, OutOfMemoryError
 from exprc.ir.builders.arguments import integer
@@ -30,7 +31,7 @@ from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.tensor_types import Shape, dense_strides
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.loop_nests import one_point
-from exprc.ir.program import Call, Layout, Plan
+from exprc.ir.program import Call, Layout, Plan, Program
 from exprc.store.cpu_jobs import cpu_job
 from exprc.store.kernel_store import KernelStore
 
@@ -150,6 +151,11 @@ class _CpuBackend(Backend):
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
         return self.loader.load(plan, arguments)
+
+    def load_program(self, program: Program, arguments: Sequence[Any], load_block: LoadBlock) -> Executable:
+        if self.loader.timed:  # Each block then prints its kernels' times whenever it runs.
+            return super().load_program(program, arguments, load_block)
+        return self.loader.load_program(program, arguments)
 
     def code_of(self, plan: Plan) -> list[tuple[KernelCode, ...]]:
         """A launch that is split has the kernels of all its pieces."""

@@ -1,9 +1,10 @@
-"""This module loads a plan on the CPU, which turns it into an executable.
+"""This module loads a plan or a program on the CPU, which turns it into an executable.
 
 It schedules each launch, fetches the compiled kernels from the store, and describes the whole plan in an array of
 words. The executable is the native launcher bound to that array, so a call to it runs no Python code.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,14 @@ from numpy.typing import NDArray
 
 from exprc.codegen_cpu.runtime import structs
 from exprc.codegen_cpu.runtime.native import Runtime
+from exprc.codegen_cpu.runtime.structs import FIRST_ARGUMENT_WORD
 from exprc.codegen_cpu.schedule import TASK_WORK, Schedule
 from exprc.codegen_cpu.splitting import with_splits
 from exprc.codegen_cpu.targets import Target, host_targets
 from exprc.engines.backend import Executable
 from exprc.engines.cpu.plan_tables import (
     ArenaLayout,
+    FrameWords,
     PlanTables,
     argument_record,
     constant_record,
@@ -26,7 +29,7 @@ from exprc.engines.cpu.plan_tables import (
 )
 from exprc.engines.host_arrays import start_of
 from exprc.ir.kernel.launch import Launch
-from exprc.ir.program import Plan
+from exprc.ir.program import Call, Layout, Plan, Program
 from exprc.store.cpu_jobs import LoadedKernel, RuntimeJob, cpu_job
 from exprc.store.kernel_store import KernelStore
 from exprc.support.caches import cached_property
@@ -37,6 +40,19 @@ from exprc.support.sizes import round_up, size_class
 WORK_PER_THREAD = TASK_WORK  # With this much work for it, one more thread earns back its cost.
 GIL_RELEASE_WORK = 1 << 16  # From this much work on, releasing the GIL earns back its cost.
 INTERRUPTIBLE_WORK = 1 << 28  # This takes some milliseconds. From here on a plan checks for Ctrl-C between its steps.
+
+
+class _Steps:
+    """This collects the steps of a plan or a program, and what they need."""
+
+    def __init__(self, has_instructions: bool = False, shared_end: int = 0) -> None:
+        self.has_instructions = has_instructions
+        self.tables = PlanTables()
+        self.records: list[list[int]] = []
+        self.kernels: list[LoadedKernel] = []
+        self.timings: list[tuple[str, int]] = []  # `_timed` explains these.
+        self.work = self.scratch_bytes = 0
+        self.shared_end = shared_end  # Up to this byte, the arena holds all but the threads' scratch.
 
 
 class Loader:
@@ -73,64 +89,93 @@ class Loader:
                 return kernel, launch, scheduled
         raise self._store.miss(asked.kernel, cpu_job(asked, self.target, 1, general=True)[0].target_name)
 
-    def load(self, whole: Plan, arguments: Sequence[Any]) -> Executable:
-        """Return an executable for the plan, which accepts any arguments that are laid out and overlap as these do.
+    def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
+        """Return an executable for the plan, which accepts any arguments that are laid out and overlap as these do."""
+        words, steps = FrameWords.of_whole(plan), _Steps()
+        self._add_plan(steps, 8 * (FIRST_ARGUMENT_WORD + len(words.arguments) + len(words.results)), plan, words)
+        times = np.zeros(len(steps.records) + 1, np.int64) if self.timed else None
+        executable = self._launcher(steps, plan.call, arguments, plan.constants, plan.results, times)
+        return executable if times is None else _timed(executable, times, steps.timings)
 
-        Each phase of each launch becomes one step. Steps run one after another, so they all use the same shared memory
-        and scratch.
+    def load_program(self, program: Program, arguments: Sequence[Any]) -> Executable:
+        """Do what `load` does for a program. Its plans run one after another, so their temporaries share memory."""
+        from exprc.engines.cpu.program_steps import ProgramEncoder, ProgramFrame  # Few programs need these.
+
+        frame = ProgramFrame(program)
+        steps = _Steps(has_instructions=True, shared_end=frame.size)
+        encoder = ProgramEncoder(frame, steps.records, functools.partial(self._add_plan, steps, frame.size))
+        encoder.encode()
+        results = [*map(program.layout, program.results)]
+        return self._launcher(steps, program.call, arguments, frame.constants, results, None, encoder.host_calls)
+
+    def _add_plan(self, steps: _Steps, frame_bytes: int, whole: Plan, words: FrameWords) -> int:
+        """Add a step for each phase of each launch, and return the number of kernels.
+
+        Steps run one after another, so they all use the same shared memory and scratch.
         """
         plan, pieces = with_splits(whole, self._store.strict)
         origins = [launch for launch, each in zip(whole.launches, pieces, strict=True) for _ in each]
-        tables, arena = PlanTables(), ArenaLayout(plan)
-        steps: list[list[int]] = []
-        kernels: list[LoadedKernel] = []
-        timings: list[tuple[str, int]] = []
-        work = shared_bytes = scratch_bytes = 0
+        arena, kernels_before = ArenaLayout(plan, words, frame_bytes), len(steps.kernels)
+        steps.shared_end = max(steps.shared_end, arena.shared_start)
         for asked, origin in zip(plan.launches, origins, strict=True):
             found = self._find_kernel(asked)
             if found is None:
                 continue
             kernel, launch, scheduled = found
-            kernels.append(kernel)
+            steps.kernels.append(kernel)
             named, each_scratch = arena.launch_arguments(launch, scheduled), round_up(scheduled.scratch_bytes, 64)
             named["tables",] = len(kernel.argument_names)  # The tables of loops follow the arguments that it reads.
             for phase, tasks in enumerate(scheduled.phases):
                 named |= scheduled.phase_arguments(phase)
-                start = tables.add([*(named[name] for name in kernel.argument_names), *scheduled.arguments.tables])
+                values = [named[name] for name in kernel.argument_names]
+                start = steps.tables.add([*values, *scheduled.arguments.tables])
                 threads = max(min(self.threads, tasks, scheduled.work // WORK_PER_THREAD), 1)
-                scratch_bytes = max(scratch_bytes, threads * each_scratch)
-                steps.append(
+                steps.scratch_bytes = max(steps.scratch_bytes, threads * each_scratch)
+                steps.records.append(
                     structs.STEP.pack(
                         code=kernel.address, arguments=start, tasks=tasks, threads=threads, scratch_bytes=each_scratch
                     )
                 )
-            work, shared_bytes = work + scheduled.work, max(shared_bytes, scheduled.shared_bytes)
+            steps.work += scheduled.work
+            steps.shared_end = max(steps.shared_end, arena.shared_start + scheduled.shared_bytes)
             if self.timed:
-                timings.append((origin.kernel.key, len(steps)))
+                steps.timings.append((origin.kernel.key, len(steps.records)))
+        return len(steps.kernels) - kernels_before
 
-        scratch_start = round_up(arena.shared_start + shared_bytes, 64)
-        arena_class, arena_capacity = size_class(scratch_start + scratch_bytes)
-        times = np.zeros(len(steps) + 1, np.int64) if self.timed else None
-        written = {number for number in plan.call.destinations if number is not None}
-        expected = [argument_record(tables, x, number in written) for number, x in enumerate(plan.call.arguments)]
+    def _launcher(
+        self,
+        steps: _Steps,
+        call: Call,
+        arguments: Sequence[Any],
+        constants: Sequence[float],
+        results: Sequence[Layout],
+        times: NDArray[np.int64] | None,
+        *kept_alive: object,
+    ) -> Executable:
+        """Put a header before the steps, and bind the native launcher to it."""
+        tables, scratch_start = steps.tables, round_up(steps.shared_end, 64)
+        arena_class, arena_capacity = size_class(scratch_start + steps.scratch_bytes)
+        written = {number for number in call.destinations if number is not None}
+        expected = [argument_record(tables, x, number in written) for number, x in enumerate(call.arguments)]
         header = structs.PLAN.pack(
             **tables.table("argument", expected),
-            **tables.table("overlap", overlap_records(plan, arguments, written)),
-            **tables.table("constant", [constant_record(constant) for constant in plan.constants]),
-            **tables.table("result", [result_record(tables, layout) for layout in plan.results]),
-            **tables.table("step", steps),
+            **tables.table("overlap", overlap_records(call, arguments, written)),
+            **tables.table("constant", [constant_record(constant) for constant in constants]),
+            **tables.table("result", [result_record(tables, layout) for layout in results]),
+            **tables.table("step", steps.records),
             arena_class=arena_class,
             arena_capacity=arena_capacity,
-            arena_bytes=scratch_start + scratch_bytes,
+            arena_bytes=scratch_start + steps.scratch_bytes,
             scratch_start=scratch_start,
             counters=id(self.counters),
-            kernel_count=len(kernels),
-            releases_gil=work >= GIL_RELEASE_WORK,
-            interruptible=work >= INTERRUPTIBLE_WORK and not written,  # An update is never left half done.
+            kernel_count=len(steps.kernels),
+            releases_gil=steps.work >= GIL_RELEASE_WORK,
+            interruptible=steps.work >= INTERRUPTIBLE_WORK and not written,  # An update is never left half done.
             times=0 if times is None else start_of(times),
+            has_instructions=steps.has_instructions,
         )
-        executable = self.runtime.launcher(np.array(header + tables.words, np.int64), self.counters, kernels, times)
-        return executable if times is None else _timed(executable, times, timings)
+        words = np.array(header + tables.words, np.int64)
+        return self.runtime.launcher(words, self.counters, steps.kernels, times, *kept_alive)
 
 
 def _timed(executable: Executable, times: NDArray[np.int64], kernels: list[tuple[str, int]]) -> Executable:

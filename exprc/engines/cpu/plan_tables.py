@@ -5,7 +5,7 @@
 
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from exprc.codegen_cpu.runtime import structs
 from exprc.codegen_cpu.runtime.structs import ARENA_WORD, FIRST_ARGUMENT_WORD, ArgumentKind
@@ -13,7 +13,7 @@ from exprc.codegen_cpu.schedule import Name, Schedule
 from exprc.engines.host_arrays import start_of
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.kernel.launch import Launch
-from exprc.ir.program import Layout, Plan
+from exprc.ir.program import Call, Layout, Plan
 from exprc.support.sizes import round_up, size_class
 
 
@@ -34,17 +34,30 @@ class PlanTables:
         return {f"{name}_count": len(rows), f"{name}s": self.add([word for row in rows for word in row])}
 
 
+class FrameWords(NamedTuple):
+    """These are the words of the frame that hold a plan's arguments and then its constants, and its results."""
+
+    arguments: Sequence[int]
+    results: Sequence[int]
+
+    @classmethod
+    def of_whole(cls, plan: Plan) -> "FrameWords":
+        """Return the words of a plan that has the frame to itself."""
+        first_result = FIRST_ARGUMENT_WORD + len(plan.call.arguments) + len(plan.constants)
+        return cls(range(FIRST_ARGUMENT_WORD, first_result), range(first_result, first_result + len(plan.results)))
+
+
 class ArenaLayout:
     """An ArenaLayout places things in the one block of memory that a call works in.
 
-    The frame's words come first, then the temporaries, then the memory that tasks share, and last each thread's
-    scratch.
+    The frame's words come first, with a program's own arrays. Then come a plan's temporaries, then the memory that its
+    tasks share, and last each thread's scratch.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, words: FrameWords, frame_bytes: int) -> None:
         self.plan = plan
-        self.first_result = FIRST_ARGUMENT_WORD + len(plan.call.arguments) + len(plan.constants)
-        self.temporaries_start = round_up(8 * (self.first_result + len(plan.results)), 64)
+        self.words = words
+        self.temporaries_start = round_up(frame_bytes, 64)
         self.shared_start = self.temporaries_start + plan.arena_bytes
 
     def launch_arguments(self, launch: Launch, scheduled: Schedule) -> dict[Name, int]:
@@ -56,16 +69,16 @@ class ArenaLayout:
         named["word", "shared"], named["start", "shared"] = ARENA_WORD, self.shared_start
         for number, (space, place) in enumerate(launch.buffers):
             if space == "argument":
-                word, start = FIRST_ARGUMENT_WORD + place, 0
+                word, start = self.words.arguments[place], 0
             elif space == "result":
-                word, start = self.first_result + place, 0
+                word, start = self.words.results[place], 0
             elif space == "temporary":
                 word, start = ARENA_WORD, self.temporaries_start + self.plan.temporaries[place]
             else:  # The array has no elements, so any valid address serves.
                 word, start = ARENA_WORD, 0
             named["word", number], named["start", number] = word, start
         for number, argument in enumerate(launch.scalars):
-            named["scalar", number] = FIRST_ARGUMENT_WORD + argument
+            named["scalar", number] = self.words.arguments[argument]
         for name, numbers in (("offset", launch.offsets), ("size", launch.sizes)):
             for number, value in enumerate(numbers):
                 named[name, number] = value
@@ -98,7 +111,7 @@ def result_record(tables: PlanTables, layout: Layout) -> list[int]:
     )
 
 
-def overlap_records(plan: Plan, arguments: Sequence[Any], written: set[int]) -> list[list[int]]:
+def overlap_records(call: Call, arguments: Sequence[Any], written: set[int]) -> list[list[int]]:
     """Return an `OVERLAP` record for each pair of array arguments of which the first is written.
 
     The plan is right only for the way that its arguments overlap. So arrays that lie apart from a written one must
@@ -106,7 +119,7 @@ def overlap_records(plan: Plan, arguments: Sequence[Any], written: set[int]) -> 
     """
     if not written:
         return []
-    spans = {n: _byte_span(x) for n, x in enumerate(plan.call.arguments) if isinstance(x, Layout) and x.size}
+    spans = {n: byte_span(x) for n, x in enumerate(call.arguments) if isinstance(x, Layout) and x.size}
     starts = {number: start_of(arguments[number]) for number in spans}
     records = []
     for first in written.intersection(spans):
@@ -123,7 +136,7 @@ def overlap_records(plan: Plan, arguments: Sequence[Any], written: set[int]) -> 
     return records
 
 
-def _byte_span(layout: Layout) -> tuple[int, int]:
+def byte_span(layout: Layout) -> tuple[int, int]:
     """Return the offsets of an array's lowest and highest bytes from the start of its first element."""
     reaches = [
         stride * (length - 1) * layout.dtype.size for length, stride in zip(layout.shape, layout.strides, strict=True)

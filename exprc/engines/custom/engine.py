@@ -24,6 +24,7 @@ from exprc.errors import DeviceError
 from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.nodes import Node, TypedOperation, leaf_identity, topological
 from exprc.ir.graph.tensor_types import Shape
+from exprc.ir.program import Block, Program
 from exprc.passes.driver import run_graph_passes
 
 
@@ -102,7 +103,15 @@ class _CustomRunner(Runner):
         arguments: Sequence[Any],
         destinations: Sequence[int | None],
     ) -> Executable:
-        self.plan(roots, leaves, arguments, destinations)  # This raises the errors that any other engine would.
+        plan = self.plan(roots, leaves, arguments, destinations)  # This raises the errors that any other engine would.
+        if isinstance(plan, Program):
+            return self.backend.load_program(plan, arguments, self._load_block)
+        return self._compile(roots, leaves, destinations)
+
+    def _load_block(self, block: Block, arguments: Sequence[Any]) -> Executable:
+        return self._compile(block.roots, block.leaves, block.plan.call.destinations)
+
+    def _compile(self, roots: Sequence[Node], leaves: Sequence[Node], destinations: Sequence[int | None]) -> Executable:
         graph = run_graph_passes(roots)
         # The scalars that the passes have made, and the literals of a replay, are inputs that no caller gives.
         given = {leaf_identity(leaf) for leaf in leaves}

@@ -4,7 +4,7 @@ Each dataclass adds 0.4 ms to the import of exprc, and there are dozens of opera
 cheap too, but equals any other tuple of the same values.
 """
 
-from typing import Any, ClassVar, NoReturn, dataclass_transform
+from typing import Any, ClassVar, NoReturn, Self, dataclass_transform
 
 
 @dataclass_transform(frozen_default=True)
@@ -25,6 +25,10 @@ class FrozenRecord:
     def fields(self) -> dict[str, Any]:
         """Return the value of each field by its name."""
         return {name: getattr(self, name) for name in self._fields}
+
+    def with_fields(self, **changes: Any) -> Self:
+        """Return a record that differs from this one in the named fields."""
+        return type(self)(**self.fields() | changes)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"a {type(self).__name__} cannot change")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from exprc.errors import DTypeError, InternalError, ShapeError
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.dtypes import BOOL, INT64, DType
+from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT64, DType
 from exprc.ir.graph.elementwise.complex_table import COMPLEX_RULES
 from exprc.ir.graph.elementwise.op import Op
 from exprc.ir.graph.tensor_types import CONFLICT, OPEN, Grid, Shape, TensorType, describe, tensor_type
@@ -33,13 +33,17 @@ def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[Tens
             return tensor_type((length,), INT64, weak, None), ()
         case ir.OnGrid(_, _, shape, dtype, weak, grid):
             return tensor_type(shape, dtype, weak, grid), ()
+        case ir.Loop() | ir.Branch() | ir.HostCall():  # It has no value, but a gradient must be able to pass it.
+            return tensor_type((), FLOAT64, False, None), ()
+        case ir.Output(_, shape, dtype):
+            return tensor_type(shape, dtype, False, None), ()
     # The remaining operations have at least one operand.
     first = operands[0]
     if any(operand.dtype.is_complex for operand in operands):
         _check_takes_complex(operation)
     match operation:
-        case ir.Cast(dtype):
-            return tensor_type(first.shape, dtype, False, first.grid), ()
+        case ir.Cast(dtype, _, weak):
+            return tensor_type(first.shape, dtype, weak, first.grid), ()
         case ir.ArgReduce(_, axis):
             return tensor_type(_without(first.shape, axis), INT64, False, None), ()
         case ir.Mark() | ir.CustomGradient() | ir.Backward():

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from exprc.errors import InternalError
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.bodies import Body
 from exprc.ir.graph.dtypes import BFLOAT16, FLOAT8, DType
 from exprc.ir.graph.elementwise.op_table import identity
 from exprc.ir.graph.nodes import Node, topological
@@ -35,6 +36,9 @@ def evaluate_all(roots: Sequence[Node], leaves: dict[Node, Any]) -> Iterator[tup
                 value = evaluate(node, [values[operand] for operand in node.operands])
             else:
                 value = leaves.get(node, node.value)
+            if isinstance(node.operation, ir.Control):  # It has a value for each `Output`, and none of its own.
+                values[node] = value
+                continue
             values[node] = np.asarray(value, node.dtype.arithmetic.numpy)
         yield node, values[node]
 
@@ -66,7 +70,41 @@ def evaluate(node: Node, operands: list[Array]) -> Any:
             return _scatter(scatter, *operands)
         case ir.Copy() | ir.WithGrid() | ir.Mark():
             return operands[0]
+        case ir.Loop() as loop:
+            return _loop(loop, operands)
+        case ir.Branch(if_true, if_false):
+            return _call(if_true if operands[0] else if_false, operands[1:])
+        case ir.HostCall(function):
+            return function(*[convert(x, operand.dtype) for x, operand in zip(operands, node.operands, strict=True)])
+        case ir.Output(number):
+            return operands[0][number]
     return _view(node.operation, operands[0], operands[1:])
+
+
+def _call(body: Body, arguments: Sequence[Any]) -> list[Array]:
+    return interpret(body.results, dict(zip(body.parameters, arguments, strict=True)))
+
+
+def _loop(loop: ir.Loop, operands: list[Array]) -> list[Any]:
+    """Return the loop's outputs. The rows of the trips that it does not make are zeros here."""
+    count = int(operands.pop()) if loop.length is None else loop.length
+    carries, others = operands[: loop.carried], operands[loop.carried :]
+    arrays, invariants = others[: loop.sliced], others[loop.sliced :]
+    stacks = [np.zeros((count, *node.shape), node.dtype.numpy) for node in loop.body.results[loop.carried :]]
+    trips = 0
+    while trips < count and not (loop.stops and carries[0]):
+        counter = count - 1 - trips if loop.reverse else trips
+        try:
+            results = _call(loop.body, [counter, *carries, *(array[counter] for array in arrays), *invariants])
+        except Exception:
+            if loop.resumable:
+                break
+            raise
+        carries = results[: loop.carried]
+        for stack, row in zip(stacks, results[loop.carried :], strict=True):
+            stack[counter] = row
+        trips += 1
+    return [trips, *carries, *stacks]
 
 
 def _attention(part: str, scores: Array, values: Array | None = None, factors: Any = 1) -> Any:

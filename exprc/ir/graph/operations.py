@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.elementwise.op import Op
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.graph.tensor_types import Grid, Shape
+
+if TYPE_CHECKING:
+    from exprc.ir.graph.bodies import Body
 
 
 class Input(FrozenRecord):
@@ -54,6 +57,7 @@ class Cast(FrozenRecord):
 
     dtype: DType
     rounds: bool
+    weak: bool = False  # the result stands for a Python number
 
 
 class Rearrange(FrozenRecord):
@@ -214,6 +218,52 @@ class WithGrid(FrozenRecord):
     grid: Grid
 
 
+class Loop(FrozenRecord):
+    """Runs its body once for each *trip*. Only an `Output` reads it, as it does a `Branch` and a `HostCall`.
+
+    The operands are the initial values of the *carries*, which each trip hands to the next; arrays whose first axis has
+    a *row* for each trip; *invariants*, which every trip reads; and, if `length` is None, the number of trips.
+
+    The body's parameters are the counter, the carries, the rows and the invariants. Its results are the next carries,
+    and then the values to *stack*, which become the rows of new arrays. The outputs are the number of trips that were
+    made, the last carries, and those arrays. Only a loop with a `length` has rows or stacks values.
+    """
+
+    body: Body
+    length: int | None
+    carried: int  # how many carries it has
+    sliced: int  # how many arrays it takes rows of
+    reverse: bool = False  # the counter, which also numbers the rows, runs from `length` - 1 down to 0
+    stops: bool = False  # the first carry is one bool or byte, and no trip starts unless that is 0
+    # A trip that fails has no effect, and ends the loop without an error. Ctrl-C ends it too, and is raised once the
+    # graph's writes have been made, so nothing but those may follow the loop.
+    resumable: bool = False
+
+
+class Branch(FrozenRecord):
+    """Runs one of two bodies on its other operands, as its first, which is one bool, says. Their results are alike."""
+
+    if_true: Body
+    if_false: Body
+
+
+class HostCall(FrozenRecord):
+    """Calls `function` on its operands as NumPy arrays. That changes nothing, and gives an array for each result."""
+
+    function: Callable[..., Sequence[Any]]  # It is hashable, and equal to another only if they do the same.
+    name: str
+    results: tuple[tuple[Shape, DType], ...]
+
+
+class Output(FrozenRecord):
+    """This is one of the values that its operand gives."""
+
+    number: int
+    shape: Shape
+    dtype: DType
+
+
+Control: TypeAlias = Loop | Branch | HostCall
 Pointwise: TypeAlias = Elementwise | Cast
 View: TypeAlias = Rearrange | Slice | Reshape | Broadcast
 Accumulation: TypeAlias = Reduce | Matmul | Attention | Scan
@@ -240,4 +290,6 @@ Operation: TypeAlias = (
     | OnGrid
     | ResolveGrid
     | WithGrid
+    | Control
+    | Output
 )

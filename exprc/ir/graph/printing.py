@@ -7,11 +7,14 @@ For `x / x.sum(-1, keepdims=True)`, the text is:
     %2: float32[4, 1] = Rearrange(axes=(0, None)) %1
     %3: float32[4, 8] = divide %0 %2
     return %3
+
+The bodies of a loop or a branch follow its line, indented. Their arguments are their parameters.
 """
 
 from collections.abc import Sequence
 
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.bodies import bodies_of
 from exprc.ir.graph.nodes import Node, leaf_identity, signature, topological
 from exprc.ir.graph.tensor_types import OPEN, TensorType
 
@@ -35,7 +38,10 @@ def format_graph(roots: Sequence[Node], leaves: Sequence[Node] | None = None) ->
             words = [_format_operation(node.operation), *[labels[operand] for operand in node.operands]]
         else:
             words = [_format_leaf(node, arguments.get(leaf_identity(node)))]
-        lines.append(f"{label}: {_format_type(node.type)} = {' '.join(words)}")
+        typed = label if isinstance(node.operation, ir.Control) else f"{label}: {_format_type(node.type)}"
+        lines.append(f"{typed} = {' '.join(words)}")
+        for body in bodies_of(node.operation):
+            lines += [f"    {line}" for line in format_graph(body.results, body.parameters).splitlines()]
     return "\n".join([*lines, f"return {' '.join(labels[root] for root in roots)}"])
 
 
@@ -54,6 +60,12 @@ def _format_leaf(leaf: Node, argument: int | None) -> str:
 def _format_operation(operation: ir.Operation) -> str:
     if isinstance(operation, ir.Elementwise):
         return operation.op.name
+    if isinstance(operation, ir.HostCall):
+        return f"HostCall({operation.name})"
+    if isinstance(operation, ir.Branch):
+        return "Branch"
+    if isinstance(operation, ir.Loop):
+        return f"Loop({', '.join(f'{name}={value}' for name, value in operation.fields().items() if name != 'body')})"
     shown = {name: value for name, value in operation.fields().items() if name not in _SHOWN_BY_TYPE}
     # A function is shown by its name, because its `repr` holds an address.
     fields = ", ".join(f"{name}={value.__name__ if callable(value) else repr(value)}" for name, value in shown.items())

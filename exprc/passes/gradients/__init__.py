@@ -7,7 +7,7 @@ adds up what the node's readers have contributed, and applies the rule for the n
 - A node's *gradient* is its cotangent: the derivative of the output with respect to each of its elements.
 - A node is *active* if it depends on a variable in a way that has a derivative. Only active nodes get gradients.
 - A *contribution* is what a rule passes to one operand (`contributions.py`). The rules are in `pointwise.py`,
-  `attention.py`, `custom.py` and `rules.py`.
+  `attention.py`, `custom.py`, `control_flow.py` and `rules.py`.
 - A rule that needs a value of the forward pass either *recomputes* it or has it *saved* (`forward_values.py`).
 - A node's *usage* is the set of its elements that the output depends on (`usage.py`). The others are *dropped*, for
   example by a `where`, a maximum or a subscript. A usage travels back beside each gradient, so that a NaN in a dropped
@@ -22,6 +22,7 @@ The derivative of a new elementwise op goes in its row of the op table. Any othe
 from collections.abc import Sequence
 
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.bodies import in_bodies
 from exprc.ir.graph.nodes import Node, rewrite, with_operands
 from exprc.passes.gradients.sweep import gradients
 
@@ -34,6 +35,11 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
     The graph must be simplified, and its attention and weighted scans recognised, so that their gradients take those
     forms too. The result has no `Backward` or `CustomGradient`, and only the marks that fusion reads.
     """
+    return rewrite(_expand_gradients(roots), _drop_annotation)
+
+
+def _expand_gradients(roots: Sequence[Node]) -> list[Node]:
+    """Expand those inside bodies first, so that an outer gradient can pass through them."""
     by_backward: dict[Node, dict[Node, Node]] = {}
 
     def expand_gradient(node: Node, operands: tuple[Node, ...]) -> Node:
@@ -45,7 +51,7 @@ def differentiate(roots: Sequence[Node]) -> list[Node]:
             by_backward[backward] = gradients(output, variables)
         return by_backward[backward][variable]
 
-    return rewrite(rewrite(roots, expand_gradient), _drop_annotation)
+    return rewrite(in_bodies(roots, _expand_gradients), expand_gradient)
 
 
 def _drop_annotation(node: Node, operands: tuple[Node, ...]) -> Node:

@@ -167,7 +167,7 @@ def scatter_rule(node: Node, gradient: Node, usage: Usage) -> Iterator[Contribut
         view = view.operands[0]
     yield Contribution(base, indexing.write(gradient, subscript, scalar(0)), usage.without(overwritten))
 
-    if index_arrays:
+    if any(index.ndim for index in index_arrays):  # One index along each axis cannot repeat.
         is_last = _is_last_write(base, subscript, value)
         value_gradient = apply("where", is_last, value_gradient, 0.0)
         value_usage = value_usage.where(is_last)

@@ -1,10 +1,10 @@
 """The reverse sweep, which walks from an output back to its variables and applies a rule at each node."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from exprc.errors import ArgumentError, InternalError
+from exprc.errors import ArgumentError, DTypeError, InternalError
 from exprc.ir.builders.complex_numbers import conjugate
 from exprc.ir.builders.creation import full
 from exprc.ir.builders.elementwise import apply, promote_to, scalar
@@ -22,6 +22,7 @@ from exprc.passes.gradients.contributions import (
     terms_of_source,
     zero_gradient,
 )
+from exprc.passes.gradients.control_flow import branch_rule, loop_rule
 from exprc.passes.gradients.custom import CustomOperands, custom_rule
 from exprc.passes.gradients.forward_values import ForwardValues
 from exprc.passes.gradients.pointwise import pointwise_rule
@@ -36,12 +37,22 @@ def gradients(output: Node, variables: Sequence[Node]) -> dict[Node, Node]:
     sweep multiplies by complex derivatives as they are, so the direction of steepest ascent is its result's conjugate.
     """
     seed = full(output.shape, scalar(1), output.dtype.arithmetic)
-    reached = _ReverseSweep(output, variables).run(seed, Usage.of_output(output.shape))
+    reached = _ReverseSweep([output], variables).run([seed], [Usage.of_output(output.shape)])
     results = {}
     for variable in variables:
         gradient = reached[variable].gradient if variable in reached else zero_gradient(variable)
         results[variable] = promote_to(conjugate(gradient), variable.dtype)
     return results
+
+
+def _sweep_body(seeds: Sequence[tuple[Node, Node]], variables: Sequence[Node], sums: Mapping[Node, Node]) -> list[Node]:
+    """This is the `Sweep` over the body of a loop or a branch, all of whose results count as used."""
+    outputs, usage = [output for output, _ in seeds], Usage.of_output(())
+    sweep = _ReverseSweep(outputs, variables)
+    for variable, total in sums.items():
+        sweep.start_from(variable, total, usage)
+    reached = sweep.run([seed for _, seed in seeds], [usage.everywhere(output.shape) for output in outputs])
+    return [reached[x].gradient if x in reached else sums.get(x) or zero_gradient(x) for x in variables]
 
 
 class _VariableGradient(NamedTuple):
@@ -52,21 +63,31 @@ class _VariableGradient(NamedTuple):
 class _ReverseSweep:
     """Holds what each node has received from the readers that the sweep has visited so far."""
 
-    def __init__(self, output: Node, variables: Sequence[Node]) -> None:
-        self._output = output
-        self._order = topological([output])
+    def __init__(self, outputs: Sequence[Node], variables: Sequence[Node]) -> None:
+        self._outputs = outputs
+        self._order = topological(outputs)
         self._variables = set(variables)
         self._active = _active_nodes(self._order, self._variables)
         self._names = name_axes(self._order)
         self._forward = ForwardValues(self._order, self._names)
         self._terms: dict[Node, list[GradientTerm]] = defaultdict(list)
         self._usages: dict[Node, list[Usage]] = defaultdict(list)
+        # For each loop and branch, these are the gradients of its outputs by number.
+        self._of_outputs: dict[Node, dict[int, Node]] = defaultdict(dict)
 
-    def run(self, seed: Node, usage: Usage) -> dict[Node, _VariableGradient]:
-        """Carry the output's gradient and usage back, and return those of each variable that they reach."""
+    def start_from(self, variable: Node, total: Node, usage: Usage) -> None:
+        """Have the variable's gradient added to `total`, which is done in place where only a part of it changes."""
+        self._terms[variable].append(GradientTerm(total))
+        self._usages[variable].append(usage.everywhere(variable.shape))
+
+    def run(self, seeds: Sequence[Node], output_usages: Sequence[Usage]) -> dict[Node, _VariableGradient]:
+        """Carry the outputs' gradients and usages back, and return those of each variable that they reach."""
         reached = {}
-        self._receive(Contribution(self._output, seed, usage), reader=self._output)
+        for output, seed, usage in zip(self._outputs, seeds, output_usages, strict=True):
+            self._receive(Contribution(output, seed, usage), reader=output)
         for node in reversed(self._order):
+            if node in self._of_outputs:
+                self._pass_through_control(node, output_usages[0])
             terms = self._terms.pop(node, None)
             if not terms:
                 continue
@@ -79,8 +100,23 @@ class _ReverseSweep:
                 self._pass_to_operands(node, terms, union(usages))
         return reached
 
+    def _pass_through_control(self, node: Node, any_usage: Usage) -> None:
+        """Give the operands of a loop or a branch their gradients. All of their elements count as used."""
+        given = dict(sorted(self._of_outputs.pop(node).items()))
+        match node.operation:
+            case ir.Loop():
+                found = loop_rule(node, given, self._active, _sweep_body, _active_nodes)
+            case ir.Branch():
+                found = branch_rule(node, given, self._active, _sweep_body)
+            case ir.HostCall(_, name):
+                raise DTypeError("gradient-lost", f"{name} has no gradient. Pass its operands through stop_gradient.")
+        for operand, gradient in found:
+            self._receive(Contribution(operand, gradient, any_usage.everywhere(operand.shape)), reader=node)
+
     def _pass_to_operands(self, node: Node, terms: Sequence[GradientTerm], usage: Usage) -> None:
-        if isinstance(node.operation, WritableView):
+        if isinstance(node.operation, ir.Output):
+            self._of_outputs[node.operands[0]][node.operation.number] = sum_terms(node, terms)
+        elif isinstance(node.operation, WritableView):
             source = node.operands[0]
             self._terms[source] += terms_of_source(node, terms)
             self._usages[source].append(usage.through_view(node))
@@ -152,7 +188,7 @@ def _expanded_attention_rule(node: Node, gradient: Node, usage: Usage) -> Iterat
     assert isinstance(node.operation, ir.Attention)
     variables = [make(ir.Mark("variable"), operand) for operand in node.operands]
     definition = expand_attention(node.operation, *variables)
-    for variable, reached in _ReverseSweep(definition, variables).run(gradient, usage).items():
+    for variable, reached in _ReverseSweep([definition], variables).run([gradient], [usage]).items():
         yield Contribution(variable.operands[0], reached.gradient, union(reached.usages))
 
 

@@ -77,7 +77,7 @@ def _compute_python_number(tracer: Tracer, why: str, number: LazyArray) -> None:
 
 def _requirements_to_test(call: ArrayCall) -> list[Requirement]:
     """Return the requirements that may fail. The DSL leaves its own to the kernels, unless a handler could see them."""
-    if (call.is_dsl and not call.tracer.try_depth) or call.stays_in_range():
+    if (call.is_dsl and (call.tracer.body_depth or not call.tracer.try_depth)) or call.stays_in_range():
         return []
     return [requirement for requirement in call.requirements if not _holds_for_constants(requirement)]
 

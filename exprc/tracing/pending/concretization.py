@@ -16,7 +16,9 @@ from exprc.array.differentiating import open_marks, with_history, without_value
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, revealed
 from exprc.engines.tensor import Tensor
+from exprc.errors import DTypeError
 from exprc.interop import foreign
+from exprc.ir.graph.bodies import inside_bodies
 from exprc.tracing.pending.dask_results import depends_on_dask
 from exprc.tracing.pending.lifting import lift_after_writes
 from exprc.tracing.pending.outputs import parts_of
@@ -61,11 +63,14 @@ def check_has_values(
     Code that `only_looks` at the values, to branch on them or to print them, loses no gradient. Code for which
     `any_will_do`, such as a host step, takes the same course for any values, and so may have made-up ones.
     """
-    if not (tracer.has_dask or open_marks.get() or tracer.has_no_data()):
+    if not (tracer.has_dask or open_marks.get() or tracer.has_no_data() or tracer.body_depth):
         return
     lazy_or_expressions = [array for array in arrays if type(array) is LazyArray or isinstance(array, Expr)]
     exprs = [array._expr if type(array) is LazyArray else array for array in lazy_or_expressions]
     nodes = [part._node for expr in exprs for part in parts_of(expr)]
+    if tracer.body_depth and inside_bodies(nodes):
+        message = f"{why}, and the carry and the rows of dsl.scan have no values while its step is built."
+        tracer.refuse(DTypeError("data-dependent", f"{message} Choose with np.where, or write a Python loop."))
     if tracer.has_no_data() and not any_will_do:
         has_tensor = any(type(array) is Tensor for array in arrays)
         if has_tensor or not all(map(constants.is_constant, nodes)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from exprc.array.constants import Varying
@@ -124,10 +125,10 @@ class GraphLaunch:
             from exprc.engines.report import report  # This is late because only `explain` needs it.
 
             plan = self._runner.plan(self._roots, self._leaves, self._arguments(), self._destinations)
+            found = report(plan, self._runner.backend)
             if self._purpose:
-                launches = tuple([launch._replace(reason=self._purpose) for launch in plan.launches])
-                plan = plan._replace(launches=launches)
-            self._tracer.reports.append(report(plan, self._runner.backend))
+                found = replace(found, kernels=tuple([replace(each, reason=self._purpose) for each in found.kernels]))
+            self._tracer.reports.append(found)
 
     # Recording
 

@@ -16,6 +16,7 @@ from exprc.array.differentiating import open_marks, with_history
 from exprc.array.expr import Expr
 from exprc.engines.tensor import Tensor
 from exprc.ir.builders.grid import fit, widened_shape
+from exprc.ir.graph.bodies import inside_bodies
 from exprc.ir.graph.nodes import Node
 from exprc.tracing.pending import layouts
 from exprc.tracing.pending.dask_results import depends_on_dask
@@ -61,9 +62,11 @@ class LiveArrays:
         self.views: list[LazyArray] = []
         # These views stay lazy, because a tensor has no views. Their bases become real.
         self.dense_views: list[LazyArray] = []
-        # These keep their formulas: a gradient passes through them, or they are better left until they are wanted.
+        # These keep their formulas: a gradient passes through them, they belong to the body of a loop, or they are
+        # better left until they are wanted.
         self.staying: list[LazyArray] = []
-        differentiated = with_history(nodes_of(alive)) if open_marks.get() else set()
+        must_stay = with_history(nodes_of(alive)) if open_marks.get() else set()
+        must_stay |= inside_bodies(nodes_of(alive)) if tracer.body_depth else set()
         wanted_ids = {id(array) for array in wanted}
         for lazy in alive:
             expr, nodes = lazy._expr, nodes_of([lazy])
@@ -71,7 +74,7 @@ class LiveArrays:
             # Values would fix the dtype of a weak formula, and the shape of a formula of grid indices.
             is_adaptable = any(node.type.weak or node.type.grid for node in nodes)
             is_for_dask = tracer.has_dask and any(map(depends_on_dask, nodes))
-            if not differentiated.isdisjoint(nodes) or (may_stay and (is_adaptable or is_for_dask)):
+            if not must_stay.isdisjoint(nodes) or (may_stay and (is_adaptable or is_for_dask)):
                 self.staying.append(lazy)
             elif lazy._origin is not None:
                 self.views.append(lazy)

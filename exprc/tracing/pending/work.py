@@ -15,6 +15,7 @@ from exprc.array import mutation
 from exprc.array.differentiating import without_value
 from exprc.array.expr import Expr
 from exprc.errors import DTypeError
+from exprc.ir.graph.bodies import inside_bodies
 from exprc.ir.graph.nodes import Node
 from exprc.tracing import costs
 from exprc.tracing.frames import traceback_at
@@ -77,6 +78,12 @@ class PendingWork:
         alive = list(self._alive.values())
         unknown = without_value(nodes_of(alive))
         self._forget([lazy for lazy in alive if not unknown.isdisjoint(nodes_of([lazy]))])
+
+    def forget_placeholders(self, first_number: int) -> None:
+        """Drop the lazy arrays from this number on that belong to a trip of a loop whose body has been built."""
+        recent = [lazy for lazy in self._alive.values() if lazy._number > first_number]
+        unknown = inside_bodies(nodes_of(recent))
+        self._forget([lazy for lazy in recent if not unknown.isdisjoint(nodes_of([lazy]))])
 
     def finish(self, done: Iterable[LazyArray]) -> None:
         """Note that the pending operations have run. The lazy arrays that are not `done` keep their formulas."""
