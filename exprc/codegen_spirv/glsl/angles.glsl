@@ -7,6 +7,13 @@ uint two_over_pi_bits(int position) {
     return words[position >> 5] << shift | words[(position >> 5) + 1] >> 1 >> (31 - shift);
 }
 
+// A word plus a fraction of at most 1 that is held as (high, low). A float32 has room for only half a word.
+precise real2 after_word_R(uint word, real2 fraction) {
+    real2 lower = exact_sum_R(real(word & 0xffffu), fraction.x);
+    real2 upper = exact_sum_R(real(word & 0xffff0000u), lower.x);
+    return real2(upper.x, upper.y + (lower.y + fraction.y));
+}
+
 // Payne and Hanek's method: multiply by just those bits of 2/π that affect the product modulo 4.
 precise real3 reduced_large_angle_R(real x) {
     uvec2 significand = significand_R(x);
@@ -24,10 +31,12 @@ precise real3 reduced_large_angle_R(real x) {
     }
     // The top two bits are the turns. Past half a turn, count back from the next.
     uint back = uint(int(words[5] << 2) >> 31);
-    real fraction = 0.0;
-    for (int k = 1; k < 5; k++) fraction = (fraction + real(words[k] ^ back)) * power_of_two_R(-32);
-    fraction = (fraction + real((words[5] ^ back) & 0x3fffffffu)) * power_of_two_R(-30);
-    return real3((back == 0u ? fraction : -fraction) * $HALF_PI, 0.0, ((words[5] >> 30) - back) & 3u);
+    real2 fraction = real2(0.0);
+    for (int k = 1; k < 5; k++) fraction = after_word_R(words[k] ^ back, fraction) * power_of_two_R(-32);
+    fraction = after_word_R((words[5] ^ back) & 0x3fffffffu, fraction) * power_of_two_R(-30);
+    real2 product = exact_product_R(fraction.x, $HALF_PI_HIGH);
+    real2 angle = exact_sum_R(product.x, product.y + (fraction.x * $HALF_PI_LOW + fraction.y * $HALF_PI_HIGH));
+    return real3(angle * (back == 0u ? 1.0 : -1.0), ((words[5] >> 30) - back) & 3u);
 }
 
 // For a finite angle that is not negative. Every piece of π/2 but the last is so short that its multiples are exact.
@@ -62,5 +71,5 @@ precise real cos_R(real x) {
 precise real tan_R(real x) {
     if (isnan(x) || isinf(x)) return nan_R();
     real3 angle = reduced_angle_R(abs(x));
-    return x == 0.0 ? x : turned_sine_R(angle, x < 0.0 ? 2 : 0) / turned_sine_R(angle, 1);
+    return x == 0.0 ? x : divide_R(turned_sine_R(angle, x < 0.0 ? 2 : 0), turned_sine_R(angle, 1));
 }

@@ -30,12 +30,13 @@ precise real expm1_R(real x) {
 
 precise real tanh_R(real x) {
     real growth = expm1_R(2.0 * abs(x));
-    return isnan(x) ? x : copysign_R(growth > power_of_two_R($PRECISION + 1) ? 1.0 : growth / (growth + 2.0), x);
+    real magnitude = growth > power_of_two_R($PRECISION + 1) ? 1.0 : divide_R(growth, growth + 2.0);
+    return isnan(x) ? x : copysign_R(magnitude, x);
 }
 
 precise real sigmoid_R(real x) {
     real small = exp_R(-abs(x));
-    return (x < 0.0 ? small : 1.0) / (1.0 + small);
+    return divide_R(x < 0.0 ? small : 1.0, 1.0 + small);
 }
 
 precise real erf_R(real x) {

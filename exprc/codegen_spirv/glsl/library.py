@@ -94,20 +94,23 @@ def _constants(bits: int) -> dict[str, str]:
     large_angle, piece_bits = (2.0**12, 12) if bits == 32 else (2.0**20, 33)
     reals: dict[str, float | Fraction] = {
         "SMALLEST_NORMAL": 2.0 ** (1 - bias),
-        "LARGEST_DIVISOR": 2.0 ** (bias - 1),
         "LOWEST_EXPONENT": -bias - precision,
         "HIGHEST_EXPONENT": bias + 1.25,
         "LN2": LN2,
         "LOG2_E": 1 / LN2,
         "LOG10_E": 1 / LN10,
         "SQRT2": math.sqrt(2),
-        "HALF_PI": PI / 2,
         "TWO_OVER_PI": 2 / PI,
         "LARGE_ANGLE": large_angle,
         "ERF_IS_ONE": 3.9375 if bits == 32 else 6,
     }
     # These constants need more than one float's precision, so each is given as a sum of two or more.
-    pairs = {"LN2": (LN2, high_bits), "LOG10_2": (LN2 / LN10, high_bits), "TWO_THIRDS": (Fraction(2, 3), precision)}
+    pairs = {
+        "LN2": (LN2, high_bits),
+        "LOG10_2": (LN2 / LN10, high_bits),
+        "TWO_THIRDS": (Fraction(2, 3), precision),
+        "HALF_PI": (PI / 2, precision),
+    }
     for name, (value, width) in pairs.items():
         reals[f"{name}_HIGH"], reals[f"{name}_LOW"] = split_constant(value, width, precision)
     for number, piece in enumerate(split_constant(PI / 2, *[piece_bits] * 4, precision)):

@@ -44,16 +44,6 @@ double trunc_f64(double x) {
     return copysign_f64(floor(abs(x)), x);
 }
 
-real sqrt_R(real x) {
-    return x < 0.0 ? nan_R() : x == 0.0 || isinf(x) ? x : sqrt(x);
-}
-
-// Vulkan bounds a quotient's error only for divisors whose reciprocal is a normal number.
-precise real divide_R(real a, real b) {
-    real scale = abs(b) > $LARGEST_DIVISOR ? 0.25 : 1.0;
-    return (a * scale) / (b * scale);
-}
-
 real power_of_two_R(int exponent) {
     return with_high_word_R(0.0, uint(exponent + $BIAS) << $HIGH_FRACTION_BITS);
 }
