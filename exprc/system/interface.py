@@ -50,6 +50,13 @@ class System(abc.ABC):
         """Do as `os.register_at_fork` does, where there is `fork`."""
 
     @abc.abstractmethod
+    def skip_exit_handlers(self) -> None:
+        """Make this process end without the exit handlers and destructors that C libraries have registered so far.
+
+        Python still shuts down, and the exit status is kept. A system that has no way to do this does nothing.
+        """
+
+    @abc.abstractmethod
     def load_code(self, code: bytes) -> LoadedCode | None:
         """Load an object file into this process, or return None if LLVM's JITLink is there to do that."""
 

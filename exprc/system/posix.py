@@ -1,5 +1,6 @@
 """This module is Linux and macOS."""
 
+import ctypes
 import errno
 import fcntl
 import io
@@ -83,6 +84,12 @@ class Linux(_Posix):
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
 
+    def skip_exit_handlers(self) -> None:
+        """Handlers run last to first, and these get the exit status. So C's files are flushed, and then all ends."""
+        library = ctypes.CDLL(None)
+        library.on_exit(library._exit, None)
+        library.on_exit(library.fcloseall, None)
+
     def usable_cpus(self) -> int:
         """Return the size of the affinity mask, capped by the quotas of the process's cgroups."""
         return max(1, min([len(os.sched_getaffinity(0)), *map(math.ceil, self._cgroup_quotas())]))
@@ -127,6 +134,9 @@ class MacOS(_Posix):
         environment={"MVK_CONFIG_FAST_MATH_ENABLED": "0"},
         reserved_bindings=1,  # MoltenVK counts the one that Metal needs for push constants.
     )
+
+    def skip_exit_handlers(self) -> None:
+        """Do nothing, because a handler here cannot learn the exit status."""
 
     def usable_cpus(self) -> int:
         """Count the efficiency cores too. A quicker thread takes over the tasks that a slower one has not begun."""

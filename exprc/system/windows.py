@@ -70,6 +70,9 @@ class Windows(System):
     def register_at_fork(self, **hooks: Callable[[], object]) -> None:
         """Do nothing, because Windows has no `fork`."""
 
+    def skip_exit_handlers(self) -> None:
+        """Do nothing, because only a forked child needs this."""
+
     def load_code(self, code: bytes) -> LoadedCode:
         return windows_code.CodeBlock(code)
 

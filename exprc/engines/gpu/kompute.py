@@ -4,9 +4,11 @@ Kompute binds whole tensors only, enables no device feature, and puts no barrier
 block, shaders keep to the baseline profile, and each dispatch and copy is submitted and waited for by itself.
 """
 
+import ctypes
 import importlib.util
 import logging
 import time
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +20,23 @@ from exprc.engines.gpu.adapters import Adapter
 from exprc.engines.gpu.memory.pool import ALIGNMENT, Block
 from exprc.engines.gpu.runtime import BoundDispatch, Bytes, FaultReport, Recorder, Runtime
 from exprc.errors import DeviceError
+from exprc.system import SYSTEM
+
+_objects: weakref.WeakSet[Any] = weakref.WeakSet()  # These are Kompute's. Their destructors call the driver.
+
+
+def _tracked(kompute_object: Any) -> Any:
+    _objects.add(kompute_object)
+    return kompute_object
+
+
+def _keep_objects_in_child() -> None:
+    """Give each object a reference that outlasts Python, because a forked child must not call the driver."""
+    for kompute_object in list(_objects):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kompute_object))
+
+
+SYSTEM.register_at_fork(after_in_child=_keep_objects_in_child)
 
 
 def is_available() -> bool:
@@ -55,8 +74,8 @@ class KomputeRuntime(Runtime):
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         self._kp = _import_kompute()
-        self._manager = self._kp.Manager(adapter.index)
-        self._sequence = self._manager.sequence()
+        self._manager = _tracked(self._kp.Manager(adapter.index))
+        self._sequence = _tracked(self._manager.sequence())
         self.fault = Block(self.new_slab(ALIGNMENT), 0, ALIGNMENT)
 
     def _evaluate(self, operation: Any) -> None:
@@ -68,7 +87,7 @@ class KomputeRuntime(Runtime):
             raise DeviceError("device-lost", f"Kompute failed on {self.adapter.name}: {error}") from None
 
     def new_slab(self, size: int) -> _Slab:
-        return _Slab(self._manager.tensor_t(np.zeros(size // 4, np.uint32)))
+        return _Slab(_tracked(self._manager.tensor_t(np.zeros(size // 4, np.uint32))))
 
     def _on_host(self, block: Block) -> Bytes:
         """Return a view of the host's copy of a block. The copy may be stale, and the view must not be kept."""
@@ -90,9 +109,8 @@ class KomputeRuntime(Runtime):
 
     def _algorithm(self, dispatch: BoundDispatch, blocks: Sequence[Block]) -> Any:
         tensors = [blocks[slot].slab.tensor for slot in dispatch.slots]
-        return self._manager.algorithm(
-            tensors, dispatch.shader.spirv, dispatch.groups, np.zeros(0, np.uint32), dispatch.pushed
-        )
+        spirv, constants = dispatch.shader.spirv, np.zeros(0, np.uint32)
+        return _tracked(self._manager.algorithm(tensors, spirv, dispatch.groups, constants, dispatch.pushed))
 
     def run(self, recording: list[tuple[BoundDispatch, Any]]) -> None:
         for dispatch, algorithm in recording:

@@ -76,6 +76,9 @@ def _wait_for_devices() -> None:
 
 
 def _refuse_in_child() -> None:
+    """NVIDIA's driver has an exit handler too. In a child it crashes, and takes the parent's device with it."""
+    if _in_use:
+        SYSTEM.skip_exit_handlers()
     for access in list(_in_use):
         access.lock = _RefusingLock("forked", _FORKED)
 

@@ -1,6 +1,7 @@
 """Submissions, batches and barriers. The software device gives right numbers without barriers, so we look at them."""
 
 import os
+import sys
 import threading
 
 import numpy as np
@@ -191,22 +192,43 @@ def test_many_threads_share_engines_and_a_device(gpu, stack_name):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_gets_an_error_and_the_parent_goes_on(vulkan):
-    done = run_python("""
-        import os, sys, numpy as np, exprc
-        engine = exprc.GpuEngine()
-        x = engine.from_matrix(np.ones(3, np.float32))
+def test_a_forked_child_gets_an_error_and_the_parent_goes_on(gpu, stack_name):
+    done = run_python(f"""
+        import os, signal, sys, numpy as np, exprc
+        engine = exprc.GpuEngine(**{STACKS[stack_name]})
+        x = engine.from_matrix(np.zeros(3, np.float32))
+        engine.add_inplace(x, engine.from_matrix(np.ones(3, np.float32)))
         if not os.fork():
+            signal.alarm(20)
             for attempt in (lambda: np.asarray(x), exprc.GpuEngine):
                 try:
                     attempt()
                 except exprc.DeviceError as error:
-                    print(error.code, flush=True)
-            sys.exit(0)
-        assert os.wait()[1] == 0
+                    print(error.code)
+            sys.exit(3)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 3
+        engine.add_inplace(x, x)
         print(np.asarray(x))
     """)
-    assert done.stdout == "forked\nforked\n[1. 1. 1.]\n"
+    assert done.stdout == "forked\nforked\n[2. 2. 2.]\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can skip exit handlers")
+def test_a_forked_child_runs_a_drivers_exit_handler_only_if_no_gpu_was_used(vulkan):
+    """The handler stands for that of NVIDIA's driver, which in a child would destroy the parent's device."""
+    done = run_python("""
+        import ctypes, os, sys, exprc
+        library = ctypes.CDLL(None)
+        library.strdup.restype = ctypes.c_void_p
+        library.__cxa_atexit(library.puts, ctypes.c_void_p(library.strdup(b"handler")), None)
+        for when in ("before", "after"):
+            if not os.fork():
+                print(when)
+                sys.exit()
+            os.wait()
+            engine = exprc.GpuEngine()
+    """)
+    assert done.stdout.split() == ["before", "handler", "after", "handler"]
 
 
 def test_ctrl_c_neither_repeats_nor_loses_finished_calls(vulkan):
