@@ -1,6 +1,7 @@
 """This module opens the process's Vulkan instance, with its validation layer if asked, and describes each device."""
 
 import functools
+import os
 from typing import Any
 
 from exprc.codegen_spirv.limits.profiles import Limits
@@ -30,6 +31,11 @@ DEBUG_UTILS = "VK_EXT_debug_utils"
 PORTABILITY = "VK_KHR_portability_enumeration"  # Without this, the loader hides MoltenVK.
 NEWEST_VERSION = (1, 3)  # No later version has anything that we use.
 LARGEST_PAGE = 1 << 30  # Every device can allocate this much at once.
+
+# Without this setting, newer validation layers see no hazard in what a shader reads or writes.
+_SEES_SHADER_ACCESSES = "VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC"
+# The layer gives this warning on NVIDIA's driver, about a function that exprc never calls.
+_NOT_OUR_MESSAGE = "WARNING-vkGetDeviceProcAddr-device"
 
 _KINDS = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
@@ -72,6 +78,7 @@ class Instance:
                     "EXPRC_DEBUG=validate needs Vulkan's validation layer: apt install vulkan-validationlayers, "
                     "or install the Vulkan SDK.",
                 )
+            os.environ.setdefault(_SEES_SHADER_ACCESSES, "1")
             layers, extensions = [VALIDATION_LAYER], [*extensions, "VK_EXT_validation_features"]
             wanted = array(
                 "VkValidationFeatureEnableEXT", [vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
@@ -157,7 +164,10 @@ def _version(packed: int) -> tuple[int, int]:
 
 
 def _print_message(severity: int, kinds: int, data: Any, user: Any) -> int:
-    say("validate", text(data.pMessage))
+    """Print a message with its name, which only older layers put into the text."""
+    name, message = text(data.pMessageIdName) if data.pMessageIdName else "", text(data.pMessage)
+    if name != _NOT_OUR_MESSAGE:
+        say("validate", message if name in message else f"{name}: {message}")
     return 0
 
 
