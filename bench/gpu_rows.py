@@ -75,6 +75,7 @@ def _checked(call: Call | None, case: Case, reference: Reference) -> Call:
 
 
 def _seconds(call: Call, wait: Callable[[], None]) -> float:
+    call.function(*call.arguments)  # This pays for the card's switch between Vulkan and PyTorch's driver.
     wait()
     start = time.perf_counter()
     for _ in range(CALLS):

@@ -83,7 +83,7 @@ class _EagerFormulas(_Formulas):
             [mean],
             [square],
             max_exp_avg_sqs=[],
-            state_steps=[torch.tensor(formulas.STEP - 1.0)],
+            state_steps=[torch.full((), formulas.STEP - 1.0, device=weight.device)],
             fused=True,
             amsgrad=False,
             maximize=False,
