@@ -218,8 +218,12 @@ def test_functions_of_a_floats_parts_are_exact(engine, name, dtype):
         assert_same(in_numpy(jit(ufunc, engine=engine, fullgraph=True), *operands), expected[0])
         return
     counted = np.ones(len(operands[0]), bool)
-    for x in (*operands, *expected, in_numpy(np.spacing, operands[0]) / 2) * flushes_subnormals(engine):
-        counted &= ~is_subnormal(x)
+    steps = in_numpy(np.spacing, operands[0])  # Those toward zero may be half as long.
+    for x in (*operands, *expected, steps, steps / 2) * flushes_subnormals(engine):
+        counted &= np.logical_not(is_subnormal(x))
+    if name == "ldexp" and flushes_subnormals(engine):  # A device may flush a product that would round up to a normal.
+        exact = in_numpy(np.ldexp, abs(operands[0]).astype(np.longdouble), operands[1])
+        counted &= (exact >= np.finfo(dtype).tiny) | (abs(expected[0]) != np.finfo(dtype).tiny)
     assert_same(np.array(by_kernels(ufunc, engine, *operands), ndmin=2)[:, counted], expected[:, counted])
 
 

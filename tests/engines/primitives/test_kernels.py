@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 import exprc
 from exprc import CpuEngine, ExprcError, Out, Shader, Spec, Tensor, dsl, register_kernel
+from exprc.codegen_spirv.limits.profiles import Limits
 from exprc.engines.primitives import table
 from exprc.precompile import catalogue
 from tests.helpers import assert_equal, assert_same, refused, run_python, whole
@@ -220,11 +221,12 @@ void main() { x[0] = 1.0; }
         (Shader(SETS_ONE % 0, 1, result=Spec(2**29 - 9, "f2")), "device-limit"),
     ],
 )
-def test_a_bad_shader_is_refused_and_nothing_is_written(vulkan, shader, code):
+def test_a_bad_shader_is_refused_and_nothing_is_written(shader, code):
     @register_kernel("set_one")
     def set_one(x: Out[Tensor]):
         return shader
 
+    vulkan = new_gpu_engine(limits=Limits(bindings=8, page_bytes=2**27))
     x = vulkan.create_tensor(1)
     with refused(ExprcError, code):
         vulkan.call("set_one", x)
