@@ -12,6 +12,8 @@ def assert_same(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.dtype.name, actual.shape) == (expected.dtype.name, expected.shape)
     np.testing.assert_array_equal(actual, expected)
+    if expected.dtype.kind == "c":  # The comparison above takes any two numbers with a NaN for equal.
+        np.testing.assert_array_equal([actual.real, actual.imag], [expected.real, expected.imag])
 
 
 def _assert_all_same(actual, expected):

@@ -86,7 +86,7 @@ class Program:
         self.lengths = [self.random.choice(choices) for choices in (SMALL_LENGTHS, SMALL_LENGTHS, VECTOR_LENGTHS)]
         self.lengths += [self.random.choice(LONG_LENGTHS)] * 2 if long else [self.random.choice(VECTOR_LENGTHS), 1]
         self.lengths += [0] * (self.random.random() < 0.1)
-        self.dtypes = self.random.choices(DTYPES, k=self.random.choice([1, 1, 2, 3]))
+        self.dtypes = self._draw_dtypes()
         self.inputs = {}  # each one's first values and layout
         self.values = {}
         self.lines = []
@@ -100,6 +100,9 @@ class Program:
                 self._attempt(getattr(self, f"_{kind}"))
         extra = self.random.sample(list(self.values), min(self.random.choice([0, 0, 1, 2]), len(self.values)))
         self.results = self.unused[-4:] + extra or list(self.values)[-1:]
+
+    def _draw_dtypes(self):
+        return self.random.choices(DTYPES, k=self.random.choice([1, 1, 2, 3]))
 
     def _attempt(self, draw):
         before = dict(self.inputs), dict(self.values)
@@ -139,15 +142,19 @@ class Program:
         if values is None:
             shape, dtype = self._shape() if shape is None else shape, np.dtype(dtype or self.random.choice(self.dtypes))
             require(extent(shape) <= self.limit)
-            values = self.numbers.integers(0 if dtype.kind in "ub" else -4, 2 if dtype.kind == "b" else 6, shape)
-            values = np.array(values, dtype)
-            if values.size and dtype.kind != "b" and self.random.random() < 0.15:
-                special = [np.nan, np.inf, -np.inf, 0.25] if dtype.kind == "f" else [np.iinfo(dtype).max]
-                values.flat[self.random.choice([-1, self.random.randrange(values.size)])] = self.random.choice(special)
+            values = self._input_values(shape, dtype)
         name = f"a{len(self.inputs)}"
         self.inputs[name] = values, random_layout(self.random, values.ndim, self.writes)
         self.values[name] = Placed(*self.inputs[name]).array
         return name
+
+    def _input_values(self, shape, dtype):
+        values = self.numbers.integers(0 if dtype.kind in "ub" else -4, 2 if dtype.kind == "b" else 6, shape)
+        values = np.array(values, dtype)
+        if values.size and dtype.kind != "b" and self.random.random() < 0.15:
+            special = [np.nan, np.inf, -np.inf, 0.25] if dtype.kind == "f" else [np.iinfo(dtype).max]
+            values.flat[self.random.choice([-1, self.random.randrange(values.size)])] = self.random.choice(special)
+        return values
 
     def _shape(self, ranks=(0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4)):
         while extent(shape := self.random.choices(self.lengths, k=self.random.choice(ranks))) > self.limit:
@@ -371,10 +378,13 @@ class Program:
         )
         (left, x), (right, y) = ((name, x), partner) if on_left else (partner, (name, x))
         require(extent(x.shape) * extent(y.shape) <= 100 * self.limit * max(depth, 1))
+        self._require_exact_matmul(x, y)
+        self._define(f"{left} @ {right}")
+
+    def _require_exact_matmul(self, x, y):
         if (dtype := np.result_type(x, y)).kind == "f":
             largest = finite_magnitudes(x) @ finite_magnitudes(y)
             require(np.all(largest < exact_below(dtype) * quantum(x) * quantum(y)))
-        self._define(f"{left} @ {right}")
 
     def _scatter(self):
         (name, x), add = self._pick(lambda x: x.ndim), self.random.random() < 0.6
@@ -396,7 +406,7 @@ class Program:
             value, y = self._partner(window.shape, self.random.choice([None, x.dtype.name]), within=True)
         require(not self.rounded.intersection(self._operands))
         _require_defined_cast(y, x.dtype)
-        require(sign != "*" or not (_has_long_floats(window) or _has_long_floats(y)))
+        self._require_exact_update(sign, window, y)
         # NumPy's assignment does not always notice an overlap.
         rest = f"{sign}= {value}.copy()"
         # It also visits an index array in the order of its memory, which would decide between repeated indices.
@@ -405,6 +415,9 @@ class Program:
         exec(f"{name}[key] {rest}", {"key": in_order}, self.values)
         self.lines.append(f"{name}[{key}] {rest}")
         self._operands.remove(name)
+
+    def _require_exact_update(self, sign, window, y):
+        require(sign != "*" or not (_has_long_floats(window) or _has_long_floats(y)))
 
 
 def _has_long_floats(x):

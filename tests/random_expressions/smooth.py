@@ -27,6 +27,10 @@ STEPS = (
     "softmax(np.where(behind >= 0, {x} @ x.mT / len(w), -np.inf)) @ {y}",
     "softmax(np.where((behind >= 0) & (behind < {k}), np.tanh({x} @ {y}.mT / len(w)), -np.inf)) @ {y}",
     "(({x}[..., None] * {y}[..., None, :]).cumsum(1) * x[..., None]).sum(2) / x[0].size",
+    "(np.exp(1j * {x}) / (3 + {y} * 1j + b)).imag",
+    "abs(np.sqrt({x} + 1j * (2 + {y} * {y}))) - np.angle(4 + np.tanh({x}) + 1j * b)",
+    "(({x} + 1j * {y}) @ (w - 0.5j * w.T)).real / len(w)",
+    "(({x} + 1j * b) ** 2).cumsum({axis}).imag / x.shape[{axis}]",
 )
 
 

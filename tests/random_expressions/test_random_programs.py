@@ -9,6 +9,7 @@ import pytest
 import exprc
 from exprc import dsl
 from tests.random_expressions import checks
+from tests.random_expressions.complex_programs import ComplexProgram
 from tests.random_expressions.guarded_engine import GuardedEngine
 from tests.random_expressions.programs import MIXES, Program
 from tests.random_expressions.smooth import SmoothProgram
@@ -26,7 +27,8 @@ def for_programs(count, mixes, check, salt="", refusal=None):
     ran, refusal = [], "needs-float64" if "kompute" in salt else refusal
     for number in range(math.ceil(count)):
         seed = int(np.random.default_rng([number, *salt.encode()]).integers(2**32))
-        program = Program(seed, mixes[seed % len(mixes)], long=seed % 7 == 0) if mixes else SmoothProgram(seed)
+        kind = ComplexProgram if number % 6 == 2 else Program
+        program = kind(seed, mixes[seed % len(mixes)], long=seed % 7 == 0) if mixes else SmoothProgram(seed)
         try:
             check(program)
             ran.append(seed)

@@ -12,6 +12,8 @@ import numpy as np
 
 # Only lines that add up, or that may cast to an integer, depend on their operands being short.
 _SENSITIVE = re.compile(r"sum\(|@|vdot|norm|mean|astype|\] = |fft")
+# A product of complex numbers is a sum too, which NumPy rounds with an FMA for some layouts and not for others.
+_MULTIPLYING = re.compile(r"\*")
 _FINEST_FRACTION = 2.0**-16
 _LARGEST = 2.0**30
 # Broadcasting can make a sum longer than its operand, but small programs stay under this.
@@ -20,6 +22,8 @@ _FEWEST_TERMS = 64
 
 def sums_exactly(values: np.ndarray) -> bool:
     """Tells whether the products of `values` with those of another such array add up exactly in any order."""
+    if values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag])
     magnitudes = np.abs(values.astype(np.float64))
     if not magnitudes.any():
         return True
@@ -29,6 +33,10 @@ def sums_exactly(values: np.ndarray) -> bool:
     bits = int(np.bitwise_or.reduce(steps.astype(np.int64), axis=None))
     span = steps.max() / (bits & -bits)
     return bool(span**2 * max(values.size, _FEWEST_TERMS) <= 2.0 ** (24 if values.dtype == np.float32 else 53))
+
+
+def _is_sensitive(line: str, values: Any) -> bool:
+    return bool(_SENSITIVE.search(line) or (values.dtype.kind == "c" and _MULTIPLYING.search(line)))
 
 
 class ExactnessWatch:
@@ -50,8 +58,9 @@ class ExactnessWatch:
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
         if frame.f_code.co_filename != self._filename or frame.f_code.co_name == "<module>":
             return None
-        if event == "line" and _SENSITIVE.search(line := self._lines[frame.f_lineno - 1]):
+        if event == "line":
+            line = self._lines[frame.f_lineno - 1]
             for value in map(frame.f_locals.get, re.findall(r"\w+", line)):
-                if isinstance(value, np.ndarray | np.generic) and not sums_exactly(np.asarray(value)):
-                    self.is_exact = False
+                if isinstance(value, np.ndarray | np.generic) and _is_sensitive(line, value):
+                    self.is_exact &= sums_exactly(np.asarray(value))
         return self._trace

@@ -141,6 +141,27 @@ RULES = {
     "rounded": _choices("np.tanh($v * 0.5) | np.exp(-abs($v * 0.5)) | np.sqrt(abs($v * 0.5)) + 1 | $v.mean()"),
 }
 
+# A program of complex numbers draws from these as often as from the rules of the same name. A factor has parts that
+# are powers of two, so that its products are exact.
+COMPLEX_RULES = {
+    "argument": _choices("1j | 2 - 1j | -0.5j | np.complex64(1 + 1j)"),
+    "literal": _choices("1j | (1 - 2j) | -0.5j"),
+    "number": _choices("k * 1j | k.conjugate() | k.imag | complex(1, GAIN.real)"),
+    "mask": _choices("$p.real > $q.imag | $p.imag > 0 | $p != $q"),
+    "formula": _choices("""
+        $x.conj() | np.conj($x) - $x | $x.real + 1j * $x.imag | $v * $v.conj() | $v ** 2 + $number | $x / 2j
+        np.where($mask, $x, 1j) | $x * 1j + $x.imag
+    """),
+    "view": _choices("$x.real | $x.imag | np.real($x.T) | $x[::-1].imag"),
+    "write": _choices("""
+        $x.real = $v.imag | $x.imag += 1 | $x.imag[0] = 2 | $p.real[$mask] = 0 | np.conjugate($q, out=$p)
+        $p[$p.real > 0] = $p[$p.real > 0] ** 2 + $number | $x.real[i] -= 1
+    """),
+    "rounded": _choices("abs($v) | np.angle($v + 0.25) | np.exp(0.125j * $v.real) | 1 / ($v + 0.25j)"),
+}
+# The magnitude of a complex number rounds, so such a program leaves this out of its formulas.
+INEXACT_ON_COMPLEX = "abs($x)"
+
 # These mix dtypes, and so may compute in float64.
 WIDENING = _choices("""
     $new = $x.astype(np.float64) | $new = $x.astype(np.float32) | $new = $x.astype(np.int64) | $new = $mask

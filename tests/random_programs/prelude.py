@@ -160,6 +160,8 @@ def subtract_gain(self, x):
 def array(seed, shape, dtype, layout="C"):
     """Returns small whole numbers, in C order, in Fortran order, or as every other element of a larger array."""
     values = np.array(np.random.default_rng(seed).integers(0 if dtype == "bool" else -3, 4, shape))
+    if dtype.startswith("complex"):
+        values = values + 1j * np.random.default_rng([seed, 1]).integers(-3, 4, shape)
     values = np.array(values % 2 if dtype == "bool" else values, dtype, order="F" if layout == "F" else "C")
     return values.repeat(2, -1)[..., ::2] if layout == "strided" and shape else values
 

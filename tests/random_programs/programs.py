@@ -10,7 +10,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.random_programs.grammar import CHANGES, RULES, WIDENING
+from tests.random_programs.grammar import CHANGES, COMPLEX_RULES, INEXACT_ON_COMPLEX, RULES, WIDENING
 from tests.systems import address_limit
 
 PRELUDE = Path(__file__).with_name("prelude.py").read_text("utf-8")
@@ -20,6 +20,8 @@ SHAPES = [(), (4,), (5,), (6,), (3, 3), (3, 4), (4, 4), (4, 2), (3, 2, 3), (3, 3
 # Reruns of small arrays cost more than they save, so by default only these keep a function at that level.
 LARGE_SHAPES = [(70_000,), (260, 260)]
 DTYPES = ["float64"] * 8 + ["float32"] * 4 + ["int64", "int64", "int32", "bool"]
+COMPLEX_DTYPES = ["complex128"] * 4 + ["complex64"] * 3 + ["float64", "float32"]
+COMPLEX_EVERY = 6  # One seed in so many gives a program of complex numbers.
 LAYOUTS = ["C", "C", "C", "F", "strided"]
 
 # How often each kind of statement is drawn. Half of the programs keep to what can replay.
@@ -123,6 +125,11 @@ class _Generator:
             self.shapes, self.dtypes = LARGE_SHAPES, ["float64", "int64"]  # float32 could not add them up exactly
         else:
             self.shapes, self.dtypes = SHAPES, DTYPES
+        self.is_complex = seed % COMPLEX_EVERY == COMPLEX_EVERY - 1
+        if self.is_complex and self.dtypes is DTYPES:
+            self.dtypes = COMPLEX_DTYPES
+        elif self.is_complex:
+            self.dtypes = ["complex64" if only_float32 else "complex128"]
         self.form = _Form(*map(self.random.choice, (self.shapes, self.dtypes, LAYOUTS)))
         self.variables = ["a", "b"]
         self.statements: list[str] = []
@@ -189,12 +196,19 @@ class _Generator:
                     kinds = [kind for kind in self.mix if "block" not in kind and kind != "$failure"]
                     return self.expand(self.random.choice(kinds), self.variable())
                 case name:
-                    return fill(self.random.choice(RULES[name]))
+                    return fill(self.random.choice(self.choices(name)))
 
         def fill(text: str) -> str:
             return re.sub(r"\$([a-z_]+)", choose, text)
 
         return fill(template)
+
+    def choices(self, rule: str) -> list[str]:
+        if not self.is_complex:
+            return RULES[rule]
+        if rule in COMPLEX_RULES and self.chance(0.5):
+            return COMPLEX_RULES[rule]
+        return [choice for choice in RULES[rule] if choice != INEXACT_ON_COMPLEX]
 
     def definition(self, statements: list[str]) -> str:
         body = "\n".join(statements)

@@ -25,7 +25,7 @@ def take_snapshot(roots: dict[str, Any], module: str) -> Snapshot:
         kind = type(value)  # `isinstance` could be fooled by a lazy array that was left behind
         is_own = kind.__module__ == module
         facts[f"type of {path}"] = kind.__name__ if is_own else f"{kind.__module__}.{kind.__name__}"
-        if issubclass(kind, np.generic | int | float | str | None):
+        if issubclass(kind, np.generic | int | float | complex | str | None):
             facts[f"value of {path}"] = value
             continue
         if not issubclass(kind, tuple):
