@@ -104,6 +104,10 @@ def _unary(name: str) -> Callable[[Expr], Expr]:
     return lambda self: Expr(apply(name, self._node))
 
 
+def _part_of(name: str, whole: Expr) -> Expr:
+    return Expr(apply(name, whole._node))
+
+
 def _formula_method(function: Any) -> Callable[..., Any]:
     """Return a method that calls the formula of one of NumPy's functions."""
     return lambda self, *args, **kwargs: dispatch.call_function(BUILDER, function, (self, *args), kwargs)
@@ -309,11 +313,17 @@ class Expr(ExprBase):
 
     @property
     def imag(self) -> Expr:
-        return self._part("imag") if self._node.dtype.is_complex else BUILDER.full(self.shape, 0, self.dtype)
+        if self._node.dtype.is_complex:
+            return self._part("imag")
+        if not is_tracing() or self._is_number():
+            return _part_of("imag", self)
+        # NumPy's zeros are read-only, and in Fortran order if the array is.
+        strides = mutation.strides_of(self if mutation.is_dense(self.T) else self.copy())
+        return _GatheredView(self, functools.partial(_part_of, "imag"), None, strides)
 
     def _part(self, name: str) -> Expr:
         is_view = is_tracing() and not self._is_number()
-        return _PartView(self, name) if is_view else Expr(apply(name, self._node))
+        return _PartView(self, name) if is_view else _part_of(name, self)
 
     def conj(self) -> Expr:
         return Expr(apply("conjugate", self._node)) if self._node.dtype.is_complex else self
@@ -559,7 +569,7 @@ class _PartView(_GatheredView):
     __slots__ = ("_name",)
 
     def __init__(self, parent: Expr, name: str) -> None:
-        super().__init__(parent, lambda whole: Expr(apply(name, whole._node)), None, mutation.strides_of(parent))
+        super().__init__(parent, functools.partial(_part_of, name), None, mutation.strides_of(parent))
         self._name = name
 
     def _whole_and_part(self) -> tuple[Expr, str]:

@@ -71,7 +71,9 @@ class ComplexProgram(Program):
         require(op in REDUCTIONS)
         sizes, limit = finite_magnitudes(_parts(x)).sum(0), exact_below(np.float32)
         if op == "prod":
-            require(np.isfinite(x).all() and quantum(_parts(x)) == 1 and np.all(np.maximum(sizes, 1).prod(axes) < limit))
+            require(
+                np.isfinite(x).all() and quantum(_parts(x)) == 1 and np.all(np.maximum(sizes, 1).prod(axes) < limit)
+            )
         if op == "sum":
             require(np.all(sizes.sum(axes) < limit * quantum(_parts(x))))
         return f"{name}.{op}({axes}, keepdims={keepdims})"

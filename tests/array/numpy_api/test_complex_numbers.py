@@ -10,6 +10,7 @@ from exprc import CpuEngine, dsl, jit
 from exprc.array.numpy_api.complex_numbers import TAKE_COMPLEX
 from exprc.array.numpy_api.shapes import formulas as shape_formulas
 from tests.helpers import assert_agrees, assert_alike, assert_close, assert_equal, floats, python_runs, refused, value
+from tests.precompile.registry_folders import scanned_once
 from tests.stacks import has_float64, marked, sweep, sweep_on_older_cpus
 
 
@@ -57,9 +58,9 @@ WITHOUT_KERNELS = (
 )
 
 
-def function_of(body):
+def function_of(body, parameters="z, w, v, x"):
     scope = {"np": np}
-    exec(f"def function(z, w, v, x):\n    {body}", scope)
+    exec(f"def function({parameters}):\n    {body}", scope)
     return scope["function"]
 
 
@@ -109,7 +110,17 @@ def test_dropping_the_imaginary_part_warns_as_in_numpy(body):
 
 
 @pytest.mark.parametrize(
-    "body", ["x += z", "x.imag = 1", "v[0].real = 1", "return z // 2", "return float(z.sum().item())", "z.real = x[:2]"]
+    "body",
+    [
+        "x += z",
+        "x.imag = 1",
+        "x.imag[0] = 1",
+        "v[0].real = 1",
+        "return z // 2",
+        "return round(z.sum(), 2)",
+        "return float(z.sum().item())",
+        "z.real = x[:2]",
+    ],
 )
 def test_a_mistake_raises_as_in_numpy(body):
     with pytest.raises((TypeError, ValueError, AttributeError)) as expected:
@@ -213,6 +224,30 @@ def test_both_parts_come_from_one_kernel_without_gathers():
     assert len(jit(impedance).explain(floats(1000), 50.0).kernels) == 1
     (kernel,) = dsl.explain(CpuEngine(), dsl.leaf(complexes(1000)) * complexes(1000, seed=1)).kernels
     assert "shufflevector" in kernel.source and "extractelement" not in kernel.source
+
+
+@sweep
+def test_a_registry_serves_complex_formulas_at_any_size(new_process, new_engine):
+    body = "return np.exp(1j * z.real) * z / (z + 9), (z.conj().T @ z).sum(0), z @ z[0]"
+    registry = scanned_once(f"""
+        @exprc.anchor(exprc.Spec((4, 8), "complex64"))
+        def formula(z):
+            {body}
+    """)
+    new_process()
+    exprc.load_registry(registry)
+    strict, function = new_engine(strict=True), function_of(body, "z")
+    for z in (complexes(4, 8), complexes(1, 70), complexes(40, 3)):
+        assert_alike(jit(function, engine=strict)(z), function(z))
+    assert strict.stats().compiles == 0 < strict.stats().registry_hits
+
+
+@sweep
+def test_dask_arrays_may_be_complex():
+    function = function_of("return (z * x).conj().sum(0), z @ w.conj().T, z.cumsum(0), z.prod(0), z.var()")
+    chunked = [pytest.importorskip("dask.array").from_array(array, 3) for array in arguments()]
+    for actual, expected in zip(jit(function)(*chunked), function(*arguments()), strict=True):
+        assert_close(actual.compute(), expected)
 
 
 def test_a_layer_refuses_to_hold_complex_numbers():

@@ -85,6 +85,7 @@ def _round(tracer: Tracer, /, number: Any, ndigits: Any = None) -> Any:
     number = unwrap_computed(number)
     # Without `ndigits` the result is one of Python's integers, and NumPy's arrays do not take `round` at all.
     is_formula = type(number) is LazyArray and number._library is None and ndigits is not None
+    is_formula = is_formula and number._expr.dtype.kind != "c"  # NumPy's complex scalars do not take it either.
     if is_formula and (number._is_dense or classes.type_of(number) is not np.ndarray):
         return operations.apply(tracer, np.round, number, ndigits)
     return pure(round)(tracer, number, ndigits)
