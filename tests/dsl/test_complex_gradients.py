@@ -33,7 +33,7 @@ def test_every_op(name):
 
 
 FUNCTIONS = {
-    "mixed": lambda z, w, x: (np.exp(1j * x) * z / w, x.astype(z.dtype) ** 3),
+    "mixed": lambda z, w, x: (np.exp(1j * x) * z / w, np.angle(z), x.astype(z.dtype) ** 3),
     "sums": lambda z, w, x: (z.mean(0) * w, z.var(1), np.linalg.norm(z), z.prod(1), (z * w).cumsum(1)),
     "products": lambda z, w, x: (z @ z.conj().T, z @ w, x.T @ z, np.vdot(w, z[0])),
     "moves": lambda z, w, x: (z[[2, 0, 2]] * w, np.concatenate([z, x]), np.where(x > 0, z.T.T, w), z.real * z.imag),

@@ -6,16 +6,28 @@ forgets to conjugate. So only the formulas that are listed here get complex oper
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from exprc.array.builder import ExprBuilder
 from exprc.array.numpy_api import shapes
 from exprc.array.numpy_api.table import FormulaTable
 from exprc.array.operands import node_of
 
+if TYPE_CHECKING:
+    from exprc.array.expr import Expr
+
 formulas = FormulaTable()
+
+
+@formulas.implements(np.angle)
+def _angle(build: ExprBuilder, z: Any, deg: bool = False) -> Expr:
+    value = build.strong(z)
+    angle = build.op("arctan2", value.imag if holds_complex(value) else 0, value.real)
+    return angle * (180 / math.pi) if deg else angle
 
 
 def holds_complex(value: Any) -> bool:
@@ -28,6 +40,8 @@ def holds_complex(value: Any) -> bool:
 
 formulas.implements(np.real)(lambda build, val: build.expr_of(val).real)
 formulas.implements(np.imag)(lambda build, val: build.expr_of(val).imag)
+formulas.implements(np.isreal)(lambda build, x: build.op("imag", x) == 0)
+formulas.implements(np.iscomplex)(lambda build, x: build.op("imag", x) != 0)
 formulas.implements(np.iscomplexobj)(lambda build, x: node_of(x).dtype.is_complex)
 formulas.implements(np.isrealobj)(lambda build, x: not node_of(x).dtype.is_complex)
 

@@ -20,8 +20,8 @@ def complexes(*shape, seed=0, dtype=np.complex64):
 
 # Each line has expressions that become one function. z and w are complex matrices, v is a vector, and x is real.
 FORMULAS = {
-    "parts": "z.real; z.imag; np.real(z); np.imag(z.T); z.conj(); np.conj(x); abs(z)",
-    "tests": "np.iscomplexobj(z); np.isrealobj(z); z > w",
+    "parts": "z.real; z.imag; np.real(z); np.imag(z.T); z.conj(); np.conj(x); abs(z); np.angle(z); np.angle(x, True)",
+    "tests": "np.iscomplex(z * (x > 0)); np.isreal(z); np.isreal(x); np.iscomplexobj(z); np.isrealobj(z); z > w",
     "numbers": "x * 1j; (2 - 1j) / z; z * np.complex64(3j); x + np.complex64(1); z**2; z**-3; z**0.5; z * 2**70",
     "choices": "np.where(x > 0, z, 1j); np.where(z, x, w); np.select([x > 1, x < 0], [z, w]); np.tril(z); np.triu(w)",
     "closeness": "np.isclose(z, z + 1e-7j); np.allclose(z, w); np.array_equal(z, w); np.round(z, 1); z.round()",
@@ -219,7 +219,7 @@ def test_a_large_result_that_bypasses_the_cache_is_whole():
 def test_both_parts_come_from_one_kernel_without_gathers():
     def impedance(w, resistance):
         z = resistance + 1j * w + 1 / (1j * w)
-        return z, abs(z)
+        return z, abs(z), np.angle(z)
 
     assert len(jit(impedance).explain(floats(1000), 50.0).kernels) == 1
     (kernel,) = dsl.explain(CpuEngine(), dsl.leaf(complexes(1000)) * complexes(1000, seed=1)).kernels

@@ -37,6 +37,7 @@ CASES = {
         np.select([i > 1, i > 0], [i, -1000], i.astype("u1")); np.select([i > 1, i > 0], [v, 0.1], i.astype("u1"))
         np.ldexp(a[:2], i, dtype="f"); v[:0][i[0, :0]].sum(); v[i[:0] + 9].sum(0); np.trace(a, 6)
         np.allclose(a, g); np.polyval(w, a); np.isposinf(a / m); np.isneginf(a / m); np.round(a, 1); np.around(a)
+        np.angle(a); np.isreal(a); np.iscomplex(a)
         np.real(a); np.imag(a); np.astype(a, "f2"); np.copy(a); np.iscomplexobj(a); np.isrealobj(a); a.real
         a.astype(np.result_type(a, "i1")); np.add.outer(a, w); np.multiply(i, i, dtype="f"); np.fmax.reduce(g, 1)
         np.add.reduce(a); np.add.accumulate(a); np.logical_or.reduce(m, 1); abs(a) ** 1.5; a**-0.5; a**-1.5
