@@ -21,7 +21,7 @@ from exprc.array import requirements
 from exprc.array.differentiating import norm_root
 from exprc.array.mutation import Strides
 from exprc.array.operands import is_expr, node_of, operand_of, optional_dtype, rounded_node_of
-from exprc.ir.builders import complex_numbers, creation, elementwise, views
+from exprc.ir.builders import creation, elementwise, views
 from exprc.ir.graph.dtypes import FLOAT64, as_dtype
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.frozen_record import FrozenRecord
@@ -116,7 +116,7 @@ class ExprBuilder(FrozenRecord):
 
     def squared_magnitude(self, x: Any) -> Expr:
         """Return `abs(x) ** 2` without taking a root."""
-        return self.from_node(complex_numbers.squared_magnitude(node_of(x)))
+        return self.from_node(elementwise.squared_magnitude(node_of(x)))
 
     def norm_root(self, squares: Expr) -> Expr:
         """Return the square root that ends a norm or a standard deviation, whose gradient is finite at zero."""

@@ -23,6 +23,10 @@ NARROW_INTERLEAVED_COSTS = range(12, 200)
 
 def _interleaved_registers(writer: KernelWriter, cost: int) -> int:
     """Return how many vector registers of results one iteration computes, for a body of this cost."""
+    if cost >= INTERLEAVED_COSTS.stop and writer.kernel.computes_complex_numbers:
+        # Such formulas are long chains through divisions and roots. Four registers take a third of the time of one
+        # for an unrolled `z = z * z + c` under `abs(z) < 2` on Zen 5, and three quarters for `sqrt`.
+        return writer.max_unroll
     if writer.target.vector_bytes >= CACHE_LINE:
         return 2 if cost in INTERLEAVED_COSTS else 1
     if writer.max_unroll > 2 and cost in NARROW_INTERLEAVED_COSTS:

@@ -32,6 +32,7 @@ from exprc.passes.memory.ordering import consumers_first
 from exprc.passes.memory.storage import temporary_sizes
 from exprc.passes.rewrites.argmax import expand_arg_reductions
 from exprc.passes.rewrites.attention import recognise_attention
+from exprc.passes.rewrites.complex_products import split_complex_products
 from exprc.passes.rewrites.empty_gathers import is_empty_gather, remove_empty_gathers
 from exprc.passes.rewrites.epilogues import sink_reshapes
 from exprc.passes.rewrites.grid_views import lower_grid_views
@@ -57,7 +58,7 @@ class RunPass(Protocol):
 def run_graph_passes(roots: Sequence[Node], by_size: bool = False, run: RunPass = operator.call) -> list[Node]:
     """Run the passes that turn a graph into another graph, and return the new roots.
 
-    Afterwards the graph is simplified, and has no grid view, `ArgReduce` or `Gradient`.
+    Afterwards the graph is simplified, and has no grid view, `ArgReduce`, `Gradient` or complex `Matmul`.
     """
     nodes = topological(roots)
     check_size(len(nodes))
@@ -72,6 +73,9 @@ def run_graph_passes(roots: Sequence[Node], by_size: bool = False, run: RunPass 
         graph = run(simplify, graph)
     if ir.Scan in kinds and has_gradients:
         graph = run(recognise_state_scans, graph)
+        graph = run(simplify, graph)
+    if ir.Matmul in kinds and any(node.dtype.is_complex for node in nodes):
+        graph = run(split_complex_products, graph, by_size)
         graph = run(simplify, graph)
     if ir.Matmul in kinds and (ir.Reshape in kinds or has_gradients):
         graph = run(sink_reshapes, graph)

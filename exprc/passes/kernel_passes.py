@@ -20,7 +20,6 @@ from exprc.passes.memory.checks import bounds_for_host, check_buffers
 from exprc.passes.memory.hazards import copies_against_hazards
 from exprc.passes.memory.ordering import readers_first, running_order
 from exprc.passes.memory.storage import assign_memory, separate_owners, temporary_sizes
-from exprc.passes.rewrites.complex_products import split_complex_products
 from exprc.passes.rewrites.joins import write_joins_in_pieces
 from exprc.passes.rewrites.pairwise_tables import compute_tables_in_strips
 
@@ -67,8 +66,6 @@ class LoweredGraph(NamedTuple):
 def fuse(results: list[Node], call: Call, numbers: ArgumentNumbers) -> FusedGraph:
     """Cut a simplified graph into groups. First it gets a `Copy` wherever two values would claim the same memory."""
     order = running_order(results, call)
-    if any(isinstance(node.operation, ir.Matmul) and node.dtype.is_complex for node in order):
-        return fuse(split_complex_products(results, by_size=False), call, numbers)
     separated = separate_owners(results, order, call, numbers.of)
     if separated != results:
         results, order = separated, running_order(separated, call)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from exprc import CpuEngine, custom_grad, grad, gradcheck, stop_gradient
+from exprc import CpuEngine, custom_grad, dsl, grad, gradcheck, jit, stop_gradient
 from exprc.array.expr import Expr
 from exprc.ir.builders.elementwise import apply
 from exprc.ir.graph.elementwise.complex_table import COMPLEX_RULES
@@ -78,6 +78,11 @@ def test_a_second_derivative():
     assert_close(grad(lambda z: first(z).real.sum())(W), 4 * (3 * x**2 + y**2) + 8j * x * y, 1e-4)
 
 
+def test_a_squared_magnitude_is_smooth_at_zero():
+    first = grad(lambda z: (abs(z) ** 2).sum())
+    assert_close(grad(lambda z: first(z).imag.sum())(np.zeros(2, complex)), [2j, 2j])
+
+
 def test_a_hand_written_backward_has_the_same_convention():
     right = custom_grad(lambda z: z * z * 1j, lambda g, z: g * (2j * z).conj())
     wrong = custom_grad(lambda z: z * z * 1j, lambda g, z: g * 2j * z)
@@ -88,3 +93,22 @@ def test_a_hand_written_backward_has_the_same_convention():
 def test_a_complex_loss_is_refused():
     with refused(TypeError, "not-differentiable", "real"):
         grad(lambda z: z.sum())(Z)
+
+
+@pytest.mark.parametrize("start", [0.5j, pytest.param(W, marks=sweep)], ids=["number", "array"])
+def test_a_scan_carries_complex_numbers(engine, start):
+    def step(state, row, w):
+        state = state * w[0] + row.sum()
+        return state, abs(state)
+
+    def resonate(z, w):
+        return dsl.scan(lambda state, row: step(state, row, w), start, z)
+
+    state, sizes = start, []
+    for row in Z:
+        state, size = step(state, row, W)
+        sizes.append(size)
+    last, stacked = jit(resonate, engine=engine)(Z, W)
+    assert_close(last, state)
+    assert_close(stacked, sizes)
+    assert gradcheck(engine, resonate, Z, W)

@@ -21,13 +21,6 @@ def on_each_part(function: Callable[[Node], Node], node: Node) -> Node:
     return apply("from_parts", function(apply("real", node)), function(apply("imag", node)))
 
 
-def squared_magnitude(node: Node) -> Node:
-    """Return |x|² for real or complex numbers, without taking a root."""
-    if not node.dtype.is_complex:
-        return apply("square", node)
-    return apply("add", *[apply("square", apply(part, node)) for part in ("real", "imag")])
-
-
 def product(node: Node, axes: tuple[int, ...]) -> Node:
     """Multiply complex numbers along these axes, by multiplying one half by the other until one factor is left."""
     kept = [axis for axis in range(node.ndim) if axis not in axes]

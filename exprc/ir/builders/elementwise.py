@@ -15,6 +15,7 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BOOL, FLOAT8, FLOAT32, FLOAT64, INT64, UINT64, DType, as_dtype, numpy_stand_in
 from exprc.ir.graph.elementwise.complex_table import LEAST_GENERAL_EXPONENT
 from exprc.ir.graph.elementwise.logic import COMPARISONS
+from exprc.ir.graph.elementwise.op import Op
 from exprc.ir.graph.nodes import Node, TypedOperation, make, type_operation
 from exprc.ir.graph.tensor_types import Shape
 
@@ -146,7 +147,7 @@ def power(base: Operand, exponent: Operand) -> Node:
         case 1:
             return apply("positive", x)
         case 2:
-            return apply("square", x)
+            return _square(x)
         case 3:
             return apply("multiply", apply("square", x), x)
         case 0.5:
@@ -161,6 +162,21 @@ def power(base: Operand, exponent: Operand) -> Node:
             inverse_root = apply("rsqrt", x)
             return inverse_root if exponent == -0.5 else apply("divide", inverse_root, x)
     return general
+
+
+def _square(x: Node) -> Node:
+    """Return `x ** 2`. For the magnitude of a complex number that takes no root, and has a smooth gradient at zero."""
+    match x:
+        case Node(ir.Elementwise(Op("absolute")), [z]) if z.dtype.is_complex:
+            return apply("where", apply("isinf", z), math.inf, squared_magnitude(z))
+    return apply("square", x)
+
+
+def squared_magnitude(node: Node) -> Node:
+    """Return |x|² for real or complex numbers, without taking a root."""
+    if not node.dtype.is_complex:
+        return apply("square", node)
+    return apply("add", *[apply("square", apply(part, node)) for part in ("real", "imag")])
 
 
 def _whole_complex_power(z: Node, exponent: int) -> Node:

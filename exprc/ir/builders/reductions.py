@@ -6,7 +6,7 @@ from typing import Any
 from exprc.errors import ShapeError
 from exprc.ir.builders import complex_numbers
 from exprc.ir.builders.arguments import axes_of, axis_of
-from exprc.ir.builders.elementwise import apply, cast, promote_to, scalar
+from exprc.ir.builders.elementwise import apply, cast, promote_to, scalar, squared_magnitude
 from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.builders.views import expand_dims, rearrange, reshape
 from exprc.ir.graph import operations as ir
@@ -76,7 +76,7 @@ def mean(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof
 def variance(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof: float = 0) -> Node:
     """Return the variance. It takes two passes, which stays accurate when the mean is far from zero."""
     deviation = apply("subtract", resolve_grid(node), mean(node, axis, True, dtype))
-    return mean(complex_numbers.squared_magnitude(deviation), axis, keepdims, dtype, ddof)
+    return mean(squared_magnitude(deviation), axis, keepdims, dtype, ddof)
 
 
 def matmul(left: Node, right: Node) -> Node:

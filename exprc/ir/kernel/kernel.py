@@ -216,6 +216,10 @@ class Kernel:
                     stack += self.body[number].operands
         return sorted(found)
 
+    @property
+    def computes_complex_numbers(self) -> bool:
+        return any(instruction.op == "pair" for instruction in self.body)
+
     def is_part(self, address: int) -> bool:
         """Return whether the address is that of the real or the imaginary part of a complex number."""
         return address in self.pairs or address - 1 in self.pairs

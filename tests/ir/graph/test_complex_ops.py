@@ -128,6 +128,11 @@ def test_a_literal_exponent_takes_numpys_shortcuts(exponent):
             assert_like_numpy("power", actual, expected, [z], flushes=False)
 
 
+def test_a_squared_magnitude_has_numpys_special_values():
+    z = special_values(np.dtype("complex64"), [0, 3, 4, 1e-30, 1e30, np.inf])
+    assert_like_numpy("absolute", value(CpuEngine(), abs(dsl.leaf(z)) ** 2), abs(z) ** 2, [z], flushes=False)
+
+
 @pytest.mark.parametrize("function", [np.add, np.divide, np.power, np.equal, lambda a, b: np.where(True, a, b)])
 def test_dtypes_promote_as_in_numpy(function):
     arrays = [np.ones(3, name) for name in ("?", "i1", "u2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")]
