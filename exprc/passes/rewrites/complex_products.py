@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from exprc.ir.builders.elementwise import apply
 from exprc.ir.builders.reductions import accumulate
-from exprc.ir.builders.views import concat, matrix_transpose, slice_axis
+from exprc.ir.builders.views import concat, expand_dims, matrix_transpose, slice_axis
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make
 from exprc.passes.rewrites.rules import apply_rule
 
 # Up to this depth, one kernel that adds the terms one by one beats four products that each write the whole result.
 LARGEST_UNROLLED_DEPTH = 8
+# Each real product with so small a result would run as a reduction, and one complex reduction does the work of four.
+LARGEST_SUMMED_RESULT = 31
 # Up to so many rows or columns, a product takes as long as reading the other operand does.
 LARGEST_NARROW_SIDE = 16
 
@@ -30,7 +32,10 @@ def split_complex_products(roots: Sequence[Node], by_size: bool) -> list[Node]:
             return accumulate("add", apply("multiply", matrix_transpose(left), right), -2, keepdims=True)
         if by_size and 0 < depth <= LARGEST_UNROLLED_DEPTH:
             return _unrolled(left, right)
-        if by_size and 0 < min(rows, columns) <= LARGEST_NARROW_SIDE:
+        if by_size and rows * columns <= LARGEST_SUMMED_RESULT:
+            terms = apply("multiply", expand_dims(left, -1), expand_dims(right, -3))
+            return accumulate("add", terms, -2, keepdims=False)
+        if by_size and 0 < min(rows, columns) <= LARGEST_NARROW_SIDE < max(rows, columns):
             return _by_two_products(left, right)
         return _by_four_products(left, right)
 
