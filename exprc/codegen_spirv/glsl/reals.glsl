@@ -21,12 +21,13 @@ real copysign_R(real magnitude, real x) {
     return with_high_word_R(magnitude, high_word_R(magnitude) & 0x7fffffffu | high_word_R(x) & 0x80000000u);
 }
 
+// A driver without float controls would take the plain choice for its own maximum, which drops a NaN.
 real maximum_R(real a, real b) {
-    return isnan(a) || a > b ? a : b;
+    return isnan(a) || a > b ? hidden_R(a) : b;
 }
 
 real minimum_R(real a, real b) {
-    return isnan(a) || a < b ? a : b;
+    return isnan(a) || a < b ? hidden_R(a) : b;
 }
 
 float rint_f32(float x) {

@@ -85,6 +85,8 @@ def literal(number: float, dtype: DType) -> str:
 def spell(op: str, dtype: DType, *operands: str) -> str:
     """Return the expression for an op. `dtype` is that of the operands, or for `where` that of the last two."""
     wide = is_word_pair(dtype)
+    if op == "where" and dtype in (FLOAT32, FLOAT64):  # A driver would make `a < b ? a : b` a minimum, and lose a NaN.
+        return f"{operands[0]} ? hidden_{suffix(dtype)}({operands[1]}) : {operands[2]}"
     if op == "where":
         return ("where_wide({}, {}, {})" if wide else "{} ? {} : {}").format(*operands)
     if dtype is FLOAT64_BITS:

@@ -5,9 +5,10 @@ import pytest
 
 from exprc import dsl
 from exprc.codegen_spirv.glsl import writer
+from exprc.codegen_spirv.limits.profiles import Profile
 from tests.codegen_cpu.math.harness import reference, ulp_errors
 from tests.helpers import assert_same, value
-from tests.stacks import has_float64
+from tests.stacks import has_float64, new_gpu_engine
 
 TINY, LARGEST = np.finfo(np.float32).tiny, np.finfo(np.float32).max
 SPECIAL = np.float32([0, -0.0, 1, -1, 3, np.inf, -np.inf, np.nan, TINY, LARGEST, 1 - 2**-24, 1 + 2**-23, 2 - 2**-23])
@@ -73,3 +74,14 @@ def test_square_roots_are_correctly_rounded(device):
 def test_the_tangent_of_a_large_angle_is_within_three_ulp(gpu):
     x = np.hstack([np.float32([278006176, -3.0704122e32]), normal_floats(50_000, 0)])
     assert ulp_errors(value(gpu, np.tan(dsl.leaf(x))), reference("tan", x)).max() <= 3
+
+
+def test_a_choice_by_size_keeps_nan_without_float_controls(stack_name):
+    """NVIDIA's driver would make each of these a minimum or a maximum, which drops a NaN."""
+    engine = new_gpu_engine(stack_name, profile=Profile())
+    a, b = map(np.ravel, np.meshgrid(SPECIAL, SPECIAL))
+    x, y = dsl.leaf(a), dsl.leaf(b)
+    assert_same(value(engine, np.where(x < y, x, y)), np.where(a < b, a, b))
+    assert_same(value(engine, np.where(x < y, y, x)), np.where(a < b, b, a))
+    for extreme in (np.minimum, np.maximum):  # Here the driver can tell that the first operand is no NaN.
+        assert_same(value(engine, extreme(x > 0, -1 * (y + 2))), extreme(a > 0, -1 * (b + 2)))
