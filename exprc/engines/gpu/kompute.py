@@ -5,6 +5,7 @@ block, shaders keep to the baseline profile, and each dispatch and copy is submi
 """
 
 import ctypes
+import functools
 import importlib.util
 import logging
 import time
@@ -20,9 +21,11 @@ from exprc.engines.gpu.adapters import Adapter
 from exprc.engines.gpu.memory.pool import ALIGNMENT, Block
 from exprc.engines.gpu.runtime import BoundDispatch, Bytes, FaultReport, Recorder, Runtime
 from exprc.errors import DeviceError
+from exprc.support import forks
 from exprc.system import SYSTEM
 
 _objects: weakref.WeakSet[Any] = weakref.WeakSet()  # These are Kompute's. Their destructors call the driver.
+_queue_lock = forks.new_lock()  # The engines on one device take turns at its queue.
 
 
 def _tracked(kompute_object: Any) -> Any:
@@ -54,6 +57,12 @@ def _import_kompute() -> Any:
     return kp
 
 
+@functools.cache
+def _open_manager(index: int) -> Any:
+    """Engines share a device, because a driver allows only so many, and Kompute aborts if it is refused one."""
+    return _tracked(_import_kompute().Manager(index))
+
+
 class _Slab:
     """A slab is one of Kompute's tensors, which has memory on the device and a copy of it on the host."""
 
@@ -74,7 +83,8 @@ class KomputeRuntime(Runtime):
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
         self._kp = _import_kompute()
-        self._manager = _tracked(self._kp.Manager(adapter.index))
+        self._manager = _open_manager(adapter.index)
+        self._slabs: weakref.WeakSet[_Slab] = weakref.WeakSet()
         self._sequence = _tracked(self._manager.sequence())
         self.fault = Block(self.new_slab(ALIGNMENT), 0, ALIGNMENT)
 
@@ -82,12 +92,16 @@ class KomputeRuntime(Runtime):
         """Submit one of Kompute's operations, and wait for it."""
         self.submissions += 1
         try:
-            self._sequence.eval(operation)
+            with _queue_lock:
+                self._sequence.eval(operation)
         except RuntimeError as error:
+            _open_manager.cache_clear()  # The next engine opens a new device.
             raise DeviceError("device-lost", f"Kompute failed on {self.adapter.name}: {error}") from None
 
     def new_slab(self, size: int) -> _Slab:
-        return _Slab(_tracked(self._manager.tensor_t(np.zeros(size // 4, np.uint32))))
+        slab = _Slab(_tracked(self._manager.tensor_t(np.zeros(size // 4, np.uint32))))
+        self._slabs.add(slab)
+        return slab
 
     def _on_host(self, block: Block) -> Bytes:
         """Return a view of the host's copy of a block. The copy may be stale, and the view must not be kept."""
@@ -141,4 +155,6 @@ class KomputeRuntime(Runtime):
         """Kompute pools nothing."""
 
     def close(self) -> None:
-        self._manager.destroy()
+        self._sequence.destroy()
+        for slab in list(self._slabs):
+            slab.free()

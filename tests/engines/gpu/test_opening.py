@@ -1,5 +1,7 @@
 """Choosing a device, a runtime and a compiler, and what happens when one is missing."""
 
+import gc
+
 import pytest
 
 from exprc import Device, DeviceError, GpuEngine
@@ -8,7 +10,7 @@ from exprc.codegen_spirv.compilers.selection import COMPILERS
 from exprc.codegen_spirv.limits.profiles import Limits, Profile
 from exprc.engines.gpu import kompute
 from exprc.engines.gpu.adapters import Adapter, choose_adapter
-from tests.helpers import refused, run_python
+from tests.helpers import assert_equal, refused, run_python, whole
 from tests.stacks import new_gpu_engine
 
 ADAPTERS = [
@@ -118,3 +120,15 @@ def test_float64_needs_room_for_its_tiles(shared_bytes, has_float64):
     if not able:
         pytest.skip("no device has float64")
     assert read_profile(instance.function, able[0], (1, 0), shared_bytes).float64 == has_float64
+
+
+def test_engines_share_a_device_and_outlive_each_other(stack_name):
+    """NVIDIA's driver refuses a process more than a few dozen devices."""
+    engines = [new_gpu_engine(stack_name) for _ in range(3)]
+    tensors = [engine.from_matrix(whole(5)) for engine in engines]
+    owner = "_manager" if stack_name == "kompute" else "_device"
+    assert len({id(getattr(engine._gpu.runtime, owner)) for engine in engines}) == 1
+    del engines[1:], tensors[1:]
+    gc.collect()
+    engines[0].add_inplace(tensors[0], tensors[0])
+    assert_equal(tensors[0], 2 * whole(5))
