@@ -21,7 +21,8 @@ from exprc.support.sizes import ceil_div
 TILE = 64  # A tile has this many rows and columns.
 BLOCK = 32  # A block has this depth.
 PITCH = BLOCK + 8  # With this padding, the lines of a panel fall in different banks and still start on 16 bytes.
-SHARED_BYTES = 4 * TILE * TILE + 2 * 2 * TILE * PITCH  # This holds a tile of float32 sums and two float16 panels.
+SHARED_BYTES = 4 * TILE * TILE + 2 * 2 * TILE * PITCH  # At most, a tile of float32 sums and two float16 panels.
+_UNROLL = "[[unroll]]"  # NVIDIA's driver would leave these loops rolled, and on an H100 take three times as long.
 
 
 def is_usable(shape: MatrixShape) -> bool:
@@ -55,20 +56,22 @@ class CooperativeTraversal(Traversal):
     def write(self, writer: ShaderWriter) -> None:
         rows, columns, depth, _ = self.shape
         writer.extensions += [
+            "GL_EXT_control_flow_attributes",
             "GL_KHR_memory_scope_semantics",
             "GL_KHR_shader_subgroup_basic",
             "GL_KHR_cooperative_matrix",
         ]
         writer.declare(f"shared float16_t row_panel[{TILE * PITCH}], column_panel[{TILE * PITCH}];")
-        writer.declare(f"shared float sums[{TILE**2}];")
+        writer.declare(f"shared float sums[{rows * TILE}];")
         accumulator = f"coopmat<float, gl_ScopeSubgroup, {rows}, {columns}, gl_MatrixUseAccumulator>"
         by_rows, by_columns = "gl_CooperativeMatrixLayoutRowMajor", "gl_CooperativeMatrixLayoutColumnMajor"
         matrix = locate_tile(writer, self.batch_depth, TILE, TILE)
         writer.line(f"{accumulator} totals[{self._share}];")
-        writer.line(f"for (uint own = 0u; own < {self._share}u; own++) totals[own] = {accumulator}(0.0);")
+        with writer.block(self._share_loop):
+            writer.line(f"totals[own] = {accumulator}(0.0);")
         with writer.block(f"for (uint start = 0u; start < {writer.argument('depth_count')}; start += {BLOCK}u)"):
             for name, operand in panel_operands(writer.kernel, self.swapped).items():
-                with each_element(writer, name, TILE, BLOCK, matrix, operand):
+                with each_element(writer, name, TILE, BLOCK, matrix, operand, hint=_UNROLL):
                     writer.line(f"{name}_panel[line * {PITCH}u + k] = float16_t({_rounded(writer.kernel, operand)});")
             writer.line("barrier();")
             with writer.block(f"for (uint k = 0u; k < {BLOCK}u; k += {depth}u)"), self._each_fragment(writer):
@@ -78,12 +81,15 @@ class CooperativeTraversal(Traversal):
                 writer.line(f"coopMatLoad(right, column_panel, side * {PITCH}u + k, {PITCH}u, {by_columns});")
                 writer.line("totals[own] = coopMatMulAdd(left, right, totals[own]);")
             writer.line("barrier();")
-        with self._each_fragment(writer):
-            writer.line(f"coopMatStore(totals[own], sums, top * {TILE}u + side, {TILE}u, {by_rows});")
-        writer.line("barrier();")
-        with writer.block(f"for (uint cell = {LOCAL}; cell < {TILE**2}u; cell += {GROUP_SIZE}u)"):
-            writer.line(f"uint row = first_row + cell / {TILE}u, column = first_column + cell % {TILE}u;")
-            finish_cell(writer, matrix, "sums[cell]")
+        # The sums leave in bands. A whole tile of them takes so much shared memory that few workgroups run at once.
+        with writer.block(f"for (uint band = 0u; band < {TILE}u; band += {rows}u)"):
+            with self._each_fragment(writer):
+                writer.line(f"if (top == band) coopMatStore(totals[own], sums, side, {TILE}u, {by_rows});")
+            writer.line("barrier();")
+            with writer.block(f"for (uint cell = {LOCAL}; cell < {rows * TILE}u; cell += {GROUP_SIZE}u)"):
+                writer.line(f"uint row = first_row + band + cell / {TILE}u, column = first_column + cell % {TILE}u;")
+                finish_cell(writer, matrix, "sums[cell]")
+            writer.line("barrier();")
 
     @property
     def _fragments(self) -> int:
@@ -94,11 +100,15 @@ class CooperativeTraversal(Traversal):
         """The most fragments that one subgroup gets."""
         return ceil_div(self._fragments, GROUP_SIZE // self.shape.subgroup_size)
 
+    @property
+    def _share_loop(self) -> str:
+        return f"{_UNROLL} for (uint own = 0u; own < {self._share}u; own++)"
+
     @contextmanager
     def _each_fragment(self, writer: ShaderWriter) -> Iterator[None]:
         """Loop over a subgroup's fragments. The body sees the fragment number `own`, at row `top` and column `side`."""
         across = TILE // self.shape.columns
-        with writer.block(f"for (uint own = 0u; own < {self._share}u; own++)"):
+        with writer.block(self._share_loop):
             writer.line("uint part = own * gl_NumSubgroups + gl_SubgroupID;")
             with writer.block(f"if (part < {self._fragments}u)"):
                 writer.line(f"uint top = part / {across}u * {self.shape.rows}u;")

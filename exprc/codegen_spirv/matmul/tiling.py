@@ -53,15 +53,23 @@ def panel_operands(kernel: Kernel, swapped: bool) -> dict[str, Part]:
 
 @contextmanager
 def each_element(
-    writer: ShaderWriter, name: str, lines: int, block: int, matrix: Addresses, operand: Part, depth: str = "depth"
+    writer: ShaderWriter,
+    name: str,
+    lines: int,
+    block: int,
+    matrix: Addresses,
+    operand: Part,
+    depth: str = "depth",
+    hint: str = "",
 ) -> Iterator[None]:
     """Loop over an invocation's share of the `lines` × `block` elements of an operand, from the depth `start` on.
 
     `name` and `depth` are the names of the operand's two loops. The body sees `element`, which is 0 past an edge of the
     matrix, and its place as `line` and `k`. An argument says which of those two neighbouring invocations follow.
+    `hint` is an attribute for the loop.
     """
     along_depth, dtype = writer.argument(f"{name}s_run_along_{depth}"), writer.kernel.body[operand.value].dtype
-    with writer.block(f"for (uint turn = 0u; turn < {lines * block // GROUP_SIZE}u; turn++)"):
+    with writer.block(f"{hint} for (uint turn = 0u; turn < {lines * block // GROUP_SIZE}u; turn++)"):
         writer.line(f"uint item = turn * {GROUP_SIZE}u + {LOCAL};")
         writer.line(f"uint k = {along_depth} != 0u ? item % {block}u : item / {lines}u;")
         writer.line(f"uint line = {along_depth} != 0u ? item / {block}u : item % {lines}u;")
