@@ -70,6 +70,8 @@ def assert_like_numpy(name, actual, expected, operands, flushes):
     info = np.finfo(expected.dtype)
     size = np.maximum(*(np.nan_to_num(abs(part), posinf=0) for part in (expected.real, expected.imag)))
     may_differ_in_sign = np.isnan(expected) & (name in OPEN_SIGN_BESIDE_NAN)
+    if name == "power":  # A zero at an angle of NaN takes that NaN's sign, which x86 sets and a card does not.
+        may_differ_in_sign |= (expected == 0) & np.isnan((operands[1] * np.log(operands[0])).imag) & (operands[0] != 0)
     for ours, theirs in ((actual.real, expected.real), (actual.imag, expected.imag)):
         is_near = abs(ours - theirs) <= 100 * info.eps * size + 4 * (info.tiny if flushes else info.smallest_subnormal)
         has_same_sign = (np.signbit(ours) == np.signbit(theirs)) | (is_near & (theirs != 0)) | may_differ_in_sign
