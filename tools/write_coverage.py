@@ -31,7 +31,9 @@ def page() -> str:
     for function in dispatch.all_formulas():
         rows[row_title(function)].append(function.__name__)
     reductions = [f"{ufunc.__name__}.reduce" for ufunc in dispatch.REDUCTIONS]
-    rows["Ufuncs' methods"] = [*reductions, "add.accumulate", "add.at", "subtract.at", "outer"]
+    updates = [f"{ufunc.__name__}.at" for ufunc in dispatch.UPDATES]
+    rows["Functions"] += ["bincount", "histogram"]  # The tracer has rules for these.
+    rows["Ufuncs' methods"] = [*reductions, "add.accumulate", *updates, "outer"]
     rows["Makers"] = [function.__name__ for function in creation.MAKERS]
     members = {name for name in vars(Expr) if hasattr(np.ndarray, name) and not name.startswith("_")}
     rows["An array's members"] = list(members - {"item", "tolist"})  # These two give Python values, not expressions.

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from exprc.codegen_cpu.map import schedule_map, schedule_scatter
+from exprc.codegen_cpu.map import schedule_map
 from exprc.codegen_cpu.reduce.schedule import schedule_reduce
 from exprc.codegen_cpu.schedule import NewBuffer, Schedule
 from exprc.codegen_cpu.targets import Target
@@ -47,9 +47,15 @@ def _scan_rules() -> FormRules:
     return FormRules(schedule_scan, split_scan)
 
 
+def _scatter_rules() -> FormRules:
+    from exprc.codegen_cpu.scatter.schedule import schedule_scatter, split_scatter
+
+    return FormRules(schedule_scatter, split_scatter)
+
+
 _RULES: dict[Form, Callable[[], FormRules]] = {
     Form.MAP: lambda: FormRules(schedule_map, max_unroll=4),
-    Form.SCATTER: lambda: FormRules(schedule_scatter),
+    Form.SCATTER: _scatter_rules,
     Form.REDUCE: lambda: FormRules(schedule_reduce, max_unroll=4),
     Form.MATMUL: _matmul_rules,
     Form.ATTENTION: _attention_rules,

@@ -1,8 +1,10 @@
-"""This module schedules and writes the map form, and the scatter form, which is a map whose lines run in order.
+"""This module schedules and writes the map form.
 
 The lanes follow whichever loop is cheapest, and all other loops count lines. A task is a tile of `height` lines by
-`width` points. A scatter's tile has every line, so that one thread makes all stores to an element, in order.
+`width` points.
 """
+
+from collections.abc import Sequence
 
 from exprc.codegen_cpu.line_stores import finish_streaming, store_line
 from exprc.codegen_cpu.loops import Lines, VectorAxis
@@ -23,7 +25,8 @@ from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.graph.frozen_record import FrozenRecord
-from exprc.ir.kernel.launch import Launch, points
+from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.launch import Launch, Loop, points
 from exprc.ir.kernel.loop_nests import merged, without
 from exprc.support.sizes import ceil_div, round_up
 
@@ -49,38 +52,34 @@ class MapVariant(FrozenRecord):
         finish_streaming(writer)
 
 
-def schedule_map(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
-    return _schedule(launch, target, general, ordered=False)
-
-
-def schedule_scatter(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
-    return _schedule(launch, target, general, ordered=True)
-
-
-def _schedule(launch: Launch, target: Target, general: bool, ordered: bool) -> Schedule:
-    """Choose the vector axis and the tile. With `ordered`, the loops of the launch's first nest keep their order."""
-    kernel = launch.kernel
-    loops = merged(launch.nests[-1])
-    vector = min(
+def cheapest_loop(kernel: Kernel, loops: Sequence[Loop], target: Target, default: Loop) -> Loop:
+    """Return the loop along which vectors cost the least."""
+    return min(
         reversed(loops),
         key=lambda loop: vector_cost(kernel, loop, kernel.addresses, target, LINE_COST),
-        default=single_point([not ordered] * len(kernel.swept)),
+        default=default,
     )
-    ordered_loops = merged(launch.nests[0], reorder=False) if ordered else ()
-    lines = (*without(loops, vector), *ordered_loops)
+
+
+def schedule_map(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
+    """Choose the vector axis and the tile, for the loops of the launch's last nest."""
+    kernel = launch.kernel
+    loops = merged(launch.nests[-1])
+    vector = cheapest_loop(kernel, loops, target, single_point([True] * len(kernel.swept)))
+    lines = without(loops, vector)
     strides, count = stride_kinds(kernel, vector, kernel.addresses, general), points(lines)
     total = count * vector.length
     per_task = task_points(total, point_cost(kernel))
     if count > 1 and any(strides[address] is Stride.ANY for address in memory_addresses(kernel)):
         width = STRIDED_WIDTH
     else:
-        width = round_up(ceil_div(per_task, max(count, 1)) if ordered else per_task, 256)
+        width = round_up(per_task, 256)
     width = max(min(width, vector.length), 1)
-    height = max(count if ordered else per_task // width, 1)
+    height = max(per_task // width, 1)
 
     arguments, across = Arguments(), ceil_div(vector.length, width)
     arguments.set_axis("vector", vector)
     arguments.set_lines("lines", lines, len(kernel.swept))
     arguments.set(width=width, height=height, tiles_across=across, line_count=count)
-    arguments.set(streaming=not ordered and width >= 256 and should_stream(kernel, launch.buffers, total))
+    arguments.set(streaming=width >= 256 and should_stream(kernel, launch.buffers, total))
     return Schedule(MapVariant(strides), arguments, [across * ceil_div(count, height)], total * point_cost(kernel))

@@ -47,7 +47,9 @@ def array_sizes(plan: Plan) -> dict[Buffer, int]:
 
 def stage_kernels(kernel: Kernel) -> list[Kernel]:
     """Return the kernels that a launch runs once its serial loop is cut into chunks. No size affects them."""
-    split = rules_for(kernel.form).split
+    _, split, listed = rules_for(kernel.form)
+    if listed:
+        return listed(kernel)
     if split is None:
         return []
     serial_nest = (Loop(4, (0,) * len(kernel.swept)),)  # Every form can cut a loop of this length in two.

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from exprc.codegen_spirv.limits.windows import Window
-from exprc.codegen_spirv.map import schedule_map, schedule_scatter, split_scatter
+from exprc.codegen_spirv.map import schedule_map
 from exprc.codegen_spirv.reduce.schedule import schedule_reduce, split_reduce
 from exprc.codegen_spirv.schedule import Schedule, ScheduleOptions
-from exprc.ir.kernel.kernel import Form
+from exprc.ir.kernel.kernel import Form, Kernel
 from exprc.ir.kernel.launch import Launch, NewBuffer
 
 
@@ -26,6 +26,8 @@ class FormRules(NamedTuple):
     # It takes a launch, a number of chunks, a source of scratch arrays and the bytes of a page. It returns launches
     # that do the same work with shorter serial loops, or None if those loops are too short to cut.
     split: Callable[[Launch, int, NewBuffer, int], Iterable[Launch] | None] | None = None
+    # It lists the kernels that `split` adds for a kernel, where a short launch of that would not show them all.
+    stage_kernels: Callable[[Kernel], list[Kernel]] | None = None
 
 
 def _matmul_rules() -> FormRules:
@@ -46,9 +48,16 @@ def _scan_rules() -> FormRules:
     return FormRules(schedule_scan, split_scan)
 
 
+def _scatter_rules() -> FormRules:
+    from exprc.codegen_spirv.scatter import schedule_scatter, split_scatter
+    from exprc.ir.kernel.scatter import partial_table_kernels
+
+    return FormRules(schedule_scatter, split_scatter, partial_table_kernels)
+
+
 _RULES: dict[Form, Callable[[], FormRules]] = {
     Form.MAP: lambda: FormRules(schedule_map),
-    Form.SCATTER: lambda: FormRules(schedule_scatter, split_scatter),
+    Form.SCATTER: _scatter_rules,
     Form.REDUCE: lambda: FormRules(schedule_reduce, split_reduce),
     Form.MATMUL: _matmul_rules,
     Form.ATTENTION: _attention_rules,

@@ -1,20 +1,17 @@
-"""This module schedules the map and scatter forms and writes their GLSL.
+"""This module schedules the map form and writes its GLSL. An invocation takes one point or one vector of points.
 
-In a map, an invocation takes one point or one vector of points. In a scatter, it takes one independent point through
-all the *turns*, which are the points of the ordered loops, so that stores to one element happen in the right order.
+A scatter may use the same traversal. An invocation then takes its point through all the ordered loops.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from exprc.codegen_spirv.glsl.scope import Scope
 from exprc.codegen_spirv.glsl.writer import GROUP, LOCAL, ShaderWriter
 from exprc.codegen_spirv.limits.profiles import GROUP_SIZE
-from exprc.codegen_spirv.limits.splitting import halves
 from exprc.codegen_spirv.limits.windows import Window
 from exprc.codegen_spirv.schedule import (
     GENERAL_DEPTH,
-    GENERAL_SERIAL_DEPTH,
     Schedule,
     ScheduleOptions,
     coalescing_order,
@@ -25,7 +22,7 @@ from exprc.codegen_spirv.schedule import (
 )
 from exprc.codegen_spirv.variant import LANES, Traversal
 from exprc.ir.kernel.kernel import operands_of
-from exprc.ir.kernel.launch import Launch, Loop, NewBuffer, points
+from exprc.ir.kernel.launch import Launch, Loop, points
 from exprc.ir.kernel.loop_nests import merged
 from exprc.support.sizes import ceil_div
 
@@ -64,19 +61,3 @@ def schedule_map(
     groups = ceil_div(arguments["point_count"], GROUP_SIZE)
     loop_steps = steps_per_point * (LANES if vectors else points(ordered)) + 1
     return Schedule(MapTraversal(len(loops), len(ordered)), arguments, groups, loop_steps, vectors)
-
-
-def schedule_scatter(launch: Launch, windows: Sequence[Window], options: ScheduleOptions) -> Schedule:
-    ordered = merged(launch.nests[0], reorder=False)[::-1]
-    if options.general:
-        ordered = padded(launch.kernel, ordered, GENERAL_SERIAL_DEPTH)
-    return schedule_map(launch, windows, options, ordered)
-
-
-def split_scatter(launch: Launch, chunks: int, new_buffer: NewBuffer, page_bytes: int) -> Iterable[Launch] | None:
-    """Cut the turns in two, whatever `chunks` is. The dispatcher cuts each half again if it is still too long."""
-    turns = launch.nests[0]
-    if points(turns) <= 1:
-        return None
-    outermost = next(level for level, loop in enumerate(turns) if loop.length > 1)
-    return halves(launch, 0, outermost)

@@ -47,6 +47,7 @@ class Backend(abc.ABC):
     device: Device
     store: KernelStore
     has_data = True  # This is false for the backend of a dry run, which only plans.
+    has_float64 = True  # Kernels can compute in float64.
 
     # Arrays
 

@@ -42,6 +42,12 @@ REDUCTIONS: dict[Any, Callable[..., Any]] = {
     np.logical_or: np.any,
     np.logical_and: np.all,
 }
+# `ufunc.at` works for these ufuncs, by a scatter with the op beside each.
+UPDATES: dict[Any, str] = {
+    np.subtract: "add",
+    **{getattr(np, op): op for op in ("add", "multiply", "maximum", "minimum")},
+    **{getattr(np, f"{kind}_{op}"): f"bitwise_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor")},
+}
 # These functions accumulate in a type that holds `out` too. The number is the position of their argument `dtype`.
 _DTYPE_POSITIONS: dict[Any, int] = {
     **dict.fromkeys((np.sum, np.prod, np.cumsum, np.mean, np.nansum, np.nanprod, np.nancumsum, np.nanmean), 2),
@@ -164,8 +170,8 @@ def call_ufunc(
             return _call_elementwise(build, name, ufunc, inputs, outs, **options)
         case "outer":
             return _call_elementwise(build, name, ufunc, _outer_operands(build, *inputs), outs, **options)
-        case "at" if ufunc in (np.add, np.subtract):
-            _add_at(build, *inputs, negate=ufunc is np.subtract)
+        case "at" if ufunc in UPDATES:
+            _at(build, ufunc, *inputs)
             return None
         case "reduce" if ufunc in REDUCTIONS:
             function = REDUCTIONS[ufunc]
@@ -188,14 +194,22 @@ def _outer_operands(build: ExprBuilder, first: Any, second: Any) -> tuple[Expr, 
     return left, right
 
 
-def _add_at(build: ExprBuilder, target: Any, key: Any, values: Any, *, negate: bool) -> None:
-    """Do `np.add.at(target, key, values)`, or with `negate` do `np.subtract.at`."""
-    increments, dtype = build.expr_of(values), check_writable(target)._node.dtype
-    check_same_kind(increments._node, dtype)
-    if negate:  # The conversion comes first, because a negative number may not fit the values' own type.
-        increments = -increments.astype(dtype.arithmetic.name)
+def _at(build: ExprBuilder, ufunc: np.ufunc, target: Any, key: Any, values: Any) -> None:
+    """Do `ufunc.at(target, key, values)`. The values are converted to the target's dtype once, not at each step."""
+    terms, dtype, op = build.expr_of(values), check_writable(target)._node.dtype, UPDATES[ufunc]
+    if ufunc.__name__.startswith("logical"):
+        converts_first = dtype.kind == "b"
+    else:
+        check_same_kind(terms._node, dtype)
+        apply(op, target._node, target._node)  # This raises if the op is not defined for the dtype.
+        wraps = dtype.is_integer and not terms._node.type.weak and not np.can_cast(terms.dtype, dtype.numpy)
+        converts_first = not (wraps and op in ("maximum", "minimum")) and (dtype.kind != "c" or op == "add")
+    if not converts_first:
+        raise unsupported(f"np.{ufunc.__name__}.at of {terms.dtype} in {dtype}")
+    if ufunc is np.subtract:  # The conversion comes first, because a negative number may not fit the values' own type.
+        terms = -terms.astype(dtype.arithmetic.name)
     subscript = target._subscript(key)
-    written = indexing.write(target._node, subscript, increments._node, accumulate=True)
+    written = indexing.combine(op, target._node, subscript, terms._node)
     requirements.indices_in_range(build.from_node, target._node, subscript, written)
     write_output(target, build.from_node(written))
 

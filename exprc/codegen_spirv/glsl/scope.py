@@ -123,7 +123,7 @@ class Scope:
 
     # Memory
 
-    def _element(self, address: int, displacement: int) -> str:
+    def element(self, address: int, displacement: int) -> str:
         """Return the expression for the index of the element that an access reaches."""
         _, _, operands, sizes = self.kernel.body[displacement]
         terms = [self.addresses[address]]
@@ -141,7 +141,7 @@ class Scope:
         dtype = self.writer.held_as(self.kernel.buffers[buffer])
         if self._is_vector(address):
             return spelling.from_memory(f"in{number}[lane]", dtype, self.kernel.native)
-        stored = f"load{self.writer.binding_of[address]}({self._element(address, displacement)})"
+        stored = f"load{self.writer.binding_of[address]}({self.element(address, displacement)})"
         if self._can_fail(guard):
             stored = f"(v{guard} ? {stored} : {spelling.memory_type(dtype)}(0))"
         return spelling.from_memory(stored, dtype, self.kernel.native)
@@ -155,7 +155,7 @@ class Scope:
                 self.writer.line(f"out{address}[lane] = {stored};")
                 continue
             condition = f"if (v{guard}) " if self._can_fail(guard) else ""
-            element = self._element(address, displacement)
+            element = self.element(address, displacement)
             self.writer.line(f"{condition}store{self.writer.binding_of[address]}({element}, {stored});")
 
     @contextmanager

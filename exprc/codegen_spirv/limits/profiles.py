@@ -73,6 +73,8 @@ class Limits:
     # An invocation may run this many loop iterations. Mesa's software driver silently leaves its loops after 65,535.
     loop_steps: int = 60_000
     reach: int = 2**32  # An address can span this many elements, because it is a 32-bit word.
+    # A software device runs a workgroup's invocations by turns, so a scatter that shares out its work only loses.
+    has_cheap_barriers: bool = True
 
 
 # These limits serve for choosing variants when there is no device to ask.

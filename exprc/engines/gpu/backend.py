@@ -46,6 +46,7 @@ class GpuBackend(Backend):
         self.store = KernelStore(settings)
         self.timed = "time" in settings.debug
         self.profile = _allowed_by(settings, compiler.restrict(runtime.profile))
+        self.has_float64 = self.profile.float64
         self.limits = runtime.adapter.limits
         self.memory = Memory(runtime)
         self.driver = DriverAccess()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from exprc.errors import ArgumentError, BoundsError, DTypeError
 from exprc.ir.builders.arguments import integer
-from exprc.ir.builders.elementwise import cast, check_fits, promote_to
+from exprc.ir.builders.elementwise import apply, cast, check_fits, promote_to
 from exprc.ir.builders.grid import fit, resolve_grid
 from exprc.ir.builders.views import rearrange
 from exprc.ir.graph import operations as ir
@@ -118,11 +118,19 @@ def read(node: Node, subscript: Subscript) -> Node:
 
 
 def write(base: Node, subscript: Subscript, value: Node, accumulate: bool = False) -> Node:
-    """Return what `base` holds after `base[subscript] = value`, or with `accumulate` after `np.add.at`."""
+    """Return what `base` holds after `base[subscript] = value`, or with `accumulate` after adding in that order."""
+    return _scatter(base, subscript, value, ir.Scatter(subscript.path, accumulate))
+
+
+def combine(op: str, base: Node, subscript: Subscript, value: Node) -> Node:
+    """Return what `base` holds after `ufunc.at` for this op, which must commute. The order is left open."""
+    return _scatter(base, subscript, value, ir.Scatter(subscript.path, True, op, in_any_order=True))
+
+
+def _scatter(base: Node, subscript: Subscript, value: Node, scatter: ir.Scatter) -> Node:
     base = resolve_grid(base)
-    if accumulate and base.dtype.is_narrow:  # The sums must not round at each step.
-        sums = write(promote_to(base, base.dtype.arithmetic), subscript, value, accumulate=True)
-        return promote_to(sums, base.dtype)
+    if scatter.accumulate and base.dtype.is_narrow:  # The sums must not round at each step.
+        return promote_to(_scatter(promote_to(base, base.dtype.arithmetic), subscript, value, scatter), base.dtype)
     written_shape = read(base, subscript).shape
     extra_axes = value.ndim - len(written_shape)
     if extra_axes > 0 and set(value.shape[:extra_axes]) == {1}:  # NumPy drops these from an assigned value.
@@ -130,5 +138,5 @@ def write(base: Node, subscript: Subscript, value: Node, accumulate: bool = Fals
     check_fits(value, base.dtype)
     value = fit(cast(value, base.dtype), written_shape)
     if not subscript.path:
-        return value
-    return make(ir.Scatter(subscript.path, accumulate), base, value, *subscript.indices)
+        return apply(scatter.op, base, value) if scatter.accumulate else value
+    return make(scatter, base, value, *subscript.indices)

@@ -139,7 +139,7 @@ def _scatter(operation: ir.Scatter, base: Array, value: Array, *indices: Array) 
         offsets = _view(view, offsets, indices)
     updated = base.flatten()
     if operation.accumulate:
-        np.add.at(updated, offsets.ravel(), value.ravel())
+        getattr(np, operation.op).at(updated, offsets.ravel(), value.ravel())
     else:
         np.put(updated, offsets.ravel(), value.ravel())
     return updated.reshape(base.shape)

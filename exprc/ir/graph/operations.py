@@ -151,13 +151,17 @@ class Scan(FrozenRecord):
 
 
 class Scatter(FrozenRecord):
-    """A new version of the first operand, with the second written (or added) through the views in `path`.
+    """A new version of the first operand, with the second written through the views in `path`.
 
-    Only the last view may be a gather. Its indices are the remaining operands, and it writes in their order.
+    Only the last view may be a gather. Its indices are the remaining operands, and it writes in their order. With
+    `accumulate`, an element is not replaced but combined with each value by `op`, which commutes. With `in_any_order`
+    too, a backend may group the values as it likes, so long as sizes alone decide how.
     """
 
     path: tuple[Rearrange | Slice | Reshape | Gather, ...]
     accumulate: bool = False
+    op: str = "add"
+    in_any_order: bool = False
 
 
 class Copy(FrozenRecord):

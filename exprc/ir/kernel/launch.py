@@ -36,6 +36,13 @@ Nest: TypeAlias = tuple[Loop, ...]
 NewBuffer: TypeAlias = Callable[[int], Buffer]
 
 
+class Table(NamedTuple):
+    """This is what a launch of the scatter form knows of the array that it writes."""
+
+    size: int = 0  # in elements. It is 0 if they do not fill the memory from the first one on without a gap.
+    takes_any_order: bool = False  # The updates commute, and the program has left their order open.
+
+
 class Launch(NamedTuple):
     """A launch is one run of a kernel in a plan."""
 
@@ -46,6 +53,7 @@ class Launch(NamedTuple):
     buffers: tuple[Buffer, ...]  # Each of the kernel's buffers stands for this array.
     scalars: tuple[int, ...]  # Each scalar is this argument of the plan. The plan's constants follow its last argument.
     reason: str  # It tells the user why fusion ended the kernel where it did.
+    table: Table = Table()
 
     def nests_with(self, role: NestRole) -> tuple[int, ...]:
         """Return the indices of the nests that have this role."""

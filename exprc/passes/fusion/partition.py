@@ -21,6 +21,7 @@ from collections.abc import Collection, Container, Iterator, Sequence
 from exprc.ir.builders import indexing
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import axis_map
+from exprc.ir.graph.dtypes import INT64
 from exprc.ir.graph.elementwise.op import COSTLY
 from exprc.ir.graph.nodes import Node, make, use_counts
 from exprc.ir.kernel.kernel import Form
@@ -302,7 +303,13 @@ class _Partitioner:
             index_loops = [point[axis] for axis in axes.axes_missing_from(0)]
             group.form, group.swept = Form.SCATTER, [loop for loop in index_loops if loop is not None]
             for number, index in enumerate(indices, 1):
-                self.demands.add(index, group, axes.index_operand(number, point, None))
+                index_point = axes.index_operand(number, point, None)
+                self.demands.add(index, group, index_point)
+                # No two turns of a loop that an index counts along can meet, so that loop needs no order.
+                axis = _counted_axis(index)
+                loop = None if axis is None else index_point[axis]
+                if axis is not None and loop in group.swept and group.loops[loop].length == index.shape[axis]:
+                    group.swept.remove(loop)
 
     def _new_group(self, domain: Node, reason: str) -> tuple[Group, Point]:
         """Return a new group with a loop for each axis of `domain`, and the point that those loops make."""
@@ -330,6 +337,19 @@ def _evaluations_of(node: Node) -> int:
 
 def _is_full(group: Group) -> bool:
     return group.evaluations > MAX_EVALUATIONS
+
+
+def _counted_axis(index: Node) -> int | None:
+    """Return the axis along which the indices are 0, 1, 2 and so on, if they are `arange` with other axes of one."""
+    match index.operation:
+        case ir.Iota():
+            return 0
+        case ir.Cast(dtype) if dtype is INT64:
+            return _counted_axis(index.operands[0])
+        case ir.Rearrange(axes):
+            axis = _counted_axis(index.operands[0])
+            return axes.index(axis) if axis is not None and axis in axes else None
+    return None
 
 
 def _move_views_to_store(node: Node) -> tuple[Node, Node]:

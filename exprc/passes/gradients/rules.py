@@ -146,7 +146,7 @@ def _usage_of_terms(sums_usage: Usage, resets: Node | None, reverse: bool) -> Us
     return sums_usage.everywhere(sums_usage.shape).where(mark_saved(cast(used_sums, BOOL)))
 
 
-def scatter_rule(node: Node, gradient: Node, usage: Usage) -> Iterator[Contribution]:
+def scatter_rule(node: Node, gradient: Node, usage: Usage, forward: ForwardValues) -> Iterator[Contribution]:
     """Give the value the gradient of the elements that it was written to, and the base that of those it keeps."""
     assert isinstance(node.operation, ir.Scatter)
     base, value, *index_arrays = node.operands
@@ -155,6 +155,12 @@ def scatter_rule(node: Node, gradient: Node, usage: Usage) -> Iterator[Contribut
     value_usage = usage.everywhere(value_gradient.shape)
     if not usage.is_everywhere:
         value_usage = value_usage.where(indexing.read(broadcast_to(usage.mask(), base.shape), subscript))
+    if node.operation.op != "add":
+        slopes_of = _product_slopes if node.operation.op == "multiply" else _extreme_slopes
+        base_slope, value_slope = slopes_of(node, subscript, forward)
+        yield Contribution(base, usage.masked(apply("multiply", gradient, base_slope)), usage)
+        yield Contribution(value, value_usage.masked(apply("multiply", value_gradient, value_slope)), value_usage)
+        return
     if node.operation.accumulate:
         yield Contribution(base, gradient, usage)
         yield Contribution(value, value_gradient, value_usage)
@@ -172,6 +178,37 @@ def scatter_rule(node: Node, gradient: Node, usage: Usage) -> Iterator[Contribut
         value_gradient = apply("where", is_last, value_gradient, 0.0)
         value_usage = value_usage.where(is_last)
     yield Contribution(value, value_gradient, value_usage)
+
+
+def _extreme_slopes(node: Node, subscript: indexing.Subscript, forward: ForwardValues) -> tuple[Node, Node]:
+    """Return the slopes of a scatter's maximum or minimum, for its base and its value. Those that tie share 1."""
+
+    def is_extreme(x: Node, extreme: Node) -> Node:
+        return cast(apply("logical_or", apply("equal", x, extreme), apply("isnan", x)), node.dtype)
+
+    base, value, extreme = map(forward.saved, (*node.operands[:2], node))
+    in_base, in_value = is_extreme(base, extreme), is_extreme(value, indexing.read(extreme, subscript))
+    ties = indexing.combine("add", in_base, subscript, in_value)
+    return apply("divide", in_base, ties), apply("divide", in_value, indexing.read(ties, subscript))
+
+
+def _product_slopes(node: Node, subscript: indexing.Subscript, forward: ForwardValues) -> tuple[Node, Node]:
+    """Return the slopes of a scatter's product, for its base and its value. Nothing is divided by zero."""
+    base, value = map(forward.recomputed, node.operands[:2])
+    is_zero = apply("equal", value, 0.0)
+    nonzero = apply("where", is_zero, 1.0, value)
+
+    def over_turns(op: str, start: int, terms: Node) -> Node:
+        return indexing.combine(op, full(base.shape, scalar(start), terms.dtype), subscript, terms)
+
+    def of_other_zeros(terms: Node) -> Node:
+        return apply("subtract", indexing.read(over_turns("add", 0, terms), subscript), terms)
+
+    # If exactly one other value is zero, a second derivative needs that value itself as a factor.
+    count, zeros = of_other_zeros(cast(is_zero, INT32)), of_other_zeros(apply("where", is_zero, value, 0.0))
+    zero_factor = apply("where", apply("equal", count, 0), 1.0, apply("where", apply("equal", count, 1), zeros, 0.0))
+    product = indexing.read(indexing.combine("multiply", base, subscript, nonzero), subscript)
+    return over_turns("multiply", 1, value), apply("multiply", apply("divide", product, nonzero), zero_factor)
 
 
 def _is_last_write(base: Node, subscript: indexing.Subscript, value: Node) -> Node:

@@ -145,7 +145,7 @@ class _ReverseSweep:
             case ir.Scan():
                 return scan_rule(node, gradient, usage, forward)
             case ir.Scatter():
-                return scatter_rule(node, gradient, usage)
+                return scatter_rule(node, gradient, usage, forward)
             case ir.CustomGradient():
                 return custom_rule(node, gradient, usage)
         raise InternalError("unknown-operation", f"no gradient for {node.operation}.")

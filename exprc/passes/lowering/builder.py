@@ -69,9 +69,10 @@ class KernelBuilder:
             return self.convert(self.literal(number, dtype.part), dtype)
         return self.emit("literal", dtype, (), repr(number))
 
-    def multiply_add(self, a: Term, b: Term, addend: Any) -> Value:
+    def multiply_add(self, a: Term, b: Term | float, addend: Term | float) -> Value:
         """Return `a * b + addend`, which is rounded once where the target has an FMA."""
-        return self.emit("add", a.dtype, (self("multiply", a, b).number, addend.number), FUSED)
+        added = addend if isinstance(addend, Value) else self.literal(addend, a.dtype)
+        return self.emit("add", a.dtype, (self("multiply", a, b).number, added.number), FUSED)
 
     def pair(self, real: Any, imag: Any) -> Value:
         """Return the complex value that has these parts."""

@@ -14,7 +14,7 @@ from exprc.ir.graph.axes import axis_map
 from exprc.ir.graph.dtypes import FLOAT32
 from exprc.ir.graph.nodes import Node, recurse
 from exprc.ir.kernel.kernel import Fault, Form, Kernel, Store
-from exprc.ir.kernel.launch import Buffer, Launch, Loop
+from exprc.ir.kernel.launch import Buffer, Launch, Loop, Table
 from exprc.ir.program import Layout
 from exprc.passes.axis_names import Names, zero_unnamed
 from exprc.passes.fusion.groups import Group, Output, Point
@@ -106,8 +106,17 @@ class _Lowering:
             tuple([memory.buffer if memory.layout.size else Buffer("nowhere", 0) for memory in memories]),
             tuple(map(self.scalar_number, self.scalars)),
             group.reason,
+            self._table() if group.form is Form.SCATTER else Table(),
         )
         return Lowered(launch, self.reads, self.writes)
+
+    def _table(self) -> Table:
+        scatter = self.group.outputs[0].node
+        assert isinstance(scatter.operation, ir.Scatter)
+        layout = self.memory[scatter].layout
+        reaches = [stride * (length - 1) for length, stride in zip(layout.shape, layout.strides, strict=True)]
+        is_dense = min(reaches) >= 0 and sum(reaches) + 1 == layout.size
+        return Table(layout.size if is_dense else 0, scatter.operation.in_any_order)
 
     def _launch_loop(self, loop: int) -> Loop:
         strides = tuple([address.loops.get(loop, 0) for address in self.builder.addresses])
@@ -152,7 +161,7 @@ class _Lowering:
             view = view.operands[0]
         element = self._element(view, place)
         if isinstance(view.operation, ir.Scatter) and view.operation.accumulate:
-            value = builder("add", self._load(view, element), value)
+            value = builder(view.operation.op, self._load(view, element), value)
         addresses, displacement = builder.part_addresses(element, view.dtype)
         self.writes += [NodeAccess(view, element)] * len(addresses)
         return [

@@ -63,8 +63,9 @@ def trusting(roots: Sequence[Node], tested: Collection[tuple[Node, int]]) -> lis
             match node.operation:
                 case ir.Gather(axis):
                     return make(ir.Gather(axis, in_range=True), *operands)
-                case ir.Scatter(path, adds):
-                    return make(ir.Scatter(indexing.Subscript(path).known_in_range().path, adds), *operands)
+                case ir.Scatter(path, accumulate, op, in_any_order):
+                    path = indexing.Subscript(path).known_in_range().path
+                    return make(ir.Scatter(path, accumulate, op, in_any_order), *operands)
         return with_operands(node, operands)
 
     return rewrite(roots, replace) if tested else list(roots)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from exprc.array.expr import Expr
+from exprc.array.numpy_api.table import Formula
 from exprc.engines.tensor import Tensor
 from exprc.interop import foreign
 from exprc.ir.graph.nodes import Node
@@ -22,6 +24,21 @@ if TYPE_CHECKING:
 _METHODS_IN_RANGE = ("searchsorted", "diagonal", "trace", "repeat")
 _FUNCTIONS_IN_RANGE = (*_METHODS_IN_RANGE, "interp", "diag", "pad", "einsum", "convolve", "correlate")
 _IN_RANGE = {*(getattr(np, name) for name in _FUNCTIONS_IN_RANGE), *map(Method, _METHODS_IN_RANGE), sliding_window_view}
+
+
+class OwnOperation:
+    """An operation that a rule makes in place of one of NumPy's, whose name it has in reports.
+
+    Without a formula it is a host step. `stays_in_range` says that the formula makes its own indices.
+    """
+
+    def __init__(
+        self, name: str, on_arrays: Callable[..., Any], formula: Formula | None = None, stays_in_range: bool = False
+    ) -> None:
+        self.__name__, self._on_arrays, self.formula, self.stays_in_range = name, on_arrays, formula, stays_in_range
+
+    def __call__(self, *args: Any) -> Any:
+        return self._on_arrays(*args)
 
 
 class ArrayCall:
@@ -52,7 +69,7 @@ class ArrayCall:
 
     def stays_in_range(self) -> bool:
         """Return whether the formula makes its own indices, which need no check."""
-        return self.function in _IN_RANGE
+        return self.function in _IN_RANGE or (type(self.function) is OwnOperation and self.function.stays_in_range)
 
     def undo_writes(self) -> None:
         for expr, node in reversed(self.writes):

@@ -15,7 +15,7 @@ from exprc.array.numpy_api.refusals import unsupported
 from exprc.array.operands import SelectionBase
 from exprc.array.scipy_api import lookup as scipy_lookup
 from exprc.tracing import costs
-from exprc.tracing.array_calls.array_call import ArrayCall
+from exprc.tracing.array_calls.array_call import ArrayCall, OwnOperation
 from exprc.tracing.array_calls.samples import sample_of
 from exprc.tracing.host_calls import purity
 from exprc.tracing.pending.operands import Operands
@@ -68,6 +68,8 @@ def _call_on_expressions(call: ArrayCall) -> Any:
     function, args, kwargs = call.function, call.args, call.kwargs
     if function is operator.setitem and not call.is_dense and type(args[0]) is Expr and not args[0].ndim:
         result = NotImplemented  # One of NumPy's scalars cannot be assigned to.
+    elif type(function) is OwnOperation and function.formula:
+        result = function.formula(BUILDER, *args)
     elif function in MAKERS:
         result = MAKERS[function](BUILDER, *args, **kwargs)
     elif (type(function) is purity.DISPATCHED or _is_scipy_function(function)) and not _has_selection(call):

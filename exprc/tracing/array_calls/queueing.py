@@ -16,7 +16,7 @@ from exprc.array.operands import SelectionBase
 from exprc.errors import ExprcError
 from exprc.tracing import costs, limits
 from exprc.tracing.array_calls import results
-from exprc.tracing.array_calls.array_call import ArrayCall
+from exprc.tracing.array_calls.array_call import ArrayCall, OwnOperation
 from exprc.tracing.pending import concretization, masks
 from exprc.tracing.pending.eager import PendingOperation, with_placeholders
 from exprc.tracing.pending.requirements import Requirement
@@ -77,7 +77,8 @@ def _compute_python_number(tracer: Tracer, why: str, number: LazyArray) -> None:
 
 def _requirements_to_test(call: ArrayCall) -> list[Requirement]:
     """Return the requirements that may fail. The DSL leaves its own to the kernels, unless a handler could see them."""
-    if (call.is_dsl and (call.tracer.body_depth or not call.tracer.try_depth)) or call.stays_in_range():
+    is_dsl = call.is_dsl and type(call.function) is not OwnOperation  # Such an operation's faults are not errors.
+    if (is_dsl and (call.tracer.body_depth or not call.tracer.try_depth)) or call.stays_in_range():
         return []
     return [requirement for requirement in call.requirements if not _holds_for_constants(requirement)]
 

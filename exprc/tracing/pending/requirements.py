@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 # These are the codes of the errors that kernels find as they run.
 KERNEL_ERROR_CODES = ("index-out-of-range", "negative-power")
+FEW_INDICES = 16  # Python goes through so many sooner than NumPy starts a reduction.
 
 
 class Requirement(NamedTuple):
@@ -109,6 +110,9 @@ def _test_on_host(tracer: Tracer, indices: Indices) -> bool:
 
 
 def _are_in_range(indices: Any, length: int) -> bool:
+    if 0 < indices.size <= FEW_INDICES:
+        numbers: list[int] = indices.ravel().tolist()
+        return min(numbers) >= -length and max(numbers) < length
     return not indices.size or (indices.min() >= -length and indices.max() < length)
 
 
@@ -119,14 +123,24 @@ def need_own_test(
     tracer: Tracer, requirements: Sequence[Requirement], roots: Sequence[Node], written: Sequence[InputArray]
 ) -> bool:
     """Return whether to test before a flush. Otherwise its kernels find any error before anything has changed."""
+    is_on_cpu = tracer.engine().device() is Device.CPU
     if written:  # Such a plan checks all the indices and exponents that it has before it writes.
-        if len(indices_on_host(requirements)) == len(requirements):
+        # On a CPU that is quicker than the host's test of all but a few, but a GPU would have to be waited for.
+        on_host = indices_on_host(requirements)
+        are_few = all(each.node.value.size <= FEW_INDICES for each in on_host)
+        if len(on_host) == len(requirements) and (are_few or not is_on_cpu):
             return True
         all_roots = [*roots, *(target.expr._node for target in written)]
         return not _are_reached(requirements, all_roots, _planned_operands)
-    if tracer.engine().device() is not Device.CPU:  # A GPU's error would wait until a result is read.
-        return bool(tracer.effects.pending or not tracer.gives_tensors)
-    return not _are_reached(requirements, roots, _wholly_read_operands)
+    if not is_on_cpu:  # A GPU's error would wait until a result is read.
+        has_other_errors = any(each.error.code not in KERNEL_ERROR_CODES for each in requirements)
+        return bool(tracer.effects.pending or not tracer.gives_tensors or has_other_errors)
+    # A scatter's kernel tests every index, however little of its result is read.
+    by_scatter = [each for each in requirements if each.checked_by and type(each.checked_by.operation) is ir.Scatter]
+    others = [each for each in requirements if not any(each is scattered for scattered in by_scatter)]
+    return not (
+        _are_reached(by_scatter, roots, _planned_operands) and _are_reached(others, roots, _wholly_read_operands)
+    )
 
 
 def _are_reached(
@@ -156,4 +170,6 @@ def _wholly_read_operands(node: Node) -> Sequence[Node]:
             return node.operands[:1] if op.name == "where" else node.operands
         case ir.Cast() | ir.Rearrange() | ir.Reshape() | ir.Broadcast() | ir.Reduce() | ir.ArgReduce():
             return node.operands
+        case ir.Scatter() if 0 not in node.operands[1].shape:
+            return node.operands[1:]
     return ()

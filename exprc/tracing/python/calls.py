@@ -18,6 +18,7 @@ from exprc.array.protocol import Role, active, roles
 from exprc.errors import ExprcError
 from exprc.tracing import limits
 from exprc.tracing.array_calls import operations
+from exprc.tracing.counting import bincount, histogram  # noqa: F401  (they only register rules)
 from exprc.tracing.host_calls import purity, unseen
 from exprc.tracing.python import classes, container_methods, containers, hooks
 from exprc.tracing.python.classes import built_in_field

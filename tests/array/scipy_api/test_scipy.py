@@ -102,9 +102,12 @@ def test_logsumexp_is_one_kernel_and_of_nothing_is_minus_infinity():
     assert function(floats(2, 0)).tolist() == [-np.inf] * 2
 
 
-@pytest.mark.float64
 @pytest.mark.parametrize("name", marked(sweep_on_gpus, list(normal.formulas), but=["cdf"]))
 def test_the_normal_distribution_has_scipys_values(engine, name):
+    if not has_float64(engine):  # SciPy then does the work.
+        method = getattr(norm, name)
+        np.testing.assert_equal(jit(lambda x: method(x), engine=engine)(POINTS), method(POINTS))
+        return
     scale = np.array([[2], [0], [-1], [np.nan], [np.inf]])
     assert_fused_and_right(engine, lambda x, scale: getattr(norm, name)(x, 0.5, scale=scale), POINTS, scale)
     assert_fused_and_right(engine, lambda x: getattr(norm, name)(x), POINTS.astype(np.float32))

@@ -60,7 +60,6 @@ SHAPES = [
     lambda x: x[x[:, 0] > 0].T + 1,
     lambda x: np.where(x * 2 > 1),
     lambda x: np.unique((x * 2).astype(np.int32), return_counts=True),
-    lambda x: np.bincount((x > 0).sum(1)) + 1,
     lambda x: x[: (x[0] > 0).sum()] * 2,
 ]
 
@@ -68,6 +67,11 @@ SHAPES = [
 @pytest.mark.parametrize("function", BRANCHES)
 def test_a_branch_follows_the_data(engine, function):
     assert_agrees(function, X, level="rerun", engine=engine, changes=[negate])
+
+
+def test_a_bincounts_length_follows_the_data(engine):
+    changes = [negate, lambda x: x.fill(-1)]
+    assert_agrees(lambda x: np.bincount((x > 0).sum(1)) + 1, X, level="replay", engine=engine, changes=changes)
 
 
 @pytest.mark.parametrize("function", SHAPES)

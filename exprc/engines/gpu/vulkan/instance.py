@@ -132,14 +132,15 @@ class Instance:
             limits.maxDescriptorSetStorageBuffers,
             limits.maxPerStageResources,
         )
+        kind, usable = _KINDS.get(properties.deviceType, "other"), bindings - SYSTEM.vulkan.reserved_bindings
         return Adapter(
             index,
             text(properties.deviceName),
-            _KINDS.get(properties.deviceType, "other"),
+            kind,
             version,
             max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
             read_profile(self.function, device, min(version, self._version), limits.maxComputeSharedMemorySize),
-            Limits(bindings - SYSTEM.vulkan.reserved_bindings, min(page_bytes, LARGEST_PAGE)),
+            Limits(usable, min(page_bytes, LARGEST_PAGE), has_cheap_barriers=kind != "software"),
         )
 
 

@@ -29,6 +29,9 @@ class Make(Protocol):
 
     def convert(self, operand: Term, dtype: DType) -> Term: ...
 
+    def multiply_add(self, a: Term, b: Term | float, addend: Term | float) -> Term:
+        """Return `a * b + addend`, which is rounded once where the target has an FMA."""
+
 
 # An expansion writes an op in terms of simpler ones, so that the code generators have few to spell. It is called as
 # `expansion(make, dtype, *operands)` with the operands' dtype, and returns None if the op is primitive for that dtype.

@@ -28,11 +28,11 @@ def _coefficients(name: str, dtype: DType) -> Any:
 
 def _polynomial(make: Make, x: Term, coefficients: Sequence[float]) -> Term:
     """Evaluate a polynomial whose coefficients start with the constant term."""
-    last, *middle, constant = reversed(coefficients)
-    total = make("multiply", x, last)
-    for coefficient in middle:
-        total = make("multiply", make("add", total, coefficient), x)
-    return make("add", total, constant)
+    last, second_last, *others = reversed(coefficients)
+    total = make.multiply_add(x, last, second_last)
+    for coefficient in others:
+        total = make.multiply_add(total, x, coefficient)
+    return total
 
 
 # The normal distribution's tails
@@ -45,8 +45,8 @@ def _scaled_tail(make: Make, size: Term) -> Term:
     offset, terms = make("subtract", share, 0.5), _coefficients("ERFCX", size.dtype)
     # The even and the odd terms are two chains of additions, which a processor overlaps.
     even, odd = (_polynomial(make, make("square", offset), terms[first::2]) for first in (0, 1))
-    rest = make("add", even, make("multiply", odd, offset))
-    return make("divide", make("add", make("multiply", share, rest), 0.5), make("add", size, 0.5))
+    rest = make.multiply_add(odd, offset, even)
+    return make("divide", make.multiply_add(share, rest, 0.5), make("add", size, 0.5))
 
 
 def _exp_of_square(make: Make, size: Term, factor: float) -> Term:
@@ -60,7 +60,7 @@ def _exp_of_square(make: Make, size: Term, factor: float) -> Term:
     high = make("subtract", spread, make("subtract", spread, size))
     square, cross = make("square", size), make("multiply", make("subtract", size, high), make("add", size, high))
     lost = make("add", make("subtract", make("square", high), square), cross)
-    correction = make("add", make("multiply", lost, factor), 1)
+    correction = make.multiply_add(lost, factor, 1)
     return make("multiply", make("exp", make("multiply", square, factor)), correction)
 
 
@@ -129,7 +129,7 @@ def _log_gamma(make: Make, dtype: DType, x: Term) -> Term:
     is_small, is_large, logarithm = make("less", size, 0.5), make("greater", size, _STIRLING_START), make("log", size)
     moved = make("where", is_small, make("add", size, 1), size)
     above, below = (_polynomial(make, moved, terms) for terms in _coefficients("LOG_GAMMA", dtype))
-    divisor = make("add", make("add", make("multiply", moved, 0.5), 1.25), make("divide", above, below))
+    divisor = make("add", make.multiply_add(moved, 0.5, 1.25), make("divide", above, below))
     zeros = make("multiply", make("subtract", size, 1), make("where", is_small, size, make("subtract", size, 2)))
     # One division serves both methods.
     ratio = make("divide", make("where", is_large, 1, zeros), make("where", is_large, size, divisor))

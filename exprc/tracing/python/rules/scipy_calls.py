@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.scipy_api import lookup
+from exprc.engines.runner import runner_of
 from exprc.tracing.array_calls import operations
 from exprc.tracing.python import containers
 from exprc.tracing.python.rules.registry import Rule
@@ -56,8 +57,8 @@ def _ignores_errors() -> bool:
 
 
 def _call_on_distribution(method: types.MethodType, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a method that all continuous distributions share, if the instance is a normal one."""
-    if not (args and _is_normal(args[0])):
+    """Call a method that all continuous distributions share, if this one is normal and kernels have float64."""
+    if not (args and _is_normal(args[0]) and runner_of(tracer.engine()).backend.has_float64):
         return MISSING
     tracer.guard("{}({})", ReplayConstant(_is_normal), args[0])
     return _call(method, tracer, *args[1:], **kwargs)

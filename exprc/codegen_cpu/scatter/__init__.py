@@ -1,0 +1,1 @@
+"""This package schedules and writes the scatter form, in which stores go through indices that may repeat."""
