@@ -28,9 +28,13 @@ class LoadedKernel:
         return self.library.address(ENTRY)
 
 
-def _with_system(target: str) -> str:
+def with_system(target: str) -> str:
     """Add the operating system to a target's name. Object code for another architecture is built for Linux."""
     return f"{target}-{abi_of(TARGETS[target]).name}"
+
+
+def oldest_target(architecture: str) -> Target:
+    return next(target for target in TARGETS.values() if target.architecture == architecture)
 
 
 class CpuJob(NamedTuple):
@@ -42,7 +46,7 @@ class CpuJob(NamedTuple):
 
     @property
     def target_name(self) -> str:
-        return _with_system(self.target)
+        return with_system(self.target)
 
     @property
     def name(self) -> str:
@@ -75,19 +79,15 @@ class RuntimeJob(NamedTuple):
     architecture: str
 
     @property
-    def _target(self) -> Target:
-        return next(target for target in TARGETS.values() if target.architecture == self.architecture)
-
-    @property
     def target_name(self) -> str:
-        return _with_system(self._target.name)
+        return with_system(oldest_target(self.architecture).name)
 
     @property
     def name(self) -> str:
         return entry_name("runtime", self.target_name, None)
 
     def build(self) -> Artifact:
-        target = self._target
+        target = oldest_target(self.architecture)
         return Artifact(compile_object(runtime_source(target, abi_of(target)), target), None)
 
     def load(self, artifact: Artifact) -> Runtime:

@@ -29,6 +29,7 @@ _GENERATOR = (
     "ir/graph/dtypes.py",
     "ir/graph/elementwise",
     "ir/kernel",
+    "ir/serial",
     "support/approximations",
     "support/sizes.py",
     "system/abi.py",

@@ -30,6 +30,10 @@ STORE = 400
 PLAIN_ITERATION = 100
 PLAIN_OPERATION = 1000
 
+# It spends this much on what a serial kernel counts as one unit of work, and this much on a usual trip of such a loop.
+SERIAL_WORK = 16
+SERIAL_TRIP = 500
+
 NEGLIGIBLE = 30_000  # a loss that nobody minds
 COSTLY_FUNCTION = 6  # the passes that `exp` and the like are worth
 KERNEL_SPEEDUP = 2  # how much faster a pass is inside a kernel
@@ -111,6 +115,12 @@ class Costs:
         self.saved += self.saving(store_cost)
         self.planning += PLAN + PLANNED_OPERATION * self.operations
         self.launches += 1
+
+    def add_serial_run(self, work: int) -> None:
+        """Count a run of a serial kernel that has done this much work."""
+        self.spent += LAUNCH
+        self.saved += SERIAL_WORK * work
+        self.in_numpy += SERIAL_WORK * work
 
     def is_too_long_to_record(self) -> bool:
         return self.unrolled > MAX_UNROLLED or self.iterations > MAX_ITERATIONS or self.launches > MAX_LAUNCHES

@@ -9,14 +9,16 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from exprc.tracing.values.proxies import to_real
 
 _TRACING_FOLDER = os.path.dirname(__file__) + os.sep
 _EXPRC_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY_FOLDER = os.path.dirname(os.__file__) + os.sep
+_LOCALS_ARE_A_COPY = sys.version_info < (3, 13)
 
 # A global of this name marks the frame that `traceback_at` makes up.
 _LATE_ERROR_MARK = "__exprc_late__"
@@ -72,10 +74,42 @@ def make_variables_real(entry: FrameType | None) -> None:
 def make_frame_real(frame: FrameType) -> None:
     """Replace each proxy among the frame's variables by its real value."""
     variables = frame.f_locals
-    changes = {name: new for name, old in variables.items() if (new := to_real(old)) is not old}
+    _update(frame, variables, {name: new for name, old in variables.items() if (new := to_real(old)) is not old})
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Return the variables of a frame that never calls `locals`."""
+    variables = frame.f_locals
+    copy = dict(variables)
+    _let_go(variables)
+    return copy
+
+
+def assign_variables(frame: FrameType, changes: dict[str, Any]) -> None:
+    """Assign to the variables of a frame that never calls `locals`."""
+    variables = frame.f_locals
+    _update(frame, variables, changes)
+    _let_go(variables)
+
+
+def _update(frame: FrameType, variables: Any, changes: dict[str, Any]) -> None:
     variables.update(changes)
-    if changes and sys.version_info < (3, 13):  # before that version, `f_locals` is a copy
+    if changes and _LOCALS_ARE_A_COPY:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def _let_go(variables: Any) -> None:
+    """Empty a frame's copy of its variables, which would keep lazy arrays alive, and so have them computed."""
+    if _LOCALS_ARE_A_COPY:
+        variables.clear()
+
+
+def running_lines(entry: FrameType | None) -> Iterator[SourceLine]:
+    """Yield the running line of each frame that was called from `entry`, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not entry:
+        yield SourceLine(frame.f_code, frame.f_lineno)
+        frame = frame.f_back
 
 
 def traceback_at(line: SourceLine | None) -> TracebackType | None:

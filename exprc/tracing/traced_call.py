@@ -84,6 +84,7 @@ def _run_function(
     if tracer.recording:
         tracer.recording.sources.remember(function, tracer.recording.sources.constant(function))
     limits.check_errstate(tracer)
+    tracer.outermost = function
     try:
         return [tracer.call(function, *traced_args, **traced_kwargs)]
     except Exception:
@@ -133,7 +134,7 @@ def _record_ending(tracer: Tracer, result: Any) -> str:
     with tracer.recorded() as recording:
         for store in tracer.effects.pending:
             recording.ending.add_store(store)
-        result_source = recording.ending.reconstruct(result)
+        result_source = recording.whole_result or recording.ending.reconstruct(result)
         for call in tracer.final_calls:
             recording.ending.add_call(*call)
         if not tracer.costs.is_worth_replaying(recording.cost()) and tracer.may_be_plain():

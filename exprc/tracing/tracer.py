@@ -7,6 +7,7 @@ the recording, refusing the call, making a barrier, and turning plain.
 
 from __future__ import annotations
 
+import ast
 import copy
 import operator
 import types
@@ -108,10 +109,13 @@ class Tracer:
         self.refusal: ExprcError | None = None  # the error that it must end with
         self.is_stopped = False  # `StopTracing` has been raised
         self.has_run_unseen_code = False
+        # These say why loops were not rolled. Each is under its instrumented code, and its first and last line.
+        self._unrolled: dict[tuple[types.CodeType, int, int], Reason] = {}
 
         # These say where the call is.
         self.entry: types.FrameType | None = None  # the frame that calls the function, while that runs
         self.errstate_at_entry = errstate.current()
+        self.outermost: Any = None  # the jitted function, until a function is entered
         self.try_depth = 0  # how many `try` and `with` statements it is inside
         self.body_depth = 0  # how many loop bodies are being built around it
         self.array_call: ArrayCall | None = None  # the array operation whose formula is being built
@@ -143,7 +147,7 @@ class Tracer:
 
     def close(self) -> None:
         """Let go of the user's objects. A generator that outlives the call finds no tracer, and runs as it is."""
-        self.entry = self.recording = self.array_call = None
+        self.entry = self.recording = self.array_call = self.outermost = None
         self.local_objects, self.final_calls = LocalObjects(), []
         self.outside_cells, self._parameter_tensors, self._generator_copies, self._original_tuples = {}, {}, {}, {}
         vars(self).update(work=None, effects=None, journals=None)  # their types hold only for an open tracer
@@ -235,13 +239,26 @@ class Tracer:
         if self.recording is None:
             return
         self.recording = None
-        self.reason = Reason(why, self.line() or self.last_line)
+        self.reason = self._reason_here(why)
         if self.fullgraph:
             where = f" at {self.reason.line}" if self.reason.line else ""
             self.refusal = ArgumentError(
-                "not-replayable", f"with fullgraph=True the whole function must replay, but{where} {why}."
+                "not-replayable", f"with fullgraph=True the whole function must replay, but{where} {self.reason.text}."
             )
             self._stop()
+
+    def note_unrolled(self, code: types.CodeType, loop: ast.stmt, why: str, line: SourceLine) -> None:
+        """Note why a loop of this instrumented code is traced trip by trip, in case that holds the call back."""
+        self._unrolled[code, loop.lineno, loop.end_lineno or loop.lineno] = Reason(why, line)
+
+    def _reason_here(self, why: str) -> Reason:
+        """Return the reason at the running line. Inside a loop that could not be rolled, it says why that was too."""
+        for code, number in frames.running_lines(self.entry) if self._unrolled else ():
+            for (loop_code, first, last), cause in reversed(self._unrolled.items()):
+                if loop_code is code and first <= number <= last:
+                    why = f"{why} (the loop is not compiled, since at {cause.line} {cause.text})"
+                    return Reason(why, self.line())
+        return Reason(why, self.line() or self.last_line)
 
     def abandon_recording(self) -> None:
         """End the recording of a call that is about to raise. `fullgraph` refuses it only if it may handle that."""
@@ -364,7 +381,7 @@ class Tracer:
     def turn_plain(self, why: str) -> None:
         """Run the rest of the call on real arrays."""
         self.stop_recording(why)
-        self.plain_reason = Reason(why, self.line())
+        self.plain_reason = self._reason_here(why)
         self.suspend(why)
         self.local_objects.is_closed = True
 

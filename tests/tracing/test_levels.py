@@ -66,7 +66,7 @@ def test_a_long_loop_turns_plain_midway_and_never_restarts(by_default):
         log.append(y := x * 2)
         for step in range(3000):
             x[step % 4] += 1
-            y += x
+            y += {"even": x, "odd": -x}["odd" if step % 2 else "even"]  # A kernel has no dicts.
         log.append(x.sum())
         return y
 

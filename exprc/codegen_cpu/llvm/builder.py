@@ -96,12 +96,15 @@ class Function:
 
     def emit(self, type: Type, instruction: str) -> Value:
         """Append an instruction that has a result, and return that result."""
-        name = self._fresh("%v")
+        name = self.fresh("%v")
         self._lines.append(f"  {name} = {instruction}")
         return Value(self, type, name)
 
     def emit_void(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
+
+    def add_to_last_instruction(self, attributes: str) -> None:
+        self._lines[-1] += f" {attributes}"
 
     def constant(self, type: Type, number: float) -> Value:
         return Value(self, type, type.literal(number))
@@ -146,7 +149,7 @@ class Function:
 
     def alloca(self, size: int) -> Value:
         """Return a pointer to `size` bytes of this call's stack, aligned to a cache line."""
-        name = self._fresh("%v")
+        name = self.fresh("%v")
         self._entry.append(f"  {name} = alloca [{size} x i8], align 64")
         return Value(self, POINTER, name)
 
@@ -191,7 +194,7 @@ class Function:
             self.emit_void("ret void")
         else:
             self.emit_void(f"ret {value if isinstance(value, Value) else self.constant(self._result, value)}")
-        self._start(self._fresh("dead"))
+        self.start(self.fresh("dead"))
 
     @contextmanager
     def repeat(self, *carried: Variable) -> Iterator[Callable[[Value], None]]:
@@ -200,10 +203,10 @@ class Function:
         The block receives a function, and must call it once with a condition. The loop ends at that place when the
         condition is false.
         """
-        head, done = self._fresh("loop"), self._fresh("done")
+        head, done = self.fresh("loop"), self.fresh("done")
         entry, initial = self._block, [variable._value for variable in carried]
-        self._jump(head)
-        self._start(head)
+        self.jump(head)
+        self.start(head)
         first_phi = len(self._lines)
         for variable in carried:
             variable._value = self.emit(variable._value.type, "phi")
@@ -211,17 +214,17 @@ class Function:
 
         def proceed_if(condition: Value) -> None:
             at_exit.extend(variable._value for variable in carried)
-            body = self._fresh("body")
+            body = self.fresh("body")
             self.emit_void(f"br {condition}, label %{body}, label %{done}")
-            self._start(body)
+            self.start(body)
 
         self._carried.append(carried)
         yield proceed_if
         self._carried.pop()
         for line, (variable, before) in enumerate(zip(carried, initial, strict=True), first_phi):
             self._lines[line] += " " + _incoming((before, entry), (variable._value, self._block))
-        self._jump(head)
-        self._start(done)
+        self.jump(head)
+        self.start(done)
         for variable, value in zip(carried, at_exit, strict=True):
             variable._value = value
 
@@ -245,18 +248,18 @@ class Function:
         The block receives a function, and calling that starts the `else` part. `rare` tells LLVM that the condition
         seldom holds.
         """
-        then, other, join = self._fresh("then"), self._fresh("else"), self._fresh("join")
+        then, other, join = self.fresh("then"), self.fresh("else"), self.fresh("join")
         if rare:
             self.module.declare("!1", '!1 = !{!"branch_weights", i32 1, i32 2000}')
         self.emit_void(f"br {condition}, label %{then}, label %{other}" + (", !prof !1" if rare else ""))
-        self._start(then)
+        self.start(then)
         before = [variable._value for variable in carried]
         first_arm: list[tuple[list[Value], str]] = []
 
         def otherwise() -> None:
             first_arm.append(([variable._value for variable in carried], self._block))
-            self._jump(join)
-            self._start(other)
+            self.jump(join)
+            self.start(other)
             for variable, value in zip(carried, before, strict=True):
                 variable._value = value
 
@@ -267,20 +270,23 @@ class Function:
             otherwise()
         ((first_values, first_block),) = first_arm
         second_block = self._block
-        self._jump(join)
-        self._start(join)
+        self.jump(join)
+        self.start(join)
         for variable, first in zip(carried, first_values, strict=True):
             incoming = _incoming((first, first_block), (variable._value, second_block))
             variable._value = self.emit(first.type, f"phi {incoming}")
 
-    def _jump(self, block: str) -> None:
+    # Basic blocks, for control flow that the methods above cannot express. No `Variable` may be carried across it.
+
+    def jump(self, block: str) -> None:
         self.emit_void(f"br label %{block}")
 
-    def _start(self, block: str) -> None:
+    def start(self, block: str) -> None:
         self._lines.append(f"{block}:")
         self._block = block
 
-    def _fresh(self, prefix: str) -> str:
+    def fresh(self, prefix: str) -> str:
+        """Return a new name for a block or a value."""
         self._names += 1
         return f"{prefix}{self._names}"
 

@@ -43,14 +43,29 @@ def _load_with_llvm(code: bytes, symbols: Sequence[str]) -> LoadedCode:
     return loaded
 
 
-def compile_object(source: str, target: Target, abi: Abi | None = None) -> bytes:
+def compile_object(source: str, target: Target, abi: Abi | None = None, optimises: bool = False) -> bytes:
     """Compile for a system, which by default is that of `abi_of`.
 
-    No IR pass runs: our IR is already vectorised and hoisted, and passes only cost time.
+    No IR pass runs unless it `optimises`. Only a serial kernel needs that: the IR of the others is already vectorised
+    and hoisted, and passes only cost time.
     """
     abi = abi or abi_of(target)
     with compiler_lock:
-        return bytes(_machine(target, abi).emit_object(_parse(source, target, abi)))
+        module, machine = _parse(source, target, abi), _machine(target, abi)
+        if optimises:
+            _optimise(module, machine)
+        return bytes(machine.emit_object(module))
+
+
+def _optimise(module: Any, machine: Any) -> None:
+    binding = _binding()
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.slp_vectorization = False
+    builder = binding.create_pass_builder(machine, options)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    binding.newpassmanagers.NewPassManager._dispose(passes)  # Its own `close` frees nothing.
+    passes.detach()
 
 
 def keep_forever(thing: object) -> None:

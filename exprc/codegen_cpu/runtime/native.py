@@ -22,13 +22,28 @@ from exprc.system.abi import Abi
 
 _METH_FASTCALL = 0x80  # This is CPython's flag for a built-in function that takes its arguments as a C array.
 # These are places in NumPy's table of C functions, which its ABI fixes.
-_NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282
+_NUMPY_FUNCTIONS = {"new_scalar": 60, "new_array": 94, "set_base": 282}
 
 
 class _MethodDefinition(ctypes.Structure):
     """This is CPython's PyMethodDef."""
 
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+class BuiltinMaker:
+    """A BuiltinMaker makes built-in functions of one piece of native code, which takes METH_FASTCALL's arguments."""
+
+    def __init__(self, name: bytes, code: int) -> None:
+        self._method = _MethodDefinition(name, code, _METH_FASTCALL, None)
+        self._new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+            ("PyCFunction_NewEx", ctypes.pythonapi)
+        )
+
+    def bound_to(self, holder: tuple[Any, ...]) -> Callable[..., Any]:
+        """Return a function whose `self` is the holder. It is valid for as long as this maker lives."""
+        builtin: Callable[..., Any] = self._new_builtin(ctypes.addressof(self._method), holder, None)
+        return builtin
 
 
 def runtime_source(target: Target, abi: Abi) -> str:
@@ -66,15 +81,12 @@ class Runtime:
         if "free-threading" in sys.version:  # `sysconfig` would take a lock, which a forked child could find held.
             raise DeviceError("unsupported-platform", "the CPU engine needs a Python that is built with the GIL.")
         symbols = ("launch", "imports", "pool", "release_idle", "reset_threads", "thread_limit")
-        self._library = library = Library(code, symbols)
+        self._library = library = Library(code, (*symbols, "acquire", "release", "release_capsule"))
         ctypes.memmove(library.address("imports"), struct.pack(f"{IMPORTS.words}Q", *_imports()), 8 * IMPORTS.words)
         self._pool = (ctypes.c_int64 * POOL.words).from_address(library.address("pool"))
         self._thread_limit = ctypes.c_int64.from_address(library.address("thread_limit"))
         self._thread_limit.value = self.thread_limit or MAX_THREADS
-        self._method = _MethodDefinition(b"launch", library.address("launch"), _METH_FASTCALL, None)
-        self._new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-            ("PyCFunction_NewEx", ctypes.pythonapi)
-        )
+        self._maker = BuiltinMaker(b"launch", library.address("launch"))
         holding_gil = ctypes.PYFUNCTYPE(None)
         self.release_idle = holding_gil(library.address("release_idle"))
         reset_threads = holding_gil(library.address("reset_threads"))
@@ -84,25 +96,32 @@ class Runtime:
 
     def launcher(self, plan: np.ndarray[Any, Any], *kept_alive: object) -> Callable[..., Any]:
         """Return a built-in function that runs the plan with these words, and keeps `kept_alive` from being freed."""
-        builtin: Callable[..., Any] = self._new_builtin(ctypes.addressof(self._method), (plan, *kept_alive), None)
-        return builtin
+        return self._maker.bound_to((plan, *kept_alive))
+
+    def address(self, name: str) -> int:
+        """Return the address of one of the memory pool's functions."""
+        return self._library.address(name)
 
     def idle(self) -> tuple[int, int]:
         """Return the numbers of blocks and of bytes that the memory pool holds for reuse."""
         return self._pool[POOL.fields["idle_blocks"]], self._pool[POOL.fields["idle_bytes"]]
 
 
-def _imports() -> list[int]:
-    """Return the words of `IMPORTS` for this process."""
+def numpy_function(name: str) -> int:
+    """Return the address of a function of NumPy's C interface."""
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
     address = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
-    table = ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64))
+    return int(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64))[_NUMPY_FUNCTIONS[name]])
+
+
+def _imports() -> list[int]:
+    """Return the words of `IMPORTS` for this process."""
     return IMPORTS.pack(
         array_type=id(np.ndarray),
         float_type=id(float),
         int_type=id(int),
         none=id(None),
-        new_array=table[_NEW_FROM_DESCR],
-        set_base=table[_SET_BASE_OBJECT],
+        new_array=numpy_function("new_array"),
+        set_base=numpy_function("set_base"),
     )

@@ -27,7 +27,7 @@ def record_step(tracer: Tracer, recording: Recording, function: Any, operands: O
     text, generator_source = _call_text(recording, function, operands)
     if errstate.current() is not tracer.errstate_at_entry:  # The call is inside the function's own `np.errstate`.
         text = f"{recording.sources.constant(np.errstate(**np.geterr()))}(lambda: {text})()"
-    description = _ResultDescription(tracer, recording, function)
+    description = ResultDescription(tracer, recording, name_of(function))
     traced_result = description.add(variable, result)
     check = ""
     if _may_fail_or_differ(function, operands):
@@ -68,13 +68,15 @@ def _may_fail_or_differ(function: Any, operands: Operands) -> bool:
     return not purity.cannot_fail(function, [*map(to_real, operands.arrays)], operands.has_traced_numbers)
 
 
-class _ResultDescription:
+class ResultDescription:
     """The conditions that a step's result must meet, and the steps that give each of its items a variable."""
 
-    def __init__(self, tracer: Tracer, recording: Recording, function: Any) -> None:
+    def __init__(self, tracer: Tracer, recording: Recording, giver: str, constants: tuple[Any, ...] = ()) -> None:
+        """`giver` names what gives the result. If an item is None or one of the `constants`, it must always be that."""
         self._tracer = tracer
         self._recording = recording
-        self._function = function
+        self._giver = giver
+        self._constants = (None, *constants)
         self.conditions: list[str] = []
         self.unpacking_steps: list[ReplayStep] = []
 
@@ -85,13 +87,16 @@ class _ResultDescription:
             self.conditions.append(f"len({source}) == {len(value)}")
             item_sources = (f"{source}[{position}]" for position in itertools.count())
             return self._tracer.local_objects.rebuilt(value, lambda item: self.add(next(item_sources), item))
-        if value is None or sources.variable_of(value):
+        if any(value is constant for constant in self._constants):
+            self.conditions.append(f"{source} is {sources.constant(value)}")
+            return value
+        if sources.variable_of(value):
             self.conditions.append(f"{source} is {sources.of(value)}")
             return value
         is_number = isinstance(value, int | float | complex | np.number | np.bool_) and type(value) is not bool
         is_array = type(value) is np.ndarray and not value.dtype.hasobject
         if not (is_number or is_array or purity.is_generator(value)):
-            raise Unrecordable(f"Python needs the {type(value).__name__} that {name_of(self._function)} gives")
+            raise Unrecordable(f"Python needs the {type(value).__name__} that {self._giver} gives")
         self.conditions.append(f"type({source}) is {sources.of(type(value))}")
         if is_array:
             self.conditions.append(f"{sources.constant(layout_of)}({source}) == {sources.constant(layout_of(value))}")

@@ -75,6 +75,20 @@ def is_read_directly(owner: Any, name: str) -> bool:
     return type(found) is types.MemberDescriptorType or not hasattr(type(found), "__get__")
 
 
+def only_fetches(owner: Any, name: str) -> bool:
+    """Return whether reading the attribute runs no code, except to bind a method or take a named tuple's item."""
+    kind = type(owner)
+    if kind is types.ModuleType:
+        return name in vars(owner) or owner.__name__.partition(".")[0] in _LAZILY_IMPORTING
+    if has_python_method(kind, "__getattribute__") or has_python_method(kind, "__getattr__") or kind is super:
+        return False
+    found = lookup(owner if issubclass(kind, type) else kind, name)
+    if issubclass(kind, type) and _class_read_runs_code(owner, name):
+        return False
+    is_method = type(found) in (types.FunctionType, staticmethod)
+    return is_method or type(found) in _FIELD_TYPES or not hasattr(type(found), "__get__")
+
+
 def _read_unseen(tracer: Tracer, owner: Any, name: str) -> Any:
     why = f"it reads `{name}` of a {type(to_real(owner)).__name__}, which exprc cannot see into"
     return tracer.run_unseen(why, getattr, owner, name)

@@ -20,6 +20,7 @@ from exprc.tracing import limits
 from exprc.tracing.array_calls import operations
 from exprc.tracing.counting import bincount, histogram  # noqa: F401  (they only register rules)
 from exprc.tracing.host_calls import purity, unseen
+from exprc.tracing.loops import rolling
 from exprc.tracing.python import classes, container_methods, containers, hooks
 from exprc.tracing.python.classes import built_in_field
 from exprc.tracing.python.instrument.functions import instrumented_code
@@ -49,6 +50,8 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
     if (result := _call_known(tracer, function, args, kwargs)) is not MISSING:
         return _returning(result)
     if kind is types.FunctionType:
+        if is_seen(function) and (result := rolling.roll_call(tracer, function, args, kwargs)) is not MISSING:
+            return _returning(result)
         if is_seen(function) and (instrumented := _instrumented(tracer, function, len(args))):
             return _prepare_seen(tracer, instrumented, args, kwargs)
     elif issubclass(kind, functools.partial) and not classes.special_method(tracer, function, "__call__"):

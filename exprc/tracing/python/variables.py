@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def load_global(tracer: Tracer | None, frame: types.FrameType, name: str) -> Any:
-    names, built_in = frame.f_globals, frame.f_builtins
+    return read_global(tracer, frame.f_globals, frame.f_builtins, name)
+
+
+def read_global(tracer: Tracer | None, names: dict[str, Any], built_in: dict[str, Any], name: str) -> Any:
     if tracer and (stored := tracer.effects.read(Namespace(names, names), name)) is not MISSING:
         return stored
     if name in names:

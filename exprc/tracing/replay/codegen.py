@@ -50,7 +50,7 @@ def compile_replay(recording: Recording, result: str, fallback: Callable[..., An
     text = "\n".join(_function_lines(recording, result))
     module = compile(text, "<exprc replay>", "exec")
     code = next(constant for constant in module.co_consts if isinstance(constant, types.CodeType))
-    namespace = recording.sources.constants | {"code": code, "saved_state": _saved_state, "__builtins__": _BUILTINS}
+    namespace = recording.sources.constants | {"code": code, "saved_state": saved_state, "__builtins__": _BUILTINS}
     # Each function has its own code object, which the interpreter specialises for its globals.
     attempt = types.FunctionType(code.replace(), namespace | {"fallback": lambda *_: MISSED})
     entry = types.FunctionType(code, namespace | {"fallback": fallback})
@@ -123,6 +123,9 @@ def _step_lines(steps: Sequence[ReplayStep], ending: Sequence[str], undoes_draws
             yield f"undo.append(saved_state({step.generator}))"
         if step.error:
             yield from _launch_lines(step, can_give_up)
+        elif step.refusal:
+            yield step.text
+            yield f"if {step.text.partition(' = ')[0]} is {step.refusal}: break"
         elif step.risk is Risk.MAY_FAIL or step.check:
             yield f"try: {step.text}"
             yield "except Exception: break"
@@ -148,7 +151,7 @@ def _launch_lines(step: ReplayStep, can_give_up: bool) -> Iterator[str]:
     yield f"    raise {step.error}({status})"
 
 
-def _saved_state(generator: Any) -> Callable[[], None]:
+def saved_state(generator: Any) -> Callable[[], None]:
     """Return a function that puts the random generator back into its present state."""
     if isinstance(generator, np.random.RandomState):
         return functools.partial(generator.set_state, generator.get_state(legacy=False))

@@ -37,6 +37,8 @@ class Recording:
         self.written_arrays: list[Any] = []
         self.array_readers = 0  # the number of steps that read arrays' elements
         self.checked_by_launcher: set[str] = set()  # the arguments of the first step, if that is an executable
+        self.has_drawn_for_good = False  # a loop has drawn random numbers, which giving up would not undo
+        self.whole_result = ""  # the variable with the function's result, if one step does all that it does
 
     def add_step(self, step: ReplayStep) -> None:
         """Add a step, or raise `Unrecordable` if it can fail where the replay could no longer give up."""
@@ -47,6 +49,8 @@ class Recording:
     def check_can_give_up(self) -> None:
         if self.written_arrays:
             raise Unrecordable("it does something that can fail after it has written to an array")
+        if self.has_drawn_for_good:
+            raise Unrecordable("it does something that can fail after a loop has drawn random numbers")
 
     def step_result(self, value: Any, variable: str) -> Any:
         """Note that a step puts the value in the variable, and return what the traced code is to see in its place."""

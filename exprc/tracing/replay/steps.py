@@ -38,3 +38,5 @@ class ReplayStep(NamedTuple):
     # An executable returns an integer status in place of its result if it has not run, or has failed. For a step that
     # calls one, this is the function that makes an exception of the status.
     error: str = ""
+    # For a step that runs a serial kernel, this is what it gives if it has done nothing. It raises its errors itself.
+    refusal: str = ""

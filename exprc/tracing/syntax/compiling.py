@@ -38,12 +38,16 @@ def closure_function(variables: list[ast.expr]) -> ast.Lambda:
 
 
 def compile_function(
-    definition: ast.FunctionDef, original: CodeType, class_name: str | None = None, imported: Iterable[str] = ()
+    definition: ast.FunctionDef,
+    original: CodeType,
+    class_name: str | None = None,
+    imported: Iterable[str] = (),
+    cells: Iterable[str] | None = None,
 ) -> CodeType:
     """Return code for `definition` that takes the closure of `original`, and has its name and file.
 
     `class_name` names the class that mangles the function's private names. `imported` are the names that its module
-    imports, whose methods CPython calls with other instructions.
+    imports, whose methods CPython calls with other instructions. `cells` replaces the original's free variables.
     """
     nodes = list(ast.walk(definition))
     object_nodes = dict.fromkeys(
@@ -60,7 +64,7 @@ def compile_function(
         placeholder = f"{_PLACEHOLDER}{number}"
         objects[placeholder], node.value = node.value, placeholder
     try:
-        module = _module_around(definition, original, class_name, imported)
+        module = _module_around(definition, original.co_freevars if cells is None else cells, class_name, imported)
         flags = original.co_flags & __future__.annotations.compiler_flag
         code: CodeType = compile(module, original.co_filename, "exec", flags, dont_inherit=True)
     finally:
@@ -81,10 +85,10 @@ def _hidden_from_warnings(node: ast.expr) -> ast.expr:
 
 
 def _module_around(
-    definition: ast.FunctionDef, original: CodeType, class_name: str | None, imported: Iterable[str]
+    definition: ast.FunctionDef, free_variables: Iterable[str], class_name: str | None, imported: Iterable[str]
 ) -> ast.Module:
-    """Return a module that has the definition inside a function whose parameters are the original's free variables."""
-    cells = [ast.arg(name) for name in original.co_freevars]
+    """Return a module that has the definition inside a function whose parameters are these free variables."""
+    cells = [ast.arg(name) for name in free_variables]
     scope: ast.stmt = function_definition(".scope", ast.arguments([], cells, None, [], [], None, []), [definition])
     if class_name is not None:
         scope = ast.ClassDef(class_name, [], [], [scope], [])

@@ -54,6 +54,10 @@ def local_names(definition: ast.FunctionDef) -> set[str]:
     return bound - declared
 
 
+def own_loops(definition: ast.FunctionDef) -> list[ast.For | ast.While]:
+    return [node for node in own_nodes(definition.body) if isinstance(node, ast.For | ast.While)]
+
+
 def has_yield(roots: Iterable[ast.AST]) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in own_nodes(roots))
 

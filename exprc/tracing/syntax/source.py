@@ -56,7 +56,7 @@ def find_source(code: CodeType, namespace: dict[str, Any]) -> Source | None:
             continue
         # A notebook compiles one statement at a time, so there a function knows nothing of the imports before it.
         for imported in dict.fromkeys([tuple(file.imported), ()]):
-            source = Source(_bare_definition(node, code), class_name, imported)
+            source = Source(bare_definition(node, code), class_name, imported)
             try:
                 if _are_alike(compile_function(source.definition, code, class_name, imported), code):
                     return source
@@ -95,7 +95,7 @@ def _indexed(text: str) -> _File:
     return file
 
 
-def _bare_definition(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> ast.FunctionDef:
+def bare_definition(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> ast.FunctionDef:
     """Return a `def` with the function's parameters and body, and no decorators, defaults or annotations."""
 
     def bare(parameter: ast.arg | None) -> Any:

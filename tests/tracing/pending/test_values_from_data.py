@@ -49,8 +49,6 @@ BRANCHES = [
     lambda x: ["low", "high"][int(x.sum() > 0)],
     lambda x: sorted((x * 2)[0]),
     lambda x: x.sum().item(),
-    halved_until_small,
-    early_return,
     writes_on_one_side,
     asserted,
 ]
@@ -62,6 +60,11 @@ SHAPES = [
     lambda x: np.unique((x * 2).astype(np.int32), return_counts=True),
     lambda x: x[: (x[0] > 0).sum()] * 2,
 ]
+
+
+@pytest.mark.parametrize("function", [halved_until_small, early_return])
+def test_a_loop_that_ends_on_the_data_replays(function):
+    assert_agrees(function, X, level="replay", changes=[negate])
 
 
 @pytest.mark.parametrize("function", BRANCHES)

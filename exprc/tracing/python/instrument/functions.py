@@ -8,7 +8,7 @@ from exprc.support.caches import BoundedCache
 from exprc.tracing.python.instrument.expressions import Unsupported
 from exprc.tracing.python.instrument.statements import StatementRewriter
 from exprc.tracing.syntax.compiling import compile_function
-from exprc.tracing.syntax.source import Source, find_source
+from exprc.tracing.syntax.trees import source_of
 
 MAX_CACHED = 4096
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -27,18 +27,10 @@ def _rewritten(code: CodeType, namespace: dict[str, Any], hooks: ModuleType) -> 
     if code.co_flags & _ASYNCHRONOUS:
         return None
     try:
-        source = find_source(code, namespace) or _from_bytecode(code)
+        if (source := source_of(code, namespace)) is None:
+            return None
         definition = StatementRewriter(source, code, hooks).function()
         rewritten = compile_function(definition, code, source.class_name, source.imported)
     except (Unsupported, SyntaxError, RecursionError):  # The last two are CPython's limits on nesting.
         return None
     return rewritten if rewritten.co_freevars == code.co_freevars else None
-
-
-def _from_bytecode(code: CodeType) -> Source:
-    # This import is late, so that programs with source start sooner.
-    from exprc.tracing.syntax.decompiler.definition import decompile
-
-    if (definition := decompile(code)) is None:
-        raise Unsupported("bytecode without an exact translation")
-    return Source(definition)

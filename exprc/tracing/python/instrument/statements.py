@@ -4,12 +4,14 @@ import ast
 from types import CodeType, ModuleType
 from typing import Any
 
+from exprc.tracing.loops.rolling import LoopAddress
 from exprc.tracing.python.instrument.expressions import ExpressionRewriter, Unsupported, at, literal
 from exprc.tracing.syntax import scopes
 from exprc.tracing.syntax.compiling import function_definition
 from exprc.tracing.syntax.source import Source
 
 _STORE = ast.Store()
+_RETURNED = ".returned"  # This variable is bound only as the function returns, so `locals()` never shows it.
 
 
 class StatementRewriter(ExpressionRewriter):
@@ -18,6 +20,8 @@ class StatementRewriter(ExpressionRewriter):
     def __init__(self, source: Source, code: CodeType, hooks: ModuleType) -> None:
         super().__init__(source, code, hooks)
         self._definition = source.definition
+        self._code = code
+        self._own_loops = scopes.own_loops(source.definition)
         self._is_generator = scopes.has_yield(source.definition.body)
 
     def function(self) -> ast.FunctionDef:
@@ -88,10 +92,26 @@ class StatementRewriter(ExpressionRewriter):
 
     def _For(self, node: ast.For) -> ast.stmt:
         iterable = self.iterated(node.iter, node.target)
-        return ast.For(self.target(node.target, _STORE), iterable, self._loop_body(node), self._block(node.orelse))
+        target = self.target(node.target, _STORE)
+        return self._unless_rolled(node, ast.For(target, iterable, self._loop_body(node), self._block(node.orelse)))
 
     def _While(self, node: ast.While) -> ast.stmt:
-        return ast.While(self.truth(node.test), self._loop_body(node), self._block(node.orelse))
+        traced = ast.While(self.truth(node.test), self._loop_body(node), self._block(node.orelse))
+        return self._unless_rolled(node, traced)
+
+    def _unless_rolled(self, loop: ast.For | ast.While, traced: ast.stmt) -> ast.stmt:
+        """Return a statement that offers the whole loop to a hook first, which may also return from the function."""
+        if self._is_generator:
+            return traced
+        address = literal(LoopAddress(self._code, self._own_loops.index(loop)))
+        returned = ast.Return(ast.Name(_RETURNED, ast.Load()))
+        return ast.Match(
+            self.hook(loop, "roll", address, self.closing_over(*sorted(self._cells))),
+            [
+                ast.match_case(ast.MatchSingleton(None), None, [at(loop, traced)]),
+                ast.match_case(ast.MatchSequence([ast.MatchAs(None, _RETURNED)]), None, [returned]),
+            ],
+        )
 
     def _loop_body(self, loop: ast.For | ast.While) -> list[ast.stmt]:
         """Once the call has turned plain, each iteration runs the original body, at Python's own speed.

@@ -55,6 +55,10 @@ def register_wrapper(kind: type) -> None:
     rule_for(kind)(lambda tracer, *args, **kwargs: tracer.local_objects.add(kind(*args, **kwargs)))
 
 
+def is_wrapper(function: Any) -> bool:
+    return type(function) in _wrappers
+
+
 def wrapped_function(tracer: Tracer, function: Any) -> Any:
     """Return the function inside a registered wrapper, or None for any other callable."""
-    return tracer.attribute(function, "_function") if type(function) in _wrappers else None
+    return tracer.attribute(function, "_function") if is_wrapper(function) else None

@@ -1,0 +1,42 @@
+"""Decides whether a serial kernel is the quickest way to run a nest. It goes by counts, never by a clock."""
+
+from exprc.tracing.nests.nest import Tally
+
+# A loop with no more than this many of each unrolls, since its operations then fuse with those around it.
+UNROLLED_ELEMENT_ACCESSES = 16
+UNROLLED_OPERATIONS = 128
+UNROLLED_TRIPS = 256
+# Below this many elements, an operation gains less from threads than it takes to launch a kernel for it.
+SMALL_FORMULA = 4096
+# Outside a loop, an operation of under this many elements is not worth a kernel and a replay of its own.
+MINOR_FORMULA = 1 << 16
+# One thread takes about as long for this many elements of a formula as for one access to a single element.
+ELEMENTS_PER_ACCESS = 8
+# From this many elements on, tracing each trip costs less than leaving threads idle.
+LARGE_FORMULA = 1 << 18
+
+
+def is_worth_rolling(tally: Tally, is_whole_call: bool, has_varying_integer: bool) -> bool:
+    """Return whether the nest is too long to unroll, or would unroll in another way on each call."""
+    if tally.element_accesses > UNROLLED_ELEMENT_ACCESSES or tally.operations > UNROLLED_OPERATIONS:
+        return True
+    may_vary = tally.has_open_ended_loop or tally.branches_in_loop or (has_varying_integer and tally.trips > 0)
+    # A short loop over mere numbers often works out a shape, which the tracer needs as a constant.
+    is_numerical = is_whole_call or tally.element_accesses > 0 or tally.operations > 0
+    return tally.trips > UNROLLED_TRIPS or (may_vary and is_numerical)
+
+
+def suits_one_thread(tally: Tally) -> bool:
+    """Return whether the nest's operations on whole arrays are small, or are a small part of its work."""
+    are_small = tally.largest_in_loop < SMALL_FORMULA and tally.largest_formula < MINOR_FORMULA
+    return are_small or tally.formula_elements <= ELEMENTS_PER_ACCESS * tally.element_accesses
+
+
+def beats_tracing(tally: Tally) -> bool:
+    """Return whether one thread is quicker than tracing each trip, for a loop that cannot be rolled in another way."""
+    return tally.largest_formula < LARGE_FORMULA
+
+
+def is_scalar_work(tally: Tally) -> bool:
+    """Return whether the nest is no work for a GPU, as it goes element by element, or through slices that change."""
+    return tally.operations == 0 or tally.has_varying_slice or tally.element_accesses > 4 * tally.operations

@@ -1,0 +1,283 @@
+"""Runs a loop or a function as one serial kernel in the middle of a traced call, and records that for the replay."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from exprc.array.differentiating import open_marks
+from exprc.array.numbers import TracedNumber, revealed
+from exprc.engines.cpu.engine import CpuEngine, shared_engine
+from exprc.engines.cpu.serial import SerialFunction, load_serial, report_serial
+from exprc.engines.records import Device
+from exprc.ir.serial.recipes import Kind
+from exprc.tracing import costs
+from exprc.tracing.frames import SourceLine
+from exprc.tracing.host_calls import purity
+from exprc.tracing.host_calls.step_recording import ResultDescription
+from exprc.tracing.loops import choice
+from exprc.tracing.loops.outcome import Rolled
+from exprc.tracing.loops.sites import Site, Version
+from exprc.tracing.nests import reads
+from exprc.tracing.nests.compiling import CompiledNest
+from exprc.tracing.nests.nest import MISMATCH, Tally
+from exprc.tracing.nests.reads import FUNCTION
+from exprc.tracing.nests.resuming import FELL_THROUGH, Failed
+from exprc.tracing.nests.values import Unsupported
+from exprc.tracing.python import containers
+from exprc.tracing.replay.codegen import saved_state
+from exprc.tracing.replay.recording import Recording
+from exprc.tracing.replay.steps import ReplayStep, Risk
+from exprc.tracing.values.aliasing import may_overlap
+from exprc.tracing.values.introspection import MISSING, name_of
+from exprc.tracing.values.proxies import LazyArray, ReplayConstant, to_real, unwrap_computed
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
+
+_loaded: weakref.WeakKeyDictionary[CompiledNest, weakref.WeakKeyDictionary[CpuEngine, SerialFunction | None]]
+_loaded = weakref.WeakKeyDictionary()
+
+
+def roll_call(
+    tracer: Tracer,
+    site: Site,
+    function: types.FunctionType,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_whole_call: bool,
+) -> Any:
+    """Return the function's result, or MISSING if it has not run. `is_whole_call` means that it is the jitted one."""
+    given = site.definition.by_parameter(args, kwargs)
+    if given is None:
+        return MISSING
+    run = _Run(tracer, site, given | {FUNCTION: function}, is_whole_call)
+    return run.result() if run.is_wanted(choice.suits_one_thread) else MISSING
+
+
+def roll_loop(
+    tracer: Tracer,
+    site: Site,
+    variables: dict[str, Any],
+    closing: types.FunctionType,
+    running: types.CodeType,
+    suits: Callable[[Tally], bool],
+) -> Rolled | None:
+    """Run the loop if it compiles and `suits`, or return None. `running` is the instrumented code that has it."""
+    run = _Run(tracer, site, variables | {FUNCTION: closing}, is_whole_call=False)
+    result = run.result() if run.is_wanted(suits) else MISSING
+    if result is MISSING:
+        assert site.loop is not None
+        if run.refusal is not None:
+            code, line = run.refusal.where or (site.definition.code, site.loop.lineno)
+            tracer.note_unrolled(running, site.loop, run.refusal.args[0], SourceLine(code, line))
+        return None
+    ending, *values = result
+    assigned = {name: value for name, value in zip(run.outputs, values, strict=True) if value is not MISSING}
+    if type(ending) is Failed:
+        return Rolled(assigned, error=ending.error)
+    return Rolled(assigned, MISSING if ending is FELL_THROUGH else ending)
+
+
+class _Found(NamedTuple):
+    version: Version
+    compiled: CompiledNest
+    values: list[Any]  # These are what its reads give.
+
+
+class _Run:
+    """One attempt to run a site as a serial kernel."""
+
+    def __init__(self, tracer: Tracer, site: Site, starts: Mapping[str, Any], is_whole_call: bool) -> None:
+        self._tracer, self._site, self._starts, self._is_whole_call = tracer, site, starts, is_whole_call
+        self._found: _Found | None = None
+        self.refusal: Unsupported | None = None
+        self.outputs: tuple[str, ...] = ()
+
+    def _find(self, arrays_overlap: bool = False) -> _Found | None:
+        version, values = self._site.find(self._starts, self._tracer.try_depth > 0, arrays_overlap)
+        if isinstance(version.outcome, Unsupported):
+            self.refusal = version.outcome
+            return None
+        return _Found(version, version.outcome, values)
+
+    def is_wanted(self, suits: Callable[[Tally], bool]) -> bool:
+        """Return whether the site compiles, and is best run so. This adds no guard, and computes nothing."""
+        tracer = self._tracer
+        if tracer.gives_tensors or tracer.has_dask or open_marks.get() or tracer.has_no_data():
+            return False
+        if (found := self._find()) is None:
+            return False
+        self._found, tally = found, found.compiled.tally
+        has_varying_integer = any(type(x) is TracedNumber and type(x._value) is int for x in found.values)
+        if not choice.is_worth_rolling(tally, self._is_whole_call, has_varying_integer):
+            return False
+        if tracer.engine().device() is Device.GPU:
+            return choice.is_scalar_work(tally)
+        return isinstance(tracer.engine(), CpuEngine) and suits(tally)
+
+    def result(self) -> Any:
+        """Run the kernel, and return what the traced code is to see as its result, or MISSING if it has not run."""
+        tracer, found = self._tracer, self._found
+        assert found is not None
+        if self._function(found.compiled) is None:
+            return MISSING
+        if tracer.effects.pending:  # Python may have to resume, and would read outside state for itself.
+            self._barrier(found, "it stores to an object or a variable before a loop that is compiled")
+        if not tracer.work.is_empty():
+            tracer.work.flush([x for x in found.values if type(x) is LazyArray], before_unseen_code=True)
+        for arrays_overlap in (False, True):
+            found = self._find(arrays_overlap)
+            if found and (function := self._function(found.compiled)):
+                result = self._run(found, function)
+                if result is not MISMATCH:
+                    return result
+        return MISSING
+
+    def _engine(self) -> CpuEngine:
+        engine = self._tracer.engine()
+        engine = engine if isinstance(engine, CpuEngine) else shared_engine()
+        assert isinstance(engine, CpuEngine)
+        return engine
+
+    def _function(self, compiled: CompiledNest) -> SerialFunction | None:
+        engine, by_engine = self._engine(), _loaded.setdefault(compiled, weakref.WeakKeyDictionary())
+        if engine not in by_engine:
+            by_engine[engine] = load_serial(engine, compiled.program)
+        return by_engine[engine]
+
+    def _barrier(self, found: _Found, why: str) -> None:
+        if self._tracer.is_dry_run:  # It stops at the barrier.
+            self._report(found.compiled)
+            self._tracer.costs.saved += int(found.compiled.tally.trips * costs.SERIAL_TRIP)
+        self._tracer.barrier(why)
+
+    # Running
+
+    def _run(self, found: _Found, function: SerialFunction) -> Any:
+        tracer, compiled = self._tracer, found.compiled
+        values = self._guarded(found.version) if tracer.recording else found.values
+        arguments = [unwrap_computed(values[read]) for read in compiled.arguments]
+        if not self._have_sources(compiled, arguments):
+            self._barrier(found, "a loop that is compiled uses a function or an object that the call has made")
+        written = [to_real(values[read]) for read in compiled.written]
+        real = [*map(tracer.work.present, arguments)]
+        if not tracer.is_dry_run:
+            result = function.call(*real)
+        elif self._is_whole_call:
+            result = None  # Nothing is left that needs it.
+        else:
+            result = self._run_dry(function, real, written)
+        if result is MISMATCH:
+            return result
+        self.outputs = compiled.outputs or ()
+        self._report(compiled)
+        tracer.costs.add_serial_run(function.latest_work)
+        with tracer.recorded() as recording:
+            result = self._record(recording, compiled, function, arguments, written, result)
+        return result
+
+    def _guarded(self, version: Version) -> list[Any]:
+        """Make the reads again as traced code would, and guard all that the kernel assumes but does not check."""
+        tracer, values = self._tracer, list[Any]()
+        for number, read in enumerate(version.assumptions.reads):
+            values.append(value := reads.follow_with_guards(tracer, read, values, self._starts))
+            if number in version.assumptions.fixed or reads.is_known(to_real(value)):
+                revealed(value)
+            elif type(value) is list and reads.fixed_length(value) is not None:
+                containers.length(tracer, value)
+            elif type(value) is types.FunctionType and tracer.recording and tracer.recording.sources.variable_of(value):
+                tracer.guard("{}.__code__ is {}", value, ReplayConstant(value.__code__))
+        return values
+
+    def _have_sources(self, compiled: CompiledNest, arguments: Sequence[Any]) -> bool:
+        """Return whether all the objects that the kernel only passes on to Python are from outside the call."""
+        recording, recipes = self._tracer.recording, compiled.program.arguments
+        objects = [value for value, recipe in zip(arguments, recipes, strict=True) if recipe.kind is Kind.CONSTANT]
+        return recording is not None and all(map(recording.sources.variable_of, objects))
+
+    def _run_dry(self, function: SerialFunction, arguments: list[Any], written: list[Any]) -> Any:
+        """Run the kernel on copies of what it writes to, and put the generators back afterwards."""
+        tracer = self._tracer
+        pairs = [(array, tracer.work.present(array)) for array in written]
+        copies = {id(present): present.copy(order="K") for _, present in pairs}
+        with _undoing_draws(arguments):
+            result = function.call(*[copies.get(id(value), value) for value in arguments])
+        for array, present in pairs:
+            tracer.work.shadow(array, copies[id(present)])
+        originals = {id(copies[id(present)]): array for array, present in pairs}
+        return (
+            tuple([originals.get(id(x), x) for x in result])
+            if type(result) is tuple
+            else originals.get(id(result), result)
+        )
+
+    def _report(self, compiled: CompiledNest) -> None:
+        tracer = self._tracer
+        if tracer.is_dry_run:
+            steps = dict.fromkeys(compiled.tally.host_steps)
+            tracer.host_steps += [(name_of(function), SourceLine(code, line)) for function, code, line in steps]
+        if tracer.reports is not None:
+            is_for_gpu = tracer.engine().device() is Device.GPU
+            reason = "a scalar nest is not GPU work, so the CPU runs it" if is_for_gpu else "its loops end there"
+            code, loop = self._site.definition.code, self._site.loop
+            what = f"the loop at line {loop.lineno}" if loop else f"all of {code.co_name}"
+            tracer.reports.append(report_serial(self._engine(), compiled.program.kernel, what, reason))
+
+    # Recording
+
+    def _record(
+        self,
+        recording: Recording,
+        compiled: CompiledNest,
+        function: SerialFunction,
+        arguments: Sequence[Any],
+        written: Sequence[Any],
+        result: Any,
+    ) -> Any:
+        tracer, sources, site = self._tracer, recording.sources, self._site
+        if tracer.try_depth:
+            tracer.stop_recording("a loop that is compiled is inside `try` or `with`, whose handlers a replay lacks")
+            return result
+        recording.check_can_give_up()
+        texts, variable = [*map(sources.of, arguments)], sources.new_variable("r")
+        outside = [each.array for each in recording.guards.arrays.values()]
+        written = [array for array in written if any(may_overlap(array, each) for each in outside)]
+        call = f"{variable} = {sources.constant(function.call)}({', '.join(texts)})"
+        risk = Risk.FAILS_OR_WRITES if written or compiled.draws else Risk.MAY_FAIL
+        recording.steps.append(ReplayStep(call, risk, refusal=sources.constant(MISMATCH)))
+        recording.array_readers += 1
+        if self._is_whole_call:  # The kernel checks its arrays itself, and takes any sizes.
+            recording.checked_by_launcher = set(texts)
+            recording.whole_result = variable
+            return result
+        recording.written_arrays += written
+        recording.has_drawn_for_good |= compiled.draws
+        if site.loop is not None and len(result) == 1 and not compiled.may_return:
+            return result
+        if site.results_vary:
+            tracer.stop_recording("the types or the shapes of what a loop gives depend on the data")
+            return result
+        tracer.guard("not {}.results_vary", ReplayConstant(site))
+        description = ResultDescription(tracer, recording, "a loop", constants=(True, False, FELL_THROUGH, MISSING))
+        traced_result = description.add(variable, result)
+        check = f"({' and '.join(description.conditions)}) or {sources.constant(site)}.note_other_results()"
+        recording.add_step(ReplayStep("pass", check=check))
+        recording.steps += description.unpacking_steps
+        return traced_result
+
+
+@contextlib.contextmanager
+def _undoing_draws(arguments: Sequence[Any]) -> Iterator[None]:
+    generators = [*filter(purity.is_generator, arguments), np.random.normal.__self__]  # type: ignore[attr-defined]
+    restores = [*map(saved_state, generators)]
+    try:
+        yield
+    finally:
+        for restore in restores:
+            restore()

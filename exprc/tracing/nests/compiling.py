@@ -1,0 +1,165 @@
+"""Compiles a nest, which is a whole function or one of its loops, for the values that it starts from."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from exprc.ir.serial.kernel import SerialKernel
+from exprc.ir.serial.recipes import ARRAY_HEADER_WORDS, Kind, Recipe, SerialProgram
+from exprc.passes.range_checks import hoist_range_checks
+from exprc.tracing.nests import reads
+from exprc.tracing.nests.arrays.memory import estimated_size
+from exprc.tracing.nests.boxing import call_of
+from exprc.tracing.nests.nest import DRAW, Frame, Nest, Options, Tally
+from exprc.tracing.nests.reads import FUNCTION, Read, Step
+from exprc.tracing.nests.resuming import FELL_THROUGH
+from exprc.tracing.nests.syntax.definitions import Definition, names_assigned, names_read
+from exprc.tracing.nests.syntax.loops import LoopCompiler
+from exprc.tracing.nests.values import NONE, Known, Unreachable, Unsupported
+from exprc.tracing.syntax import scopes
+from exprc.tracing.values.proxies import to_real
+
+# A kernel with formulas serves arrays of up to this many times the size that it was compiled for, or of this size.
+# Beyond that, threaded kernels may be quicker.
+MAX_GROWTH, ALWAYS_SERVED = 8, 1 << 16
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """A nest was compiled, or refused, for any call on which its reads give what they gave then."""
+
+    reads: tuple[Read, ...]
+    signatures: tuple[object, ...]
+    magnitudes: tuple[int, ...]
+    fixed: Mapping[int, int]  # These are the integers that are compiled in, by read.
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledNest:
+    program: SerialProgram
+    arguments: tuple[int, ...]  # These are the reads whose values the program takes.
+    written: tuple[int, ...]  # These are the reads that give an array which it may write to.
+    draws: bool
+    outputs: tuple[str, ...] | None  # A loop's program gives how it has ended, and then these variables.
+    may_return: bool
+    tally: Tally
+
+
+def compile_nest(
+    definition: Definition,
+    loop: ast.stmt | None,
+    starts: Mapping[str, Any],
+    options: Options,
+) -> tuple[Assumptions, CompiledNest | Unsupported, list[Any]]:
+    """Compile the loop, or else the whole function. The values that its reads have given come last.
+
+    `starts` has the variables, which for a function are the parameters that were given. Under `FUNCTION` it has the
+    function, or one with the same globals and cells.
+    """
+    nest = Nest(starts, options)
+    outcome: CompiledNest | Unsupported
+    try:
+        with contextlib.suppress(Unreachable):
+            if loop is None:
+                _write_function(nest, definition, [name for name in starts if name != FUNCTION])
+            else:
+                _write_loop(nest, definition, loop)
+        outcome = _finish(nest, loop)
+    except Unsupported as refusal:
+        outcome = Unsupported(*refusal.args)  # It holds no traceback, and so none of the call's values.
+        outcome.where = refusal.where
+    outside = nest.outside
+    assumptions = Assumptions(
+        tuple(outside.reads),
+        tuple(map(reads.signature_of, outside.examples)),
+        tuple(map(reads.magnitude_of, outside.examples)),
+        {read: to_real(outside.examples[read]) for read in outside.fixed},
+    )
+    return assumptions, outcome, outside.give_up_examples()
+
+
+def _write_function(nest: Nest, definition: Definition, given: Sequence[str]) -> None:
+    compiler, function = LoopCompiler(nest, frozenset()), nest.outside.find(Step.START, 0, FUNCTION)
+    frame = Frame(definition, None, function)
+    nest.frames.append(frame)
+    frame.variables = compiler.parameters(definition, function, {x: nest.outside.read(Step.START, 0, x) for x in given})
+    compiler.block(definition.tree.body)
+    compiler.finish(NONE)
+
+
+def _write_loop(nest: Nest, definition: Definition, loop: ast.stmt) -> None:
+    assigned = names_assigned([loop])
+    if not assigned <= definition.locals:
+        raise Unsupported("it assigns to a variable of another scope")
+    compiler = LoopCompiler(nest, assigned.intersection(definition.code.co_cellvars))
+    frame = Frame(definition, None, nest.outside.find(Step.START, 0, FUNCTION))
+    nest.frames.append(frame)
+    nest.outputs = tuple(sorted(assigned & definition.live_after[loop]))
+    for name in sorted(names_read([loop]) & definition.live_before[loop] & definition.locals):
+        frame.variables[name] = nest.outside.read(Step.START, 0, name)
+    compiler.block([loop])
+    compiler.finish(Known(FELL_THROUGH))
+
+
+def _finish(nest: Nest, loop: ast.stmt | None) -> CompiledNest:
+    outside, origins = nest.outside, set(nest.origins_written)
+    written = tuple([read for read, array in outside.arrays.items() if not origins.isdisjoint(array.origins)])
+    arguments = dict(outside.arguments)
+    for read, array in outside.arrays.items():
+        is_written = read in written
+        arguments[read] = arguments[read]._replace(
+            is_written=is_written, is_apart=is_written and not nest.options.arrays_overlap
+        )
+        if nest.tally.has_formulas:
+            most = max(MAX_GROWTH * estimated_size(nest, array.shape), ALWAYS_SERVED)
+            arguments[read] = arguments[read]._replace(most_elements=most)
+    exits, handed_over = zip(*nest.exits, strict=True)
+    kernel = hoist_range_checks(
+        SerialKernel((*nest.code.prologue, *nest.code.statements), handed_over, len(nest.origins))
+    )
+    watch = call_of(_Watch(nest), *[Recipe(Kind.ARGUMENT, place=place) for place in range(len(arguments))])
+    needs = [*map(_words_in, (*exits, *[recipe for call in nest.host_calls for recipe in call]))]
+    program = SerialProgram(
+        kernel,
+        tuple(arguments.values()),
+        exits,
+        tuple(nest.host_calls),
+        watch,
+        max(nest.slot_count, 1),
+        max(outside.word_count, *needs),
+    )
+    may_return = loop is None or any(isinstance(node, ast.Return) for node in scopes.own_nodes([loop]))
+    return CompiledNest(program, tuple(arguments), written, DRAW in origins, nest.outputs, may_return, nest.tally)
+
+
+def _words_in(recipe: Recipe) -> int:
+    """Return a number of words that is enough for the recipe."""
+    return max([recipe.place + ARRAY_HEADER_WORDS + 2 * recipe.rank, *map(_words_in, recipe.parts)])
+
+
+class _Watch:
+    """Tells whether something that the nest has read from outside has changed since, as a flag to stop it may."""
+
+    def __init__(self, nest: Nest) -> None:
+        outside = nest.outside
+        self._arguments = tuple(outside.arguments)
+        examples = dict(enumerate(map(to_real, outside.examples)))
+        self._constants = {read: x for read, x in examples.items() if reads.is_known(x) or read in outside.fixed}
+        known = {*self._arguments, *self._constants}
+        self._watched = [
+            (number, read)
+            for read, number in outside.reads.items()
+            if read.step in reads.CHANGEABLE and {number, read.parent} <= known and not callable(examples[number])
+        ]
+
+    def __call__(self, *arguments: Any) -> bool:
+        found = self._constants | dict(zip(self._arguments, arguments, strict=True))
+        return not all(_is_same(reads.follow(read, found, {}), found[number]) for number, read in self._watched)
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    return new is old or (type(new) is type(old) and type(old) in (int, float, str) and new == old)

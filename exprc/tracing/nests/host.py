@@ -1,0 +1,171 @@
+"""Has the host call a function that a serial kernel cannot do itself, such as `np.linalg.solve` or a random draw.
+
+The function is first called on made-up arguments, to learn the type of its result. The kernel checks each real result,
+and Python resumes if it is another.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from exprc.ir.graph.dtypes import INT64, DType
+from exprc.ir.serial.builder import ZERO, literal
+from exprc.ir.serial.kernel import POINTER, CallHost, Operand, Receive, Spend
+from exprc.ir.serial.recipes import ARRAY_HEADER_WORDS, HostCall, Kind, Recipe
+from exprc.tracing.host_calls import purity
+from exprc.tracing.nests import reads
+from exprc.tracing.nests.arrays import memory
+from exprc.tracing.nests.boxing import Boxes, call_of, number_recipe
+from exprc.tracing.nests.nest import DRAW, Nest
+from exprc.tracing.nests.reads import ArraySignature
+from exprc.tracing.nests.values import (
+    COMPLEX_KINDS,
+    DTYPES,
+    NONE,
+    Array,
+    Formula,
+    Number,
+    Outside,
+    Range,
+    Slice,
+    Tuple,
+    Unsupported,
+    Value,
+    constant_of,
+    described,
+)
+from exprc.tracing.values.introspection import MISSING, name_of
+
+MAX_SAMPLE = 1 << 22  # This limits the elements of a made-up argument.
+CALL_WORK = 64  # A call counts as this much work, besides its arrays' elements.
+
+
+def call(
+    nest: Nest,
+    function: Callable[..., Any],
+    arguments: Sequence[Value],
+    keywords: Mapping[str, Value],
+    writes: bool = False,
+) -> Value:
+    """Call a function that only computes or draws. One that `writes` also changes its first array, and gives None."""
+    name = name_of(function)
+    given = [_in_memory(nest, value) for value in (*arguments, *keywords.values())]
+    callee = functools.partial(_with_keywords, function, tuple(keywords)) if keywords else function
+    arrays = [value for value in given if isinstance(value, Array)]
+    written = arrays[0] if writes and arrays else None
+    example = _try(nest, callee, given, written, name)
+    signature = reads.signature_of(example)
+    if isinstance(signature, ArraySignature):
+        origins, slot = nest.new_memory()
+        expected = Recipe(Kind.ARRAY, example.dtype, rank=example.ndim, is_written=True, is_apart=True)
+    elif type(example) in DTYPES:
+        origins, slot, expected = (), ZERO, number_recipe(type(example), 0)
+    elif example is None and written:
+        origins, slot, expected = (), ZERO, Recipe(Kind.CONSTANT)
+    else:
+        raise Unsupported(f"it calls {name}, whose result is no number and no new array")
+    boxes = Boxes(nest)
+    nest.host_calls.append(HostCall(call_of(callee, *map(boxes.recipe, given)), expected))
+    nest.code.emit(CallHost(len(nest.host_calls) - 1, tuple(boxes.operands), slot, nest.exit()))
+    nest.code.emit(Spend(literal(CALL_WORK)))
+    for array in arrays:
+        memory.spend_on(nest, array.shape)
+    _count(nest, function, given, written)
+    if isinstance(signature, ArraySignature):
+        return _receive_array(nest, example, signature, origins, slot)
+    if example is None:
+        return NONE
+    kind = type(example)
+    return Number(kind, tuple([_receive(nest, DTYPES[kind], place) for place in range(1 + (kind in COMPLEX_KINDS))]))
+
+
+def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *values: Any) -> Any:
+    count = len(values) - len(names)
+    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
+def _in_memory(nest: Nest, value: Value) -> Value:
+    """Return the value with its formulas computed, and note the arrays as read."""
+    if isinstance(value, Tuple):
+        return Tuple(tuple([_in_memory(nest, item) for item in value.items]), value.kind)
+    if isinstance(value, Array):
+        nest.origins_read += value.origins
+    return memory.settled(nest, value) if isinstance(value, Formula) else value
+
+
+def _count(nest: Nest, function: Any, given: Sequence[Value], written: Array | None) -> None:
+    tally = nest.tally
+    tally.host_steps += ((function, nest.frame.definition.code, nest.frame.statement.lineno),)
+    if nest.loop_depth:
+        tally.operations += nest.trips
+    if written:
+        nest.origins_written += written.origins
+    if any(_generator_in(nest, value) for value in given):
+        nest.origins_written.append(DRAW)
+
+
+def _generator_in(nest: Nest, value: Value) -> Any:
+    """Return the random generator that the value stands for, or None."""
+    example = nest.outside.examples[value.read] if isinstance(value, Outside) else constant_of(value)
+    return example if purity.is_generator(example) else None
+
+
+def _try(nest: Nest, callee: Callable[..., Any], given: Sequence[Value], written: Array | None, name: str) -> Any:
+    """Return the result for made-up arguments. Nothing that outlasts the call is changed."""
+    arrays: list[Any] = []
+    source = np.random.default_rng(0)
+
+    def sample(value: Value) -> Any:
+        if generator := _generator_in(nest, value):
+            return copy.deepcopy(generator)
+        if (constant := constant_of(value)) is not MISSING:
+            return constant
+        match value:
+            case Number(kind, parts):
+                return kind(nest.code.estimate(parts[0], 1) if value.is_integer else 0.5)
+            case Array(kind, _, shape) if memory.estimated_size(nest, shape) <= MAX_SAMPLE:
+                lengths = [max(memory.estimated_size(nest, [length]), 1) for length in shape]
+                array = source.random(lengths) if DTYPES[kind].kind == "f" else np.zeros(lengths) + (kind is np.bool_)
+                arrays.append(array := array.astype(kind, order="C" if value.is_ordered else "F"))
+                array.flags.writeable = value is written
+                return array
+            case Tuple(items, kind):
+                return kind(map(sample, items))
+            case Slice(start, stop, step):
+                return slice(*map(sample, (start, stop, step)))
+            case Range(count=count):
+                return range(memory.estimated_size(nest, [count]))
+        raise Unsupported(f"it passes {described(value)} to {name}")
+
+    samples = [*map(sample, given)]
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            result = callee(*samples)
+    except Exception as error:
+        raise Unsupported(f"the type of what {name} gives cannot be found without calling it ({error})") from None
+    if isinstance(result, np.ndarray) and any(np.may_share_memory(result, array) for array in arrays):
+        raise Unsupported(f"it calls {name}, which gives a view")
+    return result
+
+
+def _receive(nest: Nest, dtype: DType, place: int) -> Operand:
+    nest.code.emit(Receive(target := nest.code.temporary(dtype), place))
+    return target
+
+
+def _receive_array(
+    nest: Nest, example: Any, signature: ArraySignature, origins: tuple[int, ...], slot: Operand
+) -> Array:
+    code, rank = nest.code, example.ndim
+    pointer = _receive(nest, POINTER, ARRAY_HEADER_WORDS - 1)
+    axes = [_receive(nest, INT64, ARRAY_HEADER_WORDS + place) for place in range(2 * rank)]
+    shape, strides = tuple(axes[:rank]), tuple(axes[rank:])
+    code.estimates.update(zip(shape, example.shape, strict=True))
+    memory.spend_on(nest, shape)
+    return Array(signature.kind, pointer, shape, strides, slot, ZERO, origins, signature.is_ordered)

@@ -1,0 +1,276 @@
+"""Gives operators, attributes and subscripts their meaning on any value of a nest, by passing each to its owner.
+
+No value here is an `Either`: the caller has split the code by type.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from exprc.ir.graph.dtypes import BOOL
+from exprc.ir.serial.builder import literal
+from exprc.ir.serial.kernel import Literal, Operand
+from exprc.tracing.host_calls import purity
+from exprc.tracing.nests import host, paths, reads
+from exprc.tracing.nests.arrays import formulas, functions, indexing, memory, reductions
+from exprc.tracing.nests.nest import Nest
+from exprc.tracing.nests.reads import Step
+from exprc.tracing.nests.scalars import conversions, operators
+from exprc.tracing.nests.values import (
+    PYTHON_KINDS,
+    UNBOUND,
+    Adapter,
+    Array,
+    Formula,
+    Known,
+    Method,
+    Number,
+    Outside,
+    Range,
+    Slice,
+    Tuple,
+    Unsupported,
+    Value,
+    constant_of,
+    described,
+    from_constant,
+    integer,
+)
+from exprc.tracing.values.introspection import MISSING
+from exprc.tracing.values.proxies import is_immutable
+
+MAX_FOLDED_EXPONENT = 1024
+
+
+def folded(function: Callable[..., Any], values: Sequence[Value]) -> Value | None:
+    """Return the result of a pure function if its arguments are constants, and it gives one."""
+    constants = tuple(map(constant_of, values))
+    if not is_immutable(constants):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            result = function(*constants)
+    except Exception:
+        return None
+    return from_constant(result) if is_immutable(result) and type(result) is not range else None
+
+
+def boolean(operand: Operand) -> Number:
+    return Number(bool, (operand,))
+
+
+def truth(nest: Nest, value: Value) -> Number:
+    match value:
+        case Number():
+            return boolean(conversions.truth(nest, value))
+        case Known(known) if is_immutable(known) or callable(known):
+            return boolean(literal(bool(known), BOOL))
+        case Tuple() | Range():
+            return boolean(conversions.truth(nest, length(nest, value)))
+        case Outside(read) if type(nest.outside.examples[read]) is types.FunctionType:
+            return boolean(literal(True, BOOL))
+    raise Unsupported(f"it tests the truth of {described(value)}")
+
+
+def operate(nest: Nest, name: str, *values: Value) -> Value:
+    """Apply an operator, which has its name from `operator_table`."""
+    if name in ("Is", "IsNot"):
+        return _identity(nest, name, *values)
+    if name in ("In", "NotIn"):
+        found = _contains(nest, *values)
+        return found if name == "In" else boolean(nest.code("invert", found.operand))
+    function, last = operators.function_of(name), constant_of(values[-1])
+    may_be_huge = name in ("Pow", "LShift", "Mult") and type(last) is int and last > MAX_FOLDED_EXPONENT
+    if not may_be_huge and (result := folded(function, values)):
+        return result
+    numbers = [value for value in values if isinstance(value, Number)]
+    if all(isinstance(value, Number | Array | Formula) for value in values):
+        try:
+            if len(numbers) == len(values):
+                return operators.operate(nest, name, numbers)
+            return reductions.product(nest, *values) if name == "MatMult" else formulas.operate(nest, name, values)
+        except Unsupported:
+            return host.call(nest, function, values, {})
+    if len(values) == 2 and isinstance(values[0], Tuple) and isinstance(values[1], Tuple):
+        return _on_tuples(nest, name, values[0], values[1])
+    if name in ("Eq", "NotEq") and numbers and Known(None) in values:
+        return (
+            from_constant(name == "NotEq") if numbers[0].kind in PYTHON_KINDS else host.call(nest, function, values, {})
+        )
+    raise Unsupported(f"it applies an operator to {' and '.join(map(described, values))}")
+
+
+def _identity(nest: Nest, name: str, first: Value, second: Value) -> Value:
+    if isinstance(first, Known) and isinstance(second, Known) and str not in (type(first.value), type(second.value)):
+        return from_constant((first == second) == (name == "Is"))
+    if Known(None) in (first, second):
+        return from_constant(name == "IsNot")
+    if isinstance(first, Number) and isinstance(second, Number) and bool in (first.kind, second.kind):
+        same = nest.code("equal", first.operand, second.operand) if first.kind is second.kind else literal(False, BOOL)
+        return boolean(same if name == "Is" else nest.code("invert", same))
+    raise Unsupported("it compares two objects by identity")
+
+
+def _are_equal(nest: Nest, first: Value, second: Value) -> Operand:
+    """Compare two items of containers. Python takes an object for equal to itself, so it is left to deal with a NaN."""
+    if isinstance(first, Number):
+        nest.check(nest.code.all(*[nest.code("equal", part, part) for part in first.parts]))
+    return truth(nest, operate(nest, "Eq", first, second)).operand
+
+
+def _contains(nest: Nest, item: Value, container: Value) -> Number:
+    found: Operand = literal(False, BOOL)
+    for each in items_of(nest, container):
+        found = nest.code("bitwise_or", found, _are_equal(nest, item, each))
+    return boolean(found)
+
+
+def _on_tuples(nest: Nest, name: str, first: Tuple, second: Tuple) -> Value:
+    if name == "Add" and first.kind is second.kind:
+        return Tuple(first.items + second.items, first.kind)
+    if name not in ("Eq", "NotEq"):
+        raise Unsupported("it applies an operator to tuples")
+    is_alike = literal(first.kind is second.kind and len(first.items) == len(second.items), BOOL)
+    same = nest.code.all(is_alike, *[_are_equal(nest, *pair) for pair in zip(first.items, second.items, strict=False)])
+    return boolean(same if name == "Eq" else nest.code("invert", same))
+
+
+# Attributes
+
+
+def attribute(nest: Nest, owner: Value, name: str) -> Value:
+    match owner:
+        case Array() | Formula() | Number():
+            is_python_number = isinstance(owner, Number) and owner.kind in PYTHON_KINDS
+            if name in functions.ATTRIBUTES and not (is_python_number and name not in ("real", "imag")):
+                return functions.ATTRIBUTES[name](nest, owner) or UNBOUND
+            if callable(getattr(owner.kind if isinstance(owner, Number) else np.ndarray, name, None)):
+                return Method(owner, name)
+        case Known(known):
+            if (module := nest.outside.read_of_module(owner)) is not None:
+                return _fetched(nest, Step.ATTRIBUTE, module, name)
+            if (is_immutable(known) or type(known) is np.ufunc) and hasattr(known, name):
+                return from_constant(getattr(known, name))
+        case Outside(read):
+            example = nest.outside.examples[read]
+            if purity.is_generator(example) and callable(getattr(type(example), name, None)):
+                return Method(owner, name)
+            return _fetched(nest, Step.ATTRIBUTE, read, name)
+    raise Unsupported(f"it reads `{name}` of {described(owner)}")
+
+
+def _fetched(nest: Nest, step: Step, parent: int, key: Any) -> Value:
+    value = nest.outside.read(step, parent, key)
+    if value == UNBOUND:
+        owner = type(nest.outside.examples[parent]).__name__
+        raise Unsupported(f"it reads `{key}` of a {owner}, which is not there, or is not plain data")
+    return value
+
+
+# Sequences
+
+
+def items_of(nest: Nest, value: Value) -> tuple[Value, ...]:
+    """Return the items of a sequence whose length is fixed."""
+    match value:
+        case Tuple(items):
+            return items
+        case Outside(read) if (count := reads.fixed_length(nest.outside.examples[read])) is not None:
+            return tuple([_fetched(nest, Step.ITEM, read, position) for position in range(count)])
+    raise Unsupported(f"it goes through {described(value)}")
+
+
+def length(nest: Nest, value: Value, /) -> Number:
+    match value:
+        case Array() | Formula():
+            return integer(value.shape[0])
+        case Range():
+            return integer(value.count)
+    return integer(literal(len(items_of(nest, value))))
+
+
+def as_sequence(nest: Nest, value: Value, is_plain: bool = False) -> Value:
+    """Return what a loop can go through by position. With `is_plain`, that must not be an iterator."""
+    if isinstance(value, Array | Formula | Range | Tuple) or (isinstance(value, Adapter) and not is_plain):
+        return memory.settled(nest, value)
+    return Tuple(items_of(nest, value))
+
+
+def count_of(nest: Nest, sequence: Value) -> Operand:
+    """Return the number of items that a loop would take from what `as_sequence` has given."""
+    if not isinstance(sequence, Adapter):
+        return length(nest, sequence).operand
+    counts = [count_of(nest, each) for each in sequence.arguments[: None if sequence.function is zip else 1]]
+    return functools.reduce(functools.partial(nest.code, "minimum"), counts)
+
+
+def item_at(nest: Nest, sequence: Value, position: Operand) -> Value:
+    """Return the item at a position that is known to be in range."""
+    code = nest.code
+    if isinstance(sequence, Adapter):
+        first, last = sequence.arguments[0], sequence.arguments[-1]
+        if sequence.function is reversed:
+            return item_at(
+                nest, first, code("exact_subtract", code("exact_subtract", count_of(nest, first), 1), position)
+            )
+        if sequence.function is zip:
+            return Tuple(tuple([item_at(nest, each, position) for each in sequence.arguments]))
+        number = nest.checked("add", conversions.as_number(last).operand, position)
+        return Tuple((integer(number), item_at(nest, first, position)))
+    if isinstance(sequence, Range):
+        return integer(code("exact_add", sequence.start, code("exact_multiply", position, sequence.step)))
+    if isinstance(sequence, Array):
+        return indexing.row(nest, sequence, position)
+    items = items_of(nest, sequence)
+
+    def from_item(number: int) -> Value:
+        if number == len(items) - 1:
+            return items[number]
+        is_this = code("equal", position, number)
+        return paths.choose(nest, is_this, lambda: items[number], functools.partial(from_item, number + 1))
+
+    if not items:
+        nest.give_up()
+    return items[int(position.value)] if isinstance(position, Literal) else from_item(0)
+
+
+def get_item(nest: Nest, container: Value, key: Value) -> Value:
+    if isinstance(container, Array | Formula):
+        try:
+            return indexing.get_item(nest, container, key)
+        except Unsupported:
+            if indexing.is_basic(key):
+                raise
+            return host.call(nest, operator.getitem, [container, key], {})
+    if isinstance(container, Outside) and type(nest.outside.examples[container.read]) is dict:
+        if type(constant := constant_of(key)) not in (str, int):
+            raise Unsupported("it looks up a key that varies in a dict")
+        return _fetched(nest, Step.ITEM, container.read, constant)
+    if isinstance(key, Slice) and isinstance(container, Tuple):
+        bounds = [constant_of(part) for part in (key.start, key.stop, key.step)]
+        if any(bound is MISSING or type(bound) not in (int, type(None)) for bound in bounds) or bounds[2] == 0:
+            raise Unsupported("it takes a slice that varies of a tuple")
+        return Tuple(container.items[slice(*bounds)], container.kind)
+    count = length(nest, container).operand
+    return item_at(nest, container, indexing.position(nest, conversions.as_index(nest, key), count))
+
+
+def set_item(nest: Nest, container: Value, key: Value, value: Value, only_checks: bool = False) -> None:
+    """Store to `container[key]`. Every exit comes before the first write, and `only_checks` leaves the writes out."""
+    if not isinstance(container, Array | Formula):
+        raise Unsupported(f"it stores to an item of {described(container)} that is no array")
+    array = memory.materialised(nest, container)
+    try:
+        if isinstance(value, Tuple):
+            value = functions.RULES[np.array](nest, value, Known(array.kind)) or value
+        indexing.set_item(nest, array, key, value, only_checks)
+    except Unsupported:
+        if only_checks:
+            raise
+        host.call(nest, operator.setitem, [array, key, value], {}, writes=True)
