@@ -8,5 +8,6 @@
     queueing.py           adds it to the pending work
 
 `samples.py` asks NumPy what it would do, `mask_indices.py` turns masks into indices under a gradient, and
-`temporaries.py` tells where NumPy would write a result over an operand.
+`temporaries.py` tells where NumPy would write a result over an operand. `matrix_products.py` picks the products that
+NumPy does faster.
 """

@@ -7,8 +7,6 @@ import math
 import operator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from exprc.array import constants, mutation
 from exprc.array.differentiating import is_differentiating
 from exprc.array.expr import Expr
@@ -17,17 +15,15 @@ from exprc.errors import ExprcError
 from exprc.tracing import costs, limits
 from exprc.tracing.array_calls import results
 from exprc.tracing.array_calls.array_call import ArrayCall, OwnOperation
+from exprc.tracing.array_calls.matrix_products import MATRIX_PRODUCTS
 from exprc.tracing.pending import concretization, masks
 from exprc.tracing.pending.eager import PendingOperation, with_placeholders
 from exprc.tracing.pending.requirements import Requirement
 from exprc.tracing.values.introspection import name_of
-from exprc.tracing.values.proxies import LazyArray, Method
+from exprc.tracing.values.proxies import LazyArray
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
-
-# NumPy does these as well as a kernel does, so fusing them counts as no saving.
-_MATRIX_PRODUCTS = {operator.matmul, np.matmul, np.dot, Method("dot")}
 
 
 def enqueue(call: ArrayCall, result: Any) -> Any:
@@ -130,6 +126,6 @@ def _count_cost(call: ArrayCall, formulas: list[Any], bases: set[int]) -> None:
 def _weight(call: ArrayCall, formulas: list[Any], bases: set[int]) -> int:
     """Return how many passes over its largest array the operation is worth."""
     are_views = all(isinstance(formula, Expr) and id(mutation.base_of(formula)) in bases for formula in formulas)
-    if (formulas and are_views and not call.writes) or call.function in _MATRIX_PRODUCTS:
+    if (formulas and are_views and not call.writes) or call.function in MATRIX_PRODUCTS:
         return 0
     return costs.weight_of(formulas[0]._node) if formulas and isinstance(formulas[0], Expr) else 1

@@ -178,6 +178,19 @@ def test_the_result_of_a_host_step_feeds_a_kernel(engine):
     assert_agrees(filtered, floats(4, 16), complexes(16), level="replay", engine=engine, host_steps=["fft", "ifft"])
 
 
+def test_numpy_multiplies_narrow_complex_matrices_unless_a_kernel_is_needed(monkeypatch):
+    monkeypatch.delenv("EXPRC_JIT")
+    a, b = complexes(5000, 4), complexes(4, 4)
+
+    def power(a, b):
+        return abs(a * 2 @ b) ** 2
+
+    assert_agrees(power, a, b, level="replay", host_steps=["matmul"])
+    assert not jit(power).explain(a.real.copy(), b.real.copy()).host_steps
+    assert not jit(power, fullgraph=True).explain(a, b).host_steps
+    assert_close(exprc.grad(lambda a: (a @ b).real.sum())(a), np.broadcast_to(b.sum(1).conj(), a.shape))
+
+
 def test_tensors_hold_complex_numbers(engine):
     z, w = complexes(3, 50), complexes(50, seed=1)
     tensor, zeros = engine.from_matrix(z), engine.create_tensor(3, 50, dtype=np.complex64)
