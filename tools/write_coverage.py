@@ -10,7 +10,7 @@ import numpy as np
 
 from exprc.array.expr import Expr
 from exprc.array.numpy_api import creation, dispatch
-from exprc.array.scipy_api import normal, special
+from exprc.array.scipy_api import filters, normal, special
 from exprc.ir.graph.elementwise.op_table import OPS
 
 PAGE = Path(__file__).parent.parent / "docs/numpy.md"
@@ -39,6 +39,7 @@ def page() -> str:
     rows["An array's members"] = list(members - {"item", "tolist"})  # These two give Python values, not expressions.
     rows["`scipy.special`"] = [*special.ufunc_formulas, *special.formulas]
     rows["`scipy.stats.norm`, also frozen"] = list(normal.formulas)
+    rows["`scipy.ndimage`"] = list(filters.formulas)
     lines = [f"| {title} | `{' '.join(sorted(names))}` |\n" for title, names in rows.items()]
     prose = PAGE.read_text("utf-8").partition(MARK)[0]
     return "".join([prose, MARK, "\n| Kind | Names |\n|---|---|\n", *lines])

@@ -6,4 +6,5 @@ callable with those of the SciPy that the program has itself imported.
     lookup.py    tells which formula a callable has
     special.py   has those of `scipy.special`
     normal.py    has those of the methods of `scipy.stats.norm`
+    filters.py   has those of `scipy.ndimage`
 """

@@ -11,13 +11,17 @@ from exprc.array.numpy_api.table import Formula
 
 
 def formula_of(function: Any) -> Formula | None:
-    """Return the formula of a ufunc or function of `scipy.special`, or of a bound method of `scipy.stats.norm`."""
+    """Return the formula of one of SciPy's ufuncs or functions, or of a bound method of `scipy.stats.norm`."""
     if type(function) is types.MethodType:
         if function.__self__ is not normal_distribution() or not is_scipys(function.__func__):
             return None
         from exprc.array.scipy_api import normal  # These load on first use, as NumPy's formulas do.
 
         return normal.formulas.get(function.__name__)
+    if is_scipys(function) and _exported("scipy.ndimage", function.__name__) is function:
+        from exprc.array.scipy_api import filters
+
+        return filters.formulas.get(function.__name__)
     is_ufunc = type(function) is np.ufunc
     if not (is_ufunc or is_scipys(function)) or _exported("scipy.special", function.__name__) is not function:
         return None

@@ -51,7 +51,7 @@ def _takes(tracer: Tracer, keys: Expr, weights: Any, minlength: Any) -> bool:
 
 
 def _check_for(tracer: Tracer, length: int, minlength: int) -> int:
-    if tracer.has_no_data() or runner_of(tracer.engine()).backend.store.strict:  # One plan must serve any keys.
+    if operands.uses_registry(tracer):
         return _EXACT
     if tracer.recording is None:
         return _UNCHECKED

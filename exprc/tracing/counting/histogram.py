@@ -54,7 +54,8 @@ def _in_kernels(tracer: Tracer, a: Any, values: Expr, bins: Any, ends: Any, dens
     elif weights is not None and not tracer.needs_kernels:
         return MISSING  # NumPy takes differences of running sums here, which spread a NaN among the weights.
     else:
-        edges = _host_step(tracer, _EVEN_EDGES, values.dtype, bins) if values.size >= _FEWEST_GUESSED else MISSING
+        may_guess = values.size >= _FEWEST_GUESSED and not operands.uses_registry(tracer)
+        edges = _host_step(tracer, _EVEN_EDGES, values.dtype, bins) if may_guess else MISSING
         if not (are_even := edges is not MISSING):
             edges = _host_step(tracer, _GIVEN_EDGES, bins)
     if edges is MISSING or (table := operands.countable(tracer, edges)) is None:

@@ -9,6 +9,7 @@ import numpy as np
 from exprc.array.builder import ExprBuilder
 from exprc.array.expr import Expr
 from exprc.array.operands import node_of
+from exprc.config import plan_collectors
 from exprc.engines.runner import runner_of
 from exprc.ir.builders import indexing
 from exprc.tracing import costs
@@ -43,6 +44,11 @@ def is_better_left_to_numpy(tracer: Tracer, counted: Expr, length: int) -> bool:
     """Return whether NumPy would be quicker for a table of this length. A small call that reruns never pays."""
     is_sparse = length > SPARSE_TABLE * counted.size + costs.NEGLIGIBLE
     return tracer.may_be_plain() and (is_sparse or (tracer.recording is None and counted.size < costs.LARGE_ARRAY))
+
+
+def uses_registry(tracer: Tracer) -> bool:
+    """Return whether the call's kernels go into a registry or must come from one, so that data must not choose them."""
+    return bool(plan_collectors) or tracer.has_no_data() or runner_of(tracer.engine()).backend.store.strict
 
 
 def has_float64(tracer: Tracer) -> bool:

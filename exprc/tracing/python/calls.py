@@ -19,6 +19,7 @@ from exprc.errors import ExprcError
 from exprc.tracing import limits
 from exprc.tracing.array_calls import operations
 from exprc.tracing.counting import bincount, histogram  # noqa: F401  (they only register rules)
+from exprc.tracing.fast_paths import order_statistics, small_systems  # noqa: F401  (so do these)
 from exprc.tracing.host_calls import purity, unseen
 from exprc.tracing.loops import rolling
 from exprc.tracing.python import classes, container_methods, containers, hooks

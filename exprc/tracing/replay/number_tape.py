@@ -70,7 +70,9 @@ class NumberTape:
         with self._tracer.recorded() as recording:
             text = recording.sources.call(function, args, kwargs)
             if text not in self._results:
-                variable = _record_call(recording, function, text, type(result), is_data)
+                variable = _record_call(
+                    recording, text, None if _is_type_stable(function, args, kwargs) else type(result), is_data
+                )
                 self._results[text] = TracedNumber(self, variable, result, is_data)
             if stays_traced:
                 return self._results[text]
@@ -86,10 +88,18 @@ class NumberTape:
                 recording.guards.add_for_value(number._name, number._value)
 
 
-def _record_call(recording: Recording, function: Any, text: str, result_type: type, is_data: bool) -> str:
-    """Add the call to the steps or to the prologue, with a check of its result's type, and return its variable."""
+def _is_type_stable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether the result's type follows from the operands'. NumPy's does, unless an integer's size decides."""
+    if function in _TYPE_STABLE:
+        return True
+    is_numpys = type(function) is np.ufunc or (function is operator.pow and isinstance(to_real(args[0]), np.floating))
+    return is_numpys and not kwargs and all(isinstance(x._value, float | np.floating) for x in numbers_in(args))
+
+
+def _record_call(recording: Recording, text: str, result_type: type | None, is_data: bool) -> str:
+    """Add the call to the steps or to the prologue, with a check of any type that is given, and return its variable."""
     sources = recording.sources
-    expected_type = None if function in _TYPE_STABLE else sources.of(result_type)
+    expected_type = result_type and sources.of(result_type)
     variable = sources.new_variable("r") if is_data else sources.read(text)
     has_same_type = f"type({variable}) is {expected_type}" if expected_type else ""
     if is_data:

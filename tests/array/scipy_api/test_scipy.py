@@ -14,7 +14,7 @@ from tests.stacks import flushes_subnormals, has_float64, marked, sweep, sweep_o
 
 scipy = pytest.importorskip("scipy")
 pytest.importorskip("scipy.stats")
-norm = scipy.stats.norm
+norm, ndimage = scipy.stats.norm, pytest.importorskip("scipy.ndimage")
 
 EDGES = [0, 1e-30, 1e-5, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 7.5, 8.5, 12.25, 25.5, 37, 1e4, 1e30, np.inf]
 POINTS = np.array([*EDGES, *(-float(edge) for edge in EDGES), np.nan])
@@ -165,6 +165,38 @@ def test_mistakes_raise_scipys_errors():
         jit(lambda x: norm.cdf(x, width=2))(floats(4))
     with pytest.raises(np.exceptions.AxisError):
         jit(lambda x: scipy.special.logsumexp(x, axis=3))(floats(4))
+
+
+FILTERS = {
+    "reflect": lambda x: ndimage.gaussian_filter(x, 1.5),
+    "mirror": lambda x: ndimage.gaussian_filter(x.T, (0, 2), mode="mirror"),
+    "constant": lambda x: ndimage.gaussian_filter(x, [0.1, 1], mode="constant", cval=3, truncate=2.0),
+    "nearest": lambda x: ndimage.gaussian_filter1d(x, 2, 0, mode="nearest"),
+    "wrap": lambda x: ndimage.gaussian_filter1d(x, sigma=0.7, mode="wrap"),
+}
+
+
+@pytest.mark.parametrize("name", marked(sweep, list(FILTERS), but=["reflect"]))
+def test_a_gaussian_filter_has_scipys_values(engine, name):
+    assert_fused_and_right(engine, FILTERS[name], floats(20, 30), floor=1)
+
+
+def into_output(x):
+    ndimage.gaussian_filter(x, 1, output=x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ndimage.gaussian_filter(x, 1, order=1),
+        lambda x: ndimage.gaussian_filter((9 * x).astype(int), 3),
+        into_output,
+    ],
+)
+def test_other_gaussian_filters_are_left_to_scipy(function):
+    jitted, ours, theirs = jit(function), floats(5, 6), floats(5, 6)
+    for _ in range(2):
+        np.testing.assert_equal((jitted(ours), ours), (function(theirs), theirs))
 
 
 def density(x):

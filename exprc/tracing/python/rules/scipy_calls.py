@@ -43,9 +43,10 @@ def find_rule(function: Any) -> Rule | None:
 
 
 def _call(function: Any, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    if not _ignores_errors():
-        return MISSING
-    tracer.guard("{}()", ReplayConstant(_ignores_errors))
+    if "scipy.special" in sys.modules:
+        if not _ignores_errors():
+            return MISSING
+        tracer.guard("{}()", ReplayConstant(_ignores_errors))
     return operations.apply(tracer, function, *args, **kwargs)
 
 
