@@ -152,7 +152,8 @@ COMPLEX_RULES = {
         $x.conj() | np.conj($x) - $x | $x.real + 1j * $x.imag | $v * $v.conj() | $v ** 2 + $number | $x / 2j
         np.where($mask, $x, 1j) | $x * 1j + $x.imag
     """),
-    "view": _choices("$x.real | $x.imag | np.real($x.T) | $x[::-1].imag"),
+    # A real array's `imag` is read-only. `ufunc.at` overlooks that in NumPy, and `explain` does not.
+    "view": _choices("$x.real | np.real($x.T) | np.asarray($p, np.result_type($p, 1j))[::-1].imag"),
     "write": _choices("""
         $x.real = $v.imag | $x.imag += 1 | $x.imag[0] = 2 | $p.real[$mask] = 0 | np.conjugate($q, out=$p)
         $p[$p.real > 0] = $p[$p.real > 0] ** 2 + $number | $x.real[i] -= 1

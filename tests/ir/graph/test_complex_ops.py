@@ -127,7 +127,7 @@ def test_a_literal_exponent_takes_numpys_shortcuts(exponent):
         if exponent == 100:  # The angle is multiplied by 100, and so is its error.
             np.testing.assert_allclose(actual[np.isfinite(z)], expected[np.isfinite(z)], rtol=1e-13)
         else:
-            assert_like_numpy("power", actual, expected, [z], flushes=False)
+            assert_like_numpy("power", actual, expected, [z, np.full_like(z, exponent)], flushes=False)
 
 
 def test_a_squared_magnitude_has_numpys_special_values():
