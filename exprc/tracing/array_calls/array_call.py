@@ -35,7 +35,8 @@ class OwnOperation:
     def __init__(
         self, name: str, on_arrays: Callable[..., Any], formula: Formula | None = None, stays_in_range: bool = False
     ) -> None:
-        self.__name__, self._on_arrays, self.formula, self.stays_in_range = name, on_arrays, formula, stays_in_range
+        self.__qualname__, self.__name__ = name, name.rpartition(".")[2]
+        self._on_arrays, self.formula, self.stays_in_range = on_arrays, formula, stays_in_range
 
     def __call__(self, *args: Any) -> Any:
         return self._on_arrays(*args)

@@ -18,7 +18,7 @@ from exprc.tracing import costs
 from exprc.tracing.array_calls.array_call import ArrayCall, OwnOperation
 from exprc.tracing.array_calls.matrix_products import MATRIX_PRODUCTS, is_faster_in_numpy
 from exprc.tracing.array_calls.samples import sample_of
-from exprc.tracing.host_calls import purity
+from exprc.tracing.host_calls import host_steps, purity
 from exprc.tracing.pending.operands import Operands
 from exprc.tracing.values.introspection import name_of
 from exprc.tracing.values.proxies import Method, Property
@@ -33,6 +33,8 @@ _KIND_ERRORS = (TypeError, AttributeError)
 def may_have_formula(tracer: Tracer, function: Any, operands: Operands) -> bool:
     """Return whether it is worth trying to build a formula for one of NumPy's operations."""
     if operands.others or operands.long_lists or not (operands.arrays or function in MAKERS):
+        return False
+    if host_steps.takes_unsized(tracer, function, operands):
         return False
     if function in MAKERS and any(map(tracer.is_on_another_engine, operands.arrays)):
         return False

@@ -1,7 +1,8 @@
 """The rule for `np.bincount`. It looks at the keys for the result's length, and has the kernels check that length.
 
 A replay therefore needs no look of its own. Where other keys would give another length, a kernel has a fault before
-anything has changed, and the replay gives up.
+anything has changed, and the replay gives up. Once that has happened, the next replay counts into a table with room to
+spare, and a host step cuts that to its length.
 """
 
 from __future__ import annotations
@@ -20,11 +21,12 @@ from exprc.errors import ArgumentError, ExprcError
 from exprc.tracing.array_calls import operations
 from exprc.tracing.array_calls.array_call import OwnOperation
 from exprc.tracing.counting import operands
+from exprc.tracing.host_calls import host_steps
 from exprc.tracing.pending import concretization
 from exprc.tracing.pending.launching import GraphLaunch
 from exprc.tracing.pending.lifting import lift_after_writes
 from exprc.tracing.python.rules.registry import rule_for
-from exprc.tracing.values.proxies import LazyArray, unwrap_computed
+from exprc.tracing.values.proxies import LazyArray, Method, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -38,7 +40,12 @@ def _bincount(tracer: Tracer, x: Any, /, weights: Any = None, minlength: Any = 0
     x, weights, minlength = map(unwrap_computed, (x, weights, minlength))
     keys, least = operands.countable(tracer, x), revealed(minlength)
     if keys is not None and _takes(tracer, keys, weights, least) and (length := _length(tracer, x, int(least))):
-        return operations.apply(tracer, _COUNT, x, weights, int(least), length, _check_for(tracer, length, least))
+        if not _has_varied(tracer, keys, length):
+            return operations.apply(tracer, _COUNT, x, weights, int(least), length, _check_for(tracer, length, least))
+        room = 1 << length.bit_length() + 1
+        if not operands.is_better_left_to_numpy(tracer, keys, room):
+            counts = operations.apply(tracer, _COUNT, x, weights, room, room, _BOUNDED)
+            return operations.apply(tracer, _TRIM, counts, operations.apply(tracer, Method("max"), x), int(least))
     return operations.apply(tracer, np.bincount, x, weights, minlength)
 
 
@@ -48,6 +55,15 @@ def _takes(tracer: Tracer, keys: Expr, weights: Any, minlength: Any) -> bool:
     is_length = (type(minlength) is int or isinstance(minlength, np.integer)) and int(minlength) >= 0
     has_dtype = weights is None or operands.has_float64(tracer)
     return is_length and has_dtype and not operands.is_better_left_to_numpy(tracer, keys, int(minlength))
+
+
+def _has_varied(tracer: Tracer, keys: Expr, length: int) -> bool:
+    """Return whether this call has had another length in an earlier recording, and a replay may now leave that open."""
+    if tracer.recording is None or not host_steps.may_have_unsized(tracer) or operands.uses_registry(tracer):
+        return False
+    if tracer.fullgraph:  # Any later use of the open length, such as `len(counts)`, would be refused.
+        return False
+    return tracer.recording.guards.has_varied(length, f"np.bincount {tracer.line()} {keys.shape}")
 
 
 def _check_for(tracer: Tracer, length: int, minlength: int) -> int:
@@ -105,4 +121,9 @@ def _count(build: ExprBuilder, keys: Expr, weights: Expr | None, minlength: int,
     return counts
 
 
+def _trim(counts: Any, greatest: Any, minlength: int) -> Any:
+    return counts[: max(int(greatest) + 1, minlength)].copy()
+
+
+_TRIM = OwnOperation("np.bincount", _trim)
 _COUNT = OwnOperation("np.bincount", lambda keys, weights, minlength, *_: np.bincount(keys, weights, minlength), _count)

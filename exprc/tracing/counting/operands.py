@@ -30,6 +30,8 @@ def countable(tracer: Tracer, array: Any) -> Expr | None:
         return None
     if isinstance(array, np.ndarray) and not (array.dtype.char in "?bBhHiIlLqQfd" and array.dtype.isnative):
         return None
+    if tracer.recording and tracer.recording.sources.why_unsized(array):
+        return None
     expr = lift_after_writes(tracer, array)
     is_plain = isinstance(expr, Expr) and expr.dtype.kind in "biuf" and not expr._node.dtype.is_narrow
     return expr if is_plain and expr.size else None

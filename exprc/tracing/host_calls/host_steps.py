@@ -6,19 +6,23 @@ one raises instead. Any call that raises here is made again as unseen code, whic
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from exprc.array.differentiating import is_differentiating
+from exprc.array.expr import Expr
 from exprc.errors import ExprcError
+from exprc.tracing import costs
 from exprc.tracing.error_codes import UNSUPPORTED_CODES
 from exprc.tracing.host_calls import constant_folding, libraries, purity, unseen
 from exprc.tracing.host_calls.step_recording import record_step
 from exprc.tracing.pending import concretization
 from exprc.tracing.pending.operands import Operands
 from exprc.tracing.values.introspection import MISSING, name_of
-from exprc.tracing.values.proxies import is_immutable, to_real, tree_leaves
+from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, tree_leaves
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -54,6 +58,32 @@ def call(tracer: Tracer, function: Any, operands: Operands, refusal: ExprcError 
     if operands.arrays:
         concretization.make_readable(tracer, operands.arrays, f"it calls {name_of(function)}")
     return _on_arrays(tracer, function, operands)
+
+
+def may_have_unsized(tracer: Tracer) -> bool:
+    """Return whether a replay may go on with an array whose shape depends on the data, by leaving its work to NumPy."""
+    return not (tracer.needs_kernels or is_differentiating() or tracer.body_depth)
+
+
+def takes_unsized(tracer: Tracer, function: Any, operands: Operands) -> bool:
+    """Return whether to make a host step of an operation because it has such an array, and so keep the replay.
+
+    A formula would end the recording, which is worth it only for an operation on large arrays.
+    """
+    if not _why_unsized(tracer, operands):
+        return False
+    only_computes = purity.only_computes(function) and operands.kwargs.get("out") is None
+    if not (only_computes and may_have_unsized(tracer) and unseen.are_host_arrays(tracer, operands.arrays)):
+        return False
+    is_gather = function is operator.getitem  # Its work follows its indices, and not its source.
+    arrays = [array._expr if type(array) is LazyArray else array for array in operands.arrays[is_gather:]]
+    return all(isinstance(array, np.ndarray | Expr) and array.size < costs.LARGE_ARRAY for array in arrays)
+
+
+def _why_unsized(tracer: Tracer, operands: Operands) -> str:
+    """Return why a replay would not know the shape of one of the operands, or "" if it would know them all."""
+    reasons = map(tracer.recording.sources.why_unsized, operands.arrays) if tracer.recording else ()
+    return next(filter(None, reasons), "")
 
 
 def _runs_only_numpy(tracer: Tracer, operands: Operands) -> bool:
@@ -143,11 +173,14 @@ def _on_copies(tracer: Tracer, function: Any, operands: Operands) -> Any:
 
 def _finish_step(tracer: Tracer, function: Any, operands: Operands, result: Any) -> Any:
     """Count and record a call that has been made, and return what the traced code is to see as its result."""
-    if function in purity.ABOUT_LAYOUT and not operands.long_lists:
+    why_unsized = _why_unsized(tracer, operands)
+    if function in purity.ABOUT_LAYOUT and not (operands.long_lists or why_unsized):
         return result
     tracer.note_host_step(function)
     if purity.has_varying_shape(function, [*map(to_real, operands.arrays)], len(operands.args)):
-        tracer.stop_recording(f"the shape of what {name_of(function)} gives depends on the data")
+        why_unsized = f"the shape of what {name_of(function)} gives depends on the data"
+    if why_unsized and not may_have_unsized(tracer):
+        tracer.stop_recording(why_unsized)
     with tracer.recorded() as recording:
-        result = record_step(tracer, recording, function, operands, result)
+        result = record_step(tracer, recording, function, operands, result, why_unsized)
     return unseen.from_host(tracer, result)

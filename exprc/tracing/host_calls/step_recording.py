@@ -21,16 +21,21 @@ if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 
-def record_step(tracer: Tracer, recording: Recording, function: Any, operands: Operands, result: Any) -> Any:
-    """Record a call that has given this result, and return what the traced code is to see in its place."""
+def record_step(
+    tracer: Tracer, recording: Recording, function: Any, operands: Operands, result: Any, why_unsized: str = ""
+) -> Any:
+    """Record a call that has given this result, and return what the traced code is to see in its place.
+
+    `why_unsized` is given if the shapes of the result's arrays depend on the data.
+    """
     variable = recording.sources.new_variable("r")
     text, generator_source = _call_text(recording, function, operands)
     if errstate.current() is not tracer.errstate_at_entry:  # The call is inside the function's own `np.errstate`.
         text = f"{recording.sources.constant(np.errstate(**np.geterr()))}(lambda: {text})()"
-    description = ResultDescription(tracer, recording, name_of(function))
+    description = ResultDescription(tracer, recording, name_of(function), why_unsized=why_unsized)
     traced_result = description.add(variable, result)
     check = ""
-    if _may_fail_or_differ(function, operands):
+    if why_unsized or _may_fail_or_differ(function, operands):
         check = " and ".join(description.conditions) or "True"
     risk = Risk.MAY_FAIL if check else Risk.NONE
     if generator_source:
@@ -47,7 +52,7 @@ def _call_text(recording: Recording, function: Any, operands: Operands) -> tuple
     sources, generator = recording.sources, purity.generator_of(function)
     args = tree_map(_replay_operand, operands.args)
     if generator is None:
-        return sources.call(function, args, operands.kwargs), ""
+        return sources.call(function, args, operands.kwargs, any_shape=True), ""
     if variable := sources.variable_of(generator):
         return sources.call(Method(function.__name__), (generator, *args), operands.kwargs), variable
     if generator is purity.global_generator():
@@ -71,12 +76,15 @@ def _may_fail_or_differ(function: Any, operands: Operands) -> bool:
 class ResultDescription:
     """The conditions that a step's result must meet, and the steps that give each of its items a variable."""
 
-    def __init__(self, tracer: Tracer, recording: Recording, giver: str, constants: tuple[Any, ...] = ()) -> None:
+    def __init__(
+        self, tracer: Tracer, recording: Recording, giver: str, constants: tuple[Any, ...] = (), why_unsized: str = ""
+    ) -> None:
         """`giver` names what gives the result. If an item is None or one of the `constants`, it must always be that."""
         self._tracer = tracer
         self._recording = recording
         self._giver = giver
         self._constants = (None, *constants)
+        self._why_unsized = why_unsized
         self.conditions: list[str] = []
         self.unpacking_steps: list[ReplayStep] = []
 
@@ -90,18 +98,23 @@ class ResultDescription:
         if any(value is constant for constant in self._constants):
             self.conditions.append(f"{source} is {sources.constant(value)}")
             return value
-        if sources.variable_of(value):
-            self.conditions.append(f"{source} is {sources.of(value)}")
+        if sources.variable_of(value) or sources.why_unsized(value):
+            self.conditions.append(f"{source} is {sources.of_any_shape(value)}")
             return value
         is_number = isinstance(value, int | float | complex | np.number | np.bool_) and type(value) is not bool
         is_array = type(value) is np.ndarray and not value.dtype.hasobject
         if not (is_number or is_array or purity.is_generator(value)):
             raise Unrecordable(f"Python needs the {type(value).__name__} that {self._giver} gives")
         self.conditions.append(f"type({source}) is {sources.of(type(value))}")
-        if is_array:
+        if is_array and self._why_unsized:
+            self.conditions += [f"{source}.ndim == {value.ndim}", f"{source}.dtype == {sources.constant(value.dtype)}"]
+        elif is_array:
             self.conditions.append(f"{sources.constant(layout_of)}({source}) == {sources.constant(layout_of(value))}")
         variable = source
         if not source.isidentifier():
             variable = sources.new_variable("r")
             self.unpacking_steps.append(ReplayStep(f"{variable} = {source}"))
+        if is_array and self._why_unsized:
+            sources.remember_unsized(value, variable, self._why_unsized)
+            return value
         return self._recording.step_result(value, variable)

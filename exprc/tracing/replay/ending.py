@@ -51,7 +51,7 @@ class Ending:
         sources, kind = self._sources, type(value)
         is_tuple = issubclass(kind, tuple)
         if sources.variable_of(value) or not (is_tuple or value in self._local_objects):
-            return sources.of(value)
+            return sources.of_any_shape(value)
         if id(value) in enclosing or not _is_plain_data(kind) or (is_tuple and instance_dict(value)):
             raise Unrecordable(f"it gives out a {kind.__name__} that it has made")
 

@@ -123,13 +123,13 @@ class Guards:
             return self._guard_tuple(value, variable)
         if not is_immutable(value):
             sources.remember(value, variable)
-        elif isinstance(value, float | complex | np.inexact) or self._has_varied(value, source):
+        elif isinstance(value, float | complex | np.inexact) or self.has_varied(value, source):
             return TracedNumber(self._tape, variable, value, is_data=False)
         else:
             self.add_for_value(variable, value)
         return value
 
-    def _has_varied(self, value: Any, source: str) -> bool:
+    def has_varied(self, value: Any, source: str) -> bool:
         """Return whether the value is an integer, and the source has given another before.
 
         Until then an integer is taken for a constant, as a shape or an axis is.

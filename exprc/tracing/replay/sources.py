@@ -3,6 +3,9 @@
 A value from outside is read into a variable, as in `v3 = v0.weight`, and that variable is its source from then on. An
 object that has no source and that the call has not made cannot be followed to the next call, and ends the recording.
 
+An array whose shape depends on the data, such as one from `np.nonzero`, is *unsized*. Its variable serves only where
+the shape does not matter, which is in host steps and in the ending. Any other use of it ends the recording.
+
 The first letter of a name in a replay says what it holds:
 
     c   a constant, which is one of the replay's globals
@@ -15,6 +18,7 @@ The first letter of a name in a replay says what it holds:
 
 from __future__ import annotations
 
+import functools
 import itertools
 import keyword
 import operator
@@ -58,6 +62,12 @@ class Read(NamedTuple):
     text: str
 
 
+class _Unsized(NamedTuple):
+    variable: str
+    array: weakref.ref[Any]
+    why: str  # why its shape is not known, for `explain`
+
+
 class Sources:
     """The constants and variables of one recording, and the value that each stands for in the running call."""
 
@@ -68,6 +78,7 @@ class Sources:
         # Both tables are by the value's identity. A variable comes with a function that returns its value.
         self._constant_names: dict[int, str] = {}
         self._variables: dict[int, tuple[str, Callable[[], Any]]] = {}
+        self._unsized: dict[int, _Unsized] = {}
 
     def new_variable(self, letter: str) -> str:
         return f"{letter}{next(self._numbers)}"
@@ -101,6 +112,19 @@ class Sources:
         variable, holder = self._variables.get(id(value), (None, None))
         return variable if holder and holder() is value else None
 
+    def remember_unsized(self, array: Any, variable: str, why: str) -> None:
+        """Note that a replay has the array in this variable, but perhaps in another shape."""
+        self._unsized[id(array)] = _Unsized(variable, weakref.ref(array), why)
+
+    def why_unsized(self, value: Any) -> str | None:
+        """Return why a replay does not know the value's shape, or None unless it is such an array."""
+        entry = self._unsized.get(id(value))
+        return entry.why if entry and entry.array() is value else None
+
+    def of_any_shape(self, value: Any) -> str:
+        """Return what `of` does, for a use that is right whatever shape the value has."""
+        return self._unsized[id(value)].variable if self.why_unsized(value) else self.of(value)
+
     def is_outside(self, value: Any) -> bool:
         """Return whether a replay has the object before its first step, so that a guard may mention it."""
         variable = self.variable_of(value)
@@ -129,26 +153,29 @@ class Sources:
             variable = self.read(f"{self.constant(weakref.ref(value))}()", letter="k")
             self.remember(value, variable)
             return variable
-        raise Unrecordable(f"it uses a {kind.__name__} that exprc cannot follow from call to call")
+        raise Unrecordable(
+            self.why_unsized(value) or f"it uses a {kind.__name__} that exprc cannot follow from call to call"
+        )
 
-    def call(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> str:
+    def call(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any], any_shape: bool = False) -> str:
         """Return the text of a call. Nothing that a user wrote is in it but names that are identifiers."""
-        operands = [*map(self._of_operand, args)]
+        of_operand = functools.partial(self._of_operand, self.of_any_shape if any_shape else self.of)
+        operands = [*map(of_operand, args)]
         if function in _OPERATOR_SYNTAX:
             return _OPERATOR_SYNTAX[function].format(*operands)
         if type(function) is Property:
             return attribute_of(operands[0], function.__name__)
-        operands += [f"**{{{self.constant(key)}: {self._of_operand(value)}}}" for key, value in kwargs.items()]
+        operands += [f"**{{{self.constant(key)}: {of_operand(value)}}}" for key, value in kwargs.items()]
         if type(function) is Method:
             return f"{attribute_of(operands[0], function.__name__)}({', '.join(operands[1:])})"
         return f"{self.constant(function)}({', '.join(operands)})"
 
-    def _of_operand(self, value: Any) -> str:
+    def _of_operand(self, source_of: Callable[[Any], str], value: Any) -> str:
         """Return the source of a call's operand. A list without one is the operation's own copy, and is made anew."""
         kind = type(value)
         if kind in (list, tuple) and not self.variable_of(value):
-            return f"{kind.__name__}(({comma_separated(map(self._of_operand, value))}))"
-        return self.of(value)
+            return f"{kind.__name__}(({comma_separated(self._of_operand(source_of, item) for item in value)}))"
+        return source_of(value)
 
 
 def lazy_variable(number: int) -> str:

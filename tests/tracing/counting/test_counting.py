@@ -56,6 +56,20 @@ def test_a_replay_never_keeps_a_length_that_the_keys_do_not_give(engine, minleng
         )
 
 
+def test_a_length_that_varies_is_left_open_by_one_replay(engine):
+    def shares(keys):
+        counts = np.bincount(keys)
+        return counts / counts.sum(dtype=np.float32)
+
+    jitted = jit(shares, engine=engine)
+    jitted(keys_below(5)), jitted(keys_below(9))
+    with python_runs() as runs:
+        for length in (1, 7, 20, 9):
+            assert_close(jitted(keys_below(length)), shares(keys_below(length)))
+    assert runs == [] and "scatter" in [kernel.form for kernel in jitted.explain(keys_below(3)).kernels]
+    assert_close(jitted(keys_below(900)), shares(keys_below(900)))
+
+
 @pytest.mark.parametrize("dtype", ["int64", "int8"])
 @pytest.mark.parametrize("minlength", [0, 300])
 def test_a_negative_key_raises_numpys_error_after_the_writes_before_it(engine, minlength, dtype):

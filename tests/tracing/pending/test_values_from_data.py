@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from exprc import jit
-from tests.helpers import assert_agrees, floats
+from tests.helpers import assert_agrees, assert_alike, floats, python_runs
 
 X = floats(4, 5)
 
@@ -52,12 +52,22 @@ BRANCHES = [
     writes_on_one_side,
     asserted,
 ]
+
+
+def marked_where_positive(x):
+    marks = np.zeros(x.size, np.float32)
+    marks[np.flatnonzero(x > 0)] = 1
+    return marks
+
+
 SHAPES = [
     lambda x: x[x > 0] * 2,
     lambda x: len(x[x > 0]),
     lambda x: x[x[:, 0] > 0].T + 1,
-    lambda x: np.where(x * 2 > 1),
-    lambda x: np.unique((x * 2).astype(np.int32), return_counts=True),
+    lambda x: len(np.unique(x > 0)),
+    lambda x: x * np.flatnonzero(x > 0).size,
+    lambda x: [row + 1 for row in np.argwhere(x > 1)],
+    marked_where_positive,
     lambda x: x[: (x[0] > 0).sum()] * 2,
 ]
 
@@ -70,6 +80,31 @@ def test_a_loop_that_ends_on_the_data_replays(function):
 @pytest.mark.parametrize("function", BRANCHES)
 def test_a_branch_follows_the_data(engine, function):
     assert_agrees(function, X, level="rerun", engine=engine, changes=[negate])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.where(x * 2 > 1),
+        lambda x: np.shape(np.argwhere(x > 0).T),
+        lambda x: np.unique((x * 2).astype(np.int32), return_counts=True),
+        lambda x: {"peaks": np.nonzero(x.ravel() > 0)[0][::2] + 1},
+        lambda x: x - (x * 2)[np.nonzero(x > 0)].sum(),
+        lambda x: np.bincount(np.nonzero(x > 0)[1]),
+    ],
+)
+def test_a_shape_that_only_numpy_and_the_caller_see_replays(engine, function):
+    jitted = assert_agrees(function, X, level="replay", engine=engine, changes=[negate, lambda x: x.fill(-1)])
+    with python_runs() as runs:
+        assert_alike(jitted(X + 0.5), function(X + 0.5))
+    assert runs == []
+
+
+def test_shapes_from_data_that_no_longer_match_raise_numpys_error():
+    jitted = jit(lambda x, y: np.flatnonzero(x > 0) + np.flatnonzero(y > 0))
+    jitted(np.ones(3), np.ones(3))
+    with pytest.raises(ValueError, match="broadcast"):
+        jitted(np.ones(3), np.arange(3.0))
 
 
 def test_a_bincounts_length_follows_the_data(engine):
