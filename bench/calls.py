@@ -132,11 +132,12 @@ def _bind(threads: int, target: str | None, contender: str, work: Work) -> Bound
     rng = np.random.default_rng(0)
     if not work.size and not work.file:
         return ROWS[work.name].bind(jit, rng, ROWS[work.name].size)
-    function, make = (_cases_in(work.file) if work.file else ordinary.cases(work.size))[work.name]
+    function, make = (cases_in(work.file) if work.file else ordinary.cases(work.size))[work.name]
     return jit(function), tuple(make(rng))
 
 
-def _cases_in(file: Path) -> dict[str, Any]:
+def cases_in(file: Path) -> dict[str, Any]:
+    """Runs a file of programs, and returns its `CASES`."""
     spec = importlib.util.spec_from_file_location("measured_programs", file)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -151,6 +152,8 @@ def leaves(value: Any) -> Iterator[Any]:
     elif isinstance(value, tuple | list):
         for item in value:
             yield from leaves(item)
+    elif isinstance(value, np.random.Generator):
+        yield from leaves(value.bit_generator.state)
     elif isinstance(value, dict):
         yield from leaves(list(value.items()))
     elif hasattr(value, "__dict__") and not isinstance(value, types.ModuleType) and not callable(value):
@@ -210,7 +213,13 @@ def _prepare(process: Process, work: Work) -> list[tuple[float, list[Any]]]:
 
 def _warm_cells(measurement: Measurement, bar: float) -> list[str]:
     plain, ours = measurement.warm[PLAIN], measurement.warm[SUBJECT]
-    return [f"{plain * 1e6:,.2f}", f"{ours * 1e6:,.2f}", f"{ours / plain:.2f}", f"{bar:.2f}", _met(ours / plain <= bar)]
+    return [
+        f"{plain * 1e6:,.2f}",
+        f"{ours * 1e6:,.2f}",
+        f"{ours / plain:.2f}",
+        f"{bar:.2f}",
+        report.met(ours / plain <= bar),
+    ]
 
 
 def _row_cells(work: Work, measurement: Measurement) -> list[str]:
@@ -220,11 +229,7 @@ def _row_cells(work: Work, measurement: Measurement) -> list[str]:
 def _program_cells(work: Work, measurement: Measurement) -> list[str]:
     added = measurement.first[SUBJECT] - measurement.first[PLAIN]
     warm = _warm_cells(measurement, WARM_FACTOR + WARM_SECONDS / measurement.warm[PLAIN])
-    return [*warm, f"{added:.2f}", f"{FIRST_SECONDS:.2f}", _met(added <= FIRST_SECONDS)]
-
-
-def _met(is_met: bool) -> str:
-    return "yes" if is_met else "NO"
+    return [*warm, f"{added:.2f}", f"{FIRST_SECONDS:.2f}", report.met(added <= FIRST_SECONDS)]
 
 
 def _print_table(
@@ -272,7 +277,7 @@ def main() -> int:
         rows = [Work(name) for name in ROWS if options.selects(name, "calls")]
         programs = [Work(name, size) for name in ordinary.cases("small") for size in given.sizes]
     elif given.programs.is_file() and given.programs.suffix == ".py":
-        rows, programs = [], [Work(name, file=given.programs.resolve()) for name in _cases_in(given.programs)]
+        rows, programs = [], [Work(name, file=given.programs.resolve()) for name in cases_in(given.programs)]
     else:
         parser.error(f"--programs needs a Python file, and {given.programs} is not one")
     programs = [work for work in programs if options.selects(work.name, "programs")]

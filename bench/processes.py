@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,6 +72,10 @@ class Process:
         return list(
             self._request("prepare_program", module, (self._options.threads, self._options.target, *arguments), calls)
         )
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Runs a module's function in this process, and gives its result."""
+        return self._request("call", function, arguments)
 
     def peak_bytes(self) -> int:
         return int(self._request("peak_bytes"))

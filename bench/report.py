@@ -16,7 +16,7 @@ from bench.rounds import Timings
 from bench.rows import GEOMETRIC_MEAN_BAR, ROWS
 from bench.throughput import RowResult
 
-_ABSENT = "–"
+ABSENT = "–"
 
 
 def header(options: Options, target: str, descriptions: Mapping[str, str], peaks: Peaks | None) -> str:
@@ -51,12 +51,12 @@ def throughput_table(results: Sequence[RowResult], options: Options) -> str:
         lines.append(
             [
                 result.title,
-                _milliseconds(result.timings, SUBJECT),
-                CONTENDERS[peer].label if peer else _ABSENT,
-                _milliseconds(result.timings, peer) if peer else _ABSENT,
-                _milliseconds(result.timings, "numpy"),
+                milliseconds(result.timings, SUBJECT),
+                CONTENDERS[peer].label if peer else ABSENT,
+                milliseconds(result.timings, peer) if peer else ABSENT,
+                milliseconds(result.timings, "numpy"),
                 *_verdict(result.ratio, result.bar),
-                f"{result.floor.seconds / ours:.0%} of {result.floor.limit}" if ours else _ABSENT,
+                f"{result.floor.seconds / ours:.0%} of {result.floor.limit}" if ours else ABSENT,
             ]
         )
     ratios = [result.ratio for result in results if result.ratio is not None and result.in_mean]
@@ -74,7 +74,7 @@ def peers_table(results: Sequence[RowResult], names: Sequence[str], options: Opt
     lines = [
         [
             result.title,
-            *(_milliseconds(result.timings, name) for name in names),
+            *(milliseconds(result.timings, name) for name in names),
             _figure(result.floor.seconds * 1e3),
         ]
         for result in results
@@ -92,15 +92,15 @@ def latency_table(results: Sequence[LatencyResult], options: Options) -> str:
             for rank, (seconds, name) in enumerate(peers)
             if options.all_peers or rank == 0 or name == latency.yardstick
         ]
-        ours = _duration(medians[SUBJECT]) if SUBJECT in medians else _milliseconds(result.timings, SUBJECT)
+        ours = _duration(medians[SUBJECT]) if SUBJECT in medians else milliseconds(result.timings, SUBJECT)
         lines.append(
             [
                 latency.title,
                 ours,
-                ", ".join(shown) or _ABSENT,
-                _ABSENT if ratio is None else f"{_figure(ratio)}×",
+                ", ".join(shown) or ABSENT,
+                ABSENT if ratio is None else f"{_figure(ratio)}×",
                 f"≤ {latency.bar:g}× {CONTENDERS[latency.yardstick].label}",
-                _met(None if ratio is None else ratio <= latency.bar),
+                met(None if ratio is None else ratio <= latency.bar),
             ]
         )
     return table(["Latency", "exprc", "Peers", "Ratio", "Bar", "Met"], lines, options.markdown, (0, 2, 4))
@@ -111,8 +111,8 @@ def programs_table(results: Sequence[ProgramResult], options: Options) -> str:
     for program, timings, peaks, share in results:
         for peer, bar in program.bars.items():
             both = [timings.medians[name] for name in (peer, SUBJECT) if name in timings.medians]
-            times = [_milliseconds(timings, name) for name in (SUBJECT, peer)]
-            memory = [f"{peaks[name] / 1e6:.0f}" if peaks.get(name) else _ABSENT for name in (SUBJECT, peer)]
+            times = [milliseconds(timings, name) for name in (SUBJECT, peer)]
+            memory = [f"{peaks[name] / 1e6:.0f}" if peaks.get(name) else ABSENT for name in (SUBJECT, peer)]
             verdict = _verdict(both[0] / both[1] if len(both) == 2 else None, bar)
             lines.append(
                 [
@@ -122,7 +122,7 @@ def programs_table(results: Sequence[ProgramResult], options: Options) -> str:
                     times[1],
                     *verdict,
                     *memory,
-                    f"{share:.0%}" if share else _ABSENT,
+                    f"{share:.0%}" if share else ABSENT,
                 ]
             )
     headings = [
@@ -148,7 +148,7 @@ def comparisons_table(results: Mapping[str, Comparison], options: Options) -> st
             f"{name} {_duration(theirs)}",
             f"{ours / theirs:.2f}×",
             f"≤ {bar:g}×",
-            _met(ours / theirs <= bar),
+            met(ours / theirs <= bar),
         ]
         for title, (ours, name, theirs, bar) in results.items()
     ]
@@ -157,18 +157,18 @@ def comparisons_table(results: Mapping[str, Comparison], options: Options) -> st
 
 def _verdict(ratio: float | None, bar: float) -> list[str]:
     if ratio is None:
-        return [_ABSENT, f"{bar:.2f}", _met(None)]
-    return [f"{ratio:.2f}", f"{bar:.2f}", _met(ratio >= bar)]
+        return [ABSENT, f"{bar:.2f}", met(None)]
+    return [f"{ratio:.2f}", f"{bar:.2f}", met(ratio >= bar)]
 
 
-def _met(met: bool | None) -> str:
-    return {None: _ABSENT, True: "yes", False: "NO"}[met]
+def met(is_met: bool | None) -> str:
+    return {None: ABSENT, True: "yes", False: "NO"}[is_met]
 
 
-def _milliseconds(timings: Timings, name: str) -> str:
+def milliseconds(timings: Timings, name: str) -> str:
     if name in timings.failures:
         return "FAILED"
-    return _figure(timings.medians[name] * 1e3) if name in timings.medians else _ABSENT
+    return _figure(timings.medians[name] * 1e3) if name in timings.medians else ABSENT
 
 
 def _duration(seconds: float) -> str:

@@ -23,19 +23,28 @@ def time_calls(function: Callable[..., Any], arguments: Sequence[Any], count: in
     return (time.perf_counter() - start) / count
 
 
-def time_turn(function: Callable[..., Any], arguments: Sequence[Any]) -> float:
-    """One contender's turn in a round: the median seconds of a warm call."""
+def time_turn(
+    function: Callable[..., Any], arguments: Sequence[Any], renew: Callable[[], Sequence[Any]] | None = None
+) -> float:
+    """One contender's turn in a round: the median seconds of a warm call.
+
+    With `renew`, each call gets new arguments from it instead, which are made while the clock is stopped.
+    """
+
+    def time_batch(count: int) -> float:
+        return time_calls(function, arguments, count) if renew is None else time_calls(function, renew())
+
     gc.disable()
     try:
-        estimate = _sample(function, arguments, 1, WARMUP_SECONDS)
-        return _sample(function, arguments, max(1, round(BATCH_SECONDS / estimate)), TURN_SECONDS)
+        estimate = _sample(time_batch, 1, WARMUP_SECONDS)
+        return _sample(time_batch, max(1, round(BATCH_SECONDS / estimate)), TURN_SECONDS)
     finally:
         gc.enable()
 
 
-def _sample(function: Callable[..., Any], arguments: Sequence[Any], batch: int, seconds: float) -> float:
+def _sample(time_batch: Callable[[int], float], count: int, seconds: float) -> float:
     deadline = time.perf_counter() + seconds
-    samples = [time_calls(function, arguments, batch)]
+    samples = [time_batch(count)]
     while time.perf_counter() < deadline:
-        samples.append(time_calls(function, arguments, batch))
+        samples.append(time_batch(count))
     return statistics.median(samples)

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -38,15 +39,19 @@ class Worker:
     def prepare_program(self, module: str, arguments: tuple[object, ...], calls: int) -> list[object]:
         build = importlib.import_module(module).build
         self._imported_bytes = resident_bytes("VmRSS")
-        self._call = Call(build(*arguments), ())
-        return [self._call.function() for _ in range(calls)]
+        built = build(*arguments)
+        self._call = built if isinstance(built, Call) else Call(built, ())
+        return [self._call.function(*self._call.arguments) for _ in range(calls)]
+
+    def call(self, function: Callable[..., object], arguments: tuple[object, ...]) -> object:
+        return function(*arguments)
 
     def peak_bytes(self) -> int:
         return resident_bytes("VmHWM") - self._imported_bytes
 
     def time(self) -> float:
         assert self._call is not None
-        return time_turn(self._call.function, self._call.arguments)
+        return time_turn(self._call.function, self._call.arguments, self._call.renew)
 
     def compiles(self) -> int | None:
         return self._contender.compiles()

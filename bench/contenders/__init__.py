@@ -37,6 +37,9 @@ class Call:
 
     function: Callable[..., Any]
     arguments: Sequence[Any]
+    renew: Callable[[], Sequence[Any]] | None = (
+        None  # makes each timed call's arguments, if the function writes to them
+    )
 
 
 class Contender:

@@ -1,12 +1,12 @@
 """Each compiler on the same source. numexpr takes only strings, so it has those that someone would write for it."""
 
-import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from bench.everyday import functions
+from bench.rebinding import rebound
 
 
 def build(threads: int, target: str | None, contender: str, name: str) -> Callable[[], Any]:
@@ -26,19 +26,10 @@ def build(threads: int, target: str | None, contender: str, name: str) -> Callab
     return lambda: function(*inputs)
 
 
-def _rebound(function: Any, changes: dict[str, Any], wrap: Callable[[Any], Any]) -> Any:
-    """With other globals, for it and its helpers."""
-    scope = vars(functions) | changes
-    for name, value in vars(functions).items():
-        if isinstance(value, types.FunctionType) and value.__module__ == functions.__name__:
-            scope[name] = wrap(types.FunctionType(value.__code__, scope))
-    return scope[function.__name__]
-
-
 def _numba(function: Any, inputs: Any) -> tuple[Any, Any]:
     import numba
 
-    return _rebound(function, {}, numba.njit(parallel=True)), inputs
+    return rebound(function, {}, numba.njit(parallel=True)), inputs
 
 
 def _jax(function: Any, inputs: Any) -> tuple[Any, Any]:
@@ -49,7 +40,7 @@ def _jax(function: Any, inputs: Any) -> tuple[Any, Any]:
     jax.config.update("jax_enable_x64", True)
     changes = {"np": jax.numpy, "GAMMA": jax.numpy.asarray(functions.GAMMA)}
     static = [number for number, x in enumerate(inputs) if type(x) is int]
-    compiled = jax.jit(_rebound(function, changes, lambda x: x), static_argnums=static)
+    compiled = jax.jit(rebound(function, changes, lambda x: x), static_argnums=static)
     placed = [jax.device_put(aligned_copy(x)) if isinstance(x, np.ndarray) else x for x in inputs]
     # NumPy's view costs no copy. A JAX array would arrive in the checking process as float32.
     return lambda *arguments: jax.tree.map(np.asarray, compiled(*arguments)), placed

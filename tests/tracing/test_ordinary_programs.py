@@ -4,14 +4,17 @@ import numpy as np
 import pytest
 
 import exprc
-from bench import ordinary
+from bench import loops, ordinary
 from bench.calls import CHECKED_CALLS, agree, leaves
+from tests.stacks import sweep
 
-CASES = ordinary.cases("small")
+WITH_LOOPS = loops.cases("small")
+CASES = ordinary.cases("small") | WITH_LOOPS
+SWEPT = WITH_LOOPS.keys() - {"floyd_warshall", "phase_locked_loop"}
 
 
 @pytest.mark.parametrize("always", [False, True], ids=["default", "always"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[sweep] if name in SWEPT else []) for name in CASES])
 def test_an_ordinary_program_gives_what_python_gives(name, always, monkeypatch):
     if name in ordinary.NEED_SCIPY:
         pytest.importorskip("scipy")

@@ -1,0 +1,54 @@
+"""Times programs with loops under plain Python, Numba and exprc: `python -m bench.loops`."""
+
+import argparse
+import dataclasses
+import importlib.util
+import sys
+from pathlib import Path
+
+from bench.loops import tables
+from bench.loops.measuring import measure
+from bench.loops.subject import programs_in
+from bench.options import Options, parse_options, positive
+
+
+def _parser(defaults: Options) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.loops",
+        description="Time jitted programs against plain Python and Numba. A ratio is the peer's time over exprc's.",
+        epilog="The exit status is 1 if a program fails or exprc gets it wrong. A missed bar does not change it.",
+    )
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="NAME", help="only programs with one of these in their name")
+    add("--file", type=Path, help="this module's CASES instead: name -> (function, make(rng) -> args)")
+    add("--rounds", type=positive, default=defaults.rounds, help="interleaved rounds a row (default: %(default)s)")
+    add("--threads", type=positive, default=defaults.threads, help="for everyone (default: %(default)s)")
+    add("--markdown", action="store_true", help="print Markdown tables")
+    return parser
+
+
+def main() -> int:
+    defaults = parse_options([])
+    parser = _parser(defaults)
+    given = parser.parse_args()
+    options = dataclasses.replace(defaults, rows=given.rows, rounds=given.rounds, threads=given.threads)
+    if given.file is not None and not (given.file.is_file() and given.file.suffix == ".py"):
+        parser.error(f"--file needs a Python file, and {given.file} is not one")
+    file = given.file and given.file.resolve()
+    programs = programs_in(file)
+    if not (names := [name for name in programs if options.selects(name)]):
+        parser.error(f"no program has such a name; choose from {', '.join(programs)}")
+    if importlib.util.find_spec("numba") is None:
+        parser.error("Numba is not installed; `make bench-loops` installs it")
+
+    results = [measure(name, file, options) for name in names]
+    parts = [tables.programs_table(results, given.markdown), tables.summary_table(results, given.markdown)]
+    print("\n\n".join(filter(None, [*parts, tables.reasons(results)])))
+    for result in results:
+        for contender, reason in result.timings.failures.items():
+            print(f"error: {contender} failed at {result.name}: {reason}", file=sys.stderr)
+    return 1 if any(result.has_failed for result in results) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
