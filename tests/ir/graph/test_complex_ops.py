@@ -1,14 +1,16 @@
 """Each op on complex numbers has NumPy's special values, and is as accurate as docs/numerics.md says."""
 
+import cmath
 import itertools
 
 import mpmath
 import numpy as np
 import pytest
 
-from exprc import CpuEngine, DTypeError, dsl
+from exprc import CpuEngine, DTypeError, dsl, jit
 from exprc.ir.graph.elementwise.complex_table import COMPLEX_RULES
 from exprc.ir.graph.elementwise.op_table import OPS
+from exprc.tracing.nests.scalars.ufuncs import COMPLEX_FUNCTIONS
 from tests.helpers import assert_same, refused, value
 from tests.stacks import flushes_subnormals, has_float64, marked, sweep, sweep_on_gpus, sweep_on_older_cpus
 
@@ -171,3 +173,27 @@ def test_casts_agree_with_numpy(engine):
 def test_what_has_no_kernel_is_refused(function, code, match):
     with refused(DTypeError, code, match):
         function(dsl.leaf(np.ones(3, np.complex64)))
+
+
+def _apply_to_each(function, z, out):
+    for place in range(len(z)):
+        out[place] = function(z[place])
+
+
+@pytest.mark.parametrize("name", marked(sweep, COMPLEX_FUNCTIONS, but=["exp"]))
+def test_a_loop_over_elements_has_the_same_functions(name):
+    special = np.tile(special_values(np.dtype("complex128"), [0, 0.5, 1, 3, 50, np.inf]), 20)
+    for function, z in ((getattr(np, name), special), (getattr(cmath, name), samples(np.dtype("complex128"), 1000))):
+        jitted, actual = jit(_apply_to_each), np.empty_like(z)
+        jitted(function, z, actual)
+        assert_like_numpy(name, actual, np.array([*map(function, z)]), [z], flushes=False)
+        explanation = jitted.explain(function, z, actual)
+        assert [kernel.form for kernel in explanation.kernels] == ["serial"] and not explanation.host_steps
+
+
+def test_cmath_raises_in_a_loop_after_the_earlier_writes():
+    z, out = np.full(3000, 2j), np.zeros(3000, complex)
+    z[2000] = 0
+    with pytest.raises(ValueError, match="math domain error"):
+        jit(_apply_to_each)(cmath.log, z, out)
+    assert np.count_nonzero(out) == 2000

@@ -1,10 +1,11 @@
-"""Has the rules for the built-ins and the functions of `math` that take single numbers.
+"""Has the rules for the built-ins and the functions of `math` and `cmath` that take single numbers.
 
 A *rule* takes the nest and a call's arguments, and returns its result. It raises `Unsupported` for what it cannot take.
 """
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Callable
 from typing import Any
@@ -79,6 +80,20 @@ def _complex(nest: Nest, real: Value, imaginary: Value | None = None, /) -> Valu
     return Number(complex, (_float(nest, real), _float(nest, imaginary)))
 
 
+def _complex_function(op: str) -> Rule:
+    """Return the rule for a function of `cmath`. Python resumes at infinities and NaNs, where it often raises."""
+
+    def rule(nest: Nest, *arguments: Value) -> Value:
+        if len(arguments) != 1:
+            raise Unsupported(f"it calls cmath.{op} with {len(arguments)} arguments")
+        parts = cast(nest, as_number(arguments[0]), complex).parts
+        results = ufuncs.on_complex(nest, op, *parts)
+        nest.check(nest.code.all(*[nest.code("isfinite", part) for part in (*parts, *results)]))
+        return Number(complex, results)
+
+    return rule
+
+
 def _divmod(nest: Nest, a: Value, b: Value, /) -> Value:
     return Tuple(tuple([operators.operate(nest, name, [as_number(a), as_number(b)]) for name in ("FloorDiv", "Mod")]))
 
@@ -111,6 +126,7 @@ RULES: dict[Any, Rule] = {
         getattr(math, name): _real_function(op, 2 if name in ("atan2", "pow", "fmod", "hypot") else 1)
         for op, name in ufuncs.LIBRARY_NAMES.items()
     },
+    **{getattr(cmath, op): _complex_function(op) for op in ufuncs.COMPLEX_FUNCTIONS},
     math.sqrt: _real_function("sqrt"),
     math.fabs: _real_function("fabs"),
     math.copysign: _real_function("copysign", 2),

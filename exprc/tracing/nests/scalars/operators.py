@@ -87,7 +87,7 @@ def operate(nest: Nest, name: str, operands: Sequence[Number], may_wrap: bool = 
 
 
 def apply_ufunc(nest: Nest, ufunc: np.ufunc, operands: Sequence[Number]) -> Number:
-    kinds, result = ufuncs.resolve(ufunc, [operand.kind for operand in operands])
+    kinds, result = ufuncs.resolve(ufunc, [operand.kind for operand in operands], of_numbers=True)
     converted = [as_operand(nest, operand, kind) for operand, kind in zip(operands, kinds, strict=True)]
     if ufunc is np.power and converted[1].operand.dtype.kind == "i":
         nest.check(nest.code("greater_equal", converted[1].operand, 0))

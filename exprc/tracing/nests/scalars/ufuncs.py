@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from exprc.ir.graph.dtypes import FLOAT64, UINT64
+from exprc.ir.graph.dtypes import FLOAT64, UINT64, DType
+from exprc.ir.graph.elementwise import complex_functions
+from exprc.ir.graph.elementwise.complex_parts import Pair, Real
 from exprc.ir.graph.elementwise.logic import COMPARISONS
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.serial.builder import literal
@@ -25,12 +27,18 @@ LIBRARY_NAMES = {
     "power": "pow",
 }
 _ON_COMPLEX = ("add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "square", "conjugate")
+# Of a single number, these take the formulas that array kernels have. Over an array, NumPy's loops are faster than a
+# serial kernel's: a split-step solver took a quarter longer with them.
+COMPLEX_FUNCTIONS = ("exp", "log", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh")
 MAX_MULTIPLIED_POWER = 4  # Up to this exponent, repeated multiplication stays within 3 ULP.
 MAX_COMPENSATED_POWER = 32
 
 
-def resolve(ufunc: np.ufunc, kinds: Sequence[type]) -> tuple[list[type], type]:
-    """Return the kinds that NumPy converts operands of these kinds to, and that of the result."""
+def resolve(ufunc: np.ufunc, kinds: Sequence[type], of_numbers: bool = False) -> tuple[list[type], type]:
+    """Return the kinds that NumPy converts operands of these kinds to, and that of the result.
+
+    `of_numbers` says that the operands are single numbers, and not the elements of arrays.
+    """
     name = ufunc.__name__
     described: list[Any] = [kind if kind in (int, float, complex) else np.dtype(kind) for kind in kinds]
     if name in COMPARISONS and int in kinds and all(DTYPES[kind].is_integer for kind in kinds):
@@ -43,7 +51,8 @@ def resolve(ufunc: np.ufunc, kinds: Sequence[type]) -> tuple[list[type], type]:
     except (TypeError, ValueError):
         raise Unsupported(f"np.{name} does not take these types") from None
     is_complex = any(kind in COMPLEX_KINDS for kind in operands)
-    is_native = name in (*_ON_COMPLEX, "equal", "not_equal") if is_complex else name in OPS or name == "conjugate"
+    on_complex_kinds = (*_ON_COMPLEX, "equal", "not_equal", *(COMPLEX_FUNCTIONS if of_numbers else ()))
+    is_native = name in (on_complex_kinds if is_complex else OPS)
     if not (is_native and getattr(np, name, None) is ufunc and all(kind in DTYPES for kind in (*operands, result))):
         raise Unsupported(f"a serial kernel has no {name} for these types")
     return operands, result
@@ -116,9 +125,25 @@ def _fixed_power(nest: Nest, base: Operand, exponent: float) -> Operand | None:
     return code("where", is_ordinary, code("add", high, low), high)
 
 
+class _RealOps:
+    """This is the `Make` that the formulas of complex functions are written out with."""
+
+    def __init__(self, nest: Nest) -> None:
+        self._nest = nest
+
+    def __call__(self, op: str, *operands: Any) -> Operand:
+        return on_reals(self._nest, op, *operands)
+
+    def literal(self, number: float, dtype: DType) -> Operand:
+        return literal(number, dtype)
+
+
 def on_complex(nest: Nest, name: str, a: Operand, b: Operand, *second: Operand) -> tuple[Operand, ...]:
     """Apply a ufunc to `a + bj`, and perhaps to a second number."""
     code = nest.code
+    if name in COMPLEX_FUNCTIONS:
+        make: Any = _RealOps(nest)
+        return tuple([part.term for part in getattr(complex_functions, name)(Pair(Real(make, a), Real(make, b)))])
     c, d = second or (a, b)
     match name:
         case "add" | "subtract":
