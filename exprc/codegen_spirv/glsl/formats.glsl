@@ -90,15 +90,20 @@ uvec2 to_float64(float x) {
     return uvec2(rest << shift << 29, (rest << shift >> 3) + bias | sign_bit);
 }
 
+// NVIDIA's driver converts a word as signed if it can see that it was widened from a signed byte, so that is hidden.
+real from_u32_R(uint a) {
+    return real(a ^ zero);
+}
+
 float from_u64_f32(uvec2 a) {
-    if (a.y == 0u) return float(a.x);
+    if (a.y == 0u) return from_u32_f32(a.x);
     int excess = findMSB(a.y) + 1;
     uvec2 top = left_shift_wide(a, uvec2(32 - excess, 0u));
     return float(top.y | uint(top.x != 0u)) * power_of_two_f32(excess);
 }
 
 double from_u64_f64(uvec2 a) {
-    return double(a.y) * 4294967296.0 + double(a.x);
+    return from_u32_f64(a.y) * 4294967296.0 + from_u32_f64(a.x);
 }
 
 // The significand of a normal number, as an integer of 53 bits.

@@ -171,6 +171,8 @@ def convert(x: str, source: DType, target: DType) -> str:
         return f"widened({x})" if source.kind == "i" else f"uvec2({x}, 0u)"
     if source is FLOAT64:  # A device's own conversion may round toward zero.
         return f"from_float64(unpackDouble2x32({x}))"
+    if source.kind == "u" and target.kind == "f":
+        return f"from_u32_{suffix(target)}({x})"
     return _wrapped(f"{glsl_type(target)}({x})", target)
 
 

@@ -85,3 +85,13 @@ def test_a_choice_by_size_keeps_nan_without_float_controls(stack_name):
     assert_same(value(engine, np.where(x < y, y, x)), np.where(a < b, b, a))
     for extreme in (np.minimum, np.maximum):  # Here the driver can tell that the first operand is no NaN.
         assert_same(value(engine, extreme(x > 0, -1 * (y + 2))), extreme(a > 0, -1 * (b + 2)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.float64)])
+def test_a_negative_integer_stays_unsigned_on_its_way_to_a_float(gpu, dtype):
+    """NVIDIA's driver would give -1.0 for an int8 of -1 that has become a uint32."""
+    x = np.arange(-128, 128)
+    pairs = [(x.astype(signed), unsigned) for signed in ("i1", "i2") for unsigned in ("u2", "u4", "u8")]
+    results = dsl.compute(gpu, tuple(dsl.leaf(a).astype(unsigned).astype(dtype) for a, unsigned in pairs))
+    for result, (a, unsigned) in zip(results, pairs, strict=True):
+        assert_same(np.asarray(result), a.astype(unsigned).astype(dtype))
