@@ -41,7 +41,7 @@ UPDATES = [
     *[(name, "uint8") for name in ("subtract", "minimum", "bitwise_and", "bitwise_or")],
     *[(name, "bool") for name in ("add", "minimum", "logical_and", "logical_or", "logical_xor")],
 ]
-IN_MAKE_TEST = [("add", "float32"), ("maximum", "float32"), ("bitwise_and", "uint8")]
+IN_MAKE_TEST = [("add", "float32"), ("bitwise_and", "uint8")]
 
 
 @pytest.mark.parametrize("update", marked(sweep, UPDATES, but=IN_MAKE_TEST), ids="-".join)
@@ -73,7 +73,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", marked(sweep_on_gpus, list(LAYOUTS), but=["large table"]))
+@pytest.mark.parametrize("name", marked(sweep, list(LAYOUTS), but=["large table", "everything"]))
 def test_add_at_agrees_with_numpy_in_any_layout(engine, name):
     assert_at_agrees(engine, np.add, *LAYOUTS[name]())
 
@@ -91,6 +91,7 @@ def test_add_at_takes_complex_and_narrow_floats(engine, dtype):
     assert_at_agrees(engine, np.add, np.ones(500, dtype), indices(500, 9001), terms)
 
 
+@sweep
 def test_a_table_with_gaps_is_written_only_at_its_own_elements(engine):
     memory, key, terms = whole(40, 2), indices(40, LONG), whole(LONG)
     expected = memory.copy()
@@ -99,6 +100,7 @@ def test_a_table_with_gaps_is_written_only_at_its_own_elements(engine):
     assert_same(memory, expected)
 
 
+@sweep_on_gpus
 @pytest.mark.parametrize("is_local", [False, True])
 def test_an_index_out_of_range_raises_numpys_error_and_writes_nothing(engine, is_local):
     def function(table, key):
@@ -127,7 +129,7 @@ def test_terms_that_cannot_be_converted_first_are_left_to_numpy(name, table, ter
     assert_same(jit(function)(table.copy(), terms), function(table, terms))
 
 
-@pytest.mark.parametrize("shape", [(100,), (600_000,), (100, 3), (3000, 16)], ids=str)
+@pytest.mark.parametrize("shape", marked(sweep, [(100,), (600_000,), (100, 3), (3000, 16)], [(100,)]), ids=str)
 def test_no_bit_depends_on_the_threads(shape):
     def function(table, key, terms):
         table = table.copy()
@@ -156,6 +158,7 @@ def test_the_dsls_scatters_keep_the_order_of_their_indices(engine, shape):
     assert_same(value(engine, dsl.scatter(table, key, terms)), replaced)
 
 
+@sweep_on_gpus
 def test_indices_that_count_along_an_axis_need_no_order(engine):
     def one_hot(labels, rows):
         table = np.zeros((rows, 5), np.float32)
@@ -169,7 +172,7 @@ def test_indices_that_count_along_an_axis_need_no_order(engine):
     assert jitted(labels, 1).tolist() == [[labels[labels % 5 == column][-1] for column in range(5)]]
 
 
-@pytest.mark.parametrize("name", marked(sweep_on_gpus, ["add", "subtract", "multiply", "maximum", "minimum"], ["add"]))
+@pytest.mark.parametrize("name", marked(sweep, ["add", "subtract", "multiply", "maximum", "minimum"], ["add"]))
 def test_gradients(engine, name):
     def function(table, terms):
         table = table * 1
@@ -182,6 +185,7 @@ def test_gradients(engine, name):
     assert_close(np.append(*jit(grad(function, (0, 1)), engine=engine, fullgraph=True)(table, terms)), slopes)
 
 
+@sweep
 def test_gradients_at_ties_and_zeros(engine):
     def total(terms, ufunc):
         table = np.ones(3, np.float32)

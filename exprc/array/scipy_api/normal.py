@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.builder import ExprBuilder
-from exprc.array.numpy_api.refusals import unsupported
 from exprc.array.numpy_api.table import Formula, FormulaTable
 
 if TYPE_CHECKING:
@@ -28,8 +27,6 @@ def _method(name: str, of_score: Formula) -> None:
         is_centred, is_unscaled = type(loc) is int and loc == 0, type(scale) is int and scale == 1
         width = build.strong(scale)
         score = build.promote(x, np.float64) if is_centred else build.strong(x) - build.strong(loc)
-        if any(part.dtype.kind == "c" for part in (build.strong(x), score, width)):
-            raise unsupported(f"scipy.stats.norm.{name} of complex numbers")
         result: Expr = of_score(build, build.promote(score if is_unscaled else score / width, np.float64), width)
         return result if is_unscaled else build.select(width > 0, result, math.nan)
 

@@ -24,9 +24,7 @@ formulas = FormulaTable()
 
 def call_ufunc(ufunc: np.ufunc, build: ExprBuilder, *operands: Any) -> Expr:
     """Convert the operands as SciPy would, and call the ufunc's formula."""
-    *dtypes, result_dtype = rule_of(ufunc)([node_of(operand).type for operand in operands])
-    if result_dtype.kind != "f":
-        raise unsupported(f"scipy.special.{ufunc.__name__} of {result_dtype}")
+    *dtypes, _ = rule_of(ufunc)([node_of(operand).type for operand in operands])
     converted = [build.promote(operand, dtype) for operand, dtype in zip(operands, dtypes, strict=True)]
     result: Expr = ufunc_formulas[ufunc.__name__](build, *converted)
     return result

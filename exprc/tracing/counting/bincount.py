@@ -25,7 +25,8 @@ from exprc.tracing.host_calls import host_steps
 from exprc.tracing.pending import concretization
 from exprc.tracing.pending.launching import GraphLaunch
 from exprc.tracing.pending.lifting import lift_after_writes
-from exprc.tracing.python.rules.registry import rule_for
+from exprc.tracing.python.rules.numpy_calls import fast_path
+from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import LazyArray, Method, unwrap_computed
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 _UNCHECKED, _BOUNDED, _EXACT = range(3)
 
 
-@rule_for(np.bincount)
+@fast_path(np.bincount)
 def _bincount(tracer: Tracer, x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     x, weights, minlength = map(unwrap_computed, (x, weights, minlength))
     keys, least = operands.countable(tracer, x), revealed(minlength)
@@ -46,7 +47,7 @@ def _bincount(tracer: Tracer, x: Any, /, weights: Any = None, minlength: Any = 0
         if not operands.is_better_left_to_numpy(tracer, keys, room):
             counts = operations.apply(tracer, _COUNT, x, weights, room, room, _BOUNDED)
             return operations.apply(tracer, _TRIM, counts, operations.apply(tracer, Method("max"), x), int(least))
-    return operations.apply(tracer, np.bincount, x, weights, minlength)
+    return MISSING
 
 
 def _takes(tracer: Tracer, keys: Expr, weights: Any, minlength: Any) -> bool:

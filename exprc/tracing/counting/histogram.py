@@ -16,7 +16,7 @@ from exprc.tracing.array_calls.array_call import OwnOperation
 from exprc.tracing.counting import operands
 from exprc.tracing.host_calls import host_steps
 from exprc.tracing.pending.operands import Operands
-from exprc.tracing.python.rules.registry import rule_for
+from exprc.tracing.python.rules.numpy_calls import fast_path
 from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import Method, unwrap_computed
 
@@ -29,17 +29,16 @@ _FEWEST_GUESSED = 1 << 12  # For fewer elements, testing whether given edges are
 _MOST_COMPARED_EDGES = 64
 
 
-@rule_for(np.histogram)
+@fast_path(np.histogram)
 def _histogram(
     tracer: Tracer, /, a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
     a, bins, range, density, weights = map(unwrap_computed, (a, bins, range, density, weights))
     values, bins = operands.countable(tracer, a), revealed(bins)
-    result = MISSING
-    is_taken = values is not None and values.dtype != bool and (density is None or type(density) is bool)
-    if is_taken and values is not None and operands.fit_as_weights(tracer, weights, values):
-        result = _in_kernels(tracer, a, values, bins, range, bool(density), weights)
-    return operations.apply(tracer, np.histogram, a, bins, range, density, weights) if result is MISSING else result
+    if values is None or values.dtype == bool or not operands.fit_as_weights(tracer, weights, values):
+        return MISSING
+    is_flag = density is None or type(density) is bool
+    return _in_kernels(tracer, a, values, bins, range, bool(density), weights) if is_flag else MISSING
 
 
 def _in_kernels(tracer: Tracer, a: Any, values: Expr, bins: Any, ends: Any, density: bool, weights: Any) -> Any:

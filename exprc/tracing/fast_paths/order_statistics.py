@@ -15,7 +15,8 @@ from exprc.ir.builders.arguments import axes_of
 from exprc.tracing.array_calls import operations
 from exprc.tracing.array_calls.array_call import OwnOperation
 from exprc.tracing.counting.operands import countable, has_float64, uses_registry
-from exprc.tracing.python.rules.registry import rule_for
+from exprc.tracing.python.rules.numpy_calls import fast_path
+from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import to_real, unwrap_computed
 
 if TYPE_CHECKING:
@@ -25,17 +26,15 @@ LONGEST_NETWORK = 27  # This takes in windows of 5 × 5 and 3 × 3 × 3. Longer 
 FEWEST_NETWORKS = 256  # NumPy finds fewer medians than this in a small part of the time that compiling takes.
 
 
-@rule_for(np.median)
-def _median(tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip(("a", "axis"), map(unwrap_computed, args), strict=False), **kwargs)
-    if len(given) == len(args) + len(kwargs) and given.keys() <= {"a", "axis", "keepdims"}:
-        a, axis, keepdims = unwrap_computed(given.get("a")), given.get("axis"), given.get("keepdims", False)
-        values = countable(tracer, a)
-        if values is not None and len(given) == 1 and values.dtype == np.float64:
-            return operations.apply(tracer, _WHOLE_MEDIAN, a)
-        if values is not None and type(keepdims) is bool and (axes := _short_axes(tracer, values, axis)):
-            return operations.apply(tracer, _SHORT_MEDIANS, a, axes, keepdims)
-    return operations.apply(tracer, np.median, *args, **kwargs)
+@fast_path(np.median)
+def _median(tracer: Tracer, /, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    values = countable(tracer, a := unwrap_computed(a))
+    if values is None or type(keepdims) is not bool:
+        return MISSING
+    if axis is None and not keepdims and values.dtype == np.float64:
+        return operations.apply(tracer, _WHOLE_MEDIAN, a)
+    axes = _short_axes(tracer, values, axis)
+    return operations.apply(tracer, _SHORT_MEDIANS, a, axes, keepdims) if axes else MISSING
 
 
 # Many medians of a few elements each
@@ -122,12 +121,10 @@ def _whole_quantile(function: Callable[..., Any], whole: int) -> OwnOperation:
 def _add_quantile_rule(function: Callable[..., Any], whole: int) -> None:
     operation = _whole_quantile(function, whole)
 
-    @rule_for(function)
-    def rule(tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-        is_simple = len(args) == 2 and not kwargs and type(to_real(args[1])) in (int, float)
-        values = countable(tracer, unwrap_computed(args[0])) if is_simple else None
-        is_taken = values is not None and values.dtype == np.float64
-        return operations.apply(tracer, operation if is_taken else function, *args, **kwargs)
+    @fast_path(function)
+    def rule(tracer: Tracer, /, a: Any, q: Any) -> Any:
+        values = countable(tracer, unwrap_computed(a)) if type(to_real(q)) in (int, float) else None
+        return MISSING if values is None or values.dtype != np.float64 else operations.apply(tracer, operation, a, q)
 
 
 _WHOLE_MEDIAN = OwnOperation("np.median", _whole_median)

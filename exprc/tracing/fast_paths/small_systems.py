@@ -19,7 +19,8 @@ from exprc.engines.records import Device
 from exprc.tracing.array_calls import operations
 from exprc.tracing.array_calls.array_call import OwnOperation, stands_for_expression
 from exprc.tracing.counting.operands import countable, uses_registry
-from exprc.tracing.python.rules.registry import rule_for
+from exprc.tracing.python.rules.numpy_calls import fast_path
+from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import unwrap_computed
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ FEWEST_SYSTEMS = 512  # LAPACK solves fewer than this in a small part of the tim
 SMALLEST_PIVOT = 2.0**-30  # as a share of the matrix's largest element
 
 
-@rule_for(np.linalg.solve)
+@fast_path(np.linalg.solve)
 def _solve(tracer: Tracer, /, a: Any, b: Any) -> Any:
     a, b = unwrap_computed(a), unwrap_computed(b)
     matrices, sides = _small_matrices(tracer, a), countable(tracer, b)
@@ -38,13 +39,13 @@ def _solve(tracer: Tracer, /, a: Any, b: Any) -> Any:
         is_alike = sides.shape[:-1] == matrices.shape[:-1] and sides.dtype == matrices.dtype
         if is_alike and sides.shape[-1] <= LARGEST_ORDER:
             return operations.apply(tracer, _SOLVED, *operations.apply(tracer, _ELIMINATE, a, b), a, b)
-    return operations.apply(tracer, np.linalg.solve, a, b)
+    return MISSING
 
 
-@rule_for(np.linalg.inv)
+@fast_path(np.linalg.inv)
 def _inverse(tracer: Tracer, /, a: Any) -> Any:
     if _small_matrices(tracer, a := unwrap_computed(a)) is None:
-        return operations.apply(tracer, np.linalg.inv, a)
+        return MISSING
     return operations.apply(tracer, _INVERTED, *operations.apply(tracer, _ELIMINATE, a, None), a)
 
 

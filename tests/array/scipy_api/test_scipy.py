@@ -43,7 +43,7 @@ def assert_fused_and_right(engine, function, *arguments, floor=0.0):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", marked(sweep_on_gpus, list(special.ufunc_formulas), but=["gammaln", "ndtr", "xlogy"]))
+@pytest.mark.parametrize("name", marked(sweep, list(special.ufunc_formulas), but=["gammaln", "ndtr", "xlogy"]))
 def test_a_ufunc_has_scipys_values(engine, name, dtype):
     ufunc = getattr(scipy.special, name)
     operands = [grid.ravel().astype(dtype) for grid in np.meshgrid(*[POINTS] * ufunc.nin)]
@@ -83,11 +83,12 @@ ALONG_AXES = {
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=[pytest.mark.float64, sweep])])
-@pytest.mark.parametrize("name", marked(sweep_on_gpus, list(ALONG_AXES), but=["logsumexp"]))
+@pytest.mark.parametrize("name", marked(sweep, list(ALONG_AXES), but=["logsumexp"]))
 def test_a_function_along_axes_has_scipys_values(engine, name, dtype):
     assert_fused_and_right(engine, ALONG_AXES[name], ROWS.astype(dtype), WEIGHTS.astype(dtype))
 
 
+@sweep
 @pytest.mark.parametrize("name", special.formulas)
 @pytest.mark.parametrize("x", [np.arange(6).reshape(2, 3), floats(3, 4).T, np.array(1.5)], ids=["int", "F", "0-d"])
 def test_a_function_along_axes_takes_what_scipy_takes(name, x):
@@ -102,7 +103,7 @@ def test_logsumexp_is_one_kernel_and_of_nothing_is_minus_infinity():
     assert function(floats(2, 0)).tolist() == [-np.inf] * 2
 
 
-@pytest.mark.parametrize("name", marked(sweep_on_gpus, list(normal.formulas), but=["cdf"]))
+@pytest.mark.parametrize("name", marked(sweep, list(normal.formulas), but=["cdf"]))
 def test_the_normal_distribution_has_scipys_values(engine, name):
     if not has_float64(engine):  # SciPy then does the work.
         method = getattr(norm, name)
@@ -176,6 +177,7 @@ FILTERS = {
 }
 
 
+@sweep_on_gpus
 @pytest.mark.parametrize("name", marked(sweep, list(FILTERS), but=["reflect"]))
 def test_a_gaussian_filter_has_scipys_values(engine, name):
     assert_fused_and_right(engine, FILTERS[name], floats(20, 30), floor=1)
@@ -224,7 +226,8 @@ SLOPES = {
 }
 
 
-@pytest.mark.parametrize("name", marked(sweep_on_gpus, list(SLOPES), but=["gammaln"]))
+@sweep_on_gpus
+@pytest.mark.parametrize("name", marked(sweep, list(SLOPES), but=["gammaln", "logsumexp"]))
 def test_gradients(engine, name):
     """There is a tie for the maximum, and a zero, where a formula that chose a constant would lose the slope."""
     if name in ("cdf", "pdf") and not has_float64(engine):
@@ -235,6 +238,7 @@ def test_gradients(engine, name):
     assert_close(gradient, slope(x.astype("d")), 1e-12 if x.dtype == np.float64 else 2e-5)
 
 
+@sweep
 def test_exprc_does_not_import_scipy():
     run_python("""
         import sys, numpy as np, exprc

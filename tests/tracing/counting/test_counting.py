@@ -37,6 +37,7 @@ def test_bincount_counts(engine, dtype, minlength):
     assert_counted_in_kernels(engine, lambda keys: np.bincount(keys, minlength=minlength), keys_below(99, dtype=dtype))
 
 
+@sweep_on_gpus
 @pytest.mark.parametrize("length", marked(sweep, [1, 100, 3000, 500_000], but=[100]))
 def test_bincount_sums_weights_of_computed_keys(engine, length):
     def function(keys, weights):
@@ -56,6 +57,7 @@ def test_a_replay_never_keeps_a_length_that_the_keys_do_not_give(engine, minleng
         )
 
 
+@sweep_on_gpus
 def test_a_length_that_varies_is_left_open_by_one_replay(engine):
     def shares(keys):
         counts = np.bincount(keys)
@@ -70,6 +72,7 @@ def test_a_length_that_varies_is_left_open_by_one_replay(engine):
     assert_close(jitted(keys_below(900)), shares(keys_below(900)))
 
 
+@sweep_on_gpus
 @pytest.mark.parametrize("dtype", ["int64", "int8"])
 @pytest.mark.parametrize("minlength", [0, 300])
 def test_a_negative_key_raises_numpys_error_after_the_writes_before_it(engine, minlength, dtype):
@@ -139,6 +142,12 @@ def test_what_kernels_do_not_take_is_left_to_numpy(function):
         np.testing.assert_equal(jitted(x), function(x))
 
 
+@sweep
+def test_dask_counts_its_own_arrays():
+    x = pytest.importorskip("dask.array").from_array(np.arange(9.0), 4)
+    assert_equal(jit(lambda x: np.histogram(x, 3, (0, 9), density=False)[0])(x), np.array([3, 3, 3]))
+
+
 # np.histogram
 
 
@@ -171,7 +180,8 @@ EDGES = {
 }
 
 
-@pytest.mark.parametrize("name", marked(sweep_on_gpus, list(EDGES), but=["uneven"]))
+@sweep_on_gpus
+@pytest.mark.parametrize("name", marked(sweep, list(EDGES), but=["uneven"]))
 def test_given_edges_are_followed_and_given_back(engine, name):
     edges = EDGES[name]
     x = np.concatenate([around(edges, np.float32), floats(5000)])
@@ -179,6 +189,7 @@ def test_given_edges_are_followed_and_given_back(engine, name):
     assert jit(lambda x, edges: np.histogram(x, edges)[1], engine=engine)(x, edges) is edges
 
 
+@sweep
 def test_a_replay_sees_edges_that_are_no_longer_even():
     def bend(x, edges):
         edges[:] = np.sort(edges) ** 3
@@ -204,6 +215,7 @@ CALLS = {
 }
 
 
+@sweep_on_gpus
 @pytest.mark.parametrize("name", marked(sweep, list(CALLS), but=["range from data", "weights", "bytes"]))
 def test_histogram_gives_numpys_counts_and_edges(engine, name):
     function, x = CALLS[name]
@@ -220,6 +232,7 @@ def test_a_new_range_replays_and_the_edges_are_the_callers_own():
     np.testing.assert_equal((counts, edges), np.histogram(x, 4, (0, 2.5)))
 
 
+@sweep
 def test_a_function_that_reruns_counts_too():
     def function(keys, x):
         if x.sum() > 1e9:
@@ -267,6 +280,7 @@ def test_a_scan_serves_counting_and_special_functions_at_other_sizes(new_process
 # Gradients
 
 
+@sweep_on_gpus
 def test_the_gradient_of_bincounts_weights(engine):
     if not has_float64(engine):
         pytest.skip("np.bincount sums in float64")
@@ -277,6 +291,7 @@ def test_the_gradient_of_bincounts_weights(engine):
         keys = np.minimum(keys, 3)
 
 
+@sweep_on_gpus
 def test_the_gradient_of_a_histograms_weights(engine):
     x, scale = floats(50), np.array([1, 2, 3], np.float32)
 

@@ -10,7 +10,7 @@ from tests.stacks import marked, sweep
 # Medians and quantiles
 
 
-@pytest.mark.parametrize("length", marked(sweep, [1, 2, 3, 4, 5, 8, 9, 12, 25, 27], but=[4, 9]))
+@pytest.mark.parametrize("length", marked(sweep, [1, 2, 3, 4, 5, 8, 9, 12, 25, 27], but=[4]))
 def test_short_medians_are_exact_and_pass_nan_on(engine, length):
     x = floats(2000, length)
     x[np.arange(length), np.arange(length)], x[length, 0] = np.nan, np.inf
@@ -19,6 +19,7 @@ def test_short_medians_are_exact_and_pass_nan_on(engine, length):
     assert_equal(jitted(x), np.median(x, axis=1))
 
 
+@sweep
 @pytest.mark.parametrize(
     ("function", "host_steps"),
     [
@@ -32,6 +33,7 @@ def test_medians_have_numpys_shape_and_dtype(function, host_steps):
     assert_agrees(function, whole(3, 300, 2), level="replay", host_steps=host_steps)
 
 
+@sweep
 def test_the_gradient_of_a_short_median_goes_to_the_middle_element():
     x = floats(4, 5)
     assert_close(jit(grad(lambda x: np.median(x, axis=1).sum()))(x), x == np.median(x, axis=1, keepdims=True))

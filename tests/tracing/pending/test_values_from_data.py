@@ -100,6 +100,21 @@ def test_a_shape_that_only_numpy_and_the_caller_see_replays(engine, function):
     assert runs == []
 
 
+def test_a_loop_over_indices_from_data_follows_their_number():
+    def weighted(x):
+        places, total = np.flatnonzero(x * 2 > 0), 0.0
+        for place in places:
+            total += x[place] * place
+        for number in range(len(places)):
+            total -= places[number]
+        return total
+
+    jitted = jit(weighted)
+    for shift in (0, 0, 1, -1, -9):
+        x = floats(3000, dtype=np.float64) + shift
+        assert_alike(jitted(x), weighted(x))
+
+
 def test_shapes_from_data_that_no_longer_match_raise_numpys_error():
     jitted = jit(lambda x, y: np.flatnonzero(x > 0) + np.flatnonzero(y > 0))
     jitted(np.ones(3), np.ones(3))
