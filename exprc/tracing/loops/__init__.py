@@ -4,5 +4,6 @@ rolling.py      is what instrumented code asks before each loop, and before each
 sites.py        keeps what has been compiled for each loop and function
 choice.py       decides whether a serial kernel is the quickest way to run one
 serial.py       runs such a kernel, and records it for a replay
+    passing.py      gives its arguments
     outcome.py      is what a rolled loop hands back
 """

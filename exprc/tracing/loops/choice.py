@@ -2,7 +2,8 @@
 
 from exprc.tracing.nests.nest import Tally
 
-# A loop with no more than this many of each unrolls, since its operations then fuse with those around it.
+# A loop with no more than this many of each unrolls, since its operations then fuse with those around it. An
+# operation on a slice that changes counts as an access to an element, since each tends to be a kernel of its own.
 UNROLLED_ELEMENT_ACCESSES = 16
 UNROLLED_OPERATIONS = 128
 UNROLLED_TRIPS = 256
@@ -18,7 +19,8 @@ LARGE_FORMULA = 1 << 18
 
 def is_worth_rolling(tally: Tally, is_whole_call: bool, has_varying_integer: bool) -> bool:
     """Return whether the nest is too long to unroll, or would unroll in another way on each call."""
-    if tally.element_accesses > UNROLLED_ELEMENT_ACCESSES or tally.operations > UNROLLED_OPERATIONS:
+    unfused = tally.element_accesses + tally.operations * tally.has_varying_slice
+    if unfused > UNROLLED_ELEMENT_ACCESSES or tally.operations > UNROLLED_OPERATIONS:
         return True
     may_vary = tally.has_open_ended_loop or tally.branches_in_loop or (has_varying_integer and tally.trips > 0)
     # A short loop over mere numbers often works out a shape, which the tracer needs as a constant.

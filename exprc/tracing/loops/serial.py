@@ -15,12 +15,11 @@ from exprc.array.numbers import TracedNumber, revealed
 from exprc.engines.cpu.engine import CpuEngine, shared_engine
 from exprc.engines.cpu.serial import SerialFunction, load_serial, report_serial
 from exprc.engines.records import Device
-from exprc.ir.serial.recipes import Kind
 from exprc.tracing import costs
 from exprc.tracing.frames import SourceLine
 from exprc.tracing.host_calls import purity
 from exprc.tracing.host_calls.step_recording import ResultDescription
-from exprc.tracing.loops import choice
+from exprc.tracing.loops import choice, passing
 from exprc.tracing.loops.outcome import Rolled
 from exprc.tracing.loops.sites import Site, Version
 from exprc.tracing.nests import reads
@@ -162,11 +161,12 @@ class _Run:
     def _run(self, found: _Found, function: SerialFunction) -> Any:
         tracer, compiled = self._tracer, found.compiled
         values = self._guarded(found.version) if tracer.recording else found.values
-        arguments = [unwrap_computed(values[read]) for read in compiled.arguments]
-        if not self._have_sources(compiled, arguments):
-            self._barrier(found, "a loop that is compiled uses a function or an object that the call has made")
+        given = [unwrap_computed(values[read]) for read in compiled.arguments]
+        if (arguments := passing.with_sources(tracer, given)) is None:
+            self._barrier(found, "a loop that is compiled uses an object that the call has made")
+            arguments = [passing.Argument(tracer.real(value), "") for value in given]
         written = [to_real(values[read]) for read in compiled.written]
-        real = [*map(tracer.work.present, arguments)]
+        real = [argument.value for argument in arguments]
         if not tracer.is_dry_run:
             result = function.call(*real)
         elif self._is_whole_call:
@@ -179,7 +179,7 @@ class _Run:
         self._report(compiled)
         tracer.costs.add_serial_run(function.latest_work)
         with tracer.recorded() as recording:
-            result = self._record(recording, compiled, function, arguments, written, result)
+            result = self._record(recording, compiled, function, [x.source for x in arguments], written, result)
         return result
 
     def _guarded(self, version: Version) -> list[Any]:
@@ -194,12 +194,6 @@ class _Run:
             elif type(value) is types.FunctionType and tracer.recording and tracer.recording.sources.variable_of(value):
                 tracer.guard("{}.__code__ is {}", value, ReplayConstant(value.__code__))
         return values
-
-    def _have_sources(self, compiled: CompiledNest, arguments: Sequence[Any]) -> bool:
-        """Return whether all the objects that the kernel only passes on to Python are from outside the call."""
-        recording, recipes = self._tracer.recording, compiled.program.arguments
-        objects = [value for value, recipe in zip(arguments, recipes, strict=True) if recipe.kind is Kind.CONSTANT]
-        return recording is not None and all(map(recording.sources.variable_of, objects))
 
     def _run_dry(self, function: SerialFunction, arguments: list[Any], written: list[Any]) -> Any:
         """Run the kernel on copies of what it writes to, and put the generators back afterwards."""
@@ -236,7 +230,7 @@ class _Run:
         recording: Recording,
         compiled: CompiledNest,
         function: SerialFunction,
-        arguments: Sequence[Any],
+        texts: Sequence[str],
         written: Sequence[Any],
         result: Any,
     ) -> Any:
@@ -245,7 +239,7 @@ class _Run:
             tracer.stop_recording("a loop that is compiled is inside `try` or `with`, whose handlers a replay lacks")
             return result
         recording.check_can_give_up()
-        texts, variable = [*map(sources.of, arguments)], sources.new_variable("r")
+        variable = sources.new_variable("r")
         outside = [each.array for each in recording.guards.arrays.values()]
         written = [array for array in written if any(may_overlap(array, each) for each in outside)]
         call = f"{variable} = {sources.constant(function.call)}({', '.join(texts)})"

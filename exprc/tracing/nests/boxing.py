@@ -53,6 +53,7 @@ class Boxes:
     def __init__(self, nest: Nest) -> None:
         self._nest = nest
         self.operands: list[Operand] = []
+        self.reads: list[int] = []  # These give the arguments that the recipes use.
 
     def _place(self, *operands: Operand) -> int:
         self.operands += operands
@@ -62,6 +63,7 @@ class Boxes:
         return self.recipe(Number(int, (operand,)))
 
     def argument(self, read: int) -> Recipe:
+        self.reads.append(read)
         return Recipe(Kind.ARGUMENT, place=self._nest.outside.argument(read))
 
     def recipe(self, value: Value) -> Recipe:

@@ -133,7 +133,7 @@ class Resumption:
             inner = functools.partial(
                 function_from(self._codes[frame], frame),
                 *[variables.get(name, MISSING) for name in _plain_locals(point.definition)],
-                [*waiting, [inner]],
+                [*waiting, [inner] if inner else []],
                 [_remaining(*loop) if loop else None for loop in state.loops],
                 None if inner else error,
                 final.update,

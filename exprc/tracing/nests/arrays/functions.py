@@ -208,7 +208,7 @@ def _clip(nest: Nest, a: Value, a_min: Value, a_max: Value) -> Value:
         a = cast(nest, a, kind_of(a.kind))
     if DTYPES[formulas.as_term(a).kind].kind == "b" or NONE in (a_min, a_max):
         raise Unsupported("it clips bools, or on one side")
-    return formulas.apply_ufunc(nest, np.minimum, [formulas.apply_ufunc(nest, np.maximum, [a, a_min]), a_max])
+    return formulas.apply_ufunc(nest, np.minimum, [a_max, formulas.apply_ufunc(nest, np.maximum, [a_min, a])])
 
 
 def _outer(nest: Nest, a: Value, b: Value, /) -> Value:

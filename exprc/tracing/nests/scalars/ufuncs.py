@@ -162,7 +162,7 @@ def on_complex(nest: Nest, name: str, a: Operand, b: Operand, *second: Operand) 
     # This is Smith's division, which scales by the divisor's larger part so that no square overflows.
     is_real_larger = code("greater_equal", code("absolute", c), code("absolute", d))
     large, small, x, y = (code("where", is_real_larger, *pair) for pair in ((c, d), (d, c), (a, b), (b, a)))
-    is_zero = code("equal", large, 0)
+    is_zero = code.all(code("equal", c, 0), code("equal", d, 0))
     ratio = code("divide", small, large)
     scale = code("add", large, code("multiply", small, ratio))
     real = code("add", x, code("multiply", y, ratio))

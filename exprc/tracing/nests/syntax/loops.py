@@ -102,6 +102,7 @@ class LoopCompiler(StatementCompiler):
 
             def trip() -> None:
                 poll.append(Poll(nest.exit()))
+                code.emit(poll[0])
                 self.assign([node.target], operations.item_at(nest, sequence, counter))
                 loop.taken = code("add", counter, 1)
                 self.block(node.body)
@@ -154,7 +155,7 @@ class LoopCompiler(StatementCompiler):
         frame.loops.append(loop)
         try:
             with (
-                nest.setting(trips=nest.trips * max(trips, 0), loop_depth=nest.loop_depth + 1),
+                nest.setting(trips=nest.trips * max(trips, 1), loop_depth=nest.loop_depth + 1),
                 nest.code.body() as body,
                 contextlib.suppress(Unreachable),
             ):

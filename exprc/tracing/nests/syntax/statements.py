@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import types
 from collections.abc import Iterator
 
 from exprc.ir.serial.builder import literal
@@ -105,10 +106,12 @@ class StatementCompiler(CallCompiler):
         nest = self.nest
 
         def result(boxes: Boxes) -> Recipe:
-            if nest.outputs is None:
-                return boxes.recipe(ending)
-            variables = [nest.frame.variables.get(name, UNBOUND) for name in nest.outputs]
-            return tuple_of(*map(boxes.recipe, (ending, *variables)))
+            variables = [nest.frame.variables.get(name, UNBOUND) for name in nest.outputs or ()]
+            recipes = [*map(boxes.recipe, (ending, *variables))]
+            # A function that the call has made is passed to the kernel as a copy.
+            if any(type(nest.outside.examples[read]) is types.FunctionType for read in boxes.reads):
+                raise Unsupported("it gives out a function")
+            return recipes[0] if nest.outputs is None else tuple_of(*recipes)
 
         nest.finish(result)
 
