@@ -129,14 +129,14 @@ def test_terms_that_cannot_be_converted_first_are_left_to_numpy(name, table, ter
     assert_same(jit(function)(table.copy(), terms), function(table, terms))
 
 
-@pytest.mark.parametrize("shape", marked(sweep, [(100,), (600_000,), (100, 3), (3000, 16)], [(100,)]), ids=str)
+@pytest.mark.parametrize("shape", marked(sweep, [(100,), (600_000,), (100, 3), (3000, 64)], [(100,)]), ids=str)
 def test_no_bit_depends_on_the_threads(shape):
     def function(table, key, terms):
         table = table.copy()
         np.add.at(table, key, terms)
         return table
 
-    arguments = floats(*shape), indices(shape[0], 200_001, skew=0.5), floats(200_001, *shape[1:])
+    arguments = floats(*shape), indices(shape[0], LONG, skew=0.5), floats(LONG, *shape[1:])
     first, *others = (jit(function, engine=CpuEngine(threads))(*arguments) for threads in (1, 2, 5))
     assert_close(first, function(*[x.astype("d") if x.dtype.kind == "f" else x for x in arguments]), 1e-2)
     for other in others:
@@ -144,11 +144,11 @@ def test_no_bit_depends_on_the_threads(shape):
 
 
 @pytest.mark.parametrize(
-    "shape", marked(sweep, [(100,), (600_000,), (100, 3), (3000, 16)], [(100,), (3000, 16)]), ids=str
+    "shape", marked(sweep, [(100,), (600_000,), (100, 3), (3000, 64)], [(100,), (3000, 64)]), ids=str
 )
 def test_the_dsls_scatters_keep_the_order_of_their_indices(engine, shape):
     """Rounding makes each sum depend on its order, which in NumPy is that of the indices."""
-    count = LONG if len(shape) == 1 else 20_001
+    count = LONG if len(shape) == 1 else 10_001
     table, key, terms = floats(*shape), indices(shape[0], count, skew=0.3), floats(count, *shape[1:])
     added, replaced = table.copy(), table.copy()
     np.add.at(added, key, terms)

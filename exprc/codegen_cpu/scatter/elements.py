@@ -17,13 +17,15 @@ from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.kernel.scatter import update_of
 
 BLOCK = 32  # in turns. On Zen 5, blocks of 16 were slower in the cache, and those of 128 outside it.
+# A task that has only a part of the table mispredicts the end of each second pass, and so takes longer blocks.
+LONG_BLOCK = 256
 # The updates of this many lines alternate. Where an index repeats, each then waits for the one before it far less.
 INTERLEAVED_LINES = 4
 _UNROLLED = 4
 # Without prefetching, memory would be idle during each second pass, which took half as long again on Zen 5.
 _PREFETCHED_TURNS = 512
-_ARRAY_BYTES = 8 * (BLOCK + MAX_LANES)  # A line has two such arrays in scratch: its pointers and its terms.
-SCRATCH_BYTES = CACHE_LINE + INTERLEAVED_LINES * 2 * _ARRAY_BYTES
+_ARRAY_BYTES = 8 * (LONG_BLOCK + MAX_LANES)  # A line has two such arrays in scratch: its pointers and its terms.
+SCRATCH_BYTES = CACHE_LINE + (INTERLEAVED_LINES + 1) * 2 * _ARRAY_BYTES  # The last slot is for `_kept_turns`.
 
 
 class ElementsVariant(FrozenRecord):
@@ -37,14 +39,14 @@ class ElementsVariant(FrozenRecord):
         runs, lines = Lines(writer, "runs", kernel.addresses), Lines(writer, "lines", kernel.addresses)
         part, tile = writer.task_coordinates("parts")
         first_line, stop_line = writer.block_range(tile, "height", writer.argument("line_count"))
-        passes = _Passes(writer, axis, part)
+        passes, block = _Passes(writer, axis, part), writer.argument("block")
         with (
             runs.each(launch.offsets, function.constant(I64, 0), writer.argument("run_count")) as run,
             lines.runs(run, first_line, stop_line) as (offsets, line_count),
             function.for_range(0, line_count, INTERLEAVED_LINES) as group,
-            function.for_range(0, axis.length, BLOCK) as start,
+            function.for_range(0, axis.length, block) as start,
         ):
-            turn_count, slots = smaller(axis.length - start, BLOCK), smaller(line_count - group, INTERLEAVED_LINES)
+            turn_count, slots = smaller(axis.length - start, block), smaller(line_count - group, INTERLEAVED_LINES)
             with function.for_range(0, slots) as slot:
                 line = launch.at(lines.moved(offsets, kernel.addresses, group + slot))
                 passes.evaluate(line, slot, start, turn_count)
@@ -103,24 +105,24 @@ class _Passes:
                     self._update_one(number, turn)
             otherwise()
             with function.for_range(0, slots) as slot:
-                kept = Variable(count)
-                with function.when(is_shared_out, kept):
-                    kept.value = self._close_up(slot, count)
+                kept, kept_slot = Variable(count), Variable(slot)
+                with function.when(is_shared_out, kept, kept_slot):
+                    kept.value, kept_slot.value = self._kept_turns(slot, count), slot.like(INTERLEAVED_LINES)
                 with function.for_range(0, kept.value, _UNROLLED) as turn:
                     for step in range(_UNROLLED):
-                        self._update_one(slot, turn + step)
+                        self._update_one(kept_slot.value, turn + step)
 
-    def _close_up(self, slot: Value, count: Value) -> Value:
-        """Move the turns that store to the front and return how many they are, since most belong to other parts."""
+    def _kept_turns(self, slot: Value, count: Value) -> Value:
+        """Copy the turns that store to the last slot and return how many they are, as most belong to other parts."""
         function, spare = self._function, self._spare.to(I64)
         kept = Variable(count.like(0))
         with function.for_range(0, count, carry=[kept]) as turn:
-            sources, targets = self._places(slot, turn), self._places(slot, kept.value)
+            sources, targets = self._places(slot, turn), self._places(INTERLEAVED_LINES, kept.value)
             pointer = function.load(I64, sources[0])
             function.store(pointer, targets[0])
             function.store(function.load(self._term_type, sources[1]), targets[1])
             kept.value += pointer.differs(spare).to(I64)
-        function.store(spare.splat(_UNROLLED), self._places(slot, kept.value)[0])
+        function.store(spare.splat(_UNROLLED), self._places(INTERLEAVED_LINES, kept.value)[0])
         return kept.value
 
     def _update_one(self, slot: Value | int, turn: Value) -> None:

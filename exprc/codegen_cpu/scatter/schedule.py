@@ -5,7 +5,7 @@ any order gets partial tables, which adds such points. Failing both, the table i
 """
 
 from exprc.codegen_cpu.map import LINE_COST, STRIDED_WIDTH, cheapest_loop, schedule_map
-from exprc.codegen_cpu.scatter.elements import INTERLEAVED_LINES, SCRATCH_BYTES, ElementsVariant
+from exprc.codegen_cpu.scatter.elements import BLOCK, INTERLEAVED_LINES, LONG_BLOCK, SCRATCH_BYTES, ElementsVariant
 from exprc.codegen_cpu.scatter.rows import RowsVariant
 from exprc.codegen_cpu.schedule import (
     TASK_WORK,
@@ -45,6 +45,8 @@ MAX_CHUNKS = 64
 INTERLEAVED_TABLE_BYTES = 8 << 10
 # From this size on, waiting for memory takes longer than reading every index once for each thread.
 SHARED_OUT_TABLE_BYTES = 2 << 20
+# From this size on, a row takes longer than the mispredicted branch that skips it.
+SHARED_OUT_ROW_BYTES = 256
 
 
 def split_scatter(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list[Launch]:
@@ -91,7 +93,8 @@ def _by_rows(launch: Launch, turns: list[Loop], loops: list[Loop], row: Loop, th
 
     arguments, across = Arguments(), ceil_div(row.length, width)
     work = total * point_cost(kernel)
-    parts = _parts(threads, across, work) if row.length >= SHORTEST_ROW else 1
+    row_bytes = width * kernel.buffers[kernel.stores[0].buffer].size
+    parts = _parts(threads, across, work) if row_bytes >= SHARED_OUT_ROW_BYTES else 1
     arguments.set_axis("vector", row)
     arguments.set_lines("lines", lines, len(kernel.swept))
     arguments.set(width=width, parts=parts, line_count=count, streaming=False)
@@ -116,6 +119,7 @@ def _by_elements(launch: Launch, runs: list[Loop], inner: Loop, loops: list[Loop
     arguments.set_lines("runs", runs, len(kernel.swept))
     arguments.set_lines("lines", loops, len(kernel.swept))
     arguments.set(height=height, parts=parts, line_count=count, run_count=points(runs))
+    arguments.set(block=LONG_BLOCK if parts > 1 else BLOCK)
     variant = ElementsVariant(stride_kinds(kernel, inner, kernel.addresses))
     return Schedule(variant, arguments, [tiles * parts if turn_count else 0], work, SCRATCH_BYTES)
 
