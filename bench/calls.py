@@ -24,7 +24,7 @@ import numpy as np
 import exprc
 from bench import ordinary, report
 from bench.contenders import SUBJECT
-from bench.options import Options, parse_options, positive
+from bench.options import Options, parse_with_shared_options
 from bench.processes import ContenderError, Process
 from bench.rounds import Timings, time_rounds
 
@@ -250,7 +250,7 @@ def _print_table(
     return are_right
 
 
-def _parser(defaults: Options) -> argparse.ArgumentParser:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m bench.calls",
         description="Time jitted calls against plain Python. A cost is exprc's time over plain Python's.",
@@ -260,19 +260,12 @@ def _parser(defaults: Options) -> argparse.ArgumentParser:
     add("--rows", nargs="+", default=[], metavar="TEXT", help="only names with one of these, or 'calls' or 'programs'")
     add("--sizes", nargs="+", default=ordinary.SIZES, choices=ordinary.SIZES, help="of the built-in programs")
     add("--programs", type=Path, metavar="FILE", help="only this module's CASES: name -> (function, make(rng) -> args)")
-    add("--rounds", type=positive, default=defaults.rounds, help="interleaved rounds a row (default: %(default)s)")
-    add("--threads", type=positive, default=defaults.threads, help="for both (default: %(default)s)")
-    add("--markdown", action="store_true", help="print Markdown tables")
     return parser
 
 
 def main() -> int:
-    defaults = parse_options([])
-    parser = _parser(defaults)
-    given = parser.parse_args()
-    options = dataclasses.replace(
-        defaults, rows=given.rows, rounds=given.rounds, threads=given.threads, markdown=given.markdown
-    )
+    parser = _parser()
+    given, options = parse_with_shared_options(parser)
     if given.programs is None:
         rows = [Work(name) for name in ROWS if options.selects(name, "calls")]
         programs = [Work(name, size) for name in ordinary.cases("small") for size in given.sizes]

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bench.contenders import CONTENDERS
 from exprc.config import read_settings
@@ -71,3 +71,15 @@ def parse_options(arguments: Sequence[str] | None = None) -> Options:
         parser.error(f"no contender is called {unknown[0]!r}; choose from {', '.join(CONTENDERS)}")
     parsed.contenders = [name for name in CONTENDERS if name in names]
     return Options(**vars(parsed))
+
+
+def parse_with_shared_options(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Options]:
+    """Parses the command line of a smaller benchmark, whose `parser` has `rows` and options of its own."""
+    defaults = parse_options([])
+    add = parser.add_argument
+    add("--rounds", type=positive, default=defaults.rounds, help="interleaved rounds a row (default: %(default)s)")
+    add("--threads", type=positive, default=defaults.threads, help="for everyone (default: %(default)s)")
+    add("--markdown", action="store_true", help="print Markdown tables")
+    given = parser.parse_args()
+    shared = {name: getattr(given, name) for name in ("rows", "rounds", "threads", "markdown")}
+    return given, replace(defaults, **shared)

@@ -1,7 +1,6 @@
 """Times programs with loops under plain Python, Numba and exprc: `python -m bench.loops`."""
 
 import argparse
-import dataclasses
 import importlib.util
 import sys
 from pathlib import Path
@@ -9,10 +8,10 @@ from pathlib import Path
 from bench.loops import tables
 from bench.loops.measuring import measure
 from bench.loops.subject import programs_in
-from bench.options import Options, parse_options, positive
+from bench.options import parse_with_shared_options
 
 
-def _parser(defaults: Options) -> argparse.ArgumentParser:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m bench.loops",
         description="Time jitted programs against plain Python and Numba. A ratio is the peer's time over exprc's.",
@@ -21,17 +20,12 @@ def _parser(defaults: Options) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("rows", nargs="*", metavar="NAME", help="only programs with one of these in their name")
     add("--file", type=Path, help="this module's CASES instead: name -> (function, make(rng) -> args)")
-    add("--rounds", type=positive, default=defaults.rounds, help="interleaved rounds a row (default: %(default)s)")
-    add("--threads", type=positive, default=defaults.threads, help="for everyone (default: %(default)s)")
-    add("--markdown", action="store_true", help="print Markdown tables")
     return parser
 
 
 def main() -> int:
-    defaults = parse_options([])
-    parser = _parser(defaults)
-    given = parser.parse_args()
-    options = dataclasses.replace(defaults, rows=given.rows, rounds=given.rounds, threads=given.threads)
+    parser = _parser()
+    given, options = parse_with_shared_options(parser)
     if given.file is not None and not (given.file.is_file() and given.file.suffix == ".py"):
         parser.error(f"--file needs a Python file, and {given.file} is not one")
     file = given.file and given.file.resolve()
@@ -42,7 +36,7 @@ def main() -> int:
         parser.error("Numba is not installed; `make bench-loops` installs it")
 
     results = [measure(name, file, options) for name in names]
-    parts = [tables.programs_table(results, given.markdown), tables.summary_table(results, given.markdown)]
+    parts = [tables.programs_table(results, options.markdown), tables.summary_table(results, options.markdown)]
     print("\n\n".join(filter(None, [*parts, tables.reasons(results)])))
     for result in results:
         for contender, reason in result.timings.failures.items():
