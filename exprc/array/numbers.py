@@ -132,3 +132,8 @@ class TracedNumber:
         if any(hasattr(operand, "_node") or hasattr(operand, "_mask") for operand in operands):
             return NotImplemented  # NumPy goes on to that operand, which is an expression or a masked selection.
         return getattr(ufunc, method)(*map(revealed, inputs), **options)
+
+
+def is_symbolic(value: Any) -> bool:
+    """Return whether it is a traced number that changes from trip to trip of a rolled loop, and so has no value."""
+    return type(value) is TracedNumber and not value._name

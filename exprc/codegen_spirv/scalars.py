@@ -1,6 +1,6 @@
 """This module turns the scalars of a launch into the words that a shader reads.
 
-Python's numbers arrive in 64 bits. The host converts them, and does any float64 arithmetic among them, so that
+Python's numbers arrive in 64 bits. The host converts them, and does any 64-bit arithmetic among them, so that
 `x * 0.5` needs no float64 on the device and no invocation repeats the work.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT32
+from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT32, INT64
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.interpreter import convert
 from exprc.ir.kernel.kernel import Kernel, literal_value, operands_of
@@ -18,14 +18,16 @@ from exprc.ir.kernel.kernel import Kernel, literal_value, operands_of
 
 @functools.lru_cache(maxsize=1 << 10)
 def host_values(kernel: Kernel) -> frozenset[int]:
-    """Return the instructions that the host evaluates: the scalars, their conversions, and float64 or boolean ops.
+    """Return the instructions that the host evaluates: the scalars, their conversions, and float64, int64 or bool ops.
 
-    The operands of such an instruction are host values or literals, and at least one is a host value.
+    The operands of such an instruction are host values or literals, and at least one is a host value. An integer
+    power is left to the device, since NumPy would raise where a kernel reports a fault.
     """
     found: set[int] = set()
     for number, (op, _, operands, _) in enumerate(kernel.body):
         variables = [operand for operand in operands if kernel.body[operand].op != "literal"]
-        suits_host = op in ("convert", "narrow") or (op in OPS and kernel.body[operands[-1]].dtype in (FLOAT64, BOOL))
+        dtype = kernel.body[operands[-1]].dtype if op in OPS else None
+        suits_host = op in ("convert", "narrow") or dtype in (FLOAT64, BOOL) or (dtype is INT64 and op != "power")
         if op == "scalar" or (suits_host and variables and found.issuperset(variables)):
             found.add(number)
     return frozenset(found)

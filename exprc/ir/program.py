@@ -115,7 +115,8 @@ class Loop(NamedTuple):
     length: int | None
     limit: int | None  # Without a `length`, this slot holds it as one int64.
     stop: int | None  # This slot holds one byte, and no trip starts unless that is 0.
-    resumable: bool  # `ir.Loop` explains this.
+    resumable: bool  # `ir.Loop` explains these two.
+    interruptible: bool
     steps: tuple[Step, ...]
     unset: tuple[int, ...]  # No step has filled these slots before, and the trips write all their rows.
 

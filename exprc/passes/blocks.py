@@ -202,7 +202,8 @@ class _Cutter:
         body = self._steps_of(results, carries, are_carries=True) if loop.length != 0 else ()
         stop = carries[0].value.number if loop.stops else None
         unset_slots = tuple([array.value.number for array in unset])
-        steps.append(program.Loop(trips.value.number, loop.length, count, stop, loop.resumable, body, unset_slots))
+        options = loop.resumable, loop.interruptible
+        steps.append(program.Loop(trips.value.number, loop.length, count, stop, *options, body, unset_slots))
         return stored, [cast(trips, INT64), *carries]
 
     def _steps_of(self, results: Sequence[Node], slots: Sequence[Node], are_carries: bool) -> tuple[Step, ...]:

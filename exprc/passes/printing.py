@@ -106,7 +106,7 @@ def _format_steps(steps: Sequence[Step]) -> Iterator[str]:
                 yield f"{_slots(results)} = host {call.name} on {_slots(arguments)}"
             case Swap():
                 yield f"swap {_slots(step)}"
-            case Loop(counter, length, count, stop, _, body):
+            case Loop(counter, length, count, stop, steps=body):
                 until = "" if stop is None else f" until ${stop}"
                 yield f"for ${counter} below {length if count is None else f'${count}'}{until}:"
                 yield from indented(body)

@@ -18,6 +18,7 @@ from exprc.interop import foreign
 from exprc.support.caches import BoundedCache
 from exprc.tracing.arguments import QUICK_BUDGET, THOROUGH_BUDGET, ArgumentSummary, is_bare_buffer
 from exprc.tracing.costs import TracingHistory
+from exprc.tracing.pending.expectations import Expectations
 from exprc.tracing.plain import call_plain
 from exprc.tracing.replay.codegen import MISSED, Replay
 from exprc.tracing.traced_call import trace
@@ -57,6 +58,7 @@ class Dispatcher:
         self._replays: BoundedCache[Hashable, list[Replay]] = BoundedCache(MAX_SIGNATURES)
         self._histories: dict[Hashable, TracingHistory] = {}
         self._integers: dict[str, Any] = {}  # See `TraceOptions.integers`.
+        self._expectations = Expectations()
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Stand in for the jitted function until it has a replay."""
@@ -128,6 +130,7 @@ class Dispatcher:
             has_foreign=summary.has_foreign,
             is_dry_run=is_dry_run,
             integers=dict(self._integers) if is_dry_run else self._integers,
+            expectations=self._expectations,
         )
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:

@@ -40,6 +40,9 @@ def check_budget(tracer: Tracer, may_turn_plain: bool = False) -> None:
 
     A call may turn plain only at the start of an iteration, and never inside an operation.
     """
+    if tracer.trip is not None:
+        tracer.trip.check_budget()
+        return
     account, recording = tracer.costs, tracer.recording
     is_over_budget = account.is_too_long_to_record() if recording else account.is_losing()
     if may_turn_plain and recording and len(recording.prologue) > costs.MAX_GUARDS and tracer.may_be_plain():

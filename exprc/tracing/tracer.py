@@ -34,6 +34,7 @@ from exprc.tracing.frames import SourceLine
 from exprc.tracing.host_calls import libraries
 from exprc.tracing.pending import concretization
 from exprc.tracing.pending.dask_results import depends_on_dask
+from exprc.tracing.pending.expectations import Expectations
 from exprc.tracing.pending.lifting import lift, lift_after_writes
 from exprc.tracing.pending.requirements import Requirement
 from exprc.tracing.pending.work import PendingWork
@@ -49,6 +50,7 @@ from exprc.tracing.values.proxies import LazyArray, ReplayConstant, is_array, to
 if TYPE_CHECKING:
     from exprc.engines.report import Report
     from exprc.tracing.array_calls.array_call import ArrayCall
+    from exprc.tracing.array_loops.trips import Trip
 
 
 class Reason(NamedTuple):
@@ -68,6 +70,7 @@ class TraceOptions(NamedTuple):
     engine: ComputeEngine | None
     # The function's recordings share this table of the integers that they have read. See `Guards`.
     integers: dict[str, Any]
+    expectations: Expectations  # They share this too.
     fullgraph: bool = False  # the call is refused unless it can be replayed
     always_compiles: bool = False  # `EXPRC_JIT=always` is set
     needs_kernels: bool = False  # it has tensors, Dask arrays or narrow floats, or takes a gradient
@@ -118,6 +121,7 @@ class Tracer:
         self.outermost: Any = None  # the jitted function, until a function is entered
         self.try_depth = 0  # how many `try` and `with` statements it is inside
         self.body_depth = 0  # how many loop bodies are being built around it
+        self.trip: Trip | None = None  # the trip of a loop that is being traced speculatively
         self.array_call: ArrayCall | None = None  # the array operation whose formula is being built
         self.last_line: SourceLine | None = None  # the line of the latest array operation
 
@@ -161,6 +165,11 @@ class Tracer:
         """Note that the call reads a tensor. The first one settles the engine, unless that was given."""
         self._engine = self._engine or tensor.engine
         self.needs_kernels = True
+
+    def is_parameter(self, base: Expr) -> bool:
+        """Return whether the expression stands for the tensor of a layer's parameter or buffer."""
+        array = self.work.inputs.of(base)
+        return array is not None and any(tensor is array.owner for _, tensor in self._parameter_tensors.values())
 
     def is_on_another_engine(self, array: Any) -> bool:
         return type(array) is Tensor and self._engine not in (None, array.engine)
@@ -238,6 +247,8 @@ class Tracer:
         """Go on as a mere rerun, or refuse the call under `fullgraph`. The user reads `why` after "because"."""
         if self.recording is None:
             return
+        if self.trip is not None:
+            self.trip.refuse(why, is_about_replay=True)
         self.recording = None
         self.reason = self._reason_here(why)
         if self.fullgraph:
@@ -247,9 +258,21 @@ class Tracer:
             )
             self._stop()
 
-    def note_unrolled(self, code: types.CodeType, loop: ast.stmt, why: str, line: SourceLine) -> None:
-        """Note why a loop of this instrumented code is traced trip by trip, in case that holds the call back."""
-        self._unrolled[code, loop.lineno, loop.end_lineno or loop.lineno] = Reason(why, line)
+    def leave_trip(self, why: str) -> None:
+        """End the speculative trace of a loop's body, if one is running, before something that could not be undone."""
+        if self.trip is not None:
+            self.trip.refuse(why)
+
+    def note_unrolled(
+        self, code: types.CodeType, loop: ast.stmt, why: str, line: SourceLine, replaces: bool = False
+    ) -> None:
+        """Note why a loop of this instrumented code is traced trip by trip, in case that holds the call back.
+
+        The first reason for a loop stays, unless a later one `replaces` it.
+        """
+        key = code, loop.lineno, loop.end_lineno or loop.lineno
+        if replaces or key not in self._unrolled:
+            self._unrolled[key] = Reason(why, line)
 
     def _reason_here(self, why: str) -> Reason:
         """Return the reason at the running line. Inside a loop that could not be rolled, it says why that was too."""
@@ -262,6 +285,7 @@ class Tracer:
 
     def abandon_recording(self) -> None:
         """End the recording of a call that is about to raise. `fullgraph` refuses it only if it may handle that."""
+        self.leave_trip("it raises an exception")
         if self.try_depth:
             self.stop_recording("it raises an exception inside `try` or `with`")
         self.reason = self.reason or Reason("NumPy takes an operation that exprc does not", self.line())
@@ -283,6 +307,7 @@ class Tracer:
 
     def refuse(self, error: ExprcError) -> NoReturn:
         """Raise an error that the undecorated function would not. It ends the call even if the function catches it."""
+        self.leave_trip(error.message.partition(". ")[0].rstrip("."))
         self.refusal = self.refusal or error
         self.recording = None
         raise error
@@ -312,6 +337,7 @@ class Tracer:
         The pending work is flushed, the deferred stores are made, and real values replace the proxies in local objects
         and in variables. The operands are what unseen code is about to get. The recording ends, and a dry run stops.
         """
+        self.leave_trip(why)
         self.stop_recording(why)
         if self.is_dry_run or self.is_stopped:
             self._stop()
@@ -380,6 +406,7 @@ class Tracer:
 
     def turn_plain(self, why: str) -> None:
         """Run the rest of the call on real arrays."""
+        self.leave_trip(why)
         self.stop_recording(why)
         self.plain_reason = self._reason_here(why)
         self.suspend(why)
@@ -426,6 +453,8 @@ class Tracer:
 
     def note_write(self, base: Expr) -> None:
         self.work.inputs.note_write(base)
+        if self.trip is not None:
+            self.trip.checkpoint.note_write(base)
         cast("ArrayCall", self.array_call).writes.append((base, base._node))
         if self.journals.open and (target := self.work.inputs.of(base)):
             for owner, tensor in [*self._parameter_tensors.values()]:

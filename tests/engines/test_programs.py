@@ -144,8 +144,8 @@ def test_any_other_loop_raises_for_it(engine):
         np.asarray(dsl.compute(engine, loop(9, lambda i, x: [x + dsl.leaf(X)[i]], X)[1]))
 
 
-@pytest.mark.parametrize("resumable", [False, True])
-def test_ctrl_c_ends_an_endless_loop_between_two_trips(resumable, ctrl_c):
+@pytest.mark.parametrize("interruptible", [False, True])
+def test_ctrl_c_ends_an_endless_loop_between_two_trips(interruptible, ctrl_c):
     engine, has_started = CpuEngine(), threading.Event()
     first, second = (engine.from_matrix(np.zeros(1000)) for _ in range(2))
 
@@ -155,13 +155,18 @@ def test_ctrl_c_ends_an_endless_loop_between_two_trips(resumable, ctrl_c):
 
     ready = on_host(start, dsl.leaf(X))[0] * 0
     _, a, b = loop(
-        2**62, lambda i, a, b: [a + 1, np.roll(b, 1) + 1], first + ready, dsl.leaf(second), resumable=resumable
+        2**62,
+        lambda i, a, b: [a + 1, np.roll(b, 1) + 1],
+        first + ready,
+        dsl.leaf(second),
+        resumable=True,
+        interruptible=interruptible,
     )
     ctrl_c(has_started.wait)
     with pytest.raises(KeyboardInterrupt):
         dsl.compute_into(engine, (a, b), (first, second))
     trips = np.asarray(first)[0]
-    assert (trips > 0) == resumable
+    assert (trips > 0) == interruptible
     assert_equal(np.concatenate([first, second]), np.full(2000, trips))
 
 

@@ -176,7 +176,7 @@ def test_threads_lose_no_count(is_branching):
         tally["calls"] -= 1
         total += 2
         y = np.tanh(x)
-        return -y if is_branching and y.sum() < 0 else y
+        return -y if is_branching and float(y.sum()) < 0 else y
 
     x = floats(100_000)
     with ThreadPoolExecutor(4) as pool:

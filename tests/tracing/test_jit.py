@@ -209,7 +209,7 @@ def _rebinds_item(state):
 @pytest.mark.parametrize(
     ("function", "argument", "level"),
     [
-        (lambda x: x if x.sum() > 0 else -x, X, "rerun"),
+        (lambda x: x if x.sum() > 0 else -x, X, "replay"),
         (lambda x: float(x.sum()), X, "rerun"),
         (_untraced_sum, X, "rerun"),
         (lambda x: np.reshape(x, -1, copy=False), X, "replay"),

@@ -31,7 +31,7 @@ def by_default(monkeypatch):
 
 def branching(x):
     y = np.exp(np.sin(x) * np.cos(x)) + np.tanh(x)
-    return y if y.sum() > 0 else -y
+    return y if float(y.sum()) > 0 else -y
 
 
 def test_tiny_arrays_that_cannot_replay_run_plain(by_default):
@@ -66,7 +66,7 @@ def test_a_long_loop_turns_plain_midway_and_never_restarts(by_default):
         log.append(y := x * 2)
         for step in range(3000):
             x[step % 4] += 1
-            y += {"even": x, "odd": -x}["odd" if step % 2 else "even"]  # A kernel has no dicts.
+            y += {"even": x, "odd": -x}[("even", "odd")[step % 2]]  # A kernel has no dicts.
         log.append(x.sum())
         return y
 
@@ -101,7 +101,7 @@ def test_errstate_that_ignores_replays(engine):
 
 def test_a_plain_call_computes_the_expressions_that_it_meets(by_default):
     def function(x, layer):
-        if x.sum() > 0:
+        if float(x.sum()) > 0:
             return x * 2
         return x + 1 if layer is None else {"dsl": dsl.exp(x) + 1, "layer": layer(x)}
 
@@ -115,7 +115,7 @@ def test_a_plain_call_computes_the_expressions_that_it_meets(by_default):
 
 def test_a_plain_call_assigns_to_parameters(by_default):
     def function(x, parameter):
-        if x.sum() < 0:
+        if float(x.sum()) < 0:
             parameter[...] = parameter + x
 
     jitted, parameter = assert_agrees(function, abs(X), None, level="plain"), nn.Parameter(X)

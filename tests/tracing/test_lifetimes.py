@@ -25,7 +25,7 @@ def scaled(x, holder):
 
 
 def scaled_by_sign(x, holder):
-    return scaled(x, holder) * (1 if x.sum() > 0 else -1)
+    return scaled(x, holder) * (1 if float(x.sum()) > 0 else -1)
 
 
 LEVELS = pytest.mark.parametrize(("level", "function"), [("replay", scaled), ("rerun", scaled_by_sign)])
@@ -200,7 +200,7 @@ def test_many_calls_leave_the_memory_flat(level, calls):
     def step(x, state, rate):
         state.calls += 1
         state.mean = state.mean * 0.5 + x * rate
-        return -state.mean if level == "rerun" and state.mean.sum() > 0 else state.mean
+        return -state.mean if level == "rerun" and float(state.mean.sum()) > 0 else state.mean
 
     def run(count):
         for _ in range(count):

@@ -30,7 +30,9 @@ class Opcode(enum.IntEnum):
     JUMP_IF_BYTE = enum.auto()  # It jumps if the byte that the word points to is not 0.
     POLL = enum.auto()  # Python's signal handlers run, if they have not lately.
     HOST = enum.auto()  # The operand is a Python object, which is called with the frame's address.
-    CATCH = enum.auto()  # From here on, a fault or an exception leads to `target`, or with 0 to the end.
+    CATCH = (
+        enum.auto()
+    )  # From here on a fault leads to `target`, unless that is 0. With an operand, so does an exception.
     COUNT = enum.auto()  # So many kernels, as the operand says, have run.
 
 
@@ -51,8 +53,9 @@ class _ProgramRunner:
         zero = function.constant(I64, 0)
         self.saved = function.alloca(8)
         self.next, self.handler, self.launches, self.last_tick = (Variable(zero) for _ in range(4))
-        self.has_raised, self.has_failed = Variable(zero), Variable(zero)
-        self.state = self.next, self.handler, self.launches, self.last_tick, self.has_raised, self.has_failed
+        self.has_raised, self.has_failed, self.catches_exceptions = (Variable(zero) for _ in range(3))
+        failure = self.has_raised, self.has_failed, self.catches_exceptions
+        self.state = self.next, self.handler, self.launches, self.last_tick, *failure
 
     def write(self) -> None:
         function, plan, frame = self.function, self.plan, self.frame
@@ -68,7 +71,7 @@ class _ProgramRunner:
                 otherwise()
                 self._dispatch(instruction, list(self._actions(instruction).items()))
             with function.when((function.load(I64, fault) | self.has_failed.value).differs(0), *self.state, rare=True):
-                is_caught = self.handler.value.differs(0)
+                is_caught = self.handler.value.differs(0) & (self.has_raised.value <= self.catches_exceptions.value)
                 function.store(is_caught.select(count.like(0), function.load(I64, fault)), fault)
                 self.next.value = is_caught.select(self.handler.value, count)
                 self.handler.value = self.has_failed.value = 0
@@ -107,6 +110,9 @@ class _ProgramRunner:
         def assign(variable: Variable, value: Value) -> None:
             variable.value = value
 
+        def catch() -> None:
+            self.handler.value, self.catches_exceptions.value = instruction["target"], operand
+
         return {
             Opcode.POINT: lambda: function.store(frame.offset(operand), word),
             Opcode.SET: lambda: function.store(operand, word),
@@ -118,7 +124,7 @@ class _ProgramRunner:
             Opcode.JUMP_IF_BYTE: lambda: jump_if(function.load(U8, function.load(POINTER, word)).differs(0)),
             Opcode.POLL: self._poll,
             Opcode.HOST: lambda: self._in_python(lambda: self._call_host(instruction.pointer("operand"))),
-            Opcode.CATCH: lambda: assign(self.handler, instruction["target"]),
+            Opcode.CATCH: catch,
             Opcode.COUNT: lambda: assign(self.launches, self.launches.value + operand),
         }
 

@@ -108,7 +108,7 @@ class ProgramEncoder:
             self._emit(Opcode.SET, limit, loop.length or 0)
         else:
             self._emit(Opcode.LOAD, limit, words[loop.limit])
-        exits = [self._emit(Opcode.CATCH)] if catches else []
+        exits = [self._emit(Opcode.CATCH, operand=loop.interruptible)] if catches else []
         start = len(self._steps)
         exits.append(self._emit(Opcode.JUMP_IF_REACHED, counter, limit))
         if loop.stop is not None:

@@ -53,26 +53,28 @@ def loop(
     carries: Sequence[Carry],
     rows: Sequence[tuple[Node, Node]] = (),
     stacked: Sequence[Node] = (),
+    known: Collection[Node] = (),
     *,
     reverse: bool = False,
     stops: bool = False,
     resumable: bool = False,
+    interruptible: bool = False,
 ) -> LoopOutputs:
     """Return the outputs of a loop of `count` trips. `ir.Loop` explains the options.
 
     Each of `rows` is an array and the leaf that stands for its row of the trip. `stacked` are values of a trip. Work
-    that is the same on every trip is done once, before the loop.
+    that is the same on every trip is done once, before the loop. `known` has nodes that are sure not to fail.
     """
     own = [counter, *(carry.current for carry in carries), *(row for _, row in rows)]
     results = [*(cast(resolve_grid(carry.following), carry.current.dtype) for carry in carries), *stacked]
     for carry, result in zip(carries, results, strict=False):
         if not carry.initial.shape == carry.current.shape == result.shape:
             raise InternalError("carry-mismatch", f"a loop carries shape {carry.current.shape} as {result.shape}.")
-    (body,), invariants = close([results], own, _hoisted(results, own))
+    (body,), captured = close([results], own, invariants(results, own, known, resumable))
     length, counts = (count, []) if isinstance(count, int) else (None, [cast(count, INT64)])
-    operation = ir.Loop(body, length, len(carries), len(rows), reverse, stops, resumable)
+    operation = ir.Loop(body, length, len(carries), len(rows), reverse, stops, resumable, interruptible)
     initial = [cast(carry.initial, carry.current.dtype) for carry in carries]
-    trips, *outputs = outputs_of(make(operation, *initial, *(array for array, _ in rows), *invariants, *counts))
+    trips, *outputs = outputs_of(make(operation, *initial, *(array for array, _ in rows), *captured, *counts))
     return LoopOutputs(trips, outputs[: len(carries)], outputs[len(carries) :])
 
 
@@ -91,10 +93,16 @@ def unrolled(node: Node) -> list[Node]:
     return [cast(scalar(operation.length), INT64), *carries, *(stacked or empty)]
 
 
-def _hoisted(results: Sequence[Node], own: Sequence[Node]) -> set[Node]:
-    """Return the nodes that are the same on every trip, and are better stored than computed where they are read."""
+def invariants(
+    results: Sequence[Node], own: Sequence[Node], known: Collection[Node], keeps_failures: bool
+) -> set[Node]:
+    """Return the nodes that are the same on every trip, and are better stored than computed where they are read.
+
+    With `keeps_failures`, what may fail is left to the trips, unless it is under one of the nodes in `known`.
+    """
     order = topological(results, without=own)
-    varying = dependents(order, own)
+    made_here = topological(results, without=[*own, *topological(known)]) if keeps_failures else []
+    varying = dependents(order, [*own, *filter(_may_fail, made_here)])
     # A gradient that is taken inside the body must find all that lies between its variables and its output there.
     for node in order:
         if node in varying and isinstance(node.operation, ir.Backward):
@@ -104,6 +112,14 @@ def _hoisted(results: Sequence[Node], own: Sequence[Node]) -> set[Node]:
             varying |= dependents(order, inputs) - set(inputs)
     free = free_nodes(order)
     return {node for node in order if node not in varying and node not in free}
+
+
+def _may_fail(node: Node) -> bool:
+    views = node.operation.path if isinstance(node.operation, ir.Scatter) else [node.operation]
+    if any(isinstance(view, ir.Gather) and not view.in_range for view in views):
+        return True
+    is_integer_power = node.operation is ir.ELEMENTWISE["power"] and node.dtype.is_integer
+    return is_integer_power or isinstance(node.operation, ir.Control)
 
 
 def free_nodes(order: Sequence[Node]) -> set[Node]:
@@ -131,7 +147,7 @@ def branch(condition: Node, if_true: Sequence[Node], if_false: Sequence[Node], k
     `known` has the nodes that the graph computes whatever the condition. The arms compute any other that they need.
     """
     condition = cast(condition, BOOL)
-    before = topological([condition, *known])
+    before = dict.fromkeys(topological([condition, *known]))
     own_work = topological([*if_true, *if_false], without=before)
     differing = [(one, other) for one, other in zip(if_true, if_false, strict=True) if one is not other]
     for_one_arm = set(topological(if_true, without=before)) ^ set(topological(if_false, without=before))
@@ -140,7 +156,7 @@ def branch(condition: Node, if_true: Sequence[Node], if_false: Sequence[Node], k
         return [one if one is other else apply("where", condition, one, other) for one, other in pairs]
     variables = [node for node in own_work if node.operation == ir.Mark("variable") and not _is_local(node, own_work)]
     outputs = [node for node in own_work if isinstance(node.operation, ir.Output) and node.operands[0] in before]
-    arms, operands = close([if_true, if_false], (), {*before, *variables, *outputs} - free_nodes(before))
+    arms, operands = close([if_true, if_false], (), {*before, *variables, *outputs} - free_nodes([*before]))
     return outputs_of(make(ir.Branch(*arms), condition, *operands))
 
 
@@ -152,10 +168,8 @@ def _is_local(variable: Node, nodes: Sequence[Node]) -> bool:
 def _is_better_chosen(for_one_arm: Collection[Node], differing: Sequence[tuple[Node, Node]]) -> bool:
     """Return whether the arms differ only in arithmetic on single numbers, so that a kernel may compute both."""
     harmless = ir.Scalar | ir.Input | ir.View | ir.Pointwise
-    for node in for_one_arm:
-        may_fail = node.operation is ir.ELEMENTWISE["power"] and node.dtype.is_integer
-        if may_fail or not isinstance(node.operation, harmless):
-            return False
+    if any(_may_fail(node) or not isinstance(node.operation, harmless) for node in for_one_arm):
+        return False
     touched = [*(node for node in for_one_arm if node.value is None), *(one for one, _ in differing)]
     return not any(node.ndim for node in touched)
 

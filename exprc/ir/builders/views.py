@@ -112,7 +112,33 @@ def written_in_pieces(pieces: Sequence[Node], axis: int) -> Node:
 
 
 def stack(pieces: Sequence[Node], axis: Any = 0) -> Node:
-    return concat([expand_dims(piece, axis) for piece in pieces], axis)
+    """Stack the pieces. Many rows of one array in their order, as a loop's list holds them, are taken as a whole."""
+    runs: list[list[Node]] = []
+    for piece in pieces:
+        if len(pieces) > MAX_FUSED_PIECES and runs and _is_next_row(piece, runs[-1][-1]):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return concat([_stacked_rows(run, axis) if len(run) > 1 else expand_dims(run[0], axis) for run in runs], axis)
+
+
+def _row_number(node: Node) -> int | None:
+    match node.operation:
+        case ir.Slice([int(number), *others]) if all(part is None for part in others):
+            return number
+    return None
+
+
+def _is_next_row(node: Node, before: Node) -> bool:
+    number, earlier = _row_number(node), _row_number(before)
+    return earlier is not None and number == earlier + 1 and node.operands == before.operands
+
+
+def _stacked_rows(rows: Sequence[Node], axis: Any) -> Node:
+    (array,) = rows[0].operands
+    order = [*range(1, array.ndim)]
+    order.insert(axis_of(axis, array.ndim), 0)
+    return rearrange(slice_axis(array, 0, _row_number(rows[0]) or 0, len(rows)), order)
 
 
 def pad_widths(widths: Any, shape: Shape) -> list[tuple[int, ...]]:

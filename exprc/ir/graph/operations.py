@@ -239,9 +239,9 @@ class Loop(FrozenRecord):
     sliced: int  # how many arrays it takes rows of
     reverse: bool = False  # the counter, which also numbers the rows, runs from `length` - 1 down to 0
     stops: bool = False  # the first carry is one bool or byte, and no trip starts unless that is 0
-    # A trip that fails has no effect, and ends the loop without an error. Ctrl-C ends it too, and is raised once the
-    # graph's writes have been made, so nothing but those may follow the loop.
-    resumable: bool = False
+    resumable: bool = False  # a trip that fails has no effect, and ends the loop without an error
+    # Ctrl-C ends a resumable loop too, and is raised once the graph's writes are made. Only those may follow the loop.
+    interruptible: bool = False
 
 
 class Branch(FrozenRecord):

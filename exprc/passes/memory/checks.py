@@ -37,12 +37,12 @@ def find_bounds(nodes: Sequence[Node]) -> list[Bound]:
     for node in nodes:
         if node.operation is ir.ELEMENTWISE["power"] and node.operands[1].dtype.kind == node.dtype.kind == "i":
             exponents[node.operands[1]] = Bound(node.operands[1], None)
-        for index, length in _indexed_axes(node):
+        for index, length in indexed_axes(node):
             lengths[index] = min(length, lengths.get(index, length))
     return [*(Bound(index, length) for index, length in lengths.items()), *exponents.values()]
 
 
-def _indexed_axes(node: Node) -> list[tuple[Node, int]]:
+def indexed_axes(node: Node) -> list[tuple[Node, int]]:
     """Return each of the node's arrays of indices that may be out of range, with the length of its axis."""
     match node.operation:
         case ir.Gather(axis, in_range=False) if not is_window(node):
@@ -58,7 +58,7 @@ def trusting(roots: Sequence[Node], tested: Collection[tuple[Node, int]]) -> lis
     """Return the graph for a caller who has tested these indices against these lengths, so that its plan need not."""
 
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
-        axes = _indexed_axes(node)
+        axes = indexed_axes(node)
         if axes and all(axis in tested for axis in axes):
             match node.operation:
                 case ir.Gather(axis):

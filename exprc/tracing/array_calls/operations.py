@@ -55,6 +55,8 @@ def apply(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs:
         result, refusal = _attempt(ArrayCall(tracer, function, operands, is_builder=False))
         if result is not MISSING:
             return result
+    if tracer.trip is not None:
+        return tracer.trip.call_host(function, operands, refusal)
     result = host_steps.call(tracer, function, operands, refusal)
     return unseen.call_on_host(tracer, function, args, kwargs, refusal) if result is MISSING else result
 

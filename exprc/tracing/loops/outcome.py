@@ -1,8 +1,19 @@
-"""Defines what a rolled loop hands back to its function."""
+"""Defines how instrumented code names a loop, and what a rolled loop hands back to its function."""
 
+import types
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from exprc.tracing.values.introspection import MISSING
+
+
+@dataclass(frozen=True, eq=False)
+class LoopAddress:
+    """This names a loop by its function's code, and by its position among that function's `scopes.own_loops`."""
+
+    code: types.CodeType
+    position: int
+    hooks: types.ModuleType  # Its instrumented code calls these.
 
 
 class Rolled(NamedTuple):

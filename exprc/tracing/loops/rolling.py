@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import dis
 import types
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from exprc.tracing import frames
+from exprc.tracing.loops.outcome import LoopAddress
 from exprc.tracing.values.introspection import MISSING
 
 if TYPE_CHECKING:
@@ -19,14 +19,6 @@ if TYPE_CHECKING:
 # A function has a loop or a comprehension only if its code has one of these instructions.
 _LOOPING = frozenset(code for name, code in dis.opmap.items() if name == "GET_ITER" or "BACKWARD" in name)
 _THIS_PACKAGE = __name__.partition(".")[0]
-
-
-@dataclass(frozen=True, eq=False)
-class LoopAddress:
-    """This names a loop by its function's code, and by its position among that function's `scopes.own_loops`."""
-
-    code: types.CodeType
-    position: int
 
 
 def is_users(namespace: dict[str, Any]) -> bool:
@@ -43,13 +35,14 @@ def roll_loop(
     """
     if not is_users(frame.f_globals):
         return None
-    from exprc.tracing.loops import choice, serial
+    from exprc.tracing.loops import choice, over_arrays, serial
     from exprc.tracing.loops.sites import site_of
 
     if (site := site_of(address.code, frame.f_globals, address.position)) is None:
         return None
     variables = frames.variables_of(frame)
     rolled = serial.roll_loop(tracer, site, variables, closing, frame.f_code, choice.suits_one_thread)
+    rolled = rolled or over_arrays.roll_loop(tracer, site, address, variables, closing, frame.f_code)
     rolled = rolled or serial.roll_loop(tracer, site, variables, closing, frame.f_code, choice.beats_tracing)
     if rolled is None:
         return None

@@ -32,7 +32,6 @@ from exprc.tracing.python import containers
 from exprc.tracing.replay.codegen import saved_state
 from exprc.tracing.replay.recording import Recording
 from exprc.tracing.replay.steps import ReplayStep, Risk
-from exprc.tracing.values.aliasing import may_overlap
 from exprc.tracing.values.introspection import MISSING, name_of
 from exprc.tracing.values.proxies import LazyArray, ReplayConstant, to_real, unwrap_computed
 
@@ -109,6 +108,8 @@ class _Run:
         """Return whether the site compiles, and is best run so. This adds no guard, and computes nothing."""
         tracer = self._tracer
         if tracer.gives_tensors or tracer.has_dask or open_marks.get() or tracer.has_no_data():
+            return False
+        if tracer.trip is not None or tracer.body_depth:  # Its arrays have no values yet.
             return False
         if (found := self._find()) is None:
             return False
@@ -240,8 +241,7 @@ class _Run:
             return result
         recording.check_can_give_up()
         variable = sources.new_variable("r")
-        outside = [each.array for each in recording.guards.arrays.values()]
-        written = [array for array in written if any(may_overlap(array, each) for each in outside)]
+        written = recording.from_outside(written)
         call = f"{variable} = {sources.constant(function.call)}({', '.join(texts)})"
         risk = Risk.FAILS_OR_WRITES if written or compiled.draws else Risk.MAY_FAIL
         recording.steps.append(ReplayStep(call, risk, refusal=sources.constant(MISMATCH)))

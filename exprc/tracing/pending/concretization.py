@@ -6,6 +6,7 @@ would lose a gradient.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from exprc.engines.tensor import Tensor
 from exprc.errors import DTypeError
 from exprc.interop import foreign
 from exprc.ir.graph.bodies import inside_bodies
+from exprc.tracing.pending import expectations
 from exprc.tracing.pending.dask_results import depends_on_dask
 from exprc.tracing.pending.lifting import lift_after_writes
 from exprc.tracing.pending.outputs import parts_of
@@ -43,6 +45,7 @@ def value_of(tracer: Tracer, value: Any, why: str, only_looks: bool = False, any
     if isinstance(expr, Expr) and expr._is_constant() and not expr.ndim:
         constant = constants.value_of(expr._node)
         return constant[()] if mutation.is_number(expr) else constant
+    tracer.leave_trip(why)
     tracer.stop_recording(why)
     check_has_values(tracer, [value], why, only_looks, any_will_do)
     if not open_marks.get() or type(value) is not LazyArray:  # under a gradient, a lazy array keeps its formula
@@ -53,6 +56,21 @@ def value_of(tracer: Tracer, value: Any, why: str, only_looks: bool = False, any
     if type(value) is LazyArray or isinstance(value, Expr):
         return tracer.work.peek(lift_after_writes(tracer, value))
     return value
+
+
+def truth_of(tracer: Tracer, array: Any) -> bool:
+    """Return the truth of an array. Where that can be done, a replay expects the same, and a rolled loop branches."""
+    why = "it branches on an array's value"
+    if tracer.trip is not None:
+        return tracer.trip.truth(array)
+    expr = array._expr if type(array) is LazyArray and array._library is None else array
+    is_one_number = (isinstance(expr, Expr) or type(expr) in (np.ndarray, Tensor)) and math.prod(expr.shape) == 1
+    has_values = not (open_marks.get() or tracer.has_dask or tracer.body_depth or tracer.has_no_data())
+    is_plain = is_one_number and not isinstance(array, Expr) and expr.dtype.kind in "biufc"
+    if not (tracer.recording and has_values and is_plain) or (isinstance(expr, Expr) and expr._is_constant()):
+        return bool(value_of(tracer, array, why, only_looks=True))
+    make_readable(tracer, [array], why)
+    return bool(expectations.expect(tracer, array, why, as_truth=True))
 
 
 def check_has_values(

@@ -175,7 +175,7 @@ class KernelFlush:
         self._work.shadow(target.owner, contents)
         if recording := self._tracer.recording:  # A replay would have written here.
             recording.sources.remember(contents, variable)
-            recording.written_arrays.append(target.data)
+            recording.written_arrays += recording.from_outside([target.data])
 
     # Handing out the results
 

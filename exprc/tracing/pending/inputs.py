@@ -93,6 +93,15 @@ class InputArrays:
             if other is not target and overlap(target.data, other.data):
                 other.is_outdated = True
 
+    def saved_writes(self) -> tuple[list[InputArray], Counter[int], set[InputArray]]:
+        """Return all that `note_write` changes."""
+        return list(self.written), self.write_counts.copy(), {x for x in self._by_owner.values() if x.is_outdated}
+
+    def restore_writes(self, saved: tuple[list[InputArray], Counter[int], set[InputArray]]) -> None:
+        self.written, self.write_counts = list(saved[0]), saved[1].copy()
+        for array in self._by_owner.values():
+            array.is_outdated = array in saved[2]
+
     def reset(self, kept: Iterable[tuple[Any, Any, Expr]] = ()) -> None:
         """Start again after a flush. `kept` has the owner, data and expression of each array that views still show."""
         self._by_owner, self._by_expr, self.written = {}, {}, []

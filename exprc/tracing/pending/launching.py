@@ -133,9 +133,12 @@ class GraphLaunch:
     # Recording
 
     def _risk(self, may_fail: bool) -> Risk:
-        if self._written_positions:
+        if (recording := self._tracer.recording) and self._written_outside(recording):
             return Risk.FAILS_OR_WRITES if may_fail else Risk.WRITES
         return Risk.MAY_FAIL if may_fail else Risk.NONE
+
+    def _written_outside(self, recording: Recording) -> list[Any]:
+        return recording.from_outside([self._values[position] for position in self._written_positions])
 
     def _sources(self, risk: Risk) -> list[str]:
         """Return the source of each argument. If a replay could not repeat the launch, end the recording instead."""
@@ -177,7 +180,7 @@ class GraphLaunch:
             checked = {source for source, is_direct in zip(sources, are_direct, strict=True) if is_direct}
             recording.checked_by_launcher = checked
         recording.array_readers += 1
-        recording.written_arrays += [self._values[position] for position in self._written_positions]
+        recording.written_arrays += self._written_outside(recording)
         return all(are_direct)
 
 

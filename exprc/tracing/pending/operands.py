@@ -13,7 +13,7 @@ import numpy as np
 
 from exprc.array import mutation
 from exprc.array.expr import Expr
-from exprc.array.numbers import TracedNumber, revealed
+from exprc.array.numbers import TracedNumber, is_symbolic, revealed
 from exprc.tracing.pending.lifting import lift
 from exprc.tracing.values.proxies import LongList, is_immutable, tree_map, unwrap_computed
 
@@ -93,6 +93,8 @@ class Operands:
         return self.converted(self._lift)
 
     def _lift(self, value: Any) -> Any:
+        if is_symbolic(value):  # An integer may be an index, which only an expression can be without a value.
+            return Expr(value.scalar()) if type(value._value) is int else value
         if type(value) is TracedNumber:
             return value if _can_be_kernel_argument(value) and self._tracer.recording else revealed(value)
         if not self._tracer.takes_for_array(value):

@@ -17,6 +17,7 @@ from exprc.array.expr import Expr
 from exprc.errors import DTypeError
 from exprc.ir.graph.bodies import inside_bodies
 from exprc.ir.graph.nodes import Node
+from exprc.passes.blocks import has_control_flow
 from exprc.tracing import costs
 from exprc.tracing.frames import traceback_at
 from exprc.tracing.pending import masks, outputs
@@ -30,6 +31,8 @@ from exprc.tracing.values.proxies import LazyArray, to_real
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
+
+_NEEDS_VALUES = "Python needs the values of an array"
 
 
 class PendingWork:
@@ -73,6 +76,13 @@ class PendingWork:
         for lazy in lazies:
             self._alive.pop(lazy._number, None)
 
+    def alive(self) -> list[LazyArray]:
+        return list(self._alive.values())
+
+    def forget_from(self, first_number: int) -> None:
+        """Drop all the lazy arrays from this number on."""
+        self._forget([lazy for lazy in self._alive.values() if lazy._number > first_number])
+
     def forget_cotangents(self) -> None:
         """Drop what a hand-written `backward` has made of its gradient, which has values only in the backward pass."""
         alive = list(self._alive.values())
@@ -110,6 +120,7 @@ class PendingWork:
 
     def peek(self, expr: Any) -> Any:
         """Return the present value of an expression, on the host. Nothing else is computed, and nothing is written."""
+        self._tracer.leave_trip(_NEEDS_VALUES)
         self.verify()
         launch = GraphLaunch(self._tracer, [*map(outputs.root_of, parts_of(expr))])
         parts = [launch.user_array(storage, "", as_tensor=False) for storage in launch.run()]
@@ -123,6 +134,7 @@ class PendingWork:
 
         What is `wanted` is computed even if it had better stay lazy. The last flush of a call wants everything.
         """
+        self._tracer.leave_trip(_NEEDS_VALUES)
         self._tracer.local_objects.drop_unused()
         if self.is_empty():
             self.inputs.reset()
@@ -136,7 +148,16 @@ class PendingWork:
             self._run_eagerly()
             return
         self._tracer.costs.add_launch(store_cost)
-        if not KernelFlush(self._tracer, live, is_last, before_unseen_code).run():
+        roots = [*nodes_of(live.computed), *(target.expr._node for target in self.inputs.written)]
+        try:
+            has_succeeded = KernelFlush(self._tracer, live, is_last, before_unseen_code).run()
+        except BaseException:
+            if has_control_flow(
+                roots
+            ):  # After Ctrl-C the call makes its pending writes, but a loop must not run again.
+                self.discard()
+            raise
+        if not has_succeeded:
             self._fail()
 
     def _is_for_numpy(self, computed: Sequence[LazyArray], store_cost: int) -> bool:
@@ -173,6 +194,7 @@ class PendingWork:
 
     def verify(self) -> None:
         """Raise now whatever the pending operations would raise because of their values."""
+        self._tracer.leave_trip("it has `try` or `with`")
         if not self.requirements:
             return
         if self._tracer.has_no_data():

@@ -20,6 +20,7 @@ from exprc.array.protocol import plain_call
 from exprc.tracing import frames, limits
 from exprc.tracing.array_calls import temporaries
 from exprc.tracing.loops import rolling
+from exprc.tracing.loops.outcome import LoopAddress
 from exprc.tracing.python import (
     attribute_stores,
     attributes,
@@ -326,7 +327,7 @@ def iterate(iterable: Any, pattern: Any = None) -> Iterator[Any]:
     return iteration.iterate(current(), iterable, pattern)
 
 
-def roll(address: rolling.LoopAddress, closing: types.FunctionType) -> tuple[Any, ...] | None:
+def roll(address: LoopAddress, closing: types.FunctionType) -> tuple[Any, ...] | None:
     """Do what `rolling.roll_loop` does, for the calling frame."""
     tracer = current()
     return rolling.roll_loop(tracer, address, sys._getframe(1), closing) if tracer else None

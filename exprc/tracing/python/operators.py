@@ -68,7 +68,7 @@ def truth(tracer: Tracer, value: Any) -> bool:
     if kind is tuple or is_immutable(value):  # A traced number guards its own truth.
         return bool(value)
     if tracer.takes_for_array(value):
-        return bool(concretization.value_of(tracer, value, "it branches on an array's value", only_looks=True))
+        return concretization.truth_of(tracer, value)
     if method := classes.special_method(tracer, value, "__bool__"):
         return truth(tracer, tracer.call(method, value))
     if classes.class_attribute(tracer, kind, "__bool__") is not MISSING:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exprc.array.numbers import TracedNumber
+from exprc.array.numbers import TracedNumber, is_symbolic
+from exprc.tracing.pending import expectations
 from exprc.tracing.replay.recording import Recording
 from exprc.tracing.replay.steps import ReplayStep, Risk
 from exprc.tracing.values.proxies import is_immutable, to_real, tree_leaves, tree_map
@@ -52,6 +53,8 @@ class NumberTape:
 
         Python may act on any result that is not traced, so guards make sure that a replay would get the same.
         """
+        if (trip := self._tracer.trip) and any(map(is_symbolic, numbers_in((args, *kwargs.values())))):
+            return trip.numbers.compute(function, args, kwargs)
         real_kwargs = {name: tree_to_real(value) for name, value in kwargs.items()}
         call = functools.partial(function, *tree_to_real(args), **real_kwargs)
         numbers = numbers_in((args, *kwargs.values())) if self._tracer.recording else []
@@ -64,6 +67,11 @@ class NumberTape:
             return result
         is_data = any(number._is_data for number in numbers)
         stays_traced = not reveal and isinstance(result, int | float | complex | np.number) and type(result) is not bool
+        if is_data and type(result) in (bool, np.bool_) and not reveal:
+            with self._tracer.recorded() as recording:
+                variable = _record_call(recording, recording.sources.call(function, args, kwargs), None, is_data)
+                expectations.expect_of(self._tracer, variable, bool(result), "it branches on a number from an array")
+            return result
         if not is_immutable(result) or (is_data and not stays_traced):  # no guard can test the result itself
             self.guard_values(numbers)
             return result
@@ -82,7 +90,9 @@ class NumberTape:
     def guard_values(self, numbers: list[TracedNumber]) -> None:
         """Guard that the numbers keep their values, because Python has looked at them."""
         for number in numbers:
-            if number._is_data:
+            if is_symbolic(number):
+                self._tracer.leave_trip("Python needs the value of a number that changes from trip to trip")
+            elif number._is_data:
                 self._tracer.stop_recording("Python needs a number that comes from an array or a random draw")
             elif recording := self._tracer.recording:
                 recording.guards.add_for_value(number._name, number._value)

@@ -6,6 +6,7 @@ A recording lasts only as long as all that the call does can be checked or repea
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from exprc.tracing.replay.ending import Ending
 from exprc.tracing.replay.guards import Guard, Guards
 from exprc.tracing.replay.sources import Read, Sources, Unrecordable
 from exprc.tracing.replay.steps import ReplayStep, Risk
+from exprc.tracing.values.aliasing import may_overlap
 from exprc.tracing.values.local_objects import LocalObjects
 from exprc.tracing.values.proxies import is_immutable
 
@@ -34,10 +36,11 @@ class Recording:
         self.steps: list[ReplayStep] = []
         self.ending = Ending(self.sources, local_objects)
         # These say what the steps do with arrays, which decides the guards that the arrays need.
-        self.written_arrays: list[Any] = []
+        self.written_arrays: list[Any] = []  # those from outside
         self.array_readers = 0  # the number of steps that read arrays' elements
         self.checked_by_launcher: set[str] = set()  # the arguments of the first step, if that is an executable
         self.has_drawn_for_good = False  # a loop has drawn random numbers, which giving up would not undo
+        self.expectation_count = 0
         self.whole_result = ""  # the variable with the function's result, if one step does all that it does
 
     def add_step(self, step: ReplayStep) -> None:
@@ -45,6 +48,12 @@ class Recording:
         if step.risk is Risk.MAY_FAIL or step.check:
             self.check_can_give_up()
         self.steps.append(step)
+
+    def from_outside(self, arrays: Iterable[Any]) -> list[Any]:
+        """Return those of the arrays that may show memory from outside. A replay that gives up just drops any other."""
+        outside = [each.array for each in self.guards.arrays.values()]
+        identities = set(map(id, outside))
+        return [x for x in arrays if id(x) in identities or any(may_overlap(x, each) for each in outside)]
 
     def check_can_give_up(self) -> None:
         if self.written_arrays:

@@ -29,7 +29,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from exprc.array.numbers import TracedNumber
+from exprc.array.numbers import TracedNumber, is_symbolic
 from exprc.engines.tensor import Tensor
 from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import LazyArray, LongList, Method, Property, ReplayConstant, is_immutable
@@ -133,6 +133,8 @@ class Sources:
     def of(self, value: Any) -> str:
         """Return the value's source, or raise `Unrecordable` if it has none."""
         kind = type(value)
+        if is_symbolic(value):
+            raise Unrecordable("Python needs a number that changes from trip to trip")
         if kind is TracedNumber:
             return str(value._name)
         if kind is ReplayConstant:

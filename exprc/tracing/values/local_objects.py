@@ -102,24 +102,30 @@ class LocalObjects:
 
     def arrays_in(self, values: Iterable[Any]) -> list[Any]:
         """Return the uncomputed lazy arrays and the expressions that code can reach through these values."""
-        arrays, stack, seen = [], list(values), set()
+        reached = self._reached(values)
+        return [x for x in reached if (type(x) is LazyArray and x._value is None) or issubclass(type(x), Expr)]
+
+    def reach_an_iterator(self, values: Iterable[Any]) -> bool:
+        """Return whether code can reach a local iterator through these values."""
+        return any(value in self and hasattr(type(value), "__next__") for value in self._reached(values))
+
+    def _reached(self, values: Iterable[Any]) -> Iterator[Any]:
+        """Yield the values, and all that they hold as far as local objects lead."""
+        stack, seen = list(values), set()
         while stack:
-            value = stack.pop()
+            yield (value := stack.pop())
             kind = type(value)
-            if (kind is LazyArray and value._value is None) or issubclass(kind, Expr):
-                arrays.append(value)
-            elif kind is BoundMethod:
+            if kind is BoundMethod:
                 stack.append(value.owner)
-            elif kind is types.MethodType:
+            elif kind is types.MethodType or kind is types.BuiltinMethodType:
                 stack.append(value.__self__)
             elif kind is slice:
                 stack += value.start, value.stop, value.step
             elif issubclass(kind, tuple):
                 stack += tuple.__iter__(value)
-            elif value in self and id(value) not in seen:
+            elif value in self and id(value) not in seen and not issubclass(kind, Expr):
                 seen.add(id(value))
                 stack += _contents(value)
-        return arrays
 
 
 def _contents(value: Any) -> Iterator[Any]:

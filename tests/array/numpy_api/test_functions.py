@@ -242,10 +242,10 @@ WITHOUT_FORMULA = {
     "replay": """
         np.sort(a); np.asfortranarray(a); np.require(a=a, requirements="F"); np.asarray_chkfinite(a); a.cumprod()
         np.linalg.norm(a, 2); a.astype(complex); a.ravel("K"); np.random.default_rng(0).normal(a)
-        np.array_equal([a, a], [a, a])
+        1 if a.sum() > 0 else 2; np.array_equal([a, a], [a, a]); np.where(m); np.unique(i)
     """,
     "rerun": """
-        a[m]; len(a[m]); a[m] + a[m]; np.where(m); np.unique(i); 1 if a.sum() > 0 else 2; float(a.sum())
+        a[m]; len(a[m]); a[m] + a[m]; float(a.sum())
         np.array_equal([a[m]], [a[m]]); np.asmatrix(a); a.sort(); f"{a.sum():.2f}"; np.array_equiv([v.sum()], 1)
     """,
 }

@@ -235,7 +235,7 @@ def test_a_new_range_replays_and_the_edges_are_the_callers_own():
 @sweep
 def test_a_function_that_reruns_counts_too():
     def function(keys, x):
-        if x.sum() > 1e9:
+        if float(x.sum()) > 1e9:
             return None
         return np.bincount(keys + 1, x), *np.histogram(x * 2, 9), *np.histogram(x, np.linspace(0, 1, 5))
 

@@ -26,17 +26,18 @@ def sorted_in_place(x):
     ("level", "function"),
     [
         ("rerun", lambda x: np.sort(x * 2) + 1),
-        ("rerun", lambda x: x * 2 if x.sum() > 0 else x - 1),
+        ("replay", lambda x: x * 2 if x.sum() > 0 else x - 1),
         ("rerun", lambda x: x / float(abs(x).max())),
         ("rerun", lambda x: x[x > 0] * 2),
-        ("rerun", written_on_one_side),
+        ("replay", written_on_one_side),
         ("rerun", sorted_in_place),
     ],
 )
 def test_a_tensor_gives_what_an_array_gives(engine, level, function):
     jitted = jit(function)
-    jitted(engine.from_matrix(X))
     for array in (X + 1, X - 1):
+        jitted(engine.from_matrix(array))
+    for array in (X + 2, X - 2):
         result = call_at(level, jitted, tensor := engine.from_matrix(array))
         assert type(result) is Tensor and result.engine is engine
         assert_close(result, function(array))
@@ -47,7 +48,7 @@ def test_a_tensor_gives_what_an_array_gives(engine, level, function):
 def test_a_stored_result_is_a_tensor(engine, level):
     def accumulate(x, state):
         state.total = state.total + x
-        return level == "rerun" and bool(state.total.sum() > 0)
+        return level == "rerun" and float(state.total.sum()) > 0
 
     jitted, x = jit(accumulate), engine.from_matrix(X)
     state = types.SimpleNamespace(total=engine.from_matrix(X))

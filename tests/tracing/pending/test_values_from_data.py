@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from exprc import jit
-from tests.helpers import assert_agrees, assert_alike, floats, python_runs
+from tests.helpers import assert_agrees, assert_alike, call_at, floats, python_runs
 
 X = floats(4, 5)
 
@@ -45,12 +45,14 @@ BRANCHES = [
     lambda x: x * 2 if x.sum() > 0 else x - 1,
     lambda x: (x.mean() > 0 and x + 1) is False or x[0, 0] > 0,
     lambda x: x * max(x[0, 0], x[1, 1]),
-    lambda x: x / math.hypot(x[0, 0], 1),
-    lambda x: ["low", "high"][int(x.sum() > 0)],
     lambda x: sorted((x * 2)[0]),
-    lambda x: x.sum().item(),
     writes_on_one_side,
     asserted,
+]
+NUMBERS = [
+    lambda x: x / math.hypot(x[0, 0], 1),
+    lambda x: ["low", "high"][int(x.sum() > 0)],
+    lambda x: x.sum().item(),
 ]
 
 
@@ -79,6 +81,15 @@ def test_a_loop_that_ends_on_the_data_replays(function):
 
 @pytest.mark.parametrize("function", BRANCHES)
 def test_a_branch_follows_the_data(engine, function):
+    jitted = jit(function, engine=engine)
+    for x in (X, -X, np.roll(X, 1), X, -X):
+        ours, theirs = x.copy(), x.copy()
+        assert_alike((jitted(ours), ours), (function(theirs), theirs))
+    call_at("replay", jitted, X.copy())
+
+
+@pytest.mark.parametrize("function", NUMBERS)
+def test_pythons_number_follows_the_data(engine, function):
     assert_agrees(function, X, level="rerun", engine=engine, changes=[negate])
 
 

@@ -25,7 +25,7 @@ class Meter:
 
 @exprc.jit
 def magnitude(x):
-    return x * 2 if x.sum() > 0 else -x
+    return x * 2 if float(x.sum()) > 0 else -x
 
 GAIN, meter, x = 1.0, Meter(), np.array([3.0, 1, 2])
 sums = [float(meter.add(x)) for _ in range(3)]
@@ -79,7 +79,7 @@ def branch(x, state):
 
 
 def assert_module_agrees(names):
-    for name, level in (("step", "replay"), ("branch", "rerun")):
+    for name, level in (("step", "replay"), ("branch", "replay")):
         assert_agrees(names[name], X, {"total": X * 0}, level=level)
 
 

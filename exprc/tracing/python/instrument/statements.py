@@ -4,7 +4,7 @@ import ast
 from types import CodeType, ModuleType
 from typing import Any
 
-from exprc.tracing.loops.rolling import LoopAddress
+from exprc.tracing.loops.outcome import LoopAddress
 from exprc.tracing.python.instrument.expressions import ExpressionRewriter, Unsupported, at, literal
 from exprc.tracing.syntax import scopes
 from exprc.tracing.syntax.compiling import function_definition
@@ -103,7 +103,7 @@ class StatementRewriter(ExpressionRewriter):
         """Return a statement that offers the whole loop to a hook first, which may also return from the function."""
         if self._is_generator:
             return traced
-        address = literal(LoopAddress(self._code, self._own_loops.index(loop)))
+        address = literal(LoopAddress(self._code, self._own_loops.index(loop), self._hooks))
         returned = ast.Return(ast.Name(_RETURNED, ast.Load()))
         return ast.Match(
             self.hook(loop, "roll", address, self.closing_over(*sorted(self._cells))),

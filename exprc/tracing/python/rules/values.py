@@ -58,6 +58,8 @@ def _call_on_values(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs
     """Call a pure function on the values of arrays, as for `float(x.sum())`."""
     if not all(is_immutable(value) or _holds_numbers(tracer, value) for value in (*args, *kwargs.values())):
         return MISSING
+    if tracer.trip is not None and not kwargs and (number := tracer.trip.convert(function, args)) is not MISSING:
+        return number
     why = f"Python needs the value of an array for {name_of(function)}"
     only_looks = function in (bool, int)  # Their results have no gradient to lose.
     real_args = [_as_argument(value, concretization.value_of(tracer, value, why, only_looks)) for value in args]
