@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # The type of these functions' result follows from their operands' types. That of `2 ** n`, say, depends on the value.
 _TYPE_STABLE = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
+# On a float64, each of these ufuncs multiplies by this factor. That is quicker than calling a ufunc.
+_FACTORS = {ufunc: ufunc(1.0) for ufunc in (np.radians, np.deg2rad, np.degrees, np.rad2deg)}
 
 
 def numbers_in(value: Any) -> list[TracedNumber]:
@@ -76,7 +78,7 @@ class NumberTape:
             self.guard_values(numbers)
             return result
         with self._tracer.recorded() as recording:
-            text = recording.sources.call(function, args, kwargs)
+            text = recording.sources.call(*_quickest_call(function, args, kwargs))
             if text not in self._results:
                 variable = _record_call(
                     recording, text, None if _is_type_stable(function, args, kwargs) else type(result), is_data
@@ -96,6 +98,14 @@ class NumberTape:
                 self._tracer.stop_recording("Python needs a number that comes from an array or a random draw")
             elif recording := self._tracer.recording:
                 recording.guards.add_for_value(number._name, number._value)
+
+
+def _quickest_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """Return a call that gives the same type and bits as this one, and is no slower."""
+    is_scaling = type(function) is np.ufunc and function in _FACTORS and len(args) == 1 and not kwargs
+    if is_scaling and type(to_real(args[0])) in (float, np.float64):
+        return operator.mul, (_FACTORS[function], *args), kwargs
+    return function, args, kwargs
 
 
 def _is_type_stable(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -46,6 +46,7 @@ _OPERATOR_SYNTAX: dict[Any, str] = {
     operator.sub: "{} - {}",
     operator.mul: "{} * {}",
     operator.truediv: "{} / {}",
+    operator.pow: "{} ** {}",
     operator.getitem: "{}[{}]",
     operator.setitem: "{}[{}] = {}",
 }

@@ -61,7 +61,7 @@ def test_a_replay_never_keeps_a_length_that_the_keys_do_not_give(engine, minleng
 def test_a_length_that_varies_is_left_open_by_one_replay(engine):
     def shares(keys):
         counts = np.bincount(keys)
-        return counts / counts.sum(dtype=np.float32)
+        return 100 * counts // counts.sum()
 
     jitted = jit(shares, engine=engine)
     jitted(keys_below(5)), jitted(keys_below(9))

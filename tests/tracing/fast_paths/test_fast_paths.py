@@ -1,4 +1,4 @@
-"""Medians, quantiles and small linear systems under `jit`, against NumPy."""
+"""Medians, quantiles, scalars and small linear systems under `jit`, against NumPy."""
 
 import numpy as np
 import pytest
@@ -62,6 +62,18 @@ def test_a_quantile_out_of_range_raises_numpys_error(q):
     jitted(np.arange(9.0), 5.0)
     with pytest.raises(ValueError, match="range"):
         jitted(np.arange(9.0), q)
+
+
+# Scalars
+
+
+def test_a_replay_converts_angles_and_takes_powers_with_numpys_types_and_bits():
+    def function(x):
+        return np.radians(x), np.deg2rad(x), np.degrees(x), np.rad2deg(x), (-np.cos(x)) ** 2, (-2) ** round(x / 400)
+
+    jitted = jit(function, fullgraph=True)
+    for x in (*(floats(200, dtype=np.float64) * 360).tolist(), np.float64(3), np.float32(3), 3):
+        assert [*map(repr, jitted(x))] == [*map(repr, function(x))]
 
 
 # Small systems
