@@ -8,6 +8,7 @@ from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
 from exprc.codegen_cpu.llvm.values import BOOL, I32, I64, POINTER, Value, larger
 from exprc.codegen_cpu.runtime.memory_pool import array_data
 from exprc.codegen_cpu.runtime.structs import COUNTERS, Fields
+from exprc.codegen_cpu.serial.lists import write_lists
 from exprc.codegen_cpu.serial.objects import imports_of, write_objects
 from exprc.codegen_cpu.serial.records import PROGRAM, RECIPE, SERIAL_IMPORTS, SLOT, STATE
 from exprc.codegen_cpu.targets import Target
@@ -16,6 +17,7 @@ from exprc.system.abi import Abi
 # Taking the GIL may mean waiting 5 ms for another thread. So signals are checked only once in 2**26 ns, and a run that
 # has had to take the GIL back keeps it for 2**23 ns, which is about as long as Python's own threads do.
 _CHECK_BITS, _RELEASE_BITS = 26, 23
+_FEW_ITEMS = 1024  # Copying this many items of lists takes some microseconds, which nobody minds.
 
 
 def serial_runtime_source(target: Target, abi: Abi) -> str:
@@ -23,8 +25,10 @@ def serial_runtime_source(target: Target, abi: Abi) -> str:
     module = Module(target)
     module.include(abi.system_functions)
     SERIAL_IMPORTS.declare(module, "imports")
-    write_objects(module)
     _write_hold(module.function("hold", None, POINTER))
+    write_objects(module)
+    write_lists(module)
+    _write_lock(module.function("lock_generator", I64, POINTER, I64))
     _write_keep_error(module.function("keep_error", None, POINTER))
     _write_reserve(module.function("reserve", I64, POINTER, I64, I64))
     _write_call_host(module.function("call_host", I64, POINTER, I64, I64))
@@ -49,6 +53,9 @@ def _write_enter(function: Function) -> None:
     for name in STATE.fields:
         state[name] = 0
     state["reserve"], state["call_host"], state["poll"] = map(function.symbol, ("reserve", "call_host", "poll_host"))
+    state["new_list"], state["grow_list"], state["lock"] = map(
+        function.symbol, ("new_list", "grow_list", "lock_generator")
+    )
     state["program"], state["objects"] = program.start, objects
     state["slots"] = slots = function.emit(POINTER, f"alloca i64, {slot_count * SLOT.words + program['word_count']}")
     state["words"] = words = SLOT.at(slots, slot_count).start
@@ -56,7 +63,7 @@ def _write_enter(function: Function) -> None:
         for name in SLOT.fields:
             SLOT.at(slots, number)[name] = -1 if name == "capacity" else 0
 
-    fits = Variable(count.equals(program["argument_count"]))
+    fits = Variable(count.equals(program["argument_count"]) & program["is_losing"].equals(0))
     with function.when(fits.value, fits):
         with function.for_range(0, count, carry=[fits]) as number:
             given, recipe = function.load(POINTER, objects.offset(number, I64)), _recipe(state, "arguments", number)
@@ -70,21 +77,48 @@ def _write_enter(function: Function) -> None:
         exit.value = function.call(I64, program.pointer("code"), state.start, words)
         function.call_void("hold", state.start)
         COUNTERS.at(array_data(program.pointer("counters")))["launches"] += exit.value.differs(0).to(I64)
+        program["is_losing"] |= (state["copied_items"] > state["work"] + _FEW_ITEMS).to(I64)
     program["work"] = state["work"]
+    state["epoch"] += 1
     result = function.call(POINTER, "make", state.start, _recipe(state, "exits", exit.value).start)
     function.call_void("Py_DecRef", state.pointer("error"))
+    state["has_ended"] = 1
+    function.call_void("sweep", state.start)
     with function.for_range(0, slot_count) as number:
         function.call_void("clear_slot", SLOT.at(slots, number).start)
     function.ret(result)
 
 
 def _write_hold(function: Function) -> None:
-    """Write `hold(state)`, which takes the GIL unless the run has it."""
+    """Write `hold(state)`, which readies the run for Python: it takes the GIL, and unlocks any generator."""
     state = STATE.at(function.parameters[0])
     with function.when(state["thread"].differs(0)):
         function.call_void("PyEval_RestoreThread", state.pointer("thread"))
         state["thread"], state["was_needed"] = 0, 1
         state["last_release"] = function.call(I64, "system_nanoseconds")
+    with function.when(state["generator"].differs(0)):
+        function.call_void("Py_DecRef", function.call(POINTER, "PyObject_CallNoArgs", state.pointer("unlock")))
+        function.call_void("Py_DecRef", state.pointer("unlock"))
+        state["generator"] = 0
+
+
+def _write_lock(function: Function) -> None:
+    """Write `lock_generator(state, number)`. That host call gives the lock's two methods, and the state's capsule."""
+    state, number = STATE.at(function.parameters[0]), function.parameters[1]
+    function.call_void("hold", state.start)
+    parts = function.call(POINTER, "make", state.start, _recipe(state, "host_calls", number * 2).start)
+    _fail_if_null(state, parts)
+    acquire, release, capsule = (function.call(POINTER, "PyTuple_GetItem", parts, number.like(x)) for x in range(3))
+    acquired = function.call(POINTER, "PyObject_CallNoArgs", acquire)
+    with function.when(acquired.differs(0)):
+        function.call_void("Py_DecRef", acquired)
+        function.call_void("Py_IncRef", release)
+        name = function.call(POINTER, "PyCapsule_GetName", capsule)
+        state["bit_generator"] = function.call(POINTER, "PyCapsule_GetPointer", capsule, name)
+        state["generator"], state["unlock"] = number + 1, release
+    function.call_void("Py_DecRef", parts)
+    _fail_if_null(state, acquired)
+    function.ret(1)
 
 
 def _write_keep_error(function: Function) -> None:
@@ -131,6 +165,7 @@ def _write_call_host(function: Function) -> None:
     """Write `call_host(state, number, slot_number)`. It fails if the call raises, or its result does not fit."""
     state, (number, slot_number) = STATE.at(function.parameters[0]), function.parameters[1:]
     function.call_void("hold", state.start)
+    state["epoch"] += 1
     result = function.call(POINTER, "make", state.start, _recipe(state, "host_calls", number * 2).start)
     _fail_if_null(state, result)
     expected = _recipe(state, "host_calls", number * 2 + 1)

@@ -33,6 +33,8 @@ class SerialRuntime:
         if not self._is_connected:
             imports = SERIAL_IMPORTS.pack(
                 array_type=id(np.ndarray),
+                list_type=id(list),
+                tuple_type=id(tuple),
                 none=id(None),
                 false=id(False),
                 **{name: numpy_function(name) for name in ("new_array", "set_base", "new_scalar")},

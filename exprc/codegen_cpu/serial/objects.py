@@ -3,12 +3,13 @@
 All of it runs under the GIL. `ir/serial/recipes.py` says what the words of each kind of object are.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
-from exprc.codegen_cpu.llvm.values import F64, I32, I64, POINTER, U8, Value, larger, smaller
+from exprc.codegen_cpu.llvm.values import BOOL, F64, I32, I64, POINTER, U8, Value, larger, smaller
 from exprc.codegen_cpu.runtime.structs import Fields, Record
-from exprc.codegen_cpu.serial.records import RECIPE, SERIAL_IMPORTS, SLOT, STATE
+from exprc.codegen_cpu.serial.records import LIST, RECIPE, SERIAL_IMPORTS, SLOT, STATE
 from exprc.ir.serial.recipes import ARRAY_HEADER_WORDS, Kind
 
 _HEADER_BYTES = object.__basicsize__  # The value of a float, a complex or a NumPy scalar follows the object's header.
@@ -25,8 +26,10 @@ def write_objects(module: Module) -> None:
     _write_clear_slot(module.function("clear_slot", None, POINTER))
     _write_overlaps(module.function("overlaps", I64, POINTER, POINTER, I64))
     _write_make_array(module.function("make_array", POINTER, POINTER, POINTER, POINTER))
+    _write_make_list(module.function("make_list", POINTER, POINTER, POINTER, POINTER))
     _write_make(module.function("make", POINTER, POINTER, POINTER))
     _write_take_array(module.function("take_array", I64, POINTER, POINTER, POINTER, POINTER))
+    _write_take_list(module.function("take_list", POINTER, POINTER, POINTER, POINTER))
     _write_take_apart(module.function("take_apart", I64, POINTER, POINTER, POINTER, I64))
 
 
@@ -79,13 +82,10 @@ def _write_make(function: Function) -> None:
     """Write `make(state, recipe)`, which returns a new reference, or null with an exception set."""
     state, recipe = STATE.at(function.parameters[0]), RECIPE.at(function.parameters[1])
     imports, kind, null = imports_of(function), recipe["kind"], function.constant(POINTER, 0)
-    words, parts = (
-        state.pointer("words").offset(recipe["place"], I64),
-        state.pointer("program").offset(recipe["parts"], I64),
-    )
+    words = state.pointer("words").offset(recipe["place"], I64)
 
     def make_part(number: Value | int) -> Value:
-        return function.call(POINTER, "make", state.start, RECIPE.at(parts, number).start)
+        return function.call(POINTER, "make", state.start, _part(state, recipe, number))
 
     def make_tuple(first: int) -> Value:
         made = function.call(POINTER, "PyTuple_New", recipe["part_count"] - first)
@@ -113,7 +113,7 @@ def _write_make(function: Function) -> None:
 
     makers: dict[Kind, Callable[[], Value]] = {
         Kind.INTEGER: lambda: function.call(POINTER, "PyLong_FromLongLong", function.load(I64, words)),
-        Kind.BOOLEAN: lambda: function.call(POINTER, "PyBool_FromLong", function.load(I64, words)),
+        Kind.BOOLEAN: lambda: function.call(POINTER, "PyBool_FromLong", function.load(U8, words).to(I64)),
         Kind.FLOAT: lambda: function.call(POINTER, "PyFloat_FromDouble", function.load(F64, words)),
         Kind.COMPLEX: lambda: function.call(
             POINTER, "PyComplex_FromDoubles", function.load(F64, words), function.load(F64, words.offset(8))
@@ -126,6 +126,10 @@ def _write_make(function: Function) -> None:
         Kind.ARGUMENT: lambda: _new_reference(
             function.load(POINTER, state.pointer("objects").offset(recipe["place"], I64))
         ),
+        Kind.LIST: lambda: function.call(
+            POINTER, "make_list", state.start, recipe.start, function.load(POINTER, words)
+        ),
+        Kind.OBJECT: lambda: _new_reference(function.load(POINTER, words)),
         Kind.EITHER: lambda: make_part(function.load(I64, words)),
         Kind.ERROR: lambda: _new_reference(
             state["error"].equals(0).select(imports.pointer("none"), state.pointer("error"))
@@ -173,13 +177,77 @@ def _write_make_array(function: Function) -> None:
     function.ret(array)
 
 
+def _part(state: Fields, recipe: Fields, number: Value | int = 0) -> Value:
+    return RECIPE.at(state.pointer("program").offset(recipe["parts"], I64), number).start
+
+
+@contextmanager
+def _each_record(state: Fields, records: Fields, count: Value, *carry: Variable) -> Iterator[Value]:
+    """Emit a loop over a list's records, each of which in turn stands in for the state's words."""
+    words = state["words"]
+    with state.function.for_range(0, count, carry=carry) as number:
+        state["words"] = records.pointer("data").offset(number * records["item_bytes"])
+        yield number
+    state["words"] = words
+
+
+def _write_make_list(function: Function) -> None:
+    """Write `make_list(state, recipe, list)`."""
+    state, recipe, source = (
+        STATE.at(function.parameters[0]),
+        RECIPE.at(function.parameters[1]),
+        LIST.at(function.parameters[2]),
+    )
+    with function.when(source["is_copy"].differs(0) | source["epoch"].equals(state["epoch"])):
+        function.ret(_new_reference(source.pointer("object")))
+    made, has_failed = function.call(POINTER, "PyList_New", source["length"]), Variable(function.constant(BOOL, False))
+    _return_zero_if(made.equals(0))
+    with (
+        _each_record(state, source, source["length"], has_failed) as number,
+        function.when(~has_failed.value, has_failed),
+    ):
+        item = function.call(POINTER, "make", state.start, _part(state, recipe))
+        has_failed.value = item.equals(0)
+        function.call(I32, "PyList_SetItem", made, number, item)
+    with function.when(has_failed.value):
+        function.call_void("Py_DecRef", made)
+        function.ret(0)
+    result = Variable(made)
+    with function.when(recipe["subject"].differs(imports_of(function)["list_type"]), result):
+        result.value = function.call(POINTER, "PyObject_CallOneArg", recipe.pointer("subject"), made)
+        function.call_void("Py_DecRef", made)
+        _return_zero_if(result.value.equals(0))
+    function.call_void("Py_DecRef", source.pointer("object"))
+    source["object"], source["epoch"] = _new_reference(result.value), state["epoch"]
+    function.ret(result.value)
+
+
+def _write_take_list(function: Function) -> None:
+    """Write `take_list(state, recipe, object)`, which returns a copy of the list, or null unless all its items fit."""
+    state, recipe, given = STATE.at(function.parameters[0]), RECIPE.at(function.parameters[1]), function.parameters[2]
+    _return_zero_if(_type_of(given).differs(imports_of(function)["list_type"]))
+    length = function.call(I64, "PyList_Size", given)
+    copy = LIST.at(function.call(POINTER, "add_list", state.start, recipe["rank"] * 8, recipe["slot"]))
+    _return_zero_if(copy.start.equals(0))
+    _return_zero_if(function.call(I64, "grow_list", state.start, copy.start, length).equals(0))
+    copy["length"], copy["object"], copy["is_copy"] = length, _new_reference(given), 1
+    state["copied_items"] += length
+    fits = Variable(function.constant(BOOL, True))
+    with _each_record(state, copy, length, fits) as number, function.when(fits.value, fits):
+        item = function.call(POINTER, "PyList_GetItem", given, number)
+        fits.value = function.call(I64, "take_apart", state.start, _part(state, recipe), item, number.like(0)).differs(
+            0
+        )
+    function.ret(fits.value.select(copy.start, 0))
+
+
 def _write_take_apart(function: Function) -> None:
     """Write `take_apart(state, recipe, object, slot_number)`, which returns whether the object fits the recipe."""
     state, recipe = STATE.at(function.parameters[0]), RECIPE.at(function.parameters[1])
     given, number = function.parameters[2:]
     kind, words = recipe["kind"], state.pointer("words").offset(recipe["place"], I64)
-    with function.when(kind.equals(Kind.CONSTANT)):
-        function.ret(1)
+    with function.when(kind >= Kind.TUPLE):
+        _take_apart_other(state, recipe, given, words)
     with function.when(kind.equals(Kind.ARRAY)):
         _ARRAY_WORDS.at(words)["slot"] = number
         slot = SLOT.at(state.pointer("slots"), number)
@@ -193,9 +261,42 @@ def _write_take_apart(function: Function) -> None:
         function.store(function.call(I64, "PyLong_AsLongLongAndOverflow", given, overflow), words)
         function.ret(function.load(I32, overflow).equals(0).to(I64))
     part_bytes = recipe["size"] >> recipe["is_complex"]
+    with function.when(part_bytes.equals(8)):
+        with function.for_range(0, recipe["is_complex"] + 1) as part:
+            function.store(function.load(I64, given.offset(part * 8 + _HEADER_BYTES)), words.offset(part, I64))
+        function.ret(1)
     with function.for_range(0, recipe["is_complex"] + 1) as part, function.for_range(0, part_bytes) as byte:
         source = given.offset(part * part_bytes + byte + _HEADER_BYTES)
         function.store(function.load(U8, source), words.offset(part * 8 + byte))
+    function.ret(1)
+
+
+def _take_apart_other(state: Fields, recipe: Fields, given: Value, words: Value) -> None:
+    """Emit the rest of `take_apart`, for what is no number and no array."""
+    function, kind = state.function, recipe["kind"]
+
+    def part_fits(number: Value, item: Value) -> Value:
+        return function.call(
+            I64, "take_apart", state.start, _part(state, recipe, number), item, number.like(0)
+        ).differs(0)
+
+    with function.when(kind.equals(Kind.CONSTANT)):
+        function.ret(given.equals(recipe.pointer("subject")).to(I64))
+    with function.when(kind.equals(Kind.OBJECT)):
+        function.store(_new_reference(given), words)
+    with function.when(kind.equals(Kind.LIST)):
+        function.store(copy := function.call(POINTER, "take_list", state.start, recipe.start, given), words)
+        function.ret(copy.differs(0).to(I64))
+    with function.when(kind.equals(Kind.TUPLE)):
+        _return_zero_if(_type_of(given).differs(imports_of(function)["tuple_type"]))
+        _return_zero_if(function.call(I64, "PyTuple_Size", given).differs(recipe["part_count"]))
+        with function.for_range(0, recipe["part_count"]) as number:
+            _return_zero_if(~part_fits(number, function.call(POINTER, "PyTuple_GetItem", given, number)))
+    with function.when(kind.equals(Kind.EITHER)):
+        with function.for_range(0, recipe["part_count"]) as number, function.when(part_fits(number, given)):
+            function.store(number, words)
+            function.ret(1)
+        function.ret(0)
     function.ret(1)
 
 

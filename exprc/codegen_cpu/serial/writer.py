@@ -96,6 +96,15 @@ class _Writer:
             case serial.CallHost(number, operands, slot, exit):
                 self._hand_over([*map(value, operands)])
                 self._check(self._call_runtime("call_host", function.constant(I64, number), value(slot)), exit)
+            case serial.NewList(target, item_bytes, holding, roots, exit):
+                self._hand_over([*map(value, roots)])
+                numbers = [function.constant(I64, number) for number in (item_bytes, holding, len(roots))]
+                values[target] = function.call(POINTER, self._state.pointer("new_list"), self._state.start, *numbers)
+                self._check(values[target].differs(0), exit)
+            case serial.GrowList(pointer, length, exit):
+                self._check(self._call_runtime("grow_list", value(pointer), value(length)), exit)
+            case serial.Draw():
+                values[statement.target] = self._draw(statement)
             case serial.Spend(amount):
                 self._set(_WORK, self._get(_WORK) + value(amount))
             case serial.Poll(exit):
@@ -183,6 +192,18 @@ class _Writer:
         with self._function.when(self._load(INT64, slot.address("capacity"), origins) < size, rare=True):
             self._check(self._call_runtime("reserve", number, size), exit)
         return self._load(serial.POINTER, slot.address("block"), origins)
+
+    def _draw(self, draw: serial.Draw) -> Value:
+        function, origins = self._function, (_RUNTIME_ORIGIN,)
+        with function.when(
+            self._load(INT64, self._state.address("generator"), origins).differs(draw.generator + 1), rare=True
+        ):
+            self._check(self._call_runtime("lock", function.constant(I64, draw.generator)), draw.exit)
+        state = self._load(serial.POINTER, self._state.address("bit_generator"), origins)
+        operands = [x.to(I64) if x.type.kind == "b" else x for x in map(self._value, draw.operands)]
+        drawn = function.call(register_type(draw.target.dtype), self._value(draw.address).to(POINTER), state, *operands)
+        function.add_to_last_instruction(f"nounwind{self._access(origins)}")
+        return drawn
 
     # Values and memory
 

@@ -47,6 +47,7 @@ def load_serial(engine: CpuEngine, program: SerialProgram) -> SerialFunction | N
         word_count=program.word_count,
         counters=id(loader.counters),
         work=0,
+        is_losing=False,
     )
     words = np.array(header + tables.words, np.int64)
     return SerialFunction(runtime.function(loader.runtime, words, program, kernel, loader.counters), words)

@@ -154,6 +154,40 @@ class CallHost:
 
 
 @dataclass(frozen=True, slots=True)
+class NewList:
+    """Gives an empty list, or takes the exit if there is no memory. It may free any list that no root leads to."""
+
+    target: Temporary
+    item_bytes: int
+    holding: int
+    roots: tuple[Operand, ...]
+    exit: int
+
+
+@dataclass(frozen=True, slots=True)
+class GrowList:
+    """Makes room in a list for this many items, or takes the exit."""
+
+    pointer: Operand
+    length: Operand
+    exit: int
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Calls the C function at an address with the state of a random generator, and then with the operands.
+
+    The host call of the number `generator` leads to that state and to its lock, which the runtime holds meanwhile.
+    """
+
+    target: Temporary
+    generator: int
+    address: Operand
+    operands: tuple[Operand, ...]
+    exit: int
+
+
+@dataclass(frozen=True, slots=True)
 class Spend:
     """Counts work, in about the number of statements that have run."""
 
@@ -205,9 +239,9 @@ class Count:
     is_small: bool = False  # It is not worth the time that vectorising or unrolling it would take.
 
 
-Statement: TypeAlias = (
-    Compute | Get | Set | Load | Store | Receive | Check | Checked | Position | Exit | Reserve | CallHost | Spend | Poll
-) | (If | Block | Leave | Forever | Count)
+_Simple: TypeAlias = Compute | Get | Set | Load | Store | Receive | Spend
+_WithExit: TypeAlias = Check | Checked | Position | Exit | Reserve | CallHost | NewList | GrowList | Draw | Poll
+Statement: TypeAlias = _Simple | _WithExit | If | Block | Leave | Forever | Count
 Body: TypeAlias = tuple[Statement, ...]
 
 

@@ -21,13 +21,26 @@ class Kind(enum.IntEnum):
     ARRAY = 5
     TUPLE = 6  # The parts are its items.
     CALL = 7  # The first part is called with the others.
-    CONSTANT = 8  # It is the subject. As an argument or a result, this stands for any object, which is not looked at.
-    ARGUMENT = 9  # It is the kernel's argument whose number is `place`.
+    CONSTANT = 8  # It is the subject.
+    ARGUMENT = 9  # It is the kernel's argument whose number is `place`. Any object fits this, and is not looked at.
     EITHER = 10  # It is the part whose number is in the word.
     ERROR = 11  # It is the exception that a host call or a signal's handler has raised, or None.
+    # The subject is `list` or `deque`, and the word is the list's address. The one part makes an item from its record,
+    # `rank` is the number of words in that, and `slot` is the `Holding`.
+    LIST = 12
+    OBJECT = 13  # The word is the address of an object, to which the kernel holds a reference.
+
+
+class Holding(enum.IntEnum):
+    """This says what the runtime must know about the items of a list."""
+
+    DATA = 0
+    LISTS = 1
+    OBJECTS = 2
 
 
 ARRAY_HEADER_WORDS = 3
+LIST_FIELDS = ("length", "capacity", "data")  # A list starts with these words, which the kernel reads and writes.
 
 
 class Recipe(NamedTuple):

@@ -28,7 +28,6 @@ from exprc.tracing.nests.nest import MISMATCH, Tally
 from exprc.tracing.nests.reads import FUNCTION
 from exprc.tracing.nests.resuming import FELL_THROUGH, Failed
 from exprc.tracing.nests.values import Unsupported
-from exprc.tracing.python import containers
 from exprc.tracing.replay.codegen import saved_state
 from exprc.tracing.replay.recording import Recording
 from exprc.tracing.replay.steps import ReplayStep, Risk
@@ -190,8 +189,6 @@ class _Run:
             values.append(value := reads.follow_with_guards(tracer, read, values, self._starts))
             if number in version.assumptions.fixed or reads.is_known(to_real(value)):
                 revealed(value)
-            elif type(value) is list and reads.fixed_length(value) is not None:
-                containers.length(tracer, value)
             elif type(value) is types.FunctionType and tracer.recording and tracer.recording.sources.variable_of(value):
                 tracer.guard("{}.__code__ is {}", value, ReplayConstant(value.__code__))
         return values
@@ -243,7 +240,7 @@ class _Run:
         variable = sources.new_variable("r")
         written = recording.from_outside(written)
         call = f"{variable} = {sources.constant(function.call)}({', '.join(texts)})"
-        risk = Risk.FAILS_OR_WRITES if written or compiled.draws else Risk.MAY_FAIL
+        risk = Risk.FAILS_OR_WRITES if written or compiled.has_host_effects else Risk.MAY_FAIL
         recording.steps.append(ReplayStep(call, risk, refusal=sources.constant(MISMATCH)))
         recording.array_readers += 1
         if self._is_whole_call:  # The kernel checks its arrays itself, and takes any sizes.
@@ -251,7 +248,7 @@ class _Run:
             recording.whole_result = variable
             return result
         recording.written_arrays += written
-        recording.has_drawn_for_good |= compiled.draws
+        recording.has_drawn_for_good |= compiled.has_host_effects
         if site.loop is not None and len(result) == 1 and not compiled.may_return:
             return result
         if site.results_vary:

@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from exprc.ir.serial.kernel import Operand
-from exprc.ir.serial.recipes import Kind, Recipe
+from exprc.ir.serial.kernel import Operand, Temporary
+from exprc.ir.serial.recipes import Holding, Kind, Recipe
 from exprc.tracing.nests.values import (
+    NONE,
+    UNBOUND,
     Array,
     Either,
     Known,
+    List,
     Number,
     Outside,
     Range,
@@ -22,7 +25,7 @@ from exprc.tracing.nests.values import (
     constant_of,
     described,
 )
-from exprc.tracing.nests.variables import operands_of
+from exprc.tracing.nests.variables import ITEM, Variables, operands_of
 from exprc.tracing.values.introspection import MISSING
 
 if TYPE_CHECKING:
@@ -45,6 +48,14 @@ def tuple_of(*items: Recipe) -> Recipe:
 
 def call_of(function: Any, *arguments: Recipe) -> Recipe:
     return Recipe(Kind.CALL, parts=(constant(function), *arguments))
+
+
+def record_of(variables: Variables, source: List) -> tuple[int, Holding]:
+    """Return the number of words in the record of a list's item, and what that holds."""
+    form = source.type.shared.item
+    if isinstance(form, List | Array):
+        return 1, Holding.LISTS if isinstance(form, List) else Holding.OBJECTS
+    return max(len(variables.layout_of(form or NONE)), 1), Holding.DATA
 
 
 class Boxes:
@@ -77,6 +88,8 @@ class Boxes:
                 if reads := [read for read, array in self._nest.outside.arrays.items() if array == value]:
                     return self.argument(reads[0])
                 return Recipe(Kind.ARRAY, np.dtype(kind), self._place(*operands_of(value)), rank=len(shape))
+            case List(_, pointer):
+                return list_recipe(self._nest, value, self._place(pointer))
             case Outside(read):
                 return self.argument(read)
             case Tuple(items, kind):
@@ -88,6 +101,27 @@ class Boxes:
                 return call_of(slice, *map(self.recipe, (start, stop, step)))
             case Either(tag, members):
                 by_tag = {self._nest.variables.tag_of(member): self.recipe(member) for member in members}
-                choices = tuple([by_tag.get(number, constant(None)) for number in range(max(by_tag) + 1)])
+                choices = tuple([by_tag.get(number, constant(MISSING)) for number in range(max(by_tag) + 1)])
                 return Recipe(Kind.EITHER, place=self._place(tag), parts=choices)
         raise Unsupported(f"it keeps or gives out {described(value)} that it has made")
+
+
+class _RecordBoxes(Boxes):
+    """This gives the recipe of a list's item, whose operands are numbered as the words of its record."""
+
+    def _place(self, *operands: Operand) -> int:
+        assert isinstance(operands[0], Temporary)
+        return operands[0].number
+
+
+def list_recipe(nest: Nest, source: List, place: int) -> Recipe:
+    form, variables = source.type.shared.item or UNBOUND, nest.variables
+    if isinstance(form, Array):
+        item = Recipe(Kind.OBJECT)
+    else:
+        layout = variables.layout_of(form)
+        item = _RecordBoxes(nest).recipe(
+            variables.read(ITEM, form, lambda key, dtype: Temporary(layout[key, dtype], dtype))
+        )
+    words, holding = record_of(variables, source)
+    return Recipe(Kind.LIST, source.kind, place, (item,), rank=words, slot=holding)

@@ -8,24 +8,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from exprc.ir.serial.kernel import SerialKernel
-from exprc.ir.serial.recipes import ARRAY_HEADER_WORDS, Kind, Recipe, SerialProgram
+from exprc.ir.serial.builder import ZERO
+from exprc.ir.serial.kernel import CallHost, NewList, SerialKernel, walk
+from exprc.ir.serial.recipes import ARRAY_HEADER_WORDS, HostCall, Kind, Recipe, SerialProgram
 from exprc.passes.range_checks import hoist_range_checks
 from exprc.tracing.nests import reads
 from exprc.tracing.nests.arrays.memory import estimated_size
-from exprc.tracing.nests.boxing import call_of
-from exprc.tracing.nests.nest import DRAW, Frame, Nest, Options, Tally
+from exprc.tracing.nests.boxing import Boxes, call_of, constant, tuple_of
+from exprc.tracing.nests.findings import Findings
+from exprc.tracing.nests.nest import HOST_EFFECT, Frame, Nest, Options, Tally
+from exprc.tracing.nests.outside import MISMATCH_EXIT
 from exprc.tracing.nests.reads import FUNCTION, Read, Step
 from exprc.tracing.nests.resuming import FELL_THROUGH
 from exprc.tracing.nests.syntax.definitions import Definition, names_assigned, names_read
 from exprc.tracing.nests.syntax.loops import LoopCompiler
-from exprc.tracing.nests.values import NONE, Known, Unreachable, Unsupported
+from exprc.tracing.nests.values import NONE, Known, List, Unreachable, Unsupported
 from exprc.tracing.syntax import scopes
 from exprc.tracing.values.proxies import to_real
 
 # A kernel with formulas serves arrays of up to this many times the size that it was compiled for, or of this size.
 # Beyond that, threaded kernels may be quicker.
 MAX_GROWTH, ALWAYS_SERVED = 8, 1 << 16
+
+MAX_ATTEMPTS = 12  # Each one starts from the findings of those before it.
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class CompiledNest:
     program: SerialProgram
     arguments: tuple[int, ...]  # These are the reads whose values the program takes.
     written: tuple[int, ...]  # These are the reads that give an array which it may write to.
-    draws: bool
+    has_host_effects: bool  # It draws random numbers, or appends to a list from outside.
     outputs: tuple[str, ...] | None  # A loop's program gives how it has ended, and then these variables.
     may_return: bool
     tally: Tally
@@ -60,18 +65,15 @@ def compile_nest(
     `starts` has the variables, which for a function are the parameters that were given. Under `FUNCTION` it has the
     function, or one with the same globals and cells.
     """
-    nest = Nest(starts, options)
-    outcome: CompiledNest | Unsupported
-    try:
-        with contextlib.suppress(Unreachable):
-            if loop is None:
-                _write_function(nest, definition, [name for name in starts if name != FUNCTION])
-            else:
-                _write_loop(nest, definition, loop)
-        outcome = _finish(nest, loop)
-    except Unsupported as refusal:
-        outcome = Unsupported(*refusal.args)  # It holds no traceback, and so none of the call's values.
-        outcome.where = refusal.where
+    findings = Findings()
+    for attempt in range(1, MAX_ATTEMPTS + 1):
+        nest, findings.have_changed = Nest(starts, options, findings), False
+        outcome = _attempt(nest, definition, loop, [name for name in starts if name != FUNCTION])
+        if not findings.have_changed:
+            break
+        outcome = Unsupported("the types of its lists keep changing")
+        if attempt < MAX_ATTEMPTS:
+            nest.outside.give_up_examples()
     outside = nest.outside
     assumptions = Assumptions(
         tuple(outside.reads),
@@ -80,6 +82,24 @@ def compile_nest(
         {read: to_real(outside.examples[read]) for read in outside.fixed},
     )
     return assumptions, outcome, outside.give_up_examples()
+
+
+def _attempt(
+    nest: Nest, definition: Definition, loop: ast.stmt | None, given: Sequence[str]
+) -> CompiledNest | Unsupported:
+    try:
+        with contextlib.suppress(Unreachable):
+            if loop is None:
+                _write_function(nest, definition, given)
+            else:
+                _write_loop(nest, definition, loop)
+        return _finish(nest, loop)
+    except RecursionError:
+        return Unsupported("it is nested too deeply, or has a list that holds itself")
+    except Unsupported as refusal:
+        copy = Unsupported(*refusal.args)  # It holds no traceback, and so none of the call's values.
+        copy.where = refusal.where
+        return copy
 
 
 def _write_function(nest: Nest, definition: Definition, given: Sequence[str]) -> None:
@@ -107,6 +127,7 @@ def _write_loop(nest: Nest, definition: Definition, loop: ast.stmt) -> None:
 
 def _finish(nest: Nest, loop: ast.stmt | None) -> CompiledNest:
     outside, origins = nest.outside, set(nest.origins_written)
+    _keep_appended_lists_apart(nest)
     written = tuple([read for read, array in outside.arrays.items() if not origins.isdisjoint(array.origins)])
     arguments = dict(outside.arguments)
     for read, array in outside.arrays.items():
@@ -123,6 +144,7 @@ def _finish(nest: Nest, loop: ast.stmt | None) -> CompiledNest:
     )
     watch = call_of(_Watch(nest), *[Recipe(Kind.ARGUMENT, place=place) for place in range(len(arguments))])
     needs = [*map(_words_in, (*exits, *[recipe for call in nest.host_calls for recipe in call]))]
+    needs += [len(statement.roots) for statement in walk(kernel.body) if isinstance(statement, NewList)]
     program = SerialProgram(
         kernel,
         tuple(arguments.values()),
@@ -133,7 +155,32 @@ def _finish(nest: Nest, loop: ast.stmt | None) -> CompiledNest:
         max(outside.word_count, *needs),
     )
     may_return = loop is None or any(isinstance(node, ast.Return) for node in scopes.own_nodes([loop]))
-    return CompiledNest(program, tuple(arguments), written, DRAW in origins, nest.outputs, may_return, nest.tally)
+    return CompiledNest(
+        program, tuple(arguments), written, HOST_EFFECT in origins, nest.outputs, may_return, nest.tally
+    )
+
+
+def _keep_appended_lists_apart(nest: Nest) -> None:
+    """Make sure that no list which the host appends to is one that the kernel has read before it started."""
+    outside = nest.outside
+    seen = {
+        x.parent
+        for x in outside.reads
+        if x.step in (Step.ITEM, Step.LENGTH) and type(outside.examples[x.parent]) is list
+    }
+    if not (seen and outside.appended):
+        return
+    is_nested = any(isinstance(each.type.shared.item, List) for each in outside.lists.values())
+    if is_nested or any(outside.examples[a] is outside.examples[b] for a in seen for b in outside.appended):
+        raise Unsupported("it appends to a list that it has not made, and reads such a list too")
+    boxes = Boxes(nest)
+    given = [tuple_of(*map(boxes.argument, sorted(group))) for group in (seen, outside.appended)]
+    nest.host_calls.append(HostCall(call_of(_are_apart, *given), constant(True)))
+    nest.code.prologue.append(CallHost(len(nest.host_calls) - 1, (), ZERO, MISMATCH_EXIT))
+
+
+def _are_apart(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return set(map(id, first)).isdisjoint(map(id, second))
 
 
 def _words_in(recipe: Recipe) -> int:

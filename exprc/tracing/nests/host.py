@@ -14,22 +14,22 @@ from typing import Any
 
 import numpy as np
 
-from exprc.ir.graph.dtypes import INT64, DType
 from exprc.ir.serial.builder import ZERO, literal
-from exprc.ir.serial.kernel import POINTER, CallHost, Operand, Receive, Spend
-from exprc.ir.serial.recipes import ARRAY_HEADER_WORDS, HostCall, Kind, Recipe
+from exprc.ir.serial.kernel import CallHost, Spend
+from exprc.ir.serial.recipes import HostCall, Kind, Recipe
 from exprc.tracing.host_calls import purity
-from exprc.tracing.nests import reads
+from exprc.tracing.nests import reads, results
 from exprc.tracing.nests.arrays import memory
 from exprc.tracing.nests.boxing import Boxes, call_of, number_recipe
-from exprc.tracing.nests.nest import DRAW, Nest
+from exprc.tracing.nests.nest import HOST_EFFECT, Nest
 from exprc.tracing.nests.reads import ArraySignature
 from exprc.tracing.nests.values import (
-    COMPLEX_KINDS,
     DTYPES,
     NONE,
     Array,
+    Either,
     Formula,
+    List,
     Number,
     Outside,
     Range,
@@ -78,11 +78,27 @@ def call(
         memory.spend_on(nest, array.shape)
     _count(nest, function, given, written)
     if isinstance(signature, ArraySignature):
-        return _receive_array(nest, example, signature, origins, slot)
-    if example is None:
-        return NONE
-    kind = type(example)
-    return Number(kind, tuple([_receive(nest, DTYPES[kind], place) for place in range(1 + (kind in COMPLEX_KINDS))]))
+        array = results.receive_array(nest, signature.kind, example.shape, origins, slot, signature.is_ordered)
+        memory.spend_on(nest, array.shape)
+        return array
+    return NONE if example is None else results.receive_number(nest, type(example))
+
+
+def act(nest: Nest, function: Callable[..., Any], arguments: Sequence[Value]) -> None:
+    """Call a function for an effect that the nest cannot see. It may keep its arguments, so none may be a list."""
+    boxes = Boxes(nest)
+    recipe = call_of(function, *[boxes.recipe(_in_memory(nest, value)) for value in arguments])
+    if _has_list(recipe):
+        raise Unsupported(f"it passes a list to {name_of(function)}")
+    nest.host_calls.append(HostCall(recipe, Recipe(Kind.ARGUMENT)))
+    nest.code.emit(CallHost(len(nest.host_calls) - 1, tuple(boxes.operands), ZERO, nest.exit()))
+    nest.code.emit(Spend(literal(CALL_WORK)))
+    nest.tally.host_steps += ((function, nest.frame.definition.code, nest.frame.statement.lineno),)
+    nest.origins_written.append(HOST_EFFECT)
+
+
+def _has_list(recipe: Recipe) -> bool:
+    return recipe.kind is Kind.LIST or any(map(_has_list, recipe.parts))
 
 
 def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *values: Any) -> Any:
@@ -96,6 +112,8 @@ def _in_memory(nest: Nest, value: Value) -> Value:
         return Tuple(tuple([_in_memory(nest, item) for item in value.items]), value.kind)
     if isinstance(value, Array):
         nest.origins_read += value.origins
+    if isinstance(value, List):
+        nest.origins_read += nest.origins.values()
     return memory.settled(nest, value) if isinstance(value, Formula) else value
 
 
@@ -107,7 +125,7 @@ def _count(nest: Nest, function: Any, given: Sequence[Value], written: Array | N
     if written:
         nest.origins_written += written.origins
     if any(_generator_in(nest, value) for value in given):
-        nest.origins_written.append(DRAW)
+        nest.origins_written.append(HOST_EFFECT)
 
 
 def _generator_in(nest: Nest, value: Value) -> Any:
@@ -137,6 +155,12 @@ def _try(nest: Nest, callee: Callable[..., Any], given: Sequence[Value], written
                 return array
             case Tuple(items, kind):
                 return kind(map(sample, items))
+            case List(list_type, _, kind) if item := list_type.shared.item:
+                return kind([sample(item)] * memory.GUESSED_LENGTH)
+            case Either(_, members):  # In a list, the others tend to take the type of the widest.
+                return sample(
+                    max(members, key=lambda x: (isinstance(x, Number), isinstance(x, Number) and not x.is_integer))
+                )
             case Slice(start, stop, step):
                 return slice(*map(sample, (start, stop, step)))
             case Range(count=count):
@@ -152,20 +176,3 @@ def _try(nest: Nest, callee: Callable[..., Any], given: Sequence[Value], written
     if isinstance(result, np.ndarray) and any(np.may_share_memory(result, array) for array in arrays):
         raise Unsupported(f"it calls {name}, which gives a view")
     return result
-
-
-def _receive(nest: Nest, dtype: DType, place: int) -> Operand:
-    nest.code.emit(Receive(target := nest.code.temporary(dtype), place))
-    return target
-
-
-def _receive_array(
-    nest: Nest, example: Any, signature: ArraySignature, origins: tuple[int, ...], slot: Operand
-) -> Array:
-    code, rank = nest.code, example.ndim
-    pointer = _receive(nest, POINTER, ARRAY_HEADER_WORDS - 1)
-    axes = [_receive(nest, INT64, ARRAY_HEADER_WORDS + place) for place in range(2 * rank)]
-    shape, strides = tuple(axes[:rank]), tuple(axes[rank:])
-    code.estimates.update(zip(shape, example.shape, strict=True))
-    memory.spend_on(nest, shape)
-    return Array(signature.kind, pointer, shape, strides, slot, ZERO, origins, signature.is_ordered)

@@ -11,21 +11,37 @@ from typing import Any, NamedTuple, NoReturn
 
 from exprc.ir.graph.dtypes import INT64
 from exprc.ir.serial.builder import FALSE, TRUE, SerialBuilder, literal
-from exprc.ir.serial.kernel import Check, Checked, Exit, Literal, Operand, Origins
+from exprc.ir.serial.kernel import POINTER, Check, Checked, Exit, Literal, Operand, Origins, Statement
 from exprc.ir.serial.recipes import HostCall, Kind, Recipe
 from exprc.tracing.nests import resuming
 from exprc.tracing.nests.boxing import Boxes, call_of, constant, tuple_of
+from exprc.tracing.nests.findings import Findings
 from exprc.tracing.nests.outside import OutsideValues
 from exprc.tracing.nests.reads import Step
 from exprc.tracing.nests.syntax.definitions import Definition, Names
-from exprc.tracing.nests.values import UNBOUND, Adapter, Array, LocalFunction, Unreachable, Value, arrays_in
+from exprc.tracing.nests.values import (
+    UNBOUND,
+    Adapter,
+    Either,
+    Known,
+    List,
+    LocalFunction,
+    Tuple,
+    Unreachable,
+    Value,
+    arrays_in,
+)
 from exprc.tracing.nests.variables import Variables
 
 MISMATCH: Any = object()  # A kernel gives this for arguments that it was not compiled for, and has then done nothing.
-DRAW = -1  # A draw from a random generator counts as a write to this origin.
+HOST_EFFECT = -1  # A draw from a random generator, or any other effect of the host's, is a write to this origin.
 
-# A frame's variables are by name. Under a call's node is its result, if it has had an effect in the present statement.
+# A frame's variables are by name. Under a node of the present statement is its value, if Python must not work that
+# out again, as after a call with an effect.
 Scope = dict[Hashable, Value]
+
+# An integer is the number of the read that gives a function, and a Known is one of those in `lists/library.py`.
+Function = int | LocalFunction | Known
 
 
 class Site(NamedTuple):
@@ -55,6 +71,7 @@ class OpenLoop:
     on_leaving: Callable[[], None]  # This emits what must come before a jump out of the loop.
     iterable: Value | None = None
     taken: Operand | None = None
+    at_head: Statement | None = None  # This comes first in each trip.
 
 
 @dataclass(eq=False)
@@ -63,7 +80,7 @@ class Frame:
 
     definition: Definition
     key: Site | None
-    function: int | LocalFunction  # An integer is the number of the read that gives the function.
+    function: Function
     variables: Scope = field(default_factory=dict)
     end: Meeting | None = None  # Its `return` statements meet here.
     loops: list[OpenLoop] = field(default_factory=list)
@@ -76,6 +93,7 @@ class Frame:
     serial: int = 0  # This is new each time that one begins.
     first_read: int = 0  # This is its first position in `Nest.origins_read`.
     sites: int = 0
+    temporaries: list[Value] = field(default_factory=list)  # These may be lists that no variable holds.
 
     @property
     def statement(self) -> ast.stmt:
@@ -115,8 +133,8 @@ class Checkpoint(NamedTuple):
 class Nest:
     """The state of one nest while it is compiled."""
 
-    def __init__(self, starts: Mapping[str, Any], options: Options) -> None:
-        self.options = options
+    def __init__(self, starts: Mapping[str, Any], options: Options, findings: Findings) -> None:
+        self.options, self.findings = options, findings
         self.code = SerialBuilder()
         self.variables = Variables(self.code)
         self.outside = OutsideValues(self.code, starts, self._memory_for_argument, options.fixes_integers)
@@ -124,7 +142,7 @@ class Nest:
         self.exits: list[tuple[Recipe, tuple[Operand, ...]]] = [(constant(MISMATCH), ())]
         self.host_calls: list[HostCall] = []
         self.outputs: tuple[str, ...] | None = None  # These are the variables that a loop hands back to its function.
-        self.origins: dict[Hashable, int] = {}
+        self.origins = findings.origins
         self.slot_count = 0
         self.origins_read: list[int] = []  # These two list all accesses so far, in order.
         self.origins_written: list[int] = []
@@ -133,6 +151,8 @@ class Nest:
         self.loop_depth = 0
         self.is_elementwise = False  # It is inside a loop over an array's elements.
         self.only_exit: int | None = None  # Where Python could not resume, every exit is this one of an earlier point.
+        # This inlines a function of `lists/library.py` as a part of an operator. The compiler of calls provides it.
+        self.compute_by: Callable[..., Value]
         self._slots: dict[int, list[int]] = {}  # These are by origin.
         self._exits_by_state: dict[Hashable, int] = {}
 
@@ -148,7 +168,7 @@ class Nest:
         frame.variables = {name: value for name, value in frame.variables.items() if name in live}
         frame.saved, frame.is_at_head, frame.sites = dict(frame.variables), is_at_head, 0
         frame.first_read = len(self.origins_read)
-        frame.serial = self.code.number()
+        frame.serial, frame.temporaries = self.code.number(), []
 
     def site(self) -> Site:
         frame = self.frame
@@ -164,6 +184,13 @@ class Nest:
             yield
         finally:
             vars(self).update(before)
+
+    @contextlib.contextmanager
+    def without_effects(self) -> Iterator[None]:
+        """Count no write of the `with` block as an effect, since it is to something that the statement has made."""
+        first = len(self.origins_written)
+        yield
+        del self.origins_written[first:]
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(len(self.exits), len(self.host_calls), copy.copy(self.tally))
@@ -189,7 +216,8 @@ class Nest:
         on its later trips than on its first few, and nothing counts references.
         """
         origin, code = self.origins.setdefault(self.site(), len(self.origins)), self.code
-        taken = list(dict.fromkeys(array.slot for array in self._live_arrays() if origin in array.origins))
+        arrays = [array for value in self._live_values() for array in arrays_in(value)]
+        taken = list(dict.fromkeys(array.slot for array in arrays if origin in array.origins))
         slots = self._slots.setdefault(origin, [])
         while len(slots) <= len(taken):
             slots.append(self.slot_count)
@@ -208,11 +236,30 @@ class Nest:
             site = site.frame
         return False
 
-    def _live_arrays(self) -> Iterator[Array]:
+    def _live_values(self) -> Iterator[Value]:
         for frame in self.frames:
-            iterables = [loop.iterable for loop in frame.loops if loop.iterable]
-            for value in (*frame.variables.values(), *frame.saved.values(), *iterables):
-                yield from arrays_in(value)
+            yield from (*frame.variables.values(), *frame.saved.values(), *frame.temporaries)
+            yield from [loop.iterable for loop in frame.loops if loop.iterable]
+
+    def live_lists(self) -> tuple[Operand, ...]:
+        """Return the address of each list that the code may still reach, or null where a value is no list after all."""
+        code = self.code
+
+        def addresses(value: Value, holds: Operand) -> Iterator[Operand]:
+            match value:
+                case List(_, pointer):
+                    yield code("where", holds, pointer, literal(0, POINTER))
+                case Tuple(inner) | Adapter(_, inner):
+                    for each in inner:
+                        yield from addresses(each, holds)
+                case Either(tag, members):
+                    for member in members:
+                        if isinstance(member, List | Tuple):
+                            yield from addresses(
+                                member, code.all(holds, code("equal", tag, self.variables.tag_of(member)))
+                            )
+
+        return tuple(dict.fromkeys(address for value in self._live_values() for address in addresses(value, TRUE)))
 
     # Exits
 
@@ -247,7 +294,7 @@ class Nest:
         """Return the exit at which Python resumes from the start of the present statement."""
         if self.only_exit is not None:
             return self.only_exit
-        state = self.frame.serial, *[item for item in self.frame.variables.items() if isinstance(item[0], ast.Call)]
+        state = self.frame.serial, *[item for item in self.frame.variables.items() if isinstance(item[0], ast.expr)]
         if state not in self._exits_by_state:
             self._exits_by_state[state] = self._add_exit(self._resumption)
         return self._exits_by_state[state]
@@ -278,22 +325,25 @@ class Nest:
             return boxes.recipe(value)
 
         names = tuple([name for name, value in frame.saved.items() if isinstance(name, str) and value != UNBOUND])
-        calls = tuple([node for node in frame.variables if isinstance(node, ast.Call)])
+        calls = tuple([node for node in frame.variables if isinstance(node, ast.expr)])
         loops = [
             tuple_of(iterable(loop.iterable), boxes.integer(loop.taken)) if loop.iterable and loop.taken else tuple_of()
             for loop in frame.loops
         ]
+        parent, surroundings = None, []
         if isinstance(frame.function, LocalFunction):
-            parent, surroundings = self.frames.index(frame.function.parent), []
+            parent = self.frames.index(frame.function.parent)
+        elif isinstance(frame.function, Known):
+            surroundings = [constant(frame.function.value.__globals__)]
         else:
             free = [name for name in frame.definition.code.co_freevars if name in frame.definition.names]
-            parent, surroundings = None, [self.outside.find(Step.NAMESPACE, frame.function)]
-            surroundings += [self.outside.find(Step.CELL, frame.function, name) for name in free]
+            cells = [self.outside.find(Step.CELL, frame.function, name) for name in free]
+            surroundings = [*map(boxes.argument, (self.outside.find(Step.NAMESPACE, frame.function), *cells))]
         point = resuming.Point(
             frame.definition, tuple(frame.path), frame.is_at_head, names, calls, frame.calling, parent
         )
         return point, tuple_of(
-            tuple_of(*map(boxes.argument, surroundings)),
+            tuple_of(*surroundings),
             tuple_of(*[variable(frame.saved[name]) for name in names]),
             tuple_of(*[boxes.recipe(frame.variables[node]) for node in calls]),
             tuple_of(*loops),

@@ -19,6 +19,8 @@ from exprc.ir.serial.kernel import Literal, Operand
 from exprc.tracing.host_calls import purity
 from exprc.tracing.nests import host, paths, reads
 from exprc.tracing.nests.arrays import formulas, functions, indexing, memory, reductions
+from exprc.tracing.nests.lists import library, methods, storage
+from exprc.tracing.nests.lists.copies import as_list
 from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.reads import Step
 from exprc.tracing.nests.scalars import conversions, operators
@@ -29,6 +31,7 @@ from exprc.tracing.nests.values import (
     Array,
     Formula,
     Known,
+    List,
     Method,
     Number,
     Outside,
@@ -42,6 +45,7 @@ from exprc.tracing.nests.values import (
     from_constant,
     integer,
 )
+from exprc.tracing.python.operator_table import COMPARISONS
 from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import is_immutable
 
@@ -71,7 +75,9 @@ def truth(nest: Nest, value: Value) -> Number:
             return boolean(conversions.truth(nest, value))
         case Known(known) if is_immutable(known) or callable(known):
             return boolean(literal(bool(known), BOOL))
-        case Tuple() | Range():
+        case Outside(read) if reads.is_sequence(nest.outside.examples[read]):
+            return boolean(conversions.truth(nest, length(nest, value)))
+        case Tuple() | List() | Range():
             return boolean(conversions.truth(nest, length(nest, value)))
         case Outside(read) if type(nest.outside.examples[read]) is types.FunctionType:
             return boolean(literal(True, BOOL))
@@ -97,6 +103,8 @@ def operate(nest: Nest, name: str, *values: Value) -> Value:
             return reductions.product(nest, *values) if name == "MatMult" else formulas.operate(nest, name, values)
         except Unsupported:
             return host.call(nest, function, values, {})
+    if len(values) == 2 and (made := methods.operate(nest, name, *[as_list(nest, value) for value in values])):
+        return made
     if len(values) == 2 and isinstance(values[0], Tuple) and isinstance(values[1], Tuple):
         return _on_tuples(nest, name, values[0], values[1])
     if name in ("Eq", "NotEq") and numbers and Known(None) in values:
@@ -119,12 +127,15 @@ def _identity(nest: Nest, name: str, first: Value, second: Value) -> Value:
 
 def _are_equal(nest: Nest, first: Value, second: Value) -> Operand:
     """Compare two items of containers. Python takes an object for equal to itself, so it is left to deal with a NaN."""
-    if isinstance(first, Number):
-        nest.check(nest.code.all(*[nest.code("equal", part, part) for part in first.parts]))
+    if isinstance(first, Number) and isinstance(second, Number):
+        are_numbers = [nest.code.all(*[nest.code("equal", part, part) for part in x.parts]) for x in (first, second)]
+        nest.check(nest.code("bitwise_or", *are_numbers))
     return truth(nest, operate(nest, "Eq", first, second)).operand
 
 
 def _contains(nest: Nest, item: Value, container: Value) -> Number:
+    if isinstance(container := as_list(nest, container), List):
+        return conversions.as_number(nest.compute_by(library.contains, container, item))
     found: Operand = literal(False, BOOL)
     for each in items_of(nest, container):
         found = nest.code("bitwise_or", found, _are_equal(nest, item, each))
@@ -132,13 +143,32 @@ def _contains(nest: Nest, item: Value, container: Value) -> Number:
 
 
 def _on_tuples(nest: Nest, name: str, first: Tuple, second: Tuple) -> Value:
+    if name in COMPARISONS:
+        return compare_tuples(nest, name, first, second)
     if name == "Add" and first.kind is second.kind:
         return Tuple(first.items + second.items, first.kind)
-    if name not in ("Eq", "NotEq"):
-        raise Unsupported("it applies an operator to tuples")
-    is_alike = literal(first.kind is second.kind and len(first.items) == len(second.items), BOOL)
-    same = nest.code.all(is_alike, *[_are_equal(nest, *pair) for pair in zip(first.items, second.items, strict=False)])
-    return boolean(same if name == "Eq" else nest.code("invert", same))
+    raise Unsupported("it applies an operator to tuples")
+
+
+def compare_tuples(nest: Nest, name: str, first: Tuple, second: Tuple) -> Value:
+    """Compare two tuples by their first items that differ. Unlike elsewhere here, the items may be `Either`."""
+    if first.kind is not second.kind:
+        raise Unsupported("it compares a tuple with a list")
+
+    def from_item(position: int) -> Value:
+        if position == min(len(first.items), len(second.items)):
+            return from_constant(operators.function_of(name)(len(first.items), len(second.items)))
+        pair = first.items[position], second.items[position]
+
+        def by_these() -> Value:
+            if name in ("Eq", "NotEq"):
+                return from_constant(name == "NotEq")
+            return paths.for_each_type(nest, functools.partial(operate, nest, name), *pair)
+
+        are_equal = paths.for_each_type(nest, lambda a, b: boolean(_are_equal(nest, a, b)), *pair)
+        return paths.choose(nest, conversions.as_number(are_equal).operand, lambda: from_item(position + 1), by_these)
+
+    return from_item(0)
 
 
 # Attributes
@@ -152,6 +182,8 @@ def attribute(nest: Nest, owner: Value, name: str) -> Value:
                 return functions.ATTRIBUTES[name](nest, owner) or UNBOUND
             if callable(getattr(owner.kind if isinstance(owner, Number) else np.ndarray, name, None)):
                 return Method(owner, name)
+        case List(_, _, kind) if callable(getattr(kind, name, None)):
+            return Method(owner, name)
         case Known(known):
             if (module := nest.outside.read_of_module(owner)) is not None:
                 return _fetched(nest, Step.ATTRIBUTE, module, name)
@@ -159,7 +191,7 @@ def attribute(nest: Nest, owner: Value, name: str) -> Value:
                 return from_constant(getattr(known, name))
         case Outside(read):
             example = nest.outside.examples[read]
-            if purity.is_generator(example) and callable(getattr(type(example), name, None)):
+            if (purity.is_generator(example) or type(example) is list) and callable(getattr(type(example), name, None)):
                 return Method(owner, name)
             return _fetched(nest, Step.ATTRIBUTE, read, name)
     raise Unsupported(f"it reads `{name}` of {described(owner)}")
@@ -181,7 +213,10 @@ def items_of(nest: Nest, value: Value) -> tuple[Value, ...]:
     match value:
         case Tuple(items):
             return items
-        case Outside(read) if (count := reads.fixed_length(nest.outside.examples[read])) is not None:
+        case Outside(read) if (
+            reads.is_sequence(example := nest.outside.examples[read]) and len(example) <= reads.MAX_ITEMS
+        ):
+            count = constant_of(nest.outside.read(Step.LENGTH, read, True))
             return tuple([_fetched(nest, Step.ITEM, read, position) for position in range(count)])
     raise Unsupported(f"it goes through {described(value)}")
 
@@ -192,12 +227,17 @@ def length(nest: Nest, value: Value, /) -> Number:
             return integer(value.shape[0])
         case Range():
             return integer(value.count)
+        case List():
+            return integer(storage.length_of(nest, value))
+        case Outside(read) if reads.is_sequence(nest.outside.examples[read]):
+            return conversions.as_number(nest.outside.read(Step.LENGTH, read, False))
     return integer(literal(len(items_of(nest, value))))
 
 
 def as_sequence(nest: Nest, value: Value, is_plain: bool = False) -> Value:
     """Return what a loop can go through by position. With `is_plain`, that must not be an iterator."""
-    if isinstance(value, Array | Formula | Range | Tuple) or (isinstance(value, Adapter) and not is_plain):
+    value = as_list(nest, value)
+    if isinstance(value, Array | Formula | Range | Tuple | List) or (isinstance(value, Adapter) and not is_plain):
         return memory.settled(nest, value)
     return Tuple(items_of(nest, value))
 
@@ -227,6 +267,8 @@ def item_at(nest: Nest, sequence: Value, position: Operand) -> Value:
         return integer(code("exact_add", sequence.start, code("exact_multiply", position, sequence.step)))
     if isinstance(sequence, Array):
         return indexing.row(nest, sequence, position)
+    if isinstance(sequence := as_list(nest, sequence), List):
+        return storage.item_at(nest, sequence, position)
     items = items_of(nest, sequence)
 
     def from_item(number: int) -> Value:
@@ -252,6 +294,11 @@ def get_item(nest: Nest, container: Value, key: Value) -> Value:
         if type(constant := constant_of(key)) not in (str, int):
             raise Unsupported("it looks up a key that varies in a dict")
         return _fetched(nest, Step.ITEM, container.read, constant)
+    is_fixed_item = isinstance(container, Outside) and type(position := constant_of(key)) is int and position >= 0
+    if is_fixed_item and isinstance(container, Outside) and type(nest.outside.examples[container.read]) is list:
+        return _fetched(nest, Step.ITEM, container.read, position)
+    if isinstance(container := as_list(nest, container), List):
+        return methods.get_item(nest, container, key)
     if isinstance(key, Slice) and isinstance(container, Tuple):
         bounds = [constant_of(part) for part in (key.start, key.stop, key.step)]
         if any(bound is MISSING or type(bound) not in (int, type(None)) for bound in bounds) or bounds[2] == 0:
@@ -263,6 +310,9 @@ def get_item(nest: Nest, container: Value, key: Value) -> Value:
 
 def set_item(nest: Nest, container: Value, key: Value, value: Value, only_checks: bool = False) -> None:
     """Store to `container[key]`. Every exit comes before the first write, and `only_checks` leaves the writes out."""
+    if isinstance(container := as_list(nest, container), List):
+        methods.set_item(nest, container, key, value, only_checks)
+        return
     if not isinstance(container, Array | Formula):
         raise Unsupported(f"it stores to an item of {described(container)} that is no array")
     array = memory.materialised(nest, container)

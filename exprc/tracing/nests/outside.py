@@ -21,6 +21,7 @@ from exprc.tracing.nests.values import (
     DTYPES,
     Array,
     Known,
+    List,
     Number,
     Outside,
     Tuple,
@@ -51,6 +52,8 @@ class OutsideValues:
         self.fixed: set[int] = set()  # These reads give integers that are compiled in.
         self.arguments: dict[int, Recipe] = {}  # These are by read, in order.
         self.arrays: dict[int, Array] = {}  # These are the arrays among them.
+        self.lists: dict[int, List] = {}  # These are the copies of lists among them.
+        self.appended: set[int] = set()  # These reads give the lists that the host appends to.
         self.word_count = 0
         self._values: list[Value] = []
         self._modules: dict[Known, int] = {}
@@ -64,7 +67,7 @@ class OutsideValues:
             number = self.reads[read] = len(self.examples)
             self.examples.append(reads.follow(read, self.examples, self._starts))
             self._values.append(Outside(number))
-            self._values[number] = self._take(number, step)
+            self._values[number] = self._take(number, read)
             if step in reads.CHANGEABLE and isinstance(self._values[parent], Outside):
                 self.argument(parent)  # A long loop makes the read again, to see whether it has changed.
         return self.reads[read]
@@ -77,7 +80,7 @@ class OutsideValues:
 
     def argument(self, read: int) -> int:
         """Pass the read's value to the kernel, if it is not yet, and return the number of that argument."""
-        self.arguments.setdefault(read, Recipe(Kind.CONSTANT))
+        self.arguments.setdefault(read, Recipe(Kind.ARGUMENT))
         return list(self.arguments).index(read)
 
     def give_up_examples(self) -> list[Any]:
@@ -85,14 +88,15 @@ class OutsideValues:
         examples, self.examples, self._starts = self.examples, [], {}
         return examples
 
-    def _take(self, read: int, step: Step) -> Value:
+    def _take(self, read: int, how: Read) -> Value:
         example = to_real(self.examples[read])
         signature = reads.signature_of(example)
         if isinstance(signature, Known):
             if type(example) is types.ModuleType:
                 self._modules.setdefault(signature, read)
             return from_constant(example)
-        if signature is int and step is Step.GLOBAL and self._fixes_integers:
+        is_fixed = (how.step is Step.GLOBAL and self._fixes_integers) or (how.step is Step.LENGTH and how.key)
+        if signature is int and is_fixed:
             self.fixed.add(read)
             return from_constant(example)
         if isinstance(signature, type) and signature in DTYPES:
@@ -107,7 +111,7 @@ class OutsideValues:
             return Tuple(tuple([self.read(Step.ITEM, read, position) for position in range(len(example))]))
         return Outside(read)
 
-    def _receive(self, dtype: DType, estimate: Any = None) -> Operand:
+    def receive(self, dtype: DType, estimate: Any = None) -> Operand:
         with self._code.at_start():
             self._code.emit(Receive(target := self._code.temporary(dtype), self.word_count))
         self.word_count += 1
@@ -118,7 +122,7 @@ class OutsideValues:
     def _take_number(self, read: int, kind: type, example: Any) -> Number:
         self.arguments[read] = number_recipe(kind, self.word_count)
         estimate = example if isinstance(example, int | np.integer) else None
-        return Number(kind, tuple([self._receive(DTYPES[kind], estimate) for _ in range(1 + (kind in COMPLEX_KINDS))]))
+        return Number(kind, tuple([self.receive(DTYPES[kind], estimate) for _ in range(1 + (kind in COMPLEX_KINDS))]))
 
     def _take_array(self, read: int, signature: ArraySignature, example_shape: tuple[int, ...]) -> Array:
         """The runtime checks the dtype and the rank. The kernel checks the rest of the signature as it starts."""
@@ -126,9 +130,9 @@ class OutsideValues:
         origin, slot = self._new_memory(read)
         self.arguments[read] = Recipe(Kind.ARRAY, dtype, self.word_count, rank=rank, slot=slot)
         self.word_count += ARRAY_HEADER_WORDS - 1
-        pointer = self._receive(POINTER)
-        shape = [self._receive(INT64, length) for length in example_shape]
-        strides = [self._receive(INT64) for _ in example_shape]
+        pointer = self.receive(POINTER)
+        shape = [self.receive(INT64, length) for length in example_shape]
+        strides = [self.receive(INT64) for _ in example_shape]
         with code.at_start():
             conditions = []
             for axis, length in enumerate(signature.lengths):

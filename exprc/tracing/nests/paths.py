@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from exprc.ir.serial.kernel import If, Leave, Literal, Operand, Statement
 from exprc.tracing.nests.arrays.memory import settled
-from exprc.tracing.nests.nest import Meeting, Nest, Scope
+from exprc.tracing.nests.nest import Frame, Meeting, Nest, Scope
 from exprc.tracing.nests.values import NONE, UNBOUND, Either, Known, Slice, Tuple, Unreachable, Unsupported, Value
 from exprc.tracing.nests.variables import joined
 
@@ -49,11 +49,11 @@ def choose(nest: Nest, condition: Operand, first: Path, second: Path) -> Value:
     if isinstance(condition, Literal):
         return (first if condition.value else second)() or NONE
     code, frame = nest.code, nest.frame
-    before, since = frame.variables, code.number()
+    before, temporaries, since = frame.variables, frame.temporaries, code.number()
     bodies: list[list[Statement]] = []
     open_paths: list[tuple[list[Statement], Scope]] = []
     for path in (first, second):
-        frame.variables = dict(before)
+        frame.variables, frame.temporaries = dict(before), list(temporaries)
         with code.body() as body, contextlib.suppress(Unreachable):
             bodies.append(body)
             result = settled(nest, path() or NONE)
@@ -66,7 +66,7 @@ def choose(nest: Nest, condition: Operand, first: Path, second: Path) -> Value:
             raise Unreachable
         code.statements += open_paths[0][0]
         frame.variables = open_paths[0][1]
-        return frame.variables.pop(RESULT)
+        return _result(frame, temporaries)
     (_, one), (_, other) = open_paths
     differing = [name for name in one | other if one.get(name, UNBOUND) != other.get(name, UNBOUND)]
     arrivals = []
@@ -76,7 +76,13 @@ def choose(nest: Nest, condition: Operand, first: Path, second: Path) -> Value:
         body += stores
     code.emit(If(condition, tuple(bodies[0]), tuple(bodies[1])))
     load(nest, forms_of(arrivals, since))
-    return frame.variables.pop(RESULT)
+    return _result(frame, temporaries)
+
+
+def _result(frame: Frame, temporaries: list[Value]) -> Value:
+    result = frame.variables.pop(RESULT)
+    frame.temporaries = [*temporaries, result]
+    return result
 
 
 def for_each_type(nest: Nest, function: Callable[..., Value | None], *values: Value) -> Value:

@@ -6,7 +6,9 @@ reads gives a value of the same *signature*.
 
 from __future__ import annotations
 
+import ctypes
 import enum
+import functools
 import types
 import weakref
 from collections.abc import Mapping, Sequence
@@ -21,7 +23,7 @@ from exprc.tracing.host_calls import purity
 from exprc.tracing.nests.values import DTYPES, Known
 from exprc.tracing.python import attributes, containers, variables
 from exprc.tracing.values.introspection import MISSING, cell_value, is_heap_type
-from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real
+from exprc.tracing.values.proxies import PROXY_TYPES, LazyArray, is_immutable, to_real
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 MAX_FIXED_LENGTH = 4
 MAX_ITEMS = 64  # A tuple of up to this many items is read item by item.
 MAX_TEXT = 256
+MAX_NESTING = 3  # This limits the lists inside a list from outside.
 
 
 class Step(enum.Enum):
@@ -43,10 +46,13 @@ class Step(enum.Enum):
     DEFAULT = enum.auto()  # This is the default of a function's parameter.
     ATTRIBUTE = enum.auto()
     ITEM = enum.auto()
+    LENGTH = enum.auto()  # The key says whether it is compiled in.
+    ITEM_TYPES = enum.auto()  # The parent is a list, and this gives `ItemTypes`.
+    SYMBOL = enum.auto()  # It has no parent. It is the address of one of the C functions of `np.random`.
 
 
 # Another thread, or a signal's handler, may change what these steps give while a loop runs.
-CHANGEABLE = (Step.GLOBAL, Step.CONTENTS, Step.ATTRIBUTE, Step.ITEM)
+CHANGEABLE = (Step.GLOBAL, Step.CONTENTS, Step.ATTRIBUTE, Step.ITEM, Step.LENGTH)
 FUNCTION = ".function"  # This is the key of the read that starts from the nest's function.
 
 
@@ -64,12 +70,48 @@ class ArraySignature(NamedTuple):
     is_ordered: bool
 
 
+class ItemTypes(NamedTuple):
+    """This says what a list holds: numbers of these kinds, or else lists or tuples of what `inner` says."""
+
+    kinds: frozenset[type]
+    inner: tuple[ItemTypes, ...] = ()
+
+
+def _item_types(items: Sequence[Any], depth: int = 0) -> ItemTypes | None:
+    """Return None if a kernel cannot copy the list."""
+    kinds: frozenset[Any] = frozenset(map(type, items))
+    if kinds & PROXY_TYPES:
+        kinds = frozenset([signature_of(item) if type(item) in PROXY_TYPES else type(item) for item in items])
+    if kinds <= DTYPES.keys():
+        return ItemTypes(kinds)
+    if kinds == {list} and depth < MAX_NESTING:
+        parts: list[Sequence[Any]] = [[each for item in items for each in item]]
+    elif kinds == {tuple} and len(set(map(len, items))) == 1 and depth < MAX_NESTING:
+        parts = list(zip(*items, strict=True))
+    else:
+        return None
+    inner = [_item_types(part, depth + 1) for part in parts]
+    return None if None in inner else ItemTypes(kinds, tuple(filter(None, inner)))
+
+
+@functools.cache
+def _symbol(name: str) -> int | None:
+    function = getattr(ctypes.CDLL(np.random._generator.__file__), name, None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
+
+
 def follow(read: Read, found: Sequence[Any] | Mapping[int, Any], starts: Mapping[str, Any]) -> Any:
     """Return the read's value or MISSING, given those of the earlier reads. This runs no code of the user's."""
     if read.step is Step.START:
         return starts.get(read.key, MISSING)
+    if read.step is Step.SYMBOL:
+        return _symbol(read.key)
     parent, key = found[read.parent], read.key
     match read.step:
+        case Step.LENGTH:
+            return len(parent)
+        case Step.ITEM_TYPES:
+            return _item_types(parent)
         case Step.NAMESPACE:
             return parent.__globals__
         case Step.GLOBAL:
@@ -91,7 +133,7 @@ def follow(read: Read, found: Sequence[Any] | Mapping[int, Any], starts: Mapping
 def follow_with_guards(tracer: Tracer, read: Read, found: Sequence[Any], starts: Mapping[str, Any]) -> Any:
     """Do what `follow` does, but as traced code would, so that a replay makes the same read."""
     value = follow(read, found, starts)
-    if read.step is Step.START:
+    if read.step in (Step.START, Step.SYMBOL, Step.ITEM_TYPES):  # The runtime checks each item as it copies a list.
         return value
     if value is MISSING:
         tracer.stop_recording(f"a loop names `{read.key}`, which is not there")
@@ -116,6 +158,8 @@ def follow_with_guards(tracer: Tracer, read: Read, found: Sequence[Any], starts:
             return defaults_of(parent.__code__, positional, by_keyword and containers.as_dict(tracer, by_keyword))[key]
         case Step.ATTRIBUTE:
             return attributes.read(tracer, parent, key)
+        case Step.LENGTH if type(parent) is list and parent not in tracer.local_objects:
+            return tracer.observe(value, "len({})", parent)
         case Step.ITEM:
             return containers.item(tracer, parent, key)
     return value
@@ -148,18 +192,19 @@ def signature_of(value: Any) -> object:
         return value.dtype.type if mutation.is_number(expr) else _array_signature(value, expr.shape)
     if kind is np.ndarray:
         return _array_signature(value, value.shape)
+    if kind is ItemTypes:
+        return value
     if is_known(value):
         return Known(value)
     if kind is types.FunctionType:
         return kind, Known(value.__code__)
-    return kind if kind in DTYPES else (weakref.ref(kind), fixed_length(value))
+    return kind if kind in DTYPES else (weakref.ref(kind), len(value) if kind is tuple else None)
 
 
-def fixed_length(value: Any) -> int | None:
-    """Return the length of a tuple, a named tuple or a list that is short enough to be read item by item."""
+def is_sequence(value: Any) -> bool:
+    """Return whether it is a list, a tuple or a named tuple."""
     kind = type(value)
-    is_sequence = kind in (tuple, list) or (kind.__bases__ == (tuple,) and "_fields" in vars(kind))
-    return len(value) if is_sequence and len(value) <= MAX_ITEMS else None
+    return kind in (tuple, list) or (kind.__bases__ == (tuple,) and "_fields" in vars(kind))
 
 
 def _array_signature(array: Any, shape: tuple[int, ...]) -> object:

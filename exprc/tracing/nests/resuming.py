@@ -12,6 +12,7 @@ import copy
 import functools
 import itertools
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class Point(NamedTuple):
     path: tuple[tuple[list[ast.stmt], int], ...]
     is_at_head: bool
     names: tuple[str, ...]  # These variables are handed over.
-    calls: tuple[ast.Call, ...]  # The results of these calls are too.
+    calls: tuple[ast.expr, ...]  # The values of these calls and subscripts are too.
     calling: ast.Call | None
     parent: int | None  # This is the frame that has defined its function, if one has.
 
@@ -144,6 +145,10 @@ class Resumption:
 
 def _remaining(iterable: Any, taken: int) -> Iterable[Any]:
     """Return the items after the first so many, without going through those."""
+    if type(iterable) is list:  # The loop may change it.
+        return _at_position(iter(iterable), taken)
+    if type(iterable) is deque:
+        return itertools.islice(iterable, taken, None)
     if type(iterable) is not Adapted:
         return iterable[taken:]  # type: ignore[no-any-return]
     function, arguments = iterable
@@ -151,7 +156,15 @@ def _remaining(iterable: Any, taken: int) -> Iterable[Any]:
         return enumerate(_remaining(arguments[0], taken), arguments[1] + taken)
     if function is zip:
         return zip(*[_remaining(each, taken) for each in arguments], strict=False)
-    return arguments[0][::-1][taken:]  # type: ignore[no-any-return]
+    (sequence,) = arguments
+    if type(sequence) is list:
+        return _at_position(reversed(sequence), len(sequence) - 1 - taken)
+    return itertools.islice(reversed(sequence), taken, None) if type(sequence) is deque else sequence[::-1][taken:]
+
+
+def _at_position(iterator: Any, position: int) -> Iterable[Any]:
+    iterator.__setstate__(position)
+    return iterator  # type: ignore[no-any-return]
 
 
 def _own_cells(definition: Definition) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType
@@ -16,6 +17,7 @@ from exprc.ir.serial.kernel import Literal, Operand, Origins
 from exprc.tracing.values.introspection import MISSING, type_name
 
 if TYPE_CHECKING:
+    from exprc.tracing.nests.findings import ListType
     from exprc.tracing.nests.nest import Frame
 
 PYTHON_KINDS = (bool, int, float, complex)
@@ -103,6 +105,15 @@ class Tuple:
 
 
 @dataclass(frozen=True)
+class List:
+    """A List is in the kernel's own memory. It may also be a deque."""
+
+    type: ListType
+    pointer: Operand
+    kind: builtins.type = list
+
+
+@dataclass(frozen=True)
 class Range:
     start: Operand
     stop: Operand
@@ -169,9 +180,8 @@ class Either:
     members: tuple[Value, ...]
 
 
-Value: TypeAlias = (
-    Number | Array | Formula | Tuple | Range | Slice | Adapter | Known | Outside | LocalFunction | Method | Either
-)
+_Data: TypeAlias = Number | Array | Formula | Tuple | List | Range | Slice
+Value: TypeAlias = _Data | Adapter | Known | Outside | LocalFunction | Method | Either
 Arraylike: TypeAlias = Array | Formula
 
 NONE, UNBOUND = Known(None), Known(MISSING)
@@ -219,7 +229,7 @@ def arrays_in(value: Value) -> Iterator[Array]:
 def described(value: Value) -> str:
     """Return a few words for the value, for a reason."""
     match value:
-        case Number(kind) | Tuple(_, kind):
+        case Number(kind) | Tuple(_, kind) | List(_, _, kind):
             return f"a {type_name(kind)}"
         case Array() | Formula():
             return "an array"

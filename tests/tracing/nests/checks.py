@@ -1,5 +1,6 @@
 """Compares a jitted function that must run as a serial kernel with the plain one, bit for bit unless told otherwise."""
 
+import collections
 import contextlib
 import copy
 import traceback
@@ -15,7 +16,7 @@ from tests.helpers import python_runs
 
 def assert_same(actual, expected, tolerance=0.0):
     assert type(actual) is type(expected), f"{actual!r} is not of the type of {expected!r}"
-    if isinstance(expected, tuple | list):
+    if isinstance(expected, tuple | list | collections.deque):
         assert len(actual) == len(expected)
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair, tolerance)

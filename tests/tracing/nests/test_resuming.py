@@ -66,6 +66,13 @@ def overflows_after_a_helper(counts):
     return total
 
 
+def reads_what_a_helper_then_changes(counts):
+    total = 1
+    while counts[0] < 100:
+        total = int(counts[1] + 2) * total + counted_square(counts, total % 5 << 30) + int(counts[0])
+    return total
+
+
 def raises_its_own(x):
     for i, value in enumerate(x):
         x[i] = 0
@@ -120,6 +127,7 @@ def solves_a_singular_system(x):
         (factorials, [40]),
         (overflows_inside_a_helper, [np.zeros(2), 12]),
         (overflows_after_a_helper, [np.zeros(2)]),
+        (reads_what_a_helper_then_changes, [np.zeros(2)]),
         (raises_its_own, [X]),
         (divides, [X]),
         pytest.param(takes_roots, [X], marks=sweep),

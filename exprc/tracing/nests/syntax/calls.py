@@ -1,5 +1,4 @@
-"""Compiles calls. The user's own functions are inlined, a function with a rule is compiled by it, and the host makes
-any other call that only computes or draws."""
+"""Compiles calls, and inlines those of the user's own functions."""
 
 from __future__ import annotations
 
@@ -7,59 +6,42 @@ import abc
 import ast
 import functools
 import inspect
-import math
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from exprc.ir.serial.kernel import Block
-from exprc.tracing.host_calls import purity
-from exprc.tracing.nests import host, operations, paths
-from exprc.tracing.nests.arrays import formulas
-from exprc.tracing.nests.arrays import functions as array_functions
+from exprc.tracing.nests import paths
 from exprc.tracing.nests.arrays.memory import settled
-from exprc.tracing.nests.nest import Frame, Meeting, Nest, Scope
+from exprc.tracing.nests.functions import call_known
+from exprc.tracing.nests.lists import library, methods
+from exprc.tracing.nests.lists.copies import as_list
+from exprc.tracing.nests.nest import Frame, Function, Meeting, Nest, Scope
 from exprc.tracing.nests.reads import Step
-from exprc.tracing.nests.scalars import functions as scalar_functions
-from exprc.tracing.nests.scalars.conversions import as_index, as_number, cast
-from exprc.tracing.nests.scalars.ranges import range_of
 from exprc.tracing.nests.syntax import comprehensions
-from exprc.tracing.nests.syntax.definitions import Definition, definition_of
+from exprc.tracing.nests.syntax.definitions import Definition, Names, definition_of
 from exprc.tracing.nests.syntax.expressions import ExpressionCompiler
 from exprc.tracing.nests.values import (
-    DTYPES,
     NONE,
     UNBOUND,
-    Adapter,
-    Array,
-    Formula,
     Known,
+    List,
     LocalFunction,
     Method,
-    Number,
     Outside,
-    Tuple,
     Unreachable,
     Unsupported,
     Value,
     arrays_in,
-    described,
-    from_constant,
-    integer,
 )
 from exprc.tracing.python.rules.registry import is_wrapper
 from exprc.tracing.python.visibility import is_seen
 from exprc.tracing.syntax import scopes
-from exprc.tracing.values import proxies
 from exprc.tracing.values.introspection import name_of
 
 MAX_DEPTH = 16
 _NOT_INLINED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NOT_INLINED |= inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-_PURE_BUILT_INS = (pow, round, abs, divmod, int, float, complex, bool)
-_DRAWING_IN_PLACE = ("shuffle",)
 
 
 class Returned(Exception):
@@ -74,12 +56,27 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
     def block(self, statements: list[ast.stmt]) -> None:
         """Compile statements."""
 
+    def __init__(self, nest: Nest, changing_cells: Names) -> None:
+        super().__init__(nest, changing_cells)
+        nest.compute_by = self.compute_by
+
+    def compute_by(self, function: Any, *arguments: Value) -> Value:
+        """Inline a function of `lists/library.py` where no call stands, so that Python could not resume inside it."""
+        with self.nest.setting(only_exit=self.nest.exit()), self.nest.without_effects():
+            return self._call(Known(function), arguments, {})
+
+    def _ListComp(self, node: ast.ListComp) -> Value:
+        call = ast.copy_location(ast.Call(ast.Name("list"), [node], []), node)
+        return self._fold(list, call, key=node)
+
     def _Call(self, node: ast.Call) -> Value:
         nest, frame = self.nest, self.nest.frame
         read_before = set(nest.origins_read[frame.first_read :])
-        function = self.value(node.func)
+        first_read, function = len(nest.origins_read), self.value(node.func)
+        if function == Known(library.leave_to_python):
+            nest.give_up()
         if isinstance(function, Known) and comprehensions.is_fold(function.value, node):
-            return self._fold(function.value, node)
+            return self._fold(function.value, node, key=node)
         if any(keyword.arg is None for keyword in node.keywords):
             raise Unsupported("it passes keywords with **")
         arguments = self.values(node.args)
@@ -93,11 +90,15 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
         older = {origin for value in (*arguments, *keywords.values()) for x in arrays_in(value) for origin in x.origins}
         written = {x for x in nest.origins_written[first_write:] if x in older or not nest.is_made_here(x)}
         if not written:
+            is_remembered = self.is_careful() and len(nest.origins_read) > first_read
+            return self.remembered(node, result, first_read) if is_remembered else result
+        if isinstance(frame.function, Known) and nest.only_exit is not None:
             return result
         if nest.only_exit is not None or not written.isdisjoint(read_before):
+            nest.findings.have_changed |= not self.is_careful()
+            nest.findings.careful_statements.add(frame.statement)
             raise Unsupported("it calls a function with an effect in the middle of an expression")
-        frame.variables[node] = result = self.kept(result)
-        return result
+        return self.remembered(node, result, first_read)
 
     def _call(self, function: Value, arguments: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
         nest, outside = self.nest, self.nest.outside
@@ -116,14 +117,34 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
             if not (is_visible and (definition := definition_of(example.__code__, example.__globals__))):
                 raise Unsupported(f"it calls {name_of(example)}")
             return self._inline(definition, function.read, arguments, keywords)
+        if isinstance(function, Method) and not keywords and (result := self._call_list_method(function, arguments)):
+            return result
+        if isinstance(function, Known) and (written := _in_library(function.value)):
+            definition = definition_of(written.__code__, written.__globals__)
+            assert definition is not None
+            given = [as_list(nest, each) for each in arguments]
+            return self._inline(definition, Known(written), given, keywords)
         if function in (Known(min), Known(max)) and not keywords:
             return self._extreme("Lt" if function == Known(min) else "Gt", arguments)
 
         def call_typed(*values: Value) -> Value:
             given = dict(zip(keywords, values[len(arguments) :], strict=True))
-            return _call_known(nest, function, values[: len(arguments)], given)
+            return call_known(nest, function, values[: len(arguments)], given)
 
         return paths.for_each_type(nest, call_typed, *arguments, *keywords.values())
+
+    def _call_list_method(self, method: Method, arguments: Sequence[Value]) -> Value | None:
+        nest, owner = self.nest, method.owner
+        if isinstance(owner, Outside) and type(nest.outside.examples[owner.read]) is list:
+            if method.name == "append" and len(arguments) == 1:
+                return methods.append_outside(nest, owner, arguments[0])
+            if not isinstance(owner := as_list(nest, owner), List):
+                raise Unsupported("it calls a method of a list whose items are not all alike")
+        if not isinstance(owner, List):
+            return None
+        given = [*map(self.kept, arguments)]
+        result = methods.call_method(nest, owner, method.name, given)
+        return result or self._call(Known(methods.written_method(owner, method.name)), [owner, *given], {})
 
     def _extreme(self, comparison: str, arguments: Sequence[Value]) -> Value:
         if len(arguments) < 2:
@@ -135,10 +156,10 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
 
         return functools.reduce(better, arguments)
 
-    def _fold(self, function: Any, node: ast.Call) -> Value:
+    def _fold(self, function: Any, node: ast.Call, key: ast.expr) -> Value:
         """Compile a call such as `sum(x * x for x in row)` as a loop, which Python would have to start again."""
         nest, frame = self.nest, self.nest.frame
-        definition = frame.definition.made_up(node, lambda: comprehensions.as_function(function, node))
+        definition = frame.definition.made_up(key, lambda: comprehensions.as_function(function, node))
         arguments = [settled(nest, value) for value in self.values(comprehensions.arguments_of(node))]
         variables: Scope = dict(zip(scopes.parameters_of(definition.tree), arguments, strict=True))
         with nest.setting(only_exit=nest.exit()):
@@ -149,7 +170,7 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
     def _inline(
         self,
         definition: Definition,
-        function: int | LocalFunction,
+        function: Function,
         arguments: Sequence[Value],
         keywords: Mapping[str, Value],
     ) -> Value:
@@ -158,7 +179,12 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
             raise Unsupported(f"it calls {definition.code.co_name} with the wrong arguments")
         return self._enter(definition, function, self.parameters(definition, function, given))
 
-    def _enter(self, definition: Definition, function: int | LocalFunction, variables: Scope) -> Value:
+    def _enter(self, definition: Definition, function: Function, variables: Scope) -> Value:
+        result = self._run_frame(definition, function, variables)
+        self.nest.frame.temporaries.append(result)
+        return result
+
+    def _run_frame(self, definition: Definition, function: Function, variables: Scope) -> Value:
         nest, code = self.nest, self.nest.code
         if any(frame.definition is definition for frame in nest.frames) or len(nest.frames) == MAX_DEPTH:
             raise Unsupported("it is recursive")
@@ -192,7 +218,7 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
         frame.variables[paths.RESULT] = value
         paths.jump(self.nest, frame.end)
 
-    def parameters(self, definition: Definition, function: int | LocalFunction, given: Mapping[str, Value]) -> Scope:
+    def parameters(self, definition: Definition, function: Function, given: Mapping[str, Value]) -> Scope:
         """Return the function's parameters with their values, where a default stands for each that is not given."""
         if definition.code.co_flags & _NOT_INLINED or definition.looks_at_its_variables:
             raise Unsupported(f"{definition.code.co_name} is a generator, takes * or **, or looks at its own variables")
@@ -206,117 +232,7 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
         return variables
 
 
-# Functions that are not inlined
-
-
-def _call_known(nest: Nest, callee: Value, arguments: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
-    if isinstance(callee, Method):
-        return _call_method(nest, callee, arguments, keywords)
-    if not isinstance(callee, Known):
-        raise Unsupported(f"it calls {described(callee)}")
-    function = callee.value
-    if (generator := purity.generator_of(function)) is not None and hasattr(function, "__self__"):
-        return _draw(nest, Known(generator), type(generator), function.__name__, arguments, keywords)
-    is_pure = any(function is each for each in _PURE_BUILT_INS) or getattr(function, "__self__", None) is math
-    is_pure |= purity.is_numpys(function) and purity.only_computes(function) and not purity.is_draw(function)
-    is_pure &= "out" not in keywords
-    is_cheap = type(function) in (np.ufunc, type, types.BuiltinFunctionType) and function not in array_functions.RULES
-    if (
-        is_pure
-        and (is_cheap or function is np.dtype)
-        and not keywords
-        and (result := operations.folded(function, arguments))
-    ):
-        return result
-    rule = _RULES.get(function)
-    if rule is None and type(function) is np.ufunc:
-        rule = lambda nest, *values: formulas.apply_ufunc(nest, function, values)  # noqa: E731
-    return _by_rule_or_host(nest, rule, function, is_pure, arguments, keywords)
-
-
-def _by_rule_or_host(
-    nest: Nest,
-    rule: Callable[..., Value | None] | None,
-    function: Any,
-    is_pure: bool,
-    arguments: Sequence[Value],
-    keywords: Mapping[str, Value],
-) -> Value:
-    try:
-        if rule is None or not _takes(rule, len(arguments), tuple(keywords)):
-            raise Unsupported(f"it calls {name_of(function)}")
-        return rule(nest, *arguments, **keywords) or NONE
-    except Unsupported:
-        if not is_pure:
-            raise
-        return host.call(nest, function, arguments, keywords)
-
-
-@functools.lru_cache(maxsize=1024)
-def _takes(rule: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(rule).bind(*range(count + 1), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return True
-
-
-def _call_method(nest: Nest, method: Method, arguments: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
-    owner, name = method.owner, method.name
-    if isinstance(owner, Outside):
-        return _draw(nest, owner, type(nest.outside.examples[owner.read]), name, arguments, keywords)
-    if isinstance(owner, Array | Formula):
-        function, rule = getattr(np.ndarray, name), array_functions.METHODS.get(name)
-        if name == "sort":
-            return host.call(nest, function, [owner, *arguments], keywords, writes=True)
-        is_pure = purity.only_computes(proxies.Method(name)) and "out" not in keywords
-    else:
-        function, rule, is_pure = getattr(as_number(owner).kind, name), _NUMBER_METHODS.get(name), True
-    return _by_rule_or_host(nest, rule, function, is_pure, [owner, *arguments], keywords)
-
-
-def _draw(
-    nest: Nest, generator: Value, kind: type, name: str, arguments: Sequence[Value], keywords: Mapping[str, Value]
-) -> Value:
-    if name.startswith(("_", "get_", "set_", "seed", "spawn")) or "out" in keywords:
-        raise Unsupported(f"it calls {name} on a random generator")
-    return host.call(nest, getattr(kind, name), [generator, *arguments], keywords, writes=name in _DRAWING_IN_PLACE)
-
-
-def _enumerate(nest: Nest, iterable: Value, start: Value | None = None) -> Value:
-    return Adapter(enumerate, (iterable, integer(as_index(nest, start or from_constant(0)))))
-
-
-def _zip(nest: Nest, first: Value, /, *others: Value, strict: Value | None = None) -> Value:
-    sequences = tuple([operations.as_sequence(nest, each) for each in (first, *others)])
-    if strict is not None:  # Python would raise only at the end, so it has to run the whole loop.
-        counts = [operations.count_of(nest, sequence) for sequence in sequences]
-        are_equal = nest.code.all(*[nest.code("equal", count, counts[0]) for count in counts])
-        nest.check(nest.code("bitwise_or", are_equal, nest.code("invert", operations.truth(nest, strict).operand)))
-    return Adapter(zip, sequences)
-
-
-def _item(nest: Nest, number: Number, /) -> Value:
-    kind = complex if number.is_complex else {"b": bool, "f": float}.get(DTYPES[number.kind].kind, int)
-    return scalar_functions.RULES[kind](nest, number)
-
-
-_NUMBER_METHODS: dict[str, Callable[..., Value | None]] = {
-    "item": _item,
-    "conjugate": lambda nest, x, /: cast(
-        nest, as_number(formulas.apply_ufunc(nest, np.conjugate, [x])), int if x.kind is bool else x.kind
-    ),
-}
-_RULES: dict[Any, Callable[..., Value | None]] = {
-    **scalar_functions.RULES,
-    **array_functions.RULES,
-    range: range_of,
-    len: operations.length,
-    abs: lambda nest, x, /: operations.operate(nest, "abs", x),
-    pow: lambda nest, base, exp: operations.operate(nest, "Pow", base, exp),
-    bool: lambda nest, x, /: operations.truth(nest, x),
-    enumerate: lambda nest, iterable, start=None: _enumerate(nest, operations.as_sequence(nest, iterable), start),
-    zip: _zip,
-    reversed: lambda nest, sequence, /: Adapter(reversed, (operations.as_sequence(nest, sequence, is_plain=True),)),
-    tuple: lambda nest, sequence, /: Tuple(operations.items_of(nest, sequence)),
-}
+def _in_library(function: Any) -> Any:
+    """Return the function of `lists/library.py` that this one is, or that stands for it, or None."""
+    is_own = type(function) is types.FunctionType and function.__globals__ is vars(library)
+    return function if is_own else library.FUNCTIONS.get(function)

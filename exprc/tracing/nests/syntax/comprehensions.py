@@ -1,17 +1,20 @@
-"""Writes a call of `sum`, `min`, `max`, `any` or `all` on a sequence or a comprehension as a function with a loop."""
+"""Writes a call of `list`, `sum`, `min`, `max`, `any` or `all` on an iterable as a function with a loop."""
 
 from __future__ import annotations
 
 import ast
 from typing import Any
 
+from exprc.tracing.nests.lists.methods import add_to_new
+from exprc.tracing.python.instrument.expressions import literal
 from exprc.tracing.syntax.compiling import FUNCTION_NAME, function_definition
 from exprc.tracing.syntax.source import parse
 
 # Each has the statements before the loop, those for each item, and those after it. The names that end in an underscore
 # are given a dot, so that they hide none of the user's.
 _FIRST_OR_BETTER = "if total_ is None or item_ {} total_: total_ = item_"
-_TEMPLATES = {
+_TEMPLATES: dict[Any, tuple[str, str, str]] = {
+    list: ("total_ = []", "add_(total_, item_)", "return total_"),
     sum: ("", "total_ = total_ + item_", "return total_"),
     min: ("total_ = None", _FIRST_OR_BETTER.format("<"), "assert total_ is not None; return total_"),
     max: ("total_ = None", _FIRST_OR_BETTER.format(">"), "assert total_ is not None; return total_"),
@@ -32,7 +35,7 @@ def is_fold(function: Any, call: ast.Call) -> bool:
 def _comprehension_in(call: ast.Call) -> ast.GeneratorExp | ast.ListComp | None:
     first = call.args[0]
     # A list would be finished even after `any` or `all` had found its answer, and might raise on the way.
-    is_whole = isinstance(first, ast.ListComp) and getattr(call.func, "id", "") in ("sum", "min", "max")
+    is_whole = isinstance(first, ast.ListComp) and getattr(call.func, "id", "") in ("sum", "min", "max", "list")
     return (
         first
         if isinstance(first, ast.GeneratorExp | ast.ListComp) and (is_whole or isinstance(first, ast.GeneratorExp))
@@ -68,4 +71,6 @@ def _statements(text: str, call: ast.Call) -> list[ast.stmt]:
         ast.copy_location(node, call)
         if isinstance(node, ast.Name):
             node.id = f".{node.id.removesuffix('_')}"
+        elif isinstance(node, ast.Call):
+            node.func = literal(add_to_new)
     return module.body

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,7 @@ from exprc.ir.serial.builder import literal
 from exprc.ir.serial.kernel import Operand
 from exprc.tracing.nests import operations, paths
 from exprc.tracing.nests.arrays.memory import settled
+from exprc.tracing.nests.lists import storage
 from exprc.tracing.nests.nest import Frame, Nest
 from exprc.tracing.nests.reads import Step
 from exprc.tracing.nests.scalars import operators
@@ -33,6 +35,7 @@ from exprc.tracing.nests.values import (
     from_constant,
     integer,
 )
+from exprc.tracing.python.operator_table import COMPARISONS
 
 # The lowest 64 bits of these operators' results depend only on those of their operands.
 _MODULAR = (ast.Add, ast.Sub, ast.Mult, ast.BitAnd, ast.BitOr, ast.BitXor)
@@ -42,7 +45,6 @@ _WORDS = {
     **dict.fromkeys((ast.Yield, ast.YieldFrom), "a yield"),
     **dict.fromkeys((ast.Global, ast.Nonlocal), "a variable of another scope to assign to"),
     **dict.fromkeys((ast.Import, ast.ImportFrom), "an import"),
-    ast.ListComp: "a list comprehension",
     ast.GeneratorExp: "a generator",
     ast.JoinedStr: "an f-string",
     ast.Try: "a try statement",
@@ -82,6 +84,8 @@ class ExpressionCompiler:
         return values
 
     def operate(self, name: str, *operands: Value) -> Value:
+        if name in COMPARISONS and isinstance(operands[0], Tuple) and isinstance(operands[1], Tuple):
+            return operations.compare_tuples(self.nest, name, operands[0], operands[1])
         return paths.for_each_type(self.nest, functools.partial(operations.operate, self.nest, name), *operands)
 
     def truth(self, value: Value) -> Operand:
@@ -119,6 +123,8 @@ class ExpressionCompiler:
             return frame.variables.get(name, UNBOUND)
         if isinstance(frame.function, LocalFunction):
             return self._look_up(frame.function.parent, name)
+        if isinstance(frame.function, Known):
+            return Known(frame.function.value.__globals__.get(name, getattr(builtins, name, None)))
         if name not in frame.definition.code.co_freevars:
             return outside.read(Step.GLOBAL, outside.find(Step.NAMESPACE, frame.function), name)
         if name in self._changing_cells:
@@ -134,10 +140,11 @@ class ExpressionCompiler:
 
     def kept(self, value: Value) -> Value:
         """Return the value as a variable can hold it."""
+        if isinstance(value, Either) and any(isinstance(member, Tuple) for member in value.members):
+            return paths.for_each_type(self.nest, self.kept, value) if _has_display(value) else value
         if isinstance(value, Tuple):
-            if value.kind is list:
-                raise Unsupported("it keeps a list")
-            return Tuple(tuple(map(self.kept, value.items)))
+            items = [*map(self.kept, value.items)]
+            return storage.of_items(self.nest, items) if value.kind is list else Tuple(tuple(items))
         if isinstance(value, Adapter | Method | Slice):
             raise Unsupported("it keeps an iterator, a method or a slice in a variable")
         return settled(self.nest, value)
@@ -172,8 +179,18 @@ class ExpressionCompiler:
         return paths.for_each_type(nest, lambda x: operations.attribute(nest, x, node.attr), self.value(node.value))
 
     def _Subscript(self, node: ast.Subscript) -> Value:
-        get = functools.partial(operations.get_item, self.nest)
-        return paths.for_each_type(self.nest, get, self.value(node.value), self.value(node.slice))
+        get, first_read = functools.partial(operations.get_item, self.nest), len(self.nest.origins_read)
+        item = paths.for_each_type(self.nest, get, self.value(node.value), self.value(node.slice))
+        return self.remembered(node, item, first_read) if self.is_careful() else item
+
+    def is_careful(self) -> bool:
+        return self.nest.frame.statement in self.nest.findings.careful_statements
+
+    def remembered(self, node: ast.expr, value: Value, first_read: int) -> Value:
+        """Have Python take this value for the node if it resumes, and so not repeat the reads from this one on."""
+        self.nest.frame.variables[node] = kept = self.kept(value)
+        del self.nest.origins_read[first_read:]
+        return kept
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:
         if isinstance(node.op, ast.Not):
@@ -229,6 +246,12 @@ class ExpressionCompiler:
     def _IfExp(self, node: ast.IfExp) -> Value:
         condition = self.condition(node.test)
         return paths.choose(self.nest, condition, lambda: self.value(node.body), lambda: self.value(node.orelse))
+
+
+def _has_display(value: Value) -> bool:
+    """Return whether the value is, or holds, a list that has only been written out."""
+    inner = value.items if isinstance(value, Tuple) else value.members if isinstance(value, Either) else ()
+    return (isinstance(value, Tuple) and value.kind is list) or any(map(_has_display, inner))
 
 
 def _modular_leaves(node: ast.expr) -> Iterator[ast.expr]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from exprc.ir.graph.dtypes import INT64
 from exprc.ir.serial.builder import ZERO, literal
@@ -18,6 +18,7 @@ from exprc.ir.serial.kernel import (
     Compute,
     Count,
     Forever,
+    Get,
     If,
     Leave,
     Literal,
@@ -30,10 +31,11 @@ from exprc.ir.serial.kernel import (
     walk,
 )
 from exprc.tracing.nests import operations, paths
+from exprc.tracing.nests.lists import storage
 from exprc.tracing.nests.nest import Meeting, OpenLoop, Scope
 from exprc.tracing.nests.syntax.definitions import Loop, names_assigned
 from exprc.tracing.nests.syntax.statements import StatementCompiler
-from exprc.tracing.nests.values import Number, Unreachable, Unsupported, Value
+from exprc.tracing.nests.values import Adapter, Known, List, Number, Unreachable, Unsupported, Value
 from exprc.tracing.nests.variables import forgetting, joined
 
 CHUNK = 1 << 14  # An innermost loop polls only after this many trips, so that nothing else is in it.
@@ -58,29 +60,84 @@ class LoopCompiler(StatementCompiler):
         return self.nest.frame.loops[-1]
 
     def _While(self, node: ast.While) -> None:
+        def write(forms: Scope, end: Meeting) -> Sequence[Scope]:
+            loop = OpenLoop(Meeting(self.nest.code.number(), tuple(forms)), end, lambda: None)
+            self._repeat(node, loop, forms, GUESSED_TRIPS, lambda: self.condition(node.test), lambda: None)
+            return loop.next_trip.arrivals
+
+        self.nest.tally.has_open_ended_loop = True
+        self._loop(node, write)
+
+    def _repeat(
+        self,
+        node: Loop,
+        loop: OpenLoop,
+        forms: Scope,
+        trips: int,
+        goes_on: Callable[[], Operand],
+        begin: Callable[[], None],
+    ) -> None:
+        """Write a loop that tests a condition before each trip, and then does what `begin` writes before its body."""
         nest, code = self.nest, self.nest.code
+        ran_out = Meeting(code.number(), tuple(forms))
+
+        def run_body() -> None:
+            begin()
+            self.block(node.body)
+
+        def trip() -> None:
+            self._poll()
+            paths.choose(nest, goes_on(), run_body, lambda: paths.jump(nest, ran_out))
+
+        body = self._trip(node, loop, forms, trips, trip)
+        code.emit(Block(ran_out.label, (Forever((Spend(_work_of(body)), *body)),)))
+        if ran_out.arrivals:
+            self._run_else(node, paths.forms_of(ran_out.arrivals, ran_out.label), loop.end)
+
+    def _poll(self) -> None:
+        """A function of `lists/library.py` stands for one of CPython's own, which Ctrl-C does not stop midway."""
+        if not isinstance(self.nest.frame.function, Known):
+            self.nest.code.emit(Poll(self.nest.exit()))
+
+    def _For(self, node: ast.For) -> None:
+        def go_through(iterable: Value) -> None:
+            sequence, first_write = operations.as_sequence(nest, iterable), len(nest.origins_written)
+            lists = list(_lists_in(sequence))
+            try:
+                if any(may_grow for _, may_grow in lists):
+                    self._go_through_lists(node, sequence)
+                else:
+                    self._go_through(node, sequence)
+            finally:
+                written = nest.origins_written[first_write:]
+                if any(storage.is_resized(nest, each, written) for each, may_grow in lists if not may_grow):
+                    raise Unsupported("it changes the length of a list or a deque while it goes through that")
+
+        nest = self.nest
+        paths.for_each_type(nest, go_through, self.value(node.iter))
+
+    def _go_through_lists(self, node: ast.For, sequence: Value) -> None:
+        """Write a loop that asks for the length on each trip, as Python's iterator over a list does."""
+        nest, code = self.nest, self.nest.code
+        trips = code.estimate(operations.count_of(nest, sequence), GUESSED_TRIPS)
 
         def write(forms: Scope, end: Meeting) -> Sequence[Scope]:
-            ran_out = Meeting(code.number(), tuple(forms))
-            loop, since = OpenLoop(Meeting(code.number(), tuple(forms)), end, lambda: None), code.number()
+            position, index = code.variable(ZERO), code.temporary(INT64)
+            loop = OpenLoop(
+                Meeting(code.number(), tuple(forms)), end, lambda: None, sequence, index, Get(index, position)
+            )
 
-            def trip() -> None:
-                code.emit(Poll(nest.exit()))
-                condition = self.condition(node.test)
-                paths.choose(nest, condition, lambda: self.block(node.body), lambda: paths.jump(nest, ran_out))
+            def begin() -> None:
+                self.assign([node.target], operations.item_at(nest, sequence, index))
+                loop.taken = code("exact_add", index, 1)
+                code.emit(Set(position, loop.taken))
 
-            nest.tally.has_open_ended_loop = True
-            body = self._trip(node, loop, forms, GUESSED_TRIPS, trip)
-            code.emit(Block(ran_out.label, (Forever((Spend(_work_of(body)), *body)),)))
-            if ran_out.arrivals:
-                self._run_else(node, paths.forms_of(ran_out.arrivals, since), end)
+            self._repeat(
+                node, loop, forms, trips, lambda: code("less", index, operations.count_of(nest, sequence)), begin
+            )
             return loop.next_trip.arrivals
 
         self._loop(node, write)
-
-    def _For(self, node: ast.For) -> None:
-        iterable = self.value(node.iter)
-        paths.for_each_type(self.nest, lambda x: self._go_through(node, operations.as_sequence(self.nest, x)), iterable)
 
     def _go_through(self, node: ast.For, sequence: Value) -> None:
         nest, code = self.nest, self.nest.code
@@ -88,21 +145,17 @@ class LoopCompiler(StatementCompiler):
         trips = code.estimate(count, GUESSED_TRIPS)
 
         def write(forms: Scope, end: Meeting) -> Sequence[Scope]:
-            counter, first = (
-                code.temporary(INT64),
-                code.temporary(INT64),
-            )  # The trips from `first` on are not counted yet.
+            counter = code.temporary(INT64)
+            first = code.temporary(INT64)  # The trips from this one on have not been counted as work yet.
             code.estimates[counter] = trips // 2
 
             def count_work() -> None:
                 code.emit(Spend(code("multiply", code("subtract", counter, first), LEFT_TRIP_WORK)))
 
             loop = OpenLoop(Meeting(code.number(), tuple(forms)), end, count_work, sequence, counter)
-            poll: list[Statement] = []
 
             def trip() -> None:
-                poll.append(Poll(nest.exit()))
-                code.emit(poll[0])
+                self._poll()
                 self.assign([node.target], operations.item_at(nest, sequence, counter))
                 loop.taken = code("add", counter, 1)
                 self.block(node.body)
@@ -113,10 +166,10 @@ class LoopCompiler(StatementCompiler):
                 code.emit(Count(counter, ZERO, count, (Compute(first, "convert", (counter,)), Spend(work), *body)))
             elif isinstance(count, Literal) and count.value <= CHUNK:
                 code.emit(Compute(first, "convert", (ZERO,)))
-                code.emit(Count(counter, ZERO, count, _without(body, poll)))
+                code.emit(Count(counter, ZERO, count, _without_poll(body)))
                 code.emit(Spend(code("multiply", count, work)))
             else:
-                self._in_chunks(node, loop, forms, Count(counter, first, count, _without(body, poll)), work)
+                self._in_chunks(node, loop, forms, Count(counter, first, count, _without_poll(body)), work)
             self._run_else(node, forms, end)
             return loop.next_trip.arrivals
 
@@ -124,7 +177,7 @@ class LoopCompiler(StatementCompiler):
 
     def _in_chunks(self, node: ast.For, loop: OpenLoop, forms: Scope, whole: Count, work: Operand) -> None:
         """Write a loop that runs the trips of `whole` a chunk at a time, with a poll between two chunks."""
-        nest, code, frame = self.nest, self.nest.code, self.nest.frame
+        code, frame = self.nest.code, self.nest.frame
         start, done, before = code.variable(ZERO), code.number(), dict(frame.variables)
         assert not isinstance(whole.start, Literal)
         with code.body() as chunk:
@@ -137,7 +190,7 @@ class LoopCompiler(StatementCompiler):
             code.emit(Set(start, stop))
             self._begin_trip(node, forms)
             frame.loops.append(loop)
-            code.emit(Poll(nest.exit()))
+            self._poll()
             frame.loops.pop()
         frame.variables = before
         code.emit(Block(done, (Forever(tuple(chunk)),)))
@@ -160,6 +213,7 @@ class LoopCompiler(StatementCompiler):
                 contextlib.suppress(Unreachable),
             ):
                 nest.tally.trips += nest.trips
+                nest.code.statements += filter(None, [loop.at_head])
                 self._begin_trip(node, forms)
                 write()
                 loop.next_trip.arrivals.append(paths.store(nest, forms))
@@ -199,6 +253,15 @@ class LoopCompiler(StatementCompiler):
         paths.load(nest, paths.forms_of(end.arrivals, since))
 
 
+def _lists_in(sequence: Value, may_grow: bool = True) -> Iterator[tuple[List, bool]]:
+    """Yield each list that a loop goes through, and whether Python's iterator would follow a change of its length."""
+    if isinstance(sequence, List):
+        yield sequence, may_grow and sequence.kind is list
+    elif isinstance(sequence, Adapter):
+        for each in sequence.arguments:
+            yield from _lists_in(each, may_grow and sequence.function is not reversed)
+
+
 def _first_form(value: Value) -> Value:
     """A number that a loop assigns is all but sure to change, so it is taken for unknown from the first pass."""
     return forgetting(value, lambda _: isinstance(value, Number))
@@ -208,7 +271,7 @@ def _work_of(body: Sequence[Statement]) -> Operand:
     return literal(sum(1 for _ in walk(body)))
 
 
-def _without(body: Sequence[Statement], poll: Sequence[Statement]) -> tuple[Statement, ...]:
+def _without_poll(body: Sequence[Statement]) -> tuple[Statement, ...]:
     (block,) = body
     assert isinstance(block, Block)
-    return (Block(block.label, tuple([statement for statement in block.body if statement not in poll])),)
+    return (Block(block.label, tuple([statement for statement in block.body if not isinstance(statement, Poll)])),)

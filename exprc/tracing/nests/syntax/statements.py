@@ -17,6 +17,9 @@ from exprc.tracing.nests import operations, paths
 from exprc.tracing.nests.arrays import formulas, indexing
 from exprc.tracing.nests.arrays.memory import materialised, settled
 from exprc.tracing.nests.boxing import Boxes, tuple_of
+from exprc.tracing.nests.lists import library, storage
+from exprc.tracing.nests.lists.copies import as_list
+from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.syntax.calls import CallCompiler
 from exprc.tracing.nests.syntax.expressions import refusal_of
 from exprc.tracing.nests.values import (
@@ -24,11 +27,14 @@ from exprc.tracing.nests.values import (
     UNBOUND,
     Array,
     Formula,
+    Known,
+    List,
+    Outside,
     Tuple,
     Unsupported,
     Value,
-    arrays_in,
 )
+from exprc.tracing.nests.variables import members_of
 
 # The first call waits for LLVM, which takes about a second for a nest of this many statements, counted on every pass.
 MAX_STATEMENTS = 3000
@@ -131,7 +137,8 @@ class StatementCompiler(CallCompiler):
             paths.for_each_type(nest, functools.partial(operations.set_item, nest), *place, value)
             return
         stores: list[tuple[Value, Value, Value]] = []
-        value = settled(nest, value)
+        is_unpacked = len(targets) == 1 and isinstance(targets[0], ast.Tuple | ast.List) and isinstance(value, Tuple)
+        value = self.kept(Tuple(value.items) if is_unpacked and isinstance(value, Tuple) else value)
         for target, item in (pair for each in targets for pair in self._unpacked(each, value)):
             if isinstance(target, ast.Name):
                 self.assign_name(target.id, item)
@@ -140,7 +147,7 @@ class StatementCompiler(CallCompiler):
                 raise Unsupported("it assigns to an attribute, or to a target with a star")
             first_read = len(nest.origins_read)
             container, key = settled(nest, self.value(target.value)), settled(nest, self.value(target.slice))
-            written = {origin for earlier, _, _ in stores for array in arrays_in(earlier) for origin in array.origins}
+            written = {origin for earlier, _, _ in stores for origin in _item_origins(nest, earlier)}
             if not written.isdisjoint(nest.origins_read[first_read:]):
                 raise Unsupported("one target of an assignment depends on another")
             paths.for_each_type(
@@ -168,10 +175,22 @@ class StatementCompiler(CallCompiler):
         for part, item in zip(target.elts, operations.items_of(nest, unpacked), strict=True):
             yield from self._unpacked(part, item)
 
+    def _extend(self, name: str, target: List, more: Value) -> Value:
+        """Compile `target += more`. Only a lack of memory can stop that midway."""
+        if name != "Add" or not isinstance(more, Tuple | List):
+            raise Unsupported("it updates a list in place by something other than a list")
+        with self.nest.setting(only_exit=self.nest.exit()):
+            self._call(Known(library.extend), [target, more], {})
+        return target
+
     def _AugAssign(self, node: ast.AugAssign) -> None:
         nest, target, name = self.nest, node.target, type(node.op).__name__
 
         def updated(old: Value, value: Value) -> Value:
+            if isinstance(old := as_list(nest, old), List):
+                return self._extend(name, old, value)
+            if isinstance(old, Outside):
+                raise Unsupported("it updates an object in place")
             if not isinstance(old, Array | Formula):
                 return operations.operate(nest, name, old, value)
             formulas.update(nest, name, array := materialised(nest, old), value)
@@ -190,6 +209,12 @@ class StatementCompiler(CallCompiler):
             paths.for_each_type(nest, update_item, *place)
         else:
             raise Unsupported("it assigns to an attribute")
+
+
+def _item_origins(nest: Nest, container: Value) -> Iterator[int]:
+    for member in members_of(container):
+        if isinstance(member, Array | List):
+            yield from member.origins if isinstance(member, Array) else storage.item_origins(nest, member)
 
 
 def _are_simple(statements: list[ast.stmt]) -> bool:

@@ -1,0 +1,53 @@
+"""Keeps what an attempt to compile a nest finds out too late, so that the next attempt can start from it.
+
+The main case is what a list holds. A list is made before anything is put into it, and may go by many names. So its type
+belongs to the place that makes it, and lists that one variable may hold share theirs.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from exprc.tracing.nests.values import Value
+
+
+class Findings:
+    """The findings about one nest. If they `have_changed` during an attempt, its code may be wrong, and is dropped."""
+
+    def __init__(self) -> None:
+        self._by_site: dict[Hashable, ListType] = {}
+        self.have_changed = False
+        # In these statements a call changes what an earlier part has read, so Python must not read that again.
+        self.careful_statements: set[ast.stmt] = set()
+        # The form of an array in a list names its origins, so their numbers must last too.
+        self.origins: dict[Hashable, int] = {}
+
+    def list_type_at(self, site: Hashable) -> ListType:
+        return self._by_site.setdefault(site, ListType(self)).shared
+
+
+class ListType:
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+        self.item: Value | None = None  # This is the form of an item, unless none is ever stored.
+        self.is_outside = False  # Such a list may be the copy of one from outside.
+        self.estimated_length: int | None = None
+        self._merged_into: ListType | None = None
+
+    @property
+    def shared(self) -> ListType:
+        """This is the type that stands for all those that this one has been merged with."""
+        root = self
+        while root._merged_into is not None:
+            root = root._merged_into
+        return root
+
+    def merge_into(self, other: ListType) -> None:
+        """Let the other type stand for this one. The caller must then widen its item to fit this one's."""
+        self._merged_into = other
+        other.is_outside |= self.is_outside
+        other.estimated_length = other.estimated_length or self.estimated_length
+        self.findings.have_changed = True
