@@ -35,6 +35,8 @@ def indices_in_range(
         return
     *views, gather = subscript.path
     assert isinstance(gather, ir.Gather)
+    if gather.in_range:
+        return
     lengths = indexing.read(source, indexing.Subscript(tuple(views))).shape[gather.axis :]
     for index, length in zip(subscript.indices, lengths, strict=False):
         least, greatest = index.dtype.limits

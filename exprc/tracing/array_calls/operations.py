@@ -29,6 +29,7 @@ from exprc.tracing.pending.inputs import OverlapsPendingWrite
 from exprc.tracing.pending.lifting import flush_overlapping_write, lift
 from exprc.tracing.pending.operands import Operands
 from exprc.tracing.values.introspection import MISSING
+from exprc.tracing.values.proxies import LazyArray
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -50,9 +51,13 @@ def apply(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs:
     operands = Operands(tracer, args, kwargs, copies_long_lists=is_differentiating())
     if tracer.plain_reason is not None:  # The call has turned plain in the middle of a built-in function.
         return tracer.call(function, *args, **kwargs)
+    if tracer.trip is not None and (result := tracer.trip.through_windows(function, operands)) is not MISSING:
+        return result
     refusal = None
     if may_have_formula(tracer, function, operands):
         result, refusal = _attempt(ArrayCall(tracer, function, operands, is_builder=False))
+        if tracer.trip is not None and type(result) is LazyArray and result._on_use:  # NumPy gives a Python number.
+            return tracer.trip.python_number(tracer.work.new_lazy(result._expr, is_dsl=False, is_dense=False))
         if result is not MISSING:
             return result
     if tracer.trip is not None:

@@ -48,6 +48,20 @@ class UnmadeCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
+def _reads_without_items(node: ast.AST) -> list[ast.expr]:
+    """Return the operands that could be long lists without the node doing any work for each item."""
+    match node:
+        case ast.Attribute(value, "append") | ast.Subscript(value, ast.Constant() | ast.UnaryOp()):
+            return [value]
+        case ast.Call(ast.Name("len") | ast.Attribute(_, "array" | "asarray" | "stack"), [first, *_]):
+            return [first]
+        case ast.Return(ast.Tuple(items) | ast.Dict(_, items)):
+            return items
+        case ast.Return(ast.expr() as value):
+            return [value]
+    return []
+
+
 class Outline:
     """An Outline holds what is the same on every run of one loop."""
 
@@ -85,6 +99,14 @@ class Outline:
         }
         shared = names & self.outputs & set(self.code.co_cellvars)
         return f"it assigns to `{min(shared)}`, which a function reads too" if shared else None
+
+    @cached_property
+    def untouched_lists(self) -> set[str]:
+        """These are the variables that the function reads only to append to, count, stack, pick from or return."""
+        nodes = [*ast.walk(self._source.definition)]
+        harmless = {id(name) for node in nodes for name in _reads_without_items(node)}
+        reads = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+        return set(self.names) - {self._mangled(node.id) for node in reads if id(node) not in harmless}
 
     @cached_property
     def trips_code(self) -> types.CodeType:

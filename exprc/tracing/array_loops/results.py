@@ -37,8 +37,8 @@ ENDLESS_COUNT = 2**62
 # A loop that may stop early stacks up to about this many bytes in one run, which are filled with zeros beforehand.
 MAX_STACKED_BYTES = 1 << 24
 # Past this many rows, the rest of the call runs plain if it can, since tracing what it does with the list would cost
-# more.
-MAX_LAZY_ROWS = 64
+# more. The second limit is for lists that the function only stacks or returns, which takes no work for each row.
+MAX_LAZY_ROWS, MAX_UNTOUCHED_ROWS = 64, 4096
 
 _NUMBER = Form(Kind.SCALAR, (), INT64)
 _FAULT = CannotRoll("a trip may raise, or have an integer that does not fit 64 bits")
@@ -319,7 +319,9 @@ class LoopRun:
         tracer = self._tracer
         if not self._assembly.appended:
             return
-        self.turns_plain = self._runs_now and count > MAX_LAZY_ROWS and tracer.may_be_plain() and tracer.can_be_plain()
+        untouched = {id(self._explorer.initial.get(name)) for name in self._explorer.loop.outline.untouched_lists}
+        most = MAX_UNTOUCHED_ROWS if tracer.recording and untouched >= set(self._assembly.appended) else MAX_LAZY_ROWS
+        self.turns_plain = self._runs_now and count > most and tracer.may_be_plain() and tracer.can_be_plain()
         if self.turns_plain:
             tracer.stop_recording("a loop appends to a list on each of its many trips")
         stacks = iter(self._stacks)
@@ -360,7 +362,8 @@ class LoopRun:
         assert whole.base is not None and leaf.value.form is not None
         key = (trip, ...) if leaf.value.form.kind is Kind.ARRAY else trip
         row = tracer.work.new_lazy(whole.base[key], is_dsl=is_dsl, is_dense=is_dense)
-        if not is_dense and isinstance(row._expr, Expr) and mutation.base_of(row._expr) is whole.base:
+        is_scalar = leaf.value.form.kind is Kind.SCALAR
+        if not is_dense and isinstance(row._expr, Expr) and (is_scalar or mutation.base_of(row._expr) is whole.base):
             row._origin = ViewOrigin(operator.getitem, (stack, key), {}, ())
         tracer.work.can_run_eagerly = False
         return row

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -20,7 +20,7 @@ from exprc.ir.builders.views import reshape
 from exprc.ir.graph.dtypes import BOOL
 from exprc.ir.graph.nodes import Node
 from exprc.tracing.array_calls import operations
-from exprc.tracing.array_loops import host_calls
+from exprc.tracing.array_loops import host_calls, windows
 from exprc.tracing.array_loops.checkpoints import Checkpoint
 from exprc.tracing.array_loops.numbers import TripNumbers
 from exprc.tracing.error_codes import UNSUPPORTED_CODES
@@ -29,7 +29,7 @@ from exprc.tracing.host_calls import constant_folding, purity
 from exprc.tracing.pending.lifting import lift_after_writes
 from exprc.tracing.pending.operands import Operands
 from exprc.tracing.values.introspection import MISSING, name_of
-from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, tree_leaves
+from exprc.tracing.values.proxies import LazyArray, Method, is_immutable, to_real, tree_leaves
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
@@ -60,6 +60,7 @@ class Trip:
         self.numbers: TripNumbers = TripNumbers(self, tracer.trip.numbers if tracer.trip else None)
         self.decisions: dict[Node, bool] = {}
         self.conditions: list[Node] = []  # Unless all of these bools are true, Python must run the trip.
+        self.windows: dict[Hashable, Expr] = {}  # Equal ones are one view, so that `x[i : i + 8] += 1` writes once.
         self.can_fail = False  # This is set for a loop inside it that can.
 
     @contextlib.contextmanager
@@ -115,6 +116,21 @@ class Trip:
             return MISSING
         return self.numbers.convert(function, array)
 
+    def python_number(self, array: Any) -> Any:
+        """Return what `array.item()` gives, or MISSING."""
+        expr = lift_after_writes(self.tracer, array)
+        if not isinstance(expr, Expr) or expr.size != 1 or expr.dtype.kind not in "biuf":
+            return MISSING
+        if expr.dtype.kind == "b":
+            return self.truth(array)
+        scalar = self.tracer.work.new_lazy(Expr(reshape(resolve_grid(expr._node), ())), is_dsl=False, is_dense=False)
+        return self.convert(float if expr.dtype.kind == "f" else int, [scalar])
+
+    def through_windows(self, function: Any, operands: Operands) -> Any:
+        """Carry out the call if it reads or writes a slice that moves from trip to trip, and else return MISSING."""
+        is_subscript = function is operator.getitem or function is operator.setitem
+        return windows.subscript(self, function, *operands.args) if is_subscript else MISSING
+
     def call_host(self, function: Any, operands: Operands, refusal: ExprcError | None) -> Any:
         """Call one of NumPy's functions that has no formula for these operands, for the reason in `refusal`."""
         tracer, name = self.tracer, name_of(function)
@@ -122,7 +138,10 @@ class Trip:
         if purity.is_draw(function):
             self.refuse("it draws random numbers")
         if has_symbolic and function in (operator.getitem, operator.setitem):
-            self.refuse("the bounds of a slice change from trip to trip")
+            self.refuse("it has a subscript that changes from trip to trip, and that has no kernel")
+        is_item = function == Method("item") and len(operands.args) == 1
+        if is_item and (number := self.python_number(operands.args[0])) is not MISSING:
+            return number
         is_mistake = refusal is not None and refusal.code not in (*UNSUPPORTED_CODES, "not-an-integer")
         if is_mistake or not purity.only_computes(function) or operands.kwargs.get("out") is not None:
             self.refuse(f"it calls {name}, which has no kernel for these operands")

@@ -73,6 +73,13 @@ def truth_of(tracer: Tracer, array: Any) -> bool:
     return bool(expectations.expect(tracer, array, why, as_truth=True))
 
 
+def expect_bool(tracer: Tracer, lazy: LazyArray) -> None:
+    """Compute one of Python's bools, such as `np.allclose` gives, in a way that a replay can expect."""
+    if tracer.recording and tracer.trip is None and lazy._value is None and lazy._expr.dtype == bool:
+        lazy._on_use = None
+        lazy._value, lazy._expr = truth_of(tracer, lazy), None
+
+
 def check_has_values(
     tracer: Tracer, arrays: Sequence[Any], why: str, only_looks: bool = False, any_will_do: bool = False
 ) -> None:

@@ -159,5 +159,7 @@ def take_view(tracer: Tracer, lazy: LazyArray) -> None:
         view = view[index]
     lazy._value = view
     lazy._origin = lazy._expr = None
-    if tracer.recording and not tracer.recording.sources.variable_of(view):
+    if tracer.recording and isinstance(view, np.generic):  # It is a row of what a loop has stacked.
+        lazy._value = tracer.recording.step_result(view, variable)
+    elif tracer.recording and not tracer.recording.sources.variable_of(view):
         tracer.recording.sources.remember(view, variable)

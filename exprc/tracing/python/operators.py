@@ -63,6 +63,8 @@ def unary(tracer: Tracer, name: str, operand: Any) -> Any:
 
 
 def truth(tracer: Tracer, value: Any) -> bool:
+    if type(value) is LazyArray and value._on_use:
+        concretization.expect_bool(tracer, value)
     value = unwrap_computed(value)
     kind = type(value)
     if kind is tuple or is_immutable(value):  # A traced number guards its own truth.

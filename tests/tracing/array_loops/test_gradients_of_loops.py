@@ -57,6 +57,13 @@ def nests(w, xs):
     return h.sum()
 
 
+def slides_a_window(w, xs):
+    h = xs[:, 0]
+    for t in range(21):
+        h = np.tanh(h + (xs[:, t : t + 4] * w).sum(1))
+    return h.sum()
+
+
 def is_rolled(report):
     return any("trip" in kernel.runs for kernel in report.kernels)
 
@@ -67,7 +74,7 @@ def is_rolled(report):
         rnn,
         *(
             pytest.param(f, marks=pytest.mark.sweep)
-            for f in (sums_a_loss, fills_an_array, branches, looks_up_rows, nests)
+            for f in (sums_a_loss, fills_an_array, branches, looks_up_rows, nests, slides_a_window)
         ),
     ],
 )

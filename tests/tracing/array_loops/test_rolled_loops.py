@@ -307,6 +307,53 @@ def converts_to_pythons_float(x):
     return x
 
 
+@rolled()
+def asks_numpy_for_pythons_numbers(x):
+    for _ in range(100):
+        new = np.cos(x)
+        if np.allclose(new, x, atol=1e-3) or new.argmax().item() + np.count_nonzero(new) > 20:
+            break
+        x = new
+    return x
+
+
+@rolled(TABLE, 4)
+def takes_batches(table, size):
+    w = np.ones(6, np.float32)
+    for start in range(0, len(table), size):
+        batch = table[start : start + size]
+        w -= 0.01 * (batch @ w) @ batch
+    return w
+
+
+@rolled(TABLE, floats(50, 12))
+def writes_through_windows(table, out):
+    for k in range(10):
+        window = out[k * 4 : (k + 1) * 4 + 2, None, k // 2 : k // 2 + 6]
+        window[..., 1:] += table[k, 1:]
+        out[..., k : k + 1] = out[..., k + 1 : k + 2] * 0.5
+        table[k + 1 : k + 7] = table[k : k + 6] + window[:, 0]
+
+
+@rolled(TABLE, level="rerun")
+def has_windows_past_both_ends(table):
+    total = np.zeros(6, np.float32)
+    for start in range(-4, len(table), 3):
+        total += table[start : start + 3].sum(0)
+    return total
+
+
+@rolled()
+def returns_and_stacks_long_lists(x):
+    states, losses, signs = [x], [], []
+    for _ in range(100):
+        x = np.cos(x) * 0.9
+        states.append(x)
+        losses.append(x.sum())
+        signs.append(x[0] > 0.5)
+    return np.stack(states), losses, signs, losses[-1] * 2, len(losses)
+
+
 @rolled(level="rerun")
 def appends_until_it_settles(x):
     norms = []
@@ -566,6 +613,12 @@ def changes_an_outer_variable(x):
     return x, calls
 
 
+def takes_longer_slices(x):
+    for i in range(3000):
+        x = np.cos(x + x[: i % 6].sum()) / 8
+    return x
+
+
 def draws(x):
     random = np.random.default_rng(0)
     for _ in range(3000):
@@ -582,6 +635,7 @@ def draws(x):
         (takes_from_an_iterator, 2, "it may take items from an iterator"),
         (changes_a_set, 2, "it changes a set"),
         (changes_an_outer_variable, 8, "a variable of an outer function"),
+        (takes_longer_slices, 2, "a slice whose length changes"),
         (draws, 3, "it draws random numbers"),
     ],
 )

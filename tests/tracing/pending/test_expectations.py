@@ -36,6 +36,17 @@ def test_a_branch_on_a_number_from_a_host_step():
         assert_alike(call_at("replay", jitted, x), x * np.sign(np.linalg.det(x[:, :4])))
 
 
+def test_a_branch_on_a_bool_that_numpy_gives():
+    def function(x):
+        is_close = np.allclose(x, X)
+        return (x + 1 if is_close else x * 2), is_close
+
+    jitted = jit(function)
+    jitted(X), jitted(-X)
+    for x in (X, 3 * X):
+        assert_alike(call_at("replay", jitted, x), function(x))
+
+
 def test_a_branch_after_a_write_to_an_argument_reruns():
     def function(x):
         x += 1
