@@ -342,8 +342,9 @@ class LoopRun:
             return [leaf.value.object] * count
         stack = next(stacks)
         if form.kind is Kind.NUMBER:
-            tracer.stop_recording("a loop appends Python's numbers to a list")
-            return list(np.asarray(to_real(stack))[:count].tolist())
+            if form.dtype is BOOL:
+                tracer.stop_recording("a loop appends Python's bools to a list")
+            return expectations.python_numbers(tracer, stack, count)
         if is_real:
             real = to_real(stack)
             rows = [real[trip, ...] for trip in range(count)] if form.kind is Kind.ARRAY else list(real[:count])

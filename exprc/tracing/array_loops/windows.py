@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber, is_symbolic, revealed
@@ -53,15 +53,26 @@ def subscript(trip: Trip, function: Any, array: Any, key: Any, *value: Any) -> A
 
 
 def _moves(part: slice) -> bool:
-    return any(map(is_symbolic, (part.start, part.stop, part.step)))
+    return any(is_symbolic(bound) or _is_computed(bound) for bound in (part.start, part.stop, part.step))
+
+
+def _is_computed(bound: Any) -> bool:
+    """Return whether a bound is an int64 that comes from an array, as `x.argmax() + 1` is."""
+    expr = bound._expr if type(bound) is LazyArray else None
+    return isinstance(expr, Expr) and not expr.ndim and expr._node.dtype is INT64 and not expr._is_constant()
+
+
+def _node_of(trip: Trip, bound: Any) -> Node:
+    if _is_computed(bound):
+        return cast(Node, bound._expr._node)
+    return node_of_number(bound) if type(to_real(bound)) is int else trip.refuse(_CHANGES)
 
 
 def _window(trip: Trip, expr: Expr, axis: int, part: slice) -> Expr:
-    has_integers = type(to_real(part.start)) is type(to_real(part.stop)) is int
-    if not has_integers or is_symbolic(part.step) or revealed(part.step) not in (None, 1):
+    if _moves(slice(part.step)) or revealed(part.step) not in (None, 1):
         trip.refuse(_CHANGES)
-    start = node_of_number(part.start)
-    difference = _terms(node_of_number(part.stop))
+    start = _node_of(trip, part.start)
+    difference = _terms(_node_of(trip, part.stop))
     difference.subtract(_terms(start))
     length = difference.pop(None, 0)
     if any(difference.values()):

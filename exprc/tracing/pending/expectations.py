@@ -83,3 +83,18 @@ def python_number(tracer: Tracer, array: Any) -> Any:
         recording.steps.append(ReplayStep(text))
         value = recording.step_result(value, variable)
     return value
+
+
+def python_numbers(tracer: Tracer, array: Any, count: int) -> list[Any]:
+    """Do as `python_number` does for so many of the first elements of a vector."""
+    values = _listed(tracer.work.present(array), count)
+    with tracer.recorded() as recording:
+        variable = recording.sources.new_variable("r")
+        text = f"{variable} = {recording.sources.constant(_listed)}({recording.sources.of(array)}, {count})"
+        recording.steps.append(ReplayStep(text))
+        values = [recording.step_result(value, f"{variable}[{place}]") for place, value in enumerate(values)]
+    return values
+
+
+def _listed(vector: Any, count: int) -> list[Any]:
+    return list(np.asarray(vector)[:count].tolist())

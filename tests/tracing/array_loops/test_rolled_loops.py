@@ -335,6 +335,15 @@ def writes_through_windows(table, out):
         table[k + 1 : k + 7] = table[k : k + 6] + window[:, 0]
 
 
+@rolled(TABLE)
+def clears_windows_around_peaks(table):
+    x = table.ravel().copy()
+    for _ in range(12):
+        peak = x[3:-3].argmax() + 3
+        x[peak - 3 : peak + 4] = -1
+    return x
+
+
 @rolled(TABLE, level="rerun")
 def has_windows_past_both_ends(table):
     total = np.zeros(6, np.float32)
@@ -352,6 +361,16 @@ def returns_and_stacks_long_lists(x):
         losses.append(x.sum())
         signs.append(x[0] > 0.5)
     return np.stack(states), losses, signs, losses[-1] * 2, len(losses)
+
+
+@rolled()
+def appends_pythons_numbers(x):
+    losses, steps = [], []
+    for step in range(80):
+        x = -np.roll(x, 1)
+        losses.append(x[0].item())
+        steps.append(step + int(x.argmax()))
+    return losses, steps, losses[0] / 2
 
 
 @rolled(level="rerun")
