@@ -12,6 +12,7 @@ DEFAULT_CACHE_MB = 256
 # `scan-exprs` puts a list here while it runs a user's code, and every engine appends the plans that it loads. While
 # there is such a list, no new engine is strict, and no plan depends on sizes.
 plan_collectors: list[list[Any]] = []
+serial_collectors: list[list[Any]] = []  # These take serial kernels likewise.
 
 
 class Settings(NamedTuple):

@@ -12,6 +12,7 @@ import numpy as np
 
 from exprc import InitSpec, Spec, jit
 from exprc.array import trees
+from exprc.config import serial_collectors
 from exprc.dsl.anchors import Anchor
 from exprc.engines.cpu.engine import default_engine
 from exprc.ir.graph.dtypes import as_dtype
@@ -83,15 +84,17 @@ def _run_at_each_shape(anchor: Anchor, function: Any, engine: DryEngine, dtype: 
 
     specs = [value for value in values if isinstance(value, Spec)]
     for changes in _changes_of_lengths(specs) if resized else [{}]:
+        # For NumPy's arrays a result may be a view or be laid out in another order, which takes other kernels.
+        args, kwargs = arguments(changes, as_array=True)
+        with ignoring_errors_if(is_a_guess=True):
+            jit(function, engine=engine)(*args, **kwargs)
+        if any(serial_collectors) and not anchor.grad:  # It is one scalar nest, which takes no tensors.
+            continue
         args, kwargs = arguments(changes, as_array=False)
         with ignoring_errors_if(is_a_guess=bool(changes)):
             jit(function, engine=engine)(*args, **kwargs)
             if anchor.grad:
                 run_gradients(engine, function, args, kwargs)
-        # For NumPy's arrays a result may be a view or be laid out in another order, which takes other kernels.
-        args, kwargs = arguments(changes, as_array=True)
-        with ignoring_errors_if(is_a_guess=True):
-            jit(function, engine=engine)(*args, **kwargs)
 
 
 def _changes_of_lengths(specs: Sequence[Spec]) -> Iterator[dict[int, int]]:

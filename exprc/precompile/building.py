@@ -7,7 +7,9 @@ from typing import Any
 
 from exprc.codegen_spirv.compilers.selection import choose_compiler
 from exprc.errors import RegistryError
+from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.printing import formula
+from exprc.ir.serial.kernel import SerialKernel
 from exprc.precompile.compiling import Compilations, build_file
 from exprc.precompile.jobs import Wanted, WantedCode
 from exprc.precompile.progress import Progress
@@ -72,8 +74,9 @@ def _warn_of_shaders_left_out(wanted: WantedCode, written: Manifest, progress: P
 def _scan(recipe: Recipe, wanted: WantedCode) -> Iterator[tuple[str, list[Job[Any]]]]:
     """Run the sources and add their code to `wanted`. Yield each place in them, with its new jobs."""
     dtypes = [dtype.name for dtype in recipe.storage_types()]
-    for place, sizes, launches in find_launches(recipe.sources or [registries.FULL_CATALOGUE], dtypes):
-        yield place, [job for launch in launches for job in wanted.add(launch, place, sizes)]
+    for place, sizes, launches, serial_kernels in find_launches(recipe.sources or [registries.FULL_CATALOGUE], dtypes):
+        jobs = [job for launch in launches for job in wanted.add(launch, place, sizes)]
+        yield place, jobs + [job for kernel in serial_kernels for job in wanted.add_serial(kernel, place)]
     yield "the runtime", list(wanted.add_essentials())  # This comes last, so that a bad source is refused at once.
 
 
@@ -121,13 +124,19 @@ def _check_is_ours(folder: Path) -> None:
             ) from None
 
 
+def _computes(kernel: Kernel | SerialKernel | None) -> str:
+    if kernel is None:
+        return "the thread pool, the memory pool and the launcher"
+    return formula(kernel) if isinstance(kernel, Kernel) else "a loop nest"
+
+
 def _manifest(recipe: Recipe, wanted: Mapping[str, Wanted], checksums: Mapping[str, str]) -> Manifest:
     kernels = {}
     for key, code in sorted(wanted.items()):
         names = sorted(code.jobs.keys() & checksums.keys())
         kernels[key] = {
-            "computes": formula(code.kernel) if code.kernel else "the thread pool, the memory pool and the launcher",
-            "arrays": " ".join(map(str, code.kernel.buffers if code.kernel else ())),
+            "computes": _computes(code.kernel),
+            "arrays": " ".join(map(str, code.kernel.buffers if isinstance(code.kernel, Kernel) else ())),
             "found_in": sorted(code.places),
             "files": {name: {"target": code.jobs[name].target_name, "sha256": checksums[name]} for name in names},
         }

@@ -21,11 +21,13 @@ from exprc.ir.graph.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64, D
 from exprc.ir.kernel.kernel import Kernel, copy_kernel
 from exprc.ir.kernel.launch import Buffer, Launch, Loop
 from exprc.ir.kernel.loop_nests import one_point
+from exprc.ir.serial.kernel import SerialKernel
 from exprc.passes.widening import is_conversion, widened
 from exprc.precompile.probes import Sizes, probes, retyped
 from exprc.precompile.recipe import Devices
 from exprc.store.cpu_jobs import RuntimeJob, cpu_job
 from exprc.store.kernel_store import Job
+from exprc.store.serial_jobs import SerialJob, SerialRuntimeJob
 from exprc.store.shader_jobs import general_job, shader_job
 
 CONVERSIONS = "the precision tier cast"  # A manifest gives this as the place of the conversion kernels.
@@ -37,7 +39,7 @@ _scratch_numbers = itertools.count(1 << 32)  # These lie far above the numbers t
 class Wanted:
     """This is all the code that is built for one kernel, with the places in the program that need it."""
 
-    kernel: Kernel | None  # The CPU's runtime has no kernel.
+    kernel: Kernel | SerialKernel | None  # The CPU's runtime has no kernel.
     places: set[str] = field(default_factory=set)
     jobs: dict[str, Job[Any]] = field(default_factory=dict)  # Each is under the name of its file.
 
@@ -61,8 +63,7 @@ class WantedCode:
     def add_essentials(self) -> Iterator[Job[Any]]:
         """Add what every registry holds: the CPU's runtime, and the conversions of narrow floats."""
         runtimes = [RuntimeJob(target.architecture) for target in self._devices.targets]
-        self.kernels["runtime"] = Wanted(None, {"every CPU engine"})
-        yield from self._add_jobs(self.kernels["runtime"], runtimes)
+        yield from self._add_jobs(self._runtime_entry(), runtimes)
         for launch in _conversions():
             yield from self.add(launch, CONVERSIONS, Sizes.USUAL_AND_ONES)
 
@@ -85,7 +86,16 @@ class WantedCode:
                 yield from self._add_jobs(entry, self._new_general_jobs(kernel, plainest=False))
                 yield from self._add_jobs(entry, self._new_fast_jobs(_canonical(typed._replace(kernel=kernel)), sizes))
 
-    def _entry(self, kernel: Kernel, place: str) -> Wanted:
+    def add_serial(self, kernel: SerialKernel, place: str) -> Iterator[Job[Any]]:
+        """Add a serial kernel, and the runtime that such kernels need."""
+        targets, entry = self._devices.targets, self._entry(kernel, place)
+        yield from self._add_jobs(entry, [SerialJob(kernel, target.name) for target in targets])
+        yield from self._add_jobs(self._runtime_entry(), [SerialRuntimeJob(target.architecture) for target in targets])
+
+    def _runtime_entry(self) -> Wanted:
+        return self.kernels.setdefault("runtime", Wanted(None, {"every CPU engine"}))
+
+    def _entry(self, kernel: Kernel | SerialKernel, place: str) -> Wanted:
         entry = self.kernels.setdefault(kernel.key, Wanted(kernel))
         entry.places.add(place)
         return entry

@@ -20,6 +20,7 @@ from exprc.dsl.anchors import Anchor
 from exprc.errors import RegistryError
 from exprc.ir.kernel.launch import Launch
 from exprc.ir.program import Plan
+from exprc.ir.serial.kernel import SerialKernel
 from exprc.passes.widening import widened
 from exprc.precompile.anchor_runs import ignoring_errors_if, owner_of, place_of, run_anchor
 from exprc.precompile.dry_engine import DryEngine
@@ -35,6 +36,7 @@ class Finding(NamedTuple):
     place: str
     sizes: Sizes
     launches: list[Launch]
+    serial_kernels: Sequence[SerialKernel] = ()
 
 
 def find_launches(sources: Sequence[str], dtypes: Sequence[str]) -> Iterator[Finding]:
@@ -58,6 +60,15 @@ def _collecting() -> Iterator[list[Launch]]:
     launches += dict.fromkeys(launch for plan in plans for launch in plan.launches)
 
 
+@contextlib.contextmanager
+def _collecting_serial_kernels() -> Iterator[list[SerialKernel]]:
+    config.serial_collectors.append(kernels := list[SerialKernel]())
+    try:
+        yield kernels
+    finally:
+        config.serial_collectors.pop()
+
+
 def _fallbacks(launches: Sequence[Launch]) -> list[Launch]:
     """Return what must be built for launches in a narrow dtype that the user has not asked for.
 
@@ -78,7 +89,7 @@ def _run_catalogue(only_core: bool, dtypes: Sequence[str]) -> Iterator[Finding]:
 
 def _run_source(source: str, dtypes: Sequence[str]) -> Iterator[Finding]:
     where, colon, function = source.rpartition(":") if ":" in Path(source).name else (source, "", "")
-    label, called = Path(where).name, list[Launch]()
+    label, called, serial_kernels = Path(where).name, list[Launch](), list[SerialKernel]()
     anchors.collectors.append(declared := list[Anchor]())
     try:
         with _collecting() as imported, _blaming(f"importing {where}"):
@@ -86,7 +97,7 @@ def _run_source(source: str, dtypes: Sequence[str]) -> Iterator[Finding]:
         if colon:
             if not callable(run := getattr(module, function, None)):
                 raise RegistryError("bad-source", f"{where} has no function called {function!r}.")
-            with _collecting() as called, _blaming(f"running {source}"):
+            with _collecting() as called, _collecting_serial_kernels() as serial_kernels, _blaming(f"running {source}"):
                 run()
     finally:
         anchors.collectors.pop()
@@ -100,7 +111,7 @@ def _run_source(source: str, dtypes: Sequence[str]) -> Iterator[Finding]:
             f"or scan {source}:FUNCTION to record what a function computes.",
         )
     yield Finding(label, Sizes.USUAL_AND_ONES, imported)
-    yield Finding(f"{label}:{function}", Sizes.USUAL_AND_ONES, called)
+    yield Finding(f"{label}:{function}", Sizes.USUAL_AND_ONES, called, serial_kernels)
     for anchor in to_run.values():
         yield from _run_in_each_dtype(anchor, dtypes)
 
@@ -115,14 +126,22 @@ def _anchors_in_package_of(module: ModuleType) -> list[Anchor]:
 
 
 def _run_in_each_dtype(anchor: Anchor, asked_dtypes: Sequence[str]) -> Iterator[Finding]:
-    place = place_of(anchor)
+    place, is_nest = place_of(anchor), False
     for dtype, resized in itertools.product(dict.fromkeys([*asked_dtypes, *NARROW]), (False, True)):
         is_asked = dtype in asked_dtypes
         activity = f"tracing {place}" if dtype == "float32" else f"tracing {place} in {dtype}"
-        with _collecting() as launches, _blaming(activity), ignoring_errors_if(not is_asked):
+        if is_nest and not is_asked:  # A serial kernel has no narrow floats.
+            continue
+        with (
+            _collecting() as launches,
+            _collecting_serial_kernels() as nests,
+            _blaming(activity),
+            ignoring_errors_if(not is_asked),
+        ):
             run_anchor(anchor, dtype, is_asked, resized)
         wanted = launches if is_asked else _fallbacks(launches)
-        yield Finding(place, Sizes.USUAL, wanted)
+        is_nest |= bool(nests)
+        yield Finding(place, Sizes.USUAL, wanted, nests)
         if not resized:
             unvaried = [launch for launch in wanted if not _is_varied_by_tracing(launch)]
             yield Finding(place, Sizes.USUAL_AND_ONES, unvaried)

@@ -231,7 +231,7 @@ def test_the_catalogue_has_every_layer_and_primitive():
 def test_each_entry_of_the_catalogue_launches_kernels(monkeypatch, step):
     entries = list(catalogue.entries())[step - 1 :: step]
     monkeypatch.setattr(catalogue, "entries", lambda: entries)
-    found = {place for place, _, launches in find_launches(["exprc"], ["float32"]) if launches}
+    found = {found.place for found in find_launches(["exprc"], ["float32"]) if found.launches}
     assert found == {entry.place for entry in entries}
 
 

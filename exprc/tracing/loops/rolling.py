@@ -62,3 +62,10 @@ def roll_call(tracer: Tracer, function: types.FunctionType, args: tuple[Any, ...
 
     site = site_of(function.__code__, function.__globals__, None)
     return serial.roll_call(tracer, site, function, args, kwargs, is_whole_call) if site else MISSING
+
+
+def call_vectorized(tracer: Tracer, function: Any, args: tuple[Any, ...]) -> Any:
+    """Return the result of calling an `np.vectorize` object, or MISSING if NumPy is to make the call."""
+    from exprc.tracing.loops import vectorized
+
+    return vectorized.call(tracer, function, args)

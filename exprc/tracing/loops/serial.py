@@ -12,16 +12,18 @@ import numpy as np
 
 from exprc.array.differentiating import open_marks
 from exprc.array.numbers import TracedNumber, revealed
+from exprc.config import serial_collectors
 from exprc.engines.cpu.engine import CpuEngine, shared_engine
 from exprc.engines.cpu.serial import SerialFunction, load_serial, report_serial
 from exprc.engines.records import Device
+from exprc.engines.runner import runner_of
 from exprc.tracing import costs
 from exprc.tracing.frames import SourceLine
 from exprc.tracing.host_calls import purity
 from exprc.tracing.host_calls.step_recording import ResultDescription
 from exprc.tracing.loops import choice, passing
 from exprc.tracing.loops.outcome import Rolled
-from exprc.tracing.loops.sites import Site, Version
+from exprc.tracing.loops.sites import Site, Version, Wishes
 from exprc.tracing.nests import reads
 from exprc.tracing.nests.compiling import CompiledNest
 from exprc.tracing.nests.nest import MISMATCH, Tally
@@ -30,6 +32,7 @@ from exprc.tracing.nests.resuming import FELL_THROUGH, Failed
 from exprc.tracing.nests.values import Unsupported
 from exprc.tracing.replay.codegen import saved_state
 from exprc.tracing.replay.recording import Recording
+from exprc.tracing.replay.sources import STEP_VARIABLE
 from exprc.tracing.replay.steps import ReplayStep, Risk
 from exprc.tracing.values.introspection import MISSING, name_of
 from exprc.tracing.values.proxies import LazyArray, ReplayConstant, to_real, unwrap_computed
@@ -81,6 +84,18 @@ def roll_loop(
     return Rolled(assigned, MISSING if ending is FELL_THROUGH else ending)
 
 
+def guarded_reads(tracer: Tracer, version: Version, starts: Mapping[str, Any]) -> list[Any]:
+    """Make the reads again as traced code would, and guard all that the kernel assumes but does not check."""
+    values: list[Any] = []
+    for number, read in enumerate(version.assumptions.reads):
+        values.append(value := reads.follow_with_guards(tracer, read, values, starts))
+        if number in version.assumptions.fixed or reads.is_known(to_real(value)):
+            revealed(value)
+        elif type(value) is types.FunctionType and tracer.recording and tracer.recording.sources.variable_of(value):
+            tracer.guard("{}.__code__ is {}", value, ReplayConstant(value.__code__))
+    return values
+
+
 class _Found(NamedTuple):
     version: Version
     compiled: CompiledNest
@@ -96,8 +111,8 @@ class _Run:
         self.refusal: Unsupported | None = None
         self.outputs: tuple[str, ...] = ()
 
-    def _find(self, arrays_overlap: bool = False) -> _Found | None:
-        version, values = self._site.find(self._starts, self._tracer.try_depth > 0, arrays_overlap)
+    def _find(self, arrays_overlap: bool = False, is_general: bool = False) -> _Found | None:
+        version, values = self._site.find(self._starts, Wishes(self._tracer.try_depth > 0, arrays_overlap, is_general))
         if isinstance(version.outcome, Unsupported):
             self.refusal = version.outcome
             return None
@@ -106,37 +121,62 @@ class _Run:
     def is_wanted(self, suits: Callable[[Tally], bool]) -> bool:
         """Return whether the site compiles, and is best run so. This adds no guard, and computes nothing."""
         tracer = self._tracer
-        if tracer.gives_tensors or tracer.has_dask or open_marks.get() or tracer.has_no_data():
+        if (
+            tracer.gives_tensors
+            or tracer.has_dask
+            or open_marks.get()
+            or (tracer.has_no_data() and not self._is_whole_call)
+        ):
             return False
         if tracer.trip is not None or tracer.body_depth:  # Its arrays have no values yet.
             return False
         if (found := self._find()) is None:
             return False
         self._found, tally = found, found.compiled.tally
+        engine = tracer.engine()
+        if isinstance(engine, CpuEngine) and runner_of(engine).backend.store.strict:  # It is all that a scan has built.
+            return self._loaded(arrays_overlap=False) is not None
         has_varying_integer = any(type(x) is TracedNumber and type(x._value) is int for x in found.values)
         if not choice.is_worth_rolling(tally, self._is_whole_call, has_varying_integer):
             return False
         if tracer.engine().device() is Device.GPU:
             return choice.is_scalar_work(tally)
-        return isinstance(tracer.engine(), CpuEngine) and suits(tally)
+        return (isinstance(tracer.engine(), CpuEngine) or tracer.has_no_data()) and suits(tally)
 
     def result(self) -> Any:
         """Run the kernel, and return what the traced code is to see as its result, or MISSING if it has not run."""
         tracer, found = self._tracer, self._found
         assert found is not None
-        if self._function(found.compiled) is None:
+        if tracer.has_no_data():
+            self._collect()
+            tracer.recording = None
+            return None
+        if self._loaded(arrays_overlap=False) is None:
             return MISSING
         if tracer.effects.pending:  # Python may have to resume, and would read outside state for itself.
             self._barrier(found, "it stores to an object or a variable before a loop that is compiled")
         if not tracer.work.is_empty():
             tracer.work.flush([x for x in found.values if type(x) is LazyArray], before_unseen_code=True)
+        self._collect()
         for arrays_overlap in (False, True):
-            found = self._find(arrays_overlap)
-            if found and (function := self._function(found.compiled)):
-                result = self._run(found, function)
-                if result is not MISMATCH:
-                    return result
+            if (loaded := self._loaded(arrays_overlap)) and (result := self._run(*loaded)) is not MISMATCH:
+                return result
         return MISSING
+
+    def _loaded(self, arrays_overlap: bool) -> tuple[_Found, SerialFunction] | None:
+        """Return the fast kernel with its function. A strict engine that lacks it may have the general one."""
+        for is_general in (False, True):
+            if (found := self._find(arrays_overlap, is_general)) is None:
+                break
+            if function := self._function(found.compiled):
+                return found, function
+        return None
+
+    def _collect(self) -> None:
+        """Give the kernels to `scan-exprs`, if that is running."""
+        for collected in serial_collectors:
+            versions = filter(None, [self._find(is_general=is_general) for is_general in (False, True)])
+            collected += [found.compiled.program.kernel for found in versions]
 
     def _engine(self) -> CpuEngine:
         engine = self._tracer.engine()
@@ -160,7 +200,7 @@ class _Run:
 
     def _run(self, found: _Found, function: SerialFunction) -> Any:
         tracer, compiled = self._tracer, found.compiled
-        values = self._guarded(found.version) if tracer.recording else found.values
+        values = guarded_reads(tracer, found.version, self._starts) if tracer.recording else found.values
         given = [unwrap_computed(values[read]) for read in compiled.arguments]
         if (arguments := passing.with_sources(tracer, given)) is None:
             self._barrier(found, "a loop that is compiled uses an object that the call has made")
@@ -182,17 +222,6 @@ class _Run:
             result = self._record(recording, compiled, function, [x.source for x in arguments], written, result)
         return result
 
-    def _guarded(self, version: Version) -> list[Any]:
-        """Make the reads again as traced code would, and guard all that the kernel assumes but does not check."""
-        tracer, values = self._tracer, list[Any]()
-        for number, read in enumerate(version.assumptions.reads):
-            values.append(value := reads.follow_with_guards(tracer, read, values, self._starts))
-            if number in version.assumptions.fixed or reads.is_known(to_real(value)):
-                revealed(value)
-            elif type(value) is types.FunctionType and tracer.recording and tracer.recording.sources.variable_of(value):
-                tracer.guard("{}.__code__ is {}", value, ReplayConstant(value.__code__))
-        return values
-
     def _run_dry(self, function: SerialFunction, arguments: list[Any], written: list[Any]) -> Any:
         """Run the kernel on copies of what it writes to, and put the generators back afterwards."""
         tracer = self._tracer
@@ -202,6 +231,8 @@ class _Run:
             result = function.call(*[copies.get(id(value), value) for value in arguments])
         for array, present in pairs:
             tracer.work.shadow(array, copies[id(present)])
+            with tracer.recorded() as recording:
+                recording.sources.remember(copies[id(present)], recording.sources.of(array))
         originals = {id(copies[id(present)]): array for array, present in pairs}
         return (
             tuple([originals.get(id(x), x) for x in result])
@@ -240,7 +271,10 @@ class _Run:
         variable = sources.new_variable("r")
         written = recording.from_outside(written)
         call = f"{variable} = {sources.constant(function.call)}({', '.join(texts)})"
-        risk = Risk.FAILS_OR_WRITES if written or compiled.has_host_effects else Risk.MAY_FAIL
+        # Giving up drops a generator that a step has made, and so undoes the draws from it.
+        sources_by_read = dict(zip(compiled.arguments, texts, strict=True))
+        acts_outside = not all(STEP_VARIABLE.fullmatch(sources_by_read.get(read, "")) for read in compiled.acted_on)
+        risk = Risk.FAILS_OR_WRITES if written or acts_outside else Risk.MAY_FAIL
         recording.steps.append(ReplayStep(call, risk, refusal=sources.constant(MISMATCH)))
         recording.array_readers += 1
         if self._is_whole_call:  # The kernel checks its arrays itself, and takes any sizes.
@@ -248,7 +282,7 @@ class _Run:
             recording.whole_result = variable
             return result
         recording.written_arrays += written
-        recording.has_drawn_for_good |= compiled.has_host_effects
+        recording.has_drawn_for_good |= acts_outside
         if site.loop is not None and len(result) == 1 and not compiled.may_return:
             return result
         if site.results_vary:

@@ -20,6 +20,14 @@ MAX_SITES = 4096
 MAX_VERSIONS = 16
 
 
+class Wishes(NamedTuple):
+    """These are the `Options` that the caller chooses."""
+
+    may_be_handled: bool
+    arrays_overlap: bool = False
+    is_general: bool = False
+
+
 class Version(NamedTuple):
     """A Version is a site as it was compiled, or refused, for values of certain types and sizes."""
 
@@ -36,17 +44,15 @@ class Site:
         self._versions: list[Version] = []
         self._fixes_integers = True
 
-    def find(
-        self, starts: Mapping[str, Any], may_be_handled: bool, arrays_overlap: bool = False
-    ) -> tuple[Version, list[Any]]:
+    def find(self, starts: Mapping[str, Any], wishes: Wishes) -> tuple[Version, list[Any]]:
         """Return the version for these variables, which is compiled if it is new, and the values of its reads."""
-        key = may_be_handled, arrays_overlap, None if self.loop else frozenset(starts)
+        key = wishes, None if self.loop else frozenset(starts)
         for version in self._versions:
             if version.key == key and (found := _values_if_alike(version.assumptions, starts)) is not None:
                 if all(to_real(found[read]) == value for read, value in version.assumptions.fixed.items()):
                     return version, found
                 self._fixes_integers = False
-        options = Options(self._fixes_integers, arrays_overlap, may_be_handled)
+        options = Options(self._fixes_integers and not wishes.is_general, *wishes)
         assumptions, outcome, found = compile_nest(self.definition, self.loop, starts, options)
         self._versions = [version := Version(key, assumptions, outcome), *self._versions[: MAX_VERSIONS - 1]]
         return version, found

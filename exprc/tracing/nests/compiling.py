@@ -16,7 +16,7 @@ from exprc.tracing.nests import reads
 from exprc.tracing.nests.arrays.memory import estimated_size
 from exprc.tracing.nests.boxing import Boxes, call_of, constant, tuple_of
 from exprc.tracing.nests.findings import Findings
-from exprc.tracing.nests.nest import HOST_EFFECT, Frame, Nest, Options, Tally
+from exprc.tracing.nests.nest import Frame, Nest, Options, Tally
 from exprc.tracing.nests.outside import MISMATCH_EXIT
 from exprc.tracing.nests.reads import FUNCTION, Read, Step
 from exprc.tracing.nests.resuming import FELL_THROUGH
@@ -48,7 +48,9 @@ class CompiledNest:
     program: SerialProgram
     arguments: tuple[int, ...]  # These are the reads whose values the program takes.
     written: tuple[int, ...]  # These are the reads that give an array which it may write to.
-    has_host_effects: bool  # It draws random numbers, or appends to a list from outside.
+    acted_on: frozenset[
+        int
+    ]  # These give a generator that it draws from, or a list that it appends to. -1 is any other.
     outputs: tuple[str, ...] | None  # A loop's program gives how it has ended, and then these variables.
     may_return: bool
     tally: Tally
@@ -156,7 +158,7 @@ def _finish(nest: Nest, loop: ast.stmt | None) -> CompiledNest:
     )
     may_return = loop is None or any(isinstance(node, ast.Return) for node in scopes.own_nodes([loop]))
     return CompiledNest(
-        program, tuple(arguments), written, HOST_EFFECT in origins, nest.outputs, may_return, nest.tally
+        program, tuple(arguments), written, frozenset(nest.acted_on), nest.outputs, may_return, nest.tally
     )
 
 

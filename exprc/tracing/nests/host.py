@@ -10,6 +10,7 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from exprc.tracing.host_calls import purity
 from exprc.tracing.nests import reads, results
 from exprc.tracing.nests.arrays import memory
 from exprc.tracing.nests.boxing import Boxes, call_of, number_recipe
-from exprc.tracing.nests.nest import HOST_EFFECT, Nest
+from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.reads import ArraySignature
 from exprc.tracing.nests.values import (
     DTYPES,
@@ -80,12 +81,19 @@ def call(
     if isinstance(signature, ArraySignature):
         array = results.receive_array(nest, signature.kind, example.shape, origins, slot, signature.is_ordered)
         memory.spend_on(nest, array.shape)
-        return array
+        return _as_dense(nest, array) if signature.is_contiguous and example.ndim == 1 else array
     return NONE if example is None else results.receive_number(nest, type(example))
 
 
+def _as_dense(nest: Nest, vector: Array) -> Array:
+    """Return the vector with a fixed stride, so that loops over it are vectorised well."""
+    code, (stride,) = nest.code, memory.dense_strides(nest, vector.kind, vector.shape)
+    nest.check(code("bitwise_or", code("equal", vector.strides[0], stride), code("less", vector.shape[0], 2)))
+    return replace(vector, strides=(stride,))
+
+
 def act(nest: Nest, function: Callable[..., Any], arguments: Sequence[Value]) -> None:
-    """Call a function for an effect that the nest cannot see. It may keep its arguments, so none may be a list."""
+    """Call a function that changes its first argument. It may keep its arguments, so none may be a list."""
     boxes = Boxes(nest)
     recipe = call_of(function, *[boxes.recipe(_in_memory(nest, value)) for value in arguments])
     if _has_list(recipe):
@@ -94,7 +102,7 @@ def act(nest: Nest, function: Callable[..., Any], arguments: Sequence[Value]) ->
     nest.code.emit(CallHost(len(nest.host_calls) - 1, tuple(boxes.operands), ZERO, nest.exit()))
     nest.code.emit(Spend(literal(CALL_WORK)))
     nest.tally.host_steps += ((function, nest.frame.definition.code, nest.frame.statement.lineno),)
-    nest.origins_written.append(HOST_EFFECT)
+    nest.note_effect(arguments[0])
 
 
 def _has_list(recipe: Recipe) -> bool:
@@ -124,8 +132,9 @@ def _count(nest: Nest, function: Any, given: Sequence[Value], written: Array | N
         tally.operations += nest.trips
     if written:
         nest.origins_written += written.origins
-    if any(_generator_in(nest, value) for value in given):
-        nest.origins_written.append(HOST_EFFECT)
+    for value in given:
+        if _generator_in(nest, value):
+            nest.note_effect(value)
 
 
 def _generator_in(nest: Nest, value: Value) -> Any:

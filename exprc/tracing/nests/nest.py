@@ -26,6 +26,7 @@ from exprc.tracing.nests.values import (
     Known,
     List,
     LocalFunction,
+    Outside,
     Tuple,
     Unreachable,
     Value,
@@ -120,8 +121,9 @@ class Tally:
 
 class Options(NamedTuple):
     fixes_integers: bool  # An integer that is a global variable is compiled in.
-    arrays_overlap: bool  # Any array from outside may share memory with any other.
     may_be_handled: bool  # The nest is inside a `try` or a `with`.
+    arrays_overlap: bool  # Any array from outside may share memory with any other.
+    is_general: bool  # The kernel takes any lengths and strides, so that a registry can hold it for them all.
 
 
 class Checkpoint(NamedTuple):
@@ -137,7 +139,7 @@ class Nest:
         self.options, self.findings = options, findings
         self.code = SerialBuilder()
         self.variables = Variables(self.code)
-        self.outside = OutsideValues(self.code, starts, self._memory_for_argument, options.fixes_integers)
+        self.outside = OutsideValues(self.code, starts, self._memory_for_argument, options)
         self.frames: list[Frame] = []
         self.exits: list[tuple[Recipe, tuple[Operand, ...]]] = [(constant(MISMATCH), ())]
         self.host_calls: list[HostCall] = []
@@ -146,6 +148,7 @@ class Nest:
         self.slot_count = 0
         self.origins_read: list[int] = []  # These two list all accesses so far, in order.
         self.origins_written: list[int] = []
+        self.acted_on: set[int] = set()
         self.tally = Tally()
         self.trips: float = 1  # This is an estimate of how often the present statement runs.
         self.loop_depth = 0
@@ -191,6 +194,11 @@ class Nest:
         first = len(self.origins_written)
         yield
         del self.origins_written[first:]
+
+    def note_effect(self, target: Value) -> None:
+        """Note that the host, or NumPy's own code, changes this object."""
+        self.origins_written.append(HOST_EFFECT)
+        self.acted_on.add(target.read if isinstance(target, Outside) else -1)
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(len(self.exits), len(self.host_calls), copy.copy(self.tally))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import types
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -31,6 +31,9 @@ from exprc.tracing.nests.values import (
 )
 from exprc.tracing.values.proxies import LazyArray, is_array, to_real
 
+if TYPE_CHECKING:
+    from exprc.tracing.nests.nest import Options
+
 MISMATCH_EXIT = 0
 MAX_READS = 1024
 
@@ -43,10 +46,10 @@ class OutsideValues:
         code: SerialBuilder,
         starts: Mapping[str, Any],
         new_memory: Callable[[Hashable], tuple[int, int]],
-        fixes_integers: bool,
+        options: Options,
     ) -> None:
-        """`new_memory` returns an origin and a slot. With `fixes_integers`, a global integer is compiled in."""
-        self._code, self._starts, self._new_memory, self._fixes_integers = code, starts, new_memory, fixes_integers
+        """`new_memory` returns an origin and a slot."""
+        self._code, self._starts, self._new_memory, self._options = code, starts, new_memory, options
         self.reads: dict[Read, int] = {}
         self.examples: list[Any] = []  # These are the reads' values on the call that is being compiled.
         self.fixed: set[int] = set()  # These reads give integers that are compiled in.
@@ -95,7 +98,7 @@ class OutsideValues:
             if type(example) is types.ModuleType:
                 self._modules.setdefault(signature, read)
             return from_constant(example)
-        is_fixed = (how.step is Step.GLOBAL and self._fixes_integers) or (how.step is Step.LENGTH and how.key)
+        is_fixed = (how.step is Step.GLOBAL and self._options.fixes_integers) or (how.step is Step.LENGTH and how.key)
         if signature is int and is_fixed:
             self.fixed.add(read)
             return from_constant(example)
@@ -128,6 +131,8 @@ class OutsideValues:
         """The runtime checks the dtype and the rank. The kernel checks the rest of the signature as it starts."""
         code, dtype, rank = self._code, np.dtype(signature.kind), len(example_shape)
         origin, slot = self._new_memory(read)
+        if self._options.is_general:
+            signature = signature._replace(lengths=(None,) * rank, is_contiguous=False, has_contiguous_rows=False)
         self.arguments[read] = Recipe(Kind.ARRAY, dtype, self.word_count, rank=rank, slot=slot)
         self.word_count += ARRAY_HEADER_WORDS - 1
         pointer = self.receive(POINTER)
@@ -139,7 +144,9 @@ class OutsideValues:
                 if length is not None:
                     conditions.append(code("equal", shape[axis], length))
                     shape[axis] = literal(length)
-                else:  # NumPy would stretch an axis of 1, which the kernel does only where it knows of one.
+                elif (
+                    not self._options.is_general
+                ):  # Another kernel can stretch an axis of 1, and not leave it to Python.
                     conditions.append(code("not_equal", shape[axis], 1))
             is_empty: Operand = code("invert", code.all(*[code("not_equal", length, 0) for length in shape]))
             dense_axes = rank if signature.is_contiguous else int(signature.has_contiguous_rows)

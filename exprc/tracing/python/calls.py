@@ -60,6 +60,9 @@ def prepare(tracer: Tracer, function: Any, args: tuple[Any, ...], kwargs: dict[s
         if function not in tracer.local_objects:
             keywords = containers.as_dict(tracer, keywords)
         return prepare(tracer, inner, (*first, *args), keywords | kwargs)
+    elif kind is np.vectorize and not kwargs:
+        if (result := rolling.call_vectorized(tracer, function, args)) is not MISSING:
+            return _returning(result)
     elif inner := registry.wrapped_function(tracer, function):
         return prepare(tracer, inner, args, kwargs)
     elif method := classes.special_method(tracer, function, "__call__"):

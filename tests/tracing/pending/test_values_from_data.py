@@ -68,7 +68,7 @@ SHAPES = [
     lambda x: x[x[:, 0] > 0].T + 1,
     lambda x: len(np.unique(x > 0)),
     lambda x: x * np.flatnonzero(x > 0).size,
-    lambda x: [row + 1 for row in np.argwhere(x > 1)],
+    lambda x: [*np.argwhere(x > 1) + 1],
     marked_where_positive,
     lambda x: x[: (x[0] > 0).sum()] * 2,
 ]

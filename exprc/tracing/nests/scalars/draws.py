@@ -16,7 +16,7 @@ from exprc.ir.serial.builder import ZERO, literal
 from exprc.ir.serial.kernel import Draw, Operand
 from exprc.ir.serial.recipes import HostCall, Kind, Recipe
 from exprc.tracing.nests.boxing import Boxes, call_of
-from exprc.tracing.nests.nest import HOST_EFFECT, Nest
+from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.reads import Step
 from exprc.tracing.nests.scalars.conversions import as_index, as_number
 from exprc.tracing.nests.values import Number, Unsupported, Value, from_constant
@@ -35,7 +35,7 @@ def _draw(nest: Nest, generator: Value, name: str, dtype: DType, *operands: Oper
         nest.host_calls.append(locking)
     drawn = nest.code.temporary(dtype)
     nest.code.emit(Draw(drawn, nest.host_calls.index(locking), address.operand, operands, nest.exit()))
-    nest.origins_written.append(HOST_EFFECT)
+    nest.note_effect(generator)
     nest.tally.element_accesses += nest.trips if nest.loop_depth else 0
     return drawn
 
