@@ -99,20 +99,21 @@ def flatten(tracer: Tracer, value: Any) -> Tree:
     """Take tuples, lists and dicts apart. Each read from one that comes from outside is guarded."""
     leaves: list[Value] = []
     found: list[Any] = []
+    return Tree(_structure_of(tracer, value, leaves, found, 0), leaves, found)
 
-    def structure_of(part: Any, depth: int) -> Structure:
-        kind = type(part)
-        is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
-        if depth > MAX_DEPTH or not (is_named_tuple or kind in (tuple, list, dict)):
-            leaves.append(value_of(tracer, part))
-            return None
-        if kind in (list, dict):
-            found.append(part)
-        pairs = containers.as_dict(tracer, part) if kind is dict else None
-        items = containers.items_of(tracer, part) if pairs is None else pairs.values()
-        return kind, None if pairs is None else tuple(pairs), tuple([structure_of(item, depth + 1) for item in items])
 
-    return Tree(structure_of(value, 0), leaves, found)
+def _structure_of(tracer: Tracer, part: Any, leaves: list[Value], found: list[Any], depth: int) -> Structure:
+    kind = type(part)
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
+    if depth > MAX_DEPTH or not (is_named_tuple or kind in (tuple, list, dict)):
+        leaves.append(value_of(tracer, part))
+        return None
+    if kind in (list, dict):
+        found.append(part)
+    pairs = containers.as_dict(tracer, part) if kind is dict else None
+    items = containers.items_of(tracer, part) if pairs is None else pairs.values()
+    inner = [_structure_of(tracer, item, leaves, found, depth + 1) for item in items]
+    return kind, None if pairs is None else tuple(pairs), tuple(inner)
 
 
 def unflatten(tracer: Tracer, structure: Structure, leaves: Iterator[Any]) -> Any:

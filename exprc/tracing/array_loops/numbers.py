@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -92,7 +93,7 @@ class TripNumbers:
     """This does the arithmetic of one trip, and knows how large each of its integers can be."""
 
     def __init__(self, trip: Trip, outer: TripNumbers | None) -> None:
-        self._trip = trip
+        self._trip: Trip = weakref.proxy(trip)  # A cycle would keep dead arrays alive, which would be computed.
         # Each counter has the number of Python's trips, or None, and how many of those it counts as one.
         self.counts: dict[Node, tuple[Any, int]] = dict(outer.counts) if outer else {}
         self.carried: set[Node] = set(outer.carried) if outer else set()

@@ -197,9 +197,12 @@ class BoundLoop(NamedTuple):
         return self._run(self.outline.else_code, variables, ())
 
     def _run(self, code: types.CodeType, variables: Mapping[str, Any], items: Iterable[Any]) -> Outcome:
-        after: dict[str, Any] = {}
-        result = self._call(code, variables, items, after.update)
-        after = {name: after.get(name, MISSING) for name in self.outline.names}
+        reported: dict[str, Any] = {}
+        try:
+            result = self._call(code, variables, items, reported.update)
+            after = {name: reported.get(name, MISSING) for name in self.outline.names}
+        finally:
+            reported.clear()  # It holds its own `update`, and that cycle would keep dead arrays alive.
         return Outcome(result, after) if type(result) is Ending else Outcome(Ending.RETURN, after, result)
 
     def _call(self, code: types.CodeType, variables: Mapping[str, Any], *last: Any) -> Any:

@@ -1,5 +1,7 @@
 """Gradients through Python's loops, against those of the same loops unrolled, and against finite differences."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -99,6 +101,16 @@ def test_it_agrees_with_finite_differences_of_plain_python():
 def test_the_kernels_do_not_grow_with_the_trips():
     short, long = (exprc.grad(rnn).explain(W, floats(2, length, 4)) for length in (30, 300))
     assert len(short.kernels) == len(long.kernels)
+
+
+def test_the_rows_of_a_dead_list_are_not_computed():
+    """A cycle of references would keep them alive until Python happened to collect it."""
+    gc.disable()
+    try:
+        short, long = (exprc.grad(rnn).explain(W, floats(2, length, 4)) for length in (32, 64))
+    finally:
+        gc.enable()
+    assert [kernel.key for kernel in short.kernels] == [kernel.key for kernel in long.kernels]
 
 
 def test_a_loop_that_stops_on_data_unrolls_under_a_gradient():
