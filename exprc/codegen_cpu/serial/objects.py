@@ -323,6 +323,9 @@ def _write_take_array(function: Function) -> None:
         low.value += smaller(reach, 0)
         high.value += larger(reach, 0)
         size.value *= length
+    # NumPy computes an update of an array that overlaps itself on a copy.
+    overlaps_itself = size.value.differs(0) & (high.value - low.value < size.value * recipe["size"])
+    _return_zero_if(recipe["is_written"].differs(0) & overlaps_itself)
     slot["object"] = _new_reference(given)
     slot["low"], slot["high"] = low.value, size.value.equals(0).select(low.value, high.value)
     function.ret((size.value <= recipe["most_elements"]).to(I64))

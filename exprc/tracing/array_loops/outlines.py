@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from exprc.support.caches import cached_property
-from exprc.tracing.nests.syntax.definitions import Loop, Names, names_assigned, names_read
+from exprc.tracing.nests.syntax.definitions import Loop, Names, names_assigned, names_deleted, names_read
 from exprc.tracing.python.instrument.expressions import at, literal
 from exprc.tracing.python.instrument.statements import StatementRewriter
 from exprc.tracing.syntax import scopes
@@ -91,6 +91,8 @@ class Outline:
             return "its `else` has a `break` or a `continue`"
         if any(isinstance(node, _FUNCTIONS) for node in scopes.own_nodes(self.loop.orelse)):
             return "its `else` makes a function"
+        if not self.live_after.isdisjoint(map(self._mangled, names_deleted([self.loop]))):
+            return "it deletes a variable that is read after it"
         inside = {id(node) for statement in self.loop.body for node in ast.walk(statement)}
         functions = [node for part in self._source.definition.body for node in ast.walk(part)]
         outside = [node for node in functions if isinstance(node, _FUNCTIONS) and id(node) not in inside]

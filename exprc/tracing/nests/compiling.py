@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from exprc.tracing.nests.nest import Frame, Nest, Options, Tally
 from exprc.tracing.nests.outside import MISMATCH_EXIT
 from exprc.tracing.nests.reads import FUNCTION, Read, Step
 from exprc.tracing.nests.resuming import FELL_THROUGH
-from exprc.tracing.nests.syntax.definitions import Definition, names_assigned, names_read
+from exprc.tracing.nests.syntax.definitions import Definition, Loop, Names, names_assigned, names_deleted, names_read
 from exprc.tracing.nests.syntax.loops import LoopCompiler
 from exprc.tracing.nests.values import NONE, Known, List, Unreachable, Unsupported
 from exprc.tracing.syntax import scopes
@@ -58,7 +58,7 @@ class CompiledNest:
 
 def compile_nest(
     definition: Definition,
-    loop: ast.stmt | None,
+    loop: Loop | None,
     starts: Mapping[str, Any],
     options: Options,
 ) -> tuple[Assumptions, CompiledNest | Unsupported, list[Any]]:
@@ -86,9 +86,7 @@ def compile_nest(
     return assumptions, outcome, outside.give_up_examples()
 
 
-def _attempt(
-    nest: Nest, definition: Definition, loop: ast.stmt | None, given: Sequence[str]
-) -> CompiledNest | Unsupported:
+def _attempt(nest: Nest, definition: Definition, loop: Loop | None, given: Sequence[str]) -> CompiledNest | Unsupported:
     try:
         with contextlib.suppress(Unreachable):
             if loop is None:
@@ -105,7 +103,7 @@ def _attempt(
 
 
 def _write_function(nest: Nest, definition: Definition, given: Sequence[str]) -> None:
-    compiler, function = LoopCompiler(nest, frozenset()), nest.outside.find(Step.START, 0, FUNCTION)
+    compiler, function = LoopCompiler(nest), nest.outside.find(Step.START, 0, FUNCTION)
     frame = Frame(definition, None, function)
     nest.frames.append(frame)
     frame.variables = compiler.parameters(definition, function, {x: nest.outside.read(Step.START, 0, x) for x in given})
@@ -113,11 +111,10 @@ def _write_function(nest: Nest, definition: Definition, given: Sequence[str]) ->
     compiler.finish(NONE)
 
 
-def _write_loop(nest: Nest, definition: Definition, loop: ast.stmt) -> None:
+def _write_loop(nest: Nest, definition: Definition, loop: Loop) -> None:
     assigned = names_assigned([loop])
-    if not assigned <= definition.locals:
-        raise Unsupported("it assigns to a variable of another scope")
-    compiler = LoopCompiler(nest, assigned.intersection(definition.code.co_cellvars))
+    _check_stands_alone(definition, loop, assigned)
+    compiler = LoopCompiler(nest)
     frame = Frame(definition, None, nest.outside.find(Step.START, 0, FUNCTION))
     nest.frames.append(frame)
     nest.outputs = tuple(sorted(assigned & definition.live_after[loop]))
@@ -127,7 +124,32 @@ def _write_loop(nest: Nest, definition: Definition, loop: ast.stmt) -> None:
     compiler.finish(Known(FELL_THROUGH))
 
 
-def _finish(nest: Nest, loop: ast.stmt | None) -> CompiledNest:
+def _check_stands_alone(definition: Definition, loop: Loop, assigned: Names) -> None:
+    """Refuse a loop that cannot run apart from its function. Python may resume in a part that is never compiled."""
+    if not assigned <= definition.locals:
+        raise Unsupported("it assigns to a variable of another scope")
+    inside = set(scopes.own_nodes([loop]))
+    if scopes.has_yield([loop]) or _jumps_out(loop.orelse):
+        raise Unsupported("it yields, or its `else` leaves an outer loop")
+    if not names_deleted([loop]).isdisjoint(definition.live_after[loop]):
+        raise Unsupported("it deletes a variable that is read after it")
+    for node in scopes.own_nodes(definition.tree.body):
+        if isinstance(node, ast.FunctionDef | ast.Lambda | ast.ClassDef) and node not in inside:
+            own = set() if isinstance(node, ast.ClassDef) else {each.arg for each in node.args.args}
+            if shared := (names_read([node]) - own).intersection(assigned, definition.code.co_cellvars):
+                raise Unsupported(f"it assigns to `{min(shared)}`, which an inner function reads")
+
+
+def _jumps_out(nodes: Iterable[ast.AST]) -> bool:
+    """Return whether this code has a `break` or a `continue` of a loop around it."""
+    return any(
+        isinstance(node, ast.Break | ast.Continue)
+        or _jumps_out(node.orelse if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node))
+        for node in nodes
+    )
+
+
+def _finish(nest: Nest, loop: Loop | None) -> CompiledNest:
     outside, origins = nest.outside, set(nest.origins_written)
     _keep_appended_lists_apart(nest)
     written = tuple([read for read, array in outside.arrays.items() if not origins.isdisjoint(array.origins)])

@@ -146,7 +146,7 @@ class Resumption:
 def _remaining(iterable: Any, taken: int) -> Iterable[Any]:
     """Return the items after the first so many, without going through those."""
     if type(iterable) is list:  # The loop may change it.
-        return _at_position(iter(iterable), taken)
+        return _from_position(iterable, taken, 1)
     if type(iterable) is deque:
         return itertools.islice(iterable, taken, None)
     if type(iterable) is not Adapted:
@@ -158,13 +158,15 @@ def _remaining(iterable: Any, taken: int) -> Iterable[Any]:
         return zip(*[_remaining(each, taken) for each in arguments], strict=False)
     (sequence,) = arguments
     if type(sequence) is list:
-        return _at_position(reversed(sequence), len(sequence) - 1 - taken)
+        return _from_position(sequence, len(sequence) - 1 - taken, -1)
     return itertools.islice(reversed(sequence), taken, None) if type(sequence) is deque else sequence[::-1][taken:]
 
 
-def _at_position(iterator: Any, position: int) -> Iterable[Any]:
-    iterator.__setstate__(position)
-    return iterator  # type: ignore[no-any-return]
+def _from_position(items: list[Any], position: int, step: int) -> Iterable[Any]:
+    """Go on as a list's own iterator would. Its `__setstate__` would clamp a position that is past the end for now."""
+    while 0 <= position < len(items):
+        yield items[position]
+        position += step
 
 
 def _own_cells(definition: Definition) -> list[str]:

@@ -83,6 +83,19 @@ def check(function, *arguments, resumes=False, tolerance=0.0, level="replay", ji
     return jitted
 
 
+def assert_same_as_python(function, make):
+    """Three calls on the arguments from `make` give Python's results, writes and errors, at whatever level."""
+    jitted = jit(function)
+    for _ in range(3):
+        ours, theirs = make(), make()
+        (actual, error, line), (expected, expected_error, expected_line) = (
+            _outcome(jitted, ours),
+            _outcome(function, theirs),
+        )
+        assert (repr(error), line) == (repr(expected_error), expected_line)
+        assert_same((actual, ours), (expected, theirs))
+
+
 def ramp(*shape, dtype=np.float64):
     """Small whole numbers in no order, some negative, whose sums are exact."""
     return np.random.default_rng(shape).integers(-9, 10, shape).astype(dtype)

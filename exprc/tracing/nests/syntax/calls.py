@@ -19,8 +19,8 @@ from exprc.tracing.nests.lists.copies import as_list
 from exprc.tracing.nests.nest import Frame, Function, Meeting, Nest, Scope
 from exprc.tracing.nests.reads import Step
 from exprc.tracing.nests.syntax import comprehensions
-from exprc.tracing.nests.syntax.definitions import Definition, Names, definition_of
-from exprc.tracing.nests.syntax.expressions import ExpressionCompiler
+from exprc.tracing.nests.syntax.definitions import Definition, definition_of
+from exprc.tracing.nests.syntax.expressions import ExpressionCompiler, refuse_assignment_in
 from exprc.tracing.nests.values import (
     NONE,
     UNBOUND,
@@ -56,8 +56,8 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
     def block(self, statements: list[ast.stmt]) -> None:
         """Compile statements."""
 
-    def __init__(self, nest: Nest, changing_cells: Names) -> None:
-        super().__init__(nest, changing_cells)
+    def __init__(self, nest: Nest) -> None:
+        super().__init__(nest)
         nest.compute_by = self.compute_by
 
     def compute_by(self, function: Any, *arguments: Value) -> Value:
@@ -159,6 +159,7 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
     def _fold(self, function: Any, node: ast.Call, key: ast.expr) -> Value:
         """Compile a call such as `sum(x * x for x in row)` as a loop, which Python would have to start again."""
         nest, frame = self.nest, self.nest.frame
+        refuse_assignment_in(node)
         definition = frame.definition.made_up(key, lambda: comprehensions.as_function(function, node))
         arguments = [settled(nest, value) for value in self.values(comprehensions.arguments_of(node))]
         variables: Scope = dict(zip(scopes.parameters_of(definition.tree), arguments, strict=True))
@@ -174,6 +175,8 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
         arguments: Sequence[Value],
         keywords: Mapping[str, Value],
     ) -> Value:
+        if self.nest.only_exit is None and (call := self.nest.frame.calling):
+            refuse_assignment_in(call)
         given = definition.by_parameter([*map(self.kept, arguments)], {k: self.kept(v) for k, v in keywords.items()})
         if given is None:
             raise Unsupported(f"it calls {definition.code.co_name} with the wrong arguments")

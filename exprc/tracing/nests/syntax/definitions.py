@@ -55,6 +55,10 @@ def names_assigned(nodes: Iterable[ast.AST]) -> Names:
     return frozenset(names)
 
 
+def names_deleted(nodes: Iterable[ast.AST]) -> Names:
+    return frozenset(x.id for x in scopes.own_nodes(nodes) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Del))
+
+
 class Definition:
     """A function's tree, in which private names are spelled as in its code.
 

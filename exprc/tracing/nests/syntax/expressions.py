@@ -17,7 +17,6 @@ from exprc.tracing.nests.nest import Frame, Nest
 from exprc.tracing.nests.reads import Step
 from exprc.tracing.nests.scalars import operators
 from exprc.tracing.nests.scalars.conversions import as_number
-from exprc.tracing.nests.syntax.definitions import Names
 from exprc.tracing.nests.values import (
     NONE,
     UNBOUND,
@@ -36,6 +35,7 @@ from exprc.tracing.nests.values import (
     integer,
 )
 from exprc.tracing.python.operator_table import COMPARISONS
+from exprc.tracing.syntax import scopes
 
 # The lowest 64 bits of these operators' results depend only on those of their operands.
 _MODULAR = (ast.Add, ast.Sub, ast.Mult, ast.BitAnd, ast.BitOr, ast.BitXor)
@@ -57,13 +57,17 @@ def refusal_of(node: ast.AST) -> Unsupported:
     return Unsupported(f"it has {_WORDS.get(type(node), 'syntax that a serial kernel does not take')}")
 
 
+def refuse_assignment_in(node: ast.expr) -> None:
+    """Refuse a `:=` that would be lost, since Python skips the node if it resumes, or the node gets its own frame."""
+    if any(isinstance(part, ast.NamedExpr) for part in scopes.own_nodes([node])):
+        raise Unsupported("it has `:=` inside a call or a comprehension")
+
+
 class ExpressionCompiler:
     """Compiles expressions. A method such as `_BinOp` takes the nodes of that class."""
 
-    def __init__(self, nest: Nest, changing_cells: Names) -> None:
-        """The nest assigns the variables in `changing_cells`, which functions from outside it may share."""
+    def __init__(self, nest: Nest) -> None:
         self.nest = nest
-        self._changing_cells = changing_cells
 
     def value(self, node: ast.expr) -> Value:
         compile_node = getattr(self, f"_{type(node).__name__}", None)
@@ -127,8 +131,6 @@ class ExpressionCompiler:
             return Known(frame.function.value.__globals__.get(name, getattr(builtins, name, None)))
         if name not in frame.definition.code.co_freevars:
             return outside.read(Step.GLOBAL, outside.find(Step.NAMESPACE, frame.function), name)
-        if name in self._changing_cells:
-            raise Unsupported(f"it assigns to `{name}`, which a function that it calls may share")
         return outside.read(Step.CONTENTS, outside.find(Step.CELL, frame.function, name), name)
 
     def assign_name(self, name: str, value: Value) -> Value:
@@ -188,6 +190,7 @@ class ExpressionCompiler:
 
     def remembered(self, node: ast.expr, value: Value, first_read: int) -> Value:
         """Have Python take this value for the node if it resumes, and so not repeat the reads from this one on."""
+        refuse_assignment_in(node)
         self.nest.frame.variables[node] = kept = self.kept(value)
         del self.nest.origins_read[first_read:]
         return kept

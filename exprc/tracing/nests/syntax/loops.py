@@ -47,17 +47,12 @@ class LoopCompiler(StatementCompiler):
     """Compiles all of a nest's syntax."""
 
     def _Break(self, node: ast.Break) -> None:
-        loop = self._innermost()
+        loop = self.nest.frame.loops[-1]
         loop.on_leaving()
         paths.jump(self.nest, loop.end)
 
     def _Continue(self, node: ast.Continue) -> None:
-        paths.jump(self.nest, self._innermost().next_trip)
-
-    def _innermost(self) -> OpenLoop:
-        if not self.nest.frame.loops:
-            raise Unsupported("its `else` leaves an outer loop")
-        return self.nest.frame.loops[-1]
+        paths.jump(self.nest, self.nest.frame.loops[-1].next_trip)
 
     def _While(self, node: ast.While) -> None:
         def write(forms: Scope, end: Meeting) -> Sequence[Scope]:

@@ -139,21 +139,28 @@ class StatementCompiler(CallCompiler):
         stores: list[tuple[Value, Value, Value]] = []
         is_unpacked = len(targets) == 1 and isinstance(targets[0], ast.Tuple | ast.List) and isinstance(value, Tuple)
         value = self.kept(Tuple(value.items) if is_unpacked and isinstance(value, Tuple) else value)
+        first_read = len(nest.origins_read)
+
+        def check_is_independent() -> None:
+            """The stores wait until all exits have been passed, so no later target may read what one is to write."""
+            written = {origin for earlier, _, _ in stores for origin in _item_origins(nest, earlier)}
+            if not written.isdisjoint(nest.origins_read[first_read:]):
+                raise Unsupported("one target of an assignment depends on another")
+
         for target, item in (pair for each in targets for pair in self._unpacked(each, value)):
             if isinstance(target, ast.Name):
+                check_is_independent()
                 self.assign_name(target.id, item)
                 continue
             if not isinstance(target, ast.Subscript):
                 raise Unsupported("it assigns to an attribute, or to a target with a star")
-            first_read = len(nest.origins_read)
             container, key = settled(nest, self.value(target.value)), settled(nest, self.value(target.slice))
-            written = {origin for earlier, _, _ in stores for origin in _item_origins(nest, earlier)}
-            if not written.isdisjoint(nest.origins_read[first_read:]):
-                raise Unsupported("one target of an assignment depends on another")
+            check_is_independent()
             paths.for_each_type(
                 nest, functools.partial(operations.set_item, nest, only_checks=True), container, key, item
             )
             stores.append((container, key, item))
+            first_read = len(nest.origins_read)
         for store in stores:
             paths.for_each_type(nest, functools.partial(operations.set_item, nest), *store)
 

@@ -1,0 +1,104 @@
+"""Rare ways to write a loop give Python's results, whether or not they compile."""
+
+import numpy as np
+import pytest
+
+from tests.tracing.nests.checks import assert_same_as_python
+
+X = np.arange(40.0)
+
+
+def counted(counts, value):
+    counts[0] += 1
+    return value
+
+
+def assigns_inside_a_call(x):
+    n, m = 0, 3
+    for _ in range(30):
+        m = counted(x, n := n + 1) + m * 1000003
+    return n, m
+
+
+def assigns_inside_a_generator(x):
+    found, total = -1, 0
+    for i in range(30):
+        if any((found := value) > i for value in x):
+            total += found
+    return total, found
+
+
+def deletes_a_variable(x):
+    t, _ = 1, {}  # The dict keeps the function as a whole from compiling.
+    for i in range(30):
+        t = x[i]
+        del t
+    return t  # noqa: F821
+
+
+def unpacks_what_it_has_just_stored(x):
+    for i in range(30):
+        x[0], (s, t) = i + 5, x[:2]
+    return s, t
+
+
+def refills_the_list_that_it_goes_through(x):
+    items, n, seen = [1, 2, 3, 4], 2**62, []
+    for item in items:
+        seen.append(item)
+        if item == 4:
+            items.clear()
+            n *= 4
+            items += [5, 6, 7, 8, 9, 10]
+        for i in range(30):
+            x[i] += 1
+    return seen, n
+
+
+def may_continue_an_outer_loop(x, skips=False):
+    seen = {}
+    for outer in range(2):
+        seen[outer] = n = 2**62
+        for i in range(30):
+            x[i] += 1
+            n *= 2
+        else:
+            if skips:
+                continue
+    return n
+
+
+def calls_a_closure_as_it_raises(x):
+    n, _ = 0, {}
+
+    def count():
+        return n
+
+    for i in range(30):
+        n += 1
+        if x[i] > 20:
+            raise ValueError(count())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        assigns_inside_a_call,
+        assigns_inside_a_generator,
+        deletes_a_variable,
+        unpacks_what_it_has_just_stored,
+        refills_the_list_that_it_goes_through,
+        may_continue_an_outer_loop,
+        calls_a_closure_as_it_raises,
+    ],
+)
+def test_it_does_what_python_does(function):
+    assert_same_as_python(function, lambda: [X.copy()])
+
+
+def test_an_array_that_overlaps_itself_is_updated_as_in_numpy():
+    def add(x, y):
+        for i in range(30):
+            y += x[i]
+
+    assert_same_as_python(add, lambda: [X, np.lib.stride_tricks.as_strided(np.zeros(1), (40,), (0,))])
