@@ -19,7 +19,11 @@ from typing import Any
 import pytest
 
 import exprc
+from exprc.tracing.array_loops.results import LoopRun
+from exprc.tracing.costs import Costs
+from exprc.tracing.nests.resuming import Resumption
 from tests.random_programs.exactness import ExactnessWatch
+from tests.random_programs.loops.programs import LoopProgram
 from tests.random_programs.programs import Program
 from tests.random_programs.snapshots import Snapshot, differences, take_snapshot
 
@@ -37,6 +41,7 @@ class Verdict:
     details: str = ""  # the traceback, if the decorated function raised
     level: str | None = None  # from `explain` after the last call, if that gave a report
     launched: bool = False
+    rolled: frozenset[str] = frozenset()  # the ways in which loops ran as compiled code: "serial" and "arrays"
     cut_short: bool = False  # the values grew too long for sums to be exact, so the later calls were not made
 
 
@@ -101,6 +106,7 @@ def check_jit(program: Program, engine: Any, always: bool) -> Verdict:
     """Compares `exprc.jit` with plain Python, with `EXPRC_JIT=always` or with that variable unset."""
     launches = engine.stats().launches
     with pytest.MonkeyPatch.context() as patch:
+        rolled = _noting_rolled_loops(patch)
         patch.setenv("EXPRC_JIT", "always")
         if not always:
             patch.delenv("EXPRC_JIT")
@@ -108,7 +114,24 @@ def check_jit(program: Program, engine: Any, always: bool) -> Verdict:
             verdict = check(program, functools.partial(exprc.jit, engine=engine))
         except Exception as error:  # from decorating, or from a script that met what a call left behind
             verdict = Verdict(program, f"{error!r} was raised outside a call", traceback.format_exc())
-    return dataclasses.replace(verdict, launched=engine.stats().launches > launches)
+    return dataclasses.replace(verdict, launched=engine.stats().launches > launches, rolled=frozenset(rolled))
+
+
+def _noting_rolled_loops(patch: pytest.MonkeyPatch) -> set[str]:
+    """Returns a set that gains "serial" or "arrays" when a traced call runs a loop in that way."""
+    ways: set[str] = set()
+
+    def noting(way: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            ways.add(way)
+            return original(*args, **kwargs)
+
+        return method
+
+    patch.setattr(Resumption, "__call__", noting("serial", Resumption.__call__))  # It may raise out of the kernel.
+    patch.setattr(Costs, "add_serial_run", noting("serial", Costs.add_serial_run))
+    patch.setattr(LoopRun, "run", noting("arrays", LoopRun.run))
+    return ways
 
 
 def check(program: Program, decorator: Decorator) -> Verdict:
@@ -122,7 +145,7 @@ def check(program: Program, decorator: Decorator) -> Verdict:
         watch = ExactnessWatch(filename, program.source)
         for number, script in enumerate(program.scripts, 1):
             plain.prepare(script)
-            with watch:
+            with contextlib.nullcontext() if isinstance(program, LoopProgram) else watch:
                 plain.call()
             if not watch.is_exact:
                 return Verdict(program, cut_short=True)

@@ -72,6 +72,8 @@ def differences(expected: Snapshot, actual: Snapshot, rounded: str | None = None
 def _agree(want: Any, got: Any, may_round: bool) -> bool:
     if type(want) is not type(got):
         return False
+    if type(want) in (float, complex):
+        want, got = np.array(want), np.array(got)  # so that NaNs agree
     if not isinstance(want, np.ndarray | np.generic):
         return bool(want == got)
     if want.shape != got.shape:
