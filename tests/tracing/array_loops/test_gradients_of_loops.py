@@ -113,6 +113,22 @@ def test_the_rows_of_a_dead_list_are_not_computed():
     assert [kernel.key for kernel in short.kernels] == [kernel.key for kernel in long.kernels]
 
 
+def test_a_wide_weights_gradient_is_one_product_after_the_loop(engine, monkeypatch):
+    def loss(w, xs):
+        h = xs[0]
+        for x in xs:
+            h = np.tanh(np.sin(h @ w) @ w + x)
+        return h.sum()
+
+    w, xs = floats(64, 64) / 16, floats(12, 8, 64)
+    jitted = exprc.grad(exprc.jit(loss, engine=engine), (0, 1))
+    outside = [kernel for kernel in jitted.explain(w, xs).kernels if "trip" not in kernel.runs]
+    assert sum("matmul" in kernel.computes for kernel in outside) == 2
+    found = jitted(w, xs)
+    monkeypatch.setattr(rolling, "UNROLLED_TRIPS", 100)
+    assert_alike(found, exprc.grad(loss, (0, 1))(w, xs))
+
+
 def test_a_loop_that_stops_on_data_unrolls_under_a_gradient():
     def loss(x):
         while x.max() > 1:
