@@ -123,7 +123,7 @@ def test_a_wide_weights_gradient_is_one_product_after_the_loop(engine, monkeypat
     w, xs = floats(64, 64) / 16, floats(12, 8, 64)
     jitted = exprc.grad(exprc.jit(loss, engine=engine), (0, 1))
     outside = [kernel for kernel in jitted.explain(w, xs).kernels if "trip" not in kernel.runs]
-    assert sum("matmul" in kernel.computes for kernel in outside) == 2
+    assert sum(kernel.form == "matmul" for kernel in outside) == 2
     found = jitted(w, xs)
     monkeypatch.setattr(rolling, "UNROLLED_TRIPS", 100)
     assert_alike(found, exprc.grad(loss, (0, 1))(w, xs))
