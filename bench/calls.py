@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 import exprc
-from bench import ordinary, report
+from bench import new_lengths, ordinary, report
 from bench.contenders import SUBJECT
 from bench.options import Options, parse_with_shared_options
 from bench.processes import ContenderError, Process
@@ -35,7 +35,7 @@ WARM_FACTOR, WARM_SECONDS, FIRST_SECONDS = 1.5, 20e-6, 2.0
 # The first call traces, and later ones may replay or turn plain, so each of these is checked.
 CHECKED_CALLS = 3
 
-Decorator = Callable[[Any], Any]
+Decorator = Callable[..., Any]
 Bound = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
@@ -83,11 +83,28 @@ def _with_unknown_call(jit: Decorator, rng: np.random.Generator, size: int) -> B
     return modulate, (rng.normal(size=size), rng.random(size))
 
 
+def _new_integer(function: Callable[..., Any], jit: Decorator, rng: np.random.Generator, size: int) -> Bound:
+    """Each call has another integer. One comes again only long after a replay has forgotten it."""
+    jitted, x = jit(function, fullgraph=True), rng.random((size, SMALL))
+    integers = itertools.cycle(rng.permutation(np.arange(size // 2, size)).tolist())
+    return lambda: jitted(x, next(integers)), ()
+
+
+_INTEGER_USES = {
+    "a factor": lambda x, n: x[0] * n + 1,
+    "an index": lambda x, n: x[n] * 2 + 1,
+    "a slice bound": lambda x, n: (x[:n, 0] * 2).sum(),
+    "a count": lambda x, n: np.arange(n) * x[0, 0],
+    "a shape": lambda x, n: np.ones((n, 2)) * x[0, :2],
+}
+
+
 @dataclass(frozen=True)
 class Row:
     bind: Callable[[Decorator, np.random.Generator, int], Bound]
     size: int
     bar: float  # the most that exprc's time over plain Python's may be
+    allowance: float = 0  # the seconds that exprc may take beyond that
 
 
 ROWS = {
@@ -97,6 +114,10 @@ ROWS = {
     "a method with math functions, 2M elements": Row(functools.partial(_method, "saturate"), LARGE, 1 / 2.5),
     "such a method that also stores": Row(functools.partial(_method, "saturate_and_smooth"), LARGE, 1 / 2),
     "a formula with an unknown call, 2M elements": Row(_with_unknown_call, LARGE, 1 / 2),
+    **{
+        f"a new integer as {use}": Row(functools.partial(_new_integer, function), 2048, 2, WARM_SECONDS)
+        for use, function in _INTEGER_USES.items()
+    },
 }
 
 
@@ -126,8 +147,10 @@ def build(threads: int, target: str | None, contender: str, work: tuple[Any, ...
 
 @functools.cache  # so that the function that was checked is the one that is timed
 def _bind(threads: int, target: str | None, contender: str, work: Work) -> Bound:
-    def jit(function: Any) -> Any:
-        return exprc.jit(function, engine=exprc.CpuEngine(threads, target)) if contender == SUBJECT else function
+    def jit(function: Any, fullgraph: bool = False) -> Any:
+        if contender != SUBJECT:
+            return function
+        return exprc.jit(function, engine=exprc.CpuEngine(threads, target), fullgraph=fullgraph)
 
     rng = np.random.default_rng(0)
     if not work.size and not work.file:
@@ -223,7 +246,8 @@ def _warm_cells(measurement: Measurement, bar: float) -> list[str]:
 
 
 def _row_cells(work: Work, measurement: Measurement) -> list[str]:
-    return _warm_cells(measurement, ROWS[work.name].bar)
+    row = ROWS[work.name]
+    return _warm_cells(measurement, row.bar + row.allowance / measurement.warm[PLAIN])
 
 
 def _program_cells(work: Work, measurement: Measurement) -> list[str]:
@@ -274,14 +298,16 @@ def main() -> int:
     else:
         parser.error(f"--programs needs a Python file, and {given.programs} is not one")
     programs = [work for work in programs if options.selects(work.name, "programs")]
-    if not rows and not programs:
+    has_lengths = given.programs is None and options.selects(new_lengths.TITLE, "calls")
+    if not (rows or programs or has_lengths):
         parser.error("--rows matches nothing")
 
     warm = ["plain, µs", "exprc, µs", "cost", "bar", "met"]
     first = ["first call adds, s", "bar", "met"]
     rows_are_right = _print_table(["Warm call", *warm], rows, _row_cells, options)
+    lengths_are_right = not has_lengths or new_lengths.print_table(options)
     programs_are_right = _print_table(["Program", *warm, *first], programs, _program_cells, options)
-    return 0 if rows_are_right and programs_are_right else 1
+    return 0 if rows_are_right and lengths_are_right and programs_are_right else 1
 
 
 if __name__ == "__main__":

@@ -100,7 +100,15 @@ def python_runs():
         runs.append("plain")
         return call_plain(*args)
 
-    with mock.patch.multiple(module, trace=counted_trace, call_plain=counted_plain):
+    def counted_sized_trace(*args):
+        outcome = trace(*args)
+        runs.extend(["traced"] * (outcome.replay is not None))  # Without a replay, an ordinary trace follows.
+        return outcome
+
+    with (
+        mock.patch.multiple(module, trace=counted_trace, call_plain=counted_plain),
+        mock.patch("exprc.tracing.sizes.history.trace", counted_sized_trace),
+    ):
         yield runs
 
 

@@ -37,7 +37,7 @@ class Exprc(Contender):
         return f"{metadata.version('exprc')} (llvmlite {metadata.version('llvmlite')})"
 
     def build(self, name: str) -> Callable[..., Any]:
-        return exprc.jit(getattr(self._formulas, name), engine=self._engine)
+        return exprc.jit(getattr(self._formulas, name), engine=self._engine, fullgraph=True)
 
     def compiles(self) -> int:
         return self._engine.stats().compiles

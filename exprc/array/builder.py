@@ -26,6 +26,7 @@ from exprc.ir.graph.dtypes import FLOAT64, as_dtype
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.frozen_record import FrozenRecord
 from exprc.ir.graph.nodes import Node
+from exprc.support.symbolic import computed
 
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
@@ -80,10 +81,10 @@ class ExprBuilder(FrozenRecord):
     def arange(self, start: float, stop: float | None = None, step: float = 1, dtype: DTypeLike | None = None) -> Expr:
         counts_from_zero = stop is None and step == 1 and isinstance(step, int)
         if counts_from_zero and isinstance(start, int | np.integer):
-            indices = creation.indices(int(start) if start > 0 else 0)
+            indices = creation.indices(computed(int, start) if start > 0 else 0)
             return self.from_node(indices).astype(np.int64 if dtype is None else dtype)
         bounds = (0, start, step) if stop is None else (start, stop, step)
-        first, last, stride = (int(bound) if isinstance(bound, int | np.integer) else float(bound) for bound in bounds)
+        first, last, stride = (computed(int if isinstance(x, int | np.integer) else float, x) for x in bounds)
         return self.from_node(creation.arange(first, last, stride, optional_dtype(dtype)))
 
     def concat(self, arrays: Sequence[Any], axis: int | None = 0) -> Expr:

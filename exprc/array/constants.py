@@ -20,6 +20,7 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.bodies import Parameter
 from exprc.ir.graph.interpreter import interpret
 from exprc.ir.graph.nodes import Node, rewrite, topological, with_operands
+from exprc.support.symbolic import Size, has_sizes
 
 # A constant of up to this many elements may become a table. A larger one stays a formula, which each kernel computes.
 MAX_TABLE = 1 << 16
@@ -36,7 +37,7 @@ class Varying(Node):
 
 def _may_be_constant(node: Node) -> bool:
     """Return whether the node is a constant, provided that its operands are."""
-    is_unknown = isinstance(node, Varying) or type(node.value) is Parameter
+    is_unknown = isinstance(node, Varying) or type(node.value) in (Parameter, Size) or has_sizes(node.shape)
     return not (is_unknown or isinstance(node.operation, (*_UNRESOLVED, ir.Output)))  # NumPy is slow at a loop.
 
 

@@ -45,6 +45,7 @@ from exprc.ir.graph.dtypes import BOOL, as_dtype
 from exprc.ir.graph.nodes import Node, signature, type_operation
 from exprc.ir.graph.operations import ELEMENTWISE
 from exprc.ir.graph.tensor_types import OPEN, describe
+from exprc.support.symbolic import pinned
 
 Axis = int | tuple[int, ...] | None
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -259,6 +260,7 @@ class Expr(ExprBase):
     def __pow__(self, exponent: Any) -> Expr:
         if isinstance(exponent, SelectionBase):
             return NotImplemented
+        exponent = pinned(exponent)  # Its value shapes the code.
         if self._node.dtype is BOOL and self.ndim and type(exponent) is int and exponent == 2:
             return self.astype((np.ones(1, bool) ** 2).dtype)  # NumPy's shortcut for a square has its own dtype.
         if self._node.dtype.is_complex and type(exponent) in (int, float):

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from exprc.array import requirements
+from exprc.array import requirements, view_strides
 from exprc.array.operands import is_expr, node_of
 from exprc.array.protocol import active, is_tracing
 from exprc.errors import ArgumentError, ShapeError
@@ -27,6 +27,7 @@ from exprc.ir.builders.indexing import Path, Subscript
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node
 from exprc.ir.graph.tensor_types import dense_strides
+from exprc.support.symbolic import has_sizes
 
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
@@ -101,6 +102,9 @@ def _strides_after(view: Node, operand_strides: Strides) -> Strides | None:
                     step = part[1] if part else 1
                     strides.append(stride * step)
             return tuple(strides)
+    if has_sizes((*view.shape, *view.operands[0].shape, *operand_strides)):  # NumPy would pin them.
+        follow = view_strides.broadcast if isinstance(view.operation, ir.Broadcast) else view_strides.reshaped
+        return follow(view.operands[0].shape, operand_strides, view.shape, view.dtype.size)
     operand = _stand_in(view.operands[0].shape, operand_strides)
     if isinstance(view.operation, ir.Broadcast):
         return np.broadcast_to(operand, view.shape).strides

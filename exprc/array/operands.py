@@ -17,6 +17,7 @@ from exprc.ir.builders import elementwise, views
 from exprc.ir.builders.elementwise import Operand
 from exprc.ir.graph.dtypes import DType, as_dtype
 from exprc.ir.graph.nodes import Node
+from exprc.support.symbolic import Size
 
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
@@ -51,7 +52,7 @@ def node_of(value: Any) -> Node:
 
 def operand_of(value: Any) -> Operand:
     """Return `node_of(value)`, but leave a Python number as it is, so that the op can look at its value."""
-    return value if type(value) in (int, float, bool) else node_of(value)
+    return value if type(value) in (int, float, bool, Size) else node_of(value)
 
 
 def rounded_node_of(value: Any) -> Node:
@@ -62,13 +63,13 @@ def rounded_node_of(value: Any) -> Node:
 
 def rounded_operand_of(value: Any) -> Operand:
     """Return `rounded_node_of(value)`, but leave a Python number as it is."""
-    return value if type(value) in (int, float, bool) else rounded_node_of(value)
+    return value if type(value) in (int, float, bool, Size) else rounded_node_of(value)
 
 
 def contains_symbolic(items: list[Any] | tuple[Any, ...]) -> bool:
     """Return whether the nested lists and tuples hold an expression or a traced number."""
     for item in items:
-        if isinstance(item, ExprBase | TracedNumber):
+        if isinstance(item, ExprBase | TracedNumber | Size):
             return True
         if isinstance(item, list | tuple) and contains_symbolic(item):
             return True

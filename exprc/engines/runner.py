@@ -153,24 +153,38 @@ class Runner:
         destinations: Sequence[int | None],
     ) -> Plan | Program:
         """Run the passes, and return a plan or a program for arguments that are laid out and overlap as these do."""
-        described = [self._described(leaf, argument) for leaf, argument in zip(leaves, arguments, strict=True)]
-        arrays = [number for number, each in enumerate(described) if isinstance(each, Layout)]
+        described = [self.described(leaf, argument) for leaf, argument in zip(leaves, arguments, strict=True)]
         written = [number for number in destinations if number is not None]
-        overlaps = self._overlaps(arguments, written, arrays)
+        overlaps = self.overlaps(described, arguments, written)
         is_written_twice = len(set(written)) < len(written)
         if is_written_twice or any(other in written for _, other in overlaps):
             raise ArgumentError("outputs-overlap", "two of the arrays to write share memory. Give each its own.")
+        return self.plan_for(roots, leaves, Call(tuple(described), tuple(destinations), overlaps))
+
+    def plan_for(self, roots: Sequence[Node], leaves: Sequence[Node], call: Call) -> Plan | Program:
         return make_program(
             roots,
             leaves,
-            Call(tuple(described), tuple(destinations), overlaps),
+            call,
             by_size=self.plans_by_size and not plan_collectors,
             paged=self.backend.device is Device.GPU,
             print_passes="passes" in self._settings.debug,
         )
 
-    def _overlaps(self, arguments: Sequence[Any], written: list[int], arrays: list[int]) -> dict[tuple[int, int], int]:
+    @property
+    def can_plan_sizes(self) -> bool:
+        """Whether a sized plan may stand in for `load`, which prints and collects what the settings ask for."""
+        is_watched = set(self._settings.debug) - {"validate"} or self._settings.precision_trace or plan_collectors
+        return type(self) is Runner and not is_watched
+
+    def in_best_tiers(self, plan: Plan) -> Plan:
+        return choose_tiers(plan, self.backend, self._settings.native_precision)[0]
+
+    def overlaps(
+        self, described: Sequence[Layout | DType], arguments: Sequence[Any], written: Sequence[int]
+    ) -> dict[tuple[int, int], int]:
         """Return the distance from each written argument to each other array that shares its memory."""
+        arrays = [number for number, each in enumerate(described) if isinstance(each, Layout)]
         overlaps = {}
         for first in written:
             for second in arrays:
@@ -181,7 +195,7 @@ class Runner:
                     overlaps[first, second] = distance
         return overlaps
 
-    def _described(self, leaf: Node, argument: Any) -> Layout | DType:
+    def described(self, leaf: Node, argument: Any) -> Layout | DType:
         """Describe an argument as `Call` does: an array by its layout, and a scalar by its 64-bit dtype."""
         if not leaf.typed.is_input:
             return leaf.dtype.widest

@@ -41,6 +41,7 @@ from exprc.passes.rewrites.pairwise_tables import unroll_short_reductions
 from exprc.passes.rewrites.simplify import simplify
 from exprc.passes.rewrites.state_scans import recognise_state_scans
 from exprc.passes.rewrites.weak_floats import narrow_weak_floats
+from exprc.support.symbolic import examples
 
 # The rewrites that look at sizes are tried only if some node has at least this many elements.
 SMALLEST_REWRITTEN = 8192
@@ -173,7 +174,7 @@ def make_plan(
     lowered = run(remove_hazards, lowered, checked_call, numbers)
     launches = run(drop_unset_stores, lowered)
     if not call.overlaps:
-        launches = run(consumers_first, launches, temporary_sizes(lowered.memory))
+        launches = run(consumers_first, launches, examples(temporary_sizes(lowered.memory)))
     if needs_checks:
         launches = run(checks_first, launches, check_buffers(lowered.fused.results, lowered.memory))
     return run(build_plan, launches, lowered, bounds, call, numbers)

@@ -22,6 +22,7 @@ from exprc.passes.memory.ordering import readers_first, running_order
 from exprc.passes.memory.storage import assign_memory, separate_owners, temporary_sizes
 from exprc.passes.rewrites.joins import write_joins_in_pieces
 from exprc.passes.rewrites.pairwise_tables import compute_tables_in_strips
+from exprc.support.symbolic import has_sizes
 
 # One round may not be enough: a strip of one table may need all of a reduction of another, and a piece may be a join.
 MAX_SIZE_REWRITES = 3
@@ -126,7 +127,8 @@ def build_plan(
     """Pack the temporaries of the launches, which must be in their final order, and return a plan without any array."""
     results, memory = lowered.fused.results, lowered.memory
     sizes = temporary_sizes(memory)
-    offsets, arena_bytes = pack_temporaries(launches, sizes)
+    # Which temporary fits which gap changes from size to size, so a sized plan is packed for each.
+    offsets, arena_bytes = ((), 0) if has_sizes(sizes) else pack_temporaries(launches, sizes)
     host_bounds = bounds_for_host(bounds, numbers.of)  # This may add constants, so it comes before they are read.
     written = {number for number in call.destinations if number is not None}
     read = {numbers.of(node) for node in memory if node.typed.is_input}

@@ -38,6 +38,7 @@ A call passes through these modules, roughly in this order:
     limits.py           ends the recording, or turns the call plain, where tracing goes too far
     effects.py          holds back stores to outside state
     replay/             records guards and steps, and generates the replay
+    sizes/              records a replay that serves any lengths and integers, once those have varied
     values/             defines the proxies, and tracks the local objects
 
 Beside them, `explanation.py` is what `explain` returns, `error_codes.py` gives NumPy's exceptions exprc's codes,

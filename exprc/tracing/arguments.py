@@ -36,7 +36,8 @@ class ArgumentSummary:
     """A summary says what kinds of array a call is given, directly or in tuples, lists and dicts.
 
     `key` selects the replays to try. It has the keywords, each array's shape and dtype, the values of booleans,
-    integers and short strings, and the type of anything else. `size_class` selects the `TracingHistory` of the call.
+    integers and short strings, and the type of anything else. `family` is the same without lengths and integers,
+    and selects the `SizeHistory`. `size_class` selects the `TracingHistory` of the call.
     """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], budget: int) -> None:
@@ -49,18 +50,22 @@ class ArgumentSummary:
         self.elements = 0
         self.engine: ComputeEngine | None = None  # the tensors' engine
         key: list[Any] = [*kwargs]
+        family: list[Any] = [*kwargs]
         for value in (*args, *kwargs.values()):
             kind = type(value)
             if kind is np.ndarray or kind is Tensor:
                 key.append((value.shape, value.dtype))
+                family.append((value.ndim, value.dtype))
             else:
                 is_by_value = kind in _KEYED_BY_VALUE and not (kind is str and len(value) > MAX_TEXT)
                 key.append(value if is_by_value else id(kind))
+                family.append(int if kind is int else key[-1])
         for value in self._leaves([*args, *kwargs.values()], budget):
             self._note(value)
         if self._has_array_likes:
             self.has_bare_buffers = any(map(is_bare_buffer, (*args, *kwargs.values())))
         self.key: Hashable = tuple(key)
+        self.family: Hashable = tuple(family)
         self.size_class = self.elements.bit_length(), self.has_foreign
 
     def _leaves(self, values: list[Any], budget: int) -> Iterator[Any]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from exprc.ir.graph.nodes import Node
 from exprc.passes.fusion.costs import own_cost
+from exprc.support.symbolic import examples
 
 # The tracer spends this much on each of these events.
 CALL = 300_000
@@ -68,7 +69,7 @@ LONGEST_PAUSE = 1 << 16
 
 def pass_over(node: Node) -> int:
     """Return the cost of reading or writing the node's array once."""
-    return math.prod(node.shape) * node.dtype.size // 8
+    return math.prod(examples(node.shape)) * node.dtype.size // 8
 
 
 def weight_of(node: Node) -> int:

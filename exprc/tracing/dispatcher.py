@@ -1,7 +1,7 @@
 """Picks the level of each call that a jitted function's latest replay does not take, and keeps the replays.
 
-The earlier replays for such arguments are tried first. If none holds, the call is traced, unless tracing has lately
-cost more than it saved. Then it runs plain.
+The earlier replays for such arguments are tried first, and then those for any sizes. If none holds, the call is traced,
+unless tracing has lately cost more than it saved. Then it runs plain.
 """
 
 from __future__ import annotations
@@ -21,12 +21,14 @@ from exprc.tracing.costs import TracingHistory
 from exprc.tracing.pending.expectations import Expectations
 from exprc.tracing.plain import call_plain
 from exprc.tracing.replay.codegen import MISSED, Replay
+from exprc.tracing.sizes.history import SizeHistory
 from exprc.tracing.traced_call import trace
 from exprc.tracing.tracer import Reason, TraceOptions, Tracer
 
 if TYPE_CHECKING:
     from exprc.tracing.explanation import Explanation
     from exprc.tracing.jit import Jitted
+    from exprc.tracing.replay.recording import Recording
 
 MAX_SIGNATURES = 256
 MAX_REPLAYS = 16  # One signature may have this many replays, which differ in their guards.
@@ -57,6 +59,7 @@ class Dispatcher:
         # The replays are by the arguments' key, with the newest first. The histories are by their size class.
         self._replays: BoundedCache[Hashable, list[Replay]] = BoundedCache(MAX_SIGNATURES)
         self._histories: dict[Hashable, TracingHistory] = {}
+        self._sizes: BoundedCache[Hashable, SizeHistory] = BoundedCache(MAX_SIGNATURES)  # by the arguments' family
         self._integers: dict[str, Any] = {}  # See `TraceOptions.integers`.
         self._expectations = Expectations()
 
@@ -79,6 +82,11 @@ class Dispatcher:
                 self._make_latest(replay)
                 return result
 
+        sizes = self._sizes.get(summary.family)
+        if sizes and (found := sizes.replay(args, kwargs, tried)):
+            self._make_latest(found[0])
+            return found[1]
+
         size_class = summary.size_class
         history = self._histories.get(size_class) or self._histories.setdefault(size_class, TracingHistory())
         if history.plain_calls_left > 0 and not summary.needs_kernels:
@@ -89,9 +97,21 @@ class Dispatcher:
             summary = ArgumentSummary(args, kwargs, THOROUGH_BUDGET)
         if summary.has_expressions:
             return self._function(*args, **kwargs)
+        if sizes and not (summary.dask_ids or summary.has_foreign):
+            sized = sizes.record(self._function, self._options(summary), args, kwargs, self.dispatch)
+            if sized and (result := sized.attempt(*args, **kwargs)) is not MISSED:
+                self._make_latest(sized)
+                return result
+        return self._trace(args, kwargs, summary, history)
+
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], summary: ArgumentSummary, history: TracingHistory
+    ) -> Any:
+        """Rerun the call, and keep its replay if it has one."""
         if self._fullgraph:
             self._refuse_unless_replayable(args, kwargs, summary)
-        tracer = Tracer(self._options(summary))
+        tracer, key = Tracer(self._options(summary)), summary.key
+        recording = cast("Recording", tracer.recording)
         try:
             result, new_replay = trace(tracer, self._function, args, kwargs, self.dispatch)
         except Exception:
@@ -101,6 +121,9 @@ class Dispatcher:
         if new_replay is not None:
             self._replays.keep(key, [new_replay, *self._replays.get(key, [])[: MAX_REPLAYS - 1]])
             self._make_latest(new_replay)
+            sizes = self._sizes.get(summary.family) or self._sizes.keep(summary.family, SizeHistory())
+            sizes.note(recording.guards.arrays.values())
+            sizes.iterations = None if tracer.has_rolled_loop else tracer.costs.iterations
         return result
 
     def _make_latest(self, replay: Replay) -> None:

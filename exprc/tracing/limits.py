@@ -32,6 +32,8 @@ def count_iteration(tracer: Tracer) -> None:
     """Count one turn of a loop or one call of a function, and check the budget."""
     tracer.costs.iterations += 1
     tracer.costs.spent += costs.ITERATION
+    if tracer.sizes and tracer.costs.iterations > tracer.sizes.most_iterations:
+        tracer.stop_recording(_LOOP_TOO_LONG)
     check_budget(tracer, may_turn_plain=True)
 
 

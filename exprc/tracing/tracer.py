@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from exprc.engines.report import Report
     from exprc.tracing.array_calls.array_call import ArrayCall
     from exprc.tracing.array_loops.trips import Trip
+    from exprc.tracing.sizes.symbols import Symbols
 
 
 class Reason(NamedTuple):
@@ -103,6 +104,7 @@ class Tracer:
         self.work = PendingWork(self)
         self.effects = Effects(self)
         self.journals = Journals(self)
+        self.sizes: Symbols | None = None  # Only a `SizedTracer` has these.
         # The recording is None once the call has done something that a replay could not.
         self.recording: Recording | None = Recording(self.tape, self.local_objects, options.integers)
 
@@ -111,7 +113,7 @@ class Tracer:
         self.plain_reason: Reason | None = None  # why it has turned plain
         self.refusal: ExprcError | None = None  # the error that it must end with
         self.is_stopped = False  # `StopTracing` has been raised
-        self.has_run_unseen_code = False
+        self.has_run_unseen_code = self.has_rolled_loop = False
         # These say why loops were not rolled. Each is under its instrumented code, and its first and last line.
         self._unrolled: dict[tuple[types.CodeType, int, int], Reason] = {}
 

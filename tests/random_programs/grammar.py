@@ -163,6 +163,40 @@ COMPLEX_RULES = {
 # The magnitude of a complex number rounds, so such a program leaves this out of its formulas.
 INEXACT_ON_COMPLEX = "abs($x)"
 
+# A program that is called at changing sizes draws from these as often as from the rules of the same name.
+SIZED_RULES = {
+    "argument": [str(number) for number in (-7, -2, -1, 0, 1, 2, 3, 4, *range(5, 12), *range(5, 12))],
+    "size": _choices("k | k | k - 3 | -k | len($v) | $v.shape[-1] | len($v) // 2 | $v.shape[0] - k | k % 4 + 1"),
+    "number": _choices("$size | $v.size % 5"),
+    "formula": _choices("""
+        $p + np.arange($p.shape[-1]).astype($p.dtype) | np.arange($size, dtype=$p.dtype) * $p.max() | $x + ($size)
+        np.ones((abs($size), 1), $p.dtype) * $p.ravel() | $x * (($size) % 3) | np.clip($x, -2, $size)
+        np.where($x > ($size), $x, 1) | $p[1:] - $p[:-1] | np.arange(2, $size, 3, dtype=$p.dtype) | $p ** (k % 3)
+    """),
+    "reduction": _choices("""
+        $v[:$size].sum(axis=0) | $v[$size:].max() | $p.T @ $q | $v.argmax(axis=0).astype($p.dtype) | np.diff($v)
+        $v.reshape(len($p), -1).sum(axis=1) | np.einsum("i...,i...->...", $p, $q) | np.outer($v, $v)[::2].sum(0)
+    """),
+    "view": _choices("""
+        $x[$size] | $x[:$size] | $x[$size:] | $x[..., $size::-1] | $x[1:$size:2] | $x[::$size] | $x[-3:]
+        $x.reshape($size, -1) | $x.reshape(-1, 2) | $p.reshape($p.shape[::-1]) | $p.reshape($p.shape[:1] + (-1, 1))
+        $x[::2].reshape(-1) | $x[:, :$size].ravel() | np.squeeze($x) | np.broadcast_to($p, (2, *$p.shape)).copy()
+    """),
+    "copy": _choices("""
+        np.zeros(($size, 2), $p.dtype) | np.full($v.shape, $size, $p.dtype) | np.repeat($x, $size, axis=0)
+        np.tile($x, $size) | np.roll($x, $size, axis=0) | np.pad($x, 1) | np.concatenate([$p[:$size], $q])
+        np.tril($x) | np.flip($x) | np.eye(len($p), dtype=$p.dtype) | np.array([$size, 2], $p.dtype)
+    """),
+    "write": _choices("""
+        $x[$size] = $number | $x[:$size] += 1 | $p[$size:] = $q[0] | $p[:k] = $q[-k:] | $x[..., $size] *= 2
+    """),
+    "state_test": _choices("""
+        len($v) > 8 | $size == 7 | $v.shape == $x.shape | $v.size % 2 | k in (5, 6) | len($v) | np.size($v) < 20
+    """),
+    "result": _choices("$v.shape | len($v) * k | $v.nbytes | np.shape($v) | $v[:$size] | $v[:$size] * 2"),
+    "rounded": _choices("$v.sum() / (len($v) + 1) | $v.mean(axis=0)"),
+}
+
 # These mix dtypes, and so may compute in float64.
 WIDENING = _choices("""
     $new = $x.astype(np.float64) | $new = $x.astype(np.float32) | $new = $x.astype(np.int64) | $new = $mask

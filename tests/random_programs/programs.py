@@ -7,10 +7,11 @@ import random
 import re
 import textwrap
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.random_programs.grammar import CHANGES, COMPLEX_RULES, INEXACT_ON_COMPLEX, RULES, WIDENING
+from tests.random_programs.grammar import CHANGES, COMPLEX_RULES, INEXACT_ON_COMPLEX, RULES, SIZED_RULES, WIDENING
 from tests.systems import address_limit
 
 PRELUDE = Path(__file__).with_name("prelude.py").read_text("utf-8")
@@ -22,11 +23,16 @@ LARGE_SHAPES = [(70_000,), (260, 260)]
 DTYPES = ["float64"] * 8 + ["float32"] * 4 + ["int64", "int64", "int32", "bool"]
 COMPLEX_DTYPES = ["complex128"] * 4 + ["complex64"] * 3 + ["float64", "float32"]
 COMPLEX_EVERY = 6  # One seed in so many gives a program of complex numbers.
+SIZED_EVERY = 4  # One seed in so many gives a program that is called at many lengths, with an integer for `k`.
+# A letter stands for a length that changes from call to call. The shortest are where broadcasting and fusion change.
+SIZED_SHAPES = [("n",), ("n",), ("n", 3), (4, "n"), ("n", "n"), ("n", "m"), ("n", 1), (2, "n", 3)]
+LENGTHS = [0, 1, 2, 3, 4, *range(5, 13), *range(5, 20), *range(5, 20), 33, 64]
 LAYOUTS = ["C", "C", "C", "F", "strided"]
 
 # How often each kind of statement is drawn. Half of the programs keep to what can replay.
 TRACEABLE_MIX = {"$assignment": 8, "$write": 4, "$store": 4, "$traceable_block": 1.5}
 FULL_MIX = TRACEABLE_MIX | {"$opaque_statement": 6, "$block": 6, "$failure": 0.6}
+SIZED_MIX = {"$assignment": 10, "$write": 3, "$store": 2, "$traceable_block": 1.5}
 _MOST_TRIES = 20
 
 # Each binds `entry` to what is called, and `receiver` to what the jitted function takes before the arguments.
@@ -131,6 +137,11 @@ class _Generator:
         elif self.is_complex:
             self.dtypes = ["complex64" if only_float32 else "complex128"]
         self.form = _Form(*map(self.random.choice, (self.shapes, self.dtypes, LAYOUTS)))
+        self.is_sized = seed % SIZED_EVERY == 1 and self.shapes is SHAPES
+        if self.is_sized:
+            self.mix = self.random.choice([SIZED_MIX] * 4 + [FULL_MIX])
+            self.pattern = self.random.choice(SIZED_SHAPES)
+            self.form = self.resized(range(5, 13))
         self.variables = ["a", "b"]
         self.statements: list[str] = []
         self.failures: set[int] = set()  # the positions of the statements that are meant to raise
@@ -150,7 +161,7 @@ class _Generator:
             if self.keep_if_it_runs(self.expand(self.random.choice(returns))):
                 break
         definition = self.definition(self.statements)
-        scripts = (self.first_script, *self.later_scripts(arguments))
+        scripts = (self.first_script, *(self.resizing_scripts if self.is_sized else self.later_scripts)(arguments))
         has_source = self.only_float32 or self.chance(0.9)
         return Program(self.seed, definition, scripts, has_source, rounds_its_result)
 
@@ -204,6 +215,9 @@ class _Generator:
         return fill(template)
 
     def choices(self, rule: str) -> list[str]:
+        is_only_sized = rule == "argument" or rule not in RULES
+        if self.is_sized and rule in SIZED_RULES and (is_only_sized or self.chance(0.5)):
+            return SIZED_RULES[rule]
         if not self.is_complex:
             return RULES[rule]
         if rule in COMPLEX_RULES and self.chance(0.5):
@@ -255,6 +269,21 @@ class _Generator:
         field = self.random.choice(fields)
         choices = {"shape": self.shapes, "dtype": self.dtypes, "layout": LAYOUTS}[field]
         return dataclasses.replace(self.form, **{field: self.random.choice(choices)})
+
+    def resized(self, lengths: Sequence[int]) -> _Form:
+        chosen = {letter: self.random.choice(lengths) for letter in "nm"}
+        return dataclasses.replace(self.form, shape=tuple(chosen.get(each, each) for each in self.pattern))
+
+    def resizing_scripts(self, arguments: str) -> list[str]:
+        """Each has another `k`, and most have other lengths, in the arguments and in the outside state alike."""
+        scripts = []
+        for _ in range(self.random.randint(8, 14)):
+            if self.chance(0.8):
+                before, self.form = self.form.shape, self.resized(LENGTHS)
+                shapes = {str(before[1:]): str(self.form.shape[1:]), str(before): str(self.form.shape)}
+                arguments = re.sub(r"\([\d, ]*\)", lambda match, new=shapes: new.get(match[0], match[0]), arguments)
+            scripts.append(self.expand(f"reset($seed, {self.form})\n{arguments}"))
+        return scripts
 
     def later_scripts(self, arguments: str) -> list[str]:
         """About half of them change nothing but the arguments' values, so that a replay can follow."""

@@ -14,6 +14,7 @@ from exprc.array import mutation
 from exprc.array.builder import ExprBuilder
 from exprc.array.numpy_api.table import FormulaTable
 from exprc.array.operands import is_expr, node_of
+from exprc.support.symbolic import example
 
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
@@ -45,7 +46,7 @@ def _ones(build: ExprBuilder, shape: Any, dtype: Any = None, order: str = "C") -
 
 @MAKERS.implements(np.arange)
 def _arange(build: ExprBuilder, start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
-    are_integers = all(type(bound) is int for bound in (start, 0 if stop is None else stop, step))
+    are_integers = all(type(example(bound)) is int for bound in (start, 0 if stop is None else stop, step))
     return build.arange(start, stop, step, dtype) if are_integers else NotImplemented
 
 

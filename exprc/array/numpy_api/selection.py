@@ -25,6 +25,7 @@ from exprc.ir.builders import indexing
 from exprc.ir.builders.arguments import axes_of
 from exprc.ir.builders.elementwise import check_same_kind
 from exprc.ir.graph.nodes import Node, leaf_identity, signature
+from exprc.support.symbolic import Size, example, pinned
 
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
@@ -111,6 +112,7 @@ class Selection(NDArrayOperatorsMixin, SelectionBase):
 
     def __pow__(self, exponent: Any) -> Selection:
         """The operator has shortcuts that `np.power` lacks."""
+        exponent = pinned(exponent)
         is_number = type(exponent) in (int, float)
         return self._map(operator.pow if is_number else np.power, (self, exponent), {})
 
@@ -124,7 +126,7 @@ class Selection(NDArrayOperatorsMixin, SelectionBase):
         """Take a view, if the selected axis comes first and the subscript leaves it whole."""
         first, *rest = key if isinstance(key, tuple) else (key,)
         keeps_selected_axis = self._selected_axis == 0 and isinstance(first, slice) and first == slice(None)
-        is_basic = all(item is None or type(item) in (int, slice) for item in rest)
+        is_basic = all(item is None or type(example(item)) in (int, slice) for item in rest)
         if not (keeps_selected_axis and is_basic):
             self._refuse()
         return self._view(self._values[(*[slice(None)] * self._mask.ndim, *rest)], 0)
@@ -259,7 +261,7 @@ def _same_formula(first: Node, second: Node) -> bool:
     def describe(root: Node) -> tuple[list[Any], list[Any]]:
         operations, leaves = signature([root])
         return operations, [
-            repr(leaf.value) if type(leaf.value) in (int, float) else leaf_identity(leaf) for leaf in leaves
+            repr(leaf.value) if type(leaf.value) in (int, float, Size) else leaf_identity(leaf) for leaf in leaves
         ]
 
     return first is second or describe(first) == describe(second)

@@ -15,6 +15,7 @@ from exprc.array.operands import is_expr
 from exprc.errors import ShapeError
 from exprc.ir.builders import views
 from exprc.ir.builders.arguments import at_least, axes_of, axis_of, integer, integers
+from exprc.support.symbolic import example
 
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
@@ -201,7 +202,7 @@ def _repeat(build: ExprBuilder, a: Any, repeats: Any, axis: int | None = None) -
     axis = axis_of(axis, x.ndim)
     if is_expr(repeats) and not repeats._is_constant():
         raise shape_depends_on_data("np.repeat by counts in an array")
-    if np.ndim(repeats):
+    if np.ndim(example(repeats)):
         return index_along(x, axis, np.repeat(np.arange(x.shape[axis]), np.asarray(repeats)))
     count = at_least(0, repeats, "repeats")
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -214,9 +215,10 @@ def _roll(build: ExprBuilder, a: Any, shift: Any, axis: Any = None) -> Expr:
     x = build.strong(a)
     if axis is None:
         return _roll(build, x.ravel(), shift, 0).reshape(x.shape)
-    for distance, rolled_axis in np.broadcast(integers(shift, "a shift"), integers(axis, "an axis")):
+    shifts = integers(shift, "a shift")
+    for which, rolled_axis in np.broadcast(range(len(shifts)), integers(axis, "an axis")):
         length = x.shape[axis_of(rolled_axis, x.ndim)]
-        cut = length - distance % max(length, 1)
+        cut = length - shifts[which] % max(length, 1)
         tail, head = index_along(x, rolled_axis, slice(cut, None)), index_along(x, rolled_axis, slice(cut))
         x = build.concat([tail, head], rolled_axis)
     return x

@@ -1,6 +1,6 @@
 """This module is the CPU engine. Its storage is a NumPy array, so tensors and arrays cross over without a copy.
 
-`CpuEngine` is what users make. `_CpuBackend` is the part that is particular to the device, which `Backend` describes.
+`CpuEngine` is what users make. `CpuBackend` is the part that is particular to the device, which `Backend` describes.
 """
 
 import functools
@@ -62,7 +62,7 @@ class CpuEngine(ComputeEngine):
             raise ArgumentError("bad-thread-count", f"threads must be at least 1, not {count}.")
         if count > MAX_THREADS:
             raise LimitError("thread-limit", f"{count} threads are past the limit of {MAX_THREADS}.")
-        self._cpu = _CpuBackend(choose_target(settings.cpu_target if target is None else target), count, settings)
+        self._cpu = CpuBackend(choose_target(settings.cpu_target if target is None else target), count, settings)
         super().__init__(self._cpu, settings)
 
     @property
@@ -108,7 +108,7 @@ class CpuPoolStats(PoolStats):
         )
 
 
-class _CpuBackend(Backend):
+class CpuBackend(Backend):
     device = Device.CPU
 
     def __init__(self, target: Target, threads: int, settings: Settings) -> None:

@@ -5,7 +5,8 @@ words. The executable is the native launcher bound to that array, so a call to i
 """
 
 import functools
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ from exprc.store.kernel_store import KernelStore
 from exprc.support.caches import cached_property
 from exprc.support.diagnostics import say
 from exprc.support.sizes import round_up, size_class
+from exprc.support.symbolic import Scope
 
 # These amounts of work are counted in additions of one element.
 WORK_PER_THREAD = TASK_WORK  # With this much work for it, one more thread earns back its cost.
@@ -91,11 +93,31 @@ class Loader:
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
         """Return an executable for the plan, which accepts any arguments that are laid out and overlap as these do."""
-        words, steps = FrameWords.of_whole(plan), _Steps()
-        self._add_plan(steps, 8 * (FIRST_ARGUMENT_WORD + len(words.arguments) + len(words.results)), plan, words)
+        steps = self._steps_of(plan)
         times = np.zeros(len(steps.records) + 1, np.int64) if self.timed else None
         executable = self._launcher(steps, plan.call, arguments, plan.constants, plan.results, times)
         return executable if times is None else _timed(executable, times, steps.timings)
+
+    def shortcut(self, plan: Plan, scope: Scope) -> Callable[[Sequence[int]], Executable | None]:
+        """Load a plan whose numbers are sizes of this scope, for arguments that lie apart.
+
+        Return a function from the symbols' values to the executable, or to None if they need another schedule.
+        """
+        steps = self._steps_of(plan)
+        words = self._words(steps, plan.call, None, plan.constants, plan.results, None)
+        words_at, pack = scope.function(tuple(words), is_guarded=True), struct.Struct(f"{len(words)}q").pack
+        launcher, counters, kernels = self.runtime.launcher, self.counters, steps.kernels
+
+        def executable_at(values: Sequence[int]) -> Executable | None:
+            numbers = words_at(*values)
+            return None if numbers is None else launcher(np.frombuffer(pack(*numbers)), counters, kernels)
+
+        return executable_at
+
+    def _steps_of(self, plan: Plan) -> _Steps:
+        words, steps = FrameWords.of_whole(plan), _Steps()
+        self._add_plan(steps, 8 * (FIRST_ARGUMENT_WORD + len(words.arguments) + len(words.results)), plan, words)
+        return steps
 
     def load_program(self, program: Program, arguments: Sequence[Any]) -> Executable:
         """Do what `load` does for a program. Its plans run one after another, so their temporaries share memory."""
@@ -152,7 +174,20 @@ class Loader:
         times: NDArray[np.int64] | None,
         *kept_alive: object,
     ) -> Executable:
-        """Put a header before the steps, and bind the native launcher to it."""
+        """Bind the native launcher to the words that describe the steps."""
+        words = np.array(self._words(steps, call, arguments, constants, results, times), np.int64)
+        return self.runtime.launcher(words, self.counters, steps.kernels, times, *kept_alive)
+
+    def _words(
+        self,
+        steps: _Steps,
+        call: Call,
+        arguments: Sequence[Any] | None,
+        constants: Sequence[float],
+        results: Sequence[Layout],
+        times: NDArray[np.int64] | None,
+    ) -> list[int]:
+        """Return a header, followed by the steps and their tables."""
         tables, scratch_start = steps.tables, round_up(steps.shared_end, 64)
         arena_class, arena_capacity = size_class(scratch_start + steps.scratch_bytes)
         written = {number for number in call.destinations if number is not None}
@@ -174,8 +209,7 @@ class Loader:
             times=0 if times is None else start_of(times),
             has_instructions=steps.has_instructions,
         )
-        words = np.array(header + tables.words, np.int64)
-        return self.runtime.launcher(words, self.counters, steps.kernels, times, *kept_alive)
+        return header + tables.words
 
 
 def _timed(executable: Executable, times: NDArray[np.int64], kernels: list[tuple[str, int]]) -> Executable:

@@ -4,6 +4,7 @@
 """
 
 import struct
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from exprc.ir.graph.dtypes import DType
 from exprc.ir.kernel.launch import Launch
 from exprc.ir.program import Call, Layout, Plan
 from exprc.support.sizes import round_up, size_class
+from exprc.support.symbolic import computed
 
 
 class PlanTables:
@@ -111,25 +113,24 @@ def result_record(tables: PlanTables, layout: Layout) -> list[int]:
     )
 
 
-def overlap_records(call: Call, arguments: Sequence[Any], written: set[int]) -> list[list[int]]:
+def overlap_records(call: Call, arguments: Sequence[Any] | None, written: set[int]) -> list[list[int]]:
     """Return an `OVERLAP` record for each pair of array arguments of which the first is written.
 
     The plan is right only for the way that its arguments overlap. So arrays that lie apart from a written one must
-    stay apart in later calls, and the others must keep their distance from it.
+    stay apart in later calls, and the others must keep their distance from it. Without arguments, all lie apart.
     """
     if not written:
         return []
     spans = {n: byte_span(x) for n, x in enumerate(call.arguments) if isinstance(x, Layout) and x.size}
-    starts = {number: start_of(arguments[number]) for number in spans}
+    starts = {number: start_of(arguments[number]) for number in spans} if arguments else {}
     records = []
     for first in written.intersection(spans):
         for second in spans.keys() - {first}:
             (first_low, first_high), (second_low, second_high) = spans[first], spans[second]
             least, greatest = first_low - second_high, first_high - second_low  # At these distances the spans meet.
-            distance = starts[second] - starts[first]
-            within = least <= distance <= greatest
+            within = bool(starts) and least <= starts[second] - starts[first] <= greatest
             if within:
-                least = greatest = distance
+                least = greatest = starts[second] - starts[first]
             records.append(
                 structs.OVERLAP.pack(first=first, second=second, least=least, greatest=greatest, within=within)
             )
@@ -146,5 +147,9 @@ def byte_span(layout: Layout) -> tuple[int, int]:
 
 def constant_record(number: float) -> list[int]:
     """Return the one word of a constant, which is the bits of a float64 or the lowest 64 bits of an integer."""
+    return [computed(_word_of, number)]
+
+
+def _word_of(number: float) -> int:
     packed = struct.pack("d", number) if isinstance(number, float) else struct.pack("Q", number % 2**64)
-    return list(struct.unpack("q", packed))
+    return int.from_bytes(packed, sys.byteorder, signed=True)

@@ -7,9 +7,12 @@ import numpy as np
 
 from exprc.errors import AxisError, DTypeError, ShapeError
 from exprc.ir.graph.tensor_types import Shape
+from exprc.support.symbolic import Size
 
 
 def integer(value: Any, name: str) -> int:
+    if type(value) is Size and isinstance(value, int):
+        return value
     try:
         return operator.index(value)
     except TypeError:

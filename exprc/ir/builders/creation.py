@@ -10,6 +10,7 @@ from exprc.ir.builders.views import broadcast_to, reshape
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from exprc.ir.graph.nodes import Node, make
+from exprc.support.symbolic import computed
 
 _SIGNIFICANT_BITS = {FLOAT8: 4, BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
 _BITS_PER_DRAW = 24  # A float32 holds this many exactly.
@@ -27,10 +28,10 @@ def full(shape: Any, value: Node, dtype: DType) -> Node:
 
 
 def arange(start: float, stop: float, step: float, dtype: DType | None) -> Node:
-    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+    if step == 0 or not all(isinstance(x, int) or math.isfinite(x) for x in (start, stop, step)):
         raise ArgumentError("bad-range", f"cannot count from {start} to {stop} in steps of {step}.")
     are_integers = all(isinstance(number, int) for number in (start, stop, step))
-    length = int(-((start - stop) // step) if are_integers else math.ceil((stop - start) / step))
+    length = computed(int, -((start - stop) // step) if are_integers else math.ceil((stop - start) / step))
     dtype = dtype or (INT64 if are_integers else FLOAT64)
     # As NumPy does, convert the first two values and go on in steps of their difference.
     first, second = (cast(scalar(number), dtype) for number in (start, start + step))

@@ -18,6 +18,7 @@ from exprc.ir.graph.elementwise.logic import COMPARISONS
 from exprc.ir.graph.elementwise.op import Op
 from exprc.ir.graph.nodes import Node, TypedOperation, make, type_operation
 from exprc.ir.graph.tensor_types import Shape
+from exprc.support.symbolic import computed, example
 
 Operand: TypeAlias = Node | float
 
@@ -44,7 +45,7 @@ def scalar(value: Any) -> Node:
             return _complex_scalar(value)
         return Node(type_operation(ir.Scalar(dtype, False)), (), float(value) if dtype.kind == "f" else int(value))
     if isinstance(value, float):
-        return Node(_FLOAT, (), float(value))
+        return Node(_FLOAT, (), computed(float, value))
     if not isinstance(value, int):
         if isinstance(value, complex):
             return _complex_scalar(value)
@@ -53,7 +54,7 @@ def scalar(value: Any) -> Node:
         raise ScalarOverflowError("scalar-overflow", "a Python integer does not fit in 64 bits. Write it as a float.")
     if isinstance(value, bool):
         return Node(_BOOL, (), int(value))
-    return Node(_INT if value < 2**63 else _LARGE_INT, (), int(value))
+    return Node(_INT if value < 2**63 else _LARGE_INT, (), computed(int, value))
 
 
 def _complex_scalar(value: Any) -> Node:
@@ -97,7 +98,7 @@ def _within_64_bits(name: str, number: float, operands: tuple[Operand, ...]) -> 
 
 def check_fits(node: Node, dtype: DType) -> None:
     """Refuse, as NumPy does, a Python integer that `dtype` cannot hold."""
-    if type(node.value) is int and node.type.weak and dtype.is_integer:
+    if type(example(node.value)) is int and node.type.weak and dtype.is_integer:
         least, greatest = dtype.limits
         if not least <= node.value <= greatest:
             raise ScalarOverflowError(
@@ -197,8 +198,8 @@ def _whole_complex_power(z: Node, exponent: int) -> Node:
 def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:
     if x.dtype.is_integer:  # NumPy lets a Python integer bound lie outside the type.
         least, greatest = x.dtype.limits
-        low = max(low, least) if type(low) is int else low
-        high = min(high, greatest) if type(high) is int else high
+        low = max(low, least) if isinstance(low, int) and type(low) is not bool else low
+        high = min(high, greatest) if isinstance(high, int) and type(high) is not bool else high
     # Ties go to the second operand, so `x` keeps the sign of a zero.
     floored = x if low is None else apply("maximum", low, x)
     return floored if high is None else apply("minimum", high, floored)

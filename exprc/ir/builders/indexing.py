@@ -79,12 +79,27 @@ def _slice_part(item: Any, axis: int, length: int) -> tuple[int, int, int] | int
             return None
         if bounds[2] == 0:
             raise ArgumentError("bad-index", "a slice's step cannot be zero.")
-        taken = range(*slice(*bounds).indices(length))
-        # Slices that take the same indices get the same part.
-        return (taken.start if taken else 0, taken.step if len(taken) > 1 else 1, len(taken))
+        return _run_of(bounds[0], bounds[1], 1 if bounds[2] is None else bounds[2], length)
     if isinstance(item, bool):
         raise DTypeError("bad-index", "cannot index with a bool. Use None to add an axis.")
     return checked_index(integer(item, "an index"), axis, length)
+
+
+def _run_of(start: int | None, stop: int | None, step: int, length: int) -> tuple[int, int, int]:
+    """Return the start, the step and the count of a slice. Slices that take the same indices get the same three.
+
+    `slice.indices` would pin a size.
+    """
+    lowest, highest = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        return max(bound + length, lowest) if bound < 0 else min(bound, highest)
+
+    first = clamped(start, lowest if step > 0 else highest)
+    count = -((first - clamped(stop, highest if step > 0 else lowest)) // step)
+    return (first, step if count > 1 else 1, count) if count > 0 else (0, 1, 0)
 
 
 def checked_index(index: int, axis: int, length: int) -> int:
@@ -133,7 +148,7 @@ def _scatter(base: Node, subscript: Subscript, value: Node, scatter: ir.Scatter)
         return promote_to(_scatter(promote_to(base, base.dtype.arithmetic), subscript, value, scatter), base.dtype)
     written_shape = read(base, subscript).shape
     extra_axes = value.ndim - len(written_shape)
-    if extra_axes > 0 and set(value.shape[:extra_axes]) == {1}:  # NumPy drops these from an assigned value.
+    if extra_axes > 0 and value.shape[:extra_axes] == (1,) * extra_axes:  # NumPy drops these from an assigned value.
         value = rearrange(value, range(extra_axes, value.ndim))
     check_fits(value, base.dtype)
     value = fit(cast(value, base.dtype), written_shape)

@@ -14,6 +14,7 @@ from exprc.ir.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT8, DType
 from exprc.ir.graph.elementwise.dtype_rules import promote
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.nodes import Node, make
+from exprc.support.symbolic import computed
 
 
 def _axes(node: Node, axis: Any) -> tuple[int, ...]:
@@ -70,7 +71,7 @@ def mean(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof
     dtype = dtype or (node.dtype if node.dtype.is_inexact else FLOAT64)
     count = math.prod(node.shape[k] for k in _axes(node, axis))
     total = accumulate("add", node, axis, keepdims, dtype)
-    return promote_to(apply("divide", total, float(max(count - ddof, 0))), dtype)
+    return promote_to(apply("divide", total, computed(float, max(count - ddof, 0))), dtype)
 
 
 def variance(node: Node, axis: Any, keepdims: bool, dtype: DType | None = None, ddof: float = 0) -> Node:

@@ -6,6 +6,8 @@ cheap too, but equals any other tuple of the same values.
 
 from typing import Any, ClassVar, NoReturn, Self, dataclass_transform
 
+from exprc.support.symbolic import SizeHashed, cache_key
+
 
 @dataclass_transform(frozen_default=True)
 class FrozenRecord:
@@ -37,7 +39,10 @@ class FrozenRecord:
         return type(other) is type(self) and vars(other) == vars(self)
 
     def __hash__(self) -> int:
-        return hash(self.__dict__["_values"])
+        try:
+            return hash(self.__dict__["_values"])
+        except SizeHashed as error:  # Records are looked up only to share work, so a miss is harmless.
+            return hash(cache_key(self.__dict__["_values"], error))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.fields().items())})"

@@ -1,11 +1,12 @@
 """A type holds what is known about a node's result before anything runs."""
 
-import functools
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from exprc.errors import LimitError
 from exprc.ir.graph.dtypes import DType
+from exprc.support.caches import BoundedCache
+from exprc.support.symbolic import SizeHashed, cache_key
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -35,8 +36,19 @@ class TensorType:
     grid: Grid | None
 
 
-@functools.lru_cache(maxsize=1 << 14)
 def tensor_type(shape: Shape, dtype: DType, weak: bool, grid: Grid | None) -> TensorType:
+    key = shape, dtype, weak, grid
+    try:
+        known = _types.get(key)
+    except SizeHashed as error:
+        known = _types.get(key := cache_key(key, error))
+    return known or _types.keep(key, _checked_type(shape, dtype, weak, grid))
+
+
+_types: BoundedCache[tuple[Any, ...], TensorType] = BoundedCache(1 << 14)
+
+
+def _checked_type(shape: Shape, dtype: DType, weak: bool, grid: Grid | None) -> TensorType:
     if len(shape) > MAX_RANK:
         raise LimitError("rank-limit", f"an array of {len(shape)} axes is past the limit of {MAX_RANK}.")
     elements = 1

@@ -12,6 +12,7 @@ from exprc.array.differentiating import is_differentiating
 from exprc.array.expr import Expr
 from exprc.array.operands import SelectionBase
 from exprc.errors import ExprcError
+from exprc.support.symbolic import examples
 from exprc.tracing import costs, limits
 from exprc.tracing.array_calls import results
 from exprc.tracing.array_calls.array_call import ArrayCall, OwnOperation
@@ -81,7 +82,7 @@ def _requirements_to_test(call: ArrayCall) -> list[Requirement]:
 
 def _holds_for_constants(requirement: Requirement) -> bool:
     condition = requirement.holds()._node
-    is_small = math.prod(condition.shape) <= constants.MAX_TABLE
+    is_small = math.prod(examples(condition.shape)) <= constants.MAX_TABLE
     return is_small and constants.is_constant(condition) and bool(constants.value_of(condition).all())
 
 
@@ -115,7 +116,7 @@ def _count_cost(call: ArrayCall, formulas: list[Any], bases: set[int]) -> None:
     is_subscript = call.function in (operator.getitem, operator.setitem)
     if is_subscript:  # It touches only a part of its array.
         touched = [array for array in touched if array is not call.args[0]]
-    elements = max([math.prod(array._node.shape) for array in touched], default=1)
+    elements = max([math.prod(examples(array._node.shape)) for array in touched], default=1)
     passes = _weight(call, formulas, bases) * max([costs.pass_over(array._node) for array in touched], default=0)
     if masked := masks.as_masked(call.function, arrays):
         tracer.work.masked.append(masked)

@@ -36,7 +36,7 @@ def as_lazy(call: ArrayCall, result: Any, bases: set[int], path: tuple[int, ...]
         items = [as_lazy(call, item, bases, (*path, index)) for index, item in enumerate(result)]
         return tuple(items) if kind is tuple else tracer.local_objects.add(items)
     if not isinstance(result, Expr | SelectionBase):
-        return result
+        return tracer.sizes.traced(result) if tracer.sizes else result
     original = operands.originals.get(id(result))
     if original is not None:
         # A function of the DSL that gives back an array has made an expression of it, which is another object.

@@ -14,6 +14,7 @@ import numpy as np
 
 from exprc.array import mutation
 from exprc.array.expr import Expr
+from exprc.support.symbolic import Size, example, pinned
 from exprc.tracing.pending import layouts
 from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import to_real, tree_map
@@ -71,6 +72,8 @@ def _tiny_index(index: Any) -> Any:
 
 def _tiny(value: Any) -> Any:
     """Return a tiny array for an expression. It has the same order of axes, gaps and broadcast axes."""
+    if type(value) is Size:  # Beyond the tiny arrays' lengths, its value cannot change the kind of the result.
+        return example(value) if abs(value) > _TINY_LENGTH else pinned(value)
     if not isinstance(value, Expr):
         return to_real(value)
     filler = 0 if value.dtype.kind in "iu" else 1  # An integer may be an index, and a float a weight.
@@ -78,7 +81,7 @@ def _tiny(value: Any) -> Any:
         number = value.dtype.type(filler)
         return number.item() if value._node.type.weak else number
     shape, strides = value.shape, mutation.strides_of(value)
-    tiny_shape = [min(length, _TINY_LENGTH) for length in shape]
+    tiny_shape = [min(_TINY_LENGTH, length) for length in shape]
     tiny_strides = [0] * len(shape)
     span = tiny_span = value.itemsize  # These are the bytes that the axes so far cover.
     for axis in sorted(range(len(shape)), key=lambda axis: (abs(strides[axis]), -axis)):

@@ -14,6 +14,7 @@ import numpy as np
 from exprc.array import mutation
 from exprc.array.differentiating import is_differentiating
 from exprc.array.expr import Expr
+from exprc.array.protocol import active
 from exprc.system import SYSTEM
 from exprc.tracing.pending import layouts
 from exprc.tracing.values.proxies import LazyArray, unwrap_computed
@@ -31,12 +32,16 @@ def is_reused(operator: str, temporary: Any, other: Any) -> bool:
     first, second = _numpy_array(temporary), _numpy_array(other)
     if first is None or second is None:
         return False
-    if first.ndim < 2 or first.nbytes < _LEAST_BYTES or first.shape != second.shape:
+    if first.ndim < 2 or _order(first) == _order(second):
+        return False
+    if sizes := getattr(active.get(), "sizes", None):
+        sizes.pin_arrays([first, second])
+    if first.nbytes < _LEAST_BYTES or first.shape != second.shape:
         return False
     is_integer_division = operator == "Div" and first.dtype.kind not in "fc"
     if operator not in _REUSING or is_integer_division or is_differentiating():
         return False
-    return _owns_memory(first) and np.can_cast(second.dtype, first.dtype) and _order(first) != _order(second)
+    return _owns_memory(first) and np.can_cast(second.dtype, first.dtype)
 
 
 def _numpy_array(value: Any) -> Any:

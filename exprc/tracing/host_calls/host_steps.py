@@ -175,6 +175,8 @@ def _finish_step(tracer: Tracer, function: Any, operands: Operands, result: Any)
     """Count and record a call that has been made, and return what the traced code is to see as its result."""
     why_unsized = _why_unsized(tracer, operands)
     if function in purity.ABOUT_LAYOUT and not (operands.long_lists or why_unsized):
+        if tracer.sizes:
+            tracer.sizes.pin_arrays([*map(to_real, operands.arrays)])
         return result
     tracer.note_host_step(function)
     if purity.has_varying_shape(function, [*map(to_real, operands.arrays)], len(operands.args)):

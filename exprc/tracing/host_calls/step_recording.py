@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from exprc.tracing.values.introspection import name_of
 from exprc.tracing.values.proxies import Method, ReplayConstant, to_real, tree_map, unwrap_computed
 
 if TYPE_CHECKING:
+    from exprc.tracing.sizes.symbols import Symbols
     from exprc.tracing.tracer import Tracer
 
 
@@ -33,15 +34,20 @@ def record_step(
     if errstate.current() is not tracer.errstate_at_entry:  # The call is inside the function's own `np.errstate`.
         text = f"{recording.sources.constant(np.errstate(**np.geterr()))}(lambda: {text})()"
     description = ResultDescription(tracer, recording, name_of(function), why_unsized=why_unsized)
+    if tracer.sizes and not why_unsized:
+        reads_sizes = operands.has_traced_numbers or any(map(tracer.sizes.of_array, map(to_real, operands.arrays)))
+        description.sizes = tracer.sizes if reads_sizes else None
     traced_result = description.add(variable, result)
     check = ""
-    if why_unsized or _may_fail_or_differ(function, operands):
+    if why_unsized or description.sizes or _may_fail_or_differ(function, operands):
         check = " and ".join(description.conditions) or "True"
     risk = Risk.MAY_FAIL if check else Risk.NONE
     if generator_source:
         risk = Risk.DRAWS
     recording.add_step(ReplayStep(f"{variable} = {text}", risk, check, generator=generator_source))
     recording.steps += description.unpacking_steps
+    for array, array_variable in description.sized_arrays:
+        cast("Symbols", description.sizes).add_result(array, array_variable)
     if operands.arrays:
         recording.array_readers += 1
     return traced_result
@@ -85,6 +91,9 @@ class ResultDescription:
         self._giver = giver
         self._constants = (None, *constants)
         self._why_unsized = why_unsized
+        # In a sized trace this may be set, to leave the layouts of the result's arrays to the guards of their sizes.
+        self.sizes: Symbols | None = None
+        self.sized_arrays: list[tuple[Any, str]] = []  # Each comes with its variable.
         self.conditions: list[str] = []
         self.unpacking_steps: list[ReplayStep] = []
 
@@ -106,7 +115,8 @@ class ResultDescription:
         if not (is_number or is_array or purity.is_generator(value)):
             raise Unrecordable(f"Python needs the {type(value).__name__} that {self._giver} gives")
         self.conditions.append(f"type({source}) is {sources.of(type(value))}")
-        if is_array and self._why_unsized:
+        is_sized = is_array and self.sizes is not None and self.sizes.can_take(value)
+        if is_sized or (is_array and self._why_unsized):
             self.conditions += [f"{source}.ndim == {value.ndim}", f"{source}.dtype == {sources.constant(value.dtype)}"]
         elif is_array:
             self.conditions.append(f"{sources.constant(layout_of)}({source}) == {sources.constant(layout_of(value))}")
@@ -114,6 +124,8 @@ class ResultDescription:
         if not source.isidentifier():
             variable = sources.new_variable("r")
             self.unpacking_steps.append(ReplayStep(f"{variable} = {source}"))
+        if is_sized:
+            self.sized_arrays.append((value, variable))
         if is_array and self._why_unsized:
             sources.remember_unsized(value, variable, self._why_unsized)
             return value

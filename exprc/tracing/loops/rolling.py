@@ -1,5 +1,6 @@
 """Tries to roll a loop before its first trip is traced, and to run a whole function with loops as one kernel.
 
+A sized trace rolls nothing, since what is compiled here outlives the call, and its sizes must not.
 The modules that do the work are imported late, so that a program without loops starts sooner.
 """
 
@@ -33,7 +34,7 @@ def roll_loop(
 
     `closing` has the function's globals, and closes over the variables of outer functions.
     """
-    if not is_users(frame.f_globals):
+    if tracer.sizes or not is_users(frame.f_globals):
         return None
     from exprc.tracing.loops import choice, over_arrays, serial
     from exprc.tracing.loops.sites import site_of
@@ -46,6 +47,7 @@ def roll_loop(
     rolled = rolled or serial.roll_loop(tracer, site, variables, closing, frame.f_code, choice.beats_tracing)
     if rolled is None:
         return None
+    tracer.has_rolled_loop = True
     frames.assign_variables(frame, rolled.variables)
     if rolled.error is not None:
         raise rolled.error
@@ -55,13 +57,15 @@ def roll_loop(
 def roll_call(tracer: Tracer, function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Return the result of the call if one kernel has run all of it, and else MISSING."""
     is_whole_call, tracer.outermost = function is tracer.outermost, None
-    if _LOOPING.isdisjoint(function.__code__.co_code[::2]) or not is_users(function.__globals__):
+    if tracer.sizes or _LOOPING.isdisjoint(function.__code__.co_code[::2]) or not is_users(function.__globals__):
         return MISSING
     from exprc.tracing.loops import serial
     from exprc.tracing.loops.sites import site_of
 
     site = site_of(function.__code__, function.__globals__, None)
-    return serial.roll_call(tracer, site, function, args, kwargs, is_whole_call) if site else MISSING
+    result = serial.roll_call(tracer, site, function, args, kwargs, is_whole_call) if site else MISSING
+    tracer.has_rolled_loop |= result is not MISSING
+    return result
 
 
 def call_vectorized(tracer: Tracer, function: Any, args: tuple[Any, ...]) -> Any:

@@ -93,6 +93,8 @@ def _as_local(tracer: Tracer, function: types.FunctionType) -> types.FunctionTyp
 
 def call(tracer: Tracer, vectorized: np.vectorize, args: Sequence[Any]) -> Any:
     """Return the result of the call, or MISSING if NumPy is to make it."""
+    if tracer.sizes:  # `rolling.py` says why.
+        tracer.stop_recording("it calls np.vectorize")
     args = [*map(unwrap_computed, args)]
     signatures: list[Any] = [*map(reads.signature_of, args)]
     arrays = [value for value, signature in zip(args, signatures, strict=True) if isinstance(signature, ArraySignature)]

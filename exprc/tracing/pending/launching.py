@@ -162,7 +162,7 @@ class GraphLaunch:
             pairs = zip(sources, self._values, strict=True)
             sources = [f"{source}._storage" if type(value) is Tensor else source for source, value in pairs]
         else:
-            executable = _with_conversions(self._runner, executable, self._written_positions)
+            executable = with_conversions(self._runner, executable, self._written_positions)
         result = variables[0] if self._new_count == 1 else recording.sources.new_variable("r")
         call = f"{result} = {constant(executable)}({', '.join(sources)})"
         recording.steps.append(ReplayStep(call, risk, error=constant(self._runner.backend.error)))
@@ -206,7 +206,7 @@ def _source_of(recording: Recording, leaf: Node) -> str:
     return f"float({source})" if leaf.dtype.kind == "f" else f"int({source})"
 
 
-def _with_conversions(runner: Runner, executable: Executable, written_positions: list[int]) -> Callable[..., Any]:
+def with_conversions(runner: Runner, executable: Executable, written_positions: list[int]) -> Callable[..., Any]:
     """Wrap an executable for arrays that must first be converted, or copied to the device."""
 
     def run(*values: Any) -> Any:

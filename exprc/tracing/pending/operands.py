@@ -96,6 +96,8 @@ class Operands:
         if is_symbolic(value):  # An integer may be an index, which only an expression can be without a value.
             return Expr(value.scalar()) if type(value._value) is int else value
         if type(value) is TracedNumber:
+            if self._tracer.sizes and type(value._value) is int:
+                return self._tracer.sizes.size_of(value)
             return value if _can_be_kernel_argument(value) and self._tracer.recording else revealed(value)
         if not self._tracer.takes_for_array(value):
             return value

@@ -20,6 +20,7 @@ from exprc.engines.records import Device
 from exprc.errors import ExprcError
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node
+from exprc.support.symbolic import example
 from exprc.tracing.frames import SourceLine
 from exprc.tracing.pending.inputs import InputArray
 from exprc.tracing.pending.launching import GraphLaunch
@@ -49,7 +50,7 @@ class Requirement(NamedTuple):
 def all_hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bool = False) -> bool:
     """Test the requirements without writing anything. A replay gives up where they do not hold."""
     on_host = indices_on_host(requirements)
-    if not all(_test_on_host(tracer, indices) for indices in on_host):
+    if not all(test_on_host(tracer, indices) for indices in on_host):
         return False
     for_kernel = [requirement for requirement in requirements if requirement.indices not in on_host]
     if not for_kernel:
@@ -73,8 +74,12 @@ def all_hold(tracer: Tracer, requirements: Sequence[Requirement], only_plans: bo
 
 def _test_launch(tracer: Tracer, requirements: Sequence[Requirement]) -> GraphLaunch:
     """Return the launch that computes whether all of them hold."""
-    conjunction = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
-    return GraphLaunch(tracer, [conjunction._node], purpose="it tests whether NumPy would raise an error here")
+    return GraphLaunch(tracer, [conjunction(requirements)], purpose="it tests whether NumPy would raise an error here")
+
+
+def conjunction(requirements: Sequence[Requirement]) -> Node:
+    holds: Expr = functools.reduce(operator.and_, [requirement.holds().all() for requirement in requirements])
+    return holds._node
 
 
 def plan_every_test(tracer: Tracer, requirements: Sequence[Requirement]) -> None:
@@ -98,15 +103,16 @@ def indices_on_host(requirements: Sequence[Requirement]) -> list[Indices]:
     return [each for each in all_indices if type(each.node) is Varying and type(each.node.value) is np.ndarray]
 
 
-def _test_on_host(tracer: Tracer, indices: Indices) -> bool:
+def test_on_host(tracer: Tracer, indices: Indices) -> bool:
     """Test the indices with NumPy, which costs less than a launch and does not wait for a GPU."""
     with tracer.recorded() as recording:
         sources = recording.sources
         variable, source = sources.new_variable("r"), sources.of(indices.node.value)
-        test = f"{variable} = {sources.constant(_are_in_range)}({source}, {indices.length})"
+        length = sources.of(tracer.sizes.traced(indices.length) if tracer.sizes else indices.length)
+        test = f"{variable} = {sources.constant(_are_in_range)}({source}, {length})"
         recording.add_step(ReplayStep(test, check=variable))
         recording.array_readers += 1
-    return _are_in_range(indices.node.value, indices.length)
+    return _are_in_range(indices.node.value, example(indices.length))
 
 
 def _are_in_range(indices: Any, length: int) -> bool:

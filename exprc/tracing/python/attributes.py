@@ -134,9 +134,10 @@ def _of_array(tracer: Tracer, array: Any, name: str) -> Any:
         return type_of(array)
     if name in _LAYOUT_ATTRIBUTES:
         if kind is LazyArray and isinstance(array._expr, Expr):
-            return getattr(array._expr, name)
-        if kind is np.ndarray:  # Its layout is guarded already, if it has a source.
-            tracer.check_known(array)
+            value = getattr(array._expr, name)
+            return tracer.sizes.traced(value) if tracer.sizes else value
+        if kind is np.ndarray and not (tracer.sizes and tracer.sizes.of_array(array)):
+            tracer.check_known(array)  # Its layout is guarded already, if it has a source.
             return getattr(array, name)
     if name in _LAYOUT_ATTRIBUTES or name in _VIEW_ATTRIBUTES:
         return operations.apply(tracer, Property(name), array)

@@ -119,7 +119,7 @@ def length(tracer: Tracer, container: Any) -> int:
     if tracer.takes_for_array(container):
         shape = tracer.attribute(container, "shape") if has_known_shape(container) else ()
         if shape and shape[0] is not None:
-            return int(shape[0])
+            return shape[0] if tracer.sizes else int(shape[0])
         return int(operations.apply(tracer, len, container))
     if view := as_dict_view(tracer, container):
         container = view.mapping

@@ -5,6 +5,7 @@ Whatever a rerun reads from outside could be different on the next call, so each
     None, a bool, a class, a NumPy function   is the same object
     an object that was read before            is that object again
     an array or a tensor                      has the same type, dtype, shape and strides, but any elements
+    one whose lengths have varied             may leave its shape and strides to the guards of `sizes/`
     a float or a complex number               has the same type. It becomes a traced number, so its value is free
     an integer                                has the same value, until it has been seen with two. Then it is traced
     any other immutable value                 has the same type and value
@@ -34,6 +35,7 @@ from exprc.tracing.values.proxies import is_immutable, with_items
 
 if TYPE_CHECKING:
     from exprc.tracing.replay.recording import Recording
+    from exprc.tracing.sizes.symbols import Symbols
 
 MAX_TEXT = 4096  # the length of a string that a guard may keep alive
 MAX_TUPLE_ITEMS = 1024  # each item gets a guard
@@ -54,6 +56,7 @@ class OutsideArray(NamedTuple):
 
     array: Any
     layout: tuple[Any, ...]
+    is_sized: bool = False  # its shape and strides are left to the guards of its sizes
 
 
 def layout_of(array: Any) -> tuple[Any, ...]:
@@ -74,6 +77,7 @@ class Guards:
         self._tape = tape
         # This has the integer that each source gave in the function's earlier recordings, or None if that has varied.
         self._integers = integers
+        self.sizes: Symbols | None = None  # A sized trace sets this.
         self._conditions: set[str] = set()
         self._traced_values: dict[str, Any] = {}  # what the code was given for each source
         self._guarded_functions: set[int] = set()
@@ -109,7 +113,8 @@ class Guards:
             self.add(f"{variable} is {earlier}")
             return value
         if kind is np.ndarray or kind is Tensor:
-            self.arrays[variable] = OutsideArray(value, layout_of(value))
+            is_sized = self.sizes is not None and self.sizes.add_array(value, variable, len(self.arrays))
+            self.arrays[variable] = OutsideArray(value, layout_of(value), is_sized)
         if kind is np.ufunc and calls_python(value):
             raise Unrecordable("it uses a ufunc that calls Python")
         if kind in (str, bytes) and len(value) > MAX_TEXT:
@@ -231,18 +236,21 @@ def final_guards(recording: Recording) -> list[Guard]:
 def _layout_conditions(recording: Recording, left_to_launcher: set[str]) -> Iterator[str]:
     """Yield the conditions that each array from outside has the layout, and each tensor the engine, that it had."""
     constant = recording.sources.constant
-    for variable, (array, layout) in recording.guards.arrays.items():
+    for variable, (array, layout, is_sized) in recording.guards.arrays.items():
         if type(array) is Tensor:
             yield f"{variable}._engine is {constant(array.engine)}"
         if variable in left_to_launcher:
             continue
-        if type(array) is Tensor:
+        if type(array) is Tensor and is_sized:
+            yield f"{variable}.dtype == {constant(array.dtype)}"
+        elif type(array) is Tensor:
             yield f"{constant(layout_of)}({variable}) == {constant(layout)}"
         else:
             shape, dtype, strides = layout
             equals = "is" if dtype.isbuiltin == 1 else "=="  # the launcher compares dtypes by identity
             yield f"type({variable}) is {constant(np.ndarray)} and {variable}.dtype {equals} {constant(dtype)}"
-            yield f"{variable}.shape == {constant(shape)} and {variable}.strides == {constant(strides)}"
+            if not is_sized:
+                yield f"{variable}.shape == {constant(shape)} and {variable}.strides == {constant(strides)}"
 
 
 def _overlap_conditions(recording: Recording, left_to_launcher: set[str]) -> Iterator[str]:
