@@ -22,5 +22,4 @@ def _from_bytecode(code: CodeType) -> Source | None:
     # This import is late, so that programs with source start sooner.
     from exprc.tracing.syntax.decompiler.definition import decompile
 
-    definition = decompile(code)
-    return None if definition is None else Source(definition)
+    return decompile(code)

@@ -69,6 +69,7 @@ _INTRINSICS = {3: "STOPITERATION_ERROR", 5: "UNARY_POSITIVE", 6: "LIST_TO_TUPLE"
 _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
 _SUBSCRIPT_OPERATOR = 26  # From 3.14, BINARY_OP with this argument is a subscript.
 _COMPARISON_GIVES_BOOL = 16  # From 3.13, this is a bit in the argument of COMPARE_OP.
+_HAS_DOCSTRING = 0x4000000  # From 3.14, this is a bit in the flags of a code object.
 _WITH_PROLOGUE = ["COPY", "LOAD_SPECIAL", "SWAP", "SWAP", "LOAD_SPECIAL", "CALL"]
 _DELEGATION_LOOP = {"LOAD_CONST", "SEND", "YIELD_VALUE", "NOP", "JUMP", "CLEANUP_THROW"}
 
@@ -76,6 +77,12 @@ _DELEGATION_LOOP = {"LOAD_CONST", "SEND", "YIELD_VALUE", "NOP", "JUMP", "CLEANUP
 def non_global_names(code: CodeType) -> set[str]:
     """Return the names that the code does not look up among its globals."""
     return {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
+def docstring(code: CodeType) -> str | None:
+    """Return the text that a function made from the code gets as its `__doc__`."""
+    may_have_one = VERSION < (3, 14) or code.co_flags & _HAS_DOCSTRING
+    return code.co_consts[0] if may_have_one and code.co_consts and type(code.co_consts[0]) is str else None
 
 
 def read_instructions(code: CodeType) -> dict[int, Instruction]:
@@ -103,6 +110,27 @@ def read_instructions(code: CodeType) -> dict[int, Instruction]:
             graph[x.label] = replace(x, next=after, target=destination(x.target), handler=handler)
     first = destination(labels[0]) or 0
     return {first: graph[first], **graph}
+
+
+def sequence(graph: dict[int, Instruction], label: int | None, count: int) -> list[Instruction]:
+    """Return the instructions that run from the label if no jump is taken, up to `count` of them."""
+    instructions: list[Instruction] = []
+    while label is not None and len(instructions) < count:
+        instructions.append(graph[label])
+        label = instructions[-1].next
+    return instructions
+
+
+def as_branch(instruction: Instruction) -> Instruction:
+    """Return a conditional jump as a BRANCH, whose `next` is for a value that is true, or that is None.
+
+    Any other instruction is returned as it is.
+    """
+    if instruction.name != "POP_JUMP":
+        return instruction
+    branch = replace(instruction, name="BRANCH", value="NONE" if "NONE" in instruction.value else "TRUE")
+    jumps_if_so = instruction.value == branch.value
+    return replace(branch, next=instruction.target, target=instruction.next) if jumps_if_so else branch
 
 
 def _split(code: CodeType) -> Iterator[Instruction]:

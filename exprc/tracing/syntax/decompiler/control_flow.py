@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Literal, NamedTuple
 
 from exprc.tracing.syntax.compiling import BLOCK_VARIABLE
-from exprc.tracing.syntax.decompiler.bytecode import VERSION, Handler, Instruction, require
+from exprc.tracing.syntax.decompiler.bytecode import VERSION, Handler, Instruction, require, sequence
 from exprc.tracing.syntax.decompiler.instructions import branch_condition, translate
 from exprc.tracing.syntax.decompiler.stack import UNUSED, Layout, Marker, Stack, temporary_name
 from exprc.tracing.syntax.decompiler.trees import assign, constant, delete, load, located, stored_names
@@ -111,14 +111,6 @@ class _ControlFlow:
 
     # Finding the regions
 
-    def _sequence(self, label: int | None, count: int) -> list[Instruction]:
-        """Return the instructions that run from the label if no jump is taken, up to `count` of them."""
-        instructions: list[Instruction] = []
-        while label is not None and len(instructions) < count:
-            instructions.append(self.graph[label])
-            label = instructions[-1].next
-        return instructions
-
     def _region(self, handler: Handler | None) -> _Region:
         if handler is None:
             return self.root
@@ -128,12 +120,12 @@ class _ControlFlow:
 
     def _recognise(self, handler: Handler) -> _Region:
         """Return the region for a handler, judged by the instructions that the compiler starts each kind with."""
-        start = self._sequence(handler.label, 4)
+        start = sequence(self.graph, handler.label, 4)
         outer = self._region(start[0].handler)
         match [instruction.name for instruction in start]:
             case ["PUSH_EXC_INFO", "WITH_EXCEPT_START", *_]:
                 jump = next(instruction for instruction in start if instruction.name == "POP_JUMP")
-                return _Region("with", outer.parent, handler, resume=self._sequence(jump.target, 3)[2].label)
+                return _Region("with", outer.parent, handler, resume=sequence(self.graph, jump.target, 3)[2].label)
             case ["PUSH_EXC_INFO", *_] if outer.kind == "except":
                 return _Region("try", outer.parent, handler, resume=start[1].label, clauses=outer)
             case ["COPY", "POP_TOP", "RERAISE"]:
@@ -143,7 +135,7 @@ class _ControlFlow:
             case ["STOPITERATION_ERROR", "RERAISE"]:
                 return outer  # The compiler gives the new generator the same handler.
         # What remains restores the variables that a comprehension has hidden, which renaming has made needless.
-        names = {instruction.name for instruction in self._sequence(handler.label, len(self.graph))}
+        names = {instruction.name for instruction in sequence(self.graph, handler.label, len(self.graph))}
         require(names <= {"SWAP", "POP_TOP", "STORE_FAST", "RERAISE"}, "an unknown handler")
         return outer
 
@@ -261,7 +253,7 @@ class _ControlFlow:
         labels, body = self._labels(piece), self._lay_out(piece, nesting + 1)
         position = self.graph[labels[0]].position
         if piece.kind == "named":
-            name = self._sequence(piece.handler.label, 2)[1].value
+            name = sequence(self.graph, piece.handler.label, 2)[1].value
             unbind = [assign(name, constant(None)), delete({name}), ast.Raise()]
             unbinding = ast.Try(body, [ast.ExceptHandler(None, None, unbind)], [], [])
             return located(ast.If(_is_at(labels), [unbinding], []), position)

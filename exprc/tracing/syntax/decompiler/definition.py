@@ -6,72 +6,73 @@ import sys
 from types import CodeType
 
 from exprc.tracing.syntax import scopes
-from exprc.tracing.syntax.compiling import FUNCTION_NAME, is_asynchronous
+from exprc.tracing.syntax.compiling import FUNCTION_NAME, compile_function, function_definition, is_asynchronous
 from exprc.tracing.syntax.decompiler.bytecode import (
     VERSION,
     Instruction,
     Untranslatable,
-    non_global_names,
     read_instructions,
     require,
 )
 from exprc.tracing.syntax.decompiler.control_flow import translate_body
+from exprc.tracing.syntax.decompiler.equivalence import are_equivalent
+from exprc.tracing.syntax.decompiler.signatures import assigned_globals, first_line, parameters_of
+from exprc.tracing.syntax.decompiler.structured.functions import propose
 from exprc.tracing.syntax.decompiler.trees import assign, constant, located, stored_names
-from exprc.tracing.syntax.source import parse
+from exprc.tracing.syntax.source import Source
 
 _FRAME_READERS = {"locals", "vars", "dir", "eval", "exec"}
 
 
-def decompile(code: CodeType) -> ast.FunctionDef | None:
+def decompile(code: CodeType) -> Source | None:
     """Return a definition that behaves as the code does, or None if there is no exact one.
 
     The definition is for `compile_function`: its constants may be any objects, and its names need not be identifiers.
     """
     try:
-        return _definition(code)
+        return structured(code) or Source(state_machine(code))
     except Untranslatable:
         return None
 
 
-def _definition(code: CodeType) -> ast.FunctionDef:
+def structured(code: CodeType) -> Source | None:
+    """Return a definition with the statements that a person writes, if one is found that compiles to the same code."""
+    if "super" in _global_names(_checked_instructions(code)):  # The tracer needs the name of its class.
+        return None
+    try:
+        source = propose(code)
+        compiled = compile_function(source.definition, code, imported=source.imported)
+    except Exception:  # A wrong guess may fail in any way, down to a tree that the compiler refuses.
+        return None
+    return source if are_equivalent(code, compiled) else None
+
+
+def _global_names(graph: dict[int, Instruction]) -> set[str]:
+    return {instruction.value for instruction in graph.values() if instruction.name.endswith("_GLOBAL")}
+
+
+def _checked_instructions(code: CodeType) -> dict[int, Instruction]:
+    """Return the instructions of code that is of a kind which may be decompiled."""
     require(sys.implementation.name == "cpython" and (3, 11) <= VERSION <= (3, 14), "an unknown version of Python")
     require(code.co_flags & inspect.CO_OPTIMIZED and not is_asynchronous(code), "not a plain function")
     require(list(code.co_freevars) == sorted(code.co_freevars), "a closure in another order than the compiler's")
     graph = read_instructions(code)
-    global_names = {instruction.value for instruction in graph.values() if instruction.name.endswith("_GLOBAL")}
-    require(not global_names & _FRAME_READERS, "a function that would see the temporaries")
+    require(not _global_names(graph) & _FRAME_READERS, "a function that would see the temporaries")
+    return graph
+
+
+def state_machine(code: CodeType) -> ast.FunctionDef:
+    """Return a definition that follows the code jump for jump, and whose loops are therefore not compiled."""
+    graph = _checked_instructions(code)
     body = translate_body(code, graph)
 
     declarations: list[ast.stmt] = [ast.Nonlocal(list(code.co_freevars))] if code.co_freevars else []
-    if assigned_globals := _assigned_globals(code, graph):
-        declarations.append(ast.Global(sorted(assigned_globals)))
-    parameters = _parameters(code)
-    if dead_code := _stand_in_for_dead_code(code, parameters, body, global_names):
+    if names := assigned_globals(code, graph):
+        declarations.append(ast.Global(sorted(names)))
+    parameters = parameters_of(code)
+    if dead_code := _stand_in_for_dead_code(code, parameters, body, _global_names(graph)):
         declarations.append(ast.If(constant(False), dead_code, []))
-    definition = parse("def function(): pass").body[0]  # It has whichever fields this version of Python needs.
-    assert isinstance(definition, ast.FunctionDef)
-    position = {"lineno": code.co_firstlineno, "end_lineno": code.co_firstlineno, "col_offset": 0, "end_col_offset": 0}
-    vars(definition).update(position, name=FUNCTION_NAME, args=located(parameters, position))
-    definition.body = [located(statement, position) for statement in [*declarations, *body]]
-    return definition
-
-
-def _assigned_globals(code: CodeType, graph: dict[int, Instruction]) -> set[str]:
-    """Return the globals that the code stores, deletes or binds by an import."""
-    stored = {x.value for x in graph.values() if x.name in ("STORE_GLOBAL", "DELETE_GLOBAL")}
-    imports = [x.value for x in graph.values() if x.name == "IMPORT"]
-    imported = {name for statement in imports for name in scopes.bound_by_statement(statement)}
-    return stored | (imported - non_global_names(code))
-
-
-def _parameters(code: CodeType) -> ast.arguments:
-    names = (ast.arg(name) for name in code.co_varnames)
-    positional_only = [next(names) for _ in range(code.co_posonlyargcount)]
-    positional = [next(names) for _ in range(code.co_argcount - code.co_posonlyargcount)]
-    keyword_only = [next(names) for _ in range(code.co_kwonlyargcount)]
-    star = next(names) if code.co_flags & inspect.CO_VARARGS else None
-    double_star = next(names) if code.co_flags & inspect.CO_VARKEYWORDS else None
-    return ast.arguments(positional_only, positional, star, keyword_only, [None] * len(keyword_only), double_star, [])
+    return located(function_definition(FUNCTION_NAME, parameters, [*declarations, *body]), first_line(code))
 
 
 def _stand_in_for_dead_code(

@@ -20,15 +20,15 @@ from exprc.tracing.syntax.decompiler.trees import call, call_method, constant, l
 _CONSTANT_TYPES = (*LITERAL_TYPES, frozenset, CodeType)
 _UNARY = {"UNARY_NEGATIVE": ast.USub, "UNARY_POSITIVE": ast.UAdd, "UNARY_INVERT": ast.Invert, "UNARY_NOT": ast.Not}
 _ORDERINGS = {"<": ast.Lt, "<=": ast.LtE, "==": ast.Eq, "!=": ast.NotEq, ">": ast.Gt, ">=": ast.GtE}
-_COMPARISONS = {**_ORDERINGS, "is": ast.Is, "is not": ast.IsNot, "in": ast.In, "not in": ast.NotIn}
+COMPARISONS = {**_ORDERINGS, "is": ast.Is, "is not": ast.IsNot, "in": ast.In, "not in": ast.NotIn}
 # The low two bits of an instruction's argument choose the conversion of an f-string's field.
 _CONVERSIONS = (None, str, repr, ascii)
-_CONVERSION_CODES = (-1, ord("s"), ord("r"), ord("a"))
+CONVERSION_CODES = (-1, ord("s"), ord("r"), ord("a"))
 # The bits of MAKE_FUNCTION's argument say what else is on the stack.
-_HAS_DEFAULTS = 1
-_HAS_KEYWORD_DEFAULTS = 2
-_HAS_ANNOTATIONS = 4 | 16  # The second bit is for the `__annotate__` function of Python 3.14.
-_HAS_CLOSURE = 8
+HAS_DEFAULTS = 1
+HAS_KEYWORD_DEFAULTS = 2
+HAS_ANNOTATIONS = 4 | 16  # The second bit is for the `__annotate__` function of Python 3.14.
+HAS_CLOSURE = 8
 
 
 def translate_expression(stack: Stack, instruction: Instruction, code: CodeType) -> None:
@@ -48,7 +48,7 @@ def translate_expression(stack: Stack, instruction: Instruction, code: CodeType)
             stack.push_result(ast.BinOp(left, BINARY_OPERATORS[arg](), right))
         case "COMPARE_OP":
             left, right = stack.pop_many(2)
-            stack.push_result(ast.Compare(left, [_COMPARISONS[instruction.value]()], [right]))
+            stack.push_result(ast.Compare(left, [COMPARISONS[instruction.value]()], [right]))
         case name if name in _UNARY:
             stack.push_result(ast.UnaryOp(_UNARY[name](), stack.pop()))
         case "TO_BOOL":
@@ -60,11 +60,11 @@ def translate_expression(stack: Stack, instruction: Instruction, code: CodeType)
         case "CONVERT_VALUE":
             stack.push_result(ast.Call(constant(_CONVERSIONS[arg]), [stack.pop()], []))
         case "FORMAT_VALUE":
-            specification = _joined_string([stack.pop()]) if arg & FORMAT_HAS_SPECIFICATION else None
-            field = ast.FormattedValue(stack.pop(), _CONVERSION_CODES[arg & 3], specification)
+            specification = joined_string([stack.pop()]) if arg & FORMAT_HAS_SPECIFICATION else None
+            field = ast.FormattedValue(stack.pop(), CONVERSION_CODES[arg & 3], specification)
             stack.push_result(ast.JoinedStr([field]))
         case "BUILD_STRING":
-            stack.push_result(_joined_string(stack.pop_many(arg)))
+            stack.push_result(joined_string(stack.pop_many(arg)))
         case "CALL" | "CALL_KW":
             _call_without_stars(stack, instruction, code)
         case "CALL_FUNCTION_EX":
@@ -84,7 +84,7 @@ def _display(stack: Stack, instruction: Instruction) -> ast.expr | None:
     count = instruction.arg
     match instruction.name:
         case "LOAD_CONST":
-            return _literal(instruction.value)
+            return literal(instruction.value)
         case "LOAD_OBJECT":
             return constant(instruction.value)
         case "LOAD_METHOD":
@@ -114,11 +114,12 @@ def _display(stack: Stack, instruction: Instruction) -> ast.expr | None:
     return None
 
 
-def _literal(value: Any) -> ast.expr:
+def literal(value: Any) -> ast.expr:
+    """Return the expression for one of the code's constants."""
     if type(value) is tuple:
-        return ast.Tuple(list(map(_literal, value)), ast.Load())
+        return ast.Tuple(list(map(literal, value)), ast.Load())
     if type(value) is slice:
-        return _slice(map(_literal, (value.start, value.stop, value.step)))
+        return _slice(map(literal, (value.start, value.stop, value.step)))
     require(type(value) in _CONSTANT_TYPES, "a constant that no source can hold")
     return constant(value)
 
@@ -135,7 +136,7 @@ def _pop_tuple(stack: Stack) -> list[Any]:
     return node.elts
 
 
-def _joined_string(parts: list[ast.expr]) -> ast.JoinedStr:
+def joined_string(parts: list[ast.expr]) -> ast.JoinedStr:
     """Return the f-string that joins expressions whose values are strings."""
     values: list[ast.expr] = []
     for part in parts:
@@ -206,11 +207,11 @@ def _keywords(mapping: ast.expr) -> list[ast.keyword]:
 def _nested_function(stack: Stack, flags: int) -> None:
     """Translate a nested `def` or `lambda` into a call of `make_function`, which keeps the original's code object."""
     code: Any = stack.pop()
-    cells = _pop_tuple(stack) if flags & _HAS_CLOSURE else []
+    cells = _pop_tuple(stack) if flags & HAS_CLOSURE else []
     captured = dict(zip(code.value.co_freevars, cells, strict=True))
-    keywords = [ast.keyword("annotations", stack.pop())] if flags & _HAS_ANNOTATIONS else []
-    keyword_defaults = stack.pop() if flags & _HAS_KEYWORD_DEFAULTS else constant(None)
-    defaults = stack.pop() if flags & _HAS_DEFAULTS else constant(None)
+    keywords = [ast.keyword("annotations", stack.pop())] if flags & HAS_ANNOTATIONS else []
+    keyword_defaults = stack.pop() if flags & HAS_KEYWORD_DEFAULTS else constant(None)
+    defaults = stack.pop() if flags & HAS_DEFAULTS else constant(None)
     renamed = {name: variable for name, variable in captured.items() if variable.id != name}
     if renamed:
         by_name = ast.Dict(list(map(constant, renamed)), list(renamed.values()))

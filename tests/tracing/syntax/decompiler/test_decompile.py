@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import contextlib
 import dataclasses
 import random
 import sys
@@ -13,7 +14,9 @@ from types import CodeType, FunctionType
 import pytest
 
 from exprc.tracing.syntax.compiling import compile_function
-from exprc.tracing.syntax.decompiler.definition import decompile
+from exprc.tracing.syntax.decompiler.bytecode import Untranslatable
+from exprc.tracing.syntax.decompiler.definition import decompile, state_machine, structured
+from exprc.tracing.syntax.source import Source
 from tests.stacks import marked, sweep
 
 FILE = "<program>"
@@ -22,10 +25,20 @@ FILE = "<program>"
 pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning")
 
 
-def recompiled(function):
-    definition = decompile(function.__code__)
-    assert definition is not None
-    code = compile_function(definition, function.__code__)
+def as_state_machine(code):
+    return Source(state_machine(code))
+
+
+def has_state_machine(code):
+    with contextlib.suppress(Untranslatable):
+        return state_machine(code) is not None
+    return False
+
+
+def recompiled(function, translate=decompile):
+    source = translate(function.__code__)
+    assert source is not None
+    code = compile_function(source.definition, function.__code__, imported=source.imported)
     twin = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
@@ -97,9 +110,9 @@ for _name in _METHODS.split():
     setattr(Probe, f"__{_name}__", _logged(_name))
 
 
-def behaviour(source, transform, seed, failure_rate):
+def behaviour(code, seed, failure_rate):
     world = World(seed, failure_rate)
-    function = transform(defined(source, p=world.probe, g=Probe(world), __name__="program"))
+    function = FunctionType(code, {"p": world.probe, "g": Probe(world), "__name__": "program"})
     try:
         result = function(Probe(world), Probe(world))
         if hasattr(type(result), "send"):
@@ -113,16 +126,15 @@ def behaviour(source, transform, seed, failure_rate):
 
 
 def assert_same_behaviour(source, seeds=range(12)):
-    twins = {}
-
-    def twin(function):
-        if not twins:
-            twins["code"] = recompiled(function).__code__
-        return FunctionType(twins["code"], function.__globals__)
-
+    """Check the state machine, and the structured tree too if there is one."""
+    original = defined(source, __name__="program")
+    forms = [as_state_machine, *([structured] if structured(original.__code__) else [])]
+    twins = [recompiled(original, form).__code__ for form in forms]
     for seed in seeds:
         failure_rate = (0, 0.03, 0.15)[seed % 3]
-        assert behaviour(source, twin, seed, failure_rate) == behaviour(source, lambda x: x, seed, failure_rate), source
+        expected = behaviour(original.__code__, seed, failure_rate)
+        for twin in twins:
+            assert behaviour(twin, seed, failure_rate) == expected, source
 
 
 def function_of(body):
@@ -263,7 +275,7 @@ class RandomProgram:
 @pytest.mark.parametrize("seed", marked(sweep, range(40), but=range(15)))
 def test_random_programs_behave_as_their_originals(seed):
     source = function_of("\n".join(["c = p()", *RandomProgram(seed).lines(3)]))
-    if sys.version_info >= (3, 14) and decompile(defined(source).__code__) is None:
+    if sys.version_info >= (3, 14) and not has_state_machine(defined(source).__code__):
         pytest.skip("CPython 3.14 leaves some truth tests of nested `and` and `or` out of the exception table")
     assert_same_behaviour(source, range(6))
 
@@ -322,7 +334,7 @@ def test_the_code_of_a_generator_expression_can_be_decompiled_itself():
 
 def test_straight_code_comes_out_as_it_was_written():
     lines = ["c = a[1:, 0] * b.m(1, k=2)", "c += a", "return (c, [*a])"]
-    definition = decompile(defined(function_of("\n".join(lines))).__code__)
+    definition = state_machine(defined(function_of("\n".join(lines))).__code__)
     assert [ast.unparse(x) for x in definition.body] == lines
 
 
@@ -338,7 +350,8 @@ def test_straight_code_comes_out_as_it_was_written():
         "def waiting(): yield new() or b\nc = again(waiting)(); next(c); return count()",
     ],
 )
-def test_temporaries_die_when_the_stack_would_drop_them(body):
+@pytest.mark.parametrize("translate", [decompile, as_state_machine])
+def test_temporaries_die_when_the_stack_would_drop_them(body, translate):
     alive = weakref.WeakSet()
 
     class Tracked:
@@ -347,8 +360,8 @@ def test_temporaries_die_when_the_stack_would_drop_them(body):
         def __init__(self, *_):
             alive.add(self)
 
-    function = defined(function_of(body), new=Tracked, count=alive.__len__, again=recompiled)
-    assert recompiled(function)(1, 2) in (0, (0, 0))
+    function = defined(function_of(body), new=Tracked, count=alive.__len__, again=lambda x: recompiled(x, translate))
+    assert recompiled(function, translate)(1, 2) in (0, (0, 0))
 
 
 @pytest.mark.parametrize(
@@ -360,7 +373,7 @@ def test_temporaries_die_when_the_stack_would_drop_them(body):
         "def f():\n try: g()\n except* KeyError: pass",
         "def f(): return locals()",
         "def f(): return super().x",
-        "def f(a): return g(**a, k=a or 1)",
+        "def f(a):\n try: return g(**a, k=a or 1)\n finally: g()",
     ],
 )
 def test_code_without_an_exact_translation_gives_none(source):
