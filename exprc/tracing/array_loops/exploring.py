@@ -7,6 +7,7 @@ shows some of those, which get placeholders in the next, until a round of traces
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 
 MAX_PATHS = 24
 MAX_ROUNDS = 6
+# An inner loop is explored anew on each trace of the outer one, so the traces of a nest multiply. This limits them all.
+MAX_TRACES = 400
+_TOO_MANY_WAYS = "there are too many ways through it and the loops inside it"
 MAX_PERIOD = 4
 RETURNED = ".returned"  # What a path returns is kept as a variable of this name.
 
@@ -84,6 +88,7 @@ class Explorer:
         self.tracer, self.loop, self._item_at, self._count = tracer, loop, item_at, count
         self.checkpoint = Checkpoint(tracer, loop.cells.values())
         self.counter = new_counter()
+        self._traces = tracer.trip.traces if tracer.trip else itertools.count()
         self.period = 1  # So many of Python's trips make one of the graph's.
         self.initial: dict[Hashable, Any] = dict(variables.items())
         self.places: dict[Hashable, Place] = {}
@@ -113,6 +118,10 @@ class Explorer:
         paths: list[Path] = []
         schedule: list[bool] = []
         while len(paths) < MAX_PATHS:
+            if next(self._traces) >= MAX_TRACES:
+                if self.tracer.trip is None:  # Finding that out again would take seconds on each traced call.
+                    self.loop.outline.obstacle = _TOO_MANY_WAYS
+                raise CannotRoll(_TOO_MANY_WAYS)
             paths.append(self._trace(schedule))
             schedule = [outcome for _, outcome in paths[-1].decisions]
             while schedule and schedule[-1]:
@@ -126,6 +135,7 @@ class Explorer:
 
     def _trace(self, schedule: list[bool]) -> Path:
         trip, path = Trip(self.tracer, self.checkpoint, schedule), Path([])
+        trip.traces = self._traces
         trip.numbers.counts[self.counter] = self._count, self.period
         try:
             with trip.running():

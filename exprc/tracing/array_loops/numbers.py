@@ -35,6 +35,7 @@ LIMIT = 2**62 - 1  # No symbolic integer is larger, so that the sum of two fits 
 MAX_TRIPS = 2**52  # A loop would take years to make more.
 # A carried integer starts within half of `MAX_CARRIED`. Steps of up to `MAX_STEP` then never take it past that.
 MAX_CARRIED, MAX_STEP = 2**61, 2**8
+_EXACT_IN_FLOAT = 2**53
 
 _ARITHMETIC = {operator.add: "add", operator.sub: "subtract", operator.mul: "multiply"}
 _DIVISIONS = {operator.truediv: "divide", operator.floordiv: "floor_divide", operator.mod: "remainder"}
@@ -222,13 +223,16 @@ class TripNumbers:
             case [x] if function in _MATH:
                 return self._finite(apply(_MATH[function], _as_float(x)))
             case [a, b] if function in _COMPARISONS:
-                return apply(_COMPARISONS[function], a, b)
+                return self._compare(_COMPARISONS[function], a, b)
             case [a, b] if function in _ARITHMETIC:
                 return (
                     self._exactly(_ARITHMETIC[function], a, b) if are_integers else apply(_ARITHMETIC[function], a, b)
                 )
             case [a, b] if function in _DIVISIONS:
                 self._require_nonzero(b)
+                if are_integers and function is operator.truediv:  # Python does not round them to floats first.
+                    self._require_within(a, _EXACT_IN_FLOAT)
+                    self._require_within(b, _EXACT_IN_FLOAT)
                 return apply(_DIVISIONS[function], a, b)
             case [a, b] if function in _BITWISE and are_integers:
                 return apply(_BITWISE[function], a, b)
@@ -243,6 +247,14 @@ class TripNumbers:
         """Python raises where most of these would be infinite or NaN, so it is left to say what all of them are."""
         self._trip.require(apply("isfinite", result))
         return result
+
+    def _compare(self, name: str, a: Node, b: Node) -> Node:
+        """Python compares an integer with a float exactly. That differs only where the integer rounds to the float."""
+        rounded, (integer, real) = apply(name, a, b), (a, b) if a.dtype is INT64 else (b, a)
+        is_small = type(real.value) is float and abs(real.value) < _EXACT_IN_FLOAT
+        if a.dtype is b.dtype or is_small or max(map(abs, self._bounds(integer, is_exact=False))) <= _EXACT_IN_FLOAT:
+            return rounded
+        return apply("where", apply("equal", a, b), apply(name, cast(a, INT64), cast(b, INT64)), rounded)
 
     def _require_nonzero(self, divisor: Node) -> None:
         if type(divisor.value) in (int, float, TracedNumber):

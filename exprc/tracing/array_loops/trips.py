@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import operator
 from collections.abc import Hashable, Iterator, Sequence
@@ -61,6 +62,8 @@ class Trip:
         self.decisions: dict[Node, bool] = {}
         self.conditions: list[Node] = []  # Unless all of these bools are true, Python must run the trip.
         self.windows: dict[Hashable, Expr] = {}  # Equal ones are one view, so that `x[i : i + 8] += 1` writes once.
+        # This numbers the traces of the outermost loop's paths, and of those of all the loops inside it.
+        self.traces: Iterator[int] = tracer.trip.traces if tracer.trip else itertools.count()
         self.can_fail = False  # This is set for a loop inside it that can.
 
     @contextlib.contextmanager

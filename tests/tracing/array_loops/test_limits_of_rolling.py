@@ -1,0 +1,52 @@
+"""A loop over arrays keeps Python's exact integers, and is given up on if exploring it would take too long."""
+
+import numpy as np
+
+import exprc
+from exprc.tracing.array_loops import exploring
+
+
+def test_a_long_integer_is_compared_with_a_float_exactly():
+    def count_matches(x):
+        n, matches = 2**53 + 1, 0
+        for _ in range(40):
+            x, n = x + 1, n + 1
+            if n == float(n):
+                matches += 1
+        return x, matches
+
+    jitted = exprc.jit(count_matches, fullgraph=True)
+    assert [jitted(np.zeros(6))[1] for _ in range(2)] == [20, 20]
+
+
+def test_long_integers_are_divided_before_they_are_rounded():
+    def thirds(x):
+        n, third = 2**53 - 39, 0.0
+        for _ in range(40):
+            x, n = x + 1, n + 1
+            third = n / 3
+        return x, third
+
+    assert exprc.jit(thirds)(np.zeros(6))[1] == (2**53 + 1) // 3
+
+
+def test_a_nest_with_too_many_ways_through_it_is_explored_only_once(monkeypatch):
+    def nest(x):
+        for _ in range(10):
+            for _ in range(10):
+                x = x + 1 if x.max() < 50 else x - 2
+        return x
+
+    outer_traces, trace = [], exploring.Explorer._trace
+
+    def counted(self, schedule):
+        outer_traces.append(self.loop.outline.loop.lineno == nest.__code__.co_firstlineno + 1)
+        return trace(self, schedule)
+
+    monkeypatch.setattr(exploring, "MAX_TRACES", 5)
+    monkeypatch.setattr(exploring.Explorer, "_trace", counted)
+    jitted = exprc.jit(nest)
+    for length in (6, 7):
+        outer_traces.clear()
+        np.testing.assert_array_equal(jitted(np.zeros(length)), nest(np.zeros(length)))
+        assert sum(outer_traces) == (length == 6)
