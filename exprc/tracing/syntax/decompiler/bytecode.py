@@ -59,6 +59,7 @@ BINARY_OPERATORS = (
     *(ast.BitOr, ast.Pow, ast.RShift, ast.Sub, ast.Div, ast.BitXor),
 )
 FORMAT_HAS_SPECIFICATION = 4  # This is a bit in the argument of FORMAT_VALUE.
+ENDS_CLAUSE = "ends clause"  # This is the value of the POP_TOP that ends the handling of an exception.
 
 _LABELS_PER_OFFSET = 4  # This leaves room for the parts into which one instruction is split.
 _NO_OPERATIONS = {"NOP", "RESUME", "PRECALL", "NOT_TAKEN", "COPY_FREE_VARS", "END_SEND"}
@@ -224,8 +225,10 @@ def _parts(raw: dis.Instruction, code: CodeType) -> list[tuple[str, int, Any]]:
             return [("FORMAT_VALUE", FORMAT_HAS_SPECIFICATION if name == "FORMAT_WITH_SPEC" else 0, None)]
         case "END_FOR" if VERSION == (3, 12):
             return [pop, pop]
-        case "END_FOR" | "POP_ITER" | "POP_EXCEPT":
+        case "END_FOR" | "POP_ITER":
             return [pop]
+        case "POP_EXCEPT":
+            return [("POP_TOP", 0, ENDS_CLAUSE)]
     return [(name, arg, value)]
 
 

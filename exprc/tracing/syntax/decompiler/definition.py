@@ -41,10 +41,10 @@ def structured(code: CodeType) -> Source | None:
         return None
     try:
         source = propose(code)
-        compiled = compile_function(source.definition, code, imported=source.imported)
+        is_exact = are_equivalent(code, compile_function(source.definition, code, imported=source.imported))
     except Exception:  # A wrong guess may fail in any way, down to a tree that the compiler refuses.
         return None
-    return source if are_equivalent(code, compiled) else None
+    return source if is_exact else None
 
 
 def _global_names(graph: dict[int, Instruction]) -> set[str]:

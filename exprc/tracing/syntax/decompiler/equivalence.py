@@ -11,12 +11,12 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-from exprc.tracing.syntax.decompiler.bytecode import Instruction, as_branch, docstring, read_instructions
+from exprc.tracing.syntax.decompiler.bytecode import Instruction, as_branch, docstring, read_instructions, sequence
 
 _MEANINGFUL_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 _MEANINGFUL_FLAGS |= inspect.CO_ASYNC_GENERATOR
 # The argument of these instructions is an index or a distance, and their value is what it stands for.
-_BY_VALUE = ("LOAD_", "STORE_", "DELETE_", "MAKE_CELL", "COMPARE_OP", "BRANCH", "IMPORT")
+_BY_VALUE = ("LOAD_", "STORE_", "DELETE_", "MAKE_CELL", "COMPARE_OP", "BRANCH", "IMPORT", "POP_TOP")
 _EXACT_TESTS = {"is": "is", "is not": "is", "in": "in", "not in": "in"}
 # These instructions cannot raise, so no traceback shows their line.
 _SILENT = {"LOAD_CONST", "LOAD_OBJECT", "PUSH_NULL", "POP_TOP", "COPY", "SWAP", "RETURN_VALUE", "STORE_FAST"}
@@ -46,19 +46,18 @@ def are_equivalent(first: CodeType, second: CodeType) -> bool:
 
 
 def _step_at(graph: dict[int, Instruction], label: int) -> Instruction:
-    """Return the instruction, in one form for a jump on a test and for the opposite jump on the opposite test.
-
-    An `is` or an `in` counts as one step with its jump, since its result is a bool that nothing else sees.
-    """
-    instruction = as_branch(graph[label])
-    if instruction.name != "COMPARE_OP" or instruction.value not in _EXACT_TESTS or instruction.next is None:
-        return instruction
-    jump = as_branch(graph[instruction.next])
-    if (jump.name, jump.value) != ("BRANCH", "TRUE"):
-        return instruction
-    test = _EXACT_TESTS[instruction.value]
-    if_so, if_not = (jump.next, jump.target) if test == instruction.value else (jump.target, jump.next)
-    return replace(instruction, name="BRANCH", value=test, next=if_so, target=if_not)
+    """Return the instruction, or one in place of a pair whose parts may differ while the pair does the same."""
+    first, *rest = map(as_branch, sequence(graph, label, 2))
+    match first.name, rest:
+        case "COMPARE_OP", [Instruction(name="BRANCH", value="TRUE") as jump] if first.value in _EXACT_TESTS:
+            # The opposite `is` or `in` with the opposite jump is the same, since nothing else sees its result.
+            test = _EXACT_TESTS[first.value]
+            if_so, if_not = (jump.next, jump.target) if test == first.value else (jump.target, jump.next)
+            return replace(first, name="BRANCH", value=test, next=if_so, target=if_not)
+        case "STORE_FAST", [Instruction(name="DELETE_FAST") as unbind] if unbind.value == first.value:
+            # This ends `except ... as name`. It cannot raise, so its line does not matter.
+            return replace(first, value=(first.value, "and delete"), next=unbind.next)
+    return first
 
 
 def _interface(code: CodeType) -> tuple[Any, ...]:

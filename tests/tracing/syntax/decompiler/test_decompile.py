@@ -280,6 +280,12 @@ def test_random_programs_behave_as_their_originals(seed):
     assert_same_behaviour(source, range(6))
 
 
+def test_a_branch_among_merged_keywords_has_only_a_structured_translation():
+    function = defined("def f(a): return dict(**a, k=a or 1)")
+    assert not has_state_machine(function.__code__)
+    assert recompiled(function)({}) == {"k": 1}
+
+
 def test_parameters_keep_their_kinds():
     function = defined("def f(a, /, b=2, *c, d, e=5, **h): return a, b, c, d, e, h")
     assert recompiled(function)(1, d=4, a=6) == (1, 2, (), 4, 5, {"a": 6})
@@ -373,7 +379,6 @@ def test_temporaries_die_when_the_stack_would_drop_them(body, translate):
         "def f():\n try: g()\n except* KeyError: pass",
         "def f(): return locals()",
         "def f(): return super().x",
-        "def f(a):\n try: return g(**a, k=a or 1)\n finally: g()",
     ],
 )
 def test_code_without_an_exact_translation_gives_none(source):

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile, takewhile
 from types import CodeType
 
 from exprc.tracing.syntax.decompiler.bytecode import BINARY_OPERATORS, Instruction, Untranslatable, require, sequence
@@ -11,13 +12,14 @@ from exprc.tracing.syntax.decompiler.stack import UNUSED
 from exprc.tracing.syntax.decompiler.structured.comprehensions import comprehension
 from exprc.tracing.syntax.decompiler.structured.conditions import Condition, Exit, boolean, combined, negated
 from exprc.tracing.syntax.decompiler.structured.flow import Flow, Place
+from exprc.tracing.syntax.decompiler.structured.handlers import Graph
 from exprc.tracing.syntax.decompiler.structured.operands import Operands, Slot
-from exprc.tracing.syntax.decompiler.structured.simplifying import Graph
 from exprc.tracing.syntax.decompiler.trees import constant, located
 
 # An instruction is translated again for each guess that fails, and for each copy of code that jumps share.
 _STEPS_PER_INSTRUCTION = 40
 _BRANCHES = ("BRANCH", "SHORT_CIRCUIT")
+_COMPOUND = ("FOR_ITER", "BEFORE_WITH", "TRY_EXCEPT", "TRY_FINALLY")
 _LEAVING = (ast.Return, ast.Raise, ast.Break, ast.Continue)
 
 
@@ -71,6 +73,10 @@ class Control:
                 return self._branch(stack, instruction, place)
             case "FOR_ITER":
                 return self._for(stack, instruction, place)
+            case "TRY_EXCEPT" | "TRY_FINALLY":
+                return self._try(stack, instruction, place)
+            case "RERAISE":  # A `finally` clause ends.
+                pass
             case "LOAD_FAST_AND_CLEAR":
                 return self._inlined_comprehension(stack, instruction, place)
             case "BEFORE_WITH":
@@ -126,7 +132,8 @@ class Control:
         if any(way.keeps_value for way in first.exits):
             return None
         for onward, shared in (first.exits, first.exits[::-1]):
-            if onward.label == place.stop or not self.flow.predecessors[onward.label] <= first.jumps:
+            starts_statement = onward.label == place.stop or onward.label in self.flow.back_edges
+            if starts_statement or not self.flow.predecessors[onward.label] <= first.jumps:
                 continue
             if (onward.label, place) not in self.conditions:
                 self.conditions[onward.label, place] = list(self._conditions_at(onward.label, place))
@@ -191,15 +198,15 @@ class Control:
 
     def _step_in_expression(self, stack: Operands, instruction: Instruction, place: Place) -> int | None:
         """Translate an instruction, or return None if it cannot be part of an expression."""
-        starts_statement = instruction.name == "BEFORE_WITH" or instruction.label in self.flow.back_edges
-        if starts_statement or instruction.name == "FOR_ITER" or (instruction.name == "POP_TOP" and not stack.entries):
+        starts_statement = instruction.name in _COMPOUND or instruction.label in self.flow.back_edges
+        if starts_statement or (instruction.name == "POP_TOP" and not stack.entries):
             return None
         try:
             if instruction.name not in _BRANCHES:
                 return self._step(stack, instruction, place)
             stack.position = instruction.position
             return self._conditional_value(stack, self._extended_fully(self._tested(stack, instruction), place), place)
-        except IndexError:  # The instruction needs an operand from before the start.
+        except (IndexError, StopIteration):  # The instruction needs an operand from before the start.
             return None
 
     def _if(self, stack: Operands, condition: Condition, place: Place) -> int | None:
@@ -221,6 +228,41 @@ class Control:
             case _:
                 stack.write(ast.If(test, body or [ast.Pass()], orelse))
         return None if _leaves(stack.statements) else meeting
+
+    # Exceptions
+
+    def _try(self, stack: Operands, opening: Instruction, place: Place) -> int | None:
+        """Translate a `try`. Its body runs on into what follows the clauses, and only their lines tell them apart."""
+        assert opening.next is not None and opening.target is not None
+        meeting = self.flow.meeting_point([opening.next, opening.target], place)
+        if meeting is None:  # The body may always leave, while a clause falls through.
+            meeting = self.flow.after_line(opening.target, opening.value, place)
+        inner = place if meeting is None else replace(place, stop=meeting)
+        statements, clause = self._block(opening.next, inner), self.graph[opening.target]
+        body = list(takewhile(lambda statement: _first_line(statement) < clause.position["lineno"], statements))
+        body, later = body or [ast.Pass()], statements[len(body) :]
+        if opening.name == "TRY_FINALLY":
+            stack.write(ast.Try(body, [], [], self._block(clause.label, inner) or [ast.Pass()]))
+        else:
+            handlers = list(self._except_clauses(clause, inner))
+            orelse, later = ([], later) if all(_leaves(handler.body) for handler in handlers) else (later, [])
+            stack.write(ast.Try(body, handlers, orelse, []))
+        stack.statements += later
+        return meeting
+
+    def _except_clauses(self, first: Instruction, place: Place) -> Iterator[ast.ExceptHandler]:
+        """Yield the clauses, from the one that starts with this instruction on."""
+        while first.name != "RERAISE":
+            run = sequence(self.graph, first.label, len(self.graph))
+            if first.name == "POP_TOP":
+                body = self._block(first.next, place)
+                yield located(ast.ExceptHandler(None, None, body or [ast.Pass()]), first.position)
+                return
+            match, jump, binding, *_ = dropwhile(lambda x: x.name != "CHECK_EXC_MATCH", run)
+            classes = self._expression(first.label, replace(place, stop=match.label))
+            body = self._block(binding.next, place)
+            yield located(ast.ExceptHandler(classes, binding.value, body or [ast.Pass()]), match.position)
+            first = self.graph[jump.target or 0]
 
     # Loops
 
@@ -294,6 +336,12 @@ def _leaves(block: list[ast.stmt]) -> bool:
         case [*_, ast.Assert(ast.Constant(False))]:
             return True
     return bool(block) and isinstance(block[-1], _LEAVING)
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(
+        node.lineno for node in ast.walk(statement) if isinstance(node, ast.stmt | ast.expr) and hasattr(node, "lineno")
+    )
 
 
 def _is_one_jump(block: list[ast.stmt]) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from exprc.tracing.syntax.decompiler.structured.simplifying import Graph
+from exprc.tracing.syntax.decompiler.structured.handlers import Graph
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,11 @@ class Flow:
         futures = {label: self.reachable(label, place) for label in sorted(firsts)}
         candidates = [label for label, future in futures.items() if place.stop in future or not can_fall_through]
         return max(candidates, key=lambda label: len(futures[label]), default=None)
+
+    def after_line(self, start: int, line: int, place: Place) -> int | None:
+        """Return the label at which the paths from the start go on beyond the line, or None if none does."""
+        later = {label for label, x in self.graph.items() if x.position["lineno"] > line}
+        return max(self.reachable(start, place, later) & later, key=self._rank_in_source, default=None)
 
     def after_while(self, head: int, place: Place) -> int | None:
         """Return the label that follows the `while` loop with this head, or None if nothing does."""

@@ -1,6 +1,6 @@
 """Rewrites a graph of instructions so that each piece of syntax is in it once, and in one form.
 
-Afterwards there are four new instructions:
+Afterwards there are four new instructions, besides those of `handlers`:
 
 - BRANCH pops a test, and goes to `next` if that is true and else to `target`. Its value is "NONE" for `is None`.
 - SHORT_CIRCUIT is an `and` or an `or` whose value is needed. It keeps the operand if it jumps to `target`, which it
@@ -12,19 +12,25 @@ Afterwards there are four new instructions:
 from collections.abc import Hashable
 from dataclasses import replace
 
-from exprc.tracing.syntax.decompiler.bytecode import VERSION, Instruction, as_branch, sequence
-
-Graph = dict[int, Instruction]
+from exprc.tracing.syntax.decompiler.bytecode import (
+    ENDS_CLAUSE,
+    VERSION,
+    Instruction,
+    Untranslatable,
+    as_branch,
+    sequence,
+)
+from exprc.tracing.syntax.decompiler.structured.handlers import SKIP, Graph, with_try_statements
 
 _LONGEST_IDIOM = 7
 _EXIT_ARGUMENTS = 3 if VERSION >= (3, 14) else 2  # Before 3.14, the first None stands in the place of `self`.
-_SKIP = "SKIP"
 # The compiler gives the copies of these instructions different positions.
 _WITHOUT_OWN_POSITION = {"BRANCH", "END"}
 
 
 def simplified(graph: Graph) -> Graph:
     """Return the simplified graph, which again starts with the first instruction to run."""
+    graph = with_try_statements(graph)
     graph = _bypassed({label: _without_bookkeeping(graph, x) for label, x in graph.items()})
     graph = _bypassed({label: _joined(graph, x) for label, x in graph.items()})
     return _without_copies(graph)
@@ -35,19 +41,24 @@ def _without_bookkeeping(graph: Graph, first: Instruction) -> Instruction:
     run = sequence(graph, first.label, _LONGEST_IDIOM)
     match [x.name for x in run]:
         case ["GET_ITER" | "MAKE_CELL", *_] | ["TO_BOOL", "POP_JUMP" | "UNARY_NOT", *_]:
-            return replace(first, name=_SKIP)
+            return replace(first, name=SKIP)
         case ["COPY", "LOAD_OBJECT", "COMPARE_OP", "POP_JUMP", *_]:  # Python 3.14 inlines `any`, `all` and `tuple`.
-            return replace(first, name=_SKIP, next=as_branch(run[3]).target)
+            return replace(first, name=SKIP, next=as_branch(run[3]).target)
+        case ["LOAD_CONST", store, unbind, *_] if store.startswith("STORE") and unbind.startswith("DELETE"):
+            if first.value is None and run[1].value == run[2].value:  # An `except` clause unbinds its name.
+                return replace(first, name=SKIP, next=run[2].next)
         case ["BEFORE_WITH", *_] if run[1].handler:
             # Its value becomes the label that follows the statement, where a suppressed exception leads.
             test = next(x for x in sequence(graph, run[1].handler.label, 4) if x.name == "POP_JUMP")
             return replace(first, value=sequence(graph, test.target, 5 if VERSION >= (3, 14) else 4)[-1].next)
     swaps = next((index for index, x in enumerate(run) if x.name != "SWAP"), 0)
     match run[swaps:]:
+        case [pop, *_] if pop.name == "POP_TOP" and pop.value == ENDS_CLAUSE:
+            return replace(first, name=SKIP, next=pop.next)
         case [a, b, c, Instruction(name="CALL") as call, Instruction(name="POP_TOP") as pop, *_]:
             are_nones = all(x.name == "LOAD_CONST" and x.position == call.position for x in (a, b, c))
             if are_nones and call.arg == _EXIT_ARGUMENTS:  # This is the call of `__exit__`.
-                return replace(first, name=_SKIP, next=pop.next)
+                return replace(first, name=SKIP, next=pop.next)
     return first
 
 
@@ -68,9 +79,9 @@ def _joined(graph: Graph, first: Instruction) -> Instruction:
         case ["POP_JUMP", *_]:
             return as_branch(first)
         case ["SWAP", "POP_TOP", *_]:  # A `return` drops the iterator of a loop.
-            return replace(first, name=_SKIP, next=run[1].next)
+            return replace(first, name=SKIP, next=run[1].next)
         case ["COPY", following, *_] if first.arg > 1 or following == "LOAD_ATTR":
-            return replace(first, name=_SKIP)  # An augmented assignment keeps the parts of its target.
+            return replace(first, name=SKIP)  # An augmented assignment keeps the parts of its target.
         case ["FOR_ITER", *_] if VERSION >= (3, 12):  # Two instructions pop the iterator and the place of its item.
             return replace(first, target=sequence(graph, first.target, 2)[1].next)
         case ["LOAD_CONST", "RETURN_VALUE"] if first.value is None and first.position == run[1].position:
@@ -86,9 +97,11 @@ def _bypassed(graph: Graph) -> Graph:
     """Return the graph without its skips."""
 
     def destination(label: int) -> int:
-        while graph[label].name == _SKIP:
+        for _ in graph:
+            if graph[label].name != SKIP:
+                return label
             label = graph[label].next or 0
-        return label
+        raise Untranslatable("a loop of nothing but skips")
 
     return _relinked(graph, {label: destination(label) for label in graph})
 
@@ -106,7 +119,8 @@ def _without_copies(graph: Graph) -> Graph:
 
     def appearance(x: Instruction) -> Hashable:
         position = () if x.name in _WITHOUT_OWN_POSITION else tuple(x.position.values())
-        return x.name, x.arg, None if x.name == "FOR_ITER" else repr(x.value), position
+        arg = 0 if x.name.endswith("_FAST") else x.arg  # A part of a combined instruction has lost its index.
+        return x.name, arg, None if x.name == "FOR_ITER" else repr(x.value), position
 
     classes = by_first_member({label: appearance(x) for label, x in graph.items()})
     while True:

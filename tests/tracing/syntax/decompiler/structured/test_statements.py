@@ -16,6 +16,7 @@ AS_WRITTEN = {
     "for": "for i, (x, *y) in a:\n if x: break\n b += y\nelse: b = 0\nreturn b",
     "while": "while a < b and g(a):\n a += 1\nreturn a",
     "endless loop": "while True:\n a = g(a)\n if a: break\n b -= 1\nreturn b",
+    "empty loop": "while g() and h(): pass",
     "continue": "for x in a:\n if x:\n  g(x)\n  if b: continue\n h(x)",
     "return from loops": "for x in a:\n for y in x:\n  if y: return y\n  if b: return 1\nreturn -1",
     "elif": "if a: c = 1\nelif b is None: c = 2\nelse: c = 3\ng(c)",
@@ -28,6 +29,8 @@ AS_WRITTEN = {
     "generator expressions": "return sum(x * b for x in a), any(x for x in a)",
     "nested functions": "@g\ndef h(x: int, y=1, *, z=a) -> str:\n 'Text.'\n nonlocal b\n b += x\nreturn lambda x: h(x)",
     "with": "with a as c:\n with b:\n  for x in c: g(x)\nh()",
+    "except": "for x in a:\n try:\n  g(x)\n except E as e:\n  h(e)\n except:\n  break\n else:\n  h()\n g()\nreturn b",
+    "finally": "try:\n for x in a:\n  if x: return g(x)\nfinally:\n if b: h()\nreturn b",
     "assertions": "assert a, 'message'\nassert not b\ng()",
     "generators": "for x in a:\n b = yield x\nyield from b",
 }
@@ -59,6 +62,11 @@ def test_a_wrong_proposal_is_not_used(monkeypatch):
     monkeypatch.setattr(definition, "propose", lambda code: wrong)
     source = decompile(without_source("def f(a): return a + 1").__code__)
     assert ast.unparse(source.definition.body) == "return a + 1"
+
+
+def test_a_loop_of_nothing_but_a_finally_clause_is_translated():
+    function = without_source("def f():\n while True:\n  try: pass\n  finally: g()")
+    assert "g()" in ast.unparse(decompile(function.__code__).definition)
 
 
 def smoothed(x, alpha):
