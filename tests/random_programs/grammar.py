@@ -180,6 +180,7 @@ SIZED_RULES = {
     "view": _choices("""
         $x[$size] | $x[:$size] | $x[$size:] | $x[..., $size::-1] | $x[1:$size:2] | $x[::$size] | $x[-3:]
         $x.reshape($size, -1) | $x.reshape(-1, 2) | $p.reshape($p.shape[::-1]) | $p.reshape($p.shape[:1] + (-1, 1))
+        $x[np.int64(k)] | $x[np.int8(k) :]
         $x[::2].reshape(-1) | $x[:, :$size].ravel() | np.squeeze($x) | np.broadcast_to($p, (2, *$p.shape)).copy()
     """),
     "copy": _choices("""

@@ -47,7 +47,8 @@ def _ones(build: ExprBuilder, shape: Any, dtype: Any = None, order: str = "C") -
 @MAKERS.implements(np.arange)
 def _arange(build: ExprBuilder, start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     are_integers = all(type(example(bound)) is int for bound in (start, 0 if stop is None else stop, step))
-    return build.arange(start, stop, step, dtype) if are_integers else NotImplemented
+    is_boolean = dtype is not None and np.dtype(dtype).kind == "b"  # NumPy refuses more than two of those.
+    return build.arange(start, stop, step, dtype) if are_integers and not is_boolean else NotImplemented
 
 
 @MAKERS.implements(np.linspace)

@@ -28,6 +28,7 @@ from exprc.tracing.pending import concretization
 from exprc.tracing.pending.inputs import OverlapsPendingWrite
 from exprc.tracing.pending.lifting import flush_overlapping_write, lift
 from exprc.tracing.pending.operands import Operands
+from exprc.tracing.sizes.numpy_integers import as_python_integers
 from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import LazyArray
 
@@ -48,6 +49,8 @@ _CODES_ABOUT_KINDS = (
 
 def apply(tracer: Tracer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call one of NumPy's operations. Without a formula it is a host step, or failing that, unseen code."""
+    if tracer.sizes:
+        args = as_python_integers(tracer, function, args)
     operands = Operands(tracer, args, kwargs, copies_long_lists=is_differentiating())
     if tracer.plain_reason is not None:  # The call has turned plain in the middle of a built-in function.
         return tracer.call(function, *args, **kwargs)

@@ -5,9 +5,10 @@ run in which each such length is a symbol (`support/symbolic.py`). The user's co
 builders and the passes see sizes, so all that any of them relies on becomes a guard. Whatever that dry run cannot do
 only abandons it, and the call is traced for its own sizes alone.
 
-    history.py      remembers which lengths have varied, and decides when a sized trace is worth trying
-    tracer.py       makes the dry run
-    symbols.py      gives arrays and integers their symbols, and converts between sizes and traced numbers
-    flush.py        plans the dry run's work, and records it
-    table.py        gives a replay the executables for its call's sizes
+    history.py          remembers which lengths have varied, and decides when a sized trace is worth trying
+    tracer.py           makes the dry run
+    symbols.py          gives arrays and integers their symbols, and converts between sizes and traced numbers
+    numpy_integers.py   says where one of NumPy's integers may be a size too
+    flush.py            plans the dry run's work, and records it
+    table.py            gives a replay the executables for its call's sizes
 """

@@ -54,6 +54,7 @@ CASES = {
     "slice bound": (lambda x, n: (x[2:n] * 2).sum(0), lambda n: (TABLE, n)),
     "count": (lambda x, n: np.arange(n, dtype=x.dtype) * x[0, 0], lambda n: (TABLE, n)),
     "shape": (lambda x, n: np.ones((n, 6), x.dtype) * x[0], lambda n: (TABLE, n)),
+    "NumPy integer": (lambda x, n: x[:n] * x[n] + np.ones((n, 1), x.dtype), lambda n: (TABLE, np.int32(n))),
     "view and numbers": (lambda x, n: (x[:n], x.shape, 2 * len(x)), lambda n: (values(n + 3), n)),
     "write": (update, lambda n: (values(n), values(n + 1)[1:])),
     "gather": (lambda x, i: x[i] + 1, lambda n: (values(n), np.arange(-n, n, dtype=np.int32))),
@@ -105,6 +106,14 @@ def test_slices_clamp_and_indices_raise_as_in_numpy():
         else:
             with pytest.raises(IndexError):
                 element(x, n)
+
+
+def test_a_count_of_booleans_ends_where_numpys_does():
+    jitted = exprc.jit(lambda x, n: np.arange(n, dtype=bool) & x)
+    for n in (1, 2):
+        assert_same(jitted(np.ones(1, bool), n), np.arange(n, dtype=bool))
+    with pytest.raises(TypeError, match="booleans"):
+        jitted(np.ones(1, bool), 3)
 
 
 def test_a_branch_on_a_length_is_checked_on_each_call():
