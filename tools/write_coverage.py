@@ -10,6 +10,7 @@ import numpy as np
 
 from exprc.array.expr import Expr
 from exprc.array.numpy_api import creation, dispatch
+from exprc.array.numpy_api.accumulations import ACCUMULATED
 from exprc.array.scipy_api import filters, normal, special
 from exprc.ir.graph.elementwise.op_table import OPS
 
@@ -31,9 +32,10 @@ def page() -> str:
     for function in dispatch.all_formulas():
         rows[row_title(function)].append(function.__name__)
     reductions = [f"{ufunc.__name__}.reduce" for ufunc in dispatch.REDUCTIONS]
+    accumulations = [f"{ufunc.__name__}.accumulate" for ufunc in (np.add, *ACCUMULATED)]
     updates = [f"{ufunc.__name__}.at" for ufunc in dispatch.UPDATES]
     rows["Functions"] += ["bincount", "histogram"]  # The tracer has rules for these.
-    rows["Ufuncs' methods"] = [*reductions, "add.accumulate", *updates, "outer"]
+    rows["Ufuncs' methods"] = [*reductions, *accumulations, *updates, "outer"]
     rows["Makers"] = [function.__name__ for function in creation.MAKERS]
     members = {name for name in vars(Expr) if hasattr(np.ndarray, name) and not name.startswith("_")}
     rows["An array's members"] = list(members - {"item", "tolist"})  # These two give Python values, not expressions.

@@ -400,6 +400,10 @@ class Expr(ExprBase):
         """Return the running sum. Where `resets` holds, the sum starts again with that element."""
         return Expr(scans.cumsum(self._node, axis, optional_dtype(dtype), None if resets is None else node_of(resets)))
 
+    def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Expr:
+        """Return the running product."""
+        return cast(Expr, dispatch.call_function(BUILDER, np.cumprod, (self, axis, dtype), {}))
+
     # Views
 
     def _view(self, build_view: Callable[..., Node], *arguments: Any) -> Expr:

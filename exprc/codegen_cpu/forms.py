@@ -47,6 +47,12 @@ def _scan_rules() -> FormRules:
     return FormRules(schedule_scan, split_scan)
 
 
+def _recurrence_rules() -> FormRules:
+    from exprc.codegen_cpu.recurrence.schedule import schedule_recurrence
+
+    return FormRules(schedule_recurrence)
+
+
 def _scatter_rules() -> FormRules:
     from exprc.codegen_cpu.scatter.schedule import schedule_scatter, split_scatter
 
@@ -60,6 +66,7 @@ _RULES: dict[Form, Callable[[], FormRules]] = {
     Form.MATMUL: _matmul_rules,
     Form.ATTENTION: _attention_rules,
     Form.SCAN: _scan_rules,
+    Form.RECURRENCE: _recurrence_rules,
 }
 
 

@@ -48,6 +48,12 @@ def _scan_rules() -> FormRules:
     return FormRules(schedule_scan, split_scan)
 
 
+def _recurrence_rules() -> FormRules:
+    from exprc.codegen_spirv.recurrence import schedule_recurrence, split_recurrence
+
+    return FormRules(schedule_recurrence, split_recurrence)
+
+
 def _scatter_rules() -> FormRules:
     from exprc.codegen_spirv.scatter import schedule_scatter, split_scatter
     from exprc.ir.kernel.scatter import partial_table_kernels
@@ -62,6 +68,7 @@ _RULES: dict[Form, Callable[[], FormRules]] = {
     Form.MATMUL: _matmul_rules,
     Form.ATTENTION: _attention_rules,
     Form.SCAN: _scan_rules,
+    Form.RECURRENCE: _recurrence_rules,
 }
 
 

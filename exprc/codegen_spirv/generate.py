@@ -5,13 +5,13 @@ from exprc.codegen_spirv.limits.profiles import Profile
 from exprc.codegen_spirv.scalars import host_values
 from exprc.codegen_spirv.variant import Variant
 from exprc.ir.graph.dtypes import FLOAT64
-from exprc.ir.kernel.kernel import Kernel, operands_of
+from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.verify import verify
 
 
 def profile_for(kernel: Kernel, variant: Variant, device: Profile) -> Profile:
     """Return the part of a device's profile that the shader uses. Devices that agree in that part share the shader."""
-    on_device = kernel.reached(operands_of(kernel.stores), host_values(kernel).__contains__)
+    on_device = kernel.reached(kernel.roots, host_values(kernel).__contains__)
     has_float64 = FLOAT64 in (*kernel.buffers, *(kernel.body[number].dtype for number in on_device))
     has_single_16_bit_accesses = any(
         kernel.buffers[binding.accesses[0].buffer].size == 2 and not binding.vector for binding in variant.bindings

@@ -13,7 +13,7 @@ import numpy as np
 from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT32, INT64
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.interpreter import convert
-from exprc.ir.kernel.kernel import Kernel, literal_value, operands_of
+from exprc.ir.kernel.kernel import Kernel, literal_value
 
 
 @functools.lru_cache(maxsize=1 << 10)
@@ -38,7 +38,7 @@ class Scalars:
 
     def __init__(self, kernel: Kernel) -> None:
         on_host = host_values(kernel)
-        in_shader = kernel.reached(operands_of(kernel.stores), on_host.__contains__)
+        in_shader = kernel.reached(kernel.roots, on_host.__contains__)
         self.numbers = [number for number in in_shader if number in on_host]
         self._body = kernel.body
         self._evaluated = kernel.reached(self.numbers)

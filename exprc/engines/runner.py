@@ -41,6 +41,8 @@ MAX_LAYOUTS = 16  # One graph has up to this many executables, which differ in t
 class Runner:
     """Each engine has a runner, which `runner_of` returns. The rest of exprc reaches the backend through it."""
 
+    fuses_loops = True  # A loop whose step is elementwise becomes one kernel.
+
     def __init__(self, engine: ComputeEngine, backend: Backend, settings: Settings) -> None:
         self.engine = engine
         self.backend = backend
@@ -168,6 +170,7 @@ class Runner:
             call,
             by_size=self.plans_by_size and not plan_collectors,
             paged=self.backend.device is Device.GPU,
+            fuses_loops=self.fuses_loops,
             print_passes="passes" in self._settings.debug,
         )
 

@@ -142,6 +142,8 @@ class _Cutter:
         stands for those two lists, and for every node that the rest of the graph can now read instead of computing it.
         """
         order = topological([*own, *shared])
+        recurrences = {node for node in order if isinstance(node.operation, ir.Recurrence)}
+        order += [node for node in topological(graph, without=order) if not recurrences.isdisjoint(node.operands)]
         free = free_nodes(order)
         later = topological(graph, without=[*order, control])
         wanted = [*graph, *(operand for node in later for operand in node.operands)]

@@ -38,6 +38,7 @@ from exprc.passes.rewrites.epilogues import sink_reshapes
 from exprc.passes.rewrites.grid_views import lower_grid_views
 from exprc.passes.rewrites.loop_outputs import drop_unused_outputs, merge_loops
 from exprc.passes.rewrites.pairwise_tables import unroll_short_reductions
+from exprc.passes.rewrites.recurrences import recognise_recurrences
 from exprc.passes.rewrites.simplify import simplify
 from exprc.passes.rewrites.state_scans import recognise_state_scans
 from exprc.passes.rewrites.weak_floats import narrow_weak_floats
@@ -124,16 +125,26 @@ def make_program(
     by_size: bool = False,
     paged: bool = False,
     print_passes: bool = False,
+    fuses_loops: bool = True,
 ) -> Plan | Program:
-    """Return what `make_plan` does, or for a graph with control flow a program, each of whose blocks is such a plan."""
+    """Return what `make_plan` does, or for a graph with control flow a program, each of whose blocks is such a plan.
+
+    With `fuses_loops`, a loop whose step is elementwise becomes a kernel, and is no control flow.
+    """
     plan = functools.partial(make_plan, by_size=by_size, paged=paged, print_passes=print_passes)
     if not has_control_flow(roots):
         return plan(roots, leaves, call)
     run = _printer(roots, leaves) if print_passes else operator.call
     graph = run_graph_passes(roots, by_size and not paged, run)
+    if fuses_loops:
+        graph = run(recognise_recurrences, graph)
     if not has_control_flow(graph):
         return plan(graph, leaves, call)
-    return run(cut_into_blocks, graph, leaves, call, plan, run_graph_passes)
+    return run(cut_into_blocks, graph, leaves, call, plan, _with_recurrences if fuses_loops else run_graph_passes)
+
+
+def _with_recurrences(roots: Sequence[Node]) -> list[Node]:
+    return recognise_recurrences(run_graph_passes(roots))
 
 
 def make_plan(

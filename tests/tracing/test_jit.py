@@ -83,7 +83,7 @@ def test_numpy_functions_work_on_expressions(jit, function):
         (lambda x: np.sort(x), "np.sort"),
         (lambda x: np.linalg.inv(x[:, :6]), "np.linalg.inv"),
         (lambda x: np.gcd(x.astype(np.int32), 6), "np.gcd"),
-        (lambda x: np.maximum.accumulate(x), "np.maximum.accumulate"),
+        (lambda x: np.hypot.accumulate(x), "np.hypot.accumulate"),
         (lambda x: np.add(x, x, order="F"), "np.add"),
         (lambda x: np.pad(x, 1, "median"), "np.pad"),
     ],

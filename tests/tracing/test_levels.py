@@ -134,7 +134,7 @@ def busy(x, state):
     state.total += x[0]
     x *= 2
     state.log.append(ordered := np.sort(x + state.generator.random(4, np.float32)))
-    return np.cumprod(ordered, 1) + 1
+    return np.argsort(ordered, 1) + 1
 
 
 def prints(x, state):
@@ -224,7 +224,7 @@ def test_explain_leaves_a_models_parameters_alone(engine):
 def test_explain_names_each_host_step_and_its_line():
     report = jit(busy).explain(X.copy(), new_state())
     assert (report.level, report.reason, report.line, report.is_complete) == ("replay", "", "", True)
-    for step, (name, offset) in zip(report.host_steps, [("random", 4), ("sort", 4), ("cumprod", 5)], strict=True):
+    for step, (name, offset) in zip(report.host_steps, [("random", 4), ("sort", 4), ("argsort", 5)], strict=True):
         assert step.name.endswith(name) and step.line.endswith(line_of(busy, offset))
         assert f"host step: {step.name} at {step.line}" in repr(report)
 

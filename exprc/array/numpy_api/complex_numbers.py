@@ -49,7 +49,8 @@ _OTHERS = (
     "where select nan_to_num isclose allclose array_equal polyval sinc float_power result_type round around astype "
     "copy sum prod cumsum any all count_nonzero mean var std average cov nansum nanprod nancumsum nanmean nanvar "
     "nanstd take take_along_axis put_along_axis copyto putmask tril triu diagonal trace diag fill_diagonal einsum "
-    "tensordot dot inner vecdot matvec vecmat matmul vdot outer kron cross diff gradient trapezoid convolve correlate"
+    "tensordot dot inner vecdot matvec vecmat matmul vdot outer kron cross diff gradient trapezoid convolve correlate "
+    "cumprod nancumprod cumulative_prod cumulative_sum"
 )
 TAKE_COMPLEX = frozenset(
     (

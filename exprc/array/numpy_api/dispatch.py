@@ -51,6 +51,7 @@ UPDATES: dict[Any, str] = {
 # These functions accumulate in a type that holds `out` too. The number is the position of their argument `dtype`.
 _DTYPE_POSITIONS: dict[Any, int] = {
     **dict.fromkeys((np.sum, np.prod, np.cumsum, np.mean, np.nansum, np.nanprod, np.nancumsum, np.nanmean), 2),
+    **dict.fromkeys((np.cumprod, np.nancumprod, np.cumulative_prod, np.cumulative_sum), 2),
     np.trace: 4,
     np.einsum: sys.maxsize,
 }
@@ -65,6 +66,7 @@ _OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(np.int8(0), 0).dtype == np.int8  # It d
 def all_formulas() -> dict[Any, Formula]:
     """Return the formulas of all topics. They load on first use, so code with only ufuncs and methods starts sooner."""
     from exprc.array.numpy_api import (
+        accumulations,
         complex_numbers,
         elementwise,
         indexing,
@@ -77,6 +79,7 @@ def all_formulas() -> dict[Any, Formula]:
     return {
         **elementwise.formulas,
         **reductions.formulas,
+        **accumulations.formulas,
         **shapes.formulas,
         **indexing.formulas,
         **linear_algebra.formulas,
@@ -179,9 +182,24 @@ def call_ufunc(
             if options.get("axis", 0) is None and build.expr_of(inputs[0]).ndim > 1:
                 raise unsupported(f"{name} over several axes")
             function = np.cumsum
+        case "accumulate":
+            return _accumulate(build, name, ufunc, inputs[0], outs[0], **options)
         case _:
             raise unsupported(name)
     return _call_with_output(build, name, function, (build.expr_of(inputs[0]),), {"axis": 0} | options, outs[0])
+
+
+def _accumulate(build: ExprBuilder, name: str, ufunc: np.ufunc, array: Any, out: Any, **options: Any) -> Any:
+    from exprc.array.numpy_api.accumulations import ACCUMULATED, accumulate  # It loads with the formulas.
+
+    if ufunc not in ACCUMULATED:
+        raise unsupported(name)
+    result = accumulate(build, ufunc, array, **options)
+    if out is None:
+        return result
+    if (result.shape, result.dtype) != (check_writable(out).shape, out.dtype):
+        raise unsupported(f"{name} with an out= of another shape or dtype")
+    return write_output(out, result)
 
 
 def _outer_operands(build: ExprBuilder, first: Any, second: Any) -> tuple[Expr, Expr]:

@@ -90,7 +90,8 @@ class Selection(NDArrayOperatorsMixin, SelectionBase):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise shape_depends_on_data("x[mask]")
 
-    __array__ = __len__ = __iter__ = __bool__ = __setitem__ = reshape = ravel = argmax = argmin = cumsum = _refuse
+    __array__ = __len__ = __iter__ = __bool__ = __setitem__ = reshape = ravel = argmax = argmin = _refuse
+    cumsum = cumprod = _refuse
     shape = size = property(_refuse)
     sum, prod, mean, var, std, any, all, max, min = map(_reduction, _REDUCTION_METHODS)
 

@@ -95,6 +95,7 @@ class _CustomRunner(Runner):
     """This runner has the custom engine compile the unfused graph, where another would load a plan."""
 
     backend: _CustomBackend
+    fuses_loops = False
 
     def load(
         self,

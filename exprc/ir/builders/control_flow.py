@@ -102,7 +102,7 @@ def invariants(
     """
     order = topological(results, without=own)
     made_here = topological(results, without=[*own, *topological(known)]) if keeps_failures else []
-    varying = dependents(order, [*own, *filter(_may_fail, made_here)])
+    varying = dependents(order, [*own, *filter(may_fail, made_here)])
     # A gradient that is taken inside the body must find all that lies between its variables and its output there.
     for node in order:
         if node in varying and isinstance(node.operation, ir.Backward):
@@ -114,7 +114,8 @@ def invariants(
     return {node for node in order if node not in varying and node not in free}
 
 
-def _may_fail(node: Node) -> bool:
+def may_fail(node: Node) -> bool:
+    """Return whether computing the node can raise an error that depends on its operands' values."""
     views = node.operation.path if isinstance(node.operation, ir.Scatter) else [node.operation]
     if any(isinstance(view, ir.Gather) and not view.in_range for view in views):
         return True
@@ -168,7 +169,7 @@ def _is_local(variable: Node, nodes: Sequence[Node]) -> bool:
 def _is_better_chosen(for_one_arm: Collection[Node], differing: Sequence[tuple[Node, Node]]) -> bool:
     """Return whether the arms differ only in arithmetic on single numbers, so that a kernel may compute both."""
     harmless = ir.Scalar | ir.Input | ir.View | ir.Pointwise
-    if any(_may_fail(node) or not isinstance(node.operation, harmless) for node in for_one_arm):
+    if any(may_fail(node) or not isinstance(node.operation, harmless) for node in for_one_arm):
         return False
     touched = [*(node for node in for_one_arm if node.value is None), *(one for one, _ in differing)]
     return not any(node.ndim for node in touched)

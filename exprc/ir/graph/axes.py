@@ -145,7 +145,7 @@ def _describe(operation: ir.Operation, rank: int, operand_ranks: Sequence[int]) 
     match operation:
         case ir.Elementwise() | ir.Cast() | ir.Copy() | ir.Mark():
             operands = [broadcast(result, operand_rank) for operand_rank in operand_ranks]
-        case ir.Broadcast() | ir.Iota():
+        case ir.Broadcast() | ir.Iota() | ir.Recurrence():
             kinds[:] = [AxisKind.STRETCHED] * rank
             operands = [broadcast(result, operand_rank) for operand_rank in operand_ranks]
         case ir.Rearrange():

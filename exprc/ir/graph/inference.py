@@ -37,6 +37,10 @@ def infer(operation: ir.Operation, operands: Sequence[TensorType]) -> tuple[Tens
             return tensor_type((), FLOAT64, False, None), ()
         case ir.Output(_, shape, dtype):
             return tensor_type(shape, dtype, False, None), ()
+        case ir.Recurrence(_, shape):
+            return tensor_type(shape, FLOAT64, False, None), ()
+        case ir.RecurrenceOutput(_, axes, dtype):
+            return tensor_type(_shape(ir.Rearrange(axes), [operands[0].shape]), dtype, False, None), ()
     # The remaining operations have at least one operand.
     first = operands[0]
     if any(operand.dtype.is_complex for operand in operands):

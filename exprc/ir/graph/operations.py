@@ -267,6 +267,29 @@ class Output(FrozenRecord):
     dtype: DType
 
 
+class Recurrence(FrozenRecord):
+    """A loop whose step is elementwise, as one kernel. The passes make it last, and only a `RecurrenceOutput` reads it.
+
+    Its first axis is the *steps*, and the others are the *lines*. The operands have its rank and broadcast to it: first
+    the carries' initial values, and then the inputs. The body works on single numbers. It has a parameter for each
+    operand, and its results are the next carries and then the values to stack.
+    """
+
+    body: Body
+    shape: Shape
+    carried: int  # how many carries it has
+    reverse: bool  # from the last step to the first
+    has_sums: bool  # each `Reduce` in the body is a sum over the last axis, which no carry reads
+
+
+class RecurrenceOutput(FrozenRecord):
+    """This is the last value of a carry, or a stacked value, by its number among the results of the operand's body."""
+
+    number: int
+    axes: tuple[int | None, ...]  # For each axis, this has the operand's. The value is the same along those left out.
+    dtype: DType
+
+
 Control: TypeAlias = Loop | Branch | HostCall
 Pointwise: TypeAlias = Elementwise | Cast
 View: TypeAlias = Rearrange | Slice | Reshape | Broadcast
@@ -296,4 +319,6 @@ Operation: TypeAlias = (
     | WithGrid
     | Control
     | Output
+    | Recurrence
+    | RecurrenceOutput
 )

@@ -64,9 +64,9 @@ def _format_operation(operation: ir.Operation) -> str:
         return f"HostCall({operation.name})"
     if isinstance(operation, ir.Branch):
         return "Branch"
+    shown = {name: value for name, value in operation.fields().items() if name not in (*_SHOWN_BY_TYPE, "body")}
     if isinstance(operation, ir.Loop):
-        return f"Loop({', '.join(f'{name}={value}' for name, value in operation.fields().items() if name != 'body')})"
-    shown = {name: value for name, value in operation.fields().items() if name not in _SHOWN_BY_TYPE}
+        shown = {"length": operation.length} | shown
     # A function is shown by its name, because its `repr` holds an address.
     fields = ", ".join(f"{name}={value.__name__ if callable(value) else repr(value)}" for name, value in shown.items())
     return f"{type(operation).__name__}({fields})" if fields else type(operation).__name__

@@ -39,6 +39,7 @@ class Form(enum.Enum):
     MATMUL = "matmul"  # One matrix product is fused with the expressions of its operands and with an epilogue.
     ATTENTION = "attention"  # Scores made of up to two products go through a running softmax, and then weight values.
     SCAN = "scan"  # Each line carries a running sum from step to step.
+    RECURRENCE = "recurrence"  # Each line carries any values from step to step, by an elementwise formula.
     SCATTER = "scatter"  # Stores go through an array of indices, which may repeat, so their order matters.
 
     @property
@@ -76,6 +77,8 @@ NESTS: dict[Form, dict[str, NestRole]] = {
     },
     # A scan's last two nests have at most one loop each. `Kernel.swept` counts an address as swept if either moves it.
     Form.SCAN: {"lines": NestRole.INDEPENDENT, "steps": NestRole.ORDERED, "inner": NestRole.STATE},
+    # A recurrence has one loop of steps, and an inner loop if it has sums. Only the steps make an address swept.
+    Form.RECURRENCE: {"lines": NestRole.INDEPENDENT, "steps": NestRole.ORDERED, "inner": NestRole.STATE},
     Form.SCATTER: {"turns": NestRole.ORDERED, "points": NestRole.INDEPENDENT},
 }
 
@@ -119,6 +122,10 @@ class Instruction(NamedTuple):
     | mass     | a score, a mask     |                    | the sum of exp(score - peak), or 0 if all scores are -inf |
     | weighted | a score, a value, … |                    | that sum, with each term times the other operands         |
     | scan     | one for each role   | reverse, the roles | the running sum that the graph operation `Scan` defines   |
+    | carry    | its first value     | a serial number    | what `Kernel.carries` has handed on from the step before  |
+
+    In the recurrence form, a reduce is a sum over the inner loop at one step. A store whose address is not swept sees
+    the carries after the last step.
 
     Peak, mass and weighted are the three totals of an online softmax, in the attention form: `softmax(score) @ value`
     is weighted / mass. A key whose score is -inf adds nothing, whatever its value is. The mask of a mass is optional.
@@ -148,7 +155,7 @@ class Instruction(NamedTuple):
         return 1 if self.op in ("load", "convert", "narrow", "position") else 0
 
 
-ACCUMULATIONS = ("reduce", "product", "peak", "mass", "weighted", "scan")
+ACCUMULATIONS = ("reduce", "product", "peak", "mass", "weighted", "scan", "carry")
 FUSED = "fused"
 
 # An access that is neither indexed nor masked has these operands: a displacement of 0, and a guard that always holds.
@@ -190,6 +197,8 @@ class Kernel:
     # with the next number is that of the imaginary part beside it. Their two loads, or their two stores, are
     # neighbours in the kernel. Knowing this only allows faster accesses, so a rewrite may leave it out.
     pairs: tuple[int, ...] = ()
+    # Each pair is a carry instruction of a recurrence, and the instruction whose value it has at the next step.
+    carries: tuple[tuple[int, int], ...] = ()
 
     def __hash__(self) -> int:
         return hash((self.body, self.stores))
@@ -199,7 +208,7 @@ class Kernel:
         """A digest of the kernel that is the same in every process. Stored code and traces name the kernel by it."""
         body = [tuple(instruction) for instruction in self.body]
         stores = [tuple(store) for store in self.stores]
-        described = (self.form.value, body, stores, self.buffers, self.swept, self.native, *self.pairs)
+        described = (self.form.value, body, stores, self.buffers, self.swept, self.native, *self.pairs, *self.carries)
         return hashlib.blake2b(repr(described).encode(), digest_size=8).hexdigest()
 
     def reached(self, roots: Iterable[int], stop: Callable[[int], bool] = lambda number: False) -> list[int]:
@@ -259,10 +268,15 @@ class Kernel:
         ((number,),) = self.sweeps
         return number
 
+    @property
+    def roots(self) -> list[int]:
+        """The instructions that the stores and the carries use directly."""
+        return [*operands_of(self.stores), *(number for pair in self.carries for number in pair)]
+
     @cached_property
     def live(self) -> list[int]:
-        """The instructions that the stores need. A rewrite may leave others in the body, and those get no code."""
-        return self.reached(operands_of(self.stores))
+        """The instructions that the roots need. A rewrite may leave others in the body, and those get no code."""
+        return self.reached(self.roots)
 
     @cached_property
     def loaded(self) -> list[int]:

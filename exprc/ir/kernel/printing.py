@@ -10,13 +10,16 @@ REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum"
 
 
 def formula(kernel: Kernel) -> str:
-    """Return what the kernel stores. Arrays are x0, x1, …, scalars are s0, s1, …, any index is i and any size is n."""
+    """Return what the kernel stores. Arrays are x0, x1, …, scalars s0, …, carries c0, …, an index i and a size n."""
     texts: dict[int, str] = {}
     for number in kernel.live:
         instruction = kernel.body[number]
         text = _instruction_text(kernel, instruction, [texts[operand] for operand in instruction.operands])
         texts[number] = text if len(text) <= MAX_LENGTH else f"{text[: MAX_LENGTH // 3]} … {text[-MAX_LENGTH // 3 :]}"
-    return "; ".join(f"x{store.buffer} = {texts[store.value]}" for store in kernel.stores)
+    stores = [f"x{store.buffer} = {texts[store.value]}" for store in kernel.stores]
+    starts = {carry: texts[kernel.body[carry].operands[0]] for carry, _ in kernel.carries}
+    carries = [f"{texts[carry]} = {starts[carry]}, then {texts[update]}" for carry, update in kernel.carries]
+    return "; ".join([*stores, *carries])
 
 
 def _instruction_text(kernel: Kernel, instruction: Instruction, operands: list[str]) -> str:
@@ -26,6 +29,8 @@ def _instruction_text(kernel: Kernel, instruction: Instruction, operands: list[s
             return str(detail)
         case "scalar":
             return f"s{detail}"
+        case "carry":
+            return f"c{detail}"
         case "size":
             return "n"
         case "position":

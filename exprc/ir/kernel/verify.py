@@ -26,7 +26,9 @@ def verify(kernel: Kernel) -> None:
             check(dtype is (BOOL if op in COMPARISONS else dtypes.pop()), "an op keeps its operands' dtype")
 
     form, ops = kernel.form, [kernel.body[number].op for number in kernel.live]
-    check("reduce" not in ops or form is Form.REDUCE, "only the reduce form has reduce instructions")
+    check("reduce" not in ops or form in (Form.REDUCE, Form.RECURRENCE), "only two forms have reduce instructions")
+    check(bool(kernel.carries) == (form is Form.RECURRENCE), "the recurrence form has carries, and no other does")
+    check(ops.count("carry") == len(kernel.carries), "every carry has a next value")
     check(
         ops.count("product") in _PRODUCT_COUNTS.get(form, (0,)),
         "the matmul form has one product, and the attention form at most two",

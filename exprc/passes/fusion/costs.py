@@ -73,7 +73,7 @@ def own_cost(node: Node) -> int:
 def _estimate(node: Node, names: Names, estimates: dict[Node, Estimate]) -> Estimate:
     operation = node.operation
     match operation:
-        case ir.Input() | ir.Scatter() | ir.Copy() | ir.Mark():
+        case ir.Input() | ir.Scatter() | ir.Copy() | ir.Mark() | ir.Recurrence() | ir.RecurrenceOutput():
             return Estimate(READ_COST, True, named_rank(names))
         case ir.Scalar():
             return Estimate(0, False, 0)

@@ -63,7 +63,7 @@ class Group:
     # These give the loops their roles in the form.
     swept: list[int] = field(default_factory=list)  # those accumulated over. A scatter takes them in order
     kept_loops: frozenset[int] = frozenset()  # in the reduce form, those that index a reduction's result
-    trailing_loops: Point = ()  # the rows and the columns of a matmul or an attention, or the steps of a scan
+    trailing_loops: Point = ()  # the rows and the columns of a matmul or an attention, or the steps of a line
     reduction_loops: dict[Node, Point] = field(default_factory=dict)  # for each accumulation, of its reduced axes
 
     # These are for the attention form.
@@ -113,7 +113,7 @@ class Group:
                 loops.add(loop)
         return frozenset(loops)
 
-    def other_loops(self, loops: Container[int]) -> list[int]:
+    def other_loops(self, loops: Container[int | None]) -> list[int]:
         return [loop for loop in range(len(self.loops)) if loop not in loops]
 
     def can_store_at(self, loops: frozenset[int]) -> bool:
@@ -275,4 +275,8 @@ _NO_ROOM: dict[tuple[type, Form], str] = {
     (ir.Scan, Form.ATTENTION): "the scan is read by an attention kernel",
     (ir.Scan, Form.SCAN): "the scan is read by a scan kernel",
     (ir.Scan, Form.SCATTER): "the scan is read by a scatter kernel",
+    (ir.Reduce, Form.RECURRENCE): "the reduction is read by a recurrence kernel",
+    (ir.Matmul, Form.RECURRENCE): "the product is read by a recurrence kernel",
+    (ir.Attention, Form.RECURRENCE): "the attention is read by a recurrence kernel",
+    (ir.Scan, Form.RECURRENCE): "the scan is read by a recurrence kernel",
 }

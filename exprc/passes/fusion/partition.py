@@ -16,7 +16,7 @@ what each kernel that was tried answered, from `_Partitioner._try_add_output`. `
 """
 
 import itertools
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 
 from exprc.ir.builders import indexing
 from exprc.ir.graph import operations as ir
@@ -83,6 +83,7 @@ class _Partitioner:
         self.groups: list[Group] = []
         self.required = dict.fromkeys(results, "it is a result")  # the nodes that must be stored, and why
         self.overwritten_in: dict[Node, int] = {}  # for the base of a scatter, the number of the scatter's group
+        self.recurrence_stores = _stored_by_recurrences(order, results, self.uses)
 
     # Whether to store a node.
 
@@ -93,7 +94,11 @@ class _Partitioner:
             return
         if self._is_window_of_costly_source(node):
             self.required.setdefault(node.operands[0], "overlapping windows read it many times")
-        if isinstance(operation, ir.Scatter):
+        if node in self.recurrence_stores:
+            return  # The recurrence's kernel stores it, and is made once all of its outputs have had their turn.
+        if isinstance(operation, ir.Recurrence):
+            self._start_recurrence(node, operation)
+        elif isinstance(operation, ir.Scatter):
             self.required.setdefault(node.operands[0], "a part of it is overwritten")
             self._start_scatter(node, operation, "it writes into a part of an array")
         elif isinstance(operation, ir.Copy):
@@ -311,6 +316,18 @@ class _Partitioner:
                 if axis is not None and loop in group.swept and group.loops[loop].length == index.shape[axis]:
                     group.swept.remove(loop)
 
+    def _start_recurrence(self, node: Node, recurrence: ir.Recurrence) -> None:
+        """Start the kernel that stores every output of a recurrence."""
+        group, point = self._new_group(node, "it is a recurrence, which stores its own outputs")
+        group.form, group.trailing_loops, group.takes_outputs = Form.RECURRENCE, point[:1], False
+        group.swept = [node.ndim - 1] if recurrence.has_sums else []
+        group.evaluations += len(recurrence.body.nodes)
+        for stored, output in self.recurrence_stores.items():
+            if output.operands[0] is node:
+                assert isinstance(output.operation, ir.RecurrenceOutput)
+                group.outputs.append(Output(stored, *_move_views_to_store(stored), output.operation.axes))
+        self._compute(node, Demand(group, point))
+
     def _new_group(self, domain: Node, reason: str) -> tuple[Group, Point]:
         """Return a new group with a loop for each axis of `domain`, and the point that those loops make."""
         group = Group(len(self.groups), reason, expected_kept_names=self.estimates[domain].kept_names)
@@ -325,6 +342,21 @@ class _Partitioner:
         group.evaluations += _evaluations_of(node)
         if node.operands:
             self.demands.add_operands(node, demand)
+
+
+def _stored_by_recurrences(
+    order: Sequence[Node], results: Container[Node], uses: Mapping[Node, int]
+) -> dict[Node, Node]:
+    """Map what each `RecurrenceOutput` is stored as to that output. It is itself, or a view that alone reads it."""
+    stored: dict[Node, Node] = {}
+    for node in order:
+        if isinstance(node.operation, ir.RecurrenceOutput):
+            stored[node] = node
+        elif isinstance(node.operation, ir.Reshape | ir.Rearrange):
+            (source,) = node.operands
+            if source in stored and uses[source] == 1 and source not in results:
+                stored[node] = stored.pop(source)
+    return stored
 
 
 def _evaluations_of(node: Node) -> int:

@@ -5,14 +5,16 @@ turn for its operands, at the places that its axis map gives, and any other node
 here says only which instructions each one emits.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import axis_map
+from exprc.ir.graph.bodies import dependents
 from exprc.ir.graph.dtypes import FLOAT32
-from exprc.ir.graph.nodes import Node, recurse
+from exprc.ir.graph.nodes import Node, recurse, topological
 from exprc.ir.kernel.kernel import Fault, Form, Kernel, Store
 from exprc.ir.kernel.launch import Buffer, Launch, Loop, Table
 from exprc.ir.program import Layout
@@ -88,18 +90,23 @@ class _Lowering:
         self.buffers: dict[Node, int] = {}  # each with its number in the kernel
         self.scalars: dict[Node, int] = {}  # likewise
         self.softmax: _Softmax | None = None
+        self.carries: list[tuple[int, int]] = []
         self.reads: list[NodeAccess] = []
         self.writes: list[NodeAccess] = []
 
     def run(self) -> Lowered:
         group, builder = self.group, self.builder
-        stores = tuple([store for output in group.outputs for store in self._stores(output)])
-        swept_loops = [*group.swept, *group.trailing_loops] if group.form is Form.SCAN else group.swept
+        if group.form is Form.RECURRENCE:
+            stores, swept_loops = tuple(self._recurrence()), list(group.trailing_loops)
+        else:
+            stores = tuple([store for output in group.outputs for store in self._stores(output)])
+            swept_loops = [*group.swept, *(group.trailing_loops if group.form is Form.SCAN else ())]
         is_swept = tuple([any(loop in address.loops for loop in swept_loops) for address in builder.addresses])
         memories = [self.memory[node] for node in self.buffers]
         dtypes = tuple([memory.layout.dtype.part for memory in memories])
+        pairs, carries = tuple(builder.pairs), tuple(self.carries)
         launch = Launch(
-            Kernel(group.form, tuple(builder.instructions), stores, dtypes, is_swept, pairs=tuple(builder.pairs)),
+            Kernel(group.form, tuple(builder.instructions), stores, dtypes, is_swept, pairs=pairs, carries=carries),
             tuple([tuple(map(self._launch_loop, nest)) for nest in group.nests()]),
             tuple([address.offset for address in builder.addresses]),
             tuple(builder.sizes),
@@ -145,12 +152,15 @@ class _Lowering:
     # Memory.
 
     def _stores(self, output: Output) -> list[Store]:
-        """Compute an output's value, and follow the views of its target down to the element that it is written to.
+        request = self._request(self._before_rounding(output), self._place(output.point))
+        return self._stores_of(self._evaluate(request), output)
+
+    def _stores_of(self, value: Value, output: Output, conditions: Sequence[int] = ()) -> list[Store]:
+        """Follow the views of an output's target down to the element that the value is written to.
 
         There is a store for each part of the value, so a complex one has two.
         """
         builder, place, view = self.builder, self._place(output.point), output.target
-        value = self._evaluate(self._request(self._before_rounding(output), place))
         while view is not output.node:
             if isinstance(view.operation, ir.Gather):
                 indices = [self._evaluate(self._operand(view, k, place)) for k in range(1, len(view.operands))]
@@ -165,7 +175,9 @@ class _Lowering:
         addresses, displacement = builder.part_addresses(element, view.dtype)
         self.writes += [NodeAccess(view, element)] * len(addresses)
         return [
-            Store(self._buffer(view), address, part.number, displacement, builder.all(element.conditions))
+            Store(
+                self._buffer(view), address, part.number, displacement, builder.all([*element.conditions, *conditions])
+            )
             for address, part in zip(addresses, builder.parts(value), strict=True)
         ]
 
@@ -243,6 +255,51 @@ class _Lowering:
             case ir.Gather():
                 return (yield from self._gather(node, place))
         return (yield self._request(node.operands[0], addressing.view_source(builder, node, place)))
+
+    def _recurrence(self) -> list[Store]:
+        """Emit the step of the group's recurrence, and return the stores of its outputs."""
+        builder, group, node = self.builder, self.group, self.group.outputs[0].value.operands[0]
+        recurrence = node.operation
+        assert isinstance(recurrence, ir.Recurrence)
+        body, carried = recurrence.body, recurrence.carried
+        if recurrence.reverse:  # The kernel runs forwards, on addresses that move backwards.
+            self.loop_indices[0] = linear([(self.loop_indices[0], -1)], node.shape[0] - 1)
+        place, serial_numbers = tuple(self.loop_indices), itertools.count()
+
+        def carry(start: Value) -> Value:
+            return builder.emit("carry", start.dtype, [start.number], next(serial_numbers))
+
+        def total(term: Value) -> Value:
+            return builder.emit("reduce", term.dtype, [term.number], "add")
+
+        values: dict[Node, Value] = {}
+        for number, parameter in enumerate(body.parameters):
+            value = self._evaluate(self._operand(node, number, place))
+            values[parameter] = builder.on_each_part(carry, value) if number < carried else value
+        for step in topological(body.results, without=body.parameters):
+            operands = [values[operand] for operand in step.operands]
+            match step.operation:
+                case ir.Elementwise(op):
+                    typed = zip(step.operands, operands, step.typed.operand_dtypes, strict=True)
+                    values[step] = builder(op.name, *[promoted(builder, *operand) for operand in typed])
+                case ir.Cast() as cast:
+                    values[step] = converted(builder, cast, step.operands[0], operands[0])
+                case _:
+                    values[step] = builder.on_each_part(total, operands[0])
+        for current, following in zip(body.parameters[:carried], body.results, strict=False):
+            parts = zip(builder.parts(values[current]), builder.parts(values[following]), strict=True)
+            self.carries += [(part.number, update.number) for part, update in parts]
+
+        summed = dependents(body.nodes, [step for step in body.nodes if isinstance(step.operation, ir.Reduce)])
+        stores, stored = [], [*body.parameters[:carried], *body.results[carried:]]
+        for output in group.outputs:
+            assert isinstance(output.value.operation, ir.RecurrenceOutput)
+            result = stored[output.value.operation.number]
+            # Of the lines that compute the same element, only the first stores it.
+            others = group.other_loops({0, *output.point, *(group.swept if result in summed else ())})
+            conditions = [builder("equal", builder.value_of(self.loop_indices[loop]), 0).number for loop in others]
+            stores += self._stores_of(values[result], output, conditions)
+        return stores
 
     def _product(self, node: Node, place: Place) -> _Visit:
         builder, group, indices = self.builder, self.group, self._with_reduced(node, place)

@@ -140,7 +140,7 @@ def bounds_for_host(bounds: Sequence[Bound], argument_of: Callable[[Node], int])
 
 
 def _suits_host(node: Node) -> bool:
-    if isinstance(node.operation, ir.Matmul | ir.Scan):
+    if isinstance(node.operation, ir.Matmul | ir.Scan | ir.Recurrence):
         return False
     if node.dtype.is_complex:
         return False

@@ -108,7 +108,7 @@ def _is_in_step(
     is_swept = [kernel.swept[store.address] for store in kernel.stores]
     if kernel.form is Form.REDUCE and any(is_swept) and not is_swept[lowered.writes.index(write)]:
         return False  # A row's result may be written while another part of the row is still to come.
-    if kernel.form in (Form.ATTENTION, Form.SCAN):
+    if kernel.form in (Form.ATTENTION, Form.SCAN, Form.RECURRENCE):
         return False  # A row may be computed more than once, or in chunks.
     if kernel.form is Form.SCATTER:
         return False  # Indices may repeat, even along an axis of length 1, where they move no address.

@@ -15,6 +15,7 @@ from exprc.array.numpy_api.refusals import unsupported
 from exprc.array.operands import SelectionBase
 from exprc.array.scipy_api import lookup as scipy_lookup
 from exprc.tracing import costs
+from exprc.tracing.array_calls.accumulations import is_better_left_alone
 from exprc.tracing.array_calls.array_call import ArrayCall, OwnOperation
 from exprc.tracing.array_calls.matrix_products import MATRIX_PRODUCTS, is_faster_in_numpy
 from exprc.tracing.array_calls.samples import sample_of
@@ -44,6 +45,8 @@ def may_have_formula(tracer: Tracer, function: Any, operands: Operands) -> bool:
     if operands.has_swapped_dtype() or (operands.has_swapped_array() and not _gives_native_byte_order(function)):
         return is_differentiating()  # Kernels write only this machine's byte order, but a gradient needs a formula.
     if function in MATRIX_PRODUCTS and is_faster_in_numpy(tracer, operands):
+        return False
+    if is_better_left_alone(tracer, function, operands):
         return False
     ends_early = function in purity.SEARCHES and len(operands.args) == 1 and not operands.kwargs
     return not (ends_early and _is_long_real_mask(tracer, operands.args[0]))

@@ -32,6 +32,7 @@ FORMULAS = {
     "running": "z.cumsum(1); np.cumsum(z); z.any(); np.all(z, 0); np.count_nonzero(z * (x > 0))",
     "nans": "np.nansum(z / (x > 0) * (x > 0)); np.nanmean(z / (x > -1) * (x > -1), 0); np.nanprod(v)",
     "more_nans": "np.nancumsum(v); np.nanstd(z); np.nanvar(z / (x > 0) * (x > 0))",
+    "running_products": "z.cumprod(1); np.nancumprod(v); np.cumulative_prod(z, axis=0); np.cumulative_sum(z, axis=1)",
     "matrices": "z @ w.T; x.T @ z; z @ v; z[:, 0] @ w; v @ v; np.dot(z.T, w); np.matmul(z[None], w.T); x @ v",
     "conjugating": "np.vdot(z, w); np.vecdot(z, v); np.vecmat(v, z.T); np.matvec(z, v); np.correlate(v, v[:3], 'full')",
     "contractions": "np.einsum('ij,kj->ik', z, w); np.einsum('ij,ij', z, x); np.tensordot(z, w); np.inner(z, v)",

@@ -40,6 +40,8 @@ CASES = {
         np.angle(a); np.isreal(a); np.iscomplex(a)
         np.real(a); np.imag(a); np.astype(a, "f2"); np.copy(a); np.iscomplexobj(a); np.isrealobj(a); a.real
         a.astype(np.result_type(a, "i1")); np.add.outer(a, w); np.multiply(i, i, dtype="f"); np.fmax.reduce(g, 1)
+        np.cumprod(a, 1); a.cumprod(0); np.nancumprod(a, 0); np.cumulative_prod(a, axis=0); np.maximum.accumulate(a)
+        np.cumulative_sum(a, axis=1, include_initial=True)
         np.add.reduce(a); np.add.accumulate(a); np.logical_or.reduce(m, 1); abs(a) ** 1.5; a**-0.5; a**-1.5
     """,
     "statistics": """
@@ -240,9 +242,9 @@ def test_half_powers_treat_special_values_as_pow_does(engine, exponent):
 
 WITHOUT_FORMULA = {
     "replay": """
-        np.sort(a); np.asfortranarray(a); np.require(a=a, requirements="F"); np.asarray_chkfinite(a); a.cumprod()
+        np.sort(a); np.asfortranarray(a); np.require(a=a, requirements="F"); np.asarray_chkfinite(a)
         np.linalg.norm(a, 2); a.astype(complex); a.ravel("K"); np.random.default_rng(0).normal(a)
-        1 if a.sum() > 0 else 2; np.array_equal([a, a], [a, a]); np.where(m); np.unique(i)
+        1 if a.sum() > 0 else 2; np.array_equal([a, a], [a, a]); np.where(m); np.unique(i); np.hypot.accumulate(a)
     """,
     "rerun": """
         a[m]; len(a[m]); a[m] + a[m]; float(a.sum())

@@ -12,11 +12,11 @@ CASES = {
     "sort": lambda x: np.sort(x * 2, axis=0) + 1,
     "argsort": lambda x: np.take_along_axis(x, (-x).argsort(1), 1),
     "median": lambda x: x - np.median(x * x, axis=0),
-    "cumprod": lambda x: np.cumprod(np.tanh(x), 1).sum(0),
+    "partition": lambda x: np.partition(np.tanh(x), 1)[:, 1],
     "inv": lambda x: np.linalg.inv(x @ x.T + 4 * EYE) @ x,
     "solve": lambda x: np.linalg.solve(x @ x.T + 4 * EYE, x[0]) * 2,
     "eigh": lambda x: np.linalg.eigh(x @ x.T).eigenvalues + 1,
-    "accumulate": lambda x: np.maximum.accumulate(x + 1) - x,
+    "accumulate": lambda x: np.hypot.accumulate(x + 1) - x,
     "gcd": lambda x: np.gcd((x * 9).astype(np.int32), 12) + 1,
     "pad": lambda x: np.pad(x + 1, 1, "median") * 2,
 }
@@ -100,10 +100,10 @@ def test_a_step_is_replayed_under_its_errstate():
     @jit
     def growth(x):
         with np.errstate(over="ignore"):
-            return np.cumprod(x)
+            return np.hypot.accumulate(x)
 
-    growth(x := np.full(2, 1e300))
-    assert call_at("replay", growth, x).tolist() == [1e300, np.inf]
+    growth(x := np.full(2, 1.5e308))
+    assert call_at("replay", growth, x).tolist() == [1.5e308, np.inf]
 
 
 def test_a_large_table_is_made_on_each_call_and_not_kept():

@@ -1,0 +1,1 @@
+"""This package schedules the recurrence form and writes its LLVM IR."""
