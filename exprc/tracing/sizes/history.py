@@ -62,7 +62,8 @@ class SizeHistory:
         """Return a new sized replay for a call that none has taken, if one is worth trying and can be recorded."""
         from exprc.tracing.sizes.tracer import SizedTracer  # This is late because a first call does not need it.
 
-        if self.iterations is None or not self._is_worth_attempt():
+        loses_by_loading = any(table.loads_left <= 0 for _, table in self._replays)
+        if self.iterations is None or loses_by_loading or not self._is_worth_attempt():
             return None
         tracer = SizedTracer(options, self._lengths, self.iterations)
         arrays = tracer.live_recording().guards.arrays

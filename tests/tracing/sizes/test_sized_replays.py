@@ -11,6 +11,7 @@ import exprc
 from exprc import nn
 from exprc.tracing.sizes.table import MAX_SIZES
 from exprc.tracing.tracer import Tracer
+from tests.helpers import python_runs
 from tests.precompile.registry_folders import scanned_once
 from tests.stacks import sweep
 
@@ -257,6 +258,16 @@ def test_a_function_that_needs_each_length_is_seldom_traced_in_vain(traces):
     for n in range(5, 45):
         assert_same(jitted(values(n)), values(n) * (n % 10))
     assert len(traces) <= 2 * 40 + 8  # `fullgraph` makes two traces for each length.
+
+
+def test_small_arrays_run_plain_where_each_new_length_would_be_loaded(monkeypatch):
+    monkeypatch.delenv("EXPRC_JIT", raising=False)
+    monkeypatch.setattr("exprc.engines.sized_plans.MAX_SHORTCUT_LAUNCHES", 0)
+    jitted = exprc.jit(lambda x: x + 1)
+    with python_runs() as runs:
+        for n in range(256, 512):
+            assert_same(jitted(values(n)), values(n) + 1)
+    assert runs.count("plain") > 128
 
 
 def test_many_sizes_keep_no_array_and_few_executables():
