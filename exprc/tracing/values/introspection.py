@@ -69,5 +69,5 @@ def name_of(function: Any) -> str:
     if isinstance(owner, np.ufunc):
         return f"{name_of(owner)}.{function.__name__}"
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None) or type(function).__name__
-    module = "numpy" if getattr(np, str(name), None) is function else str(getattr(function, "__module__", ""))
+    module = "numpy" if vars(np).get(str(name)) is function else str(getattr(function, "__module__", ""))
     return f"np{module.removeprefix('numpy')}.{name}" if module.startswith("numpy") else str(name)

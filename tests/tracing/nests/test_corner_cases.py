@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from exprc.tracing.values.introspection import name_of
 from tests.tracing.nests.checks import assert_same_as_python
 
 X = np.arange(40.0)
@@ -29,7 +30,7 @@ def assigns_inside_a_generator(x):
 
 
 def deletes_a_variable(x):
-    t, _ = 1, {}  # The dict keeps the function as a whole from compiling.
+    t, _ = 1, object()  # The object keeps the function as a whole from compiling.
     for i in range(30):
         t = x[i]
         del t
@@ -56,9 +57,8 @@ def refills_the_list_that_it_goes_through(x):
 
 
 def may_continue_an_outer_loop(x, skips=False):
-    seen = {}
-    for outer in range(2):
-        seen[outer] = n = 2**62
+    for _ in range(2):
+        n, _ = 2**62, object()
         for i in range(30):
             x[i] += 1
             n *= 2
@@ -69,7 +69,7 @@ def may_continue_an_outer_loop(x, skips=False):
 
 
 def calls_a_closure_as_it_raises(x):
-    n, _ = 0, {}
+    n, _ = 0, object()
 
     def count():
         return n
@@ -102,3 +102,8 @@ def test_an_array_that_overlaps_itself_is_updated_as_in_numpy():
             y += x[i]
 
     assert_same_as_python(add, lambda: [X, np.lib.stride_tricks.as_strided(np.zeros(1), (40,), (0,))])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_call_of_object_is_named_without_asking_numpy_for_its_old_alias():
+    assert name_of(object) == "object"
