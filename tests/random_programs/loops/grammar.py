@@ -9,7 +9,7 @@ operation has the bits of Python's or NumPy's own, so there is no sum of floats 
 
 FEATURES = (
     *("big", "narrow", "complex", "math", "changing", "views", "slices", "helpers", "closures"),
-    *("lists", "heaps", "draws", "outside", "errors", "walrus", "folds"),
+    *("lists", "heaps", "draws", "outside", "errors", "walrus", "folds", "tables", "sorting", "vectors"),
 )
 
 
@@ -31,10 +31,12 @@ STARTS = {
     "views": "w, y = $start_view, b.copy()",
     "lists": "stack, rows = $start_list, [[0] * 3 for _ in range(2)]",
     "heaps": "heap, queue = [], collections.deque()",
+    "tables": "counts, seen = $start_table, set()\nalias = counts",
+    "sorting": "ranks = [3, 1.5, k]",
     "closures": "def shifted(value):\n    return value + n\ndef poke(place):\n    b[place] -= 1\n    return b[0]",
 }
 RESULTS = {"": "n, m, s, t", "complex": "z", "changing": "v, pair", "views": "w, y", "lists": "stack, rows"}
-RESULTS |= {"heaps": "heap, queue"}
+RESULTS |= {"heaps": "heap, queue", "tables": "counts, sorted(seen), alias", "sorting": "ranks"}
 
 SCALAR_RULES = _rules(r"""
 start_int: 0 | 1 | k | -3 | len(a) | [big] 2**61 | [big] 2**63 - 9 | [outside] COUNT
@@ -42,6 +44,8 @@ start_float: 0.0 | 0 | 1.5 | x | x | [outside] GAIN
 start_complex: 0j | 1 | complex(x, 1) | np.complex128(1j) | np.complex64(2)
 start_any: 0 | None | 0.5 | True | np.float32(1)
 start_view: a[1:] | b | a[::-1] | g[0] | a + 1
+start_table: {} | {0: 1} | {k: 0.5, 2: 3}
+key: $i % 5 | $ivar % 7 | p[$i % len(p)] | $i | $i > 2 | k
 start_list: [] | [1, 2] | [0] * k | list(items) | [k, 0.5]
 small: 1 | 2 | 3 | 5 | -1 | -2 | 7
 ivar: n | m
@@ -70,7 +74,10 @@ int: $integer | $integer | ($int + $int) | ($int - $integer) | $integer * $small
     [slices] int(($vector[$slice] != 0).sum()) | [slices] p[$slice].sum() | [slices] len($vector[$slice])
     [folds] sum(each * $small for each in range($i % 5)) | [folds] sum([$integer + each for each in p if each > 0])
     [lists] stack.count($small) | [lists] rows[$i % 2][$i % 3] | [draws] int(rng.integers(-3, 9))
-    [draws] np.random.randint(7) | [changing] pair[0]
+    [draws] np.random.randint(7) | [changing] pair[0] | [tables] len(counts) | [tables] sum(counts) | [tables] len(seen)
+    [sorting] bisect.bisect(sorted(ranks), $real) | [sorting] min(range(len(a)), key=lambda place: a[place].real)
+    [vectors] len(np.flatnonzero(a.real > $real)) | [vectors] np.searchsorted(np.sort(g[0]), $real)
+    [vectors] p[$slice].cumsum().sum() | [vectors] p[p > $integer].sum()
 narrow_type: np.int8 | np.uint8 | np.int32 | np.uint32 | np.int64 | np.uint64 | np.int16
 narrow: $narrow_type(p[$index]) | $narrow_type(p[$index]) | $narrow_type(3) | $i
 arithmetic: + | - | * | // | % | +
@@ -93,6 +100,8 @@ float: $real | $real | ($float + $float) | ($float - $real) | $float * 0.5 | $fl
     [lists] (stack[-1] if stack else 0) | [lists errors] stack[$i] | [lists errors] stack.pop()
     [draws] rng.random() | [draws] rng.normal($real, 2) | [draws] np.random.rand() | [draws] rng.uniform(-1, $i + 1)
     [draws] rng.standard_normal(2)[1] | [draws errors] rng.exponential($real)
+    [tables] counts.get($key, $real) | [tables errors] counts[$key] | [sorting] sorted(ranks, reverse=$test)[0]
+    [sorting] max(ranks, key=lambda each: abs(each - $real)) | [vectors] np.median(g[0, $i % 3:])
 complex: z | z | 1j | complex($real, $integer) | $vector[$index] * 1j | ($complex + $complex) | ($complex - $real)
     $complex * 0.5 | z * 1j | z.conjugate() | complex(z) * complex($real, 0.5) | -z | [errors] complex(z) / float($real)
 any: $int | $float | None | $test | np.float32($real) | [complex] z.real | (v if v else $small)
@@ -102,9 +111,11 @@ test: $float $comparison $real | $real $comparison $real | $int $comparison $int
     [complex] z == $real | [math] math.isnan($real) | [lists] $integer in stack | [draws] rng.random() < 0.5
     [folds] any(each.real > $real for each in $vector) | [folds walrus] any((t := each) > $small for each in p)
     [slices] ($vector[$slice] != 0).all() | [narrow] $narrow $comparison $narrow | [big] $ivar $comparison $real
+    [tables] $key in seen | [tables] $key not in alias
 array: $vector + $real | $vector * 0.5 | a - b | $vector[::-1] | np.where(a.real > $real, a, b) | a[p] | $vector.copy()
     np.zeros(len(a)) | -$vector | np.full(len(a), $real) | [helpers] smoothed($vector * 0.5)
     [draws] rng.random(len(a))
+    [vectors] np.roll($vector, $i - 3) | [vectors] np.sort($vector.real) | [vectors] $vector.real.cumsum() * 0.125
 update: += | -= | +=
 simple: $ivar = $int | $ivar $update $int | $fvar = $float | $fvar $update $float | $fvar $update $float
     $target[$index] = $float | $target[$index] $update $small | $target[$index] = $vector[$index] | g[$cell] = $float
@@ -135,6 +146,10 @@ simple: $ivar = $int | $ivar $update $int | $fvar = $float | $fvar $update $floa
     [heaps errors] $fvar = heapq.heappop(heap)[0] | [outside] LOG.append($float) | [outside] model.counts[$i % 5] += 1
     [draws] rng.shuffle($target) | [errors] assert $test or $test or $i < 4
     [errors] if $test and $i > 2:\n    $target[0] = $small\n    raise ValueError($i)
+    [tables] counts[$key] = $float | [tables] alias[$i % 5] = counts.get($i % 5, 0) + 1 | [tables] seen.add(int($key))
+    [tables] if $i in counts:\n    counts[$i] $update $real | [tables] counts = {$key: $real} | [tables] alias = counts
+    [sorting] ranks.sort() | [sorting] ranks[$i % 3] = $float | [sorting] ranks = sorted(ranks, key=lambda each: -each)
+    [sorting] print($i, f"{$real:.2f}") | [vectors] b[:] = $array
 step: 1 | -1
 trips: len(a) | len(a) | len(a) | k | 20 | 3 | $i % 4 | [outside] COUNT * 4 | [outside] model.steps
 head: for $counter in range($trips): | for $counter in range($trips): | for $counter in range(1, $trips, 2):
@@ -146,6 +161,10 @@ head: for $counter in range($trips): | for $counter in range($trips): | for $cou
     $counter = -1\nwhile True:\n    $counter += 1\n    if $counter > $trips:\n        break
     [lists] for $counter, $item in enumerate(items): | [lists] for $counter, $item in zip(range(12), stack):
     [slices] for $counter, $item in enumerate($vector[$slice].real):
+    [tables] for $counter, $item in counts.items(): | [sorting] for $counter, $item in enumerate(sorted(ranks)):
+    [sorting] for $counter, $item in itertools.product(range(k), (0.5, 2)):
+    [sorting] for $counter, $item in itertools.combinations(range(k), 2):
+    [vectors] for $counter, $item in np.ndindex(3, k):
 around: $fvar += opaque($ivar) | print($ivar) | $ivar += len({$i: 1}) | a += 1 | b[:] = a[::-1] * 2 | a = a + b
     $fvar = float(a.real.max()) | g *= 0.5 | [outside] model.steps = k % 4 | [outside] LOG.append($fvar)
     [outside] TABLE[0] = $ivar % 7 | [outside] model.rate = -model.rate | [draws] $fvar += rng.random()

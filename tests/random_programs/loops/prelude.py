@@ -1,7 +1,9 @@
 """Each random program with loops starts with this text, which has its helpers and its outside state."""
 
+import bisect  # noqa: F401
 import collections  # noqa: F401
 import heapq  # noqa: F401
+import itertools  # noqa: F401
 import math  # noqa: F401
 
 import numpy as np

@@ -7,7 +7,7 @@ from tests.random_programs.checks import check_jit
 from tests.random_programs.loops.programs import generate, is_over_arrays
 from tests.stacks import sweep
 
-STRESS_SEEDS = range(1000, 21_000)
+STRESS_SEEDS = range(2000, 22_000)
 STRESS_BATCH = 100
 
 
@@ -28,7 +28,7 @@ def check_seeds(seeds):
     assert sum(on_arrays) >= 0.1 * len(on_arrays)
 
 
-@pytest.mark.parametrize("seeds", [range(32, 40), pytest.param(range(40, 100), marks=sweep)], ids=str)
+@pytest.mark.parametrize("seeds", [range(1101, 1109), pytest.param(range(1109, 1169), marks=sweep)], ids=str)
 def test_programs_with_loops_do_what_python_does(seeds):
     check_seeds(seeds)
 
