@@ -276,6 +276,10 @@ class Tracer:
         if replaces or key not in self._unrolled:
             self._unrolled[key] = Reason(why, line)
 
+    def note_rolled(self, code: types.CodeType, loop: ast.stmt) -> None:
+        """Forget why a loop could not be rolled in one way, since it has been in another."""
+        self._unrolled.pop((code, loop.lineno, loop.end_lineno or loop.lineno), None)
+
     def _reason_here(self, why: str) -> Reason:
         """Return the reason at the running line. Inside a loop that could not be rolled, it says why that was too."""
         for code, number in frames.running_lines(self.entry) if self._unrolled else ():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -38,10 +39,13 @@ class _Short(Exception):
     """The loop is better unrolled."""
 
 
-def roll(tracer: Tracer, loop: BoundLoop, variables: dict[str, Any]) -> Outcome | CannotRoll | None:
+def roll(
+    tracer: Tracer, loop: BoundLoop, variables: dict[str, Any], running: types.CodeType
+) -> Outcome | CannotRoll | None:
     """Run the loop and its `else`, and return its variables and whether it has returned.
 
     If it is to be traced as it stands, nothing has been done. The result then says why, or is None for a short loop.
+    `running` is the instrumented code that has the loop.
     """
     variables = {name: variables.get(name, MISSING) for name in loop.outline.names}
     roller = _Roller(tracer, loop, variables)
@@ -51,6 +55,7 @@ def roll(tracer: Tracer, loop: BoundLoop, variables: dict[str, Any]) -> Outcome 
         return None
     except CannotRoll as failure:
         return failure.with_traceback(None)
+    tracer.note_rolled(running, loop.outline.loop)
     outcome = roller.run(first)
     if outcome.ending is Ending.EXHAUSTED and loop.outline.loop.orelse:
         return loop.run_else(outcome.variables)

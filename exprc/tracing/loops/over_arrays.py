@@ -35,7 +35,7 @@ def roll_loop(
         _outlines[site] = _outline(site, address, closing.__globals__)
     outline = _outlines[site]
     cells = dict(zip(closing.__code__.co_freevars, closing.__closure__ or (), strict=True))
-    outcome = rolling.roll(tracer, BoundLoop(outline, closing.__globals__, cells), variables)
+    outcome = rolling.roll(tracer, BoundLoop(outline, closing.__globals__, cells), variables, running)
     if isinstance(outcome, CannotRoll):
         line = outcome.line or SourceLine(outline.code, outline.loop.lineno)
         tracer.note_unrolled(running, outline.loop, outcome.why, line, replaces=outcome.line is not None)

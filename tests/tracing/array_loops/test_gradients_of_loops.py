@@ -113,6 +113,7 @@ def test_the_rows_of_a_dead_list_are_not_computed():
     assert [kernel.key for kernel in short.kernels] == [kernel.key for kernel in long.kernels]
 
 
+@pytest.mark.sweep_on("gpu", "kompute")
 def test_a_wide_weights_gradient_is_one_product_after_the_loop(engine, monkeypatch):
     def loss(w, xs):
         h = xs[0]

@@ -11,6 +11,7 @@ import pytest
 
 import exprc
 from exprc import CpuEngine
+from exprc.tracing.array_loops import exploring
 from tests.helpers import assert_agrees, assert_alike, call_at, floats, line_of
 
 X, Y, TABLE = floats(6, seed=1), floats(6, seed=2), floats(40, 6)
@@ -408,7 +409,17 @@ NEED_FLOAT64 = (
     "converts_to_pythons_float",
     "outgrows_64_bits",
 )
-QUICK = ("stencil_in_place", "breaks_on_a_tolerance", "swaps_buffers", "starts_with_a_number", "indexes_with_data")
+QUICK = ("stencil_in_place", "breaks_on_a_tolerance", "swaps_buffers")
+QUICK_ON_THE_CPU = (
+    "starts_with_a_number",
+    "indexes_with_data",
+    "continues_and_has_an_else",
+    "carries_attributes_and_items",
+    "calls_numpy_between_kernels",
+    "takes_batches",
+    "returns_and_stacks_long_lists",
+    "outgrows_64_bits",
+)
 
 
 @pytest.mark.parametrize(
@@ -417,6 +428,7 @@ QUICK = ("stencil_in_place", "breaks_on_a_tolerance", "swaps_buffers", "starts_w
         pytest.param(
             name,
             marks=[pytest.mark.sweep_on("gpu", "kompute")] * (name not in QUICK)
+            + [pytest.mark.sweep] * (name not in QUICK + QUICK_ON_THE_CPU)
             + [pytest.mark.float64] * (name in ("calls_numpy_between_kernels", "counts_with_pythons_numbers")),
         )
         for name in ROLLED
@@ -665,6 +677,35 @@ def test_a_loop_that_cannot_be_rolled_is_right_and_says_why(monkeypatch, functio
     explanation = jitted.explain(X.copy())
     assert explanation.level == "plain"
     assert f"{line_of(function, line)} " in explanation.reason and reason in explanation.reason
+
+
+def test_nested_loops_share_one_limit_on_traces(monkeypatch):
+    def function(x):
+        for _ in range(10):
+            while x.sum() < 9:
+                x = x + 1 if x[0] > 0 else x + 2
+            x = x - 3 if x[1] > 0 else x - 2
+        return x
+
+    assert is_rolled(exprc.jit(function), X)
+    monkeypatch.setattr(exploring, "MAX_TRACES", 12)
+    monkeypatch.delenv("EXPRC_JIT")
+    jitted = exprc.jit(function)
+    assert_alike(jitted(X), function(X))
+    assert "too many ways" in jitted.explain(X).reason
+
+
+def test_a_rolled_loop_is_not_said_to_be_uncompiled(monkeypatch):
+    def function(x):
+        seen = []
+        for _ in range(200):
+            x = np.cos(x, dtype=np.float16).astype(np.float32)
+            seen.append(x)
+        return sum(seen)
+
+    monkeypatch.undo()  # The serial compiler then declines it first.
+    monkeypatch.delenv("EXPRC_JIT", raising=False)
+    assert exprc.jit(function).explain(X).reason.endswith("on each of its many trips")
 
 
 def test_python_runs_the_trips_that_print(capsys):
