@@ -8,7 +8,7 @@ from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
 from exprc.codegen_cpu.llvm.values import BOOL, I32, I64, POINTER, Value, larger
 from exprc.codegen_cpu.runtime.memory_pool import array_data
 from exprc.codegen_cpu.runtime.structs import COUNTERS, Fields
-from exprc.codegen_cpu.serial.lists import write_lists
+from exprc.codegen_cpu.serial.lists import each_copy, write_lists
 from exprc.codegen_cpu.serial.objects import imports_of, write_objects
 from exprc.codegen_cpu.serial.records import PROGRAM, RECIPE, SERIAL_IMPORTS, SLOT, STATE
 from exprc.codegen_cpu.targets import Target
@@ -33,6 +33,7 @@ def serial_runtime_source(target: Target, abi: Abi) -> str:
     _write_reserve(module.function("reserve", I64, POINTER, I64, I64))
     _write_call_host(module.function("call_host", I64, POINTER, I64, I64))
     _write_poll(module.function("poll_host", I64, POINTER))
+    _write_take_exit(module.function("take_exit", POINTER, POINTER, I64))
     _write_enter(module.function("enter", POINTER, POINTER, POINTER, I64))
     return str(module)
 
@@ -80,13 +81,23 @@ def _write_enter(function: Function) -> None:
         program["is_losing"] |= (state["copied_items"] > state["work"] + _FEW_ITEMS).to(I64)
     program["work"] = state["work"]
     state["epoch"] += 1
-    result = function.call(POINTER, "make", state.start, _recipe(state, "exits", exit.value).start)
+    result = function.call(POINTER, "take_exit", state.start, exit.value)
     function.call_void("Py_DecRef", state.pointer("error"))
-    state["has_ended"] = 1
     function.call_void("sweep", state.start)
     with function.for_range(0, slot_count) as number:
         function.call_void("clear_slot", SLOT.at(slots, number).start)
     function.ret(result)
+
+
+def _write_take_exit(function: Function) -> None:
+    """Write `take_exit(state, number)`, which writes the copies of lists back, and returns what the exit makes."""
+    state, number = STATE.at(function.parameters[0]), function.parameters[1]
+    with function.when(number.differs(0)), each_copy(state) as copy:
+        original = function.call(POINTER, "make_list", state.start, copy.pointer("recipe"), copy.start)
+        with function.when(original.equals(0)):
+            function.ret(0)
+        function.call_void("Py_DecRef", original)
+    function.ret(function.call(POINTER, "make", state.start, _recipe(state, "exits", number).start))
 
 
 def _write_hold(function: Function) -> None:

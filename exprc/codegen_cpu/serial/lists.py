@@ -4,8 +4,12 @@ The lists of a run are chained, and all are freed when it ends. Before then, whe
 that the kernel's *roots* do not lead to are freed. The kernel hands its roots over each time that it makes a list.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
 from exprc.codegen_cpu.llvm.values import BOOL, I64, POINTER, Value, larger
+from exprc.codegen_cpu.runtime.structs import Fields
 from exprc.codegen_cpu.serial.records import LIST, STATE
 from exprc.ir.serial.recipes import Holding
 
@@ -21,6 +25,18 @@ def write_lists(module: Module) -> None:
     _write_mark(module.function("mark", None, POINTER))
     _write_sweep(module.function("sweep", None, POINTER))
     _write_new_list(module.function("new_list", POINTER, POINTER, I64, I64, I64))
+
+
+@contextmanager
+def each_copy(state: Fields) -> Iterator[Fields]:
+    """Emit a loop over the copies of the lists from outside."""
+    function, link = state.function, Variable(state.pointer("lists"))
+    with function.repeat(link) as proceed_if:
+        each = LIST.at(link.value)
+        proceed_if(each.start.differs(0))
+        with function.when(each["recipe"].differs(0)):
+            yield each
+        link.value = each.pointer("next")
 
 
 def _allocate(size: Value) -> Value:
@@ -50,6 +66,8 @@ def _write_new_list(function: Function) -> None:
     with function.when(state["list_bytes"] > state["kept_list_bytes"] * 2 + _FIRST_COLLECTION):
         with function.for_range(0, function.parameters[3]) as number:
             function.call_void("mark", function.load(POINTER, state.pointer("words").offset(number, I64)))
+        with each_copy(state) as copy:
+            function.call_void("mark", copy.start)
         function.call_void("sweep", state.start)
     function.ret(function.call(POINTER, "add_list", *function.parameters[:3]))
 
@@ -79,14 +97,13 @@ def _write_mark(function: Function) -> None:
 
 
 def _write_sweep(function: Function) -> None:
-    """Write `sweep(state)`, which frees the lists that are not marked. A copy of an argument stays until the end."""
+    """Write `sweep(state)`, which frees the lists that are not marked."""
     state = STATE.at(function.parameters[0])
     link, kept_bytes = Variable(state.address("lists")), Variable(function.constant(I64, 0))
     with function.repeat(link, kept_bytes) as proceed_if:
         each = LIST.at(function.load(POINTER, link.value))
         proceed_if(each.start.differs(0))
-        is_kept = each["is_marked"].differs(0) | (each["is_copy"].differs(0) & state["has_ended"].equals(0))
-        with function.when(is_kept, link, kept_bytes) as otherwise:
+        with function.when(each["is_marked"].differs(0), link, kept_bytes) as otherwise:
             each["is_marked"] = 0
             link.value = each.address("next")
             kept_bytes.value += each["capacity"] * each["item_bytes"] + 8 * LIST.words

@@ -192,13 +192,14 @@ def _each_record(state: Fields, records: Fields, count: Value, *carry: Variable)
 
 
 def _write_make_list(function: Function) -> None:
-    """Write `make_list(state, recipe, list)`."""
+    """Write `make_list(state, recipe, list)`. A copy gives the list that it was made of, with its changes so far."""
     state, recipe, source = (
         STATE.at(function.parameters[0]),
         RECIPE.at(function.parameters[1]),
         LIST.at(function.parameters[2]),
     )
-    with function.when(source["is_copy"].differs(0) | source["epoch"].equals(state["epoch"])):
+    is_copy = source["recipe"].differs(0)
+    with function.when((is_copy & recipe["is_written"].equals(0)) | source["epoch"].equals(state["epoch"])):
         function.ret(_new_reference(source.pointer("object")))
     made, has_failed = function.call(POINTER, "PyList_New", source["length"]), Variable(function.constant(BOOL, False))
     _return_zero_if(made.equals(0))
@@ -212,6 +213,13 @@ def _write_make_list(function: Function) -> None:
     with function.when(has_failed.value):
         function.call_void("Py_DecRef", made)
         function.ret(0)
+    with function.when(is_copy):
+        original, source["epoch"] = source.pointer("object"), state["epoch"]
+        length = function.call(I64, "PyList_Size", original)
+        status = function.call(I32, "PyList_SetSlice", original, length.like(0), length, made)
+        function.call_void("Py_DecRef", made)
+        _return_zero_if(status.differs(0))
+        function.ret(_new_reference(original))
     result = Variable(made)
     with function.when(recipe["subject"].differs(imports_of(function)["list_type"]), result):
         result.value = function.call(POINTER, "PyObject_CallOneArg", recipe.pointer("subject"), made)
@@ -222,15 +230,22 @@ def _write_make_list(function: Function) -> None:
     function.ret(result.value)
 
 
+def _new_copy(state: Fields, recipe: Fields, original: Value, length: Value, item_bytes: Value) -> Fields:
+    """Add a list that is to be filled with the items of the original, or return 0 from the function."""
+    function = state.function
+    copy = LIST.at(function.call(POINTER, "add_list", state.start, item_bytes, recipe["slot"]))
+    _return_zero_if(copy.start.equals(0))
+    _return_zero_if(function.call(I64, "grow_list", state.start, copy.start, length).equals(0))
+    copy["length"], copy["object"], copy["recipe"] = length, _new_reference(original), recipe.start
+    return copy
+
+
 def _write_take_list(function: Function) -> None:
     """Write `take_list(state, recipe, object)`, which returns a copy of the list, or null unless all its items fit."""
     state, recipe, given = STATE.at(function.parameters[0]), RECIPE.at(function.parameters[1]), function.parameters[2]
     _return_zero_if(_type_of(given).differs(imports_of(function)["list_type"]))
     length = function.call(I64, "PyList_Size", given)
-    copy = LIST.at(function.call(POINTER, "add_list", state.start, recipe["rank"] * 8, recipe["slot"]))
-    _return_zero_if(copy.start.equals(0))
-    _return_zero_if(function.call(I64, "grow_list", state.start, copy.start, length).equals(0))
-    copy["length"], copy["object"], copy["is_copy"] = length, _new_reference(given), 1
+    copy = _new_copy(state, recipe, given, length, recipe["rank"] * 8)
     state["copied_items"] += length
     fits = Variable(function.constant(BOOL, True))
     with _each_record(state, copy, length, fits) as number, function.when(fits.value, fits):
@@ -287,6 +302,13 @@ def _take_apart_other(state: Fields, recipe: Fields, given: Value, words: Value)
     with function.when(kind.equals(Kind.LIST)):
         function.store(copy := function.call(POINTER, "take_list", state.start, recipe.start, given), words)
         function.ret(copy.differs(0).to(I64))
+    with function.when(kind.equals(Kind.TEXT)):
+        _return_zero_if(_type_of(given).differs(recipe["subject"]))
+        length = function.call(I64, "PyUnicode_GetLength", given)
+        text = _new_copy(state, recipe, given, length, length.like(4))
+        function.call(POINTER, "PyUnicode_AsUCS4", given, text.pointer("data"), length, function.constant(I32, 0))
+        function.store(text.start, words)
+    _return_zero_if(kind.equals(Kind.CALL))
     with function.when(kind.equals(Kind.TUPLE)):
         _return_zero_if(_type_of(given).differs(imports_of(function)["tuple_type"]))
         _return_zero_if(function.call(I64, "PyTuple_Size", given).differs(recipe["part_count"]))

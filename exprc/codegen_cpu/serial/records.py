@@ -19,13 +19,13 @@ STATE = Record(
     "slots words program objects work "
     "error "  # This is an exception that waits.
     "thread was_needed last_check last_release "  # `thread` is Python's state while the run lacks the GIL, and else 0.
-    "lists list_bytes kept_list_bytes copied_items has_ended "
+    "lists list_bytes kept_list_bytes copied_items "
     "epoch "  # This counts the host's calls. A list is one object within each.
     "generator unlock bit_generator"  # The first is 1 more than the number of the generator that is locked, or 0.
 )
 # `block` is a list's allocation, and `data` its first item. `object` is what it has last been for Python, in the call
-# of this `epoch`. If it `is_copy`, that is the argument which it has been made from.
-LIST = Record(" ".join(LIST_FIELDS) + " block item_bytes holding next is_marked object epoch is_copy")
+# of this `epoch`. If it has a `recipe`, it is a copy, which that recipe has made of this object.
+LIST = Record(" ".join(LIST_FIELDS) + " block item_bytes holding next is_marked object epoch recipe")
 # A slot holds a block of the memory pool, or an object, or both. A block that Python has seen belongs to the capsule
 # `base`, and its `capacity` is then -1, so that it is never used again. Its memory lies in `range(low, high)`.
 SLOT = Record("block capacity object base low high")

@@ -13,6 +13,7 @@ from exprc.codegen_cpu.llvm.builder import Variable as Carried
 from exprc.codegen_cpu.llvm.values import BOOL, I64, POINTER, U64, Type, Value, intrinsic
 from exprc.codegen_cpu.math.functions import FUNCTIONS
 from exprc.codegen_cpu.serial.records import POLL_WORK, SERIAL_ENTRY, SLOT, STATE
+from exprc.codegen_cpu.serial.wide_products import multiply_modulo
 from exprc.codegen_cpu.spelling import convert, from_memory, memory_type, register_type, spell, to_memory
 from exprc.codegen_cpu.targets import Target
 from exprc.ir.graph.dtypes import INT64, DType
@@ -264,6 +265,8 @@ class _Writer:
                 return function.emit(result, f"{_OPCODES[op.removeprefix('exact_')]} nsw {first}, {operands[1].name}")
             case "add_overflows" | "subtract_overflows" | "multiply_overflows":
                 return self._with_overflow(op.removesuffix("_overflows"), *operands)[1]
+            case "multiply_modulo":
+                return multiply_modulo(*operands)
             case "below":
                 return first.bitcast(U64) < operands[1].bitcast(U64)
             case "sum":

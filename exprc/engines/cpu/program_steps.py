@@ -129,28 +129,32 @@ class _HostCall:
         self._function = step.call.function
         self._is_resumable = is_resumable
         self._arguments, self._results = (
-            [(frame.words[slot], frame.program.layout(slot)) for slot in slots]
+            [_view_maker(frame.words[slot], frame.program.layout(slot)) for slot in slots]
             for slots in (step.arguments, step.results)
         )
 
     def __call__(self, frame: int) -> None:
         try:
-            values = self._function(*[_array_at(frame, *each, writable=False) for each in self._arguments])
+            values = self._function(*[view(frame, False) for view in self._arguments])
         except Exception:
             if not self._is_resumable:
                 raise
             ctypes.c_int64.from_address(frame + 8 * FAULT_WORD).value = -1
             return
-        for result, value in zip(self._results, values, strict=True):
-            _array_at(frame, *result, writable=True)[...] = value
+        for view, value in zip(self._results, values, strict=True):
+            view(frame, True)[...] = value
 
 
-def _array_at(frame: int, word: int, layout: Layout, writable: bool) -> NDArray[Any]:
-    """Return a view of the array whose address is in a word of the frame. It must not outlive the host's call."""
+def _view_maker(word: int, layout: Layout) -> Callable[[int, bool], NDArray[Any]]:
+    """Return what gives a view of the array whose address is in a word of a frame. That must not outlive the call."""
+    shape, dtype = layout.shape, layout.dtype.numpy
     if not layout.size:
-        return np.empty(layout.shape, layout.dtype.numpy)
+        return lambda frame, writable: np.empty(shape, dtype)
     low, high = byte_span(layout)
-    start = ctypes.c_uint64.from_address(frame + 8 * word).value
-    memory = memoryview((ctypes.c_char * (high - low + 1)).from_address(start + low))
-    strides = [stride * layout.dtype.size for stride in layout.strides]
-    return np.ndarray(layout.shape, layout.dtype.numpy, memory if writable else memory.toreadonly(), -low, strides)
+    span, strides = ctypes.c_char * (high - low + 1), [stride * layout.dtype.size for stride in layout.strides]
+
+    def view(frame: int, writable: bool) -> NDArray[Any]:
+        memory = memoryview(span.from_address(ctypes.c_uint64.from_address(frame + 8 * word).value + low))
+        return np.ndarray(shape, dtype, memory if writable else memory.toreadonly(), -low, strides)
+
+    return view

@@ -56,6 +56,7 @@ class Compute:
     address                                   gives a pointer as an integer
     exact_add, exact_subtract, exact_multiply on integers that are known not to overflow
     add_overflows, subtract_overflows, multiply_overflows
+    multiply_modulo                           a * b % c without overflow, where a and b are in range(c)
     below                                     compares two integers as if they had no sign
     fma                                       a * b + c, rounded once
     sum, largest, smallest                    one step of a reduction of floats, whose steps may be reordered

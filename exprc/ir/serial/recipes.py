@@ -25,10 +25,11 @@ class Kind(enum.IntEnum):
     ARGUMENT = 9  # It is the kernel's argument whose number is `place`. Any object fits this, and is not looked at.
     EITHER = 10  # It is the part whose number is in the word.
     ERROR = 11  # It is the exception that a host call or a signal's handler has raised, or None.
-    # The subject is `list` or `deque`, and the word is the list's address. The one part makes an item from its record,
-    # `rank` is the number of words in that, and `slot` is the `Holding`.
+    # The subject is `list`, or is called with the list, as `deque` is. The word is the list's address. The one part
+    # makes an item from its record, `rank` is the number of words in that, and `slot` is the `Holding`.
     LIST = 12
     OBJECT = 13  # The word is the address of an object, to which the kernel holds a reference.
+    TEXT = 14  # The subject is `str`. Only an argument is one, and the word is the address of a list of code points.
 
 
 class Holding(enum.IntEnum):
@@ -51,7 +52,7 @@ class Recipe(NamedTuple):
     rank: int = 0
     slot: int = 0  # An argument that is an array is held here.
     # An array that is taken apart must meet these.
-    is_written: bool = False  # It is writable.
+    is_written: bool = False  # It is writable. For a list, this says that the kernel may change its copy.
     is_apart: bool = False  # It overlaps the memory of no other slot.
     most_elements: int = 2**62
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import types
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 
 _outlines: weakref.WeakKeyDictionary[Site, Outline] = weakref.WeakKeyDictionary()
 
+# An inner loop is offered on each trip of the one around it, and an attempt takes milliseconds. So one call makes only
+# so many that fail.
+MAX_FAILURES = 3
+_failures: weakref.WeakKeyDictionary[Tracer, collections.Counter[Site]] = weakref.WeakKeyDictionary()
+
 
 def roll_loop(
     tracer: Tracer,
@@ -31,12 +37,16 @@ def roll_loop(
     running: types.CodeType,
 ) -> Rolled | None:
     """Run the loop, or return None if nothing has been done. The arguments are those of `serial.roll_loop`."""
+    failures = _failures.setdefault(tracer, collections.Counter())
+    if failures[site] == MAX_FAILURES:
+        return None
     if site not in _outlines:
         _outlines[site] = _outline(site, address, closing.__globals__)
     outline = _outlines[site]
     cells = dict(zip(closing.__code__.co_freevars, closing.__closure__ or (), strict=True))
     outcome = rolling.roll(tracer, BoundLoop(outline, closing.__globals__, cells), variables, running)
     if isinstance(outcome, CannotRoll):
+        failures[site] += tracer.trip is None
         line = outcome.line or SourceLine(outline.code, outline.loop.lineno)
         tracer.note_unrolled(running, outline.loop, outcome.why, line, replaces=outcome.line is not None)
     if outcome is None or isinstance(outcome, CannotRoll):

@@ -21,7 +21,7 @@ from exprc.tracing import costs
 from exprc.tracing.frames import SourceLine
 from exprc.tracing.host_calls import purity
 from exprc.tracing.host_calls.step_recording import ResultDescription
-from exprc.tracing.loops import choice, passing
+from exprc.tracing.loops import choice, own_lists, passing
 from exprc.tracing.loops.outcome import Rolled
 from exprc.tracing.loops.sites import Site, Version, Wishes
 from exprc.tracing.nests import reads
@@ -29,6 +29,7 @@ from exprc.tracing.nests.compiling import CompiledNest
 from exprc.tracing.nests.nest import MISMATCH, Tally
 from exprc.tracing.nests.reads import FUNCTION
 from exprc.tracing.nests.resuming import FELL_THROUGH, Failed
+from exprc.tracing.nests.syntax.definitions import names_read
 from exprc.tracing.nests.values import Unsupported
 from exprc.tracing.replay.codegen import saved_state
 from exprc.tracing.replay.recording import Recording
@@ -110,13 +111,26 @@ class _Run:
         self._found: _Found | None = None
         self.refusal: Unsupported | None = None
         self.outputs: tuple[str, ...] = ()
+        self._own_lists: frozenset[str] = frozenset()
 
     def _find(self, arrays_overlap: bool = False, is_general: bool = False) -> _Found | None:
-        version, values = self._site.find(self._starts, Wishes(self._tracer.try_depth > 0, arrays_overlap, is_general))
+        wishes = Wishes(self._tracer.try_depth > 0, arrays_overlap, is_general, self._own_lists)
+        version, values = self._site.find(self._starts, wishes)
         if isinstance(version.outcome, Unsupported):
             self.refusal = version.outcome
             return None
         return _Found(version, version.outcome, values)
+
+    def _find_with_own_lists(self) -> _Found | None:
+        """Return a version that may change the lists which the call has made, if the site uses any."""
+        tracer, site = self._tracer, self._site
+        names = site.definition.live_before[site.loop] & names_read([site.loop]) if site.loop else self._starts
+        self._own_lists = own_lists.among(tracer, {name: self._starts.get(name) for name in names})
+        found = self._find() if self._own_lists else None
+        if found and own_lists.are_apart([self._starts[name] for name in self._own_lists], found.values):
+            return found
+        self._own_lists = frozenset()
+        return None
 
     def is_wanted(self, suits: Callable[[Tally], bool]) -> bool:
         """Return whether the site compiles, and is best run so. This adds no guard, and computes nothing."""
@@ -130,7 +144,7 @@ class _Run:
             return False
         if tracer.trip is not None or tracer.body_depth:  # Its arrays have no values yet.
             return False
-        if (found := self._find()) is None:
+        if (found := self._find_with_own_lists() or self._find()) is None:
             return False
         self._found, tally = found, found.compiled.tally
         engine = tracer.engine()
@@ -155,6 +169,11 @@ class _Run:
             return MISSING
         if tracer.effects.pending:  # Python may have to resume, and would read outside state for itself.
             self._barrier(found, "it stores to an object or a variable before a loop that is compiled")
+        elif found.compiled.has_other_effects and not self._is_whole_call:
+            self._barrier(found, "a loop that is compiled prints, or appends to a list from outside")
+        elif self._own_lists:
+            with own_lists.staying_local(tracer):
+                self._barrier(found, "a loop that is compiled uses a list that the call has made")
         if not tracer.work.is_empty():
             tracer.work.flush([x for x in found.values if type(x) is LazyArray], before_unseen_code=True)
         self._collect()
@@ -203,7 +222,8 @@ class _Run:
         values = guarded_reads(tracer, found.version, self._starts) if tracer.recording else found.values
         given = [unwrap_computed(values[read]) for read in compiled.arguments]
         if (arguments := passing.with_sources(tracer, given)) is None:
-            self._barrier(found, "a loop that is compiled uses an object that the call has made")
+            with contextlib.nullcontext() if compiled.has_other_effects else own_lists.staying_local(tracer):
+                self._barrier(found, "a loop that is compiled uses an object that the call has made")
             arguments = [passing.Argument(tracer.real(value), "") for value in given]
         written = [to_real(values[read]) for read in compiled.written]
         real = [argument.value for argument in arguments]
@@ -218,6 +238,9 @@ class _Run:
         self.outputs = compiled.outputs or ()
         self._report(compiled)
         tracer.costs.add_serial_run(function.latest_work)
+        if tracer.recording is None:
+            own = [self._starts[name] for name in self._own_lists]
+            own_lists.note_made(tracer, result if type(result) is tuple else [result], own, values)
         with tracer.recorded() as recording:
             result = self._record(recording, compiled, function, [x.source for x in arguments], written, result)
         return result
@@ -273,7 +296,7 @@ class _Run:
         call = f"{variable} = {sources.constant(function.call)}({', '.join(texts)})"
         # Giving up drops a generator that a step has made, and so undoes the draws from it.
         sources_by_read = dict(zip(compiled.arguments, texts, strict=True))
-        acts_outside = not all(STEP_VARIABLE.fullmatch(sources_by_read.get(read, "")) for read in compiled.acted_on)
+        acts_outside = not all(STEP_VARIABLE.fullmatch(sources_by_read.get(read, "")) for read in compiled.drawn_from)
         risk = Risk.FAILS_OR_WRITES if written or acts_outside else Risk.MAY_FAIL
         recording.steps.append(ReplayStep(call, risk, refusal=sources.constant(MISMATCH)))
         recording.array_readers += 1

@@ -26,6 +26,7 @@ class Wishes(NamedTuple):
     may_be_handled: bool
     arrays_overlap: bool = False
     is_general: bool = False
+    own_lists: frozenset[str] = frozenset()
 
 
 class Version(NamedTuple):
@@ -67,7 +68,8 @@ def _values_if_alike(assumptions: Assumptions, starts: Mapping[str, Any]) -> lis
     found: list[Any] = []
     for number, read in enumerate(assumptions.reads):
         found.append(value := reads.follow(read, found, starts))
-        if reads.signature_of(value) != assumptions.signatures[number]:
+        is_any_string = number in assumptions.any_strings and type(value) is str
+        if not is_any_string and reads.signature_of(value) != assumptions.signatures[number]:
             return None
         if number not in assumptions.fixed and reads.magnitude_of(value) != assumptions.magnitudes[number]:
             return None

@@ -16,6 +16,7 @@ the statement has changed anything, and Python *resumes* the nest from that stat
     paths.py            splits the code at a branch, or by a value's type, and merges it again
     operations.py       passes each operator on to `scalars/`, `arrays/` or `lists/`, which give it its meaning
     functions.py        does the same for a call of a function that is not the user's
+    library/            has Python for the functions that need a loop, such as `sorted`
     host.py             calls NumPy for the rest, and `results.py` takes what that gives
     boxing.py           says how a value becomes a Python object again
     resuming.py         runs the rest of a nest in Python

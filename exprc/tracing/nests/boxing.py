@@ -8,10 +8,12 @@ import numpy as np
 
 from exprc.ir.serial.kernel import Operand, Temporary
 from exprc.ir.serial.recipes import Holding, Kind, Recipe
+from exprc.tracing.nests.library import tables
 from exprc.tracing.nests.values import (
     NONE,
     UNBOUND,
     Array,
+    Character,
     Either,
     Known,
     List,
@@ -19,6 +21,7 @@ from exprc.tracing.nests.values import (
     Outside,
     Range,
     Slice,
+    Table,
     Tuple,
     Unsupported,
     Value,
@@ -84,12 +87,16 @@ class Boxes:
             case Number(kind, parts):
                 fixed = constant_of(value)
                 return number_recipe(kind, self._place(*parts)) if fixed is MISSING else constant(fixed)
+            case Character(code_point):
+                return call_of(chr, self.integer(code_point))
             case Array(kind, _, shape):
                 if reads := [read for read, array in self._nest.outside.arrays.items() if array == value]:
                     return self.argument(reads[0])
                 return Recipe(Kind.ARRAY, np.dtype(kind), self._place(*operands_of(value)), rank=len(shape))
             case List(_, pointer):
                 return list_recipe(self._nest, value, self._place(pointer))
+            case Table(entries, kind):
+                return self.recipe(entries)._replace(subject=tables.as_dict if kind is dict else tables.as_set)
             case Outside(read):
                 return self.argument(read)
             case Tuple(items, kind):
@@ -124,4 +131,5 @@ def list_recipe(nest: Nest, source: List, place: int) -> Recipe:
             variables.read(ITEM, form, lambda key, dtype: Temporary(layout[key, dtype], dtype))
         )
     words, holding = record_of(variables, source)
-    return Recipe(Kind.LIST, source.kind, place, (item,), rank=words, slot=holding)
+    is_written = bool(nest.options.own_lists) and (source.type.shared.is_changed or item.is_written)
+    return Recipe(Kind.LIST, source.kind, place, (item,), rank=words, slot=holding, is_written=is_written)

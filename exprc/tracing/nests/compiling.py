@@ -16,13 +16,14 @@ from exprc.tracing.nests import reads
 from exprc.tracing.nests.arrays.memory import estimated_size
 from exprc.tracing.nests.boxing import Boxes, call_of, constant, tuple_of
 from exprc.tracing.nests.findings import Findings
+from exprc.tracing.nests.lists.copies import as_list
 from exprc.tracing.nests.nest import Frame, Nest, Options, Tally
 from exprc.tracing.nests.outside import MISMATCH_EXIT
 from exprc.tracing.nests.reads import FUNCTION, Read, Step
 from exprc.tracing.nests.resuming import FELL_THROUGH
 from exprc.tracing.nests.syntax.definitions import Definition, Loop, Names, names_assigned, names_deleted, names_read
 from exprc.tracing.nests.syntax.loops import LoopCompiler
-from exprc.tracing.nests.values import NONE, Known, List, Unreachable, Unsupported
+from exprc.tracing.nests.values import NONE, Known, List, Unreachable, Unsupported, Value
 from exprc.tracing.syntax import scopes
 from exprc.tracing.values.proxies import to_real
 
@@ -41,6 +42,7 @@ class Assumptions:
     signatures: tuple[object, ...]
     magnitudes: tuple[int, ...]
     fixed: Mapping[int, int]  # These are the integers that are compiled in, by read.
+    any_strings: frozenset[int]  # These reads may give any string, whatever their signatures say.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +50,8 @@ class CompiledNest:
     program: SerialProgram
     arguments: tuple[int, ...]  # These are the reads whose values the program takes.
     written: tuple[int, ...]  # These are the reads that give an array which it may write to.
-    acted_on: frozenset[
-        int
-    ]  # These give a generator that it draws from, or a list that it appends to. -1 is any other.
+    drawn_from: frozenset[int]  # These give a generator that it draws from, and -1 stands for NumPy's global one.
+    has_other_effects: bool  # It prints, or appends to a list from outside.
     outputs: tuple[str, ...] | None  # A loop's program gives how it has ended, and then these variables.
     may_return: bool
     tally: Tally
@@ -82,6 +83,7 @@ def compile_nest(
         tuple(map(reads.signature_of, outside.examples)),
         tuple(map(reads.magnitude_of, outside.examples)),
         {read: to_real(outside.examples[read]) for read in outside.fixed},
+        frozenset(outside.any_strings),
     )
     return assumptions, outcome, outside.give_up_examples()
 
@@ -102,11 +104,16 @@ def _attempt(nest: Nest, definition: Definition, loop: Loop | None, given: Seque
         return copy
 
 
+def _at_start(nest: Nest, name: str) -> Value:
+    value = nest.outside.read(Step.START, 0, name)
+    return as_list(nest, value) if name in nest.options.own_lists else value
+
+
 def _write_function(nest: Nest, definition: Definition, given: Sequence[str]) -> None:
     compiler, function = LoopCompiler(nest), nest.outside.find(Step.START, 0, FUNCTION)
     frame = Frame(definition, None, function)
     nest.frames.append(frame)
-    frame.variables = compiler.parameters(definition, function, {x: nest.outside.read(Step.START, 0, x) for x in given})
+    frame.variables = compiler.parameters(definition, function, {name: _at_start(nest, name) for name in given})
     compiler.block(definition.tree.body)
     compiler.finish(NONE)
 
@@ -119,7 +126,7 @@ def _write_loop(nest: Nest, definition: Definition, loop: Loop) -> None:
     nest.frames.append(frame)
     nest.outputs = tuple(sorted(assigned & definition.live_after[loop]))
     for name in sorted(names_read([loop]) & definition.live_before[loop] & definition.locals):
-        frame.variables[name] = nest.outside.read(Step.START, 0, name)
+        frame.variables[name] = _at_start(nest, name)
     compiler.block([loop])
     compiler.finish(Known(FELL_THROUGH))
 
@@ -180,7 +187,14 @@ def _finish(nest: Nest, loop: Loop | None) -> CompiledNest:
     )
     may_return = loop is None or any(isinstance(node, ast.Return) for node in scopes.own_nodes([loop]))
     return CompiledNest(
-        program, tuple(arguments), written, frozenset(nest.acted_on), nest.outputs, may_return, nest.tally
+        program,
+        tuple(arguments),
+        written,
+        frozenset(nest.drawn_from),
+        nest.has_other_effects,
+        nest.outputs,
+        may_return,
+        nest.tally,
     )
 
 

@@ -22,6 +22,10 @@ class Findings:
         self.have_changed = False
         # In these statements a call changes what an earlier part has read, so Python must not read that again.
         self.careful_statements: set[ast.stmt] = set()
+        # A loop has the host draw single numbers from a `RandomState`, as it must for `randn`. Taking turns with it at
+        # the lock would cost more than the kernel's own draws save, so the host makes them all.
+        self.has_host_draws = False
+        self.texts: set[str] = set()  # These variables hold a string whose characters are read, and so may hold any.
         # The form of an array in a list names its origins, so their numbers must last too.
         self.origins: dict[Hashable, int] = {}
 
@@ -33,7 +37,8 @@ class ListType:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.item: Value | None = None  # This is the form of an item, unless none is ever stored.
-        self.is_outside = False  # Such a list may be the copy of one from outside.
+        self.is_shared = False  # Such a list may be the copy of one that other code can reach.
+        self.is_changed = False
         self.estimated_length: int | None = None
         self._merged_into: ListType | None = None
 
@@ -48,6 +53,7 @@ class ListType:
     def merge_into(self, other: ListType) -> None:
         """Let the other type stand for this one. The caller must then widen its item to fit this one's."""
         self._merged_into = other
-        other.is_outside |= self.is_outside
+        other.is_shared |= self.is_shared
+        other.is_changed |= self.is_changed
         other.estimated_length = other.estimated_length or self.estimated_length
         self.findings.have_changed = True

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,8 @@ from exprc.tracing.host_calls import purity
 from exprc.tracing.nests import host, operations
 from exprc.tracing.nests.arrays import formulas
 from exprc.tracing.nests.arrays import functions as array_functions
-from exprc.tracing.nests.lists import methods
+from exprc.tracing.nests.library import integers, markers
+from exprc.tracing.nests.lists import methods, tables, texts
 from exprc.tracing.nests.lists.copies import as_list
 from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.scalars import draws
@@ -35,9 +37,11 @@ from exprc.tracing.nests.values import (
     Method,
     Number,
     Outside,
+    Range,
     Tuple,
     Unsupported,
     Value,
+    constant_of,
     described,
     from_constant,
     integer,
@@ -46,6 +50,7 @@ from exprc.tracing.values import proxies
 from exprc.tracing.values.introspection import name_of
 
 _PURE_BUILT_INS = (pow, round, abs, divmod, int, float, complex, bool)
+MAX_FACTORS = 8
 _DRAWING_IN_PLACE = ("shuffle",)
 
 
@@ -130,7 +135,14 @@ def _draw(
     function, given = getattr(kind, name), [generator, *arguments]
     if name in _DRAWING_IN_PLACE:
         return host.call(nest, function, given, keywords, writes=True)
-    return _by_rule_or_host(nest, draws.RULES.get((kind.__name__, name)), function, True, given, keywords)
+    is_legacy = kind is np.random.RandomState
+    if not (is_legacy and nest.findings.has_host_draws) and (rule := draws.RULES.get((kind.__name__, name))):
+        with contextlib.suppress(Unsupported):
+            return _by_rule_or_host(nest, rule, function, False, given, keywords)
+    drawn = host.call(nest, function, given, keywords)
+    if nest.loop_depth and isinstance(drawn, Number) and is_legacy and not nest.findings.has_host_draws:
+        nest.findings.has_host_draws = nest.findings.have_changed = True
+    return drawn
 
 
 def _enumerate(nest: Nest, iterable: Value, start: Value | None = None) -> Value:
@@ -144,6 +156,42 @@ def _zip(nest: Nest, first: Value, /, *others: Value, strict: Value | None = Non
         are_equal = nest.code.all(*[nest.code("equal", count, counts[0]) for count in counts])
         nest.check(nest.code("bitwise_or", are_equal, nest.code("invert", operations.truth(nest, strict).operand)))
     return Adapter(zip, sequences)
+
+
+def _unchanging(nest: Nest, sequence: Value) -> Value:
+    """`itertools` copies its iterables first, which only matters for one that can change."""
+    if not isinstance(sequence, Range | Tuple):
+        raise Unsupported(f"it passes {described(sequence)} to a function of itertools")
+    return operations.as_sequence(nest, sequence)
+
+
+def _product(nest: Nest, first: Value, /, *others: Value, repeat: Value | None = None) -> Value:
+    times = constant_of(repeat) if repeat else 1
+    if type(times) is not int or not 0 < times <= MAX_FACTORS:
+        raise Unsupported("it repeats a product by a number that is not fixed and small")
+    return Adapter(itertools.product, tuple([_unchanging(nest, each) for each in (first, *others)]) * times)
+
+
+def _indices(nest: Nest, first: Value, /, *others: Value) -> Value:
+    shape = first.items if isinstance(first, Tuple) and first.kind is tuple and not others else (first, *others)
+    nest.check(nest.code.all(*[nest.code("greater_equal", as_index(nest, length), 0) for length in shape]))
+    if not shape:
+        raise Unsupported("it goes through the indices of no axes")
+    return _product(nest, *[range_of(nest, length) for length in shape])
+
+
+def _pairs(nest: Nest, iterable: Value, r: Value) -> Value:
+    if r != from_constant(2):
+        raise Unsupported("it goes through combinations that are not pairs")
+    return Adapter(itertools.combinations, (_unchanging(nest, iterable), r))
+
+
+def _power(nest: Nest, base: Value, exp: Value, mod: Value = NONE) -> Value:
+    if mod == NONE:
+        return operations.operate(nest, "Pow", base, exp)
+    if any(as_number(each).kind is not int for each in (base, exp, mod)):
+        raise Unsupported("it takes a power modulo a number, and not of Python's integers")
+    return nest.compute_by(integers.power_modulo, base, exp, mod)
 
 
 def _item(nest: Nest, number: Number, /) -> Value:
@@ -165,11 +213,19 @@ _RULES: dict[Any, Callable[..., Value | None]] = {
     collections.deque: methods.new_deque,
     methods.add_to_new: methods.add_to_new,
     len: operations.length,
+    ord: texts.ordinal,
     abs: lambda nest, x, /: operations.operate(nest, "abs", x),
-    pow: lambda nest, base, exp: operations.operate(nest, "Pow", base, exp),
+    pow: _power,
     bool: lambda nest, x, /: operations.truth(nest, x),
     enumerate: lambda nest, iterable, start=None: _enumerate(nest, operations.as_sequence(nest, iterable), start),
     zip: _zip,
+    itertools.product: _product,
+    itertools.combinations: _pairs,
+    np.ndindex: _indices,
+    dict: lambda nest: tables.new(nest, dict),
+    set: lambda nest: tables.new(nest, set),
+    markers.bucket_of: tables.bucket_of,
+    markers.on_host: lambda nest, function, argument: host.call(nest, function.value, [argument], {}),
     reversed: lambda nest, sequence, /: Adapter(reversed, (operations.as_sequence(nest, sequence, is_plain=True),)),
     tuple: lambda nest, sequence, /: Tuple(operations.items_of(nest, sequence)),
 }

@@ -27,6 +27,7 @@ from exprc.tracing.nests.values import (
     List,
     LocalFunction,
     Outside,
+    Table,
     Tuple,
     Unreachable,
     Value,
@@ -41,7 +42,7 @@ HOST_EFFECT = -1  # A draw from a random generator, or any other effect of the h
 # out again, as after a call with an effect.
 Scope = dict[Hashable, Value]
 
-# An integer is the number of the read that gives a function, and a Known is one of those in `lists/library.py`.
+# An integer is the number of the read that gives a function, and a Known is one of those in `library/`.
 Function = int | LocalFunction | Known
 
 
@@ -124,6 +125,7 @@ class Options(NamedTuple):
     may_be_handled: bool  # The nest is inside a `try` or a `with`.
     arrays_overlap: bool  # Any array from outside may share memory with any other.
     is_general: bool  # The kernel takes any lengths and strides, so that a registry can hold it for them all.
+    own_lists: Names  # These variables hold lists that no other code can reach, so the kernel may change its copies.
 
 
 class Checkpoint(NamedTuple):
@@ -139,7 +141,7 @@ class Nest:
         self.options, self.findings = options, findings
         self.code = SerialBuilder()
         self.variables = Variables(self.code)
-        self.outside = OutsideValues(self.code, starts, self._memory_for_argument, options)
+        self.outside = OutsideValues(self.code, starts, self._memory_for_argument, options, frozenset(findings.texts))
         self.frames: list[Frame] = []
         self.exits: list[tuple[Recipe, tuple[Operand, ...]]] = [(constant(MISMATCH), ())]
         self.host_calls: list[HostCall] = []
@@ -148,14 +150,16 @@ class Nest:
         self.slot_count = 0
         self.origins_read: list[int] = []  # These two list all accesses so far, in order.
         self.origins_written: list[int] = []
-        self.acted_on: set[int] = set()
+        self.drawn_from: set[int] = set()
+        self.has_other_effects = False
         self.tally = Tally()
         self.trips: float = 1  # This is an estimate of how often the present statement runs.
         self.loop_depth = 0
         self.is_elementwise = False  # It is inside a loop over an array's elements.
         self.only_exit: int | None = None  # Where Python could not resume, every exit is this one of an earlier point.
-        # This inlines a function of `lists/library.py` as a part of an operator. The compiler of calls provides it.
-        self.compute_by: Callable[..., Value]
+        # This inlines a function of `library/` where no call stands, so that Python could not resume inside it. The
+        # function must take all its exits before its first effect. The compiler of calls provides this.
+        self.act_by: Callable[..., Value]
         self._slots: dict[int, list[int]] = {}  # These are by origin.
         self._exits_by_state: dict[Hashable, int] = {}
 
@@ -195,10 +199,18 @@ class Nest:
         yield
         del self.origins_written[first:]
 
-    def note_effect(self, target: Value) -> None:
-        """Note that the host, or NumPy's own code, changes this object."""
+    def compute_by(self, function: Any, /, *arguments: Value, **keywords: Value) -> Value:
+        """Do what `act_by` does, for a function that has no effect."""
+        with self.without_effects():
+            return self.act_by(function, *arguments, **keywords)
+
+    def note_draw(self, generator: Value) -> None:
         self.origins_written.append(HOST_EFFECT)
-        self.acted_on.add(target.read if isinstance(target, Outside) else -1)
+        self.drawn_from.add(generator.read if isinstance(generator, Outside) else -1)
+
+    def note_other_effect(self) -> None:
+        self.origins_written.append(HOST_EFFECT)
+        self.has_other_effects = True
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(len(self.exits), len(self.host_calls), copy.copy(self.tally))
@@ -257,12 +269,14 @@ class Nest:
             match value:
                 case List(_, pointer):
                     yield code("where", holds, pointer, literal(0, POINTER))
+                case Table(entries):
+                    yield from addresses(entries, holds)
                 case Tuple(inner) | Adapter(_, inner):
                     for each in inner:
                         yield from addresses(each, holds)
                 case Either(tag, members):
                     for member in members:
-                        if isinstance(member, List | Tuple):
+                        if isinstance(member, List | Table | Tuple):
                             yield from addresses(
                                 member, code.all(holds, code("equal", tag, self.variables.tag_of(member)))
                             )

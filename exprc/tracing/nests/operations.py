@@ -5,7 +5,9 @@ No value here is an `Either`: the caller has split the code by type.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import operator
 import types
 from collections.abc import Callable, Sequence
@@ -18,17 +20,20 @@ from exprc.ir.serial.builder import literal
 from exprc.ir.serial.kernel import Literal, Operand
 from exprc.tracing.host_calls import purity
 from exprc.tracing.nests import host, paths, reads
-from exprc.tracing.nests.arrays import formulas, functions, indexing, memory, reductions
-from exprc.tracing.nests.lists import library, methods, storage
+from exprc.tracing.nests.arrays import formulas, functions, indexing, memory, reductions, stand_ins
+from exprc.tracing.nests.library import lists
+from exprc.tracing.nests.library import tables as written_tables
+from exprc.tracing.nests.lists import methods, storage, tables, texts
 from exprc.tracing.nests.lists.copies import as_list
 from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.reads import Step
-from exprc.tracing.nests.scalars import conversions, operators
+from exprc.tracing.nests.scalars import combinatorics, conversions, operators
 from exprc.tracing.nests.values import (
     PYTHON_KINDS,
     UNBOUND,
     Adapter,
     Array,
+    Character,
     Formula,
     Known,
     List,
@@ -37,6 +42,7 @@ from exprc.tracing.nests.values import (
     Outside,
     Range,
     Slice,
+    Table,
     Tuple,
     Unsupported,
     Value,
@@ -77,7 +83,11 @@ def truth(nest: Nest, value: Value) -> Number:
             return boolean(literal(bool(known), BOOL))
         case Outside(read) if reads.is_sequence(nest.outside.examples[read]):
             return boolean(conversions.truth(nest, length(nest, value)))
-        case Tuple() | List() | Range():
+        case Character():
+            return boolean(literal(True, BOOL))
+        case Outside() if texts.is_text(nest, value):
+            return boolean(conversions.truth(nest, length(nest, value)))
+        case Tuple() | List() | Table() | Range():
             return boolean(conversions.truth(nest, length(nest, value)))
         case Outside(read) if type(nest.outside.examples[read]) is types.FunctionType:
             return boolean(literal(True, BOOL))
@@ -95,6 +105,8 @@ def operate(nest: Nest, name: str, *values: Value) -> Value:
     may_be_huge = name in ("Pow", "LShift", "Mult") and type(last) is int and last > MAX_FOLDED_EXPONENT
     if not may_be_huge and (result := folded(function, values)):
         return result
+    if len(values) == 2 and any(isinstance(value, Character) for value in values):
+        return texts.compare(nest, name, *values)
     numbers = [value for value in values if isinstance(value, Number)]
     if all(isinstance(value, Number | Array | Formula) for value in values):
         try:
@@ -135,7 +147,11 @@ def _are_equal(nest: Nest, first: Value, second: Value) -> Operand:
 
 def _contains(nest: Nest, item: Value, container: Value) -> Number:
     if isinstance(container := as_list(nest, container), List):
-        return conversions.as_number(nest.compute_by(library.contains, container, item))
+        return conversions.as_number(nest.compute_by(lists.contains, container, item))
+    if isinstance(container, Table):
+        return conversions.as_number(nest.compute_by(written_tables.contains, container.entries, item))
+    if isinstance(item, Character) and texts.is_text(nest, container):
+        return conversions.as_number(nest.compute_by(lists.contains, container, item))
     found: Operand = literal(False, BOOL)
     for each in items_of(nest, container):
         found = nest.code("bitwise_or", found, _are_equal(nest, item, each))
@@ -182,7 +198,7 @@ def attribute(nest: Nest, owner: Value, name: str) -> Value:
                 return functions.ATTRIBUTES[name](nest, owner) or UNBOUND
             if callable(getattr(owner.kind if isinstance(owner, Number) else np.ndarray, name, None)):
                 return Method(owner, name)
-        case List(_, _, kind) if callable(getattr(kind, name, None)):
+        case List(_, _, kind) | Table(_, kind) if callable(getattr(kind, name, None)):
             return Method(owner, name)
         case Known(known):
             if (module := nest.outside.read_of_module(owner)) is not None:
@@ -229,6 +245,10 @@ def length(nest: Nest, value: Value, /) -> Number:
             return integer(value.count)
         case List():
             return integer(storage.length_of(nest, value))
+        case Table(entries):
+            return length(nest, entries)
+        case _ if texts.is_text(nest, value):
+            return length(nest, texts.code_points(nest, value))
         case Outside(read) if reads.is_sequence(nest.outside.examples[read]):
             return conversions.as_number(nest.outside.read(Step.LENGTH, read, False))
     return integer(literal(len(items_of(nest, value))))
@@ -237,6 +257,10 @@ def length(nest: Nest, value: Value, /) -> Number:
 def as_sequence(nest: Nest, value: Value, is_plain: bool = False) -> Value:
     """Return what a loop can go through by position. With `is_plain`, that must not be an iterator."""
     value = as_list(nest, value)
+    if isinstance(value, Table) and value.kind is dict:
+        value = Adapter(dict.keys, (value,))
+    if texts.is_text(nest, value):
+        return value
     if isinstance(value, Array | Formula | Range | Tuple | List) or (isinstance(value, Adapter) and not is_plain):
         return memory.settled(nest, value)
     return Tuple(items_of(nest, value))
@@ -246,7 +270,12 @@ def count_of(nest: Nest, sequence: Value) -> Operand:
     """Return the number of items that a loop would take from what `as_sequence` has given."""
     if not isinstance(sequence, Adapter):
         return length(nest, sequence).operand
-    counts = [count_of(nest, each) for each in sequence.arguments[: None if sequence.function is zip else 1]]
+    takes_all = sequence.function in (zip, itertools.product)
+    counts = [count_of(nest, each) for each in sequence.arguments[: None if takes_all else 1]]
+    if sequence.function is itertools.product:
+        return functools.reduce(functools.partial(nest.checked, "multiply"), counts)
+    if sequence.function is itertools.combinations:
+        return combinatorics.pair_count(nest, counts[0])
     return functools.reduce(functools.partial(nest.code, "minimum"), counts)
 
 
@@ -261,8 +290,18 @@ def item_at(nest: Nest, sequence: Value, position: Operand) -> Value:
             )
         if sequence.function is zip:
             return Tuple(tuple([item_at(nest, each, position) for each in sequence.arguments]))
+        if sequence.function in tables.VIEWS:
+            return tables.item_of_view(nest, sequence, position)
+        if sequence.function is itertools.product:
+            places = combinatorics.digits(nest, position, [count_of(nest, each) for each in sequence.arguments])
+            return Tuple(tuple([item_at(nest, *pair) for pair in zip(sequence.arguments, places, strict=True)]))
+        if sequence.function is itertools.combinations:
+            places = combinatorics.pair_at(nest, position, count_of(nest, first))
+            return Tuple(tuple([item_at(nest, first, place) for place in places]))
         number = nest.checked("add", conversions.as_number(last).operand, position)
         return Tuple((integer(number), item_at(nest, first, position)))
+    if texts.is_text(nest, sequence):
+        return texts.character_at(nest, sequence, position)
     if isinstance(sequence, Range):
         return integer(code("exact_add", sequence.start, code("exact_multiply", position, sequence.step)))
     if isinstance(sequence, Array):
@@ -289,7 +328,11 @@ def get_item(nest: Nest, container: Value, key: Value) -> Value:
         except Unsupported:
             if indexing.is_basic(key):
                 raise
-            return host.call(nest, operator.getitem, [container, key], {})
+        with contextlib.suppress(Unsupported):
+            return stand_ins.under_mask(nest, container, key)
+        return host.call(nest, operator.getitem, [container, key], {})
+    if isinstance(container, Table) and container.kind is dict:
+        return nest.compute_by(written_tables.get_item, container.entries, key)
     if isinstance(container, Outside) and type(nest.outside.examples[container.read]) is dict:
         if type(constant := constant_of(key)) not in (str, int):
             raise Unsupported("it looks up a key that varies in a dict")
@@ -312,6 +355,9 @@ def set_item(nest: Nest, container: Value, key: Value, value: Value, only_checks
     """Store to `container[key]`. Every exit comes before the first write, and `only_checks` leaves the writes out."""
     if isinstance(container := as_list(nest, container), List):
         methods.set_item(nest, container, key, value, only_checks)
+        return
+    if isinstance(container, Table) and container.kind is dict and not only_checks:
+        tables.set_item(nest, container, key, value)
         return
     if not isinstance(container, Array | Formula):
         raise Unsupported(f"it stores to an item of {described(container)} that is no array")

@@ -47,9 +47,13 @@ class OutsideValues:
         starts: Mapping[str, Any],
         new_memory: Callable[[Hashable], tuple[int, int]],
         options: Options,
+        text_names: frozenset[str],
     ) -> None:
         """`new_memory` returns an origin and a slot."""
         self._code, self._starts, self._new_memory, self._options = code, starts, new_memory, options
+        self._text_names = text_names
+        self.any_strings: set[int] = set()  # These reads may give any string, where others have theirs compiled in.
+        self.texts: dict[int, Array] = {}  # These are the code points of strings, by read.
         self.reads: dict[Read, int] = {}
         self.examples: list[Any] = []  # These are the reads' values on the call that is being compiled.
         self.fixed: set[int] = set()  # These reads give integers that are compiled in.
@@ -78,6 +82,9 @@ class OutsideValues:
     def read(self, step: Step, parent: int, key: Any = None) -> Value:
         return self._values[self.find(step, parent, key)]
 
+    def is_own_list(self, read: int) -> bool:
+        return any(self.reads.get(Read(Step.START, 0, name)) == read for name in self._options.own_lists)
+
     def read_of_module(self, module: Known) -> int | None:
         return self._modules.get(module)
 
@@ -93,6 +100,9 @@ class OutsideValues:
 
     def _take(self, read: int, how: Read) -> Value:
         example = to_real(self.examples[read])
+        if how.step is Step.START and how.key in self._text_names:
+            self.any_strings.add(read)
+            return Outside(read)
         signature = reads.signature_of(example)
         if isinstance(signature, Known):
             if type(example) is types.ModuleType:

@@ -48,6 +48,7 @@ class Step(enum.Enum):
     ITEM = enum.auto()
     LENGTH = enum.auto()  # The key says whether it is compiled in.
     ITEM_TYPES = enum.auto()  # The parent is a list, and this gives `ItemTypes`.
+    CONSTANT = enum.auto()  # It has no parent, and gives its key.
     SYMBOL = enum.auto()  # It has no parent. It is the address of one of the C functions of `np.random`.
 
 
@@ -71,18 +72,18 @@ class ArraySignature(NamedTuple):
 
 
 class ItemTypes(NamedTuple):
-    """This says what a list holds: numbers of these kinds, or else lists or tuples of what `inner` says."""
+    """This says what a list holds: numbers of these kinds and None, or else lists or tuples of what `inner` says."""
 
     kinds: frozenset[type]
     inner: tuple[ItemTypes, ...] = ()
 
 
-def _item_types(items: Sequence[Any], depth: int = 0) -> ItemTypes | None:
+def item_types_of(items: Sequence[Any], depth: int = 0) -> ItemTypes | None:
     """Return None if a kernel cannot copy the list."""
     kinds: frozenset[Any] = frozenset(map(type, items))
     if kinds & PROXY_TYPES:
         kinds = frozenset([signature_of(item) if type(item) in PROXY_TYPES else type(item) for item in items])
-    if kinds <= DTYPES.keys():
+    if kinds - {types.NoneType} <= DTYPES.keys():
         return ItemTypes(kinds)
     if kinds == {list} and depth < MAX_NESTING:
         parts: list[Sequence[Any]] = [[each for item in items for each in item]]
@@ -90,7 +91,7 @@ def _item_types(items: Sequence[Any], depth: int = 0) -> ItemTypes | None:
         parts = list(zip(*items, strict=True))
     else:
         return None
-    inner = [_item_types(part, depth + 1) for part in parts]
+    inner = [item_types_of(part, depth + 1) for part in parts]
     return None if None in inner else ItemTypes(kinds, tuple(filter(None, inner)))
 
 
@@ -104,6 +105,8 @@ def follow(read: Read, found: Sequence[Any] | Mapping[int, Any], starts: Mapping
     """Return the read's value or MISSING, given those of the earlier reads. This runs no code of the user's."""
     if read.step is Step.START:
         return starts.get(read.key, MISSING)
+    if read.step is Step.CONSTANT:
+        return read.key
     if read.step is Step.SYMBOL:
         return _symbol(read.key)
     parent, key = found[read.parent], read.key
@@ -111,7 +114,7 @@ def follow(read: Read, found: Sequence[Any] | Mapping[int, Any], starts: Mapping
         case Step.LENGTH:
             return len(parent)
         case Step.ITEM_TYPES:
-            return _item_types(parent)
+            return item_types_of(parent)
         case Step.NAMESPACE:
             return parent.__globals__
         case Step.GLOBAL:
@@ -133,7 +136,8 @@ def follow(read: Read, found: Sequence[Any] | Mapping[int, Any], starts: Mapping
 def follow_with_guards(tracer: Tracer, read: Read, found: Sequence[Any], starts: Mapping[str, Any]) -> Any:
     """Do what `follow` does, but as traced code would, so that a replay makes the same read."""
     value = follow(read, found, starts)
-    if read.step in (Step.START, Step.SYMBOL, Step.ITEM_TYPES):  # The runtime checks each item as it copies a list.
+    # The runtime checks each item as it copies a list.
+    if read.step in (Step.START, Step.CONSTANT, Step.SYMBOL, Step.ITEM_TYPES):
         return value
     if value is MISSING:
         tracer.stop_recording(f"a loop names `{read.key}`, which is not there")
@@ -219,12 +223,14 @@ def _array_signature(array: Any, shape: tuple[int, ...]) -> object:
 
 
 def magnitude_of(value: Any) -> int:
-    """Return about how large an array or an integer is. That may change whether a nest is worth compiling."""
+    """Return about how large an array, a string or an integer is. That may change whether a nest is worth compiling."""
     is_varying, value = type(value) is TracedNumber, to_real(value)
     if type(value) is LazyArray and isinstance(value._expr, Expr):
         value = value._expr
     elif type(value) is int:
         return -1 if is_varying else min(abs(value).bit_length() // 2, 10)
+    elif type(value) is str:
+        return len(value).bit_length() // 2
     elif type(value) is not np.ndarray:
         return 0
     return int(value.size).bit_length() // 2
@@ -244,5 +250,5 @@ def is_known(value: Any) -> bool:
     if kind is types.BuiltinFunctionType and isinstance(value.__self__, types.ModuleType):
         return True
     if issubclass(kind, type):
-        return not is_heap_type(value)
+        return value is np.ndindex or not is_heap_type(value)
     return (issubclass(kind, np.dtype) and is_immutable(value)) or purity.is_numpys(value)

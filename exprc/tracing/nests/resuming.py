@@ -41,7 +41,7 @@ class Closure(NamedTuple):
 
 
 class Adapted(NamedTuple):
-    """This stands for a call of `enumerate`, `zip` or `reversed`."""
+    """This stands for a call such as `zip(a, b)` that a loop goes through."""
 
     function: Any
     arguments: tuple[Any, ...]
@@ -156,6 +156,8 @@ def _remaining(iterable: Any, taken: int) -> Iterable[Any]:
         return enumerate(_remaining(arguments[0], taken), arguments[1] + taken)
     if function is zip:
         return zip(*[_remaining(each, taken) for each in arguments], strict=False)
+    if function is not reversed:
+        return itertools.islice(function(*arguments), taken, None)
     (sequence,) = arguments
     if type(sequence) is list:
         return _from_position(sequence, len(sequence) - 1 - taken, -1)

@@ -70,6 +70,13 @@ class Number:
 
 
 @dataclass(frozen=True)
+class Character:
+    """A Character is a string of length 1."""
+
+    code_point: Operand
+
+
+@dataclass(frozen=True)
 class Array:
     """An Array is in memory, and has at least one axis. Its strides are in bytes."""
 
@@ -114,6 +121,14 @@ class List:
 
 
 @dataclass(frozen=True)
+class Table:
+    """A Table is a dict or a set that the nest has made."""
+
+    entries: List
+    kind: type
+
+
+@dataclass(frozen=True)
 class Range:
     start: Operand
     stop: Operand
@@ -130,7 +145,7 @@ class Slice:
 
 @dataclass(frozen=True)
 class Adapter:
-    """An Adapter is a call of `enumerate`, `zip` or `reversed` that a loop is about to go through."""
+    """An Adapter is a call such as `zip(a, b)` or `table.items()`, which a loop is about to go through."""
 
     function: Any
     arguments: tuple[Value, ...]
@@ -180,7 +195,7 @@ class Either:
     members: tuple[Value, ...]
 
 
-_Data: TypeAlias = Number | Array | Formula | Tuple | List | Range | Slice
+_Data: TypeAlias = Number | Character | Array | Formula | Tuple | List | Table | Range | Slice
 Value: TypeAlias = _Data | Adapter | Known | Outside | LocalFunction | Method | Either
 Arraylike: TypeAlias = Array | Formula
 
@@ -229,10 +244,12 @@ def arrays_in(value: Value) -> Iterator[Array]:
 def described(value: Value) -> str:
     """Return a few words for the value, for a reason."""
     match value:
-        case Number(kind) | Tuple(_, kind) | List(_, _, kind):
+        case Number(kind) | Tuple(_, kind) | List(_, _, kind) | Table(_, kind):
             return f"a {type_name(kind)}"
         case Array() | Formula():
             return "an array"
+        case Character():
+            return "a character"
         case Known(known):
             return "None" if known is None else f"a {type_name(type(known))}"
         case Either(_, members):

@@ -18,6 +18,7 @@ from exprc.ir.serial.kernel import Operand, Set, Temporary, Variable
 from exprc.tracing.nests.findings import ListType
 from exprc.tracing.nests.values import (
     Array,
+    Character,
     Either,
     Known,
     List,
@@ -25,6 +26,7 @@ from exprc.tracing.nests.values import (
     Number,
     Outside,
     Range,
+    Table,
     Tuple,
     Unsupported,
     Value,
@@ -44,10 +46,14 @@ def operands_of(value: Value) -> tuple[Operand, ...]:
     match value:
         case Number(_, parts):
             return parts
+        case Character(code_point):
+            return (code_point,)
         case Array():
             return value.slot, value.is_view, value.pointer, *value.shape, *value.strides
         case List(_, pointer):
             return (pointer,)
+        case Table(entries):
+            return (entries.pointer,)
         case Range():
             return value.start, value.stop, value.step, value.count
     return ()
@@ -57,12 +63,16 @@ def _with_operands(value: Value, operands: Sequence[Operand]) -> Value:
     match value:
         case Number(kind):
             return Number(kind, tuple(operands))
+        case Character():
+            return Character(*operands)
         case Array():
             slot, is_view, pointer, *axes = operands
             shape, strides = tuple(axes[: len(value.shape)]), tuple(axes[len(value.shape) :])
             return replace(value, slot=slot, is_view=is_view, pointer=pointer, shape=shape, strides=strides)
         case List():
             return List(value.type.shared, operands[0], value.kind)
+        case Table(entries, kind):
+            return Table(List(entries.type.shared, operands[0]), kind)
         case Range():
             return Range(*operands)
     return value
@@ -76,10 +86,10 @@ def _family(value: Value) -> Hashable:
             return Array, kind, len(shape)
         case Tuple(items, kind):
             return kind, len(items)
-        case List(_, _, kind):
+        case List(_, _, kind) | Table(_, kind):
             return List, kind
-        case Range():
-            return Range
+        case Range() | Character():
+            return type(value).__name__
         case Known() | Outside() | LocalFunction():
             return value
     raise Unsupported(f"it keeps {described(value)} that may differ from one path or trip to another")
@@ -121,7 +131,8 @@ def _joined_family(values: Sequence[Value], since: int) -> Value:
     if isinstance(first, Tuple):
         columns = zip(*[value.items for value in values if isinstance(value, Tuple)], strict=True)
         return Tuple(tuple([joined(column, since) for column in columns]), first.kind)
-    for earlier, later in itertools.pairwise([value.type for value in values if isinstance(value, List)]):
+    lists = [value.entries if isinstance(value, Table) else value for value in values]
+    for earlier, later in itertools.pairwise([value.type for value in lists if isinstance(value, List)]):
         kept, merged = earlier.shared, later.shared
         if merged is not kept:
             merged.merge_into(kept)
@@ -149,7 +160,7 @@ def _is_plain(value: Value) -> bool:
     match value:
         case Tuple(inner) | Either(_, inner):
             return all(map(_is_plain, inner))
-    return isinstance(value, Number | Known)
+    return isinstance(value, Number | Character | Known)
 
 
 def _keys(place: Hashable, member: Value) -> list[Hashable]:

@@ -20,6 +20,7 @@ from exprc.engines.tensor import Tensor
 from exprc.errors import DTypeError
 from exprc.interop import foreign
 from exprc.ir.graph.bodies import inside_bodies
+from exprc.ir.graph.nodes import topological
 from exprc.tracing.pending import expectations
 from exprc.tracing.pending.dask_results import depends_on_dask
 from exprc.tracing.pending.lifting import lift_after_writes
@@ -28,6 +29,8 @@ from exprc.tracing.values.proxies import LazyArray, is_array, unwrap_computed
 
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
+
+_NODES_PER_OPERATION = 8  # NumPy evaluates this many nodes in the time that it takes to plan one.
 
 
 def value_of(tracer: Tracer, value: Any, why: str, only_looks: bool = False, any_will_do: bool = False) -> Any:
@@ -43,6 +46,8 @@ def value_of(tracer: Tracer, value: Any, why: str, only_looks: bool = False, any
         return value
     expr = value._expr if type(value) is LazyArray else None
     if isinstance(expr, Expr) and expr._is_constant() and not expr.ndim:
+        # Working it out anew each time would take quadratic time in a loop that fills an array, and looks at it.
+        tracer.costs.unrolled += len(topological([expr._node])) // _NODES_PER_OPERATION
         constant = constants.value_of(expr._node)
         return constant[()] if mutation.is_number(expr) else constant
     tracer.leave_trip(why)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import types
 import weakref
@@ -16,11 +17,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
+
 from exprc.array.expr import Expr
 from exprc.tracing.values.introspection import cell_value, instance_dict, slot_value, slots_of
 from exprc.tracing.values.proxies import BoundMethod, LazyArray, to_real, with_items
 
 Local = TypeVar("Local")
+
+_PLAIN_KINDS = frozenset((bool, int, float, complex, str, list, types.NoneType, np.ndarray, *np.sctypeDict.values()))
 
 
 def _reference_count(table: dict[int, Any], key: int) -> int:
@@ -164,7 +169,8 @@ def make_contents_real(value: Any) -> None:
         _make_values_real(value)
     elif issubclass(kind, list | deque):
         base: Any = list if issubclass(kind, list) else deque
-        for position, old in enumerate(list(base.__iter__(value))):
+        items = list(base.__iter__(value))
+        for position, old in () if _are_plain(items) else enumerate(items):
             if (new := to_real(old)) is not old:
                 base.__setitem__(value, position, new)
     if kind is not list and kind is not dict:
@@ -173,6 +179,14 @@ def make_contents_real(value: Any) -> None:
             old = slot_value(slot, value)
             if (new := to_real(old)) is not old:
                 slot.__set__(value, new)
+
+
+def _are_plain(items: list[Any]) -> bool:
+    """Return whether no item can be or hold a proxy. This takes far less time than a look at each one does."""
+    kinds = set(map(type, items))
+    if kinds == {tuple}:
+        kinds = set(map(type, itertools.chain.from_iterable(items)))
+    return kinds <= _PLAIN_KINDS
 
 
 def _make_values_real(mapping: dict[Any, Any]) -> None:

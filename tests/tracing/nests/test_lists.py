@@ -1,5 +1,6 @@
 """Lists, deques and heaps in a serial kernel are Python's."""
 
+import contextlib
 import heapq
 from collections import deque
 
@@ -8,8 +9,9 @@ import psutil
 import pytest
 
 from exprc import jit
+from tests.helpers import python_runs
 from tests.stacks import sweep
-from tests.tracing.nests.checks import check, ramp
+from tests.tracing.nests.checks import assert_same_as_python, check, ramp
 
 X = ramp(40)
 
@@ -189,3 +191,79 @@ def test_lists_that_a_loop_drops_are_freed():
     before = psutil.Process().memory_info().rss
     assert churn(1_000_000) == 1_999_997
     assert psutil.Process().memory_info().rss - before < 50 << 20
+
+
+# In the functions below, `with` keeps the whole from being one kernel, so their loops get the lists from the tracer.
+
+
+def fills_a_table(x):
+    with contextlib.suppress(KeyError):
+        table, log = [[0] * len(x) for _ in range(4)], []
+    first = table[0]
+    for i in range(1, len(x)):
+        for row in range(4):
+            table[row][i] = table[row - 1][i - 1] + x[i]
+    for i in range(3000):
+        log.append([i, i])
+        table.append(table.pop(0))
+    for i in range(len(log)):
+        log[i][0] += table[i % 4][-1]
+    return table, log[::100], first
+
+
+def test_loops_change_the_lists_that_the_call_has_made():
+    jitted = jit(fills_a_table)
+    for _ in range(3):
+        with python_runs() as runs:
+            table, log, first = jitted(X)
+        assert (table, log, first) == fills_a_table(X)
+        assert first is table[0]
+        assert runs == ["traced"]
+
+
+def has_one_row_twice(x):
+    with contextlib.suppress(KeyError):
+        table = [[0] * len(x)] * 3
+    for i in range(len(x)):
+        for row in range(3):
+            table[row][i] += x[i]
+    return table
+
+
+def has_two_names(x):
+    with contextlib.suppress(KeyError):
+        items = same = [0] * len(x)
+    for i in range(len(x)):
+        items[i] = same[i - 1] + x[i]
+    return items
+
+
+def fails_midway(x):
+    with contextlib.suppress(KeyError):
+        items = [0] * 20
+    try:
+        for i in range(len(x)):
+            items[i] = x[i]
+    except IndexError:
+        return items
+
+
+@pytest.mark.parametrize("function", [has_one_row_twice, has_two_names, fails_midway])
+def test_a_changed_copy_never_shows(function):
+    assert_same_as_python(function, lambda: (X,))
+
+
+def test_the_length_of_a_list_is_read_after_a_loop_has_appended_to_it():
+    def log_and_count(x, log):
+        with contextlib.suppress(KeyError):
+            x = x + 1
+        for i in range(len(x)):
+            if x[i] > 0:
+                log.append(i)
+        return len(log)
+
+    jitted, ours, theirs = jit(log_and_count), [], []
+    jitted.explain(X, ours)
+    for x in (X, X, -X, X):
+        assert (jitted(x, ours), ours) == (log_and_count(x, theirs), theirs)
+        ours.clear(), theirs.clear()

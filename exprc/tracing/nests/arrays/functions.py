@@ -11,7 +11,7 @@ import numpy as np
 
 from exprc.ir.serial.builder import ONE, literal
 from exprc.ir.serial.kernel import POINTER
-from exprc.tracing.nests.arrays import formulas, indexing, memory, reductions
+from exprc.tracing.nests.arrays import formulas, indexing, memory, reductions, stand_ins
 from exprc.tracing.nests.arrays.memory import Index
 from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.scalars.conversions import as_index, as_number, cast, convert, kind_of
@@ -86,6 +86,11 @@ def _filling(number: int) -> Rule:
 
 def _filling_like(number: int) -> Rule:
     return lambda nest, a, /, dtype=NONE: _full_like(nest, a, from_constant(number), dtype)
+
+
+def _eye(nest: Nest, length: Value, /) -> Value:
+    zeros = _filled(nest, (as_index(nest, length),) * 2, from_constant(0), np.float64)
+    return replace(zeros, element=lambda index: cast(nest, Number(bool, (nest.code("equal", *index),)), np.float64))
 
 
 def _arange(nest: Nest, *bounds: Value, dtype: Value = NONE) -> Value:
@@ -194,8 +199,12 @@ def _part(number: int) -> Rule:
 # Computing
 
 
-def _where(nest: Nest, condition: Value, x: Value, y: Value, /) -> Value:
-    test, first, second = map(formulas.as_term, (condition, x, y))
+def _where(nest: Nest, condition: Value, /, *choices: Value) -> Value:
+    if not choices:
+        return stand_ins.nonzero(nest, condition)
+    if len(choices) != 2:
+        raise Unsupported("it calls np.where with one choice")
+    test, first, second = map(formulas.as_term, (condition, *choices))
     if all(isinstance(term, Number) for term in (test, first, second)):
         raise Unsupported("it makes an array without axes")
     kind = kind_of(np.result_type(*[t.kind(1) if t.kind in PYTHON_KINDS else t.kind for t in (first, second)]))
@@ -256,9 +265,12 @@ METHODS: dict[str, Rule] = {
     "fill": _fill,
     "conj": lambda nest, a, /: formulas.apply_ufunc(nest, np.conjugate, [a]) if a.kind in COMPLEX_KINDS else a,
 }
-METHODS |= _REDUCTIONS
+METHODS |= _REDUCTIONS | stand_ins.METHODS
 RULES: dict[Any, Rule] = {
     **{getattr(np, name): rule for name, rule in _REDUCTIONS.items()},
+    **stand_ins.RULES,
+    np.eye: _eye,
+    np.identity: _eye,
     np.amax: _REDUCTIONS["max"],
     np.amin: _REDUCTIONS["min"],
     np.linalg.norm: reductions.norm,

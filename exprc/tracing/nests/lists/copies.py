@@ -1,4 +1,7 @@
-"""Gives a nest its own copy of a list from outside, which the runtime makes as each call starts."""
+"""Gives a nest its own copy of a list from outside, which the runtime makes as each call starts.
+
+If the kernel changes a copy, the runtime writes that back before Python goes on.
+"""
 
 from __future__ import annotations
 
@@ -21,24 +24,27 @@ def as_list(nest: Nest, value: Value) -> Value:
         if item_types is None:
             return value
         outside.find(Step.LENGTH, value.read, False)  # A long loop watches this, in case another thread changes it.
-        list_type, place = _list_type(nest, (Step.ITEM_TYPES, value.read), item_types), outside.word_count
-        list_type.estimated_length = len(example)
+        site, place = (Step.ITEM_TYPES, value.read), outside.word_count
+        list_type = _list_type(nest, site, item_types, is_shared=not outside.is_own_list(value.read))
+        list_type.estimated_length = len(example) or None
         outside.lists[value.read] = copy = List(list_type, outside.receive(POINTER))
         outside.arguments[value.read] = list_recipe(nest, copy, place)
     return outside.lists[value.read]
 
 
-def _list_type(nest: Nest, site: tuple[object, ...], item_types: ItemTypes) -> ListType:
+def _list_type(nest: Nest, site: tuple[object, ...], item_types: ItemTypes, is_shared: bool) -> ListType:
     list_type = nest.findings.list_type_at(site)
-    list_type.is_outside = True
+    list_type.is_shared |= is_shared
     if item_types.kinds:
-        widen(list_type, _form(nest, site, item_types))
+        widen(list_type, _form(nest, site, item_types, is_shared))
     return list_type
 
 
-def _form(nest: Nest, site: tuple[object, ...], item_types: ItemTypes) -> Value:
+def _form(nest: Nest, site: tuple[object, ...], item_types: ItemTypes, is_shared: bool) -> Value:
     if list in item_types.kinds:
-        return List(_list_type(nest, (*site, list), item_types.inner[0]), nest.code.temporary(POINTER))
+        return List(_list_type(nest, (*site, list), item_types.inner[0], is_shared), nest.code.temporary(POINTER))
     if tuple in item_types.kinds:
-        return Tuple(tuple([_form(nest, (*site, place), each) for place, each in enumerate(item_types.inner)]))
-    return joined([from_constant(kind(0)) for kind in sorted(item_types.kinds, key=repr)], 0)
+        return Tuple(
+            tuple([_form(nest, (*site, place), each, is_shared) for place, each in enumerate(item_types.inner)])
+        )
+    return joined([from_constant(kind()) for kind in sorted(item_types.kinds, key=repr)], 0)

@@ -1,9 +1,9 @@
-"""Gives lists and deques their operators and methods. Those that need a loop are inlined from `library.py`."""
+"""Gives lists and deques their operators and methods. Those that need a loop are inlined from `library/`."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from exprc.ir.serial.builder import literal
 from exprc.tracing.nests import host
 from exprc.tracing.nests.arrays import indexing
-from exprc.tracing.nests.lists import library, storage
+from exprc.tracing.nests.library import lists, ordering
+from exprc.tracing.nests.lists import storage
 from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.scalars.conversions import as_index, as_number
 from exprc.tracing.nests.values import (
@@ -37,7 +38,7 @@ def get_item(nest: Nest, source: List, key: Value) -> Value:
         return storage.item_at(nest, source, indexing.position(nest, as_index(nest, key), length))
     if source.kind is not list:
         raise Unsupported("it slices a deque")
-    return nest.compute_by(library.sliced, source, *map(integer, indexing.slice_of(nest, key, length)))
+    return nest.compute_by(lists.sliced, source, *map(integer, indexing.slice_of(nest, key, length)))
 
 
 def set_item(nest: Nest, target: List, key: Value, value: Value, only_checks: bool) -> None:
@@ -53,7 +54,7 @@ def operate(nest: Nest, name: str, first: Value, second: Value) -> Value | None:
             return storage.repeated(nest, items.items, as_index(nest, times))
     are_lists = all(isinstance(each, List | Tuple) and each.kind is list for each in (first, second))
     if name == "Add" and are_lists and not (isinstance(first, Tuple) and isinstance(second, Tuple)):
-        return nest.compute_by(library.concatenated, *[storage.with_lists(nest, each) for each in (first, second)])
+        return nest.compute_by(lists.concatenated, *[storage.with_lists(nest, each) for each in (first, second)])
     return None
 
 
@@ -70,10 +71,15 @@ def call_method(nest: Nest, owner: List, name: str, arguments: Sequence[Value]) 
     return None
 
 
+def sort(nest: Nest, owner: List, keywords: Mapping[str, Value]) -> Value:
+    nest.act_by(ordering.replace_all, owner, nest.compute_by(ordering.in_order, owner, **keywords))
+    return NONE
+
+
 def written_method(owner: List, name: str) -> Any:
-    if name not in library.METHODS or (owner.kind is not list and name not in _OF_DEQUES):
+    if name not in lists.METHODS or (owner.kind is not list and name not in _OF_DEQUES):
         raise Unsupported(f"it calls `{name}` of a {owner.kind.__name__}")
-    return library.METHODS[name]
+    return lists.METHODS[name]
 
 
 def append_outside(nest: Nest, owner: Outside, item: Value) -> Value:

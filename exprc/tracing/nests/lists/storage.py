@@ -140,7 +140,7 @@ def _array_from(nest: Nest, form: Array, python_object: Operand) -> Array:
 
 def _writer(nest: Nest, target: List, item: Value) -> Callable[[Operand], None]:
     """Take the exits that storing the item needs, and return what then stores it at an index."""
-    _refuse_outside(target)
+    _note_change(nest, target)
     widen(target.type, item)
     form, origins = target.type.shared.item, _origins(nest, target, "items")
     assert form is not None
@@ -164,9 +164,12 @@ def _writer(nest: Nest, target: List, item: Value) -> Callable[[Operand], None]:
     return write
 
 
-def _refuse_outside(target: List) -> None:
-    if target.type.shared.is_outside:
-        raise Unsupported("it changes a list that it has not made")
+def _note_change(nest: Nest, target: List) -> None:
+    list_type = target.type.shared
+    if list_type.is_shared:
+        raise Unsupported("it changes a list that the call has not made")
+    nest.findings.have_changed |= bool(nest.options.own_lists) and not list_type.is_changed
+    list_type.is_changed = True
 
 
 def _refuse_arrays(target: List) -> None:
@@ -195,7 +198,7 @@ def append(nest: Nest, target: List, item: Value) -> None:
 def pop(nest: Nest, target: List, is_first: bool) -> Value:
     """Take the first or the last item out."""
     code, length = nest.code, length_of(nest, target)
-    _refuse_outside(target)
+    _note_change(nest, target)
     _refuse_arrays(target)
     nest.check(code("greater", length, 0))
     shorter = code("exact_subtract", length, 1)

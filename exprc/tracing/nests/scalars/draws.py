@@ -35,7 +35,7 @@ def _draw(nest: Nest, generator: Value, name: str, dtype: DType, *operands: Oper
         nest.host_calls.append(locking)
     drawn = nest.code.temporary(dtype)
     nest.code.emit(Draw(drawn, nest.host_calls.index(locking), address.operand, operands, nest.exit()))
-    nest.note_effect(generator)
+    nest.note_draw(generator)
     nest.tally.element_accesses += nest.trips if nest.loop_depth else 0
     return drawn
 

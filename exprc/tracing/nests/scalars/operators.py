@@ -10,8 +10,8 @@ import numpy as np
 
 from exprc.ir.graph.dtypes import FLOAT64, INT64
 from exprc.ir.graph.elementwise.logic import COMPARISONS
-from exprc.ir.serial.builder import ONE, literal
-from exprc.ir.serial.kernel import LIBRARY, If, Literal, Operand
+from exprc.ir.serial.builder import ONE, ZERO, literal
+from exprc.ir.serial.kernel import LIBRARY, If, Literal, Operand, Set
 from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.scalars import ufuncs
 from exprc.tracing.nests.scalars.conversions import cast, convert, truth
@@ -126,6 +126,29 @@ def _on_integers(nest: Nest, op: str, operands: list[Operand], may_wrap: bool) -
         case "power":
             return _integer_power(nest, a, b)
     return ufuncs.on_reals(nest, op, *operands)
+
+
+def product_modulo(nest: Nest, a: Operand, b: Operand, modulus: Operand) -> Operand:
+    """Return `a * b % modulus` of Python's integers, even where the product passes 64 bits."""
+    code, result = nest.code, nest.code.variable(ZERO)
+    nest.check(code("not_equal", modulus, 0))
+    with code.body() as narrow:
+        code.emit(Set(result, ufuncs.on_reals(nest, "remainder", code("multiply", a, b), modulus)))
+    with code.body() as wide:
+        nest.check(code("greater", modulus, 0))
+        code.emit(
+            Set(
+                result,
+                code(
+                    "multiply_modulo",
+                    ufuncs.on_reals(nest, "remainder", a, modulus),
+                    ufuncs.on_reals(nest, "remainder", b, modulus),
+                    modulus,
+                ),
+            )
+        )
+    code.emit(If(code("invert", code("multiply_overflows", a, b)), tuple(narrow), tuple(wide), is_usual=True))
+    return code.get(result)
 
 
 def _integer_power(nest: Nest, base: Operand, exponent: Operand) -> Operand:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import ast
+import bisect
 import functools
 import inspect
 import types
@@ -11,14 +12,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from exprc.ir.serial.kernel import Block
-from exprc.tracing.nests import paths
+from exprc.tracing.nests import library, paths
 from exprc.tracing.nests.arrays.memory import settled
 from exprc.tracing.nests.functions import call_known
-from exprc.tracing.nests.lists import library, methods
+from exprc.tracing.nests.library import lists, markers, ordering
+from exprc.tracing.nests.lists import methods, tables
 from exprc.tracing.nests.lists.copies import as_list
 from exprc.tracing.nests.nest import Frame, Function, Meeting, Nest, Scope
-from exprc.tracing.nests.reads import Step
-from exprc.tracing.nests.syntax import comprehensions
+from exprc.tracing.nests.reads import Step, defaults_of
+from exprc.tracing.nests.syntax import comprehensions, printing
 from exprc.tracing.nests.syntax.definitions import Definition, definition_of
 from exprc.tracing.nests.syntax.expressions import ExpressionCompiler, refuse_assignment_in
 from exprc.tracing.nests.values import (
@@ -29,19 +31,31 @@ from exprc.tracing.nests.values import (
     LocalFunction,
     Method,
     Outside,
+    Table,
     Unreachable,
     Unsupported,
     Value,
     arrays_in,
+    from_constant,
 )
 from exprc.tracing.python.rules.registry import is_wrapper
 from exprc.tracing.python.visibility import is_seen
 from exprc.tracing.syntax import scopes
-from exprc.tracing.values.introspection import name_of
+from exprc.tracing.values.introspection import MISSING, name_of
 
 MAX_DEPTH = 16
 _NOT_INLINED = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NOT_INLINED |= inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+# These stand for a call with one iterable, of which they get a list. `min` and `max` without a key are folds instead.
+_TAKING_LISTS: dict[Value, Any] = {
+    Known(sorted): ordering.in_order,
+    Known(min): ordering.least,
+    Known(max): ordering.greatest,
+}
+_SEARCHES: dict[Value, Any] = {
+    Known(bisect.bisect_left): ordering.bisect_left,
+    Known(bisect.bisect_right): ordering.bisect_right,
+}
 
 
 class Returned(Exception):
@@ -58,32 +72,42 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
 
     def __init__(self, nest: Nest) -> None:
         super().__init__(nest)
-        nest.compute_by = self.compute_by
+        nest.act_by = self._act_by
 
-    def compute_by(self, function: Any, *arguments: Value) -> Value:
-        """Inline a function of `lists/library.py` where no call stands, so that Python could not resume inside it."""
-        with self.nest.setting(only_exit=self.nest.exit()), self.nest.without_effects():
-            return self._call(Known(function), arguments, {})
+    def _act_by(self, function: Any, /, *arguments: Value, **keywords: Value) -> Value:
+        with self.nest.setting(only_exit=self.nest.exit()):
+            return self._call(Known(function), arguments, keywords)
 
     def _ListComp(self, node: ast.ListComp) -> Value:
-        call = ast.copy_location(ast.Call(ast.Name("list"), [node], []), node)
-        return self._fold(list, call, key=node)
+        return self._new_list_of(node, key=node)
+
+    def _new_list_of(self, iterable: ast.expr, key: ast.expr) -> Value:
+        return self._fold(list, ast.copy_location(ast.Call(ast.Name("list"), [iterable], []), iterable), key)
 
     def _Call(self, node: ast.Call) -> Value:
         nest, frame = self.nest, self.nest.frame
         read_before = set(nest.origins_read[frame.first_read :])
         first_read, function = len(nest.origins_read), self.value(node.func)
-        if function == Known(library.leave_to_python):
+        if function == Known(markers.leave_to_python):
             nest.give_up()
         if isinstance(function, Known) and comprehensions.is_fold(function.value, node):
             return self._fold(function.value, node, key=node)
         if any(keyword.arg is None for keyword in node.keywords):
             raise Unsupported("it passes keywords with **")
-        arguments = self.values(node.args)
-        keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
+        is_print = function == printing.PRINT
+        takes_list = function in _TAKING_LISTS and len(node.args) == 1 and not isinstance(node.args[0], ast.Starred)
+        arguments = (
+            [] if is_print else [self._new_list_of(node.args[0], node)] if takes_list else self.values(node.args)
+        )
+        keywords = {} if is_print else {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
         first_write, calling, frame.calling = len(nest.origins_written), frame.calling, node
         try:
-            result = paths.for_each_type(nest, lambda callee: self._call(callee, arguments, keywords), function)
+            if is_print:
+                result = printing.compile_print(nest, node, self.value)
+            elif takes_list:
+                result = nest.compute_by(_TAKING_LISTS[function], *arguments, **keywords)
+            else:
+                result = paths.for_each_type(nest, lambda callee: self._call(callee, arguments, keywords), function)
         finally:
             frame.calling = calling
         # Writes to what the call has only just made are no effect, since Python could do them again.
@@ -92,7 +116,7 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
         if not written:
             is_remembered = self.is_careful() and len(nest.origins_read) > first_read
             return self.remembered(node, result, first_read) if is_remembered else result
-        if isinstance(frame.function, Known) and nest.only_exit is not None:
+        if isinstance(frame.function, Known) and isinstance(function, Known | Method) and nest.only_exit is not None:
             return result
         if nest.only_exit is not None or not written.isdisjoint(read_before):
             nest.findings.have_changed |= not self.is_careful()
@@ -117,8 +141,10 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
             if not (is_visible and (definition := definition_of(example.__code__, example.__globals__))):
                 raise Unsupported(f"it calls {name_of(example)}")
             return self._inline(definition, function.read, arguments, keywords)
-        if isinstance(function, Method) and not keywords and (result := self._call_list_method(function, arguments)):
+        if isinstance(function, Method) and (result := self._call_container_method(function, arguments, keywords)):
             return result
+        if function in _SEARCHES and not keywords:
+            return nest.compute_by(_SEARCHES[function], *[as_list(nest, each) for each in arguments])
         if isinstance(function, Known) and (written := _in_library(function.value)):
             definition = definition_of(written.__code__, written.__globals__)
             assert definition is not None
@@ -133,8 +159,16 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
 
         return paths.for_each_type(nest, call_typed, *arguments, *keywords.values())
 
-    def _call_list_method(self, method: Method, arguments: Sequence[Value]) -> Value | None:
+    def _call_container_method(
+        self, method: Method, arguments: Sequence[Value], keywords: Mapping[str, Value]
+    ) -> Value | None:
         nest, owner = self.nest, method.owner
+        if isinstance(owner, List) and (owner.kind, method.name) == (list, "sort") and not arguments:
+            return methods.sort(nest, owner, keywords)
+        if keywords:
+            return None
+        if isinstance(owner, Table):
+            return tables.call_method(nest, owner, method.name, arguments)
         if isinstance(owner, Outside) and type(nest.outside.examples[owner.read]) is list:
             if method.name == "append" and len(arguments) == 1:
                 return methods.append_outside(nest, owner, arguments[0])
@@ -230,12 +264,16 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
             variables[name] = given.get(name, UNBOUND)
             if name not in given and isinstance(function, int):
                 variables[name] = self.nest.outside.read(Step.DEFAULT, function, name)
+            elif name not in given and isinstance(function, Known):
+                defaults = defaults_of(definition.code, function.value.__defaults__, function.value.__kwdefaults__)
+                variables[name] = from_constant(defaults.get(name, MISSING))
             if variables[name] == UNBOUND:
                 raise Unsupported(f"it calls {definition.code.co_name} without `{name}`")
         return variables
 
 
 def _in_library(function: Any) -> Any:
-    """Return the function of `lists/library.py` that this one is, or that stands for it, or None."""
-    is_own = type(function) is types.FunctionType and function.__globals__ is vars(library)
-    return function if is_own else library.FUNCTIONS.get(function)
+    """Return the function of `library/` that this one is, or that stands for it, or None."""
+    if library.is_own(function):
+        return None if function.__globals__ is vars(markers) else function
+    return lists.FUNCTIONS.get(function)

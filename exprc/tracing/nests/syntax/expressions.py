@@ -12,7 +12,7 @@ from exprc.ir.serial.builder import literal
 from exprc.ir.serial.kernel import Operand
 from exprc.tracing.nests import operations, paths
 from exprc.tracing.nests.arrays.memory import settled
-from exprc.tracing.nests.lists import storage
+from exprc.tracing.nests.lists import storage, tables
 from exprc.tracing.nests.nest import Frame, Nest
 from exprc.tracing.nests.reads import Step
 from exprc.tracing.nests.scalars import operators
@@ -40,8 +40,7 @@ from exprc.tracing.syntax import scopes
 # The lowest 64 bits of these operators' results depend only on those of their operands.
 _MODULAR = (ast.Add, ast.Sub, ast.Mult, ast.BitAnd, ast.BitOr, ast.BitXor)
 _WORDS = {
-    **dict.fromkeys((ast.Dict, ast.DictComp), "a dict"),
-    **dict.fromkeys((ast.Set, ast.SetComp), "a set"),
+    **dict.fromkeys((ast.DictComp, ast.SetComp), "a comprehension that makes a dict or a set"),
     **dict.fromkeys((ast.Yield, ast.YieldFrom), "a yield"),
     **dict.fromkeys((ast.Global, ast.Nonlocal), "a variable of another scope to assign to"),
     **dict.fromkeys((ast.Import, ast.ImportFrom), "an import"),
@@ -128,7 +127,7 @@ class ExpressionCompiler:
         if isinstance(frame.function, LocalFunction):
             return self._look_up(frame.function.parent, name)
         if isinstance(frame.function, Known):
-            return Known(frame.function.value.__globals__.get(name, getattr(builtins, name, None)))
+            return from_constant(frame.function.value.__globals__.get(name, getattr(builtins, name, None)))
         if name not in frame.definition.code.co_freevars:
             return outside.read(Step.GLOBAL, outside.find(Step.NAMESPACE, frame.function), name)
         return outside.read(Step.CONTENTS, outside.find(Step.CELL, frame.function, name), name)
@@ -164,6 +163,18 @@ class ExpressionCompiler:
 
     def _List(self, node: ast.List) -> Value:
         return Tuple(tuple(self.values(node.elts)), list)
+
+    def _Dict(self, node: ast.Dict) -> Value:
+        keys = [key for key in node.keys if key is not None]
+        if len(keys) < len(node.keys):
+            raise Unsupported("it unpacks a dict with **")
+        pairs = [(self.value(key), self.kept(self.value(value))) for key, value in zip(keys, node.values, strict=True)]
+        return tables.new(self.nest, dict, pairs)
+
+    def _Set(self, node: ast.Set) -> Value:
+        if len(node.elts) > 2:  # CPython may then make it from a constant, which gives its items another order.
+            raise Unsupported("it writes out a set of over two items")
+        return tables.new(self.nest, set, [(item, NONE) for item in self.values(node.elts)])
 
     def _Slice(self, node: ast.Slice) -> Value:
         return Slice(*[self.value(part) if part else NONE for part in (node.lower, node.upper, node.step)])
@@ -206,7 +217,7 @@ class ExpressionCompiler:
         return self.operate(type(node.op).__name__, self.value(node.left), self.value(node.right))
 
     def _masked(self, node: ast.BinOp) -> Value:
-        """Compile `formula & mask`. A hash's integers may pass 64 bits on the way, since the mask drops those."""
+        """Compile `formula & mask` or `formula % modulus`, whose integers may pass 64 bits on the way."""
         leaves = {leaf: self.value(leaf) for leaf in _modular_leaves(node.left)}
         mask = self.value(node.right)
         fixed = constant_of(mask)
@@ -226,18 +237,30 @@ class ExpressionCompiler:
                 return operators.operate(self.nest, name, [*map(as_number, operands)], may_wrap=True)
             return self.operate(name, *operands)
 
+        are_integers = all(getattr(x, "kind", None) is int for x in (*leaves.values(), mask))
+        match node:
+            case ast.BinOp(ast.BinOp(left, ast.Mult(), right), ast.Mod()) if are_integers and not may_wrap:
+                operands = [as_number(each).operand for each in (compute(left), compute(right), mask)]
+                return integer(operators.product_modulo(self.nest, *operands))
         return self.operate(type(node.op).__name__, compute(node.left), mask)
 
     def _Compare(self, node: ast.Compare) -> Value:
         def from_link(left: Value, number: int) -> Value:
             is_last = number == len(node.ops) - 1
-            right = self.value(node.comparators[number])
+            comparator = node.comparators[number]
+            is_choice = is_last and isinstance(node.ops[number], ast.In | ast.NotIn) and isinstance(left, Number)
+            right = self._choices(comparator) if is_choice else self.value(comparator)
             result = self.operate(type(node.ops[number]).__name__, left, right)
             if is_last:
                 return result
             return paths.choose(self.nest, self.truth(result), lambda: from_link(right, number + 1), lambda: result)
 
         return from_link(self.value(node.left), 0)
+
+    def _choices(self, node: ast.expr) -> Value:
+        """Compile what a number is looked for in. A set of constants is as good as a tuple there."""
+        is_fixed_set = isinstance(node, ast.Set) and all(isinstance(item, ast.Constant) for item in node.elts)
+        return Tuple(tuple(self.values(node.elts))) if is_fixed_set and isinstance(node, ast.Set) else self.value(node)
 
     def _BoolOp(self, node: ast.BoolOp) -> Value:
         first = self.value(node.values[0])

@@ -35,7 +35,7 @@ from exprc.tracing.nests.lists import storage
 from exprc.tracing.nests.nest import Meeting, OpenLoop, Scope
 from exprc.tracing.nests.syntax.definitions import Loop, names_assigned
 from exprc.tracing.nests.syntax.statements import StatementCompiler
-from exprc.tracing.nests.values import Adapter, Known, List, Number, Unreachable, Unsupported, Value
+from exprc.tracing.nests.values import Adapter, Known, List, Number, Table, Unreachable, Unsupported, Value
 from exprc.tracing.nests.variables import forgetting, joined
 
 CHUNK = 1 << 14  # An innermost loop polls only after this many trips, so that nothing else is in it.
@@ -90,7 +90,7 @@ class LoopCompiler(StatementCompiler):
             self._run_else(node, paths.forms_of(ran_out.arrivals, ran_out.label), loop.end)
 
     def _poll(self) -> None:
-        """A function of `lists/library.py` stands for one of CPython's own, which Ctrl-C does not stop midway."""
+        """A function of `library/` stands for one of CPython's own, which Ctrl-C does not stop midway."""
         if not isinstance(self.nest.frame.function, Known):
             self.nest.code.emit(Poll(self.nest.exit()))
 
@@ -106,7 +106,7 @@ class LoopCompiler(StatementCompiler):
             finally:
                 written = nest.origins_written[first_write:]
                 if any(storage.is_resized(nest, each, written) for each, may_grow in lists if not may_grow):
-                    raise Unsupported("it changes the length of a list or a deque while it goes through that")
+                    raise Unsupported("it changes the length of a list, a deque or a dict while it goes through that")
 
         nest = self.nest
         paths.for_each_type(nest, go_through, self.value(node.iter))
@@ -252,6 +252,8 @@ def _lists_in(sequence: Value, may_grow: bool = True) -> Iterator[tuple[List, bo
     """Yield each list that a loop goes through, and whether Python's iterator would follow a change of its length."""
     if isinstance(sequence, List):
         yield sequence, may_grow and sequence.kind is list
+    elif isinstance(sequence, Table):
+        yield sequence.entries, False
     elif isinstance(sequence, Adapter):
         for each in sequence.arguments:
             yield from _lists_in(each, may_grow and sequence.function is not reversed)

@@ -17,7 +17,8 @@ from exprc.tracing.nests import operations, paths
 from exprc.tracing.nests.arrays import formulas, indexing
 from exprc.tracing.nests.arrays.memory import materialised, settled
 from exprc.tracing.nests.boxing import Boxes, tuple_of
-from exprc.tracing.nests.lists import library, storage
+from exprc.tracing.nests.library import lists
+from exprc.tracing.nests.lists import storage
 from exprc.tracing.nests.lists.copies import as_list
 from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.syntax.calls import CallCompiler
@@ -27,7 +28,6 @@ from exprc.tracing.nests.values import (
     UNBOUND,
     Array,
     Formula,
-    Known,
     List,
     Outside,
     Tuple,
@@ -74,7 +74,7 @@ class StatementCompiler(CallCompiler):
         self.value(node.value)
 
     def _Assert(self, node: ast.Assert) -> None:
-        if __debug__:
+        if __debug__ or self.nest.only_exit is not None:  # Our own Python takes its exits so, even under `python -O`.
             self.nest.check(self.condition(node.test))
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
@@ -186,8 +186,7 @@ class StatementCompiler(CallCompiler):
         """Compile `target += more`. Only a lack of memory can stop that midway."""
         if name != "Add" or not isinstance(more, Tuple | List):
             raise Unsupported("it updates a list in place by something other than a list")
-        with self.nest.setting(only_exit=self.nest.exit()):
-            self._call(Known(library.extend), [target, more], {})
+        self.nest.act_by(lists.extend, target, more)
         return target
 
     def _AugAssign(self, node: ast.AugAssign) -> None:

@@ -1,10 +1,9 @@
-"""Has Python for the methods of lists and the functions of `heapq` that need a loop. A nest compiles it as its own.
-
-Each function leaves a list just as CPython's own would. Where that raises an error, this calls it to do so.
-"""
+"""Stands for the methods of lists that need a loop, and for `heapq`. Each leaves a list just as CPython's own would."""
 
 import heapq
 from typing import Any
+
+from exprc.tracing.nests.library.markers import leave_to_python
 
 Items = list[Any]
 
@@ -116,11 +115,6 @@ def heappop(heap: Items) -> Any:
 def heapify(heap: Items) -> None:
     for top in range(len(heap) // 2 - 1, -1, -1):
         _settle(heap, top)
-
-
-def leave_to_python(function: Any, argument: Any) -> Any:
-    """A kernel takes an exit at a call of this."""
-    return function(argument)
 
 
 METHODS = {each.__name__: each for each in (copy, extend, count, index, remove, pop, insert, reverse, clear)}
