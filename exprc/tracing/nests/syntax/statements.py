@@ -30,6 +30,7 @@ from exprc.tracing.nests.values import (
     Formula,
     List,
     Outside,
+    Table,
     Tuple,
     Unsupported,
     Value,
@@ -134,7 +135,7 @@ class StatementCompiler(CallCompiler):
         nest = self.nest
         if len(targets) == 1 and isinstance(targets[0], ast.Subscript):
             place = self.value(targets[0].value), self.value(targets[0].slice)
-            paths.for_each_type(nest, functools.partial(operations.set_item, nest), *place, value)
+            self._store(*place, value)
             return
         stores: list[tuple[Value, Value, Value]] = []
         is_unpacked = len(targets) == 1 and isinstance(targets[0], ast.Tuple | ast.List) and isinstance(value, Tuple)
@@ -156,13 +157,19 @@ class StatementCompiler(CallCompiler):
                 raise Unsupported("it assigns to an attribute, or to a target with a star")
             container, key = settled(nest, self.value(target.value)), settled(nest, self.value(target.slice))
             check_is_independent()
-            paths.for_each_type(
-                nest, functools.partial(operations.set_item, nest, only_checks=True), container, key, item
-            )
+            self._store(container, key, item, only_checks=True)
             stores.append((container, key, item))
             first_read = len(nest.origins_read)
         for store in stores:
-            paths.for_each_type(nest, functools.partial(operations.set_item, nest), *store)
+            self._store(*store)
+
+    def _store(self, container: Value, key: Value, value: Value, only_checks: bool = False) -> None:
+        """Compile `container[key] = value`. A list or a dict takes a value without a split by its type."""
+        store = functools.partial(operations.set_item, self.nest, only_checks=only_checks)
+        if isinstance(container, List | Table):
+            paths.for_each_type(self.nest, functools.partial(store, container, value=self.kept(value)), key)
+        else:
+            paths.for_each_type(self.nest, store, container, key, value)
 
     def _unpacked(self, target: ast.expr, value: Value) -> Iterator[tuple[ast.expr, Value]]:
         if not isinstance(target, ast.Tuple | ast.List):
@@ -206,7 +213,7 @@ class StatementCompiler(CallCompiler):
             old = settled(nest, operations.get_item(nest, container, key))
             new = paths.for_each_type(nest, updated, old, self.value(node.value))
             if not (isinstance(old, Array) and isinstance(container, Array) and indexing.is_basic(key)):
-                paths.for_each_type(nest, functools.partial(operations.set_item, nest), container, key, new)
+                self._store(container, key, new)
 
         if isinstance(target, ast.Name):
             self.assign_name(target.id, paths.for_each_type(nest, updated, self._Name(target), self.value(node.value)))
