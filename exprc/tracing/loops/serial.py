@@ -24,7 +24,7 @@ from exprc.tracing.host_calls.step_recording import ResultDescription
 from exprc.tracing.loops import choice, own_lists, passing
 from exprc.tracing.loops.outcome import Rolled
 from exprc.tracing.loops.sites import Site, Version, Wishes
-from exprc.tracing.nests import reads
+from exprc.tracing.nests import reads, resuming
 from exprc.tracing.nests.compiling import CompiledNest
 from exprc.tracing.nests.nest import MISMATCH, Tally
 from exprc.tracing.nests.reads import FUNCTION
@@ -232,7 +232,7 @@ class _Run:
         elif self._is_whole_call:
             result = None  # Nothing is left that needs it.
         else:
-            result = self._run_dry(function, real, written)
+            result = self._run_dry(found, function, real, written)
         if result is MISMATCH:
             return result
         self.outputs = compiled.outputs or ()
@@ -245,13 +245,20 @@ class _Run:
             result = self._record(recording, compiled, function, [x.source for x in arguments], written, result)
         return result
 
-    def _run_dry(self, function: SerialFunction, arguments: list[Any], written: list[Any]) -> Any:
+    def _run_dry(self, found: _Found, function: SerialFunction, arguments: list[Any], written: list[Any]) -> Any:
         """Run the kernel on copies of what it writes to, and put the generators back afterwards."""
         tracer = self._tracer
         pairs = [(array, tracer.work.present(array)) for array in written]
         copies = {id(present): present.copy(order="K") for _, present in pairs}
-        with _undoing_draws(arguments):
-            result = function.call(*[copies.get(id(value), value) for value in arguments])
+        token = resuming.is_forbidden.set(True)
+        try:
+            with _undoing_draws(arguments):
+                result = function.call(*[copies.get(id(value), value) for value in arguments])
+        except resuming.WouldResume:
+            self._barrier(found, "Python takes over in the middle of a loop that is compiled")
+            raise  # The barrier has ended the dry run.
+        finally:
+            resuming.is_forbidden.reset(token)
         for array, present in pairs:
             tracer.work.shadow(array, copies[id(present)])
             with tracer.recorded() as recording:

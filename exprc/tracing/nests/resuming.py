@@ -14,6 +14,7 @@ import itertools
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from exprc.array.protocol import active
@@ -31,6 +32,14 @@ class Failed(NamedTuple):
     """A loop ends with this if it raises where its function may still need the variables."""
 
     error: BaseException
+
+
+class WouldResume(Exception):
+    """A kernel raises this in place of resuming while `is_forbidden` is set."""
+
+
+# A dry run sets this. It gives the kernel copies to write to, but Python would reach the originals too.
+is_forbidden = ContextVar("is_forbidden", default=False)
 
 
 class Closure(NamedTuple):
@@ -82,6 +91,8 @@ class Resumption:
         return [_continuation(point, is_loop and point is self._points[0]) for point in self._points]
 
     def __call__(self, error: BaseException | None, *states: tuple[Any, ...]) -> Any:
+        if is_forbidden.get():
+            raise WouldResume
         token, final = active.set(None), dict[str, Any]()
         try:
             run, cells = self._bind([State(*state) for state in states], error, final)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from exprc import jit
 from exprc.tracing.values.introspection import name_of
 from tests.tracing.nests.checks import assert_same_as_python
 
@@ -80,9 +81,15 @@ def calls_a_closure_as_it_raises(x):
             raise ValueError(count())
 
 
+def sorts_in_reverse_by_numpys_bool(x):
+    for i in range(30):
+        x[i] = sorted([i, 3, 20], reverse=x[i] > 9)[0]
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        sorts_in_reverse_by_numpys_bool,
         assigns_inside_a_call,
         assigns_inside_a_generator,
         deletes_a_variable,
@@ -107,3 +114,34 @@ def test_an_array_that_overlaps_itself_is_updated_as_in_numpy():
 @pytest.mark.filterwarnings("error")
 def test_a_call_of_object_is_named_without_asking_numpy_for_its_old_alias():
     assert name_of(object) == "object"
+
+
+TOTALS, LOG = np.zeros(40), []
+
+
+def overflows_and_writes_to_a_global(x):
+    n, _ = 2**62, object()
+    for i in range(30):
+        n *= 2
+        TOTALS[i] += 1
+
+
+def writes_as_it_raises(x):
+    object()
+    for i in range(30):
+        if x[i] > 20:
+            x[0] = 77
+            raise ValueError
+
+
+def appends_to_a_global(x):
+    object()
+    for i in range(30):
+        LOG.append(x[i])
+
+
+@pytest.mark.parametrize("function", [overflows_and_writes_to_a_global, writes_as_it_raises, appends_to_a_global])
+def test_explain_changes_nothing(function):
+    report = jit(function).explain(x := X.copy())
+    assert [kernel.form for kernel in report.kernels] == ["serial"]
+    assert (x.tolist(), TOTALS.any(), LOG) == (X.tolist(), False, [])

@@ -30,6 +30,7 @@ def _order_of(keys: Items, reverse: bool) -> list[int]:
 
 
 def in_order(items: Items, /, *, key: Any = None, reverse: bool = False) -> Items:
+    assert reverse is True or reverse is False  # What else Python takes for it depends on its version.
     keys = items if key is None else [key(item) for item in items]
     return [items[position] for position in _order_of(keys, reverse)]
 
