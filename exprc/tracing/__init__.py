@@ -32,6 +32,8 @@ A call passes through these modules, roughly in this order:
     array_calls/        adds an array operation to the pending work, if it has a formula
     counting/           does that for `np.bincount` and `np.histogram`, once it has settled their length or edges
     fast_paths/         does that for the common cases of some host steps
+    loops/              chooses how each loop runs, and runs it as a serial kernel where that is best
+    nests/              compiles a loop or a function that works on elements to such a kernel
     array_loops/        makes a loop over whole arrays one node of the graph
     host_calls/         makes host steps, and calls unseen code
     pending/            keeps the pending work, flushes it, and gets a lazy array's values for Python

@@ -6,6 +6,7 @@ A loop comes to these modules, roughly in this order:
     sites.py        keeps what has been compiled for each loop and function
     choice.py       decides whether a serial kernel is the quickest way to run one
     serial.py       runs such a kernel, and records it for a replay. `passing.py` gives its arguments
+    own_lists.py    finds the lists that such a kernel may change
     over_arrays.py  offers a loop that is no work for one thread to `array_loops/`
     outcome.py      is what a rolled loop hands back
 

@@ -19,6 +19,8 @@ LARGE_FORMULA = 1 << 18
 
 def is_worth_rolling(tally: Tally, is_whole_call: bool, has_varying_integer: bool) -> bool:
     """Return whether the nest is too long to unroll, or would unroll in another way on each call."""
+    if _is_stencil(tally):
+        return False
     unfused = tally.element_accesses + tally.operations * tally.has_varying_slice
     if unfused > UNROLLED_ELEMENT_ACCESSES or tally.operations > UNROLLED_OPERATIONS:
         return True
@@ -26,6 +28,12 @@ def is_worth_rolling(tally: Tally, is_whole_call: bool, has_varying_integer: boo
     # A short loop over mere numbers often works out a shape, which the tracer needs as a constant.
     is_numerical = is_whole_call or tally.element_accesses > 0 or tally.operations > 0
     return tally.trips > UNROLLED_TRIPS or (may_vary and is_numerical)
+
+
+def _is_stencil(tally: Tally) -> bool:
+    """Return whether the loops go through a few fixed cases of whole arrays, such as the offsets of a stencil."""
+    may_vary = tally.has_open_ended_loop or tally.has_varying_count or tally.reduces_in_loop or tally.element_accesses
+    return not may_vary and 0 < tally.operations <= UNROLLED_OPERATIONS and tally.trips <= UNROLLED_TRIPS
 
 
 def suits_one_thread(tally: Tally) -> bool:

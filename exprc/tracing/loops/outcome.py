@@ -16,6 +16,10 @@ class LoopAddress:
     hooks: types.ModuleType  # Its instrumented code calls these.
 
 
+class BetterUnrolled(Exception):
+    """The loop is so short that it is best traced trip by trip."""
+
+
 class Rolled(NamedTuple):
     """This says how a rolled loop has ended. It has run its `else` too, if that was due."""
 

@@ -11,7 +11,7 @@ from exprc.tracing.array_loops import rolling
 from exprc.tracing.array_loops.outlines import BoundLoop, Ending, Outline
 from exprc.tracing.array_loops.trips import CannotRoll
 from exprc.tracing.frames import SourceLine
-from exprc.tracing.loops.outcome import LoopAddress, Rolled
+from exprc.tracing.loops.outcome import BetterUnrolled, LoopAddress, Rolled
 from exprc.tracing.loops.sites import Site
 from exprc.tracing.syntax import scopes
 from exprc.tracing.syntax.trees import source_of
@@ -36,7 +36,7 @@ def roll_loop(
     closing: types.FunctionType,
     running: types.CodeType,
 ) -> Rolled | None:
-    """Run the loop, or return None if nothing has been done. The arguments are those of `serial.roll_loop`."""
+    """Run the loop, or return None if it cannot be rolled. The arguments are those of `serial.roll_loop`."""
     failures = _failures.setdefault(tracer, collections.Counter())
     if failures[site] == MAX_FAILURES:
         return None
@@ -45,11 +45,12 @@ def roll_loop(
     outline = _outlines[site]
     cells = dict(zip(closing.__code__.co_freevars, closing.__closure__ or (), strict=True))
     outcome = rolling.roll(tracer, BoundLoop(outline, closing.__globals__, cells), variables, running)
+    if outcome is None:
+        raise BetterUnrolled
     if isinstance(outcome, CannotRoll):
         failures[site] += tracer.trip is None
         line = outcome.line or SourceLine(outline.code, outline.loop.lineno)
         tracer.note_unrolled(running, outline.loop, outcome.why, line, replaces=outcome.line is not None)
-    if outcome is None or isinstance(outcome, CannotRoll):
         return None
     assigned = {name: outcome.variables[name] for name in outline.outputs if outcome.variables[name] is not MISSING}
     return Rolled(assigned, outcome.value if outcome.ending is Ending.RETURN else MISSING)

@@ -11,7 +11,7 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from exprc.tracing import frames
-from exprc.tracing.loops.outcome import LoopAddress
+from exprc.tracing.loops.outcome import BetterUnrolled, LoopAddress
 from exprc.tracing.values.introspection import MISSING
 
 if TYPE_CHECKING:
@@ -43,7 +43,10 @@ def roll_loop(
         return None
     variables = frames.variables_of(frame)
     rolled = serial.roll_loop(tracer, site, variables, closing, frame.f_code, choice.suits_one_thread)
-    rolled = rolled or over_arrays.roll_loop(tracer, site, address, variables, closing, frame.f_code)
+    try:
+        rolled = rolled or over_arrays.roll_loop(tracer, site, address, variables, closing, frame.f_code)
+    except BetterUnrolled:
+        return None
     rolled = rolled or serial.roll_loop(tracer, site, variables, closing, frame.f_code, choice.beats_tracing)
     if rolled is None:
         return None

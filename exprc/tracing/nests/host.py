@@ -189,6 +189,7 @@ def _count(nest: Nest, function: Any, given: Sequence[Value], written: Array | N
     tally.host_steps += ((function, nest.frame.definition.code, nest.frame.statement.lineno),)
     if nest.loop_depth:
         tally.operations += nest.trips
+        tally.reduces_in_loop = True
     if written:
         nest.origins_written += written.origins
     for value in given:

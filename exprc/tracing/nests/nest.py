@@ -115,6 +115,8 @@ class Tally:
     formula_elements: float = 0  # These are the elements of all formulas, over all trips.
     has_formulas: bool = False
     has_open_ended_loop: bool = False
+    has_varying_count: bool = False  # The trips of some `for` loop are not compiled in.
+    reduces_in_loop: bool = False  # A loop makes one number of an array, or calls the host, which may.
     branches_in_loop: bool = False
     has_varying_slice: bool = False
     host_steps: tuple[tuple[Any, Any, int], ...] = ()  # Each has the function, and the code and line of its call.

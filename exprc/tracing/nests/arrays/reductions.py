@@ -78,6 +78,7 @@ def reduce(name: str, nest: Nest, a: Value, axis: Value = NONE, *, keepdims: Val
 
 
 def _computed(nest: Nest, kind: type, shape: Index, element: Element, is_ordered: bool = True) -> Value:
+    nest.tally.reduces_in_loop |= nest.loop_depth > 0 and not shape
     return memory.settled(nest, Formula(kind, shape, element, is_ordered=is_ordered)) if shape else element(())
 
 

@@ -115,6 +115,7 @@ class LoopCompiler(StatementCompiler):
         """Write a loop that asks for the length on each trip, as Python's iterator over a list does."""
         nest, code = self.nest, self.nest.code
         trips = code.estimate(operations.count_of(nest, sequence), GUESSED_TRIPS)
+        nest.tally.has_varying_count = True
 
         def write(forms: Scope, end: Meeting) -> Sequence[Scope]:
             position, index = code.variable(ZERO), code.temporary(INT64)
@@ -138,6 +139,7 @@ class LoopCompiler(StatementCompiler):
         nest, code = self.nest, self.nest.code
         count = operations.count_of(nest, sequence)
         trips = code.estimate(count, GUESSED_TRIPS)
+        nest.tally.has_varying_count |= not isinstance(count, Literal)
 
         def write(forms: Scope, end: Meeting) -> Sequence[Scope]:
             counter = code.temporary(INT64)
