@@ -149,7 +149,7 @@ simple: $ivar = $int | $ivar $update $int | $fvar = $float | $fvar $update $floa
     [tables] counts[$key] = $float | [tables] alias[$i % 5] = counts.get($i % 5, 0) + 1 | [tables] seen.add(int($key))
     [tables] if $i in counts:\n    counts[$i] $update $real | [tables] counts = {$key: $real} | [tables] alias = counts
     [sorting] ranks.sort() | [sorting] ranks[$i % 3] = $float | [sorting] ranks = sorted(ranks, key=lambda each: -each)
-    [sorting] print($i, f"{$real:.2f}") | [vectors] b[:] = $array
+    [sorting] print($i, f'{$real:.2f}') | [vectors] b[:] = $array
 step: 1 | -1
 trips: len(a) | len(a) | len(a) | k | 20 | 3 | $i % 4 | [outside] COUNT * 4 | [outside] model.steps
 head: for $counter in range($trips): | for $counter in range($trips): | for $counter in range(1, $trips, 2):
