@@ -96,6 +96,7 @@ class ResultDescription:
         self.sized_arrays: list[tuple[Any, str]] = []  # Each comes with its variable.
         self.conditions: list[str] = []
         self.unpacking_steps: list[ReplayStep] = []
+        self._item_sources: dict[int, str] = {}  # These are by identity. An item has no variable until all are checked.
 
     def add(self, source: str, value: Any) -> Any:
         """Describe the result or one of its items, and return what the traced code is to see in its place."""
@@ -106,6 +107,9 @@ class ResultDescription:
             return self._tracer.local_objects.rebuilt(value, lambda item: self.add(next(item_sources), item))
         if any(value is constant for constant in self._constants):
             self.conditions.append(f"{source} is {sources.constant(value)}")
+            return value
+        if id(value) in self._item_sources:
+            self.conditions.append(f"{source} is {self._item_sources[id(value)]}")
             return value
         if sources.variable_of(value) or sources.why_unsized(value):
             self.conditions.append(f"{source} is {sources.of_any_shape(value)}")
@@ -120,6 +124,8 @@ class ResultDescription:
             self.conditions += [f"{source}.ndim == {value.ndim}", f"{source}.dtype == {sources.constant(value.dtype)}"]
         elif is_array:
             self.conditions.append(f"{sources.constant(layout_of)}({source}) == {sources.constant(layout_of(value))}")
+        if not is_number:
+            self._item_sources[id(value)] = source
         variable = source
         if not source.isidentifier():
             variable = sources.new_variable("r")

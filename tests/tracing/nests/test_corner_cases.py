@@ -86,9 +86,16 @@ def sorts_in_reverse_by_numpys_bool(x):
         x[i] = sorted([i, 3, 20], reverse=x[i] > 9)[0]
 
 
+def leaves_one_array_in_two_variables(x):
+    for _ in range(300):
+        u = v = x[:9] * 2
+    return u, v, np.zeros(1 << 17) + 1  # This is too large for the whole function to be one kernel.
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        leaves_one_array_in_two_variables,
         sorts_in_reverse_by_numpys_bool,
         assigns_inside_a_call,
         assigns_inside_a_generator,
