@@ -90,7 +90,16 @@ def moves(x):
     return out
 
 
-@pytest.mark.parametrize("function", [orders, selects, moves])
+def joins(x):
+    grown, grid = np.zeros(0, np.int32), x[:30].reshape(5, 6)
+    for i in range(len(x)):
+        grown = np.hstack([np.append(grown, i), 7])
+        grid = np.roll(np.concatenate([grid[:, i % 7 :], grid[:, : i % 7] + 1], axis=-1), i - 9, 0)
+        grid[:2] = np.vstack([np.concatenate(([i], grid[0, 1:])), grid[:4].var(0) > grid[:, :4].std(1)[0]])
+    return grown, grid
+
+
+@pytest.mark.parametrize("function", [orders, selects, moves, joins])
 def test_functions_of_vectors_give_numpys_results(function):
     steps = {step.name for step in check(function, X).explain(X).host_steps}
     assert steps <= {"np.sort", "np.median", "np.arange"}

@@ -11,7 +11,7 @@ import numpy as np
 
 from exprc.ir.serial.builder import ONE, literal
 from exprc.ir.serial.kernel import POINTER
-from exprc.tracing.nests.arrays import formulas, indexing, memory, reductions, stand_ins
+from exprc.tracing.nests.arrays import formulas, indexing, joining, memory, reductions, stand_ins
 from exprc.tracing.nests.arrays.memory import Index
 from exprc.tracing.nests.nest import Nest
 from exprc.tracing.nests.scalars.conversions import as_index, as_number, cast, convert, kind_of
@@ -37,6 +37,8 @@ from exprc.tracing.nests.values import (
 )
 
 Rule = Callable[..., Value | None]
+
+_FIRST_AXIS = from_constant(0)
 
 
 def _as_array(value: Value) -> Arraylike:
@@ -150,6 +152,31 @@ def _copy(nest: Nest, a: Value, /) -> Value:
     return replace(_converted(nest, _as_array(a), _as_array(a).kind), is_ordered=True)
 
 
+def _parts(nest: Nest, arrays: Value) -> list[Value]:
+    if not isinstance(arrays, Tuple):
+        raise Unsupported("it joins arrays that are not written out")
+    return [_array(nest, each) if isinstance(each, Tuple) else each for each in arrays.items]
+
+
+def _concatenate(nest: Nest, arrays: Value, /, axis: Value = _FIRST_AXIS) -> Value:
+    return joining.concatenate(nest, _parts(nest, arrays), axis)
+
+
+def _join_vectors(nest: Nest, arrays: Value, /) -> Value:
+    """Join vectors and single numbers, for which `np.hstack` and `np.append` do the same."""
+    parts = [_array(nest, Tuple((x,))) if isinstance(x, Number) else _as_array(x) for x in _parts(nest, arrays)]
+    if any(len(_as_array(part).shape) != 1 for part in parts):
+        raise Unsupported("it joins something other than vectors")
+    return joining.concatenate(nest, parts, _FIRST_AXIS)
+
+
+def _stack_vectors(nest: Nest, arrays: Value, /) -> Value:
+    parts = _parts(nest, arrays)
+    if any(len(_as_array(part).shape) != 1 for part in parts):
+        raise Unsupported("it stacks something other than vectors")
+    return _array(nest, Tuple(tuple(parts)))
+
+
 # Views
 
 
@@ -244,6 +271,10 @@ def _astype(nest: Nest, a: Arraylike, /, dtype: Value) -> Value:
 
 
 _REDUCTIONS: dict[str, Rule] = {name: functools.partial(reductions.reduce, name) for name in reductions.NAMES}
+_REDUCTIONS["var"] = reductions.variance
+_REDUCTIONS["std"] = lambda nest, a, axis=NONE: formulas.apply_ufunc(
+    nest, np.sqrt, [reductions.variance(nest, a, axis)]
+)
 
 ATTRIBUTES: dict[str, Rule] = {
     "shape": lambda nest, a, /: Tuple(tuple(map(integer, _as_array(a).shape))),
@@ -269,6 +300,12 @@ METHODS |= _REDUCTIONS | stand_ins.METHODS
 RULES: dict[Any, Rule] = {
     **{getattr(np, name): rule for name, rule in _REDUCTIONS.items()},
     **stand_ins.RULES,
+    np.concatenate: _concatenate,
+    np.hstack: _join_vectors,
+    np.append: lambda nest, arr, values: _join_vectors(nest, Tuple((arr, values))),
+    np.stack: _stack_vectors,
+    np.vstack: _stack_vectors,
+    np.roll: joining.roll,
     np.eye: _eye,
     np.identity: _eye,
     np.amax: _REDUCTIONS["max"],

@@ -136,7 +136,7 @@ def materialised(nest: Nest, value: Arraylike) -> Array:
     if isinstance(value, Array):
         return value
     array = allocate(nest, value.kind, value.shape)
-    _store_all(nest, array, value)
+    store_all(nest, array, value)
     return array
 
 
@@ -151,7 +151,7 @@ def settled(nest: Nest, value: Value) -> Value:
     return materialised(nest, value)
 
 
-def _store_all(nest: Nest, target: Array, source: Formula) -> None:
+def store_all(nest: Nest, target: Array, source: Formula) -> None:
     for_each(nest, target.shape, lambda index: store(nest, target, index, source.element(index)), is_parallel=True)
 
 
@@ -170,7 +170,7 @@ def assign(nest: Nest, target: Array, source: Formula) -> None:
                 "bitwise_or", is_spoiled, code.all(code("invert", is_harmless), _meet(nest, array, target))
             )
     if is_spoiled == FALSE:
-        _store_all(nest, target, source)
+        store_all(nest, target, source)
         return
     spare = allocate(nest, target.kind, (code("where", is_spoiled, target.shape[0], 0), *target.shape[1:]))
     spare = replace(spare, shape=target.shape)
@@ -179,9 +179,9 @@ def assign(nest: Nest, target: Array, source: Formula) -> None:
         for pair in zip((spare.pointer, *spare.strides), (target.pointer, *target.strides), strict=True)
     )
     origins = tuple(sorted({*spare.origins, *target.origins}))
-    _store_all(nest, replace(target, pointer=pointer, strides=tuple(strides), origins=origins), source)
+    store_all(nest, replace(target, pointer=pointer, strides=tuple(strides), origins=origins), source)
     with code.body() as copying:
-        _store_all(nest, target, formula_of(nest, spare))
+        store_all(nest, target, formula_of(nest, spare))
     code.emit(If(is_spoiled, tuple(copying)))
 
 

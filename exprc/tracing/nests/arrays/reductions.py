@@ -183,6 +183,15 @@ def product(nest: Nest, a: Value, b: Value, /) -> Value:
     return _computed(nest, kind, shape, entry)
 
 
+def variance(nest: Nest, a: Value, axis: Value = NONE) -> Value:
+    source = memory.settled(nest, a)
+    if _as_formula(nest, source).kind is not np.float64:
+        raise Unsupported("it takes the variance of an array that is not of float64")
+    mean = reduce("mean", nest, source, axis, keepdims=Known(axis != NONE))
+    deviations = formulas.apply_ufunc(nest, np.subtract, [source, mean])
+    return reduce("mean", nest, formulas.apply_ufunc(nest, np.square, [deviations]), axis)
+
+
 def norm(nest: Nest, x: Value, /, *, axis: Value = NONE, keepdims: Value = Known(False)) -> Value:  # noqa: B008
     source = _as_formula(nest, x)
     if source.kind not in (np.float32, np.float64):

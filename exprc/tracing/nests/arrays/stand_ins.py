@@ -54,12 +54,6 @@ def under_mask(nest: Nest, source: Value, mask: Value) -> Value:
     return picked
 
 
-def _roll(nest: Nest, a: Value, shift: Value) -> Value:
-    if not (isinstance(shift, Number) and shift.is_integer):
-        raise Unsupported("it rolls by something other than an integer")
-    return _one_pass(nest, vectors.rolled, _vector(nest, a, ()), shift)
-
-
 def _cross(nest: Nest, a: Value, b: Value, /) -> Value:
     first, second = (_vector(nest, each, (np.float64,)) for each in (a, b))
     if memory.estimated_size(nest, first.shape) != 3 or memory.estimated_size(nest, second.shape) != 3:
@@ -81,8 +75,6 @@ nonzero = _of_vector(vectors.nonzero, longest=np.inf)
 METHODS: dict[str, Rule] = {
     "nonzero": nonzero,
     "cumsum": _of_vector(vectors.running_sum, np.float64, np.float32, np.int64),
-    "var": _of_vector(vectors.variance, np.float64),
-    "std": _of_vector(vectors.deviation, np.float64),
     "searchsorted": _search_sorted,
 }
 RULES: dict[Any, Rule] = {
@@ -90,6 +82,5 @@ RULES: dict[Any, Rule] = {
     np.flatnonzero: _of_vector(vectors.flat_nonzero),
     np.sort: _of_vector(vectors.in_order, *_ORDERED, longest=vectors.FEW),
     np.median: _of_vector(vectors.middle, *_ORDERED, longest=vectors.FEW),
-    np.roll: _roll,
     np.cross: _cross,
 }

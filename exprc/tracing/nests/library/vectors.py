@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numpy import count_nonzero, empty, float64, intp, median, sort, sqrt
+from numpy import count_nonzero, empty, float64, intp, median, sort
 
 from exprc.tracing.nests.library.markers import on_host
 
@@ -55,22 +55,6 @@ def running_sum(vector: Any, /) -> Any:
     result = vector.copy()
     for position in range(1, len(result)):
         result[position] += result[position - 1]
-    return result
-
-
-def variance(vector: Any, /) -> Any:
-    return ((vector - vector.mean()) ** 2).mean()
-
-
-def deviation(vector: Any, /) -> Any:
-    return sqrt(variance(vector))
-
-
-def rolled(vector: Any, /, shift: Any) -> Any:
-    count, result = len(vector), empty(len(vector), vector.dtype)
-    moved = int(shift) % max(count, 1)
-    result[moved:] = vector[: count - moved]
-    result[:moved] = vector[count - moved :]
     return result
 
 
