@@ -81,7 +81,9 @@ def _write_enter(function: Function) -> None:
         program["is_losing"] |= (state["copied_items"] > state["work"] + _FEW_ITEMS).to(I64)
     program["work"] = state["work"]
     state["epoch"] += 1
+    state["has_ended"] = 1
     result = function.call(POINTER, "take_exit", state.start, exit.value)
+    function.call_void("Py_DecRef", state.pointer("views"))
     function.call_void("Py_DecRef", state.pointer("error"))
     function.call_void("sweep", state.start)
     with function.for_range(0, slot_count) as number:

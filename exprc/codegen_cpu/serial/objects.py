@@ -26,6 +26,7 @@ def write_objects(module: Module) -> None:
     _write_clear_slot(module.function("clear_slot", None, POINTER))
     _write_overlaps(module.function("overlaps", I64, POINTER, POINTER, I64))
     _write_make_array(module.function("make_array", POINTER, POINTER, POINTER, POINTER))
+    _write_find_array(module.function("find_array", POINTER, POINTER, POINTER, POINTER))
     _write_make_list(module.function("make_list", POINTER, POINTER, POINTER, POINTER))
     _write_make(module.function("make", POINTER, POINTER, POINTER))
     _write_take_array(module.function("take_array", I64, POINTER, POINTER, POINTER, POINTER))
@@ -119,7 +120,7 @@ def _write_make(function: Function) -> None:
             POINTER, "PyComplex_FromDoubles", function.load(F64, words), function.load(F64, words.offset(8))
         ),
         Kind.SCALAR: make_scalar,
-        Kind.ARRAY: lambda: function.call(POINTER, "make_array", state.start, recipe.start, words),
+        Kind.ARRAY: lambda: function.call(POINTER, "find_array", state.start, recipe.start, words),
         Kind.TUPLE: lambda: make_tuple(0),
         Kind.CALL: make_call,
         Kind.CONSTANT: lambda: _new_reference(recipe.pointer("subject")),
@@ -175,6 +176,24 @@ def _write_make_array(function: Function) -> None:
     with function.when(is_whole):
         slot["object"] = _new_reference(array)
     function.ret(array)
+
+
+def _write_find_array(function: Function) -> None:
+    """Write `find_array(state, recipe, words)`. It is `make_array`, but an exit makes each numbered view only once."""
+    state, number = STATE.at(function.parameters[0]), _ARRAY_WORDS.at(function.parameters[2])["is_view"]
+    with function.when((number <= 1) | state["has_ended"].equals(0)):
+        function.ret(function.call(POINTER, "make_array", *function.parameters))
+    with function.when(state["views"].equals(0)):
+        state["views"] = function.call(POINTER, "PyDict_New")
+        _return_zero_if(state["views"].equals(0))
+    key = function.call(POINTER, "PyLong_FromLongLong", number)
+    _return_zero_if(key.equals(0))
+    made, first = function.call(POINTER, "make_array", *function.parameters), Variable(function.constant(POINTER, 0))
+    with function.when(made.differs(0), first):
+        first.value = _new_reference(function.call(POINTER, "PyDict_SetDefault", state.pointer("views"), key, made))
+    function.call_void("Py_DecRef", made)
+    function.call_void("Py_DecRef", key)
+    function.ret(first.value)
 
 
 def _part(state: Fields, recipe: Fields, number: Value | int = 0) -> Value:

@@ -19,8 +19,9 @@ STATE = Record(
     "slots words program objects work "
     "error "  # This is an exception that waits.
     "thread was_needed last_check last_release "  # `thread` is Python's state while the run lacks the GIL, and else 0.
-    "lists list_bytes kept_list_bytes copied_items "
+    "lists list_bytes kept_list_bytes copied_items has_ended "
     "epoch "  # This counts the host's calls. A list is one object within each.
+    "views "  # While an exit is taken, this may be a dict of the views that have been made, by their numbers.
     "generator unlock bit_generator"  # The first is 1 more than the number of the generator that is locked, or 0.
 )
 # `block` is a list's allocation, and `data` its first item. `object` is what it has last been for Python, in the call

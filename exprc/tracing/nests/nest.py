@@ -6,12 +6,12 @@ import ast
 import contextlib
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 from exprc.ir.graph.dtypes import INT64
-from exprc.ir.serial.builder import FALSE, TRUE, SerialBuilder, literal
-from exprc.ir.serial.kernel import POINTER, Check, Checked, Exit, Literal, Operand, Origins, Statement
+from exprc.ir.serial.builder import FALSE, ONE, TRUE, SerialBuilder, literal
+from exprc.ir.serial.kernel import POINTER, Check, Checked, Exit, Literal, Operand, Origins, Set, Statement, Variable
 from exprc.ir.serial.recipes import HostCall, Kind, Recipe
 from exprc.tracing.nests import resuming
 from exprc.tracing.nests.boxing import Boxes, call_of, constant, tuple_of
@@ -22,6 +22,7 @@ from exprc.tracing.nests.syntax.definitions import Definition, Names
 from exprc.tracing.nests.values import (
     UNBOUND,
     Adapter,
+    Array,
     Either,
     Known,
     List,
@@ -30,6 +31,7 @@ from exprc.tracing.nests.values import (
     Table,
     Tuple,
     Unreachable,
+    Unsupported,
     Value,
     arrays_in,
 )
@@ -164,6 +166,7 @@ class Nest:
         self.act_by: Callable[..., Value]
         self._slots: dict[int, list[int]] = {}  # These are by origin.
         self._exits_by_state: dict[Hashable, int] = {}
+        self._latest_view: Variable | None = None
 
     @property
     def frame(self) -> Frame:
@@ -263,6 +266,19 @@ class Nest:
             yield from (*frame.variables.values(), *frame.saved.values(), *frame.temporaries)
             yield from [loop.iterable for loop in frame.loops if loop.iterable]
 
+    def numbered(self, value: Value) -> Value:
+        """Return the value, and if it is a new view then with a number that no other has had in this run."""
+        code = self.code
+        if isinstance(value, Either):
+            return Either(value.tag, tuple(map(self.numbered, value.members)))
+        if not isinstance(value, Array) or (is_new := code("equal", value.is_view, 1)) == FALSE:
+            return value
+        if self._latest_view is None:
+            with code.at_start():
+                self._latest_view = code.variable(ONE)
+        code.emit(Set(self._latest_view, number := code("add", code.get(self._latest_view), 1)))
+        return replace(value, is_view=code("where", is_new, number, value.is_view))
+
     def live_lists(self) -> tuple[Operand, ...]:
         """Return the address of each list that the code may still reach, or null where a value is no list after all."""
         code = self.code
@@ -289,8 +305,8 @@ class Nest:
 
     def check(self, condition: Operand) -> None:
         """Have Python resume unless the condition holds."""
-        if condition == FALSE:
-            self.give_up()
+        if condition == FALSE:  # What follows would not be compiled, and so nobody would know what it writes.
+            raise Unsupported("it has an operation that only Python can do for these constants")
         if condition != TRUE:
             self.code.once(("check", condition), INT64, lambda _: Check(condition, self.exit()))
 
@@ -305,7 +321,7 @@ class Nest:
         return target
 
     def give_up(self) -> NoReturn:
-        """Have Python resume."""
+        """Have Python resume, where it is all but sure to raise."""
         self.code.emit(Exit(self.exit()))
         raise Unreachable
 

@@ -85,7 +85,9 @@ class Array:
     shape: tuple[Operand, ...]
     strides: tuple[Operand, ...]
     slot: Operand
-    is_view: Operand  # It is 0 for the very object that the slot holds, or will hold.
+    # It is 0 for the very object that the slot holds, or will hold, and 1 for a new view. A view that a variable holds
+    # has a number of its own, so that it is one object for Python.
+    is_view: Operand
     origins: Origins
     is_ordered: bool  # Its strides fall from axis to axis, so that NumPy lays out its copies in C order.
 

@@ -5,7 +5,7 @@ import pytest
 
 from exprc import jit
 from exprc.tracing.values.introspection import name_of
-from tests.tracing.nests.checks import assert_same_as_python
+from tests.tracing.nests.checks import assert_same_as_python, check, ramp
 
 X = np.arange(40.0)
 
@@ -152,3 +152,24 @@ def test_explain_changes_nothing(function):
     report = jit(function).explain(x := X.copy())
     assert [kernel.form for kernel in report.kernels] == ["serial"]
     assert (x.tolist(), TOTALS.any(), LOG) == (X.tolist(), False, [])
+
+
+def test_a_view_is_one_object_under_two_names():
+    def follows(x):
+        last = earlier = same = x[:5]
+        for i in range(100):
+            earlier, last = last, x[:5]
+            same = last if x[i % 7] < 99 else earlier
+        return earlier, last, same
+
+    x = ramp(9)
+    earlier, last, same = check(follows, x)(x)
+    assert (earlier is last, same is last) == (False, True)
+
+
+def test_a_division_by_a_large_power_of_two_stays_in_the_kernel():
+    def fractions(x):
+        for i in range(len(x)):
+            x[i] = i / 2**60
+
+    check(fractions, ramp(100))

@@ -51,11 +51,11 @@ def test_a_key_with_an_effect_is_called_once_for_each_item():
     def noisy(x, calls):
         def key(i):
             calls[0] += 1
-            return i**11
+            return i**40
 
-        return [max(range(n), key=key) for n in range(1, len(x))]
+        return [max(range(int(n) % 5 + 1), key=key) for n in x]
 
-    assert_same_as_python(noisy, lambda: (X, np.zeros(1)))
+    assert_same_as_python(noisy, lambda: (X[:6], np.zeros(1)))
 
 
 def test_python_resumes_in_the_middle_of_a_product():

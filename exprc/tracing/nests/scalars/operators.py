@@ -100,6 +100,8 @@ def as_operand(nest: Nest, number: Number, kind: type) -> Number:
 
 
 def _check_exact_in_float(nest: Nest, operand: Operand) -> None:
+    if isinstance(operand, Literal) and float(operand.value) == operand.value:
+        return
     nest.check(nest.code("below", nest.code("add", operand, _EXACT_IN_FLOAT), 2 * _EXACT_IN_FLOAT))
 
 

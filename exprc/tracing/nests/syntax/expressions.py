@@ -148,7 +148,7 @@ class ExpressionCompiler:
             return storage.of_items(self.nest, items) if value.kind is list else Tuple(tuple(items))
         if isinstance(value, Adapter | Method | Slice):
             raise Unsupported("it keeps an iterator, a method or a slice in a variable")
-        return settled(self.nest, value)
+        return self.nest.numbered(settled(self.nest, value))
 
     def _NamedExpr(self, node: ast.NamedExpr) -> Value:
         return self.assign_name(node.target.id, self.value(node.value))

@@ -10,7 +10,7 @@ import functools
 import types
 from collections.abc import Iterator
 
-from exprc.ir.serial.builder import literal
+from exprc.ir.serial.builder import FALSE, literal
 from exprc.ir.serial.kernel import Literal
 from exprc.ir.serial.recipes import Recipe
 from exprc.tracing.nests import operations, paths
@@ -76,7 +76,9 @@ class StatementCompiler(CallCompiler):
 
     def _Assert(self, node: ast.Assert) -> None:
         if __debug__ or self.nest.only_exit is not None:  # Our own Python takes its exits so, even under `python -O`.
-            self.nest.check(self.condition(node.test))
+            if (holds := self.condition(node.test)) == FALSE:
+                self.nest.give_up()
+            self.nest.check(holds)
 
     def _FunctionDef(self, node: ast.FunctionDef) -> None:
         self.assign_name(node.name, self._Lambda(node))
