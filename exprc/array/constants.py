@@ -38,7 +38,7 @@ class Varying(Node):
 def _may_be_constant(node: Node) -> bool:
     """Return whether the node is a constant, provided that its operands are."""
     is_unknown = isinstance(node, Varying) or type(node.value) in (Parameter, Size) or has_sizes(node.shape)
-    return not (is_unknown or isinstance(node.operation, (*_UNRESOLVED, ir.Output)))  # NumPy is slow at a loop.
+    return not (is_unknown or isinstance(node.operation, (*_UNRESOLVED, ir.Control)))  # NumPy is slow at a loop.
 
 
 def is_constant(node: Node) -> bool:
