@@ -280,7 +280,8 @@ class LoopRun:
             explorer.places[key].write(values[key])
         returned = values.pop(RETURNED, None)
         variables = {key: value for key, value in values.items() if type(key) is str}
-        done = tracer.tape.record(operator.mul, whole_trips, explorer.period) if goes_on else None
+        # The count of an empty range, such as `range(5, 2)`, is below 0.
+        done = tracer.tape.record(max, [whole_trips, 0]) * explorer.period if goes_on else None
         return Segment(Outcome(Ending.NEXT if goes_on else exit.ending, variables, returned), done, exit.failure)
 
     def _recipe_of_slots(self, key: Hashable) -> Recipe:

@@ -353,6 +353,25 @@ def has_windows_past_both_ends(table):
     return total
 
 
+@rolled(X, Y)
+def has_clamped_and_negative_slices(u, v):
+    for i in range(40):
+        u[-1000:1000] += 1
+        v[-3:] = u[:-3] * 0.5 + v[3:99] * 0.25
+        v[4:2] = i
+        u[::-1] -= v * 0.1
+
+
+@rolled(X, Y)
+def keeps_a_view_from_before_it(u, v):
+    head = u[:4]
+    for _ in range(40):
+        u *= 0.9
+        u += v
+        v[:4] -= head * 0.1
+    return head
+
+
 @rolled()
 def returns_and_stacks_long_lists(x):
     states, losses, signs = [x], [], []
@@ -457,6 +476,27 @@ def test_a_new_number_of_trips_replays(steps):
     assert_alike(result, advance(X, steps))
     assert (result is X) == (steps <= 0)
     assert engine.stats().compiles == compiles or steps <= 0
+
+
+def swaps_in_a_range(u, new, stop):
+    for i in range(5, stop):
+        new[1:] = u[:-1] * 0.5 + i
+        u, new = new, u
+    u[0] += 1
+
+
+def swaps_in_an_inner_range(u, new, stop):
+    for k in range(stop):
+        swaps_in_a_range(u, new, k)
+
+
+@pytest.mark.parametrize("function", [swaps_in_a_range, pytest.param(swaps_in_an_inner_range, marks=pytest.mark.sweep)])
+def test_a_range_that_stops_below_its_start_swaps_nothing(function):
+    jitted = exprc.jit(function)
+    for stop in (30, 41, 0, 2, -3, 5, 6):
+        ours, theirs = (X.copy(), Y.copy()), (X.copy(), Y.copy())
+        jitted(*ours, stop), function(*theirs, stop)
+        assert_alike(ours, theirs)
 
 
 def test_a_while_without_trips_leaves_the_very_objects():
