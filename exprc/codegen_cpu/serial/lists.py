@@ -14,6 +14,8 @@ from exprc.codegen_cpu.serial.records import LIST, STATE
 from exprc.ir.serial.recipes import Holding
 
 _FIRST_COLLECTION = 1 << 18  # Lists of up to this many bytes stay in the cache, so collecting sooner gains nothing.
+# A new list of arrays counts as this many bytes, since the arrays that it will keep alive may be of any size.
+_WEIGHT_OF_ARRAYS = _FIRST_COLLECTION // 4
 _ALIGNMENT = 16
 _MOST_BYTES = 1 << 60
 
@@ -56,7 +58,8 @@ def _write_add_list(function: Function) -> None:
         new[name] = 0
     new["item_bytes"], new["holding"] = function.parameters[1:]
     new["next"], state["lists"] = state["lists"], new.start
-    state["list_bytes"] += 8 * LIST.words
+    holds_arrays = new["holding"].equals(Holding.OBJECTS)
+    state["list_bytes"] += holds_arrays.select(function.constant(I64, _WEIGHT_OF_ARRAYS), 8 * LIST.words)
     function.ret(new.start)
 
 

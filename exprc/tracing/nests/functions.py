@@ -31,6 +31,7 @@ from exprc.tracing.nests.values import (
     NONE,
     Adapter,
     Array,
+    Either,
     Formula,
     Known,
     List,
@@ -52,6 +53,7 @@ from exprc.tracing.values.introspection import name_of
 _PURE_BUILT_INS = (pow, round, abs, divmod, int, float, complex, bool)
 MAX_FACTORS = 8
 _DRAWING_IN_PLACE = ("shuffle",)
+_DRAWING_ITEMS = ("choice", "permutation", "permuted")
 
 
 def call_known(nest: Nest, callee: Value, arguments: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
@@ -132,6 +134,9 @@ def _draw(
 ) -> Value:
     if name.startswith(("_", "get_", "set_", "seed", "spawn")) or "out" in keywords:
         raise Unsupported(f"it calls {name} on a random generator")
+    # Python would draw again if the result had another dtype than the kernel expects.
+    if name in _DRAWING_ITEMS and any(map(_has_varying_dtype, arguments[:1] or keywords.values())):
+        raise Unsupported("it draws from items whose types vary")
     function, given = getattr(kind, name), [generator, *arguments]
     if name in _DRAWING_IN_PLACE:
         return host.call(nest, function, given, keywords, writes=True)
@@ -143,6 +148,19 @@ def _draw(
     if nest.loop_depth and isinstance(drawn, Number) and is_legacy and not nest.findings.has_host_draws:
         nest.findings.has_host_draws = nest.findings.have_changed = True
     return drawn
+
+
+def _has_varying_dtype(value: Value | None) -> bool:
+    """Return whether the array that NumPy makes of the value may have another dtype on another trip."""
+    match value:
+        case List(list_type):
+            return _has_varying_dtype(list_type.shared.item)
+        case Tuple(items):
+            return any(map(_has_varying_dtype, items))
+        case Either(_, members):
+            numbers = [member for member in members if isinstance(member, Number)]
+            return len(numbers) < len(members) or len({np.dtype(number.kind) for number in numbers}) > 1
+    return False
 
 
 def _enumerate(nest: Nest, iterable: Value, start: Value | None = None) -> Value:

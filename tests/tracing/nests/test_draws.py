@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from exprc import jit
-from tests.tracing.nests.checks import assert_same, check
+from tests.tracing.nests.checks import assert_same, assert_same_as_python, check
 
 
 def with_a_generator(rng, n):
@@ -53,6 +53,17 @@ def test_a_draw_is_not_made_again_when_python_takes_over():
 
     check(walk, np.random.default_rng(0), np.ones(3), resumes=True)
     check(walk, np.random.default_rng(0), np.ones(50), resumes=True)
+
+
+def test_a_draw_from_items_whose_types_vary_is_made_once():
+    def picks(rng, x):
+        options = [1, 2, 3]
+        for i in range(len(x)):
+            x[i] = rng.choice(options)
+            if i == 200:
+                options.append(0.5)
+
+    assert_same_as_python(picks, lambda: (np.random.default_rng(0), np.zeros(400)))
 
 
 def test_threads_that_share_a_generator_get_each_number_once():

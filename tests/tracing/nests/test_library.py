@@ -1,6 +1,7 @@
 """The functions of CPython and NumPy that a serial kernel has its own loops for."""
 
 import bisect
+import heapq
 import itertools
 
 import numpy as np
@@ -56,6 +57,16 @@ def test_a_key_with_an_effect_is_called_once_for_each_item():
         return [max(range(int(n) % 5 + 1), key=key) for n in x]
 
     assert_same_as_python(noisy, lambda: (X[:6], np.zeros(1)))
+
+
+def test_a_built_in_key_with_an_effect_is_not_called_again_when_python_takes_over():
+    def merges(x):
+        heaps, total = [[5, 6] * 300, [1, 2] * 300], 1
+        for value in x:
+            total = len(min(heaps, key=heapq.heappop)) + total * 3 + int(value)
+        return total
+
+    assert_same_as_python(merges, lambda: (np.arange(400),))
 
 
 def test_python_resumes_in_the_middle_of_a_product():

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from exprc import jit
+from exprc import CpuEngine, jit
 from tests.helpers import python_runs
 from tests.stacks import sweep
 from tests.tracing.nests.checks import assert_same_as_python, check, ramp
@@ -191,6 +191,39 @@ def test_lists_that_a_loop_drops_are_freed():
     before = psutil.Process().memory_info().rss
     assert churn(1_000_000) == 1_999_997
     assert psutil.Process().memory_info().rss - before < 50 << 20
+
+
+def test_the_arrays_in_lists_that_a_loop_drops_are_freed():
+    def stages(y, trips):
+        for _ in range(trips):
+            slopes = [y * 0.001 + stage for stage in range(4)]
+            for j in range(0, len(y), 2):
+                y[j] = slopes[j % 4][j]
+
+    engine = CpuEngine()
+    jitted = jit(stages, engine=engine, fullgraph=True)
+    jitted(np.ones(1000), 1000)
+    assert [kernel.form for kernel in jitted.explain(np.ones(1000), 1000).kernels] == ["serial"]
+    assert 4 * 8000 <= engine.pool_stats().peak_bytes < 100 * 8000
+
+
+def test_a_position_may_be_a_narrow_integer():
+    def moves(places):
+        items = list(range(300))
+        for place in places:
+            items.insert(place, items.pop(place) + 1)
+        return items
+
+    check(moves, np.array([3, -2, 127, -128] * 50, np.int8))
+
+
+def test_only_a_list_is_a_heap():
+    def orders(x):
+        for i in range(len(x)):
+            x[i] = -x[i]
+        heapq.heapify(x)
+
+    assert_same_as_python(orders, lambda: (ramp(400),))
 
 
 # In the functions below, `with` keeps the whole from being one kernel, so their loops get the lists from the tracer.

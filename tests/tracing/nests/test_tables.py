@@ -47,6 +47,18 @@ def test_a_table_is_one_object_in_pythons_order():
     assert (list(first.items()), list(members)) == (list(expected.items()), list(expected_members))
 
 
+def test_a_list_is_extended_by_the_keys_of_a_dict():
+    def distinct(keys):
+        table, found = {}, [-1]
+        for position, key in enumerate(keys):
+            table[int(key) % 3] = position
+        found.extend(table)
+        found.extend(found)
+        return found
+
+    check(distinct, KEYS)
+
+
 def misses_a_key(keys):
     table = {0: 1}
     for position in range(len(keys)):

@@ -23,8 +23,8 @@ def concatenated(first: Items, second: Items) -> Items:
 
 
 def extend(items: Items, more: Any) -> None:
-    for position in range(len(more)):
-        items.append(more[position])
+    for _, item in zip(range(len(more)), more, strict=False):  # The two may be one list.
+        items.append(item)
 
 
 def contains(items: Items, wanted: Any) -> bool:
@@ -96,12 +96,12 @@ def _settle(heap: Items, top: int) -> None:
     _rise(heap, top, place)
 
 
-def heappush(heap: Items, item: Any) -> None:
+def heappush(heap: Items, item: Any, /) -> None:
     heap.append(item)
     _rise(heap, 0, len(heap) - 1)
 
 
-def heappop(heap: Items) -> Any:
+def heappop(heap: Items, /) -> Any:
     if not heap:
         return leave_to_python(heapq.heappop, heap)
     last = heap.pop()
@@ -112,7 +112,7 @@ def heappop(heap: Items) -> Any:
     return least
 
 
-def heapify(heap: Items) -> None:
+def heapify(heap: Items, /) -> None:
     for top in range(len(heap) // 2 - 1, -1, -1):
         _settle(heap, top)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from exprc.ir.serial.builder import literal
-from exprc.tracing.nests import host
+from exprc.tracing.nests import host, paths
 from exprc.tracing.nests.arrays import indexing
 from exprc.tracing.nests.library import lists, ordering
 from exprc.tracing.nests.lists import storage
@@ -56,6 +56,13 @@ def operate(nest: Nest, name: str, first: Value, second: Value) -> Value | None:
     if name == "Add" and are_lists and not (isinstance(first, Tuple) and isinstance(second, Tuple)):
         return nest.compute_by(lists.concatenated, *[storage.with_lists(nest, each) for each in (first, second)])
     return None
+
+
+def with_python_position(nest: Nest, name: str, arguments: list[Value]) -> list[Value]:
+    """Return a method's arguments with Python's integer for a position. One of NumPy's would overflow in `library/`."""
+    if name not in ("pop", "insert") or not arguments:
+        return arguments
+    return [paths.for_each_type(nest, lambda position: integer(as_index(nest, position)), arguments[0]), *arguments[1:]]
 
 
 def call_method(nest: Nest, owner: List, name: str, arguments: Sequence[Value]) -> Value | None:

@@ -38,6 +38,7 @@ from exprc.tracing.nests.values import (
     arrays_in,
     from_constant,
 )
+from exprc.tracing.nests.variables import members_of
 from exprc.tracing.python.rules.registry import is_wrapper
 from exprc.tracing.python.visibility import is_seen
 from exprc.tracing.syntax import scopes
@@ -116,7 +117,9 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
         if not written:
             is_remembered = self.is_careful() and len(nest.origins_read) > first_read
             return self.remembered(node, result, first_read) if is_remembered else result
-        if isinstance(frame.function, Known) and isinstance(function, Known | Method) and nest.only_exit is not None:
+        # The library answers for the effects of its own calls, but not for those of a `key` that it has been given.
+        is_given = isinstance(node.func, ast.Name) and node.func.id in frame.definition.locals
+        if isinstance(frame.function, Known) and not is_given and nest.only_exit is not None:
             return result
         if nest.only_exit is not None or not written.isdisjoint(read_before):
             nest.findings.have_changed |= not self.is_careful()
@@ -149,6 +152,9 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
             definition = definition_of(written.__code__, written.__globals__)
             assert definition is not None
             given = [as_list(nest, each) for each in arguments]
+            heaps = members_of(given[0]) if given and function.value in lists.FUNCTIONS else ()
+            if any(getattr(heap, "kind", list) is not list for heap in heaps):
+                raise Unsupported(f"it passes something other than a list to {name_of(function.value)}")
             return self._inline(definition, Known(written), given, keywords)
         if function in (Known(min), Known(max)) and not keywords:
             return self._extreme("Lt" if function == Known(min) else "Gt", arguments)
@@ -176,7 +182,7 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
                 raise Unsupported("it calls a method of a list whose items are not all alike")
         if not isinstance(owner, List):
             return None
-        given = [*map(self.kept, arguments)]
+        given = methods.with_python_position(nest, method.name, [*map(self.kept, arguments)])
         result = methods.call_method(nest, owner, method.name, given)
         return result or self._call(Known(methods.written_method(owner, method.name)), [owner, *given], {})
 
