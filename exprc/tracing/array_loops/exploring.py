@@ -177,6 +177,8 @@ class Explorer:
         return given
 
     def _stand_in(self, trip: Trip, path: Path, slot: Slot) -> Any:
+        if slot.form.kind is Kind.DIFFERENTIATED:
+            return forms.new_array(self.tracer, slot.current, slot.form, slot.flags)
         if slot.form.kind is not Kind.NUMBER:
             array = forms.new_array(self.tracer, slot.current, slot.form, slot.flags)
             path.starts[id(array)] = slot
@@ -204,6 +206,9 @@ class Explorer:
         for identity, (items, added) in changes.appended.items():
             self.lists[identity] = items
             path.appended[identity] = [forms.flatten(tracer, item) for item in added]
+            leaves = [leaf for tree in path.appended[identity] for leaf in tree.leaves]
+            if any(leaf.form and leaf.form.kind is Kind.DIFFERENTIATED for leaf in leaves):
+                trip.refuse("it appends one of Python's floats to a list, while a gradient is being taken")
         self.places = changes.places | self.places
         for identity, (base, before) in checkpoint.written.items():
             if tracer.is_parameter(base):

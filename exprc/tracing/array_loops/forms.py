@@ -13,6 +13,7 @@ from exprc.array.expr import Expr
 from exprc.array.numbers import TracedNumber
 from exprc.array.operands import node_of
 from exprc.array.trees import MAX_DEPTH, Structure
+from exprc.ir.builders.control_flow import as_weak
 from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT64, DType, as_dtype
 from exprc.ir.graph.nodes import Node
@@ -32,6 +33,7 @@ class Kind(enum.Enum):
     ARRAY = enum.auto()
     SCALAR = enum.auto()  # This is one of NumPy's.
     NUMBER = enum.auto()  # This is one of Python's.
+    DIFFERENTIATED = enum.auto()  # This is one of Python's floats that a gradient passes through, so it has a formula.
 
 
 class Form(NamedTuple):
@@ -72,8 +74,11 @@ def value_of(tracer: Tracer, value: Any) -> Value:
     real = to_real(value)
     if tracer.takes_for_array(value) and not (type(value) is np.ndarray and value.dtype.kind not in "biufc"):
         expr = lift_after_writes(tracer, value)
-        if not isinstance(expr, Expr) or expr._node.type.weak:
+        if not isinstance(expr, Expr):
             return Value(value)
+        if expr._node.type.weak:
+            is_float = expr._node.dtype is FLOAT64 and not expr._node.ndim
+            return Value(value, Form(Kind.DIFFERENTIATED, (), FLOAT64), expr._node) if is_float else Value(value)
         node = resolve_grid(expr._node)
         if mutation.is_number(expr):
             return Value(value, Form(Kind.SCALAR, (), node.dtype), node)
@@ -129,5 +134,6 @@ def unflatten(tracer: Tracer, structure: Structure, leaves: Iterator[Any]) -> An
 
 def new_array(tracer: Tracer, node: Node, form: Form, flags: tuple[bool, bool]) -> LazyArray:
     """Return a lazy array or scalar of this form. One for a Python number is a scalar of the same dtype."""
+    node = as_weak(node) if form.kind is Kind.DIFFERENTIATED else node
     expr = layouts.laid_out(Expr(node), form.order) if form.kind is Kind.ARRAY else Expr(node)
     return tracer.work.new_lazy(expr, is_dsl=flags[0], is_dense=flags[1])

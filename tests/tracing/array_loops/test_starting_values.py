@@ -1,6 +1,7 @@
 """Rolled loops that start from no array of the caller's."""
 
 import numpy as np
+import pytest
 
 import exprc
 
@@ -16,3 +17,38 @@ def test_a_loop_may_start_from_constants_alone():
     jitted = exprc.jit(relax, fullgraph=True)
     for steps in (40, 40, 12):
         np.testing.assert_allclose(jitted(steps), relax(steps), rtol=1e-12)
+
+
+def oscillator(damping, stiffness, steps):
+    x, v = 1.0, 0.0
+    for step in range(steps):
+        v -= 0.01 * (stiffness * x + damping * v)
+        x += 0.01 * v if step % 3 else 0.02 * v
+    return x
+
+
+def test_the_gradient_of_a_loop_over_pythons_floats_does_not_grow_with_its_trips():
+    gradient, h = exprc.grad(oscillator, (0, 1)), 1e-6
+    expected = [
+        (oscillator(0.3 + a, 2.0 + b, 200) - oscillator(0.3 - a, 2.0 - b, 200)) / (2 * h) for a, b in ((h, 0), (0, h))
+    ]
+    assert gradient(0.3, 2.0, 200) == pytest.approx(expected, rel=1e-6)
+    assert len(gradient.explain(0.3, 2.0, 200).kernels) == len(gradient.explain(0.3, 2.0, 2000).kernels)
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_a_float_that_a_gradient_passes_through_still_takes_an_arrays_dtype(appends):
+    def compound(rate, x):
+        value, history = 1.0, []
+        for _ in range(20):
+            value, x = value * rate, x + value
+            if appends:
+                history.append(value)
+        result = x * (history[-1] if appends else value)
+        return result.sum(), result
+
+    x = np.zeros(4, np.float32)
+    slope, result = exprc.grad(compound, has_aux=True)(1.0, x)
+    assert result.dtype == np.float32
+    np.testing.assert_array_equal(result, 20)
+    assert slope == pytest.approx(4 * (sum(range(20)) + 20 * 20))
