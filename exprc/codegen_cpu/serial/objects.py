@@ -18,6 +18,7 @@ _HEADER_BYTES = object.__basicsize__  # The value of a float, a complex or a Num
 _ARRAY = Record("data nd dimensions strides base descr flags")
 _DESCRIPTOR = Record("scalar_type letters")
 _WRITEABLE = 0x400
+_CHARACTER_BITS = 4  # Copying 2**4 characters takes about 6 ns, and counts as copying one item of a list.
 _ARRAY_WORDS = Record("slot is_view data", words=ARRAY_HEADER_WORDS)
 
 
@@ -326,6 +327,7 @@ def _take_apart_other(state: Fields, recipe: Fields, given: Value, words: Value)
         length = function.call(I64, "PyUnicode_GetLength", given)
         text = _new_copy(state, recipe, given, length, length.like(4))
         function.call(POINTER, "PyUnicode_AsUCS4", given, text.pointer("data"), length, function.constant(I32, 0))
+        state["copied_items"] += length >> _CHARACTER_BITS
         function.store(text.start, words)
     _return_zero_if(kind.equals(Kind.CALL))
     with function.when(kind.equals(Kind.TUPLE)):

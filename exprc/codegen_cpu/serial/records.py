@@ -7,7 +7,7 @@ SERIAL_ENTRY = "serial_kernel"
 
 # A loaded program is this header, followed by its recipes. A table's place is counted in words from the header's start.
 # `host_calls` has two recipes for each call. `counters` is a NumPy array, and the latest run leaves its `work` here.
-# A program `is_losing` once copying its lists has taken longer than Python would have. It then takes no more calls.
+# A program `is_losing` once copying lists or strings has taken longer than Python would. It then takes no more calls.
 PROGRAM = Record(
     "code argument_count arguments exits host_calls must_stop slot_count word_count counters work is_losing"
 )

@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 
-from exprc import jit
+from exprc import CpuEngine, jit
 from exprc.tracing.loops import sites
 from tests.tracing.nests.checks import assert_same_as_python, check
 
@@ -22,6 +22,20 @@ def test_other_strings_take_the_same_kernel():
     with mock.patch.object(sites, "compile_nest", side_effect=AssertionError):
         check(common_length, "all that glitters is not gold", "still waters run deep", jitted=jitted)
     assert_same_as_python(common_length, lambda: ("", "x" * 300))
+
+
+def test_a_long_string_is_not_copied_on_each_call_for_a_few_characters(monkeypatch):
+    def read(text, start, codes):
+        for i in range(len(codes)):
+            codes[i] = ord(text[start + i])
+
+    monkeypatch.delenv("EXPRC_JIT")  # Python then runs the loop, with no other kernels.
+    engine, text, codes = CpuEngine(), "ab" * 2_000_000, np.zeros(3000, int)
+    jitted = jit(read, engine=engine)
+    for start in range(1000, 1004):
+        jitted(text, start, codes)
+        assert codes.tolist() == [*map(ord, text[start : start + 3000])]
+    assert engine.stats().launches == 1
 
 
 def test_characters_are_compared_counted_and_kept():
