@@ -9,9 +9,10 @@ takes a path which could not be traced. Such a trip has had no effect in the gra
     rolling.py      decides which trips the graph runs and which Python does, and is the way in
     outlines.py     makes a function of the loop's body, and `sequences.py` says what a `for` goes through
     trips.py        traces one path, with `numbers.py` for Python's numbers and `host_calls.py` for NumPy's own code
+    windows.py      reads and writes a slice that moves from trip to trip
     checkpoints.py  undoes a trace, and finds the attributes, items and lists that it has changed
     forms.py        describes the values in those places and in the variables
     exploring.py    finds the paths, and what the loop must carry
-    assembling.py   makes the loop's node of them
+    assembling.py   makes the loop's node of them, once `sharing.py` has checked which variables share an array
     results.py      runs the node, and gives Python what the loop leaves behind
 """

@@ -152,6 +152,7 @@ class _Roller:
             raise _Short
         self._period = period = explorer.period
         count = remaining if remaining is None or period == 1 else remaining // period
+        count = max(count, 0) if type(count) is int else count  # That of an empty range may be below 0.
         has_trips = count is None or (not is_symbolic(count) and count > 0)
         return LoopRun(Assembly(explorer, paths, self._peeled > 0, has_trips), count)
 

@@ -1,6 +1,7 @@
 """Gradients through Python's loops, against those of the same loops unrolled, and against finite differences."""
 
 import gc
+import inspect
 
 import numpy as np
 import pytest
@@ -177,26 +178,6 @@ def test_a_module_with_a_loop(monkeypatch):
 
 @pytest.mark.slow
 def test_a_registry_serves_a_solver_and_a_gradient_for_any_number_of_trips(new_process, new_engine):
-    source = """
-        @exprc.anchor(exprc.Spec((6,)))
-        def solve(m):
-            e = m.copy()
-            for _ in range(100):
-                step = e - 0.3 * np.sin(e) - m
-                e -= step
-                if np.abs(step).max() < 1e-5:
-                    break
-            return e
-
-        def loss(w, xs):
-            h = xs[0]
-            for x in xs:
-                h = np.tanh(h @ w + x)
-            return h.sum()
-
-        slope = exprc.anchor(exprc.Spec((4, 4)), exprc.Spec((5, 2, 4)))(lambda w, xs: exprc.grad(loss)(w, xs))
-    """
-
     def solve(m):
         e = m.copy()
         for _ in range(100):
@@ -212,6 +193,11 @@ def test_a_registry_serves_a_solver_and_a_gradient_for_any_number_of_trips(new_p
             h = np.tanh(h @ w + x)
         return h.sum()
 
+    anchors = """
+    solve = exprc.anchor(exprc.Spec((6,)))(solve)
+    slope = exprc.anchor(exprc.Spec((4, 4)), exprc.Spec((5, 2, 4)))(lambda w, xs: exprc.grad(loss)(w, xs))
+    """
+    source = inspect.getsource(solve) + inspect.getsource(loss) + anchors
     sequences = [floats(length, 2, 4) for length in (3, 50)]
     expected = [exprc.grad(loss)(W, xs) for xs in sequences]
     registry = scanned_once(source)

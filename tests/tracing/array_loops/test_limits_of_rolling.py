@@ -3,7 +3,7 @@
 import numpy as np
 
 import exprc
-from exprc.tracing.array_loops import exploring
+from exprc.tracing.array_loops import exploring, rolling
 
 
 def test_a_long_integer_is_compared_with_a_float_exactly():
@@ -28,6 +28,21 @@ def test_long_integers_are_divided_before_they_are_rounded():
         return x, third
 
     assert exprc.jit(thirds)(np.zeros(6))[1] == (2**53 + 1) // 3
+
+
+def test_an_empty_range_that_is_rolled_for_a_registry_assigns_nothing(monkeypatch):
+    def skips_five(x):
+        i = -1
+        for i in range(5, len(x)):
+            x = x * 0.5 + i
+        for _ in range(20):
+            for j in range(5, len(x)):
+                x += j
+            x += 1
+        return x.tolist(), i
+
+    monkeypatch.setattr(rolling, "plan_collectors", [[]])
+    assert exprc.jit(skips_five)(np.ones(2)) == ([21, 21], -1)
 
 
 def test_a_nest_with_too_many_ways_through_it_is_explored_only_once(monkeypatch):
