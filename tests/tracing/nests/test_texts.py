@@ -24,18 +24,16 @@ def test_other_strings_take_the_same_kernel():
     assert_same_as_python(common_length, lambda: ("", "x" * 300))
 
 
-def test_a_long_string_is_not_copied_on_each_call_for_a_few_characters(monkeypatch):
-    def read(text, start, codes):
-        for i in range(len(codes)):
-            codes[i] = ord(text[start + i])
+def test_a_long_string_is_not_copied_on_each_call_for_a_few_characters():
+    def end_of_word(text, position):
+        while text[position] != " ":
+            position += 1
+        return position
 
-    monkeypatch.delenv("EXPRC_JIT")  # Python then runs the loop, with no other kernels.
-    engine, text, codes = CpuEngine(), "ab" * 2_000_000, np.zeros(3000, int)
-    jitted = jit(read, engine=engine)
-    for start in range(1000, 1004):
-        jitted(text, start, codes)
-        assert codes.tolist() == [*map(ord, text[start : start + 3000])]
-    assert engine.stats().launches == 1
+    engine, text = CpuEngine(), ("a" * 1999 + " ") * 2000
+    jitted = jit(end_of_word, engine=engine)
+    assert [jitted(text, start) for start in range(1000, 1012)] == [1999] * 12
+    assert 0 < engine.stats().launches <= 4  # The function and its loop each have two kernels, which each try once.
 
 
 def test_characters_are_compared_counted_and_kept():
