@@ -17,9 +17,11 @@ from exprc.precompile.jobs import general_jobs
 from exprc.precompile.recipe import Devices
 from exprc.store import kernel_store, registries
 from exprc.store.cpu_jobs import cpu_job
+from exprc.store.serial_jobs import SerialJob
 from exprc.store.shader_jobs import LoadedShader
 from exprc.support.caches import BoundedCache
 from exprc.support.collector import collect_rarely
+from exprc.tracing.loops.sites import Wishes
 from tests import quick_llvm, sharing
 from tests.stacks import STACKS, new_gpu_engine, validation_messages
 
@@ -204,6 +206,9 @@ def only_general(monkeypatch):
         monkeypatch.setattr(
             "exprc.engines.gpu.backend.DispatchPlanner", lambda *given: DispatchPlanner(*given[:3], True)
         )
+        monkeypatch.setattr(
+            "exprc.tracing.loops.serial.Wishes", lambda *given: Wishes(*given)._replace(is_general=True)
+        )
         backend, get, names = engine._backend, engine._backend.store.get, set()
         targets = [TARGETS[engine.target]] if hasattr(engine, "target") else []
         devices = Devices(targets, [] if targets else [backend.profile], "")
@@ -213,7 +218,7 @@ def only_general(monkeypatch):
             return load(plan, arguments)
 
         def checked_get(job, key):
-            assert key is None or job.name in names
+            assert key is None or type(job) is SerialJob or job.name in names
             return get(job, key)
 
         backend.load, backend.store.get = load, checked_get

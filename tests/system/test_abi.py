@@ -1,6 +1,7 @@
 """Code for every system compiles and links on any of them, and calls only what that system has."""
 
 import ctypes
+import math
 import re
 import struct
 
@@ -12,12 +13,16 @@ from exprc import CpuEngine, dsl, grad
 from exprc.codegen_cpu.generate import generate, schedule
 from exprc.codegen_cpu.llvm import compiler
 from exprc.codegen_cpu.runtime.native import runtime_source
+from exprc.codegen_cpu.serial.entry import serial_runtime_source
+from exprc.codegen_cpu.serial.writer import serial_source
 from exprc.codegen_cpu.targets import TARGETS
 from exprc.ir.graph.nodes import signature
 from exprc.ir.kernel.kernel import Form
 from exprc.ir.kernel.loop_nests import specialised
 from exprc.system import SYSTEM, coff
 from exprc.system.abi import LINUX, MACOS, WINDOWS
+from exprc.tracing.loops.sites import Wishes, site_of
+from exprc.tracing.nests.reads import FUNCTION
 from tests.codegen_cpu.test_schedules import CASES
 from tests.helpers import softmax
 
@@ -42,6 +47,7 @@ SYSTEM_CALLS = {
 PROGRAMS = {name: case[:3] for name, case in CASES.items()} | {
     "attention": (lambda q, k, v: softmax(q @ k.T) @ v, [(40, 16), (50, 16), (50, 16)], "f4"),
     "scan": (lambda x: np.cumsum(x, 1), [(40, 50)], "f4"),
+    "recurrence": (lambda x: np.cumprod(x, 1), [(40, 50)], "f4"),
     "scatter": (lambda x, at: grad(lambda x: x[at.astype(int)].sum())(x), [(40, 8), (9,)], "f4"),
     "math": (lambda x, y: np.sin(x) ** y + np.fmod(x, y) + np.rint(x) + np.log(y), [(99,), (99,)], "f8"),
     "conversions": (lambda x: x.astype("u8").astype("f2") + (x.astype("i8") // 7).astype("f4"), [(99,)], "f2"),
@@ -134,3 +140,34 @@ def test_the_runtime_calls_only_python_and_its_system(abi):
         abi.name
     ]
     assert "..." not in source  # Apple passes variadic arguments in another way.
+
+
+def _swings(x, modulus):
+    out, state = np.zeros(len(x)), 1
+    for i in range(len(x)):
+        state = state * (i + 3) % modulus
+        out[i] = math.exp(x[i]) + x[i] ** 0.3 + x[i] % 2 + round(x[i]) + state
+    return np.sin(out), x.copy()
+
+
+@pytest.mark.parametrize("abi", [LINUX, MACOS, WINDOWS], ids=lambda abi: abi.name)
+def test_serial_code_calls_only_python_and_the_c_library(abi):
+    target = TARGETS["x86-64-v2"] if abi is WINDOWS else ARM
+    starts = {"x": np.ones(100), "modulus": 97, FUNCTION: _swings}
+    kernel = site_of(_swings.__code__, globals(), None).find(starts, Wishes(False))[0].outcome.program.kernel
+
+    def imports(source, optimises):
+        code = compiler.compile_object(source, target, abi, optimises=optimises)
+        if abi is MACOS:
+            return {name.removeprefix("_") for name in mach_o_imports(code)}
+        return set(coff.Image(code).imports) - {"__chkstk"} if abi is WINDOWS else elf_imports(code)
+
+    of_runtime = {
+        x
+        for x in imports(serial_runtime_source(target, abi), False)
+        if not hasattr(ctypes.pythonapi, x) or x[:2] != "Py"
+    }
+    assert of_runtime <= SYSTEM_CALLS[abi.name] | {"memcpy"}
+    assert (
+        {"exp"} <= imports(serial_source(kernel, target), True) <= {"exp", "pow", "fmod", "memset", "bzero", "memcpy"}
+    )

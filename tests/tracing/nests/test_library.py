@@ -107,7 +107,8 @@ def joins(x):
         grown = np.hstack([np.append(grown, i), 7])
         grid = np.roll(np.concatenate([grid[:, i % 7 :], grid[:, : i % 7] + 1], axis=-1), i - 9, 0)
         grid[:2] = np.vstack([np.concatenate(([i], grid[0, 1:])), grid[:4].var(0) > grid[:, :4].std(1)[0]])
-    return grown, grid
+    rows, columns = np.meshgrid(np.linspace(-1, x[0] / 7, len(x)), np.linspace(0.1, 2, 7, endpoint=False))
+    return grown, grid, rows, columns, np.meshgrid(x, x[:3], grown, indexing="ij")
 
 
 @pytest.mark.parametrize("function", [orders, selects, moves, joins])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +10,11 @@ import numpy as np
 
 from exprc.ir.serial.builder import ONE, literal
 from exprc.ir.serial.kernel import POINTER
-from exprc.tracing.nests.arrays import formulas, indexing, joining, memory, reductions, stand_ins
-from exprc.tracing.nests.arrays.memory import Index
+from exprc.tracing.nests.arrays import formulas, indexing, joining, making, memory, reductions, stand_ins
+from exprc.tracing.nests.arrays.making import Rule, as_array
 from exprc.tracing.nests.nest import Nest
-from exprc.tracing.nests.scalars.conversions import as_index, as_number, cast, convert, kind_of
+from exprc.tracing.nests.scalars.conversions import as_number, cast, kind_of
 from exprc.tracing.nests.scalars.operators import as_operand
-from exprc.tracing.nests.scalars.ranges import range_of
 from exprc.tracing.nests.values import (
     COMPLEX_KINDS,
     DTYPES,
@@ -24,165 +22,22 @@ from exprc.tracing.nests.values import (
     PYTHON_KINDS,
     Array,
     Arraylike,
-    Formula,
     Known,
     Number,
     Slice,
     Tuple,
     Unsupported,
     Value,
-    described,
     from_constant,
     integer,
 )
-
-Rule = Callable[..., Value | None]
-
-_FIRST_AXIS = from_constant(0)
-
-
-def _as_array(value: Value) -> Arraylike:
-    if not isinstance(value, Array | Formula):
-        raise Unsupported(f"it needs an array, and has {described(value)}")
-    return value
-
-
-def _kind(dtype: Value, default: type) -> type:
-    if not isinstance(dtype, Known):
-        raise Unsupported("it uses a dtype that is not fixed")
-    return kind_of(default if dtype == NONE else dtype.value)
-
-
-def _shape(nest: Nest, shape: Value) -> Index:
-    lengths = tuple([as_index(nest, x) for x in (shape.items if isinstance(shape, Tuple) else [shape])])
-    if not lengths:
-        raise Unsupported("it makes an array without axes")
-    return lengths
-
-
-# Making arrays
-
-
-def _filled(nest: Nest, shape: Index, number: Value, kind: type, is_ordered: bool = True) -> Formula:
-    nest.check(nest.code.all(*[nest.code("greater_equal", length, 0) for length in shape]))
-    if nest.loop_depth:
-        formulas.count_operation(nest, shape)
-    element = convert(nest, as_number(number), kind)
-    return Formula(kind, shape, lambda _: element, is_ordered=is_ordered)
-
-
-def _full(nest: Nest, shape: Value, fill_value: Value, dtype: Value = NONE) -> Value:
-    return _filled(nest, _shape(nest, shape), fill_value, _kind(dtype, as_number(fill_value).kind))
-
-
-def _full_like(nest: Nest, a: Value, fill_value: Value, dtype: Value = NONE) -> Value:
-    model = _as_array(a)
-    return _filled(nest, model.shape, fill_value, _kind(dtype, model.kind), model.is_ordered)
-
-
-def _filling(number: int) -> Rule:
-    return lambda nest, shape, dtype=NONE: _filled(
-        nest, _shape(nest, shape), from_constant(number), _kind(dtype, float)
-    )
-
-
-def _filling_like(number: int) -> Rule:
-    return lambda nest, a, /, dtype=NONE: _full_like(nest, a, from_constant(number), dtype)
-
-
-def _eye(nest: Nest, length: Value, /) -> Value:
-    zeros = _filled(nest, (as_index(nest, length),) * 2, from_constant(0), np.float64)
-    return replace(zeros, element=lambda index: cast(nest, Number(bool, (nest.code("equal", *index),)), np.float64))
-
-
-def _arange(nest: Nest, *bounds: Value, dtype: Value = NONE) -> Value:
-    if any(as_number(bound).kind not in (int, np.int64) for bound in bounds) or _kind(dtype, int) is not np.int64:
-        raise Unsupported("it counts in another type than int64")
-    code, steps = nest.code, range_of(nest, *bounds)
-    return Formula(
-        np.int64,
-        (steps.count,),
-        lambda i: Number(np.int64, (code("add", steps.start, code("multiply", i[0], steps.step)),)),
-    )
-
-
-def _converted(nest: Nest, source: Arraylike, kind: type) -> Formula:
-    if source.kind in COMPLEX_KINDS and kind not in COMPLEX_KINDS:
-        raise Unsupported("it converts complex numbers to real ones")
-    if nest.loop_depth:
-        formulas.count_operation(nest, source.shape)
-    formula = memory.formula_of(nest, source)
-    return replace(formula, kind=kind, element=lambda index: cast(nest, formula.element(index), kind))
-
-
-def _array(nest: Nest, source: Value, /, dtype: Value = NONE) -> Value:
-    if not isinstance(source, Tuple):
-        return _converted(nest, _as_array(source), _kind(dtype, _as_array(source).kind))
-    shape, rows = _nesting(source)
-    terms = [*map(formulas.as_term, rows)]
-    inner = [() if isinstance(term, Number) else term.shape for term in terms]
-    if not terms or len(set(map(len, inner))) > 1:
-        raise Unsupported("it makes an array of rows that differ")
-    row_shape = tuple(
-        [functools.reduce(functools.partial(formulas.common_length, nest), x) for x in zip(*inner, strict=True)]
-    )
-    kind = _kind(dtype, np.result_type(*[np.dtype(term.kind) for term in terms]).type)
-    array = memory.allocate(nest, kind, (*map(literal, shape), *row_shape))
-    for index, term in zip(np.ndindex(shape), terms, strict=True):
-        indexing.set_item(nest, array, from_constant(tuple(map(int, index))), term)
-    return array
-
-
-def _nesting(value: Value) -> tuple[tuple[int, ...], list[Value]]:
-    """Return the shape of nested tuples and lists, and what they hold."""
-    if not isinstance(value, Tuple):
-        return (), [value]
-    inner = [*map(_nesting, value.items)]
-    if len({shape for shape, _ in inner}) != 1:
-        raise Unsupported("it makes an array of no rows, or of rows that differ")
-    return (len(inner), *inner[0][0]), [leaf for _, leaves in inner for leaf in leaves]
-
-
-def _asarray(nest: Nest, a: Value, dtype: Value = NONE) -> Value:
-    is_as_it_is = isinstance(a, Array | Formula) and np.dtype(_kind(dtype, a.kind)) == np.dtype(a.kind)
-    return a if is_as_it_is else _array(nest, a, dtype)
-
-
-def _copy(nest: Nest, a: Value, /) -> Value:
-    return replace(_converted(nest, _as_array(a), _as_array(a).kind), is_ordered=True)
-
-
-def _parts(nest: Nest, arrays: Value) -> list[Value]:
-    if not isinstance(arrays, Tuple):
-        raise Unsupported("it joins arrays that are not written out")
-    return [_array(nest, each) if isinstance(each, Tuple) else each for each in arrays.items]
-
-
-def _concatenate(nest: Nest, arrays: Value, /, axis: Value = _FIRST_AXIS) -> Value:
-    return joining.concatenate(nest, _parts(nest, arrays), axis)
-
-
-def _join_vectors(nest: Nest, arrays: Value, /) -> Value:
-    """Join vectors and single numbers, for which `np.hstack` and `np.append` do the same."""
-    parts = [_array(nest, Tuple((x,))) if isinstance(x, Number) else _as_array(x) for x in _parts(nest, arrays)]
-    if any(len(_as_array(part).shape) != 1 for part in parts):
-        raise Unsupported("it joins something other than vectors")
-    return joining.concatenate(nest, parts, _FIRST_AXIS)
-
-
-def _stack_vectors(nest: Nest, arrays: Value, /) -> Value:
-    parts = _parts(nest, arrays)
-    if any(len(_as_array(part).shape) != 1 for part in parts):
-        raise Unsupported("it stacks something other than vectors")
-    return _array(nest, Tuple(tuple(parts)))
-
 
 # Views
 
 
 def _reshape(nest: Nest, a: Value, /, *shape: Value) -> Value:
-    code, array = nest.code, _as_array(memory.settled(nest, a))
-    lengths = _shape(nest, shape[0] if len(shape) == 1 else Tuple(shape))
+    code, array = nest.code, as_array(memory.settled(nest, a))
+    lengths = making.shape_for(nest, shape[0] if len(shape) == 1 else Tuple(shape))
     if not isinstance(array, Array) or not array.is_ordered:
         raise Unsupported("it reshapes an array that is not in C order")
     dense = memory.dense_strides(nest, array.kind, array.shape)
@@ -199,7 +54,7 @@ def _reshape(nest: Nest, a: Value, /, *shape: Value) -> Value:
 
 
 def _transposed(nest: Nest, a: Value, /) -> Value:
-    array = _as_array(memory.settled(nest, a))
+    array = as_array(memory.settled(nest, a))
     assert isinstance(array, Array)
     return replace(
         array, shape=array.shape[::-1], strides=array.strides[::-1], is_view=ONE, is_ordered=len(array.shape) < 2
@@ -248,14 +103,14 @@ def _clip(nest: Nest, a: Value, a_min: Value, a_max: Value) -> Value:
 
 
 def _outer(nest: Nest, a: Value, b: Value, /) -> Value:
-    if len(_as_array(a).shape) != 1 or len(_as_array(b).shape) != 1:
+    if len(as_array(a).shape) != 1 or len(as_array(b).shape) != 1:
         raise Unsupported("it takes the outer product of matrices")
-    column = indexing.get_item(nest, _as_array(a), Tuple((indexing.WHOLE, NONE)))
+    column = indexing.get_item(nest, as_array(a), Tuple((indexing.WHOLE, NONE)))
     return formulas.apply_ufunc(nest, np.multiply, [column, b])
 
 
 def _diff(nest: Nest, a: Value, /) -> Value:
-    array = memory.materialised(nest, _as_array(a))
+    array = memory.materialised(nest, as_array(a))
     ends = Slice(from_constant(1), NONE, NONE), Slice(NONE, from_constant(-1), NONE)
     return formulas.apply_ufunc(
         nest, np.subtract, [indexing.get_item(nest, array, Tuple((Known(...), x))) for x in ends]
@@ -263,11 +118,11 @@ def _diff(nest: Nest, a: Value, /) -> Value:
 
 
 def _fill(nest: Nest, a: Value, value: Value, /) -> None:
-    indexing.set_item(nest, memory.materialised(nest, _as_array(a)), indexing.WHOLE, as_number(value))
+    indexing.set_item(nest, memory.materialised(nest, as_array(a)), indexing.WHOLE, as_number(value))
 
 
 def _astype(nest: Nest, a: Arraylike, /, dtype: Value) -> Value:
-    return _converted(nest, a, _kind(dtype, float))
+    return making.converted(nest, a, making.kind_for(dtype, float))
 
 
 _REDUCTIONS: dict[str, Rule] = {name: functools.partial(reductions.reduce, name) for name in reductions.NAMES}
@@ -277,16 +132,16 @@ _REDUCTIONS["std"] = lambda nest, a, axis=NONE: formulas.apply_ufunc(
 )
 
 ATTRIBUTES: dict[str, Rule] = {
-    "shape": lambda nest, a, /: Tuple(tuple(map(integer, _as_array(a).shape))),
-    "size": lambda nest, a, /: integer(memory.size_of(nest, _as_array(a).shape)),
-    "ndim": lambda nest, a, /: from_constant(len(_as_array(a).shape)),
+    "shape": lambda nest, a, /: Tuple(tuple(map(integer, as_array(a).shape))),
+    "size": lambda nest, a, /: integer(memory.size_of(nest, as_array(a).shape)),
+    "ndim": lambda nest, a, /: from_constant(len(as_array(a).shape)),
     "dtype": lambda nest, a, /: Known(np.dtype(a.kind)),
     "T": _transposed,
     "real": _part(0),
     "imag": _part(1),
 }
 METHODS: dict[str, Rule] = {
-    "copy": _copy,
+    "copy": making.copy,
     "astype": _astype,
     "reshape": _reshape,
     "ravel": lambda nest, a, /: _reshape(nest, a, from_constant(-1)),
@@ -300,29 +155,31 @@ METHODS |= _REDUCTIONS | stand_ins.METHODS
 RULES: dict[Any, Rule] = {
     **{getattr(np, name): rule for name, rule in _REDUCTIONS.items()},
     **stand_ins.RULES,
-    np.concatenate: _concatenate,
-    np.hstack: _join_vectors,
-    np.append: lambda nest, arr, values: _join_vectors(nest, Tuple((arr, values))),
-    np.stack: _stack_vectors,
-    np.vstack: _stack_vectors,
+    np.concatenate: making.concatenate,
+    np.hstack: making.join_vectors,
+    np.append: lambda nest, arr, values: making.join_vectors(nest, Tuple((arr, values))),
+    np.stack: making.stack_vectors,
+    np.vstack: making.stack_vectors,
     np.roll: joining.roll,
-    np.eye: _eye,
-    np.identity: _eye,
+    np.eye: making.eye,
+    np.identity: making.eye,
     np.amax: _REDUCTIONS["max"],
     np.amin: _REDUCTIONS["min"],
     np.linalg.norm: reductions.norm,
-    np.zeros: _filling(0),
-    np.empty: _filling(0),
-    np.ones: _filling(1),
-    np.full: _full,
-    np.full_like: _full_like,
-    np.zeros_like: _filling_like(0),
-    np.empty_like: _filling_like(0),
-    np.ones_like: _filling_like(1),
-    np.arange: _arange,
-    np.array: _array,
-    np.asarray: _asarray,
-    np.copy: lambda nest, a: _array(nest, a),
+    np.zeros: making.filling(0),
+    np.empty: making.filling(0),
+    np.ones: making.filling(1),
+    np.full: making.full,
+    np.full_like: making.full_like,
+    np.zeros_like: making.filling_like(0),
+    np.empty_like: making.filling_like(0),
+    np.ones_like: making.filling_like(1),
+    np.arange: making.arange,
+    np.linspace: making.linspace,
+    np.meshgrid: making.meshgrid,
+    np.array: making.array_of,
+    np.asarray: making.asarray,
+    np.copy: lambda nest, a: making.array_of(nest, a),
     np.reshape: lambda nest, a, shape, /: _reshape(nest, a, shape),
     np.ravel: METHODS["ravel"],
     np.transpose: _transposed,
