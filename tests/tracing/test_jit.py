@@ -443,3 +443,10 @@ def test_a_jitted_method_is_like_any_other():
     twin = copy.deepcopy(scaler)
     twin.gain = 3
     assert (scaler.step(np.ones(1)), twin.step(np.ones(1))) == (2, 3)
+
+
+def test_a_set_of_constants_has_pythons_order():
+    def weighted(x):
+        return [x * weight for weight in list({40, 8, 24, -3, 16, 0, 56})]
+
+    assert exprc.jit(weighted)(2.0) == weighted(2.0)

@@ -17,7 +17,7 @@ def counts(keys):
     busiest = 0
     for key, count in seen.items():
         busiest = max(busiest, count * key)
-    return list(seen.items()), busiest, sum(seen.values()), len(seen)
+    return list(seen.items()), busiest, sum(seen.values()), len(seen), max(seen, key=seen.get)
 
 
 def walks(keys):

@@ -217,7 +217,10 @@ class CallCompiler(ExpressionCompiler, abc.ABC):
     ) -> Value:
         if self.nest.only_exit is None and (call := self.nest.frame.calling):
             refuse_assignment_in(call)
-        given = definition.by_parameter([*map(self.kept, arguments)], {k: self.kept(v) for k, v in keywords.items()})
+        # The library's variables never go to Python, so it can take a method for a `key`.
+        takes_methods = isinstance(function, Known) and self.nest.only_exit is not None
+        named = {k: v if takes_methods and isinstance(v, Method) else self.kept(v) for k, v in keywords.items()}
+        given = definition.by_parameter([*map(self.kept, arguments)], named)
         if given is None:
             raise Unsupported(f"it calls {definition.code.co_name} with the wrong arguments")
         return self._enter(definition, function, self.parameters(definition, function, given))

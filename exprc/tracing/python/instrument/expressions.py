@@ -230,6 +230,8 @@ class ExpressionRewriter:
         return self.hook(node, "made", ast.List([*map(self.value, node.elts)], ast.Load()))
 
     def _Set(self, node: ast.Set) -> ast.expr:
+        if not any(isinstance(part, ast.Name | ast.Attribute) for part in ast.walk(node)):
+            return self.hook(node, "made", node)  # CPython makes it from a constant, which decides its order.
         return self.hook(node, "make_set", ast.Tuple([*map(self.value, node.elts)], ast.Load()))
 
     def _Dict(self, node: ast.Dict) -> ast.expr:
