@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
 MAX_COPIED_NUMBERS = 16  # A longer list of numbers from outside becomes a `LongList`.
+# So does a longer list of a loop's results, if the call reruns. Tracing each row takes a hundred times NumPy's time.
+MAX_COPIED_RESULTS = 64
 MAX_NESTING = 64  # This ends the copying of a list that holds itself.
 _OTHER_BYTE_ORDER = ">" if np.little_endian else "<"
 
@@ -61,14 +63,27 @@ class Operands:
         return value
 
     def _is_long_list(self, items: list[Any]) -> bool:
-        """Return whether the list is to be passed on whole. It then holds only numbers, perhaps in nested rows."""
-        if self._copies_long_lists or items in self._tracer.local_objects:
+        """Return whether the list is to be passed on whole. It then holds only numbers, perhaps in nested rows.
+
+        In a call that will not replay, it may also be a list that the call has made, and its rows may be real arrays.
+        """
+        tracer = self._tracer
+        if self._copies_long_lists or len(items) <= MAX_COPIED_NUMBERS or tracer.effects.changes_a_list():
             return False
-        if len(items) <= MAX_COPIED_NUMBERS or self._tracer.effects.changes_a_list():
+        takes_results = len(items) > MAX_COPIED_RESULTS and self._may_pass_on_results()
+        if items in tracer.local_objects and not takes_results:
             return False
         while (kinds := set(map(type, items))) and kinds <= {list, tuple}:
             items = [item for row in items for item in row]
+        if takes_results and kinds == {np.ndarray}:
+            return all(item.dtype.kind in "biufc" for item in items)
         return all(kind in (int, float, complex, bool) or issubclass(kind, np.number) for kind in kinds)
+
+    def _may_pass_on_results(self) -> bool:
+        """Return whether NumPy may be given real arrays unseen: no replay must find them, and no write is pending."""
+        tracer = self._tracer
+        is_plain_rerun = tracer.recording is None and tracer.trip is None and not tracer.body_depth
+        return is_plain_rerun and not tracer.work.inputs.written and tracer.may_use_numpy()
 
     def has_swapped_array(self) -> bool:
         """Return whether an array among them is in the other byte order than this machine's."""

@@ -140,7 +140,7 @@ class ReplayConstant:
 
 @dataclass(frozen=True, eq=False)
 class LongList:
-    """An operand that is a long list of numbers from outside. It goes to NumPy whole, with no guard for each item."""
+    """An operand that is a long list of numbers or real arrays. It goes to NumPy whole, with no guard for each item."""
 
     items: list[Any]
 
