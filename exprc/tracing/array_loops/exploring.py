@@ -206,9 +206,6 @@ class Explorer:
         for identity, (items, added) in changes.appended.items():
             self.lists[identity] = items
             path.appended[identity] = [forms.flatten(tracer, item) for item in added]
-            leaves = [leaf for tree in path.appended[identity] for leaf in tree.leaves]
-            if any(leaf.form and leaf.form.kind is Kind.DIFFERENTIATED for leaf in leaves):
-                trip.refuse("it appends one of Python's floats to a list, while a gradient is being taken")
         self.places = changes.places | self.places
         for identity, (base, before) in checkpoint.written.items():
             if tracer.is_parameter(base):

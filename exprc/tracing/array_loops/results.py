@@ -363,6 +363,8 @@ class LoopRun:
         whole = forms.value_of(tracer, stack)
         assert whole.base is not None and leaf.value.form is not None
         key = (trip, ...) if leaf.value.form.kind is Kind.ARRAY else trip
+        if leaf.value.form.kind is Kind.DIFFERENTIATED:
+            return forms.new_array(tracer, whole.base[key]._node, leaf.value.form, leaf.value.flags)
         row = tracer.work.new_lazy(whole.base[key], is_dsl=is_dsl, is_dense=is_dense)
         is_scalar = leaf.value.form.kind is Kind.SCALAR
         if not is_dense and isinstance(row._expr, Expr) and (is_scalar or mutation.base_of(row._expr) is whole.base):
