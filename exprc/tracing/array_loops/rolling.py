@@ -89,10 +89,21 @@ class _Roller:
             raise CannotRoll("it may take items from an iterator")
         if isinstance(outline.loop, ast.For):
             self._items = self._header()
+            self._bind_counter(outline.loop)
         try:
             return self._even_if_unrecorded(self._prepare)
         except NeedsPeeling:
             return None
+
+    def _bind_counter(self, loop: ast.For) -> None:
+        """Give a range's variable a value before the first trip does, so that no trip is peeled to learn its type."""
+        length = self._items.length
+        if not isinstance(loop.target, ast.Name) or self._variables.get(loop.target.id) is not MISSING:
+            return
+        is_range = isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) == "range"
+        is_counted = is_range and length is not None and not is_symbolic(length)
+        if is_counted and loop.target.id in self._loop.outline.live_after and length > 0:
+            self._variables[loop.target.id] = 0
 
     def _even_if_unrecorded(self, speculate: Callable[[], Result]) -> Result:
         """Try again without the recording if the loop does something that would end that on its first trip anyway."""

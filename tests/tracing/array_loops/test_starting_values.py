@@ -1,4 +1,4 @@
-"""Rolled loops that start from no array of the caller's."""
+"""What rolled loops start from: constants, Python's floats under a gradient, and a counter that is not yet bound."""
 
 import numpy as np
 import pytest
@@ -52,3 +52,25 @@ def test_a_float_that_a_gradient_passes_through_still_takes_an_arrays_dtype(appe
     assert result.dtype == np.float32
     np.testing.assert_array_equal(result, 20)
     assert slope == pytest.approx(4 * (sum(range(20)) + 20 * 20))
+
+
+def smooth_in_place(u, tolerance, most):
+    for trip in range(most):  # noqa: B007
+        new = 0.5 * u[1:-1] + 0.25 * (u[2:] + u[:-2])
+        change = abs(new - u[1:-1]).max()
+        u[1:-1] = new
+        if change < tolerance:
+            break
+    return trip
+
+
+def test_a_solver_that_works_in_place_and_returns_its_counter_replays():
+    jitted = exprc.jit(smooth_in_place, fullgraph=True)
+    for tolerance, most in ((1e-2, 50), (0.0, 50), (9.0, 50), (0.0, 30), (1e-2, 40)):
+        u, expected = np.cos(np.arange(12.0) ** 2), np.cos(np.arange(12.0) ** 2)
+        trips = jitted(u, tolerance, most)
+        assert type(trips) is int and trips == smooth_in_place(expected, tolerance, most)
+        np.testing.assert_allclose(u, expected, rtol=1e-12)
+    for most in (0, -3):
+        with pytest.raises(UnboundLocalError):
+            jitted(u, 0.0, most)
