@@ -11,6 +11,7 @@ from exprc.ir.builders.arguments import at_least, axes_of, axis_of, integers, sh
 from exprc.ir.builders.elementwise import cast, check_fits, promote_to, scalar
 from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.dtypes import FLOAT64
 from exprc.ir.graph.elementwise.dtype_rules import promote
 from exprc.ir.graph.nodes import Node, make, type_operation
 from exprc.ir.graph.tensor_types import Shape
@@ -113,6 +114,8 @@ def written_in_pieces(pieces: Sequence[Node], axis: int) -> Node:
 
 def stack(pieces: Sequence[Node], axis: Any = 0) -> Node:
     """Stack the pieces. Many rows of one array in their order, as a loop's list holds them, are taken as a whole."""
+    if len(pieces) > MAX_FUSED_PIECES and all(piece.dtype is FLOAT64 for piece in pieces):
+        pieces = [*map(_without_idle_casts, pieces)]
     runs: list[list[Node]] = []
     for piece in pieces:
         if len(pieces) > MAX_FUSED_PIECES and runs and _is_next_row(piece, runs[-1][-1]):
@@ -120,6 +123,13 @@ def stack(pieces: Sequence[Node], axis: Any = 0) -> Node:
         else:
             runs.append([piece])
     return concat([_stacked_rows(run, axis) if len(run) > 1 else expand_dims(run[0], axis) for run in runs], axis)
+
+
+def _without_idle_casts(node: Node) -> Node:
+    """Look through the casts of a float64 that only make it one of Python's floats, or one of NumPy's again."""
+    while isinstance(node.operation, ir.Cast) and node.operands[0].dtype is FLOAT64:
+        (node,) = node.operands
+    return node
 
 
 def _row_number(node: Node) -> int | None:

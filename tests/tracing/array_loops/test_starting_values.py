@@ -74,3 +74,16 @@ def test_a_solver_that_works_in_place_and_returns_its_counter_replays():
     for most in (0, -3):
         with pytest.raises(UnboundLocalError):
             jitted(u, 0.0, most)
+
+
+def test_a_list_of_differentiated_floats_is_stacked_as_one_array():
+    def total(rate, steps):
+        value, history = 1.0, []
+        for _ in range(steps):
+            value *= rate
+            history.append(value)
+        return np.array(history).sum()
+
+    gradient = exprc.grad(total)
+    assert gradient(1.0, 100) == pytest.approx(sum(range(101)))
+    assert len(gradient.explain(1.0, 100).kernels) == len(gradient.explain(1.0, 200).kernels)
