@@ -17,6 +17,7 @@ SWEEPS ?= --no-sweeps
 INSTALL = bash tools/install_debian_packages.sh
 # These tests reach what differs on Windows: calls, threads, memory, loading code, files, and the installed package.
 WINDOWS_CORE_TESTS = tests/system --ignore tests/system/test_abi.py tests/engines/cpu/test_cpu_engine.py tests/store/test_disk_cache.py \
+  tests/tracing/nests/test_interrupts.py tests/tracing/nests/test_draws.py tests/tracing/nests/test_texts.py \
   tests/nn/checkpoints/test_save_and_load.py tests/codegen_cpu/test_schedules.py::test_a_variant_is_exact_and_stays_in_its_memory \
   -k 'not (gpu or memory_is_flat or bit_for_bit or flipped_bit or never_taken)'
 PIP_INSTALL = bash tools/install_python_packages.sh $(@D)

@@ -117,7 +117,8 @@ class Dispatcher:
         except Exception:
             _update_history(history, tracer, is_recorded=True)
             raise
-        _update_history(history, tracer, is_recorded=new_replay is not None)
+        if new_replay is not None or not _takes_second_choice(tracer):
+            _update_history(history, tracer, is_recorded=new_replay is not None)
         if new_replay is not None:
             self._replays.keep(key, [new_replay, *self._replays.get(key, [])[: MAX_REPLAYS - 1]])
             self._make_latest(new_replay)
@@ -135,16 +136,23 @@ class Dispatcher:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], summary: ArgumentSummary
     ) -> None:
         """Make a dry run, so that a refusal changes nothing. The function's own errors are left to the real call."""
+        tracer = Tracer(self._options(summary, is_dry_run=True))
         try:
-            trace(Tracer(self._options(summary, is_dry_run=True)), self._function, args, kwargs, self.dispatch)
+            trace(tracer, self._function, args, kwargs, self.dispatch)
         except Exception as error:
-            if isinstance(error, ExprcError) and error.code == "not-replayable":
+            if not (isinstance(error, ExprcError) and error.code == "not-replayable"):
+                return
+            if not _takes_second_choice(tracer):
                 raise
+        else:
+            return
+        self._refuse_unless_replayable(args, kwargs, summary)
 
     def _options(self, summary: ArgumentSummary, is_dry_run: bool = False) -> TraceOptions:
         return TraceOptions(
             self._engine or summary.engine,
             fullgraph=self._fullgraph,
+            must_replay=self._fullgraph,
             always_compiles=self._always_compiles,
             needs_kernels=summary.needs_kernels or self._is_gradient,
             is_never_plain=self._is_never_plain,
@@ -171,6 +179,8 @@ class Dispatcher:
         tracer = Tracer(options)
         history = self._histories.get(ArgumentSummary(args, kwargs, QUICK_BUDGET).size_class, TracingHistory())
         _, replay = trace(tracer, self._function, args, kwargs, self.dispatch)
+        if replay is None and _takes_second_choice(tracer):
+            return self.explain(args, kwargs)
         if tracer.is_stopped:
             tracer.costs.saved += PASSES_AHEAD * summary.elements
         level, reason = ("replay", _NO_REASON) if replay is not None else _level_without_replay(tracer, history)
@@ -184,6 +194,10 @@ class Dispatcher:
             tuple([HostStep(name, str(line or "")) for name, line in tracer.host_steps]),
             is_complete=not tracer.is_stopped,
         )
+
+
+def _takes_second_choice(tracer: Tracer) -> bool:
+    return tracer.take_second_choice is not None and tracer.take_second_choice(tracer)
 
 
 def _update_history(history: TracingHistory, tracer: Tracer, is_recorded: bool) -> None:

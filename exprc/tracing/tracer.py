@@ -73,6 +73,7 @@ class TraceOptions(NamedTuple):
     integers: dict[str, Any]
     expectations: Expectations  # They share this too.
     fullgraph: bool = False  # the call is refused unless it can be replayed
+    must_replay: bool = False  # the function has `fullgraph`, even if this is the dry run of `explain`
     always_compiles: bool = False  # `EXPRC_JIT=always` is set
     needs_kernels: bool = False  # it has tensors, Dask arrays or narrow floats, or takes a gradient
     is_never_plain: bool = False  # the function is marked with `never_plain`
@@ -120,6 +121,8 @@ class Tracer:
         # These say where the call is.
         self.entry: types.FrameType | None = None  # the frame that calls the function, while that runs
         self.errstate_at_entry = errstate.current()
+        # If the call ends without a replay, this may make later ones take another way, and returns whether it has.
+        self.take_second_choice: Callable[[Tracer], bool] | None = None
         self.outermost: Any = None  # the jitted function, until a function is entered
         self.try_depth = 0  # how many `try` and `with` statements it is inside
         self.body_depth = 0  # how many loop bodies are being built around it

@@ -1,6 +1,13 @@
 """Decides whether a serial kernel is the quickest way to run a nest. It goes by counts, never by a clock."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from exprc.tracing.nests.nest import Tally
+
+if TYPE_CHECKING:
+    from exprc.tracing.tracer import Tracer
 
 # A loop with no more than this many of each unrolls, since its operations then fuse with those around it. An
 # operation on a slice that changes counts as an access to an element, since each tends to be a kernel of its own.
@@ -15,6 +22,8 @@ MINOR_FORMULA = 1 << 16
 ELEMENTS_PER_ACCESS = 8
 # From this many elements on, tracing each trip costs less than leaving threads idle.
 LARGE_FORMULA = 1 << 18
+# Tracing a loop anew on each call takes about as long as one thread does for so many elements of formulas.
+RERUN_ELEMENTS = 1 << 26
 
 
 def is_worth_rolling(tally: Tally, is_whole_call: bool, has_varying_integer: bool) -> bool:
@@ -45,6 +54,12 @@ def suits_one_thread(tally: Tally) -> bool:
 def beats_tracing(tally: Tally) -> bool:
     """Return whether one thread is quicker than tracing each trip, for a loop that cannot be rolled in another way."""
     return tally.largest_formula < LARGE_FORMULA
+
+
+def beats_reruns(tally: Tally, tracer: Tracer) -> bool:
+    """Return whether one thread is quicker than tracing each call, given a tracer that has just ended one."""
+    has_done_little = not tracer.is_dry_run and tracer.costs.in_numpy < RERUN_ELEMENTS  # A loop may end early.
+    return tracer.plain_reason is not None or has_done_little or tally.formula_elements < RERUN_ELEMENTS
 
 
 def is_scalar_work(tally: Tally) -> bool:

@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 
 _loaded: weakref.WeakKeyDictionary[CompiledNest, weakref.WeakKeyDictionary[CpuEngine, SerialFunction | None]]
 _loaded = weakref.WeakKeyDictionary()
+_second_choices: weakref.WeakSet[CompiledNest] = weakref.WeakSet()
 
 
 def roll_call(
@@ -155,7 +156,21 @@ class _Run:
             return False
         if tracer.engine().device() is Device.GPU:
             return choice.is_scalar_work(tally)
-        return (isinstance(tracer.engine(), CpuEngine) or tracer.has_no_data()) and suits(tally)
+        if not (isinstance(tracer.engine(), CpuEngine) or tracer.has_no_data()):
+            return False
+        return suits(tally) or self._is_second_choice(found.compiled)
+
+    def _is_second_choice(self, compiled: CompiledNest) -> bool:
+        """A function that is one kernel always replays. So that is taken once threaded kernels have failed to."""
+
+        def take(tracer: Tracer) -> bool:
+            if tracer.options.must_replay or choice.beats_reruns(compiled.tally, tracer):
+                _second_choices.add(compiled)
+            return compiled in _second_choices
+
+        if self._is_whole_call and compiled not in _second_choices:
+            self._tracer.take_second_choice = take
+        return self._is_whole_call and compiled in _second_choices
 
     def result(self) -> Any:
         """Run the kernel, and return what the traced code is to see as its result, or MISSING if it has not run."""

@@ -205,3 +205,29 @@ def test_a_long_sum_is_as_accurate_as_numpys():
     for dtype in (np.float32, np.float64):
         x = np.full(200_000, 0.1, dtype)
         np.testing.assert_allclose(jit(totals)(x), totals(x), rtol=16 * np.finfo(dtype).eps)
+
+
+def pokes(u, places):
+    for place in places:
+        u *= 2
+        u[place] = 1
+        u -= 1
+
+
+def relaxes(u, places):
+    for trip in range(50):  # noqa: B007
+        new = np.minimum(u[2:], u[:-2])
+        change = np.abs(new - u[1:-1]).max()
+        u[1:-1] = new
+        if change < len(places):
+            break
+    return trip, change
+
+
+@pytest.mark.parametrize("function", [pokes, relaxes])
+def test_a_large_loop_in_place_that_may_end_in_several_ways_replays(function):
+    check(function, ramp(270_000), np.arange(40) * 900)
+
+
+def test_fullgraph_takes_such_a_loop_at_once():
+    check(pokes, ramp(70_000), np.arange(40) * 900, jitted=jit(pokes, fullgraph=True))
