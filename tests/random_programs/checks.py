@@ -202,7 +202,10 @@ def _error_difference(plain: _Run, decorated: _Run) -> str | None:
     if plain.error is not None and decorated.error is not None:
         # NumPy raises some private subclasses, which nobody can catch by name.
         public = next(kind for kind in type(plain.error).__mro__ if "._" not in f"{kind.__module__}.{kind.__name__}")
-        if isinstance(decorated.error, public) and decorated.error_line() == plain.error_line():
+        # Python 3.11 joins a store and the load after it in hot code, and then blames the line of the store.
+        has_no_true_line = public is UnboundLocalError and sys.version_info < (3, 12)
+        lines = decorated.error_line(), plain.error_line()
+        if isinstance(decorated.error, public) and (has_no_true_line or lines[0] == lines[1]):
             return None
     return f"it {_ending(decorated)}, where Python {_ending(plain)}"
 

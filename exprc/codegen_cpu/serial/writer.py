@@ -23,6 +23,7 @@ from exprc.ir.serial.kernel import LIBRARY, Literal, Operand, Origins, SerialKer
 _OPCODES = {"add": "add", "subtract": "sub", "multiply": "mul"}
 _PURE = "nounwind willreturn memory(none)"
 _RUNTIME_ORIGIN = -1  # This is the origin of the runtime's own records.
+_SHORT_BODY = 48  # This is in statements.
 _WORK = serial.Variable(-1, INT64)
 _NEXT_POLL = serial.Variable(-2, INT64)
 
@@ -30,6 +31,19 @@ _NEXT_POLL = serial.Variable(-2, INT64)
 def serial_source(kernel: SerialKernel, target: Target) -> str:
     """Return the IR of `i64 serial_kernel(state, words)`, which returns the number of the exit that it takes."""
     return _Writer(kernel, target).source()
+
+
+def _is_short_with_branch(body: serial.Body) -> bool:
+    """Return whether a loop spends much of its time on jumps. LLVM unrolls such a loop only for certain processors."""
+    statements = list(serial.walk(body))
+    stores_in_branch = any(
+        isinstance(inner, serial.Store)
+        for each in statements
+        if isinstance(each, serial.If)
+        for inner in serial.walk((each,))
+    )
+    has_exit = any(hasattr(each, "exit") for each in statements)
+    return stores_in_branch and len(statements) <= _SHORT_BODY and not (has_exit or serial.has_loop(body))
 
 
 class _Writer:
@@ -153,6 +167,8 @@ class _Writer:
         if loop.is_small:
             hints += ['!{!"llvm.loop.unroll.disable"}', '!{!"llvm.loop.vectorize.width", i32 1}']
             hints.append('!{!"llvm.loop.interleave.count", i32 1}')
+        elif _is_short_with_branch(loop.body):
+            hints.append('!{!"llvm.loop.unroll.count", i32 4}')
         self._write(loop.body)
         self._access_group = ""
         self._set(counter, following := function.emit(I64, f"add nsw {index}, 1"))

@@ -293,6 +293,12 @@ class Kernel:
         """The addresses that a live instruction or a store uses."""
         return self.addresses_of(self.live, self.stores)
 
+    @cached_property
+    def product_addresses(self) -> tuple[list[int], ...]:
+        """The addresses of each operand of a matmul kernel, and then those of its epilogue."""
+        operands = [self.addresses_of(self.reached([operand])) for operand in self.body[self.product].operands]
+        return *operands, self.addresses_of(self.epilogue, self.stores)
+
     def addresses_of(self, instructions: Iterable[int], stores: Iterable[Store] = ()) -> list[int]:
         """Return the addresses that these instructions and stores use themselves, not counting their operands."""
         read = {self.body[number].address for number in instructions}

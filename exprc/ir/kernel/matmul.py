@@ -24,9 +24,7 @@ class MatmulParts(NamedTuple):
 
 def parts_of(kernel: Kernel) -> MatmulParts:
     """Sort the addresses of a matmul kernel by the part that uses them."""
-    operands = kernel.body[kernel.product].operands
-    left, right = (kernel.addresses_of(kernel.reached([operand])) for operand in operands)
-    return MatmulParts(left, right, kernel.addresses_of(kernel.epilogue, kernel.stores))
+    return MatmulParts(*map(list, kernel.product_addresses))
 
 
 def matrix_loops(launch: Launch) -> tuple[list[Loop], Loop, Loop, Loop]:
