@@ -185,7 +185,7 @@ class Selection(NDArrayOperatorsMixin, SelectionBase):
         if out is None:
             return result
         check_same_kind(result._values._node, self._values._node.dtype)
-        self._values = result._values.broadcast_to(self._values.shape).astype(self.dtype)
+        self._values[...] = result._values  # The tracer must see the write, since it may have to undo or to carry it.
         return self
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
