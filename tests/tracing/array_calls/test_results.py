@@ -78,6 +78,16 @@ def test_the_memory_order_is_numpys(results, x):
         assert [array.strides for array in result] == [array.strides for array in ordered(x)]
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_a_reshape_that_copies_has_the_order_that_was_asked_for(results, order):
+    def reshaped(x):
+        return x.reshape(4, -1), np.reshape(x, (-1, 4)), x.reshape(4, -1, order="F"), np.reshape(x, (-1, 4), order="F")
+
+    x = np.array(floats(5, 8), order=order)
+    for result in results(reshaped, x):
+        assert [array.strides for array in result] == [array.strides for array in reshaped(x)]
+
+
 @dataclasses.dataclass
 class Summary:
     mean: np.ndarray
