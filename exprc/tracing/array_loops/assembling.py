@@ -22,7 +22,7 @@ from exprc.ir.graph.bodies import substituted
 from exprc.ir.graph.dtypes import BOOL, INT32, INT64, UINT8
 from exprc.ir.graph.nodes import Node, make, topological
 from exprc.passes.memory.checks import find_bounds, indexed_axes, trusting
-from exprc.tracing.array_loops.exploring import Explorer, Path, Slot
+from exprc.tracing.array_loops.exploring import UNSTEADY, Explorer, Path, Slot
 from exprc.tracing.array_loops.forms import Form, Kind, Tree, Value, are_same
 from exprc.tracing.array_loops.outlines import Ending
 from exprc.tracing.array_loops.sharing import Origin, Sharing
@@ -321,7 +321,7 @@ def _with_shared_tests(paths: Sequence[Path], arms: list[list[Node]]) -> tuple[l
             count = next(place for place, (one, other) in enumerate(outcomes, 1) if one[1] != other[1])
             ours, theirs = topological(own[:count]), topological(tests[-1][:count])
             if [node.operation for node in ours] != [node.operation for node in theirs]:
-                raise CannotRoll("its body does something else each time that it is traced")
+                raise CannotRoll(UNSTEADY)
             same = dict(zip(ours, theirs, strict=True))
         roots = substituted([*own, *arm], same)
         tests.append(roots[: len(own)])

@@ -33,6 +33,7 @@ MAX_ROUNDS = 6
 # An inner loop is explored anew on each trace of the outer one, so the traces of a nest multiply. This limits them all.
 MAX_TRACES = 400
 _TOO_MANY_WAYS = "there are too many ways through it and the loops inside it"
+UNSTEADY = "its body does something else each time that it is traced"
 MAX_PERIOD = 4
 RETURNED = ".returned"  # What a path returns is kept as a variable of this name.
 
@@ -123,6 +124,8 @@ class Explorer:
                     self.loop.outline.obstacle = _TOO_MANY_WAYS
                 raise CannotRoll(_TOO_MANY_WAYS)
             paths.append(self._trace(schedule))
+            if len(paths[-1].decisions) < len(schedule):  # An inner loop may have run out of traces this time.
+                raise paths[-1].failure or CannotRoll(UNSTEADY)
             schedule = [outcome for _, outcome in paths[-1].decisions]
             while schedule and schedule[-1]:
                 schedule.pop()

@@ -3,7 +3,7 @@
 import numpy as np
 
 import exprc
-from exprc.tracing.array_loops import exploring, rolling
+from exprc.tracing.array_loops import exploring, rolling, trips
 
 
 def test_a_long_integer_is_compared_with_a_float_exactly():
@@ -65,3 +65,19 @@ def test_a_nest_with_too_many_ways_through_it_is_explored_only_once(monkeypatch)
         outer_traces.clear()
         np.testing.assert_array_equal(jitted(np.zeros(length)), nest(np.zeros(length)))
         assert sum(outer_traces) == (length == 6)
+
+
+def test_a_nest_is_right_wherever_its_traces_run_out(monkeypatch):
+    monkeypatch.setattr(trips, "MAX_OPERATIONS", 50)  # So a trip in which the inner loop unrolls is too long.
+    for limit in range(3, 13):
+
+        def nest(x):
+            for _ in range(10):
+                for _ in range(200):
+                    x = x + 1
+                x = x * 0.5 if x.min() > 400 else x + 2
+            return x
+
+        nest.__code__ = nest.__code__.replace(co_name=f"nest_{limit}")  # What is learnt of a loop stays with its code.
+        monkeypatch.setattr(exploring, "MAX_TRACES", limit)
+        np.testing.assert_array_equal(exprc.jit(nest)(np.zeros(6)), nest(np.zeros(6)))
