@@ -243,7 +243,7 @@ def test_half_powers_treat_special_values_as_pow_does(engine, exponent):
 WITHOUT_FORMULA = {
     "replay": """
         np.sort(a); np.asfortranarray(a); np.require(a=a, requirements="F"); np.asarray_chkfinite(a)
-        np.linalg.norm(a, 2); a.astype(complex); a.ravel("K"); np.random.default_rng(0).normal(a)
+        np.linalg.norm(a, 2); a.astype(np.clongdouble); a.ravel("K"); np.random.default_rng(0).normal(a)
         1 if a.sum() > 0 else 2; np.array_equal([a, a], [a, a]); np.where(m); np.unique(i); np.hypot.accumulate(a)
     """,
     "rerun": """
