@@ -36,6 +36,14 @@ def _same(value: Any) -> Any:
     return value
 
 
+def real_part(value: Any) -> Any:
+    return value.real
+
+
+def imaginary_part(value: Any) -> Any:
+    return value.imag
+
+
 def revealed(value: Any) -> Any:
     """Return the real value of a traced number, and anything else as it is."""
     return value._tape.record(_same, value, reveal=True) if type(value) is TracedNumber else value
@@ -88,6 +96,9 @@ class TracedNumber:
 
     def part(self, name: str) -> TracedNumber:
         """Return the attribute "real" or "imag" of this number, which a replay reads wherever it is used."""
+        if is_symbolic(self):
+            part: TracedNumber = self._tape.record(real_part if name == "real" else imaginary_part, self)
+            return part
         return TracedNumber(self._tape, f"{self._name}.{name}", getattr(self._value, name), self._is_data)
 
     def scalar(self) -> Node:

@@ -112,3 +112,11 @@ def test_a_scan_carries_complex_numbers(engine, start):
     assert_close(last, state)
     assert_close(stacked, sizes)
     assert gradcheck(engine, resonate, Z, W)
+
+
+def test_a_gradient_passes_through_pythons_complex_number_times_a_scalar():
+    def loss(x):
+        return (np.exp(1j * x.mean()) * W / (2j - x[0, 0])).real.sum()
+
+    x, step = X.astype(np.float64), np.eye(1, 12).reshape(3, 4) * 1e-6
+    assert grad(loss)(x)[0, 0] == pytest.approx((loss(x + step) - loss(x - step)) / 2e-6, rel=1e-6)

@@ -15,7 +15,7 @@ from exprc.array.operands import node_of
 from exprc.array.trees import MAX_DEPTH, Structure
 from exprc.ir.builders.control_flow import as_weak
 from exprc.ir.builders.grid import resolve_grid
-from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT64, DType, as_dtype
+from exprc.ir.graph.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType, as_dtype
 from exprc.ir.graph.nodes import Node
 from exprc.ir.graph.tensor_types import Shape
 from exprc.tracing.pending import layouts
@@ -26,7 +26,7 @@ from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, unwra
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
-_NUMBER_DTYPES = {bool: BOOL, int: INT64, float: FLOAT64}
+_NUMBER_DTYPES = {bool: BOOL, int: INT64, float: FLOAT64, complex: COMPLEX128}
 
 
 class Kind(enum.Enum):

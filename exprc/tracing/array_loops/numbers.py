@@ -6,6 +6,7 @@ integer could outgrow 64 bits, the formula comes with a condition, and Python ru
 
 from __future__ import annotations
 
+import cmath
 import functools
 import itertools
 import math
@@ -17,11 +18,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from exprc.array.expr import Expr
-from exprc.array.numbers import TracedNumber, is_symbolic, revealed
+from exprc.array.numbers import TracedNumber, imaginary_part, is_symbolic, real_part, revealed
+from exprc.ir.builders.complex_numbers import on_each_part
 from exprc.ir.builders.control_flow import as_weak
 from exprc.ir.builders.elementwise import apply, cast, power, scalar
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.dtypes import BOOL, FLOAT64, INT64
+from exprc.ir.graph.dtypes import BOOL, COMPLEX128, FLOAT64, INT64
 from exprc.ir.graph.nodes import Node, topological
 from exprc.tracing.array_calls import operations
 from exprc.tracing.values.introspection import name_of
@@ -77,14 +79,14 @@ _MATH = {getattr(math, name): name for name in _SAME_NAMES} | {math.atan: "arcta
 
 
 def symbolic(tracer: Tracer, node: Node) -> TracedNumber:
-    """Return the number that has this formula, which is one int64 or float64."""
-    number = TracedNumber(tracer.tape, "", 1.0 if node.dtype is FLOAT64 else 1, is_data=True)
+    """Return the number that has this formula, which is one int64, float64 or complex128."""
+    number = TracedNumber(tracer.tape, "", {FLOAT64: 1.0, COMPLEX128: 1j}.get(node.dtype, 1), is_data=True)
     number._leaf = as_weak(node)
     return number
 
 
 def node_of_number(number: Any) -> Node:
-    """Return the weak node of one of Python's integers or floats, which may be traced."""
+    """Return the weak node of one of Python's numbers, which may be traced."""
     if type(number) is not TracedNumber:
         return scalar(int(number) if type(number) is bool else number)
     return number.scalar()
@@ -164,9 +166,9 @@ class TripNumbers:
             return functools.reduce(functools.partial(self._extreme, function), args[0])
         if any(issubclass(kind, np.number | np.bool_) for kind in kinds) and not kwargs:  # NumPy's scalars do it.
             return operations.apply(tracer, function, *map(self.as_array, args))
-        result = (
-            self._formula(function, [*map(self._node, args)]) if kinds <= {int, float, bool} and not kwargs else None
-        )
+        formula = self._complex_formula if complex in kinds or function is complex else self._formula
+        are_numbers = kinds <= {int, float, complex, bool} and not kwargs
+        result = formula(function, [*map(self._node, args)]) if are_numbers else None
         if result is None:
             needs = "needs the value of" if function.__name__ == "_same" else f"calls {name_of(function)} on"
             self._trip.refuse(f"Python {needs} a number that changes from trip to trip")
@@ -241,6 +243,24 @@ class TripNumbers:
                 return self._finite(power(_as_float(a), b.value if is_literal else _as_float(b)))
             case [a, b] if function is operator.pow and type(b.value) is int and 1 <= b.value <= 4:
                 return functools.reduce(functools.partial(self._exactly, "multiply"), [a] * b.value)
+        return None
+
+    def _complex_formula(self, function: Any, nodes: list[Node]) -> Node | None:
+        """Do as `_formula` does, for a function that takes or gives a complex number."""
+        match nodes:
+            case [z] if function in (real_part, imaginary_part):
+                return apply("real" if function is real_part else "imag", z)
+            case [z] if function in _UNARY:
+                return self._finite(apply(_UNARY[function], z))
+            case [z] if function is cmath.exp:
+                return self._finite(apply("exp", z))
+            case [a, b] if function is complex and not (a.dtype.is_complex or b.dtype.is_complex):
+                return apply("from_parts", _as_float(a), _as_float(b))
+            case [a, b] if function in _ARITHMETIC:
+                return apply(_ARITHMETIC[function], a, b)
+            case [z, x] if function is operator.truediv and not x.dtype.is_complex:
+                self._require_nonzero(x)  # Python divides each part, where NumPy multiplies by a reciprocal.
+                return self._finite(on_each_part(lambda part: apply("divide", part, x), z))
         return None
 
     def _finite(self, result: Node) -> Node:

@@ -19,6 +19,7 @@ from exprc.array.numbers import TracedNumber, revealed
 from exprc.engines.tensor import Tensor
 from exprc.errors import DTypeError
 from exprc.interop import foreign
+from exprc.ir.builders.control_flow import as_weak
 from exprc.ir.graph.bodies import inside_bodies
 from exprc.ir.graph.nodes import topological
 from exprc.tracing.pending import expectations
@@ -76,6 +77,23 @@ def truth_of(tracer: Tracer, array: Any) -> bool:
         return bool(value_of(tracer, array, why, only_looks=True))
     make_readable(tracer, [array], why)
     return bool(expectations.expect(tracer, array, why, as_truth=True))
+
+
+def as_python_float(tracer: Tracer, scalar: Any) -> Any:
+    """Return one of NumPy's float64 scalars as Python's float, in a way that replays.
+
+    One that can have no value yet gives a weak formula. What only stands for a tensor or an expression stays as it is.
+    """
+    if type(scalar) is not LazyArray:
+        return tracer.tape.record(float, scalar)
+    if scalar._is_dense or scalar._is_dsl:
+        return scalar
+    if open_marks.get() or tracer.body_depth:
+        return tracer.work.new_lazy(Expr(as_weak(scalar._expr._node)), is_dsl=False, is_dense=False)
+    if tracer.trip is not None:
+        return tracer.trip.convert(float, [scalar])
+    make_readable(tracer, [scalar], "Python needs the value of a scalar beside a complex number")
+    return tracer.tape.record(float, unwrap_computed(scalar))
 
 
 def expect_bool(tracer: Tracer, lazy: LazyArray) -> None:

@@ -21,6 +21,8 @@ from exprc.tracing.values.proxies import LazyArray, is_immutable, to_real, unwra
 if TYPE_CHECKING:
     from exprc.tracing.tracer import Tracer
 
+_OPERATORS_OF_COMPLEX = frozenset(("Add", "Sub", "Mult", "Div", "Pow", "Eq", "NotEq"))
+
 
 def binary(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
     """Apply the operator that has this name in `BINARY`."""
@@ -28,6 +30,10 @@ def binary(tracer: Tracer, name: str, left: Any, right: Any) -> Any:
     function, without_store = BINARY[name].function, BINARY[name].without_store
     if name in ("Is", "IsNot"):
         return _are_identical(tracer, left, right) == (name == "Is")
+    # np.float64 is a subclass of float, so Python's complex number takes it for one and never asks NumPy.
+    is_for_complex = classes.type_of(left) is complex and (without_store or name) in _OPERATORS_OF_COMPLEX
+    if is_for_complex and classes.type_of(right) is np.float64:
+        right = concretization.as_python_float(tracer, right)
     if is_immutable(left) and is_immutable(right):
         return tracer.tape.record(BINARY[without_store or name].function, left, right)
     if name in ("In", "NotIn"):

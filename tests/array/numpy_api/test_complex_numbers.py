@@ -146,6 +146,19 @@ def test_the_parts_that_are_returned_are_views():
     assert (z[0].real, z[1].imag) == (7, 8)
 
 
+def test_pythons_complex_number_takes_a_float64_scalar_for_a_float():
+    def function(x, z):
+        total = 1j
+        total += x[0]
+        return 1j * x.sum() * z, x.sum() * 1j * z, total, (2j - x[1]).imag, 1j * x.astype(np.float32)[0], x[2] == 1j
+
+    assert_agrees(function, np.arange(1.0, 5.0), complexes(3), level="replay")
+    reciprocal = jit(lambda x: 1j / x.min())
+    assert reciprocal(np.full(3, 2.0)) == 0.5j
+    with pytest.raises(ZeroDivisionError):
+        reciprocal(np.zeros(3))
+
+
 @pytest.mark.parametrize("kind", [complex, np.complex64, np.complex128])
 def test_a_complex_number_is_a_run_time_parameter(engine, kind):
     if kind is np.complex128 and not has_float64(engine):

@@ -1,5 +1,6 @@
 """Python's loops over whole arrays, rolled into the graph, against the same functions without `jit`."""
 
+import cmath
 import collections
 import copy
 import itertools
@@ -421,13 +422,37 @@ def outgrows_64_bits(x):
     return x, n
 
 
+@rolled(X.astype(np.complex64), Y.astype(np.float64))
+def turns_by_pythons_complex_numbers(psi, energies):
+    z, phases = 1 + 0j, []
+    for k in range(60):
+        z = z * cmath.exp(2j * math.pi * k / 60) - complex(0, abs(z) / 64).imag / 8
+        psi = psi * (0.5j * energies[k % 6] + z) / 2 + np.roll(psi, 1)
+        psi /= abs(psi).max()
+        phases.append(-z)
+    return psi, type(z), z.real, type(phases[-1]), np.array(phases)
+
+
+@rolled(level="rerun")
+def updates_what_a_mask_has_selected(x):
+    selected = x[x > 0]
+    for _ in range(60):
+        selected += x.max()
+        if x.min() < -9:
+            break
+    return selected
+
+
 # These carry a Python number and compute floats from it, and so are traced trip by trip on a device without float64.
 NEED_FLOAT64 = (
     "counts_with_pythons_numbers",
     "carries_attributes_and_items",
     "converts_to_pythons_float",
+    "appends_pythons_numbers",
+    "turns_by_pythons_complex_numbers",
     "outgrows_64_bits",
 )
+HAVE_FLOAT64 = ("calls_numpy_between_kernels", "counts_with_pythons_numbers", "turns_by_pythons_complex_numbers")
 QUICK = ("stencil_in_place", "breaks_on_a_tolerance", "swaps_buffers")
 QUICK_ON_THE_CPU = (
     "starts_with_a_number",
@@ -437,6 +462,8 @@ QUICK_ON_THE_CPU = (
     "calls_numpy_between_kernels",
     "takes_batches",
     "returns_and_stacks_long_lists",
+    "turns_by_pythons_complex_numbers",
+    "updates_what_a_mask_has_selected",
     "outgrows_64_bits",
 )
 
@@ -448,7 +475,7 @@ QUICK_ON_THE_CPU = (
             name,
             marks=[pytest.mark.sweep_on("gpu", "kompute")] * (name not in QUICK)
             + [pytest.mark.sweep] * (name not in QUICK + QUICK_ON_THE_CPU)
-            + [pytest.mark.float64] * (name in ("calls_numpy_between_kernels", "counts_with_pythons_numbers")),
+            + [pytest.mark.float64] * (name in HAVE_FLOAT64),
         )
         for name in ROLLED
     ],
@@ -456,7 +483,8 @@ QUICK_ON_THE_CPU = (
 def test_a_rolled_loop_does_what_python_does(engine, name):
     function, arguments, level = ROLLED[name]
     can_roll = engine._backend.has_float64 or name not in NEED_FLOAT64
-    level = "rerun" if name == "converts_to_pythons_float" and not can_roll else "replay" if not can_roll else level
+    if not can_roll:
+        level = "rerun" if name in ("converts_to_pythons_float", "appends_pythons_numbers") else "replay"
     jitted = assert_agrees(function, *arguments, level=level, engine=engine)
     assert is_rolled(jitted, *arguments) == can_roll
 
