@@ -205,6 +205,21 @@ def test_a_large_temporary_gives_the_result_its_order(length):
         assert_alike((ours, ours.strides), (theirs, theirs.strides))
 
 
+def test_a_property_or_a_choice_may_give_a_temporary():
+    class Holder:
+        @property
+        def doubled(self):
+            return self.kept * 2
+
+    def function(x, holder):
+        holder.kept = np.ones(x.shape, order="F")
+        return x + holder.doubled, x + holder.kept, x + (holder.kept * 3 if x.ndim else x), holder.kept
+
+    x = floats(300, 300, dtype=np.float64)
+    for ours, theirs in zip(jit(function)(x, Holder()), function(x, Holder()), strict=True):
+        assert_alike((ours, ours.strides), (theirs, theirs.strides))
+
+
 def test_a_tuple_argument_comes_back_as_itself():
     pair = (np.ones(2), 3.0)
     assert jit(lambda pair: (pair, pair[0] * pair[1]))(pair)[0] is pair

@@ -14,7 +14,16 @@ Tree = TypeVar("Tree", bound=ast.AST)
 Comprehension = TypeVar("Comprehension", ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 # The value of such an expression may be an array that nothing else holds, which NumPy may then write over.
-_MAY_GIVE_TEMPORARY = (ast.BinOp, ast.UnaryOp, ast.Call, ast.Compare, ast.Subscript)
+_MAY_GIVE_TEMPORARY = (
+    ast.BinOp,
+    ast.UnaryOp,
+    ast.BoolOp,
+    ast.IfExp,
+    ast.Call,
+    ast.Compare,
+    ast.Subscript,
+    ast.Attribute,
+)
 
 
 class Unsupported(Exception):
