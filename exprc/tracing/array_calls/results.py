@@ -22,7 +22,7 @@ from exprc.tracing.pending.outputs import ViewOrigin
 from exprc.tracing.values.introspection import MISSING
 from exprc.tracing.values.proxies import Method
 
-# A sample would mislead about these: a tiny array may have the new shape already, and then keeps its own order.
+# A sample would mislead about the order of these: a tiny array may have the new shape already, and keeps its own.
 _RESHAPES = (np.reshape, Method("reshape"))
 
 
@@ -80,7 +80,7 @@ def _new_array(call: ArrayCall, result: Expr, path: tuple[int, ...]) -> Expr:
         return result if type(result) is Array else Array(result._node)
     if result.ndim == 1 or _gives_c_order(call):
         return Expr(result._node)
-    sample = MISSING if call.function in _RESHAPES else _sample_at(call, path)
+    sample = MISSING if result.ndim and call.function in _RESHAPES else _sample_at(call, path)
     if sample is MISSING and not result.ndim and not mutation.is_number(result):
         return Array(result._node)
     return samples.laid_out_like(result, sample)

@@ -88,6 +88,14 @@ def test_a_reshape_that_copies_has_the_order_that_was_asked_for(results, order):
         assert [array.strides for array in result] == [array.strides for array in reshaped(x)]
 
 
+def test_a_scalar_that_is_reshaped_to_no_axes_stays_a_scalar(results):
+    def reshaped(x):
+        return x.sum().reshape(()), np.reshape(x.sum(), ()), x[:1, :1].reshape(()), x.sum().reshape(1)
+
+    for result in results(reshaped, X):
+        assert_alike(result, reshaped(X))
+
+
 @dataclasses.dataclass
 class Summary:
     mean: np.ndarray
