@@ -231,3 +231,14 @@ def test_a_handler_takes_only_what_it_would_take_from_numpy(engine):
             return 0
 
     assert_raises_as(raised(jit(largest, engine=engine), X), raised(largest, X), "empty-reduction")
+
+
+@pytest.mark.parametrize("direction", [lambda x: x.max() > 0, lambda x: 1.0, lambda x: None, lambda x: x.argmax()])
+def test_sorted_takes_the_directions_that_this_python_takes(direction):
+    def function(x):
+        try:
+            return sorted([2, 3, 1], reverse=direction(x)), x * 2
+        except TypeError as error:
+            return str(error), x * 3
+
+    assert_alike(jit(function)(np.arange(3.0)), function(np.arange(3.0)))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from exprc.tracing.pending import concretization
 from exprc.tracing.python import classes, containers, hooks, iteration
 from exprc.tracing.python.rules.registry import Rule, rule_for
 from exprc.tracing.values.introspection import MISSING
@@ -199,14 +200,17 @@ def _ordering_rule(function: Any) -> Rule:
     def rule(tracer: Tracer, first: Any, /, *others: Any, key: Any = None, **options: Any) -> Any:
         if others and (function is sorted or options):  # That is a mistake, which the real function reports.
             return MISSING
+        if "reverse" in options:  # It keeps its type, since the types that Python takes depend on its version.
+            why = "the direction of a sort depends on the data"
+            options["reverse"] = concretization.value_of(tracer, options["reverse"], why, only_looks=True)
+            if not is_immutable(options["reverse"]):
+                return MISSING
         items: Any = map(unwrap_computed, [first, *others] if others else iteration.iterate(tracer, first))
         if key is None and function is not sorted:  # The least or the greatest of some numbers can stay traced.
             numbers, rest = _leading_immutables(items)
             if numbers and rest is None:
                 return tracer.tape.compute(function, (numbers,), {})
             items = itertools.chain(numbers, rest or ())
-        if "reverse" in options:
-            options["reverse"] = hooks.truth(options["reverse"])
         result = function(items, key=lambda item: _SortKey(item if key is None else _callback(key)(item)), **options)
         return tracer.local_objects.add(result) if function is sorted else result
 
