@@ -32,16 +32,16 @@ def is_reused(operator: str, temporary: Any, other: Any) -> bool:
     first, second = _numpy_array(temporary), _numpy_array(other)
     if first is None or second is None:
         return False
-    if first.ndim < 2 or _order(first) == _order(second):
-        return False
-    if sizes := getattr(active.get(), "sizes", None):
-        sizes.pin_arrays([first, second])
-    if first.nbytes < _LEAST_BYTES or first.shape != second.shape:
-        return False
     is_integer_division = operator == "Div" and first.dtype.kind not in "fc"
     if operator not in _REUSING or is_integer_division or is_differentiating():
         return False
-    return _owns_memory(first) and np.can_cast(second.dtype, first.dtype)
+    if not (_owns_memory(first) and np.can_cast(second.dtype, first.dtype)):
+        return False
+    if first.ndim < 2 or _order(first) == _order(second):
+        return False
+    if sizes := getattr(active.get(), "sizes", None):  # This comes last, since a new size is then traced anew.
+        sizes.pin_arrays([first, second])
+    return bool(first.nbytes >= _LEAST_BYTES and first.shape == second.shape)
 
 
 def _numpy_array(value: Any) -> Any:
