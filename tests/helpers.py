@@ -173,3 +173,7 @@ def assert_twins_agree(build, *, level, engine=None, changes=(), host_steps=None
 def line_of(function, offset):
     """How a report ends the place that is so many lines into a function."""
     return f"{os.path.basename(function.__code__.co_filename)}:{function.__code__.co_firstlineno + offset}"
+
+
+def is_rolled(jitted, *arguments):
+    return any("trip" in kernel.runs for kernel in jitted.explain(*copy.deepcopy(arguments)).kernels)

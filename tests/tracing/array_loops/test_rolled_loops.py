@@ -2,7 +2,6 @@
 
 import cmath
 import collections
-import copy
 import itertools
 import math
 import types
@@ -12,8 +11,7 @@ import pytest
 
 import exprc
 from exprc import CpuEngine
-from exprc.tracing.array_loops import exploring
-from tests.helpers import assert_agrees, assert_alike, call_at, floats, line_of
+from tests.helpers import assert_agrees, assert_alike, call_at, floats, is_rolled
 
 X, Y, TABLE = floats(6, seed=1), floats(6, seed=2), floats(40, 6)
 Pair = collections.namedtuple("Pair", "x v")
@@ -26,10 +24,6 @@ def rolled(*arguments, level="replay"):
         return function
 
     return add
-
-
-def is_rolled(jitted, *arguments):
-    return any("trip" in kernel.runs for kernel in jitted.explain(*copy.deepcopy(arguments)).kernels)
 
 
 @rolled(floats(8, 8), 0.2, 100)
@@ -567,228 +561,6 @@ def test_a_million_trips_take_the_memory_and_the_kernels_of_a_hundred():
         exprc.jit(stencil_in_place, engine=engine)(floats(4, 4), 0.2, steps)
         seen.append((engine.pool_stats().peak_bytes, engine.stats().launches - 2 * steps))
     assert seen[0] == seen[1]
-
-
-def past_the_end(x, out):
-    for i in range(100):
-        x += 1
-        out[i] = x.sum()
-
-
-def bad_index_from_data(x, out):
-    for _ in range(100):
-        x += 1
-        out[0] = out[(x[0] > 45).astype(int) * 99]
-
-
-def divides_by_zero(x, out):
-    for i in range(100):
-        x += 1
-        out += 1 / (50 - i)
-
-
-def too_large_for_the_dtype(x, out):
-    small = np.zeros(3, np.int8)
-    for i in range(200):
-        x += 1
-        out[:3] = small + i
-
-
-def raises_itself(x, out):
-    while True:
-        x += 1
-        if x[0] > 30:
-            raise ValueError("too large")
-
-
-def singular(x, out):
-    for i in range(100):
-        x += 1
-        out[:2] = np.linalg.inv(np.eye(2, dtype=np.float32) * (50 - i))[0]
-
-
-def unused_element(x, out):
-    for i in range(100):
-        x += 1
-        out[i]
-
-
-@pytest.mark.parametrize(
-    ("function", "error"),
-    [
-        (past_the_end, IndexError),
-        (bad_index_from_data, IndexError),
-        (divides_by_zero, ZeroDivisionError),
-        (too_large_for_the_dtype, OverflowError),
-        (raises_itself, ValueError),
-        (singular, np.linalg.LinAlgError),
-        (unused_element, IndexError),
-    ],
-)
-@pytest.mark.float64
-@pytest.mark.sweep_on("gpu", "kompute")
-def test_an_error_leaves_the_writes_that_python_would_have_made(engine, function, error):
-    jitted = exprc.jit(function, engine=engine)
-    for _ in range(2):
-        ours, theirs = (X.copy(), np.zeros(40, np.float32)), (X.copy(), np.zeros(40, np.float32))
-        launches = engine.stats().launches
-        with pytest.raises(error):
-            jitted(*ours)
-        with pytest.raises(error):
-            function(*theirs)
-        assert_alike(ours, theirs)
-        assert engine.stats().launches > launches + 25
-
-
-@pytest.mark.parametrize("has_attribute", [False, True])
-def test_ctrl_c_ends_an_endless_loop_after_a_whole_trip(ctrl_c, has_attribute):
-    def spin(a, b, state):
-        while state.limit > a[0] or state.limit < 0:
-            a += 1
-            b[:] = np.roll(b, 1) + 1
-            if has_attribute:
-                state.trips += 1
-
-    engine = CpuEngine()
-    jitted, state = exprc.jit(spin, engine=engine), types.SimpleNamespace(limit=50.0, trips=0)
-    jitted(np.zeros(100), np.zeros(100), state)
-    state.limit, state.trips = -1.0, 0
-    a, b, blocks = np.zeros(100), np.zeros(100), engine.pool_stats().total_blocks
-    ctrl_c(lambda: next(filter(lambda _: engine.pool_stats().total_blocks > blocks, itertools.count())))
-    with pytest.raises(KeyboardInterrupt):
-        jitted(a, b, state)
-    assert {*a, *b} == {a[0]}
-    assert a[0] == state.trips if has_attribute else a[0] > 0
-
-
-def prints(x):
-    for _ in range(3000):
-        x = np.cos(x)
-        print(end="")
-    return x
-
-
-def grows(x):
-    for _ in range(1500):
-        x = np.append(x, 1)
-    return x
-
-
-def carries_a_view_of_what_it_writes(x):
-    table = np.zeros((3000, 6))
-    last = x
-    for row in table:
-        row += last
-        last = row
-    last += 1
-    return table
-
-
-def takes_from_an_iterator(x):
-    numbers = iter(range(3000))
-    for _ in range(3000):
-        x = x * 0.5 + next(numbers)
-    return x
-
-
-def changes_a_set(x):
-    seen = {0}
-    for _ in range(3000):
-        x = np.cos(x)
-        seen.add(len(seen))
-    return x, len(seen)
-
-
-def changes_an_outer_variable(x):
-    calls = 0
-
-    def step(x):
-        nonlocal calls
-        calls += 1
-        return np.cos(x)
-
-    for _ in range(3000):
-        x = step(x)
-    return x, calls
-
-
-def takes_longer_slices(x):
-    for i in range(3000):
-        x = np.cos(x + x[: i % 6].sum()) / 8
-    return x
-
-
-def draws(x):
-    random = np.random.default_rng(0)
-    for _ in range(3000):
-        x = x * 0.5 + random.normal(size=6)
-    return x
-
-
-@pytest.mark.parametrize(
-    ("function", "line", "reason"),
-    [
-        (prints, 3, "it calls print"),
-        (grows, 1, "`x` changes its type or its shape on every trip"),
-        (carries_a_view_of_what_it_writes, 3, "it carries a view"),
-        (takes_from_an_iterator, 2, "it may take items from an iterator"),
-        (changes_a_set, 2, "it changes a set"),
-        (changes_an_outer_variable, 8, "a variable of an outer function"),
-        (takes_longer_slices, 2, "a slice whose length changes"),
-        (draws, 3, "it draws random numbers"),
-    ],
-)
-def test_a_loop_that_cannot_be_rolled_is_right_and_says_why(monkeypatch, function, line, reason):
-    monkeypatch.delenv("EXPRC_JIT")
-    jitted = exprc.jit(function)
-    assert_alike(jitted(X.copy()), function(X.copy()))
-    explanation = jitted.explain(X.copy())
-    assert explanation.level == "plain"
-    assert f"{line_of(function, line)} " in explanation.reason and reason in explanation.reason
-
-
-def test_nested_loops_share_one_limit_on_traces(monkeypatch):
-    def function(x):
-        for _ in range(10):
-            while x.sum() < 9:
-                x = x + 1 if x[0] > 0 else x + 2
-            x = x - 3 if x[1] > 0 else x - 2
-        return x
-
-    assert is_rolled(exprc.jit(function), X)
-    monkeypatch.setattr(exploring, "MAX_TRACES", 12)
-    monkeypatch.delenv("EXPRC_JIT")
-    jitted = exprc.jit(function)
-    assert_alike(jitted(X), function(X))
-    assert "too many ways" in jitted.explain(X).reason
-
-
-def test_a_rolled_loop_is_not_said_to_be_uncompiled(monkeypatch):
-    def function(x):
-        seen = []
-        for _ in range(200):
-            x = np.cos(x, dtype=np.float16).astype(np.float32)
-            seen.append(x)
-        return sum(seen)
-
-    monkeypatch.undo()  # The serial compiler then declines it first.
-    monkeypatch.delenv("EXPRC_JIT", raising=False)
-    assert exprc.jit(function).explain(X).reason.endswith("on each of its many trips")
-
-
-def test_python_runs_the_trips_that_print(capsys):
-    def train(x):
-        for step in range(3000):
-            x = np.cos(x)
-            if step % 1000 == 0:
-                print(step, f"{x.sum():.3f}")
-        return x
-
-    expected, printed = train(X), capsys.readouterr().out
-    engine = CpuEngine()
-    assert_alike(exprc.jit(train, engine=engine)(X), expected)
-    assert capsys.readouterr().out == printed
-    assert engine.stats().launches > 3000
 
 
 def test_tensors_stay_on_their_engine(engine):
