@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel.kernel import Kernel, Store
-from exprc.ir.kernel.launch import Buffer, Loop, unit_loop
+from exprc.ir.kernel.launch import Buffer, Launch, Loop, unit_loop
 from exprc.support.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -108,6 +108,9 @@ class Schedule:
     work: int  # This estimate, in additions of one element, decides how many threads are worth using.
     scratch_bytes: int = 0  # Each thread needs this much memory of its own.
     shared_bytes: int = 0  # All tasks share this much memory, which carries results from one phase to the next.
+    launch: Launch | None = (
+        None  # If the schedule has rewritten its launch, the variant and the arguments are for this.
+    )
 
     def phase_arguments(self, phase: int) -> dict[Name, int]:
         """Return the launch arguments that change from phase to phase, which only a split reduction reads.

@@ -70,6 +70,7 @@ def cpu_job(launch: Launch, target: Target, threads: int, general: bool) -> tupl
     """
     launch = specialised(launch, general)
     scheduled = schedule(launch, target, threads, general)
+    launch = scheduled.launch or launch
     return CpuJob(launch.kernel, scheduled.variant, target.name), launch, scheduled
 
 

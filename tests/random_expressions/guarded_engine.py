@@ -65,6 +65,7 @@ class GuardedEngine(CpuEngine):
         if not all(scheduled.phases):
             return 0
         self.schedules.append(scheduled)
+        launch = scheduled.launch or launch
         kernel = self._cpu.store.get(CpuJob(launch.kernel, scheduled.variant, target.name), launch.kernel.key)
         shared, scratch = _block(scheduled.shared_bytes), _block(scheduled.scratch_bytes)
         frame = np.array([0, shared.ctypes.data, *pointers, *scalars], np.int64)
