@@ -10,6 +10,7 @@ from exprc.nn.layers.basic import BitLinear, Dropout, Embedding, Flatten, Linear
 from exprc.nn.layers.images import Conv2d, MaxPool2d, PatchEmbedding
 from exprc.nn.layers.norms import BatchNorm, LayerNorm, RMSNorm
 from exprc.nn.layers.positions import ALiBi, LearnedPositions, RotaryPositions, SinusoidalPositions
+from exprc.nn.layers.recurrent import GRU, LSTM
 from exprc.nn.losses import cross_entropy, mse_loss
 from exprc.nn.models import CNN, GPT, MLP, LinearGPT, ViT
 from exprc.nn.module import Module, precision_of
@@ -29,6 +30,8 @@ __all__ = [
     "CNN",
     "GELU",
     "GPT",
+    "GRU",
+    "LSTM",
     "MLP",
     "SGD",
     "ALiBi",

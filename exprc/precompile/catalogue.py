@@ -83,6 +83,20 @@ def _attentions(kind: Any) -> Callable[..., list[Callable[..., Any]]]:
     return lambda **place: [kind(WIDTH, 4, **place), kind(WIDTH, 4, num_kv_heads=2, **place)]
 
 
+class _Outputs(nn.Module):
+    """This is a recurrent layer that gives its outputs without its last state."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+
+    def forward(self, x: Any) -> Any:
+        return self.layer(x)[0]
+
+
+def _recurrent(kind: Any) -> Callable[..., list[Callable[..., Any]]]:
+    return lambda **place: [_Outputs(kind(WIDTH, 32, batch_first=flag, **place)) for flag in (False, True)]
+
+
 LAYERS = {
     "Linear": Layers(lambda **place: [nn.Linear(WIDTH, 32, bias, **place) for bias in (True, False)]),
     "Embedding": Layers(_one("Embedding", 96, _WIDE), takes_ids=True),
@@ -115,6 +129,8 @@ LAYERS = {
     "CausalAttention": Layers(_attentions(nn.CausalAttention), _SEQUENCES[1:]),
     "CrossAttention": Layers(_one("CrossAttention", _WIDE, 4), _SEQUENCES[1:]),
     "LinearAttention": Layers(_one("LinearAttention", _WIDE, 4), _SEQUENCES[1:]),
+    "LSTM": Layers(_recurrent(nn.LSTM), _SEQUENCES[1:]),
+    "GRU": Layers(_recurrent(nn.GRU), _SEQUENCES[1:]),
 }
 _COMMON_LAYERS = ("Linear", "Embedding", "LayerNorm", "GELU", "Sequential", "RMSNorm", "Softmax")
 

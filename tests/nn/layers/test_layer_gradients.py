@@ -58,6 +58,8 @@ CASES = {
         floats(3, 2, 5),
     ),
     "LinearAttention": (lambda **at: nn.LinearAttention(8, 2, num_kv_heads=1, **at), SEQUENCES, IDS % 3 == 0),
+    "LSTM": (lambda **at: nn.Sequential(nn.LSTM(8, 3, batch_first=True, **at), lambda pair: pair[0]), SEQUENCES),
+    "GRU": (lambda **at: nn.Sequential(nn.GRU(8, 3, batch_first=True, **at), lambda pair: pair[0]), SEQUENCES),
     "MLP": (lambda **at: nn.MLP((8, 6, 3), **at), SEQUENCES),
     "CNN": (lambda **at: nn.CNN((6, 4), 2, 3, (3, 2), **at), IMAGES),
     "ViT": (lambda **at: nn.ViT((6, 4), 2, 3, 2, 4, 1, 2, **at), IMAGES),
@@ -95,6 +97,7 @@ IN_FLOAT32 = (
     dict.fromkeys(["CNN", "ViT", "GPT", "LinearGPT"], slow_on_every_engine)
     | dict.fromkeys(["SelfAttention", "CrossAttention"], slow_on_gpus)
     | dict.fromkeys(["CausalAttention", "LinearAttention"], (slow_on_other_stacks, sweep_on_gpus))
+    | dict.fromkeys(["LSTM", "GRU"], sweep_on_gpus)
 )
 
 
