@@ -40,14 +40,14 @@ def run(options: Options) -> int:
     interference = Interference()
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(Process(name, options)) for name in options.contenders]
-        descriptions = {process.name: _start(process) for process in processes}
+        descriptions = {CONTENDERS[process.name].label: _start(process) for process in processes}
         machine = Machine(options.threads, target)
         peaks = machine.peaks(min(options.rounds, 3)) if rows else None
         print(report.header(options, target, descriptions, peaks), flush=True)
 
         row_results = []
         for number, row in enumerate(rows, 1):
-            _progress(f"row {number} of {len(rows)}: {row.title(options.awkward)}")
+            report.progress(f"row {number} of {len(rows)}: {row.title(options.awkward)}")
             row_results.append(measure_row(row, processes, machine, options))
         if rows:
             _show(report.throughput_table(row_results, options))
@@ -56,7 +56,7 @@ def run(options: Options) -> int:
 
         latency_results = []
         if latencies:
-            _progress("latencies")
+            report.progress("latencies")
             latency_results = list(measure_latencies(latencies, processes, options))
             _show(report.latency_table(latency_results, options))
     if comparisons:
@@ -70,7 +70,7 @@ def run(options: Options) -> int:
 
 
 def _start(process: Process) -> str:
-    _progress(f"starting {CONTENDERS[process.name].label}")
+    report.progress(f"starting {CONTENDERS[process.name].label}")
     try:
         return process.start()
     except ContenderError as error:
@@ -79,7 +79,7 @@ def _start(process: Process) -> str:
             "`make bench` installs the peers, and --contenders leaves some out."
         )
     finally:
-        _progress("")
+        report.progress("")
 
 
 def _report_failures(results: Sequence[RowResult | LatencyResult | ProgramResult]) -> int:
@@ -94,13 +94,8 @@ def _report_failures(results: Sequence[RowResult | LatencyResult | ProgramResult
 
 
 def _show(table: str) -> None:
-    _progress("")
+    report.progress("")
     print(f"\n{table}", flush=True)
-
-
-def _progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

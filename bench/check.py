@@ -13,16 +13,11 @@ class WrongResultError(Exception):
     """A result that must not be timed."""
 
 
-class Reference:
-    def __init__(self, case: Case) -> None:
-        inputs = [array.astype(np.float64) for array in case.make_inputs()]
-        returned = getattr(Formulas(np, _erf, _sigmoid), case.name)(*inputs)
-        written = [inputs[index] for index in case.operation.written]
-        self.expected = written or [np.asarray(returned)]
+class ExpectedResults:
+    def __init__(self, expected: Sequence[np.ndarray], tolerance: float) -> None:
+        self.expected = expected
         # Values near zero come from cancellation, so their error is judged against the typical value.
-        self._allowed = [
-            case.operation.tolerance * (np.abs(array) + np.sqrt(np.mean(array * array))) for array in self.expected
-        ]
+        self._allowed = [tolerance * (np.abs(array) + np.sqrt(np.mean(array * array))) for array in expected]
 
     def check(self, results: Sequence[np.ndarray]) -> None:
         if len(results) != len(self.expected):
@@ -39,6 +34,14 @@ class Reference:
                     f"result {number} is wrong in {np.count_nonzero(~right)} of {right.size} places;"
                     f" at {index} it is {result[index]:.7g}, and float64 gives {expected[index]:.7g}"
                 )
+
+
+class Reference(ExpectedResults):
+    def __init__(self, case: Case) -> None:
+        inputs = [array.astype(np.float64) for array in case.make_inputs()]
+        returned = getattr(Formulas(np, _erf, _sigmoid), case.name)(*inputs)
+        written = [inputs[index] for index in case.operation.written]
+        super().__init__(written or [np.asarray(returned)], case.operation.tolerance)
 
 
 def _erf(x: np.ndarray) -> np.ndarray:

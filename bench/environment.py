@@ -57,6 +57,7 @@ def worker_environment(threads: int, held_to: str | None, cache: Path | None = N
         # Unbound, two spinning OpenMP threads can land on one CPU, and each barrier then costs a time slice.
         "OMP_PROC_BIND": "spread",
         "JAX_PLATFORMS": "cpu",
+        "ORT_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "JAX_ENABLE_COMPILATION_CACHE": "false",
         "EXPRC_CACHE_DIR": str(cache / "exprc"),

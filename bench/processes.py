@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from bench.check import Reference, WrongResultError
 from bench.environment import ROOT, worker_environment
 from bench.operations import Case
@@ -25,8 +27,11 @@ class ContenderError(Exception):
 class Process:
     """A `bench.worker` that is stopped between requests, because idle thread pools spin."""
 
-    def __init__(self, name: str, options: Options, cache: Path | None = None, root: Path = ROOT) -> None:
-        """The worker imports `bench` and `exprc` from `root`."""
+    def __init__(
+        self, name: str, options: Options, cache: Path | None = None, root: Path = ROOT, *, runs_operations: bool = True
+    ) -> None:
+        """The worker imports `bench` and `exprc` from `root`. One that runs only programs may have any name."""
+        self._runs_operations = runs_operations
         self.name = name
         self._options = options
         self._cache = cache
@@ -53,6 +58,8 @@ class Process:
                 # Signals then reach its helpers too, and the kernel hangs up a stopped group if we die.
                 process_group=0,
             )
+        if not self._runs_operations:
+            return self.name
         return str(self._request("load", self.name, self._options.threads, self._options.target))
 
     def prepare(self, case: Case, reference: Reference) -> float | None:
@@ -72,6 +79,10 @@ class Process:
         return list(
             self._request("prepare_program", module, (self._options.threads, self._options.target, *arguments), calls)
         )
+
+    def arrays(self) -> list[np.ndarray]:
+        """Calls the prepared program, and gives its results as NumPy arrays, whichever library made them."""
+        return list(self._request("arrays"))
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Runs a module's function in this process, and gives its result."""

@@ -3,6 +3,7 @@
 import math
 import platform
 import statistics
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -20,7 +21,8 @@ ABSENT = "–"
 
 
 def header(options: Options, target: str, descriptions: Mapping[str, str], peaks: Peaks | None) -> str:
-    versions = [f"{CONTENDERS[name].label} {description}" for name, description in descriptions.items()]
+    """`descriptions` has each library's version, by its label."""
+    versions = [f"{label} {description}" for label, description in descriptions.items()]
     lines = [
         f"{_processor()}; threads: {options.threads}; target: {target}; rounds: {options.rounds}",
         ", ".join([f"Python {platform.python_version()}", *versions]),
@@ -55,14 +57,14 @@ def throughput_table(results: Sequence[RowResult], options: Options) -> str:
                 CONTENDERS[peer].label if peer else ABSENT,
                 milliseconds(result.timings, peer) if peer else ABSENT,
                 milliseconds(result.timings, "numpy"),
-                *_verdict(result.ratio, result.bar),
+                *verdict(result.ratio, result.bar),
                 f"{result.floor.seconds / ours:.0%} of {result.floor.limit}" if ours else ABSENT,
             ]
         )
     ratios = [result.ratio for result in results if result.ratio is not None and result.in_mean]
     if len(ratios) == sum(row.in_mean for row in ROWS):
-        verdict = _verdict(statistics.geometric_mean(ratios), GEOMETRIC_MEAN_BAR)
-        lines.append(["geometric mean", "", "", "", "", *verdict, ""])
+        judged = verdict(statistics.geometric_mean(ratios), GEOMETRIC_MEAN_BAR)
+        lines.append(["geometric mean", "", "", "", "", *judged, ""])
     elif len(ratios) > 1:  # the bar is for the whole table
         mean = f"{statistics.geometric_mean(ratios):.2f}"
         lines.append([f"geometric mean of {len(ratios)} rows", "", "", "", "", mean, "", "", ""])
@@ -113,14 +115,14 @@ def programs_table(results: Sequence[ProgramResult], options: Options) -> str:
             both = [timings.medians[name] for name in (peer, SUBJECT) if name in timings.medians]
             times = [milliseconds(timings, name) for name in (SUBJECT, peer)]
             memory = [f"{peaks[name] / 1e6:.0f}" if peaks.get(name) else ABSENT for name in (SUBJECT, peer)]
-            verdict = _verdict(both[0] / both[1] if len(both) == 2 else None, bar)
+            judged = verdict(both[0] / both[1] if len(both) == 2 else None, bar)
             lines.append(
                 [
                     program.title,
                     times[0],
                     CONTENDERS[peer].label,
                     times[1],
-                    *verdict,
+                    *judged,
                     *memory,
                     f"{share:.0%}" if share else ABSENT,
                 ]
@@ -155,10 +157,9 @@ def comparisons_table(results: Mapping[str, Comparison], options: Options) -> st
     return table(["Figure", "exprc", "Yardstick", "Ratio", "Bar", "Met"], lines, options.markdown, (0, 2, 4))
 
 
-def _verdict(ratio: float | None, bar: float) -> list[str]:
-    if ratio is None:
-        return [ABSENT, f"{bar:.2f}", met(None)]
-    return [f"{ratio:.2f}", f"{bar:.2f}", met(ratio >= bar)]
+def verdict(ratio: float | None, bar: float | None) -> list[str]:
+    figures = [ABSENT if each is None else f"{each:.2f}" for each in (ratio, bar)]
+    return [*figures, met(None if ratio is None or bar is None else ratio >= bar)]
 
 
 def met(is_met: bool | None) -> str:
@@ -193,6 +194,12 @@ def table(headings: Sequence[str], lines: Sequence[Sequence[str]], markdown: boo
         ).rstrip()
         for line in (headings, ["-" * width for width in widths], *lines)
     )
+
+
+def progress(text: str) -> None:
+    """Replaces the terminal's last line."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
 
 def _processor() -> str:

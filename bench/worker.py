@@ -43,6 +43,11 @@ class Worker:
         self._call = built if isinstance(built, Call) else Call(built, ())
         return [self._call.function(*self._call.arguments) for _ in range(calls)]
 
+    def arrays(self) -> list[np.ndarray]:
+        assert self._call is not None
+        returned = self._call.function(*self._call.arguments)
+        return [np.asarray(each) for each in (returned if isinstance(returned, tuple) else (returned,))]
+
     def call(self, function: Callable[..., object], arguments: tuple[object, ...]) -> object:
         return function(*arguments)
 
