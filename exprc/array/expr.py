@@ -33,6 +33,7 @@ from exprc.array.operands import (
     subscript_items,
 )
 from exprc.array.protocol import is_tracing, plain_call, trusts_indices
+from exprc.array.window_indices import read_as_windows
 from exprc.engines.runner import runner_of
 from exprc.engines.tensor import Tensor
 from exprc.errors import ArgumentError, DTypeError, ShapeError
@@ -466,6 +467,8 @@ class Expr(ExprBase):
             return self._element(subscript)
         if not subscript.indices:
             return self._view(indexing.read, subscript)
+        if windows := read_as_windows(self._node, subscript):
+            return Expr(windows)
         gathered = indexing.read(self._node, subscript.known_in_range() if trusts_indices() else subscript)
         requirements.indices_in_range(Expr, self._node, subscript, gathered)
         if is_tracing() and gathered.ndim and _indices_are_numbers(key, items) and self.size:

@@ -13,9 +13,12 @@ from exprc.array.expr import BUILDER, Expr
 from exprc.array.numbers import TracedNumber
 from exprc.array.operands import node_of, operand_of, rounded_node_of, subscript_items
 from exprc.engines.tensor import Tensor
+from exprc.errors import ShapeError
 from exprc.ir.builders import creation, indexing
+from exprc.ir.builders.arguments import integers
 from exprc.ir.builders.elementwise import apply, check_same_kind, scalar, typed_input
 from exprc.ir.builders.grid import own_shape
+from exprc.ir.builders.windows import window
 from exprc.ir.graph.dtypes import as_dtype
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.graph.nodes import Node
@@ -158,6 +161,24 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Expr:
 def pad(x: Any, pad_width: Any, constant_values: Any = 0) -> Expr:
     """Pad as `np.pad` does with one constant."""
     return BUILDER.pad(x, pad_width, constant_values)
+
+
+def windows(x: Any, widths: Any, steps: Any = 1, dilations: Any = 1) -> Expr:
+    """Return a view of the sliding windows over the last axes of `x`, of which there is one for each width.
+
+    Those axes then count the windows, and as many new last axes have the places within one. `steps` and `dilations`
+    are each one number, or one for each width.
+    """
+    node, widths = node_of(x), integers(widths, "a window's length")
+    steps, dilations = (integers(each, "a step or a dilation") for each in (steps, dilations))
+    steps, dilations = (each * len(widths) if len(each) == 1 else each for each in (steps, dilations))
+    if len(widths) > node.ndim or not len(widths) == len(steps) == len(dilations):
+        raise ShapeError(
+            "bad-length", f"widths {widths}, steps {steps} and dilations {dilations} do not suit shape {node.shape}."
+        )
+    for axis, sliding in enumerate(zip(widths, steps, dilations, strict=True), node.ndim - len(widths)):
+        node = window(node, axis, *sliding)
+    return Expr(node)
 
 
 def scatter(dst: Any, indices: Any, values: Any) -> Expr:

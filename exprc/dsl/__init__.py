@@ -52,6 +52,7 @@ from exprc.array.functions import (
     transpose,
     trunc,
     uniform,
+    windows,
     zeros,
 )
 from exprc.array.protocol import builds as _builds
@@ -173,6 +174,7 @@ __all__ = [
     "transpose",
     "trunc",
     "uniform",
+    "windows",
     "zeros",
 ]
 for _name in __all__:

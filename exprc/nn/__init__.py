@@ -7,8 +7,10 @@ from exprc.nn.checkpoints.saving import load, save
 from exprc.nn.layers.activations import GELU, FeedForward, ReLU, SiLU, Softmax, SquaredReLUGLU, SwiGLU
 from exprc.nn.layers.attention import CausalAttention, CrossAttention, LinearAttention, SelfAttention
 from exprc.nn.layers.basic import BitLinear, Dropout, Embedding, Flatten, Linear, Sequential
-from exprc.nn.layers.images import Conv2d, MaxPool2d, PatchEmbedding
+from exprc.nn.layers.convolutions import Conv2d
+from exprc.nn.layers.images import PatchEmbedding
 from exprc.nn.layers.norms import BatchNorm, LayerNorm, RMSNorm
+from exprc.nn.layers.pooling import MaxPool2d
 from exprc.nn.layers.positions import ALiBi, LearnedPositions, RotaryPositions, SinusoidalPositions
 from exprc.nn.layers.recurrent import GRU, LSTM
 from exprc.nn.losses import cross_entropy, mse_loss

@@ -12,9 +12,11 @@ from exprc.errors import ShapeError
 from exprc.nn.layers.activations import FeedForward, ReLU
 from exprc.nn.layers.attention import CausalAttention, LinearAttention, SelfAttention
 from exprc.nn.layers.basic import Dropout, Embedding, Flatten, Linear, Sequential
-from exprc.nn.layers.checks import pair
-from exprc.nn.layers.images import Conv2d, MaxPool2d, PatchEmbedding
+from exprc.nn.layers.checks import sizes_of
+from exprc.nn.layers.convolutions import Conv2d
+from exprc.nn.layers.images import PatchEmbedding
 from exprc.nn.layers.norms import BatchNorm, LayerNorm
+from exprc.nn.layers.pooling import MaxPool2d
 from exprc.nn.layers.positions import LearnedPositions
 from exprc.nn.module import Module
 
@@ -59,7 +61,9 @@ class CNN(Sequential):
                 ReLU(),
                 MaxPool2d(2),
             ]
-        height, width = (length >> len(channels) for length in pair("image_size", image_size, 1 << len(channels)))
+        height, width = (
+            length >> len(channels) for length in sizes_of("image_size", image_size, 2, 1 << len(channels))
+        )
         super().__init__(*layers, Flatten(), Linear(widths[-1] * height * width, num_classes, **options))
 
 
@@ -101,7 +105,7 @@ class ViT(Module):
     ) -> None:
         options: dict[str, Any] = {"dtype": dtype, "engine": engine}
         self.patches = PatchEmbedding(in_channels, width, patch_size, **options)
-        down, across = (length // patch_size for length in pair("image_size", image_size, patch_size))
+        down, across = (length // patch_size for length in sizes_of("image_size", image_size, 2, patch_size))
         self.positions = LearnedPositions(down * across, width, **options)
         self.blocks = Sequential(*(_Block(SelfAttention, width, heads, dropout, **options) for _ in range(layers)))
         self.norm, self.head = LayerNorm(width, **options), Linear(width, num_classes, **options)

@@ -58,7 +58,7 @@ class _DisjointSets:
 
 
 # Along these kinds, the operation decides the result's length, so the axis has a name even if no operand's has.
-_NEWLY_NAMED = (AxisKind.STRETCHED, AxisKind.SLICED, AxisKind.JOINED, AxisKind.OPAQUE)
+_NEWLY_NAMED = (AxisKind.STRETCHED, AxisKind.SLICED, AxisKind.WINDOWED, AxisKind.JOINED, AxisKind.OPAQUE)
 
 
 def _names_of(node: Node, names: dict[Node, Names], sets: _DisjointSets) -> Names:

@@ -11,10 +11,11 @@ from exprc.array.builder import ExprBuilder
 from exprc.array.differentiating import is_differentiating
 from exprc.array.numpy_api.indexing import searchsorted
 from exprc.array.numpy_api.refusals import unsupported
-from exprc.array.numpy_api.shapes import index_along, moveaxis
+from exprc.array.numpy_api.shapes import index_along
 from exprc.array.numpy_api.table import FormulaTable
 from exprc.errors import ArgumentError, ShapeError
 from exprc.ir.builders.arguments import at_least, axes_of, axis_of, integers
+from exprc.ir.builders.windows import window
 
 if TYPE_CHECKING:
     from exprc.array.expr import Expr
@@ -81,9 +82,7 @@ def _windows(build: ExprBuilder, x: Expr, window_shape: Any, axis: Any = None) -
         for k, width in zip(axes, widths, strict=False):
             if len(axes) != len(widths) or not 0 <= width <= value.shape[k]:
                 raise ShapeError("bad-length", f"windows of shape {widths} do not fit {x.shape} at axis {axis}.")
-            # Lowering recognises a gather by this sum of two iotas, and addresses it as a view.
-            indices = build.arange(value.shape[k] - width + 1)[:, None] + build.arange(width)
-            value = moveaxis(index_along(value, k, indices), k + 1, -1)
+            value = build.from_node(window(value._node, k, width))
         return value
 
     return x._read_only_view(gather, lambda array: sliding_window_view(array, widths, tuple(axes)))

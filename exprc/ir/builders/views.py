@@ -1,7 +1,7 @@
 """Builds NumPy's views, and its joins and pads, which in a fused kernel are only index arithmetic too."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -160,17 +160,26 @@ def pad_widths(widths: Any, shape: Shape) -> list[tuple[int, ...]]:
     return [tuple([at_least(0, width, "a pad width") for width in pair]) for pair in pairs]
 
 
-def pad(node: Node, widths: Any, value: Node) -> Node:
+def pad(node: Node, widths: Any, value: Node, always: Container[int] = ()) -> Node:
+    """Pad with one number. The axes in `always` get a join even for no padding, so one kernel serves every width."""
     node = resolve_grid(node)
     if value.ndim:
         raise ShapeError("bad-pad", f"the value to pad with must be one number, not shape {value.shape}.")
     check_fits(value, node.dtype)
     filler = cast(value, node.dtype)
     for axis, (before, after) in enumerate(pad_widths(widths, node.shape)):
-        if before or after:
+        if axis in always or before or after:
             sides = [broadcast_to(filler, _with_length(node.shape, axis, width)) for width in (before, after)]
             node = concat([sides[0], node, sides[1]], axis)
     return node
+
+
+def padded_piece(node: Node) -> Node | None:
+    """Return what the node has between two runs of one number each, as `pad` builds, or None if it is no such join."""
+    match node:
+        case Node(ir.Concat(), [Node(ir.Broadcast(), [before]), piece, Node(ir.Broadcast(), [after])]):
+            return None if before.ndim or after.ndim else piece
+    return None
 
 
 def _with_length(shape: Shape, axis: int, length: int) -> Shape:

@@ -41,6 +41,8 @@ class AxisKind(enum.Enum):
     SCANNED = enum.auto()
     # The result takes a run of the operand's indices. If it has no such axis, it takes a single index.
     SLICED = enum.auto()
+    # The result has a pair of such axes, and reads the operand at a sum of multiples of their indices.
+    WINDOWED = enum.auto()
     # The operands lie end to end along the axis.
     JOINED = enum.auto()
     # The result has no such axis, and another operand holds the indices to read it at.
@@ -157,6 +159,12 @@ def _describe(operation: ir.Operation, rank: int, operand_ranks: Sequence[int]) 
                 if part is not None:
                     kinds[label] = AxisKind.SLICED
             operands = [source]
+        case ir.Window(axis):
+            kinds[axis] = kinds[-1] = AxisKind.WINDOWED
+            operands = [result[:-1]]
+        case ir.Shear(axis, along):
+            kinds[axis] = kinds[along] = AxisKind.WINDOWED
+            operands = [result]
         case ir.Concat(axis):
             kinds[axis] = AxisKind.JOINED
             operands = [result] * len(operand_ranks)

@@ -164,6 +164,10 @@ def _shape(operation: ir.Operation, shapes: Sequence[Shape]) -> Shape:
             if not broadcasts_to(first, shape):
                 raise ShapeError("shape-conflict", f"cannot broadcast {first} to {shape}.")
             return shape
+        case ir.Window(axis, width):
+            return (*first[:axis], operation.count(first[axis]), *first[axis + 1 :], width)
+        case ir.Shear(axis, along, shift):
+            return (*first[:axis], first[axis] - abs(shift) * (first[along] - 1), *first[axis + 1 :])
         case ir.Concat(axis):
             for shape in shapes:
                 if len(shape) != len(first) or _without(shape, axis) != _without(first, axis):

@@ -163,6 +163,14 @@ def _view(view: ir.Operation, source: Array, indices: Sequence[Array]) -> Any:
             return source.reshape(shape)
         case ir.Broadcast(shape):
             return np.broadcast_to(source, shape)
+        case ir.Window(axis, width, step, dilation):
+            starts = step * np.arange(view.count(source.shape[axis]))
+            return np.moveaxis(source.take(starts[:, None] + dilation * np.arange(width), axis), axis + 1, -1)
+        case ir.Shear(axis, along, shift):
+            shifts = shift * np.arange(source.shape[along])
+            starts = np.arange(source.shape[axis] - np.ptp(shifts)) - shifts.min()
+            lines = [source.take(j, along).take(starts + by, axis - (along < axis)) for j, by in enumerate(shifts)]
+            return np.stack(lines, along)
         case ir.Gather(axis):
             leading = [slice(None)] * axis
             key: Any = (*leading, *indices)

@@ -84,6 +84,38 @@ class Broadcast(FrozenRecord):
     shape: Shape
 
 
+class Window(FrozenRecord):
+    """Sliding windows along `axis`, which then counts them. A new last axis has the `width` *places* within one.
+
+    Place j of window i is the operand's element i·step + j·dilation. There are as many windows as fit.
+    """
+
+    axis: int
+    width: int
+    step: int = 1
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        """Return the number of elements from a window's first place to its last."""
+        return (self.width - 1) * self.dilation + 1
+
+    def count(self, length: int) -> int:
+        """Return the number of windows that fit an axis of this length."""
+        return (length - self.span) // self.step + 1
+
+
+class Shear(FrozenRecord):
+    """Each step on the axis `along` moves the index on `axis` by `shift`. The gradient of windows is made of this.
+
+    `axis` is shortened to the indices that stay in range throughout, and the least of those reads index 0 somewhere.
+    """
+
+    axis: int
+    along: int
+    shift: int
+
+
 class Concat(FrozenRecord):
     axis: int
 
@@ -292,7 +324,7 @@ class RecurrenceOutput(FrozenRecord):
 
 Control: TypeAlias = Loop | Branch | HostCall
 Pointwise: TypeAlias = Elementwise | Cast
-View: TypeAlias = Rearrange | Slice | Reshape | Broadcast
+View: TypeAlias = Rearrange | Slice | Reshape | Broadcast | Window | Shear
 Accumulation: TypeAlias = Reduce | Matmul | Attention | Scan
 Operation: TypeAlias = (
     Input

@@ -42,9 +42,9 @@ def features(layer: Module, value: Any, last_axes: tuple[int, ...], weight: Para
     return x
 
 
-def pair(name: str, value: int | Sequence[int], least: int) -> tuple[int, int]:
-    """Return a size for an image's rows and one for its columns, from one number or two."""
-    both = value if isinstance(value, Sequence) else (value, value)
-    if len(both) != 2:
-        raise ShapeError("bad-size", f"{name} must be one number or two, not {value!r}.")
-    return size(name, both[0], least), size(name, both[1], least)
+def sizes_of(name: str, value: int | Sequence[int], count: int, least: int) -> tuple[int, ...]:
+    """Return a size for each of an image's `count` lengths, from one number or from that many."""
+    each = value if isinstance(value, Sequence) else (value,) * count
+    if len(each) != count:
+        raise ShapeError("bad-size", f"{name} must be one number or a sequence of {count}, not {value!r}.")
+    return tuple([size(name, number, least) for number in each])

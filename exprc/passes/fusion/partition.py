@@ -35,7 +35,7 @@ from exprc.passes.fusion.costs import (
 )
 from exprc.passes.fusion.demands import Demand, Demands
 from exprc.passes.fusion.groups import Group, Output, Point
-from exprc.passes.fusion.windows import is_window
+from exprc.passes.fusion.windows import under_windows
 from exprc.passes.rewrites.attention import why_not_attention
 
 # LLVM's time grows faster than a function's length, so only a bound keeps compiling linear in the graph.
@@ -92,8 +92,8 @@ class _Partitioner:
         demands, operation = self.demands.take(node), node.operation
         if node.typed.is_input:
             return
-        if self._is_window_of_costly_source(node):
-            self.required.setdefault(node.operands[0], "overlapping windows read it many times")
+        if isinstance(operation, ir.Window) and self._is_costly(source := under_windows(node)):
+            self.required.setdefault(source, "overlapping windows read it many times")
         if node in self.recurrence_stores:
             return  # The recurrence's kernel stores it, and is made once all of its outputs have had their turn.
         if isinstance(operation, ir.Recurrence):
@@ -148,8 +148,8 @@ class _Partitioner:
         objection = why_not_attention(node, self.uses)
         return objection and f"this softmax cannot be fused with its product: {objection}"
 
-    def _is_window_of_costly_source(self, node: Node) -> bool:
-        return is_window(node) and self.estimates[node.operands[0]].cost > COSTLY
+    def _is_costly(self, node: Node) -> bool:
+        return self.estimates[node].cost > COSTLY or self.estimates[node].accumulates
 
     def _reorders_an_accumulation(self, node: Node) -> bool:
         """Tell whether the node reshapes a transpose of an accumulated value, and nothing else reads the transpose.

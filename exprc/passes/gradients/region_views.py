@@ -10,22 +10,26 @@ from typing import NamedTuple
 from exprc.ir.builders.creation import full
 from exprc.ir.builders.elementwise import cast, scalar
 from exprc.ir.builders.views import broadcast_to, pad, reshape, slice_axis
+from exprc.ir.builders.windows import overlap_add, window_chain
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import AxisKind, axis_map
 from exprc.ir.graph.dtypes import BOOL, INT32
 from exprc.ir.graph.nodes import Node, make
 from exprc.ir.graph.tensor_types import Shape
+from exprc.passes.gradients.forward_values import mark_saved
 from exprc.passes.gradients.regions import Condition, Region
 
 
 def region_of_source(region: Region, view: Node) -> Region:
-    """Return the elements that a region of a rearrangement, a slice, a gather or a reshape reads from its source."""
+    """Return the elements that a region of a view or a gather reads from its source, or of windows from theirs."""
     source = view.operands[0]
     match view.operation:
         case ir.Rearrange():
             return region.projected(source.shape, axis_map(view).from_the_end(0))
         case ir.Slice():
             conditions = _through_slice(region, view)
+        case ir.Window():
+            source, conditions = window_chain(view)[0], _through_windows(region, view)
         case ir.Gather():
             conditions = _through_gather(region, view)
         case _:
@@ -109,6 +113,26 @@ def _through_gather(region: Region, gather: Node) -> list[Condition]:
     path = (ir.Gather(count_axes.index(gathered_axes[0]), gather.operation.in_range),)
     counts = make(ir.Scatter(path, accumulate=True), zeros, reads, *index_arrays)
     return [*(each.with_axes_renamed(source_axes) for each in others), Condition(cast(counts, BOOL), tuple(count_axes))]
+
+
+def _through_windows(region: Region, windows: Node) -> list[Condition]:
+    """Count how often the region reads each element of the source, as the gradient of the windows does."""
+    source, chain = window_chain(windows)
+    window_axes = [*(view.axis - windows.ndim for view in chain), *range(-len(chain), 0)]
+    varying, others = region.partition(window_axes)
+    source_axes = {axis - len(chain): axis for axis in range(-source.ndim, 0)}
+    conditions = [each.with_axes_renamed(source_axes) for each in others]
+    if not varying and all(view.step == view.dilation == 1 for view in chain):
+        return conditions
+
+    # The counts span only the windows' axes, and those that the conditions on them vary along too.
+    condition = region.conjunction(varying) if varying else Condition(scalar(True), ())
+    read_axes = sorted({*condition.axes, *window_axes})
+    count_axes = [source_axes[axis] for axis in read_axes if axis in source_axes]
+    reads = broadcast_to(cast(region.as_array(condition, read_axes), INT32), [region.shape[k] for k in read_axes])
+    chain = [view.with_fields(axis=count_axes.index(view.axis - source.ndim)) for view in chain]
+    counts = overlap_add(reads, chain, tuple([source.shape[axis] for axis in count_axes]))
+    return [*conditions, Condition(mark_saved(cast(counts, BOOL)), tuple(count_axes))]
 
 
 class _AxisGroup(NamedTuple):

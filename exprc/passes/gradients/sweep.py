@@ -28,6 +28,7 @@ from exprc.passes.gradients.forward_values import ForwardValues
 from exprc.passes.gradients.pointwise import pointwise_rule
 from exprc.passes.gradients.rules import concat_rule, matmul_rule, reduce_rule, scan_rule, scatter_rule
 from exprc.passes.gradients.usage import Usage, union
+from exprc.passes.gradients.windows import shear_rule, window_rule
 
 
 def gradients(output: Node, variables: Sequence[Node]) -> dict[Node, Node]:
@@ -134,6 +135,10 @@ class _ReverseSweep:
                 return [Contribution(node.operands[0], gradient, usage)]
             case ir.Concat():
                 return concat_rule(node, gradient, usage)
+            case ir.Window():
+                return [window_rule(node, gradient, usage)]
+            case ir.Shear():
+                return [shear_rule(node, gradient, usage)]
             case ir.Reduce():
                 return [reduce_rule(node, gradient, usage, forward, names)]
             case ir.Matmul():

@@ -37,6 +37,13 @@ def view_source(builder: KernelBuilder, view: Node, place: Place) -> Place:
             computed = _sliced_indices(axes, parts, place)
         case ir.Reshape():
             computed = _reshaped(builder, place, view.shape, view.operands[0].shape)
+        case ir.Window(axis, width, step, dilation):
+            computed = [flat_index((place[axis], place[-1]), (view.shape[axis], width), (step, dilation))]
+        case ir.Shear(axis, along, shift):
+            lengths = view.shape[axis], view.shape[along]
+            start = -shift * (lengths[1] - 1) if shift < 0 else 0
+            sheared = linear([(flat_index((place[axis], place[along]), lengths, (1, shift)), 1)], start)
+            computed = [sheared, place[along]] if axis < along else [place[along], sheared]
         case other:
             raise InternalError("unknown-operation", f"{other} is not a view.")
     return axes.index_operand(0, place, ZERO, computed)
@@ -63,13 +70,6 @@ def piece_places(builder: KernelBuilder, join: Node, axis: int, place: Place) ->
         places.append(axes.index_operand(number, place, ZERO, [in_piece]))
         start += piece.shape[axis]
     return places, before_end
-
-
-def window_source(window: Node, place: Place) -> Place:
-    """Return the place in the source of a gather of sliding windows: the window's start plus the offset in it."""
-    axes = axis_map(window)
-    along = flat_index(axes.index_operand(1, place, ZERO), window.operands[1].shape, (1, 1))
-    return axes.index_operand(0, place, ZERO, [along])
 
 
 def gather_source(

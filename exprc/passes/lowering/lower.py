@@ -20,7 +20,6 @@ from exprc.ir.kernel.launch import Buffer, Launch, Loop, Table
 from exprc.ir.program import Layout
 from exprc.passes.axis_names import Names, zero_unnamed
 from exprc.passes.fusion.groups import Group, Output, Point
-from exprc.passes.fusion.windows import is_window
 from exprc.passes.lowering import addressing
 from exprc.passes.lowering.attention_masks import find_mask
 from exprc.passes.lowering.builder import KernelBuilder, Value
@@ -250,8 +249,6 @@ class _Lowering:
                 return builder.emit("scan", dtype, numbers, (reverse, roles))
             case ir.Concat(axis):
                 return (yield from self._join(node, axis, place))
-            case ir.Gather() if is_window(node):
-                return (yield self._request(node.operands[0], addressing.window_source(node, place)))
             case ir.Gather():
                 return (yield from self._gather(node, place))
         return (yield self._request(node.operands[0], addressing.view_source(builder, node, place)))

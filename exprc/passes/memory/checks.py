@@ -16,7 +16,6 @@ from exprc.ir.graph.dtypes import INT32
 from exprc.ir.graph.nodes import Node, make, rewrite, topological, with_operands
 from exprc.ir.kernel.launch import Buffer, Launch
 from exprc.ir.program import Bound, Call
-from exprc.passes.fusion.windows import is_window
 from exprc.passes.lowering.lower import Placement
 from exprc.passes.memory.ordering import dependencies
 
@@ -45,7 +44,7 @@ def find_bounds(nodes: Sequence[Node]) -> list[Bound]:
 def indexed_axes(node: Node) -> list[tuple[Node, int]]:
     """Return each of the node's arrays of indices that may be out of range, with the length of its axis."""
     match node.operation:
-        case ir.Gather(axis, in_range=False) if not is_window(node):
+        case ir.Gather(axis, in_range=False):
             source, *index_arrays = node.operands
         case ir.Scatter((*views, ir.Gather(axis, in_range=False))):
             source, index_arrays = indexing.read(node, indexing.Subscript(tuple(views))), list(node.operands[2:])

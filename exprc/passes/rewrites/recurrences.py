@@ -289,6 +289,10 @@ def _with_step_axis(operation: ir.Operation, length: int) -> ir.Operation:
             return ir.Slice((None, *parts))
         case ir.Reshape(shape) | ir.Broadcast(shape):
             return type(operation)((length, *shape))
+        case ir.Window(axis):
+            return operation.with_fields(axis=axis + 1)
+        case ir.Shear(axis, along, shift):
+            return ir.Shear(axis + 1, along + 1, shift)
         case ir.Reduce(op, reduced):
             return ir.Reduce(op, tuple([axis + 1 for axis in reduced]))
     return operation

@@ -1,19 +1,21 @@
-"""Merges equal nodes and composes transposes. It does no algebra: `x * 0`, `x - x` and `x / c` keep NumPy's bits."""
+"""Merges equal nodes and composes views. It does no algebra: `x * 0`, `x - x` and `x / c` keep NumPy's bits."""
 
 from collections.abc import Sequence
 
+from exprc.ir.builders.windows import sliced_windows
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, leaf_identity, make, rewrite, with_operands
 
 # A mark stands apart by definition. The others hold sizes: two of them can be equal because two sizes happen to be,
 # and that must not change a kernel.
-_NEVER_MERGED = (ir.Mark, ir.Iota, ir.Slice, ir.Reshape, ir.Broadcast, ir.Scatter)
+_NEVER_MERGED = (ir.Mark, ir.Iota, ir.Slice, ir.Reshape, ir.Broadcast, ir.Window, ir.Scatter)
 
 
 def simplify(roots: Sequence[Node]) -> list[Node]:
     """Guarantee that each array has one input node, and that a value which was written twice is one node.
 
-    The graph must have no grid view. Afterwards no `Rearrange` reads another, or leaves its operand as it is.
+    The graph must have no grid view. Afterwards no `Rearrange` reads another, or leaves its operand as it is. No
+    `Slice` takes a rising run of a `Window`.
     """
     known: dict[object, Node] = {}
 
@@ -21,6 +23,8 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
         operation = node.operation
         if node.value is not None:
             return known.setdefault(leaf_identity(node), node)
+        if isinstance(operation, ir.Slice) and isinstance(operands[0].operation, ir.Window):
+            return sliced_windows(operands[0], operation.parts)
         if isinstance(operation, _NEVER_MERGED):
             return with_operands(node, operands)
         if isinstance(operation, ir.Rearrange):

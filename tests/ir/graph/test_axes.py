@@ -37,6 +37,8 @@ CASES = {
     "broadcast": (ir.Broadcast((3, 4, 5)), [reals(4, 1)], []),
     "slice": (ir.Slice((None, 2, (1, 2, 3), None)), [reals(3, 4, 7, 5)], [1]),
     "reshape": (ir.Reshape((4, 3)), [reals(3, 4)], [0, 1]),
+    "window": (ir.Window(1, 3, 2, 2), [reals(3, 9, 4)], [1, 3]),
+    "shear": (ir.Shear(2, 0, -2), [reals(3, 4, 9)], [0, 2]),
     "concat": (ir.Concat(1), [reals(3, 2, 5), reals(3, 4, 5)], [1]),
     "gather": (ir.Gather(1), [reals(3, 4, 5, 6), integers(7, 1), integers(8)], []),
     "gather at one index": (ir.Gather(1), [reals(3, 4, 5), integers()], []),
