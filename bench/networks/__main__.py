@@ -1,6 +1,7 @@
 """Times networks and their layers against their peers: `python -m bench.networks`."""
 
 import argparse
+import os
 import sys
 from dataclasses import replace
 
@@ -15,6 +16,9 @@ from bench.options import parse_with_shared_options
 from exprc.codegen_cpu.targets import choose_target
 from exprc.config import read_settings
 from exprc.errors import ExprcError
+
+# By default glibc gives large blocks back to the system, and PyTorch then spends most of a small row on page faults.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,6 +42,7 @@ def main() -> int:
         parser.error("no row has such a title; choose from:\n  " + "\n  ".join(row.title for row in ROWS))
     target = choose_target(options.target).name
 
+    os.environ.update(_KEEP_FREED_MEMORY)  # for every contender's process
     interference = Interference()
     with Race(options, Machine(options.threads, target)) as race:
         results = []
