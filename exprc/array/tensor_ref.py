@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from exprc.array.expr import Expr
 from exprc.array.operands import node_of
 from exprc.array.protocol import Tracer, active, is_tracing, plain_call
+from exprc.engines.frozen.storage import refuse_write
 from exprc.engines.tensor import Tensor, leaf_node
 from exprc.errors import ArgumentError, DTypeError
 from exprc.ir.builders import indexing
@@ -58,6 +59,7 @@ class TensorRef(Expr):
         """Stand for another tensor from here on, which may have another dtype or engine."""
         if not isinstance(tensor, Tensor):
             raise DTypeError("not-a-tensor", f"replace_data takes a tensor, not {type(tensor).__name__}.")
+        refuse_write(self._tensor._storage)
         self._tensor = tensor
 
     def __setitem__(self, key: Any, value: Any) -> None:

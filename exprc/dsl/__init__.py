@@ -91,7 +91,7 @@ from exprc.dsl.scans import scan_prefix_outer, scan_suffix_outer
 from exprc.engines.cpu.engine import shared_engine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.records import InitSpec
-from exprc.engines.tensor import Tensor
+from exprc.engines.tensor import Tensor, freeze_tensor
 from exprc.support.forks import new_lock
 from exprc.tracing.jit import jit
 
@@ -189,6 +189,7 @@ __all__ += [
     "all_true",
     "call_with_backward",
     "engine_in_trace",
+    "freeze_tensor",
     "gather_in_range",
     "is_tracing",
     "measure_rounded_gradients",

@@ -62,7 +62,7 @@ def gradcheck(
 
     # The forward pass may change a layer's state, such as its running statistics, so that is put back.
     state: dict[str, Any] = getattr(layer_or_fn, "__exprc_state__", dict)()
-    saved = [(x.data, np.array(x.data)) for x in state.values()]
+    saved = [(x.data, np.array(x.data)) for x in state.values() if not x.data.is_frozen]
     (value, magnitude), formulas = with_gradients(objective, list(variables.values()), has_aux=True)
     for tensor, before in saved:
         tensor.engine.write(tensor, before)

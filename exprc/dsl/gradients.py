@@ -64,10 +64,21 @@ def _differentiate(function: Callable[[], Any], variables: Sequence[Expr]) -> tu
     """Build the function's value, and a node for each variable's gradient, which the planner expands later."""
     with as_variables([variable for variable in variables if isinstance(variable, TensorRef)]):
         marks = [variable._node for variable in variables]
+        _refuse_frozen(marks)
         with differentiating(marks):
             value = _scalar(node_of(call_back(function)))
     backward = make(ir.Backward(), value, *marks)
     return Expr(value), [Expr(make(ir.Gradient(), backward, mark)) for mark in marks]
+
+
+def _refuse_frozen(marks: Sequence[Node]) -> None:
+    for leaf in [operand for mark in marks for operand in mark.operands]:
+        if isinstance(leaf.value, Tensor) and leaf.value.is_frozen:
+            raise ArgumentError(
+                "frozen-parameter",
+                f"there is no gradient with respect to a frozen tensor, as this one of shape {leaf.shape} is. "
+                "Differentiate the model that nn.freeze was given.",
+            )
 
 
 def _scalar(node: Node) -> Node:

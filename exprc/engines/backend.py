@@ -84,6 +84,10 @@ class Backend(abc.ABC):
     def distance(self, first: Storage, second: Storage) -> int | None:
         """Return the bytes from the start of `first` to that of `second`, or None if they share no element."""
 
+    def panel_width(self, columns: int, dtype: DType) -> int | None:
+        """Return the width of the panels that a product reads in place, for a right operand of so many columns."""
+        return None
+
     # Code
 
     @abc.abstractmethod

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from exprc.config import Settings
 from exprc.engines.backend import Backend
+from exprc.engines.frozen.storage import FrozenStorage
 from exprc.engines.primitives import calling
 from exprc.engines.primitives.methods import Primitives
 from exprc.engines.records import Device, InitSpec, PoolStats, Stats
@@ -130,9 +131,8 @@ class ComputeEngine(Primitives):
 
     def write(self, tensor: Tensor, array: NDArray[Any]) -> None:
         """Copy from an array of the same dtype and size into the tensor's existing memory."""
-        storage, source = self._storage(tensor), plain_array(array)
+        storage, source = self._storage(tensor, to_write=True), plain_array(array)
         _check_dtype_and_size("write", "array", tensor, source)
-        self._backend.check_writable(storage)
         self._backend.upload(storage, source.reshape(tensor.shape))
 
     def read_pieces(self, tensor: Tensor, length: int) -> Iterator[NDArray[Any]]:
@@ -142,11 +142,12 @@ class ComputeEngine(Primitives):
         """
         if not (isinstance(length, int | np.integer) and length >= 1):
             raise ShapeError("bad-length", f"read_pieces: length must be a whole number from 1 up, not {length!r}.")
-        return self._backend.pieces(self._storage(tensor), length)
+        pieces = self._backend.pieces(self._storage(tensor), length)
+        return map(np.copy, pieces) if tensor.is_frozen else pieces
 
     def check_writable(self, tensor: Tensor) -> None:
         """Raise the error that a write to the tensor would raise, as for one that borrows a read-only array."""
-        self._backend.check_writable(self._storage(tensor))
+        self._storage(tensor, to_write=True)
 
     def get_index(self, tensor: Tensor, *index: Any) -> Any:
         """Return one element, as a NumPy scalar."""
@@ -156,11 +157,10 @@ class ComputeEngine(Primitives):
         """Set one element. Its value is `value=`, or else the last positional argument."""
         if value is None and index:
             value, index = index[-1], index[:-1]
-        storage = self._storage(tensor)
+        storage = self._storage(tensor, to_write=True)
         checked_index = _checked_index(tensor, index)
         number = scalar(value)
         check_fits(number, as_dtype(tensor.dtype))
-        self._backend.check_writable(storage)
         converted = self._new(number, tensor.dtype)._storage
         self._backend.upload(storage, self._backend.download(converted), checked_index)
 
@@ -199,11 +199,14 @@ class ComputeEngine(Primitives):
 
     # What the methods above and the primitives are built on
 
-    def _storage(self, tensor: Tensor) -> Any:
-        """Return a tensor's storage, after checking that it is a tensor of this engine."""
+    def _storage(self, tensor: Tensor, to_write: bool = False) -> Any:
+        """Return the backend's storage for a tensor, after checking that it is a tensor of this engine."""
         if not isinstance(tensor, Tensor):
             raise DTypeError("not-a-tensor", f"expected a Tensor, not {type(tensor).__name__}.")
-        return self._runner.argument(tensor)
+        storage = self._runner.argument(tensor)
+        if to_write:
+            self._runner.check_writable(storage)
+        return storage.dense() if type(storage) is FrozenStorage else storage
 
     def _allocate(self, shape: Shape, dtype: DType) -> Tensor:
         checked_shape = typed_input(shape, dtype).type.shape

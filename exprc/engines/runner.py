@@ -9,21 +9,26 @@ takes it. A *destination* is the number of the argument that receives a root, or
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from exprc.config import Settings, plan_collectors
 from exprc.engines.backend import Backend, Executable
+from exprc.engines.frozen.binding import Binder, Folds
+from exprc.engines.frozen.storage import FrozenStorage, refuse_write
 from exprc.engines.precision import TierChoice, choose_tiers, with_precision_trace
 from exprc.engines.records import Device
 from exprc.engines.tensor import Tensor, plain_array
 from exprc.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.nodes import Node, check_size, signature
+from exprc.ir.graph.tensor_types import dense_strides
 from exprc.ir.program import Block, Call, Layout, Plan, Program
 from exprc.passes.driver import make_program
+from exprc.passes.frozen.specialising import specialise
 from exprc.support.caches import BoundedCache
 
 if TYPE_CHECKING:
@@ -36,6 +41,16 @@ MAX_GRAPHS = 1024
 # a function which is made anew for each call, as in `grad(loss)(x)`, is not planned each time.
 MAX_REPLAYED_GRAPHS = 32
 MAX_LAYOUTS = 16  # One graph has up to this many executables, which differ in their arguments' strides or overlap.
+
+
+class BoundCall(NamedTuple):
+    """This is a call whose graph reads prepared arrays in the place of its frozen arguments."""
+
+    binder: Binder
+    roots: list[Node]
+    leaves: list[Node]
+    arguments: list[Any]  # This has None for each prepared array, which `binder` alone makes.
+    destinations: list[int | None]
 
 
 class Runner:
@@ -51,6 +66,7 @@ class Runner:
         self.plans_by_size = not settings.strict
         self._executables: BoundedCache[GraphKey, list[Executable]] = BoundedCache(MAX_GRAPHS)
         self._replayed_executables: BoundedCache[GraphKey, list[Executable]] = BoundedCache(MAX_REPLAYED_GRAPHS)
+        self._folds = Folds(backend, functools.partial(Tensor, engine), self.compute)
 
     def compute(self, roots: Sequence[Node], outs: Sequence[Node] = ()) -> Any:
         """Compute the roots, and return their storages as an executable does: None, one, or a tuple.
@@ -96,7 +112,9 @@ class Runner:
         Return the executable, its arguments and its result, which is yet to be passed to `finish`.
         """
         arguments = [self.argument(value) for value in values]
-        self._check_writable(values, [number for number in destinations if number is not None])
+        for number in destinations:
+            if number is not None:
+                self.check_writable(arguments[number] if isinstance(values[number], Tensor) else values[number])
         cache = self._replayed_executables if for_replay else self._executables
         known = cache.get(key, [])
         for executable in known:
@@ -105,7 +123,7 @@ class Runner:
             if not is_refused:
                 return executable, arguments, result
         check_size(len(leaves))
-        executable = self.load(roots, leaves, arguments, destinations)
+        executable = self._load_any(roots, leaves, arguments, destinations)
         cache.keep(key, [executable, *known[: MAX_LAYOUTS - 1]])
         return executable, arguments, executable(*arguments)
 
@@ -128,10 +146,43 @@ class Runner:
             )
         return value._storage
 
-    def _check_writable(self, values: Sequence[Any], written: Sequence[int]) -> None:
-        for number in written:
-            value = values[number]
-            self.backend.check_writable(value._storage if isinstance(value, Tensor) else value)
+    def check_writable(self, storage: Any) -> None:
+        """Raise an error unless a tensor's storage, or a NumPy array, can be written."""
+        refuse_write(storage)
+        self.backend.check_writable(storage)
+
+    def bound_call(
+        self,
+        roots: Sequence[Node],
+        leaves: Sequence[Node],
+        arguments: Sequence[Any],
+        destinations: Sequence[int | None],
+    ) -> BoundCall | None:
+        """Return the call as it is to be planned if it has frozen arguments, and else None. This touches no data."""
+        frozen = {number: x.contents.panels for number, x in enumerate(arguments) if type(x) is FrozenStorage}
+        if not frozen:
+            return None
+        by_size = self.plans_by_size and not plan_collectors
+        panel_width = self.backend.panel_width if by_size else None
+        graph = specialise(roots, leaves, frozen, panel_width, by_size and self.backend.device is not Device.GPU)
+        binder = Binder(self.backend, self._folds, arguments, graph.prepared)
+        passed = binder.passed_numbers
+        new_arguments = [*[arguments[number] for number in passed], *[None] * len(graph.prepared)]
+        new_destinations = [None if number is None else passed.index(number) for number in destinations]
+        return BoundCall(binder, graph.roots, graph.leaves, new_arguments, new_destinations)
+
+    def _load_any(
+        self,
+        roots: Sequence[Node],
+        leaves: Sequence[Node],
+        arguments: Sequence[Any],
+        destinations: Sequence[int | None],
+    ) -> Executable:
+        """Do what `load` does, for a call that may have frozen arguments."""
+        while call := self.bound_call(roots, leaves, arguments, destinations):
+            if bound := call.binder.bound(arguments):  # This fails only if another thread has just laid an array out.
+                return call.binder.around(self.load(call.roots, call.leaves, bound, call.destinations))
+        return self.load(roots, leaves, arguments, destinations)
 
     def finish(self, result: Any, values: Sequence[Any], arguments: Sequence[Any], destinations: Sequence[int]) -> Any:
         """Return an executable's result, or raise its error.
@@ -155,6 +206,8 @@ class Runner:
         destinations: Sequence[int | None],
     ) -> Plan | Program:
         """Run the passes, and return a plan or a program for arguments that are laid out and overlap as these do."""
+        if call := self.bound_call(roots, leaves, arguments, destinations):
+            _, roots, leaves, arguments, destinations = call
         described = [self.described(leaf, argument) for leaf, argument in zip(leaves, arguments, strict=True)]
         written = [number for number in destinations if number is not None]
         overlaps = self.overlaps(described, arguments, written)
@@ -187,7 +240,11 @@ class Runner:
         self, described: Sequence[Layout | DType], arguments: Sequence[Any], written: Sequence[int]
     ) -> dict[tuple[int, int], int]:
         """Return the distance from each written argument to each other array that shares its memory."""
-        arrays = [number for number, each in enumerate(described) if isinstance(each, Layout)]
+        arrays = [
+            number
+            for number, each in enumerate(described)
+            if isinstance(each, Layout) and arguments[number] is not None
+        ]
         overlaps = {}
         for first in written:
             for second in arrays:
@@ -202,6 +259,8 @@ class Runner:
         """Describe an argument as `Call` does: an array by its layout, and a scalar by its 64-bit dtype."""
         if not leaf.typed.is_input:
             return leaf.dtype.widest
+        if argument is None:  # It is a prepared array.
+            return Layout(leaf.dtype, leaf.shape, dense_strides(leaf.shape))
         layout = self.backend.layout(argument)
         if (layout.shape, layout.dtype) != (leaf.shape, leaf.dtype):
             raise ShapeError(

@@ -16,6 +16,7 @@ from typing import Any
 
 from exprc.engines.backend import Executable
 from exprc.engines.cpu.engine import CpuBackend
+from exprc.engines.frozen.binding import Binder
 from exprc.engines.runner import Runner
 from exprc.ir.program import Plan
 from exprc.passes.memory.arena import with_launches
@@ -31,8 +32,9 @@ MAX_SHORTCUTS = 24
 class SizedPlan:
     """This makes a plan's executables, for values that pass the guards of the scope in which it was planned."""
 
-    def __init__(self, runner: Runner, plan: Plan, scope: Scope) -> None:
+    def __init__(self, runner: Runner, plan: Plan, scope: Scope, binder: Binder | None) -> None:
         self._runner = runner
+        self.binder = binder  # It is there if the call has frozen arguments.
         self._plan_at = scope.function(plan, is_guarded=False)
         self._written = [number for number in plan.call.destinations if number is not None]
         self._may_have_shortcuts = type(runner.backend) is CpuBackend and len(plan.launches) <= MAX_SHORTCUT_LAUNCHES
@@ -52,11 +54,21 @@ class SizedPlan:
                 self._shortcuts_taken += 1
                 if shortcut is not shortcuts[0]:
                     self._shortcuts = [shortcut, *[other for other in shortcuts if other is not shortcut]]
-                return executable
+                return self._for_call(executable)
         return None
 
+    def _for_call(self, executable: Executable) -> Executable:
+        return self.binder.around(executable) if self.binder else executable
+
     def load(self, values: Values, arguments: Sequence[Any]) -> Executable | None:
-        """Return the executable for these arguments, or None if a written one overlaps another."""
+        """Return the executable for these arguments, or None if a written one overlaps another.
+
+        It is None too if a frozen one no longer lies as it did.
+        """
+        if self.binder:
+            if (bound := self.binder.bound(arguments)) is None:
+                return None
+            arguments = bound
         plan = self._at(values)
         if self._runner.overlaps(plan.call.arguments, arguments, self._written):
             return None
@@ -64,7 +76,7 @@ class SizedPlan:
         self._loads_until_shortcut -= 1
         if self._may_have_shortcuts and self._loads_until_shortcut <= 0:
             self._add_shortcut(values)
-        return executable
+        return self._for_call(executable)
 
     def _add_shortcut(self, values: Values) -> None:
         backend, scope = self._runner.backend, Scope()

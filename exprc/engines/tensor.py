@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from exprc.engines.frozen.storage import FrozenStorage
 from exprc.errors import ArgumentError, DTypeError, ShapeError, SharingError
 from exprc.interop import foreign
 from exprc.ir.builders.elementwise import scalar, typed_input
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 class Tensor:
     """A tensor is an array in an engine's memory. Engines make them, and `np.asarray` reads one.
 
-    On the CPU, neither that nor DLPack makes a copy.
+    On the CPU, neither that nor DLPack makes a copy, unless the tensor is frozen.
     """
 
     # A replay's generated code reads `_engine` and `_storage` directly, because a property would cost a call.
@@ -48,9 +49,21 @@ class Tensor:
         dtype: np.dtype[Any] = self._storage.dtype
         return dtype
 
+    @property
+    def is_frozen(self) -> bool:
+        """This is true for a parameter or buffer of a model that `nn.freeze` has given. Nothing can write to it."""
+        return type(self._storage) is FrozenStorage
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if isinstance(self._storage, np.ndarray):
             return np.array(self._storage, dtype, copy=copy)
+        if self.is_frozen:
+            if copy is False:
+                raise _not_shared()
+            # Other libraries write through a read-only view, so this is a copy. Its flag only shows a write up.
+            values = np.asarray(self._engine.to_matrix(self), dtype)
+            values.flags.writeable = bool(copy)
+            return values
         if copy is False:
             raise ArgumentError("needs-copy", "a tensor off the CPU cannot become an array without a copy.")
         return np.asarray(self._engine._backend.download(self._storage), dtype)
@@ -72,6 +85,8 @@ class Tensor:
         return self._host_memory().__dlpack_device__()
 
     def _host_memory(self) -> NDArray[Any]:
+        if self.is_frozen:
+            raise _not_shared()
         if not isinstance(self._storage, np.ndarray):
             raise SharingError(
                 "needs-copy", "a tensor off the CPU cannot be shared by DLPack. Copy it with np.asarray."
@@ -79,11 +94,21 @@ class Tensor:
         return self._storage
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        """The copy has new memory on the same engine."""
-        return self._engine._new(leaf_node(self))
+        """The copy has new memory on the same engine. A frozen tensor needs none."""
+        return self if self.is_frozen else self._engine._new(leaf_node(self))
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self._engine.device().value})"
+
+
+def freeze_tensor(tensor: Tensor) -> None:
+    """Freeze a tensor that an engine has allocated, and whose memory nothing else refers to."""
+    if not tensor.is_frozen:
+        tensor._storage = FrozenStorage(tensor._engine._backend, tensor._storage)
+
+
+def _not_shared() -> SharingError:
+    return SharingError("frozen-parameter", "a frozen tensor's memory cannot be shared. Copy it with np.array.")
 
 
 def plain_array(value: Any) -> NDArray[Any]:

@@ -4,6 +4,7 @@ It is written with `exprc.dsl` alone.
 """
 
 from exprc.nn.checkpoints.saving import load, save
+from exprc.nn.freezing import freeze
 from exprc.nn.layers.activations import GELU, FeedForward, ReLU, SiLU, Softmax, SquaredReLUGLU, SwiGLU
 from exprc.nn.layers.attention import CausalAttention, CrossAttention, LinearAttention, SelfAttention
 from exprc.nn.layers.basic import BitLinear, Dropout, Embedding, Flatten, Linear, Sequential
@@ -77,6 +78,7 @@ __all__ = [
     "ViT",
     "clip_by_norm",
     "cross_entropy",
+    "freeze",
     "load",
     "load_pretrained",
     "mse_loss",

@@ -36,12 +36,16 @@ def named_tensors(root: Module) -> dict[str, TensorRef]:
 
 @untraced("reads")
 def named_parameters(root: Module) -> dict[str, Parameter]:
-    """Return what `grad` and `gradcheck` differentiate: each parameter, under its first name."""
+    """Return what `grad` and `gradcheck` differentiate: each parameter, under its first name.
+
+    Frozen ones are left out if there is any other.
+    """
     first_names: dict[int, ParameterName] = {}
     for member in find_members(root, is_whole=True):
         if isinstance(member.value, Parameter) and id(member.value) not in first_names:
             first_names[id(member.value)] = ParameterName(member.name, member.value)
-    return {name: name.parameter for name in first_names.values()}
+    trainable = [name for name in first_names.values() if not name.parameter.data.is_frozen]
+    return {name: name.parameter for name in trainable or first_names.values()}
 
 
 @untraced("reads")
@@ -62,6 +66,7 @@ class Module(Holder):
     """
 
     _training = True
+    __exprc_frozen__ = False
     __exprc_precision__: PrecisionProfile | None = None
 
     # By these, `grad` and `gradcheck` know a module, and find its tensors.
@@ -119,6 +124,8 @@ class Module(Holder):
             raise ArgumentError("missing-weight", f"the state dict lacks {listed(missing)}.")
         if unexpected := [name for name in state_dict if name not in targets]:
             raise ArgumentError("unexpected-weight", f"{type(self).__name__} has no place for {listed(unexpected)}.")
+        for target in targets.values():
+            target.engine.check_writable(target)
         sources = {name: _source(name, state_dict[name], target) for name, target in targets.items()}
         tied = defaultdict(list)
         for name, target in targets.items():
@@ -133,9 +140,13 @@ class Module(Holder):
             dsl.compute_into(engine, values, tensors)
 
     def train(self, mode: bool = True) -> Self:
-        """Set `training` on this module and on every module within it, and return this module."""
+        """Set `training` on this module and on every module within it that is not frozen, and return this module."""
+        if mode and self.__exprc_frozen__:
+            raise ArgumentError(
+                "frozen-parameter", "a frozen model cannot train. Use the one that nn.freeze was given."
+            )
         for module in modules(self):
-            object.__setattr__(module, "training", mode)
+            object.__setattr__(module, "training", mode and not module.__exprc_frozen__)
         return self
 
     def eval(self) -> Self:
@@ -147,6 +158,10 @@ class Module(Holder):
         if not isinstance(profile, PrecisionProfile):
             raise DTypeError(
                 "bad-precision", f"expected a profile such as nn.PrecisionProfile.float16(), not {profile!r}."
+            )
+        if any(parameter.data.is_frozen for parameter in self.parameters()):
+            raise ArgumentError(
+                "frozen-parameter", "frozen parameters keep their type. Set the precision, then freeze."
             )
         for module in modules(self):
             object.__setattr__(module, "__exprc_precision__", profile)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from exprc.codegen_cpu.register_tile import register_tile
 from exprc.codegen_cpu.runtime.launcher import Status
 from exprc.codegen_cpu.runtime.structs import COUNTERS
 from exprc.codegen_cpu.runtime.thread_pool import MAX_THREADS
@@ -148,6 +149,13 @@ class CpuBackend(Backend):
 
     def distance(self, first: NDArray[Any], second: NDArray[Any]) -> int | None:
         return host_arrays.distance(first, second)
+
+    def panel_width(self, columns: int, dtype: DType) -> int | None:
+        if dtype.kind != "f" or dtype.is_narrow:
+            return None
+        tile = register_tile(self.loader.target, dtype.size)
+        widths = range(tile.columns, 0, -tile.lanes)
+        return columns if columns < tile.columns else next((x for x in widths if columns % x == 0), None)
 
     def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
         return self.loader.load(plan, arguments)

@@ -65,12 +65,12 @@ def call(engine: ComputeEngine, name: str, impl: str | None, args: tuple[Any, ..
 
 def _converted(engine: ComputeEngine, kernel: Implementation, argument: Argument, value: Any) -> Any:
     """Return an array argument as a NumPy array if the kernel takes those, and else as a tensor."""
-    storage = engine._storage(value) if isinstance(value, Tensor) else plain_array(value)
+    storage = engine._runner.argument(value) if isinstance(value, Tensor) else plain_array(value)
     is_output = argument.role == "output"
     if is_output:
-        engine._backend.check_writable(storage)
+        engine._runner.check_writable(storage)
     if kernel._convention == "array":
-        view = storage.view()
+        view = np.asarray(value if isinstance(value, Tensor) else storage).view()
         view.flags.writeable = is_output
         return view
     if isinstance(value, Tensor):
@@ -117,7 +117,7 @@ def _run_shader(engine: ComputeEngine, kernel: Implementation, shader: Shader, t
     if kernel._convention != "tensor":
         raise DeviceError("bad-kernel", f"{kernel.name} returns a Shader, so its arrays must be annotated as Tensor.")
     result = None if shader.result is None else engine._allocate(shader.result.shape, as_dtype(shader.result.dtype))
-    storages = [(tensor._storage, is_written) for tensor, is_written in tensors]
+    storages = [(engine._storage(tensor), is_written) for tensor, is_written in tensors]
     result_storage = None if result is None else result._storage
     engine._backend.run_shader(kernel.name, shader.source, shader.groups, shader.constants, storages, result_storage)
     return result

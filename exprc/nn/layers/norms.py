@@ -104,7 +104,11 @@ class BatchNorm(Module):
             )
         axes = (0, *range(2, x.ndim))
         channels = (slice(None), *[None] * (x.ndim - 2))  # this subscript lines a vector up with the channels of x
-        mean, variance = self._measure(x, axes, channels) if self.training else (self.running_mean, self.running_var)
+        if not self.training:  # This leaves one multiplication and one addition once the model is frozen.
+            scale = _affine(dsl.rsqrt(self.running_var + self.eps), self.weight, None)
+            shift = _affine(-self.running_mean, scale, self.bias)
+            return _affine(x, scale[channels], shift[channels])
+        mean, variance = self._measure(x, axes, channels)
         weight, bias = (None if each is None else each[channels] for each in (self.weight, self.bias))
         return _affine((x - mean[channels]) * dsl.rsqrt(variance + self.eps)[channels], weight, bias)
 

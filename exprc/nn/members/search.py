@@ -174,6 +174,11 @@ class Search:
         """Return whether the root also holds one of these objects, which refers back to it."""
         return any(id(place.value) in self._leading_back for place in way)
 
+    def reached(self) -> list[Any]:
+        """Return every object that any reference leads to. This uses the search up, as `strays` does."""
+        self.strays()
+        return [*self._seen.values()]
+
     def strays(self) -> list[Place]:
         """Return the modules, parameters and buffers that only the other references lead to.
 

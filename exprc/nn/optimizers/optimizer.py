@@ -32,6 +32,19 @@ def _listed(params: Any) -> list[Any]:
     return list(params) if isinstance(params, Iterable) and not isinstance(params, Expr) else [params]
 
 
+def _without_frozen(groups: list[Options]) -> list[Options]:
+    """Return the groups without their frozen parameters, which must not be all that there are."""
+
+    def trainable(group: Options) -> list[Any]:
+        return [x for x in group["params"] if not (isinstance(x, Parameter) and x.data.is_frozen)]
+
+    if any(group["params"] for group in groups) and not any(map(trainable, groups)):
+        raise ArgumentError(
+            "frozen-parameter", "all these parameters are frozen. Train the model that nn.freeze was given."
+        )
+    return [group | {"params": trainable(group)} for group in groups]
+
+
 def _check_parameters(parameters: list[Any]) -> None:
     if not parameters or not all(isinstance(x, Parameter) for x in parameters):
         raise DTypeError("not-a-parameter", "an optimizer needs nn.Parameters, as model.parameters() gives them.")
@@ -59,9 +72,9 @@ class Optimizer(abc.ABC):
         groups: list[Any] = given if is_grouped else [{"params": given}]
         if unknown := [name for group in groups for name in group if name not in (*defaults, "params")]:
             raise ArgumentError("bad-option", f"{type(self).__name__} has no option {unknown[0]!r}.")
-        self.param_groups: list[Options] = [
-            defaults | dict(group) | {"params": _listed(group.get("params", ()))} for group in groups
-        ]
+        self.param_groups: list[Options] = _without_frozen(
+            [defaults | dict(group) | {"params": _listed(group.get("params", ()))} for group in groups]
+        )
         self.parameters: list[Parameter] = [parameter for group in self.param_groups for parameter in group["params"]]
         _check_parameters(self.parameters)
         self.engine = self.parameters[0].data.engine

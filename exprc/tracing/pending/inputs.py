@@ -17,6 +17,7 @@ import numpy as np
 from exprc.array.constants import Varying
 from exprc.array.expr import Array, Expr
 from exprc.engines import host_arrays
+from exprc.engines.frozen.storage import refuse_write
 from exprc.interop import foreign
 from exprc.ir.builders.elementwise import typed_input
 from exprc.ir.graph.nodes import Node, topological
@@ -86,6 +87,7 @@ class InputArrays:
         if target in self.written:
             return
         storage = storage_of(target.data)
+        refuse_write(storage)
         if isinstance(storage, np.ndarray):
             host_arrays.check_writable(storage)
         self.written.append(target)

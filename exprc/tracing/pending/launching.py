@@ -10,6 +10,7 @@ from exprc.array.constants import Varying
 from exprc.array.numbers import TracedNumber
 from exprc.array.protocol import Indices
 from exprc.engines.backend import Executable
+from exprc.engines.frozen.binding import Binder, BoundExecutable
 from exprc.engines.records import Device
 from exprc.engines.runner import Runner, runner_of, storages
 from exprc.engines.tensor import Tensor
@@ -158,6 +159,8 @@ class GraphLaunch:
         risk: Risk,
     ) -> None:
         constant = recording.sources.constant
+        if isinstance(executable, BoundExecutable):
+            guard_frozen_layouts(recording, executable.binder, sources)
         if self._note_arrays(recording, arguments, sources):
             pairs = zip(sources, self._values, strict=True)
             sources = [f"{source}._storage" if type(value) is Tensor else source for source, value in pairs]
@@ -204,6 +207,13 @@ def _source_of(recording: Recording, leaf: Node) -> str:
     if leaf.typed.is_input or type(leaf.value._value) in (int, float):
         return source
     return f"float({source})" if leaf.dtype.kind == "f" else f"int({source})"
+
+
+def guard_frozen_layouts(recording: Recording, binder: Binder, sources: Sequence[str]) -> None:
+    """Guard that the next step will not refuse its frozen arguments, if the replay could not give up by then."""
+    if any(step.risk.writes or step.risk is Risk.DRAWS for step in recording.steps):
+        frozen = ", ".join([f"{sources[number]}._storage" for number in binder.frozen_numbers])
+        recording.guards.add(f"{recording.sources.constant(binder.takes)}({frozen})")
 
 
 def with_conversions(runner: Runner, executable: Executable, written_positions: list[int]) -> Callable[..., Any]:

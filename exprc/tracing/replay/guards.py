@@ -60,9 +60,9 @@ class OutsideArray(NamedTuple):
 
 
 def layout_of(array: Any) -> tuple[Any, ...]:
-    """Return the shape, dtype and strides. A tensor in a device's memory has None for its strides."""
+    """Return the shape, dtype and strides. A tensor without strides, as on a device, has its storage's type."""
     if type(array) is Tensor:
-        return array.shape, array.dtype, getattr(array._storage, "strides", None)
+        return array.shape, array.dtype, getattr(array._storage, "strides", type(array._storage))
     return array.shape, array.dtype, array.strides
 
 
@@ -242,7 +242,7 @@ def _layout_conditions(recording: Recording, left_to_launcher: set[str]) -> Iter
         if variable in left_to_launcher:
             continue
         if type(array) is Tensor and is_sized:
-            yield f"{variable}.dtype == {constant(array.dtype)}"
+            yield f"{variable}.dtype == {constant(array.dtype)} and {variable}.is_frozen is {array.is_frozen}"
         elif type(array) is Tensor:
             yield f"{constant(layout_of)}({variable}) == {constant(layout)}"
         else:

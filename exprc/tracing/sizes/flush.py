@@ -25,7 +25,7 @@ from exprc.support.symbolic import examples, has_sizes
 from exprc.tracing.pending import requirements
 from exprc.tracing.pending.flush import KernelFlush
 from exprc.tracing.pending.inputs import InputArray
-from exprc.tracing.pending.launching import GraphLaunch, with_conversions
+from exprc.tracing.pending.launching import GraphLaunch, guard_frozen_layouts, with_conversions
 from exprc.tracing.pending.outputs import LiveArrays, OutputArray
 from exprc.tracing.replay.steps import ReplayStep
 from exprc.tracing.sizes.table import Step
@@ -114,7 +114,9 @@ class SizedLaunch(GraphLaunch):
         """Plan the work, and record the steps that leave its new arrays in these variables."""
         tracer, runner, risk = self._tracer, self._runner, self._risk(may_fail)
         sources, arguments, recording = self._sources(risk), self._arguments(), tracer.live_recording()
-        plan = SizedPlan(runner, self._plan(arguments), tracer.sizes.scope)
+        plan = self._plan(arguments)
+        if plan.binder:
+            guard_frozen_layouts(recording, plan.binder, sources)
         if self._note_arrays(recording, arguments, sources):
             pairs = zip(sources, self._values, strict=True)
             sources = [f"{source}._storage" if type(value) is Tensor else source for source, value in pairs]
@@ -139,17 +141,24 @@ class SizedLaunch(GraphLaunch):
             return [Tensor(runner.engine, storage) for storage in storages(result)]
         return [x if runner.backend.device is Device.CPU else runner.backend.download(x) for x in storages(result)]
 
-    def _plan(self, arguments: list[Any]) -> Plan:
-        tracer, written = self._tracer, self._written_positions
-        check_size(len(self._leaves))
-        described = tuple(map(self._described, self._leaves, arguments))
-        is_written_twice = len(set(written)) < len(written)
-        if has_control_flow(self._roots) or is_written_twice or self._runner.overlaps(described, arguments, written):
+    def _plan(self, arguments: list[Any]) -> SizedPlan:
+        tracer, runner, binder = self._tracer, self._runner, None
+        roots, leaves, destinations = self._roots, self._leaves, self._destinations
+        check_size(len(leaves))
+        if has_control_flow(roots):
             tracer.abandon()
-        plan = self._runner.plan_for(self._roots, self._leaves, Call(described, tuple(self._destinations)))
+        if call := runner.bound_call(roots, leaves, arguments, destinations):
+            binder, roots, leaves, arguments, destinations = call
+        described = tuple(map(self._described, leaves, arguments))
+        written = [number for number in destinations if number is not None]
+        is_written_twice = len(set(written)) < len(written)
+        if is_written_twice or runner.overlaps(described, arguments, written):
+            tracer.abandon()
+        plan = runner.plan_for(roots, leaves, Call(described, tuple(destinations)))
         assert isinstance(plan, Plan)
         tracer.launch_count += len(plan.launches)
-        return plan._replace(bounds=None) if plan.bounds else plan  # A bound is a graph, which has sizes of its own.
+        plan = plan._replace(bounds=None) if plan.bounds else plan  # A bound is a graph, which has sizes of its own.
+        return SizedPlan(runner, plan, tracer.sizes.scope, binder)
 
     def _described(self, leaf: Node, argument: Any) -> Layout | DType:
         """Describe an argument by its sizes. A converted array is dense. The executable refuses any other layout."""
