@@ -82,7 +82,7 @@ def build(
         engine = exprc.CpuEngine(threads, target)
         model = define(Library.of_exprc(engine), *sizes)
         model.load_state_dict(weights)
-        return Call(exprc.jit(model.eval(), engine=engine, fullgraph=True), (x,))
+        return Call(exprc.jit(exprc.nn.freeze(model), engine=engine, fullgraph=True), (x,))
     return _with_torch(threads, contender, define(Library.of_torch(), *sizes), weights, x)
 
 
