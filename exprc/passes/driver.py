@@ -27,6 +27,8 @@ from exprc.passes.kernel_passes import (
     remove_hazards,
     rewrite_large_stores,
 )
+from exprc.passes.loops.hoisting import hoist_products
+from exprc.passes.loops.sinking import sink_products
 from exprc.passes.memory.checks import add_checks, check_buffers, checks_first, find_bounds, with_room_for_checks
 from exprc.passes.memory.ordering import consumers_first
 from exprc.passes.memory.storage import temporary_sizes
@@ -79,10 +81,12 @@ def run_graph_passes(roots: Sequence[Node], by_size: bool = False, run: RunPass 
     if ir.Matmul in kinds and any(node.dtype.is_complex for node in nodes):
         graph = run(split_complex_products, graph, by_size)
         graph = run(simplify, graph)
-    if ir.Matmul in kinds and (ir.Reshape in kinds or has_gradients):
-        graph = run(sink_reshapes, graph)
     if ir.Loop in kinds and has_gradients:
         graph = run(merge_loops, graph)
+        graph = run(drop_unused_outputs, graph)
+        graph = _move_products(graph, by_size, run)
+    if ir.Matmul in kinds and (ir.Reshape in kinds or has_gradients):
+        graph = run(sink_reshapes, graph)
     if ir.Output in kinds:
         graph = run(drop_unused_outputs, graph)
     return graph
@@ -100,12 +104,22 @@ def _run_forward_passes(roots: Sequence[Node], kinds: set[type], by_size: bool, 
     if ir.ArgReduce in kinds:
         graph = run(expand_arg_reductions, graph, by_size and _has_large_node(topological(graph)))
     graph = run(simplify, graph)
+    if ir.Loop in kinds:
+        graph = _move_products(graph, by_size, run)
     if ir.Matmul in kinds and has_reductions:
         graph = run(recognise_attention, graph)
     if ir.Scan in kinds and has_reductions:
         graph = run(recognise_state_scans, graph)
         graph = run(simplify, graph)
     return graph
+
+
+def _move_products(roots: Sequence[Node], by_size: bool, run: RunPass) -> list[Node]:
+    """Take out of loops the products that their trips need not do in order.
+
+    This runs before `differentiate`, so that the gradients of what moves are outside too, and again for backward loops.
+    """
+    return run(sink_products, run(hoist_products, roots, by_size), by_size)
 
 
 def prepare_bodies(roots: Sequence[Node]) -> list[Node]:

@@ -46,6 +46,8 @@ RESHAPE_EVALUATIONS = 20
 MAX_TOTALS = 12
 # A join that is read in more places is stored. A padded image under a 3×3 filter is faster that way.
 MAX_JOIN_READS = 3
+# One kernel writes to so many slices of an array at most, so that a long join still repeats the same few kernels.
+MAX_JOINED_WRITES = 4
 # A stored node tries to share its loops with this many of the latest kernels. Isolated ones do not count.
 SIBLINGS_TRIED = 4
 
@@ -76,6 +78,7 @@ class _Partitioner:
         self, order: Sequence[Node], results: Collection[Node], names: dict[Node, Names], updates: Container[Node]
     ) -> None:
         self.names = names
+        self.results = set(results)
         self.updates = updates
         self.uses = use_counts(order)
         self.estimates = estimate_costs(order, names)
@@ -100,7 +103,8 @@ class _Partitioner:
             self._start_recurrence(node, operation)
         elif isinstance(operation, ir.Scatter):
             self.required.setdefault(node.operands[0], "a part of it is overwritten")
-            self._start_scatter(node, operation, "it writes into a part of an array")
+            if demands or not self._try_join_later_write(node, operation):
+                self._start_scatter(node, operation, "it writes into a part of an array")
         elif isinstance(operation, ir.Copy):
             self._start_alone(node, "memory is written that is also read")
         elif isinstance(operation, ir.Mark) and operation.kind in _ISOLATED_MARKS:
@@ -316,6 +320,26 @@ class _Partitioner:
                 if axis is not None and loop in group.swept and group.loops[loop].length == index.shape[axis]:
                     group.swept.remove(loop)
 
+    def _try_join_later_write(self, node: Node, scatter: ir.Scatter) -> bool:
+        """Have a write into a slice made by the kernel that next writes into the array, and tell whether it could.
+
+        The slices must lie apart and line up, as the gradients of a cell's gates do. Then they share their work.
+        """
+        if node not in self.overwritten_in or self.uses[node] > 1 or node in self.results or node.dtype.is_narrow:
+            return False
+        group, value = self.groups[self.overwritten_in[node]], node.operands[1]
+        first = group.outputs[0]
+        lines_up = self.names[value] == self.names[first.value] and value.shape == first.value.shape
+        has_room = len(group.outputs) < MAX_JOINED_WRITES and not (self.estimates[value].has_product or _is_full(group))
+        if not (lines_up and has_room and all(_are_apart(node, output.node) for output in group.outputs)):
+            return False
+        self.overwritten_in[node.operands[0]] = group.number
+        group.outputs.append(
+            Output(node, indexing.read(node, indexing.Subscript(scatter.path, ())), value, first.point)
+        )
+        self.demands.add(value, group, first.point)
+        return True
+
     def _start_recurrence(self, node: Node, recurrence: ir.Recurrence) -> None:
         """Start the kernel that stores every output of a recurrence."""
         group, point = self._new_group(node, "it is a recurrence, which stores its own outputs")
@@ -357,6 +381,23 @@ def _stored_by_recurrences(
             if source in stored and uses[source] == 1 and source not in results:
                 stored[node] = stored.pop(source)
     return stored
+
+
+def _are_apart(first: Node, second: Node) -> bool:
+    """Tell whether two scatters each write through one slice, and those have no element in common."""
+    match first.operation, second.operation:
+        case ir.Scatter([ir.Slice(parts)]), ir.Scatter([ir.Slice(others)]):
+            return any(map(_are_runs_apart, parts, others))
+    return False
+
+
+def _are_runs_apart(first: tuple[int, int, int] | int | None, second: tuple[int, int, int] | int | None) -> bool:
+    match first, second:
+        case (start, 1, count), (other_start, 1, other_count):
+            return start + count <= other_start or other_start + other_count <= start
+        case int(), int():
+            return first != second
+    return False
 
 
 def _evaluations_of(node: Node) -> int:

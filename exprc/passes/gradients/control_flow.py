@@ -5,24 +5,16 @@ and the values that `ForwardValues` saves. A loop inside the body runs again in 
 then.
 """
 
-import itertools
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from exprc.errors import DTypeError
 from exprc.ir.builders import control_flow
 from exprc.ir.builders.control_flow import Carry, outputs_of
-from exprc.ir.builders.elementwise import apply
-from exprc.ir.builders.reductions import matmul
-from exprc.ir.builders.views import matrix_transpose, reshape
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.bodies import Body, dependents, parameter_like, substituted
 from exprc.ir.graph.nodes import Node, make, topological
 from exprc.passes.gradients.contributions import zero_gradient
-
-# These count elements. A small weight stays in the cache from trip to trip.
-SMALL_WEIGHT, MAX_STACKED_FACTORS = 1 << 11, 1 << 25
 
 _SAVED = ir.Mark("saved")
 
@@ -70,13 +62,6 @@ def loop_rule(
     rows = {residual: parameter_like(residual) for residual in residuals}
     invariants = dict(zip(parameters[first_invariant:], node.operands[first_invariant:], strict=True))
     backward = substituted(backward, rows | invariants)
-    varying = dependents(
-        topological(backward), [counter, *parameters, *rows.values(), *stacked.values(), *current.values()]
-    )
-    products = {}
-    for number in range(len(carried), len(current)):
-        backward[number], products[number] = _without_thin_products(backward[number], varying, loop.length)
-    factors = list(dict.fromkeys(factor for pairs in products.values() for pair in pairs for factor in pair))
     outputs = control_flow.loop(
         loop.length,
         counter,
@@ -88,44 +73,11 @@ def loop_rule(
             *zip(stacks, rows.values(), strict=True),
             *((given[place], row) for place, row in stacked.items()),
         ],
-        [*backward[len(current) :], *factors],
+        backward[len(current) :],
         reverse=not loop.reverse,
     )
     operands = [node.operands[place] for place in (*carried, *invariant, *sliced)]
-    totals = [*outputs.carries, *outputs.stacked[: len(sliced)]]
-    whole = {
-        x: reshape(stack, (-1, x.shape[1])) for x, stack in zip(factors, outputs.stacked[len(sliced) :], strict=True)
-    }
-    for number, pairs in products.items():
-        for first, second in pairs:
-            totals[number] = apply("add", totals[number], matmul(matrix_transpose(whole[first]), whole[second]))
-    return zip(operands, totals, strict=True)
-
-
-def _without_thin_products(total: Node, varying: Collection[Node], trips: int) -> tuple[Node, list[tuple[Node, Node]]]:
-    """Take the terms `first.T @ second` out of a sum where the factors are small, and return it with their pairs.
-
-    Such a term is a recurrent weight's gradient. Adding it on each trip would read and write the whole weight for
-    little arithmetic, so the factors are stacked, and one product after the loop sums over the trips too.
-    """
-    if not (type(total.operation) is ir.Elementwise and total.operation.op.name == "add"):
-        return total, []
-    for rest, term in itertools.permutations(map(_bare, total.operands)):
-        is_product = type(term.operation) is ir.Matmul and term.ndim == 2 and rest.type == term.type == total.type
-        if is_product and not term.dtype.is_narrow and all(factor in varying for factor in term.operands):
-            left, right = map(_bare, term.operands)
-            size = math.prod(left.shape) + math.prod(right.shape)
-            if max(size, SMALL_WEIGHT) < math.prod(term.shape) and 0 < trips * size <= MAX_STACKED_FACTORS:
-                rest, pairs = _without_thin_products(rest, varying, trips)
-                return rest, [*pairs, (matrix_transpose(left), right)]
-    return total, []
-
-
-def _bare(node: Node) -> Node:
-    """Return the node without the rearrangements around it that do nothing."""
-    while node.operation == ir.Rearrange(tuple(range(node.ndim))) and node.operands[0].type == node.type:
-        node = node.operands[0]
-    return node
+    return zip(operands, (*outputs.carries, *outputs.stacked), strict=True)
 
 
 def _places_with_gradients(

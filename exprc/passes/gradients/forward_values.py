@@ -3,6 +3,7 @@
 from collections.abc import Generator, Mapping, Sequence
 
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.bodies import Parameter
 from exprc.ir.graph.nodes import Node, make, recurse, with_operands
 from exprc.passes.axis_names import Names, named_rank
 
@@ -17,6 +18,11 @@ def _is_free_view(node: Node) -> bool:
     if isinstance(node.operation, ir.Reshape):
         return not isinstance(node.operands[0].operation, ir.Rearrange)
     return isinstance(node.operation, ir.View)
+
+
+def _is_row(operand: Node, reader: Node) -> bool:
+    """Tell whether an operand is a parameter of a loop's body that is as large as its reader."""
+    return type(operand.value) is Parameter and operand.shape == reader.shape
 
 
 class ForwardValues:
@@ -64,7 +70,9 @@ class ForwardValues:
         large = {checkpoints[operand] for operand in costly_operands if named_rank(names[operand]) == rank}
         # A statistic, such as the inverse of a row's norm, is small enough to save.
         is_statistic = None in names[node] or any(isinstance(each.operation, ir.Reduce) for each in large)
-        if is_statistic or len(large) > 1:
+        # Saving the sum of a product and a trip's row, as of a cell's gates, spares the backward trip one of two reads.
+        adds_row = node.operation is ir.ELEMENTWISE["add"] and any(_is_row(x, node) for x in node.operands)
+        if is_statistic or len(large) > 1 or (large and adds_row):
             return node
         return large.pop() if large else checkpoints[costly_operands[0]]
 

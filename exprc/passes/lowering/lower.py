@@ -197,6 +197,8 @@ class _Lowering:
         return element if layout.size else linear([(element, 0)])
 
     def _buffer(self, node: Node) -> int:
+        if isinstance(node.operation, ir.Scatter) and any(output.node is node for output in self.group.outputs):
+            node = self.group.outputs[0].node  # The scatters of one kernel are versions of one array.
         return self.buffers.setdefault(node, len(self.buffers))
 
     def _load(self, node: Node, element: Index) -> Value:

@@ -20,6 +20,7 @@ from exprc.ir.graph.dtypes import INT64
 from exprc.ir.graph.nodes import Node, make, rewrite, topological, use_counts, with_operands
 from exprc.ir.kernel.scan import MAX_STATE
 from exprc.passes.axis_names import Names, name_axes
+from exprc.passes.loops.lifting import lifted
 
 MAX_NODES = 300  # A longer body would overfill a kernel.
 # Ctrl-C does not end a kernel. So a loop whose arrays do not bound its time stays one beyond about a second's work.
@@ -90,8 +91,8 @@ class _Step:
                 functools.reduce(functools.partial(apply, "add"), substituted(terms, last), start), carry.dtype
             )
         shapes = [(self.length, *value.shape) for value in self.stacked]
-        lifted = zip(self._lifted(self.stacked, stacks), shapes, strict=True)
-        whole = [node if node.shape == shape else make(ir.Broadcast(shape), node) for node, shape in lifted]
+        arrays = zip(self._lifted(self.stacked, stacks), shapes, strict=True)
+        whole = [node if node.shape == shape else make(ir.Broadcast(shape), node) for node, shape in arrays]
         return [cast(scalar(self.length), INT64), *(last[carry] for carry in original), *whole]
 
     def _is_possible(self, node: Node, is_in_chain: bool) -> bool:
@@ -185,23 +186,7 @@ class _Step:
 
     def _lifted(self, values: Sequence[Node], stacks: dict[Node, Node]) -> list[Node]:
         """Return the values at every step, along a new first axis. Its length is 1 for one that never changes."""
-        new = {**self.rows, **self.invariants, **stacks}
-
-        def with_steps(node: Node, rank: int) -> Node:
-            if node not in self.varying:
-                return expand_dims(new[node], range(1 + rank - node.ndim))
-            return expand_dims(new[node], range(1, 1 + rank - node.ndim))
-
-        for node in topological(values, without=new):
-            operation, operands = node.operation, node.operands
-            if node not in self.varying:
-                new[node] = with_operands(node, tuple([new[operand] for operand in operands]))
-            elif isinstance(operation, ir.Pointwise | ir.Broadcast):
-                aligned = [with_steps(x, node.ndim) if x in self.varying else new[x] for x in operands]
-                new[node] = make(_with_step_axis(operation, self.length), *aligned)
-            else:
-                new[node] = make(_with_step_axis(operation, self.length), new[operands[0]])
-        return [with_steps(value, value.ndim) for value in values]
+        return lifted(values, self.length, {**self.rows, **stacks}, self.invariants)
 
 
 def _size(node: Node) -> int:
@@ -278,21 +263,3 @@ def _on_numbers(leaves: Collection[Node], inside: Iterable[Node], results: Seque
             case ir.Rearrange() | ir.Broadcast():
                 new[node] = operands[0]
     return Body(parameters, [new[result] for result in results])
-
-
-def _with_step_axis(operation: ir.Operation, length: int) -> ir.Operation:
-    """Return the operation for operands that have a new first axis of this length."""
-    match operation:
-        case ir.Rearrange(axes):
-            return ir.Rearrange((0, *(None if axis is None else axis + 1 for axis in axes)))
-        case ir.Slice(parts):
-            return ir.Slice((None, *parts))
-        case ir.Reshape(shape) | ir.Broadcast(shape):
-            return type(operation)((length, *shape))
-        case ir.Window(axis):
-            return operation.with_fields(axis=axis + 1)
-        case ir.Shear(axis, along, shift):
-            return ir.Shear(axis + 1, along + 1, shift)
-        case ir.Reduce(op, reduced):
-            return ir.Reduce(op, tuple([axis + 1 for axis in reduced]))
-    return operation

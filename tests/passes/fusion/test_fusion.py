@@ -189,3 +189,29 @@ def test_explain_runs_nothing_and_shows_vector_code(engine):
     assert (" x float>" if engine.device() is exprc.Device.CPU else "vec4 load") in kernel.source
     assert kernel.key in str(report) and "ends because" in str(report)
     assert "&lt;" in report._repr_html_() and " x float>" not in report._repr_html_()
+
+
+def test_writes_into_slices_that_lie_apart_share_a_kernel(engine):
+    def turned(x, angles):
+        result = np.zeros((5, 20), np.float32)
+        result[:, :7], result[:, 9:16] = x * np.cos(angles), x * np.sin(angles)
+        return result
+
+    def overlapping(x, angles):
+        result = np.zeros((5, 20), np.float32)
+        result[:, :7], result[:, 6:13] = x * np.cos(angles), x * np.sin(angles)
+        return result
+
+    check(engine, 2, turned, floats(5, 7), floats(5, 7, seed=1))
+    check(engine, 3, overlapping, floats(5, 7), floats(5, 7, seed=1))
+
+
+def test_writes_that_share_a_kernel_read_the_old_values(engine):
+    def turn(points, a):
+        x, y = points[:, 0], points[:, 1]
+        points[:, 0], points[:, 1] = x * a - y, x + y * a
+
+    actual, expected = floats(50, 3), floats(50, 3)
+    exprc.jit(turn, engine=engine)(actual, floats(50))
+    turn(expected, floats(50))
+    assert_close(actual, expected)
