@@ -16,7 +16,6 @@ from exprc.codegen_spirv.dispatches import DispatchPlanner
 from exprc.precompile.jobs import general_jobs
 from exprc.precompile.recipe import Devices
 from exprc.store import kernel_store, registries
-from exprc.store.cpu_jobs import cpu_job
 from exprc.store.serial_jobs import SerialJob
 from exprc.store.shader_jobs import LoadedShader
 from exprc.support.caches import BoundedCache
@@ -202,7 +201,7 @@ def only_general(monkeypatch):
     """Makes an engine take general variants, each of which must be one that a scan builds from the kernel alone."""
 
     def restrict(engine):
-        monkeypatch.setattr("exprc.engines.cpu.executable.cpu_job", lambda *given: cpu_job(*given[:3], general=True))
+        monkeypatch.setattr("exprc.engines.cpu.executable.cpu_jobs", lambda *given: ())
         monkeypatch.setattr(
             "exprc.engines.gpu.backend.DispatchPlanner", lambda *given: DispatchPlanner(*given[:3], True)
         )

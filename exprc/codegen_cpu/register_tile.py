@@ -20,7 +20,11 @@ class Tile(NamedTuple):
         return self.vectors * self.lanes
 
 
-def register_tile(target: Target, element_bytes: int) -> Tile:
-    """Return a tile that leaves registers for a row of the right operand and a broadcast element of the left."""
-    rows, vectors = (6, 4) if target.registers == 32 else (6, 2)
-    return Tile(rows, vectors, target.vector_bytes // element_bytes)
+def register_tile(target: Target, element_bytes: int, vectors: int | None = None) -> Tile:
+    """Return a tile that leaves registers for a row of the right operand and a broadcast element of the left.
+
+    Without `vectors` it is the widest. A narrower one has more rows, up to what the general registers can point at.
+    """
+    widest = 4 if target.registers == 32 else 2
+    vectors = vectors or widest
+    return Tile(6 if vectors == widest else 8, vectors, target.vector_bytes // element_bytes)

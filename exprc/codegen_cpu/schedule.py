@@ -108,9 +108,9 @@ class Schedule:
     work: int  # This estimate, in additions of one element, decides how many threads are worth using.
     scratch_bytes: int = 0  # Each thread needs this much memory of its own.
     shared_bytes: int = 0  # All tasks share this much memory, which carries results from one phase to the next.
-    launch: Launch | None = (
-        None  # If the schedule has rewritten its launch, the variant and the arguments are for this.
-    )
+    launch: Launch | None = None  # If the schedule has rewritten its launch, the rest is for this one.
+    # A registry may lack a variant that is fitted to a few sizes. This gives the schedule that most sizes would get.
+    plainer: Callable[[], Schedule] | None = None
 
     def phase_arguments(self, phase: int) -> dict[Name, int]:
         """Return the launch arguments that change from phase to phase, which only a split reduction reads.

@@ -25,7 +25,7 @@ from exprc.ir.serial.kernel import SerialKernel
 from exprc.passes.widening import is_conversion, widened
 from exprc.precompile.probes import Sizes, probes, retyped
 from exprc.precompile.recipe import Devices
-from exprc.store.cpu_jobs import RuntimeJob, cpu_job
+from exprc.store.cpu_jobs import RuntimeJob, cpu_job, cpu_jobs
 from exprc.store.kernel_store import Job
 from exprc.store.serial_jobs import SerialJob, SerialRuntimeJob
 from exprc.store.shader_jobs import general_job, shader_job
@@ -164,7 +164,7 @@ def _seen_jobs(launch: Launch, targets: Sequence[Target]) -> Iterator[Job[Any]]:
 
 def _cpu_jobs(launch: Launch, targets: Sequence[Target]) -> Iterator[Job[Any]]:
     for piece in split(launch, _scratch, strict=True):
-        yield from (cpu_job(piece, target, 1, general=False)[0] for target in targets)
+        yield from (job for target in targets for job, _, _ in cpu_jobs(piece, target, 1))
 
 
 def _fast_jobs(probe: Launch, devices: Devices) -> Iterator[Job[Any]]:

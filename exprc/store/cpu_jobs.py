@@ -1,5 +1,6 @@
 """These jobs tell the store how to name, build and load the CPU's code: its kernels and its native runtime."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,6 +73,15 @@ def cpu_job(launch: Launch, target: Target, threads: int, general: bool) -> tupl
     scheduled = schedule(launch, target, threads, general)
     launch = scheduled.launch or launch
     return CpuJob(launch.kernel, scheduled.variant, target.name), launch, scheduled
+
+
+def cpu_jobs(launch: Launch, target: Target, threads: int) -> Iterator[tuple[CpuJob, Launch, Schedule]]:
+    """Yield what `cpu_job` gives for the fast variant, and then for a plainer one if its schedule offers that."""
+    job, launch, scheduled = cpu_job(launch, target, threads, general=False)
+    yield job, launch, scheduled
+    if scheduled.plainer:
+        plain = scheduled.plainer()
+        yield job._replace(variant=plain.variant), launch, plain
 
 
 class RuntimeJob(NamedTuple):

@@ -1,229 +1,286 @@
-"""This module writes the matmul form as a packed, register-tiled matrix product.
+"""This module writes the matmul form as a register-tiled matrix product.
 
-A task takes one tile of the result. To pack an operand is to evaluate it into a panel, which is scratch laid out in the
-order that the multiplication reads. For each block of the depth, the task packs the right operand into panels that stay
-in the second-level cache. Then, a few rows at a time, it packs the left operand into a panel for the first-level cache
-and multiplies. After the last block, those rows go through the epilogue, which is the part of the kernel between the
-product and the stores.
+A task takes a part of the result. For each block of the depth, it packs the right operand into panels that stay in the
+second-level cache (`packing.py`). Then, a few rows at a time, it packs the left operand into a panel for the
+first-level cache and multiplies. After the last block, those rows go through the epilogue, which is the part of the
+kernel between the product and the stores.
+
+An operand that is only a load may be read *in place*, with no packing. On the right, its memory must be laid out as
+panels already, as a frozen weight's is. On the left any layout serves, since its elements are broadcast one at a time:
+each is at its row's offset plus its step's, which come from two tables. That is how a convolution reads its windows
+straight from the image.
+
+The rows, the columns and the depth may each be several loops.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from exprc.codegen_cpu.line_stores import store_line
 from exprc.codegen_cpu.llvm.builder import Variable
-from exprc.codegen_cpu.llvm.values import Value, larger, multiply_add, smaller, transposed
-from exprc.codegen_cpu.loops import Axis, Lines, VectorAxis
+from exprc.codegen_cpu.llvm.values import I64, Operand, Value, larger, multiply_add, smaller
+from exprc.codegen_cpu.loops import Lines, VectorAxis
+from exprc.codegen_cpu.matmul.packing import Packer, Packing, Span, column_runs, runs
 from exprc.codegen_cpu.register_tile import register_tile
-from exprc.codegen_cpu.schedule import Strides
+from exprc.codegen_cpu.schedule import Stride, Strides
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.spelling import register_type
+from exprc.codegen_cpu.vector_memory import lane_offsets
 from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.graph.frozen_record import FrozenRecord
-from exprc.ir.kernel.matmul import parts_of
+from exprc.ir.kernel.matmul import Part, parts_of
 
-MAX_DEPTH = 512  # No block of the depth is longer than this.
-# Packed lines lie this many elements apart. It is not a power of two, so that they share no cache set.
-LINE_PITCH = MAX_DEPTH + 16
-# A left operand that runs across its rows is packed for this many register tiles at once, so that each of its cache
-# lines is fetched once. Each tile's panel has a vector of TILE_LANES for each step of the depth.
-TILES_AT_ONCE, TILE_LANES = 8, 8
-LEFT_ELEMENTS = TILES_AT_ONCE * TILE_LANES * LINE_PITCH  # The left panels take this much of scratch.
 # On Zen 4, unrolling and prefetching the operands and partial sums together save a tenth of the time.
-UNROLLED_STEPS = 4  # The innermost loop takes this many steps of the depth in one iteration.
-LINES_AHEAD = 6  # Packing a line prefetches the line that comes so many later.
-
-
-class Packing(NamedTuple):
-    """A Packing says along which loop an operand is evaluated while it is packed."""
-
-    along_depth: bool  # The lanes run along the depth. Otherwise they run along the operand's rows or columns.
-    strides: Strides  # These run along that loop.
+UNROLLED_STEPS = 4  # The innermost loop takes this many steps of the depth at once, if both operands are packed.
+PREFETCHED_STEPS = 16  # Operands that are read in place are prefetched for this many steps at a time.
+LOW_TILES = (2, 4)  # These are heights of the register tiles for the last rows.
+TABLE_LANES = 8  # The table of the depth is written this many entries at a time, so it needs that many to spare.
 
 
 class GemmVariant(FrozenRecord):
-    """This variant packs both operands, and suits products in which each element of both is used many times."""
+    """This variant suits products in which each element of both operands is used many times."""
 
     swapped: bool  # It computes the transposed product, because the result is stored that way.
-    left: Packing
-    right: Packing
+    vectors: int  # The register tile is this many vectors wide.
+    left: Packing | None  # An operand without a packing is read in place.
+    right: Packing | None
     epilogue: Strides  # These run along the columns.
+    streams: tuple[int, ...]  # The epilogue's memory at these addresses is prefetched while a tile is multiplied.
 
     def write(self, writer: KernelWriter) -> None:
         _GemmWriter(writer, self).write()
 
 
-class _Operand(NamedTuple):
-    value: int  # This is the number of its instruction.
-    addresses: list[int]
-    packing: Packing
-    other_axis: str  # Besides the depth, the left operand moves along "rows" and the right one along "columns".
+class _Factors(NamedTuple):
+    """These say where the factors of one register tile are, in one block of the depth."""
 
-
-class _Range(NamedTuple):
-    start: Value
-    length: Value
+    left: Callable[[Value], list[Value]]  # Given a step, it returns a pointer for each row.
+    right: Value  # This is a panel.
+    ahead: Value | None  # The tile prefetches from here on.
 
 
 class _GemmWriter:
     def __init__(self, writer: KernelWriter, variant: GemmVariant) -> None:
         self.writer, self.function, self.variant = writer, writer.function, variant
-        kernel = writer.kernel
-        self.product = kernel.product
-        self.parts = parts_of(kernel)
-        sides = list(zip(kernel.body[self.product].operands, self.parts[:2], strict=True))
-        left, right = reversed(sides) if variant.swapped else sides
-        self.left, self.right = _Operand(*left, variant.left, "rows"), _Operand(*right, variant.right, "columns")
+        kernel, parts = writer.kernel, parts_of(writer.kernel)
+        self.product, self.epilogue = kernel.product, parts.epilogue
+        left, right = map(Part, kernel.body[self.product].operands, (parts.left, parts.right))
+        self.left, self.right = (right, left) if variant.swapped else (left, right)
         self.type = register_type(kernel.body[self.product].dtype)
-        self.tile = register_tile(writer.target, self.type.bytes)
+        self.tile = register_tile(writer.target, self.type.bytes, variant.vectors)
         self.vector = self.type.vector(self.tile.lanes)
-        self.left_panel = writer.scratch
-        self.right_panels = writer.scratch.offset(writer.argument("right_start"))
-        self.sums = writer.scratch.offset(writer.argument("sums_start"))
+        self.left_packer = variant.left and Packer(writer, "left", self.left, variant.left, self.tile, self.type)
+        self.right_packer = variant.right and Packer(writer, "right", self.right, variant.right, self.tile, self.type)
+        # The table of rows has these addresses' offsets for each row of the task.
+        self.tabled = [*([] if variant.left else self.left.addresses), *self.epilogue]
+
+        launch = Scope.of_launch(writer)
+        across, down, batch = writer.task_coordinates("tiles_across", "tiles_down")
+        self.matrix = launch.at(Lines(writer, "batch", kernel.addresses).locate(launch.offsets, batch)[0])
+        self.top, self.bottom = writer.block_range(down, "height", writer.argument("row_count"))
+        first, last = writer.block_range(across, "width", writer.argument("tile_count"))
+        self.tiles = Span(first, last - first)  # These are the task's register tiles along the columns.
 
     def write(self) -> None:
-        writer, function, tile = self.writer, self.function, self.tile
-        launch = Scope.of_launch(writer)
-        down, across, batch = writer.task_coordinates("tiles_down", "tiles_across")
-        matrix = launch.at(Lines(writer, "batch", writer.kernel.addresses).locate(launch.offsets, batch)[0])
-        top, bottom = writer.block_range(down, "height", writer.argument("rows", "length"))
-        first, last = writer.block_range(across, "width", writer.argument("columns", "length"))
-        columns = _Range(first, last - first)
-        total, block = writer.argument("depth", "length"), writer.argument("block")
+        writer, function, height = self.writer, self.function, self.tile.rows
+        total, block = writer.argument("step_count"), writer.argument("block")
+        self._fill_row_table()
         with function.for_range(0, larger(total, 1), block) as done:  # An empty sum still has its epilogue.
-            depth = _Range(done, smaller(block, total - done))
-            self._pack_right(matrix, columns, depth)
-            with function.for_range(top, bottom, tile.rows) as row:
-                rows = _Range(row, smaller(tile.rows, bottom - row))
-                left_panel = self._pack_left(matrix, rows, (row - top) / tile.rows, bottom, depth)
+            depth, is_last = Span(done, smaller(block, total - done)), done + block >= total
+            right_panel = self._prepare_right(depth)
+            if not self.left_packer:
+                self._fill_depth_table(depth)
+            with function.for_range(self.top, self.bottom, height) as row:
+                rows = Span(row, smaller(height, self.bottom - row))
+                left = self._prepare_left(rows, depth)
                 # With a single block, each panel of rows is finished at once and all share one place.
-                sums = self._at(self.sums, (total > block).select(row - top, 0) * writer.argument("sums_pitch"))
-                with function.for_range(0, columns.length, tile.columns) as column:
-                    self._multiply(left_panel, self._right_panel(column), self._at(sums, column), depth)
-                with function.when(done + block >= total):
-                    self._write_epilogue(matrix, sums, rows, columns)
+                sums = self._scratch("sums", (total > block).select(row - self.top, 0) * writer.argument("sums_pitch"))
+                with function.for_range(0, self.tiles.length) as number:
+                    if self.variant.streams:
+                        with function.when(is_last):
+                            self._prefetch_epilogue(rows, number)
+                    right = right_panel(number)
+                    factors = _Factors(left, right, self._to_prefetch(right, rows, depth, is_last))
+                    self._multiply_rows(rows, factors, self._at(sums, number * self.tile.columns), depth)
+                with function.when(is_last):
+                    self._write_epilogue(sums, rows)
 
-    def _at(self, pointer: Value, elements: Value | int) -> Value:
+    def _at(self, pointer: Value, elements: Operand) -> Value:
         return pointer.offset(elements, self.type)
 
-    def _right_panel(self, column: Value) -> Value:
-        """Return the panel that starts at this column of the task. It has one register tile's columns for each step."""
-        return self._at(self.right_panels, column * self.writer.argument("panel_depth"))
+    def _scratch(self, name: str, elements: Operand = 0) -> Value:
+        return self._at(self.writer.scratch.offset(self.writer.argument("scratch", name)), elements)
 
-    # In packing, lines past an edge repeat the last one, so that no stale subnormal slows the multiplication.
+    def _buffer_of(self, operand: Part) -> Value:
+        return self.writer.buffer(self.writer.kernel.body[operand.value].detail[0])
 
-    def _pack_line(
-        self,
-        matrix: Scope,
-        operand: _Operand,
-        line: Value,
-        span: _Range,
-        lanes: int,
-        destination: Callable[[Value], Value],
-    ) -> None:
-        """Evaluate one line of an operand, and write it in whole vectors to `destination(index within the span)`."""
-        across, along = (operand.other_axis, "depth") if operand.packing.along_depth else ("depth", operand.other_axis)
-        lines = Axis(self.writer, across)
-        scope = matrix.at(lines.moved(matrix.offsets, operand.addresses, line))
-        scope = scope.prefetching(lambda address: lines.stride(address) * LINES_AHEAD)
-        axis = VectorAxis(self.writer, along, operand.packing.strides)
-        scope.hoist([operand.value], axis.varying)
+    # The tables
 
-        def body(index: Value, mask: Value | None) -> None:
-            value = scope.vector(axis, index, lanes, mask).get_vector(operand.value)
-            self.function.store(value, destination(index - span.start))
+    def _row_entry(self, row: Value, address: int) -> Value:
+        return self._scratch("rows").offset((row - self.top) * len(self.tabled) + self.tabled.index(address), I64)
 
-        axis.each_vector(span.start, span.start + span.length, lanes, body)
+    def _fill_row_table(self) -> None:
+        row, rows = Variable(self.top), Lines(self.writer, "rows", self.tabled)
+        with rows.each(self.matrix.offsets, self.top, self.bottom, [row]) as offsets:
+            for address in self.tabled:
+                self.function.store(offsets[address], self._row_entry(row.value, address))
+            row.value += 1
 
-    def _pack_lines(self, matrix: Scope, operand: _Operand, lines: _Range, count: int, depth: _Range) -> None:
-        """Pack `count` lines that run along the depth into the left panel, `LINE_PITCH` elements apart."""
-        with self.function.for_range(0, count) as number:
-            line = self._at(self.left_panel, number * LINE_PITCH)
-            source = lines.start + smaller(number, lines.length - 1)
-            self._pack_line(matrix, operand, source, depth, self.tile.lanes, lambda k: self._at(line, k))
+    def _fill_depth_table(self, depth: Span) -> None:
+        """Write how many bytes each step of the block moves the left operand from its row's start."""
+        (address,) = self.left.addresses
+        lines, origin = Lines(self.writer, "left_depth", [address]), self.matrix.at({address: depth.start.like(0)})
+        stride = lines.stride(address) * self.type.bytes
+        lanes = lane_offsets(stride, TABLE_LANES)
+        with (
+            runs(lines, origin, depth) as (run, steps, done),
+            self.function.for_range(0, steps.length, TABLE_LANES) as k,
+        ):
+            first = run.offsets[address] * self.type.bytes + (steps.start + k) * stride
+            self.function.store(lanes + first, self._scratch("steps").offset(done + k, I64))
 
-    def _pack_left(self, matrix: Scope, rows: _Range, number: Value, bottom: Value, depth: _Range) -> Value:
-        """Return the panel for the task's register tile of this `number`, and pack it unless that is done already."""
-        function, height = self.function, self.tile.rows
-        if self.left.packing.along_depth:
-            self._pack_lines(matrix, self.left, rows, height, depth)
-            return self.left_panel
-        place, stop = number & (TILES_AT_ONCE - 1), smaller(rows.start + TILES_AT_ONCE * height, bottom)
-        with function.when(place.equals(0)), function.for_range(0, depth.length) as k:
-            line = Variable(self._at(self.left_panel, k * TILE_LANES))
-            with function.for_range(rows.start, stop, height, carry=[line]) as row:
-                span = _Range(row, smaller(TILE_LANES, bottom - row))
-                self._pack_line(matrix, self.left, depth.start + k, span, TILE_LANES, lambda _: line.value)
-                line.value = self._at(line.value, TILE_LANES * LINE_PITCH)
-        return self._at(self.left_panel, place * (TILE_LANES * LINE_PITCH))
+    # The operands
 
-    def _pack_right(self, matrix: Scope, columns: _Range, depth: _Range) -> None:
-        """Pack one block of the depth for all of the task's columns."""
-        function, tile = self.function, self.tile
-        if not self.right.packing.along_depth:
-            with function.for_range(0, depth.length) as k:
+    def _prepare_right(self, depth: Span) -> Callable[[Value], Value]:
+        """Return a function from the number of one of the task's tiles to its panel for this block."""
+        if packer := self.right_packer:
+            packer.pack_right(self.matrix, self.tiles, depth)
+            return lambda number: packer.right_panel(number * self.tile.columns)
+        (address,) = self.right.addresses
+        pitch = self.writer.argument("panel_pitch")
+        start = self.matrix.offsets[address] + self.tiles.start * pitch + depth.start * self.tile.columns
+        return lambda number: self._at(self._buffer_of(self.right), start + number * pitch)
 
-                def destination(column: Value) -> Value:
-                    return self._at(self._right_panel(column), k * tile.columns)
+    def _to_prefetch(self, panel: Value, rows: Span, depth: Span, is_last: Value) -> Value | None:
+        """Return where the share starts that these rows fetch of the panel's successor, if it is read in place.
 
-                self._pack_line(matrix, self.right, depth.start + k, columns, tile.columns, destination)
-            return
-        # The left panel is free at this point. A few columns at a time are packed there, and transposed into place.
-        padded_length = (columns.length + tile.columns - 1) & -tile.columns
-        with function.for_range(0, padded_length, tile.lanes) as column:
-            first = smaller(column, columns.length - 1)
-            remaining = _Range(columns.start + first, columns.length - first)
-            self._pack_lines(matrix, self.right, remaining, tile.lanes, depth)
-            panel = self._at(self._right_panel(column & -tile.columns), column & (tile.columns - 1))
-            with function.for_range(0, depth.length, tile.lanes) as k:
-                source, destination_rows = self._at(self.left_panel, k), self._at(panel, k * tile.columns)
-                square = [function.load(self.vector, self._at(source, n * LINE_PITCH)) for n in range(tile.lanes)]
-                for n, vector in enumerate(transposed(square)):
-                    function.store(vector, self._at(destination_rows, n * tile.columns))
+        Weights come from main memory. So the next block, or else the next task's first, is fetched during this one.
+        """
+        if self.right_packer:
+            return None
+        writer, width = self.writer, self.tile.columns
+        next_task = self.tiles.length * writer.argument("panel_pitch") - depth.start * width
+        successor = self._at(panel, is_last.select(next_task, depth.length * width))
+        return successor.offset(
+            (rows.start - self.top) / self.tile.rows * depth.length * writer.argument("prefetch_step")
+        )
 
-    def _multiply(self, left_panel: Value, right_panel: Value, sums: Value, depth: _Range) -> None:
-        """Multiply two panels in one register tile. The first block stores to `sums`, and later blocks add to them."""
+    def _prepare_left(self, rows: Span, depth: Span) -> Callable[[Value], list[Value]]:
+        """Return a function from a step of this block to the left operand's element in each row of the tile."""
+        height = self.tile.rows
+        if self.left_packer:
+            panel = self.left_packer.pack_left(self.matrix, rows, (rows.start - self.top) / height, self.bottom, depth)
+            row_step, depth_step = self.left_packer.left_steps
+            return lambda k: [self._at(self._at(panel, k * depth_step), row * row_step) for row in range(height)]
+        (address,) = self.left.addresses
+        entries = [self._row_entry(rows.start + smaller(row, rows.length - 1), address) for row in range(height)]
+        starts = [self._at(self._buffer_of(self.left), self.function.load(I64, entry)) for entry in entries]
+
+        def elements(k: Value) -> list[Value]:
+            offset = self.function.load(I64, self._scratch("steps").offset(k, I64))
+            return [start.offset(offset) for start in starts]
+
+        return elements
+
+    # The multiplication
+
+    def _multiply_rows(self, rows: Span, factors: _Factors, sums: Value, depth: Span) -> None:
+        """Multiply in the lowest register tile that holds these rows.
+
+        Weights in panels often meet few rows, such as an image of 49 pixels. Only they get low tiles.
+        """
+        with ExitStack() as branches:
+            for height in () if self.right_packer else LOW_TILES:
+                otherwise = branches.enter_context(self.function.when(rows.length <= height))
+                self._multiply(height, factors, sums, depth)
+                otherwise()
+            self._multiply(self.tile.rows, factors, sums, depth)
+
+    def _multiply(self, height: int, factors: _Factors, sums: Value, depth: Span) -> None:
+        """Multiply in one register tile. The first block stores to `sums`, and later blocks add to them."""
         function, tile, pitch = self.function, self.tile, self.writer.argument("sums_pitch")
-        row_step, depth_step = (LINE_PITCH, 1) if self.left.packing.along_depth else (1, TILE_LANES)
-        cells = [(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
+        cells = [(row, vector) for row in range(height) for vector in range(tile.vectors)]
         totals = {cell: Variable(function.constant(self.vector, 0)) for cell in cells}
-        places = {(row, n): self._at(self._at(sums, pitch * row), n * tile.lanes) for row, n in cells}
-        for (_, n), place in places.items():
-            if n * self.vector.bytes % CACHE_LINE == 0:
-                function.prefetch(place)
+
+        def places() -> dict[tuple[int, int], Value]:
+            return {(row, n): self._at(self._at(sums, pitch * row), n * tile.lanes) for row, n in cells}
+
+        with function.when(depth.start > 0):
+            for (_, n), place in places().items():
+                if n * self.vector.bytes % CACHE_LINE == 0:
+                    function.prefetch(place)
 
         def step(k: Value) -> None:
-            left, right = self._at(left_panel, k * depth_step), self._at(right_panel, k * tile.columns)
+            right = self._at(factors.right, k * tile.columns)
             vectors = [function.load(self.vector, self._at(right, n * tile.lanes)) for n in range(tile.vectors)]
-            for row in range(tile.rows):
-                factor = function.load(self.type, self._at(left, row * row_step)).splat(tile.lanes)
+            for row, element in enumerate(factors.left(k)[:height]):
+                factor = function.load(self.type, element).splat(tile.lanes)
                 for n, vector in enumerate(vectors):
                     totals[row, n].value = multiply_add(factor, vector, totals[row, n].value)
 
-        whole = depth.length & -UNROLLED_STEPS
-        with function.for_range(0, whole, UNROLLED_STEPS, carry=list(totals.values())) as k:
-            for number in range(UNROLLED_STEPS):
-                step(k + number)
-        with function.for_range(whole, depth.length, carry=list(totals.values())) as k:
-            step(k)
+        def steps(start: Operand, stop: Value, count: int) -> None:
+            with function.for_range(start, stop, count, carry=list(totals.values())) as k:
+                for number in range(count):
+                    step(k + number)
+
+        if factors.ahead is not None:
+            with function.for_range(0, depth.length, PREFETCHED_STEPS, carry=list(totals.values())) as first:
+                self._prefetch_operands(factors, factors.ahead, first)
+                steps(first, smaller(first + PREFETCHED_STEPS, depth.length), 1)
+        elif self.left_packer:
+            steps(0, whole := depth.length & -UNROLLED_STEPS, UNROLLED_STEPS)
+            steps(whole, depth.length, 1)
+        else:  # Unrolled, LLVM makes all the loads through the table first, and spills the sums.
+            steps(0, depth.length, 1)
+        destinations = places()
         with function.when(depth.start > 0, *totals.values()):
             for cell, total in totals.items():
-                total.value += function.load(self.vector, places[cell])
+                total.value += function.load(self.vector, destinations[cell])
         for cell, total in totals.items():
-            function.store(total.value, places[cell])
+            function.store(total.value, destinations[cell])
 
-    def _write_epilogue(self, matrix: Scope, sums: Value, rows: _Range, columns: _Range) -> None:
+    def _prefetch_operands(self, factors: _Factors, ahead: Value, k: Value) -> None:
+        """Ask for the next panel's share of the steps from `k` on, and for the next rows if they are read in place."""
+        function, step = self.function, self.writer.argument("prefetch_step")
+        with function.for_range(k * step, (k + PREFETCHED_STEPS) * step, CACHE_LINE) as place:
+            function.prefetch(ahead.offset(place), level=2)
+        if not self.left_packer:
+            for element in factors.left(k):
+                function.prefetch(element.offset(self.writer.argument("next_rows")), level=2)
+
+    # The epilogue
+
+    def _prefetch_epilogue(self, rows: Span, number: Value) -> None:
+        """Ask for the memory that the epilogue will read and write for this tile, if its columns are one loop."""
+        kernel, function = self.writer.kernel, self.function
+        loads = [kernel.body[n].detail for n in kernel.epilogue if kernel.body[n].op == "load"]
+        buffers = {address: buffer for buffer, address in [*loads, *[store[:2] for store in kernel.stores]]}
+        column = (self.tiles.start + number) * self.tile.columns
+        with function.for_range(rows.start, rows.stop) as row:
+            for address in self.variant.streams:
+                assert self.variant.epilogue[address] is Stride.UNIT
+                size = kernel.buffers[buffers[address]].size
+                first = (function.load(I64, self._row_entry(row, address)) + column) * size
+                for line in range(0, self.tile.columns * size, CACHE_LINE):
+                    function.prefetch(self.writer.buffer(buffers[address]).offset(first).offset(line), level=2)
+
+    def _write_epilogue(self, sums: Value, rows: Span) -> None:
         """Emit the kernel's stores for these rows, with the product's values read from `sums`."""
-        writer = self.writer
+        writer, function = self.writer, self.function
         axis = VectorAxis(writer, "columns", self.variant.epilogue, results_vary=True)
-        with self.function.for_range(0, rows.length) as row:
-            line = matrix.at(Axis(writer, "rows").moved(matrix.offsets, self.parts.epilogue, rows.start + row))
-            first = self._at(sums, row * writer.argument("sums_pitch") - columns.start)
+        origin = self.matrix.at(dict.fromkeys(self.epilogue, rows.start.like(0)))
+        with (
+            column_runs("columns", origin, self.epilogue, self.tiles, self.tile.columns) as (run, columns, done),
+            function.for_range(0, rows.length) as row,
+        ):
+            starts = {a: function.load(I64, self._row_entry(rows.start + row, a)) for a in self.epilogue}
+            line = run.at({address: run.offsets[address] + start for address, start in starts.items()})
+            first = self._at(sums, row * writer.argument("sums_pitch") + done - columns.start)
 
             def seed(scope: Scope) -> None:
                 assert scope.index is not None
                 place = self._at(first, scope.index)
-                scope.values[self.product] = self.function.load(self.type.vector(scope.lanes), place)
+                scope.values[self.product] = function.load(self.type.vector(scope.lanes), place)
 
-            stop = columns.start + columns.length
-            store_line(line, axis, writer.kernel.stores, columns.start, stop, seed, [self.product])
+            store_line(line, axis, writer.kernel.stores, columns.start, columns.stop, seed, [self.product])

@@ -1,29 +1,25 @@
 """This module schedules the matmul form, which multiplies (rows × depth) by (depth × columns) for each of a batch.
 
-`schedule_matmul` takes the first of these that suits the launch:
+`schedule_matmul` cuts the loops that reshapes divide, and then takes the first of these that suits the launch:
 
 - `gemv.py`, if one operand has only a few rows or columns;
 - `small_gemm.py`, if the right operand is only a few vectors and there are many rows;
 - the reduce form's schedule, if the result is a vector or a tiny matrix, or the general variant is asked for;
-- `gemm.py`, which packs both operands, for all others.
+- `gemm.py`, for all others, with the choices of `gemm_schedule.py`.
 
 How the result is cut into tasks changes no bits, so it may depend on the number of threads. Cutting the depth into
 chunks does change them, so sizes alone decide that.
 """
 
-import itertools
-
 from exprc.codegen_cpu.loops import MAX_LANES
-from exprc.codegen_cpu.matmul.gemm import LEFT_ELEMENTS, GemmVariant, Packing
+from exprc.codegen_cpu.matmul.gemm_schedule import Product, oriented, schedule_gemm
 from exprc.codegen_cpu.matmul.gemv import ONE_ROW_BYTES, GemvVariant
 from exprc.codegen_cpu.matmul.small_gemm import SmallGemmVariant
 from exprc.codegen_cpu.reduce.schedule import schedule_reduce
-from exprc.codegen_cpu.register_tile import Tile, register_tile
 from exprc.codegen_cpu.schedule import (
     Arguments,
     NewBuffer,
     Schedule,
-    memory_addresses,
     point_cost,
     scattered,
     stride_kinds,
@@ -33,13 +29,8 @@ from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
 from exprc.ir.kernel.matmul import matrix_loops, parts_of
+from exprc.ir.kernel.reshapes import split_at_reshapes
 from exprc.support.sizes import ceil_div, power_of_two_from, round_up
-
-# These constants size the blocks and tasks of `GemmVariant`.
-BLOCK_BYTES = 2048  # The depth is cut into blocks in which one row of the left operand has at most this many bytes.
-RIGHT_BYTES = 512 << 10  # A task's packed block of the right operand is about this large at most.
-SUMS_BYTES = 2 << 20  # The partial sums that a task carries from block to block are about this large at most.
-PACKING_ROWS, PACKING_COLUMNS = 12, 8  # Packing a task's operands takes as long as so many more rows and columns.
 
 # These constants say when a product runs as a reduction, and when its depth is cut into chunks.
 SMALLEST_TILED = 32  # A result matrix of fewer elements is computed as a reduction.
@@ -92,35 +83,28 @@ def schedule_matmul(launch: Launch, target: Target, threads: int, general: bool)
     """Choose among the variants by the shape of the product, as this module's docstring lists them."""
     if general:
         return schedule_reduce(launch, target, threads, general)
-    kernel, parts = launch.kernel, parts_of(launch.kernel)
-    batch, rows, columns, depth = matrix_loops(launch)
-    if gemv := _schedule_gemv(launch, target, threads, batch, rows, columns, depth):
-        return gemv
-    if min(rows.length, columns.length) <= 1:
-        # Each element of the larger operand is used once, so packing it would gain nothing.
-        return schedule_reduce(launch, target, threads, general)
-
-    # The lanes of the result run along its columns. If it is stored the other way, compute the transposed product.
-    stored = [store.address for store in kernel.stores]
-    swapped = scattered(kernel, rows, stored) < scattered(kernel, columns, stored)
-    left, right = (parts.right, parts.left) if swapped else (parts.left, parts.right)
-    rows, columns = (columns, rows) if swapped else (rows, columns)
-    if small_gemm := _schedule_small_gemm(kernel, target, swapped, batch, rows, columns, depth):
-        return small_gemm
-    is_deep = points(batch) == 1 and depth.length >= DEEP  # A single tile would then be a single long task.
-    if rows.length * columns.length < (SMALLEST_DEEP_TILED if is_deep else SMALLEST_TILED):
-        return schedule_reduce(launch, target, threads, general)
-    variant = GemmVariant(
-        swapped,
-        _choose_packing(kernel, left, depth, rows, on_tie=True),
-        _choose_packing(kernel, right, depth, columns, on_tie=False),
-        stride_kinds(kernel, columns, parts.epilogue),
-    )
-    schedule = _schedule_gemm(
-        kernel, target, threads, variant, points(batch), rows.length, columns.length, depth.length
-    )
-    _set_loops(schedule.arguments, kernel, batch, rows, columns, depth)
+    launch = split_at_reshapes(launch)
+    schedule = _schedule_split(launch, target, threads)
+    schedule.launch = schedule.launch or launch
     return schedule
+
+
+def _schedule_split(launch: Launch, target: Target, threads: int) -> Schedule:
+    product = oriented(launch, target)
+    matrices, rows, columns = points(product.batch), points(product.rows), points(product.columns)
+    has_one_depth = len(launch.nests[-1]) == 1
+    is_thin = has_one_depth and min(rows, columns) <= GEMV_MAX_ROWS
+    if is_thin and (gemv := _schedule_gemv(launch, target, threads, *matrix_loops(launch))):
+        return gemv
+    if min(rows, columns) <= 1:
+        # Each element of the larger operand is used once, so packing it would gain nothing.
+        return schedule_reduce(launch, target, threads, False)
+    if has_one_depth and (small_gemm := _schedule_small_gemm(product, target)):
+        return small_gemm
+    is_deep = matrices == 1 and points(product.depth) >= DEEP  # A single tile would then be a single long task.
+    if rows * columns < (SMALLEST_DEEP_TILED if is_deep else SMALLEST_TILED):
+        return schedule_reduce(launch, target, threads, False)
+    return schedule_gemm(product, target, threads)
 
 
 def _set_loops(arguments: Arguments, kernel: Kernel, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop) -> None:
@@ -176,14 +160,13 @@ def _schedule_gemv(
     return Schedule(variant, arguments, [matrices * across], matrices * large_elements * (rows.length + 3), scratch)
 
 
-def _schedule_small_gemm(
-    kernel: Kernel, target: Target, swapped: bool, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop
-) -> Schedule | None:
+def _schedule_small_gemm(product: Product, target: Target) -> Schedule | None:
     """Give each task `height` rows, or several whole matrices, if the right operand is tiny. Otherwise return None."""
-    product, parts, count = kernel.body[kernel.product], parts_of(kernel), points(batch)
-    lanes = target.vector_bytes // product.dtype.size
-    left = product.operands[1 if swapped else 0]
-    is_cheap = sum(kernel.body[number].cost for number in kernel.reached([left])) <= SMALL_GEMM_MAX_LEFT_COST
+    if len(product.columns) > 1:
+        return None
+    kernel, swapped, left, right, batch, (rows,), (columns,), (depth,) = product.with_one_loop_of_rows()
+    lanes, count = target.vector_bytes // product.element_bytes, points(batch)
+    is_cheap = sum(kernel.body[number].cost for number in kernel.reached([left.value])) <= SMALL_GEMM_MAX_LEFT_COST
     fits = 0 < depth.length <= SMALL_GEMM_MAX_DEPTH and columns.length <= SMALL_GEMM_MAX_VECTORS * lanes
     if not (fits and is_cheap and count * rows.length >= SMALL_GEMM_MIN_ROWS):
         return None
@@ -194,78 +177,7 @@ def _schedule_small_gemm(
     arguments, down = Arguments(), ceil_div(rows.length, height)
     arguments.set(height=height, tiles_down=down, matrices=matrices, matrix_count=count)
     _set_loops(arguments, kernel, batch, rows, columns, depth)
-    right = stride_kinds(kernel, columns, parts.left if swapped else parts.right)
-    variant = SmallGemmVariant(swapped, lanes, right, stride_kinds(kernel, columns, parts.epilogue))
+    strides = [stride_kinds(kernel, columns, addresses) for addresses in (right.addresses, parts_of(kernel).epilogue)]
+    variant = SmallGemmVariant(swapped, lanes, *strides)
     tasks, scratch = down * ceil_div(count, matrices), depth.length * target.vector_bytes
     return Schedule(variant, arguments, [tasks], count * rows.length * cost, scratch)
-
-
-def _choose_packing(kernel: Kernel, addresses: list[int], depth: Loop, other: Loop, on_tie: bool) -> Packing:
-    """Choose the loop along which an operand is cheaper to evaluate. `on_tie` says whether the depth wins a tie."""
-
-    def cost(loop: Loop) -> int:
-        # A position that moves along the lanes counts too, because it usually feeds a gather.
-        computed = sum(loop.strides[a] != 0 for a in addresses if a not in memory_addresses(kernel))
-        return 2 * scattered(kernel, loop, addresses) + computed
-
-    along_depth = on_tie if cost(depth) == cost(other) else cost(depth) < cost(other)
-    return Packing(along_depth, stride_kinds(kernel, depth if along_depth else other, addresses))
-
-
-def _has_uneven_shares(tasks: int, threads: int) -> bool:
-    """Return whether the tasks do not divide among the threads, and are too few for the remainder not to matter."""
-    return tasks < 8 * threads and tasks % threads != 0
-
-
-def _task_shape(
-    tile: Tile, threads: int, batch: int, rows: int, columns: int, down: int, across: int
-) -> tuple[int, int]:
-    """Return the height and width of a task's part of the result, which has at least `down` by `across` such parts."""
-    fewest = down, across
-    # Every cut packs one operand again, so cut the longer side, and only until the threads have even shares.
-    while _has_uneven_shares(batch * down * across, threads):
-        height, width = rows // (down + 1), columns // (across + 1)
-        if width >= tile.columns and (width >= height or height < tile.rows):
-            across += 1
-        elif height >= tile.rows:
-            down += 1
-        else:
-            break
-
-    def shape(down: int, across: int) -> tuple[int, int]:
-        return round_up(ceil_div(rows, down), tile.rows), round_up(ceil_div(columns, across), tile.columns)
-
-    def time(shape: tuple[int, int]) -> int:
-        tasks = batch * ceil_div(rows, shape[0]) * ceil_div(columns, shape[1])
-        return ceil_div(tasks, threads) * (shape[0] + PACKING_ROWS) * (shape[1] + PACKING_COLUMNS)
-
-    # Rounding to whole register tiles can make the shares uneven again, so try the neighbouring counts too.
-    near = [range(max(count - 1, least), count + 2) for count, least in zip((down, across), fewest, strict=True)]
-    return min([shape(down, across), *itertools.starmap(shape, itertools.product(*near))], key=time)
-
-
-def _schedule_gemm(
-    kernel: Kernel, target: Target, threads: int, variant: GemmVariant, batch: int, rows: int, columns: int, depth: int
-) -> Schedule:
-    """Size the blocks of the depth and each task's part of the result for the caches, and lay out the scratch.
-
-    The scratch holds the left panels, then the right panels, and then the sums.
-    """
-    size = kernel.body[kernel.product].dtype.size
-    tile = register_tile(target, size)
-    blocks = max(ceil_div(depth, BLOCK_BYTES // size), 1)
-    block = round_up(ceil_div(max(depth, 1), blocks), 16)
-    across = ceil_div(columns, min(RIGHT_BYTES // (block * size), 1024))
-    down = ceil_div(rows * ceil_div(columns, across) * size, SUMS_BYTES) if blocks > 1 else 1
-    work = batch * rows * columns * (depth + 8) // 2
-    height, width = _task_shape(tile, threads, batch, rows, columns, down, across)
-    down, across = ceil_div(rows, height), ceil_div(columns, width)
-
-    panel_depth, sums_pitch = block + 1, width + MAX_LANES + 16  # Odd multiples of a cache line share no cache set.
-    right_start = LEFT_ELEMENTS * size
-    sums_start = round_up(right_start + width * panel_depth * size, 64)
-    arguments = Arguments()
-    arguments.set(height=height, width=width, tiles_down=down, tiles_across=across, block=block, streaming=0)
-    arguments.set(panel_depth=panel_depth, sums_pitch=sums_pitch, right_start=right_start, sums_start=sums_start)
-    scratch = sums_start + (height if blocks > 1 else tile.rows) * sums_pitch * size
-    return Schedule(variant, arguments, [batch * down * across], work, scratch)

@@ -5,6 +5,7 @@ words. The executable is the native launcher bound to that array, so a call to i
 """
 
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,7 +32,7 @@ from exprc.engines.cpu.plan_tables import (
 from exprc.engines.host_arrays import start_of
 from exprc.ir.kernel.launch import Launch
 from exprc.ir.program import Call, Layout, Plan, Program
-from exprc.store.cpu_jobs import LoadedKernel, RuntimeJob, cpu_job
+from exprc.store.cpu_jobs import LoadedKernel, RuntimeJob, cpu_job, cpu_jobs
 from exprc.store.kernel_store import KernelStore
 from exprc.support.caches import cached_property
 from exprc.support.diagnostics import say
@@ -78,13 +79,12 @@ class Loader:
     def _find_kernel(self, asked: Launch) -> tuple[LoadedKernel, Launch, Schedule] | None:
         """Return the code for a launch, with the specialised launch and its schedule, or None if it has no tasks.
 
-        In strict mode the store may lack the fast variant. The general one is then tried, first for this target and
-        then for older ones.
+        In strict mode the store may lack the fast variant. A plainer one is then tried, and then the general one, first
+        for this target and then for older ones.
         """
         older_targets = host_targets()[: host_targets().index(self.target)] if self._store.strict else ()
-        attempts = [(self.target, False), (self.target, True), *[(target, True) for target in older_targets]]
-        for target, general in attempts:
-            job, launch, scheduled = cpu_job(asked, target, self.threads, general)
+        general = (cpu_job(asked, target, self.threads, general=True) for target in (self.target, *older_targets))
+        for job, launch, scheduled in itertools.chain(cpu_jobs(asked, self.target, self.threads), general):
             if not all(scheduled.phases):
                 return None
             if kernel := self._store.get(job, asked.kernel.key):

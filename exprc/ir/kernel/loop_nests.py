@@ -73,6 +73,21 @@ def merged(loops: Iterable[Loop], reorder: bool = True) -> list[Loop]:
     return result
 
 
+def merged_for(loops: Sequence[Loop], addresses: Sequence[int]) -> list[Loop]:
+    """Return as few loops as take these addresses through the same values in the same order. There must be one.
+
+    Only these addresses' strides mean anything in the result.
+    """
+    result = [loops[0]]
+    for loop in loops[1:]:
+        outer = result[-1]
+        if all(outer.strides[address] == loop.strides[address] * loop.length for address in addresses):
+            result[-1] = Loop(outer.length * loop.length, loop.strides)
+        else:
+            result.append(loop)
+    return result
+
+
 def without(loops: Sequence[Loop], loop: Loop) -> Nest:
     """Return the loops other than this very object. A loop that is only equal to it stays."""
     return tuple([other for other in loops if other is not loop])

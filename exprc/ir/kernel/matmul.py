@@ -45,3 +45,22 @@ def matrix_loops(launch: Launch) -> tuple[list[Loop], Loop, Loop, Loop]:
 
     rows, columns = take_longest(parts.right), take_longest(parts.left)
     return batch, rows, columns, depth
+
+
+def matrix_nests(launch: Launch) -> tuple[list[Loop], list[Loop], list[Loop], list[Loop]]:
+    """Return the loops of the batch, the rows, the columns and the depth, each with the outermost first.
+
+    The rows are all the independent loops along which the right operand stands still, and the columns likewise for the
+    left. The depth keeps its order.
+    """
+    *independent, depth = launch.nests
+    parts = parts_of(launch.kernel)
+    batch, rows, columns = [], [], []
+    for loop in merged(loop for nest in independent for loop in nest):
+        if not any(loop.strides[address] for address in parts.right):
+            rows.append(loop)
+        elif not any(loop.strides[address] for address in parts.left):
+            columns.append(loop)
+        else:
+            batch.append(loop)
+    return batch, rows, columns, list(depth)
