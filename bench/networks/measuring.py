@@ -2,7 +2,10 @@
 
 import contextlib
 import statistics
+import tempfile
+import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +30,7 @@ class Result:
     timings: Timings = field(default_factory=Timings)
     fma_share: float | None = None
     memory_share: float | None = None
+    first_call: float | None = None  # in seconds
 
     def ratio(self, peer: str) -> float | None:
         """Returns the peer's time over exprc's."""
@@ -69,7 +73,21 @@ class Race(contextlib.ExitStack):
             read_rate = max(self._machine.read(expected.bytes) for _ in range(2))
             result.fma_share = expected.flops / seconds / statistics.median(fma_rates)
             result.memory_share = expected.bytes / seconds / read_rate
+        if row.first_call is not None and SUBJECT in result.timings.medians:
+            with result.timings.attempt(SUBJECT):
+                result.first_call = self._first_call(row, folder)
         return result
+
+    def _first_call(self, row: Row, folder: Path) -> float:
+        """Returns the seconds of exprc's first call, in a new process that has an empty cache."""
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            Process(SUBJECT, self._options, Path(cache), runs_operations=False) as process,
+        ):
+            process.prepare_program(row.workload, (SUBJECT, folder, *row.arguments), calls=0)
+            start = time.perf_counter()
+            process.arrays()
+            return time.perf_counter() - start
 
     def _process(self, name: str) -> Process:
         if name not in self._processes:

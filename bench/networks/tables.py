@@ -5,13 +5,13 @@ from importlib import metadata
 
 from bench import report
 from bench.contenders import SUBJECT
-from bench.networks.contenders import LABELS, ONNX_RUNTIME
+from bench.networks.contenders import JAX, LABELS, NUMBA, ONNX_RUNTIME
 from bench.networks.measuring import Result
 from bench.options import Options
 from bench.report import ABSENT
 
 _HEADINGS = ("Row", "exprc, ms", "Peer", "Its ms", "Ratio", "Bar", "Met", "Of FMA limit", "Of read limit")
-_PACKAGES = {"exprc": SUBJECT, "torch": "torch", "onnxruntime": ONNX_RUNTIME}
+_PACKAGES = {"exprc": SUBJECT, "torch": "torch", "onnxruntime": ONNX_RUNTIME, "jax": JAX, "numba": NUMBA}
 
 
 def header(results: Sequence[Result], options: Options, target: str) -> str:
@@ -40,4 +40,13 @@ def lines(result: Result, options: Options) -> list[list[str]]:
         if peer in options.contenders
     ]
     first, *others = peers or [[ABSENT] * 5]
-    return [[*ours, *first, *shares], *(["", "", *peer, "", ""] for peer in others)]
+    return [[*ours, *first, *shares], *(["", "", *peer, "", ""] for peer in others), *_first_call_lines(result)]
+
+
+def _first_call_lines(result: Result) -> list[list[str]]:
+    """Returns a line that sets the first call against its limit as if that were a peer, if it was timed."""
+    if result.first_call is None or (limit := result.row.first_call) is None:
+        return []
+    ours, theirs = f"{1e3 * result.first_call:.0f}", f"{1e3 * limit:.0f}"
+    verdict = report.verdict(limit / result.first_call, 1.0)
+    return [["  its first call, on an empty cache", ours, "the limit", theirs, *verdict, "", ""]]

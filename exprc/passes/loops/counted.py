@@ -21,7 +21,7 @@ class CountedLoop:
 
     def __init__(self, operation: ir.Loop, operands: Sequence[Node], by_size: bool) -> None:
         operation = operation.with_fields(body=Body(operation.body.parameters, simplify(operation.body.results)))
-        self.operation, self.length, self._by_size = operation, operation.length or 0, by_size
+        self.operation, self.length, self.by_size = operation, operation.length or 0, by_size
         self.counter, *parameters = operation.body.parameters
         given, first_invariant = list(zip(parameters, operands, strict=True)), operation.carried + operation.sliced
         self.initial = dict(given[: operation.carried])
@@ -63,7 +63,7 @@ class CountedLoop:
         ):
             return False
         left, right = product.operands
-        return not self._by_size or (left.shape[-2] if left in varying else right.shape[-1]) < MANY_ROWS
+        return not self.by_size or (left.shape[-2] if left in varying else right.shape[-1]) < MANY_ROWS
 
     def has_room_for(self, values: Iterable[Node]) -> bool:
         """Return whether the arrays that hold these values of every trip are small enough."""

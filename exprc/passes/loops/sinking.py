@@ -103,7 +103,7 @@ class _Sinker:
         if left.shape[:-2] != right.shape[:-2]:
             return False
         are_stacked = all(x in self.free or x in self.stacked for x in map(without_views, node.operands))
-        return are_stacked or max(size(left) + size(right), SMALL_TOTAL) < size(node)
+        return are_stacked or not self.loop.by_size or max(size(left) + size(right), SMALL_TOTAL) < size(node)
 
     def _late_nodes(self) -> set[Node]:
         """Return the products to move and all that reads them, leaving out any that the loop itself needs."""
