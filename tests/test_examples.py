@@ -1,4 +1,4 @@
-"""The training examples, run as a user runs them."""
+"""The examples, run as a user runs them."""
 
 import json
 import re
@@ -56,3 +56,19 @@ def test_resuming_without_a_checkpoint_says_so(tmp_path):
 def test_the_hand_written_backward_pass_learns(vulkan, options):
     first, *_, last = map(float, re.findall(r"loss (.*)", run("by_hand.py", *options)))
     assert last < first / 20
+
+
+@pytest.mark.slow
+def test_the_closest_sentence_is_the_one_of_like_meaning():
+    ranked = run("sentence_embeddings.py", "The cat sleeps.", "Interest rates rose.", "A kitten naps.").splitlines()
+    assert [line[8:] for line in ranked] == ["The cat sleeps.", "A kitten naps.", "Interest rates rose."]
+
+
+@pytest.mark.slow
+def test_the_photo_of_a_palace_is_named_so():
+    assert re.match(r"china\.jpg\n +[\d.]+%  palace\n", run("classify_images.py"))
+
+
+@sweep
+def test_a_file_that_is_no_photo_is_refused():
+    assert "cannot identify image file" in run("classify_images.py", __file__, succeeds=False)

@@ -1,4 +1,7 @@
-"""Networks that are written once, for exprc's `nn` and for PyTorch's. Each module has `define(library, *sizes)`."""
+"""Networks for exprc's `nn` and for PyTorch's. Each module has `define(library, *sizes)`.
+
+Most are written once for both. For ResNet-50 and MiniLM, exprc runs the models of `examples/`.
+"""
 
 import functools
 import inspect
@@ -18,19 +21,18 @@ class Library:
     nn: Any
     batch_norm: Callable[[int], Any]
     concatenate: Callable[[Sequence[Array], int], Array]
-    attention: Callable[[Array, Array, Array], Array]
+    engine: exprc.CpuEngine | None = None  # PyTorch has none.
 
     @classmethod
     def of_exprc(cls, engine: exprc.CpuEngine) -> Self:
         nn = _LayersOn(engine)
-        softmax = nn.Softmax()
-        return cls(nn, nn.BatchNorm, dsl.concat, lambda q, k, v: softmax(q @ k.mT * q.shape[-1] ** -0.5) @ v)
+        return cls(nn, nn.BatchNorm, dsl.concat, engine)
 
     @classmethod
     def of_torch(cls) -> Self:
         import torch
 
-        return cls(torch.nn, torch.nn.BatchNorm2d, torch.cat, torch.nn.functional.scaled_dot_product_attention)
+        return cls(torch.nn, torch.nn.BatchNorm2d, torch.cat)
 
 
 class _LayersOn:

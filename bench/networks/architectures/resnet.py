@@ -4,10 +4,17 @@ from typing import Any
 
 from bench.formulas import Array
 from bench.networks.architectures import Library
+from examples.classify_images import ResNet50
 
 
 def define(library: Library) -> Any:
-    nn, norm = library.nn, library.batch_norm
+    return _in_torch() if library.engine is None else ResNet50(library.engine)
+
+
+def _in_torch() -> Any:
+    from torch import nn
+
+    norm = nn.BatchNorm2d
 
     class Bottleneck(nn.Module):
         def __init__(self, inputs: int, width: int, stride: int) -> None:
