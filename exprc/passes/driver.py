@@ -41,7 +41,7 @@ from exprc.passes.rewrites.grid_views import lower_grid_views
 from exprc.passes.rewrites.loop_outputs import drop_unused_outputs, merge_loops
 from exprc.passes.rewrites.pairwise_tables import unroll_short_reductions
 from exprc.passes.rewrites.recurrences import recognise_recurrences
-from exprc.passes.rewrites.simplify import simplify
+from exprc.passes.rewrites.simplify import drop_idle_phases, simplify
 from exprc.passes.rewrites.state_scans import recognise_state_scans
 from exprc.passes.rewrites.weak_floats import narrow_weak_floats
 from exprc.support.symbolic import examples
@@ -190,6 +190,8 @@ def make_plan(
     if by_size and any(map(is_empty_gather, nodes)):
         graph = run(remove_empty_gathers, graph)
         graph = run(simplify, graph)
+    if by_size and any(isinstance(node.operation, ir.Shear) for node in nodes):
+        graph = run(drop_idle_phases, graph)
     if is_large:
         graph = run(unroll_short_reductions, graph)
     fused = run(fuse, graph, checked_call, numbers)

@@ -1,6 +1,6 @@
 """Builds sliding windows, folds slices into them, and adds them up again, which is their gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from exprc.errors import ShapeError
@@ -81,8 +81,10 @@ def _sliced(node: Node, parts: Sequence[_Part]) -> Node:
     return node if all(part is None for part in parts) else make(ir.Slice(tuple(parts)), node)
 
 
-def overlap_add(values: Node, chain: Sequence[ir.Window], shape: Shape) -> Node:
+def overlap_add(values: Node, chain: Sequence[ir.Window], shape: Shape, margins: Mapping[int, int]) -> Node:
     """Return an array of `shape`, each element of which sums the values at the places where the windows read it.
+
+    The windows were taken after padding, which added `margins[axis]` elements before an axis that has an entry.
 
     Each element gathers its own terms through views, so nothing is scattered. With a step s, the element s·q + r is
     read only at the places s·t + r, by the windows q - t. So each *phase* r is a sum over t as for a step of 1, and
@@ -91,15 +93,15 @@ def overlap_add(values: Node, chain: Sequence[ir.Window], shape: Shape) -> Node:
     rank, lengths = len(shape), list(shape)
     phases: dict[int, int] = {}  # For an axis with a step, this is the axis that has its phases once they are summed.
     for places, view in enumerate(chain, rank):
-        shift, length = view.dilation, shape[view.axis]
-        if view.step > 1:
-            values = _in_phases(values, places, view)
+        shift, length, margin = view.dilation, shape[view.axis], margins.get(view.axis, 0)
+        if view.step > 1:  # The windows are widened in front, until the margin is a whole number of steps.
+            values = _in_phases(values, places, view, -margin % view.step)
             phases[view.axis] = rank + len(phases)
-            shift, length = 1, ceil_div(length, view.step)
+            shift, length, margin = 1, ceil_div(length, view.step), ceil_div(margin, view.step)
             lengths[view.axis] = length * view.step
         reach = shift * (values.shape[places] - 1)
-        padded = _padded(values, view.axis, reach, length - values.shape[view.axis])
-        values = make(ir.Shear(view.axis, places, -shift), padded)
+        padded = _padded(values, view.axis, reach, max(margin + length - values.shape[view.axis], 0))
+        values = make(ir.Shear(view.axis, places, -shift), slice_axis(padded, view.axis, margin, length + reach))
     sums = accumulate("add", values, range(rank, rank + len(chain)), keepdims=False, dtype=values.dtype)
     if not phases:
         return sums
@@ -114,13 +116,14 @@ def unsheared(values: Node, view: ir.Shear) -> Node:
     return make(ir.Shear(view.axis, view.along, -view.shift), _padded(values, view.axis, reach, reach))
 
 
-def _in_phases(values: Node, places: int, view: ir.Window) -> Node:
+def _in_phases(values: Node, places: int, view: ir.Window, zeros_before: int) -> Node:
     """Split the axis of a window's places into whole steps, and a new last axis of the phases within a step."""
+    before, after = values.shape[:places], values.shape[places + 1 :]
     if view.dilation > 1:
         spread = _padded(expand_dims(values, places + 1), places + 1, 0, view.dilation - 1)
-        lengths = (*values.shape[:places], view.width * view.dilation, *values.shape[places + 1 :])
-        values = slice_axis(reshape(spread, lengths), places, 0, view.span)
-    return make(ir.Window(places, view.step, view.step), _padded(values, places, 0, -view.span % view.step))
+        values = slice_axis(reshape(spread, (*before, view.width * view.dilation, *after)), places, 0, view.span)
+    padded = _padded(values, places, zeros_before, -(zeros_before + view.span) % view.step)
+    return make(ir.Window(places, view.step, view.step), padded)
 
 
 def _padded(node: Node, axis: int, before: int, after: int) -> Node:

@@ -131,7 +131,7 @@ def _through_windows(region: Region, windows: Node) -> list[Condition]:
     count_axes = [source_axes[axis] for axis in read_axes if axis in source_axes]
     reads = broadcast_to(cast(region.as_array(condition, read_axes), INT32), [region.shape[k] for k in read_axes])
     chain = [view.with_fields(axis=count_axes.index(view.axis - source.ndim)) for view in chain]
-    counts = overlap_add(reads, chain, tuple([source.shape[axis] for axis in count_axes]))
+    counts = overlap_add(reads, chain, tuple([source.shape[axis] for axis in count_axes]), {})
     return [*conditions, Condition(mark_saved(cast(counts, BOOL)), tuple(count_axes))]
 
 

@@ -1,18 +1,38 @@
 """The rules for sliding windows and for shears. Both read their gradients through views, and scatter nothing."""
 
+from exprc.ir.builders.views import padded_piece
 from exprc.ir.builders.windows import overlap_add, unsheared, window_chain
 from exprc.ir.graph import operations as ir
+from exprc.ir.graph.bodies import Parameter
 from exprc.ir.graph.nodes import Node
 from exprc.passes.gradients.contributions import Contribution
 from exprc.passes.gradients.usage import Usage
 
 
 def window_rule(node: Node, gradient: Node, usage: Usage) -> Contribution:
-    """Have each element sum the windows that cover it. Windows along several axes are summed all at once."""
+    """Have each element sum the windows that cover it.
+
+    Windows along several axes are summed all at once, and no sum is made for padding that needs no gradient.
+    """
     source, chain = window_chain(node)
     if 0 in node.shape:
         return Contribution(source, None, usage.everywhere(source.shape))
-    return Contribution(source, overlap_add(gradient, chain, source.shape), usage.through_view(node))
+    usage, margins, unpadded = usage.through_view(node), {}, {view.axis for view in chain}
+    while isinstance(join := source.operation, ir.Concat) and (piece := padded_piece(source)) and all(piece.shape):
+        before, _, after = source.operands
+        if not (_is_number(before) and _is_number(after)) or join.axis not in unpadded:
+            break
+        source, margins[join.axis] = piece, before.shape[join.axis]
+        unpadded.remove(join.axis)
+        usage = usage.sliced(join.axis - piece.ndim, margins[join.axis], piece.shape[join.axis])
+    return Contribution(source, overlap_add(gradient, chain, source.shape, margins), usage)
+
+
+def _is_number(node: Node) -> bool:
+    """Tell whether the node only repeats a number that is given at launch, which has no gradient."""
+    while isinstance(node.operation, ir.Broadcast | ir.Cast):
+        (node,) = node.operands
+    return isinstance(node.operation, ir.Scalar) and not isinstance(node.value, Parameter)
 
 
 def shear_rule(node: Node, gradient: Node, usage: Usage) -> Contribution:

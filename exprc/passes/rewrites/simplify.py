@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from exprc.ir.builders.windows import sliced_windows
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, leaf_identity, make, rewrite, with_operands
+from exprc.passes.rewrites.rules import apply_rule
 
 # A mark stands apart by definition. The others hold sizes: two of them can be equal because two sizes happen to be,
 # and that must not change a kernel.
@@ -35,6 +36,22 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
         return known.setdefault((node.operation, operands), with_operands(node, operands))
 
     return rewrite(roots, replace)
+
+
+def drop_idle_phases(roots: Sequence[Node]) -> list[Node]:
+    """Leave out the steps of a gradient of windows that do nothing at these sizes. A simplified graph stays so.
+
+    Those are the sum where no windows overlap, and the trimming of the phases where the step divides the length.
+    """
+    return apply_rule(roots, _without_idle_step)
+
+
+def _without_idle_step(node: Node) -> Node | None:
+    match node:
+        case Node(ir.Slice(parts), [Node(ir.Reshape(), [Node(ir.Rearrange(), [Node(ir.Reduce(), [terms])])]) as whole]):
+            is_rising = all(part is None or (isinstance(part, tuple) and part[1] == 1) for part in parts)
+            return whole if isinstance(terms.operation, ir.Shear) and is_rising and node.shape == whole.shape else None
+    return None
 
 
 def _composed(operand: Node, axes: tuple[int | None, ...]) -> tuple[Node, tuple[int | None, ...]]:
