@@ -61,6 +61,7 @@ from exprc.array.tensor_ref import TensorRef, tensors_in
 from exprc.dsl.assignments import all_true, track_assignments
 from exprc.dsl.assumptions import gather_in_range, only_moves
 from exprc.dsl.computing import compute, compute_into, compute_reduce, explain
+from exprc.dsl.convolutions import transposed_convolution
 from exprc.dsl.data_movement import clone, col2im, gather_rows, im2col, outer_col, rearrange_3d, slice_rows
 from exprc.dsl.gradient_rounding import measure_rounded_gradients, round_gradient
 from exprc.dsl.gradients import call_with_backward, custom_grad, stop_gradient, with_gradients
@@ -200,6 +201,7 @@ __all__ += [
     "shared_engine",
     "tensors_in",
     "track_assignments",
+    "transposed_convolution",
     "untraced",
     "with_gradients",
 ]

@@ -8,7 +8,7 @@ from exprc.nn.freezing import freeze
 from exprc.nn.layers.activations import GELU, FeedForward, ReLU, SiLU, Softmax, SquaredReLUGLU, SwiGLU
 from exprc.nn.layers.attention import CausalAttention, CrossAttention, LinearAttention, SelfAttention
 from exprc.nn.layers.basic import BitLinear, Dropout, Embedding, Flatten, Linear, Sequential
-from exprc.nn.layers.convolutions import Conv2d
+from exprc.nn.layers.convolutions import Conv1d, Conv2d, ConvTranspose2d
 from exprc.nn.layers.images import PatchEmbedding
 from exprc.nn.layers.norms import BatchNorm, LayerNorm, RMSNorm
 from exprc.nn.layers.pooling import MaxPool2d
@@ -44,7 +44,9 @@ __all__ = [
     "BitLinear",
     "Buffer",
     "CausalAttention",
+    "Conv1d",
     "Conv2d",
+    "ConvTranspose2d",
     "CrossAttention",
     "Decoder",
     "DecoderConfig",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,11 +77,13 @@ def rounded(x: Expr, dtype: np.dtype[Any]) -> Expr:
     return x if x.dtype == dtype and dtype.itemsize >= 4 else x.astype(dtype)
 
 
-def product(left: Expr, right: Expr, profile: PrecisionProfile | None) -> Expr:
-    """Return `left @ right`, with the operands and the result's gradient rounded to the profile's `compute` type."""
+def product(
+    left: Expr, right: Expr, profile: PrecisionProfile | None, multiply: Callable[[Expr, Expr], Expr] = operator.matmul
+) -> Expr:
+    """Multiply, with the operands and the result's gradient rounded to the profile's `compute` type."""
     if profile is None:
-        return left @ right
-    result = rounded(left, profile.compute) @ rounded(right, profile.compute)
+        return multiply(left, right)
+    result = multiply(rounded(left, profile.compute), rounded(right, profile.compute))
     if profile.compute.itemsize >= 4:
         return result
     return round_gradient(result, profile.needs_loss_scaling)

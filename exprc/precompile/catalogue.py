@@ -122,6 +122,8 @@ LAYERS = {
         lambda **place: [nn.BatchNorm(4, **place).train(mode) for mode in (True, False)], [(6, 4), *_IMAGES]
     ),
     "FeedForward": Layers(_one("FeedForward", _WIDE), _SEQUENCES),
+    "Conv1d": Layers(_one("Conv1d", 4, 8, 3), [(2, 4, 8)]),
+    "ConvTranspose2d": Layers(_one("ConvTranspose2d", 4, 8, 2, 2), _IMAGES),
     "Conv2d": Layers(_one("Conv2d", 4, 8, 3), _IMAGES),
     "MaxPool2d": Layers(_one("MaxPool2d", 2, placed=False), _IMAGES),
     "PatchEmbedding": Layers(_one("PatchEmbedding", 4, _WIDE, 2), _IMAGES),

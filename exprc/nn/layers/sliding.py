@@ -36,12 +36,14 @@ class Sliding(Module):
         `margins` are the pixels to add before and after each length, if those are not the layer's `padding`.
         """
         margins = [(width, width) for width in self.padding] if margins is None else margins
-        padded = dsl.pad(x, [(0, 0), (0, 0), *margins], outside)
-        if 0 in x.shape[2:] or any(span > length for span, length in zip(self._spans(), padded.shape[2:], strict=True)):
+        first = x.ndim - len(margins)
+        padded = dsl.pad(x, [*[(0, 0)] * first, *margins], outside)
+        lengths, padded_lengths = x.shape[first:], padded.shape[first:]
+        if 0 in lengths or any(span > length for span, length in zip(self._spans(), padded_lengths, strict=True)):
             raise ShapeError(
                 "shape-conflict",
                 f"this {type(self).__name__}'s window is larger than the image: it spans {_times(self._spans())}, and "
-                f"the image is {_times(x.shape[2:])}, or {_times(padded.shape[2:])} with its padding.",
+                f"the image is {_times(lengths)}, or {_times(padded_lengths)} with its padding.",
             )
         return dsl.windows(padded, self.kernel_size, self.stride, self.dilation)
 

@@ -26,6 +26,7 @@ from exprc.ir.graph.elementwise.op import COSTLY
 from exprc.ir.graph.nodes import Node, make, use_counts
 from exprc.ir.kernel.kernel import Form
 from exprc.passes.axis_names import Names, named_rank
+from exprc.passes.convolutions import stored_image
 from exprc.passes.fusion.costs import (
     RECOMPUTE_COST_WITHOUT_READS,
     estimate_costs,
@@ -97,6 +98,8 @@ class _Partitioner:
             return
         if isinstance(operation, ir.Window) and self._is_costly(source := under_windows(node)):
             self.required.setdefault(source, "overlapping windows read it many times")
+        if isinstance(operation, ir.Window) and any(map(_is_for_matrices, demands)) and (image := stored_image(node)):
+            self.required.setdefault(image, "a product reads its windows in place")
         if node in self.recurrence_stores:
             return  # The recurrence's kernel stores it, and is made once all of its outputs have had their turn.
         if isinstance(operation, ir.Recurrence):
@@ -406,6 +409,11 @@ def _evaluations_of(node: Node) -> int:
     if node.dtype.is_complex:  # Its formula is about one real op for each part, and one more for each costly function.
         return 2 + own_cost(node) // COSTLY
     return 1
+
+
+def _is_for_matrices(demand: Demand) -> bool:
+    """Tell whether the demand is for an operand of a product of two matrices, and not of one with a vector."""
+    return demand.feeds_product and demand.group.form is Form.MATMUL and None not in demand.group.trailing_loops
 
 
 def _is_full(group: Group) -> bool:

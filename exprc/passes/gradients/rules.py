@@ -20,6 +20,7 @@ from exprc.ir.graph.dtypes import BOOL, INT32, INT64
 from exprc.ir.graph.nodes import Node
 from exprc.passes.axis_names import Names
 from exprc.passes.gradients.contributions import Contribution
+from exprc.passes.gradients.convolutions import convolution_rule, with_own_rule
 from exprc.passes.gradients.forward_values import ForwardValues, mark_saved
 from exprc.passes.gradients.usage import Usage
 
@@ -78,6 +79,9 @@ def _product_of_others(x: Node, axes: tuple[int, ...]) -> Node:
 
 def matmul_rule(node: Node, gradient: Node, usage: Usage, forward: ForwardValues) -> Iterator[Contribution]:
     """Multiply the gradient by the transpose of the other operand, with the dropped rows and columns set to 0."""
+    if convolution := with_own_rule(node):
+        yield from convolution_rule(node, convolution, gradient, usage, forward)
+        return
     left, right = node.operands
     left_usage, left_mask = usage.through_matmul(node, 0)
     right_usage, right_mask = usage.through_matmul(node, 1)

@@ -15,6 +15,7 @@ from exprc.ir.program import Call, Layout
 from exprc.passes.fusion.groups import Group
 from exprc.passes.lowering.lower import Placement
 from exprc.passes.memory.checks import CHECK
+from exprc.passes.memory.layouts import find_channels, strides_of
 
 # This gives a leaf's number among the plan's arguments.
 ArgumentOf: TypeAlias = Callable[[Node], int]
@@ -81,10 +82,11 @@ def assign_memory(
             layout = Layout(node.dtype, node.shape, dense_strides(node.shape))
             memory[node] = Placement(Buffer("result", result_count), layout)
             result_count += 1
+    channels = find_channels(order)
     # The walk goes backwards, so that each scatter has its memory before it hands that on to its base.
     for node in [output.node for group in reversed(groups) for output in group.outputs]:
         if node not in memory:
-            layout = Layout(node.dtype.arithmetic, node.shape, dense_strides(node.shape))
+            layout = Layout(node.dtype.arithmetic, node.shape, strides_of(node.shape, channels.get(node, ())))
             memory[node] = Placement(Buffer("temporary", temporary_count), layout)
             temporary_count += 1
         if isinstance(node.operation, ir.Scatter):

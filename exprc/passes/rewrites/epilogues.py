@@ -20,7 +20,7 @@ def sink_reshapes(roots: Sequence[Node]) -> list[Node]:
         operation = node.operation
         if isinstance(operation, ir.Accumulation) or not accumulated.isdisjoint(node.operands):
             accumulated.add(node)
-        is_epilogue = isinstance(operation, ir.Pointwise) and not products.isdisjoint(node.operands)
+        is_epilogue = isinstance(operation, ir.Pointwise | ir.Rearrange) and not products.isdisjoint(node.operands)
         if is_epilogue or isinstance(operation, ir.Matmul):
             products.add(node)
         return node
@@ -29,6 +29,10 @@ def sink_reshapes(roots: Sequence[Node]) -> list[Node]:
         return isinstance(node.operation, ir.Reshape) and node.operands[0] in products
 
     def replace(node: Node, operands: tuple[Node, ...]) -> Node:
+        if isinstance(node.operation, ir.Reshape) and is_reshaped_product(operands[0]):
+            (product,) = operands = operands[0].operands
+            if product.shape == node.shape:  # So a convolution gets back the axes that its formula had merged.
+                return product
         if isinstance(node.operation, ir.Pointwise) and node not in reduced:
             reshapes = [operand for operand in operands if operand in accumulated]
             if all(map(is_reshaped_product, reshapes)) and _are_alike(reshapes, node):
