@@ -21,10 +21,12 @@ from exprc.ir.kernel.matmul import Part
 MAX_DEPTH = 512  # No block of the depth is longer than this.
 # Packed lines lie this many elements apart. It is not a power of two, so that they share no cache set.
 LINE_PITCH = MAX_DEPTH + 16
-# A left operand that runs across its rows is packed for this many register tiles at once, so that each of its cache
-# lines is fetched once. Each tile's panel has a vector of TILE_LANES for each step of the depth.
-TILES_AT_ONCE, TILE_LANES = 8, 8
-LEFT_ELEMENTS = TILES_AT_ONCE * TILE_LANES * LINE_PITCH  # The left panels take this much of scratch.
+# A left operand that runs across its rows is packed for this many register tiles at once. Memory gives shorter runs
+# slowly: on Zen 5 a weight's gradient takes a quarter longer with 8. Each step of the depth is evaluated into one line,
+# which follows the panels, and is then dealt out to them as a vector of TILE_LANES for each.
+TILES_AT_ONCE, TILE_LANES = 32, 8
+_PANEL_ELEMENTS = TILES_AT_ONCE * TILE_LANES * LINE_PITCH
+LEFT_ELEMENTS = _PANEL_ELEMENTS + LINE_PITCH  # The left panels and that line take this much of scratch.
 LINES_AHEAD = 6  # Packing a line prefetches the line that comes so many later.
 
 
@@ -122,17 +124,20 @@ class Packer:
         if self.packing.along_depth:
             self._pack_along_depth(matrix, rows, height, depth)
             return self.left_panel
-        place, stop = number & (TILES_AT_ONCE - 1), smaller(rows.start + TILES_AT_ONCE * height, bottom)
+        place = number & (TILES_AT_ONCE - 1)
+        whole = Span(rows.start, smaller(TILES_AT_ONCE * height, bottom - rows.start))
+        line, piece_type = self._at(self.left_panel, _PANEL_ELEMENTS), self.type.vector(TILE_LANES)
         with (
             function.when(place.equals(0)),
             runs(self.depth, matrix, depth) as (run, steps, done),
             function.for_range(0, steps.length) as k,
         ):
-            line = Variable(self._at(self.left_panel, (done + k) * TILE_LANES))
-            with function.for_range(rows.start, stop, height, carry=[line]) as row:
-                span = Span(row, smaller(TILE_LANES, bottom - row))
-                self._pack_line(run, steps.start + k, span, TILE_LANES, lambda _: line.value)
-                line.value = self._at(line.value, TILE_LANES * LINE_PITCH)
+            self._pack_line(run, steps.start + k, whole, self.tile.lanes, lambda row: self._at(line, row))
+            function.store(function.constant(piece_type, 0), self._at(line, whole.length))
+            piece = Variable(self._at(self.left_panel, (done + k) * TILE_LANES))
+            with function.for_range(0, whole.length, height, carry=[piece]) as row:
+                function.store(function.load(piece_type, self._at(line, row)), piece.value)
+                piece.value = self._at(piece.value, TILE_LANES * LINE_PITCH)
         return self._at(self.left_panel, place * (TILE_LANES * LINE_PITCH))
 
     def right_panel(self, column: Value) -> Value:

@@ -5,6 +5,7 @@ import pytest
 
 from exprc import BoundsError, ComputeEngine, DeviceError, DTypeError, InitSpec, ShapeError, dsl, jit
 from tests.helpers import assert_equal, assert_same, refused, value, whole
+from tests.stacks import sweep, sweep_on_older_cpus
 
 X = whole(12, 19)
 
@@ -193,3 +194,11 @@ def test_thin_products_in_every_layout(target_engine, rows, dtype):
         x, shifted = dsl.leaf(thin), dsl.leaf(weight) + 1
         assert_equal(value(target_engine, x[0] @ shifted - 2), thin[0] @ (large + 1) - 2)
         assert_equal(value(target_engine, shifted.T @ (x * 2).mT), (large + 1).T @ (thin * 2).mT)
+
+
+@sweep_on_older_cpus
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=sweep)])
+def test_a_transposed_left_operand_of_many_rows(target_engine, dtype):
+    for depth, rows, columns in ((530, 1001, 70), (40, 193, 19), (33, 775, 17)):
+        left, right = whole(depth, rows, dtype=dtype), whole(depth, columns, dtype=dtype)
+        assert_equal(value(target_engine, (dsl.leaf(left) + 1).T @ right), (left + 1).T @ right)
