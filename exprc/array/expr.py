@@ -19,6 +19,7 @@ from numpy.typing import DTypeLike
 from exprc.array import constants, mutation, requirements
 from exprc.array.builder import ExprBuilder
 from exprc.array.differentiating import norm_root
+from exprc.array.known_indices import are_in_range, read_as_repeats
 from exprc.array.mutation import Strides
 from exprc.array.numpy_api import dispatch
 from exprc.array.numpy_api.refusals import unsupported
@@ -467,8 +468,10 @@ class Expr(ExprBase):
             return self._element(subscript)
         if not subscript.indices:
             return self._view(indexing.read, subscript)
-        if windows := read_as_windows(self._node, subscript):
-            return Expr(windows)
+        if viewed := read_as_windows(self._node, subscript) or read_as_repeats(self._node, subscript):
+            return Expr(viewed)
+        if are_in_range(self._node, subscript):
+            subscript = subscript.known_in_range()
         gathered = indexing.read(self._node, subscript.known_in_range() if trusts_indices() else subscript)
         requirements.indices_in_range(Expr, self._node, subscript, gathered)
         if is_tracing() and gathered.ndim and _indices_are_numbers(key, items) and self.size:

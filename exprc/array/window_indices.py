@@ -3,8 +3,7 @@
 Such a subscript becomes a view of windows, which needs no array of indices and no check of them.
 """
 
-from exprc.array import constants
-from exprc.array.protocol import is_tracing
+from exprc.array.known_indices import fixed_integer
 from exprc.ir.builders import indexing
 from exprc.ir.builders.views import rearrange
 from exprc.ir.builders.windows import windows_from
@@ -44,8 +43,8 @@ def _affine(node: Node, depth: int) -> list[int] | None:
             return None
         parts.append(part if isinstance(node.operation, ir.Rearrange) else _broadcast(part, operand, node))
     match node.operation:
-        case ir.Scalar() if type(node.value) is int and (not is_tracing() or constants.is_constant(node)):
-            return [node.value]
+        case ir.Scalar() if (number := fixed_integer(node)) is not None:
+            return [number]
         case ir.Iota():
             return [0, 1]
         case ir.Cast():

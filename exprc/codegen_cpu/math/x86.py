@@ -21,16 +21,22 @@ def look_up(table: Sequence[float], index: Value) -> Value:
     function = index.function
     element = Type("f", index.type.bits)
     lanes = function.target.vector_bytes // element.bytes
-    first, *second = (function.sequence(element, table[i : i + lanes]) for i in range(0, len(table), lanes))
+    return permuted(
+        [function.sequence(element, table[i : i + lanes]) for i in range(0, len(table), lanes)], bits_of(index)
+    )
+
+
+def permuted(registers: Sequence[Value], index: Value) -> Value:
+    """Do what `look_up` does, for a table that is in registers and an index that is an integer."""
+    (first, *second), function = registers, index.function
+    element = first.type.vector(1)
     if not function.target.has_avx512:
         name = "avx2.permps"
     elif second:
         name = f"avx512.vpermi2var.{_suffix(element)}.512"
     else:
         name = f"avx512.permvar.{'sf' if element.bits == 32 else 'df'}.512"
-    return _by_register(
-        lambda part: function.call(first.type, f"llvm.x86.{name}", first, part, *second), bits_of(index)
-    )
+    return _by_register(lambda part: function.call(first.type, f"llvm.x86.{name}", first, part, *second), index)
 
 
 def scale(x: Value, exponent: Value) -> Value:

@@ -1,6 +1,7 @@
 """This module schedules the matmul form, which multiplies (rows × depth) by (depth × columns) for each of a batch.
 
-`schedule_matmul` cuts the loops that reshapes divide, and then takes the first of these that suits the launch:
+`schedule_matmul` takes `unrolled/` if a few rows meet an operand that must be decoded. Otherwise it cuts the loops that
+reshapes divide, and then takes the first of these that suits the launch:
 
 - `gemv.py`, if one operand has only a few rows or columns;
 - `small_gemm.py`, if the right operand is only a few vectors and there are many rows;
@@ -15,6 +16,7 @@ from exprc.codegen_cpu.loops import MAX_LANES
 from exprc.codegen_cpu.matmul.gemm_schedule import Product, oriented, schedule_gemm
 from exprc.codegen_cpu.matmul.gemv import ONE_ROW_BYTES, GemvVariant
 from exprc.codegen_cpu.matmul.small_gemm import SmallGemmVariant
+from exprc.codegen_cpu.matmul.unrolled.schedule import is_for_unrolling, schedule_unrolled
 from exprc.codegen_cpu.reduce.schedule import schedule_reduce
 from exprc.codegen_cpu.schedule import (
     Arguments,
@@ -64,6 +66,8 @@ def _depth_chunks(launch: Launch) -> int:
     size = rows.length * columns.length
     if depth.length <= DEEP or min(rows.length, columns.length) <= 1 or size < SMALLEST_TILED:
         return 1
+    if is_for_unrolling(launch):
+        return 1  # Its columns give the threads work.
     if size < SMALLEST_DEEP_TILED and not scattered(kernel, depth, [*parts.left, *parts.right]):
         return 1  # Dot products are faster as a reduction, which has chunks of its own.
     return min(depth.length // CHUNK_DEPTH, MAX_CHUNKS) if 0 < points(batch) * size <= LARGEST_CHUNKED else 1
@@ -83,6 +87,8 @@ def schedule_matmul(launch: Launch, target: Target, threads: int, general: bool)
     """Choose among the variants by the shape of the product, as this module's docstring lists them."""
     if general:
         return schedule_reduce(launch, target, threads, general)
+    if unrolled := schedule_unrolled(launch, target, threads):
+        return unrolled
     launch = split_at_reshapes(launch)
     schedule = _schedule_split(launch, target, threads)
     schedule.launch = schedule.launch or launch
