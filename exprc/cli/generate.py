@@ -17,6 +17,7 @@ from exprc.nn.pretrained.loading import load_model
 from exprc.nn.pretrained.source import locate
 from exprc.nn.pretrained.tokenizer import Tokenizer
 from exprc.nn.pretrained.tokenizer_files import TOKENIZER_SETTINGS
+from exprc.nn.quantized.layers import checked_kind
 from exprc.serving import Generator, Request
 from exprc.serving.cache import cache_dtype
 from exprc.serving.checks import check_prompt, slots_needed
@@ -64,6 +65,9 @@ def generate(
         str | None, typer.Option(metavar="R", help="vulkan (the default) or kompute. Implies --gpu.")
     ] = None,
     f16: Annotated[bool, typer.Option("--f16", help="Store the weights and the KV cache as float16.")] = False,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="Q", help="int8 or int4: round the matrices to such integers as they load.")
+    ] = None,
     kv_dtype: Annotated[
         str | None, typer.Option(metavar="T", help="float32, float16 or fp8, for the KV cache.")
     ] = None,
@@ -78,6 +82,7 @@ def generate(
         settings["repetition_penalty"] = repetition_penalty
     tokenizer_settings = {name: settings.pop(name) for name in TOKENIZER_SETTINGS if name in settings}
     sampling = Sampling(temperature, top_k, top_p, seed)
+    quantize = checked_kind(quantize)
     stored = cache_dtype(kv_dtype or ("float16" if f16 else "float32"))
     texts = {"": prompt or ""} if prompts is None else read_prompts(prompts, encoding)
     on_gpu = gpu or device is not None or runtime is not None
@@ -88,7 +93,7 @@ def generate(
     GenerationConfig(source, config.stop_tokens, config.vocabulary).for_request(settings)
     encoded = [_encode(config, tokenizer, place, text) for place, text in texts.items()]
     room = _cache_tokens([slots_needed(config, ids, max_new_tokens) for ids in encoded])
-    loaded = load_model(source, config, engine, "float16" if f16 else None)
+    loaded = load_model(source, config, engine, "float16" if f16 else None, quantize)
     generator = Generator(loaded, kv_dtype=stored, cache_tokens=room, max_batch=MAX_BATCH)
     generator._tokenizer = tokenizer
     requests = [generator.submit(ids, max_new_tokens, **vars(sampling), **settings) for ids in encoded]

@@ -29,7 +29,8 @@ class Generator:
 
     Up to `max_batch` requests decode together, and others wait. The cache has room for `cache_tokens` in all, in blocks
     of `block_size`, as float32, float16 or "fp8". A prompt is read `prefill_chunk` tokens at a time.
-    `tokenizer_settings` replace those of the model's tokenizer_config.json. Any thread may call it.
+    `tokenizer_settings` replace those of the model's tokenizer_config.json. `quantize` is that of
+    `nn.load_pretrained`. Any thread may call it.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Generator:
         model: str | os.PathLike[str] | nn.Module,
         *,
         engine: ComputeEngine | None = None,
+        quantize: str | None = None,
         kv_dtype: DTypeLike = "float32",
         cache_tokens: int | None = None,
         max_batch: int = 8,
@@ -51,13 +53,18 @@ class Generator:
             raise ArgumentError("bad-option", f"block_size must be a power of two, not {block_size}.")
         if not isinstance(tokenizer_settings, Mapping | None):
             raise DTypeError("bad-argument", f"tokenizer_settings must be a dict, not {tokenizer_settings!r}.")
-        loaded = model if isinstance(model, nn.Module) else nn.load_pretrained(model, engine=engine)
+        loaded = model if isinstance(model, nn.Module) else nn.load_pretrained(model, engine=engine, quantize=quantize)
         if not isinstance(loaded, nn.Decoder):
             raise DTypeError(
                 "bad-argument", f"a Generator needs a model from nn.load_pretrained, not a {type(model).__name__}."
             )
         if engine not in (None, loaded.engine):
             raise DeviceError("wrong-engine", f"the model is on {loaded.engine!r}, and not on engine=.")
+        if quantize not in (None, loaded.config.quantize):
+            raise ArgumentError(
+                "bad-option",
+                f"quantize={quantize!r} cannot change a loaded model. Pass 'int8' or 'int4' to nn.load_pretrained.",
+            )
         self._model, self._config = loaded, loaded.config
         room = room or min(max_batch * self._config.context, MOST_DEFAULT_TOKENS)
         if room > MOST_TOKENS:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from exprc import dsl
 from exprc.dsl import ComputeEngine, Expr, InitSpec, engine_in_trace, is_tracing, stop_gradient, untraced
 from exprc.errors import ArgumentError, BoundsError, DTypeError
-from exprc.nn.layers.checks import features, floats, size
+from exprc.nn.layers.checks import features, floats, integer_ids, size
 from exprc.nn.module import Module, precision_of
 from exprc.nn.parameter import RandomCounter, engine_or_shared, new_parameter, update
 from exprc.nn.precision import product
@@ -108,11 +108,8 @@ class Embedding(Module):
         self.weight = new_parameter((num_embeddings, embedding_dim), InitSpec.normal(0, 1), engine, dtype)
 
     def forward(self, ids: Any) -> Expr:
-        ids = dsl.leaf(ids)
-        if ids.dtype.kind not in "iu":
-            raise DTypeError("bad-ids", f"Embedding takes integer ids, not {ids.dtype}.")
+        ids = integer_ids(ids)
         # Indexing would count a negative id from the end, so it is moved to where the bounds check sees it.
-        ids = ids.astype(np.int64)
         return self.weight[dsl.select(ids < 0, self.num_embeddings, ids)]
 
 

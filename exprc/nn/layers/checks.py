@@ -7,7 +7,7 @@ import numpy as np
 
 from exprc import dsl
 from exprc.dsl import Expr
-from exprc.errors import ShapeError
+from exprc.errors import DTypeError, ShapeError
 from exprc.nn.dtypes import is_float
 from exprc.nn.module import Module
 from exprc.nn.parameter import Parameter
@@ -31,6 +31,14 @@ def floats(value: Any, weight: Expr | None) -> Expr:
     if not is_float(x.dtype) or (weight is not None and x.dtype == np.float64):
         return x.astype(np.float32)
     return x
+
+
+def integer_ids(value: Any) -> Expr:
+    """Return the input of an embedding as int64, and refuse one that is no integer."""
+    ids = dsl.leaf(value)
+    if ids.dtype.kind not in "iu":
+        raise DTypeError("bad-ids", f"Embedding takes integer ids, not {ids.dtype}.")
+    return ids.astype(np.int64)
 
 
 def features(layer: Module, value: Any, last_axes: tuple[int, ...], weight: Parameter | None) -> Expr:

@@ -10,11 +10,13 @@ from exprc import dsl
 from exprc.dsl import ComputeEngine, Expr, InitSpec
 from exprc.errors import LimitError, ShapeError
 from exprc.nn.formulas import Activation, softmax
+from exprc.nn.layers.basic import Embedding
 from exprc.nn.module import Module
 from exprc.nn.parameter import Parameter, new_parameter
 from exprc.nn.pretrained.generation import GenerationConfig
 from exprc.nn.pretrained.source import ModelFiles
 from exprc.nn.pretrained.tokenizer import Tokenizer
+from exprc.nn.quantized.layers import QuantizedEmbedding, QuantizedLinear, QuantizedWeight
 
 # This is the type of the argument `remember` of `Decoder.logits`.
 Remember: TypeAlias = Callable[[int, Expr, Expr], tuple[Expr, Expr]]
@@ -38,6 +40,7 @@ class DecoderConfig:
     stop_tokens: frozenset[int]
     window: int | None = None  # a position sees this many, itself included
     dtype: str = "float32"  # the type of the weights
+    quantize: str | None = None  # "int8" or "int4", if the matrices are stored as such instead
 
 
 @dataclass(frozen=True)
@@ -110,11 +113,33 @@ class Decoder(Module, abc.ABC):
     @abc.abstractmethod
     def _logits(self, ids: Expr, forward_pass: ForwardPass) -> Expr: ...
 
-    def _head(self, table: Parameter) -> "Head":
+    def _head(self, table: Parameter | QuantizedWeight) -> "Head | QuantizedLinear":
         """Return the output layer, which shares the embedding `table` if the configuration ties them."""
-        if self.config.ties_embeddings:
+        is_tied = self.config.ties_embeddings
+        if isinstance(table, QuantizedWeight):
+            return QuantizedLinear(table if is_tied else _quantized_table(self.config, self.engine))
+        if is_tied:
             return Head(table)
         return Head(new_parameter(table.shape, InitSpec.normal(0, 0.02), self.engine, self.config.dtype))
+
+
+def token_embedding(config: DecoderConfig, engine: ComputeEngine) -> Embedding | QuantizedEmbedding:
+    if config.quantize:
+        return QuantizedEmbedding(_quantized_table(config, engine))
+    return Embedding(config.vocabulary, config.width, dtype=config.dtype, engine=engine)
+
+
+def _quantized_table(config: DecoderConfig, engine: ComputeEngine) -> QuantizedWeight:
+    """Return a weight with a row for each token. It always has 8 bits, as its errors reach the logits whole."""
+    return QuantizedWeight(config.vocabulary, config.width, "int8", engine)
+
+
+def quantized_linear(
+    inputs: int, outputs: int, has_bias: bool, config: DecoderConfig, engine: ComputeEngine, transposed: bool = False
+) -> QuantizedLinear:
+    assert config.quantize
+    bias = new_parameter((outputs,), InitSpec.zero(), engine, config.dtype) if has_bias else None
+    return QuantizedLinear(QuantizedWeight(outputs, inputs, config.quantize, engine, transposed), bias)
 
 
 class Head(Module):

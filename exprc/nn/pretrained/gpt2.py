@@ -9,7 +9,8 @@ from exprc.nn.layers.basic import Embedding
 from exprc.nn.layers.norms import LayerNorm
 from exprc.nn.module import Module
 from exprc.nn.parameter import new_parameter
-from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, ForwardPass
+from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, ForwardPass, quantized_linear, token_embedding
+from exprc.nn.quantized.layers import QuantizedLinear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class GPT2(Decoder):
 
 class Transformer(Module):
     def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
-        self.wte = Embedding(config.vocabulary, config.width, dtype=config.dtype, engine=engine)
+        self.wte = token_embedding(config, engine)
         self.wpe = Embedding(config.context, config.width, dtype=config.dtype, engine=engine)
         self.h = [Block(config, engine) for _ in range(config.layers)]
         self.ln_f = LayerNorm(config.width, config.norm_epsilon, dtype=config.dtype, engine=engine)
@@ -53,8 +54,8 @@ class Block(Module):
 
 class Attention(Module):
     def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
-        self.c_attn = Projection(config.width, 3 * config.width, config.dtype, engine)
-        self.c_proj = Projection(config.width, config.width, config.dtype, engine)
+        self.c_attn = _projection(config.width, 3 * config.width, config, engine)
+        self.c_proj = _projection(config.width, config.width, config, engine)
         self._config = config
 
     def forward(self, x: Expr, layer: int, forward_pass: ForwardPass) -> Expr:
@@ -68,8 +69,8 @@ class Attention(Module):
 
 class FeedForward(Module):
     def __init__(self, config: GPT2Config, engine: ComputeEngine) -> None:
-        self.c_fc = Projection(config.width, config.inner_width, config.dtype, engine)
-        self.c_proj = Projection(config.inner_width, config.width, config.dtype, engine)
+        self.c_fc = _projection(config.width, config.inner_width, config, engine)
+        self.c_proj = _projection(config.inner_width, config.width, config, engine)
         self._activation = config.activation
 
     def forward(self, x: Expr) -> Expr:
@@ -85,3 +86,9 @@ class Projection(Module):
 
     def forward(self, x: Expr) -> Expr:
         return x @ self.weight + self.bias
+
+
+def _projection(inputs: int, outputs: int, config: GPT2Config, engine: ComputeEngine) -> Projection | QuantizedLinear:
+    if config.quantize:
+        return quantized_linear(inputs, outputs, True, config, engine, transposed=True)
+    return Projection(inputs, outputs, config.dtype, engine)

@@ -1,17 +1,17 @@
 """This module has the Llama family. Its attribute names are those of its checkpoints, as are its `state_dict` keys."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from exprc import dsl
 from exprc.dsl import ComputeEngine, Expr
 from exprc.nn.formulas import rotated
-from exprc.nn.layers.basic import Embedding, Linear
+from exprc.nn.layers.basic import Linear
 from exprc.nn.layers.norms import RMSNorm
 from exprc.nn.module import Module
-from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, ForwardPass
+from exprc.nn.pretrained.decoder import Decoder, DecoderConfig, ForwardPass, quantized_linear, token_embedding
+from exprc.nn.quantized.layers import QuantizedLinear
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +40,17 @@ def _norm(config: LlamaConfig, engine: ComputeEngine) -> RMSNorm:
     return RMSNorm(config.width, config.norm_epsilon, dtype=config.dtype, engine=engine)
 
 
+def _linear(
+    inputs: int, outputs: int, name: str, config: LlamaConfig, engine: ComputeEngine
+) -> Linear | QuantizedLinear:
+    if config.quantize:
+        return quantized_linear(inputs, outputs, name in config.biased, config, engine)
+    return Linear(inputs, outputs, name in config.biased, dtype=config.dtype, engine=engine)
+
+
 class Body(Module):
     def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
-        self.embed_tokens = Embedding(config.vocabulary, config.width, dtype=config.dtype, engine=engine)
+        self.embed_tokens = token_embedding(config, engine)
         self.layers = [Block(config, engine) for _ in range(config.layers)]
         self.norm = _norm(config, engine)
 
@@ -55,12 +63,11 @@ class Block(Module):
 
 class Attention(Module):
     def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
-        options: dict[str, Any] = {"dtype": config.dtype, "engine": engine}
         self.q_proj, self.k_proj, self.v_proj = (
-            Linear(config.width, heads * config.head_width, name in config.biased, **options)
+            _linear(config.width, heads * config.head_width, name, config, engine)
             for name, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads))
         )
-        self.o_proj = Linear(config.heads * config.head_width, config.width, "o" in config.biased, **options)
+        self.o_proj = _linear(config.heads * config.head_width, config.width, "o", config, engine)
 
     def forward(self, x: Expr, angles: Expr, layer: int, forward_pass: ForwardPass) -> Expr:
         width = forward_pass.config.head_width
@@ -74,9 +81,10 @@ class Attention(Module):
 
 class FeedForward(Module):
     def __init__(self, config: LlamaConfig, engine: ComputeEngine) -> None:
-        options: dict[str, Any] = {"bias": "mlp" in config.biased, "dtype": config.dtype, "engine": engine}
-        self.gate_proj, self.up_proj = (Linear(config.width, config.inner_width, **options) for _ in range(2))
-        self.down_proj = Linear(config.inner_width, config.width, **options)
+        self.gate_proj, self.up_proj = (
+            _linear(config.width, config.inner_width, "mlp", config, engine) for _ in range(2)
+        )
+        self.down_proj = _linear(config.inner_width, config.width, "mlp", config, engine)
         self._activation = config.activation
 
     def forward(self, x: Expr) -> Expr:

@@ -33,13 +33,13 @@ class StoredWeight:
                 "weight-dtype", f"{self.name} in {self.path} is {self.dtype}; exprc reads {', '.join(FLOAT_TYPES)}."
             )
 
-    def read(self, dtype: str | None) -> NDArray[Any]:
-        """Return the weight's values in `dtype`, or else in the dtype that its stored type loads as."""
+    def read(self, dtype: str | None, *part: slice) -> NDArray[Any]:
+        """Return the weight's values, or a part of them, in `dtype` or else as its stored type loads."""
         if self.dtype == "BF16":
             import ml_dtypes  # noqa: F401, it teaches NumPy the type's name
         # The file is opened for each tensor, because the pages of a mapped file stay resident until it is closed.
         with _opened(self.path) as file:
-            stored = file.get_tensor(self.name)
+            stored = file.get_slice(self.name)[part] if part else file.get_tensor(self.name)
         return np.asarray(stored, dtype or FLOAT_TYPES[self.dtype])
 
 
