@@ -23,7 +23,7 @@ WINDOWS_CORE_TESTS = tests/system --ignore tests/system/test_abi.py tests/engine
 PIP_INSTALL = bash tools/install_python_packages.sh $(@D)
 DIST ?= dist
 
-.PHONY: help demo wheel test test-sweeps test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 test-windows test-windows-core wine stress stress-stacks vulkan kompute lint bench bench-calls bench-loops bench-networks bench-gpu
+.PHONY: help demo wheel test test-sweeps test-stacks test-torch test-wheel test-new-mesa test-versions test-aarch64 test-windows test-windows-core wine stress stress-stacks vulkan kompute lint bench bench-calls bench-loops bench-networks bench-llama-cpp bench-gpu
 .DELETE_ON_ERROR:
 
 help:
@@ -47,6 +47,7 @@ help:
 	@echo "make bench-calls  what jit adds to a call, or saves, beside plain Python (ARGS=--help lists the options)"
 	@echo "make bench-loops  programs with loops, beside plain Python and Numba (ARGS=--help lists the options)"
 	@echo "make bench-networks  networks and their layers, beside ONNX Runtime and PyTorch (ARGS=--help lists the options)"
+	@echo "make bench-llama-cpp  serving at 16, 8 and 4 bits, beside llama.cpp built for this CPU (ARGS=--help lists the options)"
 	@echo "make bench-gpu    the GPU's host cost, and its speed beside PyTorch where there is a card"
 
 demo: .venv/.installed
@@ -160,6 +161,14 @@ bench-loops: .venv-bench/.installed
 
 bench-networks: .venv-bench/.installed
 	@$(FAIR) .venv-bench/bin/python -m bench.networks $(ARGS)
+
+bench-llama-cpp: .venv-bench/.installed build/llama.cpp/.built
+	@$(FAIR) .venv-bench/bin/python -m bench.serving.llama_cpp $(ARGS)
+
+build/llama.cpp/.built: tools/build_llama_cpp.sh | .venv-bench/.installed
+	@$(INSTALL) cmake g++ make
+	bash tools/build_llama_cpp.sh .venv-bench/bin/python $(@D)
+	@touch $@
 
 bench-gpu: .venv-bench/.installed
 	@.venv-bench/bin/python -m bench.gpu $(ARGS)

@@ -8,9 +8,9 @@ from exprc.serving import Generator
 
 
 def build(
-    threads: int, target: str | None, model: str, count: int, length: int, new: int
+    threads: int, target: str | None, model: str, count: int, length: int, new: int, quantize: str | None = None
 ) -> Callable[[], list[list[int]]]:
-    generator = Generator(model, engine=CpuEngine(threads, target))
+    generator = Generator(model, engine=CpuEngine(threads, target), quantize=quantize)
 
     def generate() -> list[list[int]]:
         requests = [generator.submit(prompt, new, stop_tokens=()) for prompt in prompts(count, length)]
