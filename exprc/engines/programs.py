@@ -6,6 +6,7 @@ the device only to read a condition, to call NumPy, and now and then so that a l
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,6 +17,7 @@ from exprc.ir.program import Block, Host, If, Layout, Loop, Program, Step, Swap
 
 if TYPE_CHECKING:
     from exprc.engines.backend import Backend, Executable
+    from exprc.engines.profiling.stopwatch import Stopwatch
 
 LoadBlock: TypeAlias = Callable[[Block, Sequence[Any]], "Executable"]
 
@@ -30,7 +32,15 @@ class _Failure(Exception):
 class SteppedProgram:
     """This is a loaded program, whose method `run` is the `Executable`. It loads each block when that first runs."""
 
-    def __init__(self, backend: Backend, program: Program, arguments: Sequence[Any], load_block: LoadBlock) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        program: Program,
+        arguments: Sequence[Any],
+        load_block: LoadBlock,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        self._stopwatch = stopwatch  # It gets the times of the host calls.
         self._backend = backend
         self._program = program
         self._load_block = load_block
@@ -103,7 +113,7 @@ class SteppedProgram:
         values.update(zip(block.results, arrays, strict=False))
 
     def _call_host(self, step: Host, values: dict[int, Any]) -> None:
-        backend = self._backend
+        backend, start = self._backend, time.perf_counter()
         arrays = [backend.download(values[slot]) for slot in step.arguments]
         try:
             results = step.call.function(*arrays)
@@ -112,6 +122,8 @@ class SteppedProgram:
         for slot, result in zip(step.results, results, strict=True):
             values[slot] = self._allocate(slot)
             backend.upload(values[slot], np.asarray(result))
+        if self._stopwatch:
+            self._stopwatch.add(step, time.perf_counter() - start)
 
     def _allocate(self, slot: int) -> Any:
         layout = self._program.layout(slot)

@@ -111,11 +111,14 @@ def _reports_of_steps(steps: Sequence[Step], backend: Backend, runs: str) -> Ite
 
 def _kernel_report(launch: Launch, code: tuple[KernelCode, ...]) -> KernelReport:
     kernel = launch.kernel
-    loops = " × ".join(str(points(nest)) for nest in launch.nests)
-    return KernelReport(kernel.key, launch.reason, kernel.form.value, loops, _ops(kernel), code)
+    return KernelReport(kernel.key, launch.reason, kernel.form.value, listed_loops(launch), listed_ops(kernel), code)
 
 
-def _ops(kernel: Kernel) -> str:
+def listed_loops(launch: Launch) -> str:
+    return " × ".join(str(points(nest)) for nest in launch.nests)
+
+
+def listed_ops(kernel: Kernel) -> str:
     """List the ops that compute the stored values, with their counts. Address arithmetic is left out."""
     stored = [store.value for store in kernel.stores]
     counts: Counter[str] = Counter()

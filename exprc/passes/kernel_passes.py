@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, leaf_identity
+from exprc.ir.graph.origins import Origins, tracked
+from exprc.ir.kernel.kernel import Form
 from exprc.ir.kernel.launch import Launch
 from exprc.ir.program import Bound, Call, Plan
 from exprc.passes.axis_names import Names, name_axes
@@ -97,7 +99,18 @@ def lower_groups(fused: FusedGraph, call: Call, numbers: ArgumentNumbers) -> Low
     """Assign memory on the assumption that every write can be made in place, and turn each group into a launch."""
     memory = assign_memory(fused.results, fused.order, fused.groups, call, numbers.of)
     launches = [lower(group, fused.names, memory, numbers.of) for group in fused.groups]
+    if origins := tracked.get():
+        launches = [_with_lines(each, group, origins) for each, group in zip(launches, fused.groups, strict=True)]
     return LoweredGraph(fused, memory, launches if call.overlaps else readers_first(launches, memory))
+
+
+def _with_lines(lowered: Lowered, group: Group, origins: Origins) -> Lowered:
+    """Give a launch the lines of its nodes. A copy that a pass has added gets those of what it copies."""
+    nodes = [*group.members, *(output.node for output in group.outputs)]
+    operands = [operand for node in nodes for operand in node.operands]
+    recurrences = [node.operation for node in (*nodes, *operands) if isinstance(node.operation, ir.Recurrence)]
+    nodes += [node for each in recurrences if group.form is Form.RECURRENCE for node in each.body.nodes]
+    return lowered._replace(launch=lowered.launch._replace(lines=origins.of(nodes) or origins.of(operands)))
 
 
 def remove_hazards(lowered: LoweredGraph, call: Call, numbers: ArgumentNumbers) -> LoweredGraph:

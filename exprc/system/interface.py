@@ -45,6 +45,10 @@ class System(abc.ABC):
     def usable_cpus(self) -> int:
         """Return how many CPUs this process may keep busy."""
 
+    def give_thread_own_cpu(self, number: int, threads: int) -> None:
+        """Bind the calling thread to the CPU of this number, if the system can and has just one for each thread."""
+        return
+
     @abc.abstractmethod
     def register_at_fork(self, **hooks: Callable[[], object]) -> None:
         """Do as `os.register_at_fork` does, where there is `fork`."""

@@ -1,5 +1,6 @@
 """This module is Linux and macOS."""
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -93,6 +94,11 @@ class Linux(_Posix):
     def usable_cpus(self) -> int:
         """Return the size of the affinity mask, capped by the quotas of the process's cgroups."""
         return max(1, min([len(os.sched_getaffinity(0)), *map(math.ceil, self._cgroup_quotas())]))
+
+    def give_thread_own_cpu(self, number: int, threads: int) -> None:
+        if len(cpus := sorted(os.sched_getaffinity(0))) == threads:
+            with contextlib.suppress(OSError):  # A sandbox may forbid it.
+                os.sched_setaffinity(0, [cpus[number]])
 
     def _cgroup_quotas(self) -> list[float]:
         """Return the CPU quotas of this process's cgroup and of its ancestors, under cgroups version 1 or 2."""

@@ -43,6 +43,7 @@ A call passes through these modules, roughly in this order:
     sizes/              records a replay that serves any lengths and integers, once those have varied
     values/             defines the proxies, and tracks the local objects
 
-Beside them, `explanation.py` is what `explain` returns, `error_codes.py` gives NumPy's exceptions exprc's codes,
-`errstate.py` reads `np.errstate`, `frames.py` works on Python's stack, and `rollback.py` undoes assignments to layers.
+Beside them, `explanation.py` is what `explain` returns, `profiling/` times a dry run's kernels for `profile`,
+`error_codes.py` gives NumPy's exceptions exprc's codes, `errstate.py` reads `np.errstate`, `frames.py` works on
+Python's stack, and `rollback.py` undoes assignments to layers.
 """

@@ -15,6 +15,7 @@ from exprc.config import always_compiles
 from exprc.engines.engine import ComputeEngine
 from exprc.errors import ExprcError
 from exprc.interop import foreign
+from exprc.ir.graph.origins import tracked
 from exprc.support.caches import BoundedCache
 from exprc.tracing.arguments import QUICK_BUDGET, THOROUGH_BUDGET, ArgumentSummary, is_bare_buffer
 from exprc.tracing.costs import TracingHistory
@@ -28,6 +29,8 @@ from exprc.tracing.tracer import Reason, TraceOptions, Tracer
 if TYPE_CHECKING:
     from exprc.tracing.explanation import Explanation
     from exprc.tracing.jit import Jitted
+    from exprc.tracing.profiling.profile import Profile
+    from exprc.tracing.profiling.profiler import Profiler
     from exprc.tracing.replay.recording import Recording
 
 MAX_SIGNATURES = 256
@@ -164,7 +167,21 @@ class Dispatcher:
             expectations=self._expectations,
         )
 
-    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+    def profile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Profile:
+        """Make a dry run of the call, and time the kernels and host steps that it meets."""
+        from exprc.tracing.profiling.profile import Profile  # These are late because few programs need them.
+        from exprc.tracing.profiling.profiler import Profiler
+
+        profiler = Profiler()
+        token = tracked.set(profiler.origins)
+        try:
+            found = self.explain(args, kwargs, profiler)
+        finally:
+            tracked.reset(token)
+        steps = () if found.level == "plain" else tuple(profiler.steps)
+        return Profile(steps, found.level, found.reason, found.line, found.is_complete)
+
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any], profiler: Profiler | None = None) -> Explanation:
         """Make a dry run of the call, and report what it would do."""
         from exprc.tracing.explanation import Explanation, HostStep  # This is late because few programs need it.
 
@@ -173,14 +190,17 @@ class Dispatcher:
         # What `fullgraph` would refuse is reported instead. Such a function still never runs plain for its cost.
         options = self._options(summary, is_dry_run=True)._replace(
             fullgraph=False,
-            reports_kernels=True,
+            reports_kernels=profiler is None,
+            profiler=profiler,
             always_compiles=self._always_compiles or self._fullgraph,
         )
         tracer = Tracer(options)
         history = self._histories.get(ArgumentSummary(args, kwargs, QUICK_BUDGET).size_class, TracingHistory())
         _, replay = trace(tracer, self._function, args, kwargs, self.dispatch)
         if replay is None and _takes_second_choice(tracer):
-            return self.explain(args, kwargs)
+            if profiler:
+                profiler.steps.clear()
+            return self.explain(args, kwargs, profiler)
         if tracer.is_stopped:
             tracer.costs.saved += PASSES_AHEAD * summary.elements
         level, reason = ("replay", _NO_REASON) if replay is not None else _level_without_replay(tracer, history)

@@ -16,6 +16,11 @@ class HostStep(NamedTuple):
     line: str  # as "file:line", or ""
 
 
+def level_note(level: str, reason: str, line: str) -> str:
+    where = f" at {line}" if line else ""
+    return f"level: {level}, because{where} {reason}" if reason else f"level: {level}"
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation(Report):
     """The level of a call, and its kernels and host steps as far as the first call that exprc cannot see into."""
@@ -28,8 +33,7 @@ class Explanation(Report):
 
     def _notes(self) -> list[str]:
         """Return the lines that follow the kernels."""
-        where = f" at {self.line}" if self.line else ""
-        notes = [f"level: {self.level}, because{where} {self.reason}" if self.reason else f"level: {self.level}"]
+        notes = [level_note(self.level, self.reason, self.line)]
         notes += [f"host step: {name} at {line}" if line else f"host step: {name}" for name, line in self.host_steps]
         if not self.is_complete:
             notes.append("The report ends at the first call that exprc cannot see into.")

@@ -22,6 +22,7 @@ from exprc.tracing.python.rules.registry import register_wrapper, rule_for
 
 if TYPE_CHECKING:
     from exprc.tracing.explanation import Explanation
+    from exprc.tracing.profiling.profile import Profile
     from exprc.tracing.tracer import Tracer
 
 
@@ -100,6 +101,13 @@ class Jitted:
         """
         return self._dispatcher.explain(args, kwargs)
 
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Return each kernel's time, bytes, FLOPs, share of the machine's limit and source lines, for such a call.
+
+        Like `explain` it changes nothing. It runs each kernel several times, on copies of the arrays that it writes.
+        """
+        return self._dispatcher.profile(args, kwargs)
+
 
 # This has the object that each `Jitted._by_name` belongs to, by that function's identity.
 _owners: weakref.WeakValueDictionary[int, Jitted] = weakref.WeakValueDictionary()
@@ -125,6 +133,9 @@ class _Method(functools.partial[Any]):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         return cast(Jitted, self.func).explain(*self.args, *args, **kwargs)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        return cast(Jitted, self.func).profile(*self.args, *args, **kwargs)
 
     @property
     def __self__(self) -> Any:

@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from exprc.engines.report import Report
     from exprc.tracing.array_calls.array_call import ArrayCall
     from exprc.tracing.array_loops.trips import Trip
+    from exprc.tracing.profiling.profiler import Profiler
     from exprc.tracing.sizes.symbols import Symbols
 
 
@@ -83,6 +84,7 @@ class TraceOptions(NamedTuple):
     # A dry run changes nothing outside the call, and stops at the first barrier. `explain` and `fullgraph` make one.
     is_dry_run: bool = False
     reports_kernels: bool = False
+    profiler: Profiler | None = None  # The dry run of `profile` has one.
 
 
 class Tracer:
@@ -130,7 +132,8 @@ class Tracer:
         self.array_call: ArrayCall | None = None  # the array operation whose formula is being built
         self.last_line: SourceLine | None = None  # the line of the latest array operation
 
-        # These are for `explain`.
+        # These are for `explain` and `profile`.
+        self.profiler = options.profiler
         self.host_steps: list[tuple[str, SourceLine | None]] = []
         self.reports: list[Report] | None = [] if options.reports_kernels else None
 

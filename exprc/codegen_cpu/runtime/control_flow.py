@@ -34,6 +34,8 @@ class Opcode(enum.IntEnum):
         enum.auto()
     )  # From here on a fault leads to `target`, unless that is 0. With an operand, so does an exception.
     COUNT = enum.auto()  # So many kernels, as the operand says, have run.
+    # The operand is the address of two words. The nanoseconds since the last LAP are added to one, and 1 to the other.
+    LAP = enum.auto()
 
 
 def write_program_runner(module: Module) -> None:
@@ -52,10 +54,10 @@ class _ProgramRunner:
         self.plan = PLAN.at(start)
         zero = function.constant(I64, 0)
         self.saved = function.alloca(8)
-        self.next, self.handler, self.launches, self.last_tick = (Variable(zero) for _ in range(4))
+        self.next, self.handler, self.launches, self.last_tick, self.last_lap = (Variable(zero) for _ in range(5))
         self.has_raised, self.has_failed, self.catches_exceptions = (Variable(zero) for _ in range(3))
         failure = self.has_raised, self.has_failed, self.catches_exceptions
-        self.state = self.next, self.handler, self.launches, self.last_tick, *failure
+        self.state = self.next, self.handler, self.launches, self.last_tick, self.last_lap, *failure
 
     def write(self) -> None:
         function, plan, frame = self.function, self.plan, self.frame
@@ -126,7 +128,15 @@ class _ProgramRunner:
             Opcode.HOST: lambda: self._in_python(lambda: self._call_host(instruction.pointer("operand"))),
             Opcode.CATCH: catch,
             Opcode.COUNT: lambda: assign(self.launches, self.launches.value + operand),
+            Opcode.LAP: lambda: self._lap(instruction.pointer("operand")),
         }
+
+    def _lap(self, tally: Value) -> None:
+        function = self.function
+        now = function.call(I64, "system_nanoseconds")
+        for word, increase in ((tally, now - self.last_lap.value), (tally.offset(1, I64), now.like(1))):
+            function.store(function.load(I64, word) + increase, word)
+        self.last_lap.value = now
 
     def _poll(self) -> None:
         function, last = self.function, self.last_tick.value

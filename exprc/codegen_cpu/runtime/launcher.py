@@ -199,16 +199,14 @@ class _Launcher:
         saved, releases = function.alloca(8), plan["releases_gil"].differs(0)
         with function.when(releases):
             function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
-        self._record_time(self.count.like(0))
         last_tick = Variable(self.count.like(0))
-        with plan.each(STEP, "step", last_tick) as (number, step):
+        with plan.each(STEP, "step", last_tick) as (_, step):
             with function.when(plan["interruptible"].differs(0), last_tick):
                 self._check_signals(last_tick, saved, frame, results)
             arguments = plan.start.offset(step["arguments"], I64)
             # A plan's checks come first, so stopping at a fault leaves its destinations as they were.
             with function.when(function.load(I64, frame.offset(FAULT_WORD, I64)).equals(0)):
                 function.call_void("run_step", step.start, arguments, frame, frame.offset(plan["scratch_start"]))
-            self._record_time(number + 1)
         with function.when(releases):
             function.call_void("PyEval_RestoreThread", function.load(POINTER, saved))
 
@@ -221,9 +219,3 @@ class _Launcher:
             self._raise_if(function.call(I32, "PyErr_CheckSignals").differs(0), frame, results)
             function.store(function.call(POINTER, "PyEval_SaveThread"), saved)
         last_tick.value = tick
-
-    def _record_time(self, number: Value) -> None:
-        """If the plan is being timed, write the clock to the entry of this number in its `times`."""
-        with self.function.when(self.plan["times"].differs(0), rare=True):
-            now = self.function.call(I64, "system_nanoseconds")
-            self.function.store(now, self.plan.pointer("times").offset(number, I64))

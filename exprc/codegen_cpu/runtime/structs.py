@@ -71,11 +71,10 @@ class Fields:
 
 # The launcher reads a plan as this header, followed by the tables that it points to. A table's place is counted in
 # words from the header's start. The arena is the one block of memory that a call works in, and `scratch_start` is in
-# bytes from its start. `counters` is a NumPy array of `COUNTERS`, and `times` is 0 or the address of a word for
-# the clock's nanoseconds at the start, and of one for the end of each step.
+# bytes from its start. `counters` is a NumPy array of `COUNTERS`.
 PLAN = Record(
     "argument_count arguments overlap_count overlaps constant_count constants result_count results step_count steps "
-    "arena_class arena_capacity arena_bytes scratch_start counters kernel_count releases_gil interruptible times "
+    "arena_class arena_capacity arena_bytes scratch_start counters kernel_count releases_gil interruptible "
     "has_instructions"
 )
 # This is what an argument must be like. `descriptor` is the address of its NumPy dtype, and `dimensions` is the place

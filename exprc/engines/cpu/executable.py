@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from exprc.codegen_cpu.runtime import structs
+from exprc.codegen_cpu.runtime.control_flow import Opcode
 from exprc.codegen_cpu.runtime.native import Runtime
 from exprc.codegen_cpu.runtime.structs import FIRST_ARGUMENT_WORD
 from exprc.codegen_cpu.schedule import TASK_WORK, Schedule
@@ -30,8 +30,9 @@ from exprc.engines.cpu.plan_tables import (
     result_record,
 )
 from exprc.engines.host_arrays import start_of
+from exprc.engines.profiling.stopwatch import Stopwatch
 from exprc.ir.kernel.launch import Launch
-from exprc.ir.program import Call, Layout, Plan, Program
+from exprc.ir.program import Call, Host, Layout, Plan, Program
 from exprc.store.cpu_jobs import LoadedKernel, RuntimeJob, cpu_job, cpu_jobs
 from exprc.store.kernel_store import KernelStore
 from exprc.support.caches import cached_property
@@ -48,14 +49,20 @@ INTERRUPTIBLE_WORK = 1 << 28  # This takes some milliseconds. From here on a pla
 class _Steps:
     """This collects the steps of a plan or a program, and what they need."""
 
-    def __init__(self, has_instructions: bool = False, shared_end: int = 0) -> None:
-        self.has_instructions = has_instructions
+    def __init__(self, stopwatch: Stopwatch | None, has_instructions: bool = False, shared_end: int = 0) -> None:
+        self.stopwatch = stopwatch
+        self.has_instructions = has_instructions or stopwatch is not None
         self.tables = PlanTables()
         self.records: list[list[int]] = []
         self.kernels: list[LoadedKernel] = []
-        self.timings: list[tuple[str, int]] = []  # `_timed` explains these.
         self.work = self.scratch_bytes = 0
         self.shared_end = shared_end  # Up to this byte, the arena holds all but the threads' scratch.
+
+    def add_lap(self, ended: Launch | Host | None, piece: int = 0) -> None:
+        """If the steps are being timed, add one that counts the time since the last such for what has just ended."""
+        if self.stopwatch:
+            tally = start_of(self.stopwatch.tally(ended, piece))
+            self.records.append(structs.INSTRUCTION.pack(opcode=Opcode.LAP, word=0, operand=tally, target=0, unused=0))
 
 
 class Loader:
@@ -91,12 +98,12 @@ class Loader:
                 return kernel, launch, scheduled
         raise self._store.miss(asked.kernel, cpu_job(asked, self.target, 1, general=True)[0].target_name)
 
-    def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
+    def load(self, plan: Plan, arguments: Sequence[Any], stopwatch: Stopwatch | None = None) -> Executable:
         """Return an executable for the plan, which accepts any arguments that are laid out and overlap as these do."""
-        steps = self._steps_of(plan)
-        times = np.zeros(len(steps.records) + 1, np.int64) if self.timed else None
-        executable = self._launcher(steps, plan.call, arguments, plan.constants, plan.results, times)
-        return executable if times is None else _timed(executable, times, steps.timings)
+        if self.timed and stopwatch is None:
+            stopwatch = Stopwatch()
+            return _printing_times(self.load(plan, arguments, stopwatch), plan, stopwatch)
+        return self._launcher(self._steps_of(plan, stopwatch), plan.call, arguments, plan.constants, plan.results)
 
     def shortcut(self, plan: Plan, scope: Scope) -> Callable[[Sequence[int]], Executable | None]:
         """Load a plan whose numbers are sizes of this scope, for arguments that lie apart.
@@ -104,7 +111,7 @@ class Loader:
         Return a function from the symbols' values to the executable, or to None if they need another schedule.
         """
         steps = self._steps_of(plan)
-        words = self._words(steps, plan.call, None, plan.constants, plan.results, None)
+        words = self._words(steps, plan.call, None, plan.constants, plan.results)
         words_at, pack = scope.function(tuple(words), is_guarded=True), struct.Struct(f"{len(words)}q").pack
         launcher, counters, kernels = self.runtime.launcher, self.counters, steps.kernels
 
@@ -114,21 +121,24 @@ class Loader:
 
         return executable_at
 
-    def _steps_of(self, plan: Plan) -> _Steps:
-        words, steps = FrameWords.of_whole(plan), _Steps()
+    def _steps_of(self, plan: Plan, stopwatch: Stopwatch | None = None) -> _Steps:
+        words, steps = FrameWords.of_whole(plan), _Steps(stopwatch)
         self._add_plan(steps, 8 * (FIRST_ARGUMENT_WORD + len(words.arguments) + len(words.results)), plan, words)
         return steps
 
-    def load_program(self, program: Program, arguments: Sequence[Any]) -> Executable:
+    def load_program(
+        self, program: Program, arguments: Sequence[Any], stopwatch: Stopwatch | None = None
+    ) -> Executable:
         """Do what `load` does for a program. Its plans run one after another, so their temporaries share memory."""
         from exprc.engines.cpu.program_steps import ProgramEncoder, ProgramFrame  # Few programs need these.
 
         frame = ProgramFrame(program)
-        steps = _Steps(has_instructions=True, shared_end=frame.size)
-        encoder = ProgramEncoder(frame, steps.records, functools.partial(self._add_plan, steps, frame.size))
+        steps = _Steps(stopwatch, has_instructions=True, shared_end=frame.size)
+        add_plan = functools.partial(self._add_plan, steps, frame.size)
+        encoder = ProgramEncoder(frame, steps.records, add_plan, steps.add_lap)
         encoder.encode()
         results = [*map(program.layout, program.results)]
-        return self._launcher(steps, program.call, arguments, frame.constants, results, None, encoder.host_calls)
+        return self._launcher(steps, program.call, arguments, frame.constants, results, encoder.host_calls)
 
     def _add_plan(self, steps: _Steps, frame_bytes: int, whole: Plan, words: FrameWords) -> int:
         """Add a step for each phase of each launch, and return the number of kernels.
@@ -136,33 +146,37 @@ class Loader:
         Steps run one after another, so they all use the same shared memory and scratch.
         """
         plan, pieces = with_splits(whole, self._store.strict)
-        origins = [launch for launch, each in zip(whole.launches, pieces, strict=True) for _ in each]
         arena, kernels_before = ArenaLayout(plan, words, frame_bytes), len(steps.kernels)
         steps.shared_end = max(steps.shared_end, arena.shared_start)
-        for asked, origin in zip(plan.launches, origins, strict=True):
-            found = self._find_kernel(asked)
-            if found is None:
-                continue
-            kernel, launch, scheduled = found
-            steps.kernels.append(kernel)
-            named, each_scratch = arena.launch_arguments(launch, scheduled), round_up(scheduled.scratch_bytes, 64)
-            named["tables",] = len(kernel.argument_names)  # The tables of loops follow the arguments that it reads.
-            for phase, tasks in enumerate(scheduled.phases):
-                named |= scheduled.phase_arguments(phase)
-                values = [named[name] for name in kernel.argument_names]
-                start = steps.tables.add([*values, *scheduled.arguments.tables])
-                threads = max(min(self.threads, tasks, scheduled.work // WORK_PER_THREAD), 1)
-                steps.scratch_bytes = max(steps.scratch_bytes, threads * each_scratch)
-                steps.records.append(
-                    structs.STEP.pack(
-                        code=kernel.address, arguments=start, tasks=tasks, threads=threads, scratch_bytes=each_scratch
-                    )
-                )
-            steps.work += scheduled.work
-            steps.shared_end = max(steps.shared_end, arena.shared_start + scheduled.shared_bytes)
-            if self.timed:
-                steps.timings.append((origin.kernel.key, len(steps.records)))
+        steps.add_lap(None)
+        remaining = iter(plan.launches)
+        for launch, each in zip(whole.launches, pieces, strict=True):
+            for piece in range(len(each)):
+                self._add_launch(steps, arena, next(remaining))
+                steps.add_lap(launch, piece)
         return len(steps.kernels) - kernels_before
+
+    def _add_launch(self, steps: _Steps, arena: ArenaLayout, asked: Launch) -> None:
+        found = self._find_kernel(asked)
+        if found is None:
+            return
+        kernel, launch, scheduled = found
+        steps.kernels.append(kernel)
+        named, each_scratch = arena.launch_arguments(launch, scheduled), round_up(scheduled.scratch_bytes, 64)
+        named["tables",] = len(kernel.argument_names)  # The tables of loops follow the arguments that it reads.
+        for phase, tasks in enumerate(scheduled.phases):
+            named |= scheduled.phase_arguments(phase)
+            values = [named[name] for name in kernel.argument_names]
+            start = steps.tables.add([*values, *scheduled.arguments.tables])
+            threads = max(min(self.threads, tasks, scheduled.work // WORK_PER_THREAD), 1)
+            steps.scratch_bytes = max(steps.scratch_bytes, threads * each_scratch)
+            steps.records.append(
+                structs.STEP.pack(
+                    code=kernel.address, arguments=start, tasks=tasks, threads=threads, scratch_bytes=each_scratch
+                )
+            )
+        steps.work += scheduled.work
+        steps.shared_end = max(steps.shared_end, arena.shared_start + scheduled.shared_bytes)
 
     def _launcher(
         self,
@@ -171,12 +185,11 @@ class Loader:
         arguments: Sequence[Any],
         constants: Sequence[float],
         results: Sequence[Layout],
-        times: NDArray[np.int64] | None,
         *kept_alive: object,
     ) -> Executable:
         """Bind the native launcher to the words that describe the steps."""
-        words = np.array(self._words(steps, call, arguments, constants, results, times), np.int64)
-        return self.runtime.launcher(words, self.counters, steps.kernels, times, *kept_alive)
+        words = np.array(self._words(steps, call, arguments, constants, results), np.int64)
+        return self.runtime.launcher(words, self.counters, steps.kernels, steps.stopwatch, *kept_alive)
 
     def _words(
         self,
@@ -185,7 +198,6 @@ class Loader:
         arguments: Sequence[Any] | None,
         constants: Sequence[float],
         results: Sequence[Layout],
-        times: NDArray[np.int64] | None,
     ) -> list[int]:
         """Return a header, followed by the steps and their tables."""
         tables, scratch_start = steps.tables, round_up(steps.shared_end, 64)
@@ -206,25 +218,20 @@ class Loader:
             kernel_count=len(steps.kernels),
             releases_gil=steps.work >= GIL_RELEASE_WORK,
             interruptible=steps.work >= INTERRUPTIBLE_WORK and not written,  # An update is never left half done.
-            times=0 if times is None else start_of(times),
             has_instructions=steps.has_instructions,
         )
         return header + tables.words
 
 
-def _timed(executable: Executable, times: NDArray[np.int64], kernels: list[tuple[str, int]]) -> Executable:
-    """Wrap an executable so that it prints each kernel's time after a call that succeeds.
-
-    `kernels` has each one's key and the number of steps up to its end. The launcher writes the clock's nanoseconds
-    after so many steps into that element of `times`.
-    """
+def _printing_times(executable: Executable, plan: Plan, stopwatch: Stopwatch) -> Executable:
+    """Wrap an executable that has the stopwatch, so that it prints each kernel's time after a call that succeeds."""
 
     def run(*arguments: Any) -> Any:
-        result, start = executable(*arguments), 0
-        if type(result) is not int:
-            for key, end in kernels:
-                say("time", f"key={key} {(times[end] - times[start]) / 1000:.1f} µs")
-                start = end
+        stopwatch.reset()
+        result = executable(*arguments)
+        for launch in () if type(result) is int else plan.launches:
+            for seconds in stopwatch.seconds_by_piece(launch):
+                say("time", f"key={launch.kernel.key} {seconds * 1e6:.1f} µs")
         return result
 
     return run

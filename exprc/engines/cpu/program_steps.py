@@ -18,6 +18,8 @@ from exprc.support.sizes import round_up
 
 # This adds the steps of a plan's kernels, whose arrays and scalars are in these words, and returns how many kernels.
 AddPlan = Callable[[Plan, FrameWords], int]
+# If the program is being timed, this adds the step that ends the time of a host call, or with None of the time before.
+AddLap = Callable[[Host | None], None]
 
 
 class ProgramFrame:
@@ -55,10 +57,11 @@ class ProgramFrame:
 class ProgramEncoder:
     """An encoder appends a program's instructions to `steps`, among the steps that `add_plan` appends there."""
 
-    def __init__(self, frame: ProgramFrame, steps: list[list[int]], add_plan: AddPlan) -> None:
+    def __init__(self, frame: ProgramFrame, steps: list[list[int]], add_plan: AddPlan, add_lap: AddLap) -> None:
         self._frame = frame
         self._steps = steps
         self._add_plan = add_plan
+        self._add_lap = add_lap
         self.host_calls: list[_HostCall] = []  # The instructions hold their addresses, so they must be kept alive.
 
     def encode(self) -> None:
@@ -83,7 +86,9 @@ class ProgramEncoder:
                     self._emit(Opcode.COUNT, operand=self._add_plan(plan, self._frame.take_words(step)))
                 case Host():
                     self.host_calls.append(_HostCall(step, self._frame, is_resumable))
+                    self._add_lap(None)
                     self._emit(Opcode.HOST, operand=id(self.host_calls[-1]))
+                    self._add_lap(step)
                 case Swap(first, second):
                     self._emit(Opcode.SWAP, words[first], words[second])
                 case If(condition, if_true, if_false):

@@ -21,6 +21,7 @@ from exprc.engines.gpu.lifetime import DriverAccess
 from exprc.engines.gpu.memory.arrays import GpuArray, GpuPoolStats, Memory
 from exprc.engines.gpu.outcomes import Outcomes
 from exprc.engines.gpu.runtime import Runtime
+from exprc.engines.profiling.stopwatch import Stopwatch
 from exprc.engines.records import Device
 from exprc.errors import ArgumentError
 from exprc.ir.graph.dtypes import FLOAT16, DType, as_dtype
@@ -110,9 +111,9 @@ class GpuBackend(Backend):
 
     # Code
 
-    def load(self, plan: Plan, arguments: Sequence[Any]) -> Executable:
+    def load(self, plan: Plan, arguments: Sequence[Any], stopwatch: Stopwatch | None = None) -> Executable:
         with self.driver.lock:
-            return GpuExecutable(self, plan, arguments).run
+            return GpuExecutable(self, plan, arguments, stopwatch).run
 
     def run_shader(
         self, name: str, source: str, groups: Any, constants: Any, arrays: list[tuple[Any, bool]], result: Any

@@ -21,6 +21,7 @@ from exprc.engines.gpu.memory.pool import Block
 from exprc.engines.gpu.memory.slots import assign_slots
 from exprc.engines.gpu.parameters import Parameters
 from exprc.engines.gpu.runtime import FAULT_SLOT, PARAMETER_SLOT, BoundDispatch, FaultReport
+from exprc.engines.profiling.stopwatch import Stopwatch
 from exprc.errors import LimitError
 from exprc.ir.kernel.launch import Buffer, Launch
 from exprc.ir.program import Layout, Plan
@@ -39,7 +40,8 @@ MIN_RECORDINGS = 8
 class GpuExecutable:
     """This is a loaded plan, whose method `run` is the `Executable`. Whoever makes one holds the driver's lock."""
 
-    def __init__(self, backend: GpuBackend, plan: Plan, arguments: Sequence[Any]) -> None:
+    def __init__(self, backend: GpuBackend, plan: Plan, arguments: Sequence[Any], stopwatch: Stopwatch | None) -> None:
+        """With a stopwatch, each dispatch runs alone and is timed."""
         self._backend = backend
         memory = backend.memory
 
@@ -57,8 +59,9 @@ class GpuExecutable:
         launches, self._transient_sizes = self._bound_launches(plan, arguments)
         self._launch_count = sum(bool(dispatches) for dispatches in launches)
         checks_end = _launches_to_check(plan)
-        self._checks = _DispatchList(backend, [*itertools.chain(*launches[:checks_end])])
-        self._work = _DispatchList(backend, [*itertools.chain(*launches[checks_end:])])
+        by_launch = [*zip(plan.launches, launches, strict=True)]
+        self._checks = _DispatchList(backend, by_launch[:checks_end], stopwatch)
+        self._work = _DispatchList(backend, by_launch[checks_end:], stopwatch)
 
         self._can_fail = plan.bounds != ()
         self._host_check = HostCheck(plan.bounds) if plan.bounds else None
@@ -198,10 +201,13 @@ class GpuExecutable:
 class _DispatchList:
     """These dispatches are queued together, as one recording for each set of blocks."""
 
-    def __init__(self, backend: GpuBackend, dispatches: Sequence[BoundDispatch]) -> None:
+    def __init__(
+        self, backend: GpuBackend, by_launch: Sequence[tuple[Launch, list[BoundDispatch]]], stopwatch: Stopwatch | None
+    ) -> None:
+        dispatches = [dispatch for _, each in by_launch for dispatch in each]
         self._runtime = backend.runtime
-        self._timed = backend.timed
-        self._dispatches = dispatches
+        self._stopwatch = stopwatch
+        self._timed_launches = by_launch if backend.timed or stopwatch else ()
         self._record = backend.runtime.prepare(dispatches) if dispatches else None
         self._recordings: BoundedCache[tuple[Block, ...], Any] = BoundedCache(
             max(MIN_RECORDINGS, RECORDED_DISPATCHES // max(len(dispatches), 1))
@@ -214,12 +220,20 @@ class _DispatchList:
             return None
         if reports_fault:
             runtime.clear_fault()
-        if self._timed:
-            for dispatch in self._dispatches:
-                say("time", f"key={dispatch.label} {runtime.time(dispatch, blocks) * 1e6:.1f} µs")
+        if self._timed_launches:
+            self._run_timed(blocks)
         else:
             runtime.run(self._recordings.get(blocks) or self._recordings.keep(blocks, self._record(blocks)))
         return runtime.report_fault() if reports_fault else None
+
+    def _run_timed(self, blocks: tuple[Block, ...]) -> None:
+        for launch, dispatches in self._timed_launches:
+            times = [self._runtime.time(dispatch, blocks) for dispatch in dispatches]
+            if self._stopwatch:
+                self._stopwatch.add(launch, sum(times))
+            else:
+                for seconds in times:
+                    say("time", f"key={launch.kernel.key} {seconds * 1e6:.1f} µs")
 
 
 def _signatures(arguments: Sequence[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, TypedOperation, leaf_identity, make, rewrite, topological, with_operands
+from exprc.ir.graph.origins import tracked
 
 
 class Parameter:
@@ -44,6 +45,8 @@ class Body:
             if node not in places:
                 places[node] = len(description)
                 description.append((node.operation, repr(node.value), *[places[x] for x in node.operands]))
+        if origins := tracked.get():  # Operations are interned, and an equal body from elsewhere has other lines.
+            description += [origins.token, origins.of(self.nodes)]
         return tuple(description), tuple([places[result] for result in self.results])
 
     def __eq__(self, other: object) -> bool:

@@ -16,6 +16,7 @@ from exprc.errors import LimitError
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.graph.inference import infer
 from exprc.ir.graph.operations import Input, Operation
+from exprc.ir.graph.origins import tracked
 from exprc.ir.graph.tensor_types import Shape, TensorType
 
 MAX_NODES = 100_000
@@ -142,6 +143,8 @@ def use_counts(order: Iterable[Node], roots: Iterable[Node] = ()) -> Counter[Nod
 
 def rewrite(roots: Sequence[Node], replace: Callable[[Node, tuple[Node, ...]], Node]) -> list[Node]:
     """Rebuild a graph from its leaves up. `replace` gets each old node and its new operands."""
+    if origins := tracked.get():
+        replace = origins.following(replace)
     new: dict[Node, Node] = {}
     for node in topological(roots):
         new[node] = replace(node, tuple([new[operand] for operand in node.operands]))
@@ -150,7 +153,12 @@ def rewrite(roots: Sequence[Node], replace: Callable[[Node, tuple[Node, ...]], N
 
 def with_operands(node: Node, operands: tuple[Node, ...]) -> Node:
     """Return the node's operation on these operands, which is the node itself if they are its own."""
-    return node if operands == node.operands else make(node.operation, *operands)
+    if operands == node.operands:
+        return node
+    rebuilt = make(node.operation, *operands)
+    if origins := tracked.get():
+        origins.hand_on(node, rebuilt)
+    return rebuilt
 
 
 def recurse(visit: Callable[[Key], Generator[Key, Result, Result]], start: Key, memo: dict[Key, Result]) -> Result:

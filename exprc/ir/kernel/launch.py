@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
+from exprc.ir.graph.origins import NO_LINES, Lines
 from exprc.ir.kernel.kernel import NESTS, Form, Kernel, NestRole
 
 
@@ -54,6 +55,7 @@ class Launch(NamedTuple):
     scalars: tuple[int, ...]  # Each scalar is this argument of the plan. The plan's constants follow its last argument.
     reason: str  # It tells the user why fusion ended the kernel where it did.
     table: Table = Table()
+    lines: Lines = NO_LINES  # The user's lines that it comes from are known only to `profile`.
 
     def nests_with(self, role: NestRole) -> tuple[int, ...]:
         """Return the indices of the nests that have this role."""

@@ -12,6 +12,7 @@ from exprc.ir.builders.reductions import accumulate
 from exprc.ir.builders.views import broadcast_to, expand_dims
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make, topological
+from exprc.ir.graph.origins import tracked
 from exprc.passes.axis_names import name_axes
 from exprc.passes.gradients.attention import AttentionRule, expand_attention
 from exprc.passes.gradients.contributions import (
@@ -66,6 +67,7 @@ class _ReverseSweep:
 
     def __init__(self, outputs: Sequence[Node], variables: Sequence[Node]) -> None:
         self._outputs = outputs
+        self._origins = tracked.get()
         self._order = topological(outputs)
         self._variables = set(variables)
         self._active = _active_nodes(self._order, self._variables)
@@ -172,6 +174,8 @@ class _ReverseSweep:
             gradient = broadcast_to(gradient, node.shape)
         self._terms[node].append(GradientTerm(promote_to(gradient, node.dtype.arithmetic)))
         self._usages[node].append(usage.unbroadcast(node.shape, stretched))
+        if self._origins:  # A gradient comes from the line of the forward operation whose rule has made it.
+            self._origins.label([self._terms[node][-1].value], self._origins.of([reader]))
 
     def _stretched_axes(self, node: Node, reader: Node, gradient: Node) -> list[int]:
         """Return the node's axes, counted from the end, along which the reader broadcasts it.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from exprc.ir.builders.elementwise import promote_to
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.elementwise.op import Op
-from exprc.ir.graph.nodes import Node, make, topological, use_counts, with_operands
+from exprc.ir.graph.nodes import Node, make, rewrite, topological, use_counts, with_operands
 
 
 class _Softmax(NamedTuple):
@@ -46,13 +46,16 @@ def recognise_attention(roots: Sequence[Node]) -> list[Node]:
     if not replacements:
         return list(roots)
     new: dict[Node, Node] = {}
-    for node in order:
+
+    def replace(node: Node, operands: tuple[Node, ...]) -> Node:
         if node in replacements:
-            operation, operands = replacements[node]
-            new[node] = promote_to(make(operation, *[new[operand] for operand in operands]), node.dtype)
+            operation, sources = replacements[node]
+            new[node] = promote_to(make(operation, *[new[source] for source in sources]), node.dtype)
         else:
-            new[node] = with_operands(node, tuple([new[operand] for operand in node.operands]))
-    return [new[root] for root in roots]
+            new[node] = with_operands(node, operands)
+        return new[node]
+
+    return rewrite(roots, replace)
 
 
 def why_not_attention(node: Node, uses: Mapping[Node, int]) -> str | None:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from exprc.ir.builders.grid import fit, fixed_length
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, recurse, with_operands
+from exprc.ir.graph.origins import tracked
 from exprc.ir.graph.tensor_types import OPEN, Grid
 
 # A request is a node and the grid to put it on, which is None if no view below the node waits for one.
@@ -19,7 +20,15 @@ _Request: TypeAlias = tuple[Node, Grid | None]
 def lower_grid_views(roots: Sequence[Node]) -> list[Node]:
     """Leave no open axis, and no `ResolveGrid`, `OnGrid` or `WithGrid`. The roots must wait for no grid."""
     memo: dict[_Request, Node] = {}
-    return [recurse(_on_grid, (root, None), memo) for root in roots]
+    visit = _on_grid_with_lines if tracked.get() else _on_grid
+    return [recurse(visit, (root, None), memo) for root in roots]
+
+
+def _on_grid_with_lines(request: _Request) -> Generator[_Request, Node, Node]:
+    new = yield from _on_grid(request)
+    if origins := tracked.get():
+        origins.hand_on(request[0], new)
+    return new
 
 
 def _on_grid(request: _Request) -> Generator[_Request, Node, Node]:

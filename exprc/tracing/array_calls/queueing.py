@@ -39,6 +39,8 @@ def enqueue(call: ArrayCall, result: Any) -> Any:
         return lazy_result
 
     line = tracer.last_line = tracer.line()
+    if tracer.profiler:  # The results have been noted as they became lazy arrays.
+        tracer.profiler.note_nodes([base._node for base, _ in call.writes], line)
     stores_before = len(tracer.effects.pending)
     requirements = _requirements_to_test(call)
     args, kwargs = operands.converted(with_placeholders)

@@ -7,7 +7,6 @@ one raises instead. Any call that raises here is made again as unseen code, whic
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,7 +45,7 @@ def call(tracer: Tracer, function: Any, operands: Operands, refusal: ExprcError 
     if is_deterministic and not (operands.arrays or operands.others):
         return _on_numbers(tracer, function, operands)
     if is_deterministic and tracer.recording and constant_folding.are_constant(operands):
-        result = _try_call(function, operands, constant_folding.value_of)
+        result = _try_call(function, *operands.converted(constant_folding.value_of))
         if result is MISSING:
             return MISSING
         if constant_folding.can_hold(result):
@@ -104,9 +103,8 @@ def _reads_the_clock(operands: Operands) -> bool:
     return any(text.strip().lower() in ("now", "today", b"now", b"today") for text in texts)
 
 
-def _try_call(function: Any, operands: Operands, convert: Callable[[Any], Any]) -> Any:
-    """Call the function on the converted operands, and return MISSING if it raises."""
-    args, kwargs = operands.converted(convert)
+def _try_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the function, and return MISSING if it raises."""
     try:
         return function(*args, **kwargs)
     except Exception:
@@ -123,7 +121,7 @@ def _read_only(value: Any) -> Any:
 
 def _on_numbers(tracer: Tracer, function: Any, operands: Operands) -> Any:
     """Make a call without arrays. It gives a number, a constant table, or an array that depends on traced numbers."""
-    result = _try_call(function, operands, to_real)
+    result = _try_call(function, *operands.converted(to_real))
     if result is MISSING:
         return MISSING
     if is_immutable(result):
@@ -139,11 +137,11 @@ def _on_arrays(tracer: Tracer, function: Any, operands: Operands) -> Any:
     callee = function
     if generator is not None and tracer.is_dry_run:
         callee = getattr(tracer.copy_of_generator(generator), function.__name__)
-    result = _try_call(callee, operands, lambda value: _read_only(present(value)))
+    result = _try_call(callee, *operands.converted(lambda value: _read_only(present(value))))
     inputs = [array for array in map(present, operands.arrays) if isinstance(array, np.ndarray)]
     # A view must be one of the array itself, and `np.require` copies an array that cannot be written to.
     if (_may_be_view(result, inputs) and generator is None) or function is np.require:
-        result = _try_call(function, operands, present)
+        result = _try_call(function, *operands.converted(present))
     return MISSING if result is MISSING else _finish_step(tracer, function, operands, result)
 
 
@@ -164,10 +162,13 @@ def _on_copies(tracer: Tracer, function: Any, operands: Operands) -> Any:
     def host_copy(operand: Any) -> Any:
         return _read_only(to_real(concretization.value_of(tracer, operand, why, only_looks, any_will_do=True)))
 
-    result = _try_call(function, operands, host_copy)
+    args, kwargs = operands.converted(host_copy)
+    result = _try_call(function, args, kwargs)
     if result is MISSING or not all(array.flags.writeable for array in constant_folding.arrays_in(result)):
         return MISSING  # A result that is read-only is a view of a copy.
     tracer.note_host_step(function)
+    if tracer.profiler:
+        tracer.profiler.add_host_step(function, args, kwargs, tracer.line())
     return unseen.from_host(tracer, result)
 
 
@@ -179,6 +180,9 @@ def _finish_step(tracer: Tracer, function: Any, operands: Operands, result: Any)
             tracer.sizes.pin_arrays([*map(to_real, operands.arrays)])
         return result
     tracer.note_host_step(function)
+    if tracer.profiler:
+        given = operands.converted(lambda value: _read_only(tracer.work.present(value)))
+        tracer.profiler.add_host_step(function, *given, tracer.line())
     if purity.has_varying_shape(function, [*map(to_real, operands.arrays)], len(operands.args)):
         why_unsized = f"the shape of what {name_of(function)} gives depends on the data"
     if why_unsized and not may_have_unsized(tracer):

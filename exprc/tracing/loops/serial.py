@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
 _loaded: weakref.WeakKeyDictionary[CompiledNest, weakref.WeakKeyDictionary[CpuEngine, SerialFunction | None]]
 _loaded = weakref.WeakKeyDictionary()
 _second_choices: weakref.WeakSet[CompiledNest] = weakref.WeakSet()
+
+_PYTHON_TAKES_OVER = "Python takes over in the middle of a loop that is compiled"
 
 
 def roll_call(
@@ -227,6 +230,7 @@ class _Run:
     def _barrier(self, found: _Found, why: str) -> None:
         if self._tracer.is_dry_run:  # It stops at the barrier.
             self._report(found.compiled)
+            self._profile(found.compiled, None, why)
             self._tracer.costs.saved += int(found.compiled.tally.trips * costs.SERIAL_TRIP)
         self._tracer.barrier(why)
 
@@ -242,6 +246,8 @@ class _Run:
             arguments = [passing.Argument(tracer.real(value), "") for value in given]
         written = [to_real(values[read]) for read in compiled.written]
         real = [argument.value for argument in arguments]
+        if tracer.profiler:
+            self._time(compiled, function, real, written)
         if not tracer.is_dry_run:
             result = function.call(*real)
         elif self._is_whole_call:
@@ -265,15 +271,12 @@ class _Run:
         tracer = self._tracer
         pairs = [(array, tracer.work.present(array)) for array in written]
         copies = {id(present): present.copy(order="K") for _, present in pairs}
-        token = resuming.is_forbidden.set(True)
         try:
-            with _undoing_draws(arguments):
+            with _without_effects(arguments):
                 result = function.call(*[copies.get(id(value), value) for value in arguments])
         except resuming.WouldResume:
-            self._barrier(found, "Python takes over in the middle of a loop that is compiled")
+            self._barrier(found, _PYTHON_TAKES_OVER)
             raise  # The barrier has ended the dry run.
-        finally:
-            resuming.is_forbidden.reset(token)
         for array, present in pairs:
             tracer.work.shadow(array, copies[id(present)])
             with tracer.recorded() as recording:
@@ -293,9 +296,42 @@ class _Run:
         if tracer.reports is not None:
             is_for_gpu = tracer.engine().device() is Device.GPU
             reason = "a scalar nest is not GPU work, so the CPU runs it" if is_for_gpu else "its loops end there"
+            tracer.reports.append(report_serial(self._engine(), compiled.program.kernel, self._what(), reason))
+
+    def _what(self) -> str:
+        code, loop = self._site.definition.code, self._site.loop
+        return f"the loop at line {loop.lineno}" if loop else f"all of {code.co_name}"
+
+    def _time(self, compiled: CompiledNest, function: SerialFunction, arguments: list[Any], written: list[Any]) -> None:
+        """Add the kernel to the profile, unless it refuses its arguments. Each run gets new copies to write to."""
+        from exprc.engines.profiling.timing import samples  # This is late because only `profile` needs it.
+
+        def run() -> float | None:
+            copies = {id(array): array.copy(order="K") for array in map(self._tracer.work.present, written)}
+            given = [copies.get(id(value), value) for value in arguments]
+            with _without_effects(arguments):
+                start = time.perf_counter()
+                return None if function.call(*given) is MISMATCH else time.perf_counter() - start
+
+        if compiled.has_other_effects:
+            self._profile(compiled, None, "it prints, or appends to a list from outside")
+            return
+        try:
+            times = [seconds for seconds in samples(run) if seconds is not None]
+        except resuming.WouldResume:
+            if self._is_whole_call:  # Otherwise the dry run is about to stop there, and says so.
+                self._profile(compiled, None, _PYTHON_TAKES_OVER)
+            return
+        if times:
+            self._profile(compiled, sorted(times)[len(times) // 2])
+
+    def _profile(self, compiled: CompiledNest, seconds: float | None, why_untimed: str = "") -> None:
+        if profiler := self._tracer.profiler:
             code, loop = self._site.definition.code, self._site.loop
-            what = f"the loop at line {loop.lineno}" if loop else f"all of {code.co_name}"
-            tracer.reports.append(report_serial(self._engine(), compiled.program.kernel, what, reason))
+            called = dict.fromkeys(name_of(function) for function, _, _ in compiled.tally.host_steps)
+            what = f"{self._what()}, which calls {', '.join(called)}" if called else self._what()
+            line = SourceLine(code, loop.lineno if loop else code.co_firstlineno)
+            profiler.add_serial_kernel(compiled.program.kernel.key, what, line, seconds, why_untimed)
 
     # Recording
 
@@ -343,11 +379,14 @@ class _Run:
 
 
 @contextlib.contextmanager
-def _undoing_draws(arguments: Sequence[Any]) -> Iterator[None]:
+def _without_effects(arguments: Sequence[Any]) -> Iterator[None]:
+    """Keep Python from taking over from a kernel, and put back the generators that the kernel may draw from."""
     generators = [*filter(purity.is_generator, arguments), np.random.normal.__self__]  # type: ignore[attr-defined]
     restores = [*map(saved_state, generators)]
+    token = resuming.is_forbidden.set(True)
     try:
         yield
     finally:
+        resuming.is_forbidden.reset(token)
         for restore in restores:
             restore()

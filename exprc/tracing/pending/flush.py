@@ -136,8 +136,10 @@ class KernelFlush:
 
         # A dry run must not write, so it computes the new contents of each target as one more new array.
         shadowed, written = (written, []) if tracer.is_dry_run else ([], written)
-        roots += [target.expr._node for target in shadowed]
-        launch = GraphLaunch(tracer, roots, written, self._is_last, in_range)
+        all_roots = [*roots, *(target.expr._node for target in shadowed)]
+        launch = GraphLaunch(tracer, all_roots, written, self._is_last, in_range)
+        if shadowed and tracer.profiler:  # A write to one row must not be timed as a copy of its array.
+            launch.timed_as = GraphLaunch(tracer, roots, shadowed, self._is_last, in_range)
         shadow_variables = [self._new_variable() for _ in shadowed]
         storages = self._launch(launch, [*(output.variable for output in new), *shadow_variables])
         if storages is None:

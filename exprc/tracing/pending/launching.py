@@ -42,6 +42,7 @@ class GraphLaunch:
         """
         self._tracer = tracer
         self._purpose = purpose
+        self.timed_as: GraphLaunch | None = None  # A profile times this in its place, as a real call would run it.
         self._runner = runner_of(tracer.engine())
         self._new_count = len(new)
         self._roots = trusting([*new, *(target.expr._node for target in written)], set(in_range))
@@ -122,6 +123,9 @@ class GraphLaunch:
         return executable, arguments, list(storages(new))
 
     def _report(self) -> None:
+        if profiler := self._tracer.profiler:
+            timed = self.timed_as or self
+            profiler.add_graph(self._runner, timed._roots, timed._leaves, timed._arguments(), timed._destinations)
         if self._tracer.reports is not None:
             from exprc.engines.report import report  # This is late because only `explain` needs it.
 

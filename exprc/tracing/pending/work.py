@@ -63,6 +63,8 @@ class PendingWork:
     def new_lazy(self, expr: Any, *, is_dsl: bool, is_dense: bool, library: Any = None) -> LazyArray:
         lazy = LazyArray(expr, self.next_number(), is_dsl=is_dsl, is_dense=is_dense, library=library)
         self._alive[lazy._number] = lazy
+        if profiler := self._tracer.profiler:
+            profiler.note_nodes(nodes_of([lazy]), self._tracer.line())
         return lazy
 
     def __contains__(self, lazy: LazyArray) -> bool:

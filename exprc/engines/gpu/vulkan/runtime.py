@@ -183,7 +183,7 @@ class VulkanRuntime(Runtime):
     def time(self, dispatch: BoundDispatch, blocks: Sequence[Block]) -> float:
         device = self._device
         if not device.timestamp_bits:
-            raise DeviceError("no-timestamps", f"{self.adapter.name} has no timestamps, which EXPRC_DEBUG=time needs.")
+            raise DeviceError("no-timestamps", f"{self.adapter.name} has no timestamps, which timing a kernel needs.")
         queries = create("QueryPool", device.handle, queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2)
         self.wait()
         self.run(DispatchRecorder(device, self._commands, [dispatch]).record(blocks, queries))

@@ -1,11 +1,12 @@
-"""The native loops that `bench.limits` times.
+"""Writes the native loops that `cpu_limits.py` times.
 
 Each is `void loop(source, destination, bytes, repeats)`. Accesses are volatile, so LLVM drops none of them.
 """
 
 from collections.abc import Sequence
 
-from llvmlite import binding
+from exprc.codegen_cpu.llvm.compiler import Library, compile_object
+from exprc.codegen_cpu.targets import Target
 
 # Prefetchers keep more loads in flight over several streams on some processors, and over one on others.
 _STREAM_COUNTS = (1, 4)
@@ -13,10 +14,9 @@ _STEP_BYTES = 256
 BLOCK_BYTES = 4096
 # Hides a latency of 4 cycles on three FMA units, and still fits 16 registers.
 _ACCUMULATORS = 12
-_LANES = {"x86-64-v2": 4, "x86-64-v3": 8, "x86-64-v4": 16, "aarch64": 4}
 
 _LOOP = """
-define void @{name}(ptr %source, ptr %destination, i64 %bytes, i64 %repeats) #0 {{
+define void @{name}(ptr %source, ptr %destination, i64 %bytes, i64 %repeats) #0 "min-legal-vector-width"="{bits}" {{
 entry:
   %span = udiv i64 %bytes, {streams}
   %operand = load {vector}, ptr %source
@@ -44,35 +44,24 @@ exit:
 
 
 class Loops:
-    def __init__(self, target: str) -> None:
-        self._lanes = _LANES[target]
+    """These are the loops for one target, compiled and loaded."""
+
+    def __init__(self, target: Target) -> None:
+        self._lanes = target.vector_bytes // 4
         self._vector = f"<{self._lanes} x float>"
         # Large ARM cores have four FMA units, and 32 registers.
-        self._accumulators = _ACCUMULATORS * (2 if target == "aarch64" else 1)
+        self._accumulators = _ACCUMULATORS * (1 if target.is_x86 else 2)
         self.flops_per_byte = 2 * self._lanes * self._accumulators / _STEP_BYTES
         self.reads = [f"read{streams}" for streams in _STREAM_COUNTS]
         self.copies = [f"{kind}{streams}" for kind in ("copy", "stream") for streams in _STREAM_COUNTS]
         functions = [
             self._memory_loop(kind, streams) for kind in ("read", "copy", "stream") for streams in _STREAM_COUNTS
         ]
-        source = "\n".join(
-            [
-                *functions,
-                self._fma_loop(),
-                f'attributes #0 = {{ nounwind "min-legal-vector-width"="{32 * self._lanes}" }}',
-                "!0 = !{i32 1}",
-            ]
-        )
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        machine = binding.Target.from_default_triple().create_target_machine(
-            cpu="generic" if target == "aarch64" else target, opt=2
-        )
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(source), machine)
-        self._engine.finalize_object()
+        source = "\n".join([*functions, self._fma_loop(), "!0 = !{i32 1}"])
+        self._library = Library(compile_object(source, target), [*self.reads, *self.copies, "fma"])
 
     def address(self, name: str) -> int:
-        return int(self._engine.get_function_address(name))
+        return self._library.address(name)
 
     def _memory_loop(self, kind: str, streams: int) -> str:
         lines = []
@@ -123,6 +112,7 @@ class Loops:
     ) -> str:
         return _LOOP.format(
             name=name,
+            bits=32 * self._lanes,
             streams=streams,
             stride=_STEP_BYTES,
             vector=self._vector,
