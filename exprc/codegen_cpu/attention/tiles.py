@@ -338,7 +338,7 @@ class _TilesWriter(AttentionWriter):
                     total.value = multiply_add(element, vector, total.value)
 
         whole = count & -UNROLLED_STEPS
-        with function.for_range(0, whole, UNROLLED_STEPS, carry=list(totals.values())) as k:
+        with function.for_range(0, whole, UNROLLED_STEPS, carry=list(totals.values()), hot=True) as k:
             for number in range(UNROLLED_STEPS):
                 add(k + number)
         with function.for_range(whole, count, carry=list(totals.values())) as k:

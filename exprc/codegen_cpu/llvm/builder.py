@@ -197,13 +197,16 @@ class Function:
         self.start(self.fresh("dead"))
 
     @contextmanager
-    def repeat(self, *carried: Variable) -> Iterator[Callable[[Value], None]]:
+    def repeat(self, *carried: Variable, hot: bool = False) -> Iterator[Callable[[Value], None]]:
         """Emit a loop around the code of the `with` block, which may assign the `carried` variables.
 
         The block receives a function, and must call it once with a condition. The loop ends at that place when the
-        condition is false.
+        condition is false. `hot` tells LLVM that the loop makes very many trips. Otherwise it may spill the sums of a
+        register tile, to keep the constants of the code around the loop in registers.
         """
         head, done = self.fresh("loop"), self.fresh("done")
+        if hot:
+            self.module.declare("!2", '!2 = !{!"branch_weights", i32 100000, i32 1}')
         entry, initial = self._block, [variable._value for variable in carried]
         self.jump(head)
         self.start(head)
@@ -215,7 +218,7 @@ class Function:
         def proceed_if(condition: Value) -> None:
             at_exit.extend(variable._value for variable in carried)
             body = self.fresh("body")
-            self.emit_void(f"br {condition}, label %{body}, label %{done}")
+            self.emit_void(f"br {condition}, label %{body}, label %{done}" + (", !prof !2" if hot else ""))
             self.start(body)
 
         self._carried.append(carried)
@@ -230,13 +233,13 @@ class Function:
 
     @contextmanager
     def for_range(
-        self, start: Operand, stop: Operand, step: Operand = 1, *, carry: Sequence[Variable] = ()
+        self, start: Operand, stop: Operand, step: Operand = 1, *, carry: Sequence[Variable] = (), hot: bool = False
     ) -> Iterator[Value]:
         """Emit `for index in range(start, stop, step)` with a 64-bit index and a positive step, and yield the index."""
         first = start if isinstance(start, Value) else self.constant(I64, start)
         with self.when(first < stop, *carry):
             index = Variable(first)
-            with self.repeat(index, *carry) as proceed_if:
+            with self.repeat(index, *carry, hot=hot) as proceed_if:
                 yield index.value
                 index.value += step
                 proceed_if(index.value < stop)

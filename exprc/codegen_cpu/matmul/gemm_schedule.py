@@ -1,6 +1,6 @@
 """This module chooses the variant of `gemm.py` for a product, and sizes its blocks and tasks for the caches.
 
-Nothing here changes a bit of the result, except the length of a block of the depth, which the depth alone decides.
+Nothing here changes a bit of the result, except the length of a block of the depth, which sizes alone decide.
 """
 
 import itertools
@@ -12,6 +12,7 @@ from exprc.codegen_cpu.matmul.gemm import TABLE_LANES, GemmVariant
 from exprc.codegen_cpu.matmul.packing import LEFT_ELEMENTS, Packing
 from exprc.codegen_cpu.register_tile import Tile, register_tile
 from exprc.codegen_cpu.schedule import Arguments, Schedule, memory_addresses, scattered, stride_kinds
+from exprc.codegen_cpu.scope import CACHE_LINE
 from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
@@ -26,6 +27,9 @@ SUMS_BYTES = 2 << 20  # The partial sums that a task carries from block to block
 MAX_HEIGHT = 1 << 12  # No task has more rows than this, since it keeps a table of them.
 IN_PLACE_HEIGHT = 256  # Where neither operand is packed, small tasks cost nothing, and let the threads end together.
 PACKING_ROWS, PACKING_COLUMNS = 12, 8  # Packing a task's operands takes as long as so many more rows and columns.
+# With up to this many rows, memory sets the time of a product with panels. Each task then takes one panel in short
+# blocks, which stay in the first-level cache, while it fetches this many bytes ahead.
+FEW_ROWS, SHORT_BLOCK_BYTES, LEAD_BYTES = 18, 16 << 10, 16 << 10
 
 
 class Product(NamedTuple):
@@ -102,7 +106,10 @@ def schedule_gemm(product: Product, target: Target, threads: int, plain: bool = 
         left = _choose_packing(product, product.left, product.rows[0], on_tie=True)
     right = None if panel_width else _choose_packing(product, product.right, product.columns[-1], on_tie=False)
     epilogue = stride_kinds(kernel, product.columns[-1], parts_of(kernel).epilogue)
-    variant = GemmVariant(product.swapped, tile.vectors, left, right, epilogue, _streams(product, tile))
+    prefetches = 0
+    if panel_width and left is None and is_bound_by_panels(product, target):
+        prefetches = ceil_div(tile.columns * size, CACHE_LINE * ceil_div(points(product.rows), tile.rows))
+    variant = GemmVariant(product.swapped, tile.vectors, left, right, epilogue, _streams(product, tile), prefetches)
 
     schedule = _sized(product, variant, tile, threads)
     if panel_width or tile != widest:
@@ -128,6 +135,11 @@ def _panel_width(product: Product, target: Target) -> int:
     # A caller's own narrow matrix may not be aligned, so it is packed where enough rows share the cost.
     is_worth_it = len(outer) == 1 or (not outer and points(product.rows) <= IN_PLACE_HEIGHT)
     return inner.length if is_panel and fits_a_tile and is_worth_it else 0
+
+
+def is_bound_by_panels(product: Product, target: Target) -> bool:
+    """Tell whether so few rows meet a right operand in panels that reading it takes longer than multiplying."""
+    return len(product.columns) == 2 and 0 < points(product.rows) <= FEW_ROWS and _panel_width(product, target) > 0
 
 
 def _reads_left_in_place(product: Product) -> bool:
@@ -181,7 +193,10 @@ def _sized(product: Product, variant: GemmVariant, tile: Tile, threads: int) -> 
     columns = tile_count * tile.columns
     blocks = max(ceil_div(depth, BLOCK_BYTES // size), 1)
     block = round_up(ceil_div(max(depth, 1), blocks), 16)
-    if variant.left is None and variant.right is None:
+    if variant.prefetches:
+        block, across, down = round_up(SHORT_BLOCK_BYTES // (tile.columns * size), 16), tile_count, 1
+        blocks = ceil_div(depth, block)
+    elif variant.left is None and variant.right is None:
         across = ceil_div(tile_count, max(IN_PLACE_BYTES // (block * tile.columns * size), 1))
         down = ceil_div(rows, IN_PLACE_HEIGHT)
     else:
@@ -197,7 +212,7 @@ def _sized(product: Product, variant: GemmVariant, tile: Tile, threads: int) -> 
     arguments.set(row_count=rows, tile_count=tile_count, step_count=depth, block=block)
     arguments.set(panel_depth=panel_depth, sums_pitch=sums_pitch)
     # The task's tiles of rows share out the fetching of the next block.
-    arguments.set(prefetch_step=ceil_div(tile.columns * size * tile.rows, height))
+    arguments.set(prefetch_step=ceil_div(tile.columns * size * tile.rows, height), prefetch_lead=LEAD_BYTES // size)
     scratch = {
         "left": LEFT_ELEMENTS * size if variant.left or variant.right else 0,
         "right": width * panel_depth * size if variant.right else 0,
