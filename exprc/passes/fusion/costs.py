@@ -75,6 +75,8 @@ def _estimate(node: Node, names: Names, estimates: dict[Node, Estimate]) -> Esti
     match operation:
         case ir.Input() | ir.Scatter() | ir.Copy() | ir.Mark() | ir.Recurrence() | ir.RecurrenceOutput():
             return Estimate(READ_COST, True, named_rank(names))
+        case ir.Window() if estimates[node.operands[0]].accumulates:  # The partitioner stores what it has windows of.
+            return Estimate(READ_COST, True, named_rank(names))
         case ir.Scalar():
             return Estimate(0, False, 0)
         case ir.Attention() if operation.is_per_row:

@@ -38,7 +38,7 @@ CASES = {
     "BatchNorm": (lambda **at: nn.BatchNorm(2, **at), IMAGES),
     "FeedForward": (lambda **at: nn.FeedForward(8, 5, nn.SwiGLU(), **at), SEQUENCES),
     "Sequential": (lambda **at: nn.Sequential(tied := nn.Linear(8, 8, **at), nn.GELU("tanh"), tied), SEQUENCES),
-    "Conv1d": (lambda **at: nn.Conv1d(2, 4, 2, padding="same", groups=2, **at), [(2, 2, 5)]),
+    "Conv1d": (lambda **at: nn.Conv1d(2, 4, 2, padding="same", groups=2, **at), floats(3, 2, 5)),
     "Conv2d": (lambda **at: nn.Conv2d(2, 3, (3, 2), (2, 1), (2, 1), (1, 2), **at), IMAGES),
     "ConvTranspose2d": (lambda **at: nn.ConvTranspose2d(2, 3, (3, 2), 2, 1, (1, 0), **at), IMAGES),
     "MaxPool2d": (lambda **at: nn.MaxPool2d(3, 2, 1), IMAGES),
