@@ -13,10 +13,14 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.axes import axis_map
 from exprc.ir.graph.nodes import Node
 from exprc.ir.graph.tensor_types import Shape, dense_strides
+from exprc.ir.program import Layout
 from exprc.passes.convolutions import as_convolution
 
 # Fewer channels than this would leave the lanes of a vector empty, so the rows of the image stay innermost.
 FEWEST_CHANNELS = 16
+# Pixels that lie a multiple of this many bytes apart crowd into a few sets of the cache, which halves the speed of a
+# 3×3 convolution of 256 channels on Zen 5. So such pixels get a spare line between them.
+SHARING_SETS, CACHE_LINE = 512, 64
 
 # These axes of a node are its channels. They are innermost in memory, in this order.
 Channels: TypeAlias = tuple[int, ...]
@@ -33,13 +37,21 @@ def find_channels(order: Sequence[Node]) -> dict[Node, Channels]:
     return found
 
 
-def strides_of(shape: Shape, channels: Channels) -> tuple[int, ...]:
-    """Return the strides of a dense array that has these channels innermost, if they are many enough."""
-    if not channels or math.prod(shape[axis] for axis in channels) < FEWEST_CHANNELS:
-        return dense_strides(shape)
-    order = [*(axis for axis in range(len(shape)) if axis not in channels), *channels]
-    strides = dense_strides(tuple([shape[axis] for axis in order]))
-    return tuple([strides[order.index(axis)] for axis in range(len(shape))])
+def layout_of(node: Node, channels: Channels) -> Layout:
+    """Return the layout of a temporary, with these channels innermost if they are many enough.
+
+    It holds a narrow float as float32, so that storing a value does not round it.
+    """
+    dtype, shape = node.dtype.arithmetic, node.shape
+    count = math.prod(shape[axis] for axis in channels)
+    if not channels or count < FEWEST_CHANNELS or 0 in shape:
+        return Layout(dtype, shape, dense_strides(shape))
+    pixel_axes = [axis for axis in range(len(shape)) if axis not in channels]
+    pitch = count + (CACHE_LINE // dtype.size if count * dtype.size % SHARING_SETS == 0 else 0)
+    strides = dict(zip(channels, dense_strides(tuple([shape[axis] for axis in channels])), strict=True))
+    for axis, stride in zip(pixel_axes, dense_strides(tuple([shape[axis] for axis in pixel_axes])), strict=True):
+        strides[axis] = stride * pitch
+    return Layout(dtype, shape, tuple([strides[axis] for axis in range(len(shape))]))
 
 
 def _inherited(node: Node, found: Mapping[Node, Channels]) -> Channels:

@@ -15,7 +15,7 @@ from exprc.ir.program import Call, Layout
 from exprc.passes.fusion.groups import Group
 from exprc.passes.lowering.lower import Placement
 from exprc.passes.memory.checks import CHECK
-from exprc.passes.memory.layouts import find_channels, strides_of
+from exprc.passes.memory.layouts import find_channels, layout_of
 
 # This gives a leaf's number among the plan's arguments.
 ArgumentOf: TypeAlias = Callable[[Node], int]
@@ -63,10 +63,7 @@ def with_copied_operands(results: Sequence[Node], places: Mapping[Node, int]) ->
 def assign_memory(
     results: Sequence[Node], order: Sequence[Node], groups: Sequence[Group], call: Call, argument_of: ArgumentOf
 ) -> dict[Node, Placement]:
-    """Return the memory of every input and stored node. The graph must have been through `separate_owners`.
-
-    A temporary holds a narrow float as float32, so that storing a value does not round it.
-    """
+    """Return the memory of every input and stored node. The graph must have been through `separate_owners`."""
 
     def argument(number: int) -> Placement:
         layout = call.arguments[number]
@@ -86,7 +83,7 @@ def assign_memory(
     # The walk goes backwards, so that each scatter has its memory before it hands that on to its base.
     for node in [output.node for group in reversed(groups) for output in group.outputs]:
         if node not in memory:
-            layout = Layout(node.dtype.arithmetic, node.shape, strides_of(node.shape, channels.get(node, ())))
+            layout = layout_of(node, channels.get(node, ()))
             memory[node] = Placement(Buffer("temporary", temporary_count), layout)
             temporary_count += 1
         if isinstance(node.operation, ir.Scatter):
@@ -96,5 +93,12 @@ def assign_memory(
 
 def temporary_sizes(memory: Mapping[Node, Placement]) -> tuple[int, ...]:
     """Return the bytes of each temporary, by its number."""
-    sizes = {buffer.number: layout.nbytes for buffer, layout in memory.values() if buffer.space == "temporary"}
+    sizes = {buffer.number: _extent(layout) for buffer, layout in memory.values() if buffer.space == "temporary"}
     return tuple([sizes[number] for number in range(len(sizes))])
+
+
+def _extent(layout: Layout) -> int:
+    """Return the bytes up to the last element of an array whose strides are positive, but may leave gaps."""
+    if layout.strides == dense_strides(layout.shape):
+        return layout.nbytes
+    return (1 + sum(stride * (length - 1) for length, stride in zip(*layout[1:], strict=True))) * layout.dtype.size
