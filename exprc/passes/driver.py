@@ -18,6 +18,7 @@ from exprc.ir.graph.bodies import in_bodies
 from exprc.ir.graph.nodes import Node, check_size, topological
 from exprc.ir.program import Call, Plan, Program
 from exprc.passes.blocks import cut_into_blocks, has_control_flow
+from exprc.passes.convolutions import recognise_convolutions
 from exprc.passes.kernel_passes import (
     ArgumentNumbers,
     build_plan,
@@ -104,6 +105,10 @@ def _run_forward_passes(roots: Sequence[Node], kinds: set[type], by_size: bool, 
     if ir.ArgReduce in kinds:
         graph = run(expand_arg_reductions, graph, by_size and _has_large_node(topological(graph)))
     graph = run(simplify, graph)
+    if ir.Window in kinds and ir.Matmul in kinds:
+        graph = run(recognise_convolutions, graph)
+        graph = run(sink_reshapes, graph)
+        graph = run(simplify, graph)
     if ir.Loop in kinds:
         graph = _move_products(graph, by_size, run)
     if ir.Matmul in kinds and has_reductions:

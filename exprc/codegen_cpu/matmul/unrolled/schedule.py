@@ -18,7 +18,7 @@ from exprc.ir.graph.dtypes import FLOAT8
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
 from exprc.ir.kernel.loop_nests import specialised
-from exprc.ir.kernel.matmul import Part, matrix_loops, parts_of
+from exprc.ir.kernel.matmul import Part, matrix_loops, matrix_nests, parts_of
 from exprc.support.sizes import ceil_div, power_of_two_from, round_up
 from exprc.support.symbolic import pinned
 
@@ -58,6 +58,9 @@ def _thin_product(launch: Launch) -> _Product | None:
     kernel = launch.kernel
     product = kernel.body[kernel.product]
     if product.dtype.kind != "f" or kernel.pairs or all(kernel.body[n].op != "position" for n in kernel.live):
+        return None
+    _, all_rows, all_columns, depths = matrix_nests(launch)
+    if len(depths) != 1 or min(points(all_rows), points(all_columns)) > MAX_ROWS:
         return None
     batch, rows, columns, depth = matrix_loops(launch)
     small, large = map(Part, product.operands, parts_of(kernel)[:2])
