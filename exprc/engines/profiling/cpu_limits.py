@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -16,7 +17,8 @@ from exprc.support.forks import new_lock
 from exprc.system import SYSTEM
 
 _PAGE_BYTES = 4096
-_TRIAL_BYTES = 8 << 20  # A loop's first run steps through about so many bytes, to find how often to repeat it.
+_FIRST_BURST_BYTES = 32 << 20
+_SHORTEST_BURST = 0.75  # A burst that takes less than this share of its time does not count, and is made longer.
 
 _Job = tuple[int, int, int]  # a loop's source, destination and bytes
 
@@ -63,12 +65,11 @@ class CpuLimits(Limits):
     def _rate(self, name: str, jobs: Sequence[_Job]) -> float:
         """Return the bytes a second that the threads step through together, one job each."""
         length = jobs[0][2]
-        if (name, length) not in self._repeats:
-            trial = 1 + _TRIAL_BYTES // length
-            seconds = self._run(name, jobs, trial) / trial
-            self._repeats[name, length] = max(1, round(self._burst_seconds / seconds))
-        repeats = self._repeats[name, length]
-        return len(jobs) * length * repeats / self._run(name, jobs, repeats)
+        repeats = self._repeats.get((name, length), 1 + _FIRST_BURST_BYTES // length)
+        while (seconds := self._run(name, jobs, repeats)) < self._burst_seconds * _SHORTEST_BURST:
+            repeats = math.ceil(repeats * self._burst_seconds / seconds)
+        self._repeats[name, length] = repeats
+        return len(jobs) * length * repeats / seconds
 
     def _run(self, name: str, jobs: Sequence[_Job], repeats: int) -> float:
         loop = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._loops.address(name))
@@ -95,8 +96,8 @@ class CpuLimits(Limits):
 class KeptCpuLimits(Limits):
     """This measures each rate once, briefly. A working set is rounded down to a power of two."""
 
-    _BURST_SECONDS = 0.002
-    _TRIES = 2  # Other programs can only slow a burst down, so the best one counts.
+    _BURST_SECONDS = 0.003
+    _TRIES = 3  # Other programs can only slow a burst down, so the best one counts.
     _LARGEST_WORKING_SET = 256 << 20  # This is beyond the caches of all but a few servers.
 
     def __init__(self, threads: int, target: str) -> None:
