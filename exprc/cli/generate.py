@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,6 +42,9 @@ def generate(
     encoding: Annotated[
         str | None, typer.Option(metavar="E", help="The encoding of FILE, such as cp1250. By default it is detected.")
     ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Answer the prompt as a user's message, in the model's chat template.")
+    ] = False,
     max_new_tokens: Annotated[int, typer.Option(min=0, metavar="N", help="Stop after this many tokens.")] = 50,
     temperature: Annotated[float, typer.Option(metavar="T", help="Above 0, sample and do not take the likeliest.")] = 0,
     top_k: Annotated[int, typer.Option(metavar="K", help="Sample among the K likeliest; 0 for all.")] = 0,
@@ -90,8 +94,11 @@ def generate(
     source = locate(model)
     config, tokenizer = read_config(source), Tokenizer(source, tokenizer_settings)
     # The settings and the prompts are checked before the weights are fetched, which may be a long download.
-    GenerationConfig(source, config.stop_tokens, config.vocabulary).for_request(settings)
-    encoded = [_encode(config, tokenizer, place, text) for place, text in texts.items()]
+    chosen = GenerationConfig(source, config.stop_tokens, config.vocabulary).for_request(settings)
+    if chat:
+        settings = tokenizer.chat.stopping(settings, chosen.stop_tokens)
+    encode = tokenizer.chat.encode if chat else tokenizer.encode
+    encoded = [_encode(config, encode, place, text) for place, text in texts.items()]
     room = _cache_tokens([slots_needed(config, ids, max_new_tokens) for ids in encoded])
     loaded = load_model(source, config, engine, "float16" if f16 else None, quantize)
     generator = Generator(loaded, kv_dtype=stored, cache_tokens=room, max_batch=MAX_BATCH)
@@ -124,10 +131,10 @@ def _setting(assignment: str) -> tuple[str, Any]:
         ) from None
 
 
-def _encode(config: DecoderConfig, tokenizer: Tokenizer, place: str, text: str) -> list[int]:
+def _encode(config: DecoderConfig, encode: Callable[[str], list[int]], place: str, text: str) -> list[int]:
     """Return a prompt's token ids. An error starts with `place`, which says where the prompt came from."""
     try:
-        check_prompt(config, ids := tokenizer.encode(text))
+        check_prompt(config, ids := encode(text))
     except ExprcError as error:
         raise type(error)(error.code, place + error.message) from None
     return ids

@@ -19,7 +19,7 @@ from exprc.serving.sampling import Sampling
 from exprc.serving.scheduler import Scheduler
 from exprc.serving.steps import Feed, Stepper
 
-Prompt: TypeAlias = str | Sequence[int]
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, token ids, or the messages of a chat
 MOST_DEFAULT_TOKENS = 8192  # without `cache_tokens`, the cache has room for at most so many
 MOST_TOKENS = 1 << 30  # block tables are int32
 
@@ -116,16 +116,16 @@ class Generator:
         top_p: float = 1.0,
         seed: int | None = None,
         stop_tokens: Iterable[int] | None = None,
+        chat: bool = False,
         **settings: Any,
     ) -> Request:
         """Queue a prompt of text or token ids, and return its request.
 
         A temperature of 0 is greedy. `stop_tokens` replace the model's own. `settings`, such as `repetition_penalty`,
-        replace those of the model's generation_config.json, and None turns one off.
+        replace those of the model's generation_config.json, and None turns one off. With `chat`, the prompt is a user's
+        message or a list of messages, which go through the model's chat template, and the answer ends with its turn.
         """
-        ids = (
-            self.tokenizer.encode(prompt) if isinstance(prompt, str) else token_ids("a prompt that is not text", prompt)
-        )
+        ids = self._ids_of(prompt, chat)
         check_prompt(self._config, ids)
         max_new_tokens = whole_number("max_new_tokens", max_new_tokens, 0)
         needed, room = slots_needed(self._config, ids, max_new_tokens), self._cache.blocks * self._cache.block_size
@@ -139,6 +139,8 @@ class Generator:
             if not all(0 <= token < self._config.vocabulary for token in stops):
                 raise BoundsError("token-out-of-range", f"stop_tokens must be from 0 to {self._config.vocabulary - 1}.")
         chosen = self._generation_config.for_request(settings)
+        if chat:
+            chosen = self._generation_config.for_request(self.tokenizer.chat.stopping(settings, chosen.stop_tokens))
         tokenizer = self.tokenizer if chosen.stop_strings else None
         sampling = Sampling(temperature, top_k, top_p, seed)
         request = Request(ids, self._text, self._cancel)
@@ -148,6 +150,15 @@ class Generator:
         else:
             request.finish_reason = "length"
         return request
+
+    def _ids_of(self, prompt: Any, chat: bool) -> list[int]:
+        if type(chat) is not bool:
+            raise DTypeError("bad-argument", f"chat must be True or False, not {chat!r}.")
+        if chat:
+            return self.tokenizer.chat.encode(prompt)
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt)
+        return token_ids("a prompt that is not text", prompt)
 
     def step(self) -> bool:
         """Read a chunk of one prompt, and decode a token for each request that can. Return whether work is left."""
@@ -202,7 +213,7 @@ class Generator:
         """
         is_one = not is_sequence(prompts)
         given: list[Any] = [prompts] if is_one else list(prompts)
-        if not is_one and given and isinstance(given[0], int | np.integer):  # these are one prompt's token ids
+        if not is_one and given and isinstance(given[0], int | np.integer | Mapping):  # one prompt's ids or messages
             is_one, given = True, [given]
         requests: list[Request] = []
         try:

@@ -28,7 +28,7 @@ Owner = TypeVar("Owner")
 # wait for a program's own import, as that may never end.
 PACKAGES = {"exprc", "numpy", "ml_dtypes", "platformdirs", "threadpoolctl", "dask"}
 PACKAGES |= {"llvmlite", "vulkan", "kp", "pyshaderc"}
-PACKAGES |= {"safetensors", "tokenizers", "huggingface_hub", "chardet"}
+PACKAGES |= {"safetensors", "tokenizers", "huggingface_hub", "chardet", "jinja2"}
 # No such import takes nearly this long. The limit ends the wait for one that needs a lock held by the forking thread.
 LONGEST_WAIT_SECONDS = 60
 SECONDS_BETWEEN_TRIES = 0.001

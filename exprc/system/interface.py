@@ -45,6 +45,10 @@ class System(abc.ABC):
     def usable_cpus(self) -> int:
         """Return how many CPUs this process may keep busy."""
 
+    def limit_memory(self, process: int, most_bytes: int) -> None:
+        """Have the allocations of a child process fail beyond so many bytes, if the system can."""
+        return
+
     def give_thread_own_cpu(self, number: int, threads: int) -> None:
         """Bind the calling thread to the CPU of this number, if the system can and has just one for each thread."""
         return

@@ -7,6 +7,7 @@ import fcntl
 import io
 import math
 import os
+import resource
 import shlex
 import stat
 from collections.abc import Callable, Sequence
@@ -94,6 +95,10 @@ class Linux(_Posix):
     def usable_cpus(self) -> int:
         """Return the size of the affinity mask, capped by the quotas of the process's cgroups."""
         return max(1, min([len(os.sched_getaffinity(0)), *map(math.ceil, self._cgroup_quotas())]))
+
+    def limit_memory(self, process: int, most_bytes: int) -> None:
+        with contextlib.suppress(OSError):  # It may have a lower limit already, which cannot be raised.
+            resource.prlimit(process, resource.RLIMIT_AS, (most_bytes, most_bytes))
 
     def give_thread_own_cpu(self, number: int, threads: int) -> None:
         if len(cpus := sorted(os.sched_getaffinity(0))) == threads:

@@ -33,6 +33,14 @@ def named_token(options: JsonOptions, name: str) -> str | None:
     return str(_token(options, name, value)["content"]) if value else None
 
 
+def named_tokens(options: JsonOptions) -> dict[str, str]:
+    """Return the text of each special token that has a name, by that name."""
+    extra = options.values.get("extra_special_tokens")
+    values = options.values | (extra if isinstance(extra, dict) else {})
+    named = {name: x for name, x in values.items() if name.endswith("_token") and x and isinstance(x, str | dict)}
+    return {name: _token(options, name, value)["content"] for name, value in named.items()}
+
+
 def add_tokens(
     description: dict[str, Any], source: ModelFiles, options: JsonOptions, resets_flags: bool
 ) -> dict[str, Any]:

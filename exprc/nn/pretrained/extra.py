@@ -6,7 +6,7 @@ from typing import Any
 from exprc.errors import ExprcError
 from exprc.system import SYSTEM
 
-PACKAGES = ("chardet", "huggingface_hub", "tokenizers")
+PACKAGES = ("chardet", "huggingface_hub", "jinja2", "tokenizers")
 INSTALL_COMMAND = SYSTEM.command_line(["pip", "install", "exprc[models]"])
 
 

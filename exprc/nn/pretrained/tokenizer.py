@@ -1,15 +1,18 @@
 """This module turns text into token ids and back, with the tokenizers library."""
 
+import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from exprc.errors import ArgumentError, ExprcError, brief
+from exprc.errors import ExprcError, brief
 from exprc.nn.pretrained.added_tokens import named_token
+from exprc.nn.pretrained.chat.template import ChatTemplate, Encode
 from exprc.nn.pretrained.extra import require
 from exprc.nn.pretrained.options import JsonOptions, spelled
 from exprc.nn.pretrained.source import ModelFiles, corrupt
-from exprc.nn.pretrained.tokenizer_files import ENDS, describe_tokenizer, way_past
+from exprc.nn.pretrained.tokenizer_files import ENDS, check_text, describe_tokenizer, way_past
 
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to, until the rest arrive
@@ -20,21 +23,23 @@ class Tokenizer:
 
     def __init__(self, source: ModelFiles, settings: Mapping[str, Any] | None = None) -> None:
         """Read the checkpoint's tokenizer, with `settings` in place of those of tokenizer_config.json."""
-        tokenizers = require("tokenizers")
-        path, description, options = describe_tokenizer(source, settings or {})
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-            self._codec = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # needed from 1.0 on
-        except Exception as error:  # the library raises the base class
-            raise corrupt(path, brief(error)) from error
+        require("tokenizers")
+        self._source, self._settings = source, dict(settings or {})
+        path, description, options = describe_tokenizer(source, self._settings)
+        self._codec = _codec_of(path, description)
         self._ends = self._chosen_ends(options) if any(map(options.is_set, ENDS)) else None
+
+    @functools.cached_property
+    def chat(self) -> ChatTemplate:
+        """This is the model's chat template, which gives the ids of a conversation. It is read on first use."""
+        path, description, options = describe_tokenizer(self._source, self._settings)
+        return ChatTemplate(
+            self._source, options, description, _encoder(self._codec), lambda other: _encoder(_codec_of(path, other))
+        )
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a prompt, with the special tokens that the model puts around one."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError("bad-text", f"the prompt is not valid UTF-8 at character {error.start + 1}.") from None
+        check_text(text)
         if self._ends is None:
             return list(self._codec.encode(text).ids)
         before, after = self._ends
@@ -107,3 +112,16 @@ class Tokenizer:
         whole, bare = (list(self._codec.encode("a", add_special_tokens=adds).ids) for adds in (True, False))
         start = next(start for start in range(len(whole), -1, -1) if whole[start : start + len(bare)] == bare)
         return [whole[:start], whole[start + len(bare) :]]
+
+
+def _codec_of(path: Path, description: dict[str, Any]) -> Any:
+    """Return the library's tokenizer for a description that has been made of the file at `path`."""
+    try:
+        tokenizer = require("tokenizers").Tokenizer.from_str(json.dumps(description))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # needed from 1.0 on
+    except Exception as error:  # the library raises the base class
+        raise corrupt(path, brief(error)) from error
+
+
+def _encoder(codec: Any) -> Encode:
+    return lambda text: list(codec.encode(text, add_special_tokens=False).ids)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from exprc.errors import ArgumentError
 from exprc.nn.pretrained.added_tokens import add_tokens, token_options
 from exprc.nn.pretrained.options import JsonOptions, spelled
 from exprc.nn.pretrained.source import CONFIG_FILE, ModelFiles, corrupt, read_json, read_text
@@ -17,7 +18,8 @@ from exprc.nn.pretrained.tokenizer_classes import AS_STORED, CLASSES, GPT2, QWEN
 OPTIONS_FILE = "tokenizer_config.json"
 ENDS = ("add_bos_token", "add_eos_token")
 _REFUSED = ("auto_map", "fast_tokenizer_files", "fix_mistral_regex")
-TOKENIZER_SETTINGS = ("tokenizer_class", *ENDS, "add_prefix_space", "legacy", "split_special_tokens", *_REFUSED)
+_SPLITTING = ("add_prefix_space", "legacy", "split_special_tokens")
+TOKENIZER_SETTINGS = ("tokenizer_class", *ENDS, *_SPLITTING, "chat_template", *_REFUSED)
 
 
 def describe_tokenizer(source: ModelFiles, given: Mapping[str, Any]) -> tuple[Path, dict[str, Any], JsonOptions]:
@@ -40,6 +42,14 @@ def describe_tokenizer(source: ModelFiles, given: Mapping[str, Any]) -> tuple[Pa
 def way_past(name: str, value: Any) -> str:
     """Return the part of an error message that says how to override a tokenizer setting."""
     return f"give Generator tokenizer_settings={ {name: value} }, or use --set {name}={spelled(value)}"
+
+
+def check_text(text: str) -> None:
+    """Refuse text that no tokenizer takes, as that of a command's argument is if its bytes were not UTF-8."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError("bad-text", f"the prompt is not valid UTF-8 at character {error.start + 1}.") from None
 
 
 def _options(source: ModelFiles, file: str) -> JsonOptions:
