@@ -149,6 +149,8 @@ def _differentiated(fn: Callable[..., Any], argnums: Any, has_aux: bool, with_va
 
         is_for_module = any(_is_module(args[place]) for place in places)
         value, flat_gradients = kept_if_finite(call, has_aux) if is_for_module else call()
+        for held in (given, variables):  # The tracer keeps `call`, and would store a copy of each array that it holds.
+            held.clear()
         gradients = trees.unflatten(structure, iter(flat_gradients))
         gradient = gradients[0] if is_single else gradients
         if with_value:

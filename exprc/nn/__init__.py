@@ -10,10 +10,11 @@ from exprc.nn.layers.attention import CausalAttention, CrossAttention, LinearAtt
 from exprc.nn.layers.basic import BitLinear, Dropout, Embedding, Flatten, Linear, Sequential
 from exprc.nn.layers.convolutions import Conv1d, Conv2d, ConvTranspose2d
 from exprc.nn.layers.images import PatchEmbedding
-from exprc.nn.layers.norms import BatchNorm, LayerNorm, RMSNorm
-from exprc.nn.layers.pooling import MaxPool2d
+from exprc.nn.layers.norms import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from exprc.nn.layers.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from exprc.nn.layers.positions import ALiBi, LearnedPositions, RotaryPositions, SinusoidalPositions
 from exprc.nn.layers.recurrent import GRU, LSTM
+from exprc.nn.layers.upsampling import Upsample
 from exprc.nn.losses import cross_entropy, mse_loss
 from exprc.nn.models import CNN, GPT, MLP, LinearGPT, ViT
 from exprc.nn.module import Module, precision_of
@@ -40,6 +41,8 @@ __all__ = [
     "ALiBi",
     "Adam",
     "AdamW",
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
     "BatchNorm",
     "BitLinear",
     "Buffer",
@@ -55,6 +58,7 @@ __all__ = [
     "FeedForward",
     "Flatten",
     "GenerationSettings",
+    "GroupNorm",
     "LayerNorm",
     "LearnedPositions",
     "Linear",
@@ -77,6 +81,7 @@ __all__ = [
     "SquaredReLUGLU",
     "SwiGLU",
     "Tokenizer",
+    "Upsample",
     "ViT",
     "clip_by_norm",
     "cross_entropy",

@@ -13,6 +13,7 @@ from exprc.errors import ArgumentError, ShapeError
 from exprc.nn import formulas
 from exprc.nn.dtypes import dtype_of
 from exprc.nn.layers.checks import features, floats, size
+from exprc.nn.layers.sliding import groups_of
 from exprc.nn.module import Module
 from exprc.nn.parameter import new_buffer, new_parameter, update
 
@@ -127,6 +128,44 @@ class BatchNorm(Module):
         changes.append((self.num_batches_tracked, self.num_batches_tracked + 1))
         update(*[(old, dsl.select(is_finite, new, old)) for old, new in changes])
         return mean, variance
+
+
+class GroupNorm(Module):
+    """GroupNorm normalises each sample of (batch, channels, …) over each of `num_groups` runs of its channels."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        dtype: DTypeLike = np.float32,
+        engine: ComputeEngine | None = None,
+    ) -> None:
+        self.num_channels, self.eps = size("num_channels", num_channels, 1), float(eps)
+        self.num_groups = groups_of("num_groups", num_groups, num_channels=num_channels)
+        self.weight = new_parameter((num_channels,), InitSpec.constant(1), engine, dtype) if affine else None
+        self.bias = new_parameter((num_channels,), InitSpec.zero(), engine, dtype) if affine else None
+
+    def forward(self, x: Any) -> Expr:
+        x = self._stable(floats(x, self.weight))
+        if x.ndim < 2 or x.shape[1] != self.num_channels:
+            raise ShapeError(
+                "shape-conflict", f"this GroupNorm takes shape (batch, {self.num_channels}, …), not {x.shape}."
+            )
+        # Each channel's statistics come first, because those read the image in long runs in either layout.
+        axes, channels = tuple(range(2, x.ndim)), (..., *[None] * (x.ndim - 2))
+        means = x.mean(axes)
+        variances = ((x - means[channels]) ** 2).mean(axes)
+        mean = self._mean_of_groups(means)
+        scale = _affine(dsl.rsqrt(self._mean_of_groups(variances + (means - mean) ** 2) + self.eps), self.weight, None)
+        return _affine(x - mean[channels], scale[channels], None if self.bias is None else self.bias[channels])
+
+    def _mean_of_groups(self, values: Expr) -> Expr:
+        """Return, for each of the values in (batch, channels), the mean of those in its group."""
+        grouped = values.reshape(len(values), self.num_groups, self.num_channels // self.num_groups)
+        return grouped.mean(-1, keepdims=True).broadcast_to(grouped.shape).reshape(values.shape)
 
 
 def _affine(x: Expr, weight: Expr | None, bias: Expr | None) -> Expr:

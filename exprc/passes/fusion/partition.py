@@ -36,7 +36,7 @@ from exprc.passes.fusion.costs import (
 )
 from exprc.passes.fusion.demands import Demand, Demands
 from exprc.passes.fusion.groups import Group, Output, Point
-from exprc.passes.fusion.windows import under_windows
+from exprc.passes.fusion.windows import has_overlap, under_windows
 from exprc.passes.rewrites.attention import why_not_attention
 
 # LLVM's time grows faster than a function's length, so only a bound keeps compiling linear in the graph.
@@ -96,7 +96,7 @@ class _Partitioner:
         demands, operation = self.demands.take(node), node.operation
         if node.typed.is_input:
             return
-        if isinstance(operation, ir.Window) and self._is_costly(source := under_windows(node)):
+        if has_overlap(operation) and self._is_costly(source := under_windows(node)):
             self.required.setdefault(source, "overlapping windows read it many times")
         if isinstance(operation, ir.Window) and any(map(_is_for_matrices, demands)) and (image := stored_image(node)):
             self.required.setdefault(image, "a product reads its windows in place")

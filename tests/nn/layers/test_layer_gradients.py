@@ -42,6 +42,10 @@ CASES = {
     "Conv2d": (lambda **at: nn.Conv2d(2, 3, (3, 2), (2, 1), (2, 1), (1, 2), **at), IMAGES),
     "ConvTranspose2d": (lambda **at: nn.ConvTranspose2d(2, 3, (3, 2), 2, 1, (1, 0), **at), IMAGES),
     "MaxPool2d": (lambda **at: nn.MaxPool2d(3, 2, 1), IMAGES),
+    "AvgPool2d": (lambda **at: nn.AvgPool2d(3, 2, 1, True, False), IMAGES),
+    "AdaptiveAvgPool2d": (lambda **at: nn.AdaptiveAvgPool2d((4, None)), IMAGES),
+    "Upsample": (lambda **at: nn.Upsample(scale_factor=1.5, mode="bilinear"), IMAGES),
+    "GroupNorm": (lambda **at: nn.GroupNorm(1, 2, **at), IMAGES),
     "PatchEmbedding": (lambda **at: nn.PatchEmbedding(2, 5, (3, 2), **at), IMAGES),
     "SelfAttention": (
         lambda **at: nn.SelfAttention(8, 4, num_kv_heads=2, positions=nn.ALiBi(), **at),
@@ -99,7 +103,7 @@ IN_FLOAT32 = (
     dict.fromkeys(["CNN", "ViT", "GPT", "LinearGPT"], slow_on_every_engine)
     | dict.fromkeys(["SelfAttention", "CrossAttention"], slow_on_gpus)
     | dict.fromkeys(["CausalAttention", "LinearAttention"], (slow_on_other_stacks, sweep_on_gpus))
-    | dict.fromkeys(["LSTM", "GRU"], sweep_on_gpus)
+    | dict.fromkeys(["LSTM", "GRU", "AvgPool2d", "AdaptiveAvgPool2d", "Upsample", "GroupNorm"], sweep_on_gpus)
 )
 
 
