@@ -224,6 +224,7 @@ class Runner:
             by_size=self.plans_by_size and not plan_collectors,
             paged=self.backend.device is Device.GPU,
             fuses_loops=self.fuses_loops,
+            panel_width=self.backend.panel_width if self.backend.device is Device.CPU else None,
             print_passes="passes" in self._settings.debug,
         )
 

@@ -19,6 +19,7 @@ from exprc.ir.graph.nodes import Node, check_size, topological
 from exprc.ir.program import Call, Plan, Program
 from exprc.passes.blocks import cut_into_blocks, has_control_flow
 from exprc.passes.convolutions import recognise_convolutions
+from exprc.passes.frozen.panels import PanelWidth
 from exprc.passes.kernel_passes import (
     ArgumentNumbers,
     build_plan,
@@ -29,7 +30,9 @@ from exprc.passes.kernel_passes import (
     rewrite_large_stores,
 )
 from exprc.passes.loops.hoisting import hoist_products
+from exprc.passes.loops.rows import fetch_rows
 from exprc.passes.loops.sinking import sink_products
+from exprc.passes.loops.weights import lay_out_weights
 from exprc.passes.memory.checks import add_checks, check_buffers, checks_first, find_bounds, with_room_for_checks
 from exprc.passes.memory.ordering import consumers_first
 from exprc.passes.memory.storage import temporary_sizes
@@ -145,10 +148,12 @@ def make_program(
     paged: bool = False,
     print_passes: bool = False,
     fuses_loops: bool = True,
+    panel_width: PanelWidth | None = None,
 ) -> Plan | Program:
     """Return what `make_plan` does, or for a graph with control flow a program, each of whose blocks is such a plan.
 
-    With `fuses_loops`, a loop whose step is elementwise becomes a kernel, and is no control flow.
+    With `fuses_loops`, a loop whose step is elementwise becomes a kernel, and is no control flow. Only a CPU has a
+    `panel_width`, and its loops get their weights and rows in the way that suits its caches.
     """
     plan = functools.partial(make_plan, by_size=by_size, paged=paged, print_passes=print_passes)
     if not has_control_flow(roots):
@@ -159,6 +164,9 @@ def make_program(
         graph = run(recognise_recurrences, graph)
     if not has_control_flow(graph):
         return plan(graph, leaves, call)
+    if by_size and panel_width:
+        graph = run(lay_out_weights, graph, panel_width)
+        graph = run(fetch_rows, graph)
     return run(cut_into_blocks, graph, leaves, call, plan, _with_recurrences if fuses_loops else run_graph_passes)
 
 

@@ -208,6 +208,7 @@ class Mark(FrozenRecord):
     - "cotangent": stands for the gradient at its operand, in the formulas of a `CustomGradient`
     - "saved": a backward pass starts from here, and does not compute the operand again
     - "usage": says which elements a backward pass uses, and is stored so that kernels only have to read it
+    - "fetched": a trip's row, which a kernel of its own copies into the cache
     - "check": the planner computes it before any write in place, only for its fault
     - "unset": every element is overwritten before it is read, so it need not be stored
     """

@@ -26,7 +26,7 @@ from exprc.ir.graph.bodies import in_bodies
 from exprc.ir.graph.nodes import Node, rewrite, with_operands
 from exprc.passes.gradients.sweep import gradients
 
-_MARKS_FOR_FUSION = (ir.Mark("saved"), ir.Mark("usage"))
+_MARKS_FOR_FUSION = (ir.Mark("saved"), ir.Mark("usage"), ir.Mark("fetched"))
 
 
 def differentiate(roots: Sequence[Node]) -> list[Node]:
