@@ -55,6 +55,7 @@ SIBLINGS_TRIED = 4
 # A mark of one of these kinds gets a small, isolated kernel, which shares its loops with nothing.
 _ISOLATED_MARKS = {
     "check": "it checks indices or exponents before anything is written",
+    "fetched": "it brings a trip's row into the cache",
     "usage": "it finds the elements that a gradient must leave out",
 }
 _NO_PLACE = "it has no place in its loops that runs once for each element"  # This is where `Group.can_store_at` fails.

@@ -144,3 +144,11 @@ def test_bad_arguments(call, code, words):
 def test_a_layer_is_an_expression_outside_jit():
     layer = nn.GRU(4, 6, engine=(engine := CpuEngine()))
     assert_close(dsl.compute(engine, layer(X)[1]), by_formula(layer, X, np.zeros((1, 3, 6)))[1])
+
+
+@sweep
+def test_a_frozen_layer_gives_the_same():
+    layer, x, zeros = nn.LSTM(64, 64), floats(20, 3, 64), np.zeros((1, 3, 64))
+    expected = by_formula(layer, x, zeros, zeros)
+    for actual, wanted in zip(flat(exprc.jit(nn.freeze(layer))(x)), expected, strict=True):
+        assert_close(actual, wanted)

@@ -52,3 +52,16 @@ def test_so_does_a_python_loop_of_any_length():
     for trips in (100, 101, 0, 300):
         assert_close(jitted(start, W, trips), settle(start, W, trips), 1e-4)
     assert copies_of_the_weight(jitted, start, W, 100) == 1
+
+
+@pytest.mark.parametrize(("trips", "fetches"), [(20, 0), (600, 1)])
+def test_a_row_of_a_large_array_is_fetched_first(trips, fetches):
+    def step(h, x):
+        return np.tanh(h @ W + x), None
+
+    jitted, xs = exprc.jit(lambda h, xs: dsl.scan(step, h, xs)[0]), floats(trips, 4, 128)
+    expected = xs[0]
+    for x in xs:
+        expected, _ = step(expected, x)
+    assert_close(jitted(xs[0], xs), expected, 1e-4)
+    assert sum("into the cache" in kernel.reason for kernel in jitted.explain(xs[0], xs).kernels) == fetches
