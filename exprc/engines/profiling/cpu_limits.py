@@ -17,6 +17,7 @@ from exprc.support.forks import new_lock
 from exprc.system import SYSTEM
 
 _PAGE_BYTES = 4096
+_LONGEST_WAIT_SECONDS = 2
 _FIRST_BURST_BYTES = 32 << 20
 _SHORTEST_BURST = 0.75  # A burst that takes less than this share of its time does not count, and is made longer.
 
@@ -73,14 +74,19 @@ class CpuLimits(Limits):
 
     def _run(self, name: str, jobs: Sequence[_Job], repeats: int) -> float:
         loop = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(self._loops.address(name))
-        barrier, moments = threading.Barrier(len(jobs)), []
+        ready: list[int] = []
+        moments: list[float] = []
 
         def work(number: int, job: _Job, memory: object) -> None:
             """It holds the memory, which Ctrl-C may otherwise free while the loop runs."""
             # A burst is too short for the scheduler to part two threads that it has put on one CPU.
             SYSTEM.give_thread_own_cpu(number, len(jobs))
             loop(*job, 1)  # This fills the core's caches.
-            barrier.wait()
+            ready.append(number)
+            # Threads that poll start closer together than ones that are woken. After Ctrl-C, some may never come.
+            deadline = time.perf_counter() + _LONGEST_WAIT_SECONDS
+            while len(ready) < len(jobs) and time.perf_counter() < deadline:
+                time.sleep(0)
             moments.append(time.perf_counter())
             loop(*job, repeats)
             moments.append(time.perf_counter())

@@ -1,6 +1,5 @@
 """This module turns text into token ids and back, with the tokenizers library."""
 
-import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -27,15 +26,18 @@ class Tokenizer:
         self._source, self._settings = source, dict(settings or {})
         path, description, options = describe_tokenizer(source, self._settings)
         self._codec = _codec_of(path, description)
+        self._chat: ChatTemplate | None = None
         self._ends = self._chosen_ends(options) if any(map(options.is_set, ENDS)) else None
 
-    @functools.cached_property
+    @property
     def chat(self) -> ChatTemplate:
         """This is the model's chat template, which gives the ids of a conversation. It is read on first use."""
-        path, description, options = describe_tokenizer(self._source, self._settings)
-        return ChatTemplate(
-            self._source, options, description, _encoder(self._codec), lambda other: _encoder(_codec_of(path, other))
-        )
+        if self._chat is None:
+            path, description, options = describe_tokenizer(self._source, self._settings)
+            self._chat = ChatTemplate(
+                self._source, options, description, _encoder(self._codec), lambda x: _encoder(_codec_of(path, x))
+            )
+        return self._chat
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of a prompt, with the special tokens that the model puts around one."""

@@ -1,6 +1,5 @@
 """This module has `ChatTemplate`, which gives the token ids of a conversation as a model was trained to see them."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -45,6 +44,10 @@ class ChatTemplate:
             for token in added
             if token.get("special") or token["content"] in self._template
         }
+        self._aliases = new_aliases(self._control_ids)
+        # These two are made when they are first needed. Few conversations need the tokenizer that knows the aliases.
+        self._encode_aliased: Encode | None = None
+        self._stop_tokens: frozenset[int] | None = None
 
     def encode(self, conversation: Conversation) -> list[int]:
         """Return the ids of a user's message, or of a list of {"role": …, "content": …}, and of the assistant's cue.
@@ -64,12 +67,19 @@ class ChatTemplate:
         may_be_control = any(not set(self._control_ids.values()).isdisjoint(self._encode(text)) for text in texts)
         if not (stand_ins.are_used or may_be_control):
             return self._encode(prompt)
-        aliases, encode = self._aliased
-        return encode(stand_ins.reveal(re.sub(any_of(aliases), lambda found: aliases[found[0]], prompt)))
+        if self._encode_aliased is None:
+            self._encode_aliased = self._encoder_of(with_aliases(self._description, self._aliases))
+        aliased = re.sub(any_of(self._aliases), lambda found: self._aliases[found[0]], prompt)
+        return self._encode_aliased(stand_ins.reveal(aliased))
 
-    @functools.cached_property
+    @property
     def stop_tokens(self) -> frozenset[int]:
         """These end the assistant's turn: the tokenizer's `eos_token`, and the token that follows an answer."""
+        if self._stop_tokens is None:
+            self._stop_tokens = self._find_stop_tokens()
+        return self._stop_tokens
+
+    def _find_stop_tokens(self) -> frozenset[int]:
         turns = [("user", "A question."), ("assistant", _ANSWER), ("user", "Another question.")]
         try:
             sample = self._render([{"role": role, "content": content} for role, content in turns])
@@ -92,12 +102,6 @@ class ChatTemplate:
         variables = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
         return self._renderer.render(self._named_tokens | variables)
 
-    @functools.cached_property
-    def _aliased(self) -> tuple[dict[str, str], Encode]:
-        """This has each control token's alias, and the tokenizer that knows those. Few conversations need it."""
-        aliases = new_aliases(self._control_ids)
-        return aliases, self._encoder_of(with_aliases(self._description, aliases))
-
 
 def _find_template(source: ModelFiles, options: JsonOptions) -> tuple[str, str]:
     """Return the template and its place. The caller's comes first, then the file, and then tokenizer_config.json's."""
@@ -109,7 +113,7 @@ def _find_template(source: ModelFiles, options: JsonOptions) -> tuple[str, str]:
     if not template.strip():
         raise ExprcError(
             "no-chat-template",
-            f"{source.name} has no default chat template in {TEMPLATE_FILE} or {options.path.name}. A base model has "
+            f"{source.name} has no chat template in {TEMPLATE_FILE} or {options.path.name}. A base model has "
             f"none: use its Instruct or Chat version, or go without chat. To supply one, {way_past(_SETTING, '…')}.",
         )
     return template, place
@@ -124,6 +128,12 @@ def _default_template(options: JsonOptions) -> str:
         named = {each["name"]: each.get("template") for each in value}
     if not (isinstance(named, dict) and all(isinstance(template, str) for template in named.values())):
         raise options.invalid(_SETTING, value, 'text, or a list of objects with a "name" and a "template"')
+    if named and "default" not in named:
+        raise ExprcError(
+            "no-chat-template",
+            f'none of the chat templates in {options.path} is named "default": there are {[*named]!r:.200}. '
+            f"Rename one, or {way_past(_SETTING, '…')}.",
+        )
     return str(named.get("default", ""))
 
 
