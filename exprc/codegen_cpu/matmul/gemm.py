@@ -2,8 +2,7 @@
 
 A task takes a part of the result. For each block of the depth, it packs the right operand into panels that stay in the
 second-level cache (`packing.py`). Then, a few rows at a time, it packs the left operand into a panel for the
-first-level cache and multiplies. After the last block, those rows go through the epilogue, which is the part of the
-kernel between the product and the stores.
+first-level cache and multiplies. After the last block, those rows go through the epilogue (`gemm_epilogue.py`).
 
 An operand that is only a load may be read *in place*, with no packing. On the right, its memory must be laid out as
 panels already, as a frozen weight's is. On the left any layout serves, since its elements are broadcast one at a time:
@@ -17,13 +16,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from exprc.codegen_cpu.line_stores import store_line
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import I64, Operand, Value, larger, multiply_add, smaller
-from exprc.codegen_cpu.loops import Lines, VectorAxis
-from exprc.codegen_cpu.matmul.packing import Packer, Packing, Span, column_runs, runs
+from exprc.codegen_cpu.loops import Lines
+from exprc.codegen_cpu.matmul.gemm_epilogue import TRANSPOSED_ROWS, Epilogue
+from exprc.codegen_cpu.matmul.packing import Packer, Packing
+from exprc.codegen_cpu.matmul.spans import RowTable, Span, runs
 from exprc.codegen_cpu.register_tile import register_tile
-from exprc.codegen_cpu.schedule import Stride, Strides
+from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.vector_memory import lane_offsets
@@ -45,7 +45,8 @@ class GemmVariant(FrozenRecord):
     vectors: int  # The register tile is this many vectors wide.
     left: Packing | None  # An operand without a packing is read in place.
     right: Packing | None
-    epilogue: Strides  # These run along the columns.
+    transposes: bool  # The epilogue's lanes run along the rows, and not along the columns.
+    epilogue: Strides  # These run along its lanes.
     streams: tuple[int, ...]  # The epilogue's memory at these addresses is prefetched while a tile is multiplied.
     # Where a few rows meet panels from main memory, each step makes this many prefetches. Elsewhere it is 0.
     prefetches: int
@@ -66,7 +67,7 @@ class _GemmWriter:
     def __init__(self, writer: KernelWriter, variant: GemmVariant) -> None:
         self.writer, self.function, self.variant = writer, writer.function, variant
         kernel, parts = writer.kernel, parts_of(writer.kernel)
-        self.product, self.epilogue = kernel.product, parts.epilogue
+        self.product = kernel.product
         left, right = map(Part, kernel.body[self.product].operands, (parts.left, parts.right))
         self.left, self.right = (right, left) if variant.swapped else (left, right)
         self.type = register_type(kernel.body[self.product].dtype)
@@ -74,8 +75,6 @@ class _GemmWriter:
         self.vector = self.type.vector(self.tile.lanes)
         self.left_packer = variant.left and Packer(writer, "left", self.left, variant.left, self.tile, self.type)
         self.right_packer = variant.right and Packer(writer, "right", self.right, variant.right, self.tile, self.type)
-        # The table of rows has these addresses' offsets for each row of the task.
-        self.tabled = [*([] if variant.left else self.left.addresses), *self.epilogue]
 
         launch = Scope.of_launch(writer)
         across, down, batch = writer.task_coordinates("tiles_across", "tiles_down")
@@ -83,11 +82,14 @@ class _GemmWriter:
         self.top, self.bottom = writer.block_range(down, "height", writer.argument("row_count"))
         first, last = writer.block_range(across, "width", writer.argument("tile_count"))
         self.tiles = Span(first, last - first)  # These are the task's register tiles along the columns.
+        self.epilogue = Epilogue(self.matrix, self.tiles, self.tile, self.type, variant.epilogue)
+        tabled = [*([] if variant.left else self.left.addresses), *([] if variant.transposes else parts.epilogue)]
+        self.row_table = RowTable(self.matrix, tabled, self.top, self.bottom)
 
     def write(self) -> None:
         writer, function, height = self.writer, self.function, self.tile.rows
         total, block = writer.argument("step_count"), writer.argument("block")
-        self._fill_row_table()
+        batch = TRANSPOSED_ROWS if self.variant.transposes else height  # So many rows go through the epilogue at once.
         with function.for_range(0, larger(total, 1), block) as done:  # An empty sum still has its epilogue.
             depth, is_last = Span(done, smaller(block, total - done)), done + block >= total
             right_panel = self._prepare_right(depth)
@@ -96,17 +98,29 @@ class _GemmWriter:
             with function.for_range(self.top, self.bottom, height) as row:
                 rows = Span(row, smaller(height, self.bottom - row))
                 left = self._prepare_left(rows, depth)
-                # With a single block, each panel of rows is finished at once and all share one place.
-                sums = self._scratch("sums", (total > block).select(row - self.top, 0) * writer.argument("sums_pitch"))
+                earlier = (row - self.top) % batch
+                # With a single block, each batch of rows is finished at once and all share one place.
+                sums = self._scratch(
+                    "sums", (total > block).select(row - self.top, earlier) * writer.argument("sums_pitch")
+                )
                 with function.for_range(0, self.tiles.length) as number:
                     if self.variant.streams:
                         with function.when(is_last):
-                            self._prefetch_epilogue(rows, number)
+                            self.epilogue.prefetch(self.row_table, self.variant.streams, rows, number)
                     right = right_panel(number)
                     factors = _Factors(left, right, self._to_prefetch(right, rows, depth, is_last))
                     self._multiply_rows(rows, factors, self._at(sums, number * self.tile.columns), depth)
                 with function.when(is_last):
-                    self._write_epilogue(sums, rows)
+                    self._finish(sums, rows, earlier)
+
+    def _finish(self, sums: Value, rows: Span, earlier: Value) -> None:
+        """Emit the epilogue for a tile of rows, or for the batch that it ends, in which `earlier` rows came first."""
+        if not self.variant.transposes:
+            self.epilogue.store_by_rows(self.row_table, sums, rows)
+            return
+        with self.function.when((earlier + rows.length).equals(TRANSPOSED_ROWS) | rows.stop.equals(self.bottom)):
+            first = self._at(sums, -earlier * self.writer.argument("sums_pitch"))
+            self.epilogue.store_by_columns(first, Span(rows.start - earlier, earlier + rows.length))
 
     def _at(self, pointer: Value, elements: Operand) -> Value:
         return pointer.offset(elements, self.type)
@@ -117,17 +131,7 @@ class _GemmWriter:
     def _buffer_of(self, operand: Part) -> Value:
         return self.writer.buffer(self.writer.kernel.body[operand.value].detail[0])
 
-    # The tables
-
-    def _row_entry(self, row: Value, address: int) -> Value:
-        return self._scratch("rows").offset((row - self.top) * len(self.tabled) + self.tabled.index(address), I64)
-
-    def _fill_row_table(self) -> None:
-        row, rows = Variable(self.top), Lines(self.writer, "rows", self.tabled)
-        with rows.each(self.matrix.offsets, self.top, self.bottom, [row]) as offsets:
-            for address in self.tabled:
-                self.function.store(offsets[address], self._row_entry(row.value, address))
-            row.value += 1
+    # The operands
 
     def _fill_depth_table(self, depth: Span) -> None:
         """Write how many bytes each step of the block moves the left operand from its row's start."""
@@ -141,8 +145,6 @@ class _GemmWriter:
         ):
             first = run.offsets[address] * self.type.bytes + (steps.start + k) * stride
             self.function.store(lanes + first, self._scratch("steps").offset(done + k, I64))
-
-    # The operands
 
     def _prepare_right(self, depth: Span) -> Callable[[Value], Value]:
         """Return a function from the number of one of the task's tiles to its panel for this block."""
@@ -178,8 +180,8 @@ class _GemmWriter:
             row_step, depth_step = self.left_packer.left_steps
             return lambda k: [self._at(self._at(panel, k * depth_step), row * row_step) for row in range(height)]
         (address,) = self.left.addresses
-        entries = [self._row_entry(rows.start + smaller(row, rows.length - 1), address) for row in range(height)]
-        starts = [self._at(self._buffer_of(self.left), self.function.load(I64, entry)) for entry in entries]
+        offsets = [self.row_table.offset(rows.start + smaller(row, rows.length - 1), address) for row in range(height)]
+        starts = [self._at(self._buffer_of(self.left), offset) for offset in offsets]
 
         def elements(k: Value) -> list[Value]:
             offset = self.function.load(I64, self._scratch("steps").offset(k, I64))
@@ -236,15 +238,13 @@ class _GemmWriter:
                 for number in range(self.variant.prefetches):
                     function.prefetch(factors.ahead.offset(k * share + share * number / self.variant.prefetches))
                 step(k)
-        elif factors.ahead is not None:
-            with function.for_range(0, depth.length, PREFETCHED_STEPS, carry=list(totals.values())) as first:
-                self._prefetch_operands(factors, factors.ahead, first)
-                steps(first, smaller(first + PREFETCHED_STEPS, depth.length), 1)
-        elif self.left_packer:
+        elif self.left_packer and self.right_packer:
             steps(0, whole := depth.length & -UNROLLED_STEPS, UNROLLED_STEPS)
             steps(whole, depth.length, 1)
-        else:  # Unrolled, LLVM makes all the loads through the table first, and spills the sums.
-            steps(0, depth.length, 1)
+        else:  # Unrolled, LLVM would make all the loads through the table first, and spill the sums.
+            with function.for_range(0, depth.length, PREFETCHED_STEPS, carry=list(totals.values())) as first:
+                self._prefetch_operands(factors, first)
+                steps(first, smaller(first + PREFETCHED_STEPS, depth.length), 1)
         destinations = places()
         with function.when(depth.start > 0, *totals.values()):
             for cell, total in totals.items():
@@ -252,47 +252,12 @@ class _GemmWriter:
         for cell, total in totals.items():
             function.store(total.value, destinations[cell])
 
-    def _prefetch_operands(self, factors: _Factors, ahead: Value, k: Value) -> None:
+    def _prefetch_operands(self, factors: _Factors, k: Value) -> None:
         """Ask for the next panel's share of the steps from `k` on, and for the next rows if they are read in place."""
         function, step = self.function, self.writer.argument("prefetch_step")
-        with function.for_range(k * step, (k + PREFETCHED_STEPS) * step, CACHE_LINE) as place:
-            function.prefetch(ahead.offset(place), level=2)
+        if factors.ahead is not None:
+            with function.for_range(k * step, (k + PREFETCHED_STEPS) * step, CACHE_LINE) as place:
+                function.prefetch(factors.ahead.offset(place), level=2)
         if not self.left_packer:
             for element in factors.left(k):
                 function.prefetch(element.offset(self.writer.argument("next_rows")), level=2)
-
-    # The epilogue
-
-    def _prefetch_epilogue(self, rows: Span, number: Value) -> None:
-        """Ask for the memory that the epilogue will read and write for this tile, if its columns are one loop."""
-        kernel, function = self.writer.kernel, self.function
-        loads = [kernel.body[n].detail for n in kernel.epilogue if kernel.body[n].op == "load"]
-        buffers = {address: buffer for buffer, address in [*loads, *[store[:2] for store in kernel.stores]]}
-        column = (self.tiles.start + number) * self.tile.columns
-        with function.for_range(rows.start, rows.stop) as row:
-            for address in self.variant.streams:
-                assert self.variant.epilogue[address] is Stride.UNIT
-                size = kernel.buffers[buffers[address]].size
-                first = (function.load(I64, self._row_entry(row, address)) + column) * size
-                for line in range(0, self.tile.columns * size, CACHE_LINE):
-                    function.prefetch(self.writer.buffer(buffers[address]).offset(first).offset(line), level=2)
-
-    def _write_epilogue(self, sums: Value, rows: Span) -> None:
-        """Emit the kernel's stores for these rows, with the product's values read from `sums`."""
-        writer, function = self.writer, self.function
-        axis = VectorAxis(writer, "columns", self.variant.epilogue, results_vary=True)
-        origin = self.matrix.at(dict.fromkeys(self.epilogue, rows.start.like(0)))
-        with (
-            column_runs("columns", origin, self.epilogue, self.tiles, self.tile.columns) as (run, columns, done),
-            function.for_range(0, rows.length) as row,
-        ):
-            starts = {a: function.load(I64, self._row_entry(rows.start + row, a)) for a in self.epilogue}
-            line = run.at({address: run.offsets[address] + start for address, start in starts.items()})
-            first = self._at(sums, row * writer.argument("sums_pitch") + done - columns.start)
-
-            def seed(scope: Scope) -> None:
-                assert scope.index is not None
-                place = self._at(first, scope.index)
-                scope.values[self.product] = function.load(self.type.vector(scope.lanes), place)
-
-            store_line(line, axis, writer.kernel.stores, columns.start, columns.stop, seed, [self.product])

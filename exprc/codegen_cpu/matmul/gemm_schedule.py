@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from exprc.codegen_cpu.loops import MAX_LANES
 from exprc.codegen_cpu.matmul.gemm import TABLE_LANES, GemmVariant
+from exprc.codegen_cpu.matmul.gemm_epilogue import TRANSPOSED_PITCH, TRANSPOSED_ROWS
 from exprc.codegen_cpu.matmul.packing import LEFT_ELEMENTS, Packing
 from exprc.codegen_cpu.register_tile import Tile, register_tile
 from exprc.codegen_cpu.schedule import Arguments, Schedule, memory_addresses, scattered, stride_kinds
@@ -26,6 +27,7 @@ IN_PLACE_BYTES = 256 << 10  # Likewise where neither operand is packed. The next
 SUMS_BYTES = 2 << 20  # The partial sums that a task carries from block to block are about this large at most.
 MAX_HEIGHT = 1 << 12  # No task has more rows than this, since it keeps a table of them.
 IN_PLACE_HEIGHT = 256  # Where neither operand is packed, small tasks cost nothing, and let the threads end together.
+SHORTEST_TRANSPOSED = 8  # Shorter stretches of rows are stored an element at a time.
 PACKING_ROWS, PACKING_COLUMNS = 12, 8  # Packing a task's operands takes as long as so many more rows and columns.
 # With up to this many rows, memory sets the time of a product with panels. Each task then takes one panel in short
 # blocks, which stay in the first-level cache, while it fetches this many bytes ahead.
@@ -73,7 +75,7 @@ def oriented(launch: Launch, target: Target) -> Product:
     """Choose which operand goes on the right, where the lanes of the result run along its columns.
 
     The lanes follow the result's memory, unless several loops make the columns and their innermost one fills few
-    lanes. A deep product then does better to scatter its results, as a convolution of small images does.
+    lanes. A deep product then does better to transpose its results, as a convolution does.
     """
     both = [Product.of(launch, swapped) for swapped in (False, True)]
     kernel, lanes = launch.kernel, target.vector_bytes // both[0].element_bytes
@@ -87,7 +89,8 @@ def oriented(launch: Launch, target: Target) -> Product:
         length, width = product.columns[-1].length, _packed_tile(product, target).columns
         width = _panel_width(product, target) or width
         multiplying = points(product.depth) / (2 * lanes) * round_up(length, width) / length
-        return multiplying + 2 * stores_scattered[product.swapped]
+        packing = points(product.depth) / lanes * 2 / points(product.rows)
+        return multiplying + packing + (0.5 if _transposes(product) else 2 * stores_scattered[product.swapped])
 
     return min(both, key=cycles)
 
@@ -105,11 +108,13 @@ def schedule_gemm(product: Product, target: Target, threads: int, plain: bool = 
         product = product.with_one_loop_of_rows()
         left = _choose_packing(product, product.left, product.rows[0], on_tie=True)
     right = None if panel_width else _choose_packing(product, product.right, product.columns[-1], on_tie=False)
-    epilogue = stride_kinds(kernel, product.columns[-1], parts_of(kernel).epilogue)
+    transposes = _transposes(product)
+    epilogue = stride_kinds(kernel, (product.rows if transposes else product.columns)[-1], parts_of(kernel).epilogue)
     prefetches = 0
     if panel_width and left is None and is_bound_by_panels(product, target):
         prefetches = ceil_div(tile.columns * size, CACHE_LINE * ceil_div(points(product.rows), tile.rows))
-    variant = GemmVariant(product.swapped, tile.vectors, left, right, epilogue, _streams(product, tile), prefetches)
+    streams = () if transposes else _streams(product, tile)
+    variant = GemmVariant(product.swapped, tile.vectors, left, right, transposes, epilogue, streams, prefetches)
 
     schedule = _sized(product, variant, tile, threads)
     if panel_width or tile != widest:
@@ -132,9 +137,7 @@ def _panel_width(product: Product, target: Target) -> int:
     (*outer, inner), depth = product.columns, merged_for(product.depth, [address])
     is_panel = inner.strides[address] == 1 and len(depth) == 1 and depth[0].strides[address] == inner.length
     fits_a_tile = inner.length % widest.lanes == 0 and inner.length <= widest.columns
-    # A caller's own narrow matrix may not be aligned, so it is packed where enough rows share the cost.
-    is_worth_it = len(outer) == 1 or (not outer and points(product.rows) <= IN_PLACE_HEIGHT)
-    return inner.length if is_panel and fits_a_tile and is_worth_it else 0
+    return inner.length if is_panel and fits_a_tile and len(outer) <= 1 else 0
 
 
 def is_bound_by_panels(product: Product, target: Target) -> bool:
@@ -165,6 +168,17 @@ def _choose_packing(product: Product, operand: Part, other: Loop, on_tie: bool) 
 
     along_depth = on_tie if cost(depth) == cost(other) else cost(depth) < cost(other)
     return Packing(along_depth, stride_kinds(kernel, depth if along_depth else other, addresses))
+
+
+def _transposes(product: Product) -> bool:
+    """Tell whether the epilogue's memory runs along the rows, in stretches that fill vectors."""
+    kernel, addresses = product.kernel, parts_of(product.kernel).epilogue
+    rows = merged_for(product.rows, addresses)[-1]
+    counted = [*addresses, *[store.address for store in kernel.stores]]  # A store counts twice.
+    along_rows, along_columns = (
+        sum(scattered(kernel, loop, [a]) for a in counted) for loop in (rows, product.columns[-1])
+    )
+    return along_rows < along_columns and rows.length >= SHORTEST_TRANSPOSED
 
 
 def _streams(product: Product, tile: Tile) -> tuple[int, ...]:
@@ -213,12 +227,14 @@ def _sized(product: Product, variant: GemmVariant, tile: Tile, threads: int) -> 
     arguments.set(panel_depth=panel_depth, sums_pitch=sums_pitch)
     # The task's tiles of rows share out the fetching of the next block.
     arguments.set(prefetch_step=ceil_div(tile.columns * size * tile.rows, height), prefetch_lead=LEAD_BYTES // size)
+    at_once = TRANSPOSED_ROWS if variant.transposes else tile.rows
     scratch = {
         "left": LEFT_ELEMENTS * size if variant.left or variant.right else 0,
         "right": width * panel_depth * size if variant.right else 0,
         "steps": (block + TABLE_LANES) * 8,
         "rows": height * len(product.kernel.addresses) * 8,
-        "sums": (height if blocks > 1 else tile.rows) * sums_pitch * size,
+        "transposed": tile.lanes * TRANSPOSED_PITCH * size if variant.transposes else 0,
+        "sums": (round_up(height, at_once) if blocks > 1 else at_once) * sums_pitch * size,
     }
     work = batch * rows * columns * (depth + 8) // 2
     return Schedule(variant, arguments, [batch * down * across], work, arguments.lay_out_scratch(scratch, 1))
@@ -229,6 +245,7 @@ def _loop_arguments(product: Product, tile: Tile) -> Arguments:
     arguments, count = Arguments(), len(product.kernel.swept)
     arguments.set_lines("batch", product.batch, count)
     arguments.set_lines("rows", product.rows, count)
+    arguments.set_lines("result_rows", merged_for(product.rows, parts_of(product.kernel).epilogue), count)
     arguments.set_lines("left_depth", merged_for(product.depth, product.left.addresses), count)
     arguments.set_lines("right_depth", merged_for(product.depth, product.right.addresses), count)
     for name, addresses in (("right_columns", product.right.addresses), ("columns", parts_of(product.kernel).epilogue)):

@@ -5,13 +5,13 @@ reads. The right operand's panels have one register tile's columns for each step
 repeat the last one, so that no stale subnormal slows the multiplication.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import Operand, Type, Value, smaller, transposed
 from exprc.codegen_cpu.loops import Axis, Lines, VectorAxis
+from exprc.codegen_cpu.matmul.spans import Span, column_runs, runs
 from exprc.codegen_cpu.register_tile import Tile
 from exprc.codegen_cpu.schedule import Strides
 from exprc.codegen_cpu.scope import Scope
@@ -35,46 +35,6 @@ class Packing(NamedTuple):
 
     along_depth: bool  # The lanes run along the depth. Otherwise they run along the operand's rows or columns.
     strides: Strides  # These run along that loop.
-
-
-class Span(NamedTuple):
-    """A Span is a stretch of a loop, or of the flat index of a nest."""
-
-    start: Value
-    length: Value
-
-    @property
-    def stop(self) -> Value:
-        return self.start + self.length
-
-
-@contextmanager
-def runs(lines: Lines, scope: Scope, span: Span) -> Iterator[tuple[Scope, Span, Value]]:
-    """Emit a loop over the stretches of a span in which only the innermost loop moves.
-
-    For each, yield the scope at which that loop starts, the stretch of the loop, and how much of the span came before.
-    """
-    done = Variable(span.start.like(0))
-    with lines.writer.function.repeat(done) as proceed_if:
-        proceed_if(done.value < span.length)
-        offsets, place = lines.locate(scope.offsets, span.start + done.value)
-        count = smaller(span.length - done.value, lines.length - place)
-        yield scope.at(lines.moved(offsets, lines.addresses, -place)), Span(place, count), done.value
-        done.value += count
-
-
-@contextmanager
-def column_runs(
-    name: str, scope: Scope, addresses: list[int], tiles: Span, width: int
-) -> Iterator[tuple[Scope, Span, Value]]:
-    """Do what `runs` does for a span of the columns that is counted in tiles of this width, but yield columns.
-
-    The nest `name`_tiles walks the tiles, and `name` is its innermost loop in columns. No tile crosses that loop's end.
-    """
-    writer = scope.writer
-    with runs(Lines(writer, f"{name}_tiles", addresses), scope, tiles) as (run, inside, done):
-        first = inside.start * width
-        yield run, Span(first, smaller(inside.length * width, writer.argument(name, "length") - first)), done * width
 
 
 class Packer:

@@ -62,9 +62,8 @@ def transposed_convolution(values: Node, filters: Node, spreads: Sequence[Spread
         if spread.step > 1 and spread.dilation > 1:  # This is rare, so it simply takes steps of 1 over added zeros.
             values = _with_gaps(values, first_position + number, spread.step - 1)
             spread = spreads[number] = spread._replace(step=1)
-        width = filters.shape[groups + number]
-        phases_by_axis.append(_phases(width, spread.step))
-        values = _under_pixels(values, first_position + number, spread, width)
+        phases_by_axis.append(_phases(filters.shape[groups + number], spread.step))
+    values = _under_pixels(values, spreads, filters.shape[groups:-2])
 
     # Each piece is (*groups, *batch, *positions, *phases, outputs). The last axis's pieces are joined first.
     pieces = [_piece(values, filters, spreads, each, groups) for each in itertools.product(*phases_by_axis)]
@@ -96,14 +95,16 @@ def _padded(node: Node, axis: int, before: int, after: int) -> Node:
     return pad(node, widths, scalar(False), always=[axis])
 
 
-def _under_pixels(values: Node, axis: int, spread: Spread, width: int) -> Node:
+def _under_pixels(values: Node, spreads: Sequence[Spread], widths: Sequence[int]) -> Node:
     """Pad or crop the positions, so that the windows of the phases with the most places are just those needed."""
-    reach = (ceil_div(width, spread.step) - 1) * spread.dilation
-    before, count = reach - spread.margin // spread.step, _position_count(spread) + reach
-    after = count - before - values.shape[axis]
-    if width == 1 and before == after == 0:
-        return values
-    return slice_axis(_padded(values, axis, max(before, 0), max(after, 0)), axis, max(-before, 0), count)
+    parts: list[tuple[int, int, int] | None] = [None] * values.ndim
+    for axis, spread, width in zip(itertools.count(values.ndim - 1 - len(spreads)), spreads, widths):
+        reach = (ceil_div(width, spread.step) - 1) * spread.dilation
+        before, count = reach - spread.margin // spread.step, _position_count(spread) + reach
+        after = count - before - values.shape[axis]
+        if width > 1 or before or after:
+            values, parts[axis] = _padded(values, axis, max(before, 0), max(after, 0)), (max(-before, 0), 1, count)
+    return make(ir.Slice(tuple(parts)), values) if any(parts) else values
 
 
 def _piece(values: Node, filters: Node, spreads: Sequence[Spread], chosen: Sequence[_Phases], groups: int) -> Node:

@@ -11,7 +11,7 @@ from exprc.ir.builders.arguments import at_least, axes_of, axis_of, integers, sh
 from exprc.ir.builders.elementwise import cast, check_fits, promote_to, scalar
 from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.dtypes import FLOAT64
+from exprc.ir.graph.dtypes import FLOAT64, DType
 from exprc.ir.graph.elementwise.dtype_rules import promote
 from exprc.ir.graph.nodes import Node, make, type_operation
 from exprc.ir.graph.tensor_types import Shape
@@ -101,11 +101,15 @@ def concat(pieces: Sequence[Node], axis: Any = 0) -> Node:
     return written_in_pieces(pieces, along)
 
 
+def unset(shape: Shape, dtype: DType) -> Node:
+    """Return an array that needs no values, because the caller will overwrite every element."""
+    return make(ir.Mark("unset"), broadcast_to(cast(scalar(0), dtype), shape))
+
+
 def written_in_pieces(pieces: Sequence[Node], axis: int) -> Node:
     """Return the join of the pieces, as a write of each into one array."""
     shape = _with_length(pieces[0].shape, axis, sum(piece.shape[axis] for piece in pieces))
-    joined = make(ir.Mark("unset"), broadcast_to(cast(scalar(0), pieces[0].dtype), shape))
-    start = 0
+    joined, start = unset(shape, pieces[0].dtype), 0
     for piece in pieces:
         joined = make(ir.Scatter((_slice_along(piece.ndim, axis, start, piece.shape[axis]),)), joined, piece)
         start += piece.shape[axis]

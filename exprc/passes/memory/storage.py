@@ -13,9 +13,9 @@ from exprc.ir.graph.tensor_types import dense_strides
 from exprc.ir.kernel.launch import Buffer
 from exprc.ir.program import Call, Layout
 from exprc.passes.fusion.groups import Group
+from exprc.passes.layouts import find_channels, layout_of
 from exprc.passes.lowering.lower import Placement
 from exprc.passes.memory.checks import CHECK
-from exprc.passes.memory.layouts import find_channels, layout_of
 
 # This gives a leaf's number among the plan's arguments.
 ArgumentOf: TypeAlias = Callable[[Node], int]
