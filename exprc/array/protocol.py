@@ -127,6 +127,15 @@ def never_plain(function: Function) -> Function:
     return function
 
 
+def sealed(function: Function) -> Function:
+    """Promise that whatever a function reaches other than through its arguments stays the same, bar arrays' elements.
+
+    A replay then tests those guards once, and not on each call. This is for the owner of a model that is its alone.
+    """
+    vars(function)["_is_sealed"] = True
+    return function
+
+
 @builds
 def is_tracing() -> bool:
     """Return whether `jit` is tracing the caller, so that an assignment to an expression becomes part of a plan."""

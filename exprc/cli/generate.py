@@ -103,6 +103,7 @@ def generate(
     loaded = load_model(source, config, engine, "float16" if f16 else None, quantize)
     generator = Generator(loaded, kv_dtype=stored, cache_tokens=room, max_batch=MAX_BATCH)
     generator._tokenizer = tokenizer
+    generator._stepper.take_over_model()
     requests = [generator.submit(ids, max_new_tokens, **vars(sampling), **settings) for ids in encoded]
     start = time.perf_counter()
     for request in requests:

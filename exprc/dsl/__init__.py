@@ -56,7 +56,7 @@ from exprc.array.functions import (
     zeros,
 )
 from exprc.array.protocol import builds as _builds
-from exprc.array.protocol import engine_in_trace, is_tracing, never_plain, untraced
+from exprc.array.protocol import engine_in_trace, is_tracing, never_plain, sealed, untraced
 from exprc.array.tensor_ref import TensorRef, tensors_in
 from exprc.dsl.assignments import all_true, track_assignments
 from exprc.dsl.assumptions import gather_in_range, only_moves
@@ -198,6 +198,7 @@ __all__ += [
     "new_lock",
     "only_moves",
     "round_gradient",
+    "sealed",
     "shared_engine",
     "tensors_in",
     "track_assignments",

@@ -71,6 +71,8 @@ class Generator:
             raise LimitError("cache-limit", f"cache_tokens is past the limit of {MOST_TOKENS:,}.")
         self._cache = PagedCache(loaded.engine, self._config, room, block_size, dtype)
         self._stepper, self._scheduler = Stepper(loaded, self._cache), Scheduler(self._cache, max_batch)
+        if loaded is not model:
+            self._stepper.take_over_model()
         self._generation_config = loaded.generation_config()
         self._tokenizer_settings = dict(tokenizer_settings or {})
         self._tokenizer: nn.Tokenizer | None = None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from exprc.dsl import Expr, jit
+from exprc.dsl import Expr, jit, sealed
 from exprc.nn import Decoder
 from exprc.serving.cache import SPARE_BLOCK, PagedCache
 
@@ -35,6 +35,10 @@ class Stepper:
         if cache.has_scales:
             self._measure_scales()
 
+    def take_over_model(self) -> None:
+        """Rely on nobody else holding the model. A step then need not check thousands of its layers' attributes."""
+        self._prefill, self._decode = (jit(self._sealed_logits, engine=self._model.engine) for _ in range(2))
+
     def logits(self, feeds: Sequence[Feed]) -> NDArray[np.float32]:
         """Cache the feeds' keys and values, and return the logits of the token after each, as (feeds, vocabulary).
 
@@ -57,6 +61,10 @@ class Stepper:
 
     def _logits(self, ids: Expr, positions: Expr, slots: Expr, tables: Expr, last: Expr | None = None) -> Expr:
         return self._model.logits(ids, positions, self._cache.remembering(slots, tables), last)
+
+    @sealed
+    def _sealed_logits(self, *arrays: Expr) -> Expr:
+        return self._logits(*arrays)
 
     def _measure_scales(self) -> None:
         """Fit a float8 cache's scales to the same made-up tokens every time, so that no request affects another."""

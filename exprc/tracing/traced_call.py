@@ -43,7 +43,8 @@ def trace(
     tokens = active.set(tracer), plain_call.set(PlainCall(tracer.engine)), open_marks.set(None)
     try:
         try:
-            return _finish(tracer, _run_function(tracer, function, args, kwargs), fallback)
+            is_sealed = getattr(function, "_is_sealed", False) is True
+            return _finish(tracer, _run_function(tracer, function, args, kwargs), fallback, is_sealed)
         except StopTracing:
             if tracer.refusal is None:
                 if tracer.plain_reason is None:  # `explain` plans what was pending where it had to stop
@@ -93,7 +94,7 @@ def _run_function(
         raise
 
 
-def _finish(tracer: Tracer, boxed_result: list[Any], fallback: Callable[..., Any]) -> TraceResult:
+def _finish(tracer: Tracer, boxed_result: list[Any], fallback: Callable[..., Any], is_sealed: bool) -> TraceResult:
     """Flush the pending work, compile the replay, make the deferred stores and calls, and return the real result."""
     if tracer.refusal is not None:  # the user's code has caught it
         raise tracer.refusal
@@ -109,7 +110,7 @@ def _finish(tracer: Tracer, boxed_result: list[Any], fallback: Callable[..., Any
     replay = None
     if tracer.recording:
         with tracer.recorded() as recording:
-            replay = compile_replay(recording, result_source, fallback)
+            replay = compile_replay(recording, result_source, fallback, is_sealed)
     if tracer.is_dry_run:
         return TraceResult(None, replay)
     tracer.make_real()

@@ -56,6 +56,17 @@ def test_a_step_can_take_an_assignment_back(value, expected):
     assert np.asarray(total.data).tolist() == [expected] * 2
 
 
+def test_a_sealed_function_checks_its_arguments_and_reads_elements_but_not_attributes():
+    layer = nn.Linear(2, 2, bias=False)
+    layer.factor = 2
+    run = exprc.jit(dsl.sealed(lambda x: layer(x) * layer.factor))
+    run(np.ones(2, np.float32))
+    layer.load_state_dict({"weight": np.eye(2, dtype=np.float32)})
+    layer.factor = 5
+    assert np.asarray(run(np.float32([1, 3]))).tolist() == [2, 6]
+    assert np.asarray(run(np.ones((1, 2), np.float32))).tolist() == [[5, 5]]
+
+
 def test_replaced_data_is_seen_by_a_jitted_function():
     weight = nn.Parameter(np.ones(2, np.float32))
     double = exprc.jit(lambda: weight * 2)

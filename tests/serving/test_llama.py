@@ -108,3 +108,14 @@ def test_the_command_takes_a_file_of_prompts(tmp_path, warm_programs):
         "prompts, line 2: the prompt has 200 tokens"
         in subprocess.run(command, capture_output=True, encoding="utf-8").stderr
     )
+
+
+def test_a_model_that_was_given_may_be_changed_between_requests(tmp_path):
+    checkpoint = LlamaCheckpoint(tmp_path)
+    generator = Generator(model := nn.load_pretrained(tmp_path))
+    generator.generate([5], 3)
+    checkpoint.weights["model.norm.weight"] = -checkpoint.weights["model.norm.weight"]
+    model.model.norm.weight = nn.Parameter(checkpoint.weights["model.norm.weight"])
+    request = generator.submit([5], 3)
+    generator.run()
+    assert request.tokens == checkpoint.greedy([5], 3)

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ MISSED: Any = object()
 # A replay has its own copies of the built-ins, so that a test which patches one does not change what a guard means.
 _BUILTIN_NAMES = "Exception bytes dict float getattr hasattr id int len list object repr reversed set slice tuple type"
 _BUILTINS = {name: getattr(builtins, name) for name in _BUILTIN_NAMES.split()}
+_ARGUMENTS = re.compile(r"(?<![\w.])(kw)?args\b")
+_LINES_AT_ONCE = 500  # Python's compiler takes some kilobytes for each line that it is given at once.
 
 
 class Replay(NamedTuple):
@@ -42,23 +45,53 @@ class Replay(NamedTuple):
     text: str  # the Python of both, to read when debugging
 
 
-def compile_replay(recording: Recording, result: str, fallback: Callable[..., Any]) -> Replay:
+def compile_replay(recording: Recording, result: str, fallback: Callable[..., Any], is_sealed: bool) -> Replay:
     """Return the replay of a finished recording, given the source of its result.
 
-    `fallback` takes the arguments, the keywords, and the code object of the replay that has given up.
+    `fallback` takes the arguments, the keywords, and the code object of the replay that has given up. If the function
+    `is_sealed`, the part of the prologue that needs no argument runs now instead.
     """
-    text = "\n".join(_function_lines(recording, result))
+    prologue = [*recording.prologue, *final_guards(recording)]
+    namespace = recording.sources.constants | {"saved_state": saved_state, "__builtins__": _BUILTINS}
+    if is_sealed:
+        prologue = _settled(prologue, namespace)
+    text = "\n".join(_function_lines(recording, prologue, result))
     module = compile(text, "<exprc replay>", "exec")
     code = next(constant for constant in module.co_consts if isinstance(constant, types.CodeType))
-    namespace = recording.sources.constants | {"code": code, "saved_state": saved_state, "__builtins__": _BUILTINS}
+    namespace["code"] = code
     # Each function has its own code object, which the interpreter specialises for its globals.
     attempt = types.FunctionType(code.replace(), namespace | {"fallback": lambda *_: MISSED})
     entry = types.FunctionType(code, namespace | {"fallback": fallback})
     return Replay(attempt, entry, text)
 
 
-def _function_lines(recording: Recording, result: str) -> list[str]:
-    prologue = [*recording.prologue, *final_guards(recording)]
+def _settled(prologue: list[Read | Guard], namespace: dict[str, Any]) -> list[Read | Guard]:
+    """Run the lines that follow from constants alone, put their variables in the namespace, and return the others.
+
+    If one fails, the call has changed what it reads, and so the whole prologue stays.
+    """
+    per_call, fixed, varying = list[Read | Guard](), list[str](), set[str]()
+    for line in prologue:
+        variables = PROLOGUE_VARIABLE.findall(line.text)
+        # A guard without a variable tests the call itself, or NumPy's error state.
+        if _ARGUMENTS.search(line.text) or not varying.isdisjoint(variables) or (type(line) is Guard and not variables):
+            per_call.append(line)
+            varying.update([line.variable] if isinstance(line, Read) else [])
+        else:
+            fixed.append(
+                f"{line.variable} = {line.text}" if isinstance(line, Read) else f"if not ({line.text}): raise Exception"
+            )
+    settled = dict(namespace)
+    try:
+        for start in range(0, len(fixed), _LINES_AT_ONCE):
+            exec("\n".join(fixed[start : start + _LINES_AT_ONCE]), settled)
+    except Exception:
+        return prologue
+    namespace.update(settled)
+    return per_call
+
+
+def _function_lines(recording: Recording, prologue: list[Read | Guard], result: str) -> list[str]:
     undoes_draws = _may_give_up_after_draw(recording.steps)
     ending = [*recording.ending.lines, f"return {result}"]
     work = [*_step_lines(recording.steps, ending, undoes_draws), *ending]
@@ -86,9 +119,9 @@ def _prologue_lines(prologue: Sequence[Read | Guard], work: Sequence[str]) -> li
     free_variables: list[str] = []
     written_as: dict[str, str] = {}  # for each variable of the recording, the variable or expression in its place
     for position, line in enumerate(prologue):
-        text = PROLOGUE_VARIABLE.sub(lambda match: written_as[match[0]], line.text)
+        text = PROLOGUE_VARIABLE.sub(lambda match: written_as.get(match[0], match[0]), line.text)
         for used in dict.fromkeys(uses[position]):
-            if last_use[used] == position and used not in needed_by_work and written_as[used].isidentifier():
+            if last_use[used] == position and used not in needed_by_work and written_as.get(used, "").isidentifier():
                 free_variables.append(written_as[used])
         if isinstance(line, Guard):
             lines.append(f"if not ({text}): break")
