@@ -8,7 +8,7 @@ only what a signal's handler or a program's call to the host raises.
 import enum
 
 from exprc.codegen_cpu.llvm.builder import Function, Module, Variable
-from exprc.codegen_cpu.llvm.values import F64, I32, I64, POINTER, Value
+from exprc.codegen_cpu.llvm.values import F64, I32, I64, POINTER, U64, Value, larger, smaller
 from exprc.codegen_cpu.runtime.control_flow import TICK_BITS
 from exprc.codegen_cpu.runtime.memory_pool import array_data
 from exprc.codegen_cpu.runtime.structs import (
@@ -20,6 +20,7 @@ from exprc.codegen_cpu.runtime.structs import (
     OVERLAP,
     PLAN,
     RESULT,
+    SPAN,
     STEP,
     ArgumentKind,
     Fields,
@@ -128,6 +129,32 @@ class _Launcher:
             first, second = (array_data(self._object(pair[name])).to(I64) for name in ("first", "second"))
             within = (second - first >= pair["least"]) & (second - first <= pair["greatest"])
             self._fail_if(within.differs(pair["within"].differs(0)), Status.MISMATCH)
+        self._check_spans()
+
+    def _check_spans(self) -> None:
+        """Emit a return of `MISMATCH` if a written span meets another.
+
+        A model's step has tens of thousands of such pairs. Most arrays lie outside all that it writes, and skip theirs.
+        """
+        function, plan = self.function, self.plan
+
+        def ends(number: Value) -> tuple[Value, Value]:
+            span = SPAN.at(plan.table_at("spans"), number)
+            start = array_data(self._object(span["argument"])).to(I64)
+            return (start + span["low"]).bitcast(U64), (start + span["high"]).bitcast(U64)
+
+        lowest, highest = Variable(function.constant(U64, -1)), Variable(function.constant(U64, 0))
+        with function.for_range(0, plan["span_count"], carry=[lowest, highest]) as number:
+            low, high = ends(number)
+            with (
+                function.when((low <= highest.value) & (high >= lowest.value)),
+                function.for_range(0, smaller(number, plan["written_spans"])) as written,
+            ):
+                other_low, other_high = ends(written)
+                self._fail_if((low <= other_high) & (high >= other_low), Status.MISMATCH)
+            is_written = number < plan["written_spans"]
+            lowest.value = is_written.select(smaller(low, lowest.value), lowest.value)
+            highest.value = is_written.select(larger(high, highest.value), highest.value)
 
     def _check_array(self, array: Fields, expected: Fields) -> None:
         function, rank = self.function, expected["rank"]

@@ -75,13 +75,15 @@ class Fields:
 PLAN = Record(
     "argument_count arguments overlap_count overlaps constant_count constants result_count results step_count steps "
     "arena_class arena_capacity arena_bytes scratch_start counters kernel_count releases_gil interruptible "
-    "has_instructions"
+    "has_instructions span_count spans written_spans"
 )
 # This is what an argument must be like. `descriptor` is the address of its NumPy dtype, and `dimensions` is the place
 # of its lengths, which are followed by its strides in bytes.
 ARGUMENT = Record("kind descriptor rank dimensions written")
 # The second argument's start minus the first's must lie in [least, greatest] if `within` is set, and outside if not.
 OVERLAP = Record("first second least greatest within")
+# An argument's bytes lie from `low` to `high`, counted from its start. The first `written_spans` must meet no other.
+SPAN = Record("argument low high")
 # This describes a new array that a call returns. Its last three fields are the arguments of the pool's `acquire`.
 RESULT = Record("descriptor rank dimensions size_class capacity bytes")
 # A step is one phase of one launch. `code` is the kernel's address, and `arguments` the place of its launch arguments.

@@ -26,7 +26,7 @@ from exprc.engines.cpu.plan_tables import (
     PlanTables,
     argument_record,
     constant_record,
-    overlap_records,
+    overlap_fields,
     result_record,
 )
 from exprc.engines.host_arrays import start_of
@@ -206,7 +206,7 @@ class Loader:
         expected = [argument_record(tables, x, number in written) for number, x in enumerate(call.arguments)]
         header = structs.PLAN.pack(
             **tables.table("argument", expected),
-            **tables.table("overlap", overlap_records(call, arguments, written)),
+            **overlap_fields(tables, call, arguments, written),
             **tables.table("constant", [constant_record(constant) for constant in constants]),
             **tables.table("result", [result_record(tables, layout) for layout in results]),
             **tables.table("step", steps.records),

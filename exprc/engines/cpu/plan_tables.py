@@ -113,28 +113,35 @@ def result_record(tables: PlanTables, layout: Layout) -> list[int]:
     )
 
 
-def overlap_records(call: Call, arguments: Sequence[Any] | None, written: set[int]) -> list[list[int]]:
-    """Return an `OVERLAP` record for each pair of array arguments of which the first is written.
+def overlap_fields(
+    tables: PlanTables, call: Call, arguments: Sequence[Any] | None, written: set[int]
+) -> dict[str, int]:
+    """Append the tables that say how the written arrays lie to all others, and return the header's fields for them.
 
     The plan is right only for the way that its arguments overlap. So arrays that lie apart from a written one must
     stay apart in later calls, and the others must keep their distance from it. Without arguments, all lie apart.
+    An array that meets another has an `OVERLAP` record for each pair that it is in. Any other needs only a `SPAN`.
     """
-    if not written:
-        return []
-    spans = {n: byte_span(x) for n, x in enumerate(call.arguments) if isinstance(x, Layout) and x.size}
+    spans = {n: byte_span(x) for n, x in enumerate(call.arguments) if written and isinstance(x, Layout) and x.size}
     starts = {number: start_of(arguments[number]) for number in spans} if arguments else {}
-    records = []
-    for first in written.intersection(spans):
-        for second in spans.keys() - {first}:
-            (first_low, first_high), (second_low, second_high) = spans[first], spans[second]
-            least, greatest = first_low - second_high, first_high - second_low  # At these distances the spans meet.
-            within = bool(starts) and least <= starts[second] - starts[first] <= greatest
-            if within:
-                least = greatest = starts[second] - starts[first]
-            records.append(
-                structs.OVERLAP.pack(first=first, second=second, least=least, greatest=greatest, within=within)
-            )
-    return records
+    pairs = [(first, second) for first in written.intersection(starts) for second in starts if second != first]
+
+    def meeting_distances(first: int, second: int) -> tuple[int, int]:
+        return spans[first][0] - spans[second][1], spans[first][1] - spans[second][0]
+
+    def meet(first: int, second: int) -> bool:
+        least, greatest = meeting_distances(first, second)
+        return least <= starts[second] - starts[first] <= greatest
+
+    meeting, records = {number for pair in pairs if meet(*pair) for number in pair}, []
+    for first, second in (pair for pair in pairs if not meeting.isdisjoint(pair)):
+        within = meet(first, second)
+        least, greatest = (starts[second] - starts[first],) * 2 if within else meeting_distances(first, second)
+        records.append(structs.OVERLAP.pack(first=first, second=second, least=least, greatest=greatest, within=within))
+    apart = sorted(spans.keys() - meeting, key=lambda number: number not in written)
+    span_records = [structs.SPAN.pack(argument=number, low=spans[number][0], high=spans[number][1]) for number in apart]
+    fields = tables.table("overlap", records) | tables.table("span", span_records)
+    return fields | {"written_spans": len(written.intersection(apart))}
 
 
 def byte_span(layout: Layout) -> tuple[int, int]:
