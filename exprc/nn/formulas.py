@@ -34,8 +34,8 @@ def rms_norm(x: Expr, eps: float, axes: int | tuple[int, ...] = -1) -> Expr:
     return x * dsl.rsqrt((x * x).mean(axes, keepdims=True) + eps)
 
 
-def rotated(x: Expr, angles: Expr) -> Expr:
+def rotated(x: Expr, cosine: Expr, sine: Expr) -> Expr:
     """Return `x` with each pair of features turned by its angle. Feature i pairs with i + n/2, along the last axis."""
     half = x.shape[-1] // 2
-    first, second, cosine, sine = x[..., :half], x[..., half:], dsl.cos(angles), dsl.sin(angles)
+    first, second = x[..., :half], x[..., half:]
     return dsl.concat([first * cosine - second * sine, second * cosine + first * sine], -1)

@@ -13,8 +13,8 @@ from exprc.codegen_cpu.attention.writer import AttentionWriter
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import Value, any_lane, multiply_add, smaller
 from exprc.codegen_cpu.loops import MAX_LANES, VectorAxis
-from exprc.codegen_cpu.schedule import Strides
-from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.schedule import Stride, Strides
+from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.spelling import spell
 from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.graph.frozen_record import FrozenRecord
@@ -66,6 +66,7 @@ class _DecodeWriter(AttentionWriter):
         ):
             last = self._end_of_visible(first, smaller(first + BLOCK_KEYS, self.keys.length))
             with function.when(last > first, peak, mass):
+                self._prefetch(first, last)
                 peak.value, shift, rescale = self.raise_peak(peak.value, self._write_scores(first, last))
                 mass.value = multiply_add(mass.value, rescale, self._write_weights(last - first, shift))
                 if parts.factor:
@@ -121,6 +122,25 @@ class _DecodeWriter(AttentionWriter):
 
         self.along_keys.each_vector(first, last, self.lanes, body, [end])
         return smaller(end.value, last)
+
+    def _prefetch(self, first: Value, last: Value) -> None:
+        """Ask for the block's keys and values that an index picks, as in a paged cache, which no hardware foresees."""
+        function, body = self.function, self.kernel.body
+        parts = [(depth, product.of_keys) for depth, product in zip(self.depths, self.parts.products, strict=True)]
+        if self.parts.values:
+            parts.append((VectorAxis(self.writer, "columns", self.variant.values), self.parts.values))
+        for axis, part in parts:
+            for load in (body[number] for number in self.kernel.reached([part.value]) if body[number].op == "load"):
+                (buffer, address), displacement = load.detail, load.operands[0]
+                is_picked = body[displacement].operands and displacement not in axis.varying
+                if not (is_picked and axis.strides[address] is Stride.UNIT):
+                    continue
+                with function.for_range(first, last) as key:
+                    start, _ = self.moved(self.row, self.keys, part.addresses, key).pointer(
+                        buffer, address, displacement
+                    )
+                    with function.for_range(0, axis.length * self.kernel.buffers[buffer].size, CACHE_LINE) as line:
+                        function.prefetch(start.offset(line))
 
     def _write_scores(self, first: Value, last: Value) -> Value:
         """Leave the block's scores in scratch, with -inf past the last one, and return the greatest."""

@@ -77,7 +77,8 @@ class RotaryPositions(Module):
         dim = x.shape[-1] if x.ndim else 1
         if dim % 2:
             raise ShapeError("shape-conflict", f"rotary positions turn pairs of features, which {x.shape} lacks.")
-        return formulas.rotated(x, _angles(x, positions, dsl.arange(dim // 2), self.base, dim))
+        angles = _angles(x, positions, dsl.arange(dim // 2), self.base, dim)
+        return formulas.rotated(x, dsl.cos(angles), dsl.sin(angles))
 
 
 class ALiBi(Module):

@@ -30,8 +30,11 @@ class Llama(Decoder):
     def _logits(self, ids: Expr, forward_pass: ForwardPass) -> Expr:
         x = self.model.embed_tokens(ids).astype(np.float32)
         angles = forward_pass.positions.astype(np.float32)[:, :, None, None] * dsl.leaf(self._frequencies)
+        # A join with many readers is stored, so these are computed once, and not for each head of each layer.
+        both, half = dsl.concat([dsl.cos(angles), dsl.sin(angles)], -1), angles.shape[-1]
+        turns = both[..., :half], both[..., half:]
         for layer, block in enumerate(self.model.layers):
-            x = forward_pass.wanted(layer, x + block.self_attn(block.input_layernorm(x), angles, layer, forward_pass))
+            x = forward_pass.wanted(layer, x + block.self_attn(block.input_layernorm(x), turns, layer, forward_pass))
             x = x + block.mlp(block.post_attention_layernorm(x))
         return self.lm_head.forward(self.model.norm(x))
 
@@ -69,13 +72,13 @@ class Attention(Module):
         )
         self.o_proj = _linear(config.heads * config.head_width, config.width, "o", config, engine)
 
-    def forward(self, x: Expr, angles: Expr, layer: int, forward_pass: ForwardPass) -> Expr:
+    def forward(self, x: Expr, turns: tuple[Expr, Expr], layer: int, forward_pass: ForwardPass) -> Expr:
         width = forward_pass.config.head_width
         queries, keys, values = (
             each(x).reshape(*x.shape[:2], each.out_features // width, width)
             for each in (self.q_proj, self.k_proj, self.v_proj)
         )
-        mixed = forward_pass.attend(layer, rotated(queries, angles), rotated(keys, angles), values, width**-0.5)
+        mixed = forward_pass.attend(layer, rotated(queries, *turns), rotated(keys, *turns), values, width**-0.5)
         return self.o_proj.forward(mixed)
 
 

@@ -26,9 +26,9 @@ MAX_ROWS, MIN_COLUMNS = 16, 32
 DEPTHS = range(32, 1 << 16)
 SMALLEST = 1 << 13  # A smaller operand is not worth code for its own sizes.
 MAX_INSTRUCTIONS = 6000  # More in all blocks together would take LLVM over half a second.
-TASK_ELEMENTS = 1 << 22  # A task decodes about so many at most. Each one packs the small operand again.
+TASK_ELEMENTS = 1 << 20  # A task decodes about so many at most, or more if it must reorder the small operand.
 SUMS_BYTES = 24 << 10  # A task that passes over its columns many times has about this many bytes of sums at most.
-LEAD_BYTES = 2048  # A stream that runs through memory in order is prefetched so far ahead.
+LEAD_BYTES = 4096  # Panels are prefetched so far ahead. On Zen 5, half of this is up to a tenth slower.
 
 
 class _Unrolling(NamedTuple):
@@ -41,6 +41,10 @@ class _Unrolling(NamedTuple):
     in_passes: bool  # The memory runs along the columns for long, so each block of steps takes a pass over them.
     named: dict[Name, int]
     tables: dict[str, list[int]]
+
+    @property
+    def is_in_order(self) -> bool:
+        return not (self.by_dot_products or self.in_passes)
 
 
 class _Product(NamedTuple):
@@ -114,12 +118,13 @@ def schedule_unrolled(launch: Launch, target: Target, threads: int) -> Schedule 
         not unrolling.columns.is_natural,
         not unrolling.steps.is_natural,
         unrolling.blocks,
+        unrolling.is_in_order,
         stride_kinds(kernel, depth, small.addresses),
         stride_kinds(kernel, columns, parts_of(kernel).epilogue),
     )
 
     matrices, elements = points(batch), columns.length * depth.length
-    across = ceil_div(elements, TASK_ELEMENTS)
+    across = ceil_div(elements, TASK_ELEMENTS * (4 if variant.reorders_steps else 1))
     if unrolling.in_passes:
         across = ceil_div(columns.length * rows.length * dtype.size, SUMS_BYTES)
     across = round_up(across * matrices, threads) // matrices  # This evens out the threads' shares.

@@ -1,34 +1,44 @@
 """This module emits the instructions of a block, which `block.py` and `integers.py` define."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from exprc.codegen_cpu.llvm.values import BOOL, I64, U32, U64, Type, Value, any_lane, larger, multiply_add, smaller
 from exprc.codegen_cpu.math import x86
 from exprc.codegen_cpu.matmul.unrolled.block import Block
 from exprc.codegen_cpu.matmul.unrolled.integers import SMALL, Assumption, fixed_values
-from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.spelling import convert, from_memory, memory_type, register_type, spell, to_memory
 from exprc.codegen_cpu.writer import FAULT_WORD
 from exprc.ir.kernel.kernel import Fault
 
 
+class Prefetching(NamedTuple):
+    """The first read of each cache line in a block asks for the line that lies so many bytes on in its stream."""
+
+    distances: list[Value]
+    level: int  # of the cache
+
+
 class BlockValues:
-    """This emits a block's values on demand, and once. `pointer(stream)` says where a stream starts.
+    """This emits a block's values on demand, and once. `pointers` say where its streams start.
 
     A value that is the same in every lane stays a scalar.
     """
 
-    def __init__(self, matrix: Scope, block: Block, lanes: int, pointer: Callable[[int], Value]) -> None:
+    def __init__(self, matrix: Scope, block: Block, lanes: int, pointers: list[Value]) -> None:
         self.matrix, self.function, self.block, self.lanes = matrix, matrix.writer.function, block, lanes
-        self.pointer = pointer
+        self._pointers = pointers
+        self._prefetching: Prefetching | None = None
+        self._prefetched: set[tuple[int, int]] = set()  # Each is a stream, and a cache line from its start.
         self.values: dict[int, Value] = {}
         self._rows: dict[tuple[int, int, int], list[Value]] = {}  # These rows for look-ups are in registers.
         self._greatest_indices: dict[tuple[int, Type], Value] = {}  # These are by the length of their rows.
 
-    def at(self, pointer: Callable[[int], Value]) -> "BlockValues":
+    def at(self, pointers: list[Value], prefetching: Prefetching) -> "BlockValues":
         """Return the values of another block, which start with those that have been emitted here."""
-        inner = BlockValues(self.matrix, self.block, self.lanes, pointer)
-        inner.values, inner._rows = dict(self.values), self._rows
+        inner = BlockValues(self.matrix, self.block, self.lanes, pointers)
+        inner.values, inner._rows, inner._prefetching = dict(self.values), self._rows, prefetching
         return inner
 
     def hoist(self) -> None:
@@ -105,7 +115,8 @@ class BlockValues:
         """Load the elements at these distances, and none before the first or after the last of them."""
         function, dtype = self.function, self.matrix.writer.kernel.buffers[self.block.streams[stream].buffer]
         element, least, span = memory_type(dtype), min(distances), max(distances) - min(distances) + 1
-        start = self.pointer(stream)
+        start = self._pointers[stream]
+        self._prefetch(stream, {distance * dtype.size // CACHE_LINE for distance in distances})
         if span <= 2 * self.lanes:
             stored = function.load(element.vector(span), start.offset(least, element))
             lanes = [distance - least for distance in distances]
@@ -115,6 +126,13 @@ class BlockValues:
             loaded = function.load(element, start.offset(distance, element))
             stored = function.emit(stored.type, f"insertelement {stored}, {loaded}, i32 {lane}")
         return from_memory(stored, dtype)
+
+    def _prefetch(self, stream: int, lines: set[int]) -> None:
+        for line in sorted(lines):
+            if self._prefetching and (stream, line) not in self._prefetched:
+                self._prefetched.add((stream, line))
+                ahead = self._pointers[stream].offset(self._prefetching.distances[stream])
+                self.function.prefetch(ahead.offset(line * CACHE_LINE), level=self._prefetching.level)
 
     def _row_start(self, buffer: int, address: int) -> Value:
         writer = self.matrix.writer

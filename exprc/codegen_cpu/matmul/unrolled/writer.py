@@ -7,9 +7,8 @@ from exprc.codegen_cpu.llvm.values import I64, Value, larger, multiply_add, smal
 from exprc.codegen_cpu.matmul.few_rows import FewRowsWriter, sums_of_lanes
 from exprc.codegen_cpu.matmul.unrolled.block import Block, Group
 from exprc.codegen_cpu.matmul.unrolled.integers import narrowed
-from exprc.codegen_cpu.matmul.unrolled.values import BlockValues
+from exprc.codegen_cpu.matmul.unrolled.values import BlockValues, Prefetching
 from exprc.codegen_cpu.schedule import Strides
-from exprc.codegen_cpu.scope import CACHE_LINE
 from exprc.codegen_cpu.spelling import memory_type, spell
 from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.graph.frozen_record import FrozenRecord
@@ -30,6 +29,7 @@ class UnrolledVariant(FrozenRecord):
     reorders_columns: bool
     reorders_steps: bool
     blocks: tuple[Block, ...]  # There is one for each pair of a run of columns and a run of steps.
+    is_in_order: bool  # Each stream runs through its memory from start to end, as it does through panels.
     small: Strides  # These run along the depth.
     epilogue: Strides  # These run along the columns.
 
@@ -101,7 +101,7 @@ class _UnrolledWriter(FewRowsWriter):
         pointers = self._origins(block)
         for table in ("columns", "steps"):
             pointers = self._moved_streams(pointers, f"{run}_{table}", self.zero)
-        return BlockValues(self.matrix.at(self.matrix.offsets), block, self.lanes, pointers.__getitem__)
+        return BlockValues(self.matrix.at(self.matrix.offsets), block, self.lanes, pointers)
 
     def _sweep(self, run: str, block: Block) -> None:
         """Add to the sums what a run of steps gives for the task's part of a run of columns.
@@ -134,8 +134,8 @@ class _UnrolledWriter(FewRowsWriter):
         small = [self.scratch_at(self.small_name, place.row + row, first_step) for row in rows]
         with function.for_range(start, stop, carry=[total for each in totals for total in each]) as step:
             pointers = self._moved_streams(place.pointers, f"{run}_steps", step)
-            self._prefetch(run, block, pointers)
-            values = outside.at(pointers.__getitem__)
+            ahead = [self.writer.argument(run, "ahead", stream) for stream in range(len(pointers))]
+            values = outside.at(pointers, Prefetching(ahead, 1 if variant.is_in_order else 2))
             self._add_block(values, [start.offset(step * variant.block_steps, self.type) for start in small], totals)
             values.check_indices()
         for row in rows:
@@ -167,17 +167,6 @@ class _UnrolledWriter(FewRowsWriter):
             if step == group.terms[-1][0]:
                 for total, each in zip(sums, partial.pop(group), strict=True):
                     total.value = _with_group(total.value, each, group, values)
-
-    def _prefetch(self, run: str, block: Block, pointers: list[Value]) -> None:
-        """Ask for each cache line that the block reads, as far ahead as the schedule says for its stream."""
-        buffers, lines = self.writer.kernel.buffers, set[tuple[int, int]]()
-        for stream, distances in (instruction.detail for instruction in block.body if instruction.op == "read"):
-            if block.streams[stream].moves:
-                size = buffers[block.streams[stream].buffer].size
-                lines.update((stream, distance * size // CACHE_LINE) for distance in distances)
-        ahead = [pointer.offset(self.writer.argument(run, "ahead", n)) for n, pointer in enumerate(pointers)]
-        for stream, line in sorted(lines):
-            self.function.prefetch(ahead[stream].offset(line * CACHE_LINE), level=2)
 
 
 def _with_group(total: Value, partial: Value, group: Group, values: BlockValues) -> Value:
