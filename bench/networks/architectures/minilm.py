@@ -12,8 +12,27 @@ def define(library: Library) -> Any:
 
 
 def _in_torch() -> Any:
+    import torch
     from torch import nn
     from torch.nn import functional
+
+    class Attention(torch.autograd.Function):
+        """This is exported as ONNX Runtime's fused operator, which its optimiser does not find in the plain graph."""
+
+        @staticmethod
+        def forward(context: Any, *operands: Array) -> Array:
+            return attend(*operands)
+
+        @staticmethod
+        def symbolic(graph: Any, q: Any, k: Any, v: Any, is_token: Any) -> Any:
+            no_bias = graph.op("prim::Constant").setType(torch.OptionalType.ofTensor())
+            mask = graph.op("Cast", is_token, to_i=int(torch.onnx.TensorProtoDataType.INT32))
+            fused = graph.op("com.microsoft::MultiHeadAttention", q, k, v, no_bias, mask, num_heads_i=HEADS)
+            return fused.setType(q.type())
+
+    def attend(q: Array, k: Array, v: Array, is_token: Array) -> Array:
+        heads = [each.unflatten(-1, (HEADS, -1)).swapaxes(1, 2) for each in (q, k, v)]
+        return functional.scaled_dot_product_attention(*heads, is_token[:, None, None]).swapaxes(1, 2).flatten(2)
 
     class AddAndNorm(nn.Module):
         def __init__(self, inputs: int) -> None:
@@ -31,10 +50,8 @@ def _in_torch() -> Any:
             self.intermediate, self.output = nn.ModuleDict({"dense": nn.Linear(WIDTH, HIDDEN)}), AddAndNorm(HIDDEN)
 
         def forward(self, x: Array, is_token: Array) -> Array:
-            batch, length, _ = x.shape
-            heads = [each(x).reshape(batch, length, HEADS, -1).swapaxes(1, 2) for each in self.attention.self.values()]
-            mixed = functional.scaled_dot_product_attention(*heads, is_token[:, None, None])
-            x = self.attention.output(mixed.swapaxes(1, 2).reshape(batch, length, WIDTH), x)
+            mix = Attention.apply if torch.onnx.is_in_onnx_export() else attend
+            x = self.attention.output(mix(*[each(x) for each in self.attention.self.values()], is_token), x)
             return self.output(functional.gelu(self.intermediate.dense(x)), x)
 
     class Encoder(nn.Module):
