@@ -5,6 +5,8 @@ across them (`tiles.py`). If that leaves few tasks, the keys are split into chun
 which sums are added, so sizes alone decide them, and the number of threads never does.
 """
 
+import functools
+
 from exprc.codegen_cpu.attention import decode, tiles
 from exprc.codegen_cpu.attention.decode import DecodeVariant
 from exprc.codegen_cpu.attention.tiles import AttentionTilesVariant
@@ -44,8 +46,11 @@ def split_attention(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list
     return list(split_keys(launch, chunks, new_buffer)) if chunks > 1 else [launch]
 
 
-def schedule_attention(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
-    """Choose the variant by the number of queries, and give each task `height` queries of one matrix of the batch."""
+def schedule_attention(launch: Launch, target: Target, threads: int, general: bool, plain: bool = False) -> Schedule:
+    """Choose the variant by the number of queries, and give each task `height` queries of one matrix of the batch.
+
+    The strips are no wider than the queries need, unless `plain`.
+    """
     kernel, parts, batch = launch.kernel, attention_parts(launch.kernel), merged(launch.nests[0])
     rows, columns, depths, keys = attention_loops(launch)
     size, deepest = kernel.body[parts.mass].dtype.size, max([1, *(depth.length for depth in depths)])
@@ -62,12 +67,17 @@ def schedule_attention(launch: Launch, target: Target, threads: int, general: bo
     values, epilogue = along(columns, parts.values), stride_kinds(kernel, columns, parts.epilogue, general)
     products = tuple([along(depth, x.of_rows, x.of_keys) for depth, x in zip(depths, parts.products, strict=True)])
     variant: Variant
+    plainer = None
     if general or rows.length <= FEW_ROWS:
         variant = DecodeVariant(products, along(keys, parts.score, parts.factor), values, epilogue)
         height, elements = 1, decode.scratch_elements(len(depths), deepest, columns.length)
     else:
-        variant = AttentionTilesVariant(products, along(rows, parts.score, parts.factor), values, epilogue)
-        width = register_tile(target, size).columns
+        tile = register_tile(target, size)
+        if not plain and rows.length <= tile.columns // 2:
+            tile = tile._replace(vectors=1 if rows.length <= tile.lanes else tile.vectors // 2)
+            plainer = functools.partial(schedule_attention, launch, target, threads, general, plain=True)
+        variant = AttentionTilesVariant(tile.vectors, products, along(rows, parts.score, parts.factor), values, epilogue)
+        width = tile.columns
         # The height of a task changes no bits, so it may depend on the number of threads.
         max_height = TILE_ROWS * (2 if _task_count(launch) >= 16 * threads else 1)
         height = round_up(ceil_div(rows.length, ceil_div(rows.length, max_height)), width)
@@ -78,7 +88,7 @@ def schedule_attention(launch: Launch, target: Target, threads: int, general: bo
     arguments.set(height=height, tiles_down=down, streaming=0)
     work = points(batch) * rows.length * keys.length * (len(depths) * deepest + columns.length + 16) // 2
     tasks = points(batch) * down if columns.length else 0
-    return Schedule(variant, arguments, [tasks], work, arguments.lay_out_scratch(elements, size))
+    return Schedule(variant, arguments, [tasks], work, arguments.lay_out_scratch(elements, size), plainer=plainer)
 
 
 def _pitch(length: int) -> int:

@@ -30,6 +30,7 @@ LINES_AHEAD = 24  # Packing a line prefetches the line that comes so many later.
 class AttentionTilesVariant(FrozenRecord):
     """This variant attends with many queries in each task, which share each packed block of keys and values."""
 
+    vectors: int  # A strip is this many vectors wide.
     products: tuple[Strides, ...]  # For each product, these run along its depth.
     scores: Strides  # These run along the rows.
     values: Strides  # These run along the columns, and so do the epilogue's.
@@ -56,7 +57,7 @@ def scratch_elements(products: int, height: int, width: int, depth_pitch: int, c
 class _TilesWriter(AttentionWriter):
     def __init__(self, writer: KernelWriter, variant: AttentionTilesVariant) -> None:
         super().__init__(writer)
-        self.variant, self.tile = variant, register_tile(writer.target, self.type.bytes)
+        self.variant, self.tile = variant, register_tile(writer.target, self.type.bytes)._replace(vectors=variant.vectors)
         self.width = self.tile.columns
         self.vector, self.strip = self.type.vector(self.tile.lanes), self.type.vector(self.width)
         self.depth_pitch, self.columns_pitch = writer.argument("depth_pitch"), writer.argument("columns_pitch")
