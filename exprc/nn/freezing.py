@@ -62,7 +62,9 @@ def _copied(model: Model) -> Model:
     functions = [x for x in functions if any(leads_to_member(value) for _, value in captured_by(x))]
     # A function may capture itself, so its copy is made with empty cells, which are filled last.
     cells = {id(cell): (cell, CellType()) for function in functions for cell in function.__closure__ or ()}
-    memo: dict[int, Any] = {}
+    # Unlike `deepcopy` of a tensor, this needs no kernel, which a strict engine might lack.
+    tensors = {id(x.value.data): x.value.data for x in search.found if isinstance(x.value, TensorRef)}
+    memo: dict[int, Any] = {key: x if x.is_frozen else x.engine.from_matrix(x) for key, x in tensors.items()}
     for function in functions:
         closure = tuple([cells[id(cell)][1] for cell in function.__closure__ or ()])
         memo[id(function)] = FunctionType(function.__code__, function.__globals__, function.__name__, None, closure)

@@ -20,13 +20,16 @@ MOST_MODELS_MIXED = 3
 
 
 def models_within_reach(*starts: Any) -> list[Module]:
-    """Return the layers that these objects are, hold or capture, without those that are part of another."""
+    """Return the layers that these objects are, hold or capture, without those that are part of another.
+
+    A frozen model is left out, since it has only one mode.
+    """
     seen, waiting = dict[int, Any](), list(starts)
     while waiting:
         if id(value := waiting.pop()) not in seen:
             seen[id(value)] = value
             waiting += _referents(value)
-    layers = [value for value in seen.values() if issubclass(type(value), Module)]
+    layers = [value for value in seen.values() if issubclass(type(value), Module) and not value.__exprc_frozen__]
     models, covered = [], set[int]()
     for layer in sorted(layers, key=lambda layer: len(modules(layer)), reverse=True):
         if id(layer) not in covered:
@@ -90,7 +93,7 @@ def other_modes(models: Sequence[Module]) -> Iterator[str]:
 
 def _one_class_against_the_rest(models: Sequence[Module]) -> Iterator[str]:
     """Put each class of layer in the other mode than the rest, as with a frozen BatchNorm or Dropout left on."""
-    layers = [layer for model in models for layer in modules(model)]
+    layers = [layer for model in models for layer in modules(model) if not layer.__exprc_frozen__]
     kinds = [kind for kind in dict.fromkeys(map(type, layers)) if _reads_mode(kind)]
     readers = [layer for layer in layers if type(layer) in kinds]
     tried = {(mode,) * len(readers) for mode in (True, False)}

@@ -8,9 +8,10 @@ import pytest
 
 import exprc
 from exprc import dsl, nn
+from exprc.nn.parameter import without_initialisation
 from exprc.precompile.modes import models_within_reach
-from tests.helpers import assert_close, value
-from tests.precompile.registry_folders import launches_of, scanned, write_source
+from tests.helpers import assert_close, floats, value
+from tests.precompile.registry_folders import launches_of, scanned, scanned_once, write_source
 
 LAYERS = """
     SPEC = exprc.Spec(8)
@@ -105,3 +106,26 @@ def test_strict_mode_works_after_eval(new_process, new_engine, registry_of_a_cla
     model, engine, x = names["Outer"](), new_engine(strict=True), np.float32([1, 4, 9])
     assert_close(value(engine, model(dsl.leaf(x))), [1, 2, 3])
     assert_close(value(engine, model.eval()(dsl.leaf(-x))), [1, 4, 9])
+
+
+def test_a_frozen_model_is_scanned_in_its_one_mode(tmp_path):
+    text = "frozen = nn.freeze(Outer()); exprc.anchor(SPEC)(nn.Sequential(frozen)); exprc.anchor(SPEC)(frozen)"
+    assert kernels_found(tmp_path, text)[0] == {"absolute"}
+
+
+NORMED = "nn.Sequential(nn.Linear(64, 128), nn.BatchNorm(128))"
+
+
+@pytest.mark.parametrize("anchored", [f"nn.freeze({NORMED})", pytest.param(NORMED, marks=pytest.mark.sweep)])
+def test_strict_mode_runs_a_frozen_model(new_process, new_engine, anchored):
+    registry = scanned_once(f"exprc.anchor(exprc.Spec((4, 64)))({anchored})")
+    engine, x = new_engine(strict=True), floats(4, 64)
+    with without_initialisation():
+        model = nn.Sequential(nn.Linear(64, 128, engine=engine), nn.BatchNorm(128, engine=engine))
+    weights = {"0.weight": floats(128, 64), "0.bias": floats(128), "1.weight": floats(128, seed=1), "1.bias": floats(128, seed=2)}
+    for name, array in weights.items():
+        engine.write(model.state_dict()[name], array)
+    new_process()
+    exprc.load_registry(registry)
+    expected = (x @ weights["0.weight"].T + weights["0.bias"]) / np.sqrt(1 + 1e-5) * weights["1.weight"] + weights["1.bias"]
+    assert_close(exprc.jit(nn.freeze(model))(x), expected, 1e-4)
