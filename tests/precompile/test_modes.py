@@ -119,13 +119,20 @@ NORMED = "nn.Sequential(nn.Linear(64, 128), nn.BatchNorm(128))"
 @pytest.mark.parametrize("anchored", [f"nn.freeze({NORMED})", pytest.param(NORMED, marks=pytest.mark.sweep)])
 def test_strict_mode_runs_a_frozen_model(new_process, new_engine, anchored):
     registry = scanned_once(f"exprc.anchor(exprc.Spec((4, 64)))({anchored})")
+    new_process()
+    exprc.load_registry(registry)
     engine, x = new_engine(strict=True), floats(4, 64)
     with without_initialisation():
         model = nn.Sequential(nn.Linear(64, 128, engine=engine), nn.BatchNorm(128, engine=engine))
-    weights = {"0.weight": floats(128, 64), "0.bias": floats(128), "1.weight": floats(128, seed=1), "1.bias": floats(128, seed=2)}
+    weights = {
+        "0.weight": floats(128, 64),
+        "0.bias": floats(128),
+        "1.weight": floats(128, seed=1),
+        "1.bias": floats(128, seed=2),
+    }
     for name, array in weights.items():
         engine.write(model.state_dict()[name], array)
-    new_process()
-    exprc.load_registry(registry)
-    expected = (x @ weights["0.weight"].T + weights["0.bias"]) / np.sqrt(1 + 1e-5) * weights["1.weight"] + weights["1.bias"]
+    expected = (x @ weights["0.weight"].T + weights["0.bias"]) / np.sqrt(1 + 1e-5) * weights["1.weight"] + weights[
+        "1.bias"
+    ]
     assert_close(exprc.jit(nn.freeze(model))(x), expected, 1e-4)

@@ -76,7 +76,9 @@ def schedule_attention(launch: Launch, target: Target, threads: int, general: bo
         if not plain and rows.length <= tile.columns // 2:
             tile = tile._replace(vectors=1 if rows.length <= tile.lanes else tile.vectors // 2)
             plainer = functools.partial(schedule_attention, launch, target, threads, general, plain=True)
-        variant = AttentionTilesVariant(tile.vectors, products, along(rows, parts.score, parts.factor), values, epilogue)
+        variant = AttentionTilesVariant(
+            tile.vectors, products, along(rows, parts.score, parts.factor), values, epilogue
+        )
         width = tile.columns
         # The height of a task changes no bits, so it may depend on the number of threads.
         max_height = TILE_ROWS * (2 if _task_count(launch) >= 16 * threads else 1)

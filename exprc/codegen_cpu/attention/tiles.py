@@ -57,7 +57,10 @@ def scratch_elements(products: int, height: int, width: int, depth_pitch: int, c
 class _TilesWriter(AttentionWriter):
     def __init__(self, writer: KernelWriter, variant: AttentionTilesVariant) -> None:
         super().__init__(writer)
-        self.variant, self.tile = variant, register_tile(writer.target, self.type.bytes)._replace(vectors=variant.vectors)
+        self.variant, self.tile = (
+            variant,
+            register_tile(writer.target, self.type.bytes)._replace(vectors=variant.vectors),
+        )
         self.width = self.tile.columns
         self.vector, self.strip = self.type.vector(self.tile.lanes), self.type.vector(self.width)
         self.depth_pitch, self.columns_pitch = writer.argument("depth_pitch"), writer.argument("columns_pitch")

@@ -160,14 +160,12 @@ class _GemmWriter:
         """Return where the share starts that these rows fetch of the panel's successor, if it is read in place.
 
         Weights come from main memory. So the next block, or else the next task's first, is fetched during this one.
-        With few rows the blocks are short, and the successor lies a few of them ahead.
         """
         if self.right_packer:
             return None
         writer, width = self.writer, self.tile.columns
         next_task = self.tiles.length * writer.argument("panel_pitch") - depth.start * width
-        to_successor = is_last.select(next_task, depth.length * width)
-        successor = self._at(panel, writer.argument("prefetch_lead") if self.variant.prefetches else to_successor)
+        successor = self._at(panel, is_last.select(next_task, depth.length * width))
         return successor.offset(
             (rows.start - self.top) / self.tile.rows * depth.length * writer.argument("prefetch_step")
         )
@@ -212,7 +210,7 @@ class _GemmWriter:
         def places() -> dict[tuple[int, int], Value]:
             return {(row, n): self._at(self._at(sums, pitch * row), n * tile.lanes) for row, n in cells}
 
-        if not self.variant.prefetches:  # Otherwise the sums stay in the first-level cache.
+        if not self.variant.prefetches:  # Otherwise the task has few sums, which it has just written.
             with function.when(depth.start > 0):
                 for (_, n), place in places().items():
                     if n * self.vector.bytes % CACHE_LINE == 0:
@@ -235,8 +233,10 @@ class _GemmWriter:
             # Prefetches that are spread so evenly take a fifth less time on Zen 5 than those made in bursts.
             share = self.writer.argument("prefetch_step")
             with function.for_range(0, depth.length, carry=list(totals.values()), hot=True) as k:
-                for number in range(self.variant.prefetches):
-                    function.prefetch(factors.ahead.offset(k * share + share * number / self.variant.prefetches))
+                # This always holds. In the step's own block, a prefetch has LLVM load all first, and spill the sums.
+                with function.when(share > 0):
+                    for number in range(self.variant.prefetches):
+                        function.prefetch(factors.ahead.offset(k * share + share * number / self.variant.prefetches))
                 step(k)
         elif self.left_packer and self.right_packer:
             steps(0, whole := depth.length & -UNROLLED_STEPS, UNROLLED_STEPS)

@@ -29,9 +29,11 @@ MAX_HEIGHT = 1 << 12  # No task has more rows than this, since it keeps a table 
 IN_PLACE_HEIGHT = 256  # Where neither operand is packed, small tasks cost nothing, and let the threads end together.
 SHORTEST_TRANSPOSED = 8  # Shorter stretches of rows are stored an element at a time.
 PACKING_ROWS, PACKING_COLUMNS = 12, 8  # Packing a task's operands takes as long as so many more rows and columns.
-# With up to this many rows, memory sets the time of a product with panels. Each task then takes one panel in short
-# blocks, which stay in the first-level cache, while it fetches this many bytes ahead.
-FEW_ROWS, SHORT_BLOCK_BYTES, LEAD_BYTES = 18, 16 << 10, 16 << 10
+# With up to this many rows, waiting for panels from memory takes much of a product's time. Each task then takes one
+# panel, and fetches a block ahead at every step. On Zen 5 that saves a fifth at 48 rows, and little at 192.
+FEW_ROWS = 128
+# With up to this many rows, a block of that panel has so few bytes that it stays in the first-level cache.
+SHORT_BLOCK_ROWS, SHORT_BLOCK_BYTES = 18, 16 << 10
 
 
 class Product(NamedTuple):
@@ -86,10 +88,10 @@ def oriented(launch: Launch, target: Target) -> Product:
 
     def cycles(product: Product) -> float:
         """Estimate the time for one element of the result."""
-        length, width = product.columns[-1].length, _packed_tile(product, target).columns
-        width = _panel_width(product, target) or width
+        length, panel_width = product.columns[-1].length, _panel_width(product, target)
+        width = panel_width or _packed_tile(product, target).columns
         multiplying = points(product.depth) / (2 * lanes) * round_up(length, width) / length
-        packing = points(product.depth) / lanes * 2 / points(product.rows)
+        packing = 0 if panel_width else points(product.depth) / lanes * 2 / points(product.rows)
         return multiplying + packing + (0.5 if _transposes(product) else 2 * stores_scattered[product.swapped])
 
     return min(both, key=cycles)
@@ -141,7 +143,7 @@ def _panel_width(product: Product, target: Target) -> int:
 
 
 def is_bound_by_panels(product: Product, target: Target) -> bool:
-    """Tell whether so few rows meet a right operand in panels that reading it takes longer than multiplying."""
+    """Tell whether so few rows meet a right operand in panels that reading it takes much of the time."""
     return len(product.columns) == 2 and 0 < points(product.rows) <= FEW_ROWS and _panel_width(product, target) > 0
 
 
@@ -205,11 +207,11 @@ def _sized(product: Product, variant: GemmVariant, tile: Tile, threads: int) -> 
     batch, rows, depth = points(product.batch), points(product.rows), points(product.depth)
     tile_count = points(outer_columns) * ceil_div(inner_columns.length, tile.columns)
     columns = tile_count * tile.columns
-    blocks = max(ceil_div(depth, BLOCK_BYTES // size), 1)
+    is_short = variant.prefetches and rows <= SHORT_BLOCK_ROWS
+    blocks = max(ceil_div(depth, SHORT_BLOCK_BYTES // (tile.columns * size) if is_short else BLOCK_BYTES // size), 1)
     block = round_up(ceil_div(max(depth, 1), blocks), 16)
     if variant.prefetches:
-        block, across, down = round_up(SHORT_BLOCK_BYTES // (tile.columns * size), 16), tile_count, 1
-        blocks = ceil_div(depth, block)
+        across, down = tile_count, 1
     elif variant.left is None and variant.right is None:
         across = ceil_div(tile_count, max(IN_PLACE_BYTES // (block * tile.columns * size), 1))
         down = ceil_div(rows, IN_PLACE_HEIGHT)
@@ -226,7 +228,7 @@ def _sized(product: Product, variant: GemmVariant, tile: Tile, threads: int) -> 
     arguments.set(row_count=rows, tile_count=tile_count, step_count=depth, block=block)
     arguments.set(panel_depth=panel_depth, sums_pitch=sums_pitch)
     # The task's tiles of rows share out the fetching of the next block.
-    arguments.set(prefetch_step=ceil_div(tile.columns * size * tile.rows, height), prefetch_lead=LEAD_BYTES // size)
+    arguments.set(prefetch_step=ceil_div(tile.columns * size * tile.rows, height))
     at_once = TRANSPOSED_ROWS if variant.transposes else tile.rows
     scratch = {
         "left": LEFT_ELEMENTS * size if variant.left or variant.right else 0,

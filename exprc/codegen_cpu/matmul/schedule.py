@@ -1,8 +1,9 @@
 """This module schedules the matmul form, which multiplies (rows × depth) by (depth × columns) for each of a batch.
 
-`schedule_matmul` takes `unrolled/` if a few rows meet an operand that must be decoded. Otherwise it cuts the loops that
-reshapes divide, and then takes the first of these that suits the launch:
+`schedule_matmul` cuts the loops that reshapes divide, and then takes the first of these that suits the launch:
 
+- `gemm.py`, if a few rows meet an operand that lies in panels, as a frozen weight does;
+- `unrolled/`, with the loops uncut, if a few rows meet an operand that must be decoded;
 - `gemv.py`, if one operand has only a few rows or columns;
 - `small_gemm.py`, if the right operand is only a few vectors and there are many rows;
 - the reduce form's schedule, if the result is a vector or a tiny matrix, or the general variant is asked for;
@@ -13,7 +14,7 @@ chunks does change them, so sizes alone decide that.
 """
 
 from exprc.codegen_cpu.loops import MAX_LANES
-from exprc.codegen_cpu.matmul.gemm_schedule import Product, oriented, schedule_gemm
+from exprc.codegen_cpu.matmul.gemm_schedule import Product, is_bound_by_panels, oriented, schedule_gemm
 from exprc.codegen_cpu.matmul.gemv import ONE_ROW_BYTES, GemvVariant
 from exprc.codegen_cpu.matmul.small_gemm import SmallGemmVariant
 from exprc.codegen_cpu.matmul.unrolled.schedule import is_for_unrolling, schedule_unrolled
@@ -87,16 +88,19 @@ def schedule_matmul(launch: Launch, target: Target, threads: int, general: bool)
     """Choose among the variants by the shape of the product, as this module's docstring lists them."""
     if general:
         return schedule_reduce(launch, target, threads, general)
-    if unrolled := schedule_unrolled(launch, target, threads):
+    split = split_at_reshapes(launch)
+    product = oriented(split, target)
+    if is_bound_by_panels(product, target):
+        schedule = schedule_gemm(product, target, threads)
+    elif unrolled := schedule_unrolled(launch, target, threads):
         return unrolled
-    launch = split_at_reshapes(launch)
-    schedule = _schedule_split(launch, target, threads)
-    schedule.launch = schedule.launch or launch
+    else:
+        schedule = _schedule_split(split, product, target, threads)
+    schedule.launch = schedule.launch or split
     return schedule
 
 
-def _schedule_split(launch: Launch, target: Target, threads: int) -> Schedule:
-    product = oriented(launch, target)
+def _schedule_split(launch: Launch, product: Product, target: Target, threads: int) -> Schedule:
     matrices, rows, columns = points(product.batch), points(product.rows), points(product.columns)
     has_one_depth = len(launch.nests[-1]) == 1
     is_thin = has_one_depth and min(rows, columns) <= GEMV_MAX_ROWS
