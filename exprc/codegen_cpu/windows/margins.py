@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from exprc.codegen_cpu.windows.slides import Slide
-from exprc.codegen_cpu.windows.terms import Condition
+from exprc.codegen_cpu.windows.terms import Condition, Terms
 from exprc.ir.kernel.kernel import Instruction, Kernel
 from exprc.ir.kernel.launch import Launch
 from exprc.support.sizes import ceil_div
@@ -40,6 +40,20 @@ def inside_of(launch: Launch, slide: Slide) -> Inside:
             start = max(start, ceil_div(room, stride))
         conditions += [Condition(test, holds), Condition(guard, True)]
     return Inside(start, max(start, stop), tuple(conditions))
+
+
+def leaves_outside(kernel: Kernel, terms: Terms, part: int, condition: Condition) -> list[int]:
+    """Return the loads and positions that a part of the image depends on where the condition fails."""
+    if condition in terms.zeroed.get(part, ()):
+        return []
+    found, stack = set(), [part, *dict(terms.zeroed.get(part, ()))]
+    while stack:
+        if (number := stack.pop()) not in found:
+            found.add(number)
+            op, _, operands, _ = kernel.body[number]
+            is_decided = op == "where" and operands[0] == condition.number
+            stack += [operands[2 if condition.value else 1]] if is_decided else operands
+    return [number for number in found if kernel.body[number].address is not None]
 
 
 def without_idle_guards(kernel: Kernel, slides: Sequence[Slide], insides: Sequence[Inside]) -> Kernel:

@@ -49,7 +49,7 @@ class _OverPlacesWriter(BlockWriter):
             function.for_range(*ranges[-1], self.blocking.chunk) as start,
         ):
             line, chunk = launch.at(offsets), Run(start, smaller(ranges[-1][1] - start, self.blocking.chunk))
-            self.stage(line, [*block, chunk], Role.IMAGE)
+            self.stage(line, [*block, chunk], Role.IMAGE, follows=start > ranges[-1][0])
             self._pack_weights(self._vector(line, start, chunk.length), chunk.length)
             self.prefetch = self.prefetcher([*block, chunk], outer)
             self._sweep_block(line, block, chunk)
@@ -78,7 +78,10 @@ class _OverPlacesWriter(BlockWriter):
 
     def _pack(self, scope: Scope) -> None:
         place = Variable(self.function.constant(I64, 0))
-        with self.places.each(scope.offsets, place.value, self.writer.argument("place_count"), [place]) as offsets:
+        places = Lines(
+            self.writer, "weights", self.kernel.addresses_of(self.kernel.reached(self.terms.needs(Role.WEIGHT)))
+        )
+        with places.each(scope.offsets, place.value, self.writer.argument("place_count"), [place]) as offsets:
             point = scope.at(offsets)
             for number in self.terms.parts[Role.WEIGHT]:
                 lanes = self._weight_lanes(number)

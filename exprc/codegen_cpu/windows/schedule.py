@@ -5,6 +5,7 @@ As for any reduction, sizes alone decide the order in which a sum is added.
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -284,6 +285,9 @@ def _arguments(block: _Block, lines: Sequence[Loop], more_scratch: dict[str, int
             arguments.named["fresh", address, number] = sum(moves)
     places = [slide.places for slide in (*outer, along, unrolled)]
     arguments.set_lines("lines", lines, addresses)
+    is_weight = [Role.WEIGHT in role for role in blocking.roles]
+    of_weights = [Loop(length, tuple(map(operator.mul, strides, is_weight))) for length, strides in places]
+    arguments.set_lines("weights", merged(of_weights, reorder=False), addresses)
     arguments.set_lines("places", merged(places, reorder=False), addresses)
     offsets = [
         range(0, slide.span * apart, slide.dilation * apart) for slide, apart in zip(outer, pitches, strict=False)

@@ -16,6 +16,7 @@ from exprc.codegen_cpu.loops import Axis, VectorAxis
 from exprc.codegen_cpu.schedule import Stride, Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import from_memory, memory_type, to_memory
+from exprc.codegen_cpu.windows.margins import leaves_outside
 from exprc.codegen_cpu.windows.slides import Role
 from exprc.codegen_cpu.windows.terms import Condition, terms_of
 from exprc.codegen_cpu.writer import KernelWriter
@@ -71,6 +72,7 @@ class _Row(NamedTuple):
     phases: int
     element: Value  # Its first vector goes here in scratch.
     length: Value
+    needs_margins: Value  # Otherwise scratch has the pixels in the padding already.
 
 
 class BlockWriter:
@@ -127,10 +129,11 @@ class BlockWriter:
             for address, offset in moving.items():
                 offset.value += axis.stride(address)
 
-    def stage(self, line: Scope, block: Sequence[Run], role: Role) -> None:
+    def stage(self, line: Scope, block: Sequence[Run], role: Role, follows: Value | None = None) -> None:
         """Evaluate the parts of the image at each pixel of a block, or those of the windows at each position.
 
-        Along the lanes, zeros follow as far as whole vectors of windows reach.
+        Along the lanes, zeros follow as far as whole vectors of windows reach. `follows` says that scratch holds the
+        same block for the chunk before this one.
         """
         writer, blocking, is_image = self.writer, self.blocking, role is Role.IMAGE
         name, phases = ("pixels", blocking.phases) if is_image else ("positions", 1)
@@ -145,6 +148,8 @@ class BlockWriter:
         reach = pixels(self.last, block[-1].start, (block[-1].length + (blocking.lanes - 1)) & -blocking.lanes).length
         axis = VectorAxis(writer, f"{name}{self.last}", blocking.pixel_strides if is_image else blocking.strides)
         lanes = blocking.staged_lanes << (phases - 1).bit_length()
+        keeps_margins = follows is not None and self._has_fixed_margins()
+        needs_margins = ~follows if follows is not None and keeps_margins else self.function.constant(BOOL, 1)
         for number, run in enumerate(runs):
             line = self.moved(line, Axis(writer, f"{name}{number}"), number, run.start)
         with (
@@ -163,7 +168,18 @@ class BlockWriter:
                 stop = ((low <= pixel) & (pixel < high)).select(stop, first)
             low, high = self._inside(self.last, along, role)
             is_whole = (low <= index) & (index + lanes <= high)
-            self._stage_row(scope, _Row(name, role, phases, element, runs[-1].length), first, stop, is_whole)
+            self._stage_row(
+                scope, _Row(name, role, phases, element, runs[-1].length, needs_margins), first, stop, is_whole
+            )
+
+    def _has_fixed_margins(self) -> bool:
+        """Tell whether the padding is the same for each chunk along the lanes, as that of a constant is."""
+        *across, along = self.blocking.inside
+        tests = [each for axis in across for each in axis if self.kernel.body[each.number].op == "less"]
+        axis = VectorAxis(self.writer, f"pixels{self.last}", self.blocking.pixel_strides)
+        parts = self.terms.parts[Role.IMAGE]
+        outside = [leaves_outside(self.kernel, self.terms, part, test) for part in parts for test in tests]
+        return self.blocking.chunk == self.blocking.lanes and not along and all(map(axis.varying.isdisjoint, outside))
 
     def _inside(self, number: int, run: Run, role: Role) -> tuple[Value, Value]:
         """Return the start and the stop of the part of a run that lies in no padding, counted from the run's start."""
@@ -188,7 +204,7 @@ class BlockWriter:
             otherwise()
             put(inside, first, stop)
         if any(across):
-            with function.when(stop - first < row.length), function.for_range(0, 2) as side:
+            with function.when(row.needs_margins & (stop - first < row.length)), function.for_range(0, 2) as side:
                 put(scope, side.equals(0).select(0, stop), side.equals(0).select(first, row.length))
 
     def _assuming(self, scope: Scope, conditions: Sequence[Condition]) -> Scope:

@@ -160,6 +160,7 @@ class GroupNorm(Module):
         variances = ((x - means[channels]) ** 2).mean(axes)
         mean = self._mean_of_groups(means)
         scale = _affine(dsl.rsqrt(self._mean_of_groups(variances + (means - mean) ** 2) + self.eps), self.weight, None)
+        scale = scale[..., None].sum(-1)  # A reduction is stored, so no pixel computes the root again.
         return _affine(x - mean[channels], scale[channels], None if self.bias is None else self.bias[channels])
 
     def _mean_of_groups(self, values: Expr) -> Expr:
