@@ -5,7 +5,7 @@ import pytest
 
 from exprc import CpuEngine, grad, jit
 from tests.dsl.test_windows import added_up, windows_in_numpy
-from tests.helpers import assert_close, assert_equal, floats, whole
+from tests.helpers import assert_close, assert_equal, assert_same, floats, whole
 
 sweep = pytest.mark.sweep
 # Each has the shape of the images, and the windows' widths, steps, dilations and padding.
@@ -75,6 +75,29 @@ def test_a_convolution_with_its_padding_and_epilogue_is_one_kernel_that_stages_i
     report = jit(block, engine=CpuEngine()).explain(floats(2, 8, 32, 32), floats(8, 3, 3), floats(8))
     (kernel,) = report.kernels
     assert "llvm.prefetch" in kernel.source and "0 bytes of temporaries" in str(report)
+
+
+@pytest.mark.parametrize("channels_last", [False, pytest.param(True, marks=sweep)])
+@pytest.mark.parametrize(
+    ("places", "step", "start"),
+    [
+        ([*np.ndindex(3, 3)], 1, 0),
+        pytest.param([*np.ndindex(3, 5)], 2, 0.3, marks=sweep),
+        pytest.param([(i, j) for j, i in np.ndindex(4, 3)], 1, None, marks=sweep),
+        pytest.param([(2 - i, 2 * j) for i, j in np.ndindex(3, 3)], 1, None, marks=sweep),
+        pytest.param([*np.ndindex(3, 4)][:-1], 1, 0, marks=sweep),
+    ],
+)
+def test_a_sum_of_shifted_slices_keeps_numpys_bits(target_engine, channels_last, places, step, start):
+    def convolve(x, weight):
+        images = as_images(x, order)
+        terms = [images[..., i : i + 30 : step, j : j + 34 : step] * weight[:, i, j, None, None] for i, j in places]
+        total = sum(terms[1:], terms[0]) if start is None else sum(terms, start)
+        return (total * 2).transpose(order).copy()
+
+    (x, order), weight = in_layout(abs(floats(2, 20, 35, 40)), channels_last), floats(20, 5, 5)
+    weight[3] = -0.0
+    assert_same(jit(convolve, engine=target_engine)(x, weight), convolve(x, weight))
 
 
 @pytest.mark.parametrize("channels_last", [pytest.param(False, marks=sweep), True])

@@ -22,14 +22,17 @@ class OverPlacesVariant(FrozenRecord):
     """This variant stages a block of the image and packs the weights, and then reduces a tile of windows at a time."""
 
     blocking: Blocking
+    rounds_products: bool = False  # The sum has the bits of a chain of additions, so it may use no FMA.
+    start: int | None = None  # Such a chain may start from the value of this instruction.
 
     def write(self, writer: KernelWriter) -> None:
-        _OverPlacesWriter(writer, self.blocking).write()
+        _OverPlacesWriter(writer, self).write()
 
 
 class _OverPlacesWriter(BlockWriter):
-    def __init__(self, writer: KernelWriter, blocking: Blocking) -> None:
-        super().__init__(writer, blocking, results_vary=True)
+    def __init__(self, writer: KernelWriter, variant: OverPlacesVariant) -> None:
+        super().__init__(writer, blocking := variant.blocking, results_vary=True)
+        self.variant = variant
         self.places = Lines(
             writer, "places", [a for a in self.kernel.addresses if Role.CENTRE not in blocking.roles[a]]
         )
@@ -135,7 +138,8 @@ class _OverPlacesWriter(BlockWriter):
         function, blocking, terms = self.function, self.blocking, self.terms
         accumulators = [Accumulator(self.writer, number) for number in sweep]
         for accumulator in accumulators:
-            accumulator.operands = terms.operands[accumulator.number]
+            whole_term = self.kernel.body[accumulator.number].operands
+            accumulator.operands = whole_term if self.variant.rounds_products else terms.operands[accumulator.number]
         roots = [*[factor for number in sweep for factor in terms.operands[number]], *dict(terms.conditions)]
         needed = self.kernel.reached(roots, lambda number: any(number in parts for parts in terms.parts.values()))
         images, weights, centres = (
@@ -143,7 +147,7 @@ class _OverPlacesWriter(BlockWriter):
             for role in (Role.IMAGE, Role.WEIGHT, Role.CENTRE)
         )
         of_windows = [{number: terms.part(window, number) for number in centres} for window in windows]
-        totals = [[Variable(accumulator.start(blocking.lanes)) for _ in windows] for accumulator in accumulators]
+        totals = [[Variable(self._start(accumulator, window)) for window in windows] for accumulator in accumulators]
         carried = [total for each in totals for total in each]
         with function.for_range(0, self.writer.argument("rolled_places"), carry=carried) as rolled:
             first = element + self.place_offset(rolled)
@@ -158,6 +162,12 @@ class _OverPlacesWriter(BlockWriter):
                         total = each[row].value
                         each[row].value = where_all(point, terms.conditions, accumulator.step(total, point), total)
         return totals
+
+    def _start(self, accumulator: Accumulator, window: Scope) -> Value:
+        if self.variant.start is not None:
+            return window.get_vector(self.variant.start)
+        empty = accumulator.start(window.lanes)
+        return empty.like(-0.0) if self.variant.rounds_products else empty  # Adding to -0 changes no bit of a term.
 
     def _weight(self, number: int, rolled_place: Value, place: int) -> Value:
         lanes = self._weight_lanes(number)

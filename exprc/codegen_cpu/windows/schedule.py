@@ -10,11 +10,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from exprc.codegen_cpu.loops import MAX_LANES
-from exprc.codegen_cpu.schedule import Arguments, Schedule, point_cost, scattered, stride_kinds, task_points
+from exprc.codegen_cpu.schedule import (
+    Arguments,
+    Schedule,
+    memory_addresses,
+    point_cost,
+    scattered,
+    stride_kinds,
+    task_points,
+)
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.windows.margins import Inside, inside_of, without_idle_guards
 from exprc.codegen_cpu.windows.over_places import OverPlacesVariant
 from exprc.codegen_cpu.windows.over_positions import OverPositionsVariant
+from exprc.codegen_cpu.windows.shifted import ShiftedSum, as_reduction
 from exprc.codegen_cpu.windows.slides import Pairing, Role, Slide, address_roles, pair_up
 from exprc.codegen_cpu.windows.staging import Blocking
 from exprc.codegen_cpu.windows.terms import Terms, terms_of
@@ -46,6 +55,7 @@ class _Block(NamedTuple):
     blocking: Blocking
     counts: list[int]
     insides: list[Inside]
+    order: list[int]  # The places of these axes are summed in this order, of which the last changes fastest.
 
 
 def schedule_windows(launch: Launch, kept: Sequence[Loop], swept: Sequence[Loop], target: Target) -> Schedule | None:
@@ -64,12 +74,31 @@ def schedule_windows(launch: Launch, kept: Sequence[Loop], swept: Sequence[Loop]
     return _over_positions(launch, pairing._replace(places=others), target)
 
 
-def _over_places(launch: Launch, pairing: Pairing, target: Target) -> Schedule | None:
+def schedule_shifted_sum(launch: Launch, target: Target) -> Schedule | None:
+    """Return a schedule for a map that sums shifted slices, which gives the map's own bits, or None for any other."""
+    if (shifted := as_reduction(launch)) is None:
+        return None
+    kept, places = shifted.launch.nests
+    pairing = pair_up(merged(kept), places, memory_addresses(shifted.launch.kernel), shifted.launch.offsets)
+    runs_forwards = all(slide.places in places for slide in pairing.slides) and len(set(places)) == len(places)
+    return _over_places(shifted.launch, pairing, target, shifted) if runs_forwards else None
+
+
+def _over_places(
+    launch: Launch, pairing: Pairing, target: Target, shifted: ShiftedSum | None = None
+) -> Schedule | None:
     launch = launch._replace(offsets=pairing.offsets)
     slides = [*map(Slide.of_places, pairing.places), *pairing.slides]
     block = _block(launch, slides, pairing.positions, [], target)
     if block is None:
         return None
+    variant = OverPlacesVariant(block.blocking)
+    if shifted:
+        places = [slide.places for slide in block.slides]
+        block = block._replace(order=[*map(places.index, launch.nests[-1])])
+        if block.order[-1] != len(places) - 2:  # The places of the unrolled axis do not come one after another.
+            block = block._replace(blocking=block.blocking.with_fields(width=1))
+        variant = OverPlacesVariant(block.blocking, True, shifted.start)
     lines = _loops_outside(block, pairing.positions)
     arguments, scratch_bytes = _arguments(block, lines, {})
     *outer, along = block.slides
@@ -83,9 +112,7 @@ def _over_places(launch: Launch, pairing: Pairing, target: Target) -> Schedule |
     height = max(per_task // (per_lane * along.positions.length), 1) if math.prod(across) == 1 else 1
     arguments.set(height=height)
     tasks = math.prod(across) * ceil_div(points(lines), height)
-    return Schedule(
-        OverPlacesVariant(block.blocking), arguments, [tasks], total * cost, scratch_bytes, launch=block.launch
-    )
+    return Schedule(variant, arguments, [tasks], total * cost, scratch_bytes, launch=block.launch)
 
 
 def _over_positions(launch: Launch, pairing: Pairing, target: Target) -> Schedule | None:
@@ -168,7 +195,8 @@ def _block(
     blocking = _blocking(kernel, axes, roles, terms, insides, target)
     counts = _counts(axes, blocking, len(terms.parts[Role.IMAGE]) * target.vector_bytes // blocking.staged_lanes)
     fits = blocking.pitch * math.prod(map(Slide.extent, axes[:-1], counts)) <= MAX_SCRATCH_PIXELS
-    return _Block(launch, axes, terms, blocking, counts, insides) if fits else None
+    order = [*range(len(axes) - 2), len(axes) - 1, len(axes) - 2]
+    return _Block(launch, axes, terms, blocking, counts, insides, order) if fits else None
 
 
 def _axes(
@@ -178,7 +206,8 @@ def _axes(
     moving = [address for address in kernel.addresses if any(slide.places.strides[address] for slide in slides)]
     images = [address for address in moving if all(slide.fits(address) for slide in slides)]
     weights = [address for address in moving if address not in images]
-    centres = [address for address in kernel.addresses if address not in moving]
+    changing = [address for address in kernel.addresses if any(slide.positions.strides[address] for slide in slides)]
+    centres = [address for address in changing if address not in moving]
     lanes, places = target.vector_bytes // 4, points(slide.places for slide in slides)
     pixels_per_window = math.prod(slide.step for slide in slides)
 
@@ -264,8 +293,8 @@ def _counts(axes: Sequence[Slide], blocking: Blocking, pixel_bytes: int) -> list
 
 def _arguments(block: _Block, lines: Sequence[Loop], more_scratch: dict[str, int]) -> tuple[Arguments, int]:
     """Return the arguments that describe a block and the loops outside it, and the bytes of scratch."""
-    (_, slides, terms, blocking, counts, insides), arguments = block, Arguments()
-    *outer, unrolled, along = slides
+    (_, slides, terms, blocking, counts, insides, order), arguments = block, Arguments()
+    along = slides[-1]
     addresses, pitch, pitches = len(blocking.roles), blocking.pitch, list[int]()
     for number in reversed(range(len(slides) - 1)):
         arguments.named["pitch", number] = pitch
@@ -283,22 +312,23 @@ def _arguments(block: _Block, lines: Sequence[Loop], more_scratch: dict[str, int
         for address in range(addresses):
             moves = [pixel * slide.pixels.strides[address] for pixel, slide in zip(pixels, slides, strict=True)]
             arguments.named["fresh", address, number] = sum(moves)
-    places = [slide.places for slide in (*outer, along, unrolled)]
+    places = [slides[number].places for number in order]
     arguments.set_lines("lines", lines, addresses)
     is_weight = [Role.WEIGHT in role for role in blocking.roles]
     of_weights = [Loop(length, tuple(map(operator.mul, strides, is_weight))) for length, strides in places]
     arguments.set_lines("weights", merged(of_weights, reorder=False), addresses)
     arguments.set_lines("places", merged(places, reorder=False), addresses)
     offsets = [
-        range(0, slide.span * apart, slide.dilation * apart) for slide, apart in zip(outer, pitches, strict=False)
+        range(0, slide.span * apart, slide.dilation * apart) for slide, apart in zip(slides, pitches, strict=False)
     ]
     dealt = [
         pixel % along.step * blocking.phase_pitch + pixel // along.step
         for pixel in range(0, along.span, along.dilation)
     ]
     arguments.named["place_offsets", "table"] = len(arguments.tables)
-    arguments.tables += map(sum, itertools.product(*offsets, dealt))
-    arguments.set(line_count=points(lines), place_count=points(places), rolled_places=points(places[:-1]))
+    rolled = order[:-1] if blocking.width > 1 else order
+    arguments.tables += map(sum, itertools.product(*[[*offsets, dealt][number] for number in rolled]))
+    arguments.set(line_count=points(lines), place_count=points(places), rolled_places=points(places) // blocking.width)
     elements = {str(number): pitch + MAX_LANES for role in (Role.IMAGE, Role.CENTRE) for number in terms.parts[role]}
     elements |= {str(number): points(places) * blocking.lanes for number in terms.parts[Role.WEIGHT]}
     return arguments, arguments.lay_out_scratch(elements | more_scratch, 8)
