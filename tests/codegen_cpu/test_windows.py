@@ -67,6 +67,19 @@ def test_a_depthwise_convolution_and_its_gradients(
     assert_equal(by_weight, terms.sum((0, *range(2, 2 + rank))).reshape(weight.shape))
 
 
+@sweep
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("shape", [(8, 88, 57, 53), (9, 1500, 13, 13)])
+def test_results_that_bypass_the_cache(target_engine, channels_last, shape):
+    def block(x, weight):
+        images = as_images(x, order)
+        windows = windows_in_numpy(padded(images, (1, 1)), (3, 3), (1, 1), (1, 1))
+        return (np.einsum("bchwij,cij->bchw", windows, weight) + images).transpose(order).copy()
+
+    (x, order), weight = in_layout(whole(*shape), channels_last), whole(shape[1], 3, 3)
+    assert_equal(jit(block, engine=target_engine)(x, weight), block(x, weight))
+
+
 def test_a_convolution_with_its_padding_and_epilogue_is_one_kernel_that_stages_its_image():
     def block(x, weight, bias):
         windows = windows_in_numpy(padded(x, (1, 1)), (3, 3), (2, 2), (1, 1))

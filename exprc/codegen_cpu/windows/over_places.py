@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from exprc.codegen_cpu.accumulators import Accumulator
+from exprc.codegen_cpu.line_stores import finish_streaming, store_line
 from exprc.codegen_cpu.llvm.builder import Variable
 from exprc.codegen_cpu.llvm.values import I64, Value, smaller
 from exprc.codegen_cpu.loops import Lines
-from exprc.codegen_cpu.scope import Scope
+from exprc.codegen_cpu.scope import CACHE_LINE, Scope
 from exprc.codegen_cpu.spelling import from_memory, memory_type, to_memory
 from exprc.codegen_cpu.windows.slides import Role
 from exprc.codegen_cpu.windows.staging import Blocking, BlockWriter, Run
@@ -22,6 +23,8 @@ class OverPlacesVariant(FrozenRecord):
     """This variant stages a block of the image and packs the weights, and then reduces a tile of windows at a time."""
 
     blocking: Blocking
+    # Results bypass the cache. If a row has several vectors, a tile's rows are stored as one run of memory.
+    streams: bool
     rounds_products: bool = False  # The sum has the bits of a chain of additions, so it may use no FMA.
     start: int | None = None  # Such a chain may start from the value of this instruction.
 
@@ -54,8 +57,10 @@ class _OverPlacesWriter(BlockWriter):
             line, chunk = launch.at(offsets), Run(start, smaller(ranges[-1][1] - start, self.blocking.chunk))
             self.stage(line, [*block, chunk], Role.IMAGE, follows=start > ranges[-1][0])
             self._pack_weights(self._vector(line, start, chunk.length), chunk.length)
-            self.prefetch = self.prefetcher([*block, chunk], outer)
+            self.prefetch = self.prefetcher([*block, chunk], outer, () if self.variant.streams else self.kernel.stores)
             self._sweep_block(line, block, chunk)
+        if self.variant.streams:
+            finish_streaming(writer)
 
     def _vector(self, line: Scope, index: Value, count: Value) -> Scope:
         lanes = self.blocking.lanes
@@ -98,7 +103,7 @@ class _OverPlacesWriter(BlockWriter):
         is_one_vector = blocking.chunk == blocking.lanes
         scope = self._vector(line, chunk.start, chunk.length) if is_one_vector else line.at(line.offsets)
         along_lanes = frozenset() if is_one_vector else self.vector_axis.varying
-        element = index = function.constant(I64, 0)
+        element = function.constant(I64, 0)
         with contextlib.ExitStack() as loops:
             for number, (start, count) in enumerate(block):
                 scope.hoist(self.roots, self.changing_from(number) | along_lanes)
@@ -108,12 +113,25 @@ class _OverPlacesWriter(BlockWriter):
                 scope = self.moved(scope, self.axes[number], number, start + position)
                 element += position * (writer.argument("step", number) * writer.argument("pitch", number))
             rows = smaller(count - position, blocking.tile)
-            if not is_one_vector:
-                index = loops.enter_context(function.for_range(0, chunk.length, blocking.lanes))
-                scope = self._vector(scope, chunk.start + index, chunk.length - index)
-                scope.hoist(self.roots, self.changing_from(self.last - 1))
-            results = self._reduce_tile(scope, element + index, rows)
-            self._whole_or_masked(scope, chunk.length - index, lambda tile: self._store_tile(tile, results, rows))
+            if is_one_vector:
+                self._tile(scope, element, rows, chunk.length, self._store)
+                return
+            with function.for_range(0, chunk.length, blocking.lanes) as done:
+                # The last vector goes first, since in a run its spare lanes land on the start of the next row.
+                index = ((chunk.length - 1) & -blocking.lanes) - done if self.variant.streams else done
+                vector = self._vector(scope, chunk.start + index, chunk.length - index)
+                vector.hoist(self.roots, self.changing_from(self.last - 1))
+                put = self._put_in_run if self.variant.streams else self._store
+                self._tile(vector, element + index, rows, chunk.length - index, put)
+            if self.variant.streams:
+                self._store_run(scope, rows * chunk.length)
+
+    def _tile(
+        self, tile: Scope, element: Value, rows: Value, lanes: Value, put: Callable[[Scope, Value], None]
+    ) -> None:
+        """Reduce a tile of which so many rows and lanes exist, and emit `put` for each row with its results."""
+        results = self._reduce_tile(tile, element, rows)
+        self._whole_or_masked(tile, lanes, lambda scope: self._finish_tile(scope, results, rows, put))
 
     def _row(self, tile: Scope, row: Value) -> Scope:
         return self.moved(tile, self.axes[-1], self.last - 1, row)
@@ -174,7 +192,9 @@ class _OverPlacesWriter(BlockWriter):
         packed = self.load(number, rolled_place * (self.blocking.width * lanes), place * lanes, lanes)
         return packed.splat(self.blocking.lanes)
 
-    def _store_tile(self, tile: Scope, results: dict[int, Value], rows: Value) -> None:
+    def _finish_tile(
+        self, tile: Scope, results: dict[int, Value], rows: Value, put: Callable[[Scope, Value], None]
+    ) -> None:
         """Emit the epilogue. It is a loop, so that a long one is compiled once."""
         with self.walk(tile, "positions", self.last - 1, 0, rows) as (scope, row):
             self.prefetch(scope)
@@ -186,7 +206,27 @@ class _OverPlacesWriter(BlockWriter):
                     with self.function.when(self.terms.is_doubtful(scope, total.value), total, rare=True):
                         self._sum_as_stated(scope, number, total)
                 scope.values[number] = total.value
-            scope.store(self.kernel.stores)
+            put(scope, row)
+
+    def _store(self, window: Scope, row: Value) -> None:
+        stores, streaming = self.kernel.stores, []
+        if self.variant.streams:
+            pointers = [window.pointer(store.buffer, store.address, store.displacement)[0] for store in stores]
+            streaming = [(pointer.to(I64) & (CACHE_LINE - 1)).equals(0) for pointer in pointers]
+        window.store(stores, streaming)
+
+    def _put_in_run(self, window: Scope, row: Value) -> None:
+        assert window.index is not None
+        for number in self.terms.operands:
+            stored = to_memory(window.values[number], self.kernel.body[number].dtype)
+            self.function.store(stored, self.scratch(number, row * self.vector_axis.length + window.index))
+
+    def _store_run(self, tile: Scope, length: Value) -> None:
+        def seed(scope: Scope) -> None:
+            assert scope.index is not None
+            scope.values.update({n: self.load(n, scope.index, 0, scope.lanes) for n in self.terms.operands})
+
+        store_line(tile, self.vector_axis, self.kernel.stores, length.like(0), length, seed, [*self.terms.operands])
 
     def _sum_as_stated(self, window: Scope, number: int, total: Variable) -> None:
         accumulator, first = Accumulator(self.writer, number), self.function.constant(I64, 0)

@@ -13,12 +13,15 @@ from exprc.codegen_cpu.loops import MAX_LANES
 from exprc.codegen_cpu.schedule import (
     Arguments,
     Schedule,
+    Stride,
     memory_addresses,
     point_cost,
     scattered,
+    should_stream,
     stride_kinds,
     task_points,
 )
+from exprc.codegen_cpu.scope import CACHE_LINE
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.windows.margins import Inside, inside_of, without_idle_guards
 from exprc.codegen_cpu.windows.over_places import OverPlacesVariant
@@ -92,15 +95,17 @@ def _over_places(
     block = _block(launch, slides, pairing.positions, [], target)
     if block is None:
         return None
-    variant = OverPlacesVariant(block.blocking)
+    streams = _can_stream(block) and should_stream(block.launch.kernel, launch.buffers, points(launch.nests[0]))
+    variant = OverPlacesVariant(block.blocking, streams)
     if shifted:
         places = [slide.places for slide in block.slides]
         block = block._replace(order=[*map(places.index, launch.nests[-1])])
         if block.order[-1] != len(places) - 2:  # The places of the unrolled axis do not come one after another.
             block = block._replace(blocking=block.blocking.with_fields(width=1))
-        variant = OverPlacesVariant(block.blocking, True, shifted.start)
+        variant = OverPlacesVariant(block.blocking, streams, True, shifted.start)
     lines = _loops_outside(block, pairing.positions)
-    arguments, scratch_bytes = _arguments(block, lines, {})
+    run = block.blocking.tile * block.blocking.chunk + MAX_LANES if streams else 0
+    arguments, scratch_bytes = _arguments(block, lines, dict.fromkeys(map(str, block.terms.operands), run))
     *outer, along = block.slides
     cost = points(slide.places for slide in block.slides) * block.terms.mixed_cost // 2 + point_cost(launch.kernel)
     total = points(lines, [slide.positions for slide in block.slides])
@@ -110,9 +115,21 @@ def _over_places(
     width = max(per_task // per_lane, ceil_div(along.positions.length, ceil_div(FEW_TASKS, other_tasks)))
     across = _set_blocks(arguments, block, round_up(width, max(block.blocking.chunk, 16)))
     height = max(per_task // (per_lane * along.positions.length), 1) if math.prod(across) == 1 else 1
-    arguments.set(height=height)
+    arguments.set(height=height, streaming=streams)
     tasks = math.prod(across) * ceil_div(points(lines), height)
     return Schedule(variant, arguments, [tasks], total * cost, scratch_bytes, launch=block.launch)
+
+
+def _can_stream(block: _Block) -> bool:
+    """Tell whether results can be stored as whole cache lines: by a tile's rows as one run, or by single vectors."""
+    (*_, rows, along), kernel, blocking = block.slides, block.launch.kernel, block.blocking
+    if any(blocking.strides[store.address] is not Stride.UNIT for store in kernel.stores):
+        return False
+    if blocking.chunk == blocking.lanes:
+        return all(kernel.buffers[store.buffer].size * blocking.lanes == CACHE_LINE for store in kernel.stores)
+    width, (down, across) = along.positions.length, (rows.positions.strides, along.positions.strides)
+    in_epilogue = kernel.addresses_of(kernel.epilogue, kernel.stores)
+    return width <= blocking.chunk and all(down[address] == width * across[address] for address in in_epilogue)
 
 
 def _over_positions(launch: Launch, pairing: Pairing, target: Target) -> Schedule | None:

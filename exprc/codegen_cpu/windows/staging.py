@@ -21,6 +21,7 @@ from exprc.codegen_cpu.windows.slides import Role
 from exprc.codegen_cpu.windows.terms import Condition, terms_of
 from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.graph.frozen_record import FrozenRecord
+from exprc.ir.kernel.kernel import Store
 
 
 class Blocking(FrozenRecord):
@@ -213,7 +214,7 @@ class BlockWriter:
         stale = self.kernel.depending_on(known.__contains__)
         return dataclasses.replace(scope, values={n: x for n, x in scope.values.items() if n not in stale} | known)
 
-    def prefetcher(self, block: Sequence[Run], lines: Axis) -> Callable[[Scope], None]:
+    def prefetcher(self, block: Sequence[Run], lines: Axis, stores: Sequence[Store]) -> Callable[[Scope], None]:
         """Return a function that asks, at a window of this block, for the memory of the same window in the next one.
 
         A block is staged, swept and stored in turn, and not in the order of memory, so the hardware cannot do that.
@@ -222,7 +223,7 @@ class BlockWriter:
         loads = [kernel.body[number] for number in kernel.live if kernel.body[number].op == "load"]
         accesses = [
             *[(*load.detail, load.operands[0]) for load in loads],
-            *[(*x[:2], x.displacement) for x in kernel.stores],
+            *[(*x[:2], x.displacement) for x in stores],
         ]
         wanted = []
         for buffer, address, displacement in accesses:
