@@ -80,6 +80,13 @@ def test_results_that_bypass_the_cache(target_engine, channels_last, shape):
     assert_equal(jit(block, engine=target_engine)(x, weight), block(x, weight))
 
 
+@sweep
+def test_a_large_window_is_summed_accurately(target_engine):
+    x = np.full((2, 40, 60), 0.1, np.float32)
+    sums = jit(lambda x: windows_in_numpy(x, (31, 31), (1, 1), (1, 1)).sum((-2, -1)), engine=target_engine)(x)
+    np.testing.assert_allclose(sums, 961 * float(x.flat[0]), rtol=1e-6)
+
+
 def test_a_convolution_with_its_padding_and_epilogue_is_one_kernel_that_stages_its_image():
     def block(x, weight, bias):
         windows = windows_in_numpy(padded(x, (1, 1)), (3, 3), (2, 2), (1, 1))

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from exprc import CpuEngine, dsl, grad, jit
 from exprc.errors import BoundsError, ShapeError
-from tests.helpers import assert_close, assert_equal, floats, refused, value, whole
+from tests.helpers import assert_close, assert_equal, floats, python_runs, refused, value, whole
 
 # Each has the lengths of an image, and the windows' widths, steps and dilations.
 GEOMETRIES = [
@@ -115,12 +115,12 @@ def test_windows_of_complex_numbers_have_a_gradient():
 
 
 def test_one_plan_serves_windows_of_every_length():
-    def pooled(x):
-        return sliding_window_view(x, 3)[::2].max(-1)
-
-    jitted = jit(pooled, engine=CpuEngine())
-    for length in (20, 23, 30, 41, 3):
-        assert_equal(jitted(floats(length)), pooled(floats(length)))
+    jitted = jit(lambda x: dsl.windows(x, 3, 2).max(-1), engine=CpuEngine())
+    for number, length in enumerate((20, 23, 30, 41, 18)):
+        with python_runs() as runs:
+            found = jitted(floats(length))
+        assert_equal(found, sliding_window_view(floats(length), 3)[::2].max(-1))
+        assert number < 2 or not runs
 
 
 def test_windows_cross_the_chunks_of_a_dask_array():

@@ -25,6 +25,7 @@ class OverPlacesVariant(FrozenRecord):
     blocking: Blocking
     # Results bypass the cache. If a row has several vectors, a tile's rows are stored as one run of memory.
     streams: bool
+    sums_rows: bool  # The terms of each row of a window are summed apart, which keeps a large one's error small.
     rounds_products: bool = False  # The sum has the bits of a chain of additions, so it may use no FMA.
     start: int | None = None  # Such a chain may start from the value of this instruction.
 
@@ -170,6 +171,10 @@ class _OverPlacesWriter(BlockWriter):
         with function.for_range(0, self.writer.argument("rolled_places"), carry=carried) as rolled:
             first = element + self.place_offset(rolled)
             of_places: dict[int, dict[int, Value]] = {}
+            earlier = {}
+            for accumulator, each in zip(accumulators, totals, strict=True):
+                for total in each if self.variant.sums_rows and accumulator.compensated else ():
+                    earlier[total], total.value = total.value, accumulator.start(blocking.lanes)
             for pixel, reads in blocking.readers(len(windows)).items():
                 of_pixel = {n: self.load(n, first, pixel * blocking.pitch, blocking.lanes) for n in images}
                 for row, place in reads:
@@ -177,8 +182,10 @@ class _OverPlacesWriter(BlockWriter):
                         of_places[place] = {number: self._weight(number, rolled, place) for number in weights}
                     point = Scope(self.writer, {}, of_windows[row] | of_places[place] | of_pixel, lanes=blocking.lanes)
                     for accumulator, each in zip(accumulators, totals, strict=True):
-                        total = each[row].value
-                        each[row].value = where_all(point, terms.conditions, accumulator.step(total, point), total)
+                        before = each[row].value
+                        each[row].value = where_all(point, terms.conditions, accumulator.step(before, point), before)
+            for total, value in earlier.items():
+                total.value += value
         return totals
 
     def _start(self, accumulator: Accumulator, window: Scope) -> Value:

@@ -35,7 +35,8 @@ from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
 from exprc.ir.kernel.loop_nests import merged, without
 from exprc.support.sizes import ceil_div, round_up
 
-# A window's terms are added plainly, as a matrix product's are, so there may be only so many along an axis and in all.
+# A window's rows, and the terms of each, are added without compensation. So there may be only so many places along an
+# axis, and in all.
 MAX_WIDTH, MAX_PLACES = 64, 1024
 MAX_AXES = 4
 MAX_PHASES = 4  # With a longer step, the lanes cannot run along a slide.
@@ -96,13 +97,13 @@ def _over_places(
     if block is None:
         return None
     streams = _can_stream(block) and should_stream(block.launch.kernel, launch.buffers, points(launch.nests[0]))
-    variant = OverPlacesVariant(block.blocking, streams)
+    variant = OverPlacesVariant(block.blocking, streams, points(launch.nests[-1]) > MAX_WIDTH)
     if shifted:
         places = [slide.places for slide in block.slides]
         block = block._replace(order=[*map(places.index, launch.nests[-1])])
         if block.order[-1] != len(places) - 2:  # The places of the unrolled axis do not come one after another.
             block = block._replace(blocking=block.blocking.with_fields(width=1))
-        variant = OverPlacesVariant(block.blocking, streams, True, shifted.start)
+        variant = OverPlacesVariant(block.blocking, streams, False, True, shifted.start)
     lines = _loops_outside(block, pairing.positions)
     run = block.blocking.tile * block.blocking.chunk + MAX_LANES if streams else 0
     arguments, scratch_bytes = _arguments(block, lines, dict.fromkeys(map(str, block.terms.operands), run))
