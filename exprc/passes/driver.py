@@ -34,6 +34,7 @@ from exprc.passes.loops.rows import fetch_rows
 from exprc.passes.loops.sinking import sink_products
 from exprc.passes.loops.weights import lay_out_weights
 from exprc.passes.memory.checks import add_checks, check_buffers, checks_first, find_bounds, with_room_for_checks
+from exprc.passes.memory.fills import skip_covered_fills
 from exprc.passes.memory.ordering import consumers_first
 from exprc.passes.memory.storage import temporary_sizes
 from exprc.passes.rewrites.argmax import expand_arg_reductions
@@ -207,6 +208,7 @@ def make_plan(
         graph = run(drop_idle_phases, graph)
     if is_large:
         graph = run(unroll_short_reductions, graph)
+        graph = run(skip_covered_fills, graph)
     fused = run(fuse, graph, checked_call, numbers)
     if is_large:
         fused = run(rewrite_large_stores, fused, checked_call, numbers)
