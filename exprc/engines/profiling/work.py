@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from exprc.ir.graph.dtypes import FLOAT64
 from exprc.ir.graph.elementwise.op_table import OPS
 from exprc.ir.kernel.kernel import ACCUMULATIONS, Form, Instruction, NestRole
-from exprc.ir.kernel.launch import Buffer, Launch
+from exprc.ir.kernel.launch import Buffer, Launch, points
 from exprc.ir.program import Layout, Plan
 
 _Loops: TypeAlias = frozenset[tuple[int, int]]  # Each is the index of a nest, and the index of a loop in it.
@@ -34,6 +34,8 @@ class Work(NamedTuple):
 
 
 def work_of(launch: Launch, plan: Plan) -> Work:
+    if not points(launch.loops_with(NestRole.INDEPENDENT)):
+        return Work(Counter(), Counter(), 0, 0)
     kernel, loops = launch.kernel, _LoopFinder(launch)
     varies: dict[int, _Loops] = {}
     read: Counter[Buffer] = Counter()

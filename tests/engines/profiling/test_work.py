@@ -30,6 +30,7 @@ def decaying(a, b):
     [
         (lambda a, b: a * b + a, [(5, 7), (5, 7)], 3 * 35, 2 * 35),
         (lambda x, w: x * (w + w), [(5, 7), (7,)], 2 * 35 + 7, 35 + 7),
+        (lambda x, w: x * (w + w), [(0, 7), (7,)], 0, 0),
         (lambda x: x[::2, :3] + 1, [(5, 7)], 2 * 9, 9),
         (lambda x: x[1:] + x[:-1], [(50,)], 50 + 49, 49),
         (lambda x: x / x.sum(1, keepdims=True), [(5, 7)], 2 * 35, 2 * 35),
