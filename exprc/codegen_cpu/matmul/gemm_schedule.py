@@ -23,7 +23,10 @@ from exprc.support.sizes import ceil_div, power_of_two_from, round_up
 
 BLOCK_BYTES = 2048  # The depth is cut into blocks in which one row of the left operand has at most this many bytes.
 RIGHT_BYTES = 512 << 10  # A task's packed block of the right operand is about this large at most.
-IN_PLACE_BYTES = 256 << 10  # Likewise where neither operand is packed. The next block then shares the cache with it.
+# Both are this many times smaller where the left operand runs across its rows, as in a weight's gradient, since many of
+# its panels then share the cache with the right block.
+ACROSS_ROWS_SHRINK = 2
+IN_PLACE_BYTES = 256 << 10  # This replaces RIGHT_BYTES where neither is packed, and the next block shares the cache.
 SUMS_BYTES = 2 << 20  # The partial sums that a task carries from block to block are about this large at most.
 MAX_HEIGHT = 1 << 12  # No task has more rows than this, since it keeps a table of them.
 IN_PLACE_HEIGHT = 256  # Where neither operand is packed, small tasks cost nothing, and let the threads end together.
@@ -83,7 +86,8 @@ def oriented(launch: Launch, target: Target) -> Product:
     kernel, lanes = launch.kernel, target.vector_bytes // both[0].element_bytes
     stored = [store.address for store in kernel.stores]
     stores_scattered = [scattered(kernel, product.columns[-1], stored) for product in both]
-    if all(len(product.columns) == 1 for product in both):
+    is_empty = not points(both[0].rows, both[0].columns)
+    if is_empty or all(len(product.columns) == 1 for product in both):
         return both[stores_scattered[1] < stores_scattered[0]]
 
     def cycles(product: Product) -> float:
@@ -208,7 +212,9 @@ def _sized(product: Product, variant: GemmVariant, tile: Tile, threads: int) -> 
     tile_count = points(outer_columns) * ceil_div(inner_columns.length, tile.columns)
     columns = tile_count * tile.columns
     is_short = variant.prefetches and rows <= SHORT_BLOCK_ROWS
-    blocks = max(ceil_div(depth, SHORT_BLOCK_BYTES // (tile.columns * size) if is_short else BLOCK_BYTES // size), 1)
+    shrink = ACROSS_ROWS_SHRINK if variant.left and not variant.left.along_depth else 1
+    longest = SHORT_BLOCK_BYTES // (tile.columns * size) if is_short else BLOCK_BYTES // (shrink * size)
+    blocks = max(ceil_div(depth, longest), 1)
     block = round_up(ceil_div(max(depth, 1), blocks), 16)
     if variant.prefetches:
         across, down = tile_count, 1
@@ -216,7 +222,7 @@ def _sized(product: Product, variant: GemmVariant, tile: Tile, threads: int) -> 
         across = ceil_div(tile_count, max(IN_PLACE_BYTES // (block * tile.columns * size), 1))
         down = ceil_div(rows, IN_PLACE_HEIGHT)
     else:
-        across = ceil_div(columns, min(RIGHT_BYTES // (block * size), 1024))
+        across = ceil_div(columns, min(RIGHT_BYTES // (shrink * block * size), 1024))
         down = ceil_div(rows * ceil_div(columns, across) * size, SUMS_BYTES) if blocks > 1 else 1
         down = max(down, ceil_div(rows, MAX_HEIGHT))
     height, width = _task_shape(tile, threads, batch, rows, columns, down, across)

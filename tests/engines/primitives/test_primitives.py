@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 
-from exprc import BoundsError, ComputeEngine, DeviceError, DTypeError, InitSpec, ShapeError, dsl, jit
+from exprc import BoundsError, ComputeEngine, CpuEngine, DeviceError, DTypeError, InitSpec, ShapeError, dsl, jit
 from tests.helpers import assert_equal, assert_same, refused, value, whole
 from tests.stacks import sweep, sweep_on_older_cpus
 
@@ -202,3 +202,12 @@ def test_a_transposed_left_operand_of_many_rows(target_engine, dtype):
     for depth, rows, columns in ((530, 1001, 70), (40, 193, 19), (33, 775, 17)):
         left, right = whole(depth, rows, dtype=dtype), whole(depth, columns, dtype=dtype)
         assert_equal(value(target_engine, (dsl.leaf(left) + 1).T @ right), (left + 1).T @ right)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(0, 4), (4, 0)])
+def test_an_empty_product_whose_columns_are_several_loops(rows, columns):
+    left, right = whole(rows, 31), whole(5, 31, columns + 1)[..., :columns]
+    assert_equal(value(CpuEngine(), dsl.leaf(left) @ right), left @ right)
+    assert_equal(value(CpuEngine(), dsl.leaf(right.mT) @ left.T), right.mT @ left.T)
+    repeated = np.broadcast_to(whole(5, 31, 1), (5, 31, columns))
+    assert_equal(value(CpuEngine(), dsl.leaf(whole(5, rows, 31)) @ repeated), whole(5, rows, 31) @ repeated)
