@@ -87,6 +87,19 @@ def test_a_large_window_is_summed_accurately(target_engine):
     np.testing.assert_allclose(sums, 961 * float(x.flat[0]), rtol=1e-6)
 
 
+@pytest.mark.parametrize("axes", [pytest.param((-2, -1), marks=sweep), (1, 2)])
+def test_an_infinity_times_a_masked_factor_is_nan(axes):
+    def masked_sums(x, factors, is_used):
+        return (factors * np.where(is_used, windows_in_numpy(x, (3, 3), (1, 1), (1, 1)), 0)).sum(axes)
+
+    x, factors = whole(2, 20, 22), whole(2, 18, 20, 1, 1)
+    is_used = factors > 0
+    x[0, 0, 0], is_used[0, 0, 0] = np.inf, False
+    factors[1, 5, 5], is_used[1, 5, 5] = np.inf, False
+    with np.errstate(invalid="ignore"):
+        assert_equal(jit(masked_sums)(x, factors, is_used), masked_sums(x, factors, is_used))
+
+
 def test_a_convolution_with_its_padding_and_epilogue_is_one_kernel_that_stages_its_image():
     def block(x, weight, bias):
         windows = windows_in_numpy(padded(x, (1, 1)), (3, 3), (2, 2), (1, 1))

@@ -46,7 +46,7 @@ def leaves_outside(kernel: Kernel, terms: Terms, part: int, condition: Condition
     """Return the loads and positions that a part of the image depends on where the condition fails."""
     if condition in terms.zeroed.get(part, ()):
         return []
-    found, stack = set(), [part, *dict(terms.zeroed.get(part, ()))]
+    found, stack = set(), [part, *terms.tests(part)]
     while stack:
         if (number := stack.pop()) not in found:
             found.add(number)

@@ -70,7 +70,7 @@ class _OverPlacesWriter(BlockWriter):
     def _weight_lanes(self, number: int) -> int:
         """Return the lanes that a weight is packed with. If it has several, a chunk is a single vector."""
         varying = self.vector_axis.varying
-        return 1 if varying.isdisjoint([number, *dict(self.terms.zeroed.get(number, ()))]) else self.blocking.lanes
+        return 1 if varying.isdisjoint([number, *self.terms.tests(number)]) else self.blocking.lanes
 
     def _pack_weights(self, scope: Scope, count: Value) -> None:
         if any(self._weight_lanes(number) > 1 for number in self.terms.parts[Role.WEIGHT]):

@@ -1,12 +1,13 @@
 """This module cuts the terms of a windowed reduction into the values of the image, of the weights and of the windows.
 
-A gradient's term is often `where(condition, a * b, 0)`, with conditions for the edges and for dropped elements. Each
-such condition is moved into a factor, which is zeroed as it is staged, so that the inner loop only multiplies and adds.
-That gives the same sum unless a zeroed factor meets one that is not finite, or the 0 is some other number at run time.
-The writers test for both, and then compute the sum again as the kernel states it.
+A gradient's term is often `where(condition, a * b, 0)`, with conditions for the edges and for dropped elements, or `a *
+where(condition, b, 0)`. Each such condition is moved into a factor, which is zeroed as it is staged, so that the inner
+loop only multiplies and adds. That gives the same sum unless a zeroed factor meets one that is not finite, or the 0 is
+some other number at run time. The writers test for both, and then compute the sum again as the kernel states it.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,17 +33,25 @@ class Terms(NamedTuple):
     parts: dict[Role, list[int]]  # These are the largest values of each role that the operands need.
     mixed_cost: int  # It costs so many additions to make the terms of those.
     zeroed: dict[int, list[Condition]]  # Such a part is 0 unless all its conditions hold.
+    # Such a part is multiplied by 0 unless all its conditions hold, where the kernel has a 0 for the other factor.
+    muted: dict[int, list[Condition]]
     conditions: list[Condition]  # These remain to be tested for each term.
     fillers: list[int]  # These are the terms where a condition fails. All of the above assumes that they are 0.
 
+    def tests(self, part: int) -> list[int]:
+        """Return the instructions that decide whether a part is zeroed or muted."""
+        return [condition.number for condition in (*self.zeroed.get(part, ()), *self.muted.get(part, ()))]
+
     def needs(self, role: Role) -> list[int]:
-        """Return the parts of a role, and the conditions that zero them."""
-        parts = self.parts[role]
-        return [*parts, *[condition.number for part in parts for condition in self.zeroed.get(part, ())]]
+        """Return the parts of a role, and their tests."""
+        return [number for part in self.parts[role] for number in (part, *self.tests(part))]
 
     def part(self, scope: Scope, number: int) -> Value:
-        """Emit a part, zeroed as its conditions say."""
-        return where_all(scope, self.zeroed.get(number, ()), scope.get(number), scope.get(number).like(0))
+        """Emit a part, muted and zeroed as its conditions say."""
+        value = scope.get(number)
+        if number in self.muted:
+            value = where_all(scope, self.muted[number], value, value * 0)
+        return where_all(scope, self.zeroed.get(number, ()), value, value.like(0))
 
     def is_doubtful(self, scope: Scope, total: Value) -> Value:
         """Return whether a sum of zeroed terms may differ from the kernel's own, in any active lane."""
@@ -70,12 +79,20 @@ def terms_of(kernel: Kernel, address_roles: tuple[Role, ...]) -> Terms | None:
         roles.append(Role.CENTRE if kernel.is_accumulated(number) else inherited)
     accumulations = [number for sweep in kernel.sweeps for number in sweep]
     operands, conditions, fillers = {}, list[Condition](), list[int]()
+    muted: dict[int, list[Condition]] = {}
     for number in accumulations:
         _, dtype, (term,), op = kernel.body[number]
-        if len(accumulations) == 1 and op == "add" and dtype.kind == "f":
+        moves_conditions = len(accumulations) == 1 and op == "add" and dtype.kind == "f"
+        if moves_conditions:
             term, conditions, fillers = _without_conditions(kernel, term, roles)
         is_product = op == "add" and kernel.body[term].op == "multiply"
         operands[number] = kernel.body[term].operands if is_product else (term,)
+        for masked, other in itertools.permutations(operands[number]) if is_product and moves_conditions else ():
+            factor, masks, numbers = _without_conditions(kernel, masked, roles)
+            if masks and roles[other] and all(_best(roles[other]) in roles[mask.number] for mask in masks):
+                operands[number], muted[other] = (factor, other), masks
+                fillers += numbers
+                break
     factors = [factor for each in operands.values() for factor in each]
     zeroed: dict[int, list[Condition]] = {}
     remaining: list[Condition] = []
@@ -88,7 +105,7 @@ def terms_of(kernel: Kernel, address_roles: tuple[Role, ...]) -> Terms | None:
         return None
     parts = {role: [number for number in reached if roles[number] and _best(roles[number]) is role] for role in Role}
     cost = len(accumulations) + len(remaining) + sum(instruction.cost for instruction in mixed)
-    return Terms(operands, parts, cost, zeroed, remaining, fillers)
+    return Terms(operands, parts, cost, zeroed, muted, remaining, fillers)
 
 
 def _best(roles: Role) -> Role:
