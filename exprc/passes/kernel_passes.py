@@ -88,7 +88,7 @@ def rewrite_large_stores(
     for rounds_left in range(rounds, 0, -1):
         stored = [output.node for group in fused.groups for output in group.outputs]
         rewritten = compute_tables_in_strips(fused.results, fused.order, stored)
-        rewritten = rewritten or write_joins_in_pieces(fused.results, stored)
+        rewritten = rewritten or write_joins_in_pieces(fused.results, fused.order, stored)
         if not rewritten:
             return fused._replace(size_rewrites_left=rounds_left)
         fused = fuse(rewritten, call, numbers)

@@ -65,11 +65,11 @@ def transposed_convolution(values: Node, filters: Node, spreads: Sequence[Spread
         phases_by_axis.append(_phases(filters.shape[groups + number], spread.step))
     values = _under_pixels(values, spreads, filters.shape[groups:-2])
 
-    # Each piece is (*groups, *batch, *positions, *phases, outputs). The last axis's pieces are joined first.
+    # With a step, each axis of a piece's positions is followed by one of phases. The last axis is joined first.
     pieces = [_piece(values, filters, spreads, each, groups) for each in itertools.product(*phases_by_axis)]
     for number in reversed(range(rank)):
         if len(phases_by_axis[number]) > 1:
-            pieces = [concat(pair, number - rank - 1) for pair in zip(pieces[::2], pieces[1::2], strict=True)]
+            pieces = [concat(pair, first_position + 2 * number + 1) for pair in zip(pieces[::2], pieces[1::2], strict=True)]
     (joined,) = pieces
     return joined if all(spread.step == 1 for spread in spreads) else _interleaved(joined, spreads)
 
@@ -112,8 +112,10 @@ def _piece(values: Node, filters: Node, spreads: Sequence[Spread], chosen: Seque
     rank, leading = len(spreads), values.ndim - 1
     shape = (*values.shape[: leading - rank], *map(_position_count, spreads))
     phase_shape = (*[phases.width for phases in chosen], filters.shape[-1])
+    pairs = [axis for number in range(rank) for axis in (leading - rank + number, leading + number)]
+    interleaved = [*range(leading - rank), *pairs, leading + rank]
     if any(not phases.places for phases in chosen):
-        return full((*shape, *phase_shape), scalar(0), values.dtype.arithmetic)
+        return rearrange(full((*shape, *phase_shape), scalar(0), values.dtype.arithmetic), interleaved)
     has_steps = any(spread.step > 1 for spread in spreads)
 
     # A window's first place meets the filter's last one. Fewer places leave out the first of the values.
@@ -133,16 +135,15 @@ def _piece(values: Node, filters: Node, spreads: Sequence[Spread], chosen: Seque
     columns = math.prod(phase_shape)
     right = reshape(rearrange(filters, order), (*filters.shape[:groups], left.shape[-1], columns))
     product = matmul(left, expand_dims(right, range(groups, leading - 1)))
-    return reshape(product, (*shape, *phase_shape)) if has_steps else product
+    if any(phases.width > 1 for phases in chosen):
+        return rearrange(reshape(product, (*shape, *phase_shape)), interleaved)
+    return expand_dims(product, range(leading - rank + 1, leading + rank, 2)) if has_steps else product
 
 
 def _interleaved(phases: Node, spreads: Sequence[Spread]) -> Node:
     """Merge each axis of positions with that of its phases into an axis of pixels, and take the margins off."""
-    rank = len(spreads)
-    first = phases.ndim - 1 - 2 * rank
-    pairs = [axis for number in range(rank) for axis in (first + number, first + rank + number)]
+    first = phases.ndim - 1 - 2 * len(spreads)
     lengths = [_position_count(spread) * spread.step for spread in spreads]
-    ordered = rearrange(phases, [*range(first), *pairs, phases.ndim - 1])
-    whole = reshape(ordered, (*phases.shape[:first], *lengths, phases.shape[-1]))
+    whole = reshape(phases, (*phases.shape[:first], *lengths, phases.shape[-1]))
     inside = [(spread.margin % spread.step, 1, spread.length) for spread in spreads]
     return make(ir.Slice((*[None] * first, *inside, None)), whole)

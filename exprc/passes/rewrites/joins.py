@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from exprc.ir.builders import views
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.nodes import Node, make, topological
+from exprc.ir.graph.nodes import Node, make, use_counts
 from exprc.passes.layouts import Channels, find_channels, layout_of
 from exprc.passes.rewrites.rules import apply_rule
 
@@ -24,12 +24,30 @@ LARGE_JOIN = 1 << 13
 SHORTEST_RUN = 48
 
 
-def write_joins_in_pieces(results: Sequence[Node], stored: Collection[Node]) -> list[Node] | None:
-    """Return the results with each large join among the `stored` nodes written in pieces, or None if there is none."""
-    large = [node for node in stored if isinstance(node.operation, ir.Concat) and math.prod(node.shape) >= LARGE_JOIN]
-    channels = find_channels(topological(results)) if large else {}
-    joins = {node for node in large if _has_long_run(node, () if node in results else channels.get(node, ()))}
-    return apply_rule(results, _in_pieces, only=joins) if joins else None
+def write_joins_in_pieces(results: Sequence[Node], order: Sequence[Node], stored: Collection[Node]) -> list[Node] | None:
+    """Return the results with each large join among the `stored` nodes written in pieces, or None if there is none.
+
+    So is a join of images that a reshape interleaves, as the phases of a transposed convolution are.
+    """
+    reshaped = [node.operands[0] for node in order if isinstance(node.operation, ir.Reshape)]
+    large = [x for x in (*stored, *reshaped) if isinstance(x.operation, ir.Concat) and math.prod(x.shape) >= LARGE_JOIN]
+    if not large:
+        return None
+    channels, uses = find_channels(order), use_counts(order, results)
+    joins = {
+        join
+        for join in large
+        if (join in stored or join in channels) and _has_long_run(join, () if join in results else channels.get(join, ()))
+    }
+    inner = {piece for join in joins for piece in _inner_joins(join) if uses[piece] == 1}
+    return apply_rule(results, _in_pieces, only=joins - inner) if joins else None
+
+
+def _inner_joins(join: Node) -> Iterator[Node]:
+    for piece in join.operands:
+        if isinstance(piece.operation, ir.Concat):
+            yield piece
+            yield from _inner_joins(piece)
 
 
 def _in_pieces(join: Node) -> Node:
