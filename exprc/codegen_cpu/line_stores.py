@@ -44,12 +44,13 @@ def store_line(
     seed: Callable[[Scope], None] = lambda scope: None,
     seeded: Sequence[int] = (),
     max_lanes: int = MAX_LANES,
+    aligns: bool = True,
 ) -> None:
     """Emit the loop that computes and makes `stores` for the points from `start` to `stop` along `axis`.
 
     `seed` gives each vector's scope the values of the instructions `seeded`, which the body then need not compute. That
     is how a form passes in its sums. The schedule must set the argument "streaming", and a variant for which it can be
-    true must end with `finish_streaming`.
+    true must end with `finish_streaming`. Without `aligns`, a line is neither aligned nor streamed, and starts sooner.
     """
     writer, kernel = line.writer, line.writer.kernel
     roots = operands_of(stores)
@@ -60,7 +61,7 @@ def store_line(
 
     head: Value | None = None  # So many elements come before the first contiguous store is aligned.
     streaming: list[Value | None] = []
-    for store in stores:
+    for store in stores if aligns else ():
         stride = axis.strides[store.address]
         is_contiguous = stride is Stride.UNIT or (stride is Stride.PAIRED and store.address in kernel.pairs)
         if not is_contiguous or store.displacement in axis.varying:
@@ -71,11 +72,11 @@ def store_line(
         pointer = line.pointer(store.buffer, store.address, store.displacement)[0]
         first = pointer.to(I64) + start * size
         if head is None:
-            aligns = stop - start >= ALIGNED_FROM_VECTORS * lanes
+            has_head = stop - start >= ALIGNED_FROM_VECTORS * lanes
             if size < 4 and not writer.target.has_masked_access(8 * size):
                 # The masked step then costs more than it saves, unless it lets the stores bypass the cache.
-                aligns &= writer.argument("streaming").differs(0)
-            head = aligns.select((-first & (alignment - 1)) / size, 0)
+                has_head &= writer.argument("streaming").differs(0)
+            head = has_head.select((-first & (alignment - 1)) / size, 0)
         with writer.function.when(
             writer.argument("streaming").differs(0)
         ):  # The masked tail does not bypass the cache.

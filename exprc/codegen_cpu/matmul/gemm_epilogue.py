@@ -65,7 +65,7 @@ class Epilogue:
         ):
             line = run.at({a: run.offsets[a] + table.offset(rows.start + row, a) for a in self.addresses})
             seed = self._seed(self._at(sums, row * writer.argument("sums_pitch") + done - columns.start))
-            store_line(line, axis, kernel.stores, columns.start, columns.stop, seed, [kernel.product])
+            store_line(line, axis, kernel.stores, columns.start, columns.stop, seed, [kernel.product], aligns=False)
 
     def store_by_columns(self, sums: Value, rows: Span) -> None:
         """Finish up to `TRANSPOSED_ROWS` rows, with the lanes along them."""
@@ -83,7 +83,7 @@ class Epilogue:
             ):
                 line = start.at(columns.moved(start.offsets, self.addresses, span.start + first + column))
                 seed = self._seed(self._at(turned, column * TRANSPOSED_PITCH + done - stretch.start))
-                store_line(line, axis, kernel.stores, stretch.start, stretch.stop, seed, [kernel.product])
+                store_line(line, axis, kernel.stores, stretch.start, stretch.stop, seed, [kernel.product], aligns=False)
 
     def _transpose(self, sums: Value, row_count: Value, turned: Value) -> None:
         """Copy one vector's width of the sums' columns, so that each column becomes a line."""

@@ -31,7 +31,7 @@ def schedule_attention(launch: Launch, windows: Sequence[Window], options: Sched
     kernel, parts = launch.kernel, attention_parts(launch.kernel)
     rows, columns, depths, keys = attention_loops(launch)
     batch = padded(kernel, merged(launch.nests[0])[::-1], GENERAL_DEPTH if options.general else 2)
-    arguments = tile_arguments(batch, rows, columns, HEIGHT, WIDTH) | loop_arguments("key", [keys])
+    arguments = tile_arguments(batch, [rows], [columns], HEIGHT, WIDTH) | loop_arguments("key", [keys])
     for name, product, depth in zip(DEPTH_NAMES, parts.products, depths, strict=False):
         arguments |= loop_arguments(name, [depth])
         arguments[f"rows_run_along_{name}"] = coalesces_better(kernel, depth, rows, product.of_rows.addresses)

@@ -57,6 +57,7 @@ class ShaderWriter:
         self._declarations: dict[str, None] = {}
         # The library uses `zero`, whose value the driver cannot know, to keep it from simplifying float arithmetic.
         self._arguments = dict.fromkeys(["table", "zero"])
+        self.nest_depths: dict[str, int] = {}  # A tiled product names its nests here that are not one loop.
         self._lines: list[str] = []
         self._depth = 1
 

@@ -22,11 +22,14 @@ class GemmTraversal(Traversal):
     batch_depth: int  # This is the number of batch loops.
     side: int  # An invocation holds side × side sums.
     swapped: bool  # The shader computes the transposed product, because the result is stored that way.
+    row_loops: int = 1  # The rows are so many loops, as a convolution's batch and positions are.
+    column_loops: int = 1
 
     def write(self, writer: ShaderWriter) -> None:
         kernel, side = writer.kernel, self.side
         vector = vector_type(glsl_type(kernel.body[kernel.product].dtype), LANES)
         sum_vectors = list(itertools.product(range(side), range(side // LANES)))
+        writer.nest_depths = {"row": self.row_loops, "column": self.column_loops}
         matrix = locate_tile(writer, self.batch_depth, DOWN * side, ACROSS * side)
         writer.line(f"uint own_row = {LOCAL} / {ACROSS}u, own_column = {LOCAL} % {ACROSS}u;")
         # Only the totals are indexed at run time. So a run's sums stay in registers, and the epilogue is written once.

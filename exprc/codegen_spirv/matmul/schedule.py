@@ -21,7 +21,7 @@ from exprc.codegen_spirv.schedule import (
 from exprc.codegen_spirv.variant import LANES, Traversal
 from exprc.ir.graph.dtypes import DType
 from exprc.ir.kernel.launch import Launch, points
-from exprc.ir.kernel.matmul import matrix_loops, parts_of
+from exprc.ir.kernel.matmul import matrix_loops, matrix_nests, parts_of
 from exprc.support.sizes import ceil_div
 
 GEMV_LINES = 4  # With at most this many rows or columns a tile would be mostly padding, so a reduction runs instead.
@@ -33,28 +33,33 @@ def schedule_matmul(launch: Launch, windows: Sequence[Window], options: Schedule
     if options.general:
         return schedule_reduce(launch, windows, options)
     kernel, parts = launch.kernel, parts_of(launch.kernel)
-    batch, rows, columns, depth = matrix_loops(launch)
-    dtype = kernel.body[kernel.product].dtype
-    if min(rows.length, columns.length) <= GEMV_LINES or is_word_pair(dtype):
+    dtype, stored = kernel.body[kernel.product].dtype, [store.address for store in kernel.stores]
+    matrix = options.profile.matrix if has_float16_operands(kernel) else None
+    batch, rows, columns, (depth,) = matrix_nests(launch)
+    if matrix:  # Its tiles are within a single loop each way.
+        batch, longest_rows, longest_columns, _ = matrix_loops(launch)
+        rows, columns = [longest_rows], [longest_columns]
+    if min(points(rows), points(columns)) <= GEMV_LINES or is_word_pair(dtype):
         return schedule_reduce(launch, windows, options)
 
     # Neighbouring invocations store neighbouring columns, so those must be the loop along which the stores coalesce.
     left, right = parts.left, parts.right
-    swapped = coalesces_better(kernel, rows, columns, [store.address for store in kernel.stores])
+    swapped = coalesces_better(kernel, rows[-1], columns[-1], stored)
     if swapped:
         left, right, rows, columns = right, left, columns, rows
     batch = padded(kernel, batch[::-1], 1)
 
     traversal: Traversal
-    if options.profile.matrix and has_float16_operands(kernel):
-        traversal, height, width = CooperativeTraversal(len(batch), swapped, options.profile.matrix), TILE, TILE
+    if matrix:
+        traversal, height, width = CooperativeTraversal(len(batch), swapped, matrix), TILE, TILE
         side = LARGE_SIDE  # This only bounds the loop steps, of which it takes no more than the largest register tile.
     else:
-        side = _register_side(points(batch), rows.length, columns.length, dtype)
-        traversal, height, width = GemmTraversal(len(batch), side, swapped), DOWN * side, ACROSS * side
-    arguments = tile_arguments(batch, rows, columns, height, width) | loop_arguments("depth", [depth])
-    arguments["rows_run_along_depth"] = coalesces_better(kernel, depth, rows, left)
-    arguments["columns_run_along_depth"] = coalesces_better(kernel, depth, columns, right)
+        side = _register_side(points(batch), points(rows), points(columns), dtype)
+        traversal = GemmTraversal(len(batch), side, swapped, len(rows), len(columns))
+        height, width = DOWN * side, ACROSS * side
+    arguments = tile_arguments(batch, rows[::-1], columns[::-1], height, width) | loop_arguments("depth", [depth])
+    arguments["rows_run_along_depth"] = coalesces_better(kernel, depth, rows[-1], left)
+    arguments["columns_run_along_depth"] = coalesces_better(kernel, depth, columns[-1], right)
 
     tiles, steps_per_point = arguments["tile_count"], point_loop_steps(kernel) + 1
     steps_per_block = 3 * side * steps_per_point + 3 * BLOCK

@@ -18,11 +18,13 @@ from exprc.ir.kernel.matmul import Part, parts_of
 from exprc.support.sizes import ceil_div
 
 
-def tile_arguments(batch: Sequence[Loop], rows: Loop, columns: Loop, height: int, width: int) -> dict[str, int]:
-    """Return the arguments with which a shader finds its tile and the cells in it."""
-    down, across = ceil_div(rows.length, height), ceil_div(columns.length, width)
+def tile_arguments(
+    batch: Sequence[Loop], rows: Sequence[Loop], columns: Sequence[Loop], height: int, width: int
+) -> dict[str, int]:
+    """Return the arguments with which a shader finds its tile and the cells in it. Inner loops come first."""
+    down, across = ceil_div(points(rows), height), ceil_div(points(columns), width)
     counts = {"tile_count": points(batch) * down * across, "tiles_down": down, "tiles_across": across}
-    return counts | loop_arguments("batch", batch) | loop_arguments("row", [rows]) | loop_arguments("column", [columns])
+    return counts | loop_arguments("batch", batch) | loop_arguments("row", rows) | loop_arguments("column", columns)
 
 
 def locate_tile(writer: ShaderWriter, batch_depth: int, height: int, width: int) -> Addresses:
@@ -37,10 +39,10 @@ def locate_tile(writer: ShaderWriter, batch_depth: int, height: int, width: int)
 
 
 def locate_in_matrix(writer: ShaderWriter, matrix: Addresses, moving: list[int], indices: dict[str, str]) -> Addresses:
-    """Return the addresses after moving along single loops. `indices` has a GLSL expression under each loop's name."""
+    """Return the addresses after moving along some nests. `indices` has a GLSL expression under each nest's name."""
     addresses = matrix
     for name, index in indices.items():
-        addresses = writer.locate(name, 1, index, addresses, moving)
+        addresses = writer.locate(name, writer.nest_depths.get(name, 1), index, addresses, moving)
     return addresses
 
 

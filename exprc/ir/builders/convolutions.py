@@ -69,7 +69,9 @@ def transposed_convolution(values: Node, filters: Node, spreads: Sequence[Spread
     pieces = [_piece(values, filters, spreads, each, groups) for each in itertools.product(*phases_by_axis)]
     for number in reversed(range(rank)):
         if len(phases_by_axis[number]) > 1:
-            pieces = [concat(pair, first_position + 2 * number + 1) for pair in zip(pieces[::2], pieces[1::2], strict=True)]
+            pieces = [
+                concat(pair, first_position + 2 * number + 1) for pair in zip(pieces[::2], pieces[1::2], strict=True)
+            ]
     (joined,) = pieces
     return joined if all(spread.step == 1 for spread in spreads) else _interleaved(joined, spreads)
 

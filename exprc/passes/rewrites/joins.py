@@ -24,7 +24,9 @@ LARGE_JOIN = 1 << 13
 SHORTEST_RUN = 48
 
 
-def write_joins_in_pieces(results: Sequence[Node], order: Sequence[Node], stored: Collection[Node]) -> list[Node] | None:
+def write_joins_in_pieces(
+    results: Sequence[Node], order: Sequence[Node], stored: Collection[Node]
+) -> list[Node] | None:
     """Return the results with each large join among the `stored` nodes written in pieces, or None if there is none.
 
     So is a join of images that a reshape interleaves, as the phases of a transposed convolution are.
@@ -37,7 +39,8 @@ def write_joins_in_pieces(results: Sequence[Node], order: Sequence[Node], stored
     joins = {
         join
         for join in large
-        if (join in stored or join in channels) and _has_long_run(join, () if join in results else channels.get(join, ()))
+        if (join in stored or join in channels)
+        and _has_long_run(join, () if join in results else channels.get(join, ()))
     }
     inner = {piece for join in joins for piece in _inner_joins(join) if uses[piece] == 1}
     return apply_rule(results, _in_pieces, only=joins - inner) if joins else None
