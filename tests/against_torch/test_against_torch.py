@@ -26,6 +26,13 @@ ALIKE = [
     ("BatchNorm2d", (2, 1e-3, 0.3), IMAGES),
     ("Conv2d", (2, 4, 3, 1, 1), IMAGES),
     ("Conv2d", (2, 4, (3, 2), (2, 3), (2, 1), (1, 2)), IMAGES),
+    ("Conv2d", (2, 36, (2, 3), 1, "same", (2, 1), 2, True, "reflect"), IMAGES),
+    ("Conv2d", (4, 32, 3, 2, 1, 1, 2, False), floats(2, 4, 9, 8)),
+    ("Conv1d", (5, 6, 4, 1, "same"), SEQUENCES),
+    ("Conv1d", (5, 5, 3, 2, 2, 2, 5, True, "circular"), SEQUENCES),
+    ("ConvTranspose2d", (2, 3, 3, 2, 1, 1), IMAGES),
+    ("ConvTranspose2d", (2, 16, (2, 4), 2, (0, 1)), IMAGES),
+    ("ConvTranspose2d", (4, 6, (3, 1), (2, 3), (2, 0), (1, 2), 2, False, (2, 1)), floats(2, 4, 5, 4)),
     ("MaxPool2d", (2,), np.round(IMAGES)),
     ("MaxPool2d", (3, 2, 1), IMAGES),
 ]

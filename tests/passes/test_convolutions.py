@@ -72,6 +72,7 @@ def test_both_gradients_store_no_columns(engine, name, step):
     assert jitted.explain(x, w).temporary_bytes < 4 * x.nbytes
 
 
+@pytest.mark.sweep
 def test_the_second_derivative():
     x, w, direction = whole(1, 2, 5, 6), whole(3, 2, 3, 3), whole(1, 2, 5, 6, seed=1)
     first = grad(lambda x, w: (by_einsum(x, w, 2) ** 2).sum() / 2)

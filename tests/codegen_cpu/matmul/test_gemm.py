@@ -34,10 +34,10 @@ def filters_gradient(x, g):
 
 # The function, its operands' shapes for a tile of width `p`, and the variant's fields. None is an operand in place.
 CASES = {
-    "panels": (lambda a, w: a @ in_panels(w) + 1, lambda p: [(301, 1100), (3, 1100, p)], {"left": None, "right": None}),
-    "narrow panels": (lambda a, w: a @ in_panels(w), lambda p: [(139, 70), (5, 70, p // 2)], {"right": None}),
-    "panels, packed left": (lambda a, w: (a + 1) @ in_panels(w), lambda p: [(142, 530), (2, 530, p)], {"right": None}),
-    "windows": (lambda x, w: columns_of(x, 2) @ w, lambda p: [(2, 61, 15, 18), (549, 70)], {"left": None}),
+    "panels": (lambda a, w: a @ in_panels(w) + 1, lambda p: [(301, 1100), (5, 1100, p)], {"left": None, "right": None}),
+    "narrow panels": (lambda a, w: a @ in_panels(w), lambda p: [(139, 70), (9, 70, p // 2)], {"right": None}),
+    "panels, packed left": (lambda a, w: (a + 1) @ in_panels(w), lambda p: [(142, 530), (5, 530, p)], {"right": None}),
+    "windows": (lambda x, w: columns_of(x, 2) @ w, lambda p: [(2, 61, 15, 18), (549, 5 * p - 2)], {"left": None}),
     "channels first": (
         lambda x, w, y: (columns_of(x) @ in_panels(w)).transpose(0, 3, 1, 2) + y,
         lambda p: [(2, 60, 21, 15), (2, 540, p), (2, 2 * p, 19, 13)],
