@@ -43,7 +43,9 @@ formulas = pytest.mark.parametrize("name", FORMULAS)
 def gradients_in_numpy(x, w, gradient, step):
     of_padded = np.zeros_like(np.pad(x, SAME))
     for i, j in np.ndindex(3, 3):
-        rows, columns = (slice(place, place + step * count, step) for place, count in zip((i, j), gradient.shape[2:], strict=True))
+        rows, columns = (
+            slice(place, place + step * count, step) for place, count in zip((i, j), gradient.shape[2:], strict=True)
+        )
         of_padded[:, :, rows, columns] += np.einsum("bohw,oc->bchw", gradient, w[:, :, i, j])
     return of_padded[:, :, 1:-1, 1:-1], np.einsum("bchwij,bohw->ocij", windows(x, step), gradient)
 
@@ -110,7 +112,8 @@ def test_other_dtypes(image, filters):
 @pytest.mark.sweep
 def test_lengths_of_one_and_changing_sizes(name):
     jitted = jit(FORMULAS[name], engine=CpuEngine(), fullgraph=True)
-    for batch, channels, outputs, *lengths in [(2, 3, 4, 5, 6), (3, 3, 4, 9, 7), (4, 3, 4, 8, 8), *np.ndindex(2, 2, 2, 2, 2)]:
+    sizes = [(2, 3, 4, 5, 6), (3, 3, 4, 9, 7), (4, 3, 4, 8, 8), *np.ndindex(2, 2, 2, 2, 2)]
+    for batch, channels, outputs, *lengths in sizes:
         x, w = whole(batch + 1, channels + 1, *[n + 1 for n in lengths]), whole(outputs + 1, channels + 1, 3, 3)
         assert_equal(jitted(x, w), by_einsum(x, w))
 
@@ -131,5 +134,6 @@ def test_channels_stay_last_through_pools_joins_and_padding():
         jit(network)(floats(2, 3, 38, 42))
     for launch in launches:
         channels = [loop for nest in launch.nests[:3] for loop in nest if loop.length in (32, 64)]
-        assert all(any(loop.strides[store.address] == 1 for loop in channels) for store in launch.kernel.stores) or not channels
+        for store in launch.kernel.stores if channels else ():
+            assert any(loop.strides[store.address] == 1 for loop in channels)
     assert sum(launch.kernel.form.value == "matmul" for launch in launches) == 2

@@ -243,8 +243,9 @@ class _GemmWriter:
             steps(whole, depth.length, 1)
         else:  # Unrolled, LLVM would make all the loads through the table first, and spill the sums.
             with function.for_range(0, depth.length, PREFETCHED_STEPS, carry=list(totals.values())) as first:
-                self._prefetch_operands(factors, first)
-                steps(first, smaller(first + PREFETCHED_STEPS, depth.length), 1)
+                stop = smaller(first + PREFETCHED_STEPS, depth.length)
+                self._prefetch_operands(factors, first, stop)
+                steps(first, stop, 1)
         destinations = places()
         with function.when(depth.start > 0, *totals.values()):
             for cell, total in totals.items():
@@ -252,12 +253,12 @@ class _GemmWriter:
         for cell, total in totals.items():
             function.store(total.value, destinations[cell])
 
-    def _prefetch_operands(self, factors: _Factors, k: Value) -> None:
-        """Ask for the next panel's share of the steps from `k` on, and for the next rows if they are read in place."""
+    def _prefetch_operands(self, factors: _Factors, k: Value, stop: Value) -> None:
+        """Ask for the next panel's share of these steps, and for the next rows if they are read in place."""
         function, step = self.function, self.writer.argument("prefetch_step")
         if factors.ahead is not None:
             with function.for_range(k * step, (k + PREFETCHED_STEPS) * step, CACHE_LINE) as place:
                 function.prefetch(factors.ahead.offset(place), level=2)
         if not self.left_packer:
-            for element in factors.left(k):
+            for element in factors.left(stop - 1):  # The last place of a window is the one to meet new memory.
                 function.prefetch(element.offset(self.writer.argument("next_rows")), level=2)

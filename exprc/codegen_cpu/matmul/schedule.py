@@ -31,6 +31,7 @@ from exprc.codegen_cpu.schedule import (
 from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
+from exprc.ir.kernel.loop_nests import specialised
 from exprc.ir.kernel.matmul import matrix_loops, parts_of
 from exprc.ir.kernel.reshapes import split_at_reshapes
 from exprc.support.sizes import ceil_div, power_of_two_from, round_up
@@ -51,6 +52,8 @@ SMALL_GEMM_MIN_ROWS = 1024  # With fewer rows in all the matrices together, it w
 
 # These constants say which products `GemvVariant` takes, and size its tasks.
 GEMV_MAX_ROWS, GEMV_MIN_COLUMNS = 16, 32
+# A result with this many rows, and with more columns than these that nearly fill a vector, is faster in tiles.
+TALL, GEMV_COLUMNS = 256, 8
 # Below this range, adding up a dot product's lanes costs more than the product. Above it, plain sums lose accuracy.
 GEMV_DEPTHS = range(32, 8193)
 GEMV_TASK_BYTES = 1 << 20  # A task of dot products reads about this much of the large operand at most.
@@ -81,7 +84,9 @@ def split_matmul(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list[La
         return [launch]
     from exprc.ir.kernel.stages import staged
 
-    return list(staged(launch, chunks, new_buffer))
+    # A chunk that ended within a row of an image would keep the divisions that cutting the loops takes away.
+    split = split_at_reshapes(specialised(launch))
+    return list(staged(split if len(split.nests[-1]) > 1 else launch, chunks, new_buffer))
 
 
 def schedule_matmul(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
@@ -103,7 +108,8 @@ def schedule_matmul(launch: Launch, target: Target, threads: int, general: bool)
 def _schedule_split(launch: Launch, product: Product, target: Target, threads: int) -> Schedule:
     matrices, rows, columns = points(product.batch), points(product.rows), points(product.columns)
     has_one_depth = len(launch.nests[-1]) == 1
-    is_thin = has_one_depth and min(rows, columns) <= GEMV_MAX_ROWS
+    fills_lanes = rows >= TALL and 4 * columns * product.element_bytes >= 3 * target.vector_bytes
+    is_thin = has_one_depth and min(rows, columns) <= GEMV_MAX_ROWS and not (fills_lanes and columns > GEMV_COLUMNS)
     if is_thin and (gemv := _schedule_gemv(launch, target, threads, *matrix_loops(launch))):
         return gemv
     if min(rows, columns) <= 1:

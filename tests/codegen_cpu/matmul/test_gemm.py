@@ -37,7 +37,7 @@ CASES = {
     "panels": (lambda a, w: a @ in_panels(w) + 1, lambda p: [(301, 1100), (5, 1100, p)], {"left": None, "right": None}),
     "narrow panels": (lambda a, w: a @ in_panels(w), lambda p: [(139, 70), (9, 70, p // 2)], {"right": None}),
     "panels, packed left": (lambda a, w: (a + 1) @ in_panels(w), lambda p: [(142, 530), (5, 530, p)], {"right": None}),
-    "windows": (lambda x, w: columns_of(x, 2) @ w, lambda p: [(2, 61, 15, 18), (549, 5 * p - 2)], {"left": None}),
+    "windows": (lambda x, w: columns_of(x, 2) @ w, lambda p: [(2, 61, 19, 16), (549, 5 * p - 2)], {"left": None}),
     "channels first": (
         lambda x, w, y: (columns_of(x) @ in_panels(w)).transpose(0, 3, 1, 2) + y,
         lambda p: [(2, 60, 21, 15), (2, 540, p), (2, 2 * p, 19, 13)],
@@ -48,7 +48,11 @@ CASES = {
         lambda p: [(3, 30, 37, 9), (270, 2 * p - 1)],
         {"transposes": True},
     ),
-    "few filters": (lambda x, w: (columns_of(x) @ w).transpose(0, 3, 1, 2), lambda p: [(2, 9, 9, 2 * p + 1), (81, 3)], {"swapped": True}),
+    "few filters": (
+        lambda x, w: (columns_of(x) @ w).transpose(0, 3, 1, 2),
+        lambda p: [(2, 9, 9, 2 * p + 1), (81, 3)],
+        {"swapped": True},
+    ),
     "filters' gradient": (filters_gradient, lambda p: [(3, 11, 17, 19), (3, 15, 17, 45)], {}),
     "groups of the depth": (
         lambda a, q, s: a @ (q * s[..., None]).reshape(len(q), -1).T,
@@ -65,10 +69,15 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dtype", ["f4", pytest.param("f8", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("target", [pytest.param(x.name, marks=[pytest.mark.sweep] * (x != host_targets()[-1])) for x in host_targets()])
+@pytest.mark.parametrize(
+    "target", [pytest.param(x.name, marks=[pytest.mark.sweep] * (x != host_targets()[-1])) for x in host_targets()]
+)
 def test_a_variant_is_exact_and_stays_in_its_memory(target, dtype, name):
     function, shapes, fields = CASES[name]
-    operands = whole_numbers(shapes(register_tile(TARGETS[target], np.dtype(dtype).itemsize).columns), dtype)
+    width = register_tile(TARGETS[target], np.dtype(dtype).itemsize).columns
+    operands = whole_numbers(shapes(width), dtype)
+    if name == "few filters" and width < 16:
+        fields = {"swapped": False}  # Three are not few for such short vectors.
     for threads in (1, 7):
         engine = GuardedEngine(target, threads)
         assert_same(dsl.compute(engine, function(*map(dsl.leaf, operands))), function(*operands))

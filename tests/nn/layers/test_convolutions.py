@@ -17,7 +17,10 @@ def taps(layer, counts):
     """Yield each place of the filter, with the pixels that it meets at so many positions."""
     for place in np.ndindex(*layer.kernel_size):
         axes = zip(place, layer.dilation, layer.stride, counts, strict=True)
-        yield place, [slice(at * spread, at * spread + (count - 1) * step + 1, step) for at, spread, step, count in axes]
+        yield (
+            place,
+            [slice(at * spread, at * spread + (count - 1) * step + 1, step) for at, spread, step, count in axes],
+        )
 
 
 def in_groups(array, axis, groups):
@@ -29,7 +32,10 @@ def convolved(layer, x, margins, mode):
     axes = zip(padded.shape[2:], layer.kernel_size, layer.dilation, layer.stride, strict=True)
     counts = [(length - (width - 1) * spread - 1) // step + 1 for length, width, spread, step in axes]
     images, filters = in_groups(padded, 1, layer.groups), in_groups(weight, 0, layer.groups)
-    terms = [np.einsum("bgc...,goc->bgo...", images[..., *pixels], filters[..., *place]) for place, pixels in taps(layer, counts)]
+    terms = [
+        np.einsum("bgc...,goc->bgo...", images[..., *pixels], filters[..., *place])
+        for place, pixels in taps(layer, counts)
+    ]
     return (sum(terms).reshape(len(x), -1, *counts).T + np.asarray(layer.bias.data)[:, None]).T
 
 
@@ -111,7 +117,12 @@ def test_output_size_stands_for_output_padding():
         (lambda: nn.Conv2d(1, 1, 3, 2, "same"), ArgumentError, "bad-option", "stride of 1"),
         (lambda: nn.Conv2d(1, 1, 3, 1, "full"), ArgumentError, "bad-option", "'full'"),
         (lambda: nn.Conv2d(1, 1, 3, padding_mode="edge"), ArgumentError, "bad-option", "'edge'"),
-        (lambda: nn.Conv1d(1, 1, 3, 1, 2, padding_mode="reflect")(whole(1, 1, 2)), ShapeError, "shape-conflict", "small"),
+        (
+            lambda: nn.Conv1d(1, 1, 3, 1, 2, padding_mode="reflect")(whole(1, 1, 2)),
+            ShapeError,
+            "shape-conflict",
+            "small",
+        ),
         (lambda: nn.ConvTranspose2d(1, 1, 3, 2, 0, 2), ShapeError, "bad-size", "output_padding"),
         (lambda: nn.ConvTranspose2d(1, 1, 1, 1, 2)(whole(1, 1, 3, 3)), ShapeError, "shape-conflict", "padding"),
         (lambda: nn.ConvTranspose2d(1, 1, 2, 2)(whole(1, 1, 3, 3), (8, 6)), ShapeError, "bad-size", "output_size"),
