@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from exprc.ir.builders.views import padded_piece
 from exprc.ir.builders.windows import sliced_windows
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, leaf_identity, make, rewrite, with_operands
@@ -41,12 +42,23 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
 def drop_idle_phases(roots: Sequence[Node]) -> list[Node]:
     """Leave out the steps of a gradient of windows that do nothing at these sizes. A simplified graph stays so.
 
-    Those are the sum where no windows overlap, and the trimming of the phases where the step divides the length.
+    Those are the shear and the padding where no windows overlap, and the trimming of the phases where the step
+    divides the length.
     """
-    return apply_rule(roots, _without_idle_step)
+    return apply_rule(apply_rule(roots, _without_trimming), _without_idle_shear)
 
 
-def _without_idle_step(node: Node) -> Node | None:
+def _without_idle_shear(node: Node) -> Node | None:
+    match node:
+        case Node(ir.Shear(_, along), [Node(ir.Slice(), [padded])]) if node.shape[along] == 1:
+            piece = padded_piece(padded)
+            return piece if piece and piece.shape == padded.shape == node.shape else None
+        case Node(ir.Window(), [padded]) if (piece := padded_piece(padded)) and piece.shape == padded.shape:
+            return make(node.operation, piece)
+    return None
+
+
+def _without_trimming(node: Node) -> Node | None:
     match node:
         case Node(ir.Slice(parts), [Node(ir.Reshape(), [Node(ir.Rearrange(), [Node(ir.Reduce(), [terms])])]) as whole]):
             is_rising = all(part is None or (isinstance(part, tuple) and part[1] == 1) for part in parts)
