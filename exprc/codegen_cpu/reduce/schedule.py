@@ -59,7 +59,8 @@ def schedule_reduce(launch: Launch, target: Target, threads: int, general: bool)
         return min(costs, key=lambda pair: pair[0])
 
     row_cost, along = cheapest(swept or [single_point(kernel.swept)], ROW_COST * len(kernel.sweeps))
-    column_cost, across = cheapest(kept, 0) if kept and not general else (math.inf, None)
+    # Without a sweep, nothing hides the cost of starting a line of columns.
+    column_cost, across = cheapest(kept, 0 if swept else ROW_COST) if kept and not general else (math.inf, None)
     if across is not None and column_cost * COLUMN_PENALTY < row_cost:
         schedule = _schedule_columns(kernel, without(kept, across), across, swept, target)
     else:
