@@ -9,6 +9,7 @@ import pytest
 import exprc
 from exprc.cli import demo, demo_layers, devices
 from exprc.codegen_spirv.compilers.selection import COMPILERS
+from exprc.serving import Generator
 from tests.nn.pretrained.checkpoints import Checkpoint
 from tests.systems import INTERRUPTIBLE, press_ctrl_c
 
@@ -45,6 +46,14 @@ def test_generate_prints_only_the_continuation(checkpoint):
     assert (status, output) == (0, expected + "\n") and re.fullmatch(
         r"12 tokens in .* tokens/s, planning included\n", notes
     )
+
+
+@pytest.mark.sweep
+def test_generate_quantises_and_names_a_kind_that_it_lacks(checkpoint):
+    generate = "generate", checkpoint.folder, "hello", "--max-new-tokens", "4", "--quantize"
+    assert run(*generate, "int8")[1] == Generator(checkpoint.folder, quantize="int8").generate("hello", 4) + "\n"
+    status, _, notes = run(*generate, "int3")
+    assert status == 1 and "quantize must be 'int8', 'int4' or None, not 'int3'" in notes
 
 
 def test_generate_says_when_the_context_fills_and_copes_with_an_ascii_terminal(checkpoint):

@@ -17,9 +17,12 @@ from exprc.ir.kernel.matmul import Part, parts_of
 
 
 class FewRowsWriter:
-    """A subclass computes the sums. If the product is `swapped`, its right operand is the small one."""
+    """A subclass computes the sums. If the product is `swapped`, its right operand is the small one.
 
-    def __init__(self, writer: KernelWriter, swapped: bool) -> None:
+    If the variant `cuts_rows`, a task takes only "height" of them.
+    """
+
+    def __init__(self, writer: KernelWriter, swapped: bool, cuts_rows: bool = False) -> None:
         self.writer, self.function = writer, writer.function
         self.product, parts = writer.kernel.product, parts_of(writer.kernel)
         left, right = map(Part, writer.kernel.body[self.product].operands, (parts.left, parts.right))
@@ -30,8 +33,12 @@ class FewRowsWriter:
         self.vector, self.zero = self.type.vector(self.lanes), self.function.constant(I64, 0)
         self.rows, self.columns, self.depth = (Axis(writer, name) for name in ("rows", "columns", "depth"))
         launch = Scope.of_launch(writer)
-        across, batch = writer.task_coordinates("tiles_across")
+        across, *down, batch = writer.task_coordinates("tiles_across", *["tiles_down"] * cuts_rows)
         self.matrix = launch.at(Lines(writer, "batch", writer.kernel.addresses).locate(launch.offsets, batch)[0])
+        self.row_count = self.rows.length
+        if cuts_rows:
+            top, bottom = writer.block_range(down[0], "height", self.rows.length)
+            self.matrix, self.row_count = self.moved(self.rows, writer.kernel.addresses, top), bottom - top
         self.first, self.last = writer.block_range(across, "width", self.columns.length)
 
     def scratch_at(self, name: str, row: Operand, place: Operand) -> Value:
@@ -48,11 +55,11 @@ class FewRowsWriter:
         with function.for_range(0, rows) as row, function.for_range(0, length, lanes) as column:
             function.store(function.constant(self.type.vector(lanes), 0), self.scratch_at(name, row, column))
 
-    def pack_small(self, strides: Strides) -> None:
+    def pack_small(self, strides: Strides, padded_rows: Value) -> None:
         """Evaluate the small operand into scratch. Rows that only fill up a tile repeat the last one."""
         axis = VectorAxis(self.writer, "depth", strides)
-        with self.function.for_range(0, self.writer.argument("padded_rows")) as row:
-            line = self.moved(self.rows, self.small.addresses, smaller(row, self.rows.length - 1))
+        with self.function.for_range(0, padded_rows) as row:
+            line = self.moved(self.rows, self.small.addresses, smaller(row, self.row_count - 1))
             line.hoist([self.small.value], axis.varying)
 
             def store(k: Value, mask: Value | None) -> None:
@@ -63,7 +70,7 @@ class FewRowsWriter:
 
     def write_epilogue(self, strides: Strides) -> None:
         axis = VectorAxis(self.writer, "columns", strides, results_vary=True)
-        with self.function.for_range(0, self.rows.length) as row:
+        with self.function.for_range(0, self.row_count) as row:
 
             def seed(scope: Scope) -> None:
                 assert scope.index is not None

@@ -96,6 +96,8 @@ def oriented(launch: Launch, target: Target) -> Product:
         width = panel_width or _packed_tile(product, target).columns
         multiplying = points(product.depth) / (2 * lanes) * round_up(length, width) / length
         packing = 0 if panel_width else points(product.depth) / lanes * 2 / points(product.rows)
+        if not _reads_left_in_place(product):
+            packing += points(product.depth) / lanes * 2 / points(product.columns)
         return multiplying + packing + (0.5 if _transposes(product) else 2 * stores_scattered[product.swapped])
 
     return min(both, key=cycles)

@@ -46,7 +46,7 @@ class _GemvWriter(FewRowsWriter):
         self.streams = 8 if writer.target.has_avx512 else 4
 
     def write(self) -> None:
-        self.pack_small(self.variant.small)
+        self.pack_small(self.variant.small, self.writer.argument("padded_rows"))
         if self.variant.tile_rows:
             self._dot_products()
         else:

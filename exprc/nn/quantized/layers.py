@@ -19,7 +19,9 @@ from exprc.nn.quantized.rounding import to_int4, to_int8
 
 KINDS = ("int8", "int4")
 GROUP = 32  # So many neighbouring inputs of one output share a scale.
-PANEL = 32  # So many outputs lie side by side, which lets a product read each array from its start to its end.
+# So many outputs lie side by side, which lets a product read each array from its start to its end. With AVX-512,
+# reading a prompt takes a tenth longer with 32.
+PANEL = 64
 PIECE = 1 << 16  # About so many weights are rounded at a time, which stay in the second-level cache.
 
 

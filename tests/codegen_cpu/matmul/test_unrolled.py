@@ -185,6 +185,18 @@ def test_the_last_group_may_be_short(name):
     check(name, BEST, 3, 67, 135, 32)
 
 
+@pytest.mark.parametrize("name", ["stacked", pytest.param("packed_along_columns", marks=pytest.mark.sweep)])
+def test_halves_of_bytes_are_unrolled_for_many_rows_too(name):
+    check(name, BEST, 75, 70, 608, 32)
+
+
+def test_many_rows_keep_decoded_panels_on_the_right_where_they_are_packed_once():
+    product, expected = product_and_expected("panels", 128, 1536, 576, 32)
+    engine = GuardedEngine(BEST)
+    assert_same(dsl.compute(engine, product), expected)
+    assert not engine.schedules[0].variant.swapped
+
+
 def test_a_deep_product_of_several_rows_is_not_cut_into_chunks():
     check("reshaped", BEST, 2, 32, 11008, 32)
 

@@ -21,11 +21,11 @@ def decoded(state, name, shape):
     """Return the stored matrix that the buffers under `name` stand for, by the layout that the manual gives."""
     codes = np.asarray(state[f"{name}.codes"])
     if codes.dtype == np.uint8:
-        codes = np.stack([codes % 16, codes // 16], 3).reshape(*codes.shape[:2], 32, 32)
+        codes = np.stack([codes % 16, codes // 16], 3).reshape(*codes.shape[:2], 32, 64)
     scales, minimums = (
         np.asarray(state.get(f"{name}.{part}", 0)).astype(np.float64) for part in ("scales", "minimums")
     )
-    matrix = (codes * scales + minimums).transpose(0, 3, 1, 2).reshape(32 * len(codes), -1)
+    matrix = (codes * scales + minimums).transpose(0, 3, 1, 2).reshape(64 * len(codes), -1)
     return (matrix.T if ".c_" in name else matrix)[: shape[0], : shape[1]]
 
 
@@ -86,7 +86,7 @@ def test_a_generator_does_not_quantise_a_model_that_it_is_given(tmp_path):
         Generator(nn.load_pretrained(tmp_path), quantize="int8")
 
 
-@pytest.mark.parametrize("token", [-1, 259, 288])
+@pytest.mark.parametrize("token", [-1, 259, 320])
 def test_an_id_outside_the_table_is_refused_even_in_its_padding(tmp_path, token):
     Checkpoint(tmp_path)
     model = nn.load_pretrained(tmp_path, quantize="int8")

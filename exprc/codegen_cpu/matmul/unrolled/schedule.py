@@ -22,12 +22,13 @@ from exprc.ir.kernel.matmul import Part, matrix_loops, matrix_nests, parts_of
 from exprc.support.sizes import ceil_div, power_of_two_from, round_up
 from exprc.support.symbolic import pinned
 
-MAX_ROWS, MIN_COLUMNS = 16, 32
+MAX_ROWS, MIN_COLUMNS = 16, 32  # With more rows, `gemm.py` decodes each weight once for all, and is usually faster.
 DEPTHS = range(32, 1 << 16)
 SMALLEST = 1 << 13  # A smaller operand is not worth code for its own sizes.
 MAX_INSTRUCTIONS = 6000  # More in all blocks together would take LLVM over half a second.
 TASK_ELEMENTS = 1 << 20  # A task decodes about so many at most, or more if it must reorder the small operand.
 SUMS_BYTES = 24 << 10  # A task that passes over its columns many times has about this many bytes of sums at most.
+SMALL_BYTES = 16 << 10  # In one pass over the columns, a tile of dot products reads so much of the small operand.
 LEAD_BYTES = 4096  # Panels are prefetched so far ahead. On Zen 5, half of this is up to a tenth slower.
 
 
@@ -39,6 +40,7 @@ class _Unrolling(NamedTuple):
     steps: Tiling
     blocks: tuple[Block, ...]
     in_passes: bool  # The memory runs along the columns for long, so each block of steps takes a pass over them.
+    is_slow_to_pack: bool  # Neighbouring lanes would share an element, or look their values up.
     named: dict[Name, int]
     tables: dict[str, list[int]]
 
@@ -57,24 +59,33 @@ class _Product(NamedTuple):
     depth: Loop
 
 
-def _thin_product(launch: Launch) -> _Product | None:
-    """Return the parts of a product of floats, if a few rows meet an operand that must be decoded."""
+def _decoded_product(launch: Launch) -> _Product | None:
+    """Return the parts of a product of floats, if one operand must be decoded and `gemm.py` may do that badly."""
     kernel = launch.kernel
     product = kernel.body[kernel.product]
     if product.dtype.kind != "f" or kernel.pairs or all(kernel.body[n].op != "position" for n in kernel.live):
         return None
     _, all_rows, all_columns, depths = matrix_nests(launch)
-    if len(depths) != 1 or min(points(all_rows), points(all_columns)) > MAX_ROWS:
+    small, large = map(Part, product.operands, parts_of(kernel)[:2])
+    is_thin = min(points(all_rows), points(all_columns)) <= MAX_ROWS
+    if len(depths) != 1 or not (is_thin or _takes_bits_apart(kernel, small) or _takes_bits_apart(kernel, large)):
         return None
     batch, rows, columns, depth = matrix_loops(launch)
-    small, large = map(Part, product.operands, parts_of(kernel)[:2])
-    if swapped := columns.length < rows.length:
+    if swapped := columns.length < rows.length if is_thin else not _takes_bits_apart(kernel, large):
         small, large, rows, columns = large, small, columns, rows
-    is_thin = 0 < rows.length <= MAX_ROWS and columns.length >= MIN_COLUMNS and points(batch) > 0
-    if not (is_thin and DEPTHS.start <= depth.length < DEPTHS.stop and columns.length * depth.length >= SMALLEST):
+    is_large = columns.length >= MIN_COLUMNS and columns.length * depth.length >= SMALLEST
+    if not (is_large and points(batch, [rows]) and DEPTHS.start <= depth.length < DEPTHS.stop):
         return None
     is_decoded = _is_decoded(kernel, large, columns, depth)
     return _Product(swapped, small, large, batch, rows, columns, depth) if is_decoded else None
+
+
+def _takes_bits_apart(kernel: Kernel, operand: Part) -> bool:
+    """Return whether an operand shifts or divides integers that it reads, as it must if each holds several values."""
+    body = kernel.body
+    read = kernel.depending_on(lambda number: body[number].op == "load" and body[number].dtype.is_integer)
+    steps = [body[number] for number in kernel.reached([operand.value]) if number in read]
+    return any(step.op in ("right_shift", "quotient") for step in steps)
 
 
 def _is_decoded(kernel: Kernel, operand: Part, columns: Loop, depth: Loop) -> bool:
@@ -96,18 +107,18 @@ def _is_decoded(kernel: Kernel, operand: Part, columns: Loop, depth: Loop) -> bo
 
 def is_for_unrolling(launch: Launch) -> bool:
     """Return whether `schedule_unrolled` would try a launch, which need not be specialised."""
-    return _thin_product(specialised(launch)) is not None
+    return _decoded_product(specialised(launch)) is not None
 
 
 def schedule_unrolled(launch: Launch, target: Target, threads: int) -> Schedule | None:
-    """Return the schedule for a product of few rows whose large operand must be decoded, and otherwise None."""
-    if (product := _thin_product(launch)) is None:
+    """Return the schedule for a product whose large operand must be decoded, or None if another variant suits it."""
+    if (product := _decoded_product(launch)) is None:
         return None
     swapped, small, large, batch, rows, columns, depth = product
     kernel, dtype = launch.kernel, launch.kernel.body[large.value].dtype
     tile_rows = pinned(min(power_of_two_from(rows.length), target.registers // 4))
     unrolling = _unrolling(_operand(launch, large.value, large.addresses, batch, columns, depth), target, tile_rows)
-    if unrolling is None:
+    if unrolling is None or (rows.length > MAX_ROWS and not unrolling.is_slow_to_pack):
         return None
     variant = UnrolledVariant(
         swapped,
@@ -123,16 +134,18 @@ def schedule_unrolled(launch: Launch, target: Target, threads: int) -> Schedule 
         stride_kinds(kernel, columns, parts_of(kernel).epilogue),
     )
 
-    matrices, elements = points(batch), columns.length * depth.length
+    height = min(rows.length, MAX_ROWS)
+    down = ceil_div(rows.length, height) if rows.length > MAX_ROWS else 1
+    matrices, elements = points(batch) * down, columns.length * depth.length
     across = ceil_div(elements, TASK_ELEMENTS * (4 if variant.reorders_steps else 1))
     if unrolling.in_passes:
-        across = ceil_div(columns.length * rows.length * dtype.size, SUMS_BYTES)
+        across = ceil_div(columns.length * height * dtype.size, SUMS_BYTES)
     across = round_up(across * matrices, threads) // matrices  # This evens out the threads' shares.
     width = round_up(ceil_div(columns.length, across), math.lcm(unrolling.columns.size, 16))
     across = ceil_div(columns.length, width)
 
-    arguments, padded_rows = Arguments(dict(unrolling.named)), round_up(rows.length, tile_rows)
-    arguments.set(width=width, tiles_across=across, padded_rows=padded_rows, streaming=0)
+    arguments, padded_rows = Arguments(dict(unrolling.named)), round_up(height, tile_rows)
+    arguments.set(width=width, height=height, tiles_down=down, tiles_across=across, streaming=0)
     arguments.set_lines("batch", batch, len(kernel.swept))
     for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
         arguments.set_axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
@@ -147,7 +160,7 @@ def schedule_unrolled(launch: Launch, target: Target, threads: int) -> Schedule 
     # Reordering puts a zero before each row that it reads.
     arrays = {"zero": 1} | {name: padded_rows * pitch for name, pitch in pitches.items()}
     scratch = arguments.lay_out_scratch(arrays, dtype.size)
-    return Schedule(variant, arguments, [matrices * across], matrices * elements * (rows.length + 3), scratch)
+    return Schedule(variant, arguments, [matrices * across], matrices * elements * (height + 3), scratch)
 
 
 def _operand(launch: Launch, value: int, addresses: list[int], batch: list[Loop], *axes: Loop) -> Operand:
@@ -191,15 +204,17 @@ def _unrolled(indices: Indices, target: Target, tile_rows: int) -> _Unrolling:
         columns = _tile_columns(indices, across, 1, [size for size in (4, 2, 1) if size <= most_sums])
         steps = tile(indices, DEPTH, down, lanes, _sizes(lanes * down.sharing, max(4 // down.sharing, 1)))
     else:
+        if tile_rows == 1 and not in_passes:  # Memory sets the time, so a panel is best read in one pass.
+            most_sums = 8
         vectors = max(min(most_sums // across.sharing, across.neighbours // lanes), 1)
         columns = _tile_columns(indices, across, lanes, _sizes(lanes * across.sharing, vectors)[:vectors])
         rows_of_memory = 8 if in_passes or tile_rows > 2 else 16
         steps = tile(indices, DEPTH, down, 1, _sizes(down.sharing, max(min(rows_of_memory, 16 // down.sharing), 1)))
 
-    named: dict[Name, int] = {
-        ("pass_blocks",): 1 if in_passes else len(steps.order),
-        ("padded_depth",): len(steps.order),
-    }
+    pass_blocks = 1 if in_passes else len(steps.order)
+    if by_dot_products and tile_rows > 2:
+        pass_blocks = max(SMALL_BYTES // (tile_rows * steps.size * target.vector_bytes // lanes), 1)
+    named: dict[Name, int] = {("pass_blocks",): pass_blocks, ("padded_depth",): len(steps.order)}
     tables = {} if steps.is_natural else {"steps_order": steps.order.tolist()}
     if not columns.is_natural:
         tables["columns_order"] = np.argsort(np.where(columns.order < 0, len(columns.order), columns.order)).tolist()
@@ -223,7 +238,8 @@ def _unrolled(indices: Indices, target: Target, tile_rows: int) -> _Unrolling:
             named[name, "ahead", stream] = _distance_ahead(by_columns, by_steps, by_dot_products, in_passes)
         if sum(len(block.body) for block in blocks) > MAX_INSTRUCTIONS:
             raise Irregular
-    return _Unrolling(by_dot_products, columns, steps, tuple(blocks), in_passes, named, tables)
+    is_slow_to_pack = (down if by_dot_products else across).sharing > 1 or bool(indices.look_ups)
+    return _Unrolling(by_dot_products, columns, steps, tuple(blocks), in_passes, is_slow_to_pack, named, tables)
 
 
 def _sizes(unit: int, wanted: int) -> list[int]:

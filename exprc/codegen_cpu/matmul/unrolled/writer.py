@@ -19,7 +19,7 @@ BUSY_SUMS = 8
 
 
 class UnrolledVariant(FrozenRecord):
-    """This variant multiplies a few rows by a matrix that it decodes. A task takes a range of the columns."""
+    """This variant multiplies rows by a matrix that it decodes. A task takes a few rows and a range of columns."""
 
     swapped: bool  # The right operand is the small one, so the transposed product is computed.
     by_dot_products: bool  # The lanes run along the depth, and otherwise along the columns.
@@ -47,14 +47,14 @@ class _Place(NamedTuple):
 
 class _UnrolledWriter(FewRowsWriter):
     def __init__(self, writer: KernelWriter, variant: UnrolledVariant) -> None:
-        super().__init__(writer, variant.swapped)
-        self.variant, self.padded_rows = variant, writer.argument("padded_rows")
+        super().__init__(writer, variant.swapped, cuts_rows=True)
+        self.variant, self.padded_rows = variant, (self.row_count + variant.tile_rows - 1) & -variant.tile_rows
         self.small_name = "ordered_small" if variant.reorders_steps else "small"
         self.sums_name = "ordered_sums" if variant.reorders_columns else "sums"
 
     def write(self) -> None:
         variant, function = self.variant, self.function
-        self.pack_small(variant.small)
+        self.pack_small(variant.small, self.padded_rows)
         if variant.reorders_steps:
             self._reorder("small", "ordered_small", "steps", self.zero, self.writer.argument("padded_depth"))
         self.clear(self.sums_name, self.padded_rows, self.writer.argument("width"), self.lanes)
@@ -148,11 +148,11 @@ class _UnrolledWriter(FewRowsWriter):
                 function.store(function.load(vector.type, sums) + vector, sums)
 
     def _add_block(self, values: BlockValues, small: list[Value], totals: list[list[Variable]]) -> None:
-        """Add a block's terms to the totals, a step at a time for all sums, so that few values are alive at once."""
+        """Add a block's terms to the totals, in an order in which few values are alive at once."""
         is_busy = len(totals) * len(small) >= BUSY_SUMS
         element = self.vector if self.variant.by_dot_products else self.type
         partial: dict[Group, list[Value]] = {}
-        terms = sorted([(term, group) for group in values.block.groups for term in group.terms], key=lambda x: x[0][0])
+        terms = sorted([(term, group) for group in values.block.groups for term in group.terms], key=_turn)
         for (step, number), group in terms:
             value, sums = values.get(number), totals[group.sum]
             factors = [self.function.load(element, start.offset(step, self.type)) for start in small]
@@ -167,6 +167,12 @@ class _UnrolledWriter(FewRowsWriter):
             if step == group.terms[-1][0]:
                 for total, each in zip(sums, partial.pop(group), strict=True):
                     total.value = _with_group(total.value, each, group, values)
+
+
+def _turn(entry: tuple[tuple[int, int], Group]) -> tuple[int, int, int, int]:
+    """Order the terms. Four sums leave registers for their scales, and two steps of a sum often come from one byte."""
+    (step, _), group = entry
+    return group.sum // 4, step // 2, group.sum, step
 
 
 def _with_group(total: Value, partial: Value, group: Group, values: BlockValues) -> Value:
