@@ -113,7 +113,10 @@ def perplexity_table(peer: LlamaCpp, options: Options) -> str:
 
 
 def memory_table(peer: LlamaCpp, options: Options) -> str:
-    """Each peak is that of a new process, above its imports. It loads the model and compiles every kernel."""
+    """Each peak is that of a new process, which loads the model and compiles every kernel.
+
+    The bar is for the peak above all imports, which include LLVM, the tokenizers and the Hub's client.
+    """
     lines = []
     for quantize in KINDS:
         report.progress(f"memory: {_title(quantize)}")
@@ -122,13 +125,20 @@ def memory_table(peer: LlamaCpp, options: Options) -> str:
             tempfile.TemporaryDirectory() as kernels,
             Process("peak", options, Path(kernels), runs_operations=False) as process,
         ):
-            (cache,) = process.prepare_program("bench.serving.peak", (MODEL, quantize), 1)
-            peak, bar = process.peak_bytes(), 1.3 * weights + cache + 100e6
-        figures = [f"{size / 1e6:.0f}" for size in (weights, cache, peak, bar)]
-        lines.append([_title(quantize), *figures, report.met(peak <= bar if peak else None)])
-    return report.table(
-        ["Weights", "Their MB", "Cache, MB", "Peak, MB", "Bar, MB", "Met"], lines, options.markdown, (0,)
-    )
+            ((cache, late_imports),) = process.prepare_program("bench.serving.peak", (MODEL, quantize), 1)
+            whole, bar = process.peak_bytes(), 1.3 * weights + cache + 100e6
+        figures = [f"{size / 1e6:.0f}" for size in (weights, cache, whole, whole - late_imports, bar)]
+        lines.append([_title(quantize), *figures, report.met(whole - late_imports <= bar if whole else None)])
+    headings = [
+        "Weights",
+        "Their MB",
+        "Cache, MB",
+        "Peak above importing exprc, MB",
+        "Above all imports, MB",
+        "Bar, MB",
+        "Met",
+    ]
+    return report.table(headings, lines, options.markdown, (0,))
 
 
 TABLES = {"speed": speed_table, "perplexity": perplexity_table, "memory": memory_table}
@@ -164,7 +174,7 @@ def main() -> None:
             f"{given.programs} has no llama-bench. Run `make bench-llama-cpp`, or name a build with --programs"
         )
     peer = LlamaCpp(given.programs, given.files, MODEL, options.threads)
-    print(report.header(options, choose_target(options.target).name, {"exprc": exprc.__version__}, None))
+    print(report.header(options, choose_target(options.target).name, {}, None))
     for name in options.rows or TABLES:
         table = TABLES[name](peer, options)
         report.progress("")

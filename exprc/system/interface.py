@@ -49,6 +49,10 @@ class System(abc.ABC):
         """Have the allocations of a child process fail beyond so many bytes, if the system can."""
         return
 
+    def trim_heap(self) -> None:
+        """Give back the memory that the C library keeps after it has been freed, if it can be asked to."""
+        return
+
     def give_thread_own_cpu(self, number: int, threads: int) -> None:
         """Bind the calling thread to the CPU of this number, if the system can and has just one for each thread."""
         return

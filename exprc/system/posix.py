@@ -100,6 +100,10 @@ class Linux(_Posix):
         with contextlib.suppress(OSError):  # It may have a lower limit already, which cannot be raised.
             resource.prlimit(process, resource.RLIMIT_AS, (most_bytes, most_bytes))
 
+    def trim_heap(self) -> None:
+        with contextlib.suppress(AttributeError):  # Only glibc has it.
+            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
     def give_thread_own_cpu(self, number: int, threads: int) -> None:
         if len(cpus := sorted(os.sched_getaffinity(0))) == threads:
             with contextlib.suppress(OSError):  # A sandbox may forbid it.

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from exprc.codegen_cpu.targets import Target, abi_of
+from exprc.codegen_cpu.targets import Target, abi_of, is_native
 from exprc.errors import InternalError
 from exprc.support import forks
 from exprc.system import SYSTEM
@@ -88,13 +88,16 @@ def _parse(source: str, target: Target, abi: Abi) -> Any:
 def _binding() -> Any:
     from llvmlite import binding
 
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     return binding
 
 
 @functools.cache
 def _machine(target: Target, abi: Abi, optimisation: int = 2) -> Any:
+    if not is_native(target):  # The other targets take 10 MB, which few processes need.
+        _binding().initialize_all_targets()
+        _binding().initialize_all_asmprinters()
     system = _binding().Target.from_triple(f"{target.architecture}-{abi.triple}")
     cpu = target.name if target.is_x86 else "generic"
     return system.create_target_machine(cpu=cpu, opt=optimisation, reloc="pic", codemodel="small")

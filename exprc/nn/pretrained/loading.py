@@ -23,12 +23,13 @@ from exprc.nn.pretrained.llama import Llama, LlamaConfig
 from exprc.nn.pretrained.source import ModelFiles, locate
 from exprc.nn.pretrained.weights import FLOAT_TYPES, StoredWeight, stored_weights
 from exprc.nn.quantized.layers import QuantizedWeight, checked_kind
+from exprc.system import SYSTEM
 
 # This maps the prefix of each architecture's body, which is all but its head, to how the names within it begin.
 _BODIES = {"transformer.": ("wte.", "wpe.", "h.", "ln_f."), "model.": ("embed_tokens.", "layers.", "norm.")}
 _LAYER = re.compile(r"(?:transformer\.h|model\.layers)\.(\d+)\.")
 _CONSTANTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # older checkpoints store these
-PIECE = 1 << 20  # A matrix that need not be in memory whole is read about so many elements at a time.
+PIECE = 1 << 19  # A matrix that need not be in memory whole is read about so many elements at a time.
 LARGEST_QUANTIZED = 1e35  # Beyond this, the sums by which a group is rounded might overflow.
 
 
@@ -91,6 +92,7 @@ def load_model(
             engine.write(parameter.data, array)
         else:
             parameter.replace_data(engine.from_matrix(array))
+    SYSTEM.trim_heap()  # The pieces that were read lie freed between the weights.
     engine.report_memory("model-built")
     model.source = source
     return model.eval()

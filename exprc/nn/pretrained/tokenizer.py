@@ -12,6 +12,7 @@ from exprc.nn.pretrained.extra import require
 from exprc.nn.pretrained.options import JsonOptions, spelled
 from exprc.nn.pretrained.source import ModelFiles, corrupt
 from exprc.nn.pretrained.tokenizer_files import ENDS, check_text, describe_tokenizer, way_past
+from exprc.system import SYSTEM
 
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to, until the rest arrive
@@ -25,7 +26,11 @@ class Tokenizer:
         require("tokenizers")
         self._source, self._settings = source, dict(settings or {})
         path, description, options = describe_tokenizer(source, self._settings)
-        self._codec = _codec_of(path, description)
+        # As Python's objects, the vocabulary takes twice the memory of the library's copy. So that goes first.
+        text = json.dumps(description)
+        del description
+        self._codec = _codec_of(path, text)
+        SYSTEM.trim_heap()
         self._chat: ChatTemplate | None = None
         self._ends = self._chosen_ends(options) if any(map(options.is_set, ENDS)) else None
 
@@ -35,7 +40,11 @@ class Tokenizer:
         if self._chat is None:
             path, description, options = describe_tokenizer(self._source, self._settings)
             self._chat = ChatTemplate(
-                self._source, options, description, _encoder(self._codec), lambda x: _encoder(_codec_of(path, x))
+                self._source,
+                options,
+                description,
+                _encoder(self._codec),
+                lambda x: _encoder(_codec_of(path, json.dumps(x))),
             )
         return self._chat
 
@@ -116,10 +125,10 @@ class Tokenizer:
         return [whole[:start], whole[start + len(bare) :]]
 
 
-def _codec_of(path: Path, description: dict[str, Any]) -> Any:
-    """Return the library's tokenizer for a description that has been made of the file at `path`."""
+def _codec_of(path: Path, description: str) -> Any:
+    """Return the library's tokenizer for a description in JSON that has been made of the file at `path`."""
     try:
-        tokenizer = require("tokenizers").Tokenizer.from_str(json.dumps(description))
+        tokenizer = require("tokenizers").Tokenizer.from_str(description)
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # needed from 1.0 on
     except Exception as error:  # the library raises the base class
         raise corrupt(path, brief(error)) from error
