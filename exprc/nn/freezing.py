@@ -1,11 +1,12 @@
 """This module makes models for inference, whose parameters and buffers are constants."""
 
 import copy
+import weakref
 from contextlib import suppress
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
-from exprc.dsl import TensorRef, freeze_tensor
+from exprc.dsl import Tensor, TensorRef, freeze_tensor
 from exprc.errors import ArgumentError, DTypeError
 from exprc.nn.members.references import captured_by
 from exprc.nn.members.search import Holder, Search
@@ -14,6 +15,8 @@ from exprc.nn.module import Module, modules, named_tensors
 __traceable__ = False  # These functions copy real tensors.
 
 Model = TypeVar("Model", bound=Module)
+
+_watched: "weakref.WeakSet[Tensor]" = weakref.WeakSet()  # These tensors have their finalizer.
 
 
 def freeze(model: Model) -> Model:
@@ -33,6 +36,7 @@ def freeze(model: Model) -> Model:
                 f"a copy of this {type(model).__name__} would still use the original's {originals[id(value.data)]}. "
                 "Reach it through the model's attributes, and not through a global, a class or a __deepcopy__.",
             )
+    _give_back_when_dropped(model)
     return freeze_in_place(duplicate)
 
 
@@ -42,7 +46,19 @@ def freeze_in_place(model: Model) -> Model:
         object.__setattr__(module, "__exprc_frozen__", True)
     for reference in named_tensors(model).values():
         freeze_tensor(reference.data)
+    _give_back_when_dropped(model)
     return model
+
+
+def _give_back_when_dropped(model: Module) -> None:
+    """Keep the CPU's pool from holding on to a dropped model's memory, which nothing is likely to ask for again.
+
+    A finalizer runs before its own tensor's memory is freed, and so gives back that of the tensors before it.
+    """
+    for tensor in model.state_dict().values():
+        if tensor.engine.device().value == "cpu" and tensor not in _watched:
+            _watched.add(tensor)
+            weakref.finalize(tensor, tensor.engine.release_idle_pool_blocks).atexit = False
 
 
 def _copied(model: Model) -> Model:

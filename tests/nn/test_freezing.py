@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -274,10 +275,11 @@ def test_a_model_whose_copy_would_share_a_parameter_is_refused(engine):
 
 def test_the_weights_are_held_once_and_are_freed_with_the_model():
     engine = CpuEngine()
-    model = nn.Sequential(scaled(engine), scaled(engine))
+    model = nn.Sequential(scaled(engine), scaled(engine), scaled(engine))
     weights = live_bytes(engine)
     frozen, jitted = nn.freeze(model), jit(lambda model, x: model(x))
     del model
+    assert engine.pool_stats().idle_bytes < 2 * W.nbytes
     value(engine, frozen[0].weight.sum())  # This plan is made while the weight is still dense.
     for rows in (20, 7, 9):
         jitted(frozen, X[:rows]), value(engine, frozen(dsl.leaf(X[:rows])))
@@ -285,7 +287,7 @@ def test_the_weights_are_held_once_and_are_freed_with_the_model():
     assert weights <= live_bytes(engine) < 1.02 * weights
     assert engine.pool_stats().idle_bytes < W.nbytes
     del frozen
-    assert live_bytes(engine) == 0
+    assert live_bytes(engine) == 0 and engine.pool_stats().idle_bytes < 2 * W.nbytes
 
 
 def test_decoded_weights_are_never_kept():
@@ -301,3 +303,16 @@ def test_a_costly_matrix_is_folded(engine):
     frozen = nn.freeze(Own(lambda m, x: x @ (m.w + m.a @ m.b), engine, w=W, a=W[:, :2], b=W[:2]))
     assert len(jit(frozen).explain(X).kernels) == 1
     assert_close(jit(frozen)(X), X @ (W + W[:, :2] @ W[:2]))
+
+
+def test_a_model_that_has_run_at_several_sizes_is_freed_without_the_collector():
+    engine, jitted = CpuEngine(), jit(lambda model, x: model(x))
+    frozen = nn.freeze(scaled(engine))
+    gc.disable()
+    try:
+        jitted(frozen, X[:7]), jitted(frozen, X[:9])
+        held = weakref.ref(frozen)
+        del frozen
+        assert held() is None
+    finally:
+        gc.enable()

@@ -48,6 +48,10 @@ class SizedTracer(Tracer):
         # These are the latest flush's table, and the variable in which a replay has that flush's executables.
         self.table, self._executables = SizeTable(), ""
 
+    def close(self) -> None:
+        super().close()
+        vars(self).update(sizes=None)  # It leads to the call's arguments, which must not wait for the collector.
+
     def abandon(self) -> NoReturn:
         self.recording = None
         self._stop()
