@@ -209,6 +209,7 @@ class Mark(FrozenRecord):
     - "saved": a backward pass starts from here, and does not compute the operand again
     - "usage": says which elements a backward pass uses, and is stored so that kernels only have to read it
     - "fetched": a trip's row, which a kernel of its own copies into the cache
+    - "zero": the start of a total that a backward loop adds up, which a sum that is made after the loop need not read
     - "check": the planner computes it before any write in place, only for its fault
     - "unset": every element is overwritten before it is read, so it need not be stored
     """

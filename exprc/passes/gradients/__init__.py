@@ -26,14 +26,14 @@ from exprc.ir.graph.bodies import in_bodies
 from exprc.ir.graph.nodes import Node, rewrite, with_operands
 from exprc.passes.gradients.sweep import gradients
 
-_MARKS_FOR_FUSION = (ir.Mark("saved"), ir.Mark("usage"), ir.Mark("fetched"))
+_MARKS_FOR_LATER_PASSES = (ir.Mark("saved"), ir.Mark("usage"), ir.Mark("fetched"), ir.Mark("zero"))
 
 
 def differentiate(roots: Sequence[Node]) -> list[Node]:
     """Replace each `Gradient` with the nodes that compute it.
 
     The graph must be simplified, and its attention and weighted scans recognised, so that their gradients take those
-    forms too. The result has no `Backward` or `CustomGradient`, and only the marks that fusion reads.
+    forms too. The result has no `Backward` or `CustomGradient`, and only the marks that later passes read.
     """
     return rewrite(_expand_gradients(roots), _drop_annotation)
 
@@ -57,6 +57,6 @@ def _expand_gradients(roots: Sequence[Node]) -> list[Node]:
 def _drop_annotation(node: Node, operands: tuple[Node, ...]) -> Node:
     """Replace a node that only guided differentiation with the value that it wraps."""
     is_annotation = isinstance(node.operation, ir.Mark | ir.CustomGradient)
-    if is_annotation and node.operation not in _MARKS_FOR_FUSION:
+    if is_annotation and node.operation not in _MARKS_FOR_LATER_PASSES:
         return operands[0]
     return with_operands(node, operands)

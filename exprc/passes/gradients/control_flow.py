@@ -49,7 +49,7 @@ def loop_rule(
 
     # The backward loop carries a gradient for each carry, and the sum so far of each invariant's.
     initial = {place: given.get(place) or zero_gradient(parameters[place]) for place in carried}
-    initial |= {place: zero_gradient(parameters[place]) for place in invariant}
+    initial |= {place: make(ir.Mark("zero"), zero_gradient(parameters[place])) for place in invariant}
     current = {place: parameter_like(gradient) for place, gradient in initial.items()}
     stacked = {place: parameter_like(zero_gradient(results[place])) for place in given if place >= loop.carried}
     seeds = [(results[place], current[place]) for place in carried] + [(results[x], row) for x, row in stacked.items()]

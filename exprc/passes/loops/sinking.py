@@ -40,6 +40,12 @@ class _Addition(NamedTuple):
         return self.node.operands[1 - self.place]
 
     def of(self, total: Node, term: Node) -> Node:
+        if (
+            total.operation == ir.Mark("zero")
+            and term.type == total.type
+            and isinstance(self.node.operation, ir.Elementwise)
+        ):
+            return term
         return with_operands(self.node, (term, total) if self.place else (total, term))
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from exprc.ir.builders.views import matrix_transpose, rearrange, reshape
+from exprc.ir.builders.elementwise import scalar
+from exprc.ir.builders.views import matrix_transpose, pad, rearrange, reshape, slice_axis
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.bodies import Body, parameter_like, substituted
 from exprc.ir.graph.nodes import Node, make, with_operands
@@ -18,6 +19,8 @@ LARGEST_COPIED, LARGEST_COPIED_ON_TRUST = 1 << 22, 1 << 18
 MOST_ROWS_OF_DOT_PRODUCTS = 16
 # With one row, adding up the lanes of dot products that are no deeper than this takes a third of their time or more.
 SHALLOW = 256
+LINE_BYTES = 64
+WIDE = 1 << 10  # So many columns get the widest panels.
 
 
 def lay_out_weights(roots: Sequence[Node], panel_width: PanelWidth) -> list[Node]:
@@ -66,13 +69,18 @@ def _laid_out(weight: Node, rows: int, panel_width: PanelWidth) -> Node | None:
     if rows == 1:
         return weight if depth <= SHALLOW else None
     if rows <= MOST_ROWS_OF_DOT_PRODUCTS:
-        return matrix_transpose(weight)
-    width = panel_width(columns, weight.dtype) if rows < MANY_ROWS else None
-    return None if width is None else rearrange(reshape(weight, (depth, columns // width, width)), (1, 0, 2))
+        spare = -depth % (LINE_BYTES // weight.dtype.size)  # A vector that crosses two cache lines takes two loads.
+        return pad(matrix_transpose(weight), ((0, 0), (0, spare)), scalar(0))
+    width, widest = (panel_width(count, weight.dtype) or 0 for count in (columns, WIDE))
+    if rows >= MANY_ROWS or 2 * width <= widest:  # Narrow panels are slower than packing wide ones on each trip.
+        return None
+    return rearrange(reshape(weight, (depth, columns // width, width)), (1, 0, 2))
 
 
 def _as_matrix(copy: Node, laid_out: Node, weight: Node) -> Node:
     """Return the weight as a view of the copy of what `_laid_out` has given."""
     if laid_out is weight:
         return copy
-    return matrix_transpose(copy) if copy.ndim == 2 else operand_in(copy, 0, weight.shape)
+    if copy.ndim == 2:
+        return matrix_transpose(slice_axis(copy, 1, 0, weight.shape[0]))
+    return operand_in(copy, 0, weight.shape)

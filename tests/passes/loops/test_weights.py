@@ -65,3 +65,13 @@ def test_a_row_of_a_large_array_is_fetched_first(trips, fetches):
         expected, _ = step(expected, x)
     assert_close(jitted(xs[0], xs), expected, 1e-4)
     assert sum("into the cache" in kernel.reason for kernel in jitted.explain(xs[0], xs).kernels) == fetches
+
+
+@sweep
+@pytest.mark.parametrize("rows", [1, 5, 21])
+def test_a_weight_of_an_odd_width(rows):
+    w, expected = floats(75, 75) / 10, floats(rows, 75)
+    found = exprc.jit(lambda h: dsl.scan(lambda h: (np.tanh(h @ w + 0.5), None), h, length=20)[0])(expected)
+    for _ in range(20):
+        expected = np.tanh(expected @ w + 0.5)
+    assert_close(found, expected, 1e-4)
