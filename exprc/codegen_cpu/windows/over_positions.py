@@ -69,9 +69,10 @@ class _OverPositionsWriter(BlockWriter):
         with function.for_range(*self.vectors) as index, function.for_range(0, places) as place:
             for pointer in self._total_at(index, place):
                 function.store(self.accumulator.start(self.lanes), pointer)
+        outer = Lines(writer, "images", self.kernel.addresses)
         images = writer.block_range(self.share, "height", writer.argument("image_count"))
         with contextlib.ExitStack() as loops:
-            image = loops.enter_context(Lines(writer, "images", self.kernel.addresses).each(line.offsets, *images))
+            image = loops.enter_context(outer.each(line.offsets, *images))
             ranges = [
                 (self.zero, axis.length, writer.argument(f"block{number}")) for number, axis in enumerate(self.axes)
             ]
@@ -79,6 +80,7 @@ class _OverPositionsWriter(BlockWriter):
             for first, stop, size in (*ranges, (self.start, self.stop, self.zero.like(self.blocking.chunk))):
                 start = loops.enter_context(function.for_range(first, stop, size))
                 block.append(Run(start, smaller(stop - start, size)))
+            self.prefetch = self.prefetcher(block, outer, ())
             self.stage(line.at(image), block, Role.IMAGE)
             self.stage(line.at(image), block, Role.CENTRE)
             with function.for_range(0, writer.argument("rolled_places")) as rolled:

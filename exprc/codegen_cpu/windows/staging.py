@@ -79,6 +79,8 @@ class _Row(NamedTuple):
 class BlockWriter:
     """This is the base class of the windowed variants' writers."""
 
+    prefetch: Callable[[Scope], None]  # A writer sets this for each block, from `prefetcher`.
+
     def __init__(self, writer: KernelWriter, blocking: Blocking, results_vary: bool) -> None:
         self.writer, self.blocking = writer, blocking
         self.kernel, self.function = writer.kernel, writer.function
@@ -197,6 +199,8 @@ class BlockWriter:
 
         def put(scope: Scope, start: Value, stop: Value) -> None:
             with self.walk(scope, row.name, number, start, stop) as (point, pixel):
+                if row.role is Role.CENTRE and self.blocking.chunk == self.blocking.lanes:  # Wide rows lose by it.
+                    self.prefetch(point)
                 self._put(point, row.role, row.element + pixel * self.blocking.pitch, row.phases)
 
         inside = self._assuming(scope, [condition for each in across for condition in each])
