@@ -214,19 +214,26 @@ class Function:
         for variable in carried:
             variable._value = self.emit(variable._value.type, "phi")
         at_exit: list[Value] = []
+        at_test: list[str] = []  # These are the blocks before and after the test.
 
         def proceed_if(condition: Value) -> None:
             at_exit.extend(variable._value for variable in carried)
             body = self.fresh("body")
+            at_test.extend([self._block, body])
             self.emit_void(f"br {condition}, label %{body}, label %{done}" + (", !prof !2" if hot else ""))
             self.start(body)
 
         self._carried.append(carried)
         yield proceed_if
         self._carried.pop()
+        if self._lines[-1] == f"{self._block}:" and self._block == at_test[1]:
+            # The test comes last, so it branches straight back. LLVM would keep the empty block, and a second counter.
+            self._lines[-2:] = [self._lines[-2].replace(f"%{self._block},", f"%{head},")]
+            self._block = at_test[0]
+        else:
+            self.jump(head)
         for line, (variable, before) in enumerate(zip(carried, initial, strict=True), first_phi):
             self._lines[line] += " " + _incoming((before, entry), (variable._value, self._block))
-        self.jump(head)
         self.start(done)
         for variable, value in zip(carried, at_exit, strict=True):
             variable._value = value

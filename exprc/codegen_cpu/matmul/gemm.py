@@ -33,7 +33,8 @@ from exprc.ir.kernel.matmul import Part, parts_of
 
 # On Zen 4, unrolling and prefetching the operands and partial sums together save a tenth of the time.
 UNROLLED_STEPS = 4  # The innermost loop takes this many steps of the depth at once, if both operands are packed.
-PREFETCHED_STEPS = 16  # Operands that are read in place are prefetched for this many steps at a time.
+# A tile prefetches once in so many steps. The first of a row of tiles asks for each cache line of the next rows.
+STEPS_OF_FIRST, STEPS_OF_OTHERS = 16, 64
 LOW_TILES = (2, 4)  # These are heights of the register tiles for the last rows.
 TABLE_LANES = 8  # The table of the depth is written this many entries at a time, so it needs that many to spare.
 
@@ -61,6 +62,7 @@ class _Factors(NamedTuple):
     left: Callable[[Value], list[Value]]  # Given a step, it returns a pointer for each row.
     right: Value  # This is a panel.
     ahead: Value | None  # The tile prefetches from here on.
+    is_first: Value  # No tile to its left has read its rows.
 
 
 class _GemmWriter:
@@ -108,7 +110,7 @@ class _GemmWriter:
                         with function.when(is_last):
                             self.epilogue.prefetch(self.row_table, self.variant.streams, rows, number)
                     right = right_panel(number)
-                    factors = _Factors(left, right, self._to_prefetch(right, rows, depth, is_last))
+                    factors = _Factors(left, right, self._to_prefetch(right, rows, depth, is_last), number.equals(0))
                     self._multiply_rows(rows, factors, self._at(sums, number * self.tile.columns), depth)
                 with function.when(is_last):
                     self._finish(sums, rows, earlier)
@@ -242,8 +244,9 @@ class _GemmWriter:
             steps(0, whole := depth.length & -UNROLLED_STEPS, UNROLLED_STEPS)
             steps(whole, depth.length, 1)
         else:  # Unrolled, LLVM would make all the loads through the table first, and spill the sums.
-            with function.for_range(0, depth.length, PREFETCHED_STEPS, carry=list(totals.values())) as first:
-                stop = smaller(first + PREFETCHED_STEPS, depth.length)
+            count = factors.is_first.select(depth.length.like(STEPS_OF_FIRST), STEPS_OF_OTHERS)
+            with function.for_range(0, depth.length, count, carry=list(totals.values())) as first:
+                stop = smaller(first + count, depth.length)
                 self._prefetch_operands(factors, first, stop)
                 steps(first, stop, 1)
         destinations = places()
@@ -257,7 +260,7 @@ class _GemmWriter:
         """Ask for the next panel's share of these steps, and for the next rows if they are read in place."""
         function, step = self.function, self.writer.argument("prefetch_step")
         if factors.ahead is not None:
-            with function.for_range(k * step, (k + PREFETCHED_STEPS) * step, CACHE_LINE) as place:
+            with function.for_range(k * step, stop * step, CACHE_LINE) as place:
                 function.prefetch(factors.ahead.offset(place), level=2)
         if not self.left_packer:
             for element in factors.left(stop - 1):  # The last place of a window is the one to meet new memory.
