@@ -11,6 +11,7 @@ import typer
 
 from exprc import CpuEngine, ExprcError, GpuEngine
 from exprc.cli.prompts import one_line, read_prompts
+from exprc.nn.freezing import freeze_in_place
 from exprc.nn.pretrained.configuration import read_config
 from exprc.nn.pretrained.decoder import DecoderConfig
 from exprc.nn.pretrained.generation import GenerationConfig
@@ -100,7 +101,7 @@ def generate(
     encode = tokenizer.chat.encode if chat else tokenizer.encode
     encoded = [_encode(config, encode, place, text) for place, text in texts.items()]
     room = _cache_tokens([slots_needed(config, ids, max_new_tokens) for ids in encoded])
-    loaded = load_model(source, config, engine, "float16" if f16 else None, quantize)
+    loaded = freeze_in_place(load_model(source, config, engine, "float16" if f16 else None, quantize))
     generator = Generator(loaded, kv_dtype=stored, cache_tokens=room, max_batch=MAX_BATCH)
     generator._tokenizer = tokenizer
     generator._stepper.take_over_model()

@@ -53,7 +53,10 @@ class Generator:
             raise ArgumentError("bad-option", f"block_size must be a power of two, not {block_size}.")
         if not isinstance(tokenizer_settings, Mapping | None):
             raise DTypeError("bad-argument", f"tokenizer_settings must be a dict, not {tokenizer_settings!r}.")
-        loaded = model if isinstance(model, nn.Module) else nn.load_pretrained(model, engine=engine, quantize=quantize)
+        if isinstance(model, nn.Module):
+            loaded = model
+        else:
+            loaded = nn.load_pretrained(model, engine=engine, quantize=quantize, frozen=True)
         if not isinstance(loaded, nn.Decoder):
             raise DTypeError(
                 "bad-argument", f"a Generator needs a model from nn.load_pretrained, not a {type(model).__name__}."

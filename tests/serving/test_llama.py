@@ -119,3 +119,21 @@ def test_a_model_that_was_given_may_be_changed_between_requests(tmp_path):
     request = generator.submit([5], 3)
     generator.run()
     assert request.tokens == checkpoint.greedy([5], 3)
+
+
+def test_a_generator_freezes_the_model_that_it_loads_and_holds_it_once(engine, tmp_path):
+    checkpoint = LlamaCheckpoint(tmp_path)
+    generator = Generator(tmp_path, engine=engine, cache_tokens=32)
+    weights = sum(x.nbytes for x in checkpoint.weights.values())
+    assert all(x.is_frozen for x in generator._model.state_dict().values())
+    assert engine.pool_stats().peak_bytes - generator.cache_bytes < 1.5 * weights
+    request = generator.submit(IDS[0].tolist(), 1, stop_tokens=())
+    generator.run()
+    assert request.tokens == [checkpoint.logits(IDS[:1])[0, -1].argmax()]
+
+
+def test_a_generator_leaves_a_given_model_as_it_is(tmp_path):
+    LlamaCheckpoint(tmp_path)
+    model = nn.load_pretrained(tmp_path)
+    Generator(model, cache_tokens=32)
+    assert not any(x.is_frozen for x in model.state_dict().values())

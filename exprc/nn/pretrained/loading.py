@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from exprc.dsl import ComputeEngine, TensorRef
 from exprc.errors import DTypeError, ExprcError, ShapeError
 from exprc.nn.dtypes import dtype_of
+from exprc.nn.freezing import freeze_in_place
 from exprc.nn.members.collecting import find_members
 from exprc.nn.module import Module, listed
 from exprc.nn.parameter import Parameter, engine_or_shared, without_initialisation
@@ -39,15 +40,18 @@ def load_pretrained(
     engine: ComputeEngine | None = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    frozen: bool = False,
 ) -> Decoder:
     """Load a language model of the GPT-2 or Llama family, from a folder or a Hugging Face name, in evaluation mode.
 
     It maps token ids (batch, time) to float32 logits (batch, time, vocabulary). Weights keep their stored type, unless
-    `dtype` names another. With `quantize`, which is "int8" or "int4", its matrices are rounded to such integers.
+    `dtype` names another. With `quantize`, which is "int8" or "int4", its matrices are rounded to such integers. With
+    `frozen`, it is what `nn.freeze` would give, and no second copy is ever made.
     """
     checked_kind(quantize)  # This comes before the files are fetched.
     engine, source = engine_or_shared(engine), locate(name_or_folder)
-    return load_model(source, read_config(source), engine, dtype, quantize)
+    model = load_model(source, read_config(source), engine, dtype, quantize)
+    return freeze_in_place(model) if frozen else model
 
 
 def new_model(config: DecoderConfig, engine: ComputeEngine) -> Decoder:
