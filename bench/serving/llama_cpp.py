@@ -13,6 +13,7 @@ import numpy as np
 import exprc
 from bench import report
 from bench.environment import ROOT
+from bench.interference import Interference
 from bench.options import Options, parse_with_shared_options
 from bench.processes import ContenderError, Process
 from bench.rounds import Timings
@@ -176,9 +177,13 @@ def main() -> None:
     peer = LlamaCpp(given.programs, given.files, MODEL, options.threads)
     print(report.header(options, choose_target(options.target).name, {}, None))
     for name in options.rows or TABLES:
+        interference = Interference()
         table = TABLES[name](peer, options)
         report.progress("")
         print(f"\n{table}", flush=True)
+        # On a busy machine llama.cpp's spinning threads lose far more than exprc's, which would flatter exprc.
+        if name == "speed" and (warning := interference.warning()):
+            print(warning, file=sys.stderr)
 
 
 if __name__ == "__main__":
