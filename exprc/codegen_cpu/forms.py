@@ -10,10 +10,9 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from exprc.codegen_cpu.map import schedule_map
-from exprc.codegen_cpu.reduce.schedule import schedule_reduce
 from exprc.codegen_cpu.schedule import NewBuffer, Schedule
 from exprc.codegen_cpu.targets import Target
+from exprc.codegen_cpu.windows.attempts import schedule_map_or_windows, schedule_reduce_or_windows
 from exprc.ir.kernel.kernel import Form
 from exprc.ir.kernel.launch import Launch
 
@@ -60,9 +59,9 @@ def _scatter_rules() -> FormRules:
 
 
 _RULES: dict[Form, Callable[[], FormRules]] = {
-    Form.MAP: lambda: FormRules(schedule_map, max_unroll=4),
+    Form.MAP: lambda: FormRules(schedule_map_or_windows, max_unroll=4),
     Form.SCATTER: _scatter_rules,
-    Form.REDUCE: lambda: FormRules(schedule_reduce, max_unroll=4),
+    Form.REDUCE: lambda: FormRules(schedule_reduce_or_windows, max_unroll=4),
     Form.MATMUL: _matmul_rules,
     Form.ATTENTION: _attention_rules,
     Form.SCAN: _scan_rules,

@@ -25,7 +25,7 @@ from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.writer import KernelWriter
 from exprc.ir.graph.frozen_record import FrozenRecord
-from exprc.ir.kernel.kernel import Form, Kernel
+from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points
 from exprc.ir.kernel.loop_nests import merged, without
 from exprc.support.sizes import ceil_div, round_up
@@ -34,8 +34,6 @@ from exprc.support.sizes import ceil_div, round_up
 LINE_COST = 6
 # A strided operand touches a cache line per element. Tiles this narrow find it still cached for the next line.
 STRIDED_WIDTH = 64
-# A sum of so many shifted slices, at so many points, is faster as a reduction over windows.
-FEWEST_SHIFTS, SMALLEST_SHIFTED = 9, 1 << 12
 
 
 class MapVariant(FrozenRecord):
@@ -63,23 +61,9 @@ def cheapest_loop(kernel: Kernel, loops: Sequence[Loop], target: Target, default
     )
 
 
-def _may_sum_shifted_slices(launch: Launch) -> bool:
-    """Tell whether the launch is a large map that loads one buffer at many addresses."""
-    kernel = launch.kernel
-    if kernel.form is not Form.MAP or len(kernel.swept) < FEWEST_SHIFTS or kernel.pairs:
-        return False
-    read = [kernel.body[number].detail[0] for number in kernel.live if kernel.body[number].op == "load"]
-    return max(map(read.count, read), default=0) >= FEWEST_SHIFTS and points(*launch.nests) >= SMALLEST_SHIFTED
-
-
 def schedule_map(launch: Launch, target: Target, threads: int, general: bool) -> Schedule:
     """Choose the vector axis and the tile, for the loops of the launch's last nest."""
     kernel = launch.kernel
-    if not general and _may_sum_shifted_slices(launch):
-        from exprc.codegen_cpu.windows.schedule import schedule_shifted_sum  # It is late so that others start sooner.
-
-        if windowed := schedule_shifted_sum(launch, target):
-            return windowed
     loops = merged(launch.nests[-1])
     vector = cheapest_loop(kernel, loops, target, single_point([True] * len(kernel.swept)))
     lines = without(loops, vector)

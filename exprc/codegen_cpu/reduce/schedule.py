@@ -25,7 +25,7 @@ from exprc.codegen_cpu.schedule import (
     vector_cost,
 )
 from exprc.codegen_cpu.targets import Target
-from exprc.ir.kernel.kernel import Form, Kernel
+from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points
 from exprc.ir.kernel.loop_nests import merged, without
 from exprc.support.sizes import ceil_div, round_up
@@ -48,11 +48,6 @@ def schedule_reduce(launch: Launch, target: Target, threads: int, general: bool)
     kernel = launch.kernel
     kept, swept = merged(loop for nest in launch.nests[:-1] for loop in nest), merged(launch.nests[-1])
     moving = [address for address in kernel.addresses if kernel.swept[address]]
-    if not general and _may_have_windows(kernel, kept, swept):
-        from exprc.codegen_cpu.windows.schedule import schedule_windows  # It is late so that others start sooner.
-
-        if windowed := schedule_windows(launch, kept, swept, target):
-            return windowed
 
     def cheapest(loops: Sequence[Loop], per_line: int) -> tuple[float, Loop]:
         costs = [(vector_cost(kernel, loop, moving, target, per_line), loop) for loop in reversed(loops)]
@@ -68,18 +63,6 @@ def schedule_reduce(launch: Launch, target: Target, threads: int, general: bool)
     total = points(*launch.nests)
     schedule.arguments.set(streaming=bool(kernel.swept_stores) and should_stream(kernel, launch.buffers, total))
     return schedule
-
-
-def _may_have_windows(kernel: Kernel, kept: Sequence[Loop], swept: Sequence[Loop]) -> bool:
-    """Tell whether the launch reduces over several loops, or over one that covers the same memory as a kept loop."""
-    if kernel.form is not Form.REDUCE or kernel.swept_stores or not (kept and swept and points(kept, swept)):
-        return False
-    return len(swept) > 1 or any(_overlap(loop, swept[0], address) for loop in kept for address in kernel.addresses)
-
-
-def _overlap(first: Loop, second: Loop, address: int) -> bool:
-    one, other = first.strides[address], second.strides[address]
-    return bool(one and other) and abs(one) < abs(other) * second.length and abs(other) < abs(one) * first.length
 
 
 def _phases(kernel: Kernel, tiles: int, chunks: int) -> list[int]:

@@ -26,13 +26,13 @@ from exprc.codegen_cpu.targets import Target
 from exprc.codegen_cpu.windows.margins import Inside, inside_of, without_idle_guards
 from exprc.codegen_cpu.windows.over_places import OverPlacesVariant
 from exprc.codegen_cpu.windows.over_positions import OverPositionsVariant
-from exprc.codegen_cpu.windows.shifted import ShiftedSum, as_reduction
 from exprc.codegen_cpu.windows.slides import Pairing, Role, Slide, address_roles, pair_up
 from exprc.codegen_cpu.windows.staging import Blocking
 from exprc.codegen_cpu.windows.terms import Terms, terms_of
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
 from exprc.ir.kernel.loop_nests import merged, without
+from exprc.ir.kernel.shifted_sums import ShiftedSum, as_reduction
 from exprc.support.sizes import ceil_div, round_up
 
 # A window's rows, and the terms of each, are added without compensation. So there may be only so many places along an
