@@ -1,6 +1,6 @@
 """This module checks the prompts and the numbers that a `Generator` is given, before any work is queued."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def is_sequence(value: Any) -> bool:
-    """Return whether the value has items. Text and an array without axes count as single values."""
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
+    """Return whether the value has items. Text, a mapping and an array without axes count as single values."""
+    is_single = isinstance(value, str | bytes | Mapping)
+    return isinstance(value, Iterable) and not is_single and getattr(value, "ndim", 1) > 0
 
 
 def token_ids(name: str, value: Any) -> list[int]:

@@ -42,6 +42,10 @@ def test_an_answer_stops_at_the_end_of_its_turn_unless_told_otherwise(model):
     assert generator.generate([messages, "<|endoftext|>"], 12, chat=True) == [requests[0].text] * 2
     with refused(ValueError, "bad-messages"):
         generator.submit(PROMPT, chat=True)
+    with refused(ValueError, "bad-messages"):  # The keys of a lone message are not two prompts.
+        generator.generate(messages[0], chat=True)
+    with refused(TypeError, "bad-ids"):
+        generator.generate({"input_ids": PROMPT})
     with refused(TypeError, "bad-argument"):
         generator.submit("a", chat="no")
 
