@@ -49,7 +49,7 @@ class BoundCall(NamedTuple):
     binder: Binder
     roots: list[Node]
     leaves: list[Node]
-    arguments: list[Any]  # This has None for each prepared array, which `binder` alone makes.
+    arguments: list[Any]  # This has None for each prepared array until `binder` has made it.
     destinations: list[int | None]
 
 
@@ -123,7 +123,10 @@ class Runner:
             if not is_refused:
                 return executable, arguments, result
         check_size(len(leaves))
-        executable = self._load_any(roots, leaves, arguments, destinations)
+        if call := self.prepared_call(roots, leaves, arguments, destinations):
+            executable = call.binder.around(self.load(call.roots, call.leaves, call.arguments, call.destinations))
+        else:
+            executable = self.load(roots, leaves, arguments, destinations)
         cache.keep(key, [executable, *known[: MAX_LAYOUTS - 1]])
         return executable, arguments, executable(*arguments)
 
@@ -171,18 +174,19 @@ class Runner:
         new_destinations = [None if number is None else passed.index(number) for number in destinations]
         return BoundCall(binder, graph.roots, graph.leaves, new_arguments, new_destinations)
 
-    def _load_any(
+    def prepared_call(
         self,
         roots: Sequence[Node],
         leaves: Sequence[Node],
         arguments: Sequence[Any],
         destinations: Sequence[int | None],
-    ) -> Executable:
-        """Do what `load` does, for a call that may have frozen arguments."""
+    ) -> BoundCall | None:
+        """Return what `bound_call` does, with the prepared arrays made and among its arguments."""
         while call := self.bound_call(roots, leaves, arguments, destinations):
-            if bound := call.binder.bound(arguments):  # This fails only if another thread has just laid an array out.
-                return call.binder.around(self.load(call.roots, call.leaves, bound, call.destinations))
-        return self.load(roots, leaves, arguments, destinations)
+            # This fails only if another thread has just laid an array out.
+            if (bound := call.binder.bound(arguments)) is not None:
+                return call._replace(arguments=bound)
+        return None
 
     def finish(self, result: Any, values: Sequence[Any], arguments: Sequence[Any], destinations: Sequence[int]) -> Any:
         """Return an executable's result, or raise its error.

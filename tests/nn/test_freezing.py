@@ -205,6 +205,16 @@ def test_a_number_in_a_fold_may_change(engine):
             assert_close(jitted(abs(X) + 1, t), (abs(X) + 1) / ((abs(GAIN) + 1) * t))
 
 
+def test_a_graph_may_turn_out_to_need_none_of_its_arguments(engine):
+    def squared_twice(model, _):
+        start = model.gain, dsl.arange(3, dtype=np.float32)
+        return dsl.scan(lambda both: ((both[0] + both[0], both[1] * both[1]), None), start, length=2)[0][1]
+
+    jitted = jit(nn.freeze(Own(squared_twice, engine, gain=GAIN)))
+    assert_same(jitted(X), np.float32([0, 1, 16]))
+    assert jitted.profile(X).kernels
+
+
 def test_a_fold_of_narrow_floats_is_not_rounded(engine):
     gain = np.full(WIDTH, 2**-12, np.float16)
     frozen = nn.freeze(Own(lambda m, x: x * (1 + m.gain), engine, gain=gain))

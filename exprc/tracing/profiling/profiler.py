@@ -39,9 +39,8 @@ class Profiler:
     ) -> None:
         check_can_profile(runner.backend)
         self.origins.label(roots, NO_LINES)  # Otherwise a pass would give these nodes the lines of their readers.
-        while call := runner.bound_call(roots, leaves, arguments, destinations):
-            if bound := call.binder.bound(arguments):  # This fails only if another thread has just laid an array out.
-                roots, leaves, arguments, destinations = call.roots, call.leaves, bound, call.destinations
+        if call := runner.prepared_call(roots, leaves, arguments, destinations):
+            _, roots, leaves, arguments, destinations = call
         plan = runner.plan(roots, leaves, arguments, destinations)
         plan = runner.in_best_tiers(plan) if isinstance(plan, Plan) else plan.with_plans(runner.in_best_tiers)
         self.steps += profile_plan(runner.backend, plan, arguments, self.origins)
