@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from exprc.ir.builders.convolutions import Spread, transposed_convolution, unfolded
 from exprc.ir.builders.reductions import matmul
-from exprc.ir.builders.views import expand_dims, matrix_transpose, padded_piece, rearrange, reshape
+from exprc.ir.builders.views import expand_dims, matrix_transpose, rearrange, reshape
 from exprc.ir.builders.windows import window_chain
 from exprc.ir.graph import operations as ir
-from exprc.ir.graph.nodes import Node, make, topological
+from exprc.ir.graph.nodes import Node, make
 from exprc.passes.convolutions import Convolution, as_convolution
 from exprc.passes.gradients.contributions import Contribution
 from exprc.passes.gradients.forward_values import ForwardValues
 from exprc.passes.gradients.usage import Usage
+from exprc.passes.gradients.windows import without_padding
 
 
 def with_own_rule(node: Node) -> Convolution | None:
@@ -52,17 +53,7 @@ def convolution_rule(
         of_filters = expand_dims(of_filters, range(len(groups), filters.ndim - 2))
     yield Contribution(filters, filters_mask.masked(of_filters), filters_usage)
 
-    # The padding has no gradient, so none is computed for it.
-    image, image_usage, margins = (
-        source,
-        _usage_of_source(left_usage, node.operands[0]),
-        dict.fromkeys(range(source.ndim), 0),
-    )
-    while (piece := padded_piece(image)) and _pads_windows_with_a_number(image, chain):
-        assert isinstance(image.operation, ir.Concat)
-        axis, before = image.operation.axis, image.operands[0].shape[image.operation.axis]
-        margins[axis] += before
-        image, image_usage = piece, image_usage.sliced(axis - image.ndim, before, piece.shape[axis])
+    image, image_usage, margins = without_padding(source, chain, _usage_of_source(left_usage, node.operands[0]))
     spreads = [Spread(view.step, view.dilation, margins[view.axis], image.shape[view.axis]) for view in chain]
     of_image = _image_gradient(convolution, gradient, filters_mask.masked(forward.recomputed(filters)), spreads)
     yield Contribution(image, of_image if left_mask.is_everywhere else image_usage.masked(of_image), image_usage)
@@ -73,13 +64,6 @@ def _usage_of_source(usage: Usage, operand: Node) -> Usage:
     while not isinstance(operand.operation, ir.Window):
         usage, (operand,) = usage.through_view(operand), operand.operands
     return usage.through_view(operand)
-
-
-def _pads_windows_with_a_number(join: Node, chain: Sequence[ir.Window]) -> bool:
-    assert isinstance(join.operation, ir.Concat)
-    fillers = topological([join.operands[0], join.operands[-1]])
-    is_number = all(isinstance(each.operation, ir.Broadcast | ir.Cast | ir.Scalar) for each in fillers)
-    return is_number and any(view.axis == join.operation.axis for view in chain) and 0 not in join.operands[1].shape
 
 
 def _image_gradient(convolution: Convolution, gradient: Node, filters: Node, spreads: Sequence[Spread]) -> Node:

@@ -1,5 +1,7 @@
 """The rules for sliding windows and for shears. Both read their gradients through views, and scatter nothing."""
 
+from collections.abc import Sequence
+
 from exprc.ir.builders.views import padded_piece
 from exprc.ir.builders.windows import overlap_add, unsheared, window_chain
 from exprc.ir.graph import operations as ir
@@ -17,15 +19,23 @@ def window_rule(node: Node, gradient: Node, usage: Usage) -> Contribution:
     source, chain = window_chain(node)
     if 0 in node.shape:
         return Contribution(source, None, usage.everywhere(source.shape))
-    usage, margins, unpadded = usage.through_view(node), {}, {view.axis for view in chain}
+    source, usage, margins = without_padding(source, chain, usage.through_view(node))
+    return Contribution(source, overlap_add(gradient, chain, source.shape, margins), usage)
+
+
+def without_padding(source: Node, chain: Sequence[ir.Window], usage: Usage) -> tuple[Node, Usage, dict[int, int]]:
+    """Take off the numbers that pad the source along its windows' axes, since they have no gradient.
+
+    Return what is left, its usage, and how many elements came before it along each of those axes.
+    """
+    margins = {view.axis: 0 for view in chain}
     while isinstance(join := source.operation, ir.Concat) and (piece := padded_piece(source)) and all(piece.shape):
         before, _, after = source.operands
-        if not (_is_number(before) and _is_number(after)) or join.axis not in unpadded:
+        if not (_is_number(before) and _is_number(after) and join.axis in margins):
             break
-        source, margins[join.axis] = piece, before.shape[join.axis]
-        unpadded.remove(join.axis)
-        usage = usage.sliced(join.axis - piece.ndim, margins[join.axis], piece.shape[join.axis])
-    return Contribution(source, overlap_add(gradient, chain, source.shape, margins), usage)
+        margins[join.axis] += before.shape[join.axis]
+        source, usage = piece, usage.sliced(join.axis - piece.ndim, before.shape[join.axis], piece.shape[join.axis])
+    return source, usage, margins
 
 
 def _is_number(node: Node) -> bool:
