@@ -59,6 +59,23 @@ def test_windows_and_their_first_two_derivatives(engine, lengths, widths, steps,
     assert "scatter" not in f"{first.explain(x)} {second.explain(x)}"
 
 
+@pytest.mark.parametrize(("lengths", "widths", "steps", "dilations"), GEOMETRIES)
+def test_the_gradient_of_windows_that_two_filters_read_stores_no_windows(engine, lengths, widths, steps, dilations):
+    x, geometry, margins = whole(3, *lengths), (widths, steps, dilations), [(0, 0)] + [(1, 2)] * len(lengths)
+    padded = np.pad(x, margins)
+    windows = windows_in_numpy(padded, *geometry)
+    filters = whole(3, 2, *[1] * len(lengths), *widths, seed=1)
+    weights = whole(3, 2, *windows.shape[1 : x.ndim], *[1] * len(lengths), seed=2)
+
+    def loss(x):
+        return (windows_in_numpy(np.pad(x, margins), *geometry)[:, None] * filters * weights).sum()
+
+    gradient = jit(grad(loss), engine=engine)
+    expected = added_up((filters * weights).sum(1), padded.shape, *geometry)
+    assert_close(gradient(x), expected[(slice(None), *[slice(1, -2)] * len(lengths))])
+    assert f" {windows.size} × 2 " not in str(gradient.explain(x))
+
+
 @pytest.mark.parametrize(
     "key",
     [

@@ -1,8 +1,10 @@
 """The rules for sliding windows and for shears. Both read their gradients through views, and scatter nothing."""
 
+import math
 from collections.abc import Sequence
 
-from exprc.ir.builders.views import padded_piece
+from exprc.ir.builders.reductions import accumulate
+from exprc.ir.builders.views import padded_piece, rearrange
 from exprc.ir.builders.windows import overlap_add, unsheared, window_chain
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.bodies import Parameter
@@ -20,7 +22,25 @@ def window_rule(node: Node, gradient: Node, usage: Usage) -> Contribution:
     if 0 in node.shape:
         return Contribution(source, None, usage.everywhere(source.shape))
     source, usage, margins = without_padding(source, chain, usage.through_view(node))
-    return Contribution(source, overlap_add(gradient, chain, source.shape, margins), usage)
+    terms = _terms_of_sum(gradient)
+    if terms is None or terms.shape[0] > math.prod(view.width for view in chain):
+        return Contribution(source, overlap_add(gradient, chain, source.shape, margins), usage)
+    # Several filters read each window. An image for each filter is smaller than a sum for each place of each window.
+    chain = [ir.Window(view.axis + 1, view.width, view.step, view.dilation) for view in chain]
+    margins = {axis + 1: margin for axis, margin in margins.items()}
+    images = overlap_add(terms, chain, (terms.shape[0], *source.shape), margins)
+    return Contribution(source, accumulate("add", images, 0, keepdims=False, dtype=images.dtype), usage)
+
+
+def _terms_of_sum(node: Node) -> Node | None:
+    """Return an array whose sum over its first axis is the node, if that is a sum over one axis, or else None."""
+    match node.operation:
+        case ir.Reduce(op, (axis,)) if op.name == "add":
+            (terms,) = node.operands
+            return rearrange(terms, [axis, *(each for each in range(terms.ndim) if each != axis)])
+        case ir.Rearrange(axes) if (inner := _terms_of_sum(node.operands[0])) is not None:
+            return rearrange(inner, [0, *(None if axis is None else axis + 1 for axis in axes)])
+    return None
 
 
 def without_padding(source: Node, chain: Sequence[ir.Window], usage: Usage) -> tuple[Node, Usage, dict[int, int]]:
