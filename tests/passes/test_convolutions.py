@@ -5,6 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from exprc import CpuEngine, grad, jit, nn
+from exprc.codegen_cpu.matmul.gemm_schedule import schedule_gemm
 from tests.helpers import assert_close, assert_equal, floats, whole
 
 SAME = ((0, 0), (0, 0), (1, 1), (1, 1))
@@ -137,3 +138,23 @@ def test_channels_stay_last_through_pools_joins_and_padding():
         for store in launch.kernel.stores if channels else ():
             assert any(loop.strides[store.address] == 1 for loop in channels)
     assert sum(launch.kernel.form.value == "matmul" for launch in launches) == 2
+
+
+@pytest.mark.parametrize("length", [6, pytest.param(68, marks=pytest.mark.sweep)])
+def test_the_filters_gradient_before_a_pixel_shuffle_has_a_long_loop_for_its_lanes(monkeypatch, length):
+    """The larger images make a product so deep that it is cut into chunks first."""
+
+    def spy(product, *arguments):
+        lengths.append(product.columns[-1].length)
+        return schedule_gemm(product, *arguments)
+
+    def shuffled(y):
+        return y.reshape(2, 4, 2, 2, length, length).transpose(0, 1, 4, 2, 5, 3).reshape(2, 4, 2 * length, 2 * length)
+
+    lengths = []
+    monkeypatch.setattr("exprc.codegen_cpu.matmul.schedule.schedule_gemm", spy)
+    x, w, gradient = whole(2, 8, length, length), whole(16, 8, 3, 3, seed=1), whole(2, 16, length, length, seed=2)
+    of_filters = grad(lambda w, x, gradient: (shuffled(by_einsum(x, w)) * gradient).sum())
+    found = jit(of_filters, engine=CpuEngine())(w, x, shuffled(gradient))
+    assert_close(found, np.einsum("bchwij,bohw->ocij", windows(x), gradient))
+    assert set(lengths) == {16}

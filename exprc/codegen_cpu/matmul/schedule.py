@@ -32,7 +32,7 @@ from exprc.codegen_cpu.targets import Target
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
 from exprc.ir.kernel.loop_nests import specialised
-from exprc.ir.kernel.matmul import matrix_loops, parts_of
+from exprc.ir.kernel.matmul import matrix_loops, matrix_nests, parts_of
 from exprc.ir.kernel.reshapes import split_at_reshapes
 from exprc.support.sizes import ceil_div, power_of_two_from, round_up
 
@@ -58,6 +58,22 @@ TALL, GEMV_COLUMNS = 256, 8
 GEMV_DEPTHS = range(32, 8193)
 GEMV_TASK_BYTES = 1 << 20  # A task of dot products reads about this much of the large operand at most.
 GEMV_SUMS_BYTES = 24 << 10  # A task that adds scaled rows has about this many bytes of sums at most.
+
+SHORT_LOOP = 4  # A register tile that runs along a loop of at most this length is mostly empty.
+
+
+def _with_cut_loops(launch: Launch) -> Launch:
+    """Cut the loops at their reshapes, unless that leaves neither the rows nor the columns a loop for the lanes.
+
+    The smaller of those that would be cut then stays whole, and its operand is gathered as it is packed. The
+    gradient of a convolution's filters before a pixel shuffle is such a product.
+    """
+    split = split_at_reshapes(launch)
+    sides, cut_sides = matrix_nests(launch)[1:3], matrix_nests(split)[1:3]
+    newly_cut = [side for side, cut in zip(sides, cut_sides, strict=True) if len(cut) > len(side)]
+    if newly_cut and all(len(cut) > 1 and cut[-1].length <= SHORT_LOOP for cut in cut_sides):
+        return split_at_reshapes(launch, whole=min(newly_cut, key=points))
+    return split
 
 
 def _depth_chunks(launch: Launch) -> int:
@@ -85,7 +101,7 @@ def split_matmul(launch: Launch, new_buffer: NewBuffer, strict: bool) -> list[La
     from exprc.ir.kernel.stages import staged
 
     # A chunk that ended within a row of an image would keep the divisions that cutting the loops takes away.
-    split = split_at_reshapes(specialised(launch))
+    split = _with_cut_loops(specialised(launch))
     return list(staged(split if len(split.nests[-1]) > 1 else launch, chunks, new_buffer))
 
 
@@ -93,7 +109,7 @@ def schedule_matmul(launch: Launch, target: Target, threads: int, general: bool)
     """Choose among the variants by the shape of the product, as this module's docstring lists them."""
     if general:
         return schedule_reduce(launch, target, threads, general)
-    split = split_at_reshapes(launch)
+    split = _with_cut_loops(launch)
     product = oriented(split, target)
     if is_bound_by_panels(product, target):
         schedule = schedule_gemm(product, target, threads)

@@ -5,6 +5,7 @@ no quotient: the scale's address moves with the outer loop, and stands still alo
 convolution, whose channels, rows and columns a reshape has merged into one depth, come apart in the same way.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from exprc.ir.kernel.kernel import Kernel
@@ -30,15 +31,16 @@ class _Cut(NamedTuple):
     inner_length: int
 
 
-def split_at_reshapes(launch: Launch) -> Launch:
+def split_at_reshapes(launch: Launch, whole: Collection[Loop] = ()) -> Launch:
     """Return a specialised launch that does the same work, without the quotients that cutting a loop makes affine.
 
     The launch must be specialised. The pieces of a loop take its place in its nest, so the points keep their order.
+    The loops in `whole` are not cut.
     """
     kernel = launch.kernel
     if all(kernel.body[number].op != "quotient" for number in kernel.live) or not points(*launch.nests):
         return launch
-    while isinstance(found := _affine_values(launch), _Cut):
+    while isinstance(found := _affine_values(launch, whole), _Cut):
         launch = _with_cut(launch, found)
     return specialised(_with_terms_in_addresses(launch, found))
 
@@ -47,9 +49,10 @@ def _address_value(launch: Launch, address: int) -> _Affine:
     return _Affine(launch.offsets[address], tuple([loop.strides[address] for nest in launch.nests for loop in nest]))
 
 
-def _affine_values(launch: Launch) -> dict[int, _Affine] | _Cut:
+def _affine_values(launch: Launch, whole: Collection[Loop]) -> dict[int, _Affine] | _Cut:
     """Return the instructions of index arithmetic that are affine, or a cut that is needed to make one more so."""
     kernel, lengths = launch.kernel, [loop.length for nest in launch.nests for loop in nest]
+    may_cut = [loop not in whole for nest in launch.nests for loop in nest]
     values: dict[int, _Affine] = {}
     for number in kernel.live:
         op, _, operands, detail = kernel.body[number]
@@ -63,9 +66,9 @@ def _affine_values(launch: Launch) -> dict[int, _Affine] | _Cut:
             values[number] = values[operands[0]].plus(values[operands[1]])
         elif op == "quotient" and operands[0] in values and kernel.body[operands[1]].op == "size":
             quotient = _divided(values[operands[0]], launch.sizes[kernel.body[operands[1]].detail], lengths)
-            if isinstance(quotient, _Cut):
+            if isinstance(quotient, _Cut) and may_cut[quotient.loop]:
                 return quotient
-            if quotient is not None:
+            if isinstance(quotient, _Affine):
                 values[number] = quotient
     return values
 
