@@ -13,7 +13,7 @@ from typing import NamedTuple
 from exprc.ir.builders.creation import full
 from exprc.ir.builders.elementwise import scalar
 from exprc.ir.builders.reductions import matmul
-from exprc.ir.builders.views import concat, expand_dims, pad, rearrange, reshape, slice_axis
+from exprc.ir.builders.views import concat, expand_dims, pad_axis, rearrange, reshape, slice_axis, with_gaps
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make
 from exprc.support.sizes import ceil_div
@@ -60,7 +60,7 @@ def transposed_convolution(values: Node, filters: Node, spreads: Sequence[Spread
     phases_by_axis = []
     for number, spread in enumerate(spreads):
         if spread.step > 1 and spread.dilation > 1:  # This is rare, so it simply takes steps of 1 over added zeros.
-            values = _with_gaps(values, first_position + number, spread.step - 1)
+            values = with_gaps(values, first_position + number, spread.step - 1)
             spread = spreads[number] = spread._replace(step=1)
         phases_by_axis.append(_phases(filters.shape[groups + number], spread.step))
     values = _under_pixels(values, spreads, filters.shape[groups:-2])
@@ -86,17 +86,6 @@ def _position_count(spread: Spread) -> int:
     return ceil_div(spread.margin + spread.length, spread.step) - spread.margin // spread.step
 
 
-def _with_gaps(values: Node, axis: int, gap: int) -> Node:
-    """Put so many zeros after each index of the axis."""
-    spaced = _padded(expand_dims(values, axis + 1), axis + 1, 0, gap)
-    return reshape(spaced, (*values.shape[:axis], values.shape[axis] * (gap + 1), *values.shape[axis + 1 :]))
-
-
-def _padded(node: Node, axis: int, before: int, after: int) -> Node:
-    widths = [(before, after) if each == axis else (0, 0) for each in range(node.ndim)]
-    return pad(node, widths, scalar(False), always=[axis])
-
-
 def _under_pixels(values: Node, spreads: Sequence[Spread], widths: Sequence[int]) -> Node:
     """Pad or crop the positions, so that the windows of the phases with the most places are just those needed."""
     parts: list[tuple[int, int, int] | None] = [None] * values.ndim
@@ -105,7 +94,7 @@ def _under_pixels(values: Node, spreads: Sequence[Spread], widths: Sequence[int]
         before, count = reach - spread.margin // spread.step, _position_count(spread) + reach
         after = count - before - values.shape[axis]
         if width > 1 or before or after:
-            values, parts[axis] = _padded(values, axis, max(before, 0), max(after, 0)), (max(-before, 0), 1, count)
+            values, parts[axis] = pad_axis(values, axis, max(before, 0), max(after, 0)), (max(-before, 0), 1, count)
     return make(ir.Slice(tuple(parts)), values) if any(parts) else values
 
 

@@ -178,6 +178,18 @@ def pad(node: Node, widths: Any, value: Node, always: Container[int] = ()) -> No
     return node
 
 
+def pad_axis(node: Node, axis: int, before: int, after: int) -> Node:
+    """Put zeros around one axis. It gets a join even for none."""
+    widths = [(before, after) if each == axis else (0, 0) for each in range(node.ndim)]
+    return pad(node, widths, scalar(False), always=[axis])
+
+
+def with_gaps(node: Node, axis: int, gap: int) -> Node:
+    """Put so many zeros after each index of the axis."""
+    spaced = pad_axis(expand_dims(node, axis + 1), axis + 1, 0, gap)
+    return reshape(spaced, _with_length(node.shape, axis, node.shape[axis] * (gap + 1)))
+
+
 def padded_piece(node: Node) -> Node | None:
     """Return what the node has between two runs of one number each, as `pad` builds, or None if it is no such join."""
     match node:

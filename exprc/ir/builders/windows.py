@@ -5,10 +5,9 @@ from typing import Any, TypeAlias
 
 from exprc.errors import ShapeError
 from exprc.ir.builders.arguments import at_least, axis_of
-from exprc.ir.builders.elementwise import scalar
 from exprc.ir.builders.grid import resolve_grid
 from exprc.ir.builders.reductions import accumulate
-from exprc.ir.builders.views import expand_dims, pad, rearrange, reshape, slice_axis
+from exprc.ir.builders.views import pad_axis, rearrange, reshape, slice_axis, with_gaps
 from exprc.ir.graph import operations as ir
 from exprc.ir.graph.nodes import Node, make
 from exprc.ir.graph.tensor_types import Shape
@@ -100,7 +99,7 @@ def overlap_add(values: Node, chain: Sequence[ir.Window], shape: Shape, margins:
             shift, length, margin = 1, ceil_div(length, view.step), ceil_div(margin, view.step)
             lengths[view.axis] = length * view.step
         reach = shift * (values.shape[places] - 1)
-        padded = _padded(values, view.axis, reach, max(margin + length - values.shape[view.axis], 0))
+        padded = pad_axis(values, view.axis, reach, max(margin + length - values.shape[view.axis], 0))
         values = make(ir.Shear(view.axis, places, -shift), slice_axis(padded, view.axis, margin, length + reach))
     sums = accumulate("add", values, range(rank, rank + len(chain)), keepdims=False, dtype=values.dtype)
     if not phases:
@@ -113,19 +112,12 @@ def overlap_add(values: Node, chain: Sequence[ir.Window], shape: Shape, margins:
 def unsheared(values: Node, view: ir.Shear) -> Node:
     """Return an array of the shape of a shear's source, with these values where it reads, and zeros elsewhere."""
     reach = abs(view.shift) * (values.shape[view.along] - 1)
-    return make(ir.Shear(view.axis, view.along, -view.shift), _padded(values, view.axis, reach, reach))
+    return make(ir.Shear(view.axis, view.along, -view.shift), pad_axis(values, view.axis, reach, reach))
 
 
 def _in_phases(values: Node, places: int, view: ir.Window, zeros_before: int) -> Node:
     """Split the axis of a window's places into whole steps, and a new last axis of the phases within a step."""
-    before, after = values.shape[:places], values.shape[places + 1 :]
     if view.dilation > 1:
-        spread = _padded(expand_dims(values, places + 1), places + 1, 0, view.dilation - 1)
-        values = slice_axis(reshape(spread, (*before, view.width * view.dilation, *after)), places, 0, view.span)
-    padded = _padded(values, places, zeros_before, -(zeros_before + view.span) % view.step)
+        values = slice_axis(with_gaps(values, places, view.dilation - 1), places, 0, view.span)
+    padded = pad_axis(values, places, zeros_before, -(zeros_before + view.span) % view.step)
     return make(ir.Window(places, view.step, view.step), padded)
-
-
-def _padded(node: Node, axis: int, before: int, after: int) -> Node:
-    widths = [(before, after) if each == axis else (0, 0) for each in range(node.ndim)]
-    return pad(node, widths, scalar(False), always=[axis])

@@ -8,6 +8,7 @@ from exprc.ir.graph import operations as ir
 from exprc.ir.graph.bodies import Body, parameter_like, substituted
 from exprc.ir.graph.nodes import Node, make, with_operands
 from exprc.passes.frozen.panels import SMALLEST_IN_PANELS, PanelWidth, operand_in
+from exprc.passes.layouts import CACHE_LINE
 from exprc.passes.loops.counted import MANY_ROWS, size, without_views
 from exprc.passes.rewrites.rules import apply_rule
 from exprc.passes.rewrites.simplify import simplify
@@ -19,7 +20,6 @@ LARGEST_COPIED, LARGEST_COPIED_ON_TRUST = 1 << 22, 1 << 18
 MOST_ROWS_OF_DOT_PRODUCTS = 16
 # With one row, adding up the lanes of dot products that are no deeper than this takes a third of their time or more.
 SHALLOW = 256
-LINE_BYTES = 64
 WIDE = 1 << 10  # So many columns get the widest panels.
 
 
@@ -69,7 +69,7 @@ def _laid_out(weight: Node, rows: int, panel_width: PanelWidth) -> Node | None:
     if rows == 1:
         return weight if depth <= SHALLOW else None
     if rows <= MOST_ROWS_OF_DOT_PRODUCTS:
-        spare = -depth % (LINE_BYTES // weight.dtype.size)  # A vector that crosses two cache lines takes two loads.
+        spare = -depth % (CACHE_LINE // weight.dtype.size)  # A vector that crosses two cache lines takes two loads.
         return pad(matrix_transpose(weight), ((0, 0), (0, spare)), scalar(0))
     width, widest = (panel_width(count, weight.dtype) or 0 for count in (columns, WIDE))
     if rows >= MANY_ROWS or 2 * width <= widest:  # Narrow panels are slower than packing wide ones on each trip.
