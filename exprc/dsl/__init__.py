@@ -92,7 +92,7 @@ from exprc.dsl.scans import scan_prefix_outer, scan_suffix_outer
 from exprc.engines.cpu.engine import shared_engine
 from exprc.engines.engine import ComputeEngine
 from exprc.engines.records import InitSpec
-from exprc.engines.tensor import Tensor, freeze_tensor
+from exprc.engines.tensor import Tensor, freeze_tensor, place_together
 from exprc.support.forks import new_lock
 from exprc.tracing.jit import jit
 
@@ -197,6 +197,7 @@ __all__ += [
     "never_plain",
     "new_lock",
     "only_moves",
+    "place_together",
     "round_gradient",
     "sealed",
     "shared_engine",

@@ -55,6 +55,10 @@ class Backend(abc.ABC):
     def allocate(self, shape: Shape, dtype: DType) -> Storage:
         """Return a dense array whose elements may be anything."""
 
+    def together(self, storages: Sequence[Storage]) -> Sequence[Storage]:
+        """Return dense arrays like these, with any elements, in memory that is quick to read one after another."""
+        return storages
+
     @abc.abstractmethod
     def adopt(self, array: NDArray[Any]) -> Storage:
         """Return a storage for a NumPy array, which is its own memory if the device can use that, and else a copy."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -105,6 +106,15 @@ def freeze_tensor(tensor: Tensor) -> None:
     """Freeze a tensor that an engine has allocated, and whose memory nothing else refers to."""
     if not tensor.is_frozen:
         tensor._storage = FrozenStorage(tensor._engine._backend, tensor._storage)
+
+
+def place_together(tensors: Sequence[Tensor]) -> None:
+    """Give distinct tensors of one engine new memory side by side. Their elements are lost, so do this first."""
+    if tensors:
+        backend = tensors[0]._engine._backend
+        for tensor, storage in zip(tensors, backend.together([x._storage for x in tensors]), strict=True):
+            tensor._storage = storage
+        backend.release_idle()
 
 
 def _not_shared() -> SharingError:

@@ -23,12 +23,13 @@ from exprc.engines import host_arrays
 from exprc.engines.backend import Backend, Executable, KernelCode
 from exprc.engines.cpu import thread_control
 from exprc.engines.cpu.executable import Loader
+from exprc.engines.cpu.slabs import in_slabs
 from exprc.engines.engine import ComputeEngine, reopened
 from exprc.engines.programs import LoadBlock
 from exprc.engines.records import Device, PoolStats
 from exprc.errors import ArgumentError, LimitError, OutOfMemoryError
 from exprc.ir.builders.arguments import integer
-from exprc.ir.graph.dtypes import DType, as_dtype
+from exprc.ir.graph.dtypes import UINT8, DType, as_dtype
 from exprc.ir.graph.tensor_types import Shape, dense_strides
 from exprc.ir.kernel.kernel import Kernel
 from exprc.ir.kernel.loop_nests import one_point
@@ -124,6 +125,9 @@ class CpuBackend(Backend):
         if isinstance(result, int):
             raise self.error(result)
         return result
+
+    def together(self, storages: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+        return in_slabs(storages, lambda size: self.allocate((size,), UINT8))
 
     def adopt(self, array: NDArray[Any]) -> NDArray[Any]:
         native = as_dtype(array.dtype).numpy

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from exprc.dsl import ComputeEngine, TensorRef
+from exprc.dsl import ComputeEngine, TensorRef, place_together
 from exprc.errors import DTypeError, ExprcError, ShapeError
 from exprc.nn.dtypes import dtype_of
 from exprc.nn.freezing import freeze_in_place
 from exprc.nn.members.collecting import find_members
-from exprc.nn.module import Module, listed
+from exprc.nn.module import Module, listed, named_tensors
 from exprc.nn.parameter import Parameter, engine_or_shared, without_initialisation
 from exprc.nn.pretrained.configuration import read_config
 from exprc.nn.pretrained.decoder import Decoder, DecoderConfig
@@ -86,6 +86,8 @@ def load_model(
     config = dataclasses.replace(config, dtype=wanted or FLOAT_TYPES.get(largest.dtype, "float32"), quantize=quantize)
     with without_initialisation():
         model = new_model(config, engine)
+    # A float32 matrix stays by itself, since freezing lays it out anew and must then be able to free it.
+    place_together([*{id(x.data): x.data for x in named_tensors(model).values() if x.dtype != np.float32}.values()])
     # The largest comes first, so that its temporary copy exists while the model's memory is still untouched.
     for parameter, weight in sorted(_matched(source, model, stored), key=lambda pair: -math.prod(pair[0].shape)):
         if isinstance(parameter, QuantizedWeight):
