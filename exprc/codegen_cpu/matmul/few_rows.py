@@ -9,11 +9,20 @@ import itertools
 from exprc.codegen_cpu.line_stores import store_line
 from exprc.codegen_cpu.llvm.values import I64, Operand, Value, smaller
 from exprc.codegen_cpu.loops import Axis, Lines, VectorAxis
-from exprc.codegen_cpu.schedule import Strides
+from exprc.codegen_cpu.schedule import Arguments, Strides
 from exprc.codegen_cpu.scope import Scope
 from exprc.codegen_cpu.spelling import register_type
 from exprc.codegen_cpu.writer import KernelWriter
+from exprc.ir.kernel.kernel import Kernel
+from exprc.ir.kernel.launch import Loop, unit_loop
 from exprc.ir.kernel.matmul import Part, parts_of
+
+
+def set_loops(arguments: Arguments, kernel: Kernel, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop) -> None:
+    """Set the loops of a product that has one each way, under the names by which its writer reads them."""
+    arguments.set_lines("batch", batch, len(kernel.swept))
+    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
+        arguments.set_axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
 
 
 class FewRowsWriter:

@@ -14,6 +14,7 @@ chunks does change them, so sizes alone decide that.
 """
 
 from exprc.codegen_cpu.loops import MAX_LANES
+from exprc.codegen_cpu.matmul.few_rows import set_loops
 from exprc.codegen_cpu.matmul.gemm_schedule import Product, is_bound_by_panels, oriented, schedule_gemm
 from exprc.codegen_cpu.matmul.gemv import ONE_ROW_BYTES, GemvVariant
 from exprc.codegen_cpu.matmul.small_gemm import SmallGemmVariant
@@ -29,8 +30,7 @@ from exprc.codegen_cpu.schedule import (
     task_points,
 )
 from exprc.codegen_cpu.targets import Target
-from exprc.ir.kernel.kernel import Kernel
-from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
+from exprc.ir.kernel.launch import Launch, Loop, points
 from exprc.ir.kernel.loop_nests import specialised
 from exprc.ir.kernel.matmul import matrix_loops, matrix_nests, parts_of
 from exprc.ir.kernel.reshapes import split_at_reshapes
@@ -139,12 +139,6 @@ def _schedule_split(launch: Launch, product: Product, target: Target, threads: i
     return schedule_gemm(product, target, threads)
 
 
-def _set_loops(arguments: Arguments, kernel: Kernel, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop) -> None:
-    arguments.set_lines("batch", batch, len(kernel.swept))
-    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
-        arguments.set_axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
-
-
 def _schedule_gemv(
     launch: Launch, target: Target, threads: int, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop
 ) -> Schedule | None:
@@ -187,7 +181,7 @@ def _schedule_gemv(
     arguments = Arguments()
     arguments.set(width=width, tiles_across=across, padded_rows=padded_rows, streaming=0)
     arguments.set(small_pitch=small_pitch, sums_pitch=sums_pitch)
-    _set_loops(arguments, kernel, batch, rows, columns, depth)
+    set_loops(arguments, kernel, batch, rows, columns, depth)
     scratch = arguments.lay_out_scratch({"small": padded_rows * small_pitch, "sums": padded_rows * sums_pitch}, size)
     return Schedule(variant, arguments, [matrices * across], matrices * large_elements * (rows.length + 3), scratch)
 
@@ -208,7 +202,7 @@ def _schedule_small_gemm(product: Product, target: Target) -> Schedule | None:
     height, matrices = min(rows_per_task, rows.length), max(rows_per_task // rows.length, 1)
     arguments, down = Arguments(), ceil_div(rows.length, height)
     arguments.set(height=height, tiles_down=down, matrices=matrices, matrix_count=count)
-    _set_loops(arguments, kernel, batch, rows, columns, depth)
+    set_loops(arguments, kernel, batch, rows, columns, depth)
     strides = [stride_kinds(kernel, columns, addresses) for addresses in (right.addresses, parts_of(kernel).epilogue)]
     variant = SmallGemmVariant(swapped, lanes, *strides)
     tasks, scratch = down * ceil_div(count, matrices), depth.length * target.vector_bytes

@@ -1,19 +1,25 @@
 """This module has the layers that pool the windows of images, which have shape (batch, channels, height, width)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from exprc import dsl
 from exprc.dsl import Expr, custom_grad, gather_in_range, only_moves
-from exprc.errors import ShapeError
+from exprc.errors import ArgumentError, ShapeError
 from exprc.nn.layers.checks import floats, size
 from exprc.nn.layers.sliding import Sliding, check_images
 from exprc.nn.module import Module
 
 _PLACES = (-2, -1)  # These axes of the windows run within one.
+
+
+def _pooled(layer: Module, value: Any, pool: Callable[[Expr], Expr]) -> Expr:
+    """Apply `pool`, which takes a batch of images, to the layer's input, which may be one image."""
+    x = floats(value, None)
+    return pool(x[None])[0] if x.ndim == 3 else pool(check_images(layer, x, 2))
 
 
 class _Pooling(Sliding):
@@ -47,13 +53,15 @@ class MaxPool2d(_Pooling):
         stride: int | Sequence[int] | None = None,
         padding: int | Sequence[int] = 0,
         dilation: int | Sequence[int] = 1,
-        *,
+        return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
+        if return_indices:
+            raise ArgumentError("bad-option", "MaxPool2d gives no indices. Take an argmax of dsl.windows for those.")
         super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
 
     def forward(self, x: Any) -> Expr:
-        return only_moves(_greatest(self._pooled_windows(check_images(self, floats(x, None), 2), -math.inf)))
+        return _pooled(self, x, lambda images: only_moves(_greatest(self._pooled_windows(images, -math.inf))))
 
 
 class AvgPool2d(_Pooling):
@@ -78,7 +86,9 @@ class AvgPool2d(_Pooling):
         self.divisor_override = None if divisor_override is None else size("divisor_override", divisor_override, 1)
 
     def forward(self, x: Any) -> Expr:
-        x = check_images(self, floats(x, None), 2)
+        return _pooled(self, x, self._means)
+
+    def _means(self, x: Expr) -> Expr:
         sums = self._pooled_windows(x, 0).sum(_PLACES)
         are_all_whole = not self.ceil_mode and (self.count_include_pad or not any(self.padding))
         if self.divisor_override or are_all_whole:
@@ -104,7 +114,9 @@ class AdaptiveAvgPool2d(Module):
         self.output_size = tuple([None if length is None else size("output_size", length, 1) for length in lengths])
 
     def forward(self, x: Any) -> Expr:
-        x = check_images(self, floats(x, None), 2)
+        return _pooled(self, x, self._means)
+
+    def _means(self, x: Expr) -> Expr:
         if 0 in x.shape[2:]:
             raise ShapeError("shape-conflict", f"images of shape {x.shape} have no pixels to take a mean of.")
         return adaptive_average(x, [new or old for new, old in zip(self.output_size, x.shape[2:], strict=True)])

@@ -43,8 +43,8 @@ class _Recurrent(Module):
         self.num_layers, self.proj_size = size("num_layers", num_layers, 1), size("proj_size", proj_size)
         if proj_size >= hidden_size:
             raise ShapeError("bad-size", f"proj_size must be less than hidden_size, {hidden_size}, not {proj_size}.")
-        if not 0 <= dropout <= 1:
-            raise ArgumentError("bad-probability", f"dropout must be from 0 to 1, not {dropout}.")
+        if not isinstance(dropout, int | float | np.number) or not 0 <= dropout <= 1:
+            raise ArgumentError("bad-probability", f"dropout must be from 0 to 1, not {dropout!r}.")
         self.bias, self.batch_first, self.bidirectional = bool(bias), bool(batch_first), bool(bidirectional)
 
         gates, output_size = self._GATES * self.hidden_size, self.proj_size or self.hidden_size

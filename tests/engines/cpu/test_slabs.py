@@ -15,9 +15,11 @@ def test_tensors_that_share_slabs_do_not_overlap():
     for number, tensor in enumerate(tensors):
         engine.write(tensor, np.full(tensor.shape, number, np.int16))
     totals = dsl.compute(engine, tuple([dsl.leaf(tensor).sum() for tensor in tensors]))
-    assert [np.asarray(x).item() for x in totals] == [number * rows * columns for number, (rows, columns) in enumerate(shapes)]
+    assert [np.asarray(x).item() for x in totals] == [
+        number * rows * columns for number, (rows, columns) in enumerate(shapes)
+    ]
     starts = np.array([np.asarray(tensor).ctypes.data for tensor in tensors])
-    assert not (starts % 64).any() and starts[3] - starts[2] < tensors[2].nbytes + 64
+    assert not (starts % 64).any() and starts[3] - starts[2] < np.asarray(tensors[2]).nbytes + 64
 
     del tensors, tensor, totals
     gc.collect()

@@ -90,6 +90,7 @@ def test_the_layers_follow_images_of_changing_size():
         (lambda: nn.MaxPool2d(7, 2, ceil_mode=True)(IMAGES), ShapeError, "shape-conflict", "larger than the image"),
         (lambda: nn.AvgPool2d(3, padding=2), ShapeError, "bad-size", "at most half"),
         (lambda: nn.AdaptiveAvgPool2d((1, 2, 3)), ShapeError, "bad-size", "output_size"),
+        (lambda: nn.MaxPool2d(2, 2, 0, 1, True), ArgumentError, "bad-option", "no indices"),
         (lambda: nn.Upsample(), ArgumentError, "bad-option", "either a size or a scale_factor"),
         (lambda: nn.Upsample(4, mode="lanczos"), ArgumentError, "bad-option", "mode must be one of"),
         (lambda: nn.Upsample(4, align_corners=True), ArgumentError, "bad-option", "align_corners"),
@@ -101,3 +102,11 @@ def test_the_layers_follow_images_of_changing_size():
 def test_what_does_not_fit_is_refused(call, error, code, cause):
     with refused(error, code, cause):
         call()
+
+
+def test_one_image_needs_no_batch_axis():
+    image = IMAGES[0, :, :4, :4]
+    blocks = image.reshape(-1, 2, 2, 2, 2)
+    assert_close(jit(nn.MaxPool2d(2))(image), blocks.max((2, 4)))
+    for layer in (nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(2)):
+        assert_close(jit(layer)(image), blocks.mean((2, 4)))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from exprc.codegen_cpu.loops import MAX_LANES
+from exprc.codegen_cpu.matmul.few_rows import set_loops
 from exprc.codegen_cpu.matmul.unrolled.block import Block, unroll
 from exprc.codegen_cpu.matmul.unrolled.indices import COLUMNS, DEPTH, Indices, Irregular, Numbers, Operand
 from exprc.codegen_cpu.matmul.unrolled.tiling import Memory, Tiling, main_buffer, memory_along, tile
@@ -16,7 +17,7 @@ from exprc.codegen_cpu.schedule import Arguments, Name, Schedule, stride_kinds
 from exprc.codegen_cpu.targets import Target
 from exprc.ir.graph.dtypes import FLOAT8
 from exprc.ir.kernel.kernel import Kernel
-from exprc.ir.kernel.launch import Launch, Loop, points, unit_loop
+from exprc.ir.kernel.launch import Launch, Loop, points
 from exprc.ir.kernel.loop_nests import specialised
 from exprc.ir.kernel.matmul import Part, matrix_loops, matrix_nests, parts_of
 from exprc.support.sizes import ceil_div, power_of_two_from, round_up
@@ -146,9 +147,7 @@ def schedule_unrolled(launch: Launch, target: Target, threads: int) -> Schedule 
 
     arguments, padded_rows = Arguments(dict(unrolling.named)), round_up(height, tile_rows)
     arguments.set(width=width, height=height, tiles_down=down, tiles_across=across, streaming=0)
-    arguments.set_lines("batch", batch, len(kernel.swept))
-    for name, loop in (("rows", rows), ("columns", columns), ("depth", depth)):
-        arguments.set_axis(name, loop if loop.strides else unit_loop(len(kernel.swept)))
+    set_loops(arguments, kernel, batch, rows, columns, depth)
     for name, table in unrolling.tables.items():
         arguments.named[name, "table"] = len(arguments.tables)
         arguments.tables += table
