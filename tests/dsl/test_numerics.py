@@ -375,6 +375,7 @@ def test_the_first_extreme_or_nan_of_a_long_axis_is_found(engine, shape):
 
 
 def test_a_large_join_is_written_piece_by_piece(engine):
+    """The empty piece needs no kernel."""
     join, x = exprc.jit(lambda x: np.concatenate([x, x[:, :0], -x[:, ::-2]], 1), engine=engine), floats(300, 200)
     assert_same(join(x), join.__wrapped__(x))
-    assert [kernel.reason for kernel in join.explain(x).kernels] == ["it writes into a part of an array"] * 3
+    assert [kernel.reason for kernel in join.explain(x).kernels] == ["it writes into a part of an array"] * 2

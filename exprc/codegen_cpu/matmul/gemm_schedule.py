@@ -30,6 +30,8 @@ IN_PLACE_BYTES = 256 << 10  # This replaces RIGHT_BYTES where neither is packed,
 SUMS_BYTES = 2 << 20  # The partial sums that a task carries from block to block are about this large at most.
 MAX_HEIGHT = 1 << 12  # No task has more rows than this, since it keeps a table of them.
 IN_PLACE_HEIGHT = 256  # Where neither operand is packed, small tasks cost nothing, and let the threads end together.
+# `schedule_swapped` takes only multiples of this many rows, up to so many, so that a new length seldom needs new code.
+SWAPPED_ROWS_STEP, MOST_SWAPPED_ROWS = 32, 256
 SHORTEST_TRANSPOSED = 8  # Shorter stretches of rows are stored an element at a time.
 PACKING_ROWS, PACKING_COLUMNS = 12, 8  # Packing a task's operands takes as long as so many more rows and columns.
 # With up to this many rows, waiting for panels from memory takes much of a product's time. Each task then takes one
@@ -127,6 +129,26 @@ def schedule_gemm(product: Product, target: Target, threads: int, plain: bool = 
     schedule = _sized(product, variant, tile, threads)
     if panel_width or tile != widest:
         schedule.plainer = lambda: schedule_gemm(product, target, threads, plain=True)
+    return schedule
+
+
+def schedule_swapped(launch: Launch, product: Product, target: Target, threads: int) -> Schedule | None:
+    """Swap the operands if that spares transposing a large one for a few rows, as in a prefill. Else return None.
+
+    The rows and the result are then transposed instead, which gains a tenth to a third on Zen 5.
+    """
+    if len(product.rows) > 1 or len(product.columns) > 1:
+        return None
+    (rows,), (columns,) = product.rows, product.columns
+    if not _choose_packing(product, product.right, columns, on_tie=False).along_depth:
+        return None
+    if rows.length > MOST_SWAPPED_ROWS or rows.length >= columns.length or rows.length % SWAPPED_ROWS_STEP:
+        return None
+    swapped = Product.of(launch, not product.swapped)
+    if rows.length % _packed_tile(swapped, target).columns or not _transposes(swapped):
+        return None
+    schedule = schedule_gemm(swapped, target, threads)
+    schedule.plainer = lambda: schedule_gemm(product, target, threads, plain=True)
     return schedule
 
 

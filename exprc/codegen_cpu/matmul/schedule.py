@@ -15,7 +15,13 @@ chunks does change them, so sizes alone decide that.
 
 from exprc.codegen_cpu.loops import MAX_LANES
 from exprc.codegen_cpu.matmul.few_rows import set_loops
-from exprc.codegen_cpu.matmul.gemm_schedule import Product, is_bound_by_panels, oriented, schedule_gemm
+from exprc.codegen_cpu.matmul.gemm_schedule import (
+    Product,
+    is_bound_by_panels,
+    oriented,
+    schedule_gemm,
+    schedule_swapped,
+)
 from exprc.codegen_cpu.matmul.gemv import ONE_ROW_BYTES, GemvVariant
 from exprc.codegen_cpu.matmul.small_gemm import SmallGemmVariant
 from exprc.codegen_cpu.matmul.unrolled.schedule import is_for_unrolling, schedule_unrolled
@@ -136,7 +142,7 @@ def _schedule_split(launch: Launch, product: Product, target: Target, threads: i
     is_deep = matrices == 1 and points(product.depth) >= DEEP  # A single tile would then be a single long task.
     if rows * columns < (SMALLEST_DEEP_TILED if is_deep else SMALLEST_TILED):
         return schedule_reduce(launch, target, threads, False)
-    return schedule_gemm(product, target, threads)
+    return schedule_swapped(launch, product, target, threads) or schedule_gemm(product, target, threads)
 
 
 def _schedule_gemv(

@@ -53,6 +53,11 @@ CASES = {
         lambda p: [(2, 9, 9, 2 * p + 1), (81, 3)],
         {"swapped": True},
     ),
+    "few rows, transposed weights": (
+        lambda a, w, y: a @ w.T + y,
+        lambda p: [(64, 700), (401, 700), (64, 401)],
+        {"swapped": True, "transposes": True, "left": None},
+    ),
     "filters' gradient": (filters_gradient, lambda p: [(3, 11, 17, 19), (3, 15, 17, 45)], {}),
     "groups of the depth": (
         lambda a, q, s: a @ (q * s[..., None]).reshape(len(q), -1).T,
