@@ -29,10 +29,6 @@ from exprc.passes.kernel_passes import (
     remove_hazards,
     rewrite_large_stores,
 )
-from exprc.passes.loops.hoisting import hoist_products
-from exprc.passes.loops.rows import fetch_rows
-from exprc.passes.loops.sinking import sink_products
-from exprc.passes.loops.weights import lay_out_weights
 from exprc.passes.memory.checks import add_checks, check_buffers, checks_first, find_bounds, with_room_for_checks
 from exprc.passes.memory.fills import skip_covered_fills
 from exprc.passes.memory.ordering import consumers_first
@@ -128,6 +124,9 @@ def _move_products(roots: Sequence[Node], by_size: bool, run: RunPass) -> list[N
 
     This runs before `differentiate`, so that the gradients of what moves are outside too, and again for backward loops.
     """
+    from exprc.passes.loops.hoisting import hoist_products  # These are late so that other programs start sooner.
+    from exprc.passes.loops.sinking import sink_products
+
     return run(sink_products, run(hoist_products, roots, by_size), by_size)
 
 
@@ -166,6 +165,9 @@ def make_program(
     if not has_control_flow(graph):
         return plan(graph, leaves, call)
     if by_size and panel_width:
+        from exprc.passes.loops.rows import fetch_rows
+        from exprc.passes.loops.weights import lay_out_weights
+
         graph = run(lay_out_weights, graph, panel_width)
         graph = run(fetch_rows, graph)
     return run(cut_into_blocks, graph, leaves, call, plan, _with_recurrences if fuses_loops else run_graph_passes)
