@@ -137,6 +137,7 @@ def test_a_sum_of_shifted_slices_keeps_numpys_bits(target_engine, channels_last,
 @pytest.mark.parametrize(
     "dtype", [np.float32, *[pytest.param(each, marks=sweep) for each in (np.float64, np.float16, np.int8, bool)]]
 )
+@pytest.mark.float64
 def test_a_maximum_over_windows_keeps_its_dtype_and_its_nans(target_engine, channels_last, dtype):
     x, order = in_layout(whole(2, 18, 21, 37).astype(dtype), channels_last)
     if x.dtype.kind == "f":

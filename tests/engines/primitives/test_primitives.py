@@ -198,6 +198,7 @@ def test_thin_products_in_every_layout(target_engine, rows, dtype):
 
 @sweep_on_older_cpus
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=sweep)])
+@pytest.mark.float64
 def test_a_transposed_left_operand_of_many_rows(target_engine, dtype):
     for depth, rows, columns in ((530, 1001, 70), (40, 193, 19), (33, 775, 17)):
         left, right = whole(depth, rows, dtype=dtype), whole(depth, columns, dtype=dtype)
