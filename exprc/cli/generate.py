@@ -101,7 +101,7 @@ def generate(
     encode = tokenizer.chat.encode if chat else tokenizer.encode
     encoded = [_encode(config, encode, place, text) for place, text in texts.items()]
     room = _cache_tokens([slots_needed(config, ids, max_new_tokens) for ids in encoded])
-    loaded = freeze_in_place(load_model(source, config, engine, "float16" if f16 else None, quantize))
+    loaded = freeze_in_place(load_model(source, config, engine, "float16" if f16 else None, quantize), prepare=False)
     generator = Generator(loaded, kv_dtype=stored, cache_tokens=room, max_batch=MAX_BATCH)
     generator._tokenizer = tokenizer
     generator._stepper.take_over_model()

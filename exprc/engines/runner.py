@@ -166,7 +166,8 @@ class Runner:
         if not frozen:
             return None
         by_size = self.plans_by_size and not plan_collectors
-        panel_width = self.backend.panel_width if by_size else None
+        prepares = by_size and all(arguments[number].is_prepared for number in frozen)
+        panel_width = self.backend.panel_width if prepares else None
         graph = specialise(roots, leaves, frozen, panel_width, by_size and self.backend.device is not Device.GPU)
         binder = Binder(self.backend, self._folds, arguments, graph.prepared)
         passed = binder.passed_numbers

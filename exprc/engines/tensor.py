@@ -102,10 +102,13 @@ class Tensor:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self._engine.device().value})"
 
 
-def freeze_tensor(tensor: Tensor) -> None:
-    """Freeze a tensor that an engine has allocated, and whose memory nothing else refers to."""
+def freeze_tensor(tensor: Tensor, *, prepare: bool = True) -> None:
+    """Freeze a tensor that an engine has allocated, and whose memory nothing else refers to.
+
+    Without `prepare`, nothing is folded or laid out anew, so the kernels stay those that a registry has.
+    """
     if not tensor.is_frozen:
-        tensor._storage = FrozenStorage(tensor._engine._backend, tensor._storage)
+        tensor._storage = FrozenStorage(tensor._engine._backend, tensor._storage, prepare)
 
 
 def place_together(tensors: Sequence[Tensor]) -> None:

@@ -40,12 +40,15 @@ def freeze(model: Model) -> Model:
     return freeze_in_place(duplicate)
 
 
-def freeze_in_place(model: Model) -> Model:
-    """Freeze a model without copying it. Nothing else may hold its tensors' memory, as after loading it."""
+def freeze_in_place(model: Model, prepare: bool = True) -> Model:
+    """Freeze a model without copying it. Nothing else may hold its tensors' memory, as after loading it.
+
+    `prepare` is that of `freeze_tensor`. Serving does without, so that it starts from the built-in registry.
+    """
     for module in modules(model.eval()):
         object.__setattr__(module, "__exprc_frozen__", True)
     for reference in named_tensors(model).values():
-        freeze_tensor(reference.data)
+        freeze_tensor(reference.data, prepare=prepare)
     _give_back_when_dropped(model)
     return model
 

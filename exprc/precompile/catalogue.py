@@ -269,10 +269,10 @@ def _train(models: Layers, engine: ComputeEngine, dtype: str) -> None:
 
 
 def _serve(config: DecoderConfig, engine: ComputeEngine, dtype: str, kv_dtype: str = "") -> None:
-    """Decode a token for one request and for two, and read two prompts. A length of 1 can cut kernels elsewhere."""
+    """Decode a token for one request and for two, and read prompts of the lengths that select other code."""
     model = new_model(dataclasses.replace(config, dtype=dtype), engine)
     generator = Generator(model, kv_dtype=kv_dtype or dtype.replace("bfloat16", "float32"), cache_tokens=256)
-    for prompts in ([1], [1, 1], [3], [12]):
+    for prompts in ([1], [1, 1], [3], [12], [32], [64]):
         for length in prompts:
             generator.submit([0] * length, 1)
         generator.run()

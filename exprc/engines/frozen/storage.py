@@ -30,10 +30,11 @@ class FrozenStorage:
     It starts dense. The first product that reads it may have it laid out in panels, which then replace the dense array.
     """
 
-    __slots__ = ("__weakref__", "_backend", "contents", "dtype", "serial", "shape")
+    __slots__ = ("__weakref__", "_backend", "contents", "dtype", "is_prepared", "serial", "shape")
 
-    def __init__(self, backend: Backend, dense: Storage) -> None:
+    def __init__(self, backend: Backend, dense: Storage, is_prepared: bool = True) -> None:
         self._backend = backend
+        self.is_prepared = is_prepared  # Otherwise a graph that reads it gets no folds and no panels.
         self.shape: tuple[int, ...] = tuple(dense.shape)
         self.dtype: Any = dense.dtype
         self.contents = Contents(dense, None)

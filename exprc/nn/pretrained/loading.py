@@ -46,12 +46,12 @@ def load_pretrained(
 
     It maps token ids (batch, time) to float32 logits (batch, time, vocabulary). Weights keep their stored type, unless
     `dtype` names another. With `quantize`, which is "int8" or "int4", its matrices are rounded to such integers. With
-    `frozen`, it is what `nn.freeze` would give, and no second copy is ever made.
+    `frozen`, its weights are constants that stay as they lie, so the built-in registry has its kernels.
     """
     checked_kind(quantize)  # This comes before the files are fetched.
     engine, source = engine_or_shared(engine), locate(name_or_folder)
     model = load_model(source, read_config(source), engine, dtype, quantize)
-    return freeze_in_place(model) if frozen else model
+    return freeze_in_place(model, prepare=False) if frozen else model
 
 
 def new_model(config: DecoderConfig, engine: ComputeEngine) -> Decoder:
@@ -86,7 +86,7 @@ def load_model(
     config = dataclasses.replace(config, dtype=wanted or FLOAT_TYPES.get(largest.dtype, "float32"), quantize=quantize)
     with without_initialisation():
         model = new_model(config, engine)
-    # A float32 matrix stays by itself, since freezing lays it out anew and must then be able to free it.
+    # A float32 matrix stays by itself, since most are large enough to get huge pages of their own.
     place_together([*{id(x.data): x.data for x in named_tensors(model).values() if x.dtype != np.float32}.values()])
     # The largest comes first, so that its temporary copy exists while the model's memory is still untouched.
     for parameter, weight in sorted(_matched(source, model, stored), key=lambda pair: -math.prod(pair[0].shape)):
