@@ -21,16 +21,20 @@ precise real exp2_R(real x) {
 
 // Half the result is formed first, because the largest 2^n overflows where the result does not.
 precise real expm1_R(real x) {
-    if (isnan(x) || abs(x) < power_of_two_R(-$PRECISION)) return x;
+    real least = power_of_two_R(-$PRECISION);
     real2 parts = without_ln2_R(max(x, real(-$PRECISION)));
     real growth = fma(parts.x * parts.x, expm1_series_R(parts.x), parts.x);
     real half_power = power_of_two_R(int(parts.y) - 1);
-    return 2.0 * fma(half_power, growth, half_power - 0.5);
+    real result = 2.0 * fma(half_power, growth, half_power - 0.5);
+    return isnan(x) || abs(x) < least ? x : result;
 }
 
+// Neither this nor expm1 calls a function under a condition. With both branches, Mesa 22's optimising lavapipe got an
+// LSTM's gates wrong by a factor of about 2^-126.
 precise real tanh_R(real x) {
     real growth = expm1_R(2.0 * abs(x));
-    real magnitude = growth > power_of_two_R($PRECISION + 1) ? 1.0 : divide_R(growth, growth + 2.0);
+    real quotient = divide_R(growth, growth + 2.0), saturated = power_of_two_R($PRECISION + 1);
+    real magnitude = growth > saturated ? 1.0 : quotient;
     return isnan(x) ? x : copysign_R(magnitude, x);
 }
 
